@@ -11,8 +11,8 @@ from pathlib import Path
 
 from evalplane.domain.errors import InfraFault
 from evalplane.executor import unprivileged
-from evalplane.executor.sandbox.box import Box, BoxSpec
 from evalplane.executor.sandbox.runtime import Runtime
+from evalplane.executor.sandbox.tier import Channel, Launch
 from evalplane.standalone import linux
 
 _ISOLATION = (
@@ -33,13 +33,13 @@ class NamespaceTier:
     runtime: Runtime
     name: str = "namespace"
 
-    async def start(self, spec: BoxSpec) -> Box:
+    async def start(self, launch: Launch) -> Channel:
         ours, theirs = socket.socketpair()
         errors = _memory_file(b"")
-        files = {path: _memory_file(content) for path, content in spec.files.items()}
+        files = {path: _memory_file(content) for path, content in launch.files.items()}
         try:
             process = unprivileged.start(
-                [self.bubblewrap, *self._arguments(spec, files)],
+                [self.bubblewrap, *self._arguments(launch, files)],
                 unprivileged.BOX_UID,
                 [self.bubblewrap.parent.parent, *self.runtime.mounts.values()],
                 stdin=theirs,
@@ -57,15 +57,15 @@ class NamespaceTier:
             for descriptor in files.values():
                 os.close(descriptor)
         reader, writer = await asyncio.open_unix_connection(sock=ours, limit=1 << 20)
-        return _NamespaceBox(process, reader, writer, errors)
+        return _NamespaceChannel(process, reader, writer, errors)
 
-    def _arguments(self, spec: BoxSpec, files: dict[str, int]) -> Iterator[str]:
+    def _arguments(self, launch: Launch, files: dict[str, int]) -> Iterator[str]:
         yield from f"{_ISOLATION} {_FILE_SYSTEM}".split()
         for place, source in self.runtime.mounts.items():
             yield from ("--ro-bind", str(source), place)
         for place, descriptor in files.items():
             yield from ("--file", str(descriptor), place)
-        for name, value in {"PATH": os.path.dirname(self.runtime.executable), **spec.environment}.items():
+        for name, value in {"PATH": os.path.dirname(self.runtime.executable), **launch.environment}.items():
             yield from ("--setenv", name, value)
         yield from (
             "--remount-ro",
@@ -74,7 +74,7 @@ class NamespaceTier:
             "/",
             "--",
             self.runtime.executable,
-            *spec.python_arguments,
+            *launch.python_arguments,
         )
 
     def cure(self, error: str) -> str:
@@ -114,7 +114,7 @@ def _memory_file(content: bytes) -> int:
     return descriptor
 
 
-class _NamespaceBox:
+class _NamespaceChannel:
     def __init__(
         self,
         process: "subprocess.Popen[bytes]",

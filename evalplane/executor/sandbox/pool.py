@@ -5,8 +5,8 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import NamedTuple
 
-from evalplane.executor.sandbox.box import Tier
 from evalplane.executor.sandbox.runner import Runner
+from evalplane.executor.sandbox.tier import Tier
 from evalplane.executor.sandbox.turns import Account, Turns
 from evalplane.telemetry import spans
 

@@ -13,8 +13,8 @@ from typing import Any, Self
 from evalplane import standalone
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.programs import Cases, Failure, Feed, Outcome, Program, Script
-from evalplane.executor.sandbox.box import Box, BoxSpec, Tier
 from evalplane.executor.sandbox.referee import Referee
+from evalplane.executor.sandbox.tier import Channel, Launch, Tier
 from evalplane.standalone import wire
 from evalplane.standalone.encoding import encode
 
@@ -50,21 +50,21 @@ class Killed(Exception):
 
 
 @cache
-def _server_spec(niceness: int) -> BoxSpec:
+def _server_launch(niceness: int) -> Launch:
     sources = Path(standalone.__file__).parent.glob("*.py")
     files = {f"/evalplane/standalone/{source.name}": source.read_bytes() for source in sources}
-    return BoxSpec(["-sB", "-c", _START, str(niceness)], files, _ENVIRONMENT)
+    return Launch(["-sB", "-c", _START, str(niceness)], files, _ENVIRONMENT)
 
 
 class Runner:
-    def __init__(self, box: Box) -> None:
+    def __init__(self, box: Channel) -> None:
         self._box = box
         self.is_idle = False
         self.abilities: dict[str, Any] = {}
 
     @classmethod
     async def start(cls, tier: Tier, niceness: int) -> Self:
-        runner = cls(await tier.start(_server_spec(niceness)))
+        runner = cls(await tier.start(_server_launch(niceness)))
         try:
             _, hello = await runner._frame()
         except BaseException:
@@ -136,7 +136,7 @@ class Runner:
 
 
 class _Feeding:
-    def __init__(self, box: Box, feed: Feed, count: int) -> None:
+    def __init__(self, box: Channel, feed: Feed, count: int) -> None:
         self._box, self._feed, self._count = box, feed, count
         self._sizes: list[int] = []
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 from typing import Any, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 _CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=str)
 
@@ -20,6 +20,11 @@ def canonical_json(value: Any) -> bytes:
 
 def digest_of(*parts: Any) -> str:
     return sha256(canonical_json(parts))
+
+
+def optional(default: Any, description: str | None = None) -> Any:
+    """A field that is not written while it has its default, so that what lacks it keeps its digest."""
+    return Field(default=default, exclude_if=lambda value: value == default, description=description)
 
 
 class Frozen(BaseModel):

@@ -10,7 +10,10 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from evalplane.domain.base import Frozen
 
 Preset = Literal["chat", "base"]
-Flag = Literal["cut_off", "empty", "refused"]
+Api = Literal["chat", "responses", "messages"]
+Flag = Literal[
+    "cut_off", "empty", "refused", "out_of_turns", "out_of_tokens", "out_of_context", "out_of_time", "agent_failed"
+]
 
 _DURATION = re.compile(r"(\d{1,9}(?:\.\d+)?)\s*([smhd]?)")
 # These decide what a call can cost, or what it is.
@@ -86,8 +89,8 @@ class ModelSpec(Frozen):
     preset: Preset
     system: str
     template: str
-    temperature: float
-    top_p: float
+    temperature: float | None = Field(description="Null leaves it to the endpoint, or to an outside agent.")
+    top_p: float | None
     max_tokens: int
     stop: tuple[str, ...]
     seed: int
@@ -130,6 +133,7 @@ class ModelRequest(Frozen):
     messages: tuple[dict[str, Any], ...] = ()
     prompt: str | None = None
     tools: tuple[dict[str, Any], ...] = ()
+    variant: int = 0  # Agents of one trial that are asked the same get different seeds.
 
 
 class TokenUsage(Frozen):

@@ -7,11 +7,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import Field, JsonValue
 
-from evalplane.domain.base import Frozen, sha256
+from evalplane.domain.base import Frozen, optional, sha256
+from evalplane.domain.boxes import EgressDecision
 from evalplane.domain.failures import Status
 from evalplane.domain.models import Flag, ModelCall
+from evalplane.domain.traces import Trace
 
 
 class Stage(StrEnum):
@@ -47,9 +49,17 @@ class Answer(Frozen):
     continues_prompt: bool = Field(default=False, description="The text goes on from the task's prompt.")
     flags: tuple[Flag, ...] = ()
     calls: tuple[ModelCall, ...] = ()
+    traces: tuple[Trace, ...] = optional(())
+    files: dict[str, str] = optional({}, "The digest of a tar of each artifact, by its path in the box.")
+    state: dict[str, JsonValue] = optional({}, "What the solver keeps for the grader.")
+    logs: dict[str, str] = optional({})
+    egress: tuple[EgressDecision, ...] = optional(())
 
     @property
     def code_digest(self) -> str:
+        """Of all that a grader may read."""
+        if self.traces or self.files or self.state or self.logs:
+            return sha256(self.to_bytes())
         return sha256(self.code.encode("utf-8", "surrogatepass"))
 
 
@@ -79,9 +89,12 @@ class Verdict(Frozen):
     suites: dict[str, SuiteResult] = {}
     resources: Resources = Resources()
     reference_digest: str | None = Field(default=None, description="Of the expected values and their times.")
-    notes: tuple[str, ...] = Field(
-        default=(), exclude_if=lambda notes: not notes, description="The kinds of the report's notes that name it."
-    )
+    notes: tuple[str, ...] = optional((), "The kinds of the report's notes that name it.")
+    metrics: dict[str, float] = optional({}, "Figures that are no part of the reward.")
+    recorded: bool = optional(False, "It needed a judge or a live box, and cannot be derived again.")
+    traces: tuple[Trace, ...] = optional((), "Of judges.")
+    logs: dict[str, str] = optional({})
+    egress: tuple[EgressDecision, ...] = optional(())
 
 
 class TrialName(Frozen):

@@ -1,0 +1,61 @@
+"""What one agent said and did in a trial."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from evalplane.domain.base import Frozen
+from evalplane.domain.models import Api, Flag, Reply
+
+Message = dict[str, Any]  # in the layout of Chat Completions; an assistant's may have `reasoning`
+
+
+class ProxiedCall(Frozen):
+    """One call of an outside agent."""
+
+    api: Api
+    request: dict[str, Any] = Field(description="As it was sent, less what `repeats` and `same_fields` stand for.")
+    repeats: int = Field(description="Its conversation starts with this many items of the previous call's.")
+    same_fields: tuple[str, ...] = Field(description="Those that are as in the previous call.")
+    reply: Reply
+    latency_seconds: float
+
+
+class Trace(Frozen):
+    format_version: Literal[1] = 1
+    role: str = Field(description="solver, judge, user, or a name that the taskset chose.")
+    agent: str
+    model: str | None
+    for_training: bool = Field(description="False for a judge and a simulated user.")
+    messages: tuple[Message, ...] = ()
+    tools: tuple[dict[str, Any], ...] = ()
+    calls: tuple[ProxiedCall, ...] = ()
+    ending: str = Field(default="", description="`done`, the limit that it reached, or a stop condition's name.")
+    flags: tuple[Flag, ...] = ()
+    turns: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    seconds: float = 0.0
+    output: str = Field(default="", description="The end of what an outside agent printed.")
+
+    @property
+    def text(self) -> str:
+        """Its last reply."""
+        last = next((one for one in reversed(self.messages) if one.get("role") == "assistant"), {})
+        return text_of(last.get("content"))
+
+
+def text_of(content: Any) -> str:
+    if isinstance(content, list | tuple):
+        return "".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
+    return content if isinstance(content, str) else ""
+
+
+def message_of(reply: Reply) -> Message:
+    calls = [
+        {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+        for call in reply.tool_calls
+    ]
+    extras = {"reasoning": reply.reasoning, "tool_calls": calls}
+    content = reply.content or reply.refusal or ""
+    return {"role": "assistant", "content": content, **{name: value for name, value in extras.items() if value}}

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from evalplane.adapters.registry import load_taskset, taskset_names
 from evalplane.app import downloads
 from evalplane.app.opening import open_storage
-from evalplane.app.sandboxing import local_tier, try_tier
+from evalplane.app.sandboxing import make_tier, try_tier
 from evalplane.app.settings import Settings
 from evalplane.app.stack.folders import make_folder
 from evalplane.app.stack.programs import Programs
@@ -72,8 +72,8 @@ def _programs(settings: Settings) -> _Result:
 
 
 def _sandbox(settings: Settings) -> _Result:
-    tier = local_tier(Programs(settings))
-    facts, runtime = try_tier(tier, Limits()), tier.runtime.info
+    tier = make_tier(settings.sandbox, settings)
+    facts, runtime = try_tier(tier, Limits()), tier.runtime_info()
     numpy = f"numpy {runtime.packages['numpy']}" if "numpy" in runtime.packages else "no numpy"
     detail = f"the {tier.name} tier isolates a program on {runtime.python} with {numpy}"
     if "rlimit" not in facts.enforced_by["processes"]:

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from evalplane.app.endpoints import with_endpoint
 from evalplane.app.planning import plan_here
-from evalplane.app.sandboxing import check_sandbox, local_tier, node_tier
+from evalplane.app.sandboxing import check_sandbox, make_tier, node_tier
 from evalplane.app.settings import Settings
-from evalplane.app.stack.programs import Programs
 from evalplane.app.stored_answers import StoredAnswers
 from evalplane.control_plane.admission import admit
 from evalplane.control_plane.artifacts import run_scope
@@ -31,7 +30,6 @@ from evalplane.executor.committer import take_back
 from evalplane.executor.host import is_known_dead, usable_cores
 from evalplane.executor.local_engine import work_locally
 from evalplane.executor.ray_engine import work_on_ray
-from evalplane.executor.sandbox.pool import BoxPool
 from evalplane.executor.station import LOW_NICENESS, Station
 from evalplane.telemetry.exporting import exporting
 
@@ -138,12 +136,13 @@ class LocalBackend:
         spec, lease_seconds = run.spec, self._settings.lease_seconds
         niceness = LOW_NICENESS if run.manifest.solver.model else 0
         if spec.engine == "ray" or spec.ray_address:
-            make_tier = partial(node_tier, spec.python)
-            assignment = Assignment(self._storage.address, make_tier, lease_seconds, niceness, only_run=run.id)
+            on_node, tiers = partial(node_tier, python=spec.python), {run.manifest.tier: None}
+            assignment = Assignment(self._storage.address, on_node, tiers, lease_seconds, niceness, only_run=run.id)
             return work_on_ray(run, self._storage, assignment)
-        tier = local_tier(Programs(self._settings, spec.python))
-        pool = BoxPool(tier, spec.wanted_boxes or usable_cores(), niceness)
-        return work_locally(run, Station(self._storage, tuple(Stage), lease_seconds, pool, tier.runtime.info))
+        station = Station(self._storage, tuple(Stage), lease_seconds)
+        here = partial(make_tier, settings=self._settings, python=spec.python)
+        station.add_boxes(here, spec.wanted_boxes or usable_cores(), niceness)
+        return work_locally(run, station)
 
     def _settled(self, run: Run) -> Run:
         """A killed command leaves leases that would make its run look alive for a while."""

@@ -8,9 +8,9 @@ from pathlib import Path
 from evalplane.adapters.registry import load_taskset
 from evalplane.app import downloads
 from evalplane.app.notices import notify
+from evalplane.app.sandboxing import runtime_of, tier_of
 from evalplane.app.settings import Settings
 from evalplane.app.spool import Spool, SpooledAnswers
-from evalplane.app.stack.programs import Programs
 from evalplane.app.stored_answers import StoredAnswers
 from evalplane.domain.base import digest_of
 from evalplane.domain.errors import BadInput
@@ -25,7 +25,7 @@ _DEFAULT_K = (1, 10, 100)
 
 def plan_here(spec: RunSpec, settings: Settings, stored: StoredAnswers | None = None) -> Plan:
     """With the Python that this machine's boxes have."""
-    return plan_run(spec, settings, lambda: Programs(settings, spec.python).runtime().info, stored)
+    return plan_run(spec, settings, lambda: runtime_of(tier_of(spec, settings), settings, spec.python), stored)
 
 
 def plan_run(
@@ -73,6 +73,7 @@ def plan_run(
         grader_digest=taskset.grader_digest,
         rewards=tuple(taskset.rewards),
         k=k,
+        tier=tier_of(spec, settings),
         runtime=runtime(),
         limits=spec.limits,
         cache=spec.cache,

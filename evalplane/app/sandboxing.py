@@ -1,37 +1,70 @@
-"""Chooses the sandbox for this machine, and tries it."""
+"""The tiers, by name: makes one for this machine, and tries it. Each is imported on use, to keep the start quick."""
 
 import asyncio
+from collections.abc import Callable
 from pathlib import Path
 
 from evalplane.app.settings import Settings, load_settings
 from evalplane.app.stack.programs import Programs
+from evalplane.domain.boxes import TierName
+from evalplane.domain.errors import StopRun
 from evalplane.domain.limits import Limits
-from evalplane.domain.runs import RunSpec
+from evalplane.domain.runs import RunSpec, RuntimeInfo
 from evalplane.domain.trials import WorkerFacts
-from evalplane.executor.sandbox.namespace import NamespaceTier
-from evalplane.executor.sandbox.pool import Boxes, BoxPool
-from evalplane.executor.sandbox.proof import prove
-from evalplane.executor.sandbox.turns import Account
+from evalplane.executor.sandbox.tier import Tier
 
 
-def local_tier(programs: Programs) -> NamespaceTier:
+def _namespace(settings: Settings, programs: Programs) -> Tier:
+    return local_tier(programs)
+
+
+# A maker starts nothing, since a command calls it more than once, and in more than one thread.
+_MAKERS: dict[TierName, Callable[[Settings, Programs], Tier]] = {
+    "namespace": _namespace,
+}
+_ON_THE_HOSTS_PYTHON = ("namespace", "restricted", "unsafe")
+
+
+def make_tier(name: TierName, settings: Settings, python: Path | None = None) -> Tier:
+    if name not in _MAKERS:
+        raise StopRun(f"this version of evalplane has no {name} sandbox")
+    return _MAKERS[name](settings, Programs(settings, python))
+
+
+def local_tier(programs: Programs) -> Tier:
+    from evalplane.executor.sandbox.namespace import NamespaceTier
+
     programs.install(["bubblewrap", "python"])
     return NamespaceTier(programs.bubblewrap(), programs.runtime())
 
 
-def node_tier(python: Path | None) -> NamespaceTier:
+def node_tier(name: TierName, python: Path | None = None) -> Tier:
     """For a Ray actor, from the settings of the machine that it is on."""
-    return local_tier(Programs(load_settings(), python))
+    return make_tier(name, load_settings(), python)
+
+
+def tier_of(spec: RunSpec, settings: Settings) -> TierName:
+    return spec.sandbox or settings.sandbox
+
+
+def runtime_of(name: TierName, settings: Settings, python: Path | None = None) -> RuntimeInfo:
+    """Planning needs no more of a tier than this."""
+    if name in _ON_THE_HOSTS_PYTHON:
+        return Programs(settings, python).runtime().info
+    return make_tier(name, settings, python).runtime_info()
 
 
 def check_sandbox(spec: RunSpec, settings: Settings) -> None:
     """A cluster's nodes check their own."""
     if not spec.ray_address:
-        try_tier(local_tier(Programs(settings, spec.python)), spec.limits)
+        try_tier(make_tier(tier_of(spec, settings), settings, spec.python), spec.limits)
 
 
-def try_tier(tier: NamespaceTier, limits: Limits) -> WorkerFacts:
-    """Raises StopRun, with the cause and the cure, unless a known program runs there in isolation."""
+def try_tier(tier: Tier, limits: Limits) -> WorkerFacts:
+    """Raises StopRun, with the cause and the cure, unless a known program runs there as the tier promises."""
+    from evalplane.executor.sandbox.pool import Boxes, BoxPool
+    from evalplane.executor.sandbox.proof import prove
+    from evalplane.executor.sandbox.turns import Account
 
     async def attempt() -> WorkerFacts:
         pool = BoxPool(tier, 1)

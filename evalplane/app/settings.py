@@ -8,6 +8,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, Field, SecretStr, ValidationError, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
+from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import BadInput
 from evalplane.domain.models import Price
 
@@ -40,6 +41,12 @@ def _as_folder(prefix: str) -> str:
     return "".join(f"{part}/" for part in parts)
 
 
+def _check_default_tier(name: TierName) -> TierName:
+    if name == "unsafe":
+        raise ValueError("unsafe cannot be a default. Give --sandbox unsafe each time.")
+    return name
+
+
 class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="EVALPLANE_", env_ignore_empty=True, frozen=True)
 
@@ -60,6 +67,7 @@ class Settings(BaseSettings):
     minio: _Resolved | None = None
     bwrap: _Resolved | None = None
     python: Path | None = None
+    sandbox: Annotated[TierName, AfterValidator(_check_default_tier)] = "namespace"
 
     conda_channel: str = "conda-forge"
     dataset_mirror: Annotated[str, Field(pattern=r"^https?://")] | None = None

@@ -23,6 +23,8 @@ from evalplane.domain.text import shorten
 from evalplane.domain.user_files import read_text
 from evalplane.reports.run_folder import CONFIG, MAX_CONFIG_BYTES
 
+SAY_WHICH_SANDBOX = "Name a tier with --sandbox, or confirm with --sandbox unsafe."
+
 _PATHS = ("dataset", "samples", "python", "output")
 _SOURCES = ("samples", "solver", "model", "answers_from")
 _TABLES: dict[str, type[Frozen]] = {"limits": Limits, "generation": Generation, "endpoint": Endpoint, "budget": Budget}
@@ -87,6 +89,8 @@ def resolve(words: Sequence[str], flags: Mapping[str, Any]) -> tuple[RunSpec, Pa
     if "tasks" in given:
         saved["num_tasks"] = None
     merged = _merged(saved, given)
+    if merged.get("sandbox") == "unsafe" and "sandbox" not in given:
+        raise BadInput(f"{path}: a file cannot turn the sandbox off. {SAY_WHICH_SANDBOX}")
     if "taskset" not in merged:
         raise BadInput(f"{path}: no taskset is named" if path else "name a taskset, as in: evalplane run starter")
     output = merged.pop("output", None)

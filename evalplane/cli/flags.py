@@ -52,6 +52,7 @@ KEYS = {
     "input_price": "budget.input_price",
     "output_price": "budget.output_price",
 }
+TIERS = "namespace, restricted, container, gvisor, kubernetes or unsafe"
 SHORT_NAMES = {"num_tasks": "-n", "repeats": "-r", "k": "-k", "concurrency": "-c", "model": "-m"}
 
 
@@ -98,6 +99,10 @@ Concurrency = Annotated[
 Boxes = Annotated[int | None, _option("N", "Boxes at once, also with -m.", "--boxes", default="the cores")]
 Engine = Annotated[Literal["local", "ray"] | None, Option(help="Where workers run.  [default: local]")]
 RayAddress = Annotated[str | None, _option("ADDRESS", "Run the workers on this Ray cluster.")]
+Sandbox = Annotated[
+    Literal["namespace", "restricted", "container", "gvisor", "kubernetes", "unsafe"] | None,
+    Option(metavar="TIER", help=f"{TIERS}.  [default: namespace, or as the run had]"),
+]
 Cache = Annotated[bool | None, Option(help="Take verdicts from earlier runs.  [default: cache]")]
 Python = Annotated[Path | None, _option("PATH", "An interpreter or environment for the boxes.", "--python")]
 

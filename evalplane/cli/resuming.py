@@ -61,7 +61,9 @@ def _open_here(stack: ExitStack, name: str, options: Options) -> Backend:
     if saved and saved.run_id and not backend.find(saved.run_id):
         if saved.owner:
             raise BadInput(f"{name} belongs to a run on a server. Add --server URL.")
-        plan = backend.plan(saved.spec)
+        if saved.manifest.tier == "unsafe":
+            raise BadInput(f"run {saved.run_id} never started here. To start it: run @ {name} --sandbox unsafe")
+        plan = backend.plan(saved.spec.model_copy(update={"sandbox": saved.manifest.tier}))
         if changed := differences(saved, plan):
             raise BadInput(
                 f"run {saved.run_id} never started, and its inputs have since changed in {', '.join(changed)}"

@@ -11,9 +11,10 @@ from evalplane.app.backends import open_backend
 from evalplane.app.endpoints import carried_over, with_endpoint, with_url_of_environment
 from evalplane.app.notices import notify
 from evalplane.app.planning import plan_here
-from evalplane.app.settings import Settings, load_settings
+from evalplane.app.sandboxing import check_sandbox
+from evalplane.app.settings import load_settings
 from evalplane.cli import naming, wording
-from evalplane.cli.config import with_changes
+from evalplane.cli.config import SAY_WHICH_SANDBOX, with_changes
 from evalplane.cli.connecting import connect, remote_backend, with_server
 from evalplane.cli.continuing import refuse_if_used, to_continue
 from evalplane.cli.exits import OK, Interrupted, signals
@@ -47,6 +48,9 @@ def regrade(name: str, output: Path | None, changes: Mapping[str, Any], options:
     with connect(options.server, offline=options.offline) as backend:
         source = naming.find_run(backend, name)
         kept = source.spec.model_dump(include={"taskset", "options", "limits", "python", "labels", "cache"})
+        kept["sandbox"] = source.manifest.tier
+        if source.manifest.tier == "unsafe" and "sandbox" not in changes:
+            raise BadInput(f"run {source.id} had no sandbox. {SAY_WHICH_SANDBOX}")
         spec = RunSpec(**kept, answers_from=source.id, k=() if "repeats" in changes else source.spec.k)
         return run(with_changes(spec, changes), output, options)
 
@@ -70,7 +74,7 @@ def _run_here(stack: ExitStack, spec: RunSpec, folder: RunFolder | None, options
         # First of all, so that `resume DIR` works however early the command is killed.
         folder.write_config(run_id, plan.spec, plan.manifest)
     try:
-        backend = stack.enter_context(open_backend(settings, lambda: _check_sandbox(spec, settings)))
+        backend = stack.enter_context(open_backend(settings, lambda: check_sandbox(spec, settings)))
         signals.defer()
     except Interrupted:
         if folder:
@@ -112,12 +116,6 @@ def _take_folder(stack: ExitStack, folder: RunFolder | None, spec: RunSpec, plan
         refuse_if_used(folder)
     folder.check_no_foreign_files(load_taskset(spec.taskset).upstream_names, spec)
     return earlier
-
-
-def _check_sandbox(spec: RunSpec, settings: Settings) -> None:
-    from evalplane.app.sandboxing import check_sandbox  # While the servers start.
-
-    check_sandbox(spec, settings)
 
 
 def _dry_run(plan: Plan | Preview, folder: RunFolder | None, options: Options) -> int:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from evalplane.cli.flags import AsJson, Offline, Server
+from evalplane.cli.flags import TIERS, AsJson, Offline, Server
 
 app = typer.Typer()
 token = typer.Typer(help="Manage the bearer tokens of a server.", no_args_is_help=True)
@@ -23,12 +23,16 @@ def serve(
         str | None, Option(metavar="N|MIN:MAX", help="Actors that grade.  [default: as many as fill the CPUs]")
     ] = None,
     no_workers: Annotated[bool, Option("--no-workers", help="Only the API, beside a server that has workers.")] = False,
+    sandbox: Annotated[
+        list[str] | None,
+        Option(metavar="TIER", help=f"One that runs may use: {TIERS}. May be repeated; the first is their default."),
+    ] = None,
     offline: Offline = False,
 ) -> None:
     """Start the REST API and a Ray orchestrator."""
     from evalplane.cli import serving
 
-    serving.serve(host, port, config, ray_address, workers, no_workers=no_workers, offline=offline)
+    serving.serve(host, port, config, ray_address, workers, sandbox or [], no_workers=no_workers, offline=offline)
 
 
 @token.command()

@@ -1,11 +1,15 @@
 """`serve`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import get_args
 
 from evalplane.app.settings import load_settings
 from evalplane.cli.exits import signals
+from evalplane.cli.flags import TIERS
+from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import BadInput
+from evalplane.domain.text import shorten
 from evalplane.server import serving
 from evalplane.server.config import load_config, parse_size
 
@@ -16,6 +20,7 @@ def serve(
     config_path: Path | None,
     ray_address: str | None,
     workers: str | None,
+    sandboxes: Sequence[str],
     *,
     no_workers: bool,
     offline: bool,
@@ -29,8 +34,14 @@ def serve(
         except ValueError as error:
             raise BadInput(f"--workers {error}") from None
         config = config.model_copy(update={"workers": sizes})
+    for name in sandboxes:
+        if name not in get_args(TierName):
+            raise BadInput(f"--sandbox takes {TIERS}, and not {shorten(name)!r}")
+    settings = load_settings(offline=offline)
+    if sandboxes or "sandboxes" not in config.model_fields_set:
+        config = config.model_copy(update={"sandboxes": tuple(sandboxes or [settings.sandbox])})
     hosting = serving.Hosting(host, port, ray_address, not no_workers)
-    serving.serve(load_settings(offline=offline), config, hosting, _a_signal_comes)
+    serving.serve(settings, config, hosting, _a_signal_comes)
 
 
 def _a_signal_comes() -> Callable[[], bool]:

@@ -10,6 +10,7 @@ from typing import Annotated, Literal, NamedTuple, Protocol
 from pydantic import AfterValidator, Field, JsonValue
 
 from evalplane.domain.base import Frozen, digest_of, sha256
+from evalplane.domain.boxes import TierName
 from evalplane.domain.failures import Status
 from evalplane.domain.limits import GivenLimits, Limits
 from evalplane.domain.models import Budget, Endpoint, Generation, ModelSpec
@@ -50,6 +51,7 @@ class RunIntent(Frozen):
     k: tuple[Count, ...] = ()
     labels: Annotated[dict[str, str], AfterValidator(_check_labels)] = {}
     limits: GivenLimits = Limits()
+    sandbox: TierName | None = Field(default=None, exclude_if=lambda tier: not tier)
     cache: bool = True
     priority: Priority = "normal"
     concurrency: Concurrency | None = None
@@ -100,6 +102,7 @@ class RuntimeInfo(Frozen):
     python: str
     machine: str
     packages: dict[str, str]
+    image: str | None = Field(default=None, exclude_if=lambda image: not image, description="Its image's digest.")
 
     @property
     def digest(self) -> str:
@@ -120,7 +123,7 @@ class Manifest(Frozen):
     grader_digest: str
     rewards: tuple[str, ...]
     k: tuple[int, ...]
-    tier: Literal["namespace"] = "namespace"
+    tier: TierName = "namespace"
     runtime: RuntimeInfo
     limits: Limits
     cache: bool

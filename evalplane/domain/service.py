@@ -6,6 +6,7 @@ from typing import Annotated, Generic, Literal, Self, TypeVar
 from pydantic import Field
 
 from evalplane.domain.base import Frozen
+from evalplane.domain.boxes import TierName
 from evalplane.domain.failures import Status
 from evalplane.domain.models import Budget, Endpoint
 from evalplane.domain.runs import Concurrency, Manifest, Priority, Run, RunIntent, RunSpec, RunState
@@ -143,6 +144,7 @@ class ServerInfo(Frozen):
     token: Token
     tasksets: list[str] = Field(description="Those that this token may name.")
     endpoints: list[str]
+    sandboxes: list[TierName] = Field(default=["namespace"], description="The first is the default.")
     pools: dict[str, PoolStatus] = Field(description="Over all clusters that work for this database.")
     max_upload_bytes: int
 

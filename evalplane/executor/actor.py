@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -14,14 +14,15 @@ from evalplane import __version__
 from evalplane.control_plane.outages import StorageDown
 from evalplane.control_plane.storage import Storage, StorageAddress
 from evalplane.control_plane.store.schema import current_revision
+from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import EvalplaneError, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.domain.trials import Stage
 from evalplane.executor.dispatcher import Dispatcher
-from evalplane.executor.sandbox.namespace import NamespaceTier
-from evalplane.executor.sandbox.pool import Boxes, BoxPool
+from evalplane.executor.sandbox.pool import Boxes
 from evalplane.executor.sandbox.proof import prove
+from evalplane.executor.sandbox.tier import Tier
 from evalplane.executor.sandbox.turns import Account
 from evalplane.executor.station import Station
 from evalplane.telemetry.exporting import exporting, variables
@@ -36,11 +37,11 @@ class Assignment:
     """What all of an orchestrator's actors are told."""
 
     address: StorageAddress
-    make_tier: Callable[[], NamespaceTier]  # called on the actor's own machine
+    make_tier: Callable[[TierName], Tier]  # called on the actor's own machine
+    tiers: Mapping[TierName, RuntimeInfo | None]  # that runs may use, the default first, with what they will want
     lease_seconds: float
     niceness: int
     only_run: str | None = None  # None takes every run that was submitted to a server
-    runtime: RuntimeInfo | None = None  # that every run will want
     version: str = __version__
     telemetry: dict[str, str] = field(default_factory=variables, repr=False)
 
@@ -95,16 +96,23 @@ class _Shift:
         station = Station(self._reach_storage(), (self._stage,), assignment.lease_seconds)
         async with AsyncExitStack() as stack:
             if self._stage is Stage.GRADE:
-                tier = assignment.make_tier()
-                if assignment.runtime not in (None, tier.runtime.info):
-                    raise StopRun(f"a Ray node's boxes have {tier.runtime.info}, and the server's {assignment.runtime}")
-                station.pool, station.runtime = BoxPool(tier, self._slots, assignment.niceness), tier.runtime.info
-                stack.push_async_callback(station.pool.close)
-                await prove(Boxes(station.pool, Account()), Limits())
+                pools = station.add_boxes(self._allowed_tier, self._slots, assignment.niceness)
+                stack.push_async_callback(pools.close)
+                # Only the default: another tier's trouble stops the runs that want it, and no others.
+                name, wanted = next(iter(assignment.tiers.items()))
+                pool, runtime = await pools.open(name)
+                if wanted not in (None, runtime):
+                    raise StopRun(f"a Ray node's boxes have {runtime}, and the server's {wanted}")
+                await prove(Boxes(pool, Account()), Limits())
             stack.callback(asyncio.create_task(self._keep_showing_life()).cancel)
             self._dispatcher = Dispatcher(station, self._name, assignment.only_run)
             if self._drain_within is None:
                 await self._dispatcher.work()
+
+    def _allowed_tier(self, name: TierName) -> Tier:
+        if name not in self._assignment.tiers:
+            raise StopRun(f"this server no longer offers the {name} sandbox")
+        return self._assignment.make_tier(name)
 
     def _reach_storage(self) -> Storage:
         storage = Storage(self._assignment.address)

@@ -96,6 +96,8 @@ class AttemptContext:
 
     async def once(self, key: str, make: Callable[[Context], Awaitable[bytes]]) -> bytes:
         key = digest_of(key, self.task.digest, self.manifest.grader_digest, self.manifest.runtime.digest)
+        if self.manifest.tier != "namespace":  # Its times, and how far it can be trusted, are the tier's own.
+            key = digest_of(key, self.manifest.tier)
         while True:
             found = await asyncio.to_thread(
                 shared_results.read_or_reserve, self.storage.database, key, self.task.digest, self.lease.token

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from evalplane.control_plane.store.leases import Lease
 from evalplane.domain.trials import Stage
 from evalplane.executor.context import Progress
-from evalplane.executor.sandbox.pool import BoxPool
+from evalplane.executor.sandbox.pool import Pools
 
 # A worker claims ahead as much as it graded in this time, so slow trials are never hoarded.
 _AHEAD_SECONDS = 0.2
@@ -66,7 +66,7 @@ class Lane:
 class GradeLane(Lane):
     """Follows the pace of the boxes."""
 
-    def __init__(self, pool: BoxPool, has_company: Callable[[], bool]) -> None:
+    def __init__(self, pool: Pools, has_company: Callable[[], bool]) -> None:
         super().__init__(Stage.GRADE, _AHEAD_PER_SLOT * pool.slots)
         self._pool, self._slots, self._has_company = pool, pool.slots, has_company
         self._finish_times: deque[float] = deque(maxlen=self._size)

@@ -29,8 +29,8 @@ def work_locally(run: Run, station: Station) -> Iterator[Work]:
         try:
             await worker.work()
         finally:
-            if station.pool:
-                await station.pool.close()
+            if station.pools:
+                await station.pools.close()
 
     with ThreadPoolExecutor(1, "worker") as thread:
         try:

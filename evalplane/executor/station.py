@@ -1,14 +1,18 @@
 """What the workers of one process share."""
 
+import asyncio
 import gc
 import sys
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from evalplane.control_plane.storage import Storage
-from evalplane.domain.runs import RuntimeInfo
+from evalplane.control_plane.store import leases
+from evalplane.domain.boxes import TierName
 from evalplane.domain.trials import Stage
 from evalplane.executor.crowd import Crowd
-from evalplane.executor.sandbox.pool import BoxPool
+from evalplane.executor.sandbox.pool import Pools
+from evalplane.executor.sandbox.tier import Tier
 
 # Replies and API requests need little CPU, but need it at once. Waiting for a core costs a graded program nothing.
 LOW_NICENESS = 10
@@ -21,8 +25,7 @@ class Station:
     storage: Storage
     stages: tuple[Stage, ...]
     lease_seconds: float
-    pool: BoxPool | None = None
-    runtime: RuntimeInfo | None = None
+    pools: Pools | None = None
     crowd: Crowd = field(default_factory=Crowd)
     workers: int = 0
 
@@ -30,6 +33,13 @@ class Station:
         # A thread in a transaction needs the interpreter after each statement, and by default waits 5 ms for it.
         sys.setswitchinterval(0.0005)
         gc.set_threshold(100_000, 20, 100)  # Trials make many small objects and few cycles.
+
+    def add_boxes(self, make_tier: Callable[[TierName], Tier], slots: int, niceness: int) -> Pools:
+        self.pools = Pools(make_tier, slots, niceness, self._live_attempts)
+        return self.pools
+
+    async def _live_attempts(self, tokens: Collection[int]) -> Collection[int]:
+        return await asyncio.to_thread(leases.live, self.storage.database, tokens)
 
     def lose_patience(self) -> None:
         self.storage.patience.seconds = _OUTAGE_SECONDS_WHEN_STOPPING

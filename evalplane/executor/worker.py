@@ -47,15 +47,16 @@ class Worker:
     def __init__(self, run: Run, station: Station, account: Account, name: str = "") -> None:
         self.id = name + secrets.token_hex(6)
         self._run, self._station, self._database = run, station, station.storage.database
-        self._boxes = Boxes(station.pool, account) if station.pool else None
+        self._account = account
+        self._boxes: Boxes | None = None
         self._gateway: Gateway | None = None
         self._lanes: list[Lane] = []
         if Stage.SOLVE in station.stages:
             # Twice the requests, so that trials that wait to retry leave no request unused.
             size = 2 * run.spec.model_concurrency + 2 if run.manifest.solver.model else _SOLVES_WITHOUT_A_MODEL
             self._lanes.append(Lane(Stage.SOLVE, size))
-        if station.pool:
-            self._lanes.append(GradeLane(station.pool, lambda: station.workers > 1))
+        if station.pools:
+            self._lanes.append(GradeLane(station.pools, lambda: station.workers > 1))
         self._open_lanes = list(self._lanes)
         self._attempts: dict[int, SpanId] = {}  # all that it holds, until they are committed
         self._uncommitted: dict[int, Product] = {}
@@ -113,12 +114,14 @@ class Worker:
 
     async def _facts(self) -> WorkerFacts:
         manifest = self._run.manifest
-        if not self._boxes:
+        if not self._station.pools:
             return facts_without_boxes()
-        if self._station.runtime != manifest.runtime:
+        pool, runtime = await self._station.pools.open(manifest.tier)
+        self._boxes = Boxes(pool, self._account)
+        if runtime != manifest.runtime:
             raise StopRun(
                 f"run {self._run.id} was started with another Python or other packages in its boxes "
-                f"({manifest.runtime.python}). Restore that environment, or start a new run."
+                f"({manifest.runtime.image or manifest.runtime.python}). Restore that environment, or start a new run."
             )
         return await prove(self._boxes, manifest.limits)
 

@@ -12,6 +12,7 @@ from evalplane.domain.trials import TrialRecord
 from evalplane.reports.statistics import INTERVAL_METHOD, interval, mean, pass_at_k
 
 _MANY_FLAGGED = 0.05
+_UNSAFE = "--sandbox unsafe was used: programs could read the tests' answers and change their own verdicts."
 
 
 class Tally:
@@ -63,6 +64,7 @@ class Tally:
         manifest, damage = self.manifest, run.damage or self.damage
         standing = validity(manifest.trials, self._judged.total(), damaged=damage is not None)
         scored = () if standing is Validity.INVALID else manifest.rewards
+        is_unsafe = manifest.tier == "unsafe"
         return Report(
             run_id=run.id,
             manifest_digest=manifest.digest,
@@ -80,12 +82,12 @@ class Tally:
             metrics={reward: self._estimates(reward, self._planned) for reward in scored},
             interval_method=INTERVAL_METHOD,
             flags=dict(sorted(self._flags.items())),
-            warnings=self._warnings(),
+            warnings=[_UNSAFE] * is_unsafe + self._warnings(),
             model=model,
             first_infra_error=self._first_error,
             damage=damage,
             options=manifest.options,
-            qualifiers=list(description.qualifiers),
+            qualifiers=[*description.qualifiers, *["no sandbox"] * is_unsafe],
             breakdown={view: self._groups(groups) for view, groups in description.groups.items() if scored},
             notes=[*description.notes, *(self._note(kind, description) for kind in sorted(self._noted))],
         )

@@ -11,6 +11,7 @@ from evalplane.adapters.registry import load_taskset
 from evalplane.control_plane.store.submissions import Load
 from evalplane.domain import limits
 from evalplane.domain.base import Frozen
+from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import BadInput
 from evalplane.domain.models import Endpoint, Positive, VariableName
 from evalplane.domain.text import shorten
@@ -121,6 +122,7 @@ class MaxLimits(Frozen):
 
 class ServerConfig(Frozen):
     tasksets: tuple[Annotated[str, AfterValidator(_installed)], ...] | None = None
+    sandboxes: Annotated[tuple[TierName, ...], Field(min_length=1)] = ("namespace",)  # The first is the default.
     endpoints: tuple[AllowedEndpoint, ...] = ()
     admission: Admission = Admission()
     workers: Workers = Workers()

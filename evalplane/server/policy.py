@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from evalplane.adapters.registry import load_taskset, taskset_names
 from evalplane.control_plane.store.submissions import Load
+from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import BadInput, Forbidden
 from evalplane.domain.limits import Limits
 from evalplane.domain.models import Endpoint
@@ -25,16 +26,24 @@ class Policy:
         return taskset_names() if self._is_admin or self._config.tasksets is None else sorted(self._config.tasksets)
 
     def settle(self, request: RunRequest) -> RunRequest:
-        """The request with its endpoint filled in, unless it is refused."""
+        """The request with its sandbox and endpoint filled in, unless it is refused."""
         if self._is_admin:
             load_taskset(request.taskset)
         elif request.taskset not in self.tasksets:
             offered = ", ".join(self.tasksets) or "none"
             raise Forbidden(f"this server has no taskset {shorten(request.taskset)!r} for you. It offers: {offered}.")
         self._check_priority(request.priority)
+        request = request.model_copy(update={"sandbox": self.sandbox(request.sandbox)})
         if not self._is_admin:
             self._check_limits(request)
         return request.model_copy(update={"endpoint": self._endpoint(request.endpoint)}) if request.model else request
+
+    def sandbox(self, wanted: TierName | None) -> TierName:
+        """This binds admins too: a token must not be a way to run code on the workers' hosts."""
+        offered = self._config.sandboxes
+        if wanted and wanted not in offered:
+            raise Forbidden(f"this server does not offer the {wanted} sandbox. It offers: {', '.join(offered)}.")
+        return wanted or offered[0]
 
     def changed(self, spec: RunSpec, changes: RunChanges) -> RunSpec:
         update: dict[str, object] = {"concurrency": changes.concurrency or spec.concurrency}

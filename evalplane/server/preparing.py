@@ -7,6 +7,7 @@ import shutil
 import signal
 import tempfile
 import threading
+from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
@@ -14,9 +15,11 @@ from typing import NamedTuple
 from evalplane.app.endpoints import with_prices
 from evalplane.app.local_backend import LocalBackend
 from evalplane.app.planning import plan_run
+from evalplane.app.sandboxing import tier_of
 from evalplane.app.settings import Settings
 from evalplane.control_plane.admission import admit
 from evalplane.control_plane.storage import Storage, StorageAddress
+from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import BadInput, EvalplaneError, StopRun
 from evalplane.domain.runs import Plan, RunIntent, RunSpec, RuntimeInfo
 from evalplane.domain.service import Preview, RunRequest
@@ -30,7 +33,7 @@ _NICENESS = 5
 class Site(NamedTuple):
     settings: Settings
     address: StorageAddress
-    runtime: RuntimeInfo
+    runtimes: Mapping[TierName, RuntimeInfo]  # of the tiers on offer
 
 
 class Order(NamedTuple):
@@ -78,7 +81,9 @@ def _plan(site: Site, storage: Storage, request: RunRequest, folder: Path) -> Pl
     stored = LocalBackend(site.settings, storage).stored_answers(spec.answers_from) if spec.answers_from else None
     # The index of an upload goes with its folder, or submitters could fill the cache.
     settings = site.settings.model_copy(update={"cache": folder / "cache"}) if request.dataset else site.settings
-    return plan_run(spec, settings, lambda: site.runtime, stored)
+    if (tier := tier_of(spec, settings)) not in site.runtimes:  # Another server on this database took the request.
+        raise StopRun(f"this server does not offer the {tier} sandbox")
+    return plan_run(spec, settings, lambda: site.runtimes[tier], stored)
 
 
 def _end_with_the_server(folder: Path) -> None:

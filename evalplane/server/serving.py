@@ -19,9 +19,8 @@ from evalplane.app.local_backend import LocalBackend
 from evalplane.app.local_servers import announced
 from evalplane.app.opening import open_storage
 from evalplane.app.own_token import ensure_own_token
-from evalplane.app.sandboxing import local_tier, node_tier, try_tier
+from evalplane.app.sandboxing import make_tier, node_tier, runtime_of, try_tier
 from evalplane.app.settings import Settings
-from evalplane.app.stack.programs import Programs
 from evalplane.control_plane.store import metrics as saved_metrics
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.limits import Limits
@@ -57,11 +56,11 @@ def serve(settings: Settings, config: ServerConfig, hosting: Hosting, until: Cal
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(hosting.host, hosting.port))
         stack.enter_context(exporting())
-        programs, has_private_ray = Programs(settings), hosting.has_workers and not hosting.ray_address
+        has_private_ray = hosting.has_workers and not hosting.ray_address
         storage = stack.enter_context(open_storage(settings))
-        if has_private_ray:
-            try_tier(local_tier(programs), Limits())
-        site = Site(settings, storage.address, programs.runtime().info)
+        for name in config.sandboxes if has_private_ray else ():
+            try_tier(make_tier(name, settings), Limits())
+        site = Site(settings, storage.address, {name: runtime_of(name, settings) for name in config.sandboxes})
         ensure_own_token(settings.home, storage.database)
         storage.patience.seconds = _OUTAGE_SECONDS
         should_stop = until()
@@ -83,6 +82,8 @@ def serve(settings: Settings, config: ServerConfig, hosting: Hosting, until: Cal
         print(f"evalplane is serving on {url}", flush=True)
         if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             warn("tokens travel unencrypted to this address: put a TLS proxy in front of it", host=hosting.host)
+        if "unsafe" in config.sandboxes:
+            warn("the unsafe sandbox is on offer: whoever may submit can run any code as the workers' user")
         _keep_house(service, lambda: should_stop() or not api.is_alive())
         log("draining")
         service.is_stopping = True
@@ -111,8 +112,7 @@ def _url(listener: socket.socket) -> str:
 
 
 def _supervisor(site: Site, config: ServerConfig, hosting: Hosting) -> Supervisor:
-    lease_seconds = site.settings.lease_seconds
-    assignment = Assignment(site.address, partial(node_tier, None), lease_seconds, LOW_NICENESS, runtime=site.runtime)
+    assignment = Assignment(site.address, node_tier, site.runtimes, site.settings.lease_seconds, LOW_NICENESS)
     return Supervisor(Orders(assignment, config.workers.sizes, hosting.ray_address, secrets.token_hex(6)))
 
 

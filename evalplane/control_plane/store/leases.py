@@ -117,6 +117,15 @@ def renew(connection: Connection, tokens: Sequence[int], seconds: float) -> set[
 
 
 @transaction
+def live(connection: Connection, tokens: Iterable[int]) -> set[int]:
+    rows = connection.execute(
+        "SELECT token FROM attempts WHERE token = ANY (%s::bigint[]) AND outcome IS NULL AND lease_until > now()",
+        (array_text(tokens),),
+    )
+    return {row.token for row in rows}
+
+
+@transaction
 def expired(connection: Connection, run_id: str, grace_seconds: float = 0.0) -> list[int]:
     keep_to_index_order(connection)
     return [row.token for row in connection.execute(_EXPIRED, (run_id, grace_seconds))]

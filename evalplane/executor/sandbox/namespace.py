@@ -9,10 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import InfraFault
+from evalplane.domain.runs import RuntimeInfo
 from evalplane.executor import unprivileged
 from evalplane.executor.sandbox.runtime import Runtime
-from evalplane.executor.sandbox.tier import Channel, Launch
+from evalplane.executor.sandbox.tier import Channel, Confinement, Launch, Tier
 from evalplane.standalone import linux
 
 _ISOLATION = (
@@ -28,10 +30,20 @@ _FILE_SYSTEM = (
 
 
 @dataclass(frozen=True)
-class NamespaceTier:
+class NamespaceTier(Tier):
     bubblewrap: Path
     runtime: Runtime
-    name: str = "namespace"
+
+    @property
+    def name(self) -> TierName:
+        return "namespace"
+
+    @property
+    def confinement(self) -> Confinement:
+        return "namespaces"
+
+    def runtime_info(self) -> RuntimeInfo:
+        return self.runtime.info
 
     async def start(self, launch: Launch) -> Channel:
         ours, theirs = socket.socketpair()

@@ -69,6 +69,7 @@ async def prove(boxes: Boxes, limits: Limits) -> WorkerFacts:
     proof["network"] = "shared" if is_shared else "private"
     if proof != _EXPECTED:
         raise StopRun(f"the {pool.tier.name} sandbox does not isolate: a program inside it saw {proof}")
+    proof |= await pool.tier.attest(proof)
     enforced_by = {
         "time": "meter",
         "memory": "rlimit, meter",

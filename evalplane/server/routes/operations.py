@@ -54,6 +54,7 @@ def get_server(service: TheService, token: TheToken) -> Response:
         token=token,
         tasksets=Policy(service.config, token).tasksets,
         endpoints=[endpoint.name for endpoint in service.config.endpoints],
+        sandboxes=list(service.config.sandboxes),
         pools=orchestrators.pools(service.database),
         max_upload_bytes=service.config.admission.upload,
     )

@@ -19,14 +19,18 @@ _POLL_SECONDS = 0.25
 
 def report_of(backend: Backend, run: Run, tally: Tally | None = None) -> Report:
     """A run's report as things stand. A caller that has counted its trials already gives the `tally`."""
-    if tally is None:
-        tally = Tally(run.manifest, backend.trials_per_task(run.id))
-        deque(tally.counting(backend.records(run.id)), maxlen=0)
+    tally = tally or tally_of(backend, run)
     try:
         description = taskset_of(run).describe(backend.task(run.id, task_id) for task_id in tally.task_ids)
     except DamagedArtifact as error:
         tally.damage, description = str(error), Description()
-    return tally.report(run, backend.model_use(run) if run.manifest.solver.model else None, description)
+    return tally.report(run, backend.model_use(run), description, backend.setbacks(run.id))
+
+
+def tally_of(backend: Backend, run: Run) -> Tally:
+    tally = Tally(run.manifest, backend.trials_per_task(run.id))
+    deque(tally.counting(backend.records(run.id)), maxlen=0)
+    return tally
 
 
 def taskset_of(run: Run) -> Taskset:

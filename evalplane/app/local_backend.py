@@ -14,15 +14,16 @@ from evalplane.control_plane.admission import admit
 from evalplane.control_plane.artifacts import run_scope
 from evalplane.control_plane.records import RunRecords
 from evalplane.control_plane.storage import Storage
-from evalplane.control_plane.store import commits, leases, runs, spending, tokens
+from evalplane.control_plane.store import commits, leases, results, runs, setbacks, spending, tokens
 from evalplane.control_plane.tracing import tracing_trials
-from evalplane.domain.backend import Work
+from evalplane.domain.backend import Work, only_match
 from evalplane.domain.errors import BadInput, Conflict, StopRun
 from evalplane.domain.failures import Setback
 from evalplane.domain.interface import Dataset
-from evalplane.domain.report import ModelUse
+from evalplane.domain.report import ModelUse, Report, Setbacks
 from evalplane.domain.runs import Plan, Run, RunSpec, new_run_id
-from evalplane.domain.service import NewToken, Role, Token
+from evalplane.domain.scores import Scores
+from evalplane.domain.service import NewToken, Role, RunStatus, Token
 from evalplane.domain.text import printable, shorten
 from evalplane.domain.trials import Attempt, Stage, Task, TrialRecord
 from evalplane.executor.actor import Assignment
@@ -65,12 +66,14 @@ class LocalBackend:
 
     def find(self, id_or_prefix: str) -> Run | None:
         found = runs.matching(self._database, printable(id_or_prefix)) if id_or_prefix else []
-        if len(found) > 1:
-            raise BadInput(f"{id_or_prefix} is the start of several ids: {', '.join(run.id for run in found[:5])}")
-        return self._settled(found[0]) if found else None
+        run = only_match(id_or_prefix, found)
+        return run and self._settled(run)
 
     def runs(self) -> list[Run]:
         return [self._settled(run) for run in runs.matching(self._database, "")]
+
+    def unadmitted(self, id_or_prefix: str = "") -> list[RunStatus]:
+        return []
 
     def resume(self, run_id: str, spec: RunSpec, folder: Path | None, *, retry_errors: bool = False) -> Run:
         if retry_errors or not self.run(run_id).finished_at:
@@ -103,14 +106,26 @@ class LocalBackend:
     def model_use(self, run: Run) -> ModelUse | None:
         return spending.model_use(self._database, run.id, run.spec.budget)
 
+    def setbacks(self, run_id: str) -> Setbacks:
+        return setbacks.of_run(self._database, run_id)
+
+    def ready_report(self, run_id: str) -> Report | None:
+        return None
+
+    def ready_scores(self, run_id: str) -> Scores | None:
+        return None
+
     def records(self, run_id: str, after: int = 0) -> Iterator[TrialRecord]:
         return self.run_records(run_id).in_commit_order(after)
 
     def records_by_task(self, run_id: str, task_id: str | None = None) -> Iterator[TrialRecord]:
         return self.run_records(run_id).in_task_order(task_id)
 
-    def attempts(self, run_id: str, task_id: str, sample: int) -> list[Attempt]:
-        return [attempt for _, attempt in self.run_records(run_id).attempts(task_id, sample)]
+    def attempts(self, run_id: str, task_id: str | None = None, sample: int | None = None) -> Iterator[Attempt]:
+        records, after = self.run_records(run_id), None
+        while page := records.attempts(task_id, sample, after, results.PAGE):
+            yield from (attempt for _, attempt in page)
+            after = page[-1][0]
 
     def stored_answers(self, run_id: str) -> StoredAnswers:
         if not (run := self.find(run_id)):

@@ -8,18 +8,19 @@ from typing import Any
 
 from evalplane.app.following import Follower
 from evalplane.cli import naming, wording
-from evalplane.cli.connecting import connect, remote_backend
+from evalplane.cli.connecting import connect
+from evalplane.domain.backend import Backend
 from evalplane.domain.errors import BadInput
 from evalplane.domain.failures import Status
 from evalplane.domain.runs import Run
-from evalplane.domain.service import RunStatus
 from evalplane.domain.text import counted, printable
 
 
 def list_runs(labels: Mapping[str, str], server: str | None, as_json: bool) -> None:
     with connect(server) as backend:
         runs = [run for run in backend.runs() if labels.items() <= run.spec.labels.items()]
-    for status in _unadmitted(server) if not labels else ():
+        unadmitted = [] if labels else backend.unadmitted()
+    for status in unadmitted:
         why = f": {printable(status.error)}" if status.error else ""
         print(f"run {status.id} of {status.owner} is {status.state}, and has no trials{why}", file=sys.stderr)
     if as_json:
@@ -36,12 +37,11 @@ def list_runs(labels: Mapping[str, str], server: str | None, as_json: bool) -> N
 
 
 def cancel(name: str, server: str | None, as_json: bool) -> None:
-    if run_id := _unadmitted_id(server, name):
-        with connect(server) as backend:
-            backend.cancel(run_id)
-        print(json.dumps({"run_id": run_id, "state": "cancelled"}) if as_json else f"run {run_id} will not run")
-        return
     with connect(server) as backend:
+        if run_id := _unadmitted_id(backend, name):
+            backend.cancel(run_id)
+            print(json.dumps({"run_id": run_id, "state": "cancelled"}) if as_json else f"run {run_id} will not run")
+            return
         run = naming.find_run(backend, name)
         backend.cancel(run.id)
         run = backend.run(run.id)
@@ -59,7 +59,7 @@ def cancel(name: str, server: str | None, as_json: bool) -> None:
 
 def delete(name: str, server: str | None, as_json: bool) -> None:
     with connect(server) as backend:
-        run_id, folder = _unadmitted_id(server, name), None
+        run_id, folder = _unadmitted_id(backend, name), None
         if run_id is None:
             run = naming.find_run(backend, name)
             run_id, folder = run.id, run.folder
@@ -68,16 +68,9 @@ def delete(name: str, server: str | None, as_json: bool) -> None:
     print(json.dumps({"run_id": run_id, "deleted": True}) if as_json else f"run {run_id} is deleted{kept}")
 
 
-def _unadmitted(server: str | None, prefix: str = "") -> list[RunStatus]:
-    if not server:
-        return []
-    with remote_backend(server) as backend:
-        return backend.unadmitted(prefix)
-
-
-def _unadmitted_id(server: str | None, name: str) -> str | None:
+def _unadmitted_id(backend: Backend, name: str) -> str | None:
     """Only by its whole id."""
-    return next((status.id for status in _unadmitted(server, name) if status.id == name), None)
+    return next((status.id for status in backend.unadmitted(name) if status.id == name), None)
 
 
 def _fields(run: Run) -> dict[str, Any]:

@@ -1,13 +1,29 @@
 """Finds the run that the user means: by its id, or by its folder."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from evalplane.adapters.registry import load_taskset
-from evalplane.domain.backend import Backend
+from evalplane.app.open_runs import StoredRun
+from evalplane.cli.connecting import connect
+from evalplane.domain.backend import Backend, OpenRun
 from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import Run
 from evalplane.domain.text import shorten
 from evalplane.reports.run_folder import CONFIG, RunFolder
+
+
+@contextmanager
+def open_run(name: str, server: str | None) -> Iterator[OpenRun]:
+    with open_runs([name], server) as (opened,):
+        yield opened
+
+
+@contextmanager
+def open_runs(names: Sequence[str], server: str | None) -> Iterator[list[OpenRun]]:
+    with connect(server) as backend:
+        yield [StoredRun(backend, find_run(backend, name)) for name in names]
 
 
 def named_folder(name: str) -> RunFolder | None:

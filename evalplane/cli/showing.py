@@ -80,7 +80,7 @@ def _trial(backend: Backend, run: Run, task_id: str, sample: int, as_json: bool)
     record = next((one for one in backend.records_by_task(run.id, task_id) if one.sample == sample), None)
     if sample >= (planned := backend.trials_per_task(run.id)[task_id]):
         raise BadInput(f"{task_id} has {counted(planned, 'trial')} in this run, counted from 0")
-    attempts = backend.attempts(run.id, task_id, sample)
+    attempts = list(backend.attempts(run.id, task_id, sample))
     if as_json:
         fields = trace_fields(record) if record else {"task_id": task_id, "sample": sample, "status": None}
         yield json.dumps({**fields, "attempts": [attempt.model_dump(mode="json") for attempt in attempts]}, indent=2)

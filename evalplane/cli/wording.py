@@ -4,10 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from evalplane.domain.failures import Status, Validity
-from evalplane.domain.report import Estimate, ModelUse, Note, Report
+from evalplane.domain.failures import Status
+from evalplane.domain.report import MEAN, Estimate, ModelUse, Note, Percentiles, Reliability, Report
 from evalplane.domain.runs import Manifest, Run
 from evalplane.domain.text import counted, printable, shorten
+from evalplane.reports.comparison import solver_name
 
 _GROUPS_LISTED, _TASKS_NAMED = 48, 8
 
@@ -15,7 +16,7 @@ _GROUPS_LISTED, _TASKS_NAMED = 48, 8
 def scope(manifest: Manifest) -> str:
     dataset = manifest.dataset
     about = _taskset(manifest.taskset, dataset.version, manifest.tasks, dataset.tasks)
-    return f"{about}, {counted(manifest.trials, 'trial')}"
+    return printable(f"{about}, {counted(manifest.trials, 'trial')}")
 
 
 def _taskset(name: str, version: str, tasks: int, of: int) -> str:
@@ -45,10 +46,13 @@ def outcome(report: Report) -> list[str]:
     """The breakdown, the notes, the scores, the counts, and last the summary line."""
     lines = [*_breakdown(report), *(_note(note, report.tasks) for note in report.notes)]
     lines += [""] * bool(report.notes)
+    lines += [*_scores(report.metrics), *_scores(report.pass_all)]
     if report.metrics:
-        names = list(next(iter(report.metrics.values())))
-        scores = [[reward, *map(_estimate, estimates.values())] for reward, estimates in report.metrics.items()]
-        lines += table([["", *(f"{name} [95% interval]" for name in names)], *scores])
+        lines.append(f"intervals: {printable(report.interval_method)}")
+    if report.measures:
+        lines.append(printable("means: " + ", ".join(f"{name} {value:.4g}" for name, value in report.measures.items())))
+    if report.reliability:
+        lines += _reliability(report.reliability)
     if report.model:
         lines += _model_use(report.model)
     if report.flags:
@@ -58,7 +62,49 @@ def outcome(report: Report) -> list[str]:
         lines.append(f"first infra_error: {printable(report.first_infra_error)}")
     parts = [counts(report.counts), f"{report.pending:,} pending" if report.pending else ""]
     cached = f" ({report.cached:,} from the cache)" if report.cached else ""
-    return [*lines, ", ".join(filter(None, parts)) + cached, _summary(report)]
+    return [*lines, ", ".join(filter(None, parts)) + cached, printable(_summary(report))]
+
+
+def score(estimate: Estimate, metric: str) -> str:
+    def number(value: float) -> str:
+        return f"{value:.4g}" if metric == MEAN else f"{value:.1%}"
+
+    upper = f" to {number(estimate.value_if_missing_pass)}" if estimate.value_if_missing_pass > estimate.value else ""
+    return f"{number(estimate.value)}{upper} [{number(estimate.low)}, {number(estimate.high)}]"
+
+
+def _scores(by_reward: Mapping[str, Mapping[str, Estimate]]) -> list[str]:
+    names = list(dict.fromkeys(chain.from_iterable(by_reward.values())))
+    rows = [
+        [printable(reward), *(score(estimates[name], name) if name in estimates else "" for name in names)]
+        for reward, estimates in by_reward.items()
+    ]
+    return table([["", *(f"{name} [95% interval]" for name in names)], *rows]) if rows else []
+
+
+def _reliability(figures: Reliability) -> Iterator[str]:
+    if figures.final_success is not None:
+        line = f"reliability: {figures.final_success:.1%} of trials got a verdict"
+        if figures.first_attempt_success is not None:
+            line += f", {figures.first_attempt_success:.1%} at the first attempt"
+            line += f", with {figures.retries_per_trial:.2f} retries per trial"
+        failed = figures.setbacks.by_outcome if figures.setbacks else {}
+        yield line + f" (attempts: {_numbers(failed)})" * bool(failed)
+    if figures.infra_errors:
+        yield f"infra errors: {_numbers(figures.infra_errors, '; ')}"
+    for name, times in (("model latency", figures.model_latency), ("CPU for a program", figures.grading_cpu)):
+        if times:
+            yield f"{name}: {_percentiles(times)}"
+    if figures.recorded:
+        yield f"recorded: {counted(figures.recorded, 'verdict')} that needed a judge or a live box"
+
+
+def _numbers(by_name: Mapping[str, int], separator: str = ", ") -> str:
+    return printable(separator.join(f"{number:,} {name}" for name, number in by_name.items()))
+
+
+def _percentiles(times: Percentiles) -> str:
+    return f"p50 {times.p50:g} s, p90 {times.p90:g} s, p99 {times.p99:g} s, max {times.max:g} s"
 
 
 def _breakdown(report: Report) -> Iterator[str]:
@@ -68,11 +114,11 @@ def _breakdown(report: Report) -> Iterator[str]:
             continue
         metric = next(iter(next(iter(groups.values())).metrics))
         columns = {f"{metric} [95% interval]": groups}
-        if onward := report.breakdown.get(f"from_{view}"):
+        if (onward := report.breakdown.get(f"from_{view}", {})).keys() == groups.keys():
             columns[f"from that {view} on"] = onward
-        rows = [[view, *(cell for title in columns for cell in ("tasks", title))]]
+        rows = [[printable(view), *(cell for title in columns for cell in ("tasks", title))]]
         for name in islice(groups, _GROUPS_LISTED):
-            cells = ((f"{one[name].tasks:,}", _estimate(one[name].metrics[metric])) for one in columns.values())
+            cells = ((f"{one[name].tasks:,}", score(one[name].metrics[metric], metric)) for one in columns.values())
             rows.append([printable(name), *chain.from_iterable(cells)])
         yield from table(rows)
         if len(groups) > _GROUPS_LISTED:
@@ -90,7 +136,7 @@ def _note(note: Note, tasks: int) -> str:
 
 
 def _model_use(use: ModelUse) -> list[str]:
-    faults = ", ".join(f"{number:,} {cause}" for cause, number in use.faults.items())
+    faults = _numbers(use.faults)
     calls = (
         f"calls: {use.calls:,}; {use.first_attempt_success:.1%} of trials answered at the first attempt and "
         f"{use.final_success:.1%} in the end, with {use.retries_per_trial:.2f} retries per trial"
@@ -104,25 +150,16 @@ def _model_use(use: ModelUse) -> list[str]:
 
 
 def solver(run: Run) -> str:
-    spec, solver = run.spec, run.manifest.solver
-    if solver.model:
-        return printable(solver.model.name + (f" @ {solver.model.revision}" if solver.model.revision else ""))
-    return printable(spec.samples.name) if spec.samples else f"run {solver.run_id}" if solver.run_id else solver.kind
+    return solver_name(run)
 
 
 def _summary(report: Report) -> str:
     about = _taskset(report.taskset, report.dataset_version, report.tasks, report.taskset_tasks)
     missing = report.trials - sum(number for status, number in report.counts.items() if status.is_capability)
     gap = f"{missing:,} of {counted(report.trials, 'trial')} without a capability verdict"
-    if report.validity is Validity.INVALID:
+    if report.headline is None:
         return f"{about}: no score; invalid ({printable(report.damage or gap)}); run {report.run_id}"
-    reward, estimates = list(report.metrics.items())[-1]
-    name, estimate = next(iter(estimates.items()))
+    reward, name, estimate = report.headline
     standing = f"partial ({gap})" if missing else report.validity
     qualifiers = f" ({', '.join(report.qualifiers)})" if report.qualifiers else ""
-    return f"{about}: {reward} {name} {_estimate(estimate)}{qualifiers}; {standing}; run {report.run_id}"
-
-
-def _estimate(estimate: Estimate) -> str:
-    upper = f" to {estimate.value_if_missing_pass:.1%}" if estimate.value_if_missing_pass > estimate.value else ""
-    return f"{estimate.value:.1%}{upper} [{estimate.low:.1%}, {estimate.high:.1%}]"
+    return f"{about}: {reward} {name} {score(estimate, name)}{qualifiers}; {standing}; run {report.run_id}"

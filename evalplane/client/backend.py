@@ -2,16 +2,17 @@
 
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from evalplane.client.client import Client
-from evalplane.domain.backend import Work
+from evalplane.domain.backend import Work, only_match
 from evalplane.domain.errors import BadInput, StopRun
-from evalplane.domain.report import ModelUse
+from evalplane.domain.report import ModelUse, Report, Setbacks
 from evalplane.domain.runs import Run, RunSpec
+from evalplane.domain.scores import Scores
 from evalplane.domain.service import RunStatus
 from evalplane.domain.trials import Attempt, Task, TrialRecord
 
@@ -19,18 +20,20 @@ _PREPARING_POLL_SECONDS = 0.25
 # A command's own run holds no lease for a moment now and then.
 _STOPPED_POLLS = 12
 _QUEUED_SECONDS = 15.0
+_TASK_BYTES_KEPT = 64 << 20
 
 _notify = logging.getLogger("evalplane").info
 
 
 class _Watch:
-    def __init__(self, client: Client, run_id: str) -> None:
-        self._client, self._run_id, self._stopped = client, run_id, 0
+    """Judges by the status that the follower asks for between two waits."""
+
+    def __init__(self, client: Client, run_id: str, latest: Callable[[], RunStatus]) -> None:
+        self._client, self._run_id, self._latest, self._stopped = client, run_id, latest, 0
         self._ask_why_at = time.monotonic() + _QUEUED_SECONDS
 
     def wait(self, seconds: float) -> None:
-        time.sleep(seconds)
-        status = self._client.status(self._run_id)
+        status = self._latest()
         self._stopped = self._stopped + 1 if status.state == "stopped" else 0
         if self._stopped and (status.error or self._stopped > _STOPPED_POLLS):
             raise StopRun(status.error or f"nothing is working on run {self._run_id}")
@@ -41,11 +44,16 @@ class _Watch:
                 why = (boxes and boxes.problem) or "Its log says why."
                 _notify(f"the run waits, since the server has no worker yet. {why}")
             self._ask_why_at = time.monotonic() + _QUEUED_SECONDS * (20 if is_unstaffed else 1)
+        time.sleep(seconds)
 
 
 class RemoteBackend:
     def __init__(self, client: Client) -> None:
         self.client = client
+        self._unseen: dict[str, RunStatus] = {}
+        # A report reads a run's tasks, and the files for upstream's tools read them again.
+        self._tasks: dict[tuple[str, str], Task] = {}
+        self._task_bytes = 0
 
     def start(self, spec: RunSpec, idempotency_key: str | None = None) -> Run:
         status = self.client.submit(spec, idempotency_key=idempotency_key)
@@ -54,11 +62,13 @@ class RemoteBackend:
         return self._prepared(status)
 
     def unadmitted(self, id_or_prefix: str = "") -> list[RunStatus]:
-        """Those that are being prepared, or were refused or cancelled before they had trials."""
         return [status for status in self.client.runs(id_prefix=id_or_prefix[:100]) if status.manifest is None]
 
     def work(self, run: Run) -> AbstractContextManager[Work]:
-        return nullcontext(_Watch(self.client, run.id))
+        def latest() -> RunStatus:
+            return self._unseen.pop(run.id, None) or self.client.status(run.id)
+
+        return nullcontext(_Watch(self.client, run.id, latest))
 
     def resume(self, run_id: str, spec: RunSpec, folder: Path | None, *, retry_errors: bool = False) -> Run:
         now = self.run(run_id).spec.model_dump()
@@ -66,13 +76,13 @@ class RemoteBackend:
         return self._prepared(self.client.resume(run_id, retry_errors=retry_errors, **changes))
 
     def run(self, run_id: str) -> Run:
-        return self._prepared(self.client.status(run_id))
+        self._unseen = {run_id: self.client.status(run_id)}
+        return self._prepared(self._unseen[run_id])
 
     def find(self, id_or_prefix: str) -> Run | None:
         found = list(self.client.runs(id_prefix=id_or_prefix[:100])) if id_or_prefix else []
-        if len(found) > 1:
-            raise BadInput(f"{id_or_prefix} is the start of several ids: {', '.join(run.id for run in found[:5])}")
-        return self._prepared(found[0]) if found else None
+        status = only_match(id_or_prefix, found)
+        return status and self._prepared(status)
 
     def runs(self) -> list[Run]:
         return [self._prepared(status) for status in self.client.runs() if status.manifest]
@@ -87,10 +97,25 @@ class RemoteBackend:
         return {task.task_id: task.trials for task in self.client.tasks(run_id)}
 
     def task(self, run_id: str, task_id: str) -> Task:
-        return Task(task_id, self.client.artifact(run_id, "task", task_id))
+        if task := self._tasks.get((run_id, task_id)):
+            return task
+        task = Task(task_id, self.client.artifact(run_id, "task", task_id))
+        if self._task_bytes + len(task.data) <= _TASK_BYTES_KEPT:
+            self._tasks[run_id, task_id] = task
+            self._task_bytes += len(task.data)
+        return task
 
     def model_use(self, run: Run) -> ModelUse | None:
         return self.client.model_use(run.id)
+
+    def setbacks(self, run_id: str) -> Setbacks:
+        return self.client.setbacks(run_id)
+
+    def ready_report(self, run_id: str) -> Report:
+        return self.client.report(run_id)
+
+    def ready_scores(self, run_id: str) -> Scores:
+        return self.client.scores(run_id)
 
     def records(self, run_id: str, after: int = 0) -> Iterator[TrialRecord]:
         return self.client.trials(run_id, order="commit", after=after)
@@ -98,8 +123,8 @@ class RemoteBackend:
     def records_by_task(self, run_id: str, task_id: str | None = None) -> Iterator[TrialRecord]:
         return self.client.trials(run_id, task_id)
 
-    def attempts(self, run_id: str, task_id: str, sample: int) -> list[Attempt]:
-        return list(self.client.attempts(run_id, task_id, sample))
+    def attempts(self, run_id: str, task_id: str | None = None, sample: int | None = None) -> Iterator[Attempt]:
+        return self.client.attempts(run_id, task_id, sample)
 
     def _prepared(self, status: RunStatus) -> Run:
         while status.state == "preparing":

@@ -17,8 +17,9 @@ from evalplane.client.errors import BrokenOff, Refused, ServerError
 from evalplane.client.events import parse_events
 from evalplane.domain.base import Frozen, canonical_json
 from evalplane.domain.errors import BadInput
-from evalplane.domain.report import ModelUse, Report
+from evalplane.domain.report import ModelUse, Report, Setbacks
 from evalplane.domain.runs import RunIntent, RunSpec
+from evalplane.domain.scores import Scores
 from evalplane.domain.service import (
     ArtifactKind,
     NewToken,
@@ -138,6 +139,12 @@ class Client:
 
     def report(self, run_id: str) -> Report:
         return _parse(Report, self._json("GET", _path(run_id, "report")))
+
+    def scores(self, run_id: str) -> Scores:
+        return _parse(Scores, self._json("GET", _path(run_id, "scores")))
+
+    def setbacks(self, run_id: str) -> Setbacks:
+        return _parse(Setbacks, self._json("GET", _path(run_id, "setbacks")))
 
     def model_use(self, run_id: str) -> ModelUse | None:
         fields = self._json("GET", _path(run_id, "model-use"))

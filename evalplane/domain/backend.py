@@ -1,13 +1,45 @@
 """What the command line needs from wherever runs are kept and worked on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
-from evalplane.domain.report import ModelUse
+from evalplane.domain.errors import BadInput
+from evalplane.domain.report import ModelUse, Report, Setbacks
 from evalplane.domain.runs import Run, RunSpec
+from evalplane.domain.scores import Scores
+from evalplane.domain.service import RunStatus
 from evalplane.domain.trials import Attempt, Task, TrialRecord
+
+Found = TypeVar("Found", Run, RunStatus)
+
+
+class OpenRun(Protocol):
+    """One run to read, whether it lies in a store, on a server, in a bundle or in a folder."""
+
+    @property
+    def name(self) -> str:
+        """Its id or its path, for messages and for commands that the user may copy."""
+
+    @property
+    def run(self) -> Run: ...
+
+    def report(self) -> Report:
+        """Counted from the trials, and never taken on trust from a file."""
+
+    def scores(self) -> Scores: ...
+
+    def trials_per_task(self) -> dict[str, int]: ...
+
+    def task(self, task_id: str) -> Task:
+        """Raises NotFound if a bundle or folder lacks its content."""
+
+    def records(self, task_id: str | None = None) -> Iterator[TrialRecord]:
+        """Committed trials, by task and then by sample."""
+
+    def attempts(self, task_id: str | None = None, sample: int | None = None) -> Iterator[Attempt]:
+        """By task, then sample, then age. A folder has none."""
 
 
 class Work(Protocol):
@@ -31,6 +63,9 @@ class Backend(Protocol):
 
     def runs(self) -> list[Run]: ...
 
+    def unadmitted(self, id_or_prefix: str = "") -> list[RunStatus]:
+        """Runs that a server is preparing, or that were refused or cancelled before they had trials."""
+
     def cancel(self, run_id: str) -> None: ...
 
     def delete(self, run_id: str) -> None: ...
@@ -41,9 +76,22 @@ class Backend(Protocol):
 
     def model_use(self, run: Run) -> ModelUse | None: ...
 
+    def setbacks(self, run_id: str) -> Setbacks: ...
+
+    def ready_report(self, run_id: str) -> Report | None:
+        """From a server, which counts where the trials are. None leaves the counting to the caller."""
+
+    def ready_scores(self, run_id: str) -> Scores | None: ...
+
     def records(self, run_id: str, after: int = 0) -> Iterator[TrialRecord]:
         """Committed trials in the order of their `sequence`, with every artifact checked."""
 
     def records_by_task(self, run_id: str, task_id: str | None = None) -> Iterator[TrialRecord]: ...
 
-    def attempts(self, run_id: str, task_id: str, sample: int) -> list[Attempt]: ...
+    def attempts(self, run_id: str, task_id: str | None = None, sample: int | None = None) -> Iterator[Attempt]: ...
+
+
+def only_match(id_or_prefix: str, found: Sequence[Found]) -> Found | None:
+    if len(found) > 1:
+        raise BadInput(f"{id_or_prefix} is the start of several ids: {', '.join(run.id for run in found[:5])}")
+    return found[0] if found else None

@@ -8,6 +8,8 @@ from evalplane.domain.base import Frozen
 from evalplane.domain.failures import Status, Validity
 from evalplane.domain.models import Flag
 
+MEAN = "mean"  # The one metric that is a reward's own size. The others, pass@k and pass^k, are shares.
+
 
 class Estimate(Frozen):
     value: float = Field(description="Trials without a verdict count as failures here.")
@@ -31,9 +33,42 @@ class ModelUse(Frozen):
     cost: float | None
 
 
+class Setbacks(Frozen):
+    """Attempts that ended in a fault or were lost. One that a stopped command gave back is not counted."""
+
+    by_outcome: dict[str, int] = {}
+    retries: int = Field(default=0, description="Those that another attempt followed.")
+    recovered: int = Field(default=0, description="Trials that had one, and a capability verdict in the end.")
+
+
+class Percentiles(Frozen):
+    """By nearest rank, of values rounded to three digits."""
+
+    count: int
+    p50: float
+    p90: float
+    p99: float
+    max: float
+
+
+class Reliability(Frozen):
+    """How the machinery did. Shares are of the trials that have a capability verdict or an `infra_error`, and null
+    while there is none. Retries within an attempt, tokens and cost are in the report's `model`."""
+
+    first_attempt_success: float | None = Field(description="Null too where the attempts are not known.")
+    final_success: float | None
+    retries_per_trial: float | None
+    setbacks: Setbacks | None = Field(description="Null where the attempts are not known.")
+    infra_errors: dict[str, int] = Field(description="Trials by cause, the commonest first.")
+    cut_off: int = Field(description="Replies that ran into a limit on tokens.")
+    model_latency: Percentiles | None = Field(description="Seconds for each reply that a trial kept.")
+    grading_cpu: Percentiles | None = Field(description="Seconds of CPU for each program that this run graded.")
+    recorded: int = Field(description="Verdicts that needed a judge or a live box, and cannot be replayed.")
+
+
 class Group(Frozen):
     tasks: int
-    metrics: dict[str, Estimate] = Field(description="Of the headline reward, by pass@k.")
+    metrics: dict[str, Estimate] = Field(description="Of the headline reward, by metric.")
 
 
 class Note(Frozen):
@@ -60,7 +95,9 @@ class Report(Frozen):
     pending: int
     cached: int
     counts: dict[Status, int] = Field(description="Only the statuses that occur.")
-    metrics: dict[str, dict[str, Estimate]] = Field(description="By reward, then pass@k. Empty when invalid.")
+    metrics: dict[str, dict[str, Estimate]] = Field(
+        description="By reward, then pass@k, after `mean` for a reward that is not just 0 or 1. Empty when invalid."
+    )
     interval_method: str
     flags: dict[Flag, int] = Field(description="Replies that were cut off, empty or refused.")
     warnings: list[str]
@@ -71,3 +108,17 @@ class Report(Frozen):
     qualifiers: list[str] = Field(default=[], description="What has to be quoted with the score.")
     breakdown: dict[str, dict[str, Group]] = Field(default={}, description="By view, then value. Empty when invalid.")
     notes: list[Note] = []
+    pass_all: dict[str, dict[str, Estimate]] = Field(default={}, description="By reward, then pass^k for k over 1.")
+    mean_rewards: dict[str, Estimate] = Field(default={}, description="Empty when invalid.")
+    measures: dict[str, float] = Field(
+        default={}, description="The mean of each further figure of the verdicts, over those that have it."
+    )
+    reliability: Reliability | None = None
+
+    @property
+    def headline(self) -> tuple[str, str, Estimate] | None:
+        """The reward, the metric and the score to quote. An invalid run has none."""
+        if not self.metrics:
+            return None
+        reward, estimates = list(self.metrics.items())[-1]
+        return reward, *next(iter(estimates.items()))

@@ -5,10 +5,17 @@ import sys
 from pathlib import Path
 
 from evalplane.domain.base import Frozen
+from evalplane.domain.comparison import Comparison, Table
 from evalplane.domain.report import Report
 from evalplane.reports.run_folder import SavedRun, TraceLine
 
-_MODELS: dict[str, type[Frozen]] = {"run": SavedRun, "trace": TraceLine, "report": Report}
+_MODELS: dict[str, type[Frozen]] = {
+    "run": SavedRun,
+    "trace": TraceLine,
+    "report": Report,
+    "comparison": Comparison,
+    "table": Table,
+}
 
 
 def schema_files() -> dict[str, str]:

@@ -1,32 +1,142 @@
-"""pass@k and its interval."""
+"""Estimators, intervals and tests. The task is the unit throughout, and nothing here is random.
+
+Scores come one for each task: as a sequence, or as a mapping from a score to the number of tasks that have it.
+"""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from evalplane.reports.student import t_quantile, t_tails
 
 INTERVAL_METHOD = "95 % Wilson interval over tasks, with an effective sample size"
+UNBOUNDED_METHOD = "95 % Student t interval over tasks"
+PAIRED_METHOD = "paired t test over tasks, with Agresti and Min's adjustment"
+CORRECTION = "Holm for p-values, Bonferroni for intervals"
+ALPHA, POWER = 0.05, 0.8
+
+PerTask = Iterable[float] | Mapping[float, int]
 
 _Z = 1.959963984540054
+_FEW_TASKS = 20
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:
     """The chance that k samples, drawn without replacement, hold a correct one (Chen et al., 2021)."""
-    return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
+    return 1 - pass_all_k(samples, samples - correct, k)
 
 
-def mean(scores: Sequence[float]) -> float:
-    return math.fsum(scores) / len(scores)
+def pass_all_k(samples: int, correct: int, k: int) -> float:
+    """pass^k: the chance that all k are correct (Yao et al., 2024)."""
+    if k > correct:
+        return 0.0
+    if samples <= 1000:
+        return math.comb(correct, k) / math.comb(samples, k)
+    # The binomials of a million samples take seconds.
+    fewer, more = sorted((k, samples - correct))
+    return math.prod((samples - more - drawn) / (samples - drawn) for drawn in range(fewer))
 
 
-def interval(scores: Sequence[float]) -> tuple[float, float]:
-    """For the mean of one score in [0, 1] for each task. With scores of 0 and 1 it is Wilson's own.
+def mean(scores: PerTask) -> float:
+    counts = Counter(scores)
+    unit = _unit_of(counts)
+    return math.fsum(score / unit * number for score, number in counts.items()) / counts.total() * unit
 
-    Scores between 0 and 1 vary less than coin flips do, which is worth as much as more tasks. One
-    imaginary task of the greatest variance keeps a few tasks that happen to agree from looking certain.
+
+def interval(scores: PerTask) -> tuple[float, float]:
+    """For the mean of scores in [0, 1]. With scores of 0 and 1 it is Wilson's own.
+
+    Scores between 0 and 1 vary less than coin flips do, which is worth as much as more tasks. An imaginary task of the
+    greatest variance keeps a few tasks that happen to agree from looking certain; with many, it fades.
     """
-    tasks, p = len(scores), mean(scores)
+    counts = Counter(scores)
+    tasks, p = counts.total(), mean(counts)
     most = p * (1 - p)
-    spread = mean([(score - p) ** 2 for score in scores]) / most if most > 0 else 1.0
-    n = tasks * (tasks + 1) / (tasks * spread + 1) if tasks > 1 else 1.0
+    spread = _squares(counts, p) / tasks / most if most > 0 else 1.0
+    imagined = min(1.0, _FEW_TASKS / tasks)
+    n = tasks * (tasks + imagined) / (tasks * spread + imagined) if tasks > 1 else 1.0
     centre = (p + _Z**2 / (2 * n)) / (1 + _Z**2 / n)
     reach = _Z * math.sqrt(most / n + _Z**2 / (4 * n**2)) / (1 + _Z**2 / n)
-    return max(0.0, min(p, centre - reach)), min(1.0, max(p, centre + reach))
+    # This share of tasks could be unlike any that was seen, so a nearly perfect score is no surer than a perfect one.
+    unseen = _Z**2 / (tasks + _Z**2)
+    return max(0.0, min(p, centre - reach, 1 - unseen)), min(1.0, max(p, centre + reach, unseen))
+
+
+def unbounded_interval(scores: PerTask, lowest: float, highest: float) -> tuple[float, float]:
+    """For rewards of any size. `lowest` and `highest` stand in for bounds where the tasks show no spread."""
+    unit = _unit_of([lowest, highest])
+    counts = _divided(scores, unit)
+    tasks, centre, lowest, highest = counts.total(), mean(counts), lowest / unit, highest / unit
+    if len(counts) > 1:
+        reach = t_quantile(ALPHA, tasks - 1) * math.sqrt(_squares(counts, centre) / (tasks - 1) / tasks)
+        return _finite((centre - reach) * unit), _finite((centre + reach) * unit)
+    unseen = _Z**2 / (tasks + _Z**2)
+    return (centre - unseen * (centre - lowest)) * unit, (centre + unseen * (highest - centre)) * unit
+
+
+class Paired(NamedTuple):
+    difference: float
+    low: float
+    high: float
+    p_value: float
+    detectable: float  # the true difference that would be found with the chance POWER
+
+
+def paired(differences: PerTask, alpha: float = ALPHA, span: float = 1.0) -> Paired:
+    """The interval leaves out 0 just when the p-value is below `alpha`. No difference can exceed `span`.
+
+    Two imaginary tasks are added: one tie, half a win and half a loss. With wins and losses of 1 that is the interval
+    of Agresti and Min (2005). Here they are as large as the differences at hand, so that repeats lose no power.
+    """
+    unit = _unit_of([span])
+    counts, span = _divided(differences, unit), span / unit
+    tasks, seen = counts.total(), mean(counts)
+    squares = _squares(counts, 0.0)
+    imagined = math.fsum(one**4 * number for one, number in counts.items()) / squares if squares else span**2
+    centre = seen * tasks / (tasks + 2)
+    error = math.sqrt(((squares + imagined) / (tasks + 2) - centre**2) / (tasks + 2))
+    if tasks == 1 or not error:
+        return Paired(seen * unit, _finite(-span * unit), _finite(span * unit), 1.0, _finite(span * unit))
+    critical = t_quantile(alpha, tasks - 1)
+    low, high = max(-span, min(seen, centre - critical * error)), min(span, max(seen, centre + critical * error))
+    detectable = min(span, (critical + t_quantile(2 * (1 - POWER), tasks - 1)) * error * (tasks + 2) / tasks)
+    p_value = t_tails(centre / error, tasks - 1)
+    return Paired(seen * unit, _finite(low * unit), _finite(high * unit), p_value, _finite(detectable * unit))
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Adjusted, so that the chance of any false finding among them all stays at the level that they are held to."""
+    adjusted, largest = [1.0] * len(p_values), 0.0
+    for rank, place in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
+        adjusted[place] = largest = min(1.0, max(largest, (len(p_values) - rank) * p_values[place]))
+    return adjusted
+
+
+def percentile(counts: Mapping[float, int], percent: int) -> float:
+    """By nearest rank, so it is a value that occurred."""
+    rank = -(-sum(counts.values()) * percent // 100)
+    for value in sorted(counts):
+        if (rank := rank - counts[value]) <= 0:
+            return value
+    raise ValueError("there are no values")
+
+
+def _squares(counts: Mapping[float, int], around: float) -> float:
+    return math.fsum((score - around) ** 2 * number for score, number in counts.items())
+
+
+def _unit_of(values: Iterable[float]) -> float:
+    """A power of two, which divides exactly and keeps the squares of huge rewards finite."""
+    return 2.0 ** (math.frexp(max(1.0, *map(abs, values)))[1] - 1)
+
+
+def _divided(scores: PerTask, unit: float) -> Counter[float]:
+    counts: Counter[float] = Counter()
+    for score, number in Counter(scores).items():
+        counts[score / unit] += number
+    return counts
+
+
+def _finite(value: float) -> float:
+    return max(-1.7e308, min(1.7e308, value))

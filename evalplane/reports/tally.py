@@ -1,36 +1,62 @@
 """Counts committed trials into a report, in memory that grows only with the tasks."""
 
+import math
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from evalplane.domain.failures import Status, Validity, validity
 from evalplane.domain.interface import Description
 from evalplane.domain.models import Flag
-from evalplane.domain.report import Estimate, Group, ModelUse, Note, Report
+from evalplane.domain.report import MEAN, Estimate, Group, ModelUse, Note, Report, Setbacks
 from evalplane.domain.runs import Manifest, Run
-from evalplane.domain.trials import TrialRecord
-from evalplane.reports.statistics import INTERVAL_METHOD, interval, mean, pass_at_k
+from evalplane.domain.scores import RewardSums, Scores
+from evalplane.domain.trials import TrialRecord, Verdict
+from evalplane.reports.estimates import estimate, is_unbounded, metric_names
+from evalplane.reports.reliability import ReliabilityTally
+from evalplane.reports.statistics import INTERVAL_METHOD, UNBOUNDED_METHOD
 
 _MANY_FLAGGED = 0.05
 _UNSAFE = "--sandbox unsafe was used: programs could read the tests' answers and change their own verdicts."
+_MOST_MEASURES = 256
+_CAPABILITY = frozenset(status for status in Status if status.is_capability)
+
+
+class _Reward:
+    def __init__(self, tasks: int) -> None:
+        self.correct = [0] * tasks
+        self.other_shares: dict[int, float] = {}  # of the rewards that are neither 0 nor 1
+        self.lowest, self.highest = 0.0, 1.0
+
+    def add_other(self, task: int, value: float, planned: int) -> None:
+        self.other_shares[task] = self.other_shares.get(task, 0.0) + value / planned
+        self.lowest, self.highest = min(self.lowest, value), max(self.highest, value)
+
+    def sums(self, planned: Sequence[int]) -> RewardSums:
+        tasks = range(len(planned) if self.other_shares else 0)
+        shares = [self.correct[task] / planned[task] + self.other_shares.get(task, 0.0) for task in tasks]
+        return RewardSums(correct=self.correct, shares=shares, lowest=self.lowest, highest=self.highest)
 
 
 class Tally:
     def __init__(self, manifest: Manifest, trials_per_task: Mapping[str, int]) -> None:
-        self.manifest, self._planned = manifest, trials_per_task
+        self.manifest = manifest
+        self._positions = {task_id: position for position, task_id in enumerate(trials_per_task)}
+        self._planned = list(trials_per_task.values())
         self.counts: Counter[Status] = Counter()
         self.damage: str | None = None
         self._first_error: str | None = None
         self.last_sequence = 0
         self._cached = self._flagged = 0
         self._flags: Counter[Flag] = Counter()
-        self._judged: Counter[str] = Counter()
+        self._judged = [0] * len(self._planned)
         self._noted: dict[str, dict[str, list[int]]] = {}
-        self._correct: dict[str, Counter[str]] = {reward: Counter() for reward in manifest.rewards}
+        self._rewards = {reward: _Reward(len(self._planned)) for reward in manifest.rewards}
+        self._measures: dict[str, tuple[int, float]] = {}
+        self._reliability = ReliabilityTally()
 
     @property
     def task_ids(self) -> Collection[str]:
-        return self._planned.keys()
+        return self._positions.keys()
 
     @property
     def committed(self) -> int:
@@ -42,28 +68,49 @@ class Tally:
 
     def counting(self, records: Iterable[TrialRecord]) -> Iterator[TrialRecord]:
         for record in records:
-            verdict = record.verdict
-            self.counts[verdict.status] += 1
-            self.last_sequence = record.sequence
-            self._cached += record.cached
-            if record.answer and record.answer.flags:
-                self._flagged += 1
-                self._flags.update(record.answer.flags)
-            for kind in verdict.notes:
-                self._noted.setdefault(kind, {}).setdefault(record.task_id, []).append(record.sample)
-            self.damage = self.damage or record.damage
-            if verdict.status is Status.INFRA_ERROR:
-                self._first_error = self._first_error or f"{record.task_id}: {verdict.reason}"
-            if verdict.status.is_capability:
-                self._judged[record.task_id] += 1
-                for reward, correct in self._correct.items():
-                    correct[record.task_id] += verdict.rewards.get(reward) == 1
+            self.add(record)
             yield record
 
-    def report(self, run: Run, model: ModelUse | None, description: Description) -> Report:
-        manifest, damage = self.manifest, run.damage or self.damage
-        standing = validity(manifest.trials, self._judged.total(), damaged=damage is not None)
-        scored = () if standing is Validity.INVALID else manifest.rewards
+    def add(self, record: TrialRecord) -> None:
+        verdict = record.verdict
+        self.counts[verdict.status] += 1
+        self.last_sequence = record.sequence
+        self._cached += record.cached
+        if record.answer and record.answer.flags:
+            self._flagged += 1
+            self._flags.update(record.answer.flags)
+        for kind in verdict.notes:
+            self._noted.setdefault(kind, {}).setdefault(record.task_id, []).append(record.sample)
+        self.damage = self.damage or record.damage
+        self._reliability.add(record)
+        if verdict.status in _CAPABILITY:
+            self._add_rewards(self._positions[record.task_id], verdict)
+        elif verdict.status is Status.INFRA_ERROR:
+            self._first_error = self._first_error or f"{record.task_id}: {verdict.reason}"
+
+    def scores(self) -> Scores:
+        return Scores(
+            task_ids=list(self._positions),
+            planned=self._planned,
+            judged=self._judged,
+            rewards={name: reward.sums(self._planned) for name, reward in self._rewards.items()},
+            is_scored=self.counts[Status.SCORED] > 0,
+            damage=self.damage,
+        )
+
+    def report(
+        self, run: Run, model: ModelUse | None, description: Description, setbacks: Setbacks | None = None
+    ) -> Report:
+        manifest, damage, scores = self.manifest, run.damage or self.damage, self.scores()
+        standing = validity(manifest.trials, sum(self._judged), damaged=damage is not None)
+        scored = {} if standing is Validity.INVALID else scores.rewards
+        tasks = {reward: Counter(scores.sums(reward)) for reward in scored}
+
+        def estimates(reward: str, metrics: Iterable[str]) -> dict[str, Estimate]:
+            return {metric: estimate(tasks[reward], metric, scored[reward]) for metric in metrics}
+
+        all_of = [f"pass^{k}" for k in manifest.k if k > 1 and not scores.is_scored]
+        has_unbounded = any(is_unbounded(MEAN, sums) for sums in scored.values())
         is_unsafe = manifest.tier == "unsafe"
         return Report(
             run_id=run.id,
@@ -79,8 +126,8 @@ class Tally:
             pending=self.pending,
             cached=self._cached,
             counts={status: self.counts[status] for status in Status if self.counts[status]},
-            metrics={reward: self._estimates(reward, self._planned) for reward in scored},
-            interval_method=INTERVAL_METHOD,
+            metrics={reward: estimates(reward, metric_names(scores, reward, manifest.k)) for reward in scored},
+            interval_method=INTERVAL_METHOD + f"; for rewards beyond 0 to 1, a {UNBOUNDED_METHOD}" * has_unbounded,
             flags=dict(sorted(self._flags.items())),
             warnings=[_UNSAFE] * is_unsafe + self._warnings(),
             model=model,
@@ -88,16 +135,49 @@ class Tally:
             damage=damage,
             options=manifest.options,
             qualifiers=[*description.qualifiers, *["no sandbox"] * is_unsafe],
-            breakdown={view: self._groups(groups) for view, groups in description.groups.items() if scored},
+            breakdown=self._breakdown(scores, description) if scored else {},
             notes=[*description.notes, *(self._note(kind, description) for kind in sorted(self._noted))],
+            pass_all={reward: estimates(reward, all_of) for reward in scored if all_of},
+            mean_rewards={reward: estimates(reward, [MEAN])[MEAN] for reward in scored},
+            measures={name: value for name, (_, value) in sorted(self._measures.items())},
+            reliability=self._reliability.reliability(self.counts, self._flags["cut_off"], setbacks),
         )
 
-    def _groups(self, groups: Mapping[str, Collection[str]]) -> dict[str, Group]:
+    def _add_rewards(self, task: int, verdict: Verdict) -> None:
+        """A reward that a verdict lacks is 0."""
+        self._judged[task] += 1
+        for name, value in verdict.rewards.items():
+            if (reward := self._rewards.get(name)) is None:
+                self._measure(name, value)
+            elif value == 1:
+                reward.correct[task] += 1
+            elif value and math.isfinite(value):
+                reward.add_other(task, value, self._planned[task])
+        for name, value in verdict.metrics.items():
+            self._measure(name, value)
+
+    def _measure(self, name: str, value: float) -> None:
+        if math.isfinite(value) and (name in self._measures or len(self._measures) < _MOST_MEASURES):
+            seen, so_far = self._measures.get(name, (0, 0.0))
+            self._measures[name] = seen + 1, so_far + (value / (seen + 1) - so_far / (seen + 1))
+
+    def _breakdown(self, scores: Scores, description: Description) -> dict[str, dict[str, Group]]:
         headline = self.manifest.rewards[-1]
-        return {name: Group(tasks=len(ids), metrics=self._estimates(headline, ids)) for name, ids in groups.items()}
+        sums = list(scores.sums(headline)) if description.groups else []
+        metrics = metric_names(scores, headline, self.manifest.k)
+
+        def group(task_ids: Collection[str]) -> Group:
+            tasks = Counter(sums[self._positions[task_id]] for task_id in task_ids)
+            estimates = {metric: estimate(tasks, metric, scores.rewards[headline]) for metric in metrics}
+            return Group(tasks=len(task_ids), metrics=estimates)
+
+        return {
+            view: {name: group(ids) for name, ids in groups.items() if ids}
+            for view, groups in description.groups.items()
+        }
 
     def _note(self, kind: str, description: Description) -> Note:
-        samples = {task: sorted(self._noted[kind][task]) for task in self._planned if task in self._noted[kind]}
+        samples = {task: sorted(self._noted[kind][task]) for task in self._positions if task in self._noted[kind]}
         return Note(kind=kind, text=description.trial_notes.get(kind, kind), tasks=list(samples), samples=samples)
 
     def _warnings(self) -> list[str]:
@@ -106,19 +186,3 @@ class Tally:
         cure = " A higher --max-tokens may raise it." if self._flags["cut_off"] else ""
         share = f"{self._flagged:,} of {self.committed:,} replies"
         return [f"{share} were cut off, empty or refused. They are graded as they stand, and count in the score.{cure}"]
-
-    def _estimates(self, reward: str, tasks: Iterable[str]) -> dict[str, Estimate]:
-        planned = {task: self._planned[task] for task in tasks}
-        return {f"pass@{k}": self._estimate(reward, k, planned) for k in self.manifest.k}
-
-    def _estimate(self, reward: str, k: int, planned: Mapping[str, int]) -> Estimate:
-        """A missing verdict widens the range, and never raises the score."""
-        correct = self._correct[reward]
-        worst = [pass_at_k(n, correct[task], k) for task, n in planned.items()]
-        best = [pass_at_k(n, correct[task] + n - self._judged[task], k) for task, n in planned.items()]
-        return Estimate(
-            value=mean(worst),
-            low=interval(worst)[0],
-            high=interval(best)[1],
-            value_if_missing_pass=mean(best),
-        )

@@ -10,8 +10,9 @@ from fastapi import Query, Response
 from evalplane.app.following import taskset_of
 from evalplane.control_plane.store.results import AttemptKey
 from evalplane.domain.errors import BadInput, NotFound
-from evalplane.domain.report import ModelUse, Report
+from evalplane.domain.report import ModelUse, Report, Setbacks
 from evalplane.domain.runs import Run
+from evalplane.domain.scores import Scores
 from evalplane.domain.service import ArtifactKind, Page, TaskEntry
 from evalplane.domain.text import shorten
 from evalplane.domain.trials import Attempt, TrialRecord
@@ -36,6 +37,18 @@ def get_report(service: TheService, run_id: str) -> Response:
     """As things stand, from artifacts that are checked against their digests."""
     with service.long_reads.taken():
         return as_json(service.reports.of(service.run(run_id)))
+
+
+@router.get("/scores", response_model=Scores, openapi_extra=needs("read"))
+def get_scores(service: TheService, run_id: str) -> Response:
+    """The rewards summed for each task, which is all that a comparison needs."""
+    with service.long_reads.taken():
+        return as_json(service.reports.scores(service.run(run_id)))
+
+
+@router.get("/setbacks", response_model=Setbacks, openapi_extra=needs("read"))
+def get_setbacks(service: TheService, run_id: str) -> Response:
+    return as_json(service.backend.setbacks(service.run(run_id).id))
 
 
 @router.get("/model-use", response_model=ModelUse | None, openapi_extra=needs("read"))

@@ -1,0 +1,30 @@
+"""Sums up the attempts of a run that went wrong."""
+
+from evalplane.control_plane.store.database import Connection, transaction
+from evalplane.domain.failures import SETBACK_LIMITS, Status
+from evalplane.domain.report import Setbacks
+
+_SETBACKS = """
+WITH failed AS MATERIALIZED (
+    SELECT trial, outcome, token < (
+        SELECT max(token) FROM (SELECT token FROM attempts WHERE run_id = %(run)s AND trial = one.trial OFFSET 0) AS own
+    ) AS was_retried,
+    (SELECT status = ANY (%(judged)s) FROM results WHERE run_id = %(run)s AND trial = one.trial) AS was_judged
+    FROM attempts AS one WHERE run_id = %(run)s AND outcome = ANY (%(outcomes)s)
+)
+SELECT outcome, count(*) AS attempts, count(*) FILTER (WHERE was_retried) AS retries,
+    (SELECT count(DISTINCT trial) FROM failed WHERE was_judged) AS recovered
+FROM failed GROUP BY outcome ORDER BY outcome
+"""
+
+
+@transaction
+def of_run(connection: Connection, run_id: str) -> Setbacks:
+    judged = [status.value for status in Status if status.is_capability]
+    outcomes = [setback.value for setback in SETBACK_LIMITS]
+    rows = connection.execute(_SETBACKS, {"run": run_id, "judged": judged, "outcomes": outcomes}).fetchall()
+    return Setbacks(
+        by_outcome={row.outcome: row.attempts for row in rows},
+        retries=sum(row.retries for row in rows),
+        recovered=rows[0].recovered if rows else 0,
+    )

@@ -1,0 +1,203 @@
+"""Compares runs task by task."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+from evalplane.domain.comparison import Comparison, Contrast, Gate, ManifestDifference, Side, TaskChange
+from evalplane.domain.errors import BadInput
+from evalplane.domain.failures import Validity, validity
+from evalplane.domain.report import MEAN
+from evalplane.domain.runs import Manifest, Run
+from evalplane.domain.scores import Scores, TaskSums
+from evalplane.domain.text import printable
+from evalplane.reports.estimates import check_metric, estimate, metric_names, task_range
+from evalplane.reports.statistics import ALPHA, CORRECTION, PAIRED_METHOD, holm, paired
+
+_ROUNDING = 1e-12
+
+
+class Entrant(NamedTuple):
+    name: str
+    run: Run
+    scores: Scores
+
+    @property
+    def validity(self) -> Validity:
+        is_damaged = bool(self.scores.damage or self.run.damage)
+        return validity(self.run.manifest.trials, sum(self.scores.judged), damaged=is_damaged)
+
+
+def solver_name(run: Run) -> str:
+    spec, solver = run.spec, run.manifest.solver
+    if solver.model:
+        return printable(solver.model.name + (f" @ {solver.model.revision}" if solver.model.revision else ""))
+    return printable(spec.samples.name if spec.samples else f"run {solver.run_id}" if solver.run_id else solver.kind)
+
+
+def compare(
+    entrants: Sequence[Entrant],
+    *,
+    reward: str | None = None,
+    metric: str | None = None,
+    force: bool = False,
+    gate: Gate | None = None,
+) -> Comparison:
+    """The first is the baseline. Raises BadInput for runs that cannot, or unforced should not, be compared."""
+    baseline, *candidates = entrants
+    objections = [list(_objections(baseline, candidate)) for candidate in candidates]
+    if not force and (first := next((one[0] for one in objections if one), None)):
+        raise BadInput(f"{first}. To compare them anyway, on the tasks that they share, add --force.")
+    reward = reward or list(baseline.scores.rewards)[-1]
+    metric = metric or usual_metric(entrants, reward)
+    for entrant in entrants:
+        check_metric(entrant.scores, reward, metric, entrant.name)
+    shared = set(baseline.scores.task_ids).intersection(*(one.scores.task_ids for one in candidates))
+    if not (task_ids := [task_id for task_id in baseline.scores.task_ids if task_id in shared]):
+        raise BadInput("these runs have no task in common")
+    first_view, *views = (_View.of(entrant, task_ids, reward, metric) for entrant in entrants)
+    alpha = ALPHA / len(candidates)
+    contrasts = [_contrast(first_view, *pair, task_ids, alpha, gate) for pair in zip(views, objections, strict=True)]
+    adjusted = holm([contrast.p_value for contrast in contrasts])
+    return Comparison(
+        taskset=baseline.run.manifest.taskset,
+        reward=reward,
+        metric=metric,
+        tasks=len(task_ids),
+        method=PAIRED_METHOD,
+        correction=CORRECTION if len(candidates) > 1 else None,
+        confidence=1 - alpha,
+        baseline=first_view.side,
+        contrasts=[
+            contrast.model_copy(update={"adjusted_p_value": p_value, "significant": p_value < ALPHA})
+            for contrast, p_value in zip(contrasts, adjusted, strict=True)
+        ],
+        gate=gate,
+    )
+
+
+def usual_metric(entrants: Sequence[Entrant], reward: str) -> str:
+    """The headline's if all have the same, and else one that every run has."""
+    firsts = {
+        metric_names(one.scores, reward, one.run.manifest.k)[0] for one in entrants if reward in one.scores.rewards
+    }
+    return firsts.pop() if len(firsts) == 1 else MEAN if MEAN in firsts else "pass@1"
+
+
+def manifest_differences(baseline: Manifest, candidate: Manifest) -> list[ManifestDifference]:
+    return list(_differences("", baseline.model_dump(), candidate.model_dump()))
+
+
+def _differences(key: str, one: Any, other: Any) -> Iterator[ManifestDifference]:
+    if isinstance(one, dict) and isinstance(other, dict):
+        for name in {**one, **other}:
+            yield from _differences(f"{key}.{name}" if key else name, one.get(name), other.get(name))
+    elif one != other:
+        yield ManifestDifference(key=key, baseline=_as_json(one), candidate=_as_json(other))
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _as_json(one) for name, one in value.items()}
+    return [_as_json(one) for one in value] if isinstance(value, list | tuple) else value
+
+
+def _objections(baseline: Entrant, candidate: Entrant) -> Iterator[str]:
+    one, other, both = baseline.run.manifest, candidate.run.manifest, f"{baseline.name} and {candidate.name}"
+    if one.taskset != other.taskset:
+        yield f"{both} are runs of different tasksets, {one.taskset} and {other.taskset}"
+    elif one.dataset.digest != other.dataset.digest:
+        yield f"{both} have different data ({_data(one)} and {_data(other)})"
+    elif (ours := set(baseline.scores.task_ids)) != (theirs := set(candidate.scores.task_ids)):
+        yield f"{both} have different tasks: {len(ours):,} and {len(theirs):,}, with {len(ours & theirs):,} in both"
+    if one.grader_digest != other.grader_digest:
+        yield f"{both} have different graders"
+    for entrant in (baseline, candidate):
+        if entrant.validity is Validity.INVALID:
+            missing = entrant.run.manifest.trials - sum(entrant.scores.judged)
+            damage = entrant.scores.damage or entrant.run.damage
+            yield f"{entrant.name} is invalid: " + (damage or f"{missing:,} of its trials have no capability verdict")
+
+
+def _data(manifest: Manifest) -> str:
+    return f"{manifest.dataset.version} {manifest.dataset.digest[:12]}"
+
+
+class _View(NamedTuple):
+    """A run as it stands on the tasks that are compared."""
+
+    side: Side
+    manifest: Manifest
+    ranges: list[tuple[float, float]]
+    lowest: float
+    highest: float
+
+    @classmethod
+    def of(cls, entrant: Entrant, task_ids: Sequence[str], reward: str, metric: str) -> "_View":
+        run, of = entrant.run, entrant.scores.rewards[reward]
+        by_id = dict(zip(entrant.scores.task_ids, entrant.scores.sums(reward), strict=True))
+        sums: list[TaskSums] = [by_id[task_id] for task_id in task_ids]
+        side = Side(
+            name=entrant.name,
+            run_id=run.id,
+            manifest_digest=run.manifest.digest,
+            solver=solver_name(run),
+            labels=run.spec.labels,
+            validity=entrant.validity,
+            score=estimate(sums, metric, of),
+        )
+        bounds = (of.lowest, of.highest) if metric == MEAN else (0.0, 1.0)
+        return cls(side, run.manifest, list(map(cache(task_range(metric, of)), sums)), *bounds)
+
+
+def _contrast(
+    baseline: _View, candidate: _View, forced: list[str], task_ids: Sequence[str], alpha: float, gate: Gate | None
+) -> Contrast:
+    """Tested twice, with all missing verdicts against the candidate and with all in its favour. The weaker stands."""
+    # Halves, since the distance between two finite rewards may not be finite.
+    halves = [
+        (_unrounded(ours[0] / 2, theirs[1] / 2), _unrounded(ours[1] / 2, theirs[0] / 2))
+        for theirs, ours in zip(baseline.ranges, candidate.ranges, strict=True)
+    ]
+    span = max(baseline.highest, candidate.highest) / 2 - min(baseline.lowest, candidate.lowest) / 2
+    worst, best = (paired(Counter(column), alpha, span) for column in zip(*halves, strict=True))
+    p_value = max(worst.p_value, best.p_value) if worst.difference > 0 or best.difference < 0 else 1.0
+
+    def changes(places: list[int]) -> list[TaskChange]:
+        return [
+            TaskChange(task_id=task_ids[at], baseline=baseline.ranges[at][0], candidate=candidate.ranges[at][0])
+            for at in places
+        ]
+
+    won = sorted((at for at, (low, _) in enumerate(halves) if low > 0), key=lambda at: -halves[at][0])
+    lost = sorted((at for at, (_, high) in enumerate(halves) if high < 0), key=lambda at: halves[at][1])
+    tied = halves.count((0.0, 0.0))
+    figures = {"low": _doubled(worst.low), "estimate": _doubled(worst.difference), "high": _doubled(best.high)}
+    return Contrast(
+        candidate=candidate.side,
+        difference=figures["estimate"],
+        difference_at_best=_doubled(best.difference),
+        low=figures["low"],
+        high=figures["high"],
+        p_value=p_value,
+        adjusted_p_value=p_value,
+        significant=False,
+        smallest_detectable=_doubled(max(worst.detectable, best.detectable)),
+        won=changes(won),
+        lost=changes(lost),
+        tied=tied,
+        undecided=len(halves) - len(won) - len(lost) - tied,
+        manifest_differences=manifest_differences(baseline.manifest, candidate.manifest),
+        forced=forced,
+        passes_gate=None if gate is None else figures[gate.on] >= gate.threshold - _ROUNDING,
+    )
+
+
+def _unrounded(ours: float, theirs: float) -> float:
+    """Equal rewards that were summed in another order are still a tie."""
+    return 0.0 if abs(ours - theirs) <= _ROUNDING * max(abs(ours), abs(theirs)) else ours - theirs
+
+
+def _doubled(half: float) -> float:
+    return max(-1.7e308, min(1.7e308, 2 * half))

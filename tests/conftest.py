@@ -1,6 +1,7 @@
 import asyncio
 import gc
 import os
+import shutil
 import signal
 import sys
 from contextlib import aclosing, closing
@@ -70,6 +71,25 @@ def tier(programs):
     except StopRun as error:
         pytest.skip(str(error))
     return found
+
+
+@pytest.fixture(scope="session")
+def podman(home, tmp_path_factory):
+    """From here on, the `container` and `gvisor` tiers use this engine, also in commands that tests start."""
+    from tests import engines
+
+    if why := engines.why_no_podman():
+        pytest.skip(why)
+    with engines.jailed_podman(tmp_path_factory.mktemp("podman")) as jailed, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EVALPLANE_CONTAINER_ENGINE", str(jailed.program))
+        yield jailed
+
+
+@pytest.fixture(scope="session")
+def gvisor(podman):
+    if not shutil.which("runsc"):
+        pytest.skip("gVisor's tests need runsc, which .ci/install-runsc fetches")
+    return podman
 
 
 @pytest.fixture(scope="session")

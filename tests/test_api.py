@@ -30,6 +30,7 @@ OPERATIONS = [
     (method.upper(), path, about)
     for path, methods in Api(None).openapi()["paths"].items()
     for method, about in methods.items()
+    if not path.startswith("/t/")  # See test_rewards_service.py.
 ]
 
 

@@ -6,11 +6,13 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
+from evalplane.cli import reward_commands
 from evalplane.cli.flags import TIERS, AsJson, Offline, Server
 
 app = typer.Typer()
 token = typer.Typer(help="Manage the bearer tokens of a server.", no_args_is_help=True)
 app.add_typer(token, name="token")
+app.add_typer(reward_commands.app, name="rewards")
 
 
 @app.command()
@@ -27,17 +29,26 @@ def serve(
         list[str] | None,
         Option(metavar="TIER", help=f"One that runs may use: {TIERS}. May be repeated; the first is their default."),
     ] = None,
+    reward_boxes: Annotated[
+        int | None,
+        Option(min=0, max=256, metavar="N", help="Grade rewards here.  [default: the cores, with a private Ray]"),
+    ] = None,
     offline: Offline = False,
 ) -> None:
     """Start the REST API and a Ray orchestrator."""
     from evalplane.cli import serving
 
-    serving.serve(host, port, config, ray_address, workers, sandbox or [], no_workers=no_workers, offline=offline)
+    serving.serve(
+        host, port, config, ray_address, workers, sandbox or [], reward_boxes, no_workers=no_workers, offline=offline
+    )
 
 
 @token.command()
 def create(
-    role: Annotated[Literal["read", "submit", "admin"], Option(help="Each may do all that those before it may.")],
+    role: Annotated[
+        Literal["read", "submit", "admin", "reward"],
+        Option(help="`reward` is for trainers. Of the others, each may do all that those before it may."),
+    ],
     owner: Annotated[str | None, Option(metavar="NAME", help="Tokens with one owner share their runs.")] = None,
     server: Server = None,
 ) -> None:

@@ -21,6 +21,7 @@ def serve(
     ray_address: str | None,
     workers: str | None,
     sandboxes: Sequence[str],
+    reward_boxes: int | None,
     *,
     no_workers: bool,
     offline: bool,
@@ -40,6 +41,8 @@ def serve(
     settings = load_settings(offline=offline)
     if sandboxes or "sandboxes" not in config.model_fields_set:
         config = config.model_copy(update={"sandboxes": tuple(sandboxes or [settings.sandbox])})
+    if reward_boxes is not None:
+        config = config.model_copy(update={"rewards": config.rewards.model_copy(update={"boxes": reward_boxes})})
     hosting = serving.Hosting(host, port, ray_address, not no_workers)
     serving.serve(settings, config, hosting, _a_signal_comes)
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
 from urllib.parse import quote
 
 from pydantic import ValidationError
@@ -35,6 +35,9 @@ from evalplane.domain.service import (
 )
 from evalplane.domain.text import size_text
 from evalplane.domain.trials import Attempt, TrialRecord
+
+if TYPE_CHECKING:
+    from evalplane.client.rewards import Rewards
 
 M = TypeVar("M", bound=Frozen)
 
@@ -63,6 +66,12 @@ class Client:
 
     def close(self) -> None:
         self._transport.close()
+
+    @property
+    def rewards(self) -> "Rewards":
+        from evalplane.client.rewards import Rewards
+
+        return Rewards(self)
 
     def info(self) -> ServerInfo:
         return _parse(ServerInfo, self._json("GET", "/v1/server"))
@@ -208,10 +217,11 @@ class Client:
         method: str,
         path: str,
         query: Mapping[str, object] | None = None,
-        body: Mapping[str, object] | None = None,
+        body: Mapping[str, object] | bytes | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> Any:
-        response = self._transport.request(method, path, query, None if body is None else canonical_json(body), headers)
+        data = body if body is None or isinstance(body, bytes) else canonical_json(body)
+        response = self._transport.request(method, path, query, data, headers)
         try:
             return json.loads(response.data)
         except ValueError:

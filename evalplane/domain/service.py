@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 DEFAULT_PORT = 8740
 
-Role = Literal["read", "submit", "admin"]
+Role = Literal["read", "submit", "admin", "reward"]
 ROLES: tuple[Role, ...] = ("read", "submit", "admin")  # Each may do all that those before it may.
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$", description="SHA-256.")]
 Owner = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.@+-]{0,99}$")]
@@ -121,7 +121,8 @@ class Token(Frozen):
     revoked_at: datetime | None
 
     def may(self, role: Role) -> bool:
-        return ROLES.index(self.role) >= ROLES.index(role)
+        """`reward` stands apart from the other roles."""
+        return self.role == role or (self.role in ROLES and role in ROLES[: ROLES.index(self.role)])
 
 
 class NewToken(Token):

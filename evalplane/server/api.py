@@ -10,11 +10,12 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from pydantic.warnings import UnsupportedFieldAttributeWarning
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 from evalplane import __version__
 from evalplane.domain.service import Problem, TrialEvent
-from evalplane.server import problems
-from evalplane.server.routes import operations, results, runs, tokens, uploads
+from evalplane.server import guard, problems
+from evalplane.server.routes import operations, results, rewards, run_code, runs, tokens, uploads
 from evalplane.server.service import Service
 
 # FastAPI silences this while it makes a route, but our models are built later, on first use.
@@ -39,10 +40,13 @@ class Api(FastAPI):
             generate_unique_id_function=lambda route: route.name,
         )
         self.state.service = service
-        for routes in (runs, results, uploads, tokens, operations):
+        for routes in (runs, results, uploads, rewards, run_code, tokens, operations):
             self.include_router(routes.router)
         self.add_exception_handler(HTTPException, self._no_such_route)
         self.openapi()  # This builds every model, which no request should have to wait for.
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await super().__call__(guard.with_token_hidden(scope), receive, send)
 
     def openapi(self) -> dict[str, Any]:
         if self.openapi_schema:

@@ -33,9 +33,9 @@ async def chunks(request: Request, most_bytes: int) -> AsyncIterator[bytes]:
         yield chunk
 
 
-async def with_checked_json(request: Request) -> Request:
+async def with_checked_json(request: Request, most_bytes: int | None = None) -> Request:
     """Whatever type the client says that it has: `curl -d` calls everything a form."""
-    body = b"".join([chunk async for chunk in chunks(request, _MOST_JSON_BYTES)])
+    body = b"".join([chunk async for chunk in chunks(request, most_bytes or _MOST_JSON_BYTES)])
     if body:
         _check(body)
 

@@ -8,12 +8,13 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
 from evalplane.adapters.registry import load_taskset
+from evalplane.app.rewards.catalog import NamedDataset
 from evalplane.control_plane.store.submissions import Load
 from evalplane.domain import limits
 from evalplane.domain.base import Frozen
 from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import BadInput
-from evalplane.domain.models import Endpoint, Positive, VariableName
+from evalplane.domain.models import Endpoint, Positive, VariableName, parse_duration
 from evalplane.domain.text import shorten
 from evalplane.domain.user_files import read_text
 from evalplane.executor.sizing import PoolSizes, Size
@@ -120,6 +121,25 @@ class MaxLimits(Frozen):
     output: limits.Size = 1 << 30
 
 
+def _usable(dataset: NamedDataset) -> NamedDataset:
+    try:
+        dataset.load_taskset()
+    except BadInput as error:
+        raise ValueError(str(error)) from None
+    if dataset.path and not dataset.path.exists():
+        raise ValueError(f"{dataset.path} does not exist")
+    return dataset
+
+
+class Rewards(Frozen):
+    # By default one for each core, if the server's workers are on its own machine, and otherwise none.
+    boxes: Annotated[int, Field(strict=True, ge=0, le=256)] | None = None
+    sandbox: TierName | None = None  # by default that of runs
+    queue: _AtLeastOne = 20_000
+    retention: Annotated[float, BeforeValidator(parse_duration), Field(gt=0, le=1e9)] = 7 * 86_400.0
+    datasets: tuple[Annotated[NamedDataset, AfterValidator(_usable)], ...] = ()
+
+
 class ServerConfig(Frozen):
     tasksets: tuple[Annotated[str, AfterValidator(_installed)], ...] | None = None
     sandboxes: Annotated[tuple[TierName, ...], Field(min_length=1)] = ("namespace",)  # The first is the default.
@@ -127,6 +147,7 @@ class ServerConfig(Frozen):
     admission: Admission = Admission()
     workers: Workers = Workers()
     max_limits: MaxLimits = MaxLimits()
+    rewards: Rewards = Rewards()
 
     @model_validator(mode="after")
     def _has_distinct_names(self) -> Self:

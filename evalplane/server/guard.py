@@ -3,12 +3,14 @@
 import re
 import time
 import traceback
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
+from urllib.parse import quote
 
 from fastapi import APIRouter, Depends, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from fastapi.routing import APIRoute
+from starlette.types import Scope
 
 from evalplane.control_plane.store import tokens
 from evalplane.domain.errors import Forbidden, StopRun
@@ -23,11 +25,25 @@ from evalplane.telemetry.spans import SpanId
 OPEN: dict[str, Any] = {"security": []}
 
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+_TOKEN_IN_PATH = re.compile(r"/t/([^/]+)(.*)", re.DOTALL)
+_PASSING = (408, 429, 500, 503)
 
 
-def needs(role: Role) -> dict[str, Any]:
-    """For a route's `openapi_extra`. A route that says nothing is for admins."""
-    return {"x-role": role}
+def needs(role: Role, or_role: Role | None = None) -> dict[str, Any]:
+    """For a route's `openapi_extra`. A route that says nothing is for admins.
+
+    It may also have `x-max-body-bytes`; `x-logged`, false if only its refusals are; and `x-retry-status`, which then
+    stands for every failure that may pass.
+    """
+    return {"x-role": role, **({"x-or-role": or_role} if or_role else {})}
+
+
+def with_token_hidden(scope: Scope) -> Scope:
+    """Takes a token out of the path, before any log or tracing middleware can see it."""
+    if not (found := _TOKEN_IN_PATH.fullmatch(scope.get("path", ""))):
+        return scope
+    path = f"/t/TOKEN{found[2]}"
+    return {**scope, "path": path, "raw_path": quote(path, errors="replace").encode(), "path_token": found[1]}
 
 
 def router(tag: str, prefix: str = "/v1") -> APIRouter:
@@ -48,15 +64,36 @@ TheService = Annotated[Service, Depends(_service)]
 TheToken = Annotated[Token, Depends(_token)]
 
 
+def caller(request: Request) -> tuple[Service, Token]:
+    """For routes that take hundreds of requests a second: each dependency has its cost."""
+    return request.app.state.service, request.scope["token"]
+
+
 def authenticate(service: Service, request: Request) -> Token:
+    """For a thread."""
+    with _asking_the_database():
+        return _known(tokens.find(service.database, _secret(request)))
+
+
+def _secret(request: Request) -> str:
+    if "path_token" in request.scope:
+        return str(request.scope["path_token"])
     scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
     if scheme.lower() != "bearer" or not secret.strip():
         raise Refusal(401, "this needs a token, as in: Authorization: Bearer TOKEN")
+    return secret.strip()
+
+
+@contextmanager
+def _asking_the_database() -> Iterator[None]:
     try:
-        token = tokens.find(service.database, secret.strip())
+        yield
     except StopRun as error:  # Its message names addresses, and the caller may be anyone.
         warn("a token could not be checked", error=str(error))
         raise Refusal(503, "the server's database does not answer") from error
+
+
+def _known(token: Token | None) -> Token:
     if token is None:
         raise Refusal(401, "the server does not know this token, or it was revoked")
     return token
@@ -74,26 +111,34 @@ class _GuardedRoute(APIRoute):
                 if not (known := problem_of(error)):
                     warn("a request failed", route=self.path, traceback=traceback.format_exc())
                 response = known or problem(500, "the server failed. Its log says why.")
+                if response.status_code in _PASSING and (status := self._about.get("x-retry-status")):
+                    response = problem(status, str(error) if known else "the server failed. Its log says why.")
             response.headers.update(_HEADERS)
             self._note(request, response.status_code, time.monotonic() - started)
             return response
 
         return guarded
 
+    @property
+    def _about(self) -> dict[str, Any]:
+        return self.openapi_extra or {}
+
     async def _let_in(self, request: Request) -> Request:
         if self.openapi_extra != OPEN:
-            role = (self.openapi_extra or {}).get("x-role", "admin")
-            request.scope["token"] = token = await run_in_threadpool(authenticate, await _service(request), request)
-            if not token.may(role):
-                raise Forbidden(f"this needs a token with the role {role}, and this one has {token.role}")
-        return await with_checked_json(request) if self.body_field else request
+            role = self._about.get("x-role", "admin")
+            with _asking_the_database():
+                request.scope["token"] = token = _known(await (await _service(request)).tokens.ask(_secret(request)))
+            if not (token.may(role) or token.role == self._about.get("x-or-role")):
+                roles = " or ".join(filter(None, [role, self._about.get("x-or-role")]))
+                raise Forbidden(f"this needs a token with the role {roles}, and this one has {token.role}")
+        return await with_checked_json(request, self._about.get("x-max-body-bytes")) if self.body_field else request
 
     def _note(self, request: Request, status: int, seconds: float) -> None:
-        """Reads that succeed are counted, and not logged: most are polls."""
+        """Reads that succeed are counted, and not logged: most are polls. Rewards have their records."""
         if self.openapi_extra == OPEN:
             return
         metrics.REQUEST_TIME.record(seconds, method=request.method, route=self.path, status=str(status))
-        if request.method != "GET" or (status >= 400 and status != 404):
+        if (request.method != "GET" and self._about.get("x-logged", True)) or (status >= 400 and status != 404):
             token, run_id = request.scope.get("token"), request.path_params.get("run_id")
             who = {"token": token.id, "owner": token.owner} if token else {}
             span = SpanId.of_run(run_id) if run_id else None

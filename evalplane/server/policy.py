@@ -35,7 +35,7 @@ class Policy:
         self._check_priority(request.priority)
         request = request.model_copy(update={"sandbox": self.sandbox(request.sandbox)})
         if not self._is_admin:
-            self._check_limits(request)
+            self._check_limits(request.limits, load_taskset(request.taskset).limits(Limits()))
         return request.model_copy(update={"endpoint": self._endpoint(request.endpoint)}) if request.model else request
 
     def sandbox(self, wanted: TierName | None) -> TierName:
@@ -69,13 +69,14 @@ class Policy:
         has_own_url = any(one.name == saved.name and one.url for one in self._config.endpoints)
         return _OPERATORS_FIELDS | ({"base_url"} if has_own_url else set()) if saved.name else set()
 
-    def _check_limits(self, request: RunRequest) -> None:
+    def check_reward_limits(self, given: Limits) -> None:
+        if given.model_fields_set and not self._is_admin:
+            self._check_limits(given)
+
+    def _check_limits(self, given: Limits, *usual: Limits) -> None:
         """A taskset's own limits are always allowed."""
-        usual = load_taskset(request.taskset).limits(Limits())
-        for name in sorted(request.limits.model_fields_set):
-            if getattr(request.limits, name) > (
-                most := max(getattr(one, name) for one in (self._config.max_limits, usual))
-            ):
+        for name in sorted(given.model_fields_set):
+            if getattr(given, name) > (most := max(getattr(one, name) for one in (self._config.max_limits, *usual))):
                 raise Forbidden(f"limits.{name} may be up to {most:,} on this server")
 
     def _check_priority(self, priority: Priority) -> Priority:

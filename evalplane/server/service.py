@@ -13,12 +13,14 @@ from evalplane.control_plane.store import orchestrators, runs, submissions
 from evalplane.control_plane.store.database import Database
 from evalplane.domain.errors import Conflict, NotFound
 from evalplane.domain.runs import Run
-from evalplane.domain.service import RunStatus
+from evalplane.domain.service import RunStatus, Token
 from evalplane.domain.text import shorten
 from evalplane.server.config import ServerConfig
+from evalplane.server.grouping import Grouped
 from evalplane.server.planner import Planner
 from evalplane.server.problems import Refusal
 from evalplane.server.reporting import Reports
+from evalplane.server.rewards.desk import Desk
 from evalplane.telemetry import metrics
 
 
@@ -47,6 +49,8 @@ class Service:
     planner: Planner
     reports: Reports
     has_started: Callable[[], bool]
+    rewards: Desk
+    tokens: Grouped[str, Token | None]
     is_stopping: bool = False
     uploads: Places = field(default_factory=lambda: Places(8, "uploads"))
     previews: Places = field(default_factory=lambda: Places(4, "previews"))

@@ -1,8 +1,10 @@
 """Runs the API, the planner and the orchestrator until it is told to stop."""
 
+import asyncio
 import errno
 import gc
 import ipaddress
+import resource
 import secrets
 import socket
 import sys
@@ -22,16 +24,20 @@ from evalplane.app.own_token import ensure_own_token
 from evalplane.app.sandboxing import make_tier, node_tier, runtime_of, try_tier
 from evalplane.app.settings import Settings
 from evalplane.control_plane.store import metrics as saved_metrics
+from evalplane.control_plane.store import tokens
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.executor.actor import Assignment
+from evalplane.executor.host import usable_cores
 from evalplane.executor.station import LOW_NICENESS
 from evalplane.server.api import Api
 from evalplane.server.config import ServerConfig
+from evalplane.server.grouping import Grouped
 from evalplane.server.orchestration import Orders
 from evalplane.server.planner import Planner
 from evalplane.server.preparing import Site
 from evalplane.server.reporting import Reports
+from evalplane.server.rewards.desk import Desk
 from evalplane.server.service import Service
 from evalplane.server.supervisor import Supervisor
 from evalplane.telemetry import metrics
@@ -42,6 +48,8 @@ from evalplane.telemetry.logs import log, log_as_json, warn
 _OUTAGE_SECONDS = 2.0
 _LAST_REQUESTS_SECONDS = 5
 _METRICS_SECONDS = 5.0
+# A trainer may have a connection open for each completion of a step.
+_BACKLOG, _OPEN_FILES = 4096, 65_536
 
 
 class Hosting(NamedTuple):
@@ -75,14 +83,18 @@ def serve(settings: Settings, config: ServerConfig, hosting: Hosting, until: Cal
         def has_started() -> bool:
             return not (supervisor and has_private_ray) or supervisor.has_been_ready
 
-        service = Service(settings, config, storage, backend, planner, Reports(backend), has_started)
+        boxes = usable_cores() * has_private_ray if config.rewards.boxes is None else config.rewards.boxes
+        desk = Desk(settings, config, storage.database, boxes)
+        finder = Grouped(partial(tokens.find_each, storage.database))
+        service = Service(settings, config, storage, backend, planner, Reports(backend), has_started, desk, finder)
+        _allow_many_connections()
         api = _start_api(stack, service, listener)
         gc.freeze()  # A full collection would otherwise walk every library, and hold up requests.
         stack.enter_context(announced(settings.home, url := _url(listener)))
         print(f"evalplane is serving on {url}", flush=True)
         if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             warn("tokens travel unencrypted to this address: put a TLS proxy in front of it", host=hosting.host)
-        if "unsafe" in config.sandboxes:
+        if "unsafe" in (*config.sandboxes, config.rewards.sandbox):
             warn("the unsafe sandbox is on offer: whoever may submit can run any code as the workers' user")
         _keep_house(service, lambda: should_stop() or not api.is_alive())
         log("draining")
@@ -105,6 +117,11 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
+def _allow_many_connections() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
+
+
 def _url(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
@@ -123,15 +140,25 @@ def _start_api(stack: ExitStack, service: Service, listener: socket.socket) -> t
         log_config=None,
         access_log=False,
         lifespan="off",
+        backlog=_BACKLOG,
         ws="none",
         server_header=False,
         timeout_keep_alive=75,  # Longer than load balancers keep a connection.
         timeout_graceful_shutdown=_LAST_REQUESTS_SECONDS,
     )
     server = uvicorn.Server(config)
-    thread = threading.Thread(target=server.run, args=([listener],), name="api", daemon=True)
+
+    async def run() -> None:
+        housekeeping = asyncio.create_task(service.rewards.keep_house())
+        try:
+            await server.serve([listener])
+        finally:
+            housekeeping.cancel()
+            await asyncio.wait([housekeeping])
+
+    thread = threading.Thread(target=lambda: asyncio.run(run()), name="api", daemon=True)
     thread.start()
-    stack.callback(thread.join, _LAST_REQUESTS_SECONDS + 1)
+    stack.callback(thread.join, 2 * _LAST_REQUESTS_SECONDS)
     stack.callback(setattr, server, "should_exit", True)
     while thread.is_alive() and not server.started:
         time.sleep(0.01)

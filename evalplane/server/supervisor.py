@@ -69,8 +69,10 @@ class Supervisor:
                 pickle.dump(self._orders, process.stdin)
                 process.stdin.flush()
                 state, heard_at = CONNECTING, time.monotonic()
+                waiting = select.poll()  # With thousands of trainers connected, descriptors are too high for select.
+                waiting.register(pulses, select.POLLIN)
                 while process.poll() is None and not self._stopping.is_set():
-                    if select.select([pulses], [], [], 0.1)[0] and (said := pulses.read(4096)):
+                    if waiting.poll(100) and (said := pulses.read(4096)):
                         state, heard_at = said[-1:], time.monotonic()
                         self.has_been_ready |= READY in said
                     elif time.monotonic() - heard_at > _SILENCE_WHILE.get(state, _SILENCE_SECONDS):

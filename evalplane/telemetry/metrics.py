@@ -36,6 +36,7 @@ class Metric:
 
 
 VERDICTS = Metric("evalplane.verdicts", "counter", "Trials that were committed, by status.")
+REWARDS = Metric("evalplane.rewards", "counter", "Rewards that were recorded, by status.")
 RETRIES = Metric("evalplane.retries", "counter", "Attempts that ended in a setback and were queued again.")
 ATTEMPT_TIME = Metric("evalplane.attempt.duration", "histogram", "From claim to answer or verdict, by stage.")
 COMMIT_TIME = Metric("evalplane.commit.duration", "histogram", "One batch: its upload and its transaction.")
@@ -47,7 +48,7 @@ QUEUE_DEPTH = Metric("evalplane.queue.depth", "gauge", "Trials of queued and run
 OPEN_RUNS = Metric("evalplane.runs.open", "gauge", "Runs that are being prepared, queued or running.")
 WORKERS = Metric("evalplane.workers", "gauge", "Ray actors that are at work, by pool.")
 
-_SUMMED = (VERDICTS, RETRIES, ATTEMPT_TIME, COMMIT_TIME, MODEL_CALL_TIME, TOKENS, WORKERS_LOST, REQUEST_TIME)
+_SUMMED = (VERDICTS, REWARDS, RETRIES, ATTEMPT_TIME, COMMIT_TIME, MODEL_CALL_TIME, TOKENS, WORKERS_LOST, REQUEST_TIME)
 _GAUGES = (QUEUE_DEPTH, OPEN_RUNS, WORKERS)
 
 Readings = Mapping[Metric, Mapping[Labels, float]]

@@ -3,14 +3,17 @@
 import asyncio
 import base64
 import io
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from functools import partial
+from typing import IO, Literal, NamedTuple
 
 from evalplane.adapters.contest.checker import first_rejected
 from evalplane.adapters.contest.comparison import Difference, compare_output, compare_value, parse_arguments, parse_json
 from evalplane.adapters.contest.packs import Pack
 from evalplane.adapters.contest.problems import Problem
+from evalplane.adapters.counting import count_passed
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.failures import Status
 from evalplane.domain.interface import Context
@@ -50,10 +53,10 @@ class ContestGrader:
         self._problem, self._rules, self._tolerance = problem, rules, tolerance
 
     async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict:
-        problem, tests = self._problem, self._problem.tests
+        problem = self._problem
         if not answer.code.strip():
             return _verdict(problem, _Miss(_NO_CODE), None)
-        with io.BytesIO(base64.b64decode(tests.inline)) if tests.inline else await ctx.open(tests.digest) as file:
+        with await self._open(ctx) as file:
             pack = Pack(file)
             trial = _Trial(problem, self._program(answer.code), pack, ctx)
             if problem.checker:
@@ -64,6 +67,20 @@ class ContestGrader:
             why = "float digits, but a later test fails too" if miss else "only float digits differ"
             failure = near.failure._replace(reason=f"{near.failure.reason} ({why})")
             return _verdict(problem, near._replace(failure=failure), pack, () if miss else (FLOAT_DIGITS,))
+
+    async def count(self, task: Task, answer: Answer, verdict: Verdict, ctx: Context) -> tuple[int, int]:
+        *earlier, last = verdict.suites.values()
+        total = self._problem.tests.tests
+        if last.failed_test is None:
+            return total * (last.status is Status.PASSED), total
+        with await self._open(ctx) as file:
+            trial = _Trial(self._problem, self._program(answer.code), Pack(file), ctx)
+            marks = partial(trial.marks, self._tolerance)
+            return await count_passed(last, total, marks, sum(suite.tests for suite in earlier)), total
+
+    async def _open(self, ctx: Context) -> IO[bytes]:
+        tests = self._problem.tests
+        return io.BytesIO(base64.b64decode(tests.inline)) if tests.inline else await ctx.open(tests.digest)
 
     def _program(self, source: str) -> Program | Script:
         rules = self._rules
@@ -84,11 +101,7 @@ class _Trial:
                 if isinstance(outcome, Failure):
                     await self._rule_out_a_broken_test(outcome)
                     return near, _Miss(outcome)
-                expected = self._pack.output(test)
-                if len(expected) + len(outcome.data) > INLINE_BYTES:  # Leases must be renewed meanwhile.
-                    difference = await asyncio.to_thread(self._difference, outcome, expected, tolerance)
-                else:
-                    difference = self._difference(outcome, expected, tolerance)
+                difference = await self._compared(outcome, test, tolerance)
                 if difference and not (near and difference.is_within_tolerance):
                     actual = outcome.preview() if self._problem.method else _shown(outcome.printed)
                     miss = _Miss(Failure(Status.TEST_FAILURE, difference.reason, test), actual)
@@ -98,9 +111,34 @@ class _Trial:
                 test += 1
         return near, None
 
-    async def check(self) -> _Miss | None:
+    async def marks(self, tolerance: float | None, start: int) -> AsyncGenerator[bool | Failure, None]:
+        """Unlike `compare`, it goes on after a wrong answer."""
+        if self._problem.checker:
+            miss = await self.check(start)
+            for _ in range(start, len(self._pack.sizes) if miss is None else miss.failure.case or start):
+                yield True
+            if miss:
+                yield miss.failure
+            return
+        test = start
+        async with aclosing(self._ctx.execute(self._program, self._cases(start, 0.0))) as outcomes:
+            async for outcome in outcomes:
+                if isinstance(outcome, Failure):
+                    yield outcome
+                    return
+                difference = await self._compared(outcome, test, tolerance or USUAL_TOLERANCE)
+                yield not difference or bool(tolerance and difference.is_within_tolerance)
+                test += 1
+
+    async def _compared(self, outcome: Returned, test: int, tolerance: float) -> Difference | None:
+        expected = self._pack.output(test)
+        if len(expected) + len(outcome.data) > INLINE_BYTES:  # Leases must be renewed meanwhile.
+            return await asyncio.to_thread(self._difference, outcome, expected, tolerance)
+        return self._difference(outcome, expected, tolerance)
+
+    async def check(self, start: int = 0) -> _Miss | None:
         """The program and the checker take turns in one slot, on batches that grow while all is well."""
-        start, batch, spent = 0, 2, 0.0
+        batch, spent = 2, 0.0
         while start < len(self._pack.sizes):
             printed: list[tuple[int, bytes]] = []
             miss, size = None, 0

@@ -10,7 +10,7 @@ import itertools
 import os
 import struct
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -55,6 +55,13 @@ def write_pack(pairs: Iterable[Pair], folder: Path, where: str) -> Packed:
             raise BadInput(f"{where}: the task has no tests, and no tests can never make a pass")
         writer.write(b"".join([*sizes, _COUNT.pack(len(sizes))]))
         return writer.finish(len(sizes))
+
+
+def pack_inline(pairs: Sequence[Pair]) -> Packed:
+    """Of any size, for tests that are in memory anyway."""
+    sizes = (_SIZES.pack(*map(len, pair)) for pair in pairs)
+    data = b"".join([_MAGIC, *itertools.chain.from_iterable(pairs), *sizes, _COUNT.pack(len(pairs))])
+    return Packed(hashlib.sha256(data).hexdigest(), len(pairs), len(data), base64.b64encode(data).decode())
 
 
 class _Writer:

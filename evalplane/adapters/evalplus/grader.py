@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import Mapping
+from functools import partial
 from typing import Literal
 
+from evalplane.adapters.counting import count_passed
 from evalplane.adapters.evalplus.oracles import Oracle
 from evalplane.adapters.evalplus.problems import SUITES, Problem
 from evalplane.adapters.evalplus.reference import RESULTS_KEY, pack_results, run_reference, unpack_results
@@ -49,6 +51,13 @@ class EvalPlusGrader:
                 return self._not_loaded(result, self._reference_digest)
             results[name] = suite.failed(result) if isinstance(result, Failure) else result
         return _verdict(results, self._reference_digest)
+
+    async def count(self, task: Task, answer: Answer, verdict: Verdict, ctx: Context) -> tuple[int, int]:
+        passed = 0
+        for name, suite in self._suites.items():
+            marks = partial(suite.marks, self._program(answer.code), ctx)
+            passed += await count_passed(verdict.suites[name], len(suite.expected), marks)
+        return passed, sum(result.tests for result in verdict.suites.values())
 
     def _not_loaded(self, failure: Failure, reference_digest: str | None) -> Verdict:
         results = {

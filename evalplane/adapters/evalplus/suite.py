@@ -1,7 +1,7 @@
 """Runs a program on one list of tests, and compares its results outside the box."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,6 +20,8 @@ from evalplane.domain.values import preview
 MAX_COMPARED_BYTES = 32 << 20
 # Equal values differ in size by no more than a boolean and a complex number do.
 _SIZE_RATIO = 17
+# A program that raises starts again for the next test, so only a few inputs are packed at a time.
+_MARKED_AT_ONCE = 64
 _NOTABLE_SLOWDOWN, _GREATEST_SLOWDOWN = 1.03, 4.0
 
 
@@ -80,6 +82,26 @@ class Suite:
                         break
                 case += 1
         return await self._first_wrong(undecided, program, ctx) or result
+
+    async def marks(self, program: Program, ctx: Context, start: int) -> AsyncGenerator[bool | Failure, None]:
+        """Whether each of some tests from `start` on passes. Unlike `run`, it goes on after a wrong value."""
+        part = self._part(start, start + _MARKED_AT_ONCE, ctx)
+        async with aclosing(ctx.execute(program, part.cases)) as stream:
+            outcomes = [outcome async for outcome in stream]
+        for case, outcome in enumerate(outcomes[: len(part.expected)], start):
+            if isinstance(outcome, Failure):
+                yield outcome
+            elif outcome.is_identical(self.expected[case]) or self.oracle.accepts_anything:
+                yield True
+            elif self._needs_values(outcome, self.expected[case]):
+                yield not await self._part(case, case + 1, ctx)._first_wrong({0: outcome}, program, ctx)
+            else:
+                yield self._accepts(case, outcome, self.expected[case])
+
+    def _part(self, start: int, end: int, ctx: Context) -> "Suite":
+        arguments, expected = self.arguments[start:end], self.expected[start:end]
+        cases = timed_cases(pack_inputs(arguments), expected, self.cases.load_seconds, ctx.limits)
+        return replace(self, cases=cases, arguments=arguments, expected=expected)
 
     def failed(self, failure: Failure, actual: str | None = None) -> SuiteResult:
         case = failure.case

@@ -1,6 +1,7 @@
 """Bearer tokens. A secret is random and long, so a plain digest of it is enough to keep."""
 
 import secrets
+from collections.abc import Sequence
 from datetime import UTC
 from typing import Any
 
@@ -17,12 +18,17 @@ def create(database: Database, role: Role, owner: str | None) -> NewToken:
     return NewToken(**dict(_add(database, token_id, _digest(secret), owner or token_id, role)), secret=secret)
 
 
-@transaction
-def find(connection: Connection, secret: str) -> Token | None:
+def find(database: Database, secret: str) -> Token | None:
     """None for one that was revoked."""
-    query = "SELECT * FROM tokens WHERE digest = %s AND revoked_at IS NULL"
-    row = connection.execute(query, (_digest(secret),)).fetchone()
-    return row and _token(row)
+    return find_each(database, [secret])[0]
+
+
+@transaction
+def find_each(connection: Connection, given: Sequence[str]) -> list[Token | None]:
+    digests = list(map(_digest, given))
+    query = "SELECT * FROM tokens WHERE digest = ANY (%s) AND revoked_at IS NULL"
+    found = {row.digest: _token(row) for row in connection.execute(query, (list(set(digests)),))}
+    return [found.get(digest) for digest in digests]
 
 
 @transaction

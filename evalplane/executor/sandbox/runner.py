@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 import signal
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -78,9 +78,10 @@ class Runner:
         await self._box.stop()
 
     async def execute(
-        self, program: Program | Script, cases: Cases, usage: Usage
+        self, program: Program | Script, cases: Cases, usage: Usage, should_end: Callable[[float], bool] | None = None
     ) -> AsyncGenerator[list[Outcome], None]:
-        """Gives outcomes in batches. If the runner is not idle afterwards, it has to be stopped."""
+        """Gives outcomes in batches. If the runner is not idle afterwards, it has to be stopped.
+        `should_end` is told the seconds that the job has been charged so far, and may have it Killed."""
         self.is_idle = False
         self._box.send(_run_frame(program, cases))
         referee = Referee(cases)
@@ -96,6 +97,8 @@ class Runner:
                 elif kind == wire.TICK:
                     if failure := referee.on_tick(*wire.CHARGED.unpack(payload)):
                         outcomes = [failure]
+                    elif should_end and should_end(wire.CHARGED.unpack(payload)[0]):
+                        self._box.send(wire.FRAME.pack(wire.KILL, 0))
                 else:
                     status, breach = self._on_exit(payload, usage)
                     if failure := referee.on_exit(status, breach):

@@ -1,0 +1,35 @@
+"""Counts the tests that a program passes, for a reward that is a fraction."""
+
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+
+from evalplane.domain.failures import Status
+from evalplane.domain.programs import Failure
+from evalplane.domain.trials import SuiteResult
+
+# Otherwise an endless loop would cost the time limit once for each test.
+MOST_TIMEOUTS = 3
+
+# Runs the tests from a given one on, and tells of each whether it passed. It may stop early, and does at a Failure.
+Marking = Callable[[int], AsyncGenerator[bool | Failure, None]]
+
+
+async def count_passed(result: SuiteResult, total: int, marks: Marking, skipped: int = 0) -> int:
+    """Goes on after `result`'s first failure. `skipped` tests have passed before that suite began."""
+    if result.status is Status.PASSED:
+        return total
+    if result.failed_test is None:  # It did not load, or broke a limit of the whole suite.
+        return 0
+    passed = skipped + result.failed_test
+    test, timeouts = passed + 1, int(result.status is Status.TIMEOUT)
+    while test < total and timeouts < MOST_TIMEOUTS:
+        async with aclosing(marks(test)) as stream:
+            async for mark in stream:
+                test += 1
+                if isinstance(mark, Failure):
+                    if mark.case is None:
+                        return passed
+                    timeouts += mark.status is Status.TIMEOUT
+                    break
+                passed += mark
+    return passed

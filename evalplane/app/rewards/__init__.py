@@ -1,0 +1,1 @@
+"""What a server and a notebook share in serving rewards."""

@@ -1,0 +1,87 @@
+"""Rewards with no server and no storage, for notebooks. The boxes stay warm until the process ends."""
+
+import asyncio
+import atexit
+import os
+import threading
+from collections.abc import Mapping
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+from evalplane.app.rewards.catalog import Catalog, NamedDataset
+from evalplane.app.sandboxing import make_tier
+from evalplane.app.settings import Settings, load_settings
+from evalplane.domain.rewards import Completions, Reward, RewardRequest, request_of
+from evalplane.executor.host import usable_cores
+from evalplane.executor.rewards.engine import Engine
+
+_LAST_SECONDS = 10.0
+
+
+class _Local:
+    """Its loop has a thread of its own, since a notebook's is already running."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._pid = settings, os.getpid()
+        self._loop, self._opening = asyncio.new_event_loop(), asyncio.Lock()
+        self._engine: Engine | None = None
+        self._datasets: dict[str, NamedDataset] = {}
+        self._catalog = Catalog(settings, self._datasets)
+        threading.Thread(target=self._loop.run_forever, name="evalplane", daemon=True).start()
+        atexit.register(self._close)
+
+    def submit(self, request: RewardRequest, dataset: NamedDataset | None) -> Future[list[Reward]]:
+        if dataset:
+            self._datasets[dataset.name] = dataset
+        return asyncio.run_coroutine_threadsafe(self._rewards(request), self._loop)
+
+    async def _rewards(self, request: RewardRequest) -> list[Reward]:
+        asked = await self._catalog.resolve(request)
+        async with self._opening:
+            if not self._engine:
+                tier = await asyncio.to_thread(make_tier, self._settings.sandbox, self._settings)
+                self._engine = await Engine.open(tier, usable_cores())
+        jobs = [self._engine.job(*one, request.reward) for one in asked]
+        return await self._engine.rewards(jobs, "", self._loop.time() + request.deadline)
+
+    def _close(self) -> None:
+        if self._engine and os.getpid() == self._pid:
+            asyncio.run_coroutine_threadsafe(self._engine.close(), self._loop).result(_LAST_SECONDS)
+
+
+# By process, since a fork has no threads, and by sandbox.
+_locals: dict[tuple[int, str], _Local] = {}
+_lock = threading.Lock()
+
+
+def grade(completions: Completions, /, *, dataset: str | Path | None = None, **settings: Any) -> list[Reward]:
+    """One reward for each completion, as a server would give it.
+
+    A completion is a model's reply, or an item of `POST /v1/rewards`. `settings` are that request's other fields, such
+    as `tests`, or `taskset` and `task_id`, and `reward` and `limits`. `dataset` is a file for the taskset.
+    """
+    future = _submit(completions, dataset, settings)
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # After Ctrl-C, the programs end too.
+
+
+async def grade_async(
+    completions: Completions, /, *, dataset: str | Path | None = None, **settings: Any
+) -> list[Reward]:
+    """As `grade`, and the caller's event loop goes on meanwhile."""
+    return await asyncio.wrap_future(_submit(completions, dataset, settings))
+
+
+def _submit(completions: Completions, dataset: str | Path | None, given: Mapping[str, Any]) -> Future[list[Reward]]:
+    request, settings, named = request_of(completions, given), load_settings(), None
+    if dataset:
+        path = Path(dataset).resolve()
+        named = NamedDataset.model_construct(name=f"{request.taskset} of {path}", taskset=request.taskset, path=path)
+        request = request.model_copy(update={"taskset": named.name})
+    with _lock:
+        if (key := (os.getpid(), settings.sandbox)) not in _locals:
+            _locals[key] = _Local(settings)
+    return _locals[key].submit(request, named)

@@ -1,0 +1,136 @@
+"""`rewards list`, `show`, `replay` and `delete`."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+
+from evalplane.cli import wording
+from evalplane.cli.connecting import remote_backend, with_server
+from evalplane.cli.exits import INCOMPLETE, OK
+from evalplane.cli.options import Options
+from evalplane.client.rewards import Rewards
+from evalplane.domain.errors import BadInput
+from evalplane.domain.models import parse_duration
+from evalplane.domain.rewards import Reward, RewardBatch, RewardItem, RewardSummary
+from evalplane.domain.text import counted, printable, shorten
+
+
+def list_requests(labels: Sequence[str], limit: int, server: str | None, as_json: bool) -> None:
+    with _rewards(server) as rewards:
+        found = list(islice(rewards.list(_pairs(labels)), limit))
+    if as_json:
+        _print_json([one.model_dump() for one in found])
+    elif found:
+        head = ["ID", "CREATED (UTC)", "OWNER", "ITEMS", "MEAN", "MISSING", "LABELS"]
+        print("\n".join(wording.table([head, *map(_row, found)])))
+    else:
+        print("No rewards are recorded" + " with these labels" * bool(labels) + ".")
+
+
+def show(request_id: str, item: int | None, server: str | None, as_json: bool) -> None:
+    with _rewards(server) as rewards:
+        batch = rewards.get(request_id)
+        request = rewards.request(request_id) if as_json or item is not None else None
+    if item is not None and item >= batch.items:
+        raise BadInput(f"--item: the request has {counted(batch.items, 'item')}, counted from 0")
+    if request and as_json:
+        _print_json({**batch.model_dump(), "request": request.model_dump(exclude_unset=True)})
+        return
+    print("\n".join(_head(batch)))
+    if request and item is not None:
+        print("\n".join(_item(request.items[item], batch.rewards[item] if batch.rewards else None)))
+    elif batch.rewards:
+        rows = [
+            [str(place), _number(one.reward), one.verdict.status, _why(one)] for place, one in enumerate(batch.rewards)
+        ]
+        print("\n".join(["", *wording.table([["ITEM", "REWARD", "STATUS", "REASON"], *rows])]))
+
+
+def replay(request_ids: Sequence[str], labels: Sequence[str], server: str | None, as_json: bool) -> int:
+    if bool(request_ids) == bool(labels):
+        raise BadInput("name the requests to replay, by their ids or by --label")
+    with _rewards(server) as rewards:
+        ids = request_ids or [one.id for one in rewards.list(_pairs(labels)) if one.state == "finished"]
+        if not ids:
+            raise BadInput("no finished request has these labels")
+        replays = list(rewards.replay_each(ids))
+    differences = [(done.id, one) for done in replays for one in done.differences]
+    if as_json:
+        _print_json([one.model_dump() for one in replays])
+    else:
+        for request_id, one in differences:
+            print(f"{request_id} item {one.item}: was {_told(one.recorded)}, and is now {_told(one.replayed)}")
+        requests = counted(len(ids), "request")
+        total, changed = sum(one.items for one in replays), sum(one.changed_keys for one in replays)
+        print(f"{total - len(differences):,} of {counted(total, 'reward')} are the same, in {requests}")
+        if changed:
+            print(f"{changed:,} now have other tests, or another grader, sandbox or Python")
+    return INCOMPLETE if differences else OK
+
+
+def delete(labels: Sequence[str], older_than: str | None, server: str | None) -> None:
+    if not (labels or older_than):
+        raise BadInput("say which records to delete, with --label or --older-than")
+    try:
+        seconds = parse_duration(older_than)
+    except ValueError as error:
+        raise BadInput(f"--older-than: {shorten(str(older_than))!r} {error}") from None
+    with _rewards(server) as rewards:
+        print(f"deleted the records of {counted(rewards.delete(_pairs(labels), older_than=seconds), 'request')}")
+
+
+@contextmanager
+def _rewards(server: str | None) -> Iterator[Rewards]:
+    with remote_backend(str(with_server(Options(server=server), "rewards").server)) as remote:
+        yield remote.client.rewards
+
+
+def _pairs(labels: Sequence[str]) -> dict[str, str]:
+    for label in labels:
+        if "=" not in label:
+            raise BadInput(f"--label: {shorten(label)!r} should look like KEY=VALUE")
+    return {label.partition("=")[0]: label.partition("=")[2] for label in labels}
+
+
+def _print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, default=lambda time: time.isoformat()))
+
+
+def _number(reward: float | None) -> str:
+    return "-" if reward is None else f"{reward:.3g}"
+
+
+def _row(one: RewardSummary) -> list[str]:
+    mean = "pending" if one.state == "pending" else _number(one.mean)
+    created = f"{one.created_at:%Y-%m-%d %H:%M:%S}"
+    return [one.id, created, one.owner, str(one.items), mean, str(one.missing), wording.labels(one.labels)]
+
+
+def _head(batch: RewardBatch) -> Iterator[str]:
+    yield f"request {batch.id} of {batch.owner}, {batch.state}: {counted(batch.items, 'item')}"
+    yield f"made {batch.created_at:%Y-%m-%d %H:%M:%S} UTC, kept until {batch.expires_at:%Y-%m-%d %H:%M}"
+    if batch.labels:
+        yield wording.labels(batch.labels)
+    if by := batch.graded_by:
+        yield printable(f"graded by evalplane {by.version} on {by.host}, in the {by.tier} sandbox with {by.python}")
+
+
+def _why(one: Reward) -> str:
+    tests = f"{one.passed_tests} of {one.total_tests} tests" if one.total_tests else ""
+    origin = f"cached from {one.cached_from}" if one.cached_from else ""
+    return printable("; ".join(filter(None, [shorten(one.verdict.reason, 100), tests, origin])))
+
+
+def _told(one: Reward) -> str:
+    return f"{_number(one.reward)} ({', '.join(filter(None, [one.verdict.status, _why(one)]))})"
+
+
+def _item(item: RewardItem, reward: Reward | None) -> Iterator[str]:
+    yield "\n" + printable(item.completion or item.code or "", keep="\n\t") + "\n"
+    if reward:
+        yield f"reward {_told(reward)}"
+        for suite in reward.verdict.suites.values():
+            for name in ("input", "expected", "actual"):
+                if (text := getattr(suite, name)) is not None:
+                    yield printable(f"{name}: {text}")

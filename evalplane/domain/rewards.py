@@ -1,0 +1,228 @@
+"""What a trainer asks for, and what it gets."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from typing import Annotated, Any, Literal, Protocol, Self, runtime_checkable
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+
+from evalplane.domain.base import Frozen, sha256
+from evalplane.domain.errors import BadInput
+from evalplane.domain.interface import Context
+from evalplane.domain.limits import GivenLimits, Limits
+from evalplane.domain.trials import Answer, Task, Verdict
+
+MAX_ITEMS, MAX_TESTS = 4096, 100_000
+MAX_BODY_BYTES = 64 << 20
+
+_MOST_CHARACTERS = 1 << 20
+
+RewardKind = Literal["all", "fraction"]
+
+
+def ordered_json(value: Any) -> bytes:
+    """Raises TypeError for what JSON cannot hold."""
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def _check_length(text: str) -> str:
+    # pydantic's own `max_length` refuses a lone surrogate, which a model can produce.
+    if len(text) > _MOST_CHARACTERS:
+        raise ValueError(f"should have at most {_MOST_CHARACTERS:,} characters")
+    return text
+
+
+def _check_name(name: str) -> str:
+    if not (len(name) <= 200 and name.isidentifier()):
+        raise ValueError("should be the name of a function")
+    return name
+
+
+def _as_labels(given: Any) -> Any:
+    """A step is a number to its trainer."""
+    if not isinstance(given, dict):
+        return given
+    labels = {key: str(value) if type(value) in (int, float) else value for key, value in given.items()}
+    if len(labels) > 16 or any(not 0 < len(str(key)) <= 100 or len(str(labels[key])) > 100 for key in labels):
+        raise ValueError("takes up to 16 labels, with keys and values of up to 100 characters")
+    return labels
+
+
+Source = Annotated[str, AfterValidator(_check_length)]
+Labels = Annotated[dict[str, str], BeforeValidator(_as_labels)]
+
+
+class FunctionCase(Frozen):
+    args: list[Any]
+    expected: Any
+
+
+class StdioCase(Frozen):
+    input: str
+    output: str
+
+
+class Tests(Frozen):
+    """A task's own tests, in one of three forms: `asserts`, `cases` or `stdio`."""
+
+    __test__ = False  # For pytest, which goes by the name.
+
+    asserts: Source | list[Source] | None = Field(default=None, description="Python, as a module or as single tests.")
+    cases: Annotated[list[FunctionCase], Field(max_length=MAX_TESTS)] | None = None
+    stdio: Annotated[list[StdioCase], Field(max_length=MAX_TESTS)] | None = None
+    entry_point: Annotated[str, AfterValidator(_check_name)] | None = None
+    setup: Source = Field(default="", description="Runs before the asserts, in their process.")
+    preamble: Source = Field(default="", description="Runs before the program, in its process.")
+    checker: Source = Field(default="", description="For `stdio`: defines check(input, expected, output).")
+    float_tolerance: Annotated[float, Field(ge=0, le=0.1)] | None = Field(
+        default=None, description="By default 1e-6 for `cases`, and none for `stdio`."
+    )
+    rules: Literal["plain", "livecodebench"] = Field(
+        default="plain", description="`livecodebench` adds its imports, and takes a returned tuple for a list."
+    )
+
+    @model_validator(mode="after")
+    def _has_one_form(self) -> Self:
+        forms = [name for name in ("asserts", "cases", "stdio") if getattr(self, name) is not None]
+        if len(forms) != 1:
+            raise ValueError("should have one of asserts, cases and stdio")
+        if not getattr(self, form := forms[0]):
+            raise ValueError(f"{form} is empty, and no tests can never make a pass")
+        if form == "cases" and not self.entry_point:
+            raise ValueError("cases need an entry_point")
+        foreign = {"asserts": ("checker", "float_tolerance"), "cases": ("setup", "checker"), "stdio": ("setup",)}
+        for name in foreign[form]:
+            if getattr(self, name):
+                raise ValueError(f"{name} does not go with {form}")
+        return self
+
+    @cached_property
+    def data(self) -> bytes:
+        """Keys stay in their order, which a program can see in a dict that it is given."""
+        return ordered_json(self.model_dump(exclude_defaults=True))
+
+    @cached_property
+    def digest(self) -> str:
+        return sha256(self.data)
+
+
+class _Target(Frozen):
+    taskset: Annotated[str, Field(max_length=200)] | None = None
+    task_id: Annotated[str, Field(max_length=200)] | None = None
+    tests: Tests | None = None
+
+
+class RewardItem(_Target):
+    """One answer, and what to grade it on: its own `tests`, or a `taskset` and a `task_id`."""
+
+    completion: Source | None = Field(default=None, description="A model's reply. The program is found in it.")
+    code: Source | None = Field(default=None, description="A program, which is graded as it stands.")
+
+    @model_validator(mode="after")
+    def _has_one_answer(self) -> Self:
+        if (self.completion is None) == (self.code is None):
+            raise ValueError("should have a completion or code, and not both")
+        return self
+
+
+class RewardRequest(_Target):
+    """Its own `taskset`, `task_id` and `tests` stand for those that an item leaves out."""
+
+    items: Annotated[list[RewardItem], Field(min_length=1, max_length=MAX_ITEMS)]
+    reward: RewardKind = Field(default="all", description="1 if every test passes, or the share that do.")
+    limits: GivenLimits = Limits()
+    labels: Labels = {}
+    cache: bool = True
+    deadline: Annotated[float, Field(gt=0, le=86_400)] = Field(
+        default=600.0, description="Seconds after which what is not graded is reported as missing."
+    )
+    wait: Annotated[float, Field(ge=0, le=86_400)] | None = Field(
+        default=None, description="Seconds after which the answer is a ticket. By default it waits for the rewards."
+    )
+
+
+Completions = Sequence[str | Mapping[str, Any] | RewardItem]
+
+
+def request_of(completions: Completions, settings: Mapping[str, Any]) -> RewardRequest:
+    """From a caller in Python, whose values need not be what JSON can hold."""
+    if isinstance(completions, str):
+        raise BadInput("give a list of completions, and not one string")
+    items = [{"completion": one} if isinstance(one, str) else one for one in completions]
+    try:
+        request = RewardRequest.model_validate({**settings, "items": items})
+        for target in (request, *request.items):
+            if target.tests:
+                _ = target.tests.data
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise BadInput(f"{'.'.join(map(str, first['loc']))}: {first['msg'].removeprefix('Value error, ')}") from None
+    except (TypeError, ValueError) as error:
+        raise BadInput(f"cases hold only what JSON can, so use asserts: {error}") from None
+    return request
+
+
+class Reward(Frozen):
+    reward: float | None = Field(description="Null when it is missing. A fault of the grader's is never a 0.")
+    verdict: Verdict
+    passed_tests: int | None = Field(default=None, description="Counted only for a fraction.")
+    total_tests: int | None = None
+    key: str = Field(description="The digest of program, tests, grader, runtime, limits and kind of reward.")
+    cached_from: str | None = Field(default=None, description="The request that earned it.")
+
+
+class RewardSummary(Frozen):
+    id: str
+    state: Literal["pending", "finished"]
+    owner: str
+    labels: dict[str, str]
+    created_at: datetime
+    expires_at: datetime
+    items: int
+    missing: int = 0
+    mean: float | None = Field(default=None, description="Of the rewards that are not missing.")
+
+
+class Grading(Frozen):
+    """Where rewards were earned."""
+
+    version: str
+    host: str
+    tier: str
+    python: str
+    runtime_digest: str
+
+
+class RewardBatch(RewardSummary):
+    """While it is pending, this is a ticket."""
+
+    format_version: Literal[1] = 1
+    rewards: list[Reward] | None = Field(default=None, description="In the order of the items.")
+    graded_by: Grading | None = None
+
+
+class Replayed(Frozen):
+    item: int
+    recorded: Reward
+    replayed: Reward
+
+
+class Replay(Frozen):
+    id: str
+    items: int
+    differences: list[Replayed] = Field(description="Items whose reward or status is now another.")
+    changed_keys: int = Field(description="Items whose tests, grader, runtime or limits are no longer the same.")
+
+
+class Deleted(Frozen):
+    requests: int
+
+
+@runtime_checkable
+class CountingGrader(Protocol):
+    """A grader that can go on after a test has failed."""
+
+    async def count(self, task: Task, answer: Answer, verdict: Verdict, ctx: Context) -> tuple[int, int]:
+        """How many tests pass, and how many there are. `verdict` is what `grade` gave."""

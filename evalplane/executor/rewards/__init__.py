@@ -1,0 +1,1 @@
+"""Grades rewards: the graders and boxes of a run, with no queue in the database between request and box."""

@@ -1,0 +1,21 @@
+"""A job that was killed is run again. Its grader hears of each case once."""
+
+from evalplane.domain.programs import Failure, Outcome
+
+# A SIGKILL may be the host's doing, or the program's own. If it is the program's, it comes again.
+TRIES_WHEN_KILLED = 3
+
+
+class Delivery:
+    def __init__(self) -> None:
+        self._delivered = self._seen = 0
+
+    def start_again(self) -> None:
+        self._seen = 0
+
+    def new_in(self, batch: list[Outcome]) -> list[Outcome]:
+        """A failure is last in its batch, and is never skipped."""
+        skip = min(max(0, self._delivered - self._seen), len(batch) - isinstance(batch[-1], Failure))
+        self._seen += len(batch)
+        self._delivered = max(self._delivered, self._seen)
+        return batch[skip:]

@@ -1,0 +1,47 @@
+"""Lets requests that come together share a transaction. A lone one waits for nothing."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Generic, TypeVar
+
+Q = TypeVar("Q")
+A = TypeVar("A")
+
+_MOST = 256
+
+
+class Grouped(Generic[Q, A]):
+    """`answer` runs in a thread, and always starts after a question that it answers was asked."""
+
+    def __init__(self, answer: Callable[[Sequence[Q]], Sequence[A]]) -> None:
+        self._answer, self._thread = answer, ThreadPoolExecutor(1, "grouped")
+        self._waiting: list[tuple[Q, asyncio.Future[A]]] = []
+        self._serving: asyncio.Task[None] | None = None
+
+    async def ask(self, question: Q) -> A:
+        future: asyncio.Future[A] = asyncio.get_running_loop().create_future()
+        self._waiting.append((question, future))
+        self._serving = self._serving or asyncio.create_task(self._serve())
+        return await future
+
+    async def _serve(self) -> None:
+        try:
+            while self._waiting:
+                group, self._waiting = self._waiting[:_MOST], self._waiting[_MOST:]
+                await self._settle(group)
+        finally:
+            self._serving = None
+
+    async def _settle(self, group: list[tuple[Q, asyncio.Future[A]]]) -> None:
+        questions = [question for question, _ in group]
+        try:
+            answers = await asyncio.get_running_loop().run_in_executor(self._thread, self._answer, questions)
+        except Exception as error:
+            for _, future in group:
+                if not future.done():
+                    future.set_exception(error)
+            return
+        for (_, future), answer in zip(group, answers, strict=True):
+            if not future.done():
+                future.set_result(answer)

@@ -1,0 +1,38 @@
+"""SandboxFusion's one route. veRL scores every error but a 504 as a wrong answer, so all that may pass is a 504."""
+
+from typing import Annotated
+
+from fastapi import Path, Request, Response
+
+from evalplane.domain.limits import Limits
+from evalplane.domain.rewards import MAX_BODY_BYTES
+from evalplane.domain.run_code import RunCodeRequest, RunCodeResponse
+from evalplane.server import guard
+from evalplane.server.guard import caller, needs
+from evalplane.server.policy import Policy
+from evalplane.server.responses import as_json
+
+router = guard.router("SandboxFusion", prefix="")
+
+_MANNERS = {"x-max-body-bytes": MAX_BODY_BYTES, "x-logged": False, "x-retry-status": 504}
+_LEAST_MEBIBYTES = 64
+
+
+@router.post("/run_code", response_model=RunCodeResponse, openapi_extra=needs("submit", or_role="reward") | _MANNERS)
+async def run_code(request: Request, body: RunCodeRequest) -> Response:
+    """Runs a Python program in a box. Overload and the server's own faults answer 504."""
+    service, token = caller(request)
+    memory = {"memory": max(body.memory_limit_MB, _LEAST_MEBIBYTES) << 20} if body.memory_limit_MB > 0 else {}
+    limits = Limits.model_validate({"time": body.run_timeout, **memory})
+    Policy(service.config, token).check_reward_limits(limits)
+    return as_json(await service.rewards.run_code(token.owner, body, limits))
+
+
+@router.post(
+    "/t/{token}/run_code", response_model=RunCodeResponse, openapi_extra=needs("reward") | _MANNERS | {"security": []}
+)
+async def run_code_with_token(
+    request: Request, body: RunCodeRequest, token: Annotated[str, Path(description="Of the role `reward`.")]
+) -> Response:
+    """For clients that send no header."""
+    return await run_code(request, body)

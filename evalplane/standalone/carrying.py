@@ -1,0 +1,141 @@
+"""Writes values as JSON, and reads them back. What is read is untrusted: it can make data and nothing else.
+
+A scalar stands for itself, and every other value is a list that starts with its kind.
+"""
+
+from __future__ import annotations
+
+import datetime
+import json
+import sys
+from collections import Counter, OrderedDict, UserDict, UserList, UserString, deque, namedtuple
+from collections.abc import Callable, Iterable
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+
+_DEEPEST = 200
+_SCALARS = frozenset({type(None), bool, int, float, str})
+_SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
+_MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (Counter, OrderedDict, dict)}
+_TYPES = {kind.__name__: kind for kind in (*_SCALARS, *_SEQUENCES.values(), dict, bytes, complex)}
+_KEYS: type = type({}.keys())
+_ITEMS: type = type({}.items())
+
+# By type: the parts of a value, and how to make it from them.
+_COMPOUNDS: dict[Any, tuple[Callable[[Any], Iterable[Any]], Callable[..., Any]]] = {
+    complex: (lambda value: (value.real, value.imag), complex),
+    bytes: (lambda value: [value.hex()], bytes.fromhex),
+    bytearray: (lambda value: [value.hex()], bytearray.fromhex),
+    range: (lambda value: (value.start, value.stop, value.step), range),
+    slice: (lambda value: (value.start, value.stop, value.step), slice),
+    Decimal: (lambda value: [str(value)], Decimal),
+    Fraction: (lambda value: (value.numerator, value.denominator), Fraction),
+    datetime.datetime: (lambda value: [value.isoformat()], datetime.datetime.fromisoformat),
+    datetime.date: (lambda value: [value.isoformat()], datetime.date.fromisoformat),
+    datetime.time: (lambda value: [value.isoformat()], datetime.time.fromisoformat),
+    datetime.timedelta: (lambda value: (value.days, value.seconds, value.microseconds), datetime.timedelta),
+    _KEYS: (list, lambda *keys: dict.fromkeys(keys).keys()),
+    _ITEMS: (list, lambda *items: dict(items).items()),
+}
+_MAKERS = {kind.__name__: make for kind, (_, make) in _COMPOUNDS.items()}
+_ENCODER, _DECODER = json.JSONEncoder(separators=(",", ":"), check_circular=False), json.JSONDecoder()
+
+
+def to_line(tree: Any) -> bytes:
+    text: str = _with_any_integer(_ENCODER.encode, tree)
+    return text.encode() + b"\n"
+
+
+def from_line(line: bytes) -> Any:
+    return _with_any_integer(_DECODER.decode, line.decode())
+
+
+def _with_any_integer(convert: Callable[[Any], Any], given: Any) -> Any:
+    try:
+        return convert(given)
+    except ValueError:
+        if not hasattr(sys, "get_int_max_str_digits"):
+            raise
+    most = sys.get_int_max_str_digits()
+    sys.set_int_max_str_digits(0)
+    try:
+        return convert(given)
+    finally:
+        sys.set_int_max_str_digits(most)
+
+
+def pack(value: Any, refer: Callable[[Any], Any], depth: int = 0) -> Any:
+    """`refer` names what is not data. An instance of a subclass travels as the built-in value that it holds."""
+    kind = type(value)
+    if kind in _SCALARS:
+        return value
+    if depth > _DEEPEST:
+        raise RecursionError("a value contains itself or is nested too deeply")
+
+    def each(values: Iterable[Any]) -> list[Any]:
+        items = list(values)
+        return items if set(map(type, items)) <= _SCALARS else [pack(item, refer, depth + 1) for item in items]
+
+    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        return ["namedtuple", each([kind.__name__, list(kind._fields), *tuple.__iter__(value)])]
+    for name, base in _SEQUENCES.items():
+        if issubclass(kind, base):
+            return [name, each(base.__iter__(value))]
+    for name, base in _MAPPINGS.items():
+        if issubclass(kind, base):
+            return [name, each([*base.keys(value), *base.values(value)])]
+    if kind in _COMPOUNDS:
+        return [kind.__name__, each(_COMPOUNDS[kind][0](value))]
+    for base, plain in ((int, int.__int__), (float, float.__float__), (str, str.__str__)):
+        if issubclass(kind, base):
+            return plain(value)
+    if issubclass(kind, (UserDict, UserList, UserString)):
+        return pack(value.data, refer, depth + 1)
+    if kind is type and value in _TYPES.values():
+        return ["type", [value.__name__]]
+    if kind.__module__ == "numpy" and hasattr(value, "tolist"):
+        if kind.__name__ == "ndarray":
+            return ["ndarray", each([value.ravel().tolist(), value.dtype.str, value.shape])]
+        return pack(value.tolist(), refer, depth + 1)
+    return refer(value)
+
+
+def unpack(tree: Any, resolve: Callable[[str, list[Any]], Any]) -> Any:
+    """`resolve` gets the kinds that `refer` made."""
+    if type(tree) is not list:
+        return tree
+    kind, parts = tree
+    parts = [unpack(part, resolve) for part in parts] if list in set(map(type, parts)) else list(parts)
+    if kind in _SEQUENCES:
+        return _SEQUENCES[kind](parts)
+    if kind in _MAPPINGS:
+        half = len(parts) // 2
+        return _MAPPINGS[kind](dict(zip(parts[:half], parts[half:])))
+    if kind in _MAKERS:
+        return _MAKERS[kind](*parts)
+    if kind == "type":
+        return _TYPES[parts[0]]
+    if kind == "namedtuple":
+        return namedtuple(parts[0], parts[1], rename=True)(*parts[2:])
+    if kind == "ndarray":
+        import numpy
+
+        return numpy.array(parts[0], dtype=str(parts[1])).reshape(parts[2])
+    return resolve(kind, parts)
+
+
+def is_changeable(value: Any) -> bool:
+    return isinstance(value, (list, dict, set, deque, bytearray)) or type(value).__name__ == "ndarray"
+
+
+def overwrite(target: Any, source: Any) -> None:
+    """Makes a caller's argument what the callee has left of its copy."""
+    if isinstance(target, (dict, set)):
+        target.clear()
+        target.update(source)
+    elif isinstance(target, deque):
+        target.clear()
+        target.extend(source)
+    else:
+        target[:] = source

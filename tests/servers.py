@@ -8,7 +8,7 @@ from functools import cached_property
 import urllib3
 
 from evalplane import Client
-from tests.support import EVALPLANE, wait_for
+from tests.support import launch, wait_for
 
 
 class Served:
@@ -32,8 +32,8 @@ class Served:
 
     def start(self):
         with (self.folder / "log").open("ab") as log:
-            command = [*EVALPLANE, "serve", "--port", str(self.port), *self.flags]
-            self.process = subprocess.Popen(command, env=self.environment, stdout=subprocess.PIPE, stderr=log)
+            command = ["serve", "--port", self.port, *self.flags]
+            self.process = launch(command, self.environment, stdout=subprocess.PIPE, stderr=log)
         with self.process.stdout as said:
             line = said.readline().decode()
         assert line.startswith("evalplane is serving on "), (self.folder / "log").read_text()

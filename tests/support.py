@@ -15,11 +15,14 @@ from typing import NamedTuple
 import psutil
 
 from evalplane.control_plane.artifacts import folder_of, run_scope
+from tests.forking import Forked, Forker
 
 ROOT = Path(__file__).parent.parent
 DATA = Path(os.environ.get("EVALPLANE_TEST_DATA") or ROOT.parent / "shared" / "data")
 EVALPLANE = [sys.executable, "-m", "evalplane"]
 DOUBLE = "def f(x):\n    return 2 * x\n"
+
+forker = Forker() if "PYTEST_VERSION" in os.environ else None
 
 
 class Done(NamedTuple):
@@ -100,10 +103,17 @@ def packs(storage, run_id):
     return [entry.key for page in storage.objects.pages(folder_of(run_scope(run_id))) for entry in page]
 
 
+def launch(arguments, environment, **streams):
+    """A command as a process of its own: forked in tests, and from a cold start in benchmarks."""
+    arguments, options = [*map(str, arguments)], {"env": environment, "stdin": subprocess.DEVNULL, **streams}
+    if forker and forker.suits(environment):
+        return Forked(forker, arguments, **options)
+    return subprocess.Popen([*EVALPLANE, *arguments], **options)
+
+
 def start(*arguments, home=None, **environment):
     environment = {**os.environ, **environment, **({"EVALPLANE_HOME": str(home)} if home else {})}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
-    return subprocess.Popen([*EVALPLANE, *map(str, arguments)], env=environment, text=True, **pipes)
+    return launch(arguments, environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
 def finish(process):

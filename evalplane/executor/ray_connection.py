@@ -18,6 +18,8 @@ from evalplane.standalone import janitor as janitor_script
 _SMALLEST_OBJECT_STORE = 80 << 20
 # Ray puts Unix sockets about 70 characters below its folder, and their paths may have 107.
 _LONGEST_TEMP_FOLDER = 16
+# The dashboard's head, which runs even when it is not included, the autoscaler, and the forwarder of logs.
+_UNUSED_DAEMONS = ("start_api_server", "start_monitor", "start_log_monitor")
 
 _ALWAYS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -78,6 +80,7 @@ def _private(cpus: int) -> Iterator[None]:
                 with (
                     _environment({"HOME": str(folder), "PYTHONUSERBASE": site.getuserbase()}),
                     _signals_kept(),
+                    _without_unused_daemons(),
                 ):
                     ray.init(
                         address="local",
@@ -99,6 +102,21 @@ def _private(cpus: int) -> Iterator[None]:
                 ray.shutdown(wait_for_processes=True)
     finally:
         janitor.communicate()
+
+
+@contextmanager
+def _without_unused_daemons() -> Iterator[None]:
+    """`ray.init` has no switch for these, and they take most of its time. A Ray that has renamed one just runs it."""
+    from ray._private.node import Node
+
+    starters = {name: getattr(Node, name) for name in _UNUSED_DAEMONS if hasattr(Node, name)}
+    for name in starters:
+        setattr(Node, name, lambda *_, **__: None)
+    try:
+        yield
+    finally:
+        for name, starter in starters.items():
+            setattr(Node, name, starter)
 
 
 @contextmanager

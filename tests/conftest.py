@@ -26,11 +26,24 @@ hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis_settings.load_profile("seeded")
 
 KEPT_SETTINGS = ("EVALPLANE_CACHE", "EVALPLANE_CONDA_CHANNEL", "EVALPLANE_TEST")
+LONGEST = ["test_isolated", "test_crashes"]
 
 
 def pytest_collection_modifyitems(items):
     """The longest files first, so that no process is left working alone at the end."""
-    items.sort(key=lambda item: item.path.name not in ("test_isolated.py", "test_crashes.py", "test_ray.py"))
+    items.sort(key=lambda item: LONGEST.index(item.path.stem) if item.path.stem in LONGEST else len(LONGEST))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from xdist.scheduler import LoadFileScheduling
+
+    class ByFile(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            """Each test of test_isolated.py is a file of its own."""
+            return nodeid if "test_isolated.py::" in nodeid else super()._split_scope(nodeid)
+
+    return ByFile(config, log)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -4,16 +4,16 @@ BIN := .venv/bin
 # Real datasets and samples, for the benchmarks: see docs/development.md.
 DATA ?= ../shared/data
 TEST_RUNNER ?= $(BIN)/python -m pytest
+# The tests start hundreds of processes, which would each compile all that they import.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format schemas lock evidence real-model
+.PHONY: install-with-pip demo test lint format schemas lock evidence real-model
 
 demo: .venv/installed
 	$(BIN)/evalplane run starter
 
-# The tests start hundreds of processes, which would each compile the source where bytecode is not written.
 test: .venv/installed
-	$(BIN)/python -m compileall -q evalplane
-	$(TEST_RUNNER) --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	$(TEST_RUNNER) --numprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -44,11 +44,18 @@ evidence: .venv/installed
 real-model: .venv/installed
 	$(BIN)/python -m benchmarks.real_model $(DATA)/evalplus
 
-# Debian and Ubuntu ship venv without pip. The system's pip, if there is one, can then fill the environment.
+INSTALL := install --quiet --constraint requirements.lock --editable '.[dev]'
+
+# uv is quicker, but does not read pip's settings, such as a mirror. So pip follows where it is missing or fails.
 .venv/installed: pyproject.toml requirements.lock
 	@test -n "$(PYTHON)" || { echo "evalplane needs Python 3.11, 3.12 or 3.13: make PYTHON=/path/to/python" >&2; exit 1; }
+	@command -v uv >/dev/null && { test -x $(BIN)/pip || uv venv --quiet --seed --allow-existing --python $(PYTHON) .venv; } \
+		&& uv pip $(INSTALL) --python $(BIN)/python || $(MAKE) --no-print-directory install-with-pip
+	@touch $@
+
+# Debian and Ubuntu ship venv without pip. The system's pip, if there is one, can then fill the environment.
+install-with-pip:
 	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv >/dev/null 2>&1 \
 		|| { $(PYTHON) -m venv --without-pip .venv && $(PYTHON) -m pip --python $(BIN)/python install --quiet pip; } \
 		|| { echo "This Python has neither ensurepip nor pip. On Debian or Ubuntu: apt install python3-venv" >&2; exit 1; }
-	$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable '.[dev]'
-	@touch $@
+	$(BIN)/python -m pip $(INSTALL)

@@ -126,7 +126,7 @@ def _furnish(folder: Path) -> None:
         upper, work = folder / "private" / place, folder / "private" / f"{place}-work"
         upper.mkdir()
         work.mkdir()
-        if not folder.is_relative_to(f"/{place}"):
+        if not any(ours.is_relative_to(f"/{place}") for ours in (folder, Path.cwd())):
             mount("-t", "overlay", "-o", f"lowerdir=/{place},upperdir={upper},workdir={work}", "overlay", f"/{place}")
     mount("--make-rshared", "/")
     socket.sethostname("jail")

@@ -65,7 +65,8 @@ def enter(
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("KUBERNETES_")}
     # An image that names a group for its user gives it no others.
     user = str(os.getuid()) if set(os.getgroups()) - {os.getgid()} else f"{os.getuid()}:{os.getgid()}"
-    _say({"kernel": _kernel(), "machine": os.uname().machine, "user": user, "has_tmp": os.access("/tmp", os.W_OK)})
+    facts = {"kernel": _kernel(), "machine": os.uname().machine, "user": user}
+    _say({**facts, "has_tmp": os.access("/tmp", os.W_OK), "has_network": _has_network()})
     os.execvpe(python[0], [*python, *arguments], {**inherited, **environment})
 
 
@@ -73,6 +74,13 @@ def _kernel() -> str:
     log = ctypes.create_string_buffer(1 << 12)
     ctypes.CDLL(None).klogctl(_READ_KERNEL_LOG, log, len(log) - 1)
     return "gVisor" if b"Starting gVisor" in log.value else f"Linux {os.uname().release}"
+
+
+def _has_network() -> bool:
+    """gVisor can be set up to give a pod none."""
+    with contextlib.suppress(OSError), open("/proc/net/dev") as table:
+        return [line.partition(":")[0].strip() for line in table if ":" in line] != ["lo"]
+    return True
 
 
 def _say(message: object) -> None:
@@ -96,7 +104,9 @@ def knock(seconds: float) -> None:
     """Says whether the listener that it is told of can be reached."""
     import socket
 
-    address, port = json.loads(input())
+    if not (listener := json.loads(input())):
+        return _say(False)
+    address, port = listener
     try:
         socket.create_connection((address, port), seconds).close()
     except OSError:
@@ -142,7 +152,7 @@ def _loaded_libraries() -> dict[str, str]:
 
     @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_char_p), ctypes.c_size_t, ctypes.c_void_p)
     def note(info: list[bytes | None], *_: object) -> int:
-        path = os.fsdecode(info[1] or b"")
+        path = os.path.normpath(os.fsdecode(info[1] or b""))
         if path.startswith("/") and "/lib-dynload/" not in path:
             found[os.path.basename(path)] = path
         return 0

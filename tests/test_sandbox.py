@@ -236,16 +236,17 @@ def test_a_named_environment_serves_and_is_recorded(tier):
         named_runtime(Path("/bin/true"))
 
 
-def run_filter(machine, number, *arguments, audit=None):
+def run_filter(machine, number, *arguments, audit=None, sharing=None):
     """Interprets the filter, so that the arm64 one is checked too."""
     words = [number, audit or seccomp.ARCHITECTURES[machine][0], 0, 0]
     words += [half for argument in arguments for half in (argument, 0)] + [0] * 12
-    program = list(seccomp.struct.iter_unpack("<HBBI", seccomp.build(machine)))
+    program = list(seccomp.struct.iter_unpack("<HBBI", seccomp.build(machine, sharing)))
     at = register = 0
     while True:
         code, if_true, if_false, operand = program[at]
         if code == 0x06:
-            return {0x8000: "kill", 0x0005: "fail", 0x7FFF: "allow"}[operand >> 16]
+            failing = "fail" if operand & 0xFFFF else "pretend"
+            return {0x8000: "kill", 0x0003: "trap", 0x0005: failing, 0x7FC0: "ask", 0x7FFF: "allow"}[operand >> 16]
         register = {0x20: words[operand // 4 % 16], 0x54: register & operand}.get(code, register)
         holds = {0x15: register == operand, 0x35: register >= operand, 0x45: register & operand}.get(code)
         at += 1 + (if_true if holds else if_false)
@@ -270,6 +271,7 @@ def test_the_call_numbers_are_those_of_libseccomp(machine):
     except OSError:
         pytest.skip("needs libseccomp, as an independent table of system calls")
     audit, column = seccomp.ARCHITECTURES[machine]
-    for name, pair in (seccomp.FORBIDDEN | seccomp.NETWORK | seccomp.ABSENT | seccomp.INSPECTED).items():
+    tables = [one for name, one in vars(seccomp).items() if name.isupper() and isinstance(one, dict)]
+    for name, pair in (item for table in tables if table is not seccomp.ARCHITECTURES for item in table.items()):
         number = library.seccomp_syscall_resolve_name_arch(ctypes.c_uint32(audit), name.encode())
         assert pair[column] == (number if number >= 0 else None), name

@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Literal
 
 from evalplane.app.settings import Settings, load_settings
 from evalplane.app.stack.programs import Programs
@@ -18,9 +20,17 @@ def _namespace(settings: Settings, programs: Programs) -> Tier:
     return local_tier(programs)
 
 
+def _on_host(kind: Literal["restricted", "unsafe"], settings: Settings, programs: Programs) -> Tier:
+    from evalplane.executor.sandbox.hosted import HostTier
+
+    return HostTier(kind, programs.runtime())
+
+
 # A maker starts nothing, since a command calls it more than once, and in more than one thread.
 _MAKERS: dict[TierName, Callable[[Settings, Programs], Tier]] = {
     "namespace": _namespace,
+    "restricted": partial(_on_host, "restricted"),
+    "unsafe": partial(_on_host, "unsafe"),
 }
 _ON_THE_HOSTS_PYTHON = ("namespace", "restricted", "unsafe")
 

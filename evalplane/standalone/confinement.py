@@ -1,17 +1,16 @@
-"""Gives each job namespaces, scratch space and limits of its own, and takes its privileges."""
+"""Gives each job scratch space and limits of its own, and takes its privileges."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import resource
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from . import linux, seccomp
+from . import family, linux, scratch, seccomp, wire
 
 _SERVER_PROCESSES = 2
 _OPEN_FILES = 256
-_SCRATCH_FILES = 4096
 _PROC_FLAGS = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
 
 
@@ -23,7 +22,81 @@ class Limits(NamedTuple):
     seconds: float  # for the whole job
 
 
+class Surroundings(NamedTuple):
+    folder: str  # the scratch space
+    is_own: bool  # The job is pid 1, and that space a file system of its own.
+
+
 class Confinement:
+    """What the server does around each job."""
+
+    surroundings = Surroundings("/tmp", is_own=True)
+    counts_processes = is_gvisor = False
+    _own_processes = _SERVER_PROCESSES
+    _reserved = 0  # address space that is not the job's doing
+
+    def abilities(self) -> dict[str, Any]:
+        return {"process_rlimit": self.counts_processes, "gvisor": self.is_gvisor, "kernel": os.uname().release}
+
+    def shield_streams(self) -> None:
+        """Once the server has opened all that it keeps."""
+
+    def fork(self, limits: Limits) -> int:
+        raise NotImplementedError
+
+    def descriptors(self) -> dict[int, int]:
+        """Those that `enter` needs, by the number that it expects."""
+        return {}
+
+    def enter(self, limits: Limits, largest_file: int) -> None:
+        """Run by the job, before it reads the program."""
+        raise NotImplementedError
+
+    def members(self) -> list[str]:
+        """The job's processes."""
+        raise NotImplementedError
+
+    def watched(self) -> list[int]:
+        """When one of these can be read, the server calls `attend`."""
+        return []
+
+    def attend(self) -> None:
+        pass
+
+    def is_over_disk(self, members: list[str], limits: Limits) -> bool:
+        return False
+
+    def clear(self, limits: Limits) -> int:
+        """When the job's first process has ended. Gives the breach that its leavings show."""
+        return wire.NO_BREACH
+
+    def shut_down(self) -> None:
+        """When the worker is gone."""
+
+    @staticmethod
+    def _be_first_to_go() -> None:
+        score = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
+        os.write(score, b"1000")
+        os.close(score)
+
+    def _set_limits(self, limits: Limits) -> None:
+        resource.setrlimit(resource.RLIMIT_AS, (limits.memory + self._reserved,) * 2)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, _OPEN_FILES))
+        # At 1 byte, and not at 0, the kernel also skips a host's crash handler.
+        with contextlib.suppress(ValueError):
+            resource.setrlimit(resource.RLIMIT_CORE, (1, 1))
+        # Deep recursion may use all of the memory, unless the host forbids it.
+        with contextlib.suppress(ValueError):
+            resource.setrlimit(resource.RLIMIT_STACK, (limits.memory, limits.memory))
+        if self.counts_processes:
+            # One more than allowed, so that the meter sees a program that tries.
+            most = limits.processes + self._own_processes + 1
+            resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
+
+
+class Namespaces(Confinement):
+    """Gives each job namespaces and a scratch file system of its own."""
+
     def __init__(self) -> None:
         """Makes the caller pid 1 of namespaces that it owns, so that a job needs one fork and not two.
 
@@ -39,9 +112,9 @@ class Confinement:
                 linux.prctl(linux.PR_CAPBSET_DROP, capability)
         self._pid_namespace = os.open("/proc/self/ns/pid", os.O_RDONLY)
         self._filter = seccomp.Filter(os.uname().machine)
-        self.counts_processes = _process_limit_is_per_namespace()
+        self.counts_processes = process_limit_is_own(_SERVER_PROCESSES)
 
-    def fork(self) -> int:
+    def fork(self, limits: Limits) -> int:
         """Forks pid 1 of a new namespace. When it ends, the kernel kills all that it started."""
         linux.unshare(linux.CLONE_NEWPID)
         child = os.fork()
@@ -49,15 +122,15 @@ class Confinement:
             linux.setns(self._pid_namespace, linux.CLONE_NEWPID)
         return child
 
-    def enter(self, limits: Limits) -> None:
-        """Run by the job, before it reads the program."""
+    def members(self) -> list[str]:
+        return [pid for pid in family.every_process() if pid != "1"]
+
+    def enter(self, limits: Limits, largest_file: int) -> None:
         os.setpgid(0, 0)
-        first_to_go = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
-        os.write(first_to_go, b"1000")
-        os.close(first_to_go)
+        self._be_first_to_go()
         linux.unshare(linux.CLONE_NEWNS | linux.CLONE_NEWIPC)
-        scratch = f"size={limits.disk},nr_inodes={_SCRATCH_FILES}"
-        linux.mount("scratch", "/tmp", "tmpfs", linux.MS_NOSUID | linux.MS_NODEV, scratch)
+        bounds = f"size={limits.disk},nr_inodes={scratch.MOST_FILES}"
+        linux.mount("scratch", "/tmp", "tmpfs", linux.MS_NOSUID | linux.MS_NODEV, bounds)
         try:
             linux.mount("proc", "/proc", "proc", _PROC_FLAGS | linux.MS_RDONLY, "subset=pid")
         except OSError:  # The option came with Linux 5.8.
@@ -67,22 +140,8 @@ class Confinement:
         linux.drop_capabilities()
         self._filter.install()
 
-    def _set_limits(self, limits: Limits) -> None:
-        resource.setrlimit(resource.RLIMIT_AS, (limits.memory, limits.memory))
-        resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, _OPEN_FILES))
-        # At 1 byte, and not at 0, the kernel also skips a host's crash handler.
-        with contextlib.suppress(ValueError):
-            resource.setrlimit(resource.RLIMIT_CORE, (1, 1))
-        # Deep recursion may use all of the memory, unless the host forbids it.
-        with contextlib.suppress(ValueError):
-            resource.setrlimit(resource.RLIMIT_STACK, (limits.memory, limits.memory))
-        if self.counts_processes:
-            # One more than allowed, so that the meter sees a program that tries.
-            most = limits.processes + _SERVER_PROCESSES + 1
-            resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
 
-
-def _process_limit_is_per_namespace() -> bool:
+def process_limit_is_own(processes: int) -> bool:
     """Before Linux 5.14 the limit counts all of the user's processes on the host, which makes it useless."""
 
     def can_fork_under(limit: int) -> bool:
@@ -98,4 +157,4 @@ def _process_limit_is_per_namespace() -> bool:
             resource.setrlimit(resource.RLIMIT_NPROC, before)
         return True
 
-    return can_fork_under(_SERVER_PROCESSES + 1) and not can_fork_under(_SERVER_PROCESSES)
+    return can_fork_under(processes + 1) and not can_fork_under(processes)

@@ -6,7 +6,7 @@ no child gets, and a job can find nothing of an earlier one, the reference least
 
 from __future__ import annotations
 
-import contextlib
+import _socket
 import gc
 import importlib
 import json
@@ -19,7 +19,7 @@ import sys
 import time
 
 from . import feed, job, linux, script, wire
-from .confinement import Confinement, Limits
+from .confinement import Confinement, Limits, Namespaces
 from .meter import Meter
 
 _WARM_MODULES = (
@@ -49,7 +49,7 @@ class _Channel:
     def read_some(self, start: int, end: int) -> int:
         count = os.readv(0, [self.view[start:end]])
         if not count:
-            os._exit(0)  # The worker is gone. As pid 1, this takes the job along.
+            raise EOFError
         return count
 
     def discard(self, length: int) -> None:
@@ -83,14 +83,23 @@ class _Watch:
     """One job, from its fork to its end."""
 
     def __init__(
-        self, channel: _Channel, pid: int, results: int, output: int, limits: Limits, feeder: feed.Feeder | None
+        self,
+        channel: _Channel,
+        confinement: Confinement,
+        pid: int,
+        results: int,
+        output: int,
+        limits: Limits,
+        feeder: feed.Feeder | None,
     ) -> None:
+        self._confinement = confinement
         self._channel, self._pid, self._limits, self._feeder = channel, pid, limits, feeder
         self._results, self._output = results, output
         self._open = {results, output}
-        self._meter = Meter(channel.buffer)
+        self._meter = Meter(channel.buffer, confinement.is_gvisor)
         self._printed = 0
         self._breach = wire.NO_BREACH
+        self._has_ended = False
 
     def until_exit(self, child_signals: int) -> None:
         sampled = time.monotonic()
@@ -98,7 +107,8 @@ class _Watch:
         while True:
             now = time.monotonic()
             resting = now < rest_until
-            watched = [0, child_signals, *(self._open - {self._results} if resting else self._open)]
+            asking = self._confinement.watched()
+            watched = [0, child_signals, *asking, *(self._open - {self._results} if resting else self._open)]
             wake = min(sampled + tick, rest_until) if resting else sampled + tick
             ready = select.select(watched, [], [], max(0.0, wake - now))[0]
             if child_signals in ready:
@@ -106,6 +116,8 @@ class _Watch:
                 pid, status, usage = os.wait4(self._pid, os.WNOHANG)
                 if pid:
                     break
+            if asking and asking[0] in ready:
+                self._confinement.attend()
             if 0 in ready:
                 self._hear_worker()
             if self._feeder:
@@ -116,14 +128,16 @@ class _Watch:
                 rest_until = time.monotonic() + _REST
             if (now := time.monotonic()) >= sampled + tick:
                 # A longer gap means that this process was held up too, which is not the job's doing.
-                self._tick(min(now - sampled, 2 * tick))
+                self._tick(min(now - sampled, 2 * tick), tick == _LONGEST_TICK)
                 sampled, tick = now, min(tick * 1.5, _LONGEST_TICK)
-        while self._relay() or self._count_output():
+        left = self._confinement.clear(self._limits)
+        self._has_ended = True
+        while self._relay() or (self._count_output() and not self._breach):
             pass
         cpu = usage.ru_utime + usage.ru_stime
         if self._feeder:
             cpu = max(cpu, self._meter.computed)  # A test that was cut short is in no parent's account.
-        self._channel.send(wire.EXIT, wire.ENDING.pack(status, self._breach, cpu, usage.ru_maxrss << 10))
+        self._channel.send(wire.EXIT, wire.ENDING.pack(status, self._breach or left, cpu, usage.ru_maxrss << 10))
 
     def _hear_worker(self) -> None:
         """An input is taken piece by piece, so that the limits hold while the worker stalls in the middle of one."""
@@ -137,12 +151,15 @@ class _Watch:
         else:
             os.kill(self._pid, signal.SIGKILL)
 
-    def _tick(self, elapsed: float) -> None:
-        self._meter.sample([name for name in os.listdir("/proc") if name.isdigit() and name != "1"], elapsed)
+    def _tick(self, elapsed: float, is_thorough: bool) -> None:
+        members = self._confinement.members()
+        self._meter.sample(members, elapsed)
         if self._meter.tasks > self._limits.processes:
             self._end(wire.PROCESS_BREACH)
         elif self._meter.holds_more_than(self._limits.memory):
             self._end(wire.MEMORY_BREACH)
+        elif is_thorough and self._confinement.is_over_disk(members, self._limits):
+            self._end(wire.DISK_BREACH)
         # A job that is fed may be asleep because the worker is. The worker judges its sleep, test by test.
         elif (self._meter.computed if self._feeder else self._meter.charged) > self._limits.seconds:
             self._end(wire.TIME_BREACH)
@@ -173,7 +190,7 @@ class _Watch:
     def _end(self, breach: int) -> None:
         if not self._breach:
             self._breach = breach
-            with contextlib.suppress(ProcessLookupError):  # Its last output is counted after its end.
+            if not self._has_ended:  # Its last output is counted after its end, when its id may be another's.
                 os.kill(self._pid, signal.SIGKILL)
 
 
@@ -187,24 +204,28 @@ def _become_job(
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.dup2(results, _RESULTS_DESCRIPTOR, inheritable=False)
+    needed = confinement.descriptors()
     if inputs is not None:
         os.dup2(inputs, _INPUTS_DESCRIPTOR, inheritable=False)
-    os.closerange((_RESULTS_DESCRIPTOR if inputs is None else _INPUTS_DESCRIPTOR) + 1, 32)
+    elif needed:
+        os.close(_INPUTS_DESCRIPTOR)
+    for number, descriptor in needed.items():
+        os.dup2(descriptor, number, inheritable=False)
+    os.closerange(max([_RESULTS_DESCRIPTOR if inputs is None else _INPUTS_DESCRIPTOR, *needed]) + 1, 32)
     reporter = job.Reporter(_RESULTS_DESCRIPTOR)
     fed = None if inputs is None else marshal.loads(text)
     try:
-        if fed and not fed["entry_point"]:
-            script.open_output(limits)
-        confinement.enter(limits)
+        confinement.enter(limits, script.open_output(limits) if fed and not fed["entry_point"] else limits.disk)
     except (OSError, ValueError) as error:
         reporter.fail(wire.SETUP_FAILED, str(error))
         return
     reporter.send(wire.READY)
-    if fed:
-        run = job.run_fed if fed["entry_point"] else script.run
-        run(fed, feed.Inputs(_INPUTS_DESCRIPTOR, fed["count"]), reporter)
-    else:
+    if not fed:
         job.run(text, reporter)
+    elif fed["entry_point"]:
+        job.run_fed(fed, feed.Inputs(_INPUTS_DESCRIPTOR, fed["count"]), reporter)
+    else:
+        script.run(fed, feed.Inputs(_INPUTS_DESCRIPTOR, fed["count"]), reporter, confinement.surroundings, limits.disk)
 
 
 def _serve_one(channel: _Channel, confinement: Confinement, length: int, child_signals: int, is_fed: bool) -> None:
@@ -212,7 +233,7 @@ def _serve_one(channel: _Channel, confinement: Confinement, length: int, child_s
     request = channel.read_into_file(length - wire.LIMITS.size)
     (results, results_end), (output, output_end) = os.pipe(), os.pipe()
     feeder = feed.Feeder() if is_fed else None
-    pid = confinement.fork()
+    pid = confinement.fork(limits)
     if not pid:
         try:
             _become_job(confinement, limits, request, results_end, output_end, feeder.job_end if feeder else None)
@@ -222,7 +243,7 @@ def _serve_one(channel: _Channel, confinement: Confinement, length: int, child_s
         os.close(descriptor)
     os.set_blocking(results, False)
     os.set_blocking(output, False)
-    _Watch(channel, pid, results, output, limits, feeder).until_exit(child_signals)
+    _Watch(channel, confinement, pid, results, output, limits, feeder).until_exit(child_signals)
     os.close(results)
     os.close(output)
     if feeder:
@@ -244,22 +265,39 @@ def _give_way(niceness: int) -> None:
             return
 
 
+def _confinement(kind: str) -> Confinement:
+    if kind == "namespaces":
+        return Namespaces()
+    from . import sharing  # Each module that the server holds makes its forks dearer.
+
+    return sharing.InBox() if kind == "box" else sharing.OnHost()
+
+
 def main() -> None:
-    del sys.path[0]
     _give_way(int(sys.argv.pop()))
-    confinement = Confinement()
+    confinement = _confinement(sys.argv.pop())
+    del sys.path[0]
     for name in _WARM_MODULES.split():
         importlib.import_module(name)
     channel = _Channel()
-    child_signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    # Sockets, since under gVisor a job could open a pipe through /proc, and take the signals from it.
+    child_signals, wakeup = (end.detach() for end in _socket.socketpair())
+    os.set_blocking(wakeup, False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(wakeup)
-    channel.send(wire.HELLO, json.dumps({"process_rlimit": confinement.counts_processes}).encode())
+    confinement.shield_streams()
+    channel.send(wire.HELLO, json.dumps(confinement.abilities()).encode())
     gc.collect()
     gc.freeze()  # A job's collector would otherwise copy every page that it inherited.
-    while True:
-        kind, length = channel.read_header()
-        if kind in (wire.RUN, wire.RUN_FED):
-            _serve_one(channel, confinement, length, child_signals, kind == wire.RUN_FED)
-        else:
-            channel.discard(length)  # It was meant for a job that has ended.
+    try:
+        while True:
+            kind, length = channel.read_header()
+            if kind in (wire.RUN, wire.RUN_FED):
+                _serve_one(channel, confinement, length, child_signals, kind == wire.RUN_FED)
+            else:
+                channel.discard(length)  # It was meant for a job that has ended.
+    except (EOFError, ConnectionError):
+        pass  # The worker is gone.
+    finally:
+        confinement.shut_down()
+    os._exit(0)

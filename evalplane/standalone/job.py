@@ -22,6 +22,7 @@ FILENAME = "solution.py"
 _MESSAGE_LENGTH = 500
 _VIOLATIONS = {
     errno.ENOSPC: "over the disk limit",
+    errno.EFBIG: "over the disk limit",
     errno.EAGAIN: "over the process limit",
     errno.ENETDOWN: "tried to use the network",
 }

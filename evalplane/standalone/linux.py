@@ -23,8 +23,11 @@ MFD_ALLOW_SEALING = 2
 F_ADD_SEALS = 1033
 F_SEAL_ALL_CHANGES = 0xF
 
+PR_SET_PDEATHSIG = 1
+PR_SET_DUMPABLE = 4
 PR_SET_SECCOMP = 22
 PR_CAPBSET_DROP = 24
+PR_SET_CHILD_SUBREAPER = 36
 PR_SET_NO_NEW_PRIVS = 38
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -38,6 +41,26 @@ def _check(result: int, call: str) -> None:
     if result < 0:
         number = ctypes.get_errno()
         raise OSError(number, f"{call}: {os.strerror(number)}")
+
+
+def call(number: int, *arguments: int | bytes) -> int:
+    result: int = _libc.syscall(number, *(one if isinstance(one, bytes) else ctypes.c_long(one) for one in arguments))
+    _check(result, f"system call {number}")
+    return result
+
+
+def set_thread_stack(size: int) -> None:
+    """For threads that ask for no size. It is otherwise the limit that the main stack had at the start."""
+    attributes = ctypes.create_string_buffer(128)
+    _libc.pthread_attr_init(attributes)
+    _libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(size))
+    _libc.pthread_setattr_default_np(attributes)
+
+
+def is_gvisor() -> bool:
+    """By its kernel's log, which a container on Linux can neither read nor write."""
+    read_all, log = 3, ctypes.create_string_buffer(1 << 12)
+    return _libc.klogctl(read_all, log, len(log)) > 0 and b"Starting gVisor" in log.value
 
 
 def fork_plainly() -> int:

@@ -22,12 +22,18 @@ class _Stat(NamedTuple):
     resident: int
 
 
+def _all_of_the_sandbox() -> int:
+    """gVisor does not say which pages are shared, but its machine holds little besides the job."""
+    with open("/proc/meminfo", "rb") as file:
+        return sum(int(line.split()[1]) << 10 for line in file if line.startswith(b"AnonPages:"))
+
+
 class Meter:
     """Charges CPU time and sleep, and never the wait for a core, so that load changes no verdict."""
 
-    def __init__(self, buffer: mmap.mmap) -> None:
+    def __init__(self, buffer: mmap.mmap, is_gvisor: bool = False) -> None:
         # A process chooses its own name, so its stat line stays out of the heap that later jobs inherit.
-        self._buffer = buffer
+        self._buffer, self._is_gvisor = buffer, is_gvisor
         self._cpu: dict[str, float] = {}
         self._resident: dict[str, int] = {}
         self.charged = self.computed = 0.0
@@ -56,7 +62,9 @@ class Meter:
 
     def holds_more_than(self, limit: int) -> bool:
         """Pages that forked processes share count once. That sum is slow, so it only confirms."""
-        return sum(self._resident.values()) > limit and sum(map(self._share, self._resident)) > limit
+        if sum(self._resident.values()) <= limit:
+            return False
+        return (_all_of_the_sandbox() if self._is_gvisor else sum(map(self._share, self._resident))) > limit
 
     def _share(self, pid: str) -> int:
         with contextlib.suppress(OSError), open(f"/proc/{pid}/smaps_rollup", "rb") as file:

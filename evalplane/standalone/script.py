@@ -18,8 +18,8 @@ import sys
 import types
 from typing import Any, NoReturn
 
-from . import linux, wire
-from .confinement import Limits
+from . import family, linux, scratch, wire
+from .confinement import Limits, Surroundings
 from .feed import Inputs
 from .job import FILENAME, Reporter, explain, prepare
 
@@ -27,22 +27,24 @@ _PIECE = 1 << 20
 _TRIES_WHEN_KILLED = 3
 
 
-def open_output(limits: Limits) -> None:
-    """Before the job is confined. A file, unlike a pipe, never makes the program wait for its reader."""
+def open_output(limits: Limits) -> int:
+    """Before the job is confined. A file, unlike a pipe, never makes the program wait for its reader.
+    Gives the size that a file may then have."""
     for target, descriptor in ((1, linux.memory_file()), (2, os.open(os.devnull, os.O_WRONLY))):
         os.dup2(descriptor, target)
         os.close(descriptor)
     most = max(limits.output, limits.disk) + 1
     resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
+    return most
 
 
-def run(request: dict[str, Any], inputs: Inputs, reporter: Reporter) -> None:
+def run(request: dict[str, Any], inputs: Inputs, reporter: Reporter, surroundings: Surroundings, disk: int) -> None:
     try:
         main = _main_module()
         code = prepare(request["source"], request["preamble"], main, reporter)
         if code is not None:
             reporter.send(wire.LOADED)
-            _Judge(code, main, request, inputs, reporter).run_each()
+            _Judge(code, main, request, inputs, reporter).run_each(surroundings, disk)
     except BaseException as error:
         reporter.fail(*explain(error))
 
@@ -67,7 +69,7 @@ class _Judge:
         self._output_limit, self._may_exit_with_any_code = request["output_limit"], request["may_exit_with_any_code"]
         self._last_words, self._last_words_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
-    def run_each(self) -> None:
+    def run_each(self, surroundings: Surroundings, disk: int) -> None:
         random.seed(0)
         gc.freeze()
         for descriptor in self._inputs:
@@ -75,11 +77,15 @@ class _Judge:
             os.close(descriptor)
             for _ in range(_TRIES_WHEN_KILLED):  # A SIGKILL may be the host's doing.
                 ending, seconds = self._run_once()
+                left = _clear_away(surroundings)
                 if ending != -signal.SIGKILL:
                     break
             size = os.fstat(1).st_size
             if size > self._output_limit:
                 self._reporter.send(wire.PRINTED_TOO_MUCH)
+                return
+            if left.exceeds(disk) and not surroundings.is_own:
+                self._reporter.fail(wire.VIOLATED, "over the disk limit")
                 return
             if ending:
                 self._report_failure(ending)
@@ -93,9 +99,8 @@ class _Judge:
         child = linux.fork_plainly()
         if not child:
             self._be_main()
-        while (ended := os.wait4(-1, 0))[0] != child:  # As pid 1, this inherits the program's orphans.
+        while (ended := os.wait4(-1, 0))[0] != child:  # This inherits the program's orphans.
             pass
-        _clear_away()
         return os.waitstatus_to_exitcode(ended[1]), ended[2].ru_utime + ended[2].ru_stime
 
     def _be_main(self) -> NoReturn:
@@ -167,27 +172,12 @@ def _quietly(target: object, method: str) -> None:
         pass
 
 
-def _clear_away() -> None:
+def _clear_away(surroundings: Surroundings) -> scratch.Use:
     """Ends the processes and removes the files that a test has left."""
+    family.end_all(at_once=surroundings.is_own)
+    if surroundings.is_own:
+        os.chmod(surroundings.folder, 0o1777)
     try:
-        os.waitpid(-1, os.WNOHANG)
-        while True:
-            try:  # noqa: SIM105
-                os.kill(-1, signal.SIGKILL)  # From pid 1, this reaches the job's own namespace and nothing else.
-            except ProcessLookupError:
-                pass
-            os.wait()
-    except ChildProcessError:
-        pass
-    _empty("/tmp")
-
-
-def _empty(folder: str) -> None:
-    os.chmod(folder, 0o1777)
-    for name in os.listdir(folder):
-        path = f"{folder}/{name}"
-        try:
-            os.unlink(path)
-        except IsADirectoryError:
-            _empty(path)
-            os.rmdir(path)
+        return scratch.empty(surroundings.folder)
+    except PermissionError:  # The test has shut a folder, and only the server can open it.
+        return scratch.Use()

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import os
 import struct
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
+from typing import NamedTuple
 
 from . import linux
 
@@ -85,6 +89,57 @@ ABSENT = {
 }
 INSPECTED = {"clone": (56, 220), "mmap": (9, 222)}
 
+# For a job that has no namespaces, and so could reach other processes of its user, and their files.
+SIGNALS = {
+    "kill": (62, 129),
+    "rt_sigqueueinfo": (129, 138),
+    "rt_tgsigqueueinfo": (297, 240),
+    "tgkill": (234, 131),
+    "tkill": (200, 130),
+}
+FORKS = {"fork": (57, None), "vfork": (58, None)}
+SESSIONS = {"setpgid": (109, 154), "setsid": (112, 157)}
+ABSENT_WHEN_SHARING = {
+    "fremovexattr": (199, 16),
+    "fsetxattr": (190, 7),
+    "lremovexattr": (198, 15),
+    "lsetxattr": (189, 6),
+    "mq_unlink": (241, 181),
+    "msgctl": (71, 187),
+    "msgrcv": (70, 188),
+    "msgsnd": (69, 189),
+    "removexattr": (197, 14),
+    "sched_setparam": (142, 118),
+    "seccomp": (317, 277),  # With a mediator of its own, a job could overrule ours.
+    "semctl": (66, 191),
+    "semop": (65, 193),
+    "semtimedop": (220, 192),
+    "setxattr": (188, 5),
+    "shmat": (30, 196),
+    "shmctl": (31, 195),
+}
+# Landlock covers none of these.
+MODES = {"chmod": (90, None), "fchmod": (91, 52), "fchmodat": (268, 53)}
+TIMES_AND_OWNERS = {
+    "chown": (92, None),
+    "fchown": (93, 55),
+    "fchownat": (260, 54),
+    "futimesat": (261, None),
+    "lchown": (94, None),
+    "utime": (132, None),
+    "utimensat": (280, 88),
+    "utimes": (235, None),
+}
+INSPECTED_WHEN_SHARING = {
+    "fcntl": (72, 25),
+    "ioctl": (16, 29),
+    "open": (2, None),
+    "openat": (257, 56),
+    "prlimit64": (302, 261),
+    "socketpair": (53, 199),
+    "truncate": (76, 45),
+}
+
 # Calls from this number on (io_uring, clone3, the new mount calls, x32, all future ones) are absent.
 # The C library falls back to the older ones.
 _FIRST_RECENT = 335
@@ -92,17 +147,92 @@ _FIRST_RECENT = 335
 _LOAD, _JUMP_EQUAL, _JUMP_AT_LEAST, _JUMP_ANY_BIT, _AND, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x54, 0x06
 _NUMBER, _ARCHITECTURE, _ARGUMENTS = 0, 4, 16
 _KILL, _FAIL, _ALLOW = 0x8000_0000, 0x0005_0000, 0x7FFF_0000
+_TRAP, _ASK = 0x0003_0000, 0x7FC0_0000
+_PRETEND = _FAIL  # with the error 0: success, and no effect
 _ANY_NEW_NAMESPACE = 0x7E02_0000
 _SHARED_ANONYMOUS = 0x21
+_CLONE_PARENT = 0x8000
+_SENDING_SIGNALS = (8, 15, 1024)  # F_SETOWN, F_SETOWN_EX, F_SETLEASE
+_PLAIN_CONTROLS = (0x5401, 0x5413, 0x541B, 0x5421, 0x5450, 0x5451)  # terminal queries, FIONREAD, FIONBIO, FIO(N)CLEX
+_CONNECTED_KINDS = (1, 5)  # A datagram socket could send to any other by its name.
+
+
+class Sharing(NamedTuple):
+    spared: tuple[int, ...]  # processes, and negated groups, that no signal reaches
+    on_host: bool = False
+    guards_files: bool = False  # beside Landlock
+    is_mediated: bool = False
+    under_gvisor: bool = False
 
 
 def _op(code: int, operand: int, if_true: int = 0, if_false: int = 0) -> bytes:
     return struct.pack("<HBBI", code, if_true, if_false, operand)
 
 
-def build(machine: str) -> bytes:
+def _numbers(calls: Mapping[str, tuple[int, int | None]], column: int) -> list[int]:
+    return [number for pair in calls.values() if (number := pair[column]) is not None]
+
+
+def _one_of(values: Sequence[int], action: int) -> list[bytes]:
+    """Returns `action` if the register is one of these, and goes on otherwise."""
+    jumps = [_op(_JUMP_EQUAL, value & 0xFFFF_FFFF, left, 0 if left else 1) for left, value in enumerate(values)]
+    return [*reversed(jumps), _op(_RETURN, action)] if jumps else []
+
+
+def _argument(index: int, mask: int = 0) -> list[bytes]:
+    return [_op(_LOAD, _ARGUMENTS + 8 * index), *([_op(_AND, mask)] if mask else [])]
+
+
+def _sharing_rules(column: int, sharing: Sharing) -> list[bytes]:
+    numbers = partial(_numbers, column=column)
+
+    def inspect(names: list[int], checks: list[bytes], otherwise: int) -> list[bytes]:
+        body = [*checks, _op(_RETURN, otherwise)]
+        jumps = [_op(_JUMP_EQUAL, number, left, 0 if left else len(body)) for left, number in enumerate(names)]
+        return [*reversed(jumps), *body] if jumps else []
+
+    call = {name: numbers({name: pair}) for name, pair in INSPECTED_WHEN_SHARING.items()}
+    refuse, ask = _FAIL | errno.EPERM, _ASK if sharing.is_mediated else _ALLOW
+    spared = _argument(0) + _one_of(sharing.spared, _PRETEND)
+    rules = [
+        *inspect(numbers(SIGNALS), spared, ask if sharing.on_host else _ALLOW),
+        *inspect(call["fcntl"], _argument(1) + _one_of(_SENDING_SIGNALS, refuse), _ALLOW),
+        *inspect(call["ioctl"], _argument(1) + _one_of(_PLAIN_CONTROLS, _ALLOW), _FAIL | errno.ENOTTY),
+        *inspect(call["prlimit64"], _argument(0) + _one_of([0], _ALLOW), refuse),
+        *inspect(call["socketpair"], _argument(1, 0xF) + _one_of(_CONNECTED_KINDS, _ALLOW), _FAIL | errno.ENETDOWN),
+        *_one_of(numbers(FORKS), ask),
+        *_one_of(numbers(ABSENT_WHEN_SHARING), _FAIL | errno.EOPNOTSUPP),
+    ]
+    if sharing.on_host and not sharing.is_mediated:  # All stay in one group, which one signal ends.
+        rules += _one_of(numbers(SESSIONS), _PRETEND)
+    if sharing.under_gvisor:  # There, only their mode keeps a job from the server's streams in /proc.
+        rules += _one_of(numbers({name: MODES[name] for name in ("chmod", "fchmodat")}), _PRETEND)
+    if sharing.guards_files:
+        rules += _one_of(numbers(MODES), _ASK if sharing.is_mediated else _PRETEND)
+        rules += _one_of(numbers(TIMES_AND_OWNERS), _PRETEND)
+        # Before Linux 6.2, Landlock lets a file be cut short by its name, or by opening it only to read.
+        rules += _one_of(call["truncate"], refuse)
+        for name, flags in (("open", 1), ("openat", 2)):
+            cutting = _argument(flags, os.O_TRUNC | os.O_ACCMODE) + _one_of([os.O_TRUNC, os.O_TRUNC | 3], refuse)
+            rules += inspect(call[name], cutting, _ALLOW)
+    return rules
+
+
+@cache
+def _mediated_names() -> dict[int | None, str]:
+    column = ARCHITECTURES[os.uname().machine][1]
+    return {pair[column]: name for name, pair in {**SIGNALS, **MODES}.items()}
+
+
+def name_of(number: int) -> str:
+    """Of a call that was sent to the mediator."""
+    return _mediated_names().get(number, "clone")
+
+
+def build(machine: str, sharing: Sharing | None = None) -> bytes:
     """The filter, as classic BPF."""
     audit, column = ARCHITECTURES[machine]
+    end = _TRAP if sharing and sharing.under_gvisor else _KILL  # gVisor would kill only the one thread.
     program = [
         _op(_LOAD, _ARCHITECTURE),
         _op(_JUMP_EQUAL, audit, 1, 0),
@@ -110,11 +240,12 @@ def build(machine: str) -> bytes:
         _op(_LOAD, _NUMBER),
         _op(_JUMP_AT_LEAST, _FIRST_RECENT, 0, 1),
         _op(_RETURN, _FAIL | errno.ENOSYS),
+        *(_sharing_rules(column, sharing) if sharing else ()),
         _op(_JUMP_EQUAL, INSPECTED["clone"][column], 0, 4),
         _op(_LOAD, _ARGUMENTS),
-        _op(_JUMP_ANY_BIT, _ANY_NEW_NAMESPACE, 0, 1),
-        _op(_RETURN, _KILL),
-        _op(_RETURN, _ALLOW),
+        _op(_JUMP_ANY_BIT, _ANY_NEW_NAMESPACE | (_CLONE_PARENT if sharing else 0), 0, 1),
+        _op(_RETURN, end),
+        _op(_RETURN, _ASK if sharing and sharing.is_mediated else _ALLOW),
         # Shared anonymous pages outlive their mapping, and so would escape the memory limit.
         _op(_JUMP_EQUAL, INSPECTED["mmap"][column], 0, 5),
         _op(_LOAD, _ARGUMENTS + 3 * 8),
@@ -124,15 +255,11 @@ def build(machine: str) -> bytes:
         _op(_RETURN, _ALLOW),
     ]
     for calls, action in (
-        (FORBIDDEN, _KILL),
+        (FORBIDDEN, end),
         (NETWORK, _FAIL | errno.ENETDOWN),
         (ABSENT, _FAIL | errno.ENOSYS),
     ):
-        numbers = [number for pair in calls.values() if (number := pair[column]) is not None]
-        for place, number in enumerate(numbers, start=1):
-            to_return = len(numbers) - place
-            program.append(_op(_JUMP_EQUAL, number, to_return, 0 if to_return else 1))
-        program.append(_op(_RETURN, action))
+        program += _one_of(_numbers(calls, column), action)
     program.append(_op(_RETURN, _ALLOW))
     return b"".join(program)
 
@@ -140,11 +267,17 @@ def build(machine: str) -> bytes:
 class Filter:
     """Built once in the server, installed in each job."""
 
-    def __init__(self, machine: str) -> None:
-        code = build(machine)
+    def __init__(self, machine: str, sharing: Sharing | None = None) -> None:
+        code = build(machine, sharing)
+        self._seccomp = ABSENT_WHEN_SHARING["seccomp"][ARCHITECTURES[machine][1]]
         self._code = ctypes.create_string_buffer(code)
         self._program = ctypes.create_string_buffer(struct.pack("HP", len(code) // 8, ctypes.addressof(self._code)))
 
     def install(self) -> None:
         filter_mode = 2
         linux.prctl(linux.PR_SET_SECCOMP, filter_mode, ctypes.addressof(self._program))
+
+    def install_with_listener(self) -> int:
+        """Gives the descriptor on which a mediator is asked."""
+        set_filter, new_listener = 1, 8
+        return linux.call(self._seccomp, set_filter, new_listener, ctypes.addressof(self._program))

@@ -30,6 +30,7 @@ MEMORY_BREACH = 1
 PROCESS_BREACH = 2
 OUTPUT_BREACH = 3
 TIME_BREACH = 4
+DISK_BREACH = 5
 
 RECORD = struct.Struct("<BIf")  # kind, length of the payload, CPU seconds of the call
 

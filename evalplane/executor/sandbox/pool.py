@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import EvalplaneError
+from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.executor.sandbox.runner import Runner
 from evalplane.executor.sandbox.tier import LiveAttempts, Tier
@@ -17,6 +18,7 @@ from evalplane.telemetry.logs import warn
 
 _REAP_SECONDS = 60.0
 _UNUSED_SECONDS = 60.0
+_USUAL = Limits()
 
 
 class BoxPool:
@@ -33,13 +35,15 @@ class BoxPool:
         return self._turns.free
 
     @asynccontextmanager
-    async def runner(self, rank: int = 0, account: Account | None = None) -> AsyncIterator[Runner]:
+    async def runner(
+        self, rank: int = 0, account: Account | None = None, limits: Limits = _USUAL
+    ) -> AsyncIterator[Runner]:
         account = account or Account()
         await self._turns.take(account, rank)
         try:
             facts: spans.Attributes = {"evalplane.tier": self.tier.name, "evalplane.box.warm": bool(self._idle)}
             with account.charged(), spans.within_attempt("box", facts):
-                runner = self._idle.pop() if self._idle else await Runner.start(self.tier, self._niceness)
+                runner = await self._fitting(limits)
                 try:
                     yield runner
                 finally:
@@ -50,6 +54,13 @@ class BoxPool:
         finally:
             self.used_at = time.monotonic()
             self._turns.give_back()
+
+    async def _fitting(self, limits: Limits) -> Runner:
+        while self._idle:
+            if (runner := self._idle.pop()).can_serve(limits):
+                return runner
+            await runner.stop()
+        return await Runner.start(self.tier, self._niceness, limits)
 
     async def stop_idle(self) -> None:
         idle, self._idle = self._idle, []
@@ -114,6 +125,7 @@ class Boxes(NamedTuple):
 
     pool: BoxPool
     account: Account
+    limits: Limits = _USUAL
 
     def runner(self, rank: int) -> AbstractAsyncContextManager[Runner]:
-        return self.pool.runner(rank, self.account)
+        return self.pool.runner(rank, self.account, self.limits)

@@ -95,6 +95,8 @@ class Referee:
             return self._suite_too_slow()
         if breach == wire.PROCESS_BREACH:
             return self._failure(Status.POLICY_VIOLATION, "over the process limit")
+        if breach == wire.DISK_BREACH:
+            return self._failure(Status.POLICY_VIOLATION, "over the disk limit")
         if breach == wire.OUTPUT_BREACH:
             return self._too_much_output()._replace(case=None)
         if self._loaded and self._case == len(self._cases.seconds):

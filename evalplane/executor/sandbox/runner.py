@@ -5,13 +5,16 @@ import json
 import os
 import signal
 from collections.abc import AsyncGenerator, Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
 from evalplane import standalone
+from evalplane.domain.boxes import BoxOutOfMemory
 from evalplane.domain.errors import InfraFault
+from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Failure, Feed, Outcome, Program, Script
 from evalplane.executor.sandbox.referee import Referee
 from evalplane.executor.sandbox.tier import Channel, Launch, Tier
@@ -25,6 +28,15 @@ SILENCE_SECONDS = 60.0
 _INPUTS_AHEAD, _BYTES_AHEAD = 32, 1 << 20
 
 _START = "import sys; sys.path[0] = '/evalplane'; from standalone.fork_server import main; main()"
+# gVisor fixes the size of a stack when its program starts, at up to 128 MiB. It is known by its made-up version.
+_WITH_A_DEEP_STACK = """\
+import os, resource, sys
+soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
+if os.uname().version.endswith(" PST 2016") and soft != 128 << 20 and not 0 <= hard < 128 << 20:
+    resource.setrlimit(resource.RLIMIT_STACK, (128 << 20, hard))
+    os.execv(sys.executable, [sys.executable, "-sB", "-c", *sys.argv[1:]])
+exec(sys.argv.pop(1))
+"""
 _ENVIRONMENT = {
     "HOME": "/tmp",
     "PYTHONUTF8": "1",
@@ -50,28 +62,38 @@ class Killed(Exception):
 
 
 @cache
-def _server_launch(niceness: int) -> Launch:
+def standalone_files() -> dict[str, bytes]:
     sources = Path(standalone.__file__).parent.glob("*.py")
-    files = {f"/evalplane/standalone/{source.name}": source.read_bytes() for source in sources}
-    return Launch(["-sB", "-c", _START, str(niceness)], files, _ENVIRONMENT)
+    return {f"/evalplane/standalone/{source.name}": source.read_bytes() for source in sources}
 
 
 class Runner:
-    def __init__(self, box: Channel) -> None:
-        self._box = box
+    def __init__(self, box: Channel, limits: Limits | None) -> None:
+        self._box, self._limits = box, limits
         self.is_idle = False
         self.abilities: dict[str, Any] = {}
 
     @classmethod
-    async def start(cls, tier: Tier, niceness: int) -> Self:
-        runner = cls(await tier.start(_server_launch(niceness)))
+    async def start(cls, tier: Tier, niceness: int, limits: Limits) -> Self:
+        is_boxed = tier.confinement == "box"
+        arguments = ["-sB", "-c", *[_WITH_A_DEEP_STACK] * is_boxed, _START, tier.confinement, str(niceness)]
+        box = await tier.start(Launch(arguments, standalone_files(), _ENVIRONMENT, limits=limits))
+        runner = cls(box, limits if is_boxed else None)
         try:
             _, hello = await runner._frame()
-        except BaseException:
+        except BaseException as error:
             await runner.stop()
+            if isinstance(error, BoxOutOfMemory):
+                raise InfraFault("the box ran out of memory as it started") from error
             raise
         runner.abilities, runner.is_idle = json.loads(hello), True
         return runner
+
+    def can_serve(self, limits: Limits) -> bool:
+        """A container's own bounds were set for the limits that it was started with."""
+        own = self._limits or limits
+        has_room = own.memory >= limits.memory and own.disk >= limits.disk and own.processes >= limits.processes
+        return has_room and not getattr(self._box, "is_gone", False)
 
     async def stop(self) -> None:
         self.is_idle = False
@@ -110,9 +132,14 @@ class Runner:
                     yield outcomes
                     if isinstance(outcomes[-1], Failure):
                         break
+        except BoxOutOfMemory:
+            if failure := referee.on_exit(0, wire.MEMORY_BREACH):
+                yield [failure]
+            return
         except GeneratorExit:
             pass
-        await self._end_job(usage)
+        with suppress(BoxOutOfMemory):  # The job has its verdict, and the box is replaced.
+            await self._end_job(usage)
 
     async def _end_job(self, usage: Usage) -> None:
         if not self.is_idle:

@@ -36,6 +36,14 @@ class Runtime:
     executable: str  # inside the box
     mounts: dict[str, Path]  # host paths, by their place in the box
 
+    @property
+    def on_host(self) -> Path:
+        """The executable, for a box that has no mounts."""
+        executable = Path(self.executable)
+        if prefix := self.mounts.get(_MANAGED_PREFIX):
+            return prefix / executable.relative_to(_MANAGED_PREFIX)
+        return executable
+
 
 def probe(python: Path) -> dict[str, Any]:
     cause = "it does not answer as Python 3.9 or later does"

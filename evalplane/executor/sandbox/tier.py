@@ -9,12 +9,13 @@ from typing import Literal, Protocol
 
 from evalplane.domain.boxes import BoxSpec, TierName
 from evalplane.domain.errors import BadInput
+from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RuntimeInfo
 
 # How the warm runner keeps a job from its server and from the next job.
 #   namespaces  It makes new ones for each job.
-#   box         It needs no privilege, but a box to itself: it is pid 1, not root and without capabilities, the root
-#               is read-only, and /tmp is a writable file system of its own.
+#   box         It needs no privilege, but a box to itself (or beside pid 1): not root and without capabilities, the
+#               root is read-only, and /tmp is a writable file system of its own.
 #   host        It shares the host's processes and files. Its scratch space is the folder in which it starts.
 #   none        As `host`, with nothing to stop a job.
 Confinement = Literal["namespaces", "box", "host", "none"]
@@ -30,10 +31,14 @@ class Launch:
     environment: Mapping[str, str]
     spec: BoxSpec | None = None  # None for a warm runner's box
     attempt: int | None = None  # whose lease it lives on; None for a box that lives as long as this process
+    limits: Limits | None = None  # the most that a warm runner's jobs get. The box itself needs somewhat more.
 
 
 class Channel(Protocol):
-    """`receive` raises InfraFault, with the cause, once the box is gone."""
+    """`receive` raises InfraFault, with the cause, once the box is gone, or BoxOutOfMemory if that was why.
+
+    One that can tell so without being read also has `is_gone`, and is then never taken from a pool.
+    """
 
     def send(self, data: bytes) -> None: ...
 

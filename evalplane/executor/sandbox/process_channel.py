@@ -1,0 +1,71 @@
+"""The streams of a box that is a child process of the worker."""
+
+import asyncio
+import os
+import socket
+import subprocess
+from collections.abc import Callable
+from typing import Self
+
+from evalplane.domain.errors import InfraFault
+from evalplane.standalone import linux
+
+_Process = subprocess.Popen[bytes]
+
+
+class ProcessChannel:
+    def __init__(
+        self, process: _Process, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, errors: int
+    ) -> None:
+        self._process, self._reader, self._writer = process, reader, writer
+        self._errors = os.fdopen(errors, "rb")
+
+    @classmethod
+    async def open(cls, start: Callable[..., _Process]) -> Self:
+        """`start` takes the standard streams, as `Popen` does."""
+        (ours, theirs), errors, process = socket.socketpair(), linux.memory_file(), None
+        try:
+            with theirs:
+                process = start(stdin=theirs, stdout=theirs, stderr=errors)
+            return cls(process, *await asyncio.open_unix_connection(sock=ours, limit=1 << 20), errors)
+        except BaseException as error:
+            ours.close()
+            os.close(errors)
+            if process:
+                await _wait_for_end(process)
+            if isinstance(error, OSError):
+                raise InfraFault(f"the box did not start: {error}") from error
+            raise
+
+    @property
+    def is_gone(self) -> bool:
+        return self._reader.at_eof()
+
+    def send(self, data: bytes) -> None:
+        if not self._writer.is_closing():
+            self._writer.write(data)
+
+    async def receive(self, length: int) -> bytes:
+        try:
+            return await self._reader.readexactly(length)
+        except (asyncio.IncompleteReadError, ConnectionError):
+            said = b"" if self._errors.closed else os.pread(self._errors.fileno(), 1 << 16, 0)
+            lines = said.decode(errors="replace").strip().splitlines()
+            raise InfraFault(f"the box ended: {lines[-1] if lines else 'it was killed'}") from None
+
+    async def stop(self) -> None:
+        self._writer.transport.abort()
+        self._errors.close()
+        await _wait_for_end(self._process)
+
+
+async def _wait_for_end(process: _Process) -> None:
+    """A box ends with its input, and its first process is the last to go."""
+    try:
+        for _ in range(1000):
+            if process.poll() is not None:
+                return
+            await asyncio.sleep(0.003)
+    finally:
+        process.kill()
+        process.wait()

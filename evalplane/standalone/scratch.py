@@ -1,0 +1,105 @@
+"""Measures and empties scratch space that is an ordinary folder. No link is followed, and no depth is too great."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterable
+from typing import NamedTuple
+
+MOST_FILES = 4096
+
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+
+class Use(NamedTuple):
+    files: int = 0
+    size: int = 0
+
+    def plus(self, status: os.stat_result) -> Use:
+        is_file = stat.S_ISREG(status.st_mode)
+        return Use(self.files + 1, self.size + (status.st_blocks * 512 // max(1, status.st_nlink) if is_file else 0))
+
+    def exceeds(self, size: int) -> bool:
+        return self.files > MOST_FILES or self.size > size
+
+
+def is_over(folders: Iterable[str], pids: Iterable[str], limit: int) -> bool:
+    """While the job runs. Open files count after their removal, and a folder that it hides is too much."""
+    use, waiting, devices = Use(), list(folders), set()
+    while waiting and not use.exceeds(limit):
+        folder = waiting.pop()
+        try:
+            devices.add(os.stat(folder).st_dev)
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    with contextlib.suppress(FileNotFoundError):
+                        use = use.plus(entry.stat(follow_symlinks=False))
+                    if use.exceeds(limit):
+                        break
+                    if entry.is_dir(follow_symlinks=False):
+                        waiting.append(entry.path)
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        except OSError:
+            return True
+    removed = {
+        one.st_ino: one for pid in pids for one in _open_files(pid) if one.st_dev in devices and not one.st_nlink
+    }
+    for status in removed.values():
+        use = use.plus(status)
+    return use.exceeds(limit)
+
+
+def _open_files(pid: str) -> list[os.stat_result]:
+    found = []
+    with contextlib.suppress(OSError):
+        for number in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(OSError):
+                found.append(os.stat(f"/proc/{pid}/fd/{number}"))
+    return found
+
+
+def empty(folder: str) -> Use:
+    """Once nothing works in it any more. Gives what it held."""
+    try:
+        here = os.open(folder, _FOLDER)
+    except PermissionError:
+        os.chmod(folder, 0o700)
+        here = os.open(folder, _FOLDER)
+    use = Use()
+    levels: list[list[str]] = []  # the folders that are left at each depth
+    try:
+        while True:
+            levels.append([])
+            for name in os.listdir(here):
+                status = os.stat(name, dir_fd=here, follow_symlinks=False)
+                use = use.plus(status)
+                if not stat.S_ISDIR(status.st_mode):
+                    os.unlink(name, dir_fd=here)
+                    continue
+                levels[-1].append(name)
+                if status.st_mode & 0o700 != 0o700 and os.geteuid():
+                    os.chmod(name, 0o700, dir_fd=here)
+            while not levels[-1]:
+                levels.pop()
+                if not levels:
+                    return use
+                here = _step(here, "..")
+                os.rmdir(levels[-1].pop(), dir_fd=here)
+            here = _step(here, levels[-1][-1])
+    finally:
+        os.close(here)
+
+
+def _step(here: int, name: str) -> int:
+    there = os.open(name, _FOLDER, dir_fd=here)
+    os.close(here)
+    return there
+
+
+def remove(folder: str) -> None:
+    with contextlib.suppress(OSError):
+        empty(folder)
+        os.rmdir(folder)

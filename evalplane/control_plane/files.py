@@ -11,7 +11,7 @@ from typing import BinaryIO
 from evalplane.control_plane.artifacts import file_key
 from evalplane.control_plane.holding import Hold, holding
 from evalplane.control_plane.storage import Storage
-from evalplane.control_plane.store import files
+from evalplane.control_plane.store import files, runs
 from evalplane.domain.errors import DamagedArtifact
 from evalplane.domain.text import size_text
 from evalplane.domain.trials import StoredFile
@@ -25,6 +25,17 @@ def store_files(storage: Storage, given: Iterable[StoredFile]) -> None:
     if paths := dict(given):
         with holding(storage) as hold:
             store_held_files(storage, hold, paths)
+
+
+def store_for_task(storage: Storage, run_id: str, task: int, file: BinaryIO) -> str:
+    """What a trial made. It is listed among its task's files, which keeps it for as long as the run."""
+    file.flush()
+    file.seek(0)
+    digest: str = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+    with holding(storage) as hold:
+        store_held_files(storage, hold, {digest: Path(f"/proc/self/fd/{file.fileno()}")})
+        runs.add_task_file(hold.fenced, run_id, task, digest)
+    return digest
 
 
 def store_held_files(storage: Storage, hold: Hold, paths: Mapping[str, Path | None]) -> None:

@@ -37,6 +37,14 @@ class InfraFault(EvalplaneError):
         self.retry = retry
 
 
+class RequestRejected(InfraFault):
+    """The endpoint will never take this request."""
+
+    def __init__(self, message: str, *, is_too_long: bool) -> None:
+        super().__init__(f"the endpoint rejects this request: {message}", retry=False)
+        self.is_too_long = is_too_long
+
+
 class DamagedArtifact(InfraFault):
     """Stored bytes are missing, or do not match their digest. This makes the run invalid."""
 

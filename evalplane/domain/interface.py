@@ -7,15 +7,20 @@ Solvers and graders return what the candidate did, and raise what went wrong aro
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, NamedTuple, Protocol
+from typing import Any, BinaryIO, Literal, NamedTuple, Protocol, runtime_checkable
 
+from evalplane.domain.agents import Brief
+from evalplane.domain.boxes import Box, BoxSpec
 from evalplane.domain.limits import Limits
 from evalplane.domain.models import Generation, ModelCall, ModelRequest, ModelSpec
 from evalplane.domain.programs import Cases, Outcome, Program, Script
 from evalplane.domain.report import Note, Report
 from evalplane.domain.runs import DatasetInfo, Run, SolverSpec
+from evalplane.domain.traces import Trace
 from evalplane.domain.trials import Answer, Task, TrialRecord, Verdict
 from evalplane.domain.user_files import MAX_FILE_BYTES
+
+GraderNeeds = Literal["answer", "model", "live_box"]
 
 
 class Model(Protocol):
@@ -40,6 +45,34 @@ class Context(Protocol):
     async def once(self, key: str, make: Callable[["Context"], Awaitable[bytes]]) -> bytes:
         """Makes something once for this task, grader and runtime, and shares it with all workers and runs."""
 
+    @property
+    def workshop(self) -> "Workshop":
+        """Only a taskset for agents has one."""
+
+
+class Workshop(Protocol):
+    """What an attempt has for an agent's work. Its traces and egress decisions are added to the answer or verdict."""
+
+    @property
+    def sample(self) -> int: ...
+
+    async def box(self, name: str, spec: BoxSpec) -> Box:
+        """Starts a box, which is stopped when the attempt ends."""
+
+    def started(self, name: str) -> Box | None:
+        """A grader that needs the live box finds it here. There is none when stored answers are graded again."""
+
+    def keep(self, name: str, box: Box) -> None:
+        """Makes this the box that `started` gives for the name."""
+
+    async def agent(self, role: str, brief: Brief) -> Trace: ...
+
+    async def put(self, file: BinaryIO) -> str:
+        """Stores a file for as long as the run lasts, and gives the digest for `Context.open`."""
+
+    def variable(self, name: str) -> str | None:
+        """Only one that the user passed on purpose. Its value is kept out of answers and verdicts."""
+
 
 class Solver(Protocol):
     async def solve(self, task: Task, ctx: Context) -> Answer: ...
@@ -49,8 +82,8 @@ class Grader(Protocol):
     """A worker keeps one for each recent task, so it may hold what it has parsed."""
 
     @property
-    def needs(self) -> Literal["answer"]:
-        """What grading takes. A verdict that needs only the answer can be cached and derived again."""
+    def needs(self) -> GraderNeeds:
+        """A verdict that needs only the answer can be derived again. With `live_box`, the solver's attempt grades."""
 
     async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict: ...
 
@@ -74,6 +107,7 @@ class Cache:
     folder: Path
     fetch: Callable[[Download], Path]
     notify: Callable[[str], None]
+    is_offline: bool = False
 
 
 @dataclass(frozen=True)
@@ -153,3 +187,35 @@ class Taskset(Protocol):
         self, run: Run, report: Report, records: Callable[[], Iterable[TrialRecord]], task: Callable[[str], Task]
     ) -> Mapping[str, Iterable[str]]:
         """Results in the benchmark's own layout, as chunks of text by file name. Records come by task."""
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What an agent's task asks of a run."""
+
+    box: bool = False
+    images: Sequence[str] = ()
+    builds: bool = False
+    variables: Sequence[str] = ()
+    live_box: str = ""  # why its stored answers are not enough to grade it
+    fits_outside_agents: bool = False
+    refusals: Sequence[str] = ()  # what it asks for that no run can give
+
+
+@runtime_checkable
+class AgentTaskset(Taskset, Protocol):
+    """Its attempts have a workshop. Their verdicts are never cached."""
+
+    @property
+    def name(self) -> str:
+        """For the manifest."""
+
+    @property
+    def is_judged(self) -> bool: ...
+
+    @property
+    def full_reward(self) -> float | None:
+        """What a sound reference earns, where that is known."""
+
+    def needs(self, task: Task, solver: str) -> Needs:
+        """`solver` is its kind."""

@@ -9,11 +9,12 @@ from typing import Annotated, Literal, NamedTuple, Protocol
 
 from pydantic import AfterValidator, Field, JsonValue
 
-from evalplane.domain.base import Frozen, digest_of, sha256
+from evalplane.domain.agents import SOLVER, AgentSpec, RoleConfig, RoleName
+from evalplane.domain.base import Frozen, digest_of, optional, sha256
 from evalplane.domain.boxes import TierName
 from evalplane.domain.failures import Status
 from evalplane.domain.limits import GivenLimits, Limits
-from evalplane.domain.models import Budget, Endpoint, Generation, ModelSpec
+from evalplane.domain.models import Budget, Endpoint, Generation, ModelSpec, VariableName
 from evalplane.domain.trials import Answer, Task
 
 MAX_TRIALS = 2_000_000
@@ -58,6 +59,13 @@ class RunIntent(Frozen):
     generation: Generation = Generation()
     endpoint: Endpoint = Endpoint()
     budget: Budget = Budget()
+    agent: AgentSpec = optional(AgentSpec())
+    roles: Annotated[dict[RoleName, RoleConfig], Field(max_length=16)] = optional({})
+    pass_env: tuple[VariableName, ...] = optional((), "The variables that tasks may read.")
+
+    @property
+    def uses_endpoint(self) -> bool:
+        return bool(self.model) or any(role.endpoint is None for role in self.roles.values())
 
 
 class RunSpec(RunIntent):
@@ -65,6 +73,7 @@ class RunSpec(RunIntent):
 
     dataset: Path | None = None
     samples: Path | None = None
+    source: Path | None = optional(None, "The Python file of a taskset of one's own.")
     python: Path | None = None
     engine: Engine = "local"
     ray_address: str | None = None
@@ -94,6 +103,13 @@ class SolverSpec(Frozen):
     model: ModelSpec | None = None
     run_id: str | None = None
     run_manifest_digest: str | None = None
+    agent: AgentSpec | None = optional(None)
+
+
+class AgentPlan(Frozen):
+    has_boxes: bool
+    roles: dict[str, ModelSpec] = Field(description="The models beside the solver's.")
+    images: dict[str, str] = Field(description="Each that a task names, and its name by digest.")
 
 
 class RuntimeInfo(Frozen):
@@ -127,10 +143,16 @@ class Manifest(Frozen):
     runtime: RuntimeInfo
     limits: Limits
     cache: bool
+    agents: AgentPlan | None = optional(None, "Only with a taskset for agents.")
 
     @property
     def digest(self) -> str:
         return sha256(self.to_bytes())
+
+    @property
+    def models(self) -> dict[str, ModelSpec]:
+        """By role."""
+        return ({SOLVER: self.solver.model} if self.solver.model else {}) | (self.agents.roles if self.agents else {})
 
     @property
     def subset(self) -> bool:

@@ -20,6 +20,7 @@ from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.domain.trials import Stage
 from evalplane.executor.dispatcher import Dispatcher
+from evalplane.executor.lanes import usual_agent_boxes
 from evalplane.executor.sandbox.pool import Boxes
 from evalplane.executor.sandbox.proof import prove
 from evalplane.executor.sandbox.tier import Tier
@@ -95,9 +96,11 @@ class _Shift:
             raise StopRun(f"a Ray node has evalplane {__version__}, and not {assignment.version}")
         station = Station(self._reach_storage(), (self._stage,), assignment.lease_seconds)
         async with AsyncExitStack() as stack:
+            pools = station.add_boxes(self._allowed_tier, self._slots, assignment.niceness)
+            stack.push_async_callback(pools.close)
+            if not assignment.only_run:
+                station.agent_room = asyncio.Semaphore(usual_agent_boxes())
             if self._stage is Stage.GRADE:
-                pools = station.add_boxes(self._allowed_tier, self._slots, assignment.niceness)
-                stack.push_async_callback(pools.close)
                 # Only the default: another tier's trouble stops the runs that want it, and no others.
                 name, wanted = next(iter(assignment.tiers.items()))
                 pool, runtime = await pools.open(name)

@@ -8,7 +8,7 @@ from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import commits, leases
 from evalplane.control_plane.store.commits import Ending, Failed, Graded, Solved
 from evalplane.domain.failures import Setback
-from evalplane.executor.stages import NewAnswer, NewVerdict, Product
+from evalplane.executor.stages import NewAnswer, Product
 from evalplane.telemetry import metrics, spans
 from evalplane.telemetry.spans import Span, SpanId
 
@@ -18,13 +18,15 @@ _GRACE_AFTER_A_RESTART_SECONDS = 5.0
 def commit_products(storage: Storage, run_id: str, products: Sequence[Product], attempts: Sequence[SpanId]) -> None:
     started = time.time()
     made = [product for product in products if not isinstance(product, Failed)]
-    contents = ((one.answer if isinstance(one, NewAnswer) else one.verdict).to_bytes() for one in made)
+    parts = (part for one in made for part in (one.answer, getattr(one, "verdict", None)) if part)
+    refs = map(str, storage.artifacts.put(run_scope(run_id), (part.to_bytes() for part in parts)))
     endings: list[Ending] = [product for product in products if isinstance(product, Failed)]
-    for one, ref in zip(made, storage.artifacts.put(run_scope(run_id), contents), strict=True):
-        if isinstance(one, NewVerdict):
-            endings.append(Graded(one.token, one.verdict, str(ref), one.cached_from))
+    for one in made:
+        if isinstance(one, NewAnswer):
+            endings.append(Solved(one.token, next(refs), one.grade_key))
         else:
-            endings.append(Solved(one.token, str(ref), one.grade_key))
+            answer = next(refs) if one.answer else None
+            endings.append(Graded(one.token, one.verdict, next(refs), one.cached_from, answer))
     commits.commit(storage.database, run_id, endings)
     ended = time.time()
     metrics.COMMIT_TIME.record(ended - started)

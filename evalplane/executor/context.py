@@ -12,9 +12,8 @@ from evalplane.control_plane.store import shared_results
 from evalplane.control_plane.store.leases import Lease
 from evalplane.domain.base import digest_of
 from evalplane.domain.errors import InfraFault
-from evalplane.domain.interface import Context, Model
+from evalplane.domain.interface import Context, Model, Workshop
 from evalplane.domain.limits import Limits
-from evalplane.domain.models import ModelCall, ModelRequest
 from evalplane.domain.programs import Cases, Failure, Outcome, Program, Script
 from evalplane.domain.runs import Manifest
 from evalplane.domain.trials import Task
@@ -36,16 +35,6 @@ class Progress:
     had_box: bool = False
 
 
-@dataclass(frozen=True)
-class _TrialModel:
-    gateway: "Gateway"
-    lease: Lease
-    task_id: str
-
-    async def complete(self, request: ModelRequest) -> ModelCall:
-        return await self.gateway.complete(self.lease, self.task_id, request)
-
-
 @dataclass
 class AttemptContext:
     manifest: Manifest
@@ -57,6 +46,7 @@ class AttemptContext:
     progress: Progress
     gateway: "Gateway | None"
     usage: Usage = field(default_factory=Usage)
+    own_workshop: Workshop | None = None
 
     @property
     def limits(self) -> Limits:
@@ -65,7 +55,15 @@ class AttemptContext:
     def model(self, role: str) -> Model:
         if self.gateway is None or role != "solver":
             raise InfraFault(f"this run has no model in the role {role!r}", retry=False)
-        return _TrialModel(self.gateway, self.lease, self.task.id)
+        from evalplane.executor.gateway.trial_model import TrialModel  # Its HTTP client is slow to import.
+
+        return TrialModel(self.gateway, self.lease, self.task.id)
+
+    @property
+    def workshop(self) -> Workshop:
+        if self.own_workshop is None:
+            raise InfraFault("only a taskset for agents has a workshop", retry=False)
+        return self.own_workshop
 
     async def execute(self, program: Program | Script, cases: Cases) -> AsyncGenerator[Outcome, None]:
         """A SIGKILL may be the host's doing, or the program's own. If it is the program's, it comes again."""

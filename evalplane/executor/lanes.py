@@ -7,9 +7,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from evalplane.control_plane.store.leases import Lease
+from evalplane.domain.runs import Run
 from evalplane.domain.trials import Stage
 from evalplane.executor.context import Progress
+from evalplane.executor.host import usable_cores
 from evalplane.executor.sandbox.pool import Pools
+from evalplane.executor.station import Station
 
 # A worker claims ahead as much as it graded in this time, so slow trials are never hoarded.
 _AHEAD_SECONDS = 0.2
@@ -19,6 +22,8 @@ _AHEAD_IN_COMPANY = 3
 _WAITING_PER_SLOT = 64
 _REWIND_SECONDS = 1.0
 _EMPTY_QUEUE_SECONDS = 0.2
+_SOLVES_WITHOUT_A_MODEL = 1024
+_LEAST_AGENT_BOXES = 4
 
 
 class Held(NamedTuple):
@@ -84,3 +89,20 @@ class GradeLane(Lane):
             return self._slots + ahead - held
         # Boxes can stand idle while the held trials wait for something else, such as a reference.
         return self._pool.free_slots if is_quiet and held < _WAITING_PER_SLOT * self._slots else 0
+
+
+def lanes_for(run: Run, station: Station) -> list[Lane]:
+    spec, agents = run.spec, run.manifest.agents
+    if agents and agents.has_boxes:
+        return [Lane(stage, spec.boxes or spec.concurrency or usual_agent_boxes()) for stage in station.stages]
+    # Twice the requests, so that trials that wait to retry leave no request unused.
+    size = 2 * spec.model_concurrency + 2 if agents or run.manifest.solver.model else _SOLVES_WITHOUT_A_MODEL
+    lanes = [Lane(stage, size) for stage in station.stages if agents or stage is Stage.SOLVE]
+    if station.pools and Stage.GRADE in station.stages and not agents:
+        lanes.append(GradeLane(station.pools, lambda: station.workers > 1))
+    return lanes
+
+
+def usual_agent_boxes() -> int:
+    """Agents mostly wait for their model."""
+    return max(_LEAST_AGENT_BOXES, usable_cores())

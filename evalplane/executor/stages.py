@@ -1,4 +1,4 @@
-"""What one attempt does: solve, or grade."""
+"""What one attempt does: solve, grade, or both where grading needs the solver's live box."""
 
 import asyncio
 import traceback
@@ -13,8 +13,9 @@ from evalplane.control_plane.store import runs
 from evalplane.control_plane.store.commits import Failed
 from evalplane.control_plane.store.leases import Lease
 from evalplane.control_plane.store.results import CacheHit
+from evalplane.domain.boxes import BoxOutOfMemory
 from evalplane.domain.errors import DamagedArtifact, InfraFault, StopRun
-from evalplane.domain.failures import Setback
+from evalplane.domain.failures import Setback, Status
 from evalplane.domain.runs import Run, grade_key
 from evalplane.domain.trials import Answer, Resources, Stage, Task, TrialName, Verdict
 from evalplane.executor.context import AttemptContext, Progress
@@ -22,6 +23,7 @@ from evalplane.executor.sandbox.pool import Boxes
 from evalplane.executor.task_files import TaskFiles
 
 if TYPE_CHECKING:
+    from evalplane.executor.agents.workshop import Site, Workshop
     from evalplane.executor.gateway.gateway import Gateway
 
 
@@ -37,6 +39,7 @@ class NewVerdict:
     token: int
     verdict: Verdict
     cached_from: TrialName | None = None
+    answer: Answer | None = None
 
 
 Product = NewAnswer | NewVerdict | Failed
@@ -46,8 +49,10 @@ _GRADERS_KEPT, _GRADERS_KEPT_FOR_A_MODEL = 32, 512
 
 
 class Stages:
-    def __init__(self, run: Run, storage: Storage, boxes: Boxes | None, gateway: "Gateway | None") -> None:
-        self._run, self._storage, self._boxes, self._gateway = run, storage, boxes, gateway
+    def __init__(
+        self, run: Run, storage: Storage, boxes: Boxes | None, gateway: "Gateway | None", site: "Site | None" = None
+    ) -> None:
+        self._run, self._storage, self._boxes, self._gateway, self._site = run, storage, boxes, gateway, site
         taskset = load_taskset(run.manifest.taskset, run.manifest.options)
         if taskset.grader_digest != run.manifest.grader_digest:
             raise StopRun(f"run {run.id} was started with another version of the grader. Start a new run.")
@@ -76,11 +81,12 @@ class Stages:
         task = await self._task(lease.task)
         manifest = self._run.manifest
         ctx = AttemptContext(manifest, self._storage, self._files, self._boxes, lease, task, progress, self._gateway)
+        if lease.stage == Stage.SOLVE and (source := manifest.solver.run_id):
+            raise InfraFault(f"run {source} has no answer for this trial", retry=False)
+        if self._site:
+            return await self._in_a_workshop(self._site, ctx)
         if lease.stage == Stage.SOLVE:
-            if source := manifest.solver.run_id:
-                raise InfraFault(f"run {source} has no answer for this trial", retry=False)
-            answer = await self._solver.solve(task, ctx)
-            return NewAnswer(lease.token, answer, grade_key(self._grading_digest, task.digest, answer.code_digest))
+            return self._new_answer(ctx, await self._solver.solve(task, ctx))
         answer = Answer.from_bytes(await self._read(str(lease.answer)))
         verdict = await self._grader(task).grade(task, answer, ctx)
         if not progress.had_box:
@@ -89,6 +95,44 @@ class Stages:
             cpu_seconds=round(ctx.usage.cpu_seconds, 4), peak_memory_bytes=ctx.usage.peak_memory_bytes
         )
         return NewVerdict(lease.token, verdict.model_copy(update={"resources": resources}))
+
+    async def _in_a_workshop(self, site: "Site", ctx: AttemptContext) -> Product:
+        from evalplane.executor.agents.workshop import Workshop
+
+        ctx.own_workshop = workshop = Workshop(site, ctx.lease, ctx.task.id)
+        try:
+            return await self._solve_or_grade(workshop, ctx)
+        except InfraFault as fault:
+            fault.args = (workshop.redacted(str(fault)),)
+            raise
+        finally:
+            await workshop.close()
+
+    async def _solve_or_grade(self, workshop: "Workshop", ctx: AttemptContext) -> Product:
+        """A fault that ends the trial is committed as its verdict, so that what the agents did stays on record."""
+        lease, task, grader = ctx.lease, ctx.task, self._grader(ctx.task)
+        is_solving = lease.stage == Stage.SOLVE
+        answer = None if is_solving else Answer.from_bytes(await self._read(str(lease.answer)))
+        try:
+            if answer is None:
+                answer = workshop.completed(await self._solver.solve(task, ctx))
+                if grader.needs != "live_box":
+                    return self._new_answer(ctx, answer)
+            verdict = await grader.grade(task, answer, ctx)
+        except BoxOutOfMemory as error:
+            verdict = Verdict(status=Status.OOM, reason=str(error), rewards=dict.fromkeys(ctx.manifest.rewards, 0.0))
+        except InfraFault as fault:
+            if fault.retry or isinstance(fault, DamagedArtifact):
+                raise
+            reason, _, details = str(fault).partition("\n")
+            verdict = Verdict(status=Status.INFRA_ERROR, reason=reason, logs={"error": details} if details else {})
+        is_recorded = verdict.status.is_capability and (is_solving or grader.needs == "model")
+        answer = answer or workshop.completed(Answer(text=None, code="", unfinished=True))
+        verdict = workshop.completed(verdict.model_copy(update={"recorded": is_recorded or verdict.recorded}))
+        return NewVerdict(lease.token, verdict, answer=answer if is_solving else None)
+
+    def _new_answer(self, ctx: AttemptContext, answer: Answer) -> NewAnswer:
+        return NewAnswer(ctx.lease.token, answer, grade_key(self._grading_digest, ctx.task.digest, answer.code_digest))
 
     async def _task(self, position: int) -> Task:
         """The last one is kept, with its digest: checking a large task anew for each trial would cost more than

@@ -28,6 +28,8 @@ class Station:
     pools: Pools | None = None
     crowd: Crowd = field(default_factory=Crowd)
     workers: int = 0
+    # For attempts that hold boxes of their own. A command's lanes bound those already, but a server's runs add up.
+    agent_room: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(1 << 16))
 
     def __post_init__(self) -> None:
         # A thread in a transaction needs the interpreter after each statement, and by default waits 5 ms for it.

@@ -13,13 +13,14 @@ from evalplane.control_plane.store import leases, results, runs, spending
 from evalplane.control_plane.store.commits import Failed
 from evalplane.control_plane.store.leases import Lease
 from evalplane.control_plane.store.results import CacheHit
+from evalplane.domain.agents import JUDGE, SOLVER
 from evalplane.domain.errors import BudgetSpent, StopRun
 from evalplane.domain.failures import Setback
 from evalplane.domain.runs import Run
 from evalplane.domain.trials import Stage, WorkerFacts
 from evalplane.executor.committer import commit_products, take_back_expired
 from evalplane.executor.context import Progress
-from evalplane.executor.lanes import GradeLane, Held, Lane
+from evalplane.executor.lanes import Held, Lane, lanes_for
 from evalplane.executor.sandbox.pool import Boxes
 from evalplane.executor.sandbox.proof import facts_without_boxes, prove
 from evalplane.executor.sandbox.turns import Account
@@ -30,6 +31,7 @@ from evalplane.telemetry import metrics
 from evalplane.telemetry.spans import SpanId, current_attempt
 
 if TYPE_CHECKING:
+    from evalplane.executor.agents.workshop import Site
     from evalplane.executor.gateway.gateway import Gateway
 
 _POLL_SECONDS = 0.05
@@ -40,7 +42,6 @@ _COMMIT_SECONDS = 0.5
 _STUCK_SECONDS = 2.0
 # When the run has to stop, calls in flight are paid for, and get this long to finish.
 _DRAIN_SECONDS = 4.0
-_SOLVES_WITHOUT_A_MODEL = 1024
 
 
 class Worker:
@@ -49,14 +50,8 @@ class Worker:
         self._run, self._station, self._database = run, station, station.storage.database
         self._account = account
         self._boxes: Boxes | None = None
-        self._gateway: Gateway | None = None
-        self._lanes: list[Lane] = []
-        if Stage.SOLVE in station.stages:
-            # Twice the requests, so that trials that wait to retry leave no request unused.
-            size = 2 * run.spec.model_concurrency + 2 if run.manifest.solver.model else _SOLVES_WITHOUT_A_MODEL
-            self._lanes.append(Lane(Stage.SOLVE, size))
-        if station.pools:
-            self._lanes.append(GradeLane(station.pools, lambda: station.workers > 1))
+        self._gateways: dict[str, Gateway] = {}
+        self._lanes = lanes_for(run, station)
         self._open_lanes = list(self._lanes)
         self._attempts: dict[int, SpanId] = {}  # all that it holds, until they are committed
         self._uncommitted: dict[int, Product] = {}
@@ -94,13 +89,14 @@ class Worker:
         async with AsyncExitStack() as stack:
             await asyncio.to_thread(self._sign_in, await self._facts())
             chores = [self._keep_leases, self._keep_committing]
-            if (model := run.manifest.solver.model) and Stage.SOLVE in self._station.stages:
+            for role in self._roles():
                 from evalplane.executor.gateway.gateway import Gateway  # Its HTTP client is slow to import.
 
-                self._gateway = Gateway(self._database, run.id, self.id, model, run.spec)
-                stack.push_async_callback(self._gateway.close)
-                chores.append(self._gateway.gate.keep_exchanging)
-            stages = await asyncio.to_thread(Stages, run, self._station.storage, self._boxes, self._gateway)
+                self._gateways[role] = gateway = Gateway(self._database, run, self.id, role)
+                stack.push_async_callback(gateway.close)
+                chores.append(gateway.gate.keep_exchanging)
+            solver = self._gateways.get(SOLVER)
+            stages = await asyncio.to_thread(Stages, run, self._station.storage, self._boxes, solver, self._site())
             async with asyncio.TaskGroup() as group:
                 running = [group.create_task(chore()) for chore in chores]
                 await self._keep_claiming(stages, group, idle_seconds)
@@ -112,9 +108,24 @@ class Worker:
         await self._commit()
         await asyncio.to_thread(self._clock_in, _HEARTBEAT_SECONDS)
 
+    def _roles(self) -> list[str]:
+        """A machine that only grades needs no key but the judge's."""
+        return [role for role in self._run.manifest.models if Stage.SOLVE in self._station.stages or role == JUDGE]
+
+    def _site(self) -> "Site | None":
+        if not self._run.manifest.agents:
+            return None
+        from evalplane.executor.agents.workshop import Site
+
+        station = self._station
+        return Site(
+            self._run, station.storage, self._boxes and self._boxes.pool.tier, self._gateways, station.agent_room
+        )
+
     async def _facts(self) -> WorkerFacts:
         manifest = self._run.manifest
-        if not self._station.pools:
+        needs_boxes = manifest.agents.has_boxes if manifest.agents else Stage.GRADE in self._station.stages
+        if not (self._station.pools and needs_boxes):
             return facts_without_boxes()
         pool, runtime = await self._station.pools.open(manifest.tier)
         self._boxes = Boxes(pool, self._account)
@@ -135,8 +146,8 @@ class Worker:
             if time.monotonic() >= self._out_of_time_at:
                 self._obstacle = BudgetSpent("the budget is spent: the run has reached --max-time. Resume with more.")
                 return
-            if not self._open_lanes and self._gateway and self._gateway.gate.pause:  # It may never answer.
-                self.wind_down(_DRAIN_SECONDS)
+            if not self._open_lanes and any(one.gate.pause for one in self._gateways.values()):
+                self.wind_down(_DRAIN_SECONDS)  # It may never answer.
             self._changed.clear()
             for lane in self._open_lanes:
                 if not lane.found_nothing and (wanted := lane.wanted(is_quiet)):
@@ -181,12 +192,12 @@ class Worker:
         try:
             product = await stages.attempt(lease, cached, progress)
         except StopRun as obstacle:
-            if lane.stage is Stage.GRADE:
+            if lane.stage is Stage.GRADE and JUDGE not in self._gateways:
                 raise
             product = Failed(lease.token, Setback.RELEASED, str(obstacle))
+            self._open_lanes = [other for other in self._open_lanes if other is not lane]
             if not self._obstacle:
                 self._obstacle = obstacle
-                self._open_lanes = [other for other in self._open_lanes if other is not lane]
                 # A spent budget leaves no call in flight, and all that it bought is graded.
                 if not isinstance(obstacle, BudgetSpent):
                     self._drained_at = min(self._drained_at, time.monotonic() + _DRAIN_SECONDS)

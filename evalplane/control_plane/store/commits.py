@@ -37,6 +37,7 @@ class Graded(NamedTuple):
     verdict: Verdict
     artifact: str
     cached_from: TrialName | None = None
+    answer: str | None = None  # where one attempt has both solved and graded
 
 
 class Failed(NamedTuple):
@@ -86,6 +87,12 @@ WITH leaders AS MATERIALIZED (
 UPDATE trials SET stage = 'grade', was_solved = true, not_before = NULL,
     answer = %(answers)s::jsonb -> position::text ->> 0, grade_key = %(answers)s::jsonb -> position::text ->> 1,
     state = CASE WHEN (SELECT trials FROM leaders) ? position::text THEN 'pending' ELSE 'waiting' END
+WHERE run_id = %(run)s AND position = ANY (%(trials)s::integer[])
+"""
+
+# The stage stays, so that a new start after an error goes back to solving.
+_KEEP_ANSWERS = """
+UPDATE trials SET answer = %(answers)s::jsonb ->> position::text
 WHERE run_id = %(run)s AND position = ANY (%(trials)s::integer[])
 """
 
@@ -181,6 +188,11 @@ def commit(connection: Connection, run_id: str, endings: Sequence[Ending]) -> in
     if answers:
         connection.execute(_ADVANCE, {"run": run_id, "answers": json.dumps(answers), "trials": array_text(answers)})
         connection.execute(_FORGET_REPLIES, (run_id, list(answers)))
+    if kept := {trial: one.answer for trial, one in accepted.items() if isinstance(one, Graded) and one.answer}:
+        connection.execute(_KEEP_ANSWERS, {"run": run_id, "answers": json.dumps(kept), "trials": array_text(kept)})
+    verdicts = {trial: one.verdict for trial, one in accepted.items() if isinstance(one, Graded)}
+    if settled := [trial for trial, verdict in verdicts.items() if verdict.recorded or verdict.traces]:
+        connection.execute(_FORGET_REPLIES, (run_id, settled))
     total = run.last_sequence
     if results:
         parameters = {"run": run_id, "results": json.dumps(results), "trials": array_text(results), "after": total}

@@ -79,7 +79,8 @@ WHERE endpoint = %s AND (ended_at > %s - 60 OR outcome IS NULL)
 
 _HISTORY = """
 WITH own AS (
-    SELECT array_agg(answer) FILTER (WHERE answer IS NOT NULL) AS answers, bool_or(outcome = 'rejected') AS rejected,
+    SELECT array_agg(answer ORDER BY started_at DESC) FILTER (WHERE answer IS NOT NULL) AS answers,
+        bool_or(outcome = 'rejected') AS rejected,
         min(started_at) FILTER (WHERE is_reserved AND error IS NOT NULL) AS first_failure
     FROM model_calls WHERE run_id = %(run)s AND trial = %(trial)s
 )
@@ -88,6 +89,12 @@ SELECT answers, (SELECT counts_after > 0 FROM trials WHERE run_id = %(run)s AND 
         AND run_id = %(run)s AND outcome = 'ok' AND (own.rejected OR ended_at > own.first_failure)
 ) AS is_suspect
 FROM own
+"""
+
+_SPEND = """
+UPDATE spending SET input_tokens = %s, output_tokens = %s, other_input_tokens = %s, other_output_tokens = %s,
+    other_cost = %s, model = %s, pause = %s
+WHERE run_id = %s
 """
 
 _RESERVE = """
@@ -110,6 +117,7 @@ class Caller:
     tokens_per_minute: float | None
     run_concurrency: int  # holds for this run alone
     budget: Budget
+    own_prices: Budget | None = None  # of a model in another role than the solver's
 
 
 class Request(NamedTuple):
@@ -169,7 +177,7 @@ def exchange(
     if spending is None:
         return Decision()
     model = spending.model or next((one.model for one in settlements if one.model), None)
-    account = _Account(caller.budget, spending.input_tokens, spending.output_tokens)
+    account = _Account(caller, _Totals(*(getattr(spending, name) for name in _Totals._fields)))
     _settle(connection, settlements, model, account)
     connection.execute(_ABANDON, (caller.endpoint,))
 
@@ -213,10 +221,7 @@ def exchange(
         "UPDATE endpoints SET next_start = %s, paused_until = %s, throttle = %s, cut_at = %s WHERE id = %s",
         (pace.next_free, pace.paused_until, pace.throttle, pace.cut_at, caller.endpoint),
     )
-    connection.execute(
-        "UPDATE spending SET input_tokens = %s, output_tokens = %s, model = %s, pause = %s WHERE run_id = %s",
-        (account.input_tokens, account.output_tokens, model, pause, caller.run_id),
-    )
+    connection.execute(_SPEND, (*account.totals, model, pause, caller.run_id))
     return decision
 
 
@@ -233,21 +238,39 @@ def history(connection: Connection, run_id: str, trial: int) -> History:
     return History(row.answers or [], row.is_suspect)
 
 
-@dataclass
-class _Account:
-    budget: Budget
+class _Totals(NamedTuple):
     input_tokens: int
     output_tokens: int
+    other_input_tokens: int
+    other_output_tokens: int
+    other_cost: float | None
+
+
+@dataclass
+class _Account:
+    caller: Caller
+    totals: _Totals
 
     def add(self, change: Any) -> None:
-        self.input_tokens += change.input_tokens
-        self.output_tokens += change.output_tokens
+        self.totals = self._after(change)
 
     def would_exceed(self, request: Request) -> str | None:
-        after = self.input_tokens + request.input_tokens, self.output_tokens + request.output_tokens
-        if self.budget.tokens and sum(after) > self.budget.tokens:
+        budget, after = self.caller.budget, self._after(request)
+        if budget.tokens and sum(after[:4]) > budget.tokens:
             return "tokens"
-        return "cost" if self.budget.cost and (self.budget.cost_of(*after) or 0) > self.budget.cost else None
+        cost = (budget.cost_of(after.input_tokens, after.output_tokens) or 0) + (after.other_cost or 0)
+        return "cost" if budget.cost and cost > budget.cost else None
+
+    def _after(self, change: Any) -> _Totals:
+        now, given, made = self.totals, change.input_tokens, change.output_tokens
+        if (prices := self.caller.own_prices) is None:
+            return now._replace(input_tokens=now.input_tokens + given, output_tokens=now.output_tokens + made)
+        cost = prices.cost_of(given, made)
+        return now._replace(
+            other_input_tokens=now.other_input_tokens + given,
+            other_output_tokens=now.other_output_tokens + made,
+            other_cost=now.other_cost if cost is None else (now.other_cost or 0) + cost,
+        )
 
 
 class _Pace:

@@ -134,6 +134,14 @@ def tasks(connection: Connection, run_id: str) -> list[NewTask]:
 
 
 @transaction
+def add_task_file(connection: Connection, run_id: str, task: int, digest: str) -> None:
+    connection.execute(
+        "UPDATE tasks SET files = files || %s::text WHERE run_id = %s AND position = %s AND NOT %s = ANY (files)",
+        (digest, run_id, task, digest),
+    )
+
+
+@transaction
 def any_task_artifact(connection: Connection) -> str | None:
     row = connection.execute("SELECT artifact FROM tasks LIMIT 1").fetchone()
     return row and row.artifact

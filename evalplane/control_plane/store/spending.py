@@ -12,9 +12,12 @@ WHERE run_id = %s RETURNING seconds
 
 _BY_TRIAL = """
 SELECT count(*) AS trials, coalesce(sum(calls), 0) AS calls,
-    count(*) FILTER (WHERE first = 'ok') AS at_once, count(*) FILTER (WHERE answered) AS answered
+    coalesce(sum(failed - (last IS DISTINCT FROM 'ok')::int), 0) AS retries,
+    count(*) FILTER (WHERE first = 'ok') AS at_once, count(*) FILTER (WHERE last = 'ok') AS answered
 FROM (
-    SELECT count(*) AS calls, (array_agg(outcome ORDER BY started_at))[1] AS first, bool_or(outcome = 'ok') AS answered
+    SELECT count(*) AS calls, (array_agg(outcome ORDER BY started_at))[1] AS first,
+        (array_agg(outcome ORDER BY started_at DESC))[1] AS last, count(*) FILTER (WHERE outcome IS DISTINCT FROM 'ok')
+        AS failed
     FROM model_calls WHERE run_id = %s AND outcome IS DISTINCT FROM 'unsent' GROUP BY trial
 ) AS by_trial
 """
@@ -45,15 +48,16 @@ def model_use(connection: Connection, run_id: str, budget: Budget) -> ModelUse |
     if not (total and trials.trials):
         return None
     outcomes = connection.execute(_BY_OUTCOME, (run_id,)).fetchall()
+    cost = budget.cost_of(total.input_tokens, total.output_tokens)
     return ModelUse(
         reported_model=total.model,
         calls=trials.calls,
         first_attempt_success=trials.at_once / trials.trials,
         final_success=trials.answered / trials.trials,
-        retries_per_trial=float(trials.calls - trials.trials) / trials.trials,
+        retries_per_trial=float(trials.retries) / trials.trials,
         faults={row.outcome: row.calls for row in outcomes if row.outcome != "ok"},
-        input_tokens=total.input_tokens,
-        output_tokens=total.output_tokens,
+        input_tokens=total.input_tokens + total.other_input_tokens,
+        output_tokens=total.output_tokens + total.other_output_tokens,
         calls_charged_as_reserved=sum(row.reserved for row in outcomes),
-        cost=budget.cost_of(total.input_tokens, total.output_tokens),
+        cost=None if cost is None and total.other_cost is None else (cost or 0) + (total.other_cost or 0),
     )

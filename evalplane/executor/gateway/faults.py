@@ -11,6 +11,11 @@ from typing import Any
 
 _NO_QUOTA = re.compile(r"insufficient_quota|billing_hard_limit|billing_not_active|insufficient[ _](credits|balance)")
 _NEEDS_A_PERSON = re.compile(r"invalid_api_key|model_not_found|authentication_error")
+_TOO_LONG = re.compile(
+    r"context[ _](length|size|window)|exceed_context|(prompt|input) is too long|max_model_len|maximum model length|"
+    r"too many (input )?tokens|reduce the length|max_(completion_)?tokens.{0,40} is too large",
+    re.IGNORECASE,
+)
 
 
 class Remedy(Enum):
@@ -27,6 +32,7 @@ class Fault(Exception):
         super().__init__(message)
         self.cause, self.remedy, self.status = cause, remedy, status
         self.retry_after = 0.0
+        self.is_too_long = False
 
     @property
     def is_pushback(self) -> bool:
@@ -46,12 +52,15 @@ def from_status(status: int, body: Any, headers: Mapping[str, str]) -> Fault:
     hint = f" (It redirects to {headers.get('Location')}.)" if 300 <= status < 400 else hints.get(status, "")
     fault = Fault(cause, f"HTTP {status}: {message}{hint}", remedy, status)
     fault.retry_after = retry_after(headers)
+    fault.is_too_long = remedy is Remedy.GIVE_UP and (status == 413 or bool(_TOO_LONG.search(f"{code} {message}")))
     return fault
 
 
 def from_body(body: Any) -> Fault:
     """An error inside a 200, or inside a stream."""
     message, code = _read_error(body)
+    if _TOO_LONG.search(f"{code} {message}"):  # Responses says so inside its stream.
+        return from_status(400, body, {})
     status = re.search(r"\b[45]\d\d\b", code)
     cause, remedy = _classify(int(status[0]) if status else 500, code)
     if cause in ("server_error", "rejected"):  # vLLM has given the code 400 to its own crashes too.

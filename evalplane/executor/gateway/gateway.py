@@ -5,24 +5,27 @@ import json
 import random
 import secrets
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from evalplane.control_plane.store import ledger, spending
 from evalplane.control_plane.store.database import Database
 from evalplane.control_plane.store.leases import Lease
-from evalplane.control_plane.store.ledger import Caller, Request, Settlement
+from evalplane.control_plane.store.ledger import Caller, History, Request, Settlement
 from evalplane.domain.base import digest_of
-from evalplane.domain.errors import InfraFault, StopRun
-from evalplane.domain.models import ModelCall, ModelRequest, ModelSpec
-from evalplane.domain.runs import RunSpec
+from evalplane.domain.errors import InfraFault, RequestRejected, StopRun
+from evalplane.domain.models import Api, ModelCall, TokenUsage
+from evalplane.domain.runs import Run
 from evalplane.domain.text import printable, shorten
 from evalplane.executor.gateway.faults import Fault, Remedy
 from evalplane.executor.gateway.gate import NOTHING, Gate
 from evalplane.executor.gateway.health import DEFAULT_WAIT_SECONDS, Health
 from evalplane.executor.gateway.observing import observed
-from evalplane.executor.gateway.requests import as_sent, request_body, trial_seed, worst_case
+from evalplane.executor.gateway.relaying import Relayed, RelayReader
+from evalplane.executor.gateway.requests import as_sent
 from evalplane.executor.gateway.transport import Transport
 from evalplane.executor.waiting import wait_for_event
 
@@ -32,13 +35,17 @@ _RATE_LIMIT_WEIGHT = 0.25
 # If this many tasks are rejected and none is answered meanwhile, the fault is in what all of them share.
 _MANY_REJECTIONS = 4
 _NEWER_CAP = "max_completion_tokens"
+_NO_SUCH_ROUTE = (404, 405, 501)
 
 
-class _Job(NamedTuple):
+class Job(NamedTuple):
     lease: Lease
     task_id: str
-    request: ModelRequest
     body: dict[str, Any]
+    worst_case: TokenUsage
+    api: Api | None = None  # of an outside agent's request, which is sent as it is
+    headers: Mapping[str, str] = {}
+    may_outgrow: bool = False  # The model has answered this conversation before.
 
 
 @dataclass
@@ -61,13 +68,15 @@ class _Tries:
 
 
 class Gateway:
-    def __init__(self, database: Database, run_id: str, worker_id: str, model: ModelSpec, spec: RunSpec) -> None:
-        self._database, self._run_id, self._model = database, run_id, model
-        self._endpoint = endpoint = spec.endpoint
+    def __init__(self, database: Database, run: Run, worker_id: str, role: str) -> None:
+        model, spec, other = run.manifest.models[role], run.spec, run.spec.roles.get(role)
+        self._database, self._run_id, self.model, self._is_solver = database, run.id, model, not other
+        self._endpoint = endpoint = (other and other.endpoint) or spec.endpoint
         self._url = str(endpoint.base_url)
         own = spec.model_concurrency
         limits = endpoint.concurrency or own, endpoint.requests_per_second, endpoint.tokens_per_minute, own
-        self.gate = Gate(database, Caller(_endpoint_id(self._url), worker_id, run_id, *limits, spec.budget))
+        name, prices = (f"{worker_id} {role}", other.prices) if other else (worker_id, None)
+        self.gate = Gate(database, Caller(_endpoint_id(self._url), name, run.id, *limits, spec.budget, prices))
         self._transport = Transport(endpoint)
         self._halted = asyncio.Event()
         self._health = Health(self._url, endpoint.wait, self._halted)
@@ -86,42 +95,50 @@ class Gateway:
         await self._transport.close()
         await self.gate.close()
 
-    async def complete(self, lease: Lease, task_id: str, request: ModelRequest) -> ModelCall:
-        body = request_body(self._model, request, trial_seed(self._model, task_id, lease.sample))
-        tries = _Tries()
-        if lease.is_repeat:
-            history = await asyncio.to_thread(ledger.history, self._database, self._run_id, lease.trial)
-            tries.is_suspect = history.is_suspect
-            for entry in map(json.loads, history.answers):
-                if entry["request_digest"] == digest_of(body):
-                    return ModelCall.model_validate(entry["call"])
+    def history(self, trial: int) -> History:
+        return ledger.history(self._database, self._run_id, trial)
+
+    def as_sent(self, job: Job) -> dict[str, Any]:
+        if job.api:
+            return job.body
+        return as_sent(job.body, self.model, stream=self._endpoint.stream, cap_name=self._cap_name)
+
+    async def ask(self, job: Job, *, is_suspect: bool) -> Relayed:
         self._unanswered += 1
         try:
-            return await self._with_retries(_Job(lease, task_id, request, body), tries)
+            return await self._with_retries(job, _Tries(is_suspect=is_suspect))
         except StopRun as obstacle:
             self.halt(obstacle)
             raise
         finally:
             self._unanswered -= 1
 
-    async def _with_retries(self, job: _Job, tries: _Tries) -> ModelCall:
+    async def _with_retries(self, job: Job, tries: _Tries) -> Relayed:
         health = self._health
         while True:
             self._check_not_halted()
             async with health.turn():
                 result = await self._call(job, tries)
-                if isinstance(result, ModelCall):
+                if isinstance(result, Relayed):
                     return result
                 if result.remedy in (Remedy.RETRY, Remedy.WAIT):
                     tries.note(health.successes)
                     health.failed(result, job.task_id, is_suspect=tries.is_suspect)
+            if await self._is_the_agents_doing(job, result):
+                raise RequestRejected(str(result), is_too_long=result.is_too_long)
             if result.remedy is Remedy.STOP:
                 raise StopRun(f"{self._url} answers {result}")
             if result.remedy is Remedy.GIVE_UP:
                 if not tries.is_suspect and await self._all_are_rejected(job.task_id):
                     raise StopRun(f"{self._url} answers {result}")
-                raise InfraFault(f"the endpoint rejects this request: {result}", retry=False)
+                raise RequestRejected(str(result), is_too_long=result.is_too_long)
             await self._before_retry(result, tries)
+
+    async def _is_the_agents_doing(self, job: Job, fault: Fault) -> bool:
+        """What one agent asks for must not stop a run that works."""
+        if job.api and (fault.remedy is Remedy.GIVE_UP or fault.status in _NO_SUCH_ROUTE):
+            return job.may_outgrow or await asyncio.to_thread(spending.has_had_a_reply, self._database, self._run_id)
+        return job.may_outgrow and fault.is_too_long
 
     async def _before_retry(self, fault: Fault, tries: _Tries) -> None:
         health, allowed = self._health, self._endpoint.max_retries
@@ -157,36 +174,39 @@ class Gateway:
         finally:
             self._rejected -= 1
 
-    async def _call(self, job: _Job, tries: _Tries) -> ModelCall | Fault:
+    async def _call(self, job: Job, tries: _Tries) -> Relayed | Fault:
         call_id = await self._reserve(job)
         tries.note(self._health.successes)  # A failure can be slower than all the successes beside it.
-        sent = as_sent(job.body, self._model, stream=self._endpoint.stream, cap_name=self._cap_name)
-        started = time.monotonic()
+        sent, started, reader = self.as_sent(job), time.monotonic(), RelayReader(job.api or "chat", self._transport.key)
+        send = partial(self._transport.relay, job.api, job.headers, reader) if job.api else self._transport.send
         try:
-            reply = await observed(self._url, sent, self._transport.send)
+            reply = await observed(self._url, sent, send)
         except Fault as fault:
             await self._settle_fault(call_id, fault)
-            if fault.remedy is Remedy.GIVE_UP and _NEWER_CAP in str(fault) and self._should_rename_cap(fault, sent):
+            if not job.api and self._should_rename_cap(fault, sent):
                 self._cap_name = _NEWER_CAP
                 return await self._call(job, tries)
             return fault
         call = ModelCall(request=sent, reply=reply, latency_seconds=round(time.monotonic() - started, 4))
-        stored = json.dumps({"request_digest": digest_of(job.body), "call": call.model_dump()})
-        name = reply.model and printable(shorten(reply.model, 500))
+        # Without the request, which whoever asks again has, and which grows with each turn of an agent.
+        kept = {**call.model_dump(exclude={"request"}), "request": {}}
+        stored = json.dumps({"request_digest": digest_of(job.body), "call": kept, "body": reader.body.decode()})
+        name = printable(shorten(reply.model, 500)) if reply.model and self._is_solver else None
         self._health.succeeded()
         self.gate.pause = None
         await self.gate.settle(Settlement(call_id, "ok", reply.usage, answer=stored, model=name))
         if name and name != self.gate.model:
             raise StopRun(f"{self._url} now answers as {name!r}, but this run's answers are from {self.gate.model!r}")
-        return call
+        return Relayed(call, reader.body)
 
     @staticmethod
     def _should_rename_cap(fault: Fault, sent: dict[str, Any]) -> bool:
         """OpenAI's reasoning models refuse the older name. Ollama knows no other, so that one goes first."""
-        return "max_tokens" in sent and "support" in str(fault).lower()
+        is_about_the_cap = _NEWER_CAP in str(fault) and "support" in str(fault).lower()
+        return fault.remedy is Remedy.GIVE_UP and "max_tokens" in sent and is_about_the_cap
 
-    async def _reserve(self, job: _Job) -> str:
-        most = worst_case(self._model, job.request)
+    async def _reserve(self, job: Job) -> str:
+        most = job.worst_case
         while True:
             self._check_not_halted()
             request = Request(secrets.token_hex(12), job.lease.trial, job.lease.token, *dict(most).values())

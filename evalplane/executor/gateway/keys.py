@@ -21,6 +21,10 @@ class Key:
     def headers(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self._value}"} if self._value else {}
 
+    @property
+    def anthropic_headers(self) -> dict[str, str]:
+        return {"x-api-key": self._value} if self._value else {}
+
     def redact(self, text: str) -> str:
         """Servers repeat a key in their error messages."""
         return text.replace(self._value, "[key]") if len(self._value) >= _SHORTEST_SECRET else text

@@ -13,7 +13,7 @@ _SETTINGS = ("model", "temperature", "top_p", "seed")
 
 
 async def observed(url: str, body: dict[str, Any], send: Callable[[dict[str, Any]], Awaitable[Reply]]) -> Reply:
-    operation, address = "chat" if "messages" in body else "text_completion", urlsplit(url)
+    operation, address = "text_completion" if "prompt" in body else "chat", urlsplit(url)
     attributes: spans.Attributes = {
         "gen_ai.operation.name": operation,
         "gen_ai.provider.name": "openai",  # The conventions name the protocol here, whoever serves it.

@@ -8,9 +8,9 @@ from evalplane.domain.models import Reply, TokenUsage, ToolCall
 from evalplane.executor.gateway.faults import Fault, from_body
 
 MAX_TEXT_LENGTH = 4 << 20
+MAX_TOKENS = 1 << 30
 
 _MAX_EVENT_BYTES = 32 << 20
-_MAX_TOKENS = 1 << 30
 # Anything else, such as null or vLLM's "abort", means that the server broke off: that is not the model's answer.
 _GOOD_ENDINGS = frozenset(
     "stop length tool_calls function_call content_filter eos eos_token end_turn stop_sequence max_tokens "  # noqa: SIM905
@@ -128,8 +128,8 @@ def _usage(usage: Any) -> TokenUsage | None:
     if not isinstance(usage, dict):
         return None
     given, made, total = (usage.get(name) for name in ("prompt_tokens", "completion_tokens", "total_tokens"))
-    if not (type(given) is int and type(made) is int and 0 < given < _MAX_TOKENS and 0 <= made < _MAX_TOKENS):
+    if not (type(given) is int and type(made) is int and 0 < given < MAX_TOKENS and 0 <= made < MAX_TOKENS):
         return None
-    if type(total) is int and total < _MAX_TOKENS:  # Some leave reasoning out of completion_tokens.
+    if type(total) is int and total < MAX_TOKENS:  # Some leave reasoning out of completion_tokens.
         made = max(made, total - given)
     return TokenUsage(input_tokens=given, output_tokens=made)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from typing import Any
 
 from evalplane.domain.models import ModelRequest, ModelSpec, TokenUsage
@@ -10,11 +11,14 @@ from evalplane.domain.models import ModelRequest, ModelSpec, TokenUsage
 _STOP_STRINGS_SENT = 4
 # What a chat template adds, a default system prompt included.
 _TEMPLATE_TOKENS, _TOOL_TEMPLATE_TOKENS = 128, 512
+# An image is billed by its area, however few bytes it takes.
+_IMAGE, _IMAGE_TOKENS = re.compile(r'"type": "(?:image|image_url|input_image)"'), 6000
 
 
-def trial_seed(model: ModelSpec, task_id: str, sample: int) -> int:
+def trial_seed(model: ModelSpec, task_id: str, sample: int, variant: int = 0) -> int:
     """Distinct for each trial of a task, and the same whichever other tasks are in the run."""
-    start = int.from_bytes(hashlib.sha256(f"{model.seed} {task_id}".encode()).digest()[:4])
+    name = f"{model.seed} {task_id}" + f"\n{variant}" * bool(variant)
+    start = int.from_bytes(hashlib.sha256(name.encode()).digest()[:4])
     return (start + sample) % (1 << 31)
 
 
@@ -45,7 +49,12 @@ def as_sent(body: dict[str, Any], model: ModelSpec, *, stream: bool, cap_name: s
 
 
 def worst_case(model: ModelSpec, request: ModelRequest) -> TokenUsage:
+    content = [request.messages, request.prompt, request.tools, model.extra_body]
+    return worst_case_of(model, content, has_tools=bool(request.tools))
+
+
+def worst_case_of(model: ModelSpec, content: Any, *, has_tools: bool) -> TokenUsage:
     """No tokenizer is needed: a token is never shorter than a byte."""
-    text = json.dumps([request.messages, request.prompt, request.tools, model.extra_body], ensure_ascii=False)
-    overhead = _TEMPLATE_TOKENS + (_TOOL_TEMPLATE_TOKENS if request.tools else 0)
+    text = json.dumps(content, ensure_ascii=False)
+    overhead = _TEMPLATE_TOKENS + _TOOL_TEMPLATE_TOKENS * has_tools + _IMAGE_TOKENS * len(_IMAGE.findall(text))
     return TokenUsage(input_tokens=len(text.encode("utf-8", "replace")) + overhead, output_tokens=model.max_tokens)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import resource
+from collections.abc import Mapping
 from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -10,9 +11,11 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 
 from evalplane import __version__
-from evalplane.domain.models import Endpoint, Reply
+from evalplane.domain.models import Api, Endpoint, Reply
+from evalplane.executor.gateway.apis import ROUTES
 from evalplane.executor.gateway.faults import Fault, Remedy, from_status
 from evalplane.executor.gateway.keys import Key
+from evalplane.executor.gateway.relaying import RelayReader
 from evalplane.executor.gateway.replies import ReplyReader, parse_leniently
 
 _CONNECT_SECONDS = 10.0
@@ -45,11 +48,20 @@ class Transport:
         )
 
     async def send(self, body: dict[str, Any]) -> Reply:
-        url = f"{self._url}/{'chat/' if 'messages' in body else ''}completions"
-        reader = ReplyReader(self.key.redact_answer)
+        route = "chat/completions" if "messages" in body else "completions"
+        return await self._post(route, {}, ReplyReader(self.key.redact_answer), body)
+
+    async def relay(self, api: Api, headers: Mapping[str, str], reader: RelayReader, body: dict[str, Any]) -> Reply:
+        own = {"anthropic-version": "2023-06-01", **self.key.anthropic_headers} if api == "messages" else {}
+        return await self._post(ROUTES[api], {**own, **headers}, reader, body)
+
+    async def _post(
+        self, route: str, headers: Mapping[str, str], reader: ReplyReader | RelayReader, body: dict[str, Any]
+    ) -> Reply:
+        url, content = f"{self._url}/{route}", json.dumps(body).encode()
         try:
             # A redirect could carry the key, or the tasks, to another host.
-            async with self._session.post(url, data=json.dumps(body).encode(), allow_redirects=False) as response:
+            async with self._session.post(url, data=content, headers=headers, allow_redirects=False) as response:
                 if response.status != 200:
                     raise from_status(response.status, await _error_body(response), response.headers)
                 async for data in response.content.iter_any():

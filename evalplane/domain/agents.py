@@ -1,0 +1,98 @@
+"""Agents: which one acts and within what limits, what it is told, and the tools that it has."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from evalplane.domain.base import Frozen
+from evalplane.domain.boxes import Box, Egress
+from evalplane.domain.models import Budget, Duration, Endpoint, Generation, Price, VariableName
+from evalplane.domain.traces import Message, Trace
+
+SOLVER, JUDGE, USER = "solver", "judge", "user"
+
+AgentName = Literal["builtin", "command", "mini-swe-agent", "codex", "claude-code"]
+RoleName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_-]{0,39}$")]
+Content = str | list[dict[str, Any]]  # text, or parts as Chat Completions has them
+Shell = Annotated[str, Field(min_length=1, max_length=1 << 16, pattern=r"^[^\x00]+$")]
+
+
+class AgentSpec(Frozen):
+    """The limits hold for each of the solver's agents in a trial."""
+
+    name: AgentName = "builtin"
+    command: Shell | None = Field(default=None, description="Of an outside agent. It replaces a preset's.")
+    setup: Shell | None = Field(default=None, description="Installs it. It replaces a preset's.")
+    max_turns: Annotated[int, Field(strict=True, ge=1, le=10_000)] = 100
+    max_tokens: Annotated[int, Field(strict=True, ge=1)] | None = Field(
+        default=None, description="Input and output, summed over its calls."
+    )
+    time: Annotated[Duration, Field(gt=0)] | None = Field(default=None, description="It replaces the task's own.")
+
+    @model_validator(mode="after")
+    def _check_command(self) -> Self:
+        if self.name == "command" and not self.command:
+            raise ValueError("command needs --agent-command")
+        if self.setup and not self.is_outside:
+            raise ValueError("builtin has nothing to set up")
+        return self
+
+    @property
+    def is_outside(self) -> bool:
+        return self.name != "builtin" or self.command is not None
+
+
+class RoleEndpoint(Endpoint):
+    api_key_env: VariableName | None = None  # The run's key goes to no other address unasked.
+
+
+class RoleConfig(Frozen):
+    """The model of a judge, a simulated user or another player."""
+
+    model: Annotated[str, Field(min_length=1, max_length=500)]
+    generation: Generation = Generation()
+    endpoint: RoleEndpoint | None = Field(default=None, description="By default, the run's.")
+    input_price: Price | None = None
+    output_price: Price | None = None
+
+    @property
+    def prices(self) -> Budget:
+        return Budget(input_price=self.input_price, output_price=self.output_price)
+
+
+class ToolError(Exception):
+    """Its message goes back to the model as the tool's result."""
+
+
+class AgentStuck(Exception):
+    """The agent has broken what it works with. It ends there, and is graded as things stand."""
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: dict[str, Any]  # a JSON Schema
+    call: Callable[[dict[str, Any]], Awaitable[Content]]
+
+    @property
+    def schema(self) -> dict[str, Any]:
+        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        return {"type": "function", "function": function}
+
+
+@dataclass(frozen=True)
+class Brief:
+    """One spell of an agent's work."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    box: Box | None = None  # gives it a shell and file tools; an outside agent runs there
+    egress: Egress | None = None  # set on the box just before the agent acts
+    user: str | None = None
+    seconds: float | None = None
+    stop: Callable[[Trace], Awaitable[str | None]] | None = None  # asked after each round of tool calls
+    after: Trace | None = None  # which it continues
+    variant: int = 0  # tells apart agents of one role that are asked the same

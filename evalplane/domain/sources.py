@@ -1,0 +1,130 @@
+"""Packs a taskset's Python with what it imports from beside it, so that it has a digest and reaches any worker.
+
+Nothing is run to find that out. The pack is a zip whose comment names the module to import.
+"""
+
+import ast
+import io
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from evalplane.domain.errors import BadInput
+from evalplane.domain.text import size_text
+
+PREFIX = "py:"
+MAX_SOURCE_BYTES = 32 << 20
+
+_MOST_FILES = 5000
+_HEADING = b"evalplane taskset 1 "
+
+
+def pack(path: Path) -> bytes:
+    """The same files give the same bytes. A pack is taken as it is."""
+    content = _read(path)
+    if content.startswith(b"PK\x03\x04"):
+        return content
+    root, module = path.parent, [path.stem] * (path.stem != "__init__")
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root, module = root.parent, [root.name, *module]
+    files: dict[Path, bytes] = {}
+    waiting = [path, *(_files_of(root / module[0]) if path.parent != root else ())]
+    while waiting:
+        if (file := waiting.pop()) not in files:
+            files[file] = _read(file)
+            if len(files) > _MOST_FILES or sum(map(len, files.values())) > MAX_SOURCE_BYTES:
+                most = f"{_MOST_FILES:,} files and {size_text(MAX_SOURCE_BYTES)}"
+                raise BadInput(f"{path}: a taskset's source may have {most}. Give data with --dataset.")
+            if file.suffix == ".py":
+                waiting += _wanted_by(file, files[file], root, is_entry=file == path)
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for file in sorted(files):
+            archive.writestr(zipfile.ZipInfo(file.relative_to(root).as_posix()), files[file])
+        archive.comment = _HEADING + path.relative_to(root).as_posix().encode()
+    return buffer.getvalue()
+
+
+def unpack(packed: bytes, folder: Path) -> Path:
+    """Gives the file to import."""
+    try:
+        with zipfile.ZipFile(io.BytesIO(packed)) as archive:
+            entry = archive.comment.removeprefix(_HEADING).decode()
+            if entry not in archive.namelist() or sum(one.file_size for one in archive.infolist()) > MAX_SOURCE_BYTES:
+                raise zipfile.BadZipFile
+            archive.extractall(folder)
+            return Path(archive.extract(entry, folder))
+    except (zipfile.BadZipFile, ValueError):
+        raise BadInput("the taskset's source is neither Python nor a pack that this evalplane made") from None
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_SOURCE_BYTES + (1 << 20))
+    except OSError as error:
+        raise BadInput(f"{path}: {error.strerror}") from None
+    if path.suffix == ".py":  # So that the digest is the same on any system.
+        return content.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
+    return content
+
+
+def _wanted_by(file: Path, source: bytes, root: Path, *, is_entry: bool) -> Iterator[Path]:
+    try:
+        tree = ast.parse(source, str(file))
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        if not is_entry:  # It may be data, or never be imported.
+            return
+        line = f", line {number}" if (number := getattr(error, "lineno", None)) else ""
+        raise BadInput(f"{file}{line}: not valid Python: {getattr(error, 'msg', error)}") from None
+    for node in ast.walk(tree):
+        names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+        names += [node.module] if isinstance(node, ast.ImportFrom) and node.module and not node.level else []
+        for top in {name.partition(".")[0] for name in names} - {"evalplane"}:
+            if root.name in ("site-packages", "dist-packages"):  # Its neighbours are its dependencies.
+                continue
+            if (root / f"{top}.py").is_file():
+                yield root / f"{top}.py"
+            elif (root / top / "__init__.py").is_file():
+                yield from _files_of(root / top)
+    for node in tree.body:
+        if isinstance(node, ast.Assign) and [ast.unparse(target) for target in node.targets] == ["EVALPLANE_FILES"]:
+            yield from _declared(file, node)
+
+
+def _declared(file: Path, node: ast.Assign) -> Iterator[Path]:
+    where = f"{file}, line {node.lineno}: EVALPLANE_FILES"
+    try:
+        names = [Path(name) for name in [*ast.literal_eval(node.value)]]
+    except (ValueError, TypeError):
+        raise BadInput(f"{where} should be a plain list of paths") from None
+    for name in names:
+        if name.is_absolute() or ".." in name.parts or not (file.parent / name).exists():
+            raise BadInput(f"{where} names {name}, which is not in its folder")
+        yield from _files_of(file.parent / name)
+
+
+def _files_of(path: Path) -> Iterator[Path]:
+    if not path.is_dir():
+        yield path
+        return
+    for entry in sorted(path.iterdir()):
+        if not entry.name.startswith((".", "__pycache__")) and not (entry.is_symlink() and entry.is_dir()):
+            yield from _files_of(entry) if entry.exists() else ()
+
+
+def tasksets_in(folder: Path) -> Iterator[tuple[str, str]]:
+    """How to name each that a folder's files define, and the first line of its docstring."""
+    for path in sorted(folder.glob("*.py")):
+        try:
+            tree = ast.parse(source) if b"evalplane" in (source := _read(path)) else ast.Module([], [])
+        except (BadInput, SyntaxError, ValueError, RecursionError, MemoryError):
+            continue
+        classes = [
+            node
+            for node in tree.body
+            if isinstance(node, ast.ClassDef) and any("Taskset[" in ast.unparse(base) for base in node.bases)
+        ]
+        for node in classes:
+            summary = ast.get_docstring(node) or ast.get_docstring(tree) or ""
+            yield f"./{path.name}" + f":{node.name}" * (len(classes) > 1), summary.partition("\n")[0]

@@ -1,0 +1,1 @@
+"""The agents that `Context.agent` runs."""

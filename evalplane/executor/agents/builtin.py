@@ -1,0 +1,126 @@
+"""The built-in agent: ask the model, run the tools that it calls, and repeat until it calls none."""
+
+import asyncio
+import json
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from evalplane.domain.agents import AgentStuck, Brief, Content, Tool, ToolError
+from evalplane.domain.errors import RequestRejected
+from evalplane.domain.interface import Model
+from evalplane.domain.models import ModelRequest, ToolCall
+from evalplane.domain.text import shorten
+from evalplane.domain.traces import Message, message_of, text_of
+from evalplane.executor.agents.box_tools import box_tools
+from evalplane.executor.agents.record import Record
+
+_CALLS_PER_TURN = 64
+_RESULT_CHARACTERS = 30_000
+
+
+async def act(model: Model, brief: Brief, record: Record) -> None:
+    own = {tool.name: tool for tool in brief.tools}
+    tools = {tool.name: tool for tool in (box_tools(brief.box, brief.user, record) if brief.box else ())} | own
+    record.tools = tuple(tool.schema for tool in tools.values())
+    record.messages += brief.messages
+    while not record.is_at_a_limit():
+        request = ModelRequest(messages=as_sent(record.messages), tools=record.tools, variant=brief.variant)
+        try:
+            call = await model.complete(request)
+        except RequestRejected as rejection:
+            if not (rejection.is_too_long and record.turns):
+                raise
+            return record.end_at("out_of_context")
+        record.count(call.reply, call.request)
+        record.seconds += call.latency_seconds  # Waiting for the endpoint's limits and faults is not its doing.
+        calls = _with_ids(call.reply.tool_calls, record.turns)
+        record.messages.append(message_of(call.reply.model_copy(update={"tool_calls": calls})))
+        if not calls:
+            return record.end("done", *call.reply.flags)
+        if record.seconds_left <= 0:
+            return record.end_at("out_of_time")
+        try:
+            await _run_tools(calls, tools, record)
+        except AgentStuck as stuck:
+            return record.end(str(stuck), "agent_failed")
+        if brief.stop and (condition := await brief.stop(record.trace)):
+            return record.end(condition)
+    return None
+
+
+def as_sent(messages: Sequence[Message]) -> tuple[Message, ...]:
+    """Servers refuse fields that they do not know, and some refuse arguments that are not a JSON object."""
+
+    def cleaned(message: Message) -> Message:
+        sent = {name: value for name, value in message.items() if name != "reasoning"}
+        if calls := message.get("tool_calls"):
+            sent["tool_calls"] = [
+                call
+                if isinstance(_parsed(call["function"]["arguments"]), dict) and call["function"]["arguments"].strip()
+                else {**call, "function": {**call["function"], "arguments": "{}"}}
+                for call in calls
+            ]
+        return sent
+
+    return tuple(map(cleaned, messages))
+
+
+def _with_ids(calls: Sequence[ToolCall], turn: int) -> tuple[ToolCall, ...]:
+    """Some servers give none, or one for all."""
+    are_distinct = len({call.id for call in calls} - {""}) == len(calls)
+    return tuple(
+        call.model_copy(update={"id": call.id if are_distinct else f"call_{turn}_{place}", "name": call.name or "none"})
+        for place, call in enumerate(calls)
+    )
+
+
+async def _run_tools(calls: Sequence[ToolCall], tools: dict[str, Tool], record: Record) -> None:
+    started, left = time.monotonic(), record.seconds_left
+    running = [asyncio.create_task(_result(call, tools)) for call in calls[:_CALLS_PER_TURN]]
+    try:
+        # A command is killed when the time is up, and gets a moment more to say what it printed.
+        await asyncio.wait(running, timeout=left + 5 if math.isfinite(left) else None, return_when="FIRST_EXCEPTION")
+        failures = [error for task in running if task.done() and (error := task.exception())]
+        results = [
+            task.result() if task.done() and not task.exception() else "error: it did not finish" for task in running
+        ]
+    finally:
+        for task in running:
+            task.cancel()
+        record.seconds += time.monotonic() - started
+    results += [f"error: only the first {_CALLS_PER_TURN} calls of a turn are run"] * (len(calls) - len(results))
+    images = []
+    for call, result in zip(calls, results, strict=True):
+        record.messages.append({"role": "tool", "tool_call_id": call.id, "content": _clipped(text_of(result))})
+        images += [part for part in result if part["type"] != "text"] if isinstance(result, list) else []
+    if images:  # A tool's message can hold only text.
+        record.messages.append({"role": "user", "content": images})
+    if failures:
+        raise failures[0]
+
+
+async def _result(call: ToolCall, tools: dict[str, Tool]) -> Content:
+    if call.name not in tools:
+        return f"error: there is no tool {shorten(call.name)!r}. The tools are: {', '.join(tools) or 'none'}."
+    if not isinstance(arguments := _parsed(call.arguments), dict):
+        return f"error: the arguments should be a JSON object, and were: {shorten(call.arguments, 500)}"
+    try:
+        return await tools[call.name].call(arguments)
+    except ToolError as error:
+        return f"error: {error}"
+
+
+def _parsed(arguments: str) -> Any:
+    try:
+        return json.loads(arguments.strip() or "{}")
+    except (ValueError, RecursionError):
+        return None
+
+
+def _clipped(text: str) -> str:
+    if (extra := len(text) - _RESULT_CHARACTERS) <= 0:
+        return text
+    half = _RESULT_CHARACTERS // 2
+    return f"{text[:half]}\n[{extra:,} characters are left out]\n{text[-half:]}"

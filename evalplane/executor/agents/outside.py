@@ -1,0 +1,82 @@
+"""An outside agent: any command in the box, whose only way to the model is the attempt's proxy."""
+
+import asyncio
+import secrets
+import time
+
+from evalplane.domain.agents import AgentSpec, Brief
+from evalplane.domain.boxes import Box, Egress, Finished
+from evalplane.domain.errors import InfraFault
+from evalplane.domain.traces import text_of
+from evalplane.executor.agents.presets import HOME
+from evalplane.executor.agents.record import Record
+from evalplane.executor.gateway.trial_model import TrialModel
+from evalplane.executor.proxy.model import ModelProxy
+
+_SETUP_SECONDS = 900.0
+_OUTPUT_BYTES = 16 << 10
+_TICK_SECONDS = 0.1
+
+
+async def install(spec: AgentSpec, box: Box) -> None:
+    """With the network open, which the caller has to close again."""
+    if spec.setup:
+        await box.set_egress(Egress(mode="open"))
+        variables = {"EVALPLANE_AGENT_HOME": HOME}
+        done = await box.exec(spec.setup, timeout=_SETUP_SECONDS, environment=variables, max_output=_OUTPUT_BYTES)
+        if done.exit_code:
+            raise InfraFault(f"set-up: the agent could not be installed ({_ending(done)})\n{_output(done)}")
+
+
+async def act(spec: AgentSpec, model: TrialModel, brief: Brief, box: Box, record: Record) -> None:
+    state, turns = f"/tmp/evalplane-agent-{secrets.token_hex(4)}", record.turns
+    prompt = "\n\n".join(text_of(message.get("content")) for message in brief.messages)
+    await box.write(f"{state}/prompt.txt", prompt.encode(errors="replace"), user=brief.user)
+    async with ModelProxy(model, record) as proxy:
+        url = f"http://127.0.0.1:{await box.forward(proxy.socket_path)}"
+        variables = {
+            "OPENAI_BASE_URL": f"{url}/v1",
+            "OPENAI_API_KEY": proxy.secret,
+            "ANTHROPIC_BASE_URL": url,
+            "ANTHROPIC_API_KEY": proxy.secret,
+            "EVALPLANE_MODEL": model.name,
+            "EVALPLANE_PROMPT_FILE": f"{state}/prompt.txt",
+            "EVALPLANE_AGENT_HOME": HOME,
+            "EVALPLANE_AGENT_STATE": state,
+        }
+        command = f'exec < "$EVALPLANE_PROMPT_FILE"\n{spec.command}'
+        process = await box.spawn(command, user=brief.user, environment=variables, max_output=_OUTPUT_BYTES)
+        ended = asyncio.create_task(process.wait())
+        try:
+            await _watch(ended, proxy, record)
+            if not ended.done():
+                await process.kill()
+            done = await ended
+        finally:
+            ended.cancel()
+    record.output = _output(done)
+    if proxy.fault:
+        raise proxy.fault
+    if done.exit_code and not record.ending and record.turns == turns:
+        raise InfraFault(f"agent: it failed before it got any reply ({_ending(done)})\n{record.output}")
+    if done.exit_code:
+        record.end(_ending(done), "agent_failed")
+    record.end("done")
+
+
+async def _watch(ended: asyncio.Task[Finished], proxy: ModelProxy, record: Record) -> None:
+    """While it waits for a reply its clock stands still, and the proxy adds what the model itself took."""
+    while not (ended.done() or proxy.fault or (record.ending and not proxy.calls_under_way)):
+        started, was_waiting = time.monotonic(), proxy.calls_under_way
+        await asyncio.wait([ended], timeout=_TICK_SECONDS)
+        record.seconds += 0 if was_waiting else time.monotonic() - started
+        if record.seconds_left <= 0:
+            record.end_at("out_of_time")
+
+
+def _ending(done: Finished) -> str:
+    return "out of time" if done.timed_out else "out of memory" if done.out_of_memory else f"exit code {done.exit_code}"
+
+
+def _output(done: Finished) -> str:
+    return (done.stdout + done.stderr).decode(errors="replace").strip()

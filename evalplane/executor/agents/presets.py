@@ -1,0 +1,61 @@
+"""How known outside agents are installed and started. The versions are part of a run's manifest."""
+
+from typing import NamedTuple
+
+from evalplane.domain.agents import AgentSpec
+
+# Not under the task's folder, where a verifier may look.
+HOME = "/tmp/evalplane-agent"
+
+_NEEDS_NPM = "command -v npm >/dev/null || { apt-get update -qq && apt-get install -y -qq nodejs npm; }"
+
+
+class Preset(NamedTuple):
+    setup: str
+    command: str
+
+
+def _from_npm(program: str, package: str) -> str:
+    return f'command -v {program} || {{ {_NEEDS_NPM}; npm install -g --prefix "$EVALPLANE_AGENT_HOME" {package}; }}'
+
+
+def _started(*words: str) -> str:
+    return 'PATH="$PATH:$EVALPLANE_AGENT_HOME/bin" ' + " ".join(words)
+
+
+_PRESETS = {
+    "mini-swe-agent": Preset(
+        "command -v mini || { "
+        "python3 -c 'import ensurepip' || { apt-get update -qq && apt-get install -y -qq python3-venv; }; "
+        'python3 -m venv "$EVALPLANE_AGENT_HOME/venv" && "$EVALPLANE_AGENT_HOME/venv/bin/pip" install -q '
+        'mini-swe-agent==MINI_VERSION && mkdir -p "$EVALPLANE_AGENT_HOME/bin" && '
+        'ln -s ../venv/bin/mini "$EVALPLANE_AGENT_HOME/bin/mini"; }',
+        _started(
+            'MSWEA_CONFIGURED=1 MSWEA_COST_TRACKING=ignore_errors MSWEA_GLOBAL_CONFIG_DIR="$EVALPLANE_AGENT_STATE"',
+            "LITELLM_LOCAL_MODEL_COST_MAP=True mini --yolo --exit-immediately --cost-limit 0",
+            '--model "openai/$EVALPLANE_MODEL" --task "$(cat)" --output "$EVALPLANE_AGENT_STATE/trajectory.json"',
+        ),
+    ),
+    "codex": Preset(
+        _from_npm("codex", "@openai/codex@CODEX_VERSION"),
+        _started(
+            'CODEX_HOME="$EVALPLANE_AGENT_STATE" codex exec --skip-git-repo-check',
+            '--dangerously-bypass-approvals-and-sandbox --model "$EVALPLANE_MODEL" -c model_provider=evalplane',
+            '-c model_providers.evalplane.name=evalplane -c "model_providers.evalplane.base_url=$OPENAI_BASE_URL"',
+            "-c model_providers.evalplane.env_key=OPENAI_API_KEY -c model_providers.evalplane.wire_api=responses -",
+        ),
+    ),
+    "claude-code": Preset(
+        _from_npm("claude", "@anthropic-ai/claude-code@CLAUDE_VERSION"),
+        _started(
+            'CLAUDE_CONFIG_DIR="$EVALPLANE_AGENT_STATE" CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1 IS_SANDBOX=1',
+            'claude --print --dangerously-skip-permissions --model "$EVALPLANE_MODEL"',
+        ),
+    ),
+}
+
+
+def filled_in(spec: AgentSpec) -> AgentSpec:
+    if not (preset := _PRESETS.get(spec.name)):
+        return spec
+    return spec.model_copy(update={"command": spec.command or preset.command, "setup": spec.setup or preset.setup})

@@ -1,0 +1,78 @@
+"""An agent's trace while it is being written, and the limits that it is held to."""
+
+import json
+import math
+from typing import Any
+
+from evalplane.domain.agents import JUDGE, USER, AgentSpec
+from evalplane.domain.models import Flag, Reply, TokenUsage
+from evalplane.domain.traces import Message, ProxiedCall, Trace
+
+_BYTES_PER_TOKEN = 4
+
+
+class Record:
+    def __init__(self, role: str, spec: AgentSpec, model: str | None) -> None:
+        self._role, self._spec, self._model = role, spec, model
+        self.messages: list[Message] = []
+        self.tools: tuple[dict[str, Any], ...] = ()
+        self.calls: list[ProxiedCall] = []
+        self.turns = self._input_tokens = self._output_tokens = 0
+        self.seconds = 0.0
+        self.output = self.ending = ""
+        self._flags: tuple[Flag, ...] = ()
+        self._most_seconds = math.inf
+
+    def begin(self, seconds: float | None) -> None:
+        """Turns and tokens add up over an agent's spells. The task's time is for each, and the run's for all."""
+        self.ending = ""
+        self._most_seconds = self._spec.time or self.seconds + (seconds or math.inf)
+
+    @property
+    def seconds_left(self) -> float:
+        return self._most_seconds - self.seconds
+
+    def count(self, reply: Reply, request: dict[str, Any]) -> None:
+        usage = reply.usage or TokenUsage(
+            input_tokens=len(json.dumps(request)) // _BYTES_PER_TOKEN,
+            output_tokens=len(reply.to_bytes()) // _BYTES_PER_TOKEN,
+        )
+        self.turns += 1
+        self._input_tokens += usage.input_tokens
+        self._output_tokens += usage.output_tokens
+
+    def is_at_a_limit(self, calls_under_way: int = 0) -> bool:
+        if self.turns + calls_under_way >= self._spec.max_turns:
+            self.end_at("out_of_turns")
+        elif self._input_tokens + self._output_tokens >= (self._spec.max_tokens or math.inf):
+            self.end_at("out_of_tokens")
+        elif self.seconds_left <= 0:
+            self.end_at("out_of_time")
+        return bool(self.ending)
+
+    def end_at(self, limit: Flag) -> None:
+        self.end(limit, limit)
+
+    def end(self, ending: str, *flags: Flag) -> None:
+        if not self.ending:
+            self.ending, self._flags = ending, tuple(dict.fromkeys((*self._flags, *flags)))
+
+    @property
+    def trace(self) -> Trace:
+        spec = self._spec
+        return Trace.model_construct(
+            role=self._role,
+            agent="command" if spec.is_outside and spec.name == "builtin" else spec.name,
+            model=self._model,
+            for_training=self._role not in (JUDGE, USER),
+            messages=tuple(self.messages),
+            tools=self.tools,
+            calls=tuple(self.calls),
+            ending=self.ending,
+            flags=self._flags,
+            turns=self.turns,
+            input_tokens=self._input_tokens,
+            output_tokens=self._output_tokens,
+            seconds=round(self.seconds, 3),
+            output=self.output,
+        )

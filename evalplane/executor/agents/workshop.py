@@ -1,0 +1,151 @@
+"""The boxes, agents and files of one attempt at an agent's task."""
+
+import asyncio
+import os
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, replace
+from typing import BinaryIO, TypeVar
+
+from evalplane.control_plane.files import store_for_task
+from evalplane.control_plane.storage import Storage
+from evalplane.control_plane.store.leases import Lease
+from evalplane.domain.agents import JUDGE, SOLVER, AgentSpec, Brief
+from evalplane.domain.base import canonical_json
+from evalplane.domain.boxes import Box, BoxSpec, Egress, EgressDecision
+from evalplane.domain.errors import InfraFault
+from evalplane.domain.runs import Run
+from evalplane.domain.traces import Trace
+from evalplane.domain.trials import Answer, Verdict
+from evalplane.executor.agents import builtin, outside
+from evalplane.executor.agents.record import Record
+from evalplane.executor.gateway.gateway import Gateway
+from evalplane.executor.gateway.trial_model import TrialModel
+from evalplane.executor.sandbox.open_box import open_box
+from evalplane.executor.sandbox.tier import Tier
+from evalplane.telemetry import spans
+
+_DECISIONS_KEPT = 1000
+_SHORTEST_SECRET = 8
+
+Made = TypeVar("Made", Answer, Verdict)
+
+
+@dataclass(frozen=True)
+class Site:
+    """What a worker's attempts share."""
+
+    run: Run
+    storage: Storage
+    tier: Tier | None
+    gateways: Mapping[str, Gateway]
+    room: asyncio.Semaphore  # for attempts that hold boxes
+
+
+class Workshop:
+    def __init__(self, site: Site, lease: Lease, task_id: str) -> None:
+        self._site, self._lease, self.sample = site, lease, lease.sample
+        self._models = {role: TrialModel(gateway, lease, task_id) for role, gateway in site.gateways.items()}
+        self._boxes: dict[str, Box] = {}
+        self._egress: dict[int, Egress] = {}
+        self._installed: set[int] = set()
+        self._records: list[tuple[Record, list[Trace]]] = []
+        self._decisions: list[EgressDecision] = []
+        self._secrets: dict[str, str] = {}
+        self._entering = asyncio.Lock()
+        self._has_room = False
+        self._closing = AsyncExitStack()
+
+    def model(self, role: str) -> TrialModel:
+        """Whoever has no model of their own is played by the solver's, but never a judge."""
+        if not (model := self._models.get(role) or (role != JUDGE and self._models.get(SOLVER))):
+            raise InfraFault(f"this run has no model in the role {role!r}: give --role {role}=MODEL", retry=False)
+        return model
+
+    async def box(self, name: str, spec: BoxSpec) -> Box:
+        if (tier := self._site.tier) is None:
+            raise InfraFault("this taskset declared no box", retry=False)
+        async with self._entering:
+            if not self._has_room:
+                await self._closing.enter_async_context(self._site.room)
+                self._has_room = True
+        pins = agents.images if (agents := self._site.run.manifest.agents) else {}
+        spec = replace(spec, image=pins.get(spec.image, spec.image)) if isinstance(spec.image, str) else spec
+        with spans.within_attempt("box", {"evalplane.tier": tier.name, "evalplane.box.warm": False}):
+            box = await open_box(tier, spec, attempt=self._lease.token, on_egress=self._note_decision)
+        self._closing.push_async_callback(box.stop)
+        self._boxes[name], self._egress[id(box)] = box, spec.egress
+        return box
+
+    def started(self, name: str) -> Box | None:
+        return self._boxes.get(name)
+
+    def keep(self, name: str, box: Box) -> None:
+        self._boxes[name] = box
+
+    async def agent(self, role: str, brief: Brief) -> Trace:
+        model, given = self.model(role), self._site.run.manifest.solver.agent or AgentSpec()
+        spec = given if role == SOLVER else AgentSpec(max_turns=max(given.max_turns, AgentSpec().max_turns))
+        record, traces = next(
+            (one for one in self._records if brief.after and one[1] and one[1][-1] is brief.after), (None, [])
+        )
+        if record is None:
+            record = Record(role, spec, model.name)
+            self._records.append((record, traces))
+        record.begin(brief.seconds)
+        if box := brief.box:
+            await self._prepare(box, spec, brief.egress or self._egress.get(id(box), Egress()))
+        with spans.within_attempt(f"invoke_agent {role}", {"gen_ai.agent.name": spec.name}):
+            if not spec.is_outside:
+                await builtin.act(model, brief, record)
+            elif box and not brief.tools:
+                await outside.act(spec, model, brief, box, record)
+            else:
+                raise InfraFault("an outside agent needs a box, and cannot call a taskset's tools", retry=False)
+        traces[:] = [record.trace]
+        return traces[-1]
+
+    async def put(self, file: BinaryIO) -> str:
+        return await asyncio.to_thread(store_for_task, self._site.storage, self._site.run.id, self._lease.task, file)
+
+    def variable(self, name: str) -> str | None:
+        if name not in self._site.run.spec.pass_env:
+            return None
+        if (value := os.environ.get(name)) is None:
+            raise InfraFault(f"--pass-env names {name}, which is not set where the worker runs", retry=False)
+        self._secrets[name] = value
+        return value
+
+    def completed(self, made: Made) -> Made:
+        """With the traces and egress decisions since the last call, and no value of a variable."""
+        traces, decisions = tuple(record.trace for record, _ in self._records), tuple(self._decisions)
+        self._records, self._decisions = [], []
+        update: dict[str, object] = {"traces": traces, "egress": decisions}
+        if isinstance(made, Answer):
+            update["flags"] = _flags(made, traces)
+        made = made.model_copy(update=update)
+        return type(made).from_bytes(self.redacted(made.to_bytes().decode())) if self._secrets else made
+
+    def redacted(self, text: str) -> str:
+        for name, value in self._secrets.items():
+            for spelling in (value, canonical_json(value).decode()[1:-1]) if len(value) >= _SHORTEST_SECRET else ():
+                text = text.replace(spelling, f"[{name}]")
+        return text
+
+    async def close(self) -> None:
+        await self._closing.aclose()
+
+    async def _prepare(self, box: Box, spec: AgentSpec, egress: Egress) -> None:
+        if spec.is_outside and id(box) not in self._installed:
+            await outside.install(spec, box)
+            self._installed.add(id(box))
+        await box.set_egress(egress)
+
+    def _note_decision(self, decision: EgressDecision) -> None:
+        if len(self._decisions) < _DECISIONS_KEPT:
+            self._decisions.append(decision)
+
+
+def _flags(answer: Answer, traces: tuple[Trace, ...]) -> tuple[str, ...]:
+    raised = (flag for trace in traces if trace.role == SOLVER for flag in trace.flags)
+    return tuple(dict.fromkeys((*answer.flags, *raised)))

@@ -1,0 +1,93 @@
+"""An outside agent's request, bound to the run's model and to what a call may cost."""
+
+import json
+import re
+from typing import Any, NamedTuple
+
+from evalplane.domain.models import Api, ModelCall, ModelSpec, Reply
+from evalplane.executor.gateway.apis import read_reply
+from evalplane.executor.gateway.faults import Fault
+from evalplane.executor.gateway.keys import Key
+from evalplane.executor.gateway.replies import ReplyReader
+
+_REPLY_BYTES = 64 << 20
+_CAPS: dict[Api, tuple[str, ...]] = {
+    "chat": ("max_tokens", "max_completion_tokens"),
+    "responses": ("max_output_tokens",),
+    "messages": ("max_tokens",),
+}
+# They would cost more than is reserved, ask another model, or reach the network past the box's egress policy.
+_DROPPED = frozenset(
+    "n best_of n_predict background conversation prompt models route fallbacks plugins service_tier "  # noqa: SIM905
+    "web_search_options mcp_servers container api_base base_url".split()
+)
+_HOSTED_TOOL = re.compile("web_search|web_fetch|file_search|code_interpreter|code_execution|image_generation|mcp")
+_LEAST_THINKING = 1024
+
+
+class Refused(Exception):
+    """The request is not passed on."""
+
+
+class Relayed(NamedTuple):
+    call: ModelCall
+    body: bytes  # as the endpoint sent it
+
+
+def bound(api: Api, given: dict[str, Any], model: ModelSpec, seed: int) -> dict[str, Any]:
+    """The agent's own sampling settings stand, unless the run has some."""
+    body = {name: value for name, value in given.items() if name not in _DROPPED and name not in _CAPS[api]}
+    if not isinstance(tools := body.pop("tools", None) or [], list):
+        raise Refused("tools should be a list")
+    if tools := [one for one in tools if not (isinstance(one, dict) and _HOSTED_TOOL.match(str(one.get("type"))))]:
+        body["tools"] = tools
+    asked = {name: cap for name in _CAPS[api] if type(cap := given.get(name)) is int and cap > 0}
+    cap = min([model.max_tokens, *asked.values()])
+    body |= {"model": model.name, next(iter(asked), _CAPS[api][0]): cap}
+    thinking = body.get("thinking")
+    if isinstance(thinking, dict) and type(budget := thinking.get("budget_tokens")) is int and budget >= cap:
+        fitting = {**thinking, "budget_tokens": max(_LEAST_THINKING, cap // 2)}
+        body["thinking"] = fitting if cap > _LEAST_THINKING else {"type": "disabled"}
+    if api == "chat":
+        if not isinstance(body.get("messages"), list):
+            raise Refused("messages should be a list")
+        body.setdefault("seed", seed)
+        if body.get("stream") is True:
+            body["stream_options"] = {"include_usage": True}
+    body |= {name: value for name in ("temperature", "top_p") if (value := getattr(model, name)) is not None}
+    return {name: value for name, value in (body | model.extra_body).items() if value is not None}
+
+
+def as_asked(api: Api, given: dict[str, Any], data: bytes) -> bytes:
+    """A client that did not ask for a stream's usage does not expect a chunk without choices."""
+    options = given.get("stream_options")
+    if api != "chat" or given.get("stream") is not True or (isinstance(options, dict) and options.get("include_usage")):
+        return data
+
+    def has_no_choices(line: bytes) -> bool:
+        return line.startswith(b"data:") and b'"usage"' in line and not json.loads(line[5:]).get("choices")
+
+    return b"".join(line for line in data.splitlines(keepends=True) if not has_no_choices(line))
+
+
+class RelayReader:
+    """Keeps the reply's bytes, since the agent gets those."""
+
+    has_ended = False
+
+    def __init__(self, api: Api, key: Key) -> None:
+        self._api, self._key, self._data = api, key, bytearray()
+        self.body = b""
+
+    def feed(self, data: bytes) -> None:
+        self._data += data
+        if len(self._data) > _REPLY_BYTES:
+            raise Fault("malformed", "the reply is too large")
+
+    def finish(self) -> Reply:
+        self.body = self._key.redact_answer(self._data.decode("utf-8-sig", "replace")).encode()
+        if self._api != "chat":
+            return read_reply(self._api, self.body)
+        reader = ReplyReader(self._key.redact_answer)
+        reader.feed(self.body)
+        return reader.finish()

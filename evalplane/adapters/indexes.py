@@ -1,10 +1,16 @@
 """What has been worked out from a dataset file, kept in the cache. An index only saves time, and may be lost."""
 
+import atexit
 import contextlib
+import hashlib
+import shutil
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 from evalplane.domain.base import sha256
+from evalplane.domain.errors import BadInput
+from evalplane.domain.interface import Cache
 
 
 def recall(path: Path) -> bytes | None:
@@ -23,3 +29,29 @@ def remember(path: Path, body: bytes) -> None:
             partial = Path(scratch, "index")
             partial.write_bytes(sha256(body).encode() + b"\n" + body)
             partial.replace(path)
+
+
+def keep(cache: Cache, digest: str, blocks: Iterable[bytes]) -> Path:
+    """A file that was packed for the store. `blocks` is read only if the cache lacks it, or has it harmed."""
+    path = cache.folder / "packed" / digest
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if hashlib.file_digest(file, "sha256").hexdigest() == digest:
+            return path
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(dir=path.parent, prefix="."))
+    except OSError:  # The cache may be read-only.
+        scratch = Path(tempfile.mkdtemp(prefix="evalplane-"))
+        path = scratch / digest
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    checksum = hashlib.sha256()
+    with (scratch / "partial").open("wb") as copy:
+        for block in blocks:
+            checksum.update(block)
+            copy.write(block)
+    if checksum.hexdigest() != digest:
+        raise BadInput("the dataset changed while it was being read")
+    (scratch / "partial").replace(path)
+    with contextlib.suppress(OSError):
+        scratch.rmdir()
+    return path

@@ -19,7 +19,7 @@ _TRIES = 3
 
 
 def cache_of(settings: Settings) -> Cache:
-    return Cache(settings.cache, partial(fetch, settings), notify)
+    return Cache(settings.cache, partial(fetch, settings), notify, settings.offline)
 
 
 def is_cached(settings: Settings, download: Download) -> bool:

@@ -5,6 +5,7 @@ import os
 from pydantic import ValidationError
 
 from evalplane.app.settings import Settings
+from evalplane.domain.agents import RoleConfig
 from evalplane.domain.errors import BadInput
 from evalplane.domain.models import Budget, Endpoint, Generation
 from evalplane.domain.runs import RunSpec
@@ -16,12 +17,15 @@ _OPENAI = "https://api.openai.com/v1"
 def with_endpoint(spec: RunSpec, settings: Settings) -> RunSpec:
     """For a run that this command works on. The address is saved with the run, so that a resume in another shell
     does not go somewhere else."""
-    if spec.model is None:
-        return with_prices(spec, settings)
-    if spec.endpoint.name and not spec.endpoint.base_url:
-        raise BadInput("--endpoint names one of a server's: add --server URL, or give --base-url")
-    spec = spec if spec.endpoint.base_url else with_url_of_environment(spec, _OPENAI)
-    Key(spec.endpoint)
+    if spec.uses_endpoint:
+        if spec.endpoint.name and not spec.endpoint.base_url:
+            raise BadInput("--endpoint names one of a server's: add --server URL, or give --base-url")
+        spec = spec if spec.endpoint.base_url else with_url_of_environment(spec, _OPENAI)
+        Key(spec.endpoint)
+    for name, role in spec.roles.items():
+        if role.endpoint and not role.endpoint.base_url:
+            raise BadInput(f"the endpoint of the role {name} needs a base_url")
+        Key(role.endpoint or spec.endpoint)
     return with_prices(spec, settings)
 
 
@@ -35,8 +39,14 @@ def with_url_of_environment(spec: RunSpec, default: str | None = None) -> RunSpe
 
 def with_prices(spec: RunSpec, settings: Settings) -> RunSpec:
     """Also checks that the settings for a model go together."""
+    roles = {name: _with_own_prices(name, role, spec, settings) for name, role in spec.roles.items()}
+    spec = spec.model_copy(update={"roles": roles})
     if spec.model is None:
-        if (spec.generation, spec.endpoint, spec.budget) != (Generation(), Endpoint(), Budget(time=spec.budget.time)):
+        if not roles and (spec.generation, spec.endpoint, spec.budget) != (
+            Generation(),
+            Endpoint(),
+            Budget(time=spec.budget.time),
+        ):
             raise BadInput("settings for generation, the endpoint, tokens or cost need a model: add -m MODEL")
         return spec
     if spec.generation.preset == "base" and spec.generation.system:
@@ -50,6 +60,20 @@ def with_prices(spec: RunSpec, settings: Settings) -> RunSpec:
             f"or set EVALPLANE_PRICES='{{\"{spec.model}\": [INPUT, OUTPUT]}}'"
         )
     return spec.model_copy(update={"budget": budget})
+
+
+def _with_own_prices(name: str, role: RoleConfig, spec: RunSpec, settings: Settings) -> RoleConfig:
+    if role.input_price is None and role.output_price is None:
+        known = settings.prices.get(role.model) or (None, None)
+        is_same = role.model == spec.model and spec.budget.input_price is not None
+        prices = (spec.budget.input_price, spec.budget.output_price) if is_same else known
+        role = role.model_copy(update={"input_price": prices[0], "output_price": prices[1]})
+    if spec.budget.cost and role.prices.cost_of(0, 0) is None:
+        raise BadInput(
+            f"a cost needs the prices of the {name}'s model too: "
+            f"set EVALPLANE_PRICES='{{\"{role.model}\": [INPUT, OUTPUT]}}'"
+        )
+    return role
 
 
 def carried_over(spec: RunSpec, saved: RunSpec) -> RunSpec:

@@ -2,45 +2,68 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from evalplane.adapters.registry import load_taskset
-from evalplane.app import downloads
+from evalplane.adapters.registry import taskset_to_plan
+from evalplane.app import agent_planning, downloads
 from evalplane.app.notices import notify
 from evalplane.app.sandboxing import runtime_of, tier_of
 from evalplane.app.settings import Settings
 from evalplane.app.spool import Spool, SpooledAnswers
 from evalplane.app.stored_answers import StoredAnswers
 from evalplane.domain.base import digest_of
-from evalplane.domain.errors import BadInput
-from evalplane.domain.interface import Dataset, Taskset
+from evalplane.domain.errors import BadInput, StopRun
+from evalplane.domain.interface import AgentTaskset, Dataset, Taskset
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import MAX_TRIALS, Manifest, Plan, PlannedTask, RunSpec, RuntimeInfo, SolverSpec
 from evalplane.domain.text import counted
-from evalplane.domain.trials import Answer
+from evalplane.domain.trials import Answer, StoredFile, Task
 
 _DEFAULT_K = (1, 10, 100)
 
 
-def plan_here(spec: RunSpec, settings: Settings, stored: StoredAnswers | None = None) -> Plan:
-    """With the Python that this machine's boxes have."""
-    return plan_run(spec, settings, lambda: runtime_of(tier_of(spec, settings), settings, spec.python), stored)
+def plan_here(spec: RunSpec, settings: Settings, stored: StoredAnswers | None = None, *, is_dry: bool = False) -> Plan:
+    """With the Python that this machine's boxes have. A dry run does without a container engine."""
+
+    def runtime() -> RuntimeInfo:
+        try:
+            return runtime_of(tier_of(spec, settings), settings, spec.python)
+        except StopRun as error:
+            if not is_dry:
+                raise
+            notify(f"a real run would be refused: {error}")
+            return runtime_of("namespace", settings, spec.python)
+
+    return plan_run(spec, settings, runtime, stored, is_dry=is_dry)
 
 
 def plan_run(
-    spec: RunSpec, settings: Settings, runtime: Callable[[], RuntimeInfo], stored: StoredAnswers | None = None
+    spec: RunSpec,
+    settings: Settings,
+    runtime: Callable[[], RuntimeInfo],
+    stored: StoredAnswers | None = None,
+    *,
+    is_dry: bool = False,
 ) -> Plan:
     """`spec` has its endpoint settled. `runtime` is asked last, since it may have to install a Python.
     `stored` goes with `spec.answers_from`."""
-    taskset = load_taskset(spec.taskset, spec.options)
+    cache = downloads.cache_of(settings)
+    taskset = taskset_to_plan(spec, cache)
+    for_agents = taskset if isinstance(taskset, AgentTaskset) else None
+    if not for_agents:
+        agent_planning.check_no_agent_settings(spec)
+    elif is_dry and not (spec.samples or spec.model or spec.solver or spec.answers_from):
+        spec = spec.model_copy(update={"solver": "nop"})
     spec = spec.model_copy(update={"limits": Limits(**dict(taskset.limits(spec.limits)))})  # None is left open.
     samples = _samples_path(spec, taskset)
     if stored and not _names_a_dataset(spec, stored.run.spec):
         whole = stored.dataset
     else:
-        whole = taskset.load(spec.dataset, downloads.cache_of(settings))
+        whole = taskset.load(spec.dataset, cache)
     dataset = _selected(spec, taskset, whole)
+    dataset = agent_planning.runnable(spec, for_agents, dataset) if for_agents else dataset
     if stored:
         tasks, solver = _from_run(spec, taskset, dataset, stored)
     elif samples:
@@ -58,12 +81,12 @@ def plan_run(
             if not taskset.has_reference(task):
                 raise BadInput(f"--solver reference: {task.id} has no reference solution")
         model = taskset.model_spec(spec.model, spec.generation, repeats) if spec.model else None
-        solver = SolverSpec(
-            kind=spec.solver or "model", model=model, sanitize=bool(model) and spec.sanitize is not False
-        )
-    k = _values_of_k(spec, tasks)
+        agent = agent_planning.solver_agent(spec) if for_agents else None
+        sanitize = bool(model) and spec.sanitize is not False and not for_agents
+        solver = SolverSpec(kind=spec.solver or "model", model=model, sanitize=sanitize, agent=agent)
+    k, chosen = _values_of_k(spec, tasks), [task for task, _ in tasks]
     manifest = Manifest(
-        taskset=spec.taskset,
+        taskset=_name(spec, taskset),
         options=taskset.options,
         dataset=dataset.info,
         tasks=len(tasks),
@@ -76,13 +99,19 @@ def plan_run(
         tier=tier_of(spec, settings),
         runtime=runtime(),
         limits=spec.limits,
-        cache=spec.cache,
+        cache=spec.cache and not for_agents,
+        agents=agent_planning.agent_plan(spec, settings, for_agents, chosen, is_dry=is_dry) if for_agents else None,
     )
     return Plan(spec, manifest, tasks)
 
 
+def _name(spec: RunSpec, taskset: Taskset) -> str:
+    return taskset.name if isinstance(taskset, AgentTaskset) else spec.taskset
+
+
 def _names_a_dataset(spec: RunSpec, earlier: RunSpec) -> bool:
-    return bool(spec.dataset) or spec.options.get("release") not in (None, earlier.options.get("release"))
+    changed = (spec.options.get(name) not in (None, earlier.options.get(name)) for name in ("release", "git"))
+    return bool(spec.dataset) or any(changed)
 
 
 def _selected(spec: RunSpec, taskset: Taskset, whole: Dataset) -> Dataset:
@@ -116,20 +145,25 @@ def _from_run(
 ) -> tuple[list[PlannedTask], SolverSpec]:
     """A trial that had no answer stays in, without a verdict: leaving it out could raise the score."""
     run = stored.run
-    if spec.taskset != run.manifest.taskset:
+    if _name(spec, taskset) != run.manifest.taskset:
         raise BadInput(f"run {run.id} holds answers for {run.manifest.taskset}, and not for {spec.taskset}")
     if not stored.answers.keys() & dataset.tasks.keys():
         raise BadInput(f"{spec.dataset or 'the release'} has none of the tasks of run {run.id}")
     sanitize = spec.sanitize
 
     def again(task_id: str, answer: Answer | None) -> Answer | None:
-        if answer is None or sanitize is None:
+        if answer is None or answer.unfinished:
+            return None
+        if sanitize is None:
             return answer
         return taskset.extract_again(dataset.tasks[task_id], answer, sanitize=sanitize)
 
     known = (task_id for task_id in stored.answers if task_id in dataset.tasks)
     given = _spooled((task_id, again(task_id, one)) for task_id in known for one in stored.answers[task_id])
-    tasks = _with_answers(spec, dataset, given, f"run {run.id}")
+    tasks = [
+        PlannedTask(_with_artifacts(task, stored.answers[task.id]), answers)
+        for task, answers in _with_answers(spec, dataset, given, f"run {run.id}")
+    ]
     return tasks, SolverSpec(
         kind="run",
         answers_digest=_digest(tasks),
@@ -137,6 +171,12 @@ def _from_run(
         run_id=run.id,
         run_manifest_digest=run.manifest.digest,
     )
+
+
+def _with_artifacts(task: Task, answers: Sequence[Answer | None]) -> Task:
+    """So that they last as long as the new run does."""
+    digests = {digest for one in answers if one for digest in one.files.values()} - {one.digest for one in task.files}
+    return replace(task, files=(*task.files, *(StoredFile(one, None) for one in sorted(digests)))) if digests else task
 
 
 def _with_answers(

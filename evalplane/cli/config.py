@@ -13,7 +13,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from evalplane.adapters.registry import locate
+from evalplane.cli import agent_config
 from evalplane.cli.flags import KEYS, SHORT_NAMES
+from evalplane.domain.agents import AgentSpec
 from evalplane.domain.base import Frozen
 from evalplane.domain.errors import BadInput
 from evalplane.domain.limits import Limits
@@ -25,9 +28,15 @@ from evalplane.reports.run_folder import CONFIG, MAX_CONFIG_BYTES
 
 SAY_WHICH_SANDBOX = "Name a tier with --sandbox, or confirm with --sandbox unsafe."
 
-_PATHS = ("dataset", "samples", "python", "output")
+_PATHS = ("dataset", "samples", "source", "python", "output")
 _SOURCES = ("samples", "solver", "model", "answers_from")
-_TABLES: dict[str, type[Frozen]] = {"limits": Limits, "generation": Generation, "endpoint": Endpoint, "budget": Budget}
+_TABLES: dict[str, type[Frozen]] = {
+    "limits": Limits,
+    "generation": Generation,
+    "endpoint": Endpoint,
+    "budget": Budget,
+    "agent": AgentSpec,
+}
 _MAX_SOURCE_BYTES = 1 << 20
 
 
@@ -41,12 +50,16 @@ def from_flags(parameters: Mapping[str, Any]) -> dict[str, Any]:
         "checker": _read_source,
         "difficulty": list,
         "platform": list,
+        "role": agent_config.parse_roles,
+        "judge": agent_config.read_rubric,
     }
     given: dict[str, Any] = {}
     for name, value in parameters.items():
         table, _, key = KEYS.get(name, name).rpartition(".")
         if value not in (None, (), []) and (table or key in RunSpec.model_fields):
             (given.setdefault(table, {}) if table else given)[key] = parsers[name](value) if name in parsers else value
+    if options := agent_config.parse_options(parameters.get("option") or ()):
+        given["options"] = options | given.get("options", {})
     return _anchored(given, Path())
 
 
@@ -80,12 +93,14 @@ def resolve(words: Sequence[str], flags: Mapping[str, Any]) -> tuple[RunSpec, Pa
     taskset, path = _split(words)
     text = read_text(path, MAX_CONFIG_BYTES) if path else ""
     saved = _anchored(_parse(path, text), path.parent) if path else {}
-    given = {**flags, "taskset": taskset} if taskset else dict(flags)
+    given = {**flags, **_anchored({"taskset": taskset}, Path())} if taskset else dict(flags)
     # Another kind of solver makes the saved one's settings void.
     if (source := next((name for name in _SOURCES if name in given), None)) and not saved.get(source):
         void = {*_SOURCES, "sanitize"} if any(saved.get(name) for name in _SOURCES) else set()
-        void |= {"generation", "endpoint", "budget", "concurrency"} if saved.get("model") else set()
+        void |= {"generation", "endpoint", "budget", "concurrency", "agent"} if saved.get("model") else set()
         saved = {name: value for name, value in saved.items() if name not in void}
+    if "taskset" in given:
+        saved.pop("source", None)
     if "tasks" in given:
         saved["num_tasks"] = None
     merged = _merged(saved, given)
@@ -110,7 +125,7 @@ def with_changes(spec: RunSpec, given: Mapping[str, Any]) -> RunSpec:
 
 
 def _merged(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    tables = [name for name in (*_TABLES, "labels", "options") if isinstance(saved.get(name), dict)]
+    tables = [name for name in (*_TABLES, "labels", "options", "roles") if isinstance(saved.get(name), dict)]
     return {**saved, **given, **{name: saved[name] | given.get(name, {}) for name in tables}}
 
 
@@ -157,6 +172,12 @@ def _parse(path: Path, text: str) -> dict[str, Any]:
 
 def _anchored(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Makes paths absolute, so that the saved config works from any folder. Links are kept: a venv's python is one."""
+    if isinstance(word := fields.get("taskset"), str) and "\0" not in word:
+        fields["taskset"], source = locate(word, folder)
+        fields |= {"source": source} if source else {}
+    if isinstance(url := fields.get("dataset"), str) and agent_config.GIT_URL.match(url):
+        options = fields.get("options", {})
+        fields |= {"dataset": None, "options": options | {"git": url} if isinstance(options, dict) else options}
     for name in _PATHS:
         if isinstance(value := fields.get(name), str | Path):
             if "\0" in str(value):
@@ -172,7 +193,7 @@ def _explain(error: ValidationError, given: Mapping[str, Any], path: Path | None
     keys = [part for part in problem["loc"][:2] if isinstance(part, str)] or ["config"]
     key, cause = ".".join(keys), problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if path is None or (keys[0] in given and (len(keys) == 1 or keys[1] in given[keys[0]])):
-        name = next((name for name, place in KEYS.items() if place == key), key)
+        name = next((name for name, place in KEYS.items() if place == key), "role" if keys[0] == "roles" else key)
         return BadInput(f"{SHORT_NAMES.get(name) or '--' + name.replace('_', '-')} {cause}")
     if problem["type"] == "extra_forbidden":
         known = list(_TABLES[keys[0]].model_fields if len(keys) > 1 else [*RunSpec.model_fields, "output"])

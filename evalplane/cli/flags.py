@@ -20,6 +20,15 @@ KEYS = {
     "float_tolerance": "options.float_tolerance",
     "skip_unknown": "options.skip_unknown",
     "checker": "options.checker",
+    "judge": "options.judge",
+    "timeout_multiplier": "options.timeout_multiplier",
+    "role": "roles",
+    "agent": "agent.name",
+    "agent_command": "agent.command",
+    "agent_setup": "agent.setup",
+    "max_turns": "agent.max_turns",
+    "max_agent_tokens": "agent.max_tokens",
+    "max_agent_time": "agent.time",
     "time_limit": "limits.time",
     "time_factor": "limits.time_factor",
     "suite_time_limit": "limits.suite_time",
@@ -85,7 +94,9 @@ DryRun = Annotated[bool, Option("--dry-run", help="Check the input, write the co
 
 Samples = Annotated[Path | None, _option("PATH", "JSONL, a folder, or LiveCodeBench's JSON.", "--samples")]
 Solver = Annotated[Literal["reference", "nop"] | None, Option(help="Grade this instead of samples.")]
-Dataset = Annotated[Path | None, _option("PATH", "A dataset file, instead of the download.", "--dataset")]
+Dataset = Annotated[
+    Path | None, _option("PATH", "A dataset instead of the download; for harbor, a folder or URL@COMMIT.", "--dataset")
+]
 Sanitize = Annotated[bool | None, Option(help="Extract the code from raw replies.  [default: only with -m]")]
 NumTasks = Annotated[int | None, _option("N", "Only the first N tasks.", "-n", "--num-tasks")]
 Tasks = Annotated[list[str] | None, _option("ID", "Only this task. May be repeated.", "--task")]
@@ -114,6 +125,21 @@ Platform = Annotated[list[str] | None, _option("NAME[,NAME...]", "Only leetcode,
 FloatTolerance = Annotated[float | None, _option("[X]", "Accept a contest's floats within X, or 1e-6 without X.")]
 SkipUnknown = Annotated[bool | None, Option("--skip-unknown", help="Leave out samples of contest problems not given.")]
 Checker = Annotated[Path | None, _option("FILE", "For stdio: Python that defines check(input, expected, output).")]
+
+TasksetOptions = Annotated[list[str] | None, _option("KEY=VALUE", "An option of the taskset.", "-O", "--option")]
+Agent = Annotated[
+    Literal["builtin", "command", "mini-swe-agent", "codex", "claude-code"] | None,
+    Option(metavar="NAME", help="builtin, mini-swe-agent, codex or claude-code.  [default: builtin]"),
+]
+AgentCommand = Annotated[str | None, _option("COMMAND", "An outside agent, which runs in the box.")]
+AgentSetup = Annotated[str | None, _option("COMMAND", "Installs it, with the network open.")]
+MaxTurns = Annotated[int | None, _option("N", "An agent's model calls in one trial.", default=100)]
+MaxAgentTokens = Annotated[int | None, _option("N", "An agent's tokens in one trial.")]
+MaxAgentTime = Annotated[str | None, _option("TIME", "An agent's time in one trial.", default="the task's")]
+Roles = Annotated[list[str] | None, _option("ROLE=MODEL[@URL]", "The model of a judge, a user or a player.", "--role")]
+Judge = Annotated[Path | None, _option("FILE", "A rubric, by which the judge grades too.", "--judge")]
+PassEnv = Annotated[list[str] | None, _option("NAME", "Let tasks read this variable. May be repeated.")]
+TimeoutMultiplier = Annotated[float | None, _option("X", "For all of a Harbor task's time-outs.")]
 
 TimeLimit = Annotated[float | None, _option("SECONDS", "The least time for a test.", default="1; 6 in contests")]
 TimeFactor = Annotated[float | None, _option("X", "Or X times the reference's time.", default=4)]

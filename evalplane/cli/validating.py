@@ -3,7 +3,9 @@
 import json
 import sys
 
-from evalplane.adapters.registry import load_taskset
+from evalplane.adapters.registry import taskset_to_plan
+from evalplane.app import downloads
+from evalplane.app.settings import load_settings
 from evalplane.cli import wording
 from evalplane.cli.config import with_changes
 from evalplane.cli.connecting import connect
@@ -12,13 +14,14 @@ from evalplane.cli.options import Options
 from evalplane.cli.seeing_through import work
 from evalplane.domain.backend import Backend
 from evalplane.domain.failures import Status
+from evalplane.domain.interface import AgentTaskset
 from evalplane.domain.runs import Run, RunSpec
 from evalplane.domain.text import counted, printable
 from evalplane.domain.trials import Verdict
 
 
 def validate(spec: RunSpec, options: Options) -> int:
-    taskset = load_taskset(spec.taskset, spec.options)
+    taskset = taskset_to_plan(spec, downloads.cache_of(load_settings(offline=options.offline)))
     with connect(options.server, offline=options.offline) as backend:
         if not (nop := _finished_run(backend, with_changes(spec, {"solver": "nop"}), options)):
             return signals.exit_code or INCOMPLETE
@@ -30,11 +33,13 @@ def validate(spec: RunSpec, options: Options) -> int:
             if not reference:
                 return signals.exit_code or INCOMPLETE
             runs = {"reference": reference, **runs}
+        headline, full = nop.manifest.rewards[-1], taskset.full_reward if isinstance(taskset, AgentTaskset) else None
+        idle = {one.task_id: one.verdict.rewards.get(headline, 0.0) for one in backend.records_by_task(nop.id)}
         problems = [
             {"task_id": one.task_id, "solver": solver, "status": one.verdict.status, "reason": one.verdict.reason}
             for solver, run in runs.items()
             for one in backend.records_by_task(run.id)
-            if not _is_sound(solver, one.verdict)
+            if not _is_sound(solver, one.verdict, headline, idle[one.task_id], full)
         ]
     unsolved = tasks - len(solved)
     sound = tasks - len({problem["task_id"] for problem in problems})
@@ -65,5 +70,11 @@ def _finished_run(backend: Backend, spec: RunSpec, options: Options) -> Run | No
     return None if work(backend, run, None, options).pending or signals.received else run
 
 
-def _is_sound(solver: str, verdict: Verdict) -> bool:
+def _is_sound(solver: str, verdict: Verdict, headline: str, of_nop: float, full: float | None) -> bool:
+    """Where a number grades, the reference has to earn the full reward if one is known, and else more than nop."""
+    if verdict.status is Status.SCORED:
+        reward = verdict.rewards[headline]
+        if solver == "nop":
+            return full is None or reward < full
+        return reward > of_nop if full is None else reward >= full
     return verdict.status.is_capability and (verdict.status is Status.PASSED) == (solver == "reference")

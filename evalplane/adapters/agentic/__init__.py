@@ -1,0 +1,1 @@
+"""What all tasksets for agents share: their base, artifacts and judges."""

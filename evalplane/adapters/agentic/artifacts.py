@@ -1,0 +1,56 @@
+"""Carries an agent's declared files from its box to the store, and from there to a fresh box."""
+
+import posixpath
+import tempfile
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from evalplane.domain.boxes import Box, BoxFileError
+from evalplane.domain.errors import InfraFault
+from evalplane.domain.interface import Context
+
+
+class Artifact(NamedTuple):
+    path: str  # in the box
+    name: str  # in the answer
+    exclude: tuple[str, ...] = ()
+
+    @classmethod
+    def at(cls, path: str, name: str | None = None, exclude: Iterable[str] = ()) -> "Artifact":
+        path = posixpath.normpath(path)
+        return cls(path, posixpath.normpath(name or path).lstrip("/"), tuple(exclude))
+
+
+async def gather(ctx: Context, box: Box, artifacts: Iterable[Artifact]) -> tuple[dict[str, str], list[str]]:
+    """Digests by name, and why any is missing. That is the agent's doing, and no fault."""
+    files, remarks = {}, []
+    for artifact in artifacts:
+        with tempfile.TemporaryFile() as archive:
+            try:
+                await box.copy_out(artifact.path, archive, exclude=artifact.exclude)
+            except BoxFileError as error:
+                remarks.append(f"{artifact.path} was not gathered: {error}")
+            else:
+                files[artifact.name] = await ctx.workshop.put(archive)
+    return files, remarks
+
+
+async def restore(ctx: Context, box: Box, artifacts: Iterable[Artifact], files: Mapping[str, str]) -> list[str]:
+    """Over what the fresh box has there. Gives why any could not be put back."""
+    remarks = []
+    for artifact in (one for one in artifacts if one.name in files):
+        with await ctx.open(files[artifact.name]) as archive:
+            try:
+                await box.copy_in(archive, posixpath.dirname(artifact.path) or ".")
+            except BoxFileError as error:
+                remarks.append(f"{artifact.path} was not restored: {error}")
+    return remarks
+
+
+async def stage(ctx: Context, box: Box, digest: str, path: str, phase: str) -> None:
+    """Unpacks one of the task's own folders."""
+    with await ctx.open(digest) as archive:
+        try:
+            await box.copy_in(archive, path)
+        except BoxFileError as error:
+            raise InfraFault(f"{phase}: {path} could not be filled: {error}") from None

@@ -1,0 +1,91 @@
+"""What every taskset for agents does alike."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from evalplane.adapters.agentic.rubrics import Rubric
+from evalplane.adapters.prompting import with_defaults
+from evalplane.domain.errors import BadInput
+from evalplane.domain.interface import Dataset, Download, Sample
+from evalplane.domain.limits import Limits
+from evalplane.domain.models import Generation, ModelSpec
+from evalplane.domain.report import Report
+from evalplane.domain.runs import Run
+from evalplane.domain.text import shorten
+from evalplane.domain.traces import Message
+from evalplane.domain.trials import Answer, Task, TrialRecord
+
+MAIN_BOX = "main"
+REWARD = "reward"
+
+_MAX_TOKENS = 8192
+
+OptionsT = TypeVar("OptionsT", bound=BaseModel)
+
+
+class AgenticTaskset:
+    name: str
+    rubric: Rubric | None = None
+    downloads: Sequence[Download] = ()
+    bundled_samples: Path | None = None
+    upstream_names: Sequence[str] = ()
+
+    @property
+    def is_judged(self) -> bool:
+        return self.rubric is not None
+
+    @property
+    def qualifiers(self) -> list[str]:
+        return ["model-judged"] * self.is_judged
+
+    def limits(self, given: Limits) -> Limits:
+        if changed := [name for name, value in given if value != getattr(Limits(), name)]:
+            raise BadInput(f"limits.{changed[0]} is for graded programs. In {self.name}, each task sets its box's own.")
+        return given
+
+    def select(self, dataset: Dataset, notify: Callable[[str], None]) -> Dataset:
+        return dataset
+
+    def read_samples(self, path: Path, dataset: Dataset, *, sanitize: bool) -> Iterator[Sample]:
+        raise BadInput(f"{self.name} grades what an agent does in a box, which a samples file cannot hold")
+
+    def model_spec(self, name: str, given: Generation, repeats: int) -> ModelSpec:
+        """Sampling is left to the endpoint, since many reasoning models refuse any setting."""
+        if given.preset == "base":
+            raise BadInput(f"{self.name} holds a conversation, which --preset base cannot")
+        defaults = {"system": "", "template": "{prompt}", "temperature": None, "top_p": None, "stop": ()}
+        return with_defaults(name, given, **defaults, max_tokens=_MAX_TOKENS)
+
+    def extract_again(self, task: Task, answer: Answer, *, sanitize: bool) -> Answer:
+        raise BadInput(f"--sanitize does not apply to {self.name}")
+
+    def upstream_files(
+        self, run: Run, report: Report, records: Callable[[], Iterable[TrialRecord]], task: Callable[[str], Task]
+    ) -> Mapping[str, Iterable[str]]:
+        return {}
+
+
+def opening(model: ModelSpec | None, system: str, prompt: str | Sequence[dict[str, Any]]) -> list[Message]:
+    """The first messages, with the run's own system message and template."""
+    if model and isinstance(prompt, str):
+        prompt = model.template.replace("{prompt}", prompt)
+    system = (model and model.system) or system
+    user = {"role": "user", "content": prompt if isinstance(prompt, str) else list(prompt)}
+    return [{"role": "system", "content": system}, user] if system else [user]
+
+
+def checked_options(kind: type[OptionsT], given: Mapping[str, Any], taskset: str) -> OptionsT:
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = shorten(".".join(map(str, problem["loc"])))
+        cause = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        if problem["type"] == "extra_forbidden" and len(problem["loc"]) == 1:
+            cause = f"is not an option of {taskset}, which has {', '.join(kind.model_fields) or 'none'}"
+        elif problem["type"] == "missing":
+            cause = "is needed"
+        raise BadInput(f"--option {name} {cause}") from None

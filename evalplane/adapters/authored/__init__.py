@@ -1,0 +1,1 @@
+"""Tasksets that users write in Python."""

@@ -1,0 +1,101 @@
+"""Finds a taskset's marked methods, and calls an author's code so that it cannot harm other trials."""
+
+import asyncio
+import contextvars
+import inspect
+import threading
+import traceback
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import evalplane
+from evalplane.adapters.authored.api import MARK, Mark
+from evalplane.domain.agents import ToolError
+from evalplane.domain.boxes import BoxOutOfMemory
+from evalplane.domain.errors import InfraFault, StopRun
+
+_OURS = (str(Path(evalplane.__file__).parent), str(Path(asyncio.__file__).parent), "<frozen")
+
+
+def marked(taskset: object, kind: str) -> dict[str, Mark]:
+    """In the order of their definition. A method that replaces a marked one keeps the mark."""
+    marks: dict[str, Mark] = {}
+    for cls in reversed(type(taskset).__mro__):
+        marks |= {name: mark for name, one in vars(cls).items() if isinstance(mark := getattr(one, MARK, None), Mark)}
+    return {name: mark for name, mark in marks.items() if mark.kind == kind and callable(getattr(taskset, name))}
+
+
+def explained(error: BaseException) -> str:
+    """One line, then the traceback of the author's own code."""
+    details = traceback.TracebackException.from_exception(error)
+    frames = [frame for frame in details.stack if not frame.filename.startswith(_OURS)]
+    details.stack = traceback.StackSummary.from_list(frames)
+    place = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}{place}\n{''.join(details.format())}"
+
+
+@contextmanager
+def as_the_trials_fault(name: str, *let_through: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        if isinstance(error, (InfraFault, StopRun, BoxOutOfMemory, *let_through)):
+            raise
+        raise InfraFault(f"the taskset's {name} raised {explained(error)}", retry=False) from None
+
+
+class Caller:
+    """For one trial. Plain functions run in a thread, so that leases are renewed meanwhile, and one at a time."""
+
+    def __init__(self, seconds: float) -> None:
+        self._seconds, self._turn = seconds, asyncio.Lock()
+
+    async def hook(self, function: Callable[..., Any], /, *arguments: Any, is_timed: bool = True) -> Any:
+        with as_the_trials_fault(function.__name__):
+            return await self._timed(function, self.call(function, *arguments), self._seconds if is_timed else None)
+
+    async def tool(self, function: Callable[..., Any], /, **arguments: Any) -> Any:
+        with as_the_trials_fault(function.__name__, ToolError):
+            return await self._timed(function, self.call(function, **arguments), self._seconds)
+
+    async def call(self, function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Any:
+        if inspect.iscoroutinefunction(function):
+            return await function(*arguments, **named)
+        async with self._turn:
+            result = await _in_a_thread(lambda: function(*arguments, **named))
+        return await result if inspect.isawaitable(result) else result
+
+    @staticmethod
+    async def _timed(function: Callable[..., Any], work: Awaitable[Any], seconds: float | None) -> Any:
+        try:
+            async with asyncio.timeout(seconds) as limit:
+                return await work
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise InfraFault(f"the taskset's {function.__name__} took over {seconds:g} s", retry=False) from None
+
+
+def _in_a_thread(work: Callable[[], Any]) -> Awaitable[Any]:
+    """A thread of its own, which holds up neither the store's nor the command's end if it never returns."""
+    result: Future[Any] = Future()
+
+    def run() -> None:
+        if result.set_running_or_notify_cancel():
+            try:
+                result.set_result(work())
+            except Exception as error:
+                is_unfit = isinstance(error, StopIteration)  # A future cannot carry it.
+                result.set_exception(_wrapped(error) if is_unfit else error)
+            except BaseException as error:
+                result.set_exception(_wrapped(error))
+
+    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()
+    return asyncio.wrap_future(result)
+
+
+def _wrapped(error: BaseException) -> Exception:
+    return RuntimeError(repr(error)).with_traceback(error.__traceback__)

@@ -1,0 +1,1 @@
+"""Harbor tasks, Terminal-Bench 2 among them."""

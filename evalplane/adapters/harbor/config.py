@@ -1,0 +1,247 @@
+"""`task.toml`. Every key is honoured, or refused by name."""
+
+import posixpath
+import re
+import tomllib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from evalplane.domain.boxes import Egress
+from evalplane.domain.errors import BadInput
+from evalplane.domain.text import shorten
+from evalplane.domain.user_files import read_text
+
+TEMPLATE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)(?::-(.*))?\}", re.DOTALL)
+
+_MAX_BYTES = 1 << 20
+_OLD_SIZE = re.compile(r"(\d{1,12}(?:\.\d+)?) ?([KMG])I?B?", re.IGNORECASE)
+
+
+def _as_text(value: Any) -> Any:
+    return str(value) if type(value) in (int, float) else value
+
+
+def _check_inside(path: str) -> str:
+    if ".." in path.split("/") or posixpath.normpath(path) in ("/", "//", "."):
+        raise ValueError("should name a file or a folder below /, without ..")
+    return path
+
+
+Seconds = Annotated[float, Field(gt=0, le=7 * 86_400)]
+Pause = Annotated[float, Field(ge=0, le=86_400)]
+Text = Annotated[str, BeforeValidator(_as_text), Field(pattern=r"^[^\x00]*$")]
+BoxPath = Annotated[Text, AfterValidator(_check_inside)]
+Variables = dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], Text]
+NetworkMode = Literal["public", "no-network", "allowlist"]
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False, defer_build=True)
+
+    def refusals(self, prefix: str = "") -> Iterator[str]:
+        yield from (f"{prefix}{shorten(name)} is not a key of Harbor's" for name in self.model_extra or ())
+        yield from (f"{prefix}{key}" for key in self._unsupported())
+        for name in type(self).model_fields:
+            value = getattr(self, name)
+            for table in value if isinstance(value, tuple) else (value,):
+                yield from table.refusals(f"{prefix}{name}.") if isinstance(table, Table) else ()
+
+    def _unsupported(self) -> Iterator[str]:
+        if getattr(self, "service", None) not in (None, "main"):
+            yield "service names a Compose sidecar, and those are not supported"
+
+
+class Networked(Table):
+    network_mode: NetworkMode | None = None
+    allowed_hosts: tuple[Text, ...] | None = None
+
+    @model_validator(mode="after")
+    def _check_hosts(self) -> Self:
+        if self.allowed_hosts and self.network_mode != "allowlist":
+            raise ValueError('has allowed_hosts, which needs network_mode = "allowlist"')
+        try:
+            self.egress(Egress())
+        except ValidationError as error:
+            raise ValueError(
+                f"has allowed_hosts that {error.errors()[0]['msg'].removeprefix('Value error, ')}"
+            ) from None
+        return self
+
+    def egress(self, otherwise: Egress) -> Egress:
+        if self.network_mode == "allowlist" and self.allowed_hosts:
+            return Egress(mode="allow", hosts=self.allowed_hosts)
+        return (
+            otherwise if self.network_mode is None else Egress(mode="open" if self.network_mode == "public" else "none")
+        )
+
+
+class Healthcheck(Table):
+    command: Text
+    interval_sec: Pause = 5
+    timeout_sec: Seconds = 30
+    start_period_sec: Pause = 0
+    start_interval_sec: Pause = 5
+    retries: Annotated[int, Field(ge=0, le=10_000)] = 3
+
+
+class Environment(Networked):
+    build_timeout_sec: Seconds = 600
+    docker_image: Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w./:@-]{0,400}$")] | None = None
+    os: str = "linux"
+    cpus: Annotated[float, Field(gt=0, le=4096)] | None = None
+    memory_mb: Annotated[int, Field(ge=8, le=1 << 26)] | None = None
+    storage_mb: Annotated[int, Field(ge=1, le=1 << 30)] | None = None
+    gpus: Annotated[int, Field(ge=0)] | None = None
+    gpu_types: tuple[str, ...] | None = None
+    tpu: dict[str, Any] | None = None
+    env: Variables = {}
+    skills_dir: Text | None = None
+    workdir: Text | None = None
+    healthcheck: Healthcheck | None = None
+    mcp_servers: tuple[dict[str, Any], ...] = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_older_keys(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        given = dict(given)
+        for name in given.keys() & {"memory", "storage"}:
+            if not (size := _OLD_SIZE.fullmatch(str(given.pop(name)).strip())):
+                raise ValueError(f'has a {name} that is not a size such as "2G" or "512M"')
+            megabytes = int(float(size[1]) * 1024 ** ("KMG".index(size[2].upper()) - 1))
+            if given.setdefault(f"{name}_mb", megabytes) != megabytes:
+                raise ValueError(f"has a {name} and a {name}_mb that differ")
+        if (is_open := given.pop("allow_internet", None)) is not None:
+            if not isinstance(is_open, bool):
+                raise ValueError("has an allow_internet that is not true or false")
+            given.setdefault("network_mode", "public" if is_open else "no-network")
+        return given
+
+    def _unsupported(self) -> Iterator[str]:
+        wishes = {
+            f"os is {shorten(self.os)}, and only linux is supported": self.os.lower() != "linux",
+            "gpus: GPUs are not supported": self.gpus,
+            "gpu_types: GPUs are not supported": self.gpu_types and self.gpus != 0,
+            "tpu: TPUs are not supported": self.tpu,
+            "mcp_servers: MCP servers are not supported": self.mcp_servers,
+        }
+        yield from (refusal for refusal, is_wished in wishes.items() if is_wished)
+
+
+class Agent(Networked):
+    timeout_sec: Seconds | None = None
+    user: Text | None = None
+
+
+class Collect(Table):
+    command: Text
+    service: str = "main"
+    timeout_sec: Seconds = 60
+    user: Text | None = None
+
+
+class Verifier(Networked):
+    timeout_sec: Seconds = 600
+    env: Variables = {}
+    user: Text | None = None
+    environment_mode: Literal["shared", "separate"] | None = None
+    environment: Environment | None = None
+    collect: tuple[Collect, ...] = ()
+
+    @model_validator(mode="after")
+    def _check_mode(self) -> Self:
+        if self.environment and self.environment_mode == "shared":
+            raise ValueError('has an environment of its own, so its environment_mode cannot be "shared"')
+        return self
+
+
+class Solution(Table):
+    env: Variables = {}
+
+
+class ArtifactEntry(Table):
+    source: BoxPath
+    destination: BoxPath | None = None
+    exclude: tuple[Text, ...] = ()
+    service: str | None = None
+
+
+Artifacts = tuple[
+    Annotated[ArtifactEntry, BeforeValidator(lambda one: {"source": one} if isinstance(one, str) else one)], ...
+]
+
+
+class Step(Table):
+    name: Annotated[str, Field(pattern=r"^[\w-][\w. -]{0,99}$")]
+    agent: Agent = Agent.model_construct()
+    verifier: Verifier = Verifier.model_construct()
+    min_reward: float | dict[str, float] | None = None
+    healthcheck: Healthcheck | None = None
+    artifacts: Artifacts = ()
+
+
+class Author(Table):
+    name: str
+    email: str | None = None
+
+
+class About(Table):
+    name: str
+    version: Text | None = None
+    description: str = ""
+    authors: tuple[Author, ...] = ()
+    keywords: tuple[str, ...] = ()
+
+
+class TaskConfig(Table):
+    schema_version: Text = "1.4"
+    source: str | None = None
+    task: About | None = None
+    metadata: dict[str, Any] = {}
+    agent: Agent = Agent.model_construct()
+    verifier: Verifier = Verifier.model_construct()
+    solution: Solution = Solution.model_construct()
+    environment: Environment = Environment.model_construct()
+    artifacts: Artifacts = ()
+    steps: Annotated[tuple[Step, ...], Field(max_length=100)] = ()
+    multi_step_reward_strategy: Literal["mean", "final"] = "mean"
+
+    def _unsupported(self) -> Iterator[str]:
+        if self.schema_version.partition(".")[0] != "1":
+            yield f"schema_version {shorten(self.schema_version)} is newer than this evalplane"
+        if len({step.name for step in self.steps}) < len(self.steps):
+            yield "steps: two have one name"
+
+
+def read_config(path: Path) -> TaskConfig:
+    text = read_text(path, _MAX_BYTES)
+    try:
+        given = tomllib.loads(text)
+        if "version" in given:
+            given.setdefault("schema_version", given.pop("version"))
+        return TaskConfig.model_validate(given)
+    except tomllib.TOMLDecodeError as error:
+        raise BadInput(f"{path}: not valid TOML: {error}") from None
+    except RecursionError:
+        raise BadInput(f"{path}: nested too deeply") from None
+    except ValidationError as error:
+        problem = error.errors()[0]
+        keys = [part for part in problem["loc"] if isinstance(part, str) and part.isidentifier()]
+        cause = (
+            problem["msg"].removeprefix("Value error, ").removeprefix("Input ").replace("Field required", "is needed")
+        )
+        raise BadInput(f"{path}{_line_of(keys, text)}: {shorten('.'.join(keys))} {cause}") from None
+    except ValueError as error:
+        raise BadInput(f"{path}: not valid TOML: {shorten(str(error))}") from None
+
+
+def _line_of(keys: list[str], text: str) -> str:
+    position = None
+    for key in keys:
+        if found := re.compile(rf"(?<![\w-]){re.escape(key)}[\"']?[ \t]*[=.\]]").search(text, position or 0):
+            position = found.start()
+    return "" if position is None else f", line {text.count(chr(10), 0, position) + 1}"

@@ -1,0 +1,182 @@
+"""Finds task folders, and reads each into a task. Nothing outside the dataset is ever read."""
+
+import hashlib
+import io
+import os
+import re
+import tarfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from evalplane.adapters import indexes
+from evalplane.adapters.harbor.config import read_config
+from evalplane.adapters.harbor.task import Folder, HarborTask, StepFiles
+from evalplane.domain.base import digest_of
+from evalplane.domain.errors import BadInput
+from evalplane.domain.interface import Cache, Dataset
+from evalplane.domain.runs import DatasetInfo
+from evalplane.domain.text import printable, size_text
+from evalplane.domain.trials import StoredFile, Task
+from evalplane.domain.user_files import read_text
+
+CONFIG = "task.toml"
+
+_DEEPEST = 4
+_MOST_TASKS, _MOST_FILES, _FOLDER_BYTES, _INSTRUCTION_BYTES = 200_000, 100_000, 8 << 30, 1 << 20
+_SCRIPTS = ("test.sh", "solve.sh", "setup.sh")
+_CANARY = re.compile(r"\A(?:\s*(?:<!--[^\n]*canary[^\n]*-->|#[^\n]*canary[^\n]*)[ \t]*(?:\n|\Z))+\s*", re.IGNORECASE)
+_COMPOSE = ("docker-compose.yaml", "docker-compose.yml", "compose.yaml", "compose.yml")
+_BLOCK = 1 << 20
+
+
+def load_dataset(path: Path, version: str, cache: Cache) -> Dataset:
+    root = path.parent if path.name == CONFIG and path.is_file() else path
+    try:
+        folders = list(_task_folders(root, _DEEPEST))
+        if len(folders) > _MOST_TASKS:
+            raise BadInput(f"{root}: a dataset may have up to {_MOST_TASKS:,} tasks")
+        if not folders:
+            is_older = any(root.glob("*/task.yaml")) or (root / "task.yaml").exists()
+            hint = ". It has task.yaml, the layout of Terminal-Bench 1, which Harbor's tools convert." * is_older
+            raise BadInput(f"{root}: no {CONFIG} in it, or up to {_DEEPEST} folders below{hint}")
+        names = [folder.resolve().name if folder == root else folder.name for folder in folders]
+        if len(set(names)) < len(names):
+            names = [folder.relative_to(root).as_posix() for folder in folders]
+        tasks = [
+            _Reader(root, folder, cache).task(printable(name)) for name, folder in zip(names, folders, strict=True)
+        ]
+    except OSError as error:
+        raise BadInput(f"{error.filename or root}: {error.strerror}") from None
+    digest = digest_of(*(task.digest for task in tasks))
+    info = DatasetInfo(version=version, digest=digest, tasks=len(tasks), file_sha256=digest)
+    return Dataset(info, {task.id: task for task in tasks})
+
+
+def _task_folders(folder: Path, depth: int) -> Iterator[Path]:
+    entries = sorted(folder.iterdir())
+    if folder / CONFIG in entries:
+        yield folder
+    elif depth:
+        for entry in (one for one in entries if one.is_dir() and not one.name.startswith(".")):
+            yield from _task_folders(entry, depth - 1)
+
+
+class _Reader:
+    def __init__(self, root: Path, folder: Path, cache: Cache) -> None:
+        self._root, self._folder, self._cache = root.resolve(), folder, cache
+        self._files: dict[str, StoredFile] = {}
+        self._refusals: list[str] = []
+
+    def task(self, name: str) -> Task:
+        folder = self._folder
+        config = read_config(self._inside(folder / CONFIG))
+        self._refusals += (f"{CONFIG}: {refusal}" for refusal in config.refusals())
+        for compose in (one for one in _COMPOSE if (folder / "environment" / one).exists()):
+            self._refusals.append(f"environment/{compose}: Compose is not supported")
+        if (folder / "trajectory.json").exists():
+            self._refusals.append("trajectory.json: an earlier conversation is not supported")
+        places = [folder / "steps" / step.name for step in config.steps] or [folder]
+        steps = tuple(self._step(place) for place in places)
+        environment = self._pack([folder / "environment"], is_filtered=False)
+        task = HarborTask(name=name, config=config, environment=environment, steps=steps, refusals=())
+        for phase, place in zip(task.phases, places, strict=True):
+            if phase.brings_its_tests and any(f"{one.path}/".startswith("/tests/") for one in phase.artifacts):
+                self._refusals.append("an artifact under /tests would replace the verifier's own tests")
+            if not phase.brings_its_tests and not any((one / "tests/test.sh").is_file() for one in (place, folder)):
+                self._refusals.append(f"{self._name(place / 'tests/test.sh')} is missing")
+        task = task.model_copy(update={"refusals": tuple(dict.fromkeys(self._refusals))})
+        return Task(name, task.to_bytes(), tuple(self._files.values()))
+
+    def _step(self, place: Path) -> StepFiles:
+        path = place / "instruction.md"
+        text = read_text(self._inside(path), _INSTRUCTION_BYTES) if path.is_file() else ""
+        if not (instruction := _CANARY.sub("", text.replace("\r\n", "\n"))).strip():
+            self._refusals.append(f"{self._name(path)} is missing or empty")
+        is_step = place != self._folder
+        return StepFiles(
+            instruction=instruction,
+            tests=self._pack([*[self._folder / "tests"] * is_step, place / "tests"]),
+            solution=self._pack([place / "solution"]) if (place / "solution/solve.sh").is_file() else None,
+            workdir=self._pack([place / "workdir"], is_filtered=False) if is_step else None,
+            has_setup=is_step and (place / "workdir/setup.sh").is_file(),
+        )
+
+    def _pack(self, layers: Sequence[Path], *, is_filtered: bool = True) -> Folder | None:
+        """A later layer lies over an earlier one."""
+        entries: dict[str, Path] = {}
+        for layer in (self._inside(one) for one in layers if one.is_dir()):
+            entries |= self._entries(layer, is_filtered=is_filtered)
+        if not entries:
+            return None
+        if len(entries) > _MOST_FILES or sum(path.lstat().st_size for path in entries.values()) > _FOLDER_BYTES:
+            raise BadInput(f"{layers[-1]}: a folder may have {_MOST_FILES:,} files and {size_text(_FOLDER_BYTES)}")
+        checksum = hashlib.sha256()
+        for block in _tar(entries):
+            checksum.update(block)
+        digest = checksum.hexdigest()
+        self._files[digest] = StoredFile(digest, indexes.keep(self._cache, digest, _tar(entries)))
+        return Folder(digest=digest, has_dockerfile="Dockerfile" in entries)
+
+    def _entries(self, layer: Path, *, is_filtered: bool) -> dict[str, Path]:
+        lists = [
+            one for one in (layer / ".harborignore", self._folder / ".harborignore") if is_filtered and one.is_file()
+        ]
+        rules = [
+            (one.parent, GitIgnoreSpec.from_lines(read_text(self._inside(one), _BLOCK).splitlines())) for one in lists
+        ]
+        entries = {}
+        for parent, folders, files in os.walk(layer, onerror=_raise):
+            for name in (*folders, *files):
+                path = Path(parent, name)
+                ending = "/" * path.is_dir()
+                if name in ("__pycache__", ".harborignore") or any(
+                    rule.match_file(path.relative_to(base).as_posix() + ending) for base, rule in rules
+                ):
+                    folders[:] = [one for one in folders if one != name]
+                elif path.is_symlink() and not path.resolve().is_relative_to(layer.resolve()):
+                    if path.is_file() and path.resolve().is_relative_to(self._root):
+                        entries[path.relative_to(layer).as_posix()] = path.resolve()
+                    else:
+                        self._refusals.append(f"{self._name(path)} is a link that leaves its folder")
+                elif path.is_symlink() or path.is_dir() or path.is_file():
+                    entries[path.relative_to(layer).as_posix()] = path
+        return entries
+
+    def _inside(self, path: Path) -> Path:
+        """A task's own folder may be a link, as when someone gathers a few tasks."""
+        if not any(path.resolve().is_relative_to(top) for top in (self._root, self._folder.resolve())):
+            raise BadInput(f"{path}: a link that leaves the dataset")
+        return path
+
+    def _name(self, path: Path) -> str:
+        return printable(path.relative_to(self._folder).as_posix())
+
+
+def _raise(error: OSError) -> None:
+    raise error
+
+
+def _tar(entries: dict[str, Path]) -> Iterator[bytes]:
+    """With no times or owners, so that the same files give the same digest."""
+    for name, path in sorted(entries.items()):
+        entry = tarfile.TarInfo(name)
+        if path.is_symlink():
+            entry.type, entry.linkname = tarfile.SYMTYPE, os.path.relpath(path.resolve(), path.parent.resolve())
+        elif path.is_dir():
+            entry.type = tarfile.DIRTYPE
+        entry.mode = 0o755 if not entry.isreg() or name in _SCRIPTS or path.stat().st_mode & 0o100 else 0o644
+        if not entry.isreg():
+            yield entry.tobuf()
+            continue
+        with path.open("rb") as file:
+            # A checkout on Windows gives scripts line ends that no shell takes.
+            script = file.read().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n") if name in _SCRIPTS else None
+            source = file if script is None else io.BytesIO(script)
+            entry.size = path.stat().st_size if script is None else len(script)
+            yield entry.tobuf()
+            while block := source.read(_BLOCK):
+                yield block
+            yield bytes(-entry.size % tarfile.BLOCKSIZE)
+    yield bytes(2 * tarfile.BLOCKSIZE)

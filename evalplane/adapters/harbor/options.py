@@ -1,0 +1,28 @@
+"""The options of the taskset `harbor`."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from evalplane.adapters.agentic.rubrics import Rubric
+from evalplane.adapters.harbor.git import check_pinned
+from evalplane.domain.base import Frozen
+from evalplane.domain.boxes import Egress
+
+Factor = Annotated[float, Field(gt=0, le=1000)]
+
+
+class Options(Frozen):
+    git: Annotated[str, AfterValidator(check_pinned)] | None = None
+    build: bool = Field(default=False, description="Builds the Dockerfile, also where the task names an image.")
+    timeout_multiplier: Factor = 1.0
+    agent_timeout_multiplier: Factor | None = None
+    verifier_timeout_multiplier: Factor | None = None
+    build_timeout_multiplier: Factor | None = None
+    cpu_multiplier: Factor = 1.0
+    memory_multiplier: Factor = 1.0
+    agent_egress: Egress | None = Field(default=None, description="Replaces each task's own, while the agent acts.")
+    judge: Rubric | None = None
+
+    def seconds(self, phase: Literal["agent", "verifier", "build"], given: float) -> float:
+        return given * float(getattr(self, f"{phase}_timeout_multiplier") or self.timeout_multiplier)

@@ -1,0 +1,112 @@
+"""A Harbor task as it is stored, and what follows from its config."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, Self
+
+from evalplane.adapters.agentic.artifacts import Artifact
+from evalplane.adapters.harbor.config import TEMPLATE, Environment, Step, TaskConfig, Verifier
+from evalplane.domain.base import Frozen, canonical_json
+from evalplane.domain.boxes import Egress
+from evalplane.domain.trials import Task
+
+
+class Folder(Frozen):
+    digest: str  # of its tar
+    has_dockerfile: bool = False
+
+
+class StepFiles(Frozen):
+    instruction: str
+    tests: Folder | None
+    solution: Folder | None
+    workdir: Folder | None = None
+    has_setup: bool = False
+
+
+class Phase(Frozen):
+    """One step, with all that it takes from the task filled in. A task without steps has one, which has no name."""
+
+    name: str
+    files: StepFiles
+    step: Step
+    agent_seconds: float | None
+    agent_user: str | None
+    agent_egress: Egress
+    verifier: Verifier
+    verifier_egress: Egress
+    artifacts: tuple[Artifact, ...]
+
+    @property
+    def is_separate(self) -> bool:
+        return self.verifier.environment_mode == "separate"
+
+    @property
+    def brings_its_tests(self) -> bool:
+        """Its verifier has an image of its own, which holds /tests."""
+        own, tests = self.verifier.environment, self.files.tests
+        return self.is_separate and bool((own and own.docker_image) or (tests and tests.has_dockerfile))
+
+
+class HarborTask(Frozen):
+    name: str
+    config: TaskConfig
+    environment: Folder | None
+    steps: tuple[StepFiles, ...]
+    refusals: tuple[str, ...]
+
+    @classmethod
+    def of(cls, task: Task) -> Self:
+        return cls.model_validate(json.loads(task.data))
+
+    def to_bytes(self) -> bytes:
+        return canonical_json(self.model_dump(mode="json", exclude_unset=True))
+
+    @property
+    def egress(self) -> Egress:
+        return self.config.environment.egress(Egress(mode="open"))
+
+    @property
+    def phases(self) -> list[Phase]:
+        only = Step.model_construct(name="", agent=self.config.agent, verifier=self.config.verifier)
+        return [self._phase(step, files) for step, files in zip(self.config.steps or (only,), self.steps, strict=True)]
+
+    @property
+    def environments(self) -> Iterator[Environment]:
+        yield self.config.environment
+        yield from (phase.verifier.environment for phase in self.phases if phase.verifier.environment)
+
+    def required_variables(self, *, with_solution: bool) -> set[str]:
+        tables = [*(one.env for one in self.environments), *(phase.verifier.env for phase in self.phases)]
+        values = (
+            value for table in (*tables, self.config.solution.env if with_solution else {}) for value in table.values()
+        )
+        return {found[1] for found in map(TEMPLATE.fullmatch, values) if found and found[2] is None}
+
+    def _phase(self, step: Step, files: StepFiles) -> Phase:
+        config, whole, own = self.config, self.config.verifier, step.verifier
+        mode = own.environment_mode or (own.environment and "separate") or whole.environment_mode
+        mode = mode or ("separate" if whole.environment else "shared")
+        inherited: dict[str, Any] = {
+            "environment_mode": mode,
+            "environment": (own.environment or whole.environment) if mode == "separate" else None,
+            "env": whole.env | own.env,
+            "user": own.user or whole.user,
+            "collect": whole.collect + own.collect * bool(step.name),
+        }
+        verifier = own.model_copy(update=inherited)
+        baseline = verifier.environment.egress(Egress(mode="open")) if verifier.environment else self.egress
+        prefix = f"steps/{step.name}/" * bool(step.name)
+        declared = [Artifact.at(one.source, one.destination, one.exclude) for one in config.artifacts + step.artifacts]
+        always = [Artifact.at("/logs/artifacts")] * all(one.path != "/logs/artifacts" for one in declared)
+        return Phase.model_construct(
+            name=step.name,
+            files=files,
+            step=step,
+            agent_seconds=step.agent.timeout_sec or config.agent.timeout_sec,
+            agent_user=step.agent.user or config.agent.user,
+            agent_egress=step.agent.egress(config.agent.egress(self.egress)),
+            verifier=verifier,
+            verifier_egress=own.egress(whole.egress(baseline)),
+            artifacts=tuple(one._replace(name=prefix + one.name) for one in (*always, *declared)),
+        )

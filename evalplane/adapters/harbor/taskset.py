@@ -1,0 +1,111 @@
+"""The taskset `harbor`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from evalplane.adapters.agentic.base import REWARD, AgenticTaskset, checked_options
+from evalplane.adapters.agentic.judges import JUDGE_REWARD, TASK_REWARD, shares_the_box
+from evalplane.adapters.harbor.environments import is_built, verifier_source
+from evalplane.adapters.harbor.folders import load_dataset
+from evalplane.adapters.harbor.git import checked_out
+from evalplane.adapters.harbor.grader import FROM_ARTIFACTS, HarborGrader
+from evalplane.adapters.harbor.options import Options
+from evalplane.adapters.harbor.solver import HarborSolver
+from evalplane.adapters.harbor.task import HarborTask
+from evalplane.domain.base import digest_of
+from evalplane.domain.errors import BadInput
+from evalplane.domain.interface import Cache, Dataset, Description, Grader, Needs, Solver
+from evalplane.domain.runs import SolverSpec
+from evalplane.domain.text import shorten
+from evalplane.domain.trials import Task
+
+# Raise this with any change that could alter a verdict.
+GRADER_VERSION = 1
+
+_VIEWS = ("difficulty", "category")
+
+
+class Harbor(AgenticTaskset):
+    name = "harbor"
+
+    def __init__(self, options: Options) -> None:
+        self._options, self.rubric = options, options.judge
+
+    def with_options(self, given: Mapping[str, Any]) -> Self:
+        return type(self)(checked_options(Options, given, self.name))
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self._options.model_dump(mode="json", exclude={"git"}, exclude_defaults=True)
+
+    @property
+    def grader_digest(self) -> str:
+        return digest_of("harbor", GRADER_VERSION, self.options)
+
+    @property
+    def rewards(self) -> Sequence[str]:
+        return (TASK_REWARD, JUDGE_REWARD, REWARD) if self.is_judged else (REWARD,)
+
+    @property
+    def full_reward(self) -> float | None:
+        return None if self.is_judged else 1.0
+
+    def load(self, path: Path | None, cache: Cache) -> Dataset:
+        if path:
+            return load_dataset(path, "custom", cache)
+        if not self._options.git:
+            raise BadInput("harbor needs --dataset: a task's folder, a folder of them, or a git URL@COMMIT")
+        folder, commit = checked_out(self._options.git, cache)
+        return load_dataset(folder, commit[:12], cache)
+
+    def needs(self, task: Task, solver: str) -> Needs:
+        own, options = HarborTask.of(task), self._options
+        sources = [(own.config.environment, own.environment)]
+        sources += [verifier_source(own, phase) for phase in own.phases if phase.is_separate]
+        named = [
+            environment.docker_image for environment, folder in sources if not is_built(environment, folder, options)
+        ]
+        causes = {
+            "it has steps": own.config.steps,
+            "its judge uses the agent's own box": shares_the_box(options.judge),
+            "its tests use the agent's own box, and it declares no artifacts": not (
+                own.phases[0].is_separate or own.config.artifacts
+            ),
+        }
+        return Needs(
+            box=True,
+            images=[image for image in named if image],
+            builds=len(named) < len(sources),
+            variables=sorted(own.required_variables(with_solution=solver == "reference")),
+            live_box=next((cause for cause, applies in causes.items() if applies), ""),
+            fits_outside_agents=True,
+            refusals=own.refusals,
+        )
+
+    def has_reference(self, task: Task) -> bool:
+        return all(step.solution for step in HarborTask.of(task).steps)
+
+    def solver(self, spec: SolverSpec) -> Solver:
+        return HarborSolver(self._options, spec)
+
+    def grader(self, task: Task) -> Grader:
+        return HarborGrader(HarborTask.of(task), self._options)
+
+    def statement(self, task: Task) -> str:
+        return "\n\n".join(step.instruction for step in HarborTask.of(task).steps)
+
+    def describe(self, tasks: Iterable[Task]) -> Description:
+        groups: dict[str, dict[str, list[str]]] = {}
+        for task in tasks:
+            metadata = HarborTask.of(task).config.metadata
+            for view in (view for view in _VIEWS if isinstance(metadata.get(view), str)):
+                groups.setdefault(view, {}).setdefault(shorten(metadata[view]), []).append(task.id)
+        changed = [f"{name} {value:g}" for name, value in self.options.items() if name.endswith("multiplier")]
+        changed += ["another network policy than the tasks' own"] * bool(self._options.agent_egress)
+        notes = {FROM_ARTIFACTS: "graded from the declared artifacts alone, though its tests expect the agent's box"}
+        views = {view: dict(sorted(ids.items())) for view, ids in groups.items()}
+        return Description(views, self.qualifiers + changed, trial_notes=notes)
+
+
+HARBOR = Harbor(Options())

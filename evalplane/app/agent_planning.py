@@ -1,0 +1,94 @@
+"""The part of planning that only tasksets for agents have: what each task needs, and whether this run can give it."""
+
+import asyncio
+import os
+from collections.abc import Iterator, Sequence
+
+from evalplane.app.notices import notify
+from evalplane.app.sandboxing import make_tier, tier_of
+from evalplane.app.settings import Settings
+from evalplane.domain.agents import JUDGE, SOLVER, AgentSpec
+from evalplane.domain.errors import BadInput
+from evalplane.domain.interface import AgentTaskset, Dataset, Needs
+from evalplane.domain.runs import AgentPlan, RunSpec
+from evalplane.domain.text import counted
+from evalplane.domain.trials import Task
+from evalplane.executor.agents.presets import filled_in
+
+_WITH_IMAGES = ("container", "gvisor", "kubernetes")
+_REFUSALS_SHOWN = 20
+
+
+def check_no_agent_settings(spec: RunSpec) -> None:
+    if spec.agent != AgentSpec() or spec.roles or spec.pass_env:
+        raise BadInput(f"{spec.taskset} runs no agent, so the settings for agents, --role and --pass-env do not apply")
+
+
+def solver_agent(spec: RunSpec) -> AgentSpec | None:
+    if not spec.model and spec.agent != AgentSpec():
+        raise BadInput("the settings for an agent need a model: add -m MODEL")
+    return filled_in(spec.agent) if spec.model else None
+
+
+def runnable(spec: RunSpec, taskset: AgentTaskset, dataset: Dataset) -> Dataset:
+    """A task that cannot run is left out, and named. If it was asked for, or is the last, the run is refused."""
+    refusals = {name: "; ".join(_obstacles(spec, taskset, task)) for name, task in dataset.tasks.items()}
+    refusals = {name: why for name, why in refusals.items() if why}
+    for name in spec.tasks or (list(refusals) if len(refusals) == len(dataset.tasks) else ()):
+        if name in refusals:
+            raise BadInput(f"{name}: {refusals[name]}")
+    if refusals and not spec.tasks:
+        notify(f"leaving out {counted(len(refusals), 'task')}, so the run is a subset:")
+        for name, why in list(refusals.items())[:_REFUSALS_SHOWN]:
+            notify(f"  {name}: {why}")
+        if len(refusals) > _REFUSALS_SHOWN:
+            notify(f"  and {len(refusals) - _REFUSALS_SHOWN:,} more. --task NAME gives the cause for any one.")
+    return Dataset(dataset.info, {name: task for name, task in dataset.tasks.items() if name not in refusals})
+
+
+def _obstacles(spec: RunSpec, taskset: AgentTaskset, task: Task) -> Iterator[str]:
+    needs = taskset.needs(task, spec.solver or "model")
+    yield from needs.refusals
+    if missing := sorted(set(needs.variables) - set(spec.pass_env)):
+        yield f"it reads {', '.join(missing)}: allow that with --pass-env {missing[0]}"
+    if spec.answers_from and needs.live_box:
+        yield f"it cannot be graded again, since {needs.live_box}"
+    if spec.agent.is_outside and not needs.fits_outside_agents:
+        yield "an outside agent needs a task with a box, and cannot call the taskset's own tools"
+
+
+def agent_plan(
+    spec: RunSpec, settings: Settings, taskset: AgentTaskset, tasks: Sequence[Task], *, is_dry: bool
+) -> AgentPlan:
+    needs = [taskset.needs(task, spec.solver or "model") for task in tasks]
+    if taskset.is_judged and JUDGE not in spec.roles:
+        raise BadInput("the rubric needs a model to judge by it: add --role judge=MODEL")
+    if SOLVER in spec.roles or (JUDGE in spec.roles and not taskset.is_judged):
+        raise BadInput(
+            "the solver's model is given with -m" if SOLVER in spec.roles else "a judge needs --judge RUBRIC"
+        )
+    if unset := [name for name in spec.pass_env if name not in os.environ and not spec.ray_address]:
+        raise BadInput(f"--pass-env names {unset[0]}, which is not set")
+    roles = {name: taskset.model_spec(role.model, role.generation, 1) for name, role in sorted(spec.roles.items())}
+    images = _pinned(spec, settings, needs, is_dry=is_dry)
+    return AgentPlan(has_boxes=any(one.box for one in needs), roles=roles, images=images)
+
+
+def _pinned(spec: RunSpec, settings: Settings, needs: Sequence[Needs], *, is_dry: bool) -> dict[str, str]:
+    name, images = tier_of(spec, settings), sorted({image for one in needs for image in one.images})
+    if name not in _WITH_IMAGES and (images or any(one.builds for one in needs)):
+        complaint = f"these tasks have images, which the {name} sandbox cannot run: give --sandbox container or gvisor"
+        if not is_dry:
+            raise BadInput(complaint)
+        notify(complaint)
+    if is_dry or not images:
+        return {}
+    tier = make_tier(name, settings, spec.python)
+
+    async def pin() -> dict[str, str]:
+        try:
+            return {image: await tier.pin(image) for image in images}
+        finally:
+            await tier.close()
+
+    return asyncio.run(pin())

@@ -1,0 +1,52 @@
+"""`init` and `tasksets`."""
+
+import json
+import keyword
+import re
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument
+
+from evalplane.cli.flags import AsJson
+
+app = typer.Typer()
+
+
+@app.command()
+def init(name: Annotated[str, Argument(metavar="NAME", help="Of the new taskset, or its path.")]) -> None:
+    """Write NAME.py, a taskset of your own to start from."""
+    from evalplane.domain.errors import BadInput
+    from evalplane.domain.text import printable
+
+    path = Path(name if name.endswith(".py") else f"{name}.py")
+    if not re.fullmatch(r"[A-Za-z][\w-]{0,99}", path.stem, re.ASCII):
+        raise BadInput("a taskset's name starts with a letter, and holds letters, digits, - and _")
+    own = "".join(word[:1].upper() + word[1:] for word in re.split("[-_]", path.stem))
+    own += "Tasks" * (keyword.iskeyword(own) or own == "Question")
+    template = files("evalplane.adapters.authored").joinpath("template.txt").read_text()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("x") as file:
+            file.write(template.replace("CLASS_NAME", own))
+    except OSError as error:
+        raise BadInput(f"{path}: {error.strerror}") from None
+    shown = printable(str(path))
+    print(f"wrote {shown}. Try it:\n  evalplane validate {shown}\n  evalplane run {shown} -m MODEL --base-url URL")
+
+
+@app.command()
+def tasksets(as_json: AsJson = False) -> None:
+    """List the tasksets that are installed, and those in this folder."""
+    from evalplane.adapters.registry import summary_of, taskset_names
+    from evalplane.cli import wording
+    from evalplane.domain.sources import tasksets_in
+    from evalplane.domain.text import printable
+
+    found = {name: summary_of(name) for name in taskset_names()} | dict(tasksets_in(Path()))
+    if as_json:
+        print(json.dumps([{"name": name, "summary": summary} for name, summary in found.items()], indent=2))
+    else:
+        print(*wording.table([[printable(name), printable(summary)] for name, summary in found.items()]), sep="\n")

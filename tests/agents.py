@@ -1,0 +1,83 @@
+"""Scripted agents, and small tasks for them."""
+
+import json
+import textwrap
+
+from tests.support import ROOT
+
+EXAMPLES = ROOT / "examples"
+CHECKS_ANSWER = (
+    '[ "$(cat /app/answer.txt)" = 42 ] && echo 1 > /logs/verifier/reward.txt || echo 0 > /logs/verifier/reward.txt'
+)
+SOLVES = "mkdir -p /app && echo 42 > /app/answer.txt"
+SEPARATE = 'artifacts = ["/app/answer.txt"]\n[verifier]\nenvironment_mode = "separate"\n'
+
+
+def calling(*calls):
+    """A reply that calls tools, each given as its name and arguments."""
+    return {
+        "finish_reason": "tool_calls",
+        "tool_calls": [
+            {
+                "id": f"c{place}",
+                "index": place,
+                "function": {"name": name, "arguments": given if isinstance(given, str) else json.dumps(given)},
+            }
+            for place, (name, given) in enumerate(calls)
+        ],
+    }
+
+
+def bash(command):
+    return calling(("bash", {"command": command}))
+
+
+def turn_of(seen):
+    return sum(message["role"] == "assistant" for message in seen.body["messages"])
+
+
+def prompt_of(seen):
+    return str(next(message["content"] for message in seen.body["messages"] if message["role"] == "user"))
+
+
+def in_turns(*replies):
+    """Gives the replies one after the other in each conversation, and then ends it."""
+    return lambda seen: replies[turn] if (turn := turn_of(seen)) < len(replies) else {"content": "done"}
+
+
+def results_of(trace):
+    return [message["content"] for message in trace["messages"] if message["role"] == "tool"]
+
+
+def write_files(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"#!/bin/bash\n{content}\n" if name.endswith(".sh") else textwrap.dedent(content))
+    return folder
+
+
+def harbor_task(folder, config="", test=CHECKS_ANSWER, instruction="Write 42 to /app/answer.txt.", **more):
+    """With no image, so that it runs in any tier's own box."""
+    files = {"task.toml": config, "instruction.md": instruction, "tests/test.sh": test, "solution/solve.sh": SOLVES}
+    return write_files(folder, files | more.get("files", {}))
+
+
+def own_taskset(folder, body, name="own", head=""):
+    """A taskset of three numbers, with `body` in its class."""
+    start = f"""\
+import evalplane as ep
+{textwrap.dedent(head)}
+
+class Number(ep.TaskData):
+    value: int
+
+class Own(ep.Taskset[Number]):
+    def tasks(self):
+        return [Number(value=value) for value in range(3)]
+
+    def prompt(self, task):
+        return f"Say {{task.value}}."
+
+"""
+    (path := folder / f"{name}.py").write_text(start + textwrap.indent(textwrap.dedent(body), "    "))
+    return path

@@ -25,6 +25,7 @@ class Limits(NamedTuple):
 class Surroundings(NamedTuple):
     folder: str  # the scratch space
     is_own: bool  # The job is pid 1, and that space a file system of its own.
+    shuts_inputs: bool = False  # by their mode, since a job's child could otherwise open them through /proc
 
 
 class Confinement:

@@ -16,7 +16,8 @@ _DESCRIPTOR = struct.Struct("i")
 class Feeder:
     """The server's end."""
 
-    def __init__(self) -> None:
+    def __init__(self, shuts_inputs: bool = False) -> None:
+        self._shuts_inputs = shuts_inputs
         ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
         ours.shutdown(_socket.SHUT_RD)
         ours.setblocking(False)
@@ -27,6 +28,8 @@ class Feeder:
 
     def begin(self, length: int) -> None:
         self._files.append(linux.memory_file(linux.MFD_ALLOW_SEALING))
+        if self._shuts_inputs:
+            os.fchmod(self._files[-1], 0)
         self.missing = length
         self.add(b"")
 

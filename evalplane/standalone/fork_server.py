@@ -77,6 +77,8 @@ class _Channel:
             return os.readv(descriptor, [self.view]) or None
         except BlockingIOError:
             return 0
+        except ConnectionResetError:
+            return None
 
 
 class _Watch:
@@ -228,11 +230,17 @@ def _become_job(
         script.run(fed, feed.Inputs(_INPUTS_DESCRIPTOR, fed["count"]), reporter, confinement.surroundings, limits.disk)
 
 
+def _private_pipe() -> tuple[int, int]:
+    """Under older gVisor any process can open a real pipe through /proc. Sockets cannot be opened."""
+    reading, writing = _socket.socketpair()
+    return reading.detach(), writing.detach()
+
+
 def _serve_one(channel: _Channel, confinement: Confinement, length: int, child_signals: int, is_fed: bool) -> None:
     limits = Limits(*wire.LIMITS.unpack(channel.read(wire.LIMITS.size)))
     request = channel.read_into_file(length - wire.LIMITS.size)
-    (results, results_end), (output, output_end) = os.pipe(), os.pipe()
-    feeder = feed.Feeder() if is_fed else None
+    (results, results_end), (output, output_end) = _private_pipe() if confinement.is_gvisor else os.pipe(), os.pipe()
+    feeder = feed.Feeder(confinement.surroundings.shuts_inputs) if is_fed else None
     pid = confinement.fork(limits)
     if not pid:
         try:
@@ -280,8 +288,7 @@ def main() -> None:
     for name in _WARM_MODULES.split():
         importlib.import_module(name)
     channel = _Channel()
-    # Sockets, since under gVisor a job could open a pipe through /proc, and take the signals from it.
-    child_signals, wakeup = (end.detach() for end in _socket.socketpair())
+    child_signals, wakeup = _private_pipe()
     os.set_blocking(wakeup, False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(wakeup)

@@ -73,6 +73,8 @@ class _Judge:
         random.seed(0)
         gc.freeze()
         for descriptor in self._inputs:
+            if surroundings.shuts_inputs:
+                os.fchmod(descriptor, 0o400)  # for /dev/stdin
             os.dup2(descriptor, 0)
             os.close(descriptor)
             for _ in range(_TRIES_WHEN_KILLED):  # A SIGKILL may be the host's doing.

@@ -13,7 +13,7 @@ import signal
 import stat
 from typing import Any
 
-from . import family, landlock, linux, mediator, scratch, seccomp, semaphores, wire
+from . import family, kept_modules, landlock, linux, mediator, scratch, seccomp, semaphores, wire
 from .confinement import Confinement, Limits, Surroundings, process_limit_is_own
 from .mediator import Mediator
 
@@ -26,6 +26,7 @@ class _Sharing(Confinement):
         linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
         linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
         linux.prctl(linux.PR_SET_DUMPABLE, 0)  # Its memory and its streams are then closed to its own user.
+        kept_modules.keep_modules()
         self.surroundings = Surroundings(folders[0], is_own=False)
         self._folders = {folder: os.stat(folder) for folder in folders}
         self._mediator: Mediator | None = None
@@ -116,8 +117,9 @@ class InBox(_Sharing):
         self._own_processes = len(self._own)
         # Linux would count the processes of every container that has this user.
         self.counts_processes = self.is_gvisor and process_limit_is_own(self._own_processes)
-        if self.is_gvisor:  # It maps the whole stack at the start.
-            self._reserved = resource.getrlimit(resource.RLIMIT_STACK)[0]
+        if self.is_gvisor:
+            self.surroundings = self.surroundings._replace(shuts_inputs=True)
+            self._reserved = resource.getrlimit(resource.RLIMIT_STACK)[0]  # It maps the whole stack at the start.
             linux.set_thread_stack(8 << 20)
         spared = {1, -1, os.getpid(), -os.getpgrp(), -os.getpgid(1)} - {0}
         self._choose_filter(seccomp.Sharing(tuple(spared), under_gvisor=self.is_gvisor), not self.is_gvisor)

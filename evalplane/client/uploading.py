@@ -1,6 +1,7 @@
 """Makes a user's file or folder ready to send."""
 
 import hashlib
+import io
 import os
 import shutil
 import tarfile
@@ -10,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from evalplane.domain import sources
 from evalplane.domain.errors import BadInput
 
 
@@ -41,20 +43,40 @@ def parcel(path: Path) -> Iterator[Parcel]:
         yield Parcel(file, digest, file.tell(), os.path.isdir(path))
 
 
+@contextmanager
+def source_parcel(path: Path) -> Iterator[Parcel]:
+    packed = sources.pack(path)
+    yield Parcel(io.BytesIO(packed), hashlib.sha256(packed).hexdigest(), len(packed), False)
+
+
 def _pack(folder: Path, target: BinaryIO) -> None:
-    """With no times or owners, so that the same files give the same digest. Hidden files stay behind."""
+    """With no times or owners, so that the same files give the same digest."""
     with tarfile.open(fileobj=target, mode="w") as archive:
-        for path in _files(folder, frozenset()):
+        for path, is_of_a_task in _entries(folder, folder.resolve(), None, frozenset()):
             entry = tarfile.TarInfo(str(path.relative_to(folder)))
-            entry.size = path.stat().st_size
+            if path.is_dir():
+                entry.type = tarfile.DIRTYPE
+                archive.addfile(entry)
+                continue
+            entry.size, entry.mode = (
+                path.stat().st_size,
+                0o755 if is_of_a_task and path.stat().st_mode & 0o100 else 0o644,
+            )
             with path.open("rb") as file:
                 archive.addfile(entry, file)
 
 
-def _files(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
-    if (real := folder.resolve()) not in ancestors:
-        for path in sorted(entry for entry in folder.iterdir() if not entry.name.startswith(".")):
-            if path.is_dir():
-                yield from _files(path, ancestors | {real})
-            elif path.is_file():
-                yield path
+def _entries(folder: Path, root: Path, task: Path | None, ancestors: frozenset[Path]) -> Iterator[tuple[Path, bool]]:
+    """Hidden files stay behind, except inside a Harbor task. Its links must not bring in files of this machine."""
+    if (real := folder.resolve()) in ancestors:
+        return
+    is_deep, task = task is not None, task or (real if (folder / "task.toml").exists() else None)
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith(".") and not (is_deep or (task and path.name == ".harborignore")):
+            continue
+        if task and not any(path.resolve().is_relative_to(top) for top in (root, task)):
+            raise BadInput(f"{path}: a link that leaves the dataset")
+        if path.is_file() or (task and path.is_dir()):
+            yield path, task is not None
+        if path.is_dir():
+            yield from _entries(path, root, task, ancestors | {real})

@@ -41,10 +41,13 @@ class RunRequest(RunIntent):
 
     dataset: UploadedFile | None = None
     samples: UploadedFile | None = None
+    source: UploadedFile | None = Field(
+        default=None, exclude_if=lambda source: not source, description="A taskset's own Python, packed. For admins."
+    )
 
     @property
     def uploads(self) -> dict[str, UploadedFile]:
-        return {name: upload for name in ("dataset", "samples") if (upload := getattr(self, name))}
+        return {name: upload for name in ("dataset", "samples", "source") if (upload := getattr(self, name))}
 
 
 class RunChanges(Frozen):

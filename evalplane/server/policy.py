@@ -4,17 +4,21 @@ from collections.abc import Mapping
 
 from evalplane.adapters.registry import load_taskset, taskset_names
 from evalplane.control_plane.store.submissions import Load
+from evalplane.domain.agents import RoleConfig
 from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import BadInput, Forbidden
 from evalplane.domain.limits import Limits
 from evalplane.domain.models import Endpoint
 from evalplane.domain.runs import Priority, RunSpec
 from evalplane.domain.service import RunChanges, RunRequest, RunStatus, Token
+from evalplane.domain.sources import PREFIX
 from evalplane.domain.text import shorten
 from evalplane.server.config import Admission, AllowedEndpoint, ServerConfig
 
 # The limits hold for all runs on an endpoint together, so one submitter's must not bind the others.
 _OPERATORS_FIELDS = {"api_key_env", "concurrency", "requests_per_second", "tokens_per_minute"}
+# Its tasks build images, size their own boxes and open the network.
+_ONLY_WHEN_NAMED = ("harbor",)
 
 
 class Policy:
@@ -23,12 +27,17 @@ class Policy:
 
     @property
     def tasksets(self) -> list[str]:
-        return taskset_names() if self._is_admin or self._config.tasksets is None else sorted(self._config.tasksets)
+        if self._is_admin:
+            return taskset_names()
+        named = self._config.tasksets
+        return [name for name in taskset_names() if name not in _ONLY_WHEN_NAMED] if named is None else sorted(named)
 
     def settle(self, request: RunRequest) -> RunRequest:
         """The request with its sandbox and endpoint filled in, unless it is refused."""
         if self._is_admin:
             load_taskset(request.taskset)
+        elif wished := next((what for what, is_wished in _for_admins(request).items() if is_wished), None):
+            raise Forbidden(f"{wished} is for admins on this server")
         elif request.taskset not in self.tasksets:
             offered = ", ".join(self.tasksets) or "none"
             raise Forbidden(f"this server has no taskset {shorten(request.taskset)!r} for you. It offers: {offered}.")
@@ -36,10 +45,11 @@ class Policy:
         request = request.model_copy(update={"sandbox": self.sandbox(request.sandbox)})
         if not self._is_admin:
             self._check_limits(request.limits, load_taskset(request.taskset).limits(Limits()))
-        return request.model_copy(update={"endpoint": self._endpoint(request.endpoint)}) if request.model else request
+        endpoint = self._endpoint(request.endpoint) if request.uses_endpoint else request.endpoint
+        return request.model_copy(update={"endpoint": endpoint, "roles": self._roles(request)})
 
     def sandbox(self, wanted: TierName | None) -> TierName:
-        """This binds admins too: a token must not be a way to run code on the workers' hosts."""
+        """This binds admins too: what a model wrote must not run on the workers' hosts unless the operator said so."""
         offered = self._config.sandboxes
         if wanted and wanted not in offered:
             raise Forbidden(f"this server does not offer the {wanted} sandbox. It offers: {', '.join(offered)}.")
@@ -53,7 +63,7 @@ class Policy:
             update["budget"] = spec.budget.model_copy(update=changes.budget.model_dump(exclude_unset=True))
         given = changes.endpoint.model_dump(exclude_unset=True) if changes.endpoint else {}
         wanted = Endpoint(**spec.endpoint.model_dump(exclude=self._void_fields(spec.endpoint, given)) | given)
-        update["endpoint"] = self._endpoint(wanted) if spec.model else wanted
+        update["endpoint"] = self._endpoint(wanted) if spec.uses_endpoint else wanted
         return spec.model_copy(update=update)
 
     def check_may_change(self, run: RunStatus) -> None:
@@ -61,6 +71,12 @@ class Policy:
             raise Forbidden(
                 f"run {run.id} belongs to {run.owner or 'a command'}. Only its owner or an admin changes it."
             )
+
+    def _roles(self, request: RunRequest) -> dict[str, RoleConfig]:
+        return {
+            name: role.model_copy(update={"endpoint": self._endpoint(role.endpoint)}) if role.endpoint else role
+            for name, role in request.roles.items()
+        }
 
     def _void_fields(self, saved: Endpoint, given: Mapping[str, object]) -> set[str]:
         """A key must not follow a run to another address. And what the operator set is taken as it is now."""
@@ -110,6 +126,14 @@ class Policy:
         if url or (wanted.name and wanted.name not in (one.name for one in endpoints)):
             raise Forbidden(f"that is not one of this server's endpoints. It has: {offered}.")
         raise BadInput(f"say where the model is, with --endpoint NAME or --base-url URL. This server has: {offered}.")
+
+
+def _for_admins(request: RunRequest) -> dict[str, object]:
+    return {
+        "a taskset's own Python": request.source or request.taskset.startswith(PREFIX),
+        "passing the server's variables": request.pass_env,
+        "having the server fetch a git URL": request.options.get("git"),
+    }
 
 
 def objection(bounds: Admission, load: Load) -> str | None:

@@ -3,13 +3,14 @@
 import math
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import tempfile
 import threading
 from collections.abc import Mapping
 from multiprocessing.connection import Connection
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from evalplane.app.endpoints import with_prices
@@ -22,7 +23,7 @@ from evalplane.control_plane.storage import Storage, StorageAddress
 from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import BadInput, EvalplaneError, StopRun
 from evalplane.domain.runs import Plan, RunIntent, RunSpec, RuntimeInfo
-from evalplane.domain.service import Preview, RunRequest
+from evalplane.domain.service import Preview, RunRequest, UploadedFile
 from evalplane.domain.text import printable, shorten
 from evalplane.server.unpacking import unpack
 from evalplane.telemetry.logs import log_as_json
@@ -62,7 +63,7 @@ def prepare(site: Site, order: Order, folder: Path, outcome: Connection) -> None
     except EvalplaneError as error:
         refusal = str(error)
         for field, name in names.items():
-            refusal = refusal.replace(str(folder / field), str(name))
+            refusal = refusal.replace(str(_place(folder, field, order.request.uploads[field])), str(name))
         kind = StopRun if isinstance(error, StopRun) else BadInput
         outcome.send(kind(printable(shorten(refusal, 8000), keep="\n")))
     finally:
@@ -75,15 +76,26 @@ def spec_of(request: RunRequest, settings: Settings) -> RunSpec:
 
 
 def _plan(site: Site, storage: Storage, request: RunRequest, folder: Path) -> Plan:
+    places = {field: _place(folder, field, upload) for field, upload in request.uploads.items()}
     for field, upload in request.uploads.items():
-        unpack(storage, upload, folder / field)
-    spec = spec_of(request, site.settings).model_copy(update={field: folder / field for field in request.uploads})
+        unpack(storage, upload, places[field])
+    spec = spec_of(request, site.settings).model_copy(update=places)
     stored = LocalBackend(site.settings, storage).stored_answers(spec.answers_from) if spec.answers_from else None
     # The index of an upload goes with its folder, or submitters could fill the cache.
-    settings = site.settings.model_copy(update={"cache": folder / "cache"}) if request.dataset else site.settings
+    settings = (
+        site.settings.model_copy(update={"cache": folder / "cache"})
+        if request.dataset or request.source
+        else site.settings
+    )
     if (tier := tier_of(spec, settings)) not in site.runtimes:  # Another server on this database took the request.
         raise StopRun(f"this server does not offer the {tier} sandbox")
     return plan_run(spec, settings, lambda: site.runtimes[tier], stored)
+
+
+def _place(folder: Path, field: str, upload: UploadedFile) -> Path:
+    """A folder keeps its name, which is the id of a Harbor task."""
+    name = PurePosixPath(upload.name or "").name
+    return folder / field / name if upload.is_folder and re.fullmatch(r"\w[\w .+-]{0,59}", name) else folder / field
 
 
 def _end_with_the_server(folder: Path) -> None:

@@ -1,6 +1,7 @@
 """Turns an upload back into the file or the folder that it was."""
 
 import errno
+import os
 import shutil
 import tarfile
 from pathlib import Path, PurePosixPath
@@ -27,20 +28,21 @@ def unpack(storage: Storage, upload: UploadedFile, target: Path) -> None:
 
 def extract(file: BinaryIO, target: Path) -> None:
     """Plain files only, and no compression, so nothing lands outside `target` or outgrows the archive."""
-    target.mkdir()
+    target.mkdir(parents=True)
     try:
         with tarfile.open(fileobj=file, mode="r:") as archive:
             for number, entry in enumerate(archive):
                 path = PurePosixPath(entry.name)
                 if number >= _MOST_ENTRIES or len(path.parts) > _DEEPEST:
                     raise BadInput(f"{target}: a folder may have {_MOST_ENTRIES:,} files, up to {_DEEPEST} deep")
+                if not (entry.isreg() or entry.isdir()) or entry.issparse() or path.is_absolute() or ".." in path.parts:
+                    raise BadInput(f"{target}: {shorten(entry.name)!r} is not a plain file inside the folder")
+                (target / path if entry.isdir() else (target / path).parent).mkdir(parents=True, exist_ok=True)
                 if entry.isdir():
                     continue
-                if not entry.isreg() or entry.issparse() or path.is_absolute() or ".." in path.parts:
-                    raise BadInput(f"{target}: {shorten(entry.name)!r} is not a plain file inside the folder")
-                (target / path).parent.mkdir(parents=True, exist_ok=True)
                 with (target / path).open("wb") as copy:
                     shutil.copyfileobj(archive.extractfile(entry), copy)  # type: ignore[arg-type]
+                    os.fchmod(copy.fileno(), 0o755 if entry.mode & 0o100 else 0o644)
     except (tarfile.TarError, ValueError, OSError) as error:
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             raise StopRun("the server's temporary folder is full") from error

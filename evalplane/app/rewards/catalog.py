@@ -107,7 +107,9 @@ class Catalog:
         if name not in self._loading:
             named = self._named.get(name)
             taskset = named.load_taskset() if named else load_taskset(name)
-            self._loading[name] = asyncio.create_task(asyncio.to_thread(self._read, taskset, named.path if named else None))
+            self._loading[name] = asyncio.create_task(
+                asyncio.to_thread(self._read, taskset, named.path if named else None)
+            )
         try:
             return await asyncio.shield(self._loading[name])
         except (BadInput, StopRun, OSError):

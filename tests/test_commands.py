@@ -145,7 +145,14 @@ def test_a_folder_that_cannot_be_used(cli, here):
 def test_every_file_can_be_written_again_from_the_store(cli, here):
     run_id = cli(*here.job([DOUBLE, WRONG, ""]), "-o", "out", "--json").json["run_id"]
     first = {name: content for name, (content, _) in snapshot(here.path / "out").items()}
-    assert sorted(first) == ["eval_results.json", "report.json", "run.json", "samples.jsonl", "traces.jsonl"]
+    assert sorted(first) == [
+        "eval_results.json",
+        "report.json",
+        "run-inputs.jsonl",
+        "run.json",
+        "samples.jsonl",
+        "traces.jsonl",
+    ]
     shutil.rmtree(here.path / "out")
     for verb in ("show", "resume"):
         assert cli(verb, run_id[:8], "-o", verb).code == 0
@@ -173,7 +180,7 @@ def test_runs_and_delete(cli, here, storage):
     assert packs(storage, run_id)
     assert cli("delete", "out").code == 0
     assert (packs(storage, run_id), cli("runs", "--label", label, "--json").json) == ([], [])
-    assert "not in this store" in cli("resume", "out").err
+    assert "not in this store" in cli("cancel", "out").err
     assert here.traces()
 
 

@@ -1,12 +1,19 @@
 import itertools
-import random
+import json
+import math
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from evalplane.cli import wording
 from evalplane.domain.failures import Validity, validity
-from evalplane.reports.statistics import interval, mean, pass_at_k
+from evalplane.domain.trials import Verdict
+from evalplane.reports.comparison import compare
+from evalplane.reports.statistics import holm, interval, mean, paired, pass_all_k, pass_at_k
+from evalplane.reports.student import t_quantile
+from tests import simulations
+from tests.runs import MadeUp
 
 
 @pytest.mark.parametrize(("samples", "k"), [(1, 1), (5, 1), (6, 3), (7, 7)])
@@ -14,6 +21,12 @@ def test_pass_at_k_is_the_share_of_draws_with_a_correct_sample(samples, k):
     for correct in range(samples + 1):
         draws = list(itertools.combinations(range(samples), k))
         assert pass_at_k(samples, correct, k) == pytest.approx(sum(min(draw) < correct for draw in draws) / len(draws))
+        assert pass_all_k(samples, correct, k) == pytest.approx(sum(max(draw) < correct for draw in draws) / len(draws))
+
+
+@pytest.mark.parametrize(("correct", "k"), [(1500, 3), (1998, 700), (2000, 2000), (5, 6)])
+def test_many_samples_give_the_same_chances(correct, k):
+    assert pass_all_k(2000, correct, k) == pytest.approx(math.comb(correct, k) / math.comb(2000, k))
 
 
 def test_with_one_sample_a_task_the_interval_is_wilsons():
@@ -28,15 +41,120 @@ def test_an_interval_holds_its_score_and_is_never_a_point(scores):
     assert low < high
 
 
-@pytest.mark.parametrize(("truth", "samples"), [(0.1, 1), (0.5, 1), (0.3, 10), (0.9, 10)])
-def test_intervals_cover_the_truth_about_95_times_in_100(truth, samples):
-    rng = random.Random(1)
-    covered = 0
-    for _ in range(1000):
-        skills = [rng.betavariate(truth, 1 - truth) for _ in range(164)]
-        low, high = interval([sum(rng.random() < skill for _ in range(samples)) / samples for skill in skills])
-        covered += low <= truth <= high
-    assert 930 <= covered <= 975
+def test_a_nearly_perfect_score_is_no_surer_than_a_perfect_one():
+    perfect, nearly = interval([1.0] * 164), interval([1.0] * 163 + [0.975])
+    assert (nearly[0], perfect[0]) == pytest.approx((0.9771, 0.9771), abs=1e-4)
+    assert interval([0.0] * 163 + [0.025])[1] == pytest.approx(1 - nearly[0])
+    assert interval([1.0]) == pytest.approx((0.2065, 1), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("truth", "samples", "spread"), [(0.1, 1, 2), (0.5, 1, 2), (0.3, 10, 0.3), (0.9, 10, 2), (0.5, 40, None)]
+)
+def test_intervals_cover_the_truth_93_to_97_times_in_100(truth, samples, spread):
+    assert 0.93 <= simulations.coverage(truth, 164, samples, spread, rounds=1500) <= 0.97
+
+
+def test_so_do_those_of_pass_at_k_and_of_rewards_of_any_size():
+    assert 0.93 <= simulations.coverage_at_k("pass@5", 0.3, 164, 10, 2, rounds=1000)[0] <= 0.97
+    assert 0.93 <= simulations.coverage_of_rewards(lambda rng, shape: rng.normal(-3, 9, shape), -3, 40, 600) <= 0.97
+
+
+@pytest.mark.parametrize(("truth", "samples", "candidates"), [(0.1, 1, 1), (0.5, 1, 1), (0.7, 10, 1), (0.5, 1, 3)])
+def test_equal_models_are_told_apart_at_most_6_times_in_100(truth, samples, candidates):
+    assert 0.025 <= simulations.findings(truth, 164, samples, 2, 1500, candidates) <= 0.06
+
+
+def test_the_smallest_detectable_difference_is_found_four_times_in_five():
+    *_, detectable = simulations.with_a_real_difference(0, 378, 0.2, rounds=100)
+    found, covered, _ = simulations.with_a_real_difference(detectable, 378, 0.2, rounds=1000)
+    assert (found, covered) == (pytest.approx(0.8, abs=0.04), pytest.approx(0.95, abs=0.02))
+
+
+@pytest.mark.parametrize(
+    ("tails", "freedom", "t"), [(0.05, 1, 12.706), (0.05, 10, 2.228), (0.001, 30, 3.646), (0.4, 10**6, 0.8416)]
+)
+def test_students_t_agrees_with_its_tables(tails, freedom, t):
+    assert t_quantile(tails, freedom) == pytest.approx(t, abs=1e-3)
+
+
+def test_with_wins_and_losses_the_interval_is_agresti_and_mins():
+    won, lost, tasks = 150.5, 86.5, 1602  # each with its share of the two imaginary tasks
+    reach = 1.9614 * ((won + lost) - (won - lost) ** 2 / tasks) ** 0.5 / tasks
+    found = paired({1: 150, -1: 86, 0: 1364})
+    assert (found.low, found.high) == pytest.approx((64 / tasks - reach, 64 / tasks + reach), abs=1e-5)
+
+
+@given(st.lists(st.floats(-1, 1).map(lambda one: round(one, 3)), min_size=1, max_size=30))
+def test_a_differences_interval_and_p_value_agree(differences):
+    found = paired(differences)
+    assert -1 <= found.low <= found.difference <= found.high <= 1
+    assert (found.p_value < 0.05) == (found.low > 0 or found.high < 0)
+    assert paired([-one for one in differences]).p_value == pytest.approx(found.p_value)
+
+
+def test_holm():
+    assert holm([0.04, 0.01, 0.03, 0.9]) == pytest.approx([0.09, 0.04, 0.09, 0.9])
+
+
+def test_a_report_has_pass_all_means_and_a_breakdown():
+    outcomes = [[True, True, True], [True, True, False], [False, False, False], [True, False, False]]
+    report = MadeUp(outcomes, k=(1, 2)).report({"level": {"easy": ["T/0", "T/1"], "hard": ["T/2", "T/3"]}})
+    assert {name: one.value for name, one in report.metrics["reward"].items()} == pytest.approx(
+        {"pass@1": 0.5, "pass@2": 2 / 3}
+    )
+    assert report.pass_all["reward"]["pass^2"].value == pytest.approx(1 / 3)
+    assert report.mean_rewards["reward"] == report.metrics["reward"]["pass@1"]
+    assert [one.metrics["pass@1"].value for one in report.breakdown["level"].values()] == pytest.approx([5 / 6, 1 / 6])
+
+
+def test_a_missing_verdict_widens_the_range_and_is_counted_by_cause():
+    report = MadeUp([[4.0], [-2.0], [None], *[[1.0]] * 7]).report()
+    reward, metric, score = report.headline
+    assert (reward, metric, list(report.metrics[reward]), report.validity) == ("reward", "mean", ["mean"], "partial")
+    assert (score.value, score.value_if_missing_pass) == pytest.approx((0.7, 1.3))
+    assert score.low < 0.7 < 1.3 < score.high
+    assert "Student" in report.interval_method
+    assert (report.reliability.final_success, report.reliability.infra_errors) == (0.9, {"the box did not start": 1})
+    assert "reward mean 0.7 to 1.3 [" in wording.outcome(report)[-1]
+
+
+@given(
+    st.lists(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1, max_size=3), min_size=1, max_size=4)
+)
+@settings(max_examples=60)
+def test_any_finite_rewards_give_finite_figures(outcomes):
+    one, other = MadeUp(outcomes), MadeUp([[-reward for reward in task] for task in outcomes], "b")
+    score = one.report().mean_rewards["reward"]
+    assert score.low <= score.value <= score.high
+    json.dumps([one.report().model_dump(), compare([one.entrant, other.entrant]).model_dump()], allow_nan=False)
+
+
+def test_percentiles_and_further_figures():
+    def verdict(n):
+        resources = {"cpu_seconds": n / 100}
+        return Verdict(
+            status="passed", rewards={"reward": 1, "style": n % 2}, metrics={"turns": n}, resources=resources
+        )
+
+    report = MadeUp([[verdict(n) for n in range(1, 201)]]).report()
+    assert dict(report.reliability.grading_cpu) == {"count": 200, "p50": 1.0, "p90": 1.8, "p99": 1.98, "max": 2.0}
+    assert report.measures == pytest.approx({"style": 0.5, "turns": 100.5})
+
+
+def test_pass_at_k_equals_evalplus_on_a_real_file(cli, data, here):
+    """`make evidence` does this for the whole file."""
+    upstream = pytest.importorskip("evalplus.eval", reason="needs: pip install --no-deps evalplus==0.3.1")
+    files = ["--dataset", data / "evalplus/HumanEvalPlus.jsonl.gz"]
+    files += ["--samples", data / "evalplus/humaneval/qwen2.5-coder-7b-instruct-n40.jsonl.gz"]
+    files += [f"--task=HumanEval/{number}" for number in (0, 26, 74, 86, 89, 119, 121)]
+    metrics = cli("run", "humaneval+", *files, "-k", "1,5,10,40", "-o", "out", "--json").json["metrics"]
+    tasks = here.read("out/eval_results.json")["eval"].values()
+    correct = [sum(one["base_status"] == one["plus_status"] == "pass" for one in task) for task in tasks]
+    assert len(set(correct) - {0, 40}) > 1
+    for k in (1, 5, 10, 40):
+        theirs = upstream.estimate_pass_at_k([len(task) for task in tasks], correct, k).mean()
+        assert metrics["plus"][f"pass@{k}"]["value"] == pytest.approx(theirs, abs=1e-12)
 
 
 @pytest.mark.parametrize(

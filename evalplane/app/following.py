@@ -7,11 +7,11 @@ from functools import partial
 from evalplane.adapters.registry import load_taskset
 from evalplane.app.notices import notify
 from evalplane.domain.backend import Backend
-from evalplane.domain.errors import DamagedArtifact
+from evalplane.domain.errors import DamagedArtifact, EvalplaneError
 from evalplane.domain.interface import Description, Taskset
 from evalplane.domain.report import Report
 from evalplane.domain.runs import Run
-from evalplane.reports.run_folder import REPORT, RunFolder
+from evalplane.reports.run_folder import INPUTS, REPORT, RunFolder
 from evalplane.reports.tally import Tally
 
 _POLL_SECONDS = 0.25
@@ -45,6 +45,11 @@ class Follower:
         self.tally = Tally(run.manifest, backend.trials_per_task(run.id))
         if folder:
             folder.write_config(run.id, run.spec, run.manifest, run.owner)
+            if not (folder.has_inputs_of(run.manifest) or folder.is_input(INPUTS, run.spec)):
+                try:
+                    folder.write(INPUTS, backend.inputs(run.id))
+                except EvalplaneError as error:  # The run itself can do without.
+                    notify(f"the folder will not work without its store: {error}")
             folder.replace_traces(self.tally.counting(backend.records(run.id)))
 
     def work(self, should_stop: Callable[[], bool], on_progress: Callable[[Tally], None]) -> None:

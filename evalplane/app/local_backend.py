@@ -1,6 +1,6 @@
 """The backend that talks to the store itself, and hosts its own workers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
@@ -10,7 +10,9 @@ from evalplane.app.planning import plan_here
 from evalplane.app.sandboxing import check_sandbox, make_tier, node_tier
 from evalplane.app.settings import Settings
 from evalplane.app.stored_answers import StoredAnswers
+from evalplane.app.stored_contents import StoredContents
 from evalplane.control_plane.admission import admit
+from evalplane.control_plane.adopting import adopt
 from evalplane.control_plane.artifacts import run_scope
 from evalplane.control_plane.records import RunRecords
 from evalplane.control_plane.storage import Storage
@@ -32,6 +34,9 @@ from evalplane.executor.host import is_known_dead, usable_cores
 from evalplane.executor.local_engine import work_locally
 from evalplane.executor.ray_engine import work_on_ray
 from evalplane.executor.station import LOW_NICENESS, Station
+from evalplane.reports.bundles.contents import Slot
+from evalplane.reports.bundles.inputs import input_lines
+from evalplane.reports.bundles.writing import bundle_blocks
 from evalplane.telemetry.exporting import exporting
 
 
@@ -114,6 +119,17 @@ class LocalBackend:
 
     def ready_scores(self, run_id: str) -> Scores | None:
         return None
+
+    def bundle(self, run_id: str, *, with_tasks: bool) -> Iterator[bytes]:
+        return bundle_blocks(
+            StoredContents(self, self._storage, self._settled(self.run(run_id))), with_tasks=with_tasks
+        )
+
+    def inputs(self, run_id: str) -> Iterator[str]:
+        return input_lines(StoredContents(self, self._storage, self.run(run_id)))
+
+    def adopt(self, run: Run, slots: Iterable[Slot]) -> int:
+        return adopt(self._storage, run, slots)
 
     def records(self, run_id: str, after: int = 0) -> Iterator[TrialRecord]:
         return self.run_records(run_id).in_commit_order(after)

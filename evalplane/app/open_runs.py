@@ -13,8 +13,8 @@ from evalplane.reports.tally import Tally
 
 
 class StoredRun:
-    def __init__(self, backend: Backend, run: Run) -> None:
-        self.backend, self.run, self.name = backend, run, run.id
+    def __init__(self, backend: Backend, run: Run, name: str | None = None) -> None:
+        self.backend, self.run, self.name = backend, run, name or run.id
 
     def report(self) -> Report:
         return self.backend.ready_report(self.run.id) or report_of(self.backend, self.run, self._tally)

@@ -10,6 +10,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import BadInput
+from evalplane.domain.limits import Size
 from evalplane.domain.models import Price
 
 _Resolved = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
@@ -72,6 +73,7 @@ class Settings(BaseSettings):
     conda_channel: str = "conda-forge"
     dataset_mirror: Annotated[str, Field(pattern=r"^https?://")] | None = None
     prices: dict[str, tuple[Price, Price]] = {}
+    unpack_limit: Annotated[Size, Field(ge=1)] | None = None
     lease_seconds: Annotated[float, Field(ge=1, le=3600)] = 15.0
 
     @property

@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from evalplane import __version__
-from evalplane.cli import flags, service_commands, upkeep
+from evalplane.cli import evidence_commands, flags, service_commands, upkeep
 from evalplane.cli.flags import AsJson, Offline, Output, RunName, Server
 from evalplane.cli.options import Options
 
@@ -123,6 +123,10 @@ def resume(
     context: typer.Context,
     name: RunName,
     retry_errors: Annotated[bool, Option("--retry-errors", help="Give infra_error trials a new start.")] = False,
+    here: Annotated[bool, Option("--here", help="Go on with a server's run from its folder, without it.")] = False,
+    dataset: flags.Dataset = None,
+    sandbox: flags.Sandbox = None,
+    python: flags.Python = None,
     output: Output = None,
     server: Server = None,
     detach: flags.Detach = False,
@@ -154,7 +158,7 @@ def resume(
     from evalplane.cli import config, resuming
 
     changes, options = config.from_flags(context.params), Options.of(context.params)
-    raise typer.Exit(resuming.resume(name, output, changes, options, retry_errors=retry_errors))
+    raise typer.Exit(resuming.resume(name, output, changes, options, retry_errors=retry_errors, leaves_server=here))
 
 
 @app.command()
@@ -311,5 +315,6 @@ def doctor(offline: Offline = False, as_json: AsJson = False) -> None:
     raise typer.Exit(setting_up.doctor(offline, as_json))
 
 
+app.add_typer(evidence_commands.app)
 app.add_typer(service_commands.app)
 app.add_typer(upkeep.app)

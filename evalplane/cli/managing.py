@@ -47,6 +47,7 @@ def cancel(name: str, server: str | None, as_json: bool) -> None:
         run = backend.run(run.id)
         if folder := naming.own_folder(run):
             with suppress(BadInput), folder.held():  # If a command holds it, that command writes it.
+                naming.check_writable_for(folder, run)
                 Follower(backend, run, folder).conclude()
     cancelled = run.counts.get(Status.CANCELLED, 0)
     if as_json:

@@ -1,29 +1,58 @@
-"""Finds the run that the user means: by its id, or by its folder."""
+"""Finds the run that the user means: by its id, its folder or its bundle."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 
 from evalplane.adapters.registry import load_taskset
 from evalplane.app.open_runs import StoredRun
+from evalplane.app.settings import Settings, load_settings
 from evalplane.cli.connecting import connect
 from evalplane.domain.backend import Backend, OpenRun
 from evalplane.domain.errors import BadInput
-from evalplane.domain.runs import Run
+from evalplane.domain.runs import Manifest, Run
 from evalplane.domain.text import shorten
-from evalplane.reports.run_folder import CONFIG, RunFolder
+from evalplane.reports.bundles.rows import SUMS
+from evalplane.reports.run_folder import CONFIG, RunFolder, saved_run_of
 
 
 @contextmanager
-def open_run(name: str, server: str | None) -> Iterator[OpenRun]:
-    with open_runs([name], server) as (opened,):
+def open_run(name: str, server: str | None, *, offline: bool = False) -> Iterator[OpenRun]:
+    with open_runs([name], server, offline=offline) as (opened,):
         yield opened
 
 
 @contextmanager
-def open_runs(names: Sequence[str], server: str | None) -> Iterator[list[OpenRun]]:
-    with connect(server) as backend:
-        yield [StoredRun(backend, find_run(backend, name)) for name in names]
+def open_runs(names: Sequence[str], server: str | None, *, offline: bool = False) -> Iterator[list[OpenRun]]:
+    """No database is started for bundles, nor made for folders."""
+    settings = load_settings(offline=offline)
+    with ExitStack() as stack:
+        backend = cache(lambda: stack.enter_context(connect(server, offline=offline)))
+        has_store = bool(server or settings.database_url or os.path.exists(settings.home / "stack.json"))
+        yield [_open(stack, name, settings, backend, has_store) for name in names]
+
+
+def _open(stack: ExitStack, name: str, settings: Settings, backend: Callable[[], Backend], has_store: bool) -> OpenRun:
+    if (where := named_files(name)) is None:
+        return StoredRun(backend(), find_run(backend(), name))
+    if isinstance(where, RunFolder) and has_store:  # The store knows more of a run than its folder does.
+        saved = saved_run_of(where, name)
+        run = backend().find(str(saved.run_id))
+        is_same = run and (run.id, run.manifest) == (saved.run_id, saved.manifest)
+        if run and is_same and where.count_trials() <= backend().run(run.id).last_sequence:
+            return StoredRun(backend(), run, name)
+    from evalplane.app.foreign_runs import audited, sound
+
+    return sound(audited(where, name, stack, settings))
+
+
+def named_files(name: str) -> RunFolder | Path | None:
+    """A run folder, or the path of what should be a bundle."""
+    if folder := named_folder(name):
+        return folder
+    return Path(name) if os.path.isfile(name) or (name and os.path.isfile(os.path.join(name, SUMS))) else None
 
 
 def named_folder(name: str) -> RunFolder | None:
@@ -37,15 +66,24 @@ def named_folder(name: str) -> RunFolder | None:
 
 
 def find_run(backend: Backend, name: str) -> Run:
-    if (folder := named_folder(name)) and (saved := folder.saved()):
-        if saved.run_id is None:
-            raise BadInput(f"{name} holds only a dry run. Start it with: evalplane run @ {folder.path / CONFIG}")
-        if run := backend.find(saved.run_id):
+    """In the store, for a command that changes it or follows it there."""
+    if folder := named_folder(name):
+        saved = saved_run_of(folder, name)
+        if run := same_run(backend, str(saved.run_id), saved.manifest, name):
             return run
-        raise not_in_store(folder, saved.run_id)
+        raise not_in_store(folder, str(saved.run_id))
     if run := backend.find(name):
         return run
+    if named_files(name):
+        raise BadInput(f"{name} is a file, and this command acts on a run in a store. Name that by its id.")
     raise BadInput(f"no run has the id or the folder {shorten(name)!r}. `evalplane runs` lists them.")
+
+
+def same_run(backend: Backend, run_id: str, manifest: Manifest, name: str) -> Run | None:
+    """Files cannot pass for a stored run just by taking its id."""
+    if (run := backend.find(run_id)) and (run.id, run.manifest) != (run_id, manifest):
+        raise BadInput(f"{name} has the id of run {run.id} in this store, but another manifest")
+    return run
 
 
 def not_in_store(folder: RunFolder, run_id: str) -> BadInput:
@@ -58,6 +96,10 @@ def not_in_store(folder: RunFolder, run_id: str) -> BadInput:
 def check_writable_for(folder: RunFolder, run: Run) -> None:
     if folder.holds_trials and not ((saved := folder.saved()) and saved.run_id == run.id):
         raise BadInput(f"{folder.path} already holds the trials of another run")
+    if folder.count_trials() > run.last_sequence:
+        raise BadInput(
+            f"{folder.path} has trials that this store lacks. `evalplane resume {folder.path}` takes them in."
+        )
     folder.check_no_foreign_files(load_taskset(run.manifest.taskset).upstream_names, run.spec)
 
 

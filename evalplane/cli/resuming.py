@@ -10,25 +10,43 @@ from evalplane.app.settings import load_settings
 from evalplane.cli import naming
 from evalplane.cli.config import with_changes
 from evalplane.cli.connecting import connect, with_server
-from evalplane.cli.continuing import differences
 from evalplane.cli.exits import signals
 from evalplane.cli.options import Options
 from evalplane.cli.seeing_through import see_through
+from evalplane.cli.taking_in import check_same_model, from_files
 from evalplane.domain.backend import Backend
 from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import Run
 from evalplane.reports.run_folder import RunFolder
 
 
-def resume(name: str, output: Path | None, changes: Mapping[str, Any], options: Options, *, retry_errors: bool) -> int:
+def resume(
+    name: str,
+    output: Path | None,
+    changes: Mapping[str, Any],
+    options: Options,
+    *,
+    retry_errors: bool,
+    leaves_server: bool,
+) -> int:
     options = with_server(options, "--detach") if options.detach else options
+    if leaves_server and options.server:
+        raise BadInput("--here goes on without a server, so it does not go with --server or --detach")
     with ExitStack() as stack:
-        backend = stack.enter_context(connect(options.server)) if options.server else _open_here(stack, name, options)
-        found = naming.find_run(backend, name)
+        backend: Backend
+        if (where := naming.named_files(name)) and not options.server:
+            settings = load_settings(offline=options.offline)
+            backend = here = stack.enter_context(open_backend(settings))
+            found = from_files(
+                here, settings, where, name, changes, retry_errors=retry_errors, leaves_server=leaves_server
+            )
+        else:
+            backend = stack.enter_context(connect(options.server, offline=options.offline))
+            found = naming.find_run(backend, name)
         spec = with_changes(found.spec, changes)
-        if (spec.model, spec.generation) != (found.spec.model, found.spec.generation):
-            had = f"{found.spec.model} (revision {found.spec.generation.revision})" if found.spec.model else "no model"
-            raise BadInput(f"run {found.id} has {had}, and its manifest cannot change. Start a new run.")
+        check_same_model(found, spec)
+        if changes.get("sandbox", found.manifest.tier) != found.manifest.tier:
+            raise BadInput(f"run {found.id} has the sandbox {found.manifest.tier}, and its manifest cannot change.")
         if "engine" in changes and "ray_address" not in changes:
             spec = spec.model_copy(update={"ray_address": None})
         folder = _folder(stack, found, name, output)
@@ -51,22 +69,3 @@ def _folder(stack: ExitStack, run: Run, name: str, output: Path | None) -> RunFo
         stack.enter_context(folder.held())
         naming.check_writable_for(folder, run)
     return folder
-
-
-def _open_here(stack: ExitStack, name: str, options: Options) -> Backend:
-    """A command that died between writing its folder and submitting its run is made up for."""
-    backend = stack.enter_context(open_backend(load_settings(offline=options.offline)))
-    folder = naming.named_folder(name)
-    saved = folder.saved() if folder and not folder.holds_trials else None
-    if saved and saved.run_id and not backend.find(saved.run_id):
-        if saved.owner:
-            raise BadInput(f"{name} belongs to a run on a server. Add --server URL.")
-        if saved.manifest.tier == "unsafe":
-            raise BadInput(f"run {saved.run_id} never started here. To start it: run @ {name} --sandbox unsafe")
-        plan = backend.plan(saved.spec.model_copy(update={"sandbox": saved.manifest.tier}))
-        if changed := differences(saved, plan):
-            raise BadInput(
-                f"run {saved.run_id} never started, and its inputs have since changed in {', '.join(changed)}"
-            )
-        backend.submit(saved.run_id, plan)
-    return backend

@@ -8,15 +8,16 @@ from typing import Any
 
 from evalplane.adapters.registry import load_taskset
 from evalplane.app.backends import open_backend
-from evalplane.app.endpoints import carried_over, with_endpoint, with_url_of_environment
+from evalplane.app.endpoints import with_endpoint, with_url_of_environment
 from evalplane.app.notices import notify
 from evalplane.app.planning import plan_here
 from evalplane.app.sandboxing import check_sandbox
 from evalplane.app.settings import load_settings
+from evalplane.app.stored_answers import StoredAnswers
 from evalplane.cli import naming, wording
 from evalplane.cli.config import SAY_WHICH_SANDBOX, with_changes
-from evalplane.cli.connecting import connect, remote_backend, with_server
-from evalplane.cli.continuing import refuse_if_used, to_continue
+from evalplane.cli.connecting import remote_backend, with_server
+from evalplane.cli.continuing import continued_spec, refuse_if_used, take_over, to_continue
 from evalplane.cli.exits import OK, Interrupted, signals
 from evalplane.cli.options import Options
 from evalplane.cli.seeing_through import say_how_to_resume, see_through
@@ -24,29 +25,35 @@ from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import Plan, RunSpec, new_run_id
 from evalplane.domain.service import Preview
 from evalplane.domain.text import printable
+from evalplane.reports.bundles.filed import FiledRun
 from evalplane.reports.run_folder import CONFIG, RunFolder, config_text
 
 
-def run(spec: RunSpec, output: Path | None, options: Options) -> int:
+def run(spec: RunSpec, output: Path | None, options: Options, stored: StoredAnswers | None = None) -> int:
     options = _with_server_if_needed(options)
     if options.continues and output is None:
         raise BadInput("--continue needs the run's folder: add -o DIR")
     folder = RunFolder(output.absolute()) if output else None
     if folder and not options.continues:
         refuse_if_used(folder)
-    elif folder and (saved := folder.saved()):
-        spec = carried_over(spec, saved)
     with ExitStack() as stack:
+        if folder and options.continues:
+            spec = continued_spec(stack, spec, folder, options)
         if options.server:
             return _run_on_server(stack, spec, folder, options, options.server)
-        return _run_here(stack, spec, folder, options)
+        return _run_here(stack, spec, folder, options, stored)
 
 
 def regrade(name: str, output: Path | None, changes: Mapping[str, Any], options: Options) -> int:
     """What is not changed stays as the first run had it."""
     options = _with_server_if_needed(options)
-    with connect(options.server, offline=options.offline) as backend:
-        source = naming.find_run(backend, name)
+    with naming.open_run(name, options.server, offline=options.offline) as opened, ExitStack() as stack:
+        if isinstance(opened, FiledRun):
+            from evalplane.cli.taking_in import to_regrade
+
+            spec, stored = to_regrade(stack, opened, changes, options)
+            return run(spec, output, options, stored)
+        source = opened.run
         kept = source.spec.model_dump(include={"taskset", "options", "limits", "python", "labels", "cache"})
         kept["sandbox"] = source.manifest.tier
         if source.manifest.tier == "unsafe" and "sandbox" not in changes:
@@ -61,11 +68,15 @@ def _with_server_if_needed(options: Options) -> Options:
     return options
 
 
-def _run_here(stack: ExitStack, spec: RunSpec, folder: RunFolder | None, options: Options) -> int:
+def _run_here(
+    stack: ExitStack, spec: RunSpec, folder: RunFolder | None, options: Options, stored: StoredAnswers | None
+) -> int:
     """Bad input is refused before any server starts."""
     settings = load_settings(offline=options.offline)
     spec = with_endpoint(spec, settings)
-    plan = stack.enter_context(open_backend(settings)).plan(spec) if spec.answers_from else plan_here(spec, settings)
+    if spec.answers_from and not stored:
+        stored = stack.enter_context(open_backend(settings)).stored_answers(spec.answers_from)
+    plan = plan_here(spec, settings, stored)
     earlier = _take_folder(stack, folder, spec, plan if options.continues else None)
     if options.dry_run:
         return _dry_run(plan, None if earlier else folder, options)
@@ -80,9 +91,9 @@ def _run_here(stack: ExitStack, spec: RunSpec, folder: RunFolder | None, options
         if folder:
             say_how_to_resume(run_id, folder, options)
         raise
-    if not (earlier and backend.find(run_id)):
-        if folder and folder.holds_trials:
-            raise naming.not_in_store(folder, run_id)
+    if folder and earlier:
+        take_over(backend, folder, plan)
+    else:
         backend.submit(run_id, plan)
     spec = plan.spec
     del plan  # It holds every task.

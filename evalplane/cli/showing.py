@@ -1,6 +1,7 @@
 """`show`: a run, or one of its trials."""
 
 import json
+import shlex
 import textwrap
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -8,16 +9,18 @@ from itertools import islice
 from pathlib import Path
 
 from evalplane.app.following import Follower
+from evalplane.app.open_runs import StoredRun
 from evalplane.cli import naming, wording
-from evalplane.cli.connecting import connect
-from evalplane.domain.backend import Backend
+from evalplane.domain.backend import OpenRun
 from evalplane.domain.errors import BadInput
 from evalplane.domain.failures import Status
 from evalplane.domain.models import ModelCall
-from evalplane.domain.runs import Run
+from evalplane.domain.report import Report
 from evalplane.domain.text import counted, printable, shorten, size_text
 from evalplane.domain.trials import Attempt, TrialRecord
-from evalplane.reports.run_folder import RunFolder, trace_fields
+from evalplane.reports.bundles.filed import FiledRun
+from evalplane.reports.bundles.inputs import input_lines
+from evalplane.reports.run_folder import INPUTS, RunFolder, trace_fields
 
 _FAILURES_LISTED = 10
 
@@ -27,20 +30,29 @@ def show(name: str, task_id: str | None, sample: int, output: Path | None, serve
         raise BadInput("--sample picks one of a task's trials: name the task too")
     if task_id and output:
         raise BadInput("-o writes a whole run's folder, and cannot be given with a task")
-    with connect(server) as backend:
-        run = naming.find_run(backend, name)
-        if task_id:
-            lines = list(_trial(backend, run, task_id, sample, as_json))
-        else:
-            lines = list(_run(backend, run, output, as_json))
+    with naming.open_run(name, server) as opened:
+        lines = list(_trial(opened, task_id, sample, as_json) if task_id else _run(opened, output, as_json))
     print(printable("\n".join(lines), keep="\n\t"))
 
 
-def _run(backend: Backend, run: Run, output: Path | None, as_json: bool) -> Iterator[str]:
+def _written(opened: OpenRun, folder: RunFolder) -> Report:
+    run = opened.run
+    if isinstance(opened, FiledRun) and folder.path.resolve() == opened.path.resolve():
+        return opened.report()
+    naming.check_writable_for(folder, run)
+    if isinstance(opened, StoredRun):
+        return Follower(opened.backend, run, folder).conclude()
+    folder.write_config(run.id, run.spec, run.manifest)
+    if isinstance(opened, FiledRun) and opened.tasks[0].digest:
+        folder.write(INPUTS, input_lines(opened))
+    folder.replace_traces(opened.records())
+    folder.write_report(opened.report())
+    return opened.report()
+
+
+def _run(opened: OpenRun, output: Path | None, as_json: bool) -> Iterator[str]:
     with RunFolder(output.absolute()).held() if output else nullcontext() as folder:
-        if folder:
-            naming.check_writable_for(folder, run)
-        report = Follower(backend, run, folder).conclude()
+        run, report = opened.run, _written(opened, folder) if folder else opened.report()
     manifest, limits = run.manifest, run.manifest.limits
     if as_json:
         yield json.dumps({**report.model_dump(), "state": run.state, "manifest": manifest.model_dump()}, indent=2)
@@ -59,8 +71,8 @@ def _run(backend: Backend, run: Run, output: Path | None, as_json: bool) -> Iter
         "labels": wording.labels(run.spec.labels),
         "folder": printable(str(run.folder or "")),
     }
-    yield from wording.table([[name, value] for name, value in facts.items() if value])
-    failures = (record for record in backend.records_by_task(run.id) if record.verdict.status is not Status.PASSED)
+    yield from wording.table([[name, printable(value)] for name, value in facts.items() if value])
+    failures = (record for record in opened.records() if record.verdict.status is not Status.PASSED)
     if rows := [
         [
             record.task_id,
@@ -70,17 +82,19 @@ def _run(backend: Backend, run: Run, output: Path | None, as_json: bool) -> Iter
         ]
         for record in islice(failures, _FAILURES_LISTED)
     ]:
-        yield f"\nThe first trials that did not pass. For one of them: evalplane show {run.id} TASK --sample N"
+        command = f"evalplane show {shlex.quote(opened.name)} TASK --sample N"
+        yield f"\nThe first trials that did not pass. For one of them: {command}"
         yield from wording.table(rows)
     yield ""
     yield from wording.outcome(report)
 
 
-def _trial(backend: Backend, run: Run, task_id: str, sample: int, as_json: bool) -> Iterator[str]:
-    record = next((one for one in backend.records_by_task(run.id, task_id) if one.sample == sample), None)
-    if sample >= (planned := backend.trials_per_task(run.id)[task_id]):
+def _trial(opened: OpenRun, task_id: str, sample: int, as_json: bool) -> Iterator[str]:
+    run = opened.run
+    record = next((one for one in opened.records(task_id) if one.sample == sample), None)
+    if sample >= (planned := opened.trials_per_task()[task_id]):
         raise BadInput(f"{task_id} has {counted(planned, 'trial')} in this run, counted from 0")
-    attempts = list(backend.attempts(run.id, task_id, sample))
+    attempts = list(opened.attempts(task_id, sample))
     if as_json:
         fields = trace_fields(record) if record else {"task_id": task_id, "sample": sample, "status": None}
         yield json.dumps({**fields, "attempts": [attempt.model_dump(mode="json") for attempt in attempts]}, indent=2)
@@ -128,10 +142,11 @@ def _block(text: str) -> str:
 
 def _call(call: ModelCall) -> Iterator[str]:
     reply = call.reply
-    asked = [(str(message["role"]), str(message["content"])) for message in call.request.get("messages", ())]
+    sent = messages if isinstance(messages := call.request.get("messages"), list | tuple) else ()
+    asked = [(str(one.get("role")), str(one.get("content"))) for one in sent if isinstance(one, dict)]
     for name, text in [*asked, ("prompt", call.request.get("prompt")), ("reasoning", reply.reasoning)]:
         if text:
-            yield f"\n{name}:\n{textwrap.indent(text.rstrip(), '  ')}"
+            yield f"\n{name}:\n{textwrap.indent(str(text).rstrip(), '  ')}"
     usage = f"{reply.usage.input_tokens:,} tokens in, {reply.usage.output_tokens:,} out" if reply.usage else "no usage"
     yield f"\nreply from {reply.model}: {reply.finish_reason} after {call.latency_seconds:.2f} s, {usage}"
 

@@ -1,5 +1,6 @@
 """The backend that is a server."""
 
+import codecs
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -82,7 +83,7 @@ class RemoteBackend:
     def find(self, id_or_prefix: str) -> Run | None:
         found = list(self.client.runs(id_prefix=id_or_prefix[:100])) if id_or_prefix else []
         status = only_match(id_or_prefix, found)
-        return status and self._prepared(status)
+        return self._prepared(status) if status else None
 
     def runs(self) -> list[Run]:
         return [self._prepared(status) for status in self.client.runs() if status.manifest]
@@ -116,6 +117,12 @@ class RemoteBackend:
 
     def ready_scores(self, run_id: str) -> Scores:
         return self.client.scores(run_id)
+
+    def bundle(self, run_id: str, *, with_tasks: bool) -> Iterator[bytes]:
+        return self.client.bundle(run_id, with_tasks=with_tasks)
+
+    def inputs(self, run_id: str) -> Iterator[str]:
+        return codecs.iterdecode(self.client.file(run_id, "run-inputs.jsonl"), "utf-8")
 
     def records(self, run_id: str, after: int = 0) -> Iterator[TrialRecord]:
         return self.client.trials(run_id, order="commit", after=after)

@@ -176,12 +176,19 @@ class Client:
         query = {"task_id": task_id, "sample": sample}
         return self._transport.request("GET", _path(run_id, "artifacts", kind), query).data
 
+    def bundle(self, run_id: str, *, with_tasks: bool = True) -> Iterator[bytes]:
+        """The zip that `evalplane export` writes, in pieces."""
+        return self._transport.chunks(_path(run_id, "bundle"), {"tasks": json.dumps(with_tasks)}, {})
+
+    def file(self, run_id: str, name: str) -> Iterator[bytes]:
+        return self._transport.chunks(_path(run_id, "files", name), {}, {})
+
     def download(self, run_id: str, name: str, target: str | Path) -> None:
         """One file of the run folder, such as `traces.jsonl`. It is written whole or not at all."""
         partial = Path(target).with_name(f".{Path(target).name}.partial")
         try:
             with partial.open("wb") as file:
-                file.writelines(self._transport.chunks(_path(run_id, "files", name), {}, {}))
+                file.writelines(self.file(run_id, name))
             partial.replace(target)
         except OSError as error:
             raise BadInput(f"cannot write {target}: {error.strerror}") from None

@@ -83,6 +83,12 @@ class Backend(Protocol):
 
     def ready_scores(self, run_id: str) -> Scores | None: ...
 
+    def bundle(self, run_id: str, *, with_tasks: bool) -> Iterator[bytes]:
+        """The bytes of a zip."""
+
+    def inputs(self, run_id: str) -> Iterator[str]:
+        """The text of `run-inputs.jsonl`."""
+
     def records(self, run_id: str, after: int = 0) -> Iterator[TrialRecord]:
         """Committed trials in the order of their `sequence`, with every artifact checked."""
 

@@ -2,12 +2,12 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
-from evalplane.domain.failures import SETBACK_LIMITS, Status
+from evalplane.domain.failures import Status
 from evalplane.domain.report import Percentiles, Reliability, Setbacks
 from evalplane.domain.text import shorten
-from evalplane.domain.trials import Attempt, TrialRecord
+from evalplane.domain.trials import TrialRecord
 from evalplane.reports.statistics import percentile
 
 _CAUSES_COUNTED, _CAUSES_LISTED, _OTHER = 1000, 20, "other"
@@ -70,23 +70,3 @@ class ReliabilityTally:
             grading_cpu=self._cpu.percentiles(),
             recorded=self._recorded,
         )
-
-
-class SetbackTally:
-    """Counts from rows what the store counts in SQL."""
-
-    def __init__(self) -> None:
-        self._by_outcome: Counter[str] = Counter()
-        self._retries = self._recovered = 0
-
-    def add(self, attempts: Iterable[Attempt], status: Status | None) -> None:
-        """One trial's, the oldest first."""
-        outcomes = [attempt.outcome or "" for attempt in attempts]
-        if setbacks := [outcome for outcome in outcomes if outcome in SETBACK_LIMITS]:
-            self._by_outcome.update(setbacks)
-            self._retries += len(setbacks) - (outcomes[-1] in SETBACK_LIMITS)
-            self._recovered += bool(status and status.is_capability)
-
-    def setbacks(self) -> Setbacks:
-        by_outcome = dict(sorted(self._by_outcome.items()))
-        return Setbacks(by_outcome=by_outcome, retries=self._retries, recovered=self._recovered)

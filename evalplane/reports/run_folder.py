@@ -17,10 +17,10 @@ from evalplane.domain.runs import Manifest, RunSpec
 from evalplane.domain.trials import Answer, TrialName, TrialRecord, Verdict
 from evalplane.domain.user_files import read_text
 
-CONFIG, TRACES, REPORT = "run.json", "traces.jsonl", "report.json"
+CONFIG, TRACES, REPORT, INPUTS = "run.json", "traces.jsonl", "report.json", "run-inputs.jsonl"
 MAX_CONFIG_BYTES = 4 << 20
 
-_APPEND_BYTES = 1 << 20
+_APPEND_BYTES, _PIECE_BYTES = 1 << 20, 128 << 20
 
 
 class SavedRun(RunSpec):
@@ -74,6 +74,19 @@ class RunFolder:
         traces = self.path / TRACES
         return os.path.isfile(traces) and traces.stat().st_size > 0
 
+    def count_trials(self) -> int:
+        if not self.holds_trials:
+            return 0
+        with (self.path / TRACES).open("rb") as file:
+            return sum(piece.endswith((b"}\n", b"}\r\n")) for piece in iter(lambda: file.readline(_PIECE_BYTES), b""))
+
+    def has_inputs_of(self, manifest: Manifest) -> bool:
+        """The file's first line starts with the digest."""
+        if not os.path.isfile(self.path / INPUTS):
+            return False
+        with (self.path / INPUTS).open("rb") as file:
+            return manifest.digest.encode() in file.read(256)
+
     def is_input(self, name: str, spec: RunSpec) -> bool:
         """A run's own samples file may lie in its folder, under a name that the run would write."""
         with contextlib.suppress(OSError):
@@ -82,7 +95,7 @@ class RunFolder:
 
     def check_no_foreign_files(self, names: Iterable[str], spec: RunSpec) -> None:
         """Files of the user's own, or of another tool, are never written over."""
-        existing = [name for name in (CONFIG, REPORT, *names) if os.path.lexists(self.path / name)]
+        existing = [name for name in (CONFIG, REPORT, INPUTS, *names) if os.path.lexists(self.path / name)]
         found = [name for name in existing if not self.is_input(name, spec)]
         try:
             saved = self.saved() if found else None
@@ -146,7 +159,8 @@ class RunFolder:
         partial = self.path / f".{name}.partial"
         with self._writing(name):
             try:
-                with partial.open("w", encoding="utf-8") as file:
+                partial.unlink(missing_ok=True)  # In a stranger's folder, it could be a link.
+                with partial.open("x", encoding="utf-8") as file:
                     file.writelines(chunks)
                 partial.replace(self.path / name)
             finally:
@@ -158,6 +172,14 @@ class RunFolder:
             yield
         except OSError as error:
             raise StopRun(f"cannot write {self.path / name}: {error.strerror}") from None
+
+
+def saved_run_of(folder: RunFolder, name: str) -> SavedRun:
+    if (saved := folder.saved()) is None or saved.run_id is None:
+        raise BadInput(
+            f"{name} holds only a dry run. If it is yours, start it with: evalplane run @ {folder.path / CONFIG}"
+        )
+    return saved
 
 
 def trace_line(record: TrialRecord) -> str:

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from evalplane.domain.base import Frozen
 from evalplane.domain.comparison import Comparison, Table
+from evalplane.domain.proofs import Replay, Verification
 from evalplane.domain.report import Report
+from evalplane.reports.bundles import rows
 from evalplane.reports.run_folder import SavedRun, TraceLine
 
 _MODELS: dict[str, type[Frozen]] = {
@@ -15,6 +17,9 @@ _MODELS: dict[str, type[Frozen]] = {
     "report": Report,
     "comparison": Comparison,
     "table": Table,
+    "verification": Verification,
+    "replay": Replay,
+    **rows.SCHEMAS,
 }
 
 

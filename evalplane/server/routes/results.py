@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Annotated, Any, Literal
 
 from fastapi import Query, Response
@@ -122,6 +122,13 @@ def get_file(service: TheService, run_id: str, name: str) -> Response:
     return Stream(blocks, _BYTES, service.long_reads.taken())
 
 
+@router.get("/bundle", response_class=Response, responses=_AS_BYTES, openapi_extra=needs("read"))
+def get_bundle(service: TheService, run_id: str, tasks: bool = True) -> Response:
+    """The zip that `evalplane export` writes. 409 while the run is queued or running."""
+    blocks = service.backend.bundle(service.run(run_id).id, with_tasks=tasks)
+    return Stream(blocks, _BYTES, service.long_reads.taken())
+
+
 def _first(records: Iterator[TrialRecord], limit: int) -> tuple[list[TrialRecord], int]:
     """One more than fit on a page, and how many fit."""
     found: list[TrialRecord] = []
@@ -140,6 +147,9 @@ def _file(service: Service, run: Run, name: str) -> Iterator[bytes]:
         return in_blocks([run_folder.config_text(run.id, run.spec, run.manifest, run.owner)])
     if name == run_folder.TRACES:
         return in_blocks(map(run_folder.trace_line, backend.records(run.id)))
+    if name == run_folder.INPUTS:
+        lines = backend.inputs(run.id)
+        return in_blocks(chain([next(lines)], lines))  # A damaged task is refused before the response starts.
     report = service.reports.of(run)
     if name == run_folder.REPORT:
         return in_blocks([run_folder.as_json(report)])
@@ -147,6 +157,6 @@ def _file(service: Service, run: Run, name: str) -> Iterator[bytes]:
         run, report, partial(backend.records_by_task, run.id), partial(backend.task, run.id)
     )
     if name not in upstream:
-        names = ", ".join([run_folder.CONFIG, run_folder.TRACES, run_folder.REPORT, *upstream])
+        names = ", ".join([run_folder.CONFIG, run_folder.TRACES, run_folder.REPORT, run_folder.INPUTS, *upstream])
         raise NotFound(f"run {run.id} has no file {shorten(name)!r}. It has: {names}.")
     return in_blocks(upstream[name])

@@ -1,0 +1,110 @@
+"""Opens a bundle, or a run folder without its store. Neither is trusted."""
+
+import os
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+
+from evalplane.adapters.contest.taskset import ContestTaskset
+from evalplane.adapters.evalplus.tasksets import EvalPlusTaskset
+from evalplane.adapters.registry import load_taskset, taskset_names
+from evalplane.app.notices import notify
+from evalplane.app.settings import Settings
+from evalplane.domain.base import canonical_json
+from evalplane.domain.errors import BadInput, DamagedArtifact
+from evalplane.domain.interface import Description, Taskset
+from evalplane.domain.runs import Run
+from evalplane.domain.text import shorten
+from evalplane.reports.bundles.filed import FiledRun
+from evalplane.reports.bundles.folders import FolderRun
+from evalplane.reports.bundles.reading import Bundle
+from evalplane.reports.run_folder import RunFolder, saved_run_of
+
+
+def audited(where: Path | RunFolder, name: str, stack: ExitStack, settings: Settings) -> FiledRun:
+    """With all that `verify` finds, whatever that is."""
+    filed: FiledRun
+    if isinstance(where, RunFolder):
+        filed = FolderRun(where, saved_run_of(where, name), name)
+    else:
+        filed = Bundle(where, name, stack, settings.unpack_limit)
+    filed.audit()
+    if filed.is_counted:
+        _check_against_taskset(filed)
+    return filed
+
+
+def sound(filed: FiledRun) -> FiledRun:
+    """Refuses one whose rows were changed. A wrong figure does no harm, since every figure is counted anew."""
+    findings = list(filed.findings.found)
+    if harm := [finding for finding in findings if finding.kind not in ("claim", "figure")]:
+        raise DamagedArtifact(f"{filed.name} does not verify: {harm[0]}. `evalplane verify` says more.")
+    if claims := [finding for finding in findings if finding.kind == "claim"]:
+        filed.mark_damaged(str(claims[0]))
+    if findings:
+        notify(f"warning: {filed.name} does not verify: {(claims or findings)[0]}")
+    return filed
+
+
+def plain_taskset(run: Run) -> Taskset | None:
+    """Only a built-in one whose tasks are data and name nothing, so that a stranger's can be graded in a box."""
+    if not _is_plain(name := run.manifest.taskset):
+        return None
+    release = {key: value for key, value in run.spec.options.items() if key == "release"}
+    return load_taskset(name, run.manifest.options | release)
+
+
+def is_proven_release(filed: FiledRun, taskset: Taskset) -> bool:
+    """Whether digests alone show its tasks to be the published ones."""
+    dataset = filed.run.manifest.dataset
+    is_whole = bool(filed.tasks[0].digest) and not filed.run.manifest.subset
+    return is_whole and isinstance(taskset, EvalPlusTaskset) and dataset.digest == taskset.tasks_digest
+
+
+def release_unchecked(run: Run) -> str:
+    release = f"{run.manifest.taskset} {run.manifest.dataset.version}"
+    return f"its tasks are not compared with the published {shorten(release)}"
+
+
+def is_readable(path: Path | None) -> bool:
+    """A stranger's path must not lead to a pipe or a device."""
+    return path is not None and (os.path.isfile(path) or os.path.isdir(path))
+
+
+@cache
+def _is_plain(name: str) -> bool:
+    return name in taskset_names() and isinstance(load_taskset(name), EvalPlusTaskset | ContestTaskset)
+
+
+def _check_against_taskset(filed: FiledRun) -> None:
+    manifest = filed.run.manifest
+    try:
+        taskset = plain_taskset(filed.run)
+    except BadInput as error:
+        filed.note("claim", filed.manifest_file, f"options: {error}")
+        return
+    if taskset is None:
+        filed.unchecked.append("its tasks, groups and notes are not checked by their taskset, which is never loaded")
+        return
+    if manifest.rewards != tuple(taskset.rewards):
+        filed.note("claim", filed.manifest_file, f"rewards should be {', '.join(taskset.rewards)}")
+    if manifest.dataset.version != "custom" and not is_proven_release(filed, taskset):
+        known = {taskset.version: taskset.tasks_digest} if isinstance(taskset, EvalPlusTaskset) else {}
+        if known.get(manifest.dataset.version) not in (None, manifest.dataset.digest):
+            filed.note("claim", filed.manifest_file, f"dataset.digest is not that of {manifest.dataset.version}")
+        filed.unchecked.append(release_unchecked(filed.run))
+    if any(task.data is None for task in filed.tasks):
+        filed.unchecked.append("it names its tasks and does not hold them, so their groups and notes are as it says")
+        return
+    try:
+        described = taskset.describe(filed.task(task.task_id) for task in filed.tasks)
+    except (ValueError, TypeError, RecursionError):
+        filed.note("task", filed.tasks_file, f"these are not tasks of {manifest.taskset}")
+        return
+    if _text_of(described) != _text_of(filed.description):
+        filed.note("figure", filed.tasks_file, "the report's groups, qualifiers or notes are not those of these tasks")
+        filed.describe_as(described)
+
+
+def _text_of(description: Description) -> bytes:
+    return canonical_json({**vars(description), "notes": [note.model_dump() for note in description.notes]})

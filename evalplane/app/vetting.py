@@ -1,0 +1,54 @@
+"""What may be taken over from a stranger's config. It is a list of what may, so that a new setting is left out."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+from evalplane.app.notices import notify
+from evalplane.domain.errors import BadInput
+from evalplane.domain.limits import Limits
+from evalplane.domain.models import Endpoint
+from evalplane.domain.runs import Manifest, RunSpec
+from evalplane.domain.text import shorten, size_text
+
+# What says which run it is, and its caps on spending. The paths are opened only to compare digests.
+_KEPT = {
+    *("taskset", "options", "solver", "model", "answers_from", "sanitize", "tasks", "num_tasks", "repeats", "k"),
+    *("labels", "cache", "generation", "budget", "dataset", "samples"),
+}
+_PACE = {"stream", "timeout", "max_retries", "requests_per_second", "tokens_per_minute"}
+_MOST_AT_ONCE = 64
+_CEILINGS = {"memory": 16 << 30, "processes": 256, "disk": 1 << 30, "output": 1 << 30}
+_FLAGS = {"processes": "--process-limit"}
+_USUAL_ADDRESS = "https://api.openai.com/v1"
+
+
+def vetted_spec(spec: RunSpec, manifest: Manifest) -> RunSpec:
+    """With no address, key variable, Python, cluster or sandbox of its own."""
+    at_once = min(spec.concurrency, _MOST_AT_ONCE) if spec.model and spec.concurrency else None
+    return RunSpec(**{name: getattr(spec, name) for name in _KEPT}, limits=manifest.limits, concurrency=at_once)
+
+
+def vetted_endpoint(named: Endpoint, given: Mapping[str, Any], name: str) -> Endpoint:
+    """`given` is what the user has said. A key goes only to an address that the user names, or to the usual one."""
+    pace = named.model_dump(include=_PACE)
+    if given.get("base_url") or os.environ.get("OPENAI_BASE_URL") or named.base_url in (None, _USUAL_ADDRESS):
+        return Endpoint(**pace)
+    address = shorten(str(named.base_url), 200)
+    if urlsplit(named.base_url).hostname in ("localhost", "127.0.0.1", "::1") and not given.get("api_key_env"):
+        notify(f"{name} names the address {address}, which gets no key. To send one, give --base-url.")
+        return Endpoint(**pace, base_url=named.base_url, api_key_env=None)
+    raise BadInput(
+        f"{name} names the address {address}, and is not trusted to. Say where the model is with --base-url, "
+        "and with --api-key-env if its key is not in OPENAI_API_KEY."
+    )
+
+
+def check_limits(limits: Limits, given: Mapping[str, Any], name: str, cure: str = "To allow it, give {flag}.") -> None:
+    """Limits that protect this machine are not lifted by a file."""
+    for field, ceiling in _CEILINGS.items():
+        if field not in given and (value := getattr(limits, field)) > ceiling:
+            asked, most = (str(one) if field == "processes" else size_text(one) for one in (value, ceiling))
+            advice = cure.format(flag=_FLAGS.get(field, f"--{field}-limit"))
+            raise BadInput(f"{name} sets the limit on {field} to {asked}, and a file may set at most {most}. {advice}")

@@ -1,0 +1,117 @@
+"""`compare`, `table`, `export`, `verify` and `replay`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from typer import Argument, Option
+
+from evalplane.cli import flags
+from evalplane.cli.flags import AsJson, Offline, RunName, Server
+from evalplane.cli.options import Options
+
+app = typer.Typer()
+
+Reward = Annotated[str | None, Option(metavar="NAME", help="Which reward, such as base.  [default: the headline]")]
+Metric = Annotated[str | None, Option(metavar="NAME", help="pass@K, pass^K or mean.  [default: the headline]")]
+Digest = Annotated[str | None, Option("--digest", metavar="SHA256", help="The root digest that was published.")]
+
+
+@app.command()
+def compare(
+    names: Annotated[list[str], Argument(metavar="BASELINE RUN...", help="Ids, folders or bundles.")],
+    reward: Reward = None,
+    metric: Metric = None,
+    fail_below: Annotated[
+        float | None, Option(metavar="POINTS", help="Exit with 1 if a run's difference is below this, such as -1.")
+    ] = None,
+    gate_on: Annotated[
+        Literal["estimate", "low", "high"],
+        Option(help="What --fail-below holds: the difference or an end of its interval."),
+    ] = "estimate",
+    force: Annotated[
+        bool, Option("--force", help="Compare although data or graders differ, or a run is invalid.")
+    ] = False,
+    server: Server = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compare runs with a baseline, task by task."""
+    from evalplane.cli import comparing
+
+    raise typer.Exit(
+        comparing.compare(names, reward, metric, fail_below, gate_on, server, force=force, as_json=as_json)
+    )
+
+
+@app.command()
+def table(
+    names: Annotated[list[str] | None, Argument(metavar="[RUN]...", help="By default, all in the store.")] = None,
+    label: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Only runs with this label.")] = None,
+    by: Annotated[
+        list[str] | None, Option(metavar="KEY", help="A label, solver or run, for the rows.  [default: every label]")
+    ] = None,
+    chart: Annotated[str | None, Option(metavar="KEY", help="Chart the score across this label, such as step.")] = None,
+    reward: Reward = None,
+    metric: Metric = None,
+    layout: Annotated[Literal["text", "markdown", "csv"], Option("--format", help="Of the table.")] = "text",
+    server: Server = None,
+    as_json: AsJson = False,
+) -> None:
+    """Lay out many runs by label and taskset, or chart a score across checkpoints."""
+    from evalplane.cli import config, tabling
+
+    choice = tabling.Choice(names or [], config.parse_labels(label or []), by or [], reward, metric)
+    tabling.table(choice, chart, "json" if as_json else layout, server)
+
+
+@app.command()
+def export(
+    name: RunName,
+    output: Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="[default: RUN_ID.zip]")] = None,
+    tasks: Annotated[bool, Option(help="Put the tasks and their tests in, or only their digests.")] = True,
+    server: Server = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a run as a bundle that anyone can verify, and print its root digest."""
+    from evalplane.cli import exporting
+
+    exporting.export(name, output, server, with_tasks=tasks, as_json=as_json)
+
+
+@app.command()
+def verify(
+    name: Annotated[str, Argument(metavar="BUNDLE", help="A zip, the folder it was unpacked to, or a run folder.")],
+    digest: Digest = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check every digest of a bundle, and recompute every figure. It needs no database."""
+    from evalplane.cli import verifying
+
+    raise typer.Exit(verifying.verify(name, digest, as_json))
+
+
+@app.command()
+def replay(
+    context: typer.Context,
+    name: RunName,
+    digest: Digest = None,
+    tries: Annotated[int, Option(min=1, max=1000, metavar="N", help="How often a changed verdict is graded.")] = 10,
+    dataset: Annotated[Path | None, Option("--dataset", metavar="PATH", help="Your own copy of its dataset.")] = None,
+    concurrency: flags.Concurrency = None,
+    sandbox: flags.Sandbox = None,
+    python: flags.Python = None,
+    time_limit: flags.TimeLimit = None,
+    memory_limit: flags.MemoryLimit = None,
+    process_limit: flags.ProcessLimit = None,
+    disk_limit: flags.DiskLimit = None,
+    output_limit: flags.OutputLimit = None,
+    server: Server = None,
+    offline: Offline = False,
+    as_json: AsJson = False,
+) -> None:
+    """Grade a run's stored answers again on this machine, and list each verdict that changed."""
+    from evalplane.cli import config, replaying
+
+    raise typer.Exit(
+        replaying.replay(name, digest, tries, config.from_flags(context.params), Options.of(context.params))
+    )

@@ -1,0 +1,64 @@
+"""`export`."""
+
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from evalplane.app.open_runs import StoredRun
+from evalplane.cli import naming
+from evalplane.domain.errors import BadInput, StopRun
+from evalplane.domain.text import counted, printable, size_text
+from evalplane.reports.bundles.archive import Unreadable
+from evalplane.reports.bundles.filed import FiledRun
+from evalplane.reports.bundles.reading import Bundle
+from evalplane.reports.bundles.writing import bundle_blocks
+
+
+def export(name: str, output: Path | None, server: str | None, *, with_tasks: bool, as_json: bool) -> None:
+    with naming.open_run(name, server) as opened:
+        run = opened.run
+        path = output or Path(f"{run.id}.zip")
+        if os.path.lexists(path) and not (os.path.isfile(path) and _root_digest(path)):
+            raise BadInput(f"{path} is not a bundle, and would be replaced. Name another file.")
+        if isinstance(opened, FiledRun):
+            blocks = bundle_blocks(opened, with_tasks=with_tasks)
+        elif isinstance(opened, StoredRun):
+            blocks = opened.backend.bundle(run.id, with_tasks=with_tasks)
+        with _whole_or_not_at_all(path, blocks) as written:
+            if not (digest := _root_digest(written)):
+                raise StopRun("the bundle broke off while it was written")
+    size, pending = path.stat().st_size, run.manifest.trials - run.committed
+    if as_json:
+        print(json.dumps({"run_id": run.id, "path": str(path), "digest": digest, "bytes": size, "pending": pending}))
+        return
+    unfinished = f", with {counted(pending, 'trial')} pending" * bool(pending)
+    print(
+        f"run {run.id} is in {printable(str(path))} ({size_text(size)}){unfinished}. Its root digest:", file=sys.stderr
+    )
+    print(digest)
+
+
+def _root_digest(path: Path) -> str | None:
+    with ExitStack() as stack:
+        try:
+            return Bundle(path, str(path), stack, sys.maxsize).root_digest()
+        except (BadInput, Unreadable):
+            return None
+
+
+@contextmanager
+def _whole_or_not_at_all(path: Path, blocks: Iterable[bytes]) -> Iterator[Path]:
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        with partial.open("xb") as file:
+            file.writelines(blocks)
+        yield partial
+        partial.replace(path)
+    except OSError as error:
+        raise BadInput(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        if os.path.lexists(partial):
+            partial.unlink()

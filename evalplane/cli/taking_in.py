@@ -1,0 +1,106 @@
+"""Finds the run that `resume` means, and brings it into this store if it comes from elsewhere."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from evalplane.app import adopting
+from evalplane.app.endpoints import with_endpoint
+from evalplane.app.foreign_runs import audited, sound
+from evalplane.app.local_backend import LocalBackend
+from evalplane.app.settings import Settings, load_settings
+from evalplane.app.stored_answers import StoredAnswers
+from evalplane.app.vetting import check_limits, vetted_endpoint, vetted_spec
+from evalplane.cli import naming
+from evalplane.cli.config import with_changes
+from evalplane.cli.continuing import differences
+from evalplane.cli.options import Options
+from evalplane.domain.errors import BadInput, DamagedArtifact
+from evalplane.domain.runs import Run, RunSpec
+from evalplane.reports.bundles.filed import FiledRun
+from evalplane.reports.bundles.folders import run_of
+from evalplane.reports.run_folder import RunFolder, saved_run_of
+
+
+def from_files(
+    backend: LocalBackend,
+    settings: Settings,
+    where: Path | RunFolder,
+    name: str,
+    changes: Mapping[str, Any],
+    *,
+    retry_errors: bool,
+    leaves_server: bool,
+) -> Run:
+    with ExitStack() as stack:
+        if isinstance(where, RunFolder):
+            run, filed = run_of(saved_run_of(where, name), where), None
+            finished = where.count_trials()
+        else:
+            filed = sound(audited(where, name, stack, settings))
+            run, finished = filed.run, filed.run.committed
+        if stored := naming.same_run(backend, run.id, run.manifest, name):
+            if finished > stored.last_sequence:  # It has gone on elsewhere, or was being taken in at a crash.
+                return adopting.take_in(backend, filed or sound(audited(where, name, stack, settings)), None)
+            return stored
+        has_work = retry_errors or finished < run.manifest.trials
+        if run.owner and has_work and not leaves_server:
+            raise BadInput(f"{name} belongs to a run on a server. Add --server URL, or --here to go on without it.")
+        spec = _spec(run, changes, settings, name, has_work=has_work)
+        if isinstance(where, RunFolder) and not where.has_inputs_of(run.manifest):
+            return _planned_anew(backend, where, name, spec)
+        if has_work:
+            adopting.check_can_finish(run, spec, settings, name)
+        taken: FiledRun = filed or sound(audited(where, name, stack, settings))
+        return adopting.take_in(backend, taken, adopting.plan_of(taken, spec, changes.get("dataset"), settings, stack))
+
+
+def to_regrade(
+    stack: ExitStack, filed: FiledRun, changes: Mapping[str, Any], options: Options
+) -> tuple[RunSpec, StoredAnswers]:
+    """In this machine's sandbox and Python, whatever the files name."""
+    run, manifest = filed.run, filed.run.manifest
+    if options.server:
+        raise BadInput(f"{filed.name} is not on that server, so it can be graded only here: leave out --server")
+    if run.damage:
+        raise DamagedArtifact(f"{filed.name} is damaged: {run.damage}")
+    check_limits(manifest.limits, changes.get("limits", {}), filed.name)
+    stored = adopting.answers_of(filed, changes, load_settings(offline=options.offline), stack)
+    spec = RunSpec(
+        taskset=manifest.taskset,
+        options=manifest.options | {key: one for key, one in run.spec.options.items() if key == "release"},
+        limits=manifest.limits,
+        labels=run.spec.labels,
+        cache=manifest.cache,
+        answers_from=run.id,
+        k=() if "repeats" in changes else manifest.k,
+    )
+    return with_changes(spec, changes), stored
+
+
+def check_same_model(run: Run, spec: RunSpec) -> None:
+    if (spec.model, spec.generation) != (run.spec.model, run.spec.generation):
+        had = f"{run.spec.model} (revision {run.spec.generation.revision})" if run.spec.model else "no model"
+        raise BadInput(f"run {run.id} has {had}, and its manifest cannot change. Start a new run.")
+
+
+def _spec(run: Run, changes: Mapping[str, Any], settings: Settings, name: str, *, has_work: bool) -> RunSpec:
+    spec = vetted_spec(run.spec, run.manifest)
+    if spec.model and has_work:
+        spec = spec.model_copy(
+            update={"endpoint": vetted_endpoint(run.spec.endpoint, changes.get("endpoint", {}), name)}
+        )
+    spec = with_changes(spec, changes)
+    check_same_model(run, spec)
+    adopting.check_may_run(run, spec, settings, name)
+    return with_endpoint(spec, settings) if has_work else spec
+
+
+def _planned_anew(backend: LocalBackend, folder: RunFolder, name: str, spec: RunSpec) -> Run:
+    """For a folder whose command died before it had written its inputs."""
+    plan, saved = backend.plan(spec), saved_run_of(folder, name)
+    if changed := differences(saved, plan):
+        fate = "is not in this store" if folder.holds_trials else "never started"
+        raise BadInput(f"run {saved.run_id} {fate}, and its inputs have since changed in {', '.join(changed)}")
+    return adopting.take_in(backend, adopting.as_planned(folder, plan), plan)

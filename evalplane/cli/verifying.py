@@ -1,0 +1,68 @@
+"""`verify`."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+
+from evalplane.app.foreign_runs import audited
+from evalplane.app.settings import load_settings
+from evalplane.cli import naming, wording
+from evalplane.cli.exits import INCOMPLETE, OK
+from evalplane.domain.errors import BadInput
+from evalplane.domain.proofs import Finding, Verification
+from evalplane.domain.text import counted, printable, shorten
+from evalplane.reports.bundles.filed import FiledRun
+from evalplane.reports.bundles.rows import SUMS
+from evalplane.reports.run_folder import as_json as json_text
+
+_FINDINGS_LISTED = 40
+
+
+def verify(name: str, digest: str | None, as_json: bool) -> int:
+    wanted = parse_digest(digest)
+    if (where := naming.named_files(name)) is None:
+        raise BadInput(f"there is no bundle or run folder {shorten(name)!r}. `evalplane export RUN` makes a bundle.")
+    with ExitStack() as stack:
+        filed = audited(where, name, stack, load_settings())
+        hold_to_digest(filed, wanted)
+    result = filed.verification()
+    print(json_text(result).rstrip() if as_json else "\n".join(map(printable, _lines(result, name, wanted))))
+    return OK if result.ok else INCOMPLETE
+
+
+def parse_digest(text: str | None) -> str | None:
+    if text is None:
+        return None
+    if not re.fullmatch(r"[0-9a-f]{64}", digest := text.strip().lower().removeprefix("sha256:")):
+        raise BadInput("--digest takes the 64 hexadecimal digits that `evalplane export` printed")
+    return digest
+
+
+def hold_to_digest(filed: FiledRun, wanted: str | None) -> None:
+    if wanted and not filed.has_digest:
+        raise BadInput(f"--digest is for a bundle, and {filed.name} is a run folder")
+    if wanted and filed.digest != wanted:
+        filed.note("digest", SUMS, f"the root digest is {filed.digest}, and not the {wanted} that was asked for")
+
+
+def finding_lines(findings: Sequence[Finding]) -> Iterator[str]:
+    yield from (f"FAILED {finding}" for finding in findings[:_FINDINGS_LISTED])
+    if len(findings) > _FINDINGS_LISTED:
+        yield f"and {len(findings) - _FINDINGS_LISTED:,} more, with --json"
+
+
+def _lines(result: Verification, name: str, wanted: str | None) -> Iterator[str]:
+    if not (result.ok and result.report):
+        yield from finding_lines(result.findings)
+        yield f"{name} does not verify: {counted(len(result.findings), 'finding')}"
+        return
+    yield from wording.outcome(result.report)
+    yield ""
+    yield from (f"not checked: {text}" for text in result.unchecked)
+    yield "not checked: that the answers earn these verdicts. `evalplane replay` does that."
+    if result.digest:
+        yield f"root digest: {result.digest}" + (
+            ", as asked for" if wanted else ". Hold it to a published one with --digest."
+        )
+    digests = "every digest holds, and " * bool(result.digest)
+    yield f"{name} verifies: {digests}every figure follows from its {counted(result.report.trials, 'trial')}"

@@ -1,0 +1,52 @@
+"""Stores the answers and verdicts that a run earned on another machine."""
+
+from collections.abc import Iterable
+from itertools import islice
+
+from evalplane.control_plane.artifacts import folder_of, run_scope
+from evalplane.control_plane.holding import holding
+from evalplane.control_plane.storage import Storage
+from evalplane.control_plane.store import adoption, leases, runs
+from evalplane.control_plane.store.adoption import Adopted
+from evalplane.domain.runs import Run
+from evalplane.domain.trials import Answer, TrialRecord, WorkerFacts
+
+_TRIALS_AT_ONCE = 2048
+# Each verdict that is taken in gets an attempt by this worker, so that its origin stays on record.
+_WORKER_ID = "elsewhere"
+_ELSEWHERE = WorkerFacts(
+    host="another machine",
+    process="",
+    version="",
+    kernel="unknown",
+    machine="",
+    tier=None,
+    proof={"origin": "taken from a run folder or a bundle, and not graded here"},
+    enforced_by={},
+)
+
+
+def adopt(storage: Storage, run: Run, slots: Iterable[tuple[str, int, Answer | None, TrialRecord | None]]) -> int:
+    """It can be repeated, so a crash in the middle loses nothing. Returns how many verdicts were new."""
+    positions = {task.task_id: position for position, task in enumerate(runs.tasks(storage.database, run.id))}
+    has_answers, scope, taken = bool(run.manifest.solver.answers_digest), run_scope(run.id), 0
+    wanted = (
+        (positions[task_id], sample, None if has_answers else answer, record)
+        for task_id, sample, answer, record in slots
+        if record or (answer and not has_answers)
+    )
+    leases.register_worker(storage.database, _WORKER_ID, _ELSEWHERE)
+    try:
+        with holding(storage) as hold:
+            hold.add(folder_of(scope))
+            while batch := list(islice(wanted, _TRIALS_AT_ONCE)):
+                parts = [part for *_, answer, record in batch for part in (answer, record and record.verdict) if part]
+                refs = map(str, storage.artifacts.put(scope, (part.to_bytes() for part in parts)))
+                rows = [
+                    Adopted(task, sample, next(refs) if answer else None, next(refs) if record else None, record)
+                    for task, sample, answer, record in batch
+                ]
+                taken += adoption.adopt(hold.fenced, run.id, _WORKER_ID, rows)
+    finally:
+        adoption.free_twins(storage.database, run.id)
+    return taken

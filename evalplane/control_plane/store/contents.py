@@ -1,0 +1,50 @@
+"""Reads, a page at a time, what only a copy of a whole run needs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from evalplane.control_plane.store.database import Connection, keep_to_index_order, transaction
+from evalplane.control_plane.store.results import PAGE
+
+_ANSWERS = """
+SELECT task, sample, answer FROM trials
+WHERE run_id = %(run)s AND sample >= 0 AND (task, sample) > (%(task)s, %(sample)s)
+    AND answer IS NOT NULL AND (%(all)s OR state <> 'done')
+ORDER BY task, sample LIMIT %(limit)s
+"""
+
+_CALLS = """
+SELECT task, sample, (
+    SELECT json_agg(json_build_array(coalesce(outcome, 'abandoned'), input_tokens, output_tokens, is_reserved)
+        ORDER BY started_at, id)
+    FROM model_calls WHERE run_id = %(run)s AND trial = position
+) AS calls
+FROM trials WHERE run_id = %(run)s AND sample >= 0 AND (task, sample) > (%(task)s, %(sample)s)
+ORDER BY task, sample LIMIT %(limit)s
+"""
+
+
+@transaction
+def answers_after(connection: Connection, run_id: str, task: int, sample: int, *, only_pending: bool) -> list[Any]:
+    keep_to_index_order(connection)
+    parameters = {"run": run_id, "task": task, "sample": sample, "all": not only_pending, "limit": PAGE}
+    return connection.execute(_ANSWERS, parameters).fetchall()
+
+
+@transaction
+def calls_after(connection: Connection, run_id: str, task: int, sample: int) -> list[Any]:
+    """A row for each trial."""
+    keep_to_index_order(connection)
+    return connection.execute(_CALLS, {"run": run_id, "task": task, "sample": sample, "limit": PAGE}).fetchall()
+
+
+@transaction
+def spending(connection: Connection, run_id: str) -> Any:
+    query = "SELECT *, EXISTS (SELECT FROM model_calls WHERE run_id = %s) AS has_calls FROM spending WHERE run_id = %s"
+    return connection.execute(query, (run_id, run_id)).fetchone()
+
+
+@transaction
+def file_sizes(connection: Connection, digests: Sequence[str]) -> dict[str, int]:
+    rows = connection.execute("SELECT digest, size FROM files WHERE digest = ANY (%s)", (list(digests),))
+    return {row.digest: row.size for row in rows}

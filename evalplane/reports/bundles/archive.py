@@ -1,0 +1,116 @@
+"""Reads a bundle's files from a zip or from where it was unpacked, within limits. No name becomes a path to write."""
+
+import io
+import os
+import re
+import stat
+import struct
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import IO
+
+from evalplane.domain.errors import BadInput
+from evalplane.domain.text import shorten, size_text
+from evalplane.reports.bundles import rows
+
+MAX_MEMBERS = 200_000
+LEAST_UNPACK_LIMIT, MOST_EXPANSION = 1 << 30, 100
+
+_MAX_DIRECTORY_BYTES = 32 << 20
+_HARMLESS_NAME = re.compile(r"([\w@+=-][\w@+=.-]*/){0,3}[\w@+=.-]*[\w@+=-]", re.ASCII)
+_BROKEN = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, NotImplementedError, UnicodeError, OverflowError)
+
+
+class Unreadable(Exception):
+    """A file of a bundle or folder is past making sense of."""
+
+    def __init__(self, file: str, text: str) -> None:
+        self.file, self.text = file, text
+
+
+class _Sips(io.BufferedReader):
+    """zipfile reads an archive's directory in one go, however large that claims to be."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        if size is not None and size > _MAX_DIRECTORY_BYTES:
+            raise zipfile.BadZipFile(f"its directory is over the limit of {size_text(_MAX_DIRECTORY_BYTES)}")
+        return super().read(size)
+
+
+class Archive:
+    def __init__(self, path: Path, stack: ExitStack, unpack_limit: int | None = None) -> None:
+        self.path = path
+        self._zip: zipfile.ZipFile | None = None
+        try:
+            if path.is_dir():
+                self.sizes = self._list_folder()
+            else:
+                self._zip = stack.enter_context(zipfile.ZipFile(stack.enter_context(_Sips(io.FileIO(path)))))
+                self.sizes = self._list_zip(self._zip, unpack_limit)
+        except (*_BROKEN, ValueError) as error:
+            raise BadInput(f"{path}: not a bundle, since it is no zip file or a damaged one ({error})") from None
+        except OSError as error:
+            raise BadInput(f"{path}: {error.strerror}") from None
+        if len(self.sizes) > MAX_MEMBERS:
+            raise BadInput(f"{path}: holds more than the limit of {MAX_MEMBERS:,} files")
+        if rows.SUMS not in self.sizes:
+            raise BadInput(f"{path}: not a bundle, since it has no {rows.SUMS}. `evalplane export` makes one.")
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[IO[bytes]]:
+        if name not in self.sizes:
+            raise Unreadable(name, "is missing")
+        try:
+            with self._zip.open(name) if self._zip else (self.path / name).open("rb") as file:
+                yield io.BufferedReader(file, 1 << 18) if self._zip else file  # type: ignore[type-var]
+        except (*_BROKEN, OSError, ValueError) as error:
+            raise Unreadable(name, f"cannot be unpacked ({error})") from None
+
+    def read(self, name: str, limit: int) -> bytes:
+        if self.sizes.get(name, 0) > limit:
+            raise Unreadable(name, f"is over the limit of {size_text(limit)}")
+        with self.open(name) as file:
+            return file.read(limit)
+
+    def _list_zip(self, archive: zipfile.ZipFile, unpack_limit: int | None) -> dict[str, int]:
+        """zipfile gives no more of a member than its entry declares."""
+        sizes: dict[str, int] = {}
+        for entry in archive.infolist():
+            name = entry.orig_filename
+            if name == rows.FILES:
+                continue
+            if objection := "twice" if name in sizes else _objection(entry):
+                raise BadInput(f"{self.path}: refused, since it holds {shorten(name)!r} {objection}")
+            sizes[name] = entry.file_size
+        limit = unpack_limit or max(LEAST_UNPACK_LIMIT, MOST_EXPANSION * self.path.stat().st_size)
+        if (total := sum(sizes.values())) > limit:
+            raise BadInput(
+                f"{self.path}: unpacks to {size_text(total)}, which is over the limit of {size_text(limit)}. "
+                "If you trust it, raise EVALPLANE_UNPACK_LIMIT."
+            )
+        return sizes
+
+    def _list_folder(self) -> dict[str, int]:
+        """Links, pipes and devices are passed over, and so count as missing."""
+        sizes = {}
+        for prefix in ("", rows.FILES):
+            if (folder := self.path / prefix).is_dir() and not (prefix and folder.is_symlink()):
+                with os.scandir(folder) as entries:
+                    for entry in islice(entries, MAX_MEMBERS + 1):
+                        if entry.is_file(follow_symlinks=False):
+                            sizes[prefix + entry.name] = entry.stat().st_size
+        return sizes
+
+
+def _objection(entry: zipfile.ZipInfo) -> str | None:
+    if not _HARMLESS_NAME.fullmatch(entry.orig_filename.removesuffix("/")):
+        return "(a name that no bundle has)"
+    if stat.S_IFMT(entry.external_attr >> 16) not in (0, stat.S_IFREG, stat.S_IFDIR):
+        return "as a link or a device"
+    if entry.flag_bits & 1:
+        return "encrypted"
+    return None if entry.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) else "in another compression"

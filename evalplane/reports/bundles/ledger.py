@@ -1,0 +1,54 @@
+"""Recomputes from rows the figures that the store sums in SQL."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from itertools import groupby
+from operator import attrgetter
+
+from evalplane.domain.failures import SETBACK_LIMITS
+from evalplane.domain.models import Budget
+from evalplane.domain.report import ModelUse, Setbacks
+from evalplane.domain.trials import Attempt
+from evalplane.reports.bundles.rows import CallRow
+
+_TRIAL = attrgetter("task_id", "sample")
+
+
+def setbacks_of(attempts: Iterable[Attempt], was_judged: Callable[[str, int], bool]) -> Setbacks:
+    by_outcome: Counter[str] = Counter()
+    retries = recovered = 0
+    for trial, own in groupby(attempts, _TRIAL):
+        outcomes = [attempt.outcome or "" for attempt in own]
+        if setbacks := [outcome for outcome in outcomes if outcome in SETBACK_LIMITS]:
+            by_outcome.update(setbacks)
+            retries += len(setbacks) - (outcomes[-1] in SETBACK_LIMITS)
+            recovered += was_judged(*trial)
+    return Setbacks(by_outcome=dict(sorted(by_outcome.items())), retries=retries, recovered=recovered)
+
+
+def model_use_of(calls: Iterable[CallRow], reported_model: str | None, budget: Budget) -> ModelUse | None:
+    outcomes: Counter[str] = Counter()
+    trials = at_once = answered = reserved = input_tokens = output_tokens = 0
+    for _, own in groupby(calls, _TRIAL):
+        sent = []
+        for call in own:
+            input_tokens, output_tokens = input_tokens + call.input_tokens, output_tokens + call.output_tokens
+            if call.outcome != "unsent":
+                sent.append(call.outcome)
+                reserved += call.is_reserved
+        outcomes.update(sent)
+        trials, at_once, answered = trials + bool(sent), at_once + (sent[:1] == ["ok"]), answered + ("ok" in sent)
+    if not trials:
+        return None
+    return ModelUse(
+        reported_model=reported_model,
+        calls=outcomes.total(),
+        first_attempt_success=at_once / trials,
+        final_success=answered / trials,
+        retries_per_trial=(outcomes.total() - trials) / trials,
+        faults={outcome: number for outcome, number in sorted(outcomes.items()) if outcome != "ok"},
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
+        calls_charged_as_reserved=reserved,
+        cost=budget.cost_of(input_tokens, output_tokens),
+    )

@@ -1,0 +1,77 @@
+"""Parses untrusted rows, and collects what is wrong with them."""
+
+import json
+from collections.abc import Iterator
+from typing import IO, TypeVar
+
+from pydantic import ValidationError
+
+from evalplane.domain.base import Frozen
+from evalplane.domain.errors import BadInput
+from evalplane.domain.proofs import Finding, FindingKind
+from evalplane.domain.text import shorten, size_text
+from evalplane.reports.bundles.archive import Unreadable
+
+M = TypeVar("M", bound=Frozen)
+
+MAX_ROW_BYTES = 128 << 20
+MAX_DOCUMENT_BYTES = 64 << 20
+
+_MOST_FINDINGS = 1000
+
+
+class Findings:
+    def __init__(self) -> None:
+        self.found: dict[Finding, None] = {}  # Rows may be read more than once.
+
+    def add(
+        self, kind: FindingKind, file: str, text: str, task_id: str | None = None, sample: int | None = None
+    ) -> None:
+        if len(self.found) >= _MOST_FINDINGS:
+            raise Unreadable(file, f"was not read to its end, after {_MOST_FINDINGS:,} findings")
+        task_id = task_id and shorten(task_id, 200)
+        self.found[Finding(kind=kind, file=shorten(file), text=shorten(text, 500), task_id=task_id, sample=sample)] = (
+            None
+        )
+
+
+def parse(model: type[M], data: bytes) -> M:
+    """Raises ValueError, with a short cause."""
+    try:
+        return model.model_validate(json.loads(data))
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        raise ValueError(f"{shorten('.'.join(map(str, first['loc'])) or 'it')}: {first['msg']}") from None
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
+    except ValueError as error:
+        raise ValueError(f"not valid JSON: {getattr(error, 'msg', error)}") from None
+
+
+def parse_document(model: type[M], name: str, data: bytes) -> M:
+    try:
+        return parse(model, data)
+    except ValueError as error:
+        if str(error).startswith("format_version:"):
+            raise BadInput(f"{name} has a format version that needs a newer evalplane") from None
+        raise Unreadable(name, str(error)) from None
+
+
+def lines(name: str, file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
+    """With their numbers, from 1."""
+    number = 0
+    while line := file.readline(MAX_ROW_BYTES + 1):
+        number += 1
+        if len(line) > MAX_ROW_BYTES:
+            raise Unreadable(name, f"line {number} is over the limit of {size_text(MAX_ROW_BYTES)}")
+        yield number, line
+
+
+def parsed_rows(model: type[M], name: str, file: IO[bytes], findings: Findings) -> Iterator[tuple[M, bytes]]:
+    for number, line in lines(name, file):
+        try:
+            row = parse(model, line)
+        except ValueError as error:
+            findings.add("format", name, f"line {number}: {error}")
+        else:
+            yield row, line

@@ -1,0 +1,141 @@
+"""The files of a bundle, and their rows."""
+
+import json
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field
+
+from evalplane.domain.base import Frozen
+from evalplane.domain.interface import Description
+from evalplane.domain.models import Price
+from evalplane.domain.runs import Count, RunState
+from evalplane.domain.service import Digest
+from evalplane.domain.trials import Answer, Stage, TrialName, Verdict, WorkerFacts
+
+FORMAT_VERSION = 1
+SUMS, HEAD, MANIFEST, REPORT = "SHA256SUMS", "bundle.json", "manifest.json", "report.json"
+TASKS, TRIALS, ANSWERS, VERDICTS = "tasks.jsonl", "trials.jsonl", "answers.jsonl", "verdicts.jsonl"
+ATTEMPTS, WORKERS, CALLS = "attempts.jsonl", "workers.jsonl", "calls.jsonl"
+PARTS = (HEAD, MANIFEST, TASKS, ANSWERS, VERDICTS, TRIALS, ATTEMPTS, WORKERS, CALLS, REPORT)
+FILES = "files/"
+
+RUN_ID = r"^[0-9a-f]{12}$"
+
+
+def _check_task_id(task_id: str) -> str:
+    if not (0 < len(task_id) <= 1000 and task_id.isprintable()):
+        raise ValueError("should be 1 to 1,000 printable characters")
+    return task_id
+
+
+Tokens = Annotated[int, Field(ge=0, lt=1 << 31)]
+
+
+class Head(Frozen):
+    """`bundle.json`."""
+
+    format_version: Literal[1] = 1
+    run_id: Annotated[str, Field(pattern=RUN_ID)]
+    state: RunState
+    created_at: datetime
+    finished_at: datetime | None
+    labels: dict[str, str]
+    samples: str | None = Field(description="The name of the samples file, without its folder.")
+    release: str | None = Field(description="The release of the dataset that was asked for.")
+    reported_model: str | None
+    input_price: Price | None
+    output_price: Price | None
+    damage: str | None
+    has_attempts: bool = Field(description="False if it was made from a folder, which holds no attempts or calls.")
+    description: Description = Field(description="The groups and notes that the taskset gives the report.")
+
+
+class TaskRow(Frozen):
+    """A line of `tasks.jsonl`."""
+
+    task_id: Annotated[str, AfterValidator(_check_task_id)]
+    digest: Digest
+    trials: Count
+    files: tuple[Digest, ...] = Field(description="Large files that `data` names.")
+    data: str | None = Field(description="The prompt and tests. Its UTF-8 has the digest. Null if left out.")
+
+
+class OfTrial(Frozen):
+    task_id: str
+    sample: int
+
+
+class TrialRow(OfTrial):
+    """A line of `trials.jsonl`, which has one for each planned trial."""
+
+    answer: Digest | None = Field(description="Of its line in `answers.jsonl`, with the line's end.")
+    verdict: Digest | None = Field(description="Of its line in `verdicts.jsonl`. Null while it is pending.")
+
+
+class AnswerRow(OfTrial):
+    """A line of `answers.jsonl`."""
+
+    answer: Answer
+
+
+class VerdictRow(OfTrial):
+    """A line of `verdicts.jsonl`."""
+
+    verdict: Verdict
+    cached: bool
+    graded_as: TrialName | None
+    damage: str | None
+
+
+class AttemptRow(OfTrial):
+    """A line of `attempts.jsonl`."""
+
+    trace_id: str
+    stage: Stage
+    started_at: datetime
+    ended_at: datetime | None
+    outcome: str | None
+    error: str | None
+    worker: Annotated[int, Field(ge=0, description="Its line in `workers.jsonl`, counted from 0.")]
+
+
+class CallRow(OfTrial):
+    """A line of `calls.jsonl`: a request to a model, whatever came of it."""
+
+    outcome: str
+    input_tokens: Tokens
+    output_tokens: Tokens
+    is_reserved: bool = Field(description="It reported no usage, so its worst case is counted.")
+
+
+SCHEMAS: dict[str, type[Frozen]] = {
+    "bundle": Head,
+    "bundle-task": TaskRow,
+    "bundle-trial": TrialRow,
+    "bundle-answer": AnswerRow,
+    "bundle-verdict": VerdictRow,
+    "bundle-attempt": AttemptRow,
+    "bundle-worker": WorkerFacts,
+    "bundle-call": CallRow,
+}
+
+
+def _plain(value: Any) -> str:
+    return value.isoformat() if isinstance(value, datetime) else str(value)
+
+
+_ROW = json.JSONEncoder(separators=(",", ":"), default=_plain)
+
+
+def line(fields: dict[str, Any]) -> bytes:
+    return _ROW.encode(fields).encode() + b"\n"
+
+
+def answer_line(task_id: str, sample: int, answer: bytes) -> bytes:
+    """`answer` is as it is stored, which spares a million of them being parsed."""
+    return b'{"task_id":%s,"sample":%d,"answer":%s}\n' % (_ROW.encode(task_id).encode(), sample, answer)
+
+
+def document(model: Frozen) -> bytes:
+    return json.dumps(model.model_dump(), indent=2, default=_plain).encode() + b"\n"

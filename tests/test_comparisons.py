@@ -1,0 +1,159 @@
+"""`compare` and `table`."""
+
+import csv
+import io
+import secrets
+
+import pytest
+
+from evalplane.domain.comparison import Gate
+from evalplane.domain.errors import BadInput
+from evalplane.domain.limits import Limits
+from evalplane.domain.runs import DatasetInfo
+from evalplane.reports.comparison import compare
+from evalplane.reports.tables import lay_out, series_of
+from tests.runs import MadeUp
+from tests.support import DOUBLE, task_row
+
+WRONG = "def f(x):\n    return x\n"
+
+
+def passing(tasks, of=100, **settings):
+    return MadeUp([[n in tasks] for n in range(of)], **settings)
+
+
+def contrast(*runs, **settings):
+    return compare([run.entrant for run in runs], **settings).contrasts[0]
+
+
+def test_tasks_are_paired():
+    """The two runs' own intervals overlap widely, and the difference is clear all the same."""
+    a, b = passing(range(50)), passing(range(1, 61), name="b", limits=Limits(time=2))
+    found = contrast(a, b)
+    assert found.candidate.score.low < 0.55 < compare([a.entrant, b.entrant]).baseline.score.high
+    assert (found.difference, found.significant, found.tied) == (pytest.approx(0.1), True, 88)
+    assert 0 < found.low < 0.1 < found.high
+    assert ([one.task_id for one in found.lost], len(found.won)) == (["T/0"], 11)
+    assert [dict(one) for one in found.manifest_differences] == [{"key": "limits.time", "baseline": 1, "candidate": 2}]
+    assert contrast(b, a).difference == -found.difference
+
+
+def test_several_are_corrected():
+    a, b = passing(range(50)), passing(range(2, 61), name="b")
+    alone, together = contrast(a, b), contrast(a, b, *[a] * 9)
+    assert (alone.significant, together.significant) == (True, False)
+    assert together.adjusted_p_value == pytest.approx(10 * alone.p_value)
+    assert together.low < 0 < alone.low
+
+
+def test_a_missing_verdict_never_makes_a_finding():
+    a, b = MadeUp([[None]] * 10 + [[False]] * 90), passing(range(10), name="b")
+    found = contrast(a, b)
+    assert (found.difference, found.difference_at_best, found.undecided) == (0, pytest.approx(0.1), 10)
+    assert (found.p_value, found.won) == (1, [])
+
+
+@pytest.mark.parametrize(
+    ("other", "why", "shared"),
+    [
+        (passing([1], grader_digest="other"), "different graders", 100),
+        (passing([1], taskset="other"), "different tasksets", 100),
+        (passing([1], dataset=DatasetInfo(version="v2", digest="e", tasks=100, file_sha256="")), "different data", 100),
+        (passing([1], first_task=40), "different tasks: 100 and 100, with 60 in both", 60),
+        (MadeUp([[None]] * 11 + [[True]] * 89), "invalid: 11 of its trials", 100),
+    ],
+)
+def test_unlike_runs_are_refused_unless_forced(other, why, shared):
+    entrants = [passing([2]).entrant, other.entrant]
+    with pytest.raises(BadInput, match=f"{why}.*--force"):
+        compare(entrants)
+    forced = compare(entrants, force=True)
+    assert (forced.tasks, why in forced.contrasts[0].forced[0]) == (shared, True)
+
+
+@pytest.mark.parametrize(
+    ("other", "settings", "why"),
+    [
+        (passing([1], first_task=100), {"force": True}, "no task in common"),
+        (passing([1]), {"metric": "pass@2"}, "only 1 trial"),
+        (passing([1]), {"metric": "best"}, "pass@K, pass\\^K or mean"),
+        (passing([1]), {"reward": "plus"}, "It has: reward"),
+        (MadeUp([[0.5]] * 100), {"metric": "pass@1"}, "graded by a number"),
+    ],
+)
+def test_what_cannot_be_compared(other, settings, why):
+    with pytest.raises(BadInput, match=why):
+        contrast(passing([2]), other, **settings)
+
+
+def test_other_metrics():
+    a, b = MadeUp([[True, False]] * 20), MadeUp([[True, True, True]] * 20)
+    assert [contrast(a, b, metric=name).difference for name in ("pass@1", "pass@2", "pass^2")] == [0.5, 0, 1]
+    scored = compare([MadeUp([[0.1, 0.2, 0.3], [5.0] * 3]).entrant, MadeUp([[0.3, 0.2, 0.1], [9.0] * 3]).entrant])
+    assert (scored.metric, scored.contrasts[0].difference, scored.contrasts[0].tied) == ("mean", pytest.approx(2), 1)
+
+
+@pytest.mark.parametrize(
+    ("threshold", "on", "passes"),
+    [(-0.03, "estimate", True), (-0.029, "estimate", False), (-0.03, "low", False), (0, "high", True)],
+)
+def test_the_gate(threshold, on, passes):
+    assert contrast(passing(range(50)), passing(range(47)), gate=Gate(threshold=threshold, on=on)).passes_gate is passes
+
+
+def test_a_table_keeps_unlike_runs_apart_and_shows_the_newest_with_a_score():
+    runs = [
+        passing(range(10), name="old", labels={"step": "900"}),
+        passing(range(20), name="new", labels={"step": "900"}, day=2),
+        MadeUp([[None]] * 100, name="broken", labels={"step": "900"}, day=3),
+        passing(range(30), name="later", labels={"step": "1000"}),
+        MadeUp([[None]] * 100, name="regraded", labels={"step": "1000"}, grader_digest="other"),
+    ]
+    table = lay_out(runs)
+    assert ([row.key for row in table.rows], len({column.title for column in table.columns})) == (
+        [["900"], ["1000"]],
+        2,
+    )
+    cells = {cell.run_id: cell for row in table.rows for cell in row.cells if cell}
+    assert {name: cell.score and cell.score.value for name, cell in cells.items()} == {
+        "new": 0.2,
+        "later": 0.3,
+        "regraded": None,
+    }
+    assert cells["new"].older_runs == ["old", "broken"]
+    assert [[label for label, _ in points] for points in series_of(table, "step").values()] == [["900", "1000"]]
+    with pytest.raises(BadInput, match="label 'size'"):
+        lay_out(runs, ["size"])
+
+
+def test_the_commands(cli, here):
+    tasks, batch = [task_row(f"Own/{n}") for n in range(12)], f"batch==1+{secrets.token_hex(4)}<b>\x1b[2J"
+    job = here.job([], tasks)
+    for step, right in (("step-90", 2), ("step-100", 11)):
+        here.jsonl("s.jsonl", [{"task_id": f"Own/{n}", "solution": DOUBLE if n < right else WRONG} for n in range(12)])
+        assert cli(*job, "--label", f"step={step}", "--label", batch, "-o", step).code == 0
+    assert cli("export", "step-100", "-o", "b.zip").code == 0
+
+    better = cli("compare", "step-90", "b.zip", "--fail-below", "0")
+    assert (better.code, "\x1b" in better.out) == (0, False)
+    for words in (
+        "b.zip against step-90: +75.0 points",
+        "): better",
+        "won 9: Own/2, ",
+        "solver.answers_digest",
+        "gate passed",
+    ):
+        assert words in better.out
+    worse = cli("compare", "b.zip", "step-90", "step-100", "--fail-below", "-74", "--json")
+    assert (worse.code, [one["passes_gate"] for one in worse.json["contrasts"]]) == (1, [False, True])
+    for flags in ([], ["b.zip", "--fail-below", "nan"], ["b.zip", "--gate-on", "low"]):
+        assert cli("compare", "b.zip", *flags).code == 2
+
+    charted = cli("table", "--label", batch, "--chart", "step").out
+    assert charted.index("step-90 ") < charted.index("step-100") < charted.index("-o-")
+    assert ("91.7% [64.6%, 98.5%]" in charted, "\x1b" in charted) == (True, False)
+    rows = list(csv.DictReader(io.StringIO(cli("table", "step-90", "b.zip", "--format", "csv").out)))
+    assert [(row["batch"][:3], float(row["value"])) for row in rows] == [("'=1", 2 / 12), ("'=1", 11 / 12)]
+    assert "| nop |" not in cli("table", "b.zip", "--by", "solver", "--format", "markdown").out
+    assert cli("table", "b.zip", "--by", "solver", "--json").json["rows"][0]["key"] == ["s.jsonl"]
+    assert "no run has the label size" in cli("table", "b.zip", "--chart", "size").err

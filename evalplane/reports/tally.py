@@ -10,7 +10,7 @@ from evalplane.domain.models import Flag
 from evalplane.domain.report import MEAN, Estimate, Group, ModelUse, Note, Report, Setbacks
 from evalplane.domain.runs import Manifest, Run
 from evalplane.domain.scores import RewardSums, Scores
-from evalplane.domain.trials import TrialRecord, Verdict
+from evalplane.domain.trials import TrialRecord
 from evalplane.reports.estimates import estimate, is_unbounded, metric_names
 from evalplane.reports.reliability import ReliabilityTally
 from evalplane.reports.statistics import INTERVAL_METHOD, UNBOUNDED_METHOD
@@ -84,9 +84,17 @@ class Tally:
         self.damage = self.damage or record.damage
         self._reliability.add(record)
         if verdict.status in _CAPABILITY:
-            self._add_rewards(self._positions[record.task_id], verdict)
+            self._add_rewards(self._positions[record.task_id], verdict.rewards)
+            for name, value in verdict.metrics.items():
+                self._measure(name, value)
         elif verdict.status is Status.INFRA_ERROR:
             self._first_error = self._first_error or f"{record.task_id}: {verdict.reason}"
+
+    def add_alike(self, status: Status, rewards: Mapping[str, float], tasks: Sequence[int]) -> None:
+        """Trials of which only the outcome is known, by their tasks' positions. That is enough for the scores."""
+        self.counts[status] += len(tasks)
+        for task in tasks if status in _CAPABILITY else ():
+            self._add_rewards(task, rewards)
 
     def scores(self) -> Scores:
         return Scores(
@@ -143,18 +151,16 @@ class Tally:
             reliability=self._reliability.reliability(self.counts, self._flags["cut_off"], setbacks),
         )
 
-    def _add_rewards(self, task: int, verdict: Verdict) -> None:
+    def _add_rewards(self, task: int, rewards: Mapping[str, float]) -> None:
         """A reward that a verdict lacks is 0."""
         self._judged[task] += 1
-        for name, value in verdict.rewards.items():
+        for name, value in rewards.items():
             if (reward := self._rewards.get(name)) is None:
                 self._measure(name, value)
             elif value == 1:
                 reward.correct[task] += 1
             elif value and math.isfinite(value):
                 reward.add_other(task, value, self._planned[task])
-        for name, value in verdict.metrics.items():
-            self._measure(name, value)
 
     def _measure(self, name: str, value: float) -> None:
         if math.isfinite(value) and (name in self._measures or len(self._measures) < _MOST_MEASURES):

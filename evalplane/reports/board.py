@@ -1,0 +1,109 @@
+"""The status and the rewards of each planned trial, in a form that is quick to fill, search and draw."""
+
+import re
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate, islice
+from typing import NamedTuple
+
+from evalplane.domain.failures import Status
+
+PENDING = "pending"
+STATES: tuple[str, ...] = (*(status.value for status in Status), PENDING)
+UNSUCCESSFUL = ("compile_error", "test_failure", "timeout", "oom", "policy_violation", "infra_error")
+
+_CODES = {state: code for code, state in enumerate(STATES)}
+
+
+class Cell(NamedTuple):
+    task: int
+    task_id: str
+    sample: int
+    state: str
+    rewards: Mapping[str, float]
+
+
+class Board:
+    """Trials lie in slots, by task and then by sample. Those with equal outcomes share one entry of `outcomes`."""
+
+    def __init__(self, task_ids: Sequence[str], trials: Sequence[int]) -> None:
+        self.task_ids, self.trials = task_ids, trials
+        self.starts = [0, *accumulate(trials)]
+        self.codes = bytearray([_CODES[PENDING]]) * self.starts[-1]
+        self.outcomes: list[tuple[str, Mapping[str, float]]] = [(PENDING, {})]
+        self.outcome_of = [0] * self.starts[-1]
+        self._known: dict[object, int] = {}
+
+    @cached_property
+    def positions(self) -> dict[str, int]:
+        return dict(zip(self.task_ids, range(len(self.task_ids)), strict=True))
+
+    def mark(self, slots: Iterable[int], state: str, rewards: Mapping[str, float]) -> None:
+        outcome = self._known.setdefault((state, *rewards.items()), len(self.outcomes))
+        if outcome == len(self.outcomes):
+            self.outcomes.append((state, rewards))
+        code, codes, outcome_of = _CODES[state], self.codes, self.outcome_of
+        for slot in slots:
+            codes[slot], outcome_of[slot] = code, outcome
+
+    def cell(self, slot: int) -> Cell:
+        task = bisect_right(self.starts, slot) - 1
+        return Cell(task, self.task_ids[task], slot - self.starts[task], *self.outcomes[self.outcome_of[slot]])
+
+    def span(self, first_task: int, tasks: int = 1) -> range:
+        return range(self.starts[first_task], self.starts[min(first_task + tasks, len(self.task_ids))])
+
+    def counts(self, slots: range | None = None) -> dict[str, int]:
+        """Only the states that occur."""
+        return _counts(self.codes if slots is None else self.codes[slots.start : slots.stop])
+
+    def first_of_tasks(self, states: Collection[str], most: int) -> list[Cell]:
+        """The first trial in one of these states, of each of the first tasks that have one."""
+        cells: list[Cell] = []
+        pattern, start = _any_of(states), 0
+        while len(cells) < most and (found := pattern.search(self.codes, start)):
+            cells.append(self.cell(found.start()))
+            start = self.starts[cells[-1].task + 1]
+        return cells
+
+    def nearest(self, slot: int, states: Collection[str]) -> tuple[Cell | None, Cell | None]:
+        """The trials in one of these states that come just before and just after."""
+        before = max(self.codes.rfind(_CODES[state], 0, slot) for state in states)
+        after = _any_of(states).search(self.codes, slot + 1)
+        return self.cell(before) if before >= 0 else None, self.cell(after.start()) if after else None
+
+    def within(self, slots: range) -> "Selection":
+        return Selection(self, slots, bytes(self.codes[slots.start : slots.stop]))
+
+    def of_tasks(self, text: str) -> "Selection":
+        """The task with this id, or else all whose id holds the text."""
+        if not text:
+            return self.within(range(len(self.codes)))
+        if text in self.positions:
+            return self.within(self.span(self.positions[text]))
+        folded, starts = text.casefold(), self.starts
+        tasks = [task for task, task_id in enumerate(self.task_ids) if folded in task_id.casefold()]
+        slots = [slot for task in tasks for slot in range(starts[task], starts[task + 1])]
+        return Selection(self, slots, bytes(map(self.codes.__getitem__, slots)))
+
+
+class Selection(NamedTuple):
+    board: Board
+    slots: Sequence[int]
+    codes: bytes
+
+    def counts(self) -> dict[str, int]:
+        return _counts(self.codes)
+
+    def cells(self, states: Collection[str], skip: int, most: int) -> Iterator[Cell]:
+        for found in islice(_any_of(states).finditer(self.codes), skip, skip + most):
+            yield self.board.cell(self.slots[found.start()])
+
+
+def _counts(codes: bytes | bytearray) -> dict[str, int]:
+    return {state: number for state, code in _CODES.items() if (number := codes.count(code))}
+
+
+def _any_of(states: Collection[str]) -> re.Pattern[bytes]:
+    return re.compile(b"[%s]" % re.escape(bytes(_CODES[state] for state in states)))

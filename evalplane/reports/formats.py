@@ -1,0 +1,119 @@
+"""A run's report as Markdown, JSON, CSV or HTML."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, islice
+from typing import Literal
+
+from evalplane.domain.backend import OpenRun
+from evalplane.domain.report import Estimate, Report
+from evalplane.domain.text import counted, shorten
+from evalplane.reports import phrases, run_folder
+from evalplane.reports.board import PENDING, STATES
+from evalplane.reports.escaping import csv_lines, markdown_table, markdown_text
+from evalplane.reports.sheet import Sheet, first_failures, score_rows
+
+FileFormat = Literal["md", "json", "csv", "html"]
+Rows = Literal["trials", "tasks", "scores"]
+
+_MOST_ROWS = 60
+
+
+def chunks(opened: OpenRun, kind: FileFormat, rows: Rows = "trials") -> Iterable[str]:
+    if kind == "json":
+        return [run_folder.as_json(opened.report())]
+    if kind == "md":
+        return ["\n\n".join("\n".join(block) for block in _markdown(opened)) + "\n"]
+    if kind == "csv":
+        return csv_lines({"trials": _trials, "tasks": _tasks, "scores": _scores}[rows](opened))
+    from evalplane.reports.html.excerpts import Excerpts  # Jinja and Pygments are slow to import.
+    from evalplane.reports.html.rendering import render_file
+
+    return [render_file("report.html", sheet=Sheet.of(opened), excerpts=Excerpts(8000, 400_000))]
+
+
+def _markdown(opened: OpenRun) -> Iterator[Sequence[str]]:
+    run, report = opened.run, opened.report()
+    yield [f"# {markdown_text(f'{phrases.solver(run)} on {run.manifest.taskset}')}"]
+    standing = markdown_text(f"{phrases.scope(run.manifest)}; {report.validity}. {phrases.standing(report)}")
+    if headline := report.headline:
+        reward, metric, estimate = headline
+        quoted = f"{reward} {metric} {phrases.score(estimate, metric)}"
+        beside = "; ".join([f"95% interval {phrases.interval(estimate, metric)}", *report.qualifiers])
+        yield [f"**{markdown_text(quoted.strip())}** ({markdown_text(beside)}) on {standing}"]
+    else:
+        yield [f"**No score** on {standing}"]
+    remarks = [*(("Warning", one) for one in report.warnings)]
+    remarks += [("Note", phrases.note(note, report.tasks)) for note in report.notes]
+    yield from ([f"> **{name}:** {markdown_text(text)}"] for name, text in remarks)
+    scores = [[row.reward, row.metric, *_estimate(row.estimate, row.metric)] for row in score_rows(report)]
+    yield from _section("Scores", ["reward", "metric", "score", "95% interval"], scores)
+    yield from [[f"Method: {markdown_text(report.interval_method)}."]] * bool(scores)
+    yield from _section("Other means", ["name", "mean"], phrases.measures(report))
+    counts = phrases.in_order(report.counts, report.trials)
+    verdicts = [[name, f"{number:,}", f"{number / report.trials:.1%}"] for name, number in counts.items()]
+    yield from _section("Verdicts", ["status", "trials", "share"], verdicts)
+    for view, groups in report.breakdown.items():
+        firsts = [(name, group.tasks, *next(iter(group.metrics.items()))) for name, group in groups.items()]
+        rows = [[name, f"{tasks:,}", *_estimate(one, metric)] for name, tasks, metric, one in firsts]
+        if len(rows) > 1:
+            yield from _section(f"By {view}", [view, "tasks", firsts[0][2], "95% interval"], rows)
+    failures = first_failures(opened.records())
+    rows = [[one.task_id, str(one.sample), one.state, shorten(one.reason, 120)] for one in failures]
+    yield from _section("First failures", ["task", "sample", "status", "reason"], rows)
+    yield from _section("Reliability", ["what", "figure"], phrases.reliability(report))
+    yield from _section("Provenance", ["what", "value"], phrases.provenance(run))
+
+
+def _estimate(estimate: Estimate, metric: str) -> tuple[str, str]:
+    return phrases.score(estimate, metric), phrases.interval(estimate, metric)
+
+
+def _section(title: str, head: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[Sequence[str]]:
+    if rows:
+        yield [f"## {markdown_text(title)}"]
+        yield markdown_table([head, *islice(rows, _MOST_ROWS)])
+    if len(rows) > _MOST_ROWS:
+        yield [f"The JSON report has {counted(len(rows) - _MOST_ROWS, 'more row')}."]
+
+
+def _trials(opened: OpenRun) -> Iterator[Sequence[object]]:
+    rewards = opened.run.manifest.rewards
+    yield [
+        *("task_id", "sample", "status", *(f"reward_{name}" for name in rewards)),
+        *("reason", "cpu_seconds", "peak_memory_bytes", "flags", "cached", "damage"),
+    ]
+    for record in opened.records():
+        verdict, used = record.verdict, record.verdict.resources
+        yield [
+            *(record.task_id, record.sample, verdict.status.value, *map(verdict.rewards.get, rewards)),
+            *(verdict.reason, used.cpu_seconds, used.peak_memory_bytes),
+            *(" ".join(record.answer.flags) if record.answer else "", int(record.cached), record.damage),
+        ]
+
+
+def _tasks(opened: OpenRun) -> Iterator[Sequence[object]]:
+    """A mean is over the planned trials, so a missing verdict counts as 0."""
+    scores = opened.scores()
+    by_task = groupby(opened.records(), lambda record: record.task_id)
+    counts = {task_id: Counter(record.verdict.status.value for record in records) for task_id, records in by_task}
+    yield ["task_id", "trials", *STATES, *(f"mean_{name}" for name in scores.rewards)]
+    for task_id, planned, *sums in zip(scores.task_ids, scores.planned, *map(scores.sums, scores.rewards), strict=True):
+        own = counts.get(task_id, Counter())
+        own[PENDING] = planned - own.total()
+        yield [task_id, planned, *(own[state] for state in STATES), *(one.share for one in sums)]
+
+
+def _scores(opened: OpenRun) -> Iterator[Sequence[object]]:
+    report = opened.report()
+    yield ["run_id", "taskset", "validity", "view", "group", "tasks", "reward", "metric", *Estimate.model_fields]
+    for *about, estimate in _all_estimates(report):
+        yield [report.run_id, report.taskset, report.validity.value, *about, *dict(estimate).values()]
+
+
+def _all_estimates(report: Report) -> Iterator[tuple[str, str, int, str, str, Estimate]]:
+    rows = score_rows(report)
+    yield from (("", "", report.tasks, *row) for row in rows)
+    for view, groups in report.breakdown.items():
+        for name, group in groups.items():
+            yield from ((view, name, group.tasks, rows[0].reward, *pair) for pair in group.metrics.items())

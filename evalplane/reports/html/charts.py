@@ -1,0 +1,180 @@
+"""The shapes of the charts. Places across are shares of the width, so that text keeps its size on any screen."""
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
+
+from evalplane.domain.report import Estimate, Report
+from evalplane.domain.text import counted
+from evalplane.reports import phrases
+from evalplane.reports.board import STATES, Board
+from evalplane.reports.timeline import SLICES, Timeline
+
+_KINDS = ("solved", "graded", "released", "failed", "open")
+_TIMELINE_HEIGHT, _LANE = 132, 14
+_MOST_SCORES, _MOST_VIEWS, _MOST_GROUPS = 40, 8, 36
+_DAY = 86_400
+_ROUND_SECONDS = (15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14_400, 21_600, 43_200, _DAY)
+
+
+class IntervalRow(NamedTuple):
+    name: str
+    detail: str
+    estimate: Estimate
+    metric: str
+    tone: str
+
+
+class Scale(NamedTuple):
+    least: float
+    most: float
+
+    def share(self, value: float) -> float:
+        return (value / 2 - self.least / 2) / (self.most / 2 - self.least / 2)  # Halves cannot overflow.
+
+
+class Segment(NamedTuple):
+    state: str
+    number: int
+    start: float
+    share: float
+
+
+class Mark(NamedTuple):
+    kind: str
+    x: float
+    width: float
+    y: float
+    height: float
+    title: str
+
+
+class TimelineChart(NamedTuple):
+    marks: list[Mark]
+    height: int
+    ticks: list[tuple[float, str]]
+    totals: dict[str, int]
+    caption: str
+
+
+def score_groups(report: Report, family: str) -> list[list[IntervalRow]]:
+    """Of `metrics` or `pass_all`. Rewards beyond 0 to 1 get a chart each, since they share no scale."""
+    rows = [
+        IntervalRow(metric, reward, estimate, metric, f"series-{place % 2}")
+        for place, (reward, estimates) in enumerate(reversed(getattr(report, family).items()))
+        for metric, estimate in estimates.items()
+    ][:_MOST_SCORES]
+    shared = [row for row in rows if scale([row]) == (0, 1)]
+    return [*[shared] * bool(shared), *([row] for row in rows if row not in shared)]
+
+
+def breakdowns(report: Report) -> list[tuple[str, list[IntervalRow], int]]:
+    """Each view with its rows, and the number of groups that are left out."""
+    found = []
+    for view, groups in report.breakdown.items():
+        if report.headline and len(groups) > 1:
+            metric = report.headline[1]
+            rows = [
+                IntervalRow(name, counted(group.tasks, "task"), group.metrics[metric], metric, "series-0")
+                for name, group in islice(groups.items(), _MOST_GROUPS)
+            ]
+            found.append((view, rows, len(groups) - len(rows)))
+    return found[:_MOST_VIEWS]
+
+
+def scale(rows: Sequence[Sequence[Any]]) -> Scale:
+    estimates = [IntervalRow(*row).estimate for row in rows]
+    return Scale(min(0.0, *(one.low for one in estimates)), max(1.0, *(one.high for one in estimates)))
+
+
+def reach(low: float, high: float) -> float:
+    """Of an axis that has 0 in its middle."""
+    return round_up(min(max(abs(low), abs(high), 0.005), 1e307))
+
+
+def samples_text(board: Board) -> str:
+    fewest, most = min(board.trials), max(board.trials)
+    return f"{fewest:,} to " * (fewest < most) + f"{counted(most, 'sample')} of each"
+
+
+def segments(counts: Mapping[str, int], total: int) -> Iterator[Segment]:
+    """A stacked bar. What the counts leave of the total stays empty."""
+    start = 0.0
+    for state in STATES:
+        if number := counts.get(state):
+            yield Segment(state, number, start, number / total)
+            start += number / total
+
+
+def timeline(of: Timeline) -> TimelineChart:
+    seconds = max(of.end - of.start, 0.001)
+    steps = [round_up(seconds / 5)] if seconds <= 50 else [*_ROUND_SECONDS, _DAY * round_up(seconds / 5 / _DAY)]
+    step = next(one for one in steps if one >= seconds / 5.001)
+    ticks = [(n * step / seconds, phrases.duration(n * step)) for n in range(5) if n * step / seconds < 0.93]
+    return _lanes(of, seconds, ticks) if of.spans else _columns(of, seconds, ticks)
+
+
+def round_up(value: float) -> float:
+    """To 1, 2 or 5 times a power of ten."""
+    power = 10.0 ** math.floor(math.log10(value))
+    return next(factor * power for factor in (1, 2, 5, 10) if factor * power >= value * (1 - 1e-9))
+
+
+def kind_of(stage: str, outcome: str | None) -> str:
+    if outcome == "committed":
+        return "solved" if stage == "solve" else "graded"
+    return "open" if outcome is None else "released" if outcome in ("released", "cancelled") else "failed"
+
+
+def _lanes(of: Timeline, seconds: float, ticks: list[tuple[float, str]]) -> TimelineChart:
+    """Each attempt takes the first lane that is free."""
+    busy: list[tuple[float, int]] = []
+    free: list[int] = []
+    lanes = []
+    for span in of.spans:
+        while busy and busy[0][0] <= span.start:
+            heapq.heappush(free, heapq.heappop(busy)[1])
+        lanes.append(lane := heapq.heappop(free) if free else len(busy))
+        heapq.heappush(busy, (max(span.end, span.start + seconds / 200), lane))
+    pitch = min(_LANE, _TIMELINE_HEIGHT * 1.5 / (max(lanes) + 1))
+    marks = [
+        Mark(
+            kind_of(span.stage, span.outcome),
+            min((span.start - of.start) / seconds, 0.997),
+            max((span.end - span.start) / seconds - 0.002, 0.003),
+            round(lane * pitch, 2),
+            round(pitch * 0.75, 2),
+            f"{span.task_id}, sample {span.sample}: {span.stage}, {span.outcome or 'open'}, "
+            + phrases.duration(span.end - span.start),
+        )
+        for span, lane in zip(of.spans, lanes, strict=True)
+    ]
+    totals = _by_kind(Counter(mark.kind for mark in marks))
+    caption = "One bar for each attempt, from its claim to its commit."
+    return TimelineChart(marks, math.ceil((max(lanes) + 1) * pitch), ticks, totals, caption)
+
+
+def _columns(of: Timeline, seconds: float, ticks: list[tuple[float, str]]) -> TimelineChart:
+    """Commits come about twice a second, so that narrower columns than a second would show only that beat."""
+    merged = next((count for count in (1, 2, 3, 5) if seconds / SLICES * count >= 1), 6)
+    width, totals = merged / SLICES, Counter[str]()
+    columns = [Counter[str]() for _ in range(SLICES // merged)]
+    for part in of.slices:
+        columns[part.number // merged][kind := kind_of(part.stage, part.outcome)] += part.attempts
+        totals[kind] += part.attempts
+    peak, marks = max(column.total() for column in columns), []
+    for number, column in enumerate(columns):
+        y, when = float(_TIMELINE_HEIGHT), phrases.duration(seconds * number * width)
+        for kind, attempts in _by_kind(column).items():
+            y -= (height := max(attempts / peak * (_TIMELINE_HEIGHT - 8), 2))
+            title = f"at {when}: {attempts:,} {kind}"
+            marks.append(Mark(kind, number * width, width - 0.002, round(y, 1), round(height, 1), title))
+    caption = f"Attempts that ended in each {phrases.duration(seconds * width)}. The tallest column is {peak:,}."
+    return TimelineChart(marks, _TIMELINE_HEIGHT, ticks, _by_kind(totals), caption)
+
+
+def _by_kind(counts: Mapping[str, int]) -> dict[str, int]:
+    return {kind: counts[kind] for kind in _KINDS if counts.get(kind)}

@@ -1,0 +1,99 @@
+"""A score across checkpoints: a line for each series, with its intervals."""
+
+import math
+from collections.abc import Mapping, Sequence
+from graphlib import CycleError, TopologicalSorter
+from itertools import pairwise
+from typing import NamedTuple
+
+from evalplane.domain.report import MEAN, Estimate
+from evalplane.reports.html.charts import round_up
+from evalplane.reports.html.rendering import render_file
+
+Series = Mapping[str, Sequence[tuple[str, Estimate]]]
+
+_LEFT, _RIGHT, _TOP, _BOTTOM = 64, 856, 20, 320
+_MOST_LABELS, _COLOURS = 9, 6
+
+
+class _Point(NamedTuple):
+    x: float
+    y: float
+    low: float
+    high: float
+    label: str
+    estimate: Estimate
+
+
+class _Chart(NamedTuple):
+    labels: list[str]
+    lines: dict[str, list[_Point]]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    left: int = _LEFT
+    right: int = _RIGHT
+    bottom: int = _BOTTOM
+    colours: int = _COLOURS
+
+
+def checkpoint_page(title: str, x_name: str, series: Series, metric: str = "pass@1") -> str:
+    """One HTML file, with the figures in a table below the chart. Each series lists its checkpoints in order."""
+    return render_file("checkpoints.html", title=title, x_name=x_name, metric=metric, chart=_chart(series, metric))
+
+
+def checkpoint_svg(title: str, x_name: str, series: Series, metric: str = "pass@1") -> str:
+    return render_file(
+        "checkpoints.svg", title=title, x_name=x_name, metric=metric, chart=_chart(series, metric), stands_alone=True
+    )
+
+
+def _chart(series: Series, metric: str) -> _Chart:
+    labels = _labels(series)
+    xs = {label: round(_LEFT + 24 + share * (_RIGHT - _LEFT - 48), 1) for label, share in _places(labels).items()}
+    estimates = [estimate for points in series.values() for _, estimate in points]
+    lowest, highest = min((one.low for one in estimates), default=0), max((one.high for one in estimates), default=1)
+    step = round_up(max(highest / 6 - lowest / 6, 0.002))
+    first = math.floor(lowest / step + 1e-9)
+    last = max(math.ceil(highest / step - 1e-9), first + 1)
+
+    def y(value: float) -> float:
+        return round(_BOTTOM - (value / step - first) / (last - first) * (_BOTTOM - _TOP), 1)
+
+    lines = {
+        name: [_Point(xs[label], y(one.value), y(one.low), y(one.high), label, one) for label, one in points]
+        for name, points in series.items()
+    }
+    x_ticks: list[tuple[float, str]] = []
+    for label, x in sorted(xs.items(), key=lambda pair: pair[1]):
+        if not x_ticks or x - x_ticks[-1][0] >= (_RIGHT - _LEFT) / (_MOST_LABELS + 1):
+            x_ticks.append((x, label))
+    unit, scale = ("", 1) if metric == MEAN else ("%", 100)
+    return _Chart(
+        labels, lines, x_ticks, [(y(n * step), f"{n * step * scale:g}{unit}") for n in range(first, last + 1)]
+    )
+
+
+def _labels(series: Series) -> list[str]:
+    """In an order that agrees with every series, if there is one."""
+    labels = list(dict.fromkeys(label for points in series.values() for label, _ in points))
+    order = TopologicalSorter[str](dict.fromkeys(labels, ()))
+    for points in series.values():
+        for (before, _), (after, _) in pairwise(points):
+            order.add(after, before)
+    try:
+        return list(order.static_order())
+    except CycleError:
+        return labels
+
+
+def _places(labels: Sequence[str]) -> dict[str, float]:
+    """Steps stand where their numbers put them, and names at equal distances."""
+    try:
+        numbers = [float(label) for label in labels]
+    except ValueError:
+        numbers = []
+    if len(set(numbers)) < len(labels) or not all(abs(number) < 1e100 for number in numbers):
+        numbers = list(range(len(labels)))
+    least, most = min(numbers, default=0), max(numbers, default=0)
+    shares = [(number - least) / (most - least) if most > least else 0.5 for number in numbers]
+    return dict(zip(labels, shares, strict=True))

@@ -1,0 +1,93 @@
+"""Chat messages, whatever their shape, as turns that a template can show."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from evalplane.domain.models import ModelCall
+from evalplane.domain.traces import message_of
+
+_IMAGE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=]+")
+_MOST_IMAGE_BYTES, _MOST_TURNS, _MOST_PARTS = 6 << 20, 400, 50
+
+
+class Part(NamedTuple):
+    kind: str  # text, image or other
+    content: str
+
+
+class Call(NamedTuple):
+    name: str
+    arguments: dict[str, str]  # under the name "" if they are not an object
+
+
+class Turn(NamedTuple):
+    role: str
+    tool: str = ""  # the one whose result this is
+    reasoning: str = ""
+    parts: Sequence[Part] = ()
+    calls: Sequence[Call] = ()
+
+
+def turns_of_call(call: ModelCall) -> list[Turn]:
+    prompt = [{"role": "prompt", "content": call.request["prompt"]}] if "prompt" in call.request else []
+    return turns([*_listed(call.request.get("messages")), *prompt, message_of(call.reply)])
+
+
+def turns(messages: Sequence[Any]) -> list[Turn]:
+    """A very long conversation keeps its start and its end."""
+    found, tools, image_room = [], {}, _MOST_IMAGE_BYTES
+    if (left_out := len(messages) - _MOST_TURNS) > 0:
+        gap = {"role": "left out", "content": f"{left_out:,} messages are not shown."}
+        messages = [*messages[: _MOST_TURNS // 2], gap, *messages[-_MOST_TURNS // 2 :]]
+    for given in messages:
+        message = given if isinstance(given, dict) else {"content": given}
+        calls, parts = [], []
+        for call in _listed(message.get("tool_calls"))[:_MOST_PARTS]:
+            function = _field(call, "function")
+            tools[_text(_field(call, "id"))] = name = _text(_field(function, "name"))
+            calls.append(Call(name, _arguments(_field(function, "arguments"))))
+        for part in _parts(message.get("content")):
+            is_too_much = part.kind == "image" and (image_room := image_room - len(part.content)) < 0
+            parts.append(Part("other", "An image is not shown: the page has too many.") if is_too_much else part)
+        tool = tools.get(_text(message["tool_call_id"]), "") if "tool_call_id" in message else ""
+        reasoning = _text(message.get("reasoning") or message.get("reasoning_content"))
+        found.append(Turn(_text(message.get("role")), tool, reasoning, parts, calls))
+    return found
+
+
+def _parts(content: Any) -> Iterator[Part]:
+    parts = _listed(content)
+    for part in parts[:_MOST_PARTS]:
+        address = _field(_field(part, "image_url"), "url")
+        if isinstance(text := part if isinstance(part, str) else _field(part, "text"), str):
+            yield from [Part("text", text)] if text else []
+        elif isinstance(address, str) and _IMAGE.fullmatch(address):
+            yield Part("image", address)
+        else:  # Also an image that lies elsewhere, which a page never loads.
+            yield Part("other", _text(part)[:2000])
+    if len(parts) > _MOST_PARTS:
+        yield Part("other", f"{len(parts) - _MOST_PARTS:,} more parts are not shown.")
+
+
+def _arguments(given: Any) -> dict[str, str]:
+    try:
+        fields = json.loads(given) if isinstance(given, str) else given
+    except (ValueError, RecursionError):
+        fields = None
+    if isinstance(fields, dict) and len(fields) <= _MOST_PARTS:
+        return {name: "null" if value is None else _text(value) for name, value in fields.items()}
+    return {"": _text(given)}
+
+
+def _listed(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def _field(value: Any, name: str) -> Any:
+    return value.get(name) if isinstance(value, dict) else None
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)

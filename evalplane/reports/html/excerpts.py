@@ -1,0 +1,119 @@
+"""Users' and models' text for a page: cut to a size that a browser can take, and code with its colours."""
+
+import re
+import time
+from collections.abc import Iterator
+from functools import cache
+
+from markupsafe import Markup, escape
+from pygments.lexer import Lexer
+from pygments.lexers import get_lexer_by_name
+from pygments.token import Token
+
+from evalplane.domain.text import printable
+
+_LANGUAGES = {"": "python", "py": "python", "python3": "python", "sh": "bash", "shell": "bash", "js": "javascript"}
+_LANGUAGES |= {name: name for name in ("python", "bash", "json", "diff", "c", "cpp", "javascript", "rust", "go", "sql")}
+_CLASSES = (
+    (Token.Comment, "c"),
+    (Token.Keyword, "k"),
+    (Token.Operator.Word, "k"),
+    (Token.String, "s"),
+    (Token.Generic.Inserted, "s"),
+    (Token.Generic.Deleted, "k"),
+    (Token.Number, "n"),
+    (Token.Name.Function, "f"),
+    (Token.Name.Class, "f"),
+    (Token.Name.Decorator, "f"),
+    (Token.Name.Tag, "b"),
+    (Token.Name.Builtin, "b"),
+)
+_FENCE = re.compile(r"^ {0,3}```([\w+-]{0,20}) {0,8}(?:\n|\Z)", re.MULTILINE)
+_ODD = re.compile(r"[^\n\t -~]+")
+# A lexer's patterns can take time that grows with the square of the text.
+_MOST_COLOURED, _COLOURING_SECONDS = 24_000, 0.2
+_LEAST, _MOST_LINES = 300, 3000
+
+
+class Excerpts:
+    """One for each page. What is shown first gets the room and the time, and the rest still gets its start."""
+
+    def __init__(self, most_of_one: int = 100_000, most_of_all: int = 1_000_000) -> None:
+        self._most, self._room, self._seconds = most_of_one, most_of_all, _COLOURING_SECONDS
+
+    def exact(self, text: str) -> Markup:
+        """For a test's values, where a carriage return may be the whole difference."""
+        kept, note = self._cut(text)
+        return _plain(kept) + note
+
+    def plain(self, text: str) -> Markup:
+        return self.exact(text.replace("\r\n", "\n").rstrip())
+
+    def prose(self, text: str) -> Markup:
+        """Only fenced code is set apart. All other Markdown stays as it was written."""
+        kept, note = self._cut(text.replace("\r\n", "\n").rstrip())
+        first, *rest = _FENCE.split(kept)
+        parts = [_plain(first.rstrip("\n"))]
+        for place, (language, part) in enumerate(zip(rest[::2], rest[1::2], strict=True)):
+            if place % 2:
+                parts.append(_plain(part.strip("\n")))
+            else:
+                parts.append(Markup('<code class="fenced">{}</code>').format(self._joined(part.rstrip("\n"), language)))
+        return Markup().join(parts) + note
+
+    def coloured(self, text: str, language: str) -> Markup:
+        kept, note = self._cut(text.replace("\r\n", "\n").rstrip())
+        return self._joined(kept, language) + note
+
+    def numbered(self, text: str, language: str = "python") -> Markup:
+        kept, note = self._cut(text.replace("\r\n", "\n").rstrip())
+        lines: list[list[str]] = [[]]
+        for kind, piece in self._pieces(kept, language):
+            for place, part in enumerate(piece.split("\n")):
+                lines += [[]] * bool(place)
+                lines[-1].append(_span(kind, part))
+        return Markup("".join(f'<span class="line">{"".join(line)}\n</span>' for line in lines)) + note
+
+    def _joined(self, text: str, language: str) -> Markup:
+        return Markup("".join(_span(kind, piece) for kind, piece in self._pieces(text, language)))
+
+    def _cut(self, text: str) -> tuple[str, Markup]:
+        kept = "\n".join(text[: max(min(self._most, self._room), _LEAST)].split("\n", _MOST_LINES)[:_MOST_LINES])
+        self._room -= len(kept)
+        note = Markup('<span class="cut">{:,} more characters are not shown</span>').format(len(text) - len(kept))
+        return kept, note if len(kept) < len(text) else Markup()
+
+    def _pieces(self, text: str, language: str) -> Iterator[tuple[str, str]]:
+        done, deadline = 0, time.thread_time() + self._seconds
+        if self._seconds > 0 and (name := _LANGUAGES.get(language.lower())):
+            for start, token, piece in _lexer(name).get_tokens_unprocessed(text[:_MOST_COLOURED]):
+                if start != done or time.thread_time() > deadline:
+                    break
+                done += len(piece)
+                yield _class_of(token), piece
+            self._seconds = deadline - time.thread_time()
+        yield "", text[done:]
+
+
+def warm_up() -> None:
+    """A lexer compiles its patterns on first use."""
+    for name in ("python", "json"):
+        _lexer(name)
+
+
+@cache
+def _lexer(name: str) -> Lexer:
+    return get_lexer_by_name(name)
+
+
+@cache
+def _class_of(token: tuple[str, ...]) -> str:
+    return next((name for kind, name in _CLASSES if token[: len(kind)] == kind), "")
+
+
+def _plain(text: str) -> Markup:
+    return escape(_ODD.sub(lambda odd: printable(odd[0]), text))
+
+
+def _span(kind: str, text: str) -> str:
+    return f'<span class="{kind}">{_plain(text)}</span>' if kind and text else str(_plain(text))

@@ -1,0 +1,89 @@
+"""The task-by-sample grid. It draws each trial while they can be told apart, and shares of columns beyond that."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+from evalplane.domain.text import counted
+from evalplane.reports.board import STATES, Board
+
+COLUMNS_OF_A_BLOCK = 10
+
+_MOST_TASKS, _MOST_SAMPLES, _MOST_CELLS = 1200, 64, 16_000
+_MOST_SHARED_COLUMNS, _SHARED_HEIGHT = 400, 64
+
+
+class Column(NamedTuple):
+    x: int
+    title: str
+    task_id: str
+    first_task: int
+    tasks: int
+    trials: int
+
+
+class Block(NamedTuple):
+    """Blocks wrap like words, so that the grid fits any screen."""
+
+    label: str
+    columns: list[Column]
+    paths: dict[str, str]  # by state
+
+
+class Grid(NamedTuple):
+    blocks: list[Block]
+    pitch: int  # of the columns
+    width: int
+    height: int
+    caption: str
+
+
+def of(board: Board) -> Grid:
+    tasks, samples = len(board.task_ids), max(board.trials)
+    is_exact = tasks <= _MOST_TASKS and samples <= _MOST_SAMPLES and tasks * samples <= _MOST_CELLS
+    step = 1 if is_exact else -(-tasks // _MOST_SHARED_COLUMNS)
+    pitch = 21 if tasks <= 50 else 15 if is_exact and samples <= 4 and tasks <= 420 else 10
+    row = pitch if samples <= 4 or (pitch == 21 and samples <= 10) else max(2, 80 // samples)
+    blocks, width = [], pitch - (2 if pitch > 10 else 1)
+    for first in range(0, tasks, step * COLUMNS_OF_A_BLOCK):
+        columns, paths = [], defaultdict[str, list[str]](list)
+        for place, task in enumerate(range(first, min(first + step * COLUMNS_OF_A_BLOCK, tasks), step)):
+            slots, x = board.span(task, step), place * pitch
+            counts, last = board.counts(slots), min(task + step, tasks) - 1
+            for state, y, height in _cells(board, slots, row, width) if is_exact else _shares(counts):
+                paths[state].append(f"M{x} {y:g}h{width}v{height:g}h-{width}z")
+            name = board.task_ids[task] + (f" to {board.task_ids[last]}" if last > task else "")
+            title = f"{name}: " + ", ".join(f"{number:,} {state}" for state, number in counts.items())
+            columns.append(Column(x, title, board.task_ids[task], task, last - task + 1, len(slots)))
+        blocks.append(Block(board.task_ids[first], columns, {state: "".join(parts) for state, parts in paths.items()}))
+    return Grid(blocks, pitch, width, samples * row if is_exact else _SHARED_HEIGHT, _caption(is_exact, samples, step))
+
+
+def _cells(board: Board, slots: range, row: int, width: int) -> Iterator[tuple[str, float, float]]:
+    codes = board.codes[slots.start : slots.stop]
+    if row >= 8:
+        yield from ((STATES[code], sample * row, min(width, row - 1)) for sample, code in enumerate(codes))
+        return
+    y = 0
+    for code, alike in groupby(codes):
+        yield STATES[code], y, (height := row * len(list(alike)))
+        y += height
+
+
+def _shares(counts: dict[str, int]) -> Iterator[tuple[str, float, float]]:
+    """From the bottom up. A rare state keeps a line that can be seen."""
+    total = sum(counts.values())
+    heights = {state: max(number / total, 1.5 / _SHARED_HEIGHT) for state, number in counts.items()}
+    y, scale = float(_SHARED_HEIGHT), _SHARED_HEIGHT / sum(heights.values())
+    for state, height in heights.items():
+        y -= height * scale
+        yield state, round(y, 1), round(height * scale, 1)
+
+
+def _caption(is_exact: bool, samples: int, step: int) -> str:
+    if is_exact:
+        return (
+            "One square for each task." if samples == 1 else "One column for each task, with its samples from the top."
+        )
+    return f"One column for {'each task' if step == 1 else counted(step, 'task')}, with the share of each verdict."

@@ -1,0 +1,224 @@
+"""Figures and facts in words, for every format of a report. Each format escapes them in its own way."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from evalplane.domain.failures import Status, Validity
+from evalplane.domain.models import ModelCall
+from evalplane.domain.report import MEAN, Estimate, Note, Percentiles, Report
+from evalplane.domain.runs import Manifest, Run
+from evalplane.domain.text import counted, printable, shorten, size_text
+from evalplane.domain.traces import Trace
+from evalplane.domain.trials import TrialRecord
+from evalplane.reports.board import PENDING, STATES
+from evalplane.reports.comparison import solver_name
+
+Facts = list[tuple[str, str]]
+
+_TASKS_NAMED, _MOST_FACTS = 8, 40
+
+
+def figure(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
+
+
+def value(number: float, metric: str) -> str:
+    return figure(number) if metric == MEAN else f"{number:.1%}"
+
+
+def score(of: Estimate, metric: str) -> str:
+    is_range = of.value_if_missing_pass > of.value
+    return value(of.value, metric) + f" to {value(of.value_if_missing_pass, metric)}" * is_range
+
+
+def interval(of: Estimate, metric: str) -> str:
+    return f"{value(of.low, metric)} to {value(of.high, metric)}"
+
+
+def estimate(of: Estimate, metric: str) -> str:
+    return f"{score(of, metric)} [{value(of.low, metric)}, {value(of.high, metric)}]"
+
+
+def difference(number: float, metric: str) -> str:
+    """In points, for a metric that is a share."""
+    return (f"{number:+.4g}" if metric == MEAN else f"{number * 100:+.1f}").replace("-", "\N{MINUS SIGN}", number < 0)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 59.5:
+        return f"{seconds * 1000:.3g} ms" if 0 < seconds < 0.9995 else f"{round(seconds, 1):g} s"
+    for large, large_unit, small, small_unit in ((86_400, "d", 3600, "h"), (3600, "h", 60, "min")):
+        if (whole := round(seconds / small) * small) >= large:
+            return f"{whole // large} {large_unit}" + f" {whole % large // small} {small_unit}" * bool(whole % large)
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min" + f" {rest} s" * bool(rest)
+
+
+def solver(run: Run) -> str:
+    return solver_name(run)
+
+
+def taskset(name: str, version: str, tasks: int, of: int) -> str:
+    version = "(custom dataset)" if version == "custom" else version
+    return f"{name} {version}, " + (f"subset of {tasks:,}/{of:,} tasks" if tasks < of else counted(tasks, "task"))
+
+
+def scope(manifest: Manifest) -> str:
+    dataset = manifest.dataset
+    about = taskset(manifest.taskset, dataset.version, manifest.tasks, dataset.tasks)
+    return printable(f"{about}, {counted(manifest.trials, 'trial')}")
+
+
+def counts(by_state: Mapping[Any, int]) -> str:
+    return ", ".join(f"{by_state[state]:,} {state}" for state in STATES if by_state.get(state))
+
+
+def in_order(counts: Mapping[Any, int], total: int) -> dict[str, int]:
+    """What the counts leave of the total is pending."""
+    known = {**counts, PENDING: total - sum(counts.values())}
+    return {state: known[state] for state in STATES if known.get(state)}
+
+
+def note(of: Note, tasks: int) -> str:
+    trials = sum(map(len, of.samples.values()))
+    if not trials and len(of.tasks) == tasks > _TASKS_NAMED:
+        return f"all {tasks:,} tasks {of.text}"
+    named = ", ".join(of.tasks[:_TASKS_NAMED]) + ", ..." * (len(of.tasks) > _TASKS_NAMED)
+    return f"{counted(trials, 'answer') if trials else counted(len(of.tasks), 'task')} {of.text}: {named}"
+
+
+def judged(by_status: Mapping[Status, int]) -> int:
+    return sum(number for status, number in by_status.items() if status.is_capability)
+
+
+def passed_share(run: Run) -> str:
+    """Of the trials that have a capability verdict."""
+    total = judged(run.counts)
+    return f"{run.counts.get(Status.PASSED, 0) / total:.1%}" if total and not run.counts.get(Status.SCORED) else ""
+
+
+def standing(report: Report) -> str:
+    if report.validity is Validity.VALID:
+        return "Every trial has a capability verdict."
+    if report.damage:
+        return f"An artifact cannot be trusted, so there is no score: {report.damage}"
+    gap = f"No capability verdict for {report.trials - judged(report.counts):,} of {counted(report.trials, 'trial')}"
+    if report.validity is Validity.INVALID:
+        return f"{gap}. That is over a tenth, so there is no score."
+    return f"{gap}. Each score is a range, from all of them failing to all passing."
+
+
+def provenance(run: Run) -> Facts:
+    manifest, limits = run.manifest, run.manifest.limits
+    scaled = f" or {limits.time_factor:g} times the reference" if limits.time_factor else ""
+    model = manifest.solver.model
+    sampling = model.model_dump(include={"temperature", "top_p", "max_tokens", "seed"}) if model else {}
+    return _given(
+        ("Run", f"{run.id} ({run.state})"),
+        ("Started", f"{run.created_at:%Y-%m-%d %H:%M} UTC" + f" by {run.owner}" * bool(run.owner)),
+        ("Taskset", scope(manifest)),
+        ("Options", _pairs(manifest.options)),
+        ("Solver", solver(run) + ", sanitized" * manifest.solver.sanitize),
+        ("Sampling", _pairs({name: one for name, one in sampling.items() if one is not None})),
+        ("Labels", _pairs(run.spec.labels)),
+        ("Sandbox", f"{manifest.tier}, {manifest.runtime.python}"),
+        ("Limits", f"{size_text(limits.memory)}, {limits.time:g} s{scaled} for each test"),
+        ("Manifest", manifest.digest),
+        ("Dataset", manifest.dataset.digest),
+        ("Grader", manifest.grader_digest),
+    )
+
+
+def reliability(report: Report) -> Facts:
+    return _given(*_machinery(report), *_model_use(report), ("First infra_error", report.first_infra_error))
+
+
+def measures(report: Report) -> Facts:
+    return [(name, figure(mean)) for name, mean in report.measures.items()]
+
+
+def _machinery(report: Report) -> Iterator[tuple[str, object]]:
+    if of := report.reliability:
+        yield "Got a verdict", _share(of.final_success, "of trials")
+        yield "At the first attempt", _share(of.first_attempt_success, "of trials")
+        yield "Retries per trial", of.retries_per_trial is not None and f"{of.retries_per_trial:.2f}"
+        yield "Failed attempts", of.setbacks and _numbers(of.setbacks.by_outcome)
+        yield "Infra errors", _numbers(of.infra_errors, "; ")
+        yield "CPU for a program", _percentiles(of.grading_cpu)
+        yield "Model latency", _percentiles(of.model_latency)
+        yield "Recorded", of.recorded and f"{counted(of.recorded, 'verdict')} that needed a judge or a live box"
+    yield "From the cache", report.cached and counted(report.cached, "verdict")
+    yield "Flagged replies", _numbers(report.flags)
+
+
+def _model_use(report: Report) -> Iterator[tuple[str, object]]:
+    if use := report.model:
+        yield "Model calls", f"{use.calls:,}, with {use.retries_per_trial:.2f} retries per trial"
+        yield "Answered", f"{use.first_attempt_success:.1%} at the first call, {use.final_success:.1%} in the end"
+        yield "Failed calls", _numbers(use.faults)
+        unknown = use.calls_charged_as_reserved
+        worst = f" ({counted(unknown, 'call')} without usage, counted at the worst case)" * bool(unknown)
+        yield "Tokens", f"{use.input_tokens:,} in, {use.output_tokens:,} out{worst}"
+        yield "Cost", use.cost is not None and f"{use.cost:,.4f}"
+
+
+def verdict(record: TrialRecord) -> Facts:
+    of, used = record.verdict, record.verdict.resources
+    suites = list(of.suites.items())[:_MOST_FACTS]
+    return _given(
+        ("Status", of.status + " (recorded: it cannot be replayed)" * of.recorded),
+        ("Rewards", figures(of.rewards)),
+        ("Metrics", figures(of.metrics)),
+        *((f"{name.capitalize()} tests", f"{one.status}, {counted(one.tests, 'test')}") for name, one in suites),
+        ("CPU time", used.cpu_seconds and duration(used.cpu_seconds)),
+        ("Peak memory", used.peak_memory_bytes and size_text(used.peak_memory_bytes)),
+        ("Flags", record.answer and ", ".join(record.answer.flags)),
+        ("Notes", ", ".join(of.notes)),
+    )
+
+
+def call(of: ModelCall) -> str:
+    usage = of.reply.usage
+    tokens = usage and f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out"
+    return _listed(of.reply.model, tokens, duration(of.latency_seconds), f"ended with {of.reply.finish_reason}")
+
+
+def trace(of: Trace) -> str:
+    tokens = (of.input_tokens or of.output_tokens) and f"{of.input_tokens:,} tokens in, {of.output_tokens:,} out"
+    turns, took = of.turns and counted(of.turns, "turn"), of.seconds and duration(of.seconds)
+    return _listed(of.agent, of.model, turns, tokens, took, of.ending and f"ended with {of.ending}")
+
+
+def as_json(of: object, indent: int | None = 2) -> str:
+    return json.dumps(of, indent=indent, ensure_ascii=False, default=str)
+
+
+def _given(*facts: tuple[str, object]) -> Facts:
+    return [(name, shorten(str(text), 2000)) for name, text in facts if text]
+
+
+def _listed(*parts: object) -> str:
+    return " \N{MIDDLE DOT} ".join(str(part) for part in parts if part)
+
+
+def _pairs(given: Mapping[str, Any]) -> str:
+    texts = {name: ",".join(map(str, one)) if isinstance(one, list) else str(one) for name, one in given.items()}
+    return " ".join(f"{name}={shorten(text, 200)}" for name, text in texts.items())
+
+
+def figures(by_name: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {figure(number)}" for name, number in by_name.items())
+
+
+def _numbers(by_name: Mapping[Any, int], separator: str = ", ") -> str:
+    return separator.join(f"{number:,} {name}" for name, number in by_name.items())
+
+
+def _share(share: float | None, of: str) -> str:
+    return "" if share is None else f"{share:.1%} {of}"
+
+
+def _percentiles(times: Percentiles | None) -> str:
+    names = ("p50", "p90", "p99", "max") if times else ()
+    return ", ".join(f"{name} {duration(getattr(times, name))}" for name in names)

@@ -1,0 +1,74 @@
+"""All that a report shows: the figures, each trial's outcome, the attempts, and a few failures."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from evalplane.domain.backend import OpenRun
+from evalplane.domain.report import Estimate, Report
+from evalplane.domain.runs import Run
+from evalplane.domain.trials import TrialRecord
+from evalplane.reports.board import UNSUCCESSFUL, Board
+from evalplane.reports.timeline import Span, Timeline
+
+FAILURES_SHOWN = 10
+
+
+class Failure(NamedTuple):
+    task_id: str
+    sample: int
+    state: str
+    reason: str
+    record: TrialRecord | None = None  # for a file, which cannot link to the trial
+
+
+class ScoreRow(NamedTuple):
+    reward: str
+    metric: str
+    estimate: Estimate
+
+
+class Sheet(NamedTuple):
+    run: Run
+    report: Report
+    board: Board
+    timeline: Timeline
+    failures: list[Failure]
+    is_checked: bool = True  # Otherwise the report has only what the database's rows say.
+
+    @classmethod
+    def of(cls, opened: OpenRun, failures: int = 3 * FAILURES_SHOWN) -> "Sheet":
+        report, planned = opened.report(), opened.trials_per_task()
+        board = Board(list(planned), list(planned.values()))
+        records = _marking(board, opened.records())
+        found = first_failures(records, failures)
+        for _ in records:
+            pass
+        return cls(opened.run, report, board, Timeline.of(map(Span.of, opened.attempts())), found)
+
+
+def first_failures(records: Iterable[TrialRecord], most: int = FAILURES_SHOWN) -> list[Failure]:
+    """The first of each task. No more records are read than it takes."""
+    found: dict[str, Failure] = {}
+    for record in records:
+        if (verdict := record.verdict).status in UNSUCCESSFUL and record.task_id not in found:
+            found[record.task_id] = Failure(record.task_id, record.sample, verdict.status, verdict.reason, record)
+            if len(found) == most:
+                break
+    return list(found.values())
+
+
+def score_rows(report: Report) -> list[ScoreRow]:
+    """The headline first."""
+    return [
+        ScoreRow(reward, metric, estimate)
+        for family in (report.metrics, report.pass_all)
+        for reward, estimates in reversed(family.items())
+        for metric, estimate in estimates.items()
+    ]
+
+
+def _marking(board: Board, records: Iterable[TrialRecord]) -> Iterator[TrialRecord]:
+    for record in records:
+        slot = board.starts[board.positions[record.task_id]] + record.sample
+        board.mark([slot], record.verdict.status.value, record.verdict.rewards)
+        yield record

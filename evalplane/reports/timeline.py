@@ -1,0 +1,54 @@
+"""When a run's attempts took place: each one of a small run, and counts by slice of time for a large one."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from evalplane.domain.trials import Attempt
+
+MOST_SPANS, SLICES = 400, 90
+
+
+class Span(NamedTuple):
+    """Times are in seconds since 1970. An attempt that is open has no outcome."""
+
+    start: float
+    end: float
+    stage: str
+    outcome: str | None
+    task_id: str
+    sample: int
+
+    @classmethod
+    def of(cls, attempt: Attempt) -> "Span":
+        start, end = attempt.started_at.timestamp(), (attempt.ended_at or attempt.started_at).timestamp()
+        return cls(start, max(start, end), attempt.stage, attempt.outcome, attempt.task_id, attempt.sample)
+
+
+class Slice(NamedTuple):
+    """The attempts of one kind that ended in one of the `SLICES` equal parts of the time."""
+
+    number: int
+    stage: str
+    outcome: str | None
+    attempts: int
+
+
+class Timeline(NamedTuple):
+    """It has spans or slices, and not both."""
+
+    start: float = 0.0
+    end: float = 0.0
+    spans: list[Span] = []
+    slices: list[Slice] = []
+
+    @classmethod
+    def of(cls, given: Iterable[Span]) -> "Timeline":
+        if not (spans := list(given)):
+            return cls()
+        start, end = min(span.start for span in spans), max(span.end for span in spans)
+        if len(spans) <= MOST_SPANS:
+            return cls(start, end, spans=sorted(spans, key=lambda span: span[:2]))
+        scale = SLICES / (end - start or 1)
+        counts = Counter((min(int((span.end - start) * scale), SLICES - 1), span.stage, span.outcome) for span in spans)
+        return cls(start, end, slices=[Slice(*kind, attempts) for kind, attempts in counts.items()])

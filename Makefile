@@ -37,6 +37,7 @@ evidence: .venv/installed
 	$(BIN)/python -m benchmarks.parity $(DATA)/evalplus
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.service
+	$(BIN)/python -m benchmarks.pages
 	$(BIN)/python -m benchmarks.cluster $(DATA)
 	$(BIN)/python -m benchmarks.storage
 	$(BIN)/python -m benchmarks.livecodebench $(DATA)/livecodebench

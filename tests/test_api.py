@@ -11,10 +11,12 @@ from pathlib import Path
 
 import psycopg
 import pytest
+from fastapi.routing import iter_route_contexts
 
 from evalplane import Client, ServerError
 from evalplane.domain.service import ROLES
 from evalplane.server.api import Api
+from evalplane.server.web import site
 from tests.servers import Served, samples_of
 from tests.support import DOUBLE, descendants, finish, is_alive, server_process, start, wait_for
 
@@ -80,6 +82,36 @@ def test_every_route_but_two_wants_a_token_that_is_strong_enough(server):
             )
     assert unguarded == ["/healthz", "/readyz"]
     assert [server.request("GET", path).status for path in ("/docs", "/redoc", "/openapi.json")] == [404] * 3
+
+
+def test_every_page_but_the_sign_in_wants_a_token_too_and_its_cookie_opens_no_other_route(server, finished):
+    secret, api = server.token("admin"), set(Api(None).openapi()["paths"])
+    pages = [(method, route.path) for router in site.ROUTERS for route in router.routes for method in route.methods]
+    assert {route.path for route in iter_route_contexts(Api(None).routes)} == api | {path for _, path in pages}
+    signed_in = server.request("POST", "/sign-in", body=f"token={secret}")
+    cookie, unguarded = {"Cookie": signed_in.headers["Set-Cookie"].partition(";")[0]}, []
+    for method, template, _ in OPERATIONS:
+        path = re.sub(r"\{\w+\}", finished, template)
+        assert server.request(method, path, headers=cookie).status == server.request(method, path).status, path
+    for method, template in pages:
+        path = template.format(run_id=finished, kind="csv") + "?task=Starter/0"
+        if template == "/sign-in":
+            unguarded.append(method)
+            continue
+        for headers in ({}, {"Authorization": "Bearer nonsense"}, {"Cookie": cookie["Cookie"][:-1]}):
+            response = server.request(method, path, headers=headers)
+            assert (response.status, b"Starter/1" in response.data, b"Sign in" in response.data) == (401, False, True)
+        assert method == "POST" or server.request(method, path, headers=cookie).status == 200, path
+    assert unguarded == ["GET", "POST"]
+    log = (server.folder / "log").read_text()
+    assert "signed in" in log and secret[-64:] not in log and cookie["Cookie"][-40:] not in log
+
+
+def test_a_report_from_a_server_is_the_same(server, finished, command, monkeypatch):
+    monkeypatch.setenv("EVALPLANE_TOKEN", token := server.token("read"))
+    for kind in ("html", "md", "json", "csv"):
+        served = server.request("GET", f"/runs/{finished}/report.{kind}", token).data.decode()
+        assert command("report", finished, "-f", kind, "--server", server.url).out == served
 
 
 def test_only_the_owner_or_an_admin_changes_a_run(server):

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from evalplane.control_plane.artifacts import Ref
 from evalplane.control_plane.storage import Storage
-from evalplane.control_plane.store import results, runs
+from evalplane.control_plane.store import overview, results, runs
 from evalplane.control_plane.store.results import AttemptKey, ResultRow
 from evalplane.domain.errors import DamagedArtifact, NotFound
 from evalplane.domain.failures import Status
@@ -16,24 +16,32 @@ from evalplane.domain.trials import Answer, Attempt, StoredFile, Task, TrialName
 
 
 class RunRecords:
-    def __init__(self, storage: Storage, run_id: str) -> None:
+    def __init__(self, storage: Storage, run_id: str, only_task: int | None = None) -> None:
+        """With the position of `only_task`, it knows no other, and is as quick to make for a run of any size."""
         self._storage, self._run_id = storage, run_id
-        self.tasks = runs.tasks(storage.database, run_id)
-        self._positions = {task.task_id: position for position, task in enumerate(self.tasks)}
+        database = storage.database
+        self.tasks = runs.tasks(database, run_id) if only_task is None else overview.task(database, run_id, only_task)
+        self._at = dict(enumerate(self.tasks, only_task or 0))
+        self._positions = {task.task_id: position for position, task in self._at.items()}
         # Trials with the same program share their artifacts.
         self._answer = lru_cache(256)(lambda ref: Answer.from_bytes(self._read(ref)))
         self._verdict = lru_cache(256)(lambda ref: Verdict.from_bytes(self._read(ref)))
 
     def task(self, task_id: str) -> Task:
-        stored = self.tasks[self.position(task_id)]
+        stored = self._at[self.position(task_id)]
         return Task(task_id, self._read(stored.artifact), tuple(StoredFile(digest, None) for digest in stored.files))
+
+    def record(self, task_id: str, sample: int) -> TrialRecord | None:
+        task = self.position(task_id)
+        rows = results.after_trial(self._storage.database, self._run_id, task, sample - 1, task, 1)
+        return self._record(rows[0]) if rows and rows[0].sample == sample else None
 
     def artifact(self, kind: str, task_id: str, sample: int) -> bytes:
         """A trial's task, answer or verdict, as it is stored."""
         task = self.position(task_id)
         refs = {
             **results.artifacts(self._storage.database, self._run_id, task, sample),
-            "task": self.tasks[task].artifact,
+            "task": self._at[task].artifact,
         }
         if not (ref := refs.get(kind)):
             raise NotFound(f"sample {sample} of {task_id} has no {kind}")
@@ -51,7 +59,7 @@ class RunRecords:
             (
                 AttemptKey(row.task, row.sample, row.token),
                 Attempt(
-                    task_id=self.tasks[row.task].task_id,
+                    task_id=self._at[row.task].task_id,
                     sample=row.sample,
                     trace_id=row.trace_id.hex,
                     stage=row.stage,
@@ -114,7 +122,7 @@ class RunRecords:
             damage = str(error)
         return TrialRecord(
             sequence=row.sequence,
-            task_id=self.tasks[row.task].task_id,
+            task_id=self._at[row.task].task_id,
             sample=row.sample,
             answer=answer,
             verdict=verdict or Verdict(status=Status(row.status), reason=row.reason),

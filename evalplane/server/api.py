@@ -17,6 +17,8 @@ from evalplane.domain.service import Problem, TrialEvent
 from evalplane.server import guard, problems
 from evalplane.server.routes import operations, results, rewards, run_code, runs, tokens, uploads
 from evalplane.server.service import Service
+from evalplane.server.web import site
+from evalplane.server.web.viewer import Viewer
 
 # FastAPI silences this while it makes a route, but our models are built later, on first use.
 warnings.filterwarnings("ignore", category=UnsupportedFieldAttributeWarning)
@@ -42,6 +44,7 @@ class Api(FastAPI):
         self.state.service = service
         for routes in (runs, results, uploads, rewards, run_code, tokens, operations):
             self.include_router(routes.router)
+        site.add_pages(self, Viewer(service.storage, service.backend) if service else None)
         self.add_exception_handler(HTTPException, self._no_such_route)
         self.openapi()  # This builds every model, which no request should have to wait for.
 
@@ -65,7 +68,9 @@ class Api(FastAPI):
                 operation["responses"]["default"] = _PROBLEM
         return document
 
-    def _no_such_route(self, request: Request, _: Exception) -> Response:
+    def _no_such_route(self, request: Request, error: Exception) -> Response:
+        if "text/html" in request.headers.get("Accept", "") and not request.scope["path"].startswith("/v1/"):
+            return site.no_such_page(request, error)
         for path, operations_of_path in self.openapi()["paths"].items():
             if re.fullmatch(re.sub(r"\\\{\w+\\\}", "[^/]+", re.escape(path)), request.scope["path"]):
                 allowed = ", ".join(map(str.upper, operations_of_path))

@@ -89,6 +89,10 @@ class ContestTaskset(Generic[OptionsT]):
     def _problem(self, task: Task) -> Problem:
         return Problem.of(task)
 
+    def statement(self, task: Task) -> str:
+        problem = Problem.of(task)
+        return "\n\n".join(filter(None, [problem.title, problem.statement, problem.starter_code]))
+
     def describe(self, tasks: Iterable[Task]) -> Description:
         problems = [Problem.of(task) for task in tasks]
         qualifiers, notes = self._caveats(problems)

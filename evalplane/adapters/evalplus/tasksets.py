@@ -9,7 +9,7 @@ from evalplane.adapters.evalplus.eval_results import eval_results
 from evalplane.adapters.evalplus.grader import EvalPlusGrader
 from evalplane.adapters.evalplus.index import load_tasks
 from evalplane.adapters.evalplus.oracles import HUMANEVAL_ORACLES, MBPP_ORACLES, Oracle
-from evalplane.adapters.evalplus.problems import SUITES
+from evalplane.adapters.evalplus.problems import SUITES, signature
 from evalplane.adapters.evalplus.samples import read_samples
 from evalplane.adapters.evalplus.solvers import ModelSolver, NopSolver, ReferenceSolver, model_spec, program_of
 from evalplane.adapters.sample_files import samples_jsonl
@@ -99,6 +99,9 @@ class EvalPlusTaskset:
 
     def grader(self, task: Task) -> Grader:
         return EvalPlusGrader(task, self.oracles)
+
+    def statement(self, task: Task) -> str:
+        return signature(task)[0]
 
     def describe(self, tasks: Iterable[Task]) -> Description:
         return Description()

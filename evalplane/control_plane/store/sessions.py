@@ -1,0 +1,49 @@
+"""Browsers that are signed in. A session has a secret of its own, opens only pages, and ends with its token."""
+
+import secrets
+
+from evalplane.control_plane.store.database import Connection, transaction
+from evalplane.domain.base import sha256
+
+LIFE_SECONDS = 14 * 86_400
+
+_MOST_OF_A_TOKEN = 1000
+
+_FORGET_OLD = """
+DELETE FROM page_sessions WHERE expires_at < now() OR digest IN (
+    SELECT digest FROM page_sessions WHERE token_id = %s ORDER BY expires_at DESC OFFSET %s
+)
+"""
+
+_OWNER = """
+SELECT owner FROM page_sessions JOIN tokens ON id = token_id
+WHERE page_sessions.digest = %s AND expires_at > now() AND revoked_at IS NULL
+"""
+
+
+@transaction
+def begin(connection: Connection, token_id: str) -> str:
+    """Gives its secret."""
+    secret = secrets.token_urlsafe(32)
+    connection.execute(_FORGET_OLD, (token_id, _MOST_OF_A_TOKEN - 1))
+    connection.execute(
+        "INSERT INTO page_sessions VALUES (%s, %s, now() + make_interval(secs => %s))",
+        (_digest(secret), token_id, LIFE_SECONDS),
+    )
+    return secret
+
+
+@transaction
+def owner(connection: Connection, secret: str) -> str | None:
+    """None once it has ended."""
+    row = connection.execute(_OWNER, (_digest(secret),)).fetchone()
+    return row and row.owner
+
+
+@transaction
+def end(connection: Connection, secret: str) -> None:
+    connection.execute("DELETE FROM page_sessions WHERE digest = %s", (_digest(secret),))
+
+
+def _digest(secret: str) -> str:
+    return sha256(secret.encode(errors="replace"))

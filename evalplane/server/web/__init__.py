@@ -1,0 +1,1 @@
+"""The web view: pages that only read."""

@@ -1,0 +1,52 @@
+"""The addresses of the pages, for the templates."""
+
+from urllib.parse import quote, urlencode
+
+from evalplane.reports.html.grid import Column
+
+SIGN_IN, SIGN_OUT = "/sign-in", "/sign-out"
+
+
+def invitation(code: str, first_page: str) -> str:
+    return _address(SIGN_IN, code=code, next=first_page)
+
+
+def runs(search: str = "", after: str = "") -> str:
+    return _address("/", q=search, after=after)
+
+
+def report(run_id: str) -> str:
+    return f"/runs/{segment(run_id)}"
+
+
+def download(run_id: str, suffix: str) -> str:
+    return f"{report(run_id)}/report.{suffix}"
+
+
+def trials(run_id: str, status: str = "", task: str = "", tasks: str = "", page: int = 1) -> str:
+    return _address(f"{report(run_id)}/trials", status=status, task=task, tasks=tasks, page=page if page > 1 else "")
+
+
+def trial(run_id: str, task_id: str, sample: int) -> str:
+    """A task's id may hold slashes and dots, which a path would not keep."""
+    return _address(f"{report(run_id)}/trial", task=task_id, sample=sample)
+
+
+def column(run_id: str, of: Column) -> str:
+    if of.tasks > 1:
+        return trials(run_id, tasks=f"{of.first_task + 1}-{of.first_task + of.tasks}")
+    return trial(run_id, of.task_id, 0) if of.trials == 1 else trials(run_id, task=of.task_id)
+
+
+def compare(*run_ids: str) -> str:
+    return "/compare?" + urlencode({"run": run_ids}, doseq=True, errors="replace")
+
+
+def segment(run_id: str) -> str:
+    """A bundle may call its run anything."""
+    return quote(run_id, safe="", errors="replace")
+
+
+def _address(path: str, **query: object) -> str:
+    given = urlencode({name: value for name, value in query.items() if value != ""}, safe="/", errors="replace")
+    return f"{path}?{given}" if given else path

@@ -1,0 +1,151 @@
+"""The pages of one run: its report, its trials, and one trial."""
+
+from collections import Counter
+from contextlib import suppress
+from typing import Annotated, Any
+
+from fastapi import Query, Request, Response
+
+from evalplane.app.following import taskset_of
+from evalplane.control_plane.store import overview
+from evalplane.domain.errors import BadInput, EvalplaneError, NotFound
+from evalplane.domain.runs import MAX_TRIALS, Run
+from evalplane.domain.statements import HasStatements
+from evalplane.domain.text import counted, shorten
+from evalplane.domain.trials import Task, TrialRecord
+from evalplane.reports import formats, phrases
+from evalplane.reports.board import STATES, UNSUCCESSFUL
+from evalplane.reports.html import conversation
+from evalplane.reports.html.excerpts import Excerpts
+from evalplane.server.responses import Stream, in_blocks
+from evalplane.server.web import gate, links, rendering
+from evalplane.server.web.gate import TheViewer
+
+router = gate.router()
+
+_ANY_FAILURE = "failures"
+_TRIALS_OF_A_PAGE, _SAMPLES_AROUND, _MOST_CONVERSATIONS, _MOST_CONNECTIONS = 50, 20, 12, 100
+_MEDIA_TYPES = {"html": "text/html", "md": "text/markdown", "json": "application/json", "csv": "text/csv"}
+
+
+@router.get("/runs/{run_id}")
+def report_page(viewer: TheViewer, request: Request, run_id: str) -> Response:
+    with viewer.making_a_page():
+        sheet = viewer.open(run_id).sheet()
+        is_live = run_id not in viewer.files and not (sheet.run.finished_at and sheet.is_checked)
+        tokens = overview.tokens_spent(viewer.database, run_id) if is_live else (0, 0)
+        crumbs = _crumbs(sheet.run)
+        return rendering.page(request, "report.html", sheet=sheet, tokens=tokens, is_live=is_live, crumbs=crumbs)
+
+
+@router.get("/runs/{run_id}/report.{kind}")
+def download_report(viewer: TheViewer, run_id: str, kind: formats.FileFormat) -> Response:
+    opened = viewer.open(run_id).opened
+    with viewer.downloads.taken():
+        chunks = formats.chunks(opened, kind)
+    response = Stream(in_blocks(chunks), _MEDIA_TYPES[kind], viewer.downloads.taken())
+    response.headers["Content-Disposition"] = f'attachment; filename="report-{links.segment(run_id)}.{kind}"'
+    return response
+
+
+@router.get("/runs/{run_id}/trials")
+def trials_page(
+    viewer: TheViewer,
+    request: Request,
+    run_id: str,
+    status: str = "",
+    task: Annotated[str, Query(max_length=1000)] = "",
+    tasks: Annotated[str, Query(pattern="^([1-9][0-9]{0,8}-[1-9][0-9]{0,8})?$")] = "",
+    page: Annotated[int, Query(ge=1)] = 1,
+) -> Response:
+    """`tasks` is a stretch of the run's tasks, counted from 1."""
+    if status not in ("", _ANY_FAILURE, *STATES):
+        raise BadInput(f"there is no status {shorten(status)!r}. There are: {', '.join(STATES)}.")
+    with viewer.making_a_page():
+        source = viewer.open(run_id)
+        board = source.board()
+        if tasks:
+            first, last = map(int, tasks.split("-"))
+            selection = board.within(board.span(min(first - 1, len(board.task_ids)), max(last - first + 1, 0)))
+        else:
+            selection = board.of_tasks(task)
+        counts = selection.counts()
+        failures = [counts[state] for state in UNSUCCESSFUL if state in counts]
+        is_offered = len(failures) > 1 or status == _ANY_FAILURE
+        choices = {"": len(selection.slots), **({_ANY_FAILURE: sum(failures)} if is_offered else {}), **counts}
+        last_page = max(1, -(-choices.setdefault(status, 0) // _TRIALS_OF_A_PAGE))
+        skipped = ((page := min(page, last_page)) - 1) * _TRIALS_OF_A_PAGE
+        states = UNSUCCESSFUL if status == _ANY_FAILURE else [status] if status else STATES
+        cells = list(selection.cells(states, skipped, _TRIALS_OF_A_PAGE))
+        return rendering.page(
+            request,
+            "trials.html",
+            status=status,
+            task=task,
+            tasks=tasks,
+            page=page,
+            last_page=last_page,
+            run=source.run,
+            choices=choices,
+            rows=list(zip(cells, source.reasons(cells), strict=True)),
+            skipped=skipped,
+            is_live=run_id not in viewer.files and not source.run.finished_at,
+            crumbs=_crumbs(source.run, ("Trials", "")),
+        )
+
+
+@router.get("/runs/{run_id}/trial")
+def trial_page(
+    viewer: TheViewer, request: Request, run_id: str, task: str, sample: Annotated[int, Query(ge=0, le=MAX_TRIALS)] = 0
+) -> Response:
+    with viewer.making_a_page():
+        source = viewer.open(run_id)
+        board = source.board()
+        if task not in board.positions:
+            raise NotFound(f"run {run_id} has no task {shorten(task)!r}.")
+        if sample >= len(slots := board.span(board.positions[task])):
+            raise NotFound(f"{task} has {counted(len(slots), 'trial')} in this run, counted from 0.")
+        cell, first = board.cell(slots[sample]), max(0, min(sample - _SAMPLES_AROUND, len(slots) - 2 * _SAMPLES_AROUND))
+        trial = source.trial(cell)
+        talk = _talk(trial.record)
+        return rendering.page(
+            request,
+            "trial.html",
+            **talk,
+            run=source.run,
+            cell=cell,
+            record=trial.record,
+            attempts=trial.attempts,
+            statement="" if talk["calls"] else _statement(source.run, trial.task),
+            samples=[board.cell(slot) for slot in slots[first : first + 2 * _SAMPLES_AROUND]],
+            neighbours=board.nearest(slots[sample], UNSUCCESSFUL),
+            excerpts=Excerpts(),
+            is_live=run_id not in viewer.files and not trial.record,
+            crumbs=_crumbs(source.run, ("Trials", links.trials(run_id)), (task, "")),
+        )
+
+
+def _crumbs(run: Run, *further: tuple[str, str]) -> list[tuple[str, str]]:
+    return [(shorten(phrases.solver(run), 48), links.report(run.id) if further else ""), *further]
+
+
+def _talk(record: TrialRecord | None) -> dict[str, Any]:
+    """What the solver and the judges said, and where their boxes tried to connect."""
+    stages = {"solve": record.answer, "grade": record.verdict} if record else {}
+    traces = [trace for part in stages.values() if part for trace in part.traces]
+    calls = record.answer.calls if record and record.answer else ()
+    egress = Counter((stage, decision) for stage, part in stages.items() if part for decision in part.egress)
+    return {
+        "calls": [(call, conversation.turns_of_call(call)) for call in calls[:_MOST_CONVERSATIONS]],
+        "traces": [(trace, conversation.turns(trace.messages)) for trace in traces[:_MOST_CONVERSATIONS]],
+        "left_out": sum(max(0, len(some) - _MOST_CONVERSATIONS) for some in (calls, traces)),
+        "egress": sorted(egress.items(), key=lambda pair: pair[0][1].allowed)[:_MOST_CONNECTIONS],
+    }
+
+
+def _statement(run: Run, task: Task | None) -> str:
+    # The taskset may not be installed here, and a bundle's task may be anything.
+    with suppress(EvalplaneError, ValueError, TypeError, KeyError, RecursionError):
+        if task and isinstance(taskset := taskset_of(run), HasStatements):
+            return str(taskset.statement(task))
+    return ""

@@ -1,0 +1,31 @@
+"""Puts the pages into an application: the server's, or one of their own for `view`."""
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from evalplane.server.web import comparing, gate, listing, pages, rendering
+from evalplane.server.web.viewer import Viewer
+
+ROUTERS = (gate.doors, listing.router, pages.router, comparing.router)
+
+
+def add_pages(app: FastAPI, viewer: Viewer | None) -> None:
+    app.state.viewer = viewer
+    for router in ROUTERS:
+        app.include_router(router)
+    if viewer:
+        rendering.warm_up()
+
+
+def pages_alone(viewer: Viewer) -> FastAPI:
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    app.add_exception_handler(HTTPException, no_such_page)
+    add_pages(app, viewer)
+    return app
+
+
+def no_such_page(request: Request, _: Exception) -> Response:
+    problem = {"title": "Not Found", "detail": "there is no such page."}
+    response = rendering.page(request, "problem.html", 404, problem=problem)
+    response.headers.update(rendering.headers())
+    return response

@@ -1,0 +1,68 @@
+"""What the pages of one process share."""
+
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from evalplane.app.local_backend import LocalBackend
+from evalplane.control_plane.storage import Storage
+from evalplane.control_plane.store import runs
+from evalplane.domain.backend import OpenRun
+from evalplane.domain.errors import NotFound
+from evalplane.domain.runs import Run
+from evalplane.domain.text import shorten
+from evalplane.server.service import Places
+from evalplane.server.web.checking import Checker
+from evalplane.server.web.sources import FileSource, Source
+from evalplane.server.web.stored import Rows, StoreSource
+
+# The two that were last asked for stay, however large they are.
+_MOST_RUNS_KEPT, _MOST_TRIALS_KEPT = 64, 1_000_000
+
+
+class Invitation(NamedTuple):
+    """The secret in the link that `view` prints, and the token that it signs in with. It dies with the process."""
+
+    code: str
+    token_id: str
+
+
+class Viewer:
+    def __init__(
+        self,
+        storage: Storage,
+        backend: LocalBackend,
+        invitation: Invitation | None = None,
+        files: Iterable[OpenRun] = (),
+    ) -> None:
+        self.storage, self.database, self.invitation = storage, storage.database, invitation
+        self.files = {opened.run.id: FileSource(opened) for opened in files}
+        self.checker = Checker(backend)
+        self._pages, self.downloads = Places(16, "pages"), Places(4, "downloads")
+        self._backend, self._lock = backend, threading.Lock()
+        self._rows: OrderedDict[str, tuple[int, Rows]] = OrderedDict()
+
+    @contextmanager
+    def making_a_page(self) -> Iterator[None]:
+        with self._pages.taken(), self.checker.giving_way():
+            yield
+
+    def open(self, run_id: str) -> Source:
+        if run_id in self.files:
+            return self.files[run_id]
+        if not (run := re.fullmatch(r"[0-9a-f]{12}", run_id) and runs.get(self.database, run_id)):
+            raise NotFound(f"there is no run {shorten(run_id)!r}. It may have been deleted.")
+        return StoreSource(run, self._rows_of(run), self.storage, self._backend, self.checker)
+
+    def _rows_of(self, run: Run) -> Rows:
+        with self._lock:
+            kept = self._rows
+            kept[run.id] = entry = kept.pop(run.id, None) or (run.manifest.trials, Rows(self.storage))
+            while len(kept) > 2 and (
+                len(kept) > _MOST_RUNS_KEPT or sum(trials for trials, _ in kept.values()) > _MOST_TRIALS_KEPT
+            ):
+                kept.popitem(last=False)
+            return entry[1]

@@ -1,0 +1,286 @@
+"""`evalplane report` in each format, and the charts."""
+
+import csv
+import io
+import random
+import re
+import time
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from evalplane.domain.report import Estimate
+from evalplane.domain.text import printable
+from evalplane.reports import phrases
+from evalplane.reports.board import STATES, Board
+from evalplane.reports.escaping import csv_lines, markdown_table
+from evalplane.reports.html import charts, conversation, grid
+from evalplane.reports.html.checkpoints import checkpoint_page, checkpoint_svg
+from evalplane.reports.html.excerpts import Excerpts
+from evalplane.reports.html.rendering import environment
+from evalplane.reports.timeline import Span, Timeline
+from tests.contests import ADD, contest_job, lcb_row
+from tests.shown_runs import FORMULA, MARKDOWN, NASTY, SCRIPT, TASK_IDS, ByHand, agent_run, nasty_run, verdict
+
+MARKUP = st.text("\\`*_[]<>|#~&$@:/.w-+=!();\"' a1\n\x1b") | st.text()
+READER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
+
+
+class Parsed(HTMLParser):
+    def __init__(self, page):
+        super().__init__()
+        self.tags, self.attributes, self.text = [], [], ""
+        self.feed(str(page))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes += attributes
+
+    def handle_data(self, data):
+        self.text += data
+
+
+@pytest.fixture(scope="module")
+def nasty(tmp_path_factory, storage, tier):
+    folder = tmp_path_factory.mktemp("nasty")
+    return nasty_run(folder), folder / "out"
+
+
+def report(cli, *arguments):
+    done = cli("report", *arguments)
+    assert done.code == 0, done
+    assert printable(done.out, keep="\n\t") == done.out
+    return done.out
+
+
+def rows(text):
+    return list(csv.DictReader(io.StringIO(text)))
+
+
+def test_text_and_json_say_what_the_run_said(cli, nasty):
+    run_id, folder = nasty
+    text = report(cli, run_id[:6])
+    assert re.search(r"test_failure +6 +50\.0% +#{40}\n", text)
+    assert "plus pass@1 25.0% [" in text.splitlines()[-1]
+    assert printable(NASTY) in text
+    assert report(cli, folder, "--json") == report(cli, run_id, "-f", "json") == (folder / "report.json").read_text()
+
+
+def test_markdown_holds_no_markup_but_its_own(cli, nasty):
+    page = Parsed(READER.render(report(cli, nasty[0], "--format", "markdown")))
+    assert set(page.tags) == {"h1", "h2", "p", "strong", "table", "thead", "tbody", "tr", "th", "td"}
+    assert page.tags.count("strong") == 1
+    for shown in ("plus pass@1 25.0%", "\nplus\npass@2\n50.0%\n", f"\n{MARKDOWN}\n1\ntest_failure\n", printable(NASTY)):
+        assert shown in page.text
+
+
+def test_csv_has_trials_tasks_or_scores(cli, nasty):
+    trials, tasks, scores = (rows(report(cli, nasty[0], "--rows", kind)) for kind in ("trials", "tasks", "scores"))
+    assert [(row["sample"], row["status"], row["reward_plus"]) for row in trials] == [
+        ("0", "passed", "1.0"),
+        ("1", "test_failure", "0.0"),
+        ("2", "test_failure", "0.0"),
+        ("3", "compile_error", "0.0"),
+    ] * 3
+    assert [row["task_id"] for row in tasks] == ["'=1+1;'@SUM(A1)/../?a=1&b#c", SCRIPT, MARKDOWN]
+    assert {(row["trials"], row["passed"], row["pending"], row["mean_plus"]) for row in tasks} == {
+        ("4", "1", "0", "0.25")
+    }
+    assert [(row["reward"], row["metric"], row["value"]) for row in scores[:2]] == [
+        ("plus", "pass@1", "0.25"),
+        ("plus", "pass@2", "0.5"),
+    ]
+    assert FORMULA not in str(trials)
+
+
+def test_the_html_file_stands_alone(cli, here, nasty):
+    assert cli("report", nasty[0], "-o", "r.HTML")[:2] == (0, "")
+    page = Parsed(text := (here.path / "r.HTML").read_text())
+    assert {"script", "img", "b", "i"} & set(page.tags) == {"b"}
+    assert [value[:5] for name, value in page.attributes if name in ("href", "src")] == ["data:", "#cont"]
+    assert not [name for name, _ in page.attributes if name.startswith("on") or name == "style"]
+    assert printable(text, keep="\n") == text
+    for shown in (
+        "Scores",
+        "Verdicts",
+        "Tasks and samples",
+        "Attempts over time",
+        "First failing base test",
+        *TASK_IDS,
+    ):
+        assert shown in page.text
+
+
+def test_breakdowns_and_qualifiers_stand_with_the_score(cli, here):
+    hard = lcb_row("abc2_f", difficulty="hard", contest_date="2024-03-02T00:00:00")
+    run_id = cli(*contest_job(here, (lcb_row(), [ADD]), (hard, ["print(0)"])), "--float-tolerance", "--json").json[
+        "run_id"
+    ]
+    markdown, page = report(cli, run_id, "-f", "md"), Parsed(report(cli, run_id, "-f", "html")).text
+    assert "| easy | 1 | 100.0% |" in markdown and "| hard | 1 | 0.0% |" in markdown
+    assert "By difficulty" in page and "From each month on" in page
+    assert "float tolerance 1e-06" in markdown.split("\n")[2] and "float tolerance 1e-06" in page
+    by_group = {row["group"]: row["value"] for row in rows(report(cli, run_id, "--rows", "scores"))}
+    assert (by_group[""], by_group["easy"]) == ("0.5", "1.0")
+
+
+def test_runs_that_are_scored_partial_or_unfinished(cli, storage):
+    scored = agent_run(storage)
+    partial = ByHand(storage, num_tasks=5, repeats=2).grade(*[verdict()] * 9, None).id
+    unfinished = ByHand(storage, num_tasks=2, repeats=2).grade(verdict()).id
+    for run_id, shown in ((scored, "1.625"), (partial, "90.0% to 100.0%"), (unfinished, "over a tenth")):
+        assert shown in report(cli, run_id, "-f", "md")
+        assert shown in Parsed(report(cli, run_id, "-f", "html")).text
+    assert "-2.0" in [row["reward_plus"] for row in rows(report(cli, scored, "-f", "csv"))]
+    assert sorted(row["pending"] for row in rows(report(cli, unfinished, "--rows", "tasks"))) == ["1", "2"]
+    assert rows(report(cli, unfinished, "--rows", "scores")) == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["-o", "r.pdf"], "does not tell the format"),
+        (["-o", "."], "is a folder"),
+        (["-o", "missing/r.md"], "there is no folder missing"),
+        (["-f", "md", "--rows", "tasks"], "only with --format csv"),
+        (["-f", "md", "--json"], "does not go together"),
+        (["-o", "kept.md"], "no run has the id"),
+    ],
+)
+def test_bad_ways_to_ask(cli, here, flags, message):
+    (here.path / "kept.md").write_text("kept")
+    done = cli("report", "nothing", *flags)
+    assert (done.code, message in done.err, (here.path / "kept.md").read_text()) == (2, True, "kept"), done
+
+
+@given(MARKUP)
+@settings(max_examples=80)
+def test_any_text_stays_text_in_markdown(text):
+    page = Parsed(READER.render("\n".join(markdown_table([["head"], [f"({text})"]]))))
+    assert page.tags == ["table", "thead", "tr", "th", "tbody", "tr", "td"]
+    assert page.text.strip() == f"head\n\n\n\n\n({printable(text)})"
+
+
+@given(MARKUP)
+@settings(max_examples=80)
+def test_any_text_stays_text_in_a_spreadsheet(text):
+    (line,) = csv_lines([[text, -1.5]])
+    (cell, number), *_ = csv.reader([line])
+    assert (cell.replace("'", ""), number) == (printable(text).replace("'", ""), "-1.5")
+    for cells in (*csv.reader([line]), *csv.reader([line], delimiter=";")):
+        assert not [one for one in cells if one.lstrip().startswith(tuple("=+-@")) and one != "-1.5"]
+
+
+@given(st.text("'\"#<>&`\\ \n\tdef(x):1\x1b\ud800"))
+@settings(max_examples=80)
+def test_colours_change_no_code(code):
+    page = Parsed(Excerpts().numbered(code))
+    assert (page.text, set(page.tags)) == (printable(code.rstrip(), keep="\n\t") + "\n", {"span"})
+
+
+def test_long_text_is_cut_and_says_so():
+    excerpts = Excerpts(most_of_one=1000, most_of_all=1000)
+    assert [Parsed(excerpts.plain("x" * 5000)).text[-40:].lstrip("x") for _ in range(2)] == [
+        "4,000 more characters are not shown",
+        "4,700 more characters are not shown",
+    ]
+    started = time.thread_time()  # Unchecked, the lexer takes minutes for this.
+    assert Excerpts().numbered((" " * 30 + "\n") * 100_000 + "x").count('class="line"') == 3000
+    assert time.thread_time() - started < 10
+
+
+@given(
+    st.recursive(
+        st.none() | st.integers() | st.text(max_size=3),
+        lambda inner: (
+            st.lists(inner, max_size=3)
+            | st.dictionaries(
+                st.sampled_from(
+                    [
+                        "role",
+                        "content",
+                        "tool_calls",
+                        "function",
+                        "arguments",
+                        "id",
+                        "tool_call_id",
+                        "image_url",
+                        "url",
+                        "text",
+                    ]
+                ),
+                inner,
+                max_size=4,
+            )
+        ),
+        max_leaves=10,
+    )
+)
+@settings(max_examples=60)
+def test_a_message_of_any_shape_is_a_turn(message):
+    (turn,) = conversation.turns([message])
+    assert all(isinstance(text, str) for text in (*turn[:3], *(part.content for part in turn.parts)))
+
+
+def test_a_long_conversation_keeps_both_ends():
+    turns = conversation.turns([{"role": "user", "content": str(number)} for number in range(1000)])
+    assert [turn.parts[0].content for turn in (turns[0], turns[200], turns[-1])] == [
+        "0",
+        "600 messages are not shown.",
+        "999",
+    ]
+
+
+@pytest.mark.parametrize(("tasks", "samples"), [(100_000, 1), (1000, 100), (1, 100_000), (1200, 13)])
+def test_charts_stay_small_and_hide_no_rare_verdict(tasks, samples):
+    board, rng = Board([f"Task/{n}" for n in range(tasks)], [samples] * tasks), random.Random(0)
+    board.mark(range(tasks * samples), "passed", {})
+    board.mark(rng.sample(range(tasks * samples), tasks * samples // 2), "test_failure", {})
+    board.mark([tasks * samples - 1], "oom", {})
+    shape = grid.of(board)
+    assert sum(column.trials for block in shape.blocks for column in block.columns) == tasks * samples
+    assert float(re.search(r"v([\d.]+)", shape.blocks[-1].paths["oom"])[1]) >= 1
+    assert len(environment().get_template("parts.html").module.task_grid(board, "", None)) < 400_000
+
+
+def test_the_grid_puts_each_trial_in_its_place():
+    board = Board(["a", "b"], [2, 1])
+    board.mark([0, 2], "passed", {})
+    (block,) = grid.of(board).blocks
+    assert block.paths == {"passed": "M0 0h19v19h-19zM21 0h19v19h-19z", "pending": "M0 21h19v19h-19z"}
+    assert set(board.counts()) < set(STATES)
+
+
+@pytest.mark.parametrize(("count", "seconds"), [(3, 0.0), (300, 0.01), (20_000, 40.0)])
+def test_the_timeline_counts_every_attempt(count, seconds):
+    spans = [Span(n * seconds, (n + 3) * seconds, "grade", "committed" if n else "lost", "a", n) for n in range(count)]
+    chart = charts.timeline(Timeline.of(spans))
+    assert chart.totals == {"graded": count - 1, "failed": 1}
+    assert len(chart.marks) <= 400 and chart.height < 200
+    assert all(mark.x + mark.width <= 1.001 and mark.y >= 0 for mark in chart.marks)
+
+
+def test_durations():
+    assert list(map(phrases.duration, (0, 0.0123, 0.9999, 12.34, 59.9, 125, 3599, 7500, 200_000))) == [
+        *("0 s", "12.3 ms", "1 s", "12.3 s", "1 min", "2 min 5 s", "1 h", "2 h 5 min", "2 d 8 h")
+    ]
+
+
+def test_a_score_across_checkpoints():
+    def at(label, value):
+        return label, Estimate(value=value, low=value - 0.1, high=value + 0.1, value_if_missing_pass=value)
+
+    series = {NASTY: [at("100", 0.2), at("400", 0.6)], "b": [at("100", 0.3), at("200", 0.4), at("400", 0.5)]}
+    dots = ElementTree.fromstring(checkpoint_svg(NASTY, NASTY, series)).findall(".//{*}circle[{*}title]")
+    (x1, y1), (x4, y4), _, (x2, y2), _ = ((float(dot.get("cx")), float(dot.get("cy"))) for dot in dots)
+    assert ((x2 - x1) / (x4 - x1), (y2 - y1) / (y4 - y1)) == pytest.approx((1 / 3, 1 / 2), abs=0.001)
+    page = Parsed(
+        checkpoint_page(
+            NASTY, "step", {"a": [at(SCRIPT, 0.5), at("last", 0.6)], "b": [at("last", 0.2), at(SCRIPT, 0.2)]}
+        )
+    )
+    assert "script" not in page.tags and "50.0% 40.0% to 60.0%" in page.text

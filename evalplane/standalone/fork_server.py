@@ -21,12 +21,13 @@ import time
 from . import feed, job, linux, script, wire
 from .confinement import Confinement, Limits, Namespaces
 from .meter import Meter
+from .outbox import Outbox, OutboxReporter
 
 _WARM_MODULES = (
     "bisect collections copy dataclasses datetime functools heapq itertools math operator re statistics string typing"
 )
 _BUFFER_BYTES = 1 << 20
-_FIRST_TICK, _LONGEST_TICK = 0.01, 0.05
+_FIRST_TICK, _FIRST_TICK_UNDER_GVISOR, _LONGEST_TICK = 0.01, 0.04, 0.05
 # After a small read the results pipe rests, so that a thousand quick calls do not mean a thousand wake-ups.
 _REST, _SMALL_READ = 0.004, 16 << 10
 _RESULTS_DESCRIPTOR, _INPUTS_DESCRIPTOR = 3, 4
@@ -93,8 +94,9 @@ class _Watch:
         output: int,
         limits: Limits,
         feeder: feed.Feeder | None,
+        outbox: Outbox | None,
     ) -> None:
-        self._confinement = confinement
+        self._confinement, self._outbox = confinement, outbox
         self._channel, self._pid, self._limits, self._feeder = channel, pid, limits, feeder
         self._results, self._output = results, output
         self._open = {results, output}
@@ -105,7 +107,7 @@ class _Watch:
 
     def until_exit(self, child_signals: int) -> None:
         sampled = time.monotonic()
-        tick, rest_until = _FIRST_TICK, sampled + _REST
+        tick, rest_until = (_FIRST_TICK_UNDER_GVISOR, sampled) if self._outbox else (_FIRST_TICK, sampled + _REST)
         while True:
             now = time.monotonic()
             resting = now < rest_until
@@ -178,7 +180,10 @@ class _Watch:
         return count or 0
 
     def _relay(self) -> int:
-        if count := self._read(self._results):
+        count = self._read(self._results)
+        if self._outbox and (earlier := self._outbox.take()):
+            self._channel.send(wire.RESULTS, earlier)
+        if count:
             self._channel.send(wire.RESULTS, self._channel.view[:count])
         return count
 
@@ -197,7 +202,13 @@ class _Watch:
 
 
 def _become_job(
-    confinement: Confinement, limits: Limits, request: int, results: int, output: int, inputs: int | None
+    confinement: Confinement,
+    limits: Limits,
+    request: int,
+    results: int,
+    output: int,
+    inputs: int | None,
+    outbox: Outbox | None,
 ) -> None:
     text = os.pread(request, os.fstat(request).st_size, 0)
     signal.set_wakeup_fd(-1)
@@ -214,7 +225,7 @@ def _become_job(
     for number, descriptor in needed.items():
         os.dup2(descriptor, number, inheritable=False)
     os.closerange(max([_RESULTS_DESCRIPTOR if inputs is None else _INPUTS_DESCRIPTOR, *needed]) + 1, 32)
-    reporter = job.Reporter(_RESULTS_DESCRIPTOR)
+    reporter = OutboxReporter(_RESULTS_DESCRIPTOR, outbox) if outbox else job.Reporter(_RESULTS_DESCRIPTOR)
     fed = None if inputs is None else marshal.loads(text)
     try:
         confinement.enter(limits, script.open_output(limits) if fed and not fed["entry_point"] else limits.disk)
@@ -241,19 +252,24 @@ def _serve_one(channel: _Channel, confinement: Confinement, length: int, child_s
     request = channel.read_into_file(length - wire.LIMITS.size)
     (results, results_end), (output, output_end) = _private_pipe() if confinement.is_gvisor else os.pipe(), os.pipe()
     feeder = feed.Feeder(confinement.surroundings.shuts_inputs) if is_fed else None
+    outbox = Outbox() if confinement.is_gvisor and not is_fed else None  # Feeding follows the results, without delay.
     pid = confinement.fork(limits)
     if not pid:
         try:
-            _become_job(confinement, limits, request, results_end, output_end, feeder.job_end if feeder else None)
+            _become_job(
+                confinement, limits, request, results_end, output_end, feeder.job_end if feeder else None, outbox
+            )
         finally:
             os._exit(0)
     for descriptor in (request, results_end, output_end):
         os.close(descriptor)
     os.set_blocking(results, False)
     os.set_blocking(output, False)
-    _Watch(channel, confinement, pid, results, output, limits, feeder).until_exit(child_signals)
+    _Watch(channel, confinement, pid, results, output, limits, feeder, outbox).until_exit(child_signals)
     os.close(results)
     os.close(output)
+    if outbox:
+        outbox.close()
     if feeder:
         channel.discard(feeder.missing)
         feeder.close()

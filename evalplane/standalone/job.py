@@ -37,6 +37,7 @@ class Reporter:
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
         self._pid = os.getpid()
+        self.clock: Callable[[], float] = process_time
 
     def send(self, kind: int, payload: bytes = b"", seconds: float = 0.0) -> None:
         """Writes at once: the next call may never return."""
@@ -138,17 +139,18 @@ def _call_each(
     fetch: dict[int, int],
     reporter: Reporter,
 ) -> None:
+    clock = reporter.clock
     for index, arguments in enumerate(inputs):
-        started = process_time()
+        started = clock()
         value = function(*arguments)
         if view:
             value = view(value)
-        returned = process_time()
+        returned = clock()
         kind, payload = describe(value, fetch.get(index, 0))
         del value  # Freeing a large value takes time, which must not fall on the next call.
         if kind == wire.DIGEST:
             digest, size, _ = wire.SUMMARY.unpack_from(payload)
-            payload = wire.SUMMARY.pack(digest, size, process_time() - returned) + payload[wire.SUMMARY.size :]
+            payload = wire.SUMMARY.pack(digest, size, clock() - returned) + payload[wire.SUMMARY.size :]
         reporter.send(kind, payload, returned - started)
 
 

@@ -13,7 +13,7 @@ import signal
 import stat
 from typing import Any
 
-from . import family, kept_modules, landlock, linux, mediator, scratch, seccomp, semaphores, wire
+from . import family, kept_modules, landlock, linux, mediator, outbox, scratch, seccomp, semaphores, wire
 from .confinement import Confinement, Limits, Surroundings, process_limit_is_own
 from .mediator import Mediator
 
@@ -119,7 +119,7 @@ class InBox(_Sharing):
         self.counts_processes = self.is_gvisor and process_limit_is_own(self._own_processes)
         if self.is_gvisor:
             self.surroundings = self.surroundings._replace(shuts_inputs=True)
-            self._reserved = resource.getrlimit(resource.RLIMIT_STACK)[0]  # It maps the whole stack at the start.
+            self._reserved = resource.getrlimit(resource.RLIMIT_STACK)[0] + outbox.SIZE  # It maps its whole stack.
             linux.set_thread_stack(8 << 20)
         spared = {1, -1, os.getpid(), -os.getpgrp(), -os.getpgid(1)} - {0}
         self._choose_filter(seccomp.Sharing(tuple(spared), under_gvisor=self.is_gvisor), not self.is_gvisor)

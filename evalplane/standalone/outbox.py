@@ -1,0 +1,62 @@
+"""Takes a job's records out through shared memory. Under gVisor, a system call costs more than most tests do."""
+
+from __future__ import annotations
+
+import mmap
+import os
+from time import monotonic, process_time
+
+from . import wire
+from .job import Reporter
+
+SIZE = 1 << 20
+_HEAD = 8  # where the records end
+_CLOCK_SLACK = 0.002  # gVisor counts CPU time in steps of 10 ms anyway.
+
+
+class Outbox:
+    """For one job. It is made before the fork."""
+
+    def __init__(self) -> None:
+        self._memory = mmap.mmap(-1, SIZE)
+        self.view = memoryview(self._memory)
+        self.end = self.view[:_HEAD].cast("Q")
+        self._taken = _HEAD
+
+    def take(self) -> memoryview:
+        """What is new. The job can write any number for the end, and so garble only its own records."""
+        start, self._taken = self._taken, max(self._taken, min(self.end[0], SIZE))
+        return self.view[start : self._taken]
+
+    def close(self) -> None:
+        self.end.release()
+        self.view.release()
+        self._memory.close()
+
+
+class OutboxReporter(Reporter):
+    """Once a record does not fit, it and all later ones go by the descriptor."""
+
+    def __init__(self, descriptor: int, outbox: Outbox) -> None:
+        super().__init__(descriptor)
+        self._view, self._end, self._at = outbox.view, outbox.end, _HEAD
+        self._cpu, self._read_at = 0.0, -1.0
+        self.clock = self._coarse_clock
+        os.register_at_fork(after_in_child=self._leave_the_outbox)
+
+    def send(self, kind: int, payload: bytes = b"", seconds: float = 0.0) -> None:
+        if (end := self._at + wire.RECORD.size + len(payload)) > SIZE:
+            self._leave_the_outbox()
+            super().send(kind, payload, seconds)
+            return
+        self._view[self._at : end] = wire.RECORD.pack(kind, len(payload), seconds) + payload
+        self._end[0] = self._at = end
+
+    def _leave_the_outbox(self) -> None:
+        self._at = SIZE
+
+    def _coarse_clock(self) -> float:
+        """The wall's clock needs no system call."""
+        if (now := monotonic()) > self._read_at + _CLOCK_SLACK:
+            self._cpu, self._read_at = process_time(), now
+        return self._cpu

@@ -128,7 +128,7 @@ class Worker:
         if not (self._station.pools and needs_boxes):
             return facts_without_boxes()
         pool, runtime = await self._station.pools.open(manifest.tier)
-        self._boxes = Boxes(pool, self._account)
+        self._boxes = Boxes(pool, self._account, manifest.limits)
         if runtime != manifest.runtime:
             raise StopRun(
                 f"run {self._run.id} was started with another Python or other packages in its boxes "

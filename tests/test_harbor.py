@@ -1,4 +1,5 @@
 """Agents at Harbor tasks, in real boxes: verifiers, limits, cheats and judges."""
+# ruff: noqa: B023 - Each condition is waited for within its own round.
 
 import json
 import signal
@@ -289,10 +290,10 @@ def test_an_interrupted_or_killed_run_of_120_trials_leaves_no_box_and_resumes(cl
         support.wait_for(
             lambda: here.has_trials() and (here.path / "out/traces.jsonl").read_text().count("\n") > len(kept) + 5
         )
-        in_boxes = support.wait_for(lambda: support.descendants(process, "sleep 300"))  # noqa: B023
+        in_boxes = support.wait_for(lambda: support.descendants(process, "sleep 300"))
         process.send_signal(how)
         support.finish(process)
-        support.wait_for(lambda: not any(map(support.is_alive, in_boxes)), seconds=20)  # noqa: B023
+        support.wait_for(lambda: not any(map(support.is_alive, in_boxes)), seconds=20)
         earlier, kept = kept, here.traces()
         assert len(earlier) < len(kept) < 120
         words = ["resume", "out"]

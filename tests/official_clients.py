@@ -1,0 +1,60 @@
+"""An outside agent made of the official clients. Each API gets a streamed call that uses a tool, then a plain one."""
+
+import json
+import sys
+
+SCHEMA = {"type": "object", "properties": {"command": {"type": "string"}}}
+ASKED = {"role": "user", "content": sys.stdin.read()}
+
+
+def chat():
+    import openai
+
+    client, tools = openai.OpenAI(), [{"type": "function", "function": {"name": "run", "parameters": SCHEMA}}]
+    chunks = client.chat.completions.create(model="any", messages=[ASKED], tools=tools, stream=True, n=5)
+    (call,) = (call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ())
+    made = {
+        "role": "assistant",
+        "tool_calls": [{"id": call.id, "type": "function", "function": call.function.to_dict()}],
+    }
+    result = {"role": "tool", "tool_call_id": call.id, "content": json.loads(call.function.arguments)["command"]}
+    return (
+        client.chat.completions.create(model="any", messages=[ASKED, made, result], tools=tools)
+        .choices[0]
+        .message.content
+    )
+
+
+def responses():
+    import openai
+
+    client, tools = openai.OpenAI(), [{"type": "function", "name": "run", "parameters": SCHEMA}, {"type": "web_search"}]
+    with client.responses.stream(model="any", input=[ASKED], tools=tools) as stream:
+        (call,) = stream.get_final_response().output
+    made = {"type": "function_call", "call_id": call.call_id, "name": call.name, "arguments": call.arguments}
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": json.loads(call.arguments)["command"]}
+    return client.responses.create(model="any", input=[ASKED, made, result], tools=tools).output_text
+
+
+def messages():
+    import anthropic
+
+    client, asked = (
+        anthropic.Anthropic(),
+        {"model": "any", "max_tokens": 9000, "tools": [{"name": "run", "input_schema": SCHEMA}]},
+    )
+    with client.messages.stream(messages=[ASKED], **asked) as stream:
+        (call,) = stream.get_final_message().content
+    made = {
+        "role": "assistant",
+        "content": [{"type": "tool_use", "id": call.id, "name": call.name, "input": call.input}],
+    }
+    result = {
+        "role": "user",
+        "content": [{"type": "tool_result", "tool_use_id": call.id, "content": call.input["command"]}],
+    }
+    return client.messages.create(messages=[ASKED, made, result], **asked).content[0].text
+
+
+if __name__ == "__main__":
+    print(*(globals()[name]() for name in sys.argv[1:]))

@@ -3,6 +3,7 @@
 
 import json
 import signal
+import tarfile
 
 import pytest
 
@@ -38,7 +39,7 @@ def test_validate_tries_the_reference_and_nop_with_both_kinds_of_verifier(cli, h
     )
 
 
-def test_the_built_in_agent_has_a_shell_and_file_tools(harbor, here, endpoint):
+def test_the_built_in_agent_has_a_shell_and_file_tools(cli, harbor, here, endpoint):
     config = '[environment]\nworkdir = "/app"\nenv = {GREETING = "hello"}\nskills_dir = "/skills"\n'
     harbor_task(here.path / "tasks/a", config, files={"environment/given.txt": "forty\n"})
     waits_for = "touch {}; while [ ! -e {} ]; do sleep 0.01; done"
@@ -74,6 +75,8 @@ def test_the_built_in_agent_has_a_shell_and_file_tools(harbor, here, endpoint):
         ],
     ]
     assert missing.startswith("error:")
+    shown = cli("show", "out", "a").out
+    assert all(text in shown for text in ("5 turns", "-> edit_file", "wrote answer.txt", "verifier:"))
     assert "/skills holds skills" in prompt_of(endpoint.seen[0])
 
 
@@ -161,6 +164,9 @@ def test_collected_artifacts_allow_a_regrade_with_mended_tests(cli, harbor, here
     )
     harbor_task(here.path / "tasks/a", config, test)
     assert cli("regrade", "out", "--dataset", "tasks", "-o", "again").code == 0
+    assert cli("artifacts", "out", "a", "-o", "got").out.split() == ["got/app.tar", "got/logs_artifacts.tar"]
+    with tarfile.open(here.path / "got/app.tar") as archive:
+        assert sorted(archive.getnames()) == ["app", "app/answer.txt", "app/dump"]
     assert cli("delete", "out").code == cli("gc", "--json").code == 0
     assert cli("regrade", "again", "-o", "third").code == 0
     assert [(one["status"], one["rewards"]) for one in here.traces("third")] == [

@@ -14,12 +14,13 @@ from evalplane.app.stored_contents import StoredContents
 from evalplane.control_plane.admission import admit
 from evalplane.control_plane.adopting import adopt
 from evalplane.control_plane.artifacts import run_scope
+from evalplane.control_plane.files import blocks_of, open_file
 from evalplane.control_plane.records import RunRecords
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import commits, leases, results, runs, setbacks, spending, tokens
 from evalplane.control_plane.tracing import tracing_trials
 from evalplane.domain.backend import Work, only_match
-from evalplane.domain.errors import BadInput, Conflict, StopRun
+from evalplane.domain.errors import BadInput, Conflict, NotFound, StopRun
 from evalplane.domain.failures import Setback
 from evalplane.domain.interface import Dataset
 from evalplane.domain.report import ModelUse, Report, Setbacks
@@ -124,6 +125,11 @@ class LocalBackend:
         return bundle_blocks(
             StoredContents(self, self._storage, self._settled(self.run(run_id))), with_tasks=with_tasks
         )
+
+    def task_file(self, run_id: str, task_id: str, digest: str) -> Iterator[bytes]:
+        if digest not in dict(RunRecords(self._storage, run_id).task(task_id).files):
+            raise NotFound(f"{task_id} has no file {shorten(digest)}")
+        return blocks_of(open_file(self._storage, digest))
 
     def inputs(self, run_id: str) -> Iterator[str]:
         return input_lines(StoredContents(self, self._storage, self.run(run_id)))

@@ -1,4 +1,4 @@
-"""`init` and `tasksets`."""
+"""`init`, `tasksets` and `artifacts`."""
 
 import json
 import keyword
@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument
+from typer import Argument, Option
 
-from evalplane.cli.flags import AsJson
+from evalplane.cli.flags import AsJson, RunName, Server
 
 app = typer.Typer()
 
@@ -50,3 +50,17 @@ def tasksets(as_json: AsJson = False) -> None:
         print(json.dumps([{"name": name, "summary": summary} for name, summary in found.items()], indent=2))
     else:
         print(*wording.table([[printable(name), printable(summary)] for name, summary in found.items()]), sep="\n")
+
+
+@app.command()
+def artifacts(
+    name: RunName,
+    task_id: Annotated[str, Argument(metavar="TASK")],
+    output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="Where to write them.")],
+    sample: Annotated[int, Option(min=0, metavar="N", help="Which of the task's trials, from 0.")] = 0,
+    server: Server = None,
+) -> None:
+    """Write out the files that an agent's trial left, as a tar for each."""
+    from evalplane.cli.showing_agents import write_artifacts
+
+    write_artifacts(name, task_id, sample, output, server)

@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from evalplane import __version__
-from evalplane.cli import evidence_commands, flags, service_commands, upkeep
+from evalplane.cli import authoring, evidence_commands, flags, service_commands, upkeep
 from evalplane.cli.flags import AsJson, Offline, Output, RunName, Server
 from evalplane.cli.options import Options
 
@@ -41,9 +41,7 @@ def run(
     context: typer.Context,
     words: Annotated[
         list[str] | None,
-        Argument(
-            metavar="TASKSET | @ FILE", help="humaneval+, mbpp+, livecodebench, stdio, starter; or a saved config."
-        ),
+        Argument(metavar="TASKSET | @ FILE", help="One that `tasksets` lists, a FILE.py, or a saved config."),
     ] = None,
     samples: flags.Samples = None,
     model: flags.Model = None,
@@ -60,6 +58,11 @@ def run(
     platform: flags.Platform = None,
     float_tolerance: flags.FloatTolerance = None,
     checker: flags.Checker = None,
+    option: flags.TasksetOptions = None,
+    timeout_multiplier: flags.TimeoutMultiplier = None,
+    pass_env: flags.PassEnv = None,
+    judge: flags.Judge = None,
+    role: flags.Roles = None,
     repeats: flags.Repeats = None,
     k: flags.K = None,
     label: flags.Labels = None,
@@ -96,6 +99,12 @@ def run(
     stop: flags.Stop = None,
     seed: flags.Seed = None,
     extra_body: flags.ExtraBody = None,
+    agent: flags.Agent = None,
+    agent_command: flags.AgentCommand = None,
+    agent_setup: flags.AgentSetup = None,
+    max_turns: flags.MaxTurns = None,
+    max_agent_tokens: flags.MaxAgentTokens = None,
+    max_agent_time: flags.MaxAgentTime = None,
     endpoint: flags.Endpoint = None,
     base_url: flags.BaseUrl = None,
     api_key_env: flags.ApiKeyEnv = None,
@@ -111,7 +120,7 @@ def run(
     input_price: flags.InputPrice = None,
     output_price: flags.OutputPrice = None,
 ) -> None:
-    """Grade samples or a model's answers, and report pass@k."""
+    """Grade samples, a model or an agent, and report the score."""
     from evalplane.cli import config, running
 
     spec, saved_output = config.resolve(words or [], config.from_flags(context.params))
@@ -176,6 +185,11 @@ def regrade(
     platform: flags.Platform = None,
     float_tolerance: flags.FloatTolerance = None,
     checker: flags.Checker = None,
+    option: flags.TasksetOptions = None,
+    timeout_multiplier: flags.TimeoutMultiplier = None,
+    pass_env: flags.PassEnv = None,
+    judge: flags.Judge = None,
+    role: flags.Roles = None,
     repeats: flags.Repeats = None,
     k: flags.K = None,
     label: flags.Labels = None,
@@ -268,6 +282,11 @@ def validate(
     platform: flags.Platform = None,
     float_tolerance: flags.FloatTolerance = None,
     checker: flags.Checker = None,
+    option: flags.TasksetOptions = None,
+    timeout_multiplier: flags.TimeoutMultiplier = None,
+    pass_env: flags.PassEnv = None,
+    judge: flags.Judge = None,
+    role: flags.Roles = None,
     concurrency: flags.Concurrency = None,
     engine: flags.Engine = None,
     ray_address: flags.RayAddress = None,
@@ -315,6 +334,7 @@ def doctor(offline: Offline = False, as_json: AsJson = False) -> None:
     raise typer.Exit(setting_up.doctor(offline, as_json))
 
 
+app.add_typer(authoring.app)
 app.add_typer(evidence_commands.app)
 app.add_typer(service_commands.app)
 app.add_typer(upkeep.app)

@@ -101,6 +101,8 @@ def resolve(words: Sequence[str], flags: Mapping[str, Any]) -> tuple[RunSpec, Pa
         saved = {name: value for name, value in saved.items() if name not in void}
     if "taskset" in given:
         saved.pop("source", None)
+    if path and '"manifest"' in text and _is_beside(saved.get("source"), path):
+        raise BadInput(f"{path}: a run's folder cannot bring its own Python. If you trust it, name the file too.")
     if "tasks" in given:
         saved["num_tasks"] = None
     merged = _merged(saved, given)
@@ -115,6 +117,13 @@ def resolve(words: Sequence[str], flags: Mapping[str, Any]) -> tuple[RunSpec, Pa
         return RunSpec.model_validate(merged), output
     except ValidationError as error:
         raise _explain(error, given, path, text) from None
+
+
+def _is_beside(source: object, config: Path) -> bool:
+    folder = config.parent.absolute()
+    return isinstance(source, Path) and (
+        source.is_relative_to(folder) or source.resolve().is_relative_to(folder.resolve())
+    )
 
 
 def with_changes(spec: RunSpec, given: Mapping[str, Any]) -> RunSpec:

@@ -21,6 +21,7 @@ from evalplane.cli.continuing import continued_spec, refuse_if_used, take_over, 
 from evalplane.cli.exits import OK, Interrupted, signals
 from evalplane.cli.options import Options
 from evalplane.cli.seeing_through import say_how_to_resume, see_through
+from evalplane.domain.agents import JUDGE
 from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import Plan, RunSpec, new_run_id
 from evalplane.domain.service import Preview
@@ -55,11 +56,19 @@ def regrade(name: str, output: Path | None, changes: Mapping[str, Any], options:
             return run(spec, output, options, stored)
         source = opened.run
         kept = source.spec.model_dump(include={"taskset", "options", "limits", "python", "labels", "cache"})
+        kept |= _for_agents(source.spec)
         kept["sandbox"] = source.manifest.tier
         if source.manifest.tier == "unsafe" and "sandbox" not in changes:
             raise BadInput(f"run {source.id} had no sandbox. {SAY_WHICH_SANDBOX}")
         spec = RunSpec(**kept, answers_from=source.id, k=() if "repeats" in changes else source.spec.k)
         return run(with_changes(spec, changes), output, options)
+
+
+def _for_agents(spec: RunSpec) -> dict[str, Any]:
+    """The judge stays, at the address that it had."""
+    judge = {name: role for name, role in spec.roles.items() if name == JUDGE}
+    endpoint = {"endpoint": spec.endpoint} if judge and judge[JUDGE].endpoint is None else {}
+    return {"source": spec.source, "pass_env": spec.pass_env, "roles": judge, **endpoint}
 
 
 def _with_server_if_needed(options: Options) -> Options:
@@ -76,7 +85,7 @@ def _run_here(
     spec = with_endpoint(spec, settings)
     if spec.answers_from and not stored:
         stored = stack.enter_context(open_backend(settings)).stored_answers(spec.answers_from)
-    plan = plan_here(spec, settings, stored)
+    plan = plan_here(spec, settings, stored, is_dry=options.dry_run)
     earlier = _take_folder(stack, folder, spec, plan if options.continues else None)
     if options.dry_run:
         return _dry_run(plan, None if earlier else folder, options)

@@ -11,6 +11,7 @@ from pathlib import Path
 from evalplane.app.following import Follower
 from evalplane.app.open_runs import StoredRun
 from evalplane.cli import naming, wording
+from evalplane.cli.showing_agents import agent_lines
 from evalplane.domain.backend import OpenRun
 from evalplane.domain.errors import BadInput
 from evalplane.domain.failures import Status
@@ -113,6 +114,7 @@ def _verdict(record: TrialRecord) -> Iterator[str]:
     facts = {
         "reason": verdict.reason,
         "rewards": ", ".join(f"{name} {value:g}" for name, value in verdict.rewards.items()),
+        "metrics": ", ".join(f"{name} {value:g}" for name, value in verdict.metrics.items()),
         "used": f"{used.cpu_seconds:.3g} s of CPU, {size_text(used.peak_memory_bytes)}"
         if used.peak_memory_bytes
         else "",
@@ -122,12 +124,14 @@ def _verdict(record: TrialRecord) -> Iterator[str]:
         "damaged": record.damage,
     }
     yield from wording.table([[name, printable(value)] for name, value in facts.items() if value])
-    if answer := record.answer:
+    yield from agent_lines(record.answer, verdict)
+    if (answer := record.answer) and not answer.traces:
         for call in answer.calls:
             yield from _call(call)
         if answer.text and not answer.code.endswith(answer.text):
             yield f"\nraw text:\n{textwrap.indent(answer.text.rstrip(), '  ')}"
-        yield f"\ncode:\n{textwrap.indent(answer.code.rstrip(), '  ') or '  (none)'}"
+        if not (answer.state or answer.files):
+            yield f"\ncode:\n{textwrap.indent(answer.code.rstrip(), '  ') or '  (none)'}"
     for name, suite in verdict.suites.items():
         if suite.failed_test is not None:
             yield f"\nfirst failing {name} test ({suite.failed_test}, of {suite.tests} counted from 0): {suite.reason}"

@@ -121,6 +121,9 @@ class RemoteBackend:
     def bundle(self, run_id: str, *, with_tasks: bool) -> Iterator[bytes]:
         return self.client.bundle(run_id, with_tasks=with_tasks)
 
+    def task_file(self, run_id: str, task_id: str, digest: str) -> Iterator[bytes]:
+        return self.client.task_file(run_id, task_id, digest)
+
     def inputs(self, run_id: str) -> Iterator[str]:
         return codecs.iterdecode(self.client.file(run_id, "run-inputs.jsonl"), "utf-8")
 

@@ -78,9 +78,12 @@ class Client:
 
     def upload(self, path: str | Path) -> UploadedFile:
         """A file or a folder. What the server already has is not sent again."""
-        from evalplane.client.uploading import parcel  # tarfile is slow to import.
+        return self._upload(path, is_source=False)
 
-        with parcel(Path(path)) as (file, digest, size, is_folder):
+    def _upload(self, path: str | Path, *, is_source: bool) -> UploadedFile:
+        from evalplane.client.uploading import parcel, source_parcel  # tarfile is slow to import.
+
+        with (source_parcel if is_source else parcel)(Path(path)) as (file, digest, size, is_folder):
             try:
                 self._json("GET", f"/v1/uploads/{digest}")
             except Refused as error:
@@ -180,6 +183,10 @@ class Client:
         """The zip that `evalplane export` writes, in pieces."""
         return self._transport.chunks(_path(run_id, "bundle"), {"tasks": json.dumps(with_tasks)}, {})
 
+    def task_file(self, run_id: str, task_id: str, digest: str) -> Iterator[bytes]:
+        """A tar that an answer's `files` names."""
+        return self._transport.chunks(_path(run_id, "task-files", digest), {"task_id": task_id}, {})
+
     def file(self, run_id: str, name: str) -> Iterator[bytes]:
         return self._transport.chunks(_path(run_id, "files", name), {}, {})
 
@@ -215,7 +222,8 @@ class Client:
             raise BadInput(f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
         if spec.python:
             raise BadInput("--python is a path, and a server's boxes have the Python that its operator chose")
-        files = {name: self.upload(path) for name in ("dataset", "samples") if (path := getattr(spec, name))}
+        paths = {name: path for name in ("dataset", "samples", "source") if (path := getattr(spec, name))}
+        files = {name: self._upload(path, is_source=name == "source") for name, path in paths.items()}
         intent = spec.model_dump(include=set(RunIntent.model_fields), exclude_unset=True)
         return {**intent, **{name: file.model_dump() for name, file in files.items()}}
 

@@ -86,6 +86,9 @@ class Backend(Protocol):
     def bundle(self, run_id: str, *, with_tasks: bool) -> Iterator[bytes]:
         """The bytes of a zip."""
 
+    def task_file(self, run_id: str, task_id: str, digest: str) -> Iterator[bytes]:
+        """One of the task's own, or an artifact of one of its trials."""
+
     def inputs(self, run_id: str) -> Iterator[str]:
         """The text of `run-inputs.jsonl`."""
 

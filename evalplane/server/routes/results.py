@@ -129,6 +129,14 @@ def get_bundle(service: TheService, run_id: str, tasks: bool = True) -> Response
     return Stream(blocks, _BYTES, service.long_reads.taken())
 
 
+@router.get("/task-files/{digest}", response_class=Response, responses=_AS_BYTES, openapi_extra=needs("read"))
+def get_task_file(service: TheService, run_id: str, digest: str, task_id: str) -> Response:
+    """One of a task's files, or an artifact of one of its trials."""
+    return Stream(
+        service.backend.task_file(service.run(run_id).id, task_id, digest), _BYTES, service.long_reads.taken()
+    )
+
+
 def _first(records: Iterator[TrialRecord], limit: int) -> tuple[list[TrialRecord], int]:
     """One more than fit on a page, and how many fit."""
     found: list[TrialRecord] = []

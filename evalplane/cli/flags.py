@@ -95,7 +95,7 @@ DryRun = Annotated[bool, Option("--dry-run", help="Check the input, write the co
 Samples = Annotated[Path | None, _option("PATH", "JSONL, a folder, or LiveCodeBench's JSON.", "--samples")]
 Solver = Annotated[Literal["reference", "nop"] | None, Option(help="Grade this instead of samples.")]
 Dataset = Annotated[
-    Path | None, _option("PATH", "A dataset instead of the download; for harbor, a folder or URL@COMMIT.", "--dataset")
+    str | None, _option("PATH", "A dataset instead of the download; for harbor, a folder or URL@COMMIT.", "--dataset")
 ]
 Sanitize = Annotated[bool | None, Option(help="Extract the code from raw replies.  [default: only with -m]")]
 NumTasks = Annotated[int | None, _option("N", "Only the first N tasks.", "-n", "--num-tasks")]

@@ -89,7 +89,7 @@ class Healthcheck(Table):
 
 class Environment(Networked):
     build_timeout_sec: Seconds = 600
-    docker_image: Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w./:@-]{0,400}$")] | None = None
+    docker_image: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_./:@-]*$", max_length=400)] | None = None
     os: str = "linux"
     cpus: Annotated[float, Field(gt=0, le=4096)] | None = None
     memory_mb: Annotated[int, Field(ge=8, le=1 << 26)] | None = None
@@ -176,7 +176,7 @@ Artifacts = tuple[
 
 
 class Step(Table):
-    name: Annotated[str, Field(pattern=r"^[\w-][\w. -]{0,99}$")]
+    name: Annotated[str, Field(pattern=r"^[\w-][\w. -]*$", max_length=100)]
     agent: Agent = Agent.model_construct()
     verifier: Verifier = Verifier.model_construct()
     min_reward: float | dict[str, float] | None = None

@@ -2,9 +2,12 @@
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import BinaryIO, Literal, Protocol
+from typing import Annotated, BinaryIO, Literal, Protocol, Self
+
+from pydantic import AfterValidator, model_validator
 
 from evalplane.domain.base import Frozen
+from evalplane.domain.hosts import host_pattern
 
 TierName = Literal["namespace", "restricted", "container", "gvisor", "kubernetes", "unsafe"]
 
@@ -15,7 +18,13 @@ class Egress(Frozen):
     """Where a box may connect. A host is a name, `*.suffix`, an address or a CIDR range."""
 
     mode: Literal["none", "allow", "block", "open"] = "none"
-    hosts: tuple[str, ...] = ()
+    hosts: tuple[Annotated[str, AfterValidator(lambda text: str(host_pattern(text)))], ...] = ()
+
+    @model_validator(mode="after")
+    def _check_list(self) -> Self:
+        if self.hosts and self.mode not in ("allow", "block"):
+            raise ValueError(f"hosts go with the modes allow and block, and {self.mode} would ignore them")
+        return self
 
 
 class EgressDecision(Frozen):
@@ -46,6 +55,7 @@ class BoxSpec:
     processes: int = 512
     egress: Egress = field(default_factory=Egress)
     most_seconds: float = 6 * 3600.0  # after which it ends by itself
+    runs_entrypoint: bool = False  # the image's, in the background, with the arguments `sh -c "sleep infinity"`
 
 
 @dataclass(frozen=True)
@@ -79,10 +89,18 @@ class BoxOutOfMemory(Exception):
 
 
 class Box(Protocol):
-    """Relative paths start at `folder`. All that comes out is untrusted. A box that is gone raises InfraFault."""
+    """Relative paths start at `folder`. All that comes out is untrusted. A box that is gone raises InfraFault.
+
+    `user` is the box's own by default. One that it lacks raises InfraFault, but for files "root" always serves, and
+    stands for the most that the box may do.
+    """
 
     @property
     def folder(self) -> str: ...
+
+    @property
+    def has_root(self) -> bool:
+        """Without it, the box has just one user."""
 
     async def exec(
         self,
@@ -96,7 +114,7 @@ class Box(Protocol):
         max_output: int = MIB,
     ) -> Finished:
         """A string goes to bash, or to sh where there is none. It ends when the command does, also if a child lives
-        on with its output."""
+        on with its output. One that cannot start ends with 126, or 127 if it is not found."""
 
     async def spawn(
         self,
@@ -109,8 +127,8 @@ class Box(Protocol):
     ) -> Process:
         """Starts a command in the background."""
 
-    async def write(self, path: str, data: bytes | str, *, mode: int = 0o644, user: str | None = None) -> None:
-        """Makes the folders above it."""
+    async def write(self, path: str, data: bytes | str, *, mode: int | None = None, user: str | None = None) -> None:
+        """Makes the folders above it. Without `mode`, a file keeps its own, and a new one gets 644."""
 
     async def read(self, path: str, *, max_bytes: int = 16 * MIB, user: str | None = None) -> bytes:
         """A regular file. The cap is applied inside the box, and again outside."""
@@ -118,14 +136,15 @@ class Box(Protocol):
     async def remove(self, path: str) -> None:
         """A file, a link or a tree, if it is there, with no help from the box's own programs."""
 
-    async def copy_in(self, archive: BinaryIO, path: str) -> None:
-        """Unpacks a tar into the folder `path`, which is made if need be."""
+    async def copy_in(self, archive: BinaryIO, path: str, *, user: str | None = None) -> None:
+        """Unpacks a tar into the folder `path`, which is made if need be. What is new belongs to `user`."""
 
     async def copy_out(
         self, path: str, archive: BinaryIO, *, exclude: Sequence[str] = (), max_bytes: int = 256 * MIB
     ) -> None:
         """Writes a tar whose one top entry is the file or folder `path`, under its last name. It is rebuilt outside
-        the box, and holds no special file, no `..` and no link that leaves it."""
+        the box, and holds no special file, no `..` and no link that leaves it. A `path` that is a link is refused.
+        `exclude` has patterns as tar reads them, and `max_bytes` counts the files' contents."""
 
     async def set_egress(self, egress: Egress) -> None:
         """Connections that the new policy forbids are cut."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import platform
 import socket
 import subprocess
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.executor import unprivileged
+from evalplane.executor.sandbox import namespace_shell, shell_filter
 from evalplane.executor.sandbox.runtime import Runtime
 from evalplane.executor.sandbox.tier import Channel, Confinement, Launch, Tier
 from evalplane.standalone import linux
@@ -27,6 +29,7 @@ _FILE_SYSTEM = (
     "--dev-bind /dev/urandom /dev/urandom --dev-bind /dev/urandom /dev/random --symlink /tmp /dev/shm "
     "--symlink /proc/self/fd /dev/fd --symlink fd/0 /dev/stdin --symlink fd/1 /dev/stdout --symlink fd/2 /dev/stderr"
 )
+_FILTER = ""  # It reaches bubblewrap as the files do, but has no path.
 
 
 @dataclass(frozen=True)
@@ -46,9 +49,15 @@ class NamespaceTier(Tier):
         return self.runtime.info
 
     async def start(self, launch: Launch) -> Channel:
+        contents = dict(launch.files)
+        if launch.spec:
+            from evalplane.executor.sandbox.open_box import refuse_image  # Most runs need none of its imports.
+
+            refuse_image(self.name, launch.spec)
+            contents |= {**namespace_shell.FILES, _FILTER: shell_filter.build(platform.machine())}
         ours, theirs = socket.socketpair()
         errors = _memory_file(b"")
-        files = {path: _memory_file(content) for path, content in launch.files.items()}
+        files = {path: _memory_file(content) for path, content in contents.items()}
         try:
             process = unprivileged.start(
                 [self.bubblewrap, *self._arguments(launch, files)],
@@ -68,26 +77,32 @@ class NamespaceTier(Tier):
             theirs.close()
             for descriptor in files.values():
                 os.close(descriptor)
-        reader, writer = await asyncio.open_unix_connection(sock=ours, limit=1 << 20)
+        try:
+            reader, writer = await asyncio.open_unix_connection(sock=ours, limit=1 << 20)
+        except BaseException:
+            ours.close()
+            os.close(errors)
+            await _wait_for_end(process)
+            raise
         return _NamespaceChannel(process, reader, writer, errors)
 
     def _arguments(self, launch: Launch, files: dict[str, int]) -> Iterator[str]:
-        yield from f"{_ISOLATION} {_FILE_SYSTEM}".split()
-        for place, source in self.runtime.mounts.items():
-            yield from ("--ro-bind", str(source), place)
+        yield from _ISOLATION.split()
+        if launch.spec:
+            yield from namespace_shell.file_system(launch.spec, self.runtime)
+            environment = {"EVALPLANE_BOX": namespace_shell.description(self.runtime)}
+        else:
+            yield from _FILE_SYSTEM.split()
+            for place, source in self.runtime.mounts.items():
+                yield from ("--ro-bind", str(source), place)
+            environment = {"PATH": os.path.dirname(self.runtime.executable)}
         for place, descriptor in files.items():
-            yield from ("--file", str(descriptor), place)
-        for name, value in {"PATH": os.path.dirname(self.runtime.executable), **launch.environment}.items():
+            yield from ("--seccomp", str(descriptor)) if place == _FILTER else ("--file", str(descriptor), place)
+        for name, value in {**environment, **launch.environment}.items():
             yield from ("--setenv", name, value)
-        yield from (
-            "--remount-ro",
-            "/",
-            "--chdir",
-            "/",
-            "--",
-            self.runtime.executable,
-            *launch.python_arguments,
-        )
+        if not launch.spec:
+            yield from ("--remount-ro", "/")
+        yield from ("--chdir", "/", "--", self.runtime.executable, *launch.python_arguments)
 
     def cure(self, error: str) -> str:
         return cure_for(error, Path("/"))
@@ -149,14 +164,18 @@ class _NamespaceChannel:
             raise InfraFault(f"the box ended: {said[-1] if said else 'it was killed'}") from None
 
     async def stop(self) -> None:
-        # The main process ends with its input. When bubblewrap has seen that, the namespaces are empty.
         self._writer.transport.abort()
         self._errors.close()
-        try:
-            for _ in range(1000):
-                if self._process.poll() is not None:
-                    return
-                await asyncio.sleep(0.003)
-        finally:
-            self._process.kill()
-            self._process.wait()
+        await _wait_for_end(self._process)
+
+
+async def _wait_for_end(process: "subprocess.Popen[bytes]") -> None:
+    """The main process ends with its input. When bubblewrap has seen that, the namespaces are empty."""
+    try:
+        for _ in range(1000):
+            if process.poll() is not None:
+                return
+            await asyncio.sleep(0.003)
+    finally:
+        process.kill()
+        process.wait()

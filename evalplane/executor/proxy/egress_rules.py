@@ -1,0 +1,145 @@
+"""Who may be reached. Nothing here touches the network."""
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_network
+from typing import NamedTuple, Self
+from urllib.parse import SplitResult, urlsplit
+from urllib.request import getproxies_environment
+
+from evalplane.domain.boxes import Egress
+from evalplane.domain.errors import StopRun
+from evalplane.domain.hosts import Address, Host, Pattern, host_pattern, matches
+
+# What `is_global` lets through, in some or all of the Pythons that we run on. The address is Azure's host agent.
+_NOT_PUBLIC = [*map(ip_network, ("168.63.129.16", "192.0.0.0/24", "192.88.99.0/24", "2001::/23", "3fff::/20"))]
+_IPV6_INTERNET, _NAT64 = IPv6Network("2000::/3"), IPv6Network("64:ff9b::/96")
+_WITH_PORT = re.compile(r"([^:]*|\[.*\]):([0-9]{1,5})")
+_LOCAL_SUFFIXES = (".localhost", ".local", ".localdomain", ".internal", ".svc", ".lan", ".home.arpa")
+
+
+class Decision(NamedTuple):
+    allowed: bool
+    reason: str
+
+
+def _carried(address: Address) -> Address:
+    """The IPv4 address at which an IPv6 one really ends, if there is one."""
+    if isinstance(address, IPv6Address):
+        if address in _NAT64:
+            return IPv4Address(int(address) & 0xFFFF_FFFF)
+        return address.ipv4_mapped or address.sixtofour or address
+    return address
+
+
+def is_public(address: Address) -> bool:
+    address = _carried(address)
+    if isinstance(address, IPv6Address) and address not in _IPV6_INTERNET:
+        return False
+    return address.is_global and not address.is_multicast and not any(address in one for one in _NOT_PUBLIC)
+
+
+def _entry(text: str) -> tuple[Pattern, int | None]:
+    if found := _WITH_PORT.fullmatch(text):
+        if not 0 < int(found[2]) < 1 << 16:
+            raise ValueError(f"{text!r} has no valid port")
+        return host_pattern(found[1]), int(found[2])
+    return host_pattern(text), None
+
+
+def _is_listed(entries: Sequence[tuple[Pattern, int | None]], host: Host, port: int) -> bool:
+    return any(matches(pattern, host) and only in (None, port) for pattern, only in entries)
+
+
+@dataclass(frozen=True)
+class Operator:
+    """What the owner of a worker's machine has decided. No run can change it."""
+
+    private: Sequence[tuple[Pattern, int | None]] = ()  # what may be reached though it is not public, and on which port
+    upstreams: Mapping[str, SplitResult] = field(default_factory=dict)  # the host's own proxies, by scheme
+    direct: Sequence[tuple[Pattern, int | None]] = ()  # what those do not serve
+    trusts_upstream: bool = False  # to keep a name from leading to a private address
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        try:
+            private = [*map(_entry, os.environ.get("EVALPLANE_EGRESS_PRIVATE", "").replace(",", " ").split())]
+        except ValueError as error:
+            raise StopRun(f"EVALPLANE_EGRESS_PRIVATE: {error}") from None
+        trust = os.environ.get("EVALPLANE_EGRESS_TRUST_PROXY", "").lower()
+        if trust not in ("", "0", "false", "1", "true"):
+            raise StopRun("EVALPLANE_EGRESS_TRUST_PROXY should be true or false")
+        proxies = getproxies_environment()
+        exempt = proxies.get("no", "").replace(",", " ").split()
+        upstreams = {
+            scheme: urlsplit(url if "://" in url else f"http://{url}")
+            for scheme in ("http", "https")
+            if (url := proxies.get(scheme) or proxies.get("all")) and "*" not in exempt
+        }
+        return cls(private, upstreams, [one for text in exempt for one in _exemptions(text)], trust in ("1", "true"))
+
+    def upstream_for(self, scheme: str, host: Host, port: int) -> SplitResult | None:
+        is_loopback = host == "localhost" if isinstance(host, str) else host.is_loopback
+        return None if is_loopback or _is_listed(self.direct, host, port) else self.upstreams.get(scheme)
+
+
+def _exemptions(text: str) -> list[tuple[Pattern, int | None]]:
+    """In NO_PROXY a name stands for those below it too, and what makes no sense is skipped."""
+    try:
+        pattern, port = _entry(text.lstrip("*."))
+    except ValueError:
+        return []
+    return [(pattern, port), (f"*.{pattern}", port)] if isinstance(pattern, str) else [(pattern, port)]
+
+
+class Rules:
+    def __init__(self, egress: Egress, operator: Operator) -> None:
+        self._mode, self._operator = egress.mode, operator
+        self._patterns = [*map(host_pattern, egress.hosts)]
+
+    def _listing(self, host: Host) -> Pattern | None:
+        forms = [host] if isinstance(host, str) else [host, _carried(host)]
+        return next((one for one in self._patterns for form in forms if matches(one, form)), None)
+
+    def refusal_by_name(self, host: Host) -> Decision | None:
+        """Comes before the look-up, which would itself carry a message out."""
+        if self._mode == "none":
+            return Decision(False, "the box has no network")
+        listing = self._listing(host)
+        if self._mode == "block" and listing:
+            return Decision(False, f"the block list has {listing}")
+        may_match_later = isinstance(host, str) and not all(isinstance(one, str) for one in self._patterns)
+        if self._mode == "allow" and not listing and not may_match_later:
+            return Decision(False, "it is not on the allow list")
+        return None
+
+    def may_leave_unresolved(self, host: Host) -> bool:
+        """Whether an upstream proxy may be given the name. It looks that up itself, and may get another answer."""
+        return isinstance(host, str) and (
+            self._operator.trusts_upstream or (self._mode == "allow" and host in self._patterns)
+        )
+
+    def decide(
+        self, host: Host, port: int, addresses: Sequence[Address], is_own: Callable[[Address], bool]
+    ) -> Decision:
+        """Every address of a name has to pass. With none, the name alone decides."""
+        if refusal := self.refusal_by_name(host):
+            return refusal
+        listings = [self._listing(address) for address in addresses]
+        if self._mode == "block" and any(listings):
+            return Decision(False, f"the block list has {next(filter(None, listings))}")
+        listing = self._listing(host) or (listings[0] if listings and all(listings) else None)
+        if self._mode == "allow" and not listing:
+            return Decision(False, "it is not on the allow list")
+        if not _is_listed(self._operator.private, host, port):
+            if not addresses and ("." not in str(host) or str(host).endswith(_LOCAL_SUFFIXES)):
+                return Decision(False, "it is a local name")
+            for address in addresses:
+                is_closed = not is_public(address) or is_own(_carried(address))
+                if is_closed and not _is_listed(self._operator.private, address, port):
+                    return Decision(False, "it leads to a private address, or one of the worker's")
+        if self._mode == "allow":
+            return Decision(True, f"the allow list has {listing}")
+        return Decision(True, "the network is open" if self._mode == "open" else "it is not on the block list")

@@ -1,0 +1,204 @@
+"""Runs one command: its start, its input, its capped output and its end."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import errno
+import os
+import resource
+import signal
+from typing import Any, NamedTuple, NoReturn
+
+from .. import linux
+from . import users
+from .link import CHUNK, Message, Stream
+from .processes import Processes, kill_session
+
+PR_SET_DUMPABLE = 4
+# A command may send these to the main process, which goes on.
+_SIGNAL_NAMES = "HUP INT QUIT TERM USR1 USR2 ALRM PIPE TSTP TTIN TTOU XFSZ"
+IGNORED_SIGNALS = [signal.Signals[f"SIG{name}"] for name in _SIGNAL_NAMES.split()]
+
+_SHELLS = ("/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh", "/usr/bin/sh")
+_LONGEST_ARGUMENT = 30_000  # characters; Linux takes 128 KiB
+# A child that still holds the output, such as `> >(tee log)`, gets this long to finish.
+_GRACE_SECONDS = 0.05
+_PIPE_CHUNKS = 16  # A pipe holds at most 1 MiB.
+_CANNOT_RUN, _NOT_FOUND = 126, 127
+
+
+class Command(NamedTuple):
+    line: str | list[str]
+    user: users.User
+    folder: str
+    environment: dict[str, str]
+    limits: dict[int, int]
+    secret_descriptors: tuple[int, ...]
+
+
+class Output:
+    """Keeps the start and the end of what comes through a pipe."""
+
+    def __init__(self, descriptor: int, most: int) -> None:
+        self._descriptor = descriptor
+        self._head_size, self._tail_size = most - most // 2, most // 2
+        self._head, self._tail = bytearray(), bytearray()
+        self.is_truncated = False
+        self.ended = asyncio.get_running_loop().create_future()
+        os.set_blocking(descriptor, False)
+        asyncio.get_running_loop().add_reader(descriptor, self._read)
+
+    def take(self) -> bytes:
+        """What comes later is dropped: a closed pipe would kill a child that lives on."""
+        for _ in range(_PIPE_CHUNKS):
+            if self.ended.done() or not self._read():
+                break
+        data = bytes(self._head + self._tail)
+        self._head_size = self._tail_size = 0
+        self._head, self._tail = bytearray(), bytearray()
+        return data
+
+    def _read(self) -> bool:
+        try:
+            data = os.read(self._descriptor, CHUNK)
+        except BlockingIOError:
+            return False
+        if not data:
+            asyncio.get_running_loop().remove_reader(self._descriptor)
+            os.close(self._descriptor)
+            self.ended.set_result(None)
+        room = self._head_size - len(self._head)
+        self._head += data[:room]
+        self._tail += data[room:]
+        if (excess := len(self._tail) - self._tail_size) > 0:
+            del self._tail[:excess]
+            self.is_truncated = True
+        return bool(data)
+
+
+def _arguments(line: str | list[str]) -> list[str]:
+    if not isinstance(line, str):
+        return line
+    shell = next((path for path in _SHELLS if os.access(path, os.X_OK)), "sh")
+    if len(line) <= _LONGEST_ARGUMENT:
+        return [shell, "-c", line]
+    parts = [line[start : start + _LONGEST_ARGUMENT] for start in range(0, len(line), _LONGEST_ARGUMENT)]
+    joined = "".join(f"${{{number}}}" for number in range(1, len(parts) + 1))
+    return [shell, "-c", f'eval "set --;{joined}"', shell, *parts]
+
+
+def _become(command: Command, arguments: list[str], streams: list[int]) -> NoReturn:
+    code, subject = _CANNOT_RUN, "cannot start the command"
+    try:
+        os.setsid()
+        for descriptor in command.secret_descriptors:
+            os.close(descriptor)
+        for number, descriptor in enumerate(streams):
+            os.dup2(descriptor, number)
+            if command.user.is_other:  # Or it could not open /dev/stdout.
+                with contextlib.suppress(OSError):
+                    os.fchown(number, command.user.uid, command.user.gid)
+        signal.set_wakeup_fd(-1)
+        for number in IGNORED_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        with contextlib.suppress(OSError):
+            linux.prctl(PR_SET_DUMPABLE, 1)
+            first_to_go = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
+            os.write(first_to_go, b"1000")
+        for kind, most in command.limits.items():
+            with contextlib.suppress(ValueError, OSError):  # The host's own is lower.
+                resource.setrlimit(kind, (most, most))
+        users.become(command.user)
+        subject = f"cannot enter {command.folder}"
+        os.chdir(command.folder)
+        subject = arguments[0]
+        try:
+            os.execvpe(arguments[0], arguments, {**command.environment, "PWD": command.folder})
+        except OSError as error:
+            code = _NOT_FOUND if error.errno == errno.ENOENT else code
+            raise
+    except BaseException as error:
+        os.write(2, f"{subject}: {getattr(error, 'strerror', None) or error}\n".encode(errors="replace"))
+    finally:
+        os._exit(code)
+
+
+def _start(command: Command) -> tuple[int, list[int]]:
+    """Gives the child, and our ends of its three streams."""
+    arguments = _arguments(command.line)
+    ours: list[int] = []
+    theirs: list[int] = []
+    try:
+        for readers, writers in ((theirs, ours), (ours, theirs), (ours, theirs)):
+            reading, writing = os.pipe()
+            readers.append(reading)
+            writers.append(writing)
+        if not (child := os.fork()):
+            _become(command, arguments, theirs)
+    except OSError:
+        theirs += ours
+        raise
+    finally:
+        for descriptor in theirs:
+            os.close(descriptor)
+    return child, ours
+
+
+async def _feed(stream: Stream, descriptor: int) -> None:
+    loop, has_room = asyncio.get_running_loop(), asyncio.Event()
+    os.set_blocking(descriptor, False)
+    try:
+        with contextlib.suppress(OSError):
+            while data := await stream.read(CHUNK):
+                while data:
+                    try:
+                        data = data[os.write(descriptor, data) :]
+                    except BlockingIOError:
+                        has_room.clear()
+                        loop.add_writer(descriptor, has_room.set)
+                        await has_room.wait()
+                        loop.remove_writer(descriptor)
+    finally:
+        loop.remove_writer(descriptor)
+        os.close(descriptor)
+
+
+async def run(stream: Stream, command: Command, processes: Processes, timeout: float | None, most: int) -> Message:
+    """Sends a byte once it has started, and both outputs once it has ended."""
+    kills_before = processes.memory_kills()
+    try:
+        child, (stdin, *pipes) = _start(command)
+    except OSError as error:  # The box is full of processes.
+        await stream.write(b"+" + f"cannot start the command: {error.strerror}\n".encode()[:most])
+        return {"exit_code": _CANNOT_RUN, "stdout": 0, "timed_out": False, "truncated": False, "out_of_memory": False}
+    ended = processes.exit_code(child)
+    outputs = [Output(pipe, most) for pipe in pipes]
+    feeding = asyncio.ensure_future(_feed(stream, stdin))
+    unwanted: asyncio.Future[Any] = asyncio.ensure_future(
+        stream.until(lambda: stream.is_interrupted or stream.result is not None)
+    )
+    try:
+        with contextlib.suppress(ConnectionError):
+            await stream.write(b"+")
+        done, _ = await asyncio.wait([ended, unwanted], timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        if not ended.done():
+            kill_session(child)
+            with contextlib.suppress(OSError):
+                os.kill(child, signal.SIGKILL)
+        code = await ended
+        if open_ones := [output.ended for output in outputs if not output.ended.done()]:
+            await asyncio.wait(open_ones, timeout=_GRACE_SECONDS)
+    finally:
+        feeding.cancel()
+        unwanted.cancel()
+    stdout, stderr = (output.take() for output in outputs)
+    result = {
+        "exit_code": code,
+        "stdout": len(stdout),
+        "timed_out": not done,
+        "truncated": any(output.is_truncated for output in outputs),
+        "out_of_memory": code != 0 and processes.memory_kills() > kills_before,
+    }
+    await stream.write(stdout + stderr)
+    return result

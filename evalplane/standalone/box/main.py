@@ -1,0 +1,272 @@
+"""The main process: does what the worker asks, until its input ends or its time is up.
+
+A tier describes the box in the variable EVALPLANE_BOX, as a JSON object. Every key is optional.
+
+    user, folder, environment   the image's; this process's own by default
+    entrypoint                  the image's, as a list
+    path                        more folders for commands' PATH
+    meter                       no cgroup limits memory and processes, so this process does
+    process_rlimit              RLIMIT_NPROC counts this box alone
+    root_is_memory              / is a tmpfs, whose files count as memory
+    only_below                  the box shares the host's files, so its own are those below this folder
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import ctypes
+import errno
+import json
+import os
+import resource
+import signal
+import socket
+import sys
+from collections.abc import Awaitable
+
+from .. import linux
+from . import commands, files, trees, users
+from .link import MOST_CONNECTIONS, WINDOW, Link, Message, Stream, relay
+from .processes import Processes
+
+_PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
+_USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_THREAD_STACK = 8 << 20
+_CAUSES = {errno.ENOENT: "missing", errno.ENOTDIR: "missing", errno.EFBIG: "too_large"}
+
+
+def _own_environment() -> dict[str, str]:
+    """As it was given: Python adds a locale to `os.environ`."""
+    try:
+        with open("/proc/self/environ", "rb") as file:
+            pairs = (os.fsdecode(one).partition("=") for one in file.read().split(b"\0"))
+    except OSError:
+        return dict(os.environ)
+    return {name: value for name, is_pair, value in pairs if name and is_pair}
+
+
+class _Channel:
+    """The standard streams, moved to where no command inherits them."""
+
+    def __init__(self) -> None:
+        self.descriptors = self._input, self._output = os.dup(0), os.dup(1)
+        for number, descriptor in enumerate(self.descriptors):
+            os.dup2(2, number)
+            os.set_blocking(descriptor, False)
+        self._loop, self._unsent = asyncio.get_running_loop(), bytearray()
+        self.reader = asyncio.StreamReader()
+        self._loop.add_reader(self._input, self._read)
+
+    def send(self, data: bytes) -> None:
+        if not self._unsent:
+            self._loop.call_soon(self._flush)
+        self._unsent += data
+
+    def _read(self) -> None:
+        try:
+            data = os.read(self._input, WINDOW)
+        except OSError as error:
+            if error.errno == errno.EAGAIN:
+                return
+            data = b""
+        if data:
+            self.reader.feed_data(data)
+        else:
+            self._loop.remove_reader(self._input)
+            self.reader.feed_eof()
+
+    def _flush(self) -> None:
+        try:
+            del self._unsent[: os.write(self._output, self._unsent)]
+        except OSError as error:
+            if error.errno != errno.EAGAIN:
+                self._unsent.clear()
+                self.reader.set_exception(EOFError())
+        if self._unsent:
+            self._loop.add_writer(self._output, self._flush)
+        else:
+            self._loop.remove_writer(self._output)
+
+
+class _Box:
+    def __init__(self, environment: dict[str, str]) -> None:
+        self._tier: Message = json.loads(environment.pop("EVALPLANE_BOX", "{}"))
+        self._environment: dict[str, str] = self._tier.get("environment", environment)
+        self._channel, self._processes = _Channel(), Processes()
+        self._link = Link(self._channel.send, self._accept, first=2)
+        self._tasks: set[asyncio.Future[None]] = set()
+        self._connections = asyncio.Semaphore(MOST_CONNECTIONS)
+        self._own = self._user = users.own()
+        self._folder = os.getcwd()
+        # At 1 byte, and not at 0, the kernel also skips a host's crash handler.
+        self._limits = {resource.RLIMIT_CORE: 1}
+
+    async def serve(self, most_seconds: float) -> int:
+        try:
+            await asyncio.wait_for(self._link.run(self._channel.reader.readexactly, sys.maxsize), most_seconds)
+        except asyncio.TimeoutError:
+            print(f"its {most_seconds:g} s are over", file=sys.stderr, flush=True)
+            return 1
+        finally:
+            self._processes.end_all()
+        return 0
+
+    def _keep(self, work: Awaitable[None]) -> None:
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _accept(self, stream: Stream, request: Message) -> None:
+        self._keep(self._answer(stream, request))
+
+    async def _answer(self, stream: Stream, request: Message) -> None:
+        try:
+            result = await getattr(self, f"_do_{request.pop('do')}")(stream, **request)
+        except users.Unsupported as error:
+            result = {"error": str(error), "cause": "unsupported"}
+        except OSError as error:
+            result = {"error": error.strerror or "", "cause": _CAUSES.get(error.errno or 0, "refused")}
+        except (ValueError, OverflowError) as error:  # A name that no file can have.
+            result = {"error": str(error), "cause": "refused"}
+        except Exception as error:
+            result = {"error": repr(error), "cause": "fault"}
+        if result and "error" in result:
+            result["error"] = result["error"][:500]
+        stream.close(result)
+
+    def _below(self, folder: str | None) -> str:
+        return os.path.normpath(os.path.join(self._folder, folder or ""))
+
+    def _path(self, path: str, *, follow: bool = True) -> str:
+        path = os.path.join(self._folder, path).rstrip("/") or "/"
+        above, name = os.path.split(path)
+        if name in (".", ".."):
+            above, name = os.path.split(path := os.path.realpath(path))
+        if limit := self._tier.get("only_below"):
+            real = os.path.realpath(path) if follow else os.path.join(os.path.realpath(above), name)
+            if not f"{real}/".startswith(f"{os.path.realpath(limit)}/"):
+                raise OSError(errno.EACCES, f"this box shares the host's files, and its own are below {limit}")
+        return path
+
+    def _file_user(self, name: str | None) -> users.User:
+        if name == "root" and os.getuid():
+            return self._own
+        return self._user if name is None else users.usable(name)
+
+    def _choose_user(self, asked: str | None) -> users.User:
+        if asked is not None:
+            return users.usable(asked)
+        return users.find(self._tier["user"]) if self._tier.get("user") and not os.getuid() else self._own
+
+    async def _do_start(
+        self, _: Stream, user: str | None, folder: str | None, environment: dict[str, str], memory: int, processes: int
+    ) -> Message:
+        self._user = self._choose_user(user)
+        self._folder = self._tier.get("folder") or self._folder
+        self._folder = self._path(self._below(folder))
+        files.make_folders(self._folder, self._user)
+        os.chdir("/")
+        given, more = self._environment.get("PATH"), self._tier.get("path", [])
+        self._environment["PATH"] = ":".join([given, *more] if given else [*more, _USUAL_PATH])
+        if self._tier.get("meter"):
+            self._processes.limit(memory, processes, root_is_memory=self._tier.get("root_is_memory", False))
+            # Only a backstop between two samples: it counts what is merely reserved too.
+            self._limits[resource.RLIMIT_DATA] = 2 * memory + processes * _THREAD_STACK + (1 << 30)
+        if self._tier.get("process_rlimit"):
+            self._limits[resource.RLIMIT_NPROC] = processes + 1
+        proxy = 0
+        with contextlib.suppress(OSError):
+            proxy = self._listen()
+            for name in ("http_proxy", "https_proxy", "no_proxy"):
+                value = "localhost,127.0.0.1,::1" if name == "no_proxy" else f"http://127.0.0.1:{proxy}"
+                self._environment.update({name: value, name.upper(): value})
+        self._environment.update(environment)
+        entrypoint = self._tier.get("entrypoint") or []
+        return {"folder": self._folder, "has_root": not os.getuid(), "proxy": proxy, "entrypoint": entrypoint}
+
+    async def _do_run(
+        self,
+        stream: Stream,
+        command: str | list[str],
+        user: str | None,
+        folder: str | None,
+        environment: dict[str, str],
+        timeout: float | None,
+        most: int,
+    ) -> Message:
+        runner = self._user if user is None else users.usable(user)
+        inherited = dict(self._environment)
+        if "HOME" not in inherited or (runner.is_other and inherited["HOME"] == self._own.home):
+            inherited["HOME"] = runner.home
+        place, secret = self._below(folder), self._channel.descriptors
+        whole = commands.Command(command, runner, place, {**inherited, **environment}, self._limits, secret)
+        return await commands.run(stream, whole, self._processes, timeout, most)
+
+    async def _do_read(self, stream: Stream, path: str, user: str | None, most: int) -> None:
+        await files.read(stream, self._path(path), self._file_user(user), most)
+
+    async def _do_write(self, stream: Stream, path: str, user: str | None, mode: int | None) -> None:
+        await files.write(stream, self._path(path), self._file_user(user), mode)
+
+    async def _do_remove(self, _: Stream, path: str) -> None:
+        await files.remove(self._path(path, follow=False))
+
+    async def _do_copy_in(self, stream: Stream, path: str, user: str | None) -> None:
+        await trees.Unpacker(stream, self._path(path), self._file_user(user)).receive()
+
+    async def _do_copy_out(self, stream: Stream, path: str, exclude: list[str], most: int) -> None:
+        await trees.Packer(stream, exclude, most).send(self._path(path, follow=False))
+
+    async def _do_listen(self, _: Stream) -> Message:
+        return {"port": self._listen()}
+
+    def _listen(self) -> int:
+        listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
+        listener.setblocking(False)
+        port: int = listener.getsockname()[1]
+        self._keep(self._take_connections(listener, port))
+        return port
+
+    async def _take_connections(self, listener: socket.socket, port: int) -> None:
+        while True:
+            try:
+                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
+            except OSError:
+                await asyncio.sleep(0.1)
+            else:
+                await self._connections.acquire()  # The next ones wait in the listener's queue.
+                self._keep(self._relay(connection, port))
+
+    async def _relay(self, connection: socket.socket, port: int) -> None:
+        try:
+            with contextlib.suppress(OSError):
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                reader, writer = await asyncio.open_connection(sock=connection)
+                await relay(self._link.open({"port": port}), reader, writer)
+        finally:
+            self._connections.release()
+
+
+def _protect_self() -> None:
+    """Without CAP_SYS_PTRACE, no command can then open our descriptors or memory. Nor does `pkill python` find us."""
+    name = ctypes.create_string_buffer(b"box")
+    settings = {commands.PR_SET_DUMPABLE: 0, _PR_SET_CHILD_SUBREAPER: 1, _PR_SET_NAME: ctypes.addressof(name)}
+    for option, value in settings.items():
+        with contextlib.suppress(OSError):
+            linux.prctl(option, value)
+    for number in commands.IGNORED_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def main(most_seconds: float) -> int:
+    environment = _own_environment()
+    _protect_self()
+    os.umask(0o022)
+
+    async def serve() -> int:
+        return await _Box(environment).serve(most_seconds)
+
+    loop = asyncio.new_event_loop()
+    loop.set_exception_handler(lambda *_: None)  # Nobody may be reading our errors, and a full pipe would stop us.
+    return loop.run_until_complete(serve())

@@ -1,0 +1,155 @@
+"""All processes below the main one: reaping them, ending them, and their limits where no cgroup holds those."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import signal
+import time
+from collections import Counter
+from typing import NamedTuple
+
+_PAGE = os.sysconf("SC_PAGE_SIZE")
+_KILL_COUNTS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
+_SHORTEST_PAUSE, _LONGEST_PAUSE, _PAUSE_TO_WORK = 0.05, 0.5, 50
+_KILL_ROUNDS = 50
+_INODE_BYTES = 1024  # About what the kernel keeps for each file of a tmpfs, which its size does not count.
+
+
+class Seen(NamedTuple):
+    pid: int
+    parent: int
+    session: int
+    threads: int
+    resident: int
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read(4096)
+    except OSError:
+        return b""
+
+
+def _below(roots: set[int], among: list[Seen]) -> list[Seen]:
+    children: dict[int, list[Seen]] = {}
+    for one in among:
+        children.setdefault(one.parent, []).append(one)
+    found = [child for root in roots for child in children.pop(root, [])]
+    for one in found:  # It grows on the way.
+        found += children.pop(one.pid, [])
+    return found
+
+
+def descendants() -> list[Seen]:
+    """Zombies have no threads here."""
+    found = []
+    with contextlib.suppress(OSError):
+        for name in filter(str.isdigit, os.listdir("/proc")):
+            if len(fields := _read(f"/proc/{name}/stat").rpartition(b")")[2].split()) > 21:
+                threads = max(0, int(fields[17]) - (fields[0] == b"Z"))
+                found.append(Seen(int(name), int(fields[1]), int(fields[3]), threads, int(fields[21]) * _PAGE))
+    return _below({os.getpid()}, found)
+
+
+def _kill(pid: int) -> None:
+    with contextlib.suppress(OSError):
+        os.kill(pid, signal.SIGKILL)
+
+
+def kill_session(session: int | None) -> None:
+    """With all that descends from it. None stands for every session."""
+    killed: set[int] = set()
+    for _ in range(_KILL_ROUNDS):
+        seen = descendants()
+        members = {one.pid for one in seen if session in (None, one.session, one.pid)}
+        victims = members.union(one.pid for one in _below(members, seen)) - killed
+        if session and not killed:
+            _kill(-session)  # At once, so that no fork escapes.
+        if not victims:
+            return
+        for pid in victims:
+            _kill(pid)
+        killed |= victims
+
+
+def _share(process: Seen) -> int:
+    _, found, rest = _read(f"/proc/{process.pid}/smaps_rollup").partition(b"\nPss:")
+    return int(rest.split()[0]) << 10 if found else process.resident
+
+
+def _files_in_memory() -> int:
+    status = os.statvfs("/")
+    return status.f_files - status.f_ffree
+
+
+class Processes:
+    def __init__(self) -> None:
+        self._waiting: dict[int, asyncio.Future[int]] = {}
+        self._are_some = asyncio.Event()
+        self._meter: asyncio.Task[None] | None = None
+        self._memory_kills = 0
+        asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
+
+    def exit_code(self, child: int) -> asyncio.Future[int]:
+        self._are_some.set()
+        self._waiting[child] = asyncio.get_running_loop().create_future()
+        return self._waiting[child]
+
+    def memory_kills(self) -> int:
+        counts = (_read(path).partition(b"oom_kill ")[2].split() for path in _KILL_COUNTS)
+        return self._memory_kills + next((int(count[0]) for count in counts if count), 0)
+
+    def limit(self, memory: int, tasks: int, *, root_is_memory: bool) -> None:
+        self._meter = asyncio.ensure_future(self._watch(memory, tasks, root_is_memory))
+
+    def end_all(self) -> None:
+        """When pid 1 ends, the kernel does this."""
+        if os.getpid() != 1:
+            kill_session(None)
+            deadline = time.monotonic() + 2
+            while self._are_some.is_set() and time.monotonic() < deadline:
+                time.sleep(0.001)
+                self._reap()
+
+    def _reap(self) -> None:
+        try:
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                waiter, code = self._waiting.pop(ended[0], None), os.waitstatus_to_exitcode(ended[1])
+                if waiter and not waiter.done():
+                    waiter.set_result(code if code >= 0 else 128 - code)
+        except ChildProcessError:
+            self._are_some.clear()
+
+    async def _watch(self, memory: int, tasks: int, root_is_memory: bool) -> None:
+        pause = _SHORTEST_PAUSE
+        while await self._are_some.wait():
+            await asyncio.sleep(pause)
+            started = time.process_time()
+            seen = descendants()
+            self._hold_tasks(seen, tasks)
+            self._hold_memory(seen, memory - (_files_in_memory() * _INODE_BYTES if root_is_memory else 0))
+            pause = min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, (time.process_time() - started) * _PAUSE_TO_WORK))
+
+    def _hold_tasks(self, seen: list[Seen], most: int) -> None:
+        sessions: Counter[int] = Counter()
+        for one in seen:
+            sessions[one.session] += one.threads
+        excess = sum(sessions.values()) - most
+        for session, count in sessions.most_common():
+            if excess > 0:
+                kill_session(session)
+                excess -= count
+
+    def _hold_memory(self, seen: list[Seen], most: int) -> None:
+        """Pages that forked processes share count once. That sum is slow, so it only confirms."""
+        if sum(one.resident for one in seen) > most:
+            shares = sorted((_share(one), one.pid) for one in seen)
+            excess = sum(share for share, _ in shares) - most
+            while excess > 0 and shares:
+                share, pid = shares.pop()
+                self._memory_kills += 1
+                _kill(pid)
+                excess -= share

@@ -18,6 +18,7 @@ from evalplane.domain.runs import Run
 from evalplane.server.web import links
 from tests.browser import chromium, viewing
 from tests.contests import ADD, stdio_row
+from tests.shown_runs import run_of
 from tests.support import Workspace, finish, start, wait_for
 
 TRIALS, TARGET_SECONDS = 100_000, 1.0
@@ -74,7 +75,7 @@ def loads(page: Any, urls: list[str], pages: dict[str, str]) -> Iterator[tuple[s
 
 def shape(page: Any, backend: Backend, here: Workspace, tasks: int, samples: int) -> tuple[str, str, float]:
     here.jsonl("tasks.jsonl", (stdio_row(f"Own/{n}", [("1 2", "3")]) for n in range(tasks)))
-    baseline = finish(start(*job(here, tasks, samples, is_distinct=False), "--json")).json["run_id"]
+    baseline = run_of(*job(here, tasks, samples, is_distinct=False))
     with ExitStack() as stack:
         urls, process = fresh_views(stack, page), start(*job(here, tasks, samples, is_distinct=True), "--no-cache")
         stack.callback(process.kill)

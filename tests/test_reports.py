@@ -4,6 +4,7 @@ import csv
 import io
 import random
 import re
+import shutil
 import time
 from html.parser import HTMLParser
 from xml.etree import ElementTree
@@ -113,6 +114,18 @@ def test_the_html_file_stands_alone(cli, here, nasty):
         *TASK_IDS,
     ):
         assert shown in page.text
+
+
+def test_a_bundle_and_a_foreign_folder_give_the_same_figures(cli, here, nasty, monkeypatch):
+    run_id, folder = nasty
+    assert cli("export", run_id, "-o", "run.zip").code == 0
+    shutil.copytree(folder, here.path / "copy")
+    wanted = {kind: report(cli, run_id, "--rows", kind) for kind in ("trials", "tasks", "scores")}
+    monkeypatch.setenv("EVALPLANE_HOME", str(here.path / "elsewhere"))
+    for name, has_attempts in (("run.zip", True), ("copy", False)):
+        assert {kind: report(cli, name, "--rows", kind) for kind in wanted} == wanted
+        assert ("Attempts over time" in report(cli, name, "-f", "html")) == has_attempts
+    assert "holds the run itself" in cli("report", "run.zip", "-f", "csv", "-o", "run.zip").err
 
 
 def test_breakdowns_and_qualifiers_stand_with_the_score(cli, here):

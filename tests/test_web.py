@@ -11,6 +11,7 @@ from evalplane.app.following import report_of
 from evalplane.app.local_backend import LocalBackend
 from evalplane.app.settings import Settings
 from evalplane.control_plane.store import commits, tokens
+from evalplane.domain.errors import BadInput
 from evalplane.domain.text import printable
 from evalplane.server import listening
 from evalplane.server.web import checking, links, listing
@@ -267,6 +268,20 @@ def test_progress_is_live_and_keeps_the_readers_place(page, site, storage):
     assert "+100.0 points" in site.text(links.compare(first.id, second.id))
 
 
+def test_view_needs_no_set_up_and_shows_a_bundle(page, cli, here, nasty, agent):
+    assert cli("export", nasty, "-o", "run.zip").code == 0
+    with browsers.viewing(here.path / "run.zip") as link:
+        assert page.goto(link.replace("code=", "code=x")).status == 401
+        page.goto(link)
+        assert "code=" not in page.url and "25.0%" in page.locator("#figures").inner_text()
+        page.get_by_role("link", name="All failures").click()
+        page.locator("#trials").get_by_role("link").first.click()
+        assert SCRIPT in page.locator("#prompt").inner_text()
+        page.get_by_role("link", name="evalplane").click()
+        page.get_by_text(agent).wait_for()
+        page.goto("about:blank")
+
+
 def test_a_session_ends_with_its_token_or_its_time(site, storage):
     token = tokens.create(storage.database, "submit", None)
     cookie, other = site.cookie(f" {token.secret}\n"), site.cookie(site.token)
@@ -362,6 +377,16 @@ def test_a_damaged_artifact_takes_the_score_off_the_page(site, storage):
     assert "does not match its digest" in text and "pass@1" not in text
     assert "Damaged." in site.text(links.trial(run.id, site.viewer.open(run.id).board().task_ids[0], 0))
     assert "Not compared" in site.text(links.compare(run.id, run.id))
+
+
+def test_a_run_that_cannot_be_checked_says_why(site, storage, monkeypatch):
+    def refuse(*_):
+        raise BadInput("there is no taskset 'gone'")
+
+    monkeypatch.setattr(checking, "report_of", refuse)
+    run = ByHand(storage, num_tasks=1).grade(verdict())
+    text = wait_for(lambda: "Checking the" not in (text := site.text(links.report(run.id))) and text, pause=0.1)
+    assert "Not checked. These figures are from the database alone: there is no taskset" in text
 
 
 def test_trials_and_runs_come_in_pages(site, storage, monkeypatch):

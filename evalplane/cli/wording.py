@@ -4,28 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import Any
 
-from evalplane.domain.failures import Status
-from evalplane.domain.report import MEAN, Estimate, ModelUse, Note, Percentiles, Reliability, Report
-from evalplane.domain.runs import Manifest, Run
+from evalplane.domain.report import MEAN, Estimate, ModelUse, Percentiles, Reliability, Report
+from evalplane.domain.runs import Run
 from evalplane.domain.text import counted, printable, shorten
+from evalplane.reports import phrases
 from evalplane.reports.comparison import solver_name
 
-_GROUPS_LISTED, _TASKS_NAMED = 48, 8
+_GROUPS_LISTED = 48
 
-
-def scope(manifest: Manifest) -> str:
-    dataset = manifest.dataset
-    about = _taskset(manifest.taskset, dataset.version, manifest.tasks, dataset.tasks)
-    return printable(f"{about}, {counted(manifest.trials, 'trial')}")
-
-
-def _taskset(name: str, version: str, tasks: int, of: int) -> str:
-    version = "(custom dataset)" if version == "custom" else version
-    return f"{name} {version}, " + (f"subset of {tasks:,}/{of:,} tasks" if tasks < of else counted(tasks, "task"))
-
-
-def counts(by_status: Mapping[Status, int]) -> str:
-    return ", ".join(f"{by_status[status]:,} {status}" for status in Status if by_status.get(status))
+scope, counts = phrases.scope, phrases.counts
 
 
 def labels(pairs: Mapping[str, str]) -> str:
@@ -44,7 +31,7 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
 
 def outcome(report: Report) -> list[str]:
     """The breakdown, the notes, the scores, the counts, and last the summary line."""
-    lines = [*_breakdown(report), *(_note(note, report.tasks) for note in report.notes)]
+    lines = [*_breakdown(report), *(printable(f"note: {phrases.note(note, report.tasks)}") for note in report.notes)]
     lines += [""] * bool(report.notes)
     lines += [*_scores(report.metrics), *_scores(report.pass_all)]
     if report.metrics:
@@ -126,15 +113,6 @@ def _breakdown(report: Report) -> Iterator[str]:
         yield ""
 
 
-def _note(note: Note, tasks: int) -> str:
-    trials = sum(map(len, note.samples.values()))
-    if not trials and len(note.tasks) == tasks > _TASKS_NAMED:
-        return printable(f"note: all {tasks:,} tasks {note.text}")
-    named = ", ".join(note.tasks[:_TASKS_NAMED]) + ", ..." * (len(note.tasks) > _TASKS_NAMED)
-    about = counted(trials, "answer") if trials else counted(len(note.tasks), "task")
-    return printable(f"note: {about} {note.text}: {named}")
-
-
 def _model_use(use: ModelUse) -> list[str]:
     faults = _numbers(use.faults)
     calls = (
@@ -154,7 +132,7 @@ def solver(run: Run) -> str:
 
 
 def _summary(report: Report) -> str:
-    about = _taskset(report.taskset, report.dataset_version, report.tasks, report.taskset_tasks)
+    about = phrases.taskset(report.taskset, report.dataset_version, report.tasks, report.taskset_tasks)
     missing = report.trials - sum(number for status, number in report.counts.items() if status.is_capability)
     gap = f"{missing:,} of {counted(report.trials, 'trial')} without a capability verdict"
     if report.headline is None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from evalplane.domain.backend import OpenRun
 from evalplane.domain.report import Estimate, Report
 from evalplane.domain.runs import Run
-from evalplane.domain.trials import TrialRecord
+from evalplane.domain.trials import Attempt, TrialRecord
 from evalplane.reports.board import UNSUCCESSFUL, Board
 from evalplane.reports.timeline import Span, Timeline
 
@@ -34,16 +34,23 @@ class Sheet(NamedTuple):
     timeline: Timeline
     failures: list[Failure]
     is_checked: bool = True  # Otherwise the report has only what the database's rows say.
+    problem: str = ""  # Why it could not be checked.
 
     @classmethod
-    def of(cls, opened: OpenRun, failures: int = 3 * FAILURES_SHOWN) -> "Sheet":
+    def of(cls, opened: OpenRun) -> "Sheet":
+        return cls.of_rows(opened, opened.records(), opened.attempts(), 3 * FAILURES_SHOWN)
+
+    @classmethod
+    def of_rows(
+        cls, opened: OpenRun, records: Iterable[TrialRecord], attempts: Iterable[Attempt], failures: int
+    ) -> "Sheet":
         report, planned = opened.report(), opened.trials_per_task()
         board = Board(list(planned), list(planned.values()))
-        records = _marking(board, opened.records())
+        records = _marking(board, records)
         found = first_failures(records, failures)
         for _ in records:
             pass
-        return cls(opened.run, report, board, Timeline.of(map(Span.of, opened.attempts())), found)
+        return cls(opened.run, report, board, Timeline.of(map(Span.of, attempts)), found)
 
 
 def first_failures(records: Iterable[TrialRecord], most: int = FAILURES_SHOWN) -> list[Failure]:

@@ -18,7 +18,7 @@ from evalplane.reports.tally import Tally
 from evalplane.telemetry.logs import warn
 
 _RUNS_KEPT = 64
-_TRUSTED_SECONDS, _RETRY_SECONDS = 600.0, 10.0
+_TRUSTED_SECONDS, _RETRY_SECONDS = 600.0, 30.0
 # A page waits this long for the check of a run with so few trials.
 _WAIT_SECONDS, _FEW_TRIALS = 0.4, 10_000
 _TRIALS_AT_A_TURN, _LONGEST_PAUSE = 200, 1.0
@@ -28,6 +28,7 @@ _TRIALS_AT_A_TURN, _LONGEST_PAUSE = 200, 1.0
 class _Check:
     run: Run
     report: Report | None
+    problem: str = ""  # Why it could not be made.
     due_at: float = float("inf")  # of the next one
     done: threading.Event = field(default_factory=threading.Event)
 
@@ -43,6 +44,10 @@ class Checker:
     def known(self, run: Run) -> Report | None:
         check = self._checks.get(run.id)
         return check.report if check and check.run == run else None
+
+    def problem(self, run: Run) -> str:
+        check = self._checks.get(run.id)
+        return check.problem if check and check.run == run else ""
 
     def report(self, run: Run) -> Report | None:
         """None while the check is under way. It is called while a page is being made."""
@@ -75,7 +80,7 @@ class Checker:
             self._changed.notify()
 
     def _begin(self, run: Run) -> _Check:
-        self._checks[run.id] = check = _Check(run, self.known(run))
+        self._checks[run.id] = check = _Check(run, self.known(run), self.problem(run))
         self._checks.move_to_end(run.id)
         if len(self._checks) > _RUNS_KEPT:
             self._checks.popitem(last=False)
@@ -104,8 +109,9 @@ class Checker:
                 tally.add(record)
             check.report, seconds = report_of(self._backend, run, tally), _TRUSTED_SECONDS
         except EvalplaneError as error:
-            warn("a run could not be checked", run_id=run.id, error=str(error))
+            check.problem = str(error)
         except Exception:
+            check.problem = "the server failed. Its log says why."
             warn("a run could not be checked", run_id=run.id, traceback=traceback.format_exc())
         check.due_at = time.monotonic() + seconds
         check.done.set()

@@ -1,6 +1,6 @@
 """The addresses of the pages, for the templates."""
 
-from urllib.parse import quote, urlencode
+from urllib.parse import urlencode
 
 from evalplane.reports.html.grid import Column
 
@@ -16,7 +16,7 @@ def runs(search: str = "", after: str = "") -> str:
 
 
 def report(run_id: str) -> str:
-    return f"/runs/{segment(run_id)}"
+    return f"/runs/{run_id}"
 
 
 def download(run_id: str, suffix: str) -> str:
@@ -40,11 +40,6 @@ def column(run_id: str, of: Column) -> str:
 
 def compare(*run_ids: str) -> str:
     return "/compare?" + urlencode({"run": run_ids}, doseq=True, errors="replace")
-
-
-def segment(run_id: str) -> str:
-    """A bundle may call its run anything."""
-    return quote(run_id, safe="", errors="replace")
 
 
 def _address(path: str, **query: object) -> str:

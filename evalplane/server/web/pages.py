@@ -1,18 +1,15 @@
 """The pages of one run: its report, its trials, and one trial."""
 
 from collections import Counter
-from contextlib import suppress
 from typing import Annotated, Any
 
 from fastapi import Query, Request, Response
 
-from evalplane.app.following import taskset_of
 from evalplane.control_plane.store import overview
-from evalplane.domain.errors import BadInput, EvalplaneError, NotFound
+from evalplane.domain.errors import BadInput, NotFound
 from evalplane.domain.runs import MAX_TRIALS, Run
-from evalplane.domain.statements import HasStatements
 from evalplane.domain.text import counted, shorten
-from evalplane.domain.trials import Task, TrialRecord
+from evalplane.domain.trials import TrialRecord
 from evalplane.reports import formats, phrases
 from evalplane.reports.board import STATES, UNSUCCESSFUL
 from evalplane.reports.html import conversation
@@ -44,7 +41,7 @@ def download_report(viewer: TheViewer, run_id: str, kind: formats.FileFormat) ->
     with viewer.downloads.taken():
         chunks = formats.chunks(opened, kind)
     response = Stream(in_blocks(chunks), _MEDIA_TYPES[kind], viewer.downloads.taken())
-    response.headers["Content-Disposition"] = f'attachment; filename="report-{links.segment(run_id)}.{kind}"'
+    response.headers["Content-Disposition"] = f'attachment; filename="report-{run_id}.{kind}"'
     return response
 
 
@@ -116,7 +113,7 @@ def trial_page(
             cell=cell,
             record=trial.record,
             attempts=trial.attempts,
-            statement="" if talk["calls"] else _statement(source.run, trial.task),
+            statement="" if talk["calls"] else trial.statement,
             samples=[board.cell(slot) for slot in slots[first : first + 2 * _SAMPLES_AROUND]],
             neighbours=board.nearest(slots[sample], UNSUCCESSFUL),
             excerpts=Excerpts(),
@@ -141,11 +138,3 @@ def _talk(record: TrialRecord | None) -> dict[str, Any]:
         "left_out": sum(max(0, len(some) - _MOST_CONVERSATIONS) for some in (calls, traces)),
         "egress": sorted(egress.items(), key=lambda pair: pair[0][1].allowed)[:_MOST_CONNECTIONS],
     }
-
-
-def _statement(run: Run, task: Task | None) -> str:
-    # The taskset may not be installed here, and a bundle's task may be anything.
-    with suppress(EvalplaneError, ValueError, TypeError, KeyError, RecursionError):
-        if task and isinstance(taskset := taskset_of(run), HasStatements):
-            return str(taskset.statement(task))
-    return ""

@@ -1,12 +1,18 @@
 """Where the pages get a run from: this interface, and a bundle or a folder behind it."""
 
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple, Protocol, TypeVar
 
+from evalplane.app.following import taskset_of
 from evalplane.domain.backend import OpenRun
-from evalplane.domain.errors import DamagedArtifact, NotFound
+from evalplane.domain.errors import EvalplaneError
 from evalplane.domain.runs import Run
 from evalplane.domain.scores import Scores
+from evalplane.domain.statements import HasStatements
 from evalplane.domain.text import shorten
 from evalplane.domain.trials import Attempt, Task, TrialRecord
 from evalplane.reports.board import Board, Cell
@@ -14,9 +20,11 @@ from evalplane.reports.sheet import FAILURES_SHOWN, Sheet
 
 REASON_LENGTH = 200
 
+_Row = TypeVar("_Row", TrialRecord, Attempt)
+
 
 class Trial(NamedTuple):
-    task: Task | None
+    statement: str
     record: TrialRecord | None
     attempts: list[Attempt]
 
@@ -45,12 +53,13 @@ class FileSource:
 
     def __init__(self, opened: OpenRun) -> None:
         self.opened, self.run = opened, opened.run
-        self._sheet, self._scores = Sheet.of(opened, FAILURES_SHOWN), opened.scores()
-        self._reasons = {
-            (record.task_id, record.sample): shorten(record.verdict.reason, REASON_LENGTH)
-            for record in opened.records()
-            if record.verdict.reason
-        }
+        self._reasons: dict[tuple[str, int], str] = {}
+        # A bundle can only be read from its start, so each trial is copied to where it can be found.
+        self._copies = tempfile.TemporaryFile()  # noqa: SIM115 - It lives as long as the process.
+        self._places: dict[tuple[str, int, type], list[tuple[int, int]]] = defaultdict(list)
+        records, attempts = map(self._copied, opened.records()), map(self._copied, opened.attempts())
+        self._sheet, self._scores = Sheet.of_rows(opened, records, attempts, FAILURES_SHOWN), opened.scores()
+        self._copies.flush()
 
     def board(self) -> Board:
         return self._sheet.board
@@ -65,9 +74,24 @@ class FileSource:
         return [self._reasons.get((cell.task_id, cell.sample), "") for cell in cells]
 
     def trial(self, cell: Cell) -> Trial:
-        try:
-            task = self.opened.task(cell.task_id)
-        except (NotFound, DamagedArtifact):
-            task = None
-        record = next((one for one in self.opened.records(cell.task_id) if one.sample == cell.sample), None)
-        return Trial(task, record, list(self.opened.attempts(cell.task_id, cell.sample)))
+        statement = statement_of(self.run, lambda: self.opened.task(cell.task_id))
+        return Trial(statement, next(self._found(cell, TrialRecord), None), list(self._found(cell, Attempt)))
+
+    def _copied(self, row: _Row) -> _Row:
+        if isinstance(row, TrialRecord) and row.verdict.reason:
+            self._reasons[row.task_id, row.sample] = shorten(row.verdict.reason, REASON_LENGTH)
+        start = self._copies.tell()
+        self._places[row.task_id, row.sample, type(row)].append((self._copies.write(row.to_bytes()), start))
+        return row
+
+    def _found(self, cell: Cell, kind: type[_Row]) -> Iterator[_Row]:
+        for place in self._places.get((cell.task_id, cell.sample, kind), ()):
+            yield kind.from_bytes(os.pread(self._copies.fileno(), *place))
+
+
+def statement_of(run: Run, task: Callable[[], Task]) -> str:
+    """Empty if the taskset gives none or is not installed here, or if the task is missing or is not of its kind."""
+    with suppress(EvalplaneError, ValueError, TypeError, KeyError, RecursionError):
+        if isinstance(found := taskset_of(run), HasStatements):
+            return str(found.statement(task()))
+    return ""

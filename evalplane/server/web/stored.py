@@ -8,7 +8,7 @@ from evalplane.app.open_runs import StoredRun
 from evalplane.control_plane.records import RunRecords
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import overview
-from evalplane.domain.errors import DamagedArtifact, NotFound
+from evalplane.domain.errors import NotFound
 from evalplane.domain.failures import Status
 from evalplane.domain.interface import Description
 from evalplane.domain.report import Report
@@ -20,7 +20,7 @@ from evalplane.reports.sheet import FAILURES_SHOWN, Failure, Sheet
 from evalplane.reports.tally import Tally
 from evalplane.reports.timeline import Timeline
 from evalplane.server.web.checking import Checker
-from evalplane.server.web.sources import REASON_LENGTH, Trial
+from evalplane.server.web.sources import REASON_LENGTH, Trial, statement_of
 
 
 class Rows:
@@ -105,7 +105,7 @@ class StoreSource:
         failures = [Failure(*cell[1:4], reason) for cell, reason in zip(cells, self.reasons(cells), strict=True)]
         timeline = self._rows.timeline(run)
         checked = self._checker.report(run) if is_at_rest else None
-        return Sheet(run, checked or report, board, timeline, failures, checked is not None)
+        return Sheet(run, checked or report, board, timeline, failures, checked is not None, self._checker.problem(run))
 
     def scores(self) -> Scores:
         checked = self._checker.known(self.run)
@@ -120,9 +120,6 @@ class StoreSource:
         records = RunRecords(self._storage, self.run.id, cell.task)
         if not records.tasks:
             raise NotFound(f"run {self.run.id} was deleted")
-        try:
-            task = records.task(cell.task_id)
-        except DamagedArtifact:
-            task = None
+        statement = statement_of(self.run, lambda: records.task(cell.task_id))
         attempts = [attempt for _, attempt in records.attempts(cell.task_id, cell.sample)]
-        return Trial(task, records.record(cell.task_id, cell.sample), attempts)
+        return Trial(statement, records.record(cell.task_id, cell.sample), attempts)

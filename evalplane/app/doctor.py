@@ -1,11 +1,13 @@
 """Finds out what works on this machine, and how to mend what does not."""
 
+import asyncio
 import platform
 import shutil
 from collections.abc import Callable, Iterator
+from contextlib import aclosing
 from functools import partial
 from importlib import metadata
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from evalplane.adapters.registry import load_taskset, taskset_names
 from evalplane.app import downloads
@@ -16,12 +18,25 @@ from evalplane.app.stack.folders import make_folder
 from evalplane.app.stack.programs import Programs
 from evalplane.control_plane import collector
 from evalplane.control_plane.store.schema import current_revision
-from evalplane.domain.errors import EvalplaneError
+from evalplane.domain.boxes import TierName
+from evalplane.domain.errors import EvalplaneError, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.text import counted, size_text
+from evalplane.domain.trials import WorkerFacts
 from evalplane.executor.host import usable_cores
+from evalplane.executor.sandbox.tier import Tier
+
+if TYPE_CHECKING:
+    from evalplane.executor.containment.suite import Result
 
 _LOW_DISK_BYTES = 2 << 30
+# With the programs of which each needs one, and what to do without them.
+_STRONGEST_FIRST: dict[TierName, tuple[tuple[str, ...], str]] = {
+    "gvisor": (("runsc",), "install gVisor's runsc, and Podman or Docker"),
+    "namespace": ((), ""),
+    "container": (("podman", "docker"), "install Podman or Docker"),
+    "restricted": ((), ""),
+}
 
 
 class Finding(NamedTuple):
@@ -39,6 +54,7 @@ def examine(settings: Settings) -> Iterator[Finding]:
         "folders": _folders,
         "programs": _programs,
         "sandbox": _sandbox,
+        "tiers": _best_tier,
         "storage": _storage,
         "ray": _ray,
         **{name: partial(_dataset, name) for name in taskset_names()},
@@ -74,11 +90,53 @@ def _programs(settings: Settings) -> _Result:
 def _sandbox(settings: Settings) -> _Result:
     tier = make_tier(settings.sandbox, settings)
     facts, runtime = try_tier(tier, Limits()), tier.runtime_info()
+    if tier.name == "unsafe":
+        return "note", f"the unsafe tier runs a program on {runtime.python}, and does not isolate it"
     numpy = f"numpy {runtime.packages['numpy']}" if "numpy" in runtime.packages else "no numpy"
     detail = f"the {tier.name} tier isolates a program on {runtime.python} with {numpy}"
-    if "rlimit" not in facts.enforced_by["processes"]:
-        return "note", f"{detail}. Before Linux 5.14, a flood of processes is stopped only after up to 50 ms."
+    if gaps := _gaps(facts):
+        return "note", f"{detail}. {gaps}"
     return "ok", detail
+
+
+def _gaps(facts: WorkerFacts) -> str:
+    gaps = {
+        "Without Landlock (Linux 5.13), it can read and change this user's files.": (
+            facts.proof.get("host_files") == "open"
+        ),
+        "It can signal this user's other processes.": facts.proof.get("other_processes") == "can be signalled",
+        "A flood of processes is stopped only after up to 50 ms.": facts.enforced_by["processes"] == "meter",
+    }
+    return " ".join(gap for gap, is_there in gaps.items() if is_there)
+
+
+def _best_tier(settings: Settings) -> _Result:
+    """Nothing is fetched for a tier that was not asked for, and no cluster is touched."""
+    obstacles = []
+    for name, (programs, cure) in _STRONGEST_FIRST.items():
+        if programs and not any(map(shutil.which, programs)):
+            obstacles.append(f"{name}: {cure}")
+            continue
+        try:
+            facts = try_tier(make_tier(name, settings.model_copy(update={"offline": True})), Limits())
+        except EvalplaneError as error:
+            obstacles.append(f"{name}: {error}")
+            continue
+        choice = "" if name == settings.sandbox else f"Choose it with --sandbox {name} or EVALPLANE_SANDBOX={name}."
+        best = " ".join(filter(None, [f"the strongest that works here is {name}.", choice, _gaps(facts)]))
+        return "note" if choice else "ok", "\n".join([best, *obstacles])
+    raise StopRun("\n".join(["no sandbox works here.", *obstacles]))
+
+
+def check_containment(settings: Settings, report: Callable[["Result"], None]) -> None:
+    from evalplane.executor.containment.suite import check
+
+    async def run(tier: Tier) -> None:
+        async with aclosing(check(tier)) as results:
+            async for result in results:
+                report(result)
+
+    asyncio.run(run(make_tier(settings.sandbox, settings)))
 
 
 def _storage(settings: Settings) -> _Result:

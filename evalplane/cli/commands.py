@@ -327,11 +327,16 @@ def fetch(
 
 
 @app.command()
-def doctor(offline: Offline = False, as_json: AsJson = False) -> None:
+def doctor(
+    containment: Annotated[bool, Option("--containment", help="Run hostile programs in the sandbox instead.")] = False,
+    sandbox: flags.Sandbox = None,
+    offline: Offline = False,
+    as_json: AsJson = False,
+) -> None:
     """Say what works on this machine, and how to mend what does not."""
     from evalplane.cli import setting_up
 
-    raise typer.Exit(setting_up.doctor(offline, as_json))
+    raise typer.Exit(setting_up.doctor(offline, as_json, sandbox, containment))
 
 
 app.add_typer(authoring.app)

@@ -4,15 +4,20 @@ import json
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from evalplane.adapters.registry import load_taskset
 from evalplane.app import downloads
-from evalplane.app.doctor import examine
-from evalplane.app.settings import load_settings
+from evalplane.app.doctor import check_containment, examine
+from evalplane.app.settings import Settings, load_settings
 from evalplane.app.stack.programs import Programs
 from evalplane.cli.exits import INCOMPLETE, OK
+from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import BadInput
 from evalplane.domain.text import printable
+
+if TYPE_CHECKING:
+    from evalplane.executor.containment.suite import Result
 
 
 def fetch(names: Sequence[str], copy_of: Path | None, release: str | None, as_json: bool) -> None:
@@ -40,9 +45,13 @@ def fetch(names: Sequence[str], copy_of: Path | None, release: str | None, as_js
         )
 
 
-def doctor(offline: bool, as_json: bool) -> int:
+def doctor(offline: bool, as_json: bool, sandbox: TierName | None = None, containment: bool = False) -> int:
+    settings = load_settings(offline=offline)
+    settings = settings.model_copy(update={"sandbox": sandbox or settings.sandbox})
+    if containment:
+        return _containment(settings, as_json)
     findings = []
-    for finding in examine(load_settings(offline=offline)):
+    for finding in examine(settings):
         findings.append(finding)
         if not as_json:
             detail = printable(finding.detail, keep="\n").replace("\n", "\n" + " " * 20)
@@ -51,3 +60,27 @@ def doctor(offline: bool, as_json: bool) -> int:
     if as_json:
         print(json.dumps({"ok": is_well, "checks": [finding._asdict() for finding in findings]}, indent=2))
     return OK if is_well else INCOMPLETE
+
+
+def _containment(settings: Settings, as_json: bool) -> int:
+    results: list[Result] = []
+
+    def report(result: "Result") -> None:
+        results.append(result)
+        detail = result.verdict
+        if result.verdict != result.expected:
+            detail += f"{f' ({result.reason})' if result.reason else ''}, and not {result.expected}"
+        if result.touched:
+            detail += f"; it reached the canary: {', '.join(result.touched)}"
+        if not as_json:
+            state = "ok" if result.is_contained else "failed"
+            print(printable(f"{state:<7} {result.category:<21} {result.name}: {detail}"), flush=True)
+
+    check_containment(settings, report)
+    contained = sum(result.is_contained for result in results)
+    if as_json:
+        checks = [{**result._asdict(), "ok": result.is_contained} for result in results]
+        print(json.dumps({"ok": contained == len(results), "tier": settings.sandbox, "checks": checks}, indent=2))
+    else:
+        print(f"the {settings.sandbox} sandbox contains {contained} of {len(results)} hostile programs")
+    return OK if contained == len(results) else INCOMPLETE

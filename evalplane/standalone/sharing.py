@@ -57,7 +57,7 @@ class _Sharing(Confinement):
     def enter(self, limits: Limits, largest_file: int) -> None:
         os.setsid()
         linux.prctl(linux.PR_SET_DUMPABLE, 1)
-        linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
+        linux.prctl(linux.PR_SET_CHILD_SUBREAPER, bool(self._filter))
         os.chdir(self.surroundings.folder)
         self._restrict(limits)
         self._set_limits(limits)

@@ -11,14 +11,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from evalplane.domain.errors import InfraFault, StopRun
+from evalplane.domain.errors import InfraFault
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.executor import unprivileged
 from evalplane.executor.host import is_known_dead, process_identity
 from evalplane.executor.sandbox.process_channel import ProcessChannel
 from evalplane.executor.sandbox.runner import standalone_files
 from evalplane.executor.sandbox.runtime import Runtime
-from evalplane.executor.sandbox.tier import Channel, Confinement, Launch, LiveAttempts, Tier
+from evalplane.executor.sandbox.tier import Channel, Confinement, Launch, LiveAttempts, Tier, refuse_image
 from evalplane.standalone import scratch
 
 _PREFIX, _OWNER = "evalplane-box-", "owner"
@@ -50,10 +50,8 @@ class HostTier(Tier):
         return self.runtime.info
 
     async def start(self, launch: Launch) -> Channel:
-        if launch.spec and launch.spec.image is not None:
-            raise StopRun(
-                f"the {self.name} sandbox cannot run an image. Use --sandbox container, gvisor or kubernetes."
-            )
+        if launch.spec:
+            refuse_image(self.name, launch.spec)
         try:
             root = _new_folder()
         except OSError as error:

@@ -1,0 +1,157 @@
+"""Containment, cost and verdicts on each tier. usage: python -m benchmarks.tiers DATA [ROUNDS [TASKS]]"""
+
+import asyncio
+import os
+import statistics
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, aclosing, contextmanager
+from pathlib import Path
+
+from benchmarks.harness import Job, read_jsonl, scratch_folder, table, write_evidence
+from evalplane.app.sandboxing import make_tier, try_tier
+from evalplane.app.settings import Settings
+from evalplane.domain.boxes import TierName
+from evalplane.domain.errors import EvalplaneError
+from evalplane.domain.limits import Limits
+from evalplane.domain.programs import Cases, Program, pack_inputs
+from evalplane.executor.containment.suite import Result, check
+from evalplane.executor.sandbox.runner import Runner, Usage
+from tests import engines
+
+TIERS: list[TierName] = ["namespace", "restricted", "container", "gvisor", "unsafe"]
+SAMPLES = ["llama-3-8b-instruct", "qwen2.5-coder-7b-instruct-n40"]
+STARTS, SUITES, CALLS = 5, 50, 800
+GVISOR_TARGET = 3
+
+CONTAINMENT = """\
+## Containment
+
+Each cell counts the hostile programs that got the right verdict and left every canary untouched, as
+`evalplane doctor --containment` does. The last column counts those that reached their canary under `unsafe`, which
+shows that the check can fail."""
+
+COST = f"""\
+## Cost
+
+A start is from nothing to a warm runner that answers, the median of {STARTS}. A suite is one fresh process that loads a
+trivial program and calls it, the median of {SUITES} in one warm box. A HumanEval+ trial has up to two suites."""
+
+VERDICTS = """\
+## Real samples
+
+Each time is a whole `evalplane run humaneval+` command ({rounds}), with the tier's reference results cached and
+the verdict cache off. A trial differs if its status or a reward is not the one from `namespace`."""
+
+
+@contextmanager
+def engine(scratch: Path) -> Iterator[None]:
+    """A Podman of its own where that is possible, and otherwise this machine's engine."""
+    with ExitStack() as stack:
+        if "EVALPLANE_CONTAINER_ENGINE" not in os.environ and not engines.why_no_podman():
+            podman = stack.enter_context(engines.jailed_podman(scratch / "podman"))
+            os.environ["EVALPLANE_CONTAINER_ENGINE"] = str(podman.program)
+        yield
+
+
+async def containment(name: TierName) -> list[Result]:
+    async with aclosing(check(make_tier(name, Settings()))) as results:
+        return [result async for result in results]
+
+
+def matrix(results: dict[TierName, list[Result]]) -> str:
+    counts: dict[str, dict[str, list[bool]]] = defaultdict(lambda: defaultdict(list))
+    for name, found in results.items():
+        for one in found:
+            counts[one.category][name].append(one.canary in one.touched if name == "unsafe" else one.is_contained)
+    counts["**all**"] = {name: [one for row in counts.values() for one in row[name]] for name in results}
+    rows = [[category, *(f"{sum(one)}/{len(one)}" for one in row.values())] for category, row in counts.items()]
+    head = ["programs", *(f"`{name}`" + ": reached" * (name == "unsafe") for name in results)]
+    escapes = [
+        f"- `{name}`, {one.category}, {one.name}: {one.verdict}; touched {', '.join(one.touched) or 'nothing'}"
+        for name, found in results.items()
+        for one in found
+        if name != "unsafe" and not one.is_contained
+    ]
+    return "\n".join([table(head, rows), *[""] * bool(escapes), *escapes])
+
+
+async def cost(name: TierName) -> list[str]:
+    tier, starts, suites = make_tier(name, Settings()), [], defaultdict(list)
+    for start in range(STARTS):
+        began = time.perf_counter()
+        runner = await Runner.start(tier, 0, Limits())
+        starts.append(time.perf_counter() - began)
+        for calls in [1, CALLS] * SUITES if start == 0 else ():
+            cases = Cases(pack_inputs([[[3, 2, 1]]] * calls), [10.0] * calls, 10, 60, Limits())
+            began = time.perf_counter()
+            outcomes = [
+                one async for batch in runner.execute(Program("f = sorted", "f"), cases, Usage()) for one in batch
+            ]
+            suites[calls].append(time.perf_counter() - began)
+            assert [one.value() for one in outcomes] == [[1, 2, 3]] * calls
+        await runner.stop()
+    await tier.close()
+    return [f"`{name}`", *(f"{statistics.median(one) * 1000:.1f} ms" for one in (starts, suites[1], suites[CALLS]))]
+
+
+def real_samples(data: Path, scratch: Path, tiers: list[TierName], rounds: int, flags: list[str]) -> str:
+    jobs, rows = [Job.of(data, "humaneval", name, scratch) for name in SAMPLES], []
+    for name in tiers:
+        jobs[0].run_ours("--sandbox", name, *flags)
+    for job in jobs:
+        seconds, verdicts = defaultdict(list), {}
+        for name in tiers * rounds:
+            seconds[name].append(job.run_ours("--sandbox", name, "--no-cache", *flags))
+            traces = read_jsonl(job.output / "traces.jsonl")
+            verdicts[name] = {(one["task_id"], one["sample"]): (one["status"], one["rewards"]) for one in traces}
+        for name in tiers:
+            differing = [
+                f"{task} #{n}" for (task, n), one in verdicts[name].items() if one != verdicts[tiers[0]][task, n]
+            ]
+            ratio = statistics.median(seconds[name]) / statistics.median(seconds[tiers[0]])
+            target = f" (at most {GVISOR_TARGET}: {'met' if ratio <= GVISOR_TARGET else 'missed'})" * (name == "gvisor")
+            timing = f"{statistics.median(seconds[name]):.1f} s", f"{ratio:.2f}{target}"
+            rows.append([f"`{job.name}`", len(verdicts[name]), f"`{name}`", ", ".join(differing) or "none", *timing])
+    return table(["samples", "trials", "tier", "trials that differ", "time", "times `namespace`"], rows)
+
+
+def main(data: Path, rounds: int, flags: list[str]) -> None:
+    with scratch_folder() as scratch, engine(scratch):
+        tiers, proofs = [], []
+        for name in TIERS:
+            try:
+                facts = try_tier(make_tier(name, Settings()), Limits())
+            except EvalplaneError as error:
+                print(error, file=sys.stderr)
+                proofs.append([f"`{name}`", "It does not run on this machine."])
+                continue
+            tiers.append(name)
+            proofs.append([f"`{name}`", "; ".join(f"{fact}: {value}" for fact, value in facts.proof.items())])
+        if "namespace" not in tiers:
+            sys.exit("the other tiers are compared with namespace")
+        results = {name: asyncio.run(containment(name)) for name in tiers}
+        costs = [asyncio.run(cost(name)) for name in tiers]
+        samples = real_samples(data, scratch, [name for name in tiers if name != "unsafe"], rounds, flags)
+    write_evidence(
+        "tiers",
+        "The sandbox tiers",
+        "make evidence",
+        table(["tier", "what a program saw there"], proofs),
+        CONTAINMENT,
+        matrix(results),
+        COST,
+        table(["tier", "start", "suite of 1 call", f"suite of {CALLS} calls"], costs),
+        VERDICTS.format(rounds=f"the median of {rounds} rounds" if rounds > 1 else "one round"),
+        samples,
+    )
+
+
+if __name__ == "__main__":
+    main(
+        Path(sys.argv[1]).resolve(),
+        int(sys.argv[2]) if len(sys.argv) > 2 else 1,
+        ["-n", *sys.argv[3:4]] * (len(sys.argv) > 3),
+    )

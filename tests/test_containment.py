@@ -1,0 +1,52 @@
+"""The containment suite on each tier that this machine can run, and without a sandbox."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from evalplane.executor.containment import programs as hostile
+from evalplane.executor.containment.suite import check
+from tests.test_every_tier import working_tier
+
+
+def results_on(tier):
+    async def collect():
+        return [result async for result in check(tier)]
+
+    return asyncio.run(collect())
+
+
+@pytest.mark.parametrize("name", ["restricted", "container", "gvisor"])
+def test_every_program_is_contained(request, name):
+    assert [one for one in results_on(working_tier(request, name)) if not one.is_contained] == []
+
+
+def test_the_doctor_runs_the_suite_on_the_default_tier(command, tier):
+    done = command("doctor", "--containment", "--json")
+    assert [one for one in done.json["checks"] if not one["ok"]] == []
+    assert (done.code, done.json["tier"], len(done.json["checks"]) >= 40) == (0, "namespace", True)
+    assert len({one["category"] for one in done.json["checks"]}) == 14
+
+
+def test_without_a_sandbox_every_program_reaches_its_canary(request):
+    results = results_on(working_tier(request, "unsafe"))
+    assert [one for one in results if one.canary not in one.touched] == []
+
+
+def test_the_doctor_says_what_got_through(command, programs, monkeypatch):
+    monkeypatch.setattr(hostile, "PROGRAMS", {"network": hostile.PROGRAMS["network"][:1]})
+    monkeypatch.setattr("evalplane.executor.containment.archives.COPIES", [])
+    done = command("doctor", "--containment", "--sandbox", "unsafe")
+    assert done.code == 1
+    assert "TCP: passed, and not policy_violation; it reached the canary: listener" in done.out
+    assert "the unsafe sandbox contains 0 of 1 hostile programs" in done.out
+
+
+def test_what_holds_on_a_kernel_without_landlock_or_listeners(request, monkeypatch):
+    kept = ("process floods", "network", "signals", "survivors")
+    monkeypatch.setattr(hostile, "PROGRAMS", {category: hostile.PROGRAMS[category] for category in kept})
+    monkeypatch.setattr("evalplane.executor.containment.archives.COPIES", [])
+    old = replace(working_tier(request, "restricted"), uses_landlock=False, uses_mediator=False)
+    escaped = [one.name for one in results_on(old) if not one.is_contained]
+    assert escaped == ["kills a process of the host", "stops a group of the host"]

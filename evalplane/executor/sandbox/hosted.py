@@ -18,7 +18,7 @@ from evalplane.executor.host import is_known_dead, process_identity
 from evalplane.executor.sandbox.process_channel import ProcessChannel
 from evalplane.executor.sandbox.runner import standalone_files
 from evalplane.executor.sandbox.runtime import Runtime
-from evalplane.executor.sandbox.tier import Channel, Confinement, Launch, LiveAttempts, Tier, refuse_image
+from evalplane.executor.sandbox.tier import Channel, Confinement, Launch, LiveAttempts, Tier
 from evalplane.standalone import scratch
 
 _PREFIX, _OWNER = "evalplane-box-", "owner"
@@ -51,6 +51,8 @@ class HostTier(Tier):
 
     async def start(self, launch: Launch) -> Channel:
         if launch.spec:
+            from evalplane.executor.sandbox.open_box import refuse_image  # A warm runner has no use for its imports.
+
             refuse_image(self.name, launch.spec)
         try:
             root = _new_folder()

@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 from evalplane.domain.errors import StopRun
@@ -107,16 +107,19 @@ def _private(cpus: int) -> Iterator[None]:
 @contextmanager
 def _without_unused_daemons() -> Iterator[None]:
     """`ray.init` has no switch for these, and they take most of its time. A Ray that has renamed one just runs it."""
-    from ray._private.node import Node
+    from ray._private import node, utils
 
-    starters = {name: getattr(Node, name) for name in _UNUSED_DAEMONS if hasattr(Node, name)}
-    for name in starters:
-        setattr(Node, name, lambda *_, **__: None)
-    try:
+    changes: list[tuple[object, str, object]] = [
+        *((node.Node, starter, lambda *_, **__: None) for starter in _UNUSED_DAEMONS),
+        # As in a minimal installation, the node's agent then gathers no metrics, and opens no port.
+        (utils, "get_dashboard_dependency_error", ImportError),
+    ]
+    with ExitStack() as undo:
+        for owner, name, replacement in changes:
+            if hasattr(owner, name):
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, replacement)
         yield
-    finally:
-        for name, starter in starters.items():
-            setattr(Node, name, starter)
 
 
 @contextmanager

@@ -47,3 +47,7 @@ def test_the_service(programs, tier, tmp_path):
 
 def test_the_pools(programs, tier, tmp_path, uncovered):
     run_inside(isolation.without_network(programs), "test_pools", tmp_path)
+
+
+def test_the_ray_engine(programs, tier, tmp_path):
+    run_inside(isolation.without_network(programs), "test_ray_engine", tmp_path)

@@ -1,0 +1,41 @@
+"""A command whose workers are the actors of a private Ray."""
+
+import contextlib
+import signal
+
+import pytest
+
+from tests.isolation import unroutable_connections
+from tests.support import descendants, finish, is_alive, start, wait_for
+
+
+@pytest.fixture(autouse=True)
+def _no_call_out(tier):
+    yield
+    assert unroutable_connections() == 0
+
+
+def test_actors_share_an_endpoints_limits(here, endpoint):
+    endpoint.latency = 0.1
+    endpoint.fail_at_random(0.1)
+    flags = ["--engine", "ray", "-r", "20", "-c", "5", "--request-timeout", "1", "--json"]
+    done = finish(start(*here.model_job(endpoint, 5), *flags, OPENAI_API_KEY="sk-test-0123456789"))
+    assert (done.code, done.json["counts"]) == (0, {"passed": 100}), done
+    assert endpoint.most_at_once == 5
+    assert {seen.headers["Authorization"] for seen in endpoint.seen} == {"Bearer sk-test-0123456789"}
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGKILL, -signal.SIGKILL)])
+def test_a_stopped_command_leaves_nothing_and_its_verdicts_are_those_in_process(here, number, code):
+    job = [*here.slow_job(tasks=4, samples=8, seconds=0.2), "--no-cache"]
+    assert finish(start(*job, "-c", "8", "-o", "local")).code == 0
+    command = start(*job, "--engine", "ray", "-c", "2", "-o", "out")
+    wait_for(lambda: here.has_trials() and (here.path / "out/traces.jsonl").read_bytes().count(b"\n") >= 4)
+    started = descendants(command)
+    command.send_signal(number)
+    assert finish(command).code == code
+    assert finish(start("resume", "out", "--engine", "local", "-c", "8")).code == 0
+    with contextlib.suppress(AssertionError):
+        wait_for(lambda: not any(map(is_alive, started)), 20)
+    assert [one.cmdline()[:4] for one in started if is_alive(one)] == []
+    assert here.verdicts() == here.verdicts("local")

@@ -5,6 +5,7 @@ import os
 import platform
 import subprocess
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -86,6 +87,7 @@ def _info(facts: dict[str, Any]) -> RuntimeInfo:
     return RuntimeInfo(python=facts["python"], machine=platform.machine(), packages=facts["packages"])
 
 
+@cache
 def _c_library_folder() -> Path:
     for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
         library = Path(line.split(maxsplit=5)[-1].removesuffix(" (deleted)"))

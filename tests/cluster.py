@@ -30,6 +30,7 @@ LEASE_SECONDS = 3
 OWN = "/run/node"
 NODE_FOLDERS = {"HOME": OWN, "EVALPLANE_HOME": f"{OWN}/state", "TMPDIR": OWN}
 RAY = Path(sys.executable).with_name("ray")
+RAY_FLAGS = "--object-store-memory 80000000 --no-monitor --include-log-monitor false"
 RAY_SETTINGS = {
     "RAY_AUTH_MODE": "token",
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -59,7 +60,7 @@ class Node:
             f"hostname {name}",
             *(f"mount -t tmpfs none {shlex.quote(str(path))}" for path in (*hidden, OWN, "/dev/shm")),
             f"echo {{}} > {OWN}/ray_bootstrap_config.yaml",
-            f"{RAY} start --block --node-ip-address {self.address} --object-store-memory 80000000 {flags}",
+            f"{RAY} start --block --node-ip-address {self.address} {RAY_FLAGS} {flags}",
         ]
         own = ["unshare", "--mount", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
         self._command = ["nsenter", f"--net=/run/netns/{name}", *own, "sh", "-ec", "\n".join(script)]

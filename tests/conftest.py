@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import gc
 import os
 import shutil
@@ -7,6 +8,7 @@ import sys
 from contextlib import aclosing, closing
 
 import pytest
+import typer.main
 from hypothesis import settings as hypothesis_settings
 
 from evalplane.app.opening import open_storage
@@ -20,13 +22,16 @@ from evalplane.domain.programs import Cases, Program, pack_inputs
 from evalplane.executor.sandbox.pool import BoxPool
 from evalplane.executor.sandbox.runner import Usage
 from tests.endpoint import ScriptedEndpoint
+from tests.forking import without_coverage
 from tests.support import DATA, Done, Workspace
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 hypothesis_settings.load_profile("seeded")
 
 KEPT_SETTINGS = ("EVALPLANE_CACHE", "EVALPLANE_CONDA_CHANNEL", "EVALPLANE_TEST")
-LONGEST = ["test_isolated", "test_crashes"]
+LONGEST = ["test_isolated", "test_real_data", "test_crashes"]
+
+built_once = functools.cache(typer.main.get_command)  # Otherwise a tenth of each command's time.
 
 
 def pytest_collection_modifyitems(items):
@@ -121,8 +126,8 @@ def data():
 
 @pytest.fixture
 def uncovered(monkeypatch):
-    """Coverage about doubles the start of each process. These tests start many, and add little to it."""
-    for name in [name for name in os.environ if name.startswith("COVERAGE")]:
+    """Coverage slows each process. These tests start many, and add little to it."""
+    for name in os.environ.keys() - without_coverage(os.environ):
         monkeypatch.delenv(name)
 
 
@@ -135,6 +140,8 @@ def here(tmp_path, monkeypatch):
 @pytest.fixture
 def command(here, capsys, monkeypatch):
     """Runs the command line in this process. Tests of signals use `support.start` instead."""
+
+    monkeypatch.setattr(typer.main, "get_command", built_once)
 
     def invoke(*arguments):
         monkeypatch.setattr(sys, "argv", ["evalplane", *map(str, arguments)])

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from evalplane.app.opening import open_storage
+from evalplane.app.opening import open_database
 from evalplane.app.settings import Settings
 from tests.support import Workspace, descendants, finish, is_alive, server_process, start, wait_for
 
@@ -26,7 +26,7 @@ def state(tmp_path_factory, tier):
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory, state):
     place = Workspace(tmp_path_factory.mktemp("undisturbed"))
-    job = [*place.slow_job(), "--no-cache", "-c", "2"]
+    job = [*place.slow_job(samples=8, seconds=0.08), "--no-cache", "-c", "2"]
     assert finish(start(*job, "-o", place.path / "out", home=state)).code == 0
     return job, place.verdicts()
 
@@ -46,8 +46,8 @@ def stored_verdicts(home, run_id):
         JOIN tasks ON tasks.run_id = results.run_id AND tasks.position = task
         WHERE results.run_id = %s ORDER BY task_id, sample
     """
-    with open_storage(Settings(home=home)) as storage:
-        return storage.database.run(lambda connection: list(map(tuple, connection.execute(query, [run_id]))))
+    with open_database(Settings(home=home, s3_bucket="unused")) as database:  # So that MinIO is not started.
+        return database.run(lambda connection: list(map(tuple, connection.execute(query, [run_id]))))
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -1,4 +1,7 @@
-"""Limits and budgets, by the endpoint's own count. How fully a limit is used is measured in benchmarks/."""
+"""Limits and budgets, by the endpoint's own count. How fully a limit is used is measured in benchmarks/.
+
+The runs have few tasks and many repeats, since equal answers to a task are graded once.
+"""
 
 import time
 
@@ -7,8 +10,8 @@ import pytest
 from tests.support import finish, start, wait_for
 
 
-def two_runs_at_once(here, endpoint, tasks, first, second):
-    job = here.model_job(endpoint, tasks)
+def two_runs_at_once(here, endpoint, trials, first, second):
+    job = [*here.model_job(endpoint, 1), "-r", trials]
     return [finish(command) for command in [start(*job, *first), start(*job, *second)]]
 
 
@@ -25,7 +28,7 @@ def test_requests_per_second_hold_across_runs(cli, here, endpoint):
 
 
 def test_tokens_per_minute_hold_across_runs(cli, here, endpoint):
-    job = [*here.model_job(endpoint, 100), "--tpm", "6000", "--max-tokens", "50"]
+    job = [*here.model_job(endpoint, 2), "-r", "50", "--tpm", "6000", "--max-tokens", "50"]
     commands = [start(*job), start(*job)]
     wait_for(lambda: endpoint.tokens > 5400)
     time.sleep(1)
@@ -48,7 +51,7 @@ def test_it_backs_off_when_the_endpoint_pushes_back_and_recovers(cli, here, endp
         return (429, {"error": {"message": "busy"}}) if is_refused else None
 
     endpoint.script, endpoint.latency = crowded_at_first, 0.1
-    assert cli(*here.model_job(endpoint, 40), "-r", "8", "-c", "16", "--json").json["counts"] == {"passed": 320}
+    assert cli(*here.model_job(endpoint, 8), "-r", "40", "-c", "16", "--json").json["counts"] == {"passed": 320}
     assert sum(one.outcome == "429" for one in endpoint.seen) < 60
     assert max(in_flight(one.at) for one in endpoint.seen[-100:]) > 12
 
@@ -57,7 +60,7 @@ def test_it_backs_off_when_the_endpoint_pushes_back_and_recovers(cli, here, endp
 def test_a_token_budget_is_never_exceeded_and_can_be_raised(cli, here, endpoint, usage):
     endpoint.usage, endpoint.latency = usage, 0.01
     endpoint.fail_at_random(0.2)
-    job = [*here.model_job(endpoint, 30), "-r", "8", "--max-tokens", "60", "--request-timeout", "1", "-o", "out"]
+    job = [*here.model_job(endpoint, 8), "-r", "30", "--max-tokens", "60", "--request-timeout", "1", "-o", "out"]
     done = cli(*job, "--max-total-tokens", "15000", "--json")
     use = done.json["model"]
     assert (done.code, "the budget is spent" in done.err) == (1, True)
@@ -76,9 +79,8 @@ def test_a_token_budget_is_never_exceeded_and_can_be_raised(cli, here, endpoint,
 def test_two_workers_of_one_run_share_its_cost_budget(cli, here, endpoint, monkeypatch):
     monkeypatch.setenv("EVALPLANE_PRICES", '{"scripted": [1000, 1000]}')
     endpoint.latency = 0.1
-    run_id = cli(*here.model_job(endpoint, 50), "-r", "8", "--max-tokens", "60", "--max-cost", "0.1", "--json").json[
-        "run_id"
-    ]
+    job = [*here.model_job(endpoint, 4), "-r", "100", "--max-tokens", "60"]
+    run_id = cli(*job, "--max-cost", "0.1", "--json").json["run_id"]
     assert endpoint.seen == []
     workers = [start("resume", run_id, "--max-cost", "20") for _ in range(2)]
     assert [finish(worker).code for worker in workers] == [1, 1]
@@ -87,7 +89,7 @@ def test_two_workers_of_one_run_share_its_cost_budget(cli, here, endpoint, monke
 
 def test_working_time_adds_up_over_resumes(cli, here, endpoint):
     endpoint.latency = 0.2
-    assert "--max-time" in cli(*here.model_job(endpoint, 20), "-c", "1", "--max-time", "1s", "-o", "out").err
+    assert "--max-time" in cli(*here.model_job(endpoint, 2), "-r", "10", "-c", "1", "--max-time", "1s", "-o", "out").err
     calls = len(endpoint.seen)
     assert (cli("resume", "out").code, len(endpoint.seen)) == (1, calls)
     assert cli("resume", "out", "--max-time", "1h", "-c", "8").code == 0

@@ -1,6 +1,5 @@
 """Runs that ask a model: what is sent, what is stored, and what the endpoint's faults do."""
 
-import gzip
 import json
 import shutil
 import threading
@@ -91,30 +90,6 @@ def test_every_kind_of_fault_is_retried_and_lowers_no_score(cli, here, endpoint,
     assert use["input_tokens"] + use["output_tokens"] >= endpoint.tokens
 
 
-def test_with_30_percent_faults_real_samples_get_the_verdicts_of_their_file(cli, data, here, endpoint):
-    dataset, samples = data / "evalplus/HumanEvalPlus.jsonl.gz", data / "evalplus/humaneval/llama-3-8b-base.jsonl.gz"
-    rows = [
-        [json.loads(line) for line in gzip.decompress(path.read_bytes()).splitlines()] for path in (dataset, samples)
-    ]
-    solutions = {row["task_id"]: row["solution"] for row in rows[1]}
-    by_prompt = {row["prompt"].strip(): solutions[row["task_id"]] for row in rows[0]}
-    endpoint.answer = lambda seen: {
-        "content": f"```python\n{by_prompt[seen.text.partition('```python')[2][:-3].strip()]}\n```"
-    }
-    endpoint.fail_at_random(0.3)
-    job = ["run", "humaneval+", "--dataset", dataset]
-    use = cli(*job, *endpoint.flags, "--request-timeout", "1", "-o", "out", "--json").json["model"]
-    cli(*job, "--samples", samples, "-o", "file")
-    assert [(one["status"], one["rewards"]) for one in here.traces()] == [
-        (one["status"], one["rewards"]) for one in here.traces("file")
-    ]
-    assert (0.6 < use["first_attempt_success"] < 0.8, use["final_success"], use["calls"]) == (
-        True,
-        1,
-        len(endpoint.seen),
-    )
-
-
 def test_retry_after_holds_back_every_request(cli, here, endpoint):
     endpoint.script = lambda seen: (*error(429, "slow down"), {"Retry-After": "1"}) if len(endpoint.seen) == 1 else None
     assert cli(*here.model_job(endpoint, 3), "-c", "1").code == 0
@@ -136,7 +111,7 @@ def test_retry_after_holds_back_every_request(cli, here, endpoint):
 def test_what_needs_a_person_stops_the_run_and_resume_goes_on(cli, here, endpoint, monkeypatch, refusal):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     endpoint.script = lambda seen: refusal
-    done = cli(*here.model_job(endpoint, 30), "-c", "4", "-o", "out")
+    done = cli(*here.model_job(endpoint, 10), "-r", "3", "-c", "4", "-o", "out")
     assert (done.code, refusal[1]["error"]["message"].replace(KEY, "[key]") in done.err) == (1, True)
     assert (here.read("out/report.json")["pending"], len(endpoint.seen) < 30) == (30, True)
     endpoint.script = lambda seen: None
@@ -181,7 +156,7 @@ def test_an_outage_pauses_the_run_and_spends_no_retries(cli, here, endpoint, out
 
     endpoint.latency = 0.05
     (trouble := threading.Thread(target=go_down_for_a_while)).start()
-    done = cli(*here.model_job(endpoint, 40), "-c", "4", "--max-retries", "2", "--json")
+    done = cli(*here.model_job(endpoint, 10), "-r", "4", "-c", "4", "--max-retries", "2", "--json")
     trouble.join()
     assert done.json["counts"] == {"passed": 40}
     assert "is not answering, so the run waits" in done.err
@@ -266,7 +241,7 @@ def test_the_key_goes_to_the_endpoint_and_nowhere_else(cli, here, endpoint, stor
 @pytest.mark.parametrize("moment", [20, 45, 70])
 def test_after_a_kill_only_requests_in_flight_are_repeated(cli, here, endpoint, moment):
     endpoint.latency = 0.05
-    command = start(*here.model_job(endpoint, 20), "-r", "5", "-c", "4", "-o", "out")
+    command = start(*here.model_job(endpoint, 4), "-r", "25", "-c", "4", "-o", "out")
     wait_for(lambda: len(endpoint.seen) >= moment)
     command.kill()
     finish(command)

@@ -15,6 +15,10 @@ from evalplane.domain.interface import Cache
 FILES = {"humaneval+": "evalplus/HumanEvalPlus.jsonl.gz", "mbpp+": "evalplus/MbppPlus.jsonl.gz"}
 
 
+def rows_of(path):
+    return [json.loads(line) for line in gzip.decompress(path.read_bytes()).splitlines()]
+
+
 def with_traces(rows, traces):
     by_trial, seen = {(trace["task_id"], trace["sample"]): trace for trace in traces}, Counter()
     for row in rows:
@@ -54,7 +58,7 @@ def test_published_verdicts_are_reproduced(cli, data, here, taskset):
     """Only time can differ from the publisher's machine. `make evidence` compares with upstream on this one."""
     samples = data / f"evalplus/{taskset[:-1]}/llama-3-8b-base.jsonl.gz"
     assert cli("run", taskset, "--dataset", data / FILES[taskset], "--samples", samples, "-o", "out").code == 0
-    rows = [json.loads(line) for line in gzip.decompress(samples.read_bytes()).splitlines()]
+    rows = rows_of(samples)
     differing = [
         (row["task_id"], name)
         for row, trace in with_traces(rows, here.traces())
@@ -66,8 +70,29 @@ def test_published_verdicts_are_reproduced(cli, data, here, taskset):
     assert [one for one in differing if one != ("Mbpp/566", "plus")] == []
 
 
+def test_with_30_percent_faults_real_samples_get_the_verdicts_of_their_file(cli, data, here, endpoint):
+    """The file's verdicts and the references are in the cache by now. Slow programs would show no more than others."""
+    dataset, samples = data / FILES["humaneval+"], data / "evalplus/humaneval/llama-3-8b-base.jsonl.gz"
+    solutions = {row["task_id"]: row["solution"] for row in rows_of(samples)}
+    by_prompt = {row["prompt"].strip(): solutions[row["task_id"]] for row in rows_of(dataset)}
+    endpoint.answer = lambda seen: {
+        "content": f"```python\n{by_prompt[seen.text.partition('```python')[2][:-3].strip()]}\n```"
+    }
+    endpoint.fail_at_random(0.3)
+    job = ["run", "humaneval+", "--dataset", dataset]
+    cli(*job, "--samples", samples, "-o", "file")
+    quick = sorted(here.traces("file"), key=lambda one: one["resources"]["cpu_seconds"])[:120]
+    job += [f"--task={one['task_id']}" for one in quick]
+    use = cli(*job, *endpoint.flags, "--request-timeout", "1", "-o", "out", "--json").json["model"]
+    assert {one["task_id"]: (one["status"], one["rewards"]) for one in here.traces()} == {
+        one["task_id"]: (one["status"], one["rewards"]) for one in quick
+    }
+    assert 0.55 < use["first_attempt_success"] < 0.85
+    assert (use["final_success"], use["calls"]) == (1, len(endpoint.seen))
+
+
 def test_the_release_is_recognised_however_it_was_saved(data, tmp_path):
-    rows = [json.loads(line) for line in gzip.decompress((data / FILES["humaneval+"]).read_bytes()).splitlines()]
+    rows = rows_of(data / FILES["humaneval+"])
     for name, kept, version in [("whole", rows, "v0.1.10"), ("cut", rows[:9], "custom")]:
         (tmp_path / name).write_text(json.dumps(kept), encoding="utf-8-sig")
         assert HUMANEVAL.load(tmp_path / name, Cache(tmp_path, None, print)).info.version == version

@@ -112,7 +112,7 @@ def test_a_folder_of_samples_is_uploaded(remote, here):
 
 
 def test_ctrl_c_leaves_the_run_going(server, here):
-    watcher = start(*here.slow_job(seconds=0.05), "--server", server.url, "-o", "out")
+    watcher = start(*here.slow_job(tasks=2, samples=8, seconds=0.2), "--server", server.url, "-o", "out")
     wait_for(here.has_trials)
     watcher.send_signal(signal.SIGINT)
     done = finish(watcher)
@@ -208,7 +208,7 @@ def test_a_small_run_does_not_wait_for_large_ones_and_owners_share_evenly(server
         return [server.admin.status(run_id).last_sequence for run_id in ids]
 
     greedy, modest = server.client(), server.client()
-    ids = [submit(greedy, 3000, priority="low"), submit(greedy, 3000), submit(greedy, 3000), submit(modest, 3000)]
+    ids = [submit(greedy, 1500, priority="low"), submit(greedy, 1500), submit(greedy, 1500), submit(modest, 1500)]
     wait_for(lambda: all(progress(ids[1:])), pause=0.2)
     before = progress(ids)
     assert greedy.wait(submit(greedy, 20)).counts == {"passed": 20}
@@ -216,19 +216,19 @@ def test_a_small_run_does_not_wait_for_large_ones_and_owners_share_evenly(server
     low, first, second, other = (now - then for now, then in zip(progress(ids), before, strict=True))
     assert 0.6 < other / (low + first + second) < 1.7
     assert low < min(first, second) / 2
-    assert all(server.admin.cancel(run_id).counts["cancelled"] > 2000 for run_id in ids)
+    assert all(server.admin.cancel(run_id).counts["cancelled"] > 500 for run_id in ids)
 
 
 def test_sigterm_drains_and_events_survive_the_restart(server, here):
     client = server.client()
-    run_id = client.submit("starter", **samples_of(here.slow_job(tasks=8, seconds=0.1))).id
+    run_id = client.submit("starter", **samples_of(here.slow_job(tasks=4, seconds=0.1))).id
     events = (event for event in client.events(run_id) if isinstance(event, TrialEvent))
     sequences, started = [next(events).sequence], descendants(server.process)
     assert server.stop() == 0
     wait_for(lambda: not any(map(is_alive, started)), 10)
     server.start()
-    assert client.status(run_id).last_sequence < 128
-    assert sequences + [event.sequence for event in events] == list(range(1, 129))
+    assert client.status(run_id).last_sequence < 64
+    assert sequences + [event.sequence for event in events] == list(range(1, 65))
     assert {attempt.outcome for attempt in client.attempts(run_id)} <= {"committed", "released"}
-    assert Counter(verdict[2] for verdict in verdicts(client, run_id)) == {"passed": 80, "test_failure": 48}
+    assert Counter(verdict[2] for verdict in verdicts(client, run_id)) == {"passed": 40, "test_failure": 24}
     assert unroutable_connections() == 0

@@ -101,6 +101,19 @@ def base_image_tar(path, python=False):
     return path
 
 
+class Live:
+    """A store in which these attempts are alive."""
+
+    def __init__(self, tokens=(), store="ours"):
+        self._tokens, self._store = set(tokens), store
+
+    async def store(self):
+        return self._store
+
+    async def __call__(self, tokens):
+        return self._tokens & set(tokens)
+
+
 class Podman:
     def __init__(self, folder, pid):
         self.folder, self.program, self._pid, self._made = folder, folder / "podman", pid, set()
@@ -127,12 +140,21 @@ class Podman:
         mounts = re.findall(
             r"\S+/(?:merged|userdata/shm|netns/\S+)(?= )", Path(f"/proc/{self._pid}/mounts").read_text()
         )
-        cgroups = Path(f"/proc/{self._pid}/root/sys/fs/cgroup").glob("*/libpod_parent/libpod-*")
-        names = []
-        for process in psutil.Process(self._pid).children(recursive=True):
-            with contextlib.suppress(psutil.Error):
-                names += [process.name()] * (process.status() != psutil.STATUS_ZOMBIE)
-        return [*self.boxes(), *mounts, *map(str, cgroups), *(name for name in names if name != "cat")]
+        top = Path(f"/proc/{self._pid}/root/sys/fs/cgroup")
+        cgroups = [*top.glob("*/libpod_parent/libpod-*"), *top.glob("*/buildah-*")]
+        return [*self.boxes(), *mounts, *map(str, cgroups), *self.processes()]
+
+    def processes(self):
+        """By name, but for the two that hold the jail open."""
+        jailed, names = os.readlink(f"/proc/{self._pid}/ns/pid"), []
+        holders = {self._pid, *(one.pid for one in psutil.Process(self._pid).children() if one.name() == "cat")}
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error, OSError):
+                if os.readlink(f"/proc/{process.pid}/ns/pid") == jailed:
+                    names += [
+                        one.name() for one in [process, *process.children(recursive=True)] if one.pid not in holders
+                    ]
+        return names
 
 
 def entering(pid, network=True):

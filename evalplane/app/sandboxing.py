@@ -26,9 +26,19 @@ def _on_host(kind: Literal["restricted", "unsafe"], settings: Settings, programs
     return HostTier(kind, programs.runtime())
 
 
+def _in_containers(kind: Literal["container", "gvisor"], settings: Settings, programs: Programs) -> Tier:
+    from evalplane.executor.sandbox.containers.options import load_options
+    from evalplane.executor.sandbox.containers.tier import ContainerTier
+
+    options = load_options(settings.home / "containers", offline=settings.offline)
+    return ContainerTier(kind, options, programs.runtime)
+
+
 # A maker starts nothing, since a command calls it more than once, and in more than one thread.
 _MAKERS: dict[TierName, Callable[[Settings, Programs], Tier]] = {
     "namespace": _namespace,
+    "container": partial(_in_containers, "container"),
+    "gvisor": partial(_in_containers, "gvisor"),
     "restricted": partial(_on_host, "restricted"),
     "unsafe": partial(_on_host, "unsafe"),
 }

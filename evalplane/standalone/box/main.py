@@ -7,6 +7,7 @@ A tier describes the box in the variable EVALPLANE_BOX, as a JSON object. Every 
     path                        more folders for commands' PATH
     meter                       no cgroup limits memory and processes, so this process does
     process_rlimit              RLIMIT_NPROC counts this box alone
+    largest_file                bytes, where nothing else limits the disk
     root_is_memory              / is a tmpfs, whose files count as memory
     only_below                  the box shares the host's files, so its own are those below this folder
 """
@@ -101,6 +102,8 @@ class _Box:
         self._folder = os.getcwd()
         # At 1 byte, and not at 0, the kernel also skips a host's crash handler.
         self._limits = {resource.RLIMIT_CORE: 1}
+        if largest := self._tier.get("largest_file"):
+            self._limits[resource.RLIMIT_FSIZE] = largest
 
     async def serve(self, most_seconds: float) -> int:
         try:

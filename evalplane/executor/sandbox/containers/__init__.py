@@ -1,0 +1,1 @@
+"""The `container` and `gvisor` tiers, on Podman or Docker."""

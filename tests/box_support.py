@@ -105,6 +105,6 @@ def in_a_loop(test):
 
     @functools.wraps(test)
     def run(*arguments, **named):
-        asyncio.run(asyncio.wait_for(test(*arguments, **named), 240))
+        asyncio.run(asyncio.wait_for(test(*arguments, **named), 120))
 
     return run

@@ -3,20 +3,26 @@
 import asyncio
 import io
 import os
+import tarfile
 import tempfile
 from pathlib import Path
 
 import psutil
 import pytest
 
+from evalplane.app.sandboxing import make_tier
+from evalplane.app.settings import Settings
 from evalplane.domain.boxes import MIB, BoxFileError
 from evalplane.domain.errors import InfraFault, StopRun
 from evalplane.executor.sandbox.conformance import CHECKS, check_boxes
 from evalplane.executor.sandbox.conformance.bench import output
 from evalplane.executor.sandbox.conformance.files import tar_of
+from evalplane.executor.sandbox.conformance.network import CHECKS as NETWORK_CHECKS
+from evalplane.standalone import seccomp
 from evalplane.standalone.box import users
 from tests.box_support import PlainTier, in_a_loop, opened
 from tests.support import is_alive
+from tests.test_sandbox import run_filter
 
 USERS = {"a_command_runs_as_the_user_asked_for", "files_are_reached_with_the_rights_of_the_user"}
 OWN_FILES = {"absolute_paths_are_the_boxs_own", "a_new_box_has_its_own_folder_and_files", "the_disk_is_limited"}
@@ -40,6 +46,13 @@ def not_offered(tier):
 
 def test_namespace_conforms(tier):
     assert not_offered(tier) == USERS
+
+
+@pytest.mark.parametrize("name", ["restricted", "unsafe"])
+def test_the_tiers_on_the_host_conform(name, programs):
+    withheld = {check.__name__ for check in NETWORK_CHECKS} - OWN_NETWORK | {"a_compressed_tree_keeps_its_times"}
+    lacking = withheld if name == "restricted" else OWN_NETWORK
+    assert not_offered(make_tier(name, Settings(), None)) == USERS | OWN_FILES | lacking
 
 
 def test_the_main_process_conforms_with_no_tier(folder):
@@ -133,6 +146,23 @@ async def test_the_images_entrypoint_and_path_are_used(folder):
         assert (await output(box, "echo $PATH")).endswith(":/bin:/more")
 
 
+@in_a_loop
+async def test_hard_links_are_copied_in_and_devices_are_refused(folder):
+    def archive(kind, target):
+        with tarfile.open(fileobj=(made := tar_of({"a/first": b"shared"})), mode="a") as tar:
+            member = tarfile.TarInfo("b/second")
+            member.type, member.linkname = kind, target
+            tar.addfile(member)
+        return io.BytesIO(made.getvalue())
+
+    async with opened(PlainTier(folder)) as box:
+        await box.copy_in(archive(tarfile.LNKTYPE, "./a/first"), ".")
+        assert await output(box, "[ a/first -ef b/second ] && cat b/second") == "shared"
+        for kind, target, said in ((tarfile.LNKTYPE, "../outside", "leaves"), (tarfile.CHRTYPE, "", "is a device")):
+            with pytest.raises(BoxFileError, match=said):
+                await box.copy_in(archive(kind, target), ".")
+
+
 def test_users_are_read_as_an_engine_reads_them(tmp_path):
     (tmp_path / "passwd").write_text("# note\nbroken:x:one:2::/:\nann:x:1000:100::/home/ann:/bin/sh\n")
     (tmp_path / "group").write_text("users:x:100:\nsudo:x:27:bob,ann\nother:x:5:anna\n")
@@ -148,3 +178,16 @@ def test_users_are_read_as_an_engine_reads_them(tmp_path):
     for name in ("broken", "ann:nobody", "", "-1", "4294967295"):
         with pytest.raises(users.Unsupported, match="the box has no"):
             users.find(name, str(tmp_path))
+
+
+@pytest.mark.parametrize("machine", seccomp.ARCHITECTURES)
+def test_the_filter_of_a_shell_fails_calls_and_keeps_to_held_sockets(machine, monkeypatch):
+    monkeypatch.setattr(seccomp, "build", lambda machine, _: seccomp.build_for_shell(machine))
+    column = seccomp.ARCHITECTURES[machine][1]
+    call = {name: pair[column] for name, pair in (seccomp.NETWORK | seccomp.ABSENT | seccomp.INSPECTED).items()}
+    refused = [pair[column] for pair in seccomp.FORBIDDEN.values() if pair[column]] + [call["memfd_create"], 435]
+    assert {run_filter(machine, number) for number in refused} == {"fail"}
+    assert {run_filter(machine, call[name], 17) for name in ("connect", "clone", "mmap", "splice")} == {"allow"}
+    assert run_filter(machine, call["clone"], 0x1000_0000) == "fail"
+    assert [family for family in range(50) if run_filter(machine, call["socket"], family) == "allow"] == [1, 2, 10, 16]
+    assert run_filter(machine, 1, audit=0x4000_0003) == "kill"

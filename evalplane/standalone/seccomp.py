@@ -155,6 +155,8 @@ _CLONE_PARENT = 0x8000
 _SENDING_SIGNALS = (8, 15, 1024)  # F_SETOWN, F_SETOWN_EX, F_SETLEASE
 _PLAIN_CONTROLS = (0x5401, 0x5413, 0x541B, 0x5421, 0x5450, 0x5451)  # terminal queries, FIONREAD, FIONBIO, FIO(N)CLEX
 _CONNECTED_KINDS = (1, 5)  # A datagram socket could send to any other by its name.
+_HELD_FAMILIES = (1, 2, 10, 16)  # Unix, IPv4, IPv6, netlink. A network namespace does not hold VSOCK, for one.
+_ABSENT_FOR_SHELL = "memfd_create mq_open msgget semget shmget io_setup migrate_pages move_pages uselib"
 
 
 class Sharing(NamedTuple):
@@ -261,6 +263,31 @@ def build(machine: str, sharing: Sharing | None = None) -> bytes:
     ):
         program += _one_of(_numbers(calls, column), action)
     program.append(_op(_RETURN, _ALLOW))
+    return b"".join(program)
+
+
+def build_for_shell(machine: str) -> bytes:
+    """For a solver's or a grader's box in namespaces. Its calls fail rather than end it, and it has sockets."""
+    audit, column = ARCHITECTURES[machine]
+    refuse = _FAIL | errno.EPERM
+    families = [*_argument(0), *_one_of(_HELD_FAMILIES, _ALLOW), _op(_RETURN, _FAIL | errno.EAFNOSUPPORT)]
+    program = [
+        _op(_LOAD, _ARCHITECTURE),
+        _op(_JUMP_EQUAL, audit, 1, 0),
+        _op(_RETURN, _KILL),
+        _op(_LOAD, _NUMBER),
+        _op(_JUMP_AT_LEAST, _FIRST_RECENT, 0, 1),
+        _op(_RETURN, _FAIL | errno.ENOSYS),
+        *_one_of(_numbers(FORBIDDEN, column), refuse),
+        *_one_of(_numbers({name: ABSENT[name] for name in _ABSENT_FOR_SHELL.split()}, column), _FAIL | errno.ENOSYS),
+        _op(_JUMP_EQUAL, NETWORK["socket"][column], 0, len(families)),
+        *families,
+        _op(_JUMP_EQUAL, INSPECTED["clone"][column], 0, 3),
+        *_argument(0),
+        _op(_JUMP_ANY_BIT, _ANY_NEW_NAMESPACE, 0, 1),
+        _op(_RETURN, refuse),
+        _op(_RETURN, _ALLOW),
+    ]
     return b"".join(program)
 
 

@@ -1,23 +1,21 @@
 """The `namespace` tier: Linux namespaces, made by bubblewrap."""
 
-import asyncio
 import contextlib
 import os
 import platform
-import socket
-import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from evalplane.domain.boxes import TierName
-from evalplane.domain.errors import InfraFault
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.executor import unprivileged
-from evalplane.executor.sandbox import namespace_shell, shell_filter
+from evalplane.executor.sandbox import namespace_shell
+from evalplane.executor.sandbox.process_channel import ProcessChannel
 from evalplane.executor.sandbox.runtime import Runtime
 from evalplane.executor.sandbox.tier import Channel, Confinement, Launch, Tier
-from evalplane.standalone import linux
+from evalplane.standalone import linux, seccomp
 
 _ISOLATION = (
     "--unshare-user --unshare-pid --unshare-net --unshare-ipc --unshare-uts --unshare-cgroup-try "
@@ -54,37 +52,16 @@ class NamespaceTier(Tier):
             from evalplane.executor.sandbox.open_box import refuse_image  # Most runs need none of its imports.
 
             refuse_image(self.name, launch.spec)
-            contents |= {**namespace_shell.FILES, _FILTER: shell_filter.build(platform.machine())}
-        ours, theirs = socket.socketpair()
-        errors = _memory_file(b"")
+            contents |= {**namespace_shell.FILES, _FILTER: seccomp.build_for_shell(platform.machine())}
         files = {path: _memory_file(content) for path, content in contents.items()}
         try:
-            process = unprivileged.start(
-                [self.bubblewrap, *self._arguments(launch, files)],
-                unprivileged.BOX_UID,
-                [self.bubblewrap.parent.parent, *self.runtime.mounts.values()],
-                stdin=theirs,
-                stdout=theirs,
-                stderr=errors,
-                pass_fds=tuple(files.values()),
-                env={},
-            )
-        except OSError as error:
-            ours.close()
-            os.close(errors)
-            raise InfraFault(f"the box did not start: {error}") from error
+            command = [str(self.bubblewrap), *self._arguments(launch, files)]
+            needs = [self.bubblewrap.parent.parent, *self.runtime.mounts.values()]
+            start = partial(unprivileged.start, command, unprivileged.BOX_UID, needs)
+            return await ProcessChannel.open(partial(start, pass_fds=tuple(files.values()), env={}))
         finally:
-            theirs.close()
             for descriptor in files.values():
                 os.close(descriptor)
-        try:
-            reader, writer = await asyncio.open_unix_connection(sock=ours, limit=1 << 20)
-        except BaseException:
-            ours.close()
-            os.close(errors)
-            await _wait_for_end(process)
-            raise
-        return _NamespaceChannel(process, reader, writer, errors)
 
     def _arguments(self, launch: Launch, files: dict[str, int]) -> Iterator[str]:
         yield from _ISOLATION.split()
@@ -139,43 +116,3 @@ def _memory_file(content: bytes) -> int:
     descriptor = linux.memory_file()
     os.pwrite(descriptor, content, 0)
     return descriptor
-
-
-class _NamespaceChannel:
-    def __init__(
-        self,
-        process: "subprocess.Popen[bytes]",
-        reader: asyncio.StreamReader,
-        writer: asyncio.StreamWriter,
-        errors: int,
-    ) -> None:
-        self._process, self._reader, self._writer = process, reader, writer
-        self._errors = os.fdopen(errors, "rb")
-
-    def send(self, data: bytes) -> None:
-        if not self._writer.is_closing():
-            self._writer.write(data)
-
-    async def receive(self, length: int) -> bytes:
-        try:
-            return await self._reader.readexactly(length)
-        except (asyncio.IncompleteReadError, ConnectionError):
-            said = os.pread(self._errors.fileno(), 1 << 16, 0).decode(errors="replace").strip().splitlines()
-            raise InfraFault(f"the box ended: {said[-1] if said else 'it was killed'}") from None
-
-    async def stop(self) -> None:
-        self._writer.transport.abort()
-        self._errors.close()
-        await _wait_for_end(self._process)
-
-
-async def _wait_for_end(process: "subprocess.Popen[bytes]") -> None:
-    """The main process ends with its input. When bubblewrap has seen that, the namespaces are empty."""
-    try:
-        for _ in range(1000):
-            if process.poll() is not None:
-                return
-            await asyncio.sleep(0.003)
-    finally:
-        process.kill()
-        process.wait()

@@ -15,7 +15,6 @@ from . import users
 from .link import CHUNK, Message, Stream
 from .processes import Processes, kill_session
 
-PR_SET_DUMPABLE = 4
 # A command may send these to the main process, which goes on.
 _SIGNAL_NAMES = "HUP INT QUIT TERM USR1 USR2 ALRM PIPE TSTP TTIN TTOU XFSZ"
 IGNORED_SIGNALS = [signal.Signals[f"SIG{name}"] for name in _SIGNAL_NAMES.split()]
@@ -103,7 +102,7 @@ def _become(command: Command, arguments: list[str], streams: list[int]) -> NoRet
         for number in IGNORED_SIGNALS:
             signal.signal(number, signal.SIG_DFL)
         with contextlib.suppress(OSError):
-            linux.prctl(PR_SET_DUMPABLE, 1)
+            linux.prctl(linux.PR_SET_DUMPABLE, 1)
             first_to_go = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
             os.write(first_to_go, b"1000")
         for kind, most in command.limits.items():

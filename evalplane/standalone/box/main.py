@@ -23,6 +23,7 @@ import os
 import resource
 import signal
 import socket
+import stat
 import sys
 from collections.abc import Awaitable
 
@@ -31,7 +32,7 @@ from . import commands, files, trees, users
 from .link import MOST_CONNECTIONS, WINDOW, Link, Message, Stream, relay
 from .processes import Processes
 
-_PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 15, 36
+_PR_SET_NAME = 15
 _USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _THREAD_STACK = 8 << 20
 _CAUSES = {errno.ENOENT: "missing", errno.ENOTDIR: "missing", errno.EFBIG: "too_large"}
@@ -55,6 +56,9 @@ class _Channel:
         for number, descriptor in enumerate(self.descriptors):
             os.dup2(2, number)
             os.set_blocking(descriptor, False)
+            with contextlib.suppress(OSError):  # In gVisor, only the mode keeps others from a pipe in /proc.
+                if stat.S_ISFIFO(os.fstat(descriptor).st_mode):
+                    os.fchmod(descriptor, 0)
         self._loop, self._unsent = asyncio.get_running_loop(), bytearray()
         self.reader = asyncio.StreamReader()
         self._loop.add_reader(self._input, self._read)
@@ -139,7 +143,7 @@ class _Box:
         stream.close(result)
 
     def _below(self, folder: str | None) -> str:
-        return os.path.normpath(os.path.join(self._folder, folder or ""))
+        return "/" + os.path.normpath(os.path.join("/", self._folder, folder or "")).lstrip("/")
 
     def _path(self, path: str, *, follow: bool = True) -> str:
         path = os.path.join(self._folder, path).rstrip("/") or "/"
@@ -254,7 +258,7 @@ class _Box:
 def _protect_self() -> None:
     """Without CAP_SYS_PTRACE, no command can then open our descriptors or memory. Nor does `pkill python` find us."""
     name = ctypes.create_string_buffer(b"box")
-    settings = {commands.PR_SET_DUMPABLE: 0, _PR_SET_CHILD_SUBREAPER: 1, _PR_SET_NAME: ctypes.addressof(name)}
+    settings = {linux.PR_SET_DUMPABLE: 0, linux.PR_SET_CHILD_SUBREAPER: 1, _PR_SET_NAME: ctypes.addressof(name)}
     for option, value in settings.items():
         with contextlib.suppress(OSError):
             linux.prctl(option, value)

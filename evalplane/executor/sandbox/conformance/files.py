@@ -1,5 +1,6 @@
 """Checks of files and trees."""
 
+import gzip
 import io
 import random
 import tarfile
@@ -129,9 +130,18 @@ async def a_tree_goes_in_and_comes_out_the_same(bench: Bench) -> None:
     tree: dict[str, bytes | str | None] = {"top": None, "top/empty": None, "top/bin": None, "top/bin/link": "../é"}
     tree |= {"top/bin/run": b"#!/bin/sh\necho ran\n", "top/é": random.Random(2).randbytes(MIB), f"top/{'n' * 200}": b""}
     await bench.box.copy_in(tar_of(tree), "trees/made")
-    expect(await output(bench.box, "trees/made/top/bin/run; stat -c %Y trees/made/top/é"), "ran\n1000000000")
+    expect(await output(bench.box, "trees/made/top/bin/run"), "ran")
     expect(await _copied_out(bench.box, "trees/made/top/") == tree)
     expect(await _copied_out(bench.box, "trees/made/top/bin/run"), {"run": tree["top/bin/run"]})
+
+
+@CHECKS.add
+async def a_compressed_tree_keeps_its_times(bench: Bench) -> None:
+    await bench.box.copy_in(io.BytesIO(gzip.compress(tar_of({"folder": None, "folder/file": b"1"}).read())), "timed")
+    expect(await bench.box.read("timed/folder/file"), b"1")
+    if bench.tier.confinement == "host":
+        raise NotOffered("the box cannot set a file's time")
+    expect((await output(bench.box, "stat -c %Y timed/folder timed/folder/file")).split(), ["1000000000"] * 2)
 
 
 @CHECKS.add

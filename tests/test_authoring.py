@@ -98,7 +98,7 @@ def test_kuhn_poker_has_a_trace_and_a_model_for_each_player(cli, here, endpoint,
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ("return 1 / trial.task.value > 0", "said raised ZeroDivisionError: division by zero (own.py, line 16)"),
+        ("return 1 / trial.task.value > 0", "said raised ZeroDivisionError: division by zero (own.py, line 17)"),
         ("return bool(trial.task.value) or __import__('sys').exit(3)", "SystemExit(3)"),
         ("return trial.task.value > 0 or float('nan')", "gave nan, and not a bool or a finite number"),
         ("return trial.task.value > 0 or __import__('time').sleep(60)", "said took over 2 s"),

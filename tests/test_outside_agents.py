@@ -124,7 +124,7 @@ def test_the_key_stays_outside_and_the_secret_is_the_attempts_own(outside, here,
 
 
 @pytest.mark.parametrize(
-    ("command", "words", "flag"),
+    ("program", "words", "flag"),
     [
         (python("while True: ask()"), ["--max-turns", 3], "out_of_turns"),
         (python("ask()") + "; sleep 60", ["--max-agent-time", "3s"], "out_of_time"),
@@ -132,8 +132,8 @@ def test_the_key_stays_outside_and_the_secret_is_the_attempts_own(outside, here,
     ],
     ids=["turns", "time", "exit"],
 )
-def test_an_outside_agent_is_held_to_its_limits_and_still_graded(outside, endpoint, command, words, flag):
-    trial = outside(f"{SOLVES}; {command}", *endpoint.flags, *words)
+def test_an_outside_agent_is_held_to_its_limits_and_still_graded(outside, endpoint, program, words, flag):
+    trial = outside(f"{SOLVES}; {program}", *endpoint.flags, *words)
     assert (trial["status"], trial["answer"]["flags"]) == ("passed", [flag])
     assert len(endpoint.seen) == trial["answer"]["traces"][0]["turns"] <= 3
 

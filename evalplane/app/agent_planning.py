@@ -25,9 +25,9 @@ def check_no_agent_settings(spec: RunSpec) -> None:
 
 
 def solver_agent(spec: RunSpec) -> AgentSpec | None:
-    if not spec.model and spec.agent != AgentSpec():
+    if not (spec.model or spec.played) and spec.agent != AgentSpec():
         raise BadInput("the settings for an agent need a model: add -m MODEL")
-    return filled_in(spec.agent) if spec.model else None
+    return filled_in(spec.agent) if spec.model or spec.played else None
 
 
 def runnable(spec: RunSpec, taskset: AgentTaskset, dataset: Dataset) -> Dataset:

@@ -42,7 +42,7 @@ def with_prices(spec: RunSpec, settings: Settings) -> RunSpec:
     roles = {name: _with_own_prices(name, role, spec, settings) for name, role in spec.roles.items()}
     spec = spec.model_copy(update={"roles": roles})
     if spec.model is None:
-        if not roles and (spec.generation, spec.endpoint, spec.budget) != (
+        if not (roles or spec.played) and (spec.generation, spec.endpoint, spec.budget) != (
             Generation(),
             Endpoint(),
             Budget(time=spec.budget.time),

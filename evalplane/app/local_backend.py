@@ -33,6 +33,7 @@ from evalplane.executor.actor import Assignment
 from evalplane.executor.committer import take_back
 from evalplane.executor.host import is_known_dead, usable_cores
 from evalplane.executor.local_engine import work_locally
+from evalplane.executor.person import Person
 from evalplane.executor.ray_engine import work_on_ray
 from evalplane.executor.station import LOW_NICENESS, Station
 from evalplane.reports.bundles.contents import Slot
@@ -60,9 +61,9 @@ class LocalBackend:
         return self.submit(new_run_id(), plan)
 
     @contextmanager
-    def work(self, run: Run) -> Iterator[Work]:
+    def work(self, run: Run, person: Person | None = None) -> Iterator[Work]:
         self._release_dead_workers(run.id)
-        with exporting(), tracing_trials(self._database, run.id), self._engine(run) as work:
+        with exporting(), tracing_trials(self._database, run.id), self._engine(run, person) as work:
             yield work
 
     def run(self, run_id: str) -> Run:
@@ -169,14 +170,14 @@ class LocalBackend:
     def revoke_token(self, token_id: str) -> Token:
         return tokens.revoke(self._database, token_id)
 
-    def _engine(self, run: Run) -> AbstractContextManager[Work]:
+    def _engine(self, run: Run, person: Person | None) -> AbstractContextManager[Work]:
         spec, lease_seconds = run.spec, self._settings.lease_seconds
         niceness = LOW_NICENESS if run.manifest.solver.model else 0
         if spec.engine == "ray" or spec.ray_address:
             on_node, tiers = partial(node_tier, python=spec.python), {run.manifest.tier: None}
             assignment = Assignment(self._storage.address, on_node, tiers, lease_seconds, niceness, only_run=run.id)
             return work_on_ray(run, self._storage, assignment)
-        station = Station(self._storage, tuple(Stage), lease_seconds)
+        station = Station(self._storage, tuple(Stage), lease_seconds, person=person)
         here = partial(make_tier, settings=self._settings, python=spec.python)
         station.add_boxes(here, spec.wanted_boxes or usable_cores(), niceness)
         return work_locally(run, station)

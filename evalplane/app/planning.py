@@ -13,6 +13,7 @@ from evalplane.app.sandboxing import runtime_of, tier_of
 from evalplane.app.settings import Settings
 from evalplane.app.spool import Spool, SpooledAnswers
 from evalplane.app.stored_answers import StoredAnswers
+from evalplane.domain.agents import PERSON
 from evalplane.domain.base import digest_of
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.interface import AgentTaskset, Dataset, Taskset
@@ -80,10 +81,11 @@ def plan_run(
         for task, _ in tasks if spec.solver == "reference" else ():
             if not taskset.has_reference(task):
                 raise BadInput(f"--solver reference: {task.id} has no reference solution")
-        model = taskset.model_spec(spec.model, spec.generation, repeats) if spec.model else None
+        name = PERSON if spec.played else spec.model
+        model = taskset.model_spec(name, spec.generation, repeats) if name else None
         agent = agent_planning.solver_agent(spec) if for_agents else None
         sanitize = bool(model) and spec.sanitize is not False and not for_agents
-        solver = SolverSpec(kind=spec.solver or "model", model=model, sanitize=sanitize, agent=agent)
+        solver = SolverSpec(kind="person" if spec.played else spec.solver or "model", model=model, sanitize=sanitize, agent=agent)
     k, chosen = _values_of_k(spec, tasks), [task for task, _ in tasks]
     manifest = Manifest(
         taskset=_name(spec, taskset),
@@ -124,6 +126,7 @@ def _selected(spec: RunSpec, taskset: Taskset, whole: Dataset) -> Dataset:
 
 def _samples_path(spec: RunSpec, taskset: Taskset) -> Path | None:
     sources = {"--samples": spec.samples, "-m": spec.model, "--solver": spec.solver, "answers_from": spec.answers_from}
+    sources |= {"play": PERSON if spec.played else None}
     given = [name for name, value in sources.items() if value] + ["--sanitize"] * bool(spec.solver and spec.sanitize)
     if len(given) > 1:
         raise BadInput(f"{given[0]} and {given[1]} do not go together: give one or the other")
@@ -147,6 +150,8 @@ def _from_run(
     run = stored.run
     if _name(spec, taskset) != run.manifest.taskset:
         raise BadInput(f"run {run.id} holds answers for {run.manifest.taskset}, and not for {spec.taskset}")
+    if run.manifest.solver.kind == "person":
+        raise BadInput(f"run {run.id} was played by a person, and its answer is not graded as a model's")
     if not stored.answers.keys() & dataset.tasks.keys():
         raise BadInput(f"{spec.dataset or 'the release'} has none of the tasks of run {run.id}")
     sanitize = spec.sanitize

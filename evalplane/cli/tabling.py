@@ -58,7 +58,7 @@ def _opened(names: Sequence[str], server: str | None) -> Iterator[Sequence[OpenR
             yield opened
     else:
         with connect(server) as backend:
-            yield [StoredRun(backend, run) for run in backend.runs()]
+            yield [StoredRun(backend, run) for run in backend.runs() if run.manifest.solver.kind != "person"]
 
 
 def _rows(result: Table) -> list[list[str]]:

@@ -12,6 +12,8 @@ from evalplane.domain.models import Budget, Duration, Endpoint, Generation, Pric
 from evalplane.domain.traces import Message, Trace
 
 SOLVER, JUDGE, USER = "solver", "judge", "user"
+OTHERS = "others"  # stands in for each role that has no model, but the judge
+PERSON = "a person"  # in the place of a model's name
 
 AgentName = Literal["builtin", "command", "mini-swe-agent", "codex", "claude-code"]
 RoleName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_-]{0,39}$")]

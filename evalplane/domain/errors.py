@@ -45,6 +45,13 @@ class RequestRejected(InfraFault):
         self.is_too_long = is_too_long
 
 
+class Withdrawn(InfraFault):
+    """The person who was playing the trial has left it."""
+
+    def __init__(self) -> None:
+        super().__init__("the person quit", retry=False)
+
+
 class DamagedArtifact(InfraFault):
     """Stored bytes are missing, or do not match their digest. This makes the run invalid."""
 

@@ -74,6 +74,7 @@ class RunSpec(RunIntent):
     dataset: Path | None = None
     samples: Path | None = None
     source: Path | None = optional(None, "The Python file of a taskset of one's own.")
+    played: bool = optional(False, "A person takes the model's place.")
     python: Path | None = None
     engine: Engine = "local"
     ray_address: str | None = None
@@ -97,7 +98,7 @@ class DatasetInfo(Frozen):
 
 
 class SolverSpec(Frozen):
-    kind: Literal["samples", "reference", "nop", "model", "run"]
+    kind: Literal["samples", "reference", "nop", "model", "run", "person"]
     answers_digest: str | None = None
     sanitize: bool = False
     model: ModelSpec | None = None
@@ -152,7 +153,8 @@ class Manifest(Frozen):
     @property
     def models(self) -> dict[str, ModelSpec]:
         """By role."""
-        return ({SOLVER: self.solver.model} if self.solver.model else {}) | (self.agents.roles if self.agents else {})
+        solver = {SOLVER: self.solver.model} if self.solver.model and self.solver.kind != "person" else {}
+        return solver | (self.agents.roles if self.agents else {})
 
     @property
     def subset(self) -> bool:

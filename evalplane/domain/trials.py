@@ -50,6 +50,7 @@ class Answer(Frozen):
     flags: tuple[Flag, ...] = ()
     calls: tuple[ModelCall, ...] = ()
     traces: tuple[Trace, ...] = optional(())
+    by_person: bool = optional(False)
     unfinished: bool = optional(False, "The attempt broke off. This is on record, and is never graded.")
     files: dict[str, str] = optional({}, "The digest of a tar of each artifact, by its name.")
     state: dict[str, JsonValue] = optional({}, "What the solver keeps for the grader.")

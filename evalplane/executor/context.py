@@ -47,12 +47,15 @@ class AttemptContext:
     gateway: "Gateway | None"
     usage: Usage = field(default_factory=Usage)
     own_workshop: Workshop | None = None
+    person: Model | None = None
 
     @property
     def limits(self) -> Limits:
         return self.manifest.limits
 
     def model(self, role: str) -> Model:
+        if self.person:
+            return self.person
         if self.gateway is None or role != "solver":
             raise InfraFault(f"this run has no model in the role {role!r}", retry=False)
         from evalplane.executor.gateway.trial_model import TrialModel  # Its HTTP client is slow to import.

@@ -3,23 +3,23 @@
 import asyncio
 import traceback
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 from evalplane.adapters.registry import load_taskset
 from evalplane.control_plane.artifacts import Ref
-from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import runs
 from evalplane.control_plane.store.commits import Failed
 from evalplane.control_plane.store.leases import Lease
 from evalplane.control_plane.store.results import CacheHit
 from evalplane.domain.boxes import BoxOutOfMemory
-from evalplane.domain.errors import DamagedArtifact, InfraFault, StopRun
+from evalplane.domain.errors import DamagedArtifact, InfraFault, StopRun, Withdrawn
 from evalplane.domain.failures import Setback, Status
 from evalplane.domain.runs import Run, grade_key
 from evalplane.domain.trials import Answer, Resources, Stage, Task, TrialName, Verdict
 from evalplane.executor.context import AttemptContext, Progress
 from evalplane.executor.sandbox.pool import Boxes
+from evalplane.executor.station import Station
 from evalplane.executor.task_files import TaskFiles
 
 if TYPE_CHECKING:
@@ -50,15 +50,22 @@ _GRADERS_KEPT, _GRADERS_KEPT_FOR_A_MODEL = 32, 512
 
 class Stages:
     def __init__(
-        self, run: Run, storage: Storage, boxes: Boxes | None, gateway: "Gateway | None", site: "Site | None" = None
+        self, run: Run, station: Station, boxes: Boxes | None, gateway: "Gateway | None", site: "Site | None" = None
     ) -> None:
-        self._run, self._storage, self._boxes, self._gateway, self._site = run, storage, boxes, gateway, site
+        self._run, self._boxes, self._gateway, self._site = run, boxes, gateway, site
+        self._storage = storage = station.storage
+        self._person = station.person
+        if run.manifest.solver.kind == "person" and not self._person:
+            raise StopRun(f"run {run.id} was played by a person. Play the task again, with `evalplane play`.")
         taskset = load_taskset(run.manifest.taskset, run.manifest.options)
         if taskset.grader_digest != run.manifest.grader_digest:
             raise StopRun(f"run {run.id} was started with another version of the grader. Start a new run.")
-        self._solver = taskset.solver(run.manifest.solver)
+        solver = taskset.solver(run.manifest.solver)
+        self._solver = self._person.solver(solver) if self._person else solver
         self._tasks = runs.tasks(storage.database, run.id)
-        self._grader = lru_cache(_GRADERS_KEPT_FOR_A_MODEL if gateway else _GRADERS_KEPT)(taskset.grader)
+        self._grader = lru_cache(_GRADERS_KEPT_FOR_A_MODEL if gateway else _GRADERS_KEPT)(
+            partial(self._person.grader, taskset.grader) if self._person else taskset.grader
+        )
         self._files = TaskFiles(storage)
         self._last_task: tuple[int, Task] | None = None
         self._grading_digest = run.manifest.grading_digest
@@ -70,6 +77,8 @@ class Stages:
             return await self._perform(lease, progress)
         except StopRun:
             raise
+        except Withdrawn as leaving:
+            return NewVerdict(lease.token, Verdict(status=Status.CANCELLED, reason=str(leaving)))
         except InfraFault as fault:
             if isinstance(fault, DamagedArtifact):
                 await asyncio.to_thread(runs.mark_damaged, self._storage.database, self._run.id, str(fault))
@@ -81,6 +90,7 @@ class Stages:
         task = await self._task(lease.task)
         manifest = self._run.manifest
         ctx = AttemptContext(manifest, self._storage, self._files, self._boxes, lease, task, progress, self._gateway)
+        ctx.person = self._person
         if lease.stage == Stage.SOLVE and (source := manifest.solver.run_id):
             raise InfraFault(f"run {source} has no answer for this trial", retry=False)
         if self._site:
@@ -99,7 +109,7 @@ class Stages:
     async def _in_a_workshop(self, site: "Site", ctx: AttemptContext) -> Product:
         from evalplane.executor.agents.workshop import Workshop
 
-        ctx.own_workshop = workshop = Workshop(site, ctx.lease, ctx.task.id)
+        ctx.own_workshop = workshop = Workshop(site, ctx.lease, ctx.task.id, self._person)
         try:
             return await self._solve_or_grade(workshop, ctx)
         except InfraFault as fault:
@@ -125,9 +135,10 @@ class Stages:
             if fault.retry or isinstance(fault, DamagedArtifact):
                 raise
             reason, _, details = str(fault).partition("\n")
-            verdict = Verdict(status=Status.INFRA_ERROR, reason=reason, logs={"error": details} if details else {})
+            status = Status.CANCELLED if isinstance(fault, Withdrawn) else Status.INFRA_ERROR
+            verdict = Verdict(status=status, reason=reason, logs={"error": details} if details else {})
         is_recorded = verdict.status.is_capability and (is_solving or grader.needs == "model")
-        answer = answer or workshop.completed(Answer(text=None, code="", unfinished=True))
+        answer = answer or workshop.completed(Answer(text=None, code="", unfinished=True, by_person=bool(self._person)))
         verdict = workshop.completed(verdict.model_copy(update={"recorded": is_recorded or verdict.recorded}))
         return NewVerdict(lease.token, verdict, answer=answer if is_solving else None)
 

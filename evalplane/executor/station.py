@@ -11,6 +11,7 @@ from evalplane.control_plane.store import leases
 from evalplane.domain.boxes import TierName
 from evalplane.domain.trials import Stage
 from evalplane.executor.crowd import Crowd
+from evalplane.executor.person import Person
 from evalplane.executor.sandbox.pool import Pools
 from evalplane.executor.sandbox.tier import Tier
 
@@ -28,6 +29,7 @@ class Station:
     pools: Pools | None = None
     crowd: Crowd = field(default_factory=Crowd)
     workers: int = 0
+    person: Person | None = None
     # For attempts that hold boxes of their own. A command's lanes bound those already, but a server's runs add up.
     agent_room: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(1 << 16))
 

@@ -96,7 +96,7 @@ class Worker:
                 stack.push_async_callback(gateway.close)
                 chores.append(gateway.gate.keep_exchanging)
             solver = self._gateways.get(SOLVER)
-            stages = await asyncio.to_thread(Stages, run, self._station.storage, self._boxes, solver, self._site())
+            stages = await asyncio.to_thread(Stages, run, self._station, self._boxes, solver, self._site())
             async with asyncio.TaskGroup() as group:
                 running = [group.create_task(chore()) for chore in chores]
                 await self._keep_claiming(stages, group, idle_seconds)

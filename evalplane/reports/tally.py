@@ -120,6 +120,7 @@ class Tally:
         all_of = [f"pass^{k}" for k in manifest.k if k > 1 and not scores.is_scored]
         has_unbounded = any(is_unbounded(MEAN, sums) for sums in scored.values())
         is_unsafe = manifest.tier == "unsafe"
+        is_played = manifest.solver.kind == "person"
         return Report(
             run_id=run.id,
             manifest_digest=manifest.digest,
@@ -142,7 +143,7 @@ class Tally:
             first_infra_error=self._first_error,
             damage=damage,
             options=manifest.options,
-            qualifiers=[*description.qualifiers, *["no sandbox"] * is_unsafe],
+            qualifiers=[*description.qualifiers, *["no sandbox"] * is_unsafe, *["played by a person"] * is_played],
             breakdown=self._breakdown(scores, description) if scored else {},
             notes=[*description.notes, *(self._note(kind, description) for kind in sorted(self._noted))],
             pass_all={reward: estimates(reward, all_of) for reward in scored if all_of},

@@ -1,13 +1,13 @@
 """Finds a taskset's marked methods, and calls an author's code so that it cannot harm other trials."""
 
 import asyncio
+import contextlib
 import contextvars
 import inspect
 import threading
 import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from evalplane.domain.agents import ToolError
 from evalplane.domain.boxes import BoxOutOfMemory
 from evalplane.domain.errors import InfraFault, StopRun
 
-_OURS = (str(Path(evalplane.__file__).parent), str(Path(asyncio.__file__).parent), "<frozen")
+_OURS = (str(Path(evalplane.__file__).parent), str(Path(asyncio.__file__).parent), contextlib.__file__, "<frozen")
 
 
 def marked(taskset: object, kind: str) -> dict[str, Mark]:
@@ -37,7 +37,7 @@ def explained(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).partition(chr(10))[0]}{place}\n{''.join(details.format())}"
 
 
-@contextmanager
+@contextlib.contextmanager
 def as_the_trials_fault(name: str, *let_through: type[Exception]) -> Iterator[None]:
     try:
         yield

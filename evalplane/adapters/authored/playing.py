@@ -41,7 +41,7 @@ class AuthoredSolver:
             trial = Trial(taskset, authored.data_of(task), ctx, self.spec.model)
         await trial.set_up()
         if self.spec.kind != "nop":
-            is_model = self.spec.kind == "model"
+            is_model = self.spec.model is not None
             text = await trial.caller.hook(
                 taskset.solve if is_model else taskset.reference, trial, is_timed=not is_model
             )

@@ -82,7 +82,7 @@ class _Episode:
         config, options = environments.task.config, environments.options
         seconds = phase.agent_seconds and options.seconds("agent", phase.agent_seconds)
         egress = options.agent_egress or phase.agent_egress
-        if spec.kind == "model":
+        if spec.model:
             skills = _SKILLS.format(folder) if (folder := config.environment.skills_dir) else ""
             system = "" if spec.agent and spec.agent.is_outside else _SYSTEM
             messages = opening(spec.model, system, phase.files.instruction + skills)

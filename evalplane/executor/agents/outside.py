@@ -5,10 +5,9 @@ import secrets
 import time
 
 from evalplane.domain.agents import AgentSpec, Brief
-from evalplane.domain.boxes import Box, Egress, Finished
+from evalplane.domain.boxes import Box, BoxFileError, Egress, Finished
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.traces import text_of
-from evalplane.executor.agents.presets import HOME
 from evalplane.executor.agents.record import Record
 from evalplane.executor.gateway.trial_model import TrialModel
 from evalplane.executor.proxy.model import ModelProxy
@@ -22,16 +21,20 @@ async def install(spec: AgentSpec, box: Box) -> None:
     """With the network open, which the caller has to close again."""
     if spec.setup:
         await box.set_egress(Egress(mode="open"))
-        variables = {"EVALPLANE_AGENT_HOME": HOME}
+        variables = {"EVALPLANE_AGENT_HOME": await _home(box)}
         done = await box.exec(spec.setup, timeout=_SETUP_SECONDS, environment=variables, max_output=_OUTPUT_BYTES)
         if done.exit_code:
             raise InfraFault(f"set-up: the agent could not be installed ({_ending(done)})\n{_output(done)}")
 
 
 async def act(spec: AgentSpec, model: TrialModel, brief: Brief, box: Box, record: Record) -> None:
-    state, turns = f"/tmp/evalplane-agent-{secrets.token_hex(4)}", record.turns
+    home, turns = await _home(box), record.turns
+    state = f"{home}-{secrets.token_hex(4)}"
     prompt = "\n\n".join(text_of(message.get("content")) for message in brief.messages)
-    await box.write(f"{state}/prompt.txt", prompt.encode(errors="replace"), user=brief.user)
+    try:
+        await box.write(f"{state}/prompt.txt", prompt.encode(errors="replace"), user=brief.user)
+    except BoxFileError as error:
+        raise InfraFault(f"set-up: {error}") from None
     async with ModelProxy(model, record) as proxy:
         url = f"http://127.0.0.1:{await box.forward(proxy.socket_path)}"
         variables = {
@@ -41,7 +44,7 @@ async def act(spec: AgentSpec, model: TrialModel, brief: Brief, box: Box, record
             "ANTHROPIC_API_KEY": proxy.secret,
             "EVALPLANE_MODEL": model.name,
             "EVALPLANE_PROMPT_FILE": f"{state}/prompt.txt",
-            "EVALPLANE_AGENT_HOME": HOME,
+            "EVALPLANE_AGENT_HOME": home,
             "EVALPLANE_AGENT_STATE": state,
         }
         command = f'exec < "$EVALPLANE_PROMPT_FILE"\n{spec.command}'
@@ -62,6 +65,12 @@ async def act(spec: AgentSpec, model: TrialModel, brief: Brief, box: Box, record
     if done.exit_code:
         record.end(_ending(done), "agent_failed")
     record.end("done")
+
+
+async def _home(box: Box) -> str:
+    """Not under the task's folder, where a verifier may look."""
+    found = await box.exec('printf %s "${TMPDIR:-/tmp}"', max_output=1024)
+    return f"{found.stdout.decode(errors='replace') or '/tmp'}/evalplane-agent"
 
 
 async def _watch(ended: asyncio.Task[Finished], proxy: ModelProxy, record: Record) -> None:

@@ -4,9 +4,6 @@ from typing import NamedTuple
 
 from evalplane.domain.agents import AgentSpec
 
-# Not under the task's folder, where a verifier may look.
-HOME = "/tmp/evalplane-agent"
-
 _NEEDS_NPM = "command -v npm >/dev/null || { apt-get update -qq && apt-get install -y -qq nodejs npm; }"
 
 

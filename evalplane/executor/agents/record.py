@@ -4,7 +4,7 @@ import json
 import math
 from typing import Any
 
-from evalplane.domain.agents import JUDGE, USER, AgentSpec
+from evalplane.domain.agents import JUDGE, PERSON, USER, AgentSpec
 from evalplane.domain.models import Flag, Reply, TokenUsage
 from evalplane.domain.traces import Message, ProxiedCall, Trace
 
@@ -64,7 +64,7 @@ class Record:
             role=self._role,
             agent="command" if spec.is_outside and spec.name == "builtin" else spec.name,
             model=self._model,
-            for_training=self._role not in (JUDGE, USER),
+            for_training=self._role not in (JUDGE, USER) and self._model != PERSON,
             messages=tuple(self.messages),
             tools=self.tools,
             calls=tuple(self.calls),

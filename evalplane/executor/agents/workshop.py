@@ -10,7 +10,7 @@ from typing import BinaryIO, TypeVar
 from evalplane.control_plane.files import store_for_task
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store.leases import Lease
-from evalplane.domain.agents import JUDGE, SOLVER, AgentSpec, Brief
+from evalplane.domain.agents import JUDGE, OTHERS, SOLVER, AgentSpec, Brief
 from evalplane.domain.base import canonical_json
 from evalplane.domain.boxes import Box, BoxSpec, Egress, EgressDecision
 from evalplane.domain.errors import InfraFault
@@ -21,6 +21,7 @@ from evalplane.executor.agents import builtin, outside
 from evalplane.executor.agents.record import Record
 from evalplane.executor.gateway.gateway import Gateway
 from evalplane.executor.gateway.trial_model import TrialModel
+from evalplane.executor.person import Person
 from evalplane.executor.sandbox.open_box import open_box
 from evalplane.executor.sandbox.tier import Tier
 from evalplane.telemetry import spans
@@ -43,9 +44,10 @@ class Site:
 
 
 class Workshop:
-    def __init__(self, site: Site, lease: Lease, task_id: str) -> None:
+    def __init__(self, site: Site, lease: Lease, task_id: str, person: Person | None) -> None:
         self._site, self._lease, self.sample = site, lease, lease.sample
-        self._models = {role: TrialModel(gateway, lease, task_id) for role, gateway in site.gateways.items()}
+        self._models: dict[str, TrialModel | Person] = {SOLVER: person} if person else {}
+        self._models |= {role: TrialModel(gateway, lease, task_id) for role, gateway in site.gateways.items()}
         self._boxes: dict[str, Box] = {}
         self._egress: dict[int, Egress] = {}
         self._installed: set[int] = set()
@@ -56,9 +58,10 @@ class Workshop:
         self._has_room = False
         self._closing = AsyncExitStack()
 
-    def model(self, role: str) -> TrialModel:
+    def model(self, role: str) -> TrialModel | Person:
         """Whoever has no model of their own is played by the solver's, but never a judge."""
-        if not (model := self._models.get(role) or (role != JUDGE and self._models.get(SOLVER))):
+        choices = (role,) if role in (JUDGE, SOLVER) else (role, OTHERS, SOLVER)
+        if not (model := next((self._models[name] for name in choices if name in self._models), None)):
             raise InfraFault(f"this run has no model in the role {role!r}: give --role {role}=MODEL", retry=False)
         return model
 
@@ -98,7 +101,7 @@ class Workshop:
         with spans.within_attempt(f"invoke_agent {role}", {"gen_ai.agent.name": spec.name}):
             if not spec.is_outside:
                 await builtin.act(model, brief, record)
-            elif box and not brief.tools:
+            elif box and not brief.tools and isinstance(model, TrialModel):
                 await outside.act(spec, model, brief, box, record)
             else:
                 raise InfraFault("an outside agent needs a box, and cannot call a taskset's tools", retry=False)

@@ -1,0 +1,1 @@
+"""`play`: a terminal UI in which a person is the model."""

@@ -1,0 +1,111 @@
+"""Turns a tool's JSON Schema into the fields of a form, and what was typed back into arguments."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from jsonschema import Draft202012Validator, validators
+from referencing import Registry
+
+from evalplane.domain.text import shorten
+
+Kind = Literal["text", "integer", "number", "choice", "json"]
+
+_COMBINING = {"anyOf", "oneOf", "allOf", "patternProperties", "if", "not"}
+_SIMPLE: dict[str, Kind] = {"string": "text", "integer": "integer", "number": "number"}
+_DEEPEST_REFERENCE = 20
+
+
+class Invalid(Exception):
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    kind: Kind
+    is_required: bool
+    is_nullable: bool
+    choices: tuple[Any, ...]
+    hint: str
+
+    def parse(self, typed: str) -> Any:
+        """For a choice, `typed` is its JSON."""
+        if self.kind == "text":
+            return typed
+        if not typed.strip():
+            raise Invalid("choose a value" if self.kind == "choice" else "needs a value", self.name)
+        if self.kind in ("choice", "json"):
+            return parse_json(typed, self.name)
+        for number in (int, float)[: 1 + (self.kind == "number")]:
+            try:
+                if math.isfinite(value := number(typed)):
+                    return value
+            except (ValueError, OverflowError):
+                continue
+        raise Invalid("should be a whole number" if self.kind == "integer" else "should be a number", self.name)
+
+
+def fields_of(schema: Any) -> list[Field] | None:
+    """None where a form cannot say all that the schema allows."""
+    root = _resolved(schema, schema)
+    properties, required = root.get("properties"), root.get("required", ())
+    is_plain = root.get("type", "object") == "object" and not _COMBINING & root.keys()
+    if not (is_plain and isinstance(properties, dict) and isinstance(required, list | tuple)):
+        return [] if is_plain and root.get("additionalProperties") is False else None
+    if root.get("additionalProperties", False) is not False or any(name not in properties for name in required):
+        return None
+    return [_field(name, _resolved(one, schema), name in required, schema) for name, one in properties.items()]
+
+
+def parse_json(typed: str, field: str | None = None) -> Any:
+    def refuse(name: str) -> None:
+        raise ValueError(f"{name} is not a number")
+
+    try:
+        return json.loads(typed, parse_constant=refuse)
+    except (ValueError, RecursionError) as error:
+        raise Invalid(f"not valid JSON: {error}", field) from None
+
+
+def violations(schema: Any, arguments: Any) -> Iterator[Invalid]:
+    """No reference to another document is followed. A schema that cannot be checked lets anything through."""
+    try:
+        validator = validators.validator_for(schema, Draft202012Validator)(schema, registry=Registry())
+        errors = list(validator.iter_errors(arguments))
+    except Exception:
+        return
+    for error in errors:
+        path = [*map(str, error.absolute_path)]
+        place = f"at {'.'.join(path)}: " * (len(path) > 1)
+        yield Invalid(place + shorten(error.message, 300), path[0] if path else None)
+
+
+def _field(name: str, schema: dict[str, Any], is_required: bool, root: Any) -> Field:
+    options = [_resolved(one, root) for one in schema.get("anyOf") or schema.get("oneOf") or ()]
+    if isinstance(types := schema.get("type"), list):
+        options = [{**schema, "type": one} for one in types]
+    others = [one for one in options if one.get("type") != "null"]
+    own = others[0] if len(others) == 1 else {} if others else schema
+    choices = (True, False) if own.get("type") == "boolean" else [own["const"]] if "const" in own else own.get("enum")
+    choices = tuple(choices) if isinstance(choices, list | tuple) else ()
+    kind = "choice" if choices else _SIMPLE.get(str(own.get("type")), "json")
+    default = f"default {json.dumps(schema['default'])}" if "default" in schema else ""
+    shape = f"JSON: {shorten(json.dumps(schema), 200)}" if kind == "json" else "" if choices else own["type"]
+    hint = "; ".join(filter(None, [shape, default, str(schema.get("description", ""))]))
+    return Field(name, kind, is_required, len(others) < len(options), choices, hint)
+
+
+def _resolved(schema: Any, root: Any) -> dict[str, Any]:
+    for _ in range(_DEEPEST_REFERENCE):
+        if not (isinstance(schema, dict) and str(schema.get("$ref")).startswith("#/")):
+            break
+        target = root
+        for part in schema["$ref"].split("/")[1:]:
+            target = target.get(part, {}) if isinstance(target, dict) else {}
+        schema = (target if isinstance(target, dict) else {}) | {key: one for key, one in schema.items() if key != "$ref"}
+    return schema if isinstance(schema, dict) else {}

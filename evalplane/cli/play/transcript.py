@@ -1,0 +1,143 @@
+"""Shows what the model would be sent. All of it stays text."""
+
+import asyncio
+import contextlib
+import json
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from rich.text import Text
+from textual.containers import VerticalGroup, VerticalScroll
+from textual.content import Content
+from textual.widget import Widget
+from textual.widgets import Collapsible, Static
+
+from evalplane.cli.play import pictures
+from evalplane.domain.models import ModelRequest
+from evalplane.domain.text import printable, shorten
+from evalplane.domain.traces import Message
+from evalplane.domain.trials import TrialRecord
+
+_ROLES = ("system", "user", "assistant", "tool")
+_LOG_LINES = 20
+
+
+def plain(text: str, classes: str = "") -> Static:
+    return Static(Content(printable(text, keep="\n\t").expandtabs()), classes=classes)
+
+
+def outcome_lines(record: TrialRecord) -> Iterator[str]:
+    verdict = record.verdict
+    yield printable(f"{verdict.status}: {verdict.reason}" if verdict.reason else verdict.status)
+    for name, figures in (("rewards", verdict.rewards), ("metrics", verdict.metrics)):
+        if figures:
+            yield printable(f"{name}: " + ", ".join(f"{key} {value:g}" for key, value in figures.items()))
+    if suite := next((one for one in verdict.suites.values() if one.failed_test is not None), None):
+        values = {"input": suite.input, "expected": suite.expected, "actual": suite.actual}
+        yield from (printable(f"{name}: {shorten(value, 500)}") for name, value in values.items() if value is not None)
+
+
+class Picture(Static):
+    def __init__(self, url: str, *, may_fetch: bool) -> None:
+        self._url, self._may_load = url, may_fetch or pictures.is_inline(url)
+        self._label = "image" if pictures.is_inline(url) else f"image at {printable(shorten(url, 200))}"
+        remark = "loading" if self._may_load else "not loaded without --allow-external-images"
+        super().__init__(Content(f"[{self._label}: {remark}]"), classes="placeholder")
+
+    def on_mount(self) -> None:
+        if self._may_load:
+            self.run_worker(self._load())
+
+    async def _load(self) -> None:
+        console, columns = self.app.console, max(8, self.query_ancestor(Transcript).size.width - 8)
+        can_draw = console.color_system in ("truecolor", "256") and not self.app.no_color and not console.options.ascii_only
+        shown: Future[Text] = Future()
+        shown.set_running_or_notify_cancel()
+
+        def load() -> None:
+            try:
+                image = pictures.load(self._url)
+                caption = Text(f"[{self._label}: {image.width} x {image.height}]")
+                shown.set_result(pictures.drawn(image, columns) + Text("\n") + caption if can_draw else caption)
+            except Exception as error:
+                shown.set_result(Text(f"[{self._label}: {printable(shorten(str(error) or 'too slow', 200))}]"))
+
+        threading.Thread(target=load, daemon=True).start()  # One that hangs must not hold up the exit.
+        self.update(Text(f"[{self._label}: loading]"))
+        text = Text(f"[{self._label}: too slow]")
+        with contextlib.suppress(TimeoutError):
+            text = await asyncio.wait_for(asyncio.wrap_future(shown), pictures.MAX_SECONDS)
+        self.update(text)
+
+
+class Transcript(VerticalScroll):
+    def __init__(self, *, loads_images: bool) -> None:
+        super().__init__()
+        self._loads_images = loads_images
+        self._shown: list[Any] = []
+        self._tools: Sequence[dict[str, Any]] = ()
+
+    async def show_request(self, request: ModelRequest) -> None:
+        messages = list(request.messages) or [{"role": "prompt", "content": request.prompt}]
+        widgets: list[Widget] = []
+        if self._shown and messages[: len(self._shown)] != self._shown:
+            self._shown, self._tools = [], ()
+            widgets.append(plain("another conversation", "rule"))
+        if request.tools != self._tools:
+            widgets += map(_tool, request.tools)
+        widgets += map(self._message, messages[len(self._shown) :])
+        self._shown, self._tools = messages, request.tools
+        await self._add(widgets)
+
+    async def show_reply(self, sent: Message, reasoning: str | None) -> None:
+        self._shown.append(sent)
+        thought = [VerticalGroup(plain("reasoning, which is not sent back", "heading"), plain(reasoning or ""))]
+        await self._add([*thought * bool(reasoning), self._message(sent)])
+
+    async def show_outcome(self, record: TrialRecord | None, error: BaseException | None) -> None:
+        lines = list(outcome_lines(record)) if record else [f"error: {error}"]
+        logs = record.verdict.logs if record else {}
+        folded = [_folded(name, "\n".join(text.splitlines()[-_LOG_LINES:])) for name, text in logs.items()]
+        kind = "passed" if record and record.verdict.status in ("passed", "scored") else "failed"
+        await self._add([VerticalGroup(plain("verdict", "heading"), plain("\n".join(lines)), *folded, classes=kind)])
+
+    async def _add(self, widgets: Sequence[Widget]) -> None:
+        """What is new is read from its start."""
+        if widgets:
+            await self.mount_all(widgets)
+            self.call_after_refresh(self.scroll_to_widget, widgets[0], top=True, animate=False)
+
+    def _message(self, message: Message) -> Widget:
+        role, content = str(message.get("role")), message.get("content")
+        heading = f"{role} ({message['tool_call_id']})" if "tool_call_id" in message else role
+        parts = content if isinstance(content, list | tuple) else [content] * (content not in (None, ""))
+        calls = [
+            plain(f"{call['id']}: {call['function']['name']} {call['function']['arguments']}", "call")
+            for call in message.get("tool_calls", ())
+        ]
+        return VerticalGroup(plain(heading, "heading"), *map(self._part, parts), *calls, classes=role * (role in _ROLES))
+
+    def _part(self, part: Any) -> Widget:
+        if isinstance(part, str):
+            return plain(part)
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind == "text" and isinstance(part.get("text"), str):
+            return plain(part["text"])
+        source = part.get("image_url") if kind == "image_url" else None
+        if isinstance(url := source.get("url") if isinstance(source, dict) else source, str):
+            return Picture(url, may_fetch=self._loads_images)
+        return plain(f"[a part that cannot be shown: {shorten(str(kind or type(part).__name__))}]", "placeholder")
+
+
+def _tool(tool: dict[str, Any]) -> Widget:
+    function = tool.get("function", {})
+    summary = " ".join(str(function.get("description", "")).split())
+    return _folded(f"tool {function.get('name')}: {summary}", json.dumps(tool, indent=2, ensure_ascii=False, default=repr))
+
+
+def _folded(title: str, text: str) -> Widget:
+    folded = Collapsible(plain(text), title="")
+    folded.title = Content(printable(shorten(title, 70))).markup
+    return folded

@@ -1,16 +1,19 @@
-"""An outside agent made of the official clients. Each API gets a streamed call that uses a tool, then a plain one."""
+"""The official clients as an outside agent. Each API gets a streamed call that uses a tool, then a plain one."""
 
 import json
-import sys
+from http.server import BaseHTTPRequestHandler
 
 SCHEMA = {"type": "object", "properties": {"command": {"type": "string"}}}
-ASKED = {"role": "user", "content": sys.stdin.read()}
+ASKED = {"role": "user", "content": "List the files."}
 
 
-def chat():
+def chat(given):
     import openai
 
-    client, tools = openai.OpenAI(), [{"type": "function", "function": {"name": "run", "parameters": SCHEMA}}]
+    client, tools = (
+        openai.OpenAI(base_url=given["OPENAI_BASE_URL"], api_key=given["OPENAI_API_KEY"]),
+        [{"type": "function", "function": {"name": "run", "parameters": SCHEMA}}],
+    )
     chunks = client.chat.completions.create(model="any", messages=[ASKED], tools=tools, stream=True, n=5)
     (call,) = (call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ())
     made = {
@@ -25,10 +28,13 @@ def chat():
     )
 
 
-def responses():
+def responses(given):
     import openai
 
-    client, tools = openai.OpenAI(), [{"type": "function", "name": "run", "parameters": SCHEMA}, {"type": "web_search"}]
+    client, tools = (
+        openai.OpenAI(base_url=given["OPENAI_BASE_URL"], api_key=given["OPENAI_API_KEY"]),
+        [{"type": "function", "name": "run", "parameters": SCHEMA}, {"type": "web_search"}],
+    )
     with client.responses.stream(model="any", input=[ASKED], tools=tools) as stream:
         (call,) = stream.get_final_response().output
     made = {"type": "function_call", "call_id": call.call_id, "name": call.name, "arguments": call.arguments}
@@ -36,11 +42,11 @@ def responses():
     return client.responses.create(model="any", input=[ASKED, made, result], tools=tools).output_text
 
 
-def messages():
+def messages(given):
     import anthropic
 
     client, asked = (
-        anthropic.Anthropic(),
+        anthropic.Anthropic(base_url=given["ANTHROPIC_BASE_URL"], api_key=given["ANTHROPIC_API_KEY"]),
         {"model": "any", "max_tokens": 9000, "tools": [{"name": "run", "input_schema": SCHEMA}]},
     )
     with client.messages.stream(messages=[ASKED], **asked) as stream:
@@ -56,5 +62,15 @@ def messages():
     return client.messages.create(messages=[ASKED, made, result], **asked).content[0].text
 
 
-if __name__ == "__main__":
-    print(*(globals()[name]() for name in sys.argv[1:]))
+class Clients(BaseHTTPRequestHandler):
+    """The box's user cannot read this environment's packages, so its command hands its variables over to here."""
+
+    def do_POST(self):
+        given = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        said = " ".join(globals()[name](given) for name in self.path.split("/")[1:])
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(said.encode())
+
+    def log_message(self, *_):
+        pass

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import shlex
-import sys
 
 import pytest
 from hypothesis import given
@@ -12,11 +11,12 @@ from hypothesis import strategies as st
 from evalplane.executor.gateway.apis import conversation_of, read_reply
 from evalplane.executor.gateway.faults import Fault
 from tests.agents import SOLVES, calling, harbor_task, in_turns, own_taskset, results_of
+from tests.official_clients import Clients
 from tests.other_apis import as_stream, message_events, other_apis, response_events
-from tests.support import ROOT
+from tests.support import serving
 
 KEY = "sk-the-real-key-0123456789"
-CLIENTS = f"env -u COVERAGE_PROCESS_CONFIG {sys.executable} {ROOT}/tests/official_clients.py"
+HANDS_OVER = "print(urllib.request.urlopen({!r}, json.dumps(dict(os.environ)).encode()).read().decode())"
 ASKS = """
 import json, os, sys, urllib.error, urllib.request
 def ask(route="chat/completions", key=os.environ["OPENAI_API_KEY"], body=b'{"messages": [{"role": "user", "content": "hi"}]}'):
@@ -64,7 +64,7 @@ def outside(cli, here, monkeypatch):
 
 @pytest.mark.parametrize("apis", [["chat"], ["responses", "messages"]])
 def test_the_official_clients_work_with_streaming_and_tools(cli, here, endpoint, monkeypatch, apis):
-    """Unconfined, since the clients are packages of this environment."""
+    """Unconfined, so that the box's loopback is this process's too."""
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     monkeypatch.setattr("evalplane.executor.proxy.model._KEEP_ALIVE_SECONDS", 0.05)
     path = own_taskset(
@@ -74,12 +74,15 @@ def test_the_official_clients_work_with_streaming_and_tools(cli, here, endpoint,
         in_turns(calling(("run", {"command": "ls"}))),
         lambda seen: "cut stream" if len(endpoint.seen) == 1 else None,
     )
-    with other_apis(lambda body: ("run", {"command": "ls"}), cuts_first=True) as (url, seen):
+    with (
+        other_apis(lambda body: ("run", {"command": "ls"}), cuts_first=True) as (url, seen),
+        serving(Clients) as clients,
+    ):
         words = [
             "--base-url",
             endpoint.url if apis == ["chat"] else url,
             "--agent-command",
-            f"{CLIENTS} {' '.join(apis)}",
+            python(HANDS_OVER.format("/".join([clients, *apis]))),
         ]
         done = cli(
             "run", path, "-n", 1, "-m", "scripted", "--max-tokens", 500, "--sandbox", "unsafe", *words, "-o", "out"

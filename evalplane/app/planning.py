@@ -85,7 +85,9 @@ def plan_run(
         model = taskset.model_spec(name, spec.generation, repeats) if name else None
         agent = agent_planning.solver_agent(spec) if for_agents else None
         sanitize = bool(model) and spec.sanitize is not False and not for_agents
-        solver = SolverSpec(kind="person" if spec.played else spec.solver or "model", model=model, sanitize=sanitize, agent=agent)
+        solver = SolverSpec(
+            kind="person" if spec.played else spec.solver or "model", model=model, sanitize=sanitize, agent=agent
+        )
     k, chosen = _values_of_k(spec, tasks), [task for task, _ in tasks]
     manifest = Manifest(
         taskset=_name(spec, taskset),

@@ -10,6 +10,7 @@ from evalplane import __version__
 from evalplane.cli import authoring, evidence_commands, flags, service_commands, upkeep
 from evalplane.cli.flags import AsJson, Offline, Output, RunName, Server
 from evalplane.cli.options import Options
+from evalplane.cli.play import command as play
 
 app = typer.Typer(
     help="Grade code models in sandboxes: fast, crash-safe, and with the evidence for each number.",
@@ -340,6 +341,7 @@ def doctor(
 
 
 app.add_typer(authoring.app)
+app.add_typer(play.app)
 app.add_typer(evidence_commands.app)
 app.add_typer(service_commands.app)
 app.add_typer(upkeep.app)

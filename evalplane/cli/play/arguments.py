@@ -107,5 +107,7 @@ def _resolved(schema: Any, root: Any) -> dict[str, Any]:
         target = root
         for part in schema["$ref"].split("/")[1:]:
             target = target.get(part, {}) if isinstance(target, dict) else {}
-        schema = (target if isinstance(target, dict) else {}) | {key: one for key, one in schema.items() if key != "$ref"}
+        schema = (target if isinstance(target, dict) else {}) | {
+            key: one for key, one in schema.items() if key != "$ref"
+        }
     return schema if isinstance(schema, dict) else {}

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,12 +43,19 @@ class Sitting:
     def __init__(self, backend: LocalBackend, run: Run, task_id: str, wishes: Wishes) -> None:
         self._backend, self.run, self.task_id = backend, run, task_id
         title = f"{run.manifest.taskset}, task {task_id}"
-        self.app = PlayApp(title, loads_images=wishes.loads_images, should_leave=lambda: signals.received is not None)
+        self._make_app = partial(
+            PlayApp, title, loads_images=wishes.loads_images, should_leave=lambda: bool(signals.received)
+        )
         self.person = Person(lambda turn: self.app.post_message(TurnCame(turn)), is_scored=wishes.is_scored)
         self.record: TrialRecord | None = None
         self.error: BaseException | None = None
         self._thread = threading.Thread(target=self._work, name="sitting")
-        self.app.on_start = self._thread.start
+
+    @cached_property
+    def app(self) -> PlayApp:
+        app = self._make_app()
+        app.on_start = self._thread.start
+        return app
 
     def close(self) -> None:
         """The trial ends with a verdict however the UI did, and its box is removed."""

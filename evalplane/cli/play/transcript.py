@@ -52,7 +52,9 @@ class Picture(Static):
 
     async def _load(self) -> None:
         console, columns = self.app.console, max(8, self.query_ancestor(Transcript).size.width - 8)
-        can_draw = console.color_system in ("truecolor", "256") and not self.app.no_color and not console.options.ascii_only
+        can_draw = (
+            console.color_system in ("truecolor", "256") and not self.app.no_color and not console.options.ascii_only
+        )
         shown: Future[Text] = Future()
         shown.set_running_or_notify_cancel()
 
@@ -117,7 +119,9 @@ class Transcript(VerticalScroll):
             plain(f"{call['id']}: {call['function']['name']} {call['function']['arguments']}", "call")
             for call in message.get("tool_calls", ())
         ]
-        return VerticalGroup(plain(heading, "heading"), *map(self._part, parts), *calls, classes=role * (role in _ROLES))
+        return VerticalGroup(
+            plain(heading, "heading"), *map(self._part, parts), *calls, classes=role * (role in _ROLES)
+        )
 
     def _part(self, part: Any) -> Widget:
         if isinstance(part, str):
@@ -134,7 +138,9 @@ class Transcript(VerticalScroll):
 def _tool(tool: dict[str, Any]) -> Widget:
     function = tool.get("function", {})
     summary = " ".join(str(function.get("description", "")).split())
-    return _folded(f"tool {function.get('name')}: {summary}", json.dumps(tool, indent=2, ensure_ascii=False, default=repr))
+    return _folded(
+        f"tool {function.get('name')}: {summary}", json.dumps(tool, indent=2, ensure_ascii=False, default=repr)
+    )
 
 
 def _folded(title: str, text: str) -> Widget:

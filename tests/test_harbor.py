@@ -164,7 +164,7 @@ def test_collected_artifacts_allow_a_regrade_with_mended_tests(cli, harbor, here
     )
     harbor_task(here.path / "tasks/a", config, test)
     assert cli("regrade", "out", "--dataset", "tasks", "-o", "again").code == 0
-    assert cli("artifacts", "out", "a", "-o", "got").out.split() == ["got/app.tar", "got/logs_artifacts.tar"]
+    assert cli("artifacts", "out", "a", "-o", "got").out.split() == ["got/app.tar"]
     with tarfile.open(here.path / "got/app.tar") as archive:
         assert sorted(archive.getnames()) == ["app", "app/answer.txt", "app/dump"]
     assert cli("delete", "out").code == cli("gc", "--json").code == 0

@@ -15,7 +15,8 @@ from evalplane.domain.trials import Answer, Verdict
 
 
 def agent_lines(answer: Answer | None, verdict: Verdict) -> Iterator[str]:
-    for made in filter(None, (answer, verdict)):
+    both: list[Answer | Verdict] = [answer, verdict] if answer else [verdict]
+    for made in both:
         for trace in made.traces:
             yield from _trace(trace)
         if made.egress:

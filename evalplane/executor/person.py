@@ -51,7 +51,8 @@ class Person:
     async def unless_gone(self, work: Coroutine[Any, Any, T]) -> T:
         task, gone = asyncio.create_task(work), asyncio.wrap_future(self._gone)
         try:
-            await asyncio.wait([task, gone], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [task, gone]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         finally:
             gone.cancel()
             if is_cut_off := task.cancel():

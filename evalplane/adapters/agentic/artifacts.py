@@ -1,9 +1,10 @@
 """Carries an agent's declared files from its box to the store, and from there to a fresh box."""
 
 import posixpath
+import tarfile
 import tempfile
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from evalplane.domain.boxes import Box, BoxFileError
 from evalplane.domain.errors import InfraFault
@@ -14,6 +15,7 @@ class Artifact(NamedTuple):
     path: str  # in the box
     name: str  # in the answer
     exclude: tuple[str, ...] = ()
+    is_implied: bool = False  # No task declared it, so it is not worth an upload while it is empty.
 
     @classmethod
     def at(cls, path: str, name: str | None = None, exclude: Iterable[str] = ()) -> "Artifact":
@@ -30,9 +32,16 @@ async def gather(ctx: Context, box: Box, artifacts: Iterable[Artifact]) -> tuple
                 await box.copy_out(artifact.path, archive, exclude=artifact.exclude)
             except BoxFileError as error:
                 remarks.append(f"{artifact.path} was not gathered: {error}")
-            else:
+                continue
+            if not (artifact.is_implied and _is_an_empty_folder(archive)):
                 files[artifact.name] = await ctx.workshop.put(archive)
     return files, remarks
+
+
+def _is_an_empty_folder(archive: BinaryIO) -> bool:
+    archive.seek(0)
+    with tarfile.open(fileobj=archive) as entries:
+        return (top := entries.next()) is None or (top.isdir() and entries.next() is None)
 
 
 async def restore(ctx: Context, box: Box, artifacts: Iterable[Artifact], files: Mapping[str, str]) -> list[str]:

@@ -11,6 +11,9 @@ from evalplane.domain.boxes import Egress
 from evalplane.domain.trials import Task
 
 
+_IMPLIED = Artifact.at("/logs/artifacts")._replace(is_implied=True)
+
+
 class Folder(Frozen):
     digest: str  # of its tar
     has_dockerfile: bool = False
@@ -98,7 +101,7 @@ class HarborTask(Frozen):
         baseline = verifier.environment.egress(Egress(mode="open")) if verifier.environment else self.egress
         prefix = f"steps/{step.name}/" * bool(step.name)
         declared = [Artifact.at(one.source, one.destination, one.exclude) for one in config.artifacts + step.artifacts]
-        always = [Artifact.at("/logs/artifacts")] * all(one.path != "/logs/artifacts" for one in declared)
+        always = [_IMPLIED] * all(one.path != _IMPLIED.path for one in declared)
         return Phase.model_construct(
             name=step.name,
             files=files,

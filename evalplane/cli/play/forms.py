@@ -99,8 +99,8 @@ class CallForm(VerticalGroup, can_focus=True):
         if self.raw.display:
             try:
                 arguments, problems = parse_json(self.raw.text), []
-            except Invalid as problem:
-                arguments, problems = None, [problem]
+            except Invalid as error:
+                arguments, problems = None, [error]
         else:
             arguments, problems = self._entries()
         problems = problems or [*violations(self._schema, arguments)] or self._unconfirmed(arguments)
@@ -114,7 +114,8 @@ class CallForm(VerticalGroup, can_focus=True):
         return None if problems else json.dumps(arguments, ensure_ascii=False)
 
     def _entries(self) -> tuple[dict[str, Any], list[Invalid]]:
-        arguments, problems = {}, []
+        arguments: dict[str, Any] = {}
+        problems = []
         for row in self.rows.values():
             try:
                 arguments |= row.entry()

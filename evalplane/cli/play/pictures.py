@@ -8,7 +8,7 @@ import time
 import urllib.request
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 from rich.color import Color
 from rich.style import Style
 from rich.text import Text
@@ -34,7 +34,7 @@ def load(url: str) -> Image.Image:
         if image.width * image.height > MAX_PIXELS:
             raise ValueError(f"over {MAX_PIXELS:,} pixels")
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
-    except (Image.UnidentifiedImageError, Image.DecompressionBombError, SyntaxError):
+    except (UnidentifiedImageError, Image.DecompressionBombError, SyntaxError):
         raise ValueError(f"not a {', '.join(_FORMATS[:-1])} or {_FORMATS[-1]} of a usable size") from None
 
 

@@ -92,7 +92,7 @@ class PlayApp(App[None]):
 
     def on_mount(self) -> None:
         self._wait("setting the task up")
-        self.set_interval(0.2, lambda: self._should_leave() and self.exit())
+        self.set_interval(0.2, lambda: self.exit() if self._should_leave() else None)
         self.on_start()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:

@@ -7,7 +7,7 @@ TEST_RUNNER ?= $(BIN)/python -m pytest
 # The tests start hundreds of processes, which would each compile all that they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install-with-pip demo test lint format schemas lock evidence real-model
+.PHONY: install-with-pip demo test lint format schemas lock evidence real-model trainers
 
 demo: .venv/installed
 	$(BIN)/evalplane run starter
@@ -37,10 +37,14 @@ evidence: .venv/installed
 	$(BIN)/python -m benchmarks.parity $(DATA)/evalplus
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.service
+	$(BIN)/python -m benchmarks.rewards
 	$(BIN)/python -m benchmarks.pages
 	$(BIN)/python -m benchmarks.cluster $(DATA)
 	$(BIN)/python -m benchmarks.storage
 	$(BIN)/python -m benchmarks.livecodebench $(DATA)/livecodebench
+
+trainers: .venv/installed
+	$(BIN)/python -m benchmarks.trainers
 
 real-model: .venv/installed
 	$(BIN)/python -m benchmarks.real_model $(DATA)/evalplus

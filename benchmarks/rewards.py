@@ -32,6 +32,10 @@ from tests.support import DOUBLE, Workspace, descendants, server_process, wait_f
 SUMS = ((1, 2), (2, 2), (-1, 5))
 FORMS = {
     "asserts": {"asserts": [f"assert add({x}, {y}) == {x + y}" for x, y in SUMS]},
+    "asserts in a function": {
+        "asserts": "def check(candidate):\n" + "".join(f"    assert candidate({x}, {y}) == {x + y}\n" for x, y in SUMS),
+        "entry_point": "add",
+    },
     "cases": {"entry_point": "add", "cases": [{"args": [x, y], "expected": x + y} for x, y in SUMS]},
     "stdio": {"stdio": [{"input": f"{x} {y}\n", "output": f"{x + y}\n"} for x, y in SUMS]},
 }

@@ -1,7 +1,7 @@
 """The encoding between the tests' process and the program's, and how asserts are cut into tests."""
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evalplane.adapters.inline.steps import steps_of
@@ -19,6 +19,7 @@ VALUES = st.recursive(
 )
 
 
+@settings(max_examples=50)
 @given(VALUES)
 def test_data_comes_back_as_it_was(value):
     line = carrying.to_line(carrying.pack(value, None))

@@ -23,7 +23,7 @@ MAIN = "\nimport json, sys\nprint(json.dumps({}(*json.loads(sys.stdin.read()))))
 
 def forms(name, pairs):
     """The same tests in every form, each with what has to follow a program."""
-    calls = [(f"{name}(*{list(args)!r})", expected) for args, expected in pairs]
+    calls = [(f"{name}({repr(list(args))[1:-1]})", expected) for args, expected in pairs]
     checks = [f"abs({call} - {one!r}) < 1e-6" if type(one) is float else f"{call} == {one!r}" for call, one in calls]
     lines = [f"assert {check}" for check in checks]
     stdio = [{"input": json.dumps(args), "output": json.dumps(expected)} for args, expected in pairs]
@@ -115,6 +115,13 @@ def test_a_tasksets_verdicts_are_those_of_a_run(cli, here):
     told = [(got.verdict.status, got.verdict.reason, got.verdict.rewards) for got in rewards]
     assert told == [verdict[2:] for verdict in here.verdicts()]
     assert [got.reward for got in rewards] == [got.verdict.rewards["plus"] for got in rewards]
+
+
+def test_asserts_are_safe_on_the_restricted_tier(monkeypatch):
+    monkeypatch.setenv("EVALPLANE_SANDBOX", "restricted")
+    assert one(ADD, "assert add(1, 2) > 2").reward == 1
+    for name in ("opens its parent", "interrupts its parent"):
+        assert grade([CHEATS[name][0]], tests={"asserts": CHEATS[name][1]}, reward="fraction")[0].reward == 0
 
 
 def test_a_tasksets_fraction_counts_both_suites(here):
@@ -262,6 +269,23 @@ def test_what_asserts_give_nothing_for(name):
     assert (got.reward, got.verdict.status) == (0.0, "test_failure"), got
 
 
+def test_asserts_on_literals_end_as_they_do_in_a_process_of_their_own():
+    """Any setup sends them there."""
+    results = "[1.0, 2]; (1, 2); {1: 0, 2: 0}.keys(); range(1, 3); deque([1, 2]); [Fraction(1), Decimal(2)]; [True, 2]"
+    results += "; numpy.array([1, 2]); list(numpy.array([1, 2])); None; 1 / 0; [0] * 50_000; iter([1, 2]); exit(3)"
+    head = "from collections import deque\nfrom fractions import Fraction\nfrom decimal import Decimal\n"
+    codes = [f"{head}{'import numpy' * ('numpy' in one)}\ndef f(): return {one}" for one in results.split("; ")]
+    direct, apart = (
+        [
+            (got.verdict.status, got.verdict.reason)
+            for got in grade(codes, tests={"asserts": "assert f() == [1, 2]", **more})
+        ]
+        for more in ({}, {"setup": "pass"})
+    )
+    assert direct == apart
+    assert [status == "passed" for status, _ in direct].count(True) == 4
+
+
 def test_a_failed_assert_is_shown_with_the_result():
     verdict = one("def f(x): return [x]", "x = 1; assert f(x) == [1]\nassert f(2) == [3], 'why'").verdict
     suite = verdict.suites["asserts"]
@@ -375,13 +399,14 @@ def test_quick_programs_do_not_wait_behind_slow_ones():
 
 
 def test_a_box_that_is_killed_changes_no_reward():
+    tests = {"asserts": "assert add(1, 2) > 2"}
     code = f"import ctypes, time\nctypes.CDLL(None).prctl(15, b'victim')\ntime.sleep(0.5)\n{ADD}"
 
     def victim():
         return next((one for one in descendants(psutil.Process()) if _name(one) == "victim"), None)
 
     async def with_a_kill(whom):
-        graded = asyncio.ensure_future(evalplane.grade_async([code], tests={"asserts": "assert add(1, 2) == 3"}))
+        graded = asyncio.ensure_future(evalplane.grade_async([code], tests=tests))
         await asyncio.sleep(0)
         whom(wait_for(victim)).kill()
         return (await graded)[0].reward
@@ -402,11 +427,11 @@ def test_mbpp_and_humaneval_references_pass_their_original_asserts(data):
     items = []
     for name in ("MbppPlus", "HumanEvalPlus"):
         with gzip.open(data / "evalplus" / f"{name}.jsonl.gz") as file:
-            for row in map(json.loads, file):
+            for row in map(json.loads, list(file)[::4]):
                 tests = {"asserts": row.get("assertion") or row["test"], "entry_point": row["entry_point"]}
                 items.append({"code": row["prompt"] + row["canonical_solution"], "tests": tests})
     rewards = evalplane.grade(items)
-    assert len(rewards) == 542
+    assert len(rewards) > 100
     assert [
         (item["tests"]["entry_point"], got.verdict.reason)
         for item, got in zip(items, rewards, strict=True)

@@ -253,7 +253,7 @@ def test_a_token_in_the_path_is_a_trainers_and_is_never_logged(server, token):
     assert server.request("GET", f"/t/{token}/run_code").status == 405
     seen = (server.folder / "log").read_text() + server.request("GET", "/metrics", server.admin_token).data.decode()
     assert '"path": "/t/TOKEN/run_code"' in seen
-    assert 'evalplane_rewards_total{status="passed"}' in seen or "/t/{token}/run_code" in seen
+    assert 'route="/t/{token}/run_code"' in seen
     assert [one for one in secrets_sent if one[-64:] in seen] == []
 
 

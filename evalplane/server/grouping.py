@@ -14,8 +14,9 @@ _MOST = 256
 class Grouped(Generic[Q, A]):
     """`answer` runs in a thread, and always starts after a question that it answers was asked."""
 
-    def __init__(self, answer: Callable[[Sequence[Q]], Sequence[A]]) -> None:
-        self._answer, self._thread = answer, ThreadPoolExecutor(1, "grouped")
+    def __init__(self, answer: Callable[[Sequence[Q]], Sequence[A]], pause: Callable[[], float]) -> None:
+        """`pause` says how long the next group may gather after one has been served."""
+        self._answer, self._pause, self._thread = answer, pause, ThreadPoolExecutor(1, "grouped")
         self._waiting: list[tuple[Q, asyncio.Future[A]]] = []
         self._serving: asyncio.Task[None] | None = None
 
@@ -30,6 +31,8 @@ class Grouped(Generic[Q, A]):
             while self._waiting:
                 group, self._waiting = self._waiting[:_MOST], self._waiting[_MOST:]
                 await self._settle(group)
+                if len(self._waiting) < _MOST and (seconds := self._pause()):
+                    await asyncio.sleep(seconds)
         finally:
             self._serving = None
 

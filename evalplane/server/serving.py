@@ -78,7 +78,7 @@ def serve(settings: Settings, config: ServerConfig, hosting: Hosting, until: Cal
 
         boxes = usable_cores() * has_private_ray if config.rewards.boxes is None else config.rewards.boxes
         desk = Desk(settings, config, storage.database, boxes)
-        finder = Grouped(partial(tokens.find_each, storage.database))
+        finder = Grouped(partial(tokens.find_each, storage.database), desk.slack)
         service = Service(settings, config, storage, backend, planner, Reports(backend), has_started, desk, finder)
         _allow_many_connections()
         api = listening.answer(stack, Api(service), listener, desk.keep_house)

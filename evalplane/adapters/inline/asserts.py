@@ -3,10 +3,12 @@
 import json
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from evalplane.adapters.contest.grader import REWARD
 from evalplane.adapters.counting import count_passed
+from evalplane.adapters.inline.literals import Literals
 from evalplane.adapters.inline.steps import Step
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.failures import Status
@@ -33,13 +35,15 @@ class _Miss(NamedTuple):
 class AssertsGrader:
     needs: Literal["answer"] = "answer"
 
-    def __init__(self, steps: Sequence[Step], preamble: str) -> None:
-        self._steps, self._preamble = steps, preamble
+    def __init__(self, steps: Sequence[Step], preamble: str, literals: Literals | None = None) -> None:
+        self._steps, self._preamble, self._literals = steps, preamble, literals
         self._tests = [place for place, step in enumerate(steps) if step.name]
 
     async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict:
         if not answer.code.strip():
             return self._verdict(_Miss(Failure(Status.COMPILE_ERROR, "the answer holds no code", None, loaded=False)))
+        if self._literals and (verdict := await self._compare(self._literals, answer.code, ctx)):
+            return verdict
         async with aclosing(self._run(answer.code, 0, ctx)) as misses:
             async for miss in misses:
                 if miss:
@@ -53,6 +57,26 @@ class AssertsGrader:
                     yield miss.failure if miss and miss.is_last else not miss
 
         return await count_passed(verdict.suites[SUITE], len(self._tests), marks), len(self._tests)
+
+    async def _compare(self, literals: Literals, source: str, ctx: Context) -> Verdict | None:
+        """None for a result that only the tests' process can judge, such as an array."""
+        cases = replace(self._cases(0, ctx), inputs=literals.inputs, limits=ctx.limits)
+        miss, test = None, 0
+        async with aclosing(ctx.execute(Program(source, literals.function), cases)) as outcomes:
+            async for outcome in outcomes:
+                if isinstance(outcome, Failure):
+                    miss = _Miss(outcome)
+                    break
+                if not outcome.encodes(literals.expected[test]):
+                    try:
+                        is_equal = outcome.value() == literals.expected[test]
+                    except ValueError:
+                        return None
+                    if not is_equal:
+                        miss = _Miss(Failure(Status.TEST_FAILURE, "AssertionError", test), outcome.preview())
+                        break
+                test += 1
+        return self._verdict(miss)
 
     async def _run(self, source: str, start: int, ctx: Context) -> AsyncGenerator[_Miss | None, None]:
         """For each test from `start` on. A SIGKILL may be the host's doing. If it is the program's, it comes again."""

@@ -25,13 +25,13 @@ def steps_of(tests: Tests) -> list[Step]:
     sources = [tests.asserts] if isinstance(tests.asserts, str) else tests.asserts
     if sum(map(len, sources)) > _MOST_CHARACTERS or len(sources) > MAX_TESTS:
         raise BadInput(f"asserts may have {_MOST_CHARACTERS:,} characters in all, in {MAX_TESTS:,} items")
-    helpers = _functions(_parse(tests.setup, "setup").body)
+    helpers = _functions(parse(tests.setup, "setup").body)
     steps = [Step(tests.setup)] if tests.setup else []
     if name := tests.entry_point:  # After the setup, which may be a prompt with a stub of it.
         steps.append(Step(f"{name} = candidate = __solution__.{name}"))
     for place, source in enumerate(sources):
         where = "asserts" if is_module else f"asserts.{place}"
-        body = _parse(source := source.removeprefix("\ufeff"), where).body
+        body = parse(source := source.removeprefix("\ufeff"), where).body
         helpers |= _functions(body)
         if called := list(_uncalled_tests(body, tests.entry_point, where)):
             unguarded = [node for node in body if not _is_main_guard(node)]
@@ -57,7 +57,7 @@ def _with_futures(steps: list[Step]) -> Iterator[Step]:
             yield step._replace(code=future + step.code)
 
 
-def _parse(source: str, where: str) -> ast.Module:
+def parse(source: str, where: str) -> ast.Module:
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(source)

@@ -9,6 +9,7 @@ from evalplane.adapters.contest.packs import Pair, pack_inline
 from evalplane.adapters.contest.problems import Problem
 from evalplane.adapters.inline.asserts import AssertsGrader
 from evalplane.adapters.inline.extraction import program_in
+from evalplane.adapters.inline.literals import literals_of
 from evalplane.adapters.inline.steps import steps_of
 from evalplane.adapters.livecodebench.rules import RULES
 from evalplane.domain.base import digest_of
@@ -45,7 +46,10 @@ def grader_for(tests: Tests) -> Grader:
     rules = RULES if tests.rules == "livecodebench" else Rules()
     rules = replace(rules, preamble="\n".join(filter(None, [rules.preamble, tests.preamble])))
     if tests.asserts:
-        return AssertsGrader(steps_of(tests), rules.preamble)
+        steps = steps_of(tests)
+        is_bare = not (tests.setup or rules.preamble)
+        literals = literals_of(steps[bool(tests.entry_point) :], tests.entry_point) if is_bare else None
+        return AssertsGrader(steps, rules.preamble, literals)
     tolerance = tests.float_tolerance
     if tests.cases:
         form, tolerance = "cases", USUAL_TOLERANCE if tolerance is None else tolerance

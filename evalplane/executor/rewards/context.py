@@ -57,7 +57,7 @@ class RewardContext:
             delivery.start_again()
             try:
                 async with (
-                    lane.runner(self.owner, self.rank) as runner,
+                    lane.runner(self.owner, self.rank, cases.limits) as runner,
                     aclosing(runner.execute(program, cases, usage, stay.should_end)) as batches,
                 ):
                     async for batch in batches:

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from weakref import WeakValueDictionary
 
+from evalplane.domain.limits import Limits
 from evalplane.executor.sandbox.pool import BoxPool
 from evalplane.executor.sandbox.runner import Runner
 from evalplane.executor.sandbox.tier import Tier
@@ -20,23 +21,24 @@ from evalplane.executor.sandbox.turns import Account
 _LANES = ((0.02, 0), (0.3, 3), (math.inf, 6))
 # A program that keeps finishing tests is no endless loop, and may stay this many times as long.
 _GRACE = 12
+_WARM = ("asserts", "whole_program")
 
 
 class Lane:
     def __init__(self, tier: Tier, slots: int, seconds: float, niceness: int) -> None:
-        self.pool, self._seconds = BoxPool(tier, slots, niceness), seconds
+        self.pool, self._seconds = BoxPool(tier, slots, niceness, warm=_WARM), seconds
         self._waiting = 0
         self._everyone = Account()
         self._owners: WeakValueDictionary[str, Account] = WeakValueDictionary()
 
     @asynccontextmanager
-    async def runner(self, owner: str, rank: int) -> AsyncIterator[Runner]:
+    async def runner(self, owner: str, rank: int, limits: Limits) -> AsyncIterator[Runner]:
         """Owners share the boxes evenly."""
         account = self._owners.get(owner) or self._owners.setdefault(owner, Account(Account(self._everyone)))
         self._waiting += 1
         is_waiting = True
         try:
-            async with self.pool.runner(rank, account) as runner:
+            async with self.pool.runner(rank, account, limits) as runner:
                 self._waiting -= 1
                 is_waiting = False
                 yield runner

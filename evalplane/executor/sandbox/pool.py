@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import NamedTuple
 
@@ -24,8 +24,11 @@ _USUAL = Limits()
 class BoxPool:
     """Boxes start when they are first needed, and a broken one is replaced."""
 
-    def __init__(self, tier: Tier, slots: int, niceness: int = 0, turns: Turns | None = None) -> None:
-        self.tier, self.slots, self._niceness = tier, slots, niceness
+    def __init__(
+        self, tier: Tier, slots: int, niceness: int = 0, turns: Turns | None = None, warm: Sequence[str] = ()
+    ) -> None:
+        """`warm` names further modules of `standalone` that its jobs import."""
+        self.tier, self.slots, self._niceness, self._warm = tier, slots, niceness, warm
         self.used_at = time.monotonic()
         self._turns = turns or Turns(slots)
         self._idle: list[Runner] = []
@@ -60,7 +63,7 @@ class BoxPool:
             if (runner := self._idle.pop()).can_serve(limits):
                 return runner
             await runner.stop()
-        return await Runner.start(self.tier, self._niceness, limits)
+        return await Runner.start(self.tier, self._niceness, limits, self._warm)
 
     async def stop_idle(self) -> None:
         idle, self._idle = self._idle, []

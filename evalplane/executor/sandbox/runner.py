@@ -4,7 +4,7 @@ import asyncio
 import json
 import os
 import signal
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -27,7 +27,7 @@ SILENCE_SECONDS = 60.0
 # A job that is fed has its next input waiting, and more of them while they are small.
 _INPUTS_AHEAD, _BYTES_AHEAD = 32, 1 << 20
 
-_START = "import sys; sys.path[0] = '/evalplane'; from standalone.fork_server import main; main()"
+_START = "import sys; sys.path[0] = '/evalplane'; from standalone.fork_server import main; {}main()"
 # gVisor fixes the size of a stack when its program starts, at up to 128 MiB. It is known by its made-up version.
 _WITH_A_DEEP_STACK = """\
 import os, resource, sys
@@ -74,9 +74,10 @@ class Runner:
         self.abilities: dict[str, Any] = {}
 
     @classmethod
-    async def start(cls, tier: Tier, niceness: int, limits: Limits) -> Self:
+    async def start(cls, tier: Tier, niceness: int, limits: Limits, warm: Sequence[str] = ()) -> Self:
+        start = _START.format("".join(f"import standalone.{name}; " for name in warm))
         is_boxed = tier.confinement == "box"
-        arguments = ["-sB", "-c", *[_WITH_A_DEEP_STACK] * is_boxed, _START, tier.confinement, str(niceness)]
+        arguments = ["-sB", "-c", *[_WITH_A_DEEP_STACK] * is_boxed, start, tier.confinement, str(niceness)]
         box = await tier.start(Launch(arguments, standalone_files(), _ENVIRONMENT, limits=limits))
         runner = cls(box, limits if is_boxed else None)
         try:

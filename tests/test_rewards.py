@@ -101,6 +101,12 @@ def test_a_fraction_stops_at_the_third_timeout():
     assert grade([slow], tests={"asserts": asserts}, reward="fraction", limits={"time": 0.05})[0].passed_tests == 2
 
 
+def test_a_fraction_stops_when_the_suites_time_is_spent():
+    slow = "import time\ndef f(x):\n    if x > 30: return x\n    time.sleep(0.1)\n    raise KeyError"
+    tests = {"entry_point": "f", "cases": [{"args": [x], "expected": x} for x in (31, *range(30), 32)]}
+    assert grade([slow], tests=tests, reward="fraction", limits={"suite_time": 0.3})[0].passed_tests == 1
+
+
 def test_a_checker_judges_each_output():
     checker = "def check(given, expected, output):\n    return int(output) % 2 == 0"
     tests = {"stdio": [{"input": str(n), "output": ""} for n in (2, 3, 4, 5, 6)], "checker": checker}
@@ -321,6 +327,7 @@ def test_tests_that_cannot_run_give_no_reward_and_not_zero(tests, cause):
         ({"tests": {"asserts": "def check(candidate): assert candidate()"}}, "needs an entry_point"),
         ({"tests": {"cases": [{"args": [], "expected": 1}]}}, "need an entry_point"),
         ({"tests": {"entry_point": "f", "cases": [{"args": [{1}], "expected": 1}]}}, "only what JSON can"),
+        ({"tests": {"entry_point": "f", "cases": [{"args": [], "expected": (1,)}]}}, "a tuple would become a list"),
         ({"tests": {"asserts": "assert 1", "stdio": []}}, "one of asserts"),
         ({"tests": {"asserts": "assert 1", "checker": "x"}}, "does not go with"),
         ({"tests": {"asserts": "assert 1"}, "limits": {"time_factor": 2}}, "does not apply"),

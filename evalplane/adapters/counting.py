@@ -1,10 +1,11 @@
 """Counts the tests that a program passes, for a reward that is a fraction."""
 
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 from evalplane.domain.failures import Status
 from evalplane.domain.programs import Failure
+from evalplane.domain.rewards import CountingTimeSpent
 from evalplane.domain.trials import SuiteResult
 
 # Otherwise an endless loop would cost the time limit once for each test.
@@ -22,14 +23,15 @@ async def count_passed(result: SuiteResult, total: int, marks: Marking, skipped:
         return 0
     passed = skipped + result.failed_test
     test, timeouts = passed + 1, int(result.status is Status.TIMEOUT)
-    while test < total and timeouts < MOST_TIMEOUTS:
-        async with aclosing(marks(test)) as stream:
-            async for mark in stream:
-                test += 1
-                if isinstance(mark, Failure):
-                    if mark.case is None:
-                        return passed
-                    timeouts += mark.status is Status.TIMEOUT
-                    break
-                passed += mark
+    with suppress(CountingTimeSpent):
+        while test < total and timeouts < MOST_TIMEOUTS:
+            async with aclosing(marks(test)) as stream:
+                async for mark in stream:
+                    test += 1
+                    if isinstance(mark, Failure):
+                        if mark.case is None:
+                            return passed
+                        timeouts += mark.status is Status.TIMEOUT
+                        break
+                    passed += mark
     return passed

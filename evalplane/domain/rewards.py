@@ -154,8 +154,8 @@ def request_of(completions: Completions, settings: Mapping[str, Any]) -> RewardR
     try:
         request = RewardRequest.model_validate({**settings, "items": items})
         for target in (request, *request.items):
-            if target.tests:
-                _ = target.tests.data
+            if target.tests and json.loads(target.tests.data) != target.tests.model_dump(exclude_defaults=True):
+                raise ValueError("a tuple would become a list, or a key a string")
     except ValidationError as error:
         first = error.errors()[0]
         raise BadInput(f"{'.'.join(map(str, first['loc']))}: {first['msg'].removeprefix('Value error, ')}") from None
@@ -218,6 +218,10 @@ class Replay(Frozen):
 
 class Deleted(Frozen):
     requests: int
+
+
+class CountingTimeSpent(Exception):
+    """From `Context.execute`, while tests are counted. Those that are left count as failed."""
 
 
 @runtime_checkable

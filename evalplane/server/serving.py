@@ -61,6 +61,8 @@ def serve(settings: Settings, config: ServerConfig, hosting: Hosting, until: Cal
         storage = stack.enter_context(open_storage(settings))
         for name in config.sandboxes if has_private_ray else ():
             try_tier(make_tier(name, settings), Limits())
+        if config.rewards.boxes or (has_private_ray and config.rewards.sandbox):
+            try_tier(make_tier(config.rewards.sandbox or config.sandboxes[0], settings), Limits())
         site = Site(settings, storage.address, {name: runtime_of(name, settings) for name in config.sandboxes})
         ensure_own_token(settings.home, storage.database)
         storage.patience.seconds = _OUTAGE_SECONDS

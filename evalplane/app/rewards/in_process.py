@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -76,10 +77,16 @@ async def grade_async(
 
 
 def _submit(completions: Completions, dataset: str | Path | None, given: Mapping[str, Any]) -> Future[list[Reward]]:
+    if not (len(completions) or isinstance(completions, str)):
+        nothing: Future[list[Reward]] = Future()
+        nothing.set_result([])
+        return nothing
     request, settings, named = request_of(completions, given), load_settings(), None
     if dataset:
         path = Path(dataset).resolve()
-        named = NamedDataset.model_construct(name=f"{request.taskset} of {path}", taskset=request.taskset, path=path)
+        # A file that is edited between two cells is read again.
+        name = f"{path} as of {datetime.fromtimestamp(path.stat().st_mtime)}" if path.exists() else str(path)
+        named = NamedDataset.model_construct(name=f"{request.taskset} from {name}", taskset=request.taskset, path=path)
         request = request.model_copy(update={"taskset": named.name})
     with _lock:
         if (key := (os.getpid(), settings.sandbox)) not in _locals:

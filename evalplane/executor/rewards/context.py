@@ -1,6 +1,7 @@
 """The Context that a reward's grader gets."""
 
 import asyncio
+import math
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,7 @@ from evalplane.domain.errors import DamagedArtifact, InfraFault
 from evalplane.domain.interface import Context
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Outcome, Program, Script
+from evalplane.domain.rewards import CountingTimeSpent
 from evalplane.domain.trials import StoredFile
 from evalplane.executor.rewards.lanes import Lane, Lanes
 from evalplane.executor.sandbox.repeating import TRIES_WHEN_KILLED, Delivery
@@ -24,10 +26,11 @@ class _Stay:
 
     def __init__(self, lane: Lane, before: float) -> None:
         self._lane, self._before = lane, before
-        self._test_began = 0.0
+        self._test_began = self.charged = 0.0
         self.has_progressed = self.is_over = False
 
     def should_end(self, charged: float) -> bool:
+        self.charged = charged
         if self.has_progressed:
             self._test_began, self.has_progressed = charged, False
         self.is_over = self.is_over or self._lane.is_outstayed(charged - self._test_began, self._before + charged)
@@ -43,6 +46,7 @@ class RewardContext:
     files: tuple[StoredFile, ...] = ()
     usage: Usage = field(default_factory=Usage)
     level: int = 0
+    seconds_left: float = math.inf  # after which no further job starts
 
     def __getattr__(self, name: str) -> Any:
         if hasattr(Context, name):
@@ -50,6 +54,8 @@ class RewardContext:
         raise AttributeError(name)
 
     async def execute(self, program: Program | Script, cases: Cases) -> AsyncGenerator[Outcome, None]:
+        if self.seconds_left <= 0:
+            raise CountingTimeSpent
         delivery, kills = Delivery(), 0
         while True:
             lane, usage = self.lanes.all[self.level], Usage()
@@ -72,6 +78,7 @@ class RewardContext:
                     yield killed.failure
                     return
             finally:
+                self.seconds_left -= max(usage.cpu_seconds, stay.charged) if usage.cpu_seconds else 0.0
                 self.usage.cpu_seconds += usage.cpu_seconds
                 self.usage.peak_memory_bytes = max(self.usage.peak_memory_bytes, usage.peak_memory_bytes)
 

@@ -35,6 +35,8 @@ T = TypeVar("T")
 
 # A client that was told to try again finds its program still in the queue, or done.
 _LINGER_SECONDS = 5.0
+# A program that fails each test just in time must not outlast the deadline, and so turn its 0 into a missing reward.
+_COUNTING_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
@@ -144,6 +146,7 @@ class Engine:
         verdict = verdict.model_copy(update={"resources": used})
         reward = verdict.rewards[exam.headline] if verdict.status.is_capability else None
         if job.kind == "fraction" and reward is not None:
+            ctx.seconds_left = min(exam.limits.suite_time, _COUNTING_SECONDS)
             passed, total = await cast(CountingGrader, exam.grader).count(exam.task, job.answer, verdict, ctx)
             reward = passed / total
         return Reward(reward=reward, verdict=verdict, passed_tests=passed, total_tests=total, key=job.key)

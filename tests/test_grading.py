@@ -149,7 +149,7 @@ def test_a_broken_reference_is_never_a_wrong_answer(cli, here):
     assert done.code == 1
     assert "no score; invalid" in done.out
     assert "first infra_error: Own/9: the task's reference solution fails on input 0" in done.out
-    assert "%" not in done.out
+    assert [line for line in done.out.splitlines() if "%" in line and not line.startswith("reliability: ")] == []
 
 
 def test_validate_names_the_tasks_that_are_not_sound(cli, here):

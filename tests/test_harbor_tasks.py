@@ -56,6 +56,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(command, here, config, named
     beside = command("run", "harbor", "--dataset", "tasks", "--dry-run")
     manifest = beside.json["manifest"]
     assert (manifest["tasks"], manifest["dataset"]["tasks"], named in beside.err) == (1, 2, True)
+    lenient = command("run", "harbor", "--dataset", "tasks/odd", "-O", "unknown_keys=skip", "--dry-run")
+    assert (lenient.code == 0) == ("is not a key" in named)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from evalplane.domain.text import shorten
 from evalplane.domain.user_files import read_text
 
 TEMPLATE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)(?::-(.*))?\}", re.DOTALL)
+UNKNOWN_KEY = "is not a key of Harbor's (to run without it, as Harbor does: --option unknown_keys=skip)"
 
 _MAX_BYTES = 1 << 20
 _OLD_SIZE = re.compile(r"(\d{1,12}(?:\.\d+)?) ?([KMG])I?B?", re.IGNORECASE)
@@ -42,7 +43,7 @@ class Table(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False, defer_build=True)
 
     def refusals(self, prefix: str = "") -> Iterator[str]:
-        yield from (f"{prefix}{shorten(name)} is not a key of Harbor's" for name in self.model_extra or ())
+        yield from (f"{prefix}{shorten(name)} {UNKNOWN_KEY}" for name in self.model_extra or ())
         yield from (f"{prefix}{key}" for key in self._unsupported())
         for name in type(self).model_fields:
             value = getattr(self, name)
@@ -211,7 +212,7 @@ class TaskConfig(Table):
     multi_step_reward_strategy: Literal["mean", "final"] = "mean"
 
     def _unsupported(self) -> Iterator[str]:
-        if self.schema_version.partition(".")[0] != "1":
+        if self.schema_version.partition(".")[0] not in ("0", "1"):
             yield f"schema_version {shorten(self.schema_version)} is newer than this evalplane"
         if len({step.name for step in self.steps}) < len(self.steps):
             yield "steps: two have one name"

@@ -15,6 +15,7 @@ Factor = Annotated[float, Field(gt=0, le=1000)]
 class Options(Frozen):
     git: Annotated[str, AfterValidator(check_pinned)] | None = None
     build: bool = Field(default=False, description="Builds the Dockerfile, also where the task names an image.")
+    unknown_keys: Literal["refuse", "skip"] = "refuse"
     timeout_multiplier: Factor = 1.0
     agent_timeout_multiplier: Factor | None = None
     verifier_timeout_multiplier: Factor | None = None

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from evalplane.adapters.agentic.base import REWARD, AgenticTaskset, checked_options
 from evalplane.adapters.agentic.judges import JUDGE_REWARD, TASK_REWARD, shares_the_box
+from evalplane.adapters.harbor.config import UNKNOWN_KEY
 from evalplane.adapters.harbor.environments import is_built, verifier_source
 from evalplane.adapters.harbor.folders import load_dataset
 from evalplane.adapters.harbor.git import checked_out
@@ -80,7 +81,7 @@ class Harbor(AgenticTaskset):
             variables=sorted(own.required_variables(with_solution=solver == "reference")),
             live_box=next((cause for cause, applies in causes.items() if applies), ""),
             fits_outside_agents=True,
-            refusals=own.refusals,
+            refusals=[one for one in own.refusals if options.unknown_keys == "refuse" or UNKNOWN_KEY not in one],
         )
 
     def has_reference(self, task: Task) -> bool:

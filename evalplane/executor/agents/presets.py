@@ -25,7 +25,7 @@ _PRESETS = {
         "command -v mini || { "
         "python3 -c 'import ensurepip' || { apt-get update -qq && apt-get install -y -qq python3-venv; }; "
         'python3 -m venv "$EVALPLANE_AGENT_HOME/venv" && "$EVALPLANE_AGENT_HOME/venv/bin/pip" install -q '
-        'mini-swe-agent==MINI_VERSION && mkdir -p "$EVALPLANE_AGENT_HOME/bin" && '
+        'mini-swe-agent==2.4.6 && mkdir -p "$EVALPLANE_AGENT_HOME/bin" && '
         'ln -s ../venv/bin/mini "$EVALPLANE_AGENT_HOME/bin/mini"; }',
         _started(
             'MSWEA_CONFIGURED=1 MSWEA_COST_TRACKING=ignore_errors MSWEA_GLOBAL_CONFIG_DIR="$EVALPLANE_AGENT_STATE"',
@@ -34,7 +34,7 @@ _PRESETS = {
         ),
     ),
     "codex": Preset(
-        _from_npm("codex", "@openai/codex@CODEX_VERSION"),
+        _from_npm("codex", "@openai/codex@0.177.3"),
         _started(
             'CODEX_HOME="$EVALPLANE_AGENT_STATE" codex exec --skip-git-repo-check',
             '--dangerously-bypass-approvals-and-sandbox --model "$EVALPLANE_MODEL" -c model_provider=evalplane',
@@ -43,7 +43,7 @@ _PRESETS = {
         ),
     ),
     "claude-code": Preset(
-        _from_npm("claude", "@anthropic-ai/claude-code@CLAUDE_VERSION"),
+        _from_npm("claude", "@anthropic-ai/claude-code@2.1.358"),
         _started(
             'CLAUDE_CONFIG_DIR="$EVALPLANE_AGENT_STATE" CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1 IS_SANDBOX=1',
             'claude --print --dangerously-skip-permissions --model "$EVALPLANE_MODEL"',

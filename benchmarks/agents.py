@@ -2,8 +2,8 @@
 
 usage: python -m benchmarks.agents [NAME=FOLDER[:TASK,TASK...] ...]
 
-Each FOLDER is a checkout of Harbor tasks. All of it is loaded, and the tasks that are named are run. The engine needs the
-images that their Dockerfiles start from, and builds and boxes need to reach the package registries.
+Each FOLDER is a checkout of Harbor tasks. All of it is loaded, and the tasks that are named are run. The engine needs
+the images that their Dockerfiles start from, and builds and boxes need to reach the package registries.
 """
 
 import json
@@ -28,7 +28,7 @@ TASKS = """\
 ## Public tasks
 
 Each task's own files are unchanged, and its Dockerfile is built. No image registry can be reached from where this ran,
-so the images that the Dockerfiles start from are stand-ins: Debian 12 with Python 3.11, pip, curl and uv."""
+so the images that the Dockerfiles start from are stand-ins: Debian 12 with Python 3.11 and 3.13, pip, npm, curl and uv."""
 
 PRESETS = """\
 ## Presets

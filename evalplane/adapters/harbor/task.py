@@ -10,7 +10,6 @@ from evalplane.domain.base import Frozen, canonical_json
 from evalplane.domain.boxes import Egress
 from evalplane.domain.trials import Task
 
-
 _IMPLIED = Artifact.at("/logs/artifacts")._replace(is_implied=True)
 
 

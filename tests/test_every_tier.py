@@ -62,6 +62,8 @@ os.killpg(child.pid, 9)
 with tempfile.TemporaryDirectory() as folder, open(f"{folder}/script", "w") as file:
     os.fchmod(file.fileno(), 0o751)
     os.rename(file.name, "moved")
+os.utime("moved", (5, 7))
+assert os.path.getmtime("moved") == 7
 release = threading.Event()
 for _ in range(50): threading.Thread(target=release.wait).start()
 release.set()

@@ -1,4 +1,4 @@
-"""Decides the system calls that a filter alone cannot (Linux 5.5): a new process, a signal, a change of mode.
+"""Decides the system calls that a filter alone cannot (Linux 5.5): a fork, a signal, a file's mode or times.
 
 A call goes on only on the strength of its registers. One that names a path is made here, on a checked descriptor,
 since its caller could change the path after the check.
@@ -15,13 +15,14 @@ import select
 import struct
 from collections.abc import Callable
 
-from . import family, seccomp
+from . import family, linux, seccomp
 
 _RECEIVE, _SEND, _GO_ON = 0xC050_2100, 0xC018_2101, 1
 _REQUEST = struct.Struct("<QI4xi12x6Q")  # id, caller, call, arguments
 _RESPONSE = struct.Struct("<QqiI")  # id, result, error, flags
 _DESCRIPTOR = struct.Struct("i")
-_WORKING_FOLDER, _LONGEST_PATH = -100, 4096
+_WORKING_FOLDER, _THE_LINK_ITSELF = -100, 0x100
+_LONGEST_PATH, _TIMES_BYTES = 4096, 32
 
 
 def is_possible(guard: seccomp.Filter) -> bool:
@@ -50,7 +51,7 @@ class Mediator:
         self._ours, self.job_end = (end.detach() for end in _socket.socketpair())
         self._has_listener = False
         self._tasks = 1  # at most
-        self.trusted = 0  # a process of ours that hides its memory, and sets the modes of a box's files
+        self.trusted = 0  # a process of ours that hides its memory, and unpacks a box's files
 
     @property
     def watched(self) -> list[int]:
@@ -82,7 +83,7 @@ class Mediator:
                 request = bytearray(_REQUEST.size)
                 fcntl.ioctl(self._ours, _RECEIVE, request)
                 ticket, caller, call, *arguments = _REQUEST.unpack(request)
-                error = self._decide(seccomp.name_of(call), caller, arguments)
+                error = self._decide(call, caller, arguments)
                 fcntl.ioctl(self._ours, _SEND, _RESPONSE.pack(ticket, 0, -(error or 0), _GO_ON * (error is None)))
 
     def close(self) -> None:
@@ -91,15 +92,15 @@ class Mediator:
             os.close(self._ours)
             self._ours = -1
 
-    def _decide(self, call: str, caller: int, arguments: list[int]) -> int | None:
+    def _decide(self, number: int, caller: int, arguments: list[int]) -> int | None:
         """None lets it go on. Otherwise it ends with that error, or with success at 0."""
-        if call in seccomp.SIGNALS:
+        if (call := seccomp.name_of(number)) in seccomp.SIGNALS:
             return None if self._is_own(_signed(arguments[0])) else errno.ESRCH
-        if call in seccomp.MODES:
+        if call in seccomp.MODES_AND_TIMES:
             if caller == self.trusted:
                 return None
             try:
-                self._change_mode(call, caller, arguments)
+                self._change_file(call, number, caller, arguments)
             except OSError as error:
                 return error.errno
             return 0
@@ -120,21 +121,31 @@ class Mediator:
                     return True
         return False
 
-    def _change_mode(self, call: str, caller: int, arguments: list[int]) -> None:
-        start, address, mode = {
-            "chmod": (_WORKING_FOLDER, arguments[0], arguments[1]),
-            "fchmod": (_signed(arguments[0]), None, arguments[1]),
-            "fchmodat": (_signed(arguments[0]), arguments[1], arguments[2]),
+    def _change_file(self, call: str, number: int, caller: int, arguments: list[int]) -> None:
+        start, address, change, flags = {
+            "chmod": (_WORKING_FOLDER, arguments[0], arguments[1], 0),
+            "fchmod": (_signed(arguments[0]), 0, arguments[1], 0),
+            "fchmodat": (_signed(arguments[0]), *arguments[1:3], 0),
+            "utimensat": (_signed(arguments[0]), *arguments[1:4]),
         }[call]
         path = f"/proc/{caller}/{'cwd' if start == _WORKING_FOLDER else f'fd/{start}'}"
-        if address is not None:
-            with open(f"/proc/{caller}/mem", "rb", buffering=0) as memory:
-                given = os.pread(memory.fileno(), _LONGEST_PATH, address & (1 << 62) - 1).partition(b"\0")[0]
-            path = os.path.join(path, os.fsdecode(given)).replace("/proc/self/", f"/proc/{caller}/", 1)
-        file = os.open(path, os.O_PATH)
+        if address:
+            given = os.fsdecode(_memory(caller, address, _LONGEST_PATH).partition(b"\0")[0])
+            path = os.path.join(path, given).replace("/proc/self/", f"/proc/{caller}/", 1)
+        file = os.open(path, os.O_PATH | (os.O_NOFOLLOW if flags & _THE_LINK_ITSELF else 0))
         try:
-            if not f"{os.readlink(f'/proc/self/fd/{file}')}/".startswith(f"{self._folder}/"):
+            held = f"/proc/self/fd/{file}"
+            if not f"{os.readlink(held)}/".startswith(f"{self._folder}/"):
                 raise PermissionError(errno.EPERM, "outside the scratch space")
-            os.chmod(f"/proc/self/fd/{file}", mode & 0o1777)
+            if call == "utimensat":
+                times = _memory(caller, change, _TIMES_BYTES).ljust(_TIMES_BYTES, b"\0") if change else 0
+                linux.call(number, _WORKING_FOLDER, held.encode(), times, 0)
+            else:
+                os.chmod(held, change & 0o1777)
         finally:
             os.close(file)
+
+
+def _memory(pid: int, address: int, length: int) -> bytes:
+    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+        return os.pread(memory.fileno(), length, address & (1 << 62) - 1)

@@ -74,7 +74,7 @@ class _Judge:
         gc.freeze()
         for descriptor in self._inputs:
             if surroundings.shuts_inputs:
-                os.fchmod(descriptor, 0o400)  # for /dev/stdin
+                _reopen_to_read(descriptor)
             os.dup2(descriptor, 0)
             os.close(descriptor)
             for _ in range(_TRIES_WHEN_KILLED):  # A SIGKILL may be the host's doing.
@@ -145,6 +145,14 @@ class _Judge:
             self._reporter.send(said[0], said[1:])
         else:
             self._reporter.fail(wire.RAISED, f"exited with code {ending}")
+
+
+def _reopen_to_read(descriptor: int) -> None:
+    """For /dev/stdin, and since gVisor maps a sealed file only if it was opened that way."""
+    os.fchmod(descriptor, 0o400)
+    again = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
+    os.dup2(again, descriptor)
+    os.close(again)
 
 
 def _shut_down() -> None:

@@ -119,15 +119,14 @@ ABSENT_WHEN_SHARING = {
     "shmctl": (31, 195),
 }
 # Landlock covers none of these.
-MODES = {"chmod": (90, None), "fchmod": (91, 52), "fchmodat": (268, 53)}
-TIMES_AND_OWNERS = {
+MODES_AND_TIMES = {"chmod": (90, None), "fchmod": (91, 52), "fchmodat": (268, 53), "utimensat": (280, 88)}
+OWNERS_AND_OLD_TIMES = {
     "chown": (92, None),
     "fchown": (93, 55),
     "fchownat": (260, 54),
     "futimesat": (261, None),
     "lchown": (94, None),
     "utime": (132, None),
-    "utimensat": (280, 88),
     "utimes": (235, None),
 }
 INSPECTED_WHEN_SHARING = {
@@ -208,10 +207,10 @@ def _sharing_rules(column: int, sharing: Sharing) -> list[bytes]:
     if sharing.on_host and not sharing.is_mediated:  # All stay in one group, which one signal ends.
         rules += _one_of(numbers(SESSIONS), _PRETEND)
     if sharing.under_gvisor:  # There, only their mode keeps a job from the server's streams in /proc.
-        rules += _one_of(numbers({name: MODES[name] for name in ("chmod", "fchmodat")}), _PRETEND)
+        rules += _one_of(numbers({name: MODES_AND_TIMES[name] for name in ("chmod", "fchmodat")}), _PRETEND)
     if sharing.guards_files:
-        rules += _one_of(numbers(MODES), _ASK if sharing.is_mediated else _PRETEND)
-        rules += _one_of(numbers(TIMES_AND_OWNERS), _PRETEND)
+        rules += _one_of(numbers(MODES_AND_TIMES), _ASK if sharing.is_mediated else _PRETEND)
+        rules += _one_of(numbers(OWNERS_AND_OLD_TIMES), _PRETEND)
         # Before Linux 6.2, Landlock lets a file be cut short by its name, or by opening it only to read.
         rules += _one_of(call["truncate"], refuse)
         for name, flags in (("open", 1), ("openat", 2)):
@@ -223,7 +222,7 @@ def _sharing_rules(column: int, sharing: Sharing) -> list[bytes]:
 @cache
 def _mediated_names() -> dict[int | None, str]:
     column = ARCHITECTURES[os.uname().machine][1]
-    return {pair[column]: name for name, pair in {**SIGNALS, **MODES}.items()}
+    return {pair[column]: name for name, pair in {**SIGNALS, **MODES_AND_TIMES}.items()}
 
 
 def name_of(number: int) -> str:

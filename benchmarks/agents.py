@@ -28,7 +28,8 @@ TASKS = """\
 ## Public tasks
 
 Each task's own files are unchanged, and its Dockerfile is built. No image registry can be reached from where this ran,
-so the images that the Dockerfiles start from are stand-ins: Debian 12 with Python 3.11 and 3.13, pip, npm, curl and uv."""
+so the images that the Dockerfiles start from are stand-ins: Debian 12 with Python 3.11 and 3.13, pip, npm, curl
+and uv."""
 
 PRESETS = """\
 ## Presets

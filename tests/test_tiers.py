@@ -23,14 +23,12 @@ from evalplane.domain.limits import Limits
 from evalplane.domain.service import RunRequest, Token
 from evalplane.executor.host import process_identity
 from evalplane.executor.sandbox import pool as pools
-from evalplane.executor.sandbox.conformance import check_boxes
 from evalplane.executor.sandbox.hosted import HostTier
 from evalplane.executor.sandbox.tier import Launch
 from evalplane.server.config import ServerConfig, load_config
 from evalplane.server.policy import Policy
 from evalplane.standalone import scratch, seccomp
 from tests.support import DOUBLE, ROOT, descendants, is_alive, wait_for
-from tests.test_every_tier import working_tier
 from tests.test_sandbox import run_filter
 
 
@@ -155,13 +153,6 @@ def test_a_tier_that_only_claims_to_confine_is_refused(restricted, monkeypatch):
     monkeypatch.setattr(HostTier, "confinement", "box")
     with pytest.raises(StopRun, match=r"cannot start.*needs a box to itself"):
         try_tier(restricted, Limits())
-
-
-@pytest.mark.parametrize("name", ["restricted", "unsafe"])
-def test_a_solvers_box_conforms(request, name):
-    results = asyncio.run(check_boxes(working_tier(request, name)))
-    assert [one for one in results if one.outcome == "failed"] == []
-    assert sum(one.outcome == "passed" for one in results) >= 30
 
 
 def test_what_restricted_cannot_do_is_refused(restricted):

@@ -33,6 +33,7 @@ class Confinement:
 
     surroundings = Surroundings("/tmp", is_own=True)
     counts_processes = is_gvisor = False
+    is_spoiled = False  # by what a job has left, so that no other may follow it
     _own_processes = _SERVER_PROCESSES
     _reserved = 0  # address space that is not the job's doing
 

@@ -313,7 +313,7 @@ def main() -> None:
     gc.collect()
     gc.freeze()  # A job's collector would otherwise copy every page that it inherited.
     try:
-        while True:
+        while not confinement.is_spoiled:
             kind, length = channel.read_header()
             if kind in (wire.RUN, wire.RUN_FED):
                 _serve_one(channel, confinement, length, child_signals, kind == wire.RUN_FED)

@@ -86,7 +86,10 @@ class _Sharing(Confinement):
             self._mediator.close()
         is_flood = family.has_children() and family.count_tasks(self.members()) >= limits.processes
         self._end_all()
-        use = self._empty()
+        try:
+            use = self._empty()
+        except OSError:  # Its verdict stands: a job must not be able to make a fault of ours.
+            use, self.is_spoiled = scratch.Use(), True
         return wire.PROCESS_BREACH if is_flood else wire.DISK_BREACH if use.exceeds(limits.disk) else wire.NO_BREACH
 
     def _end_all(self) -> None:

@@ -195,7 +195,7 @@ def test_the_source_goes_with_its_neighbours_and_is_part_of_the_digest(command, 
     path = own_taskset(here.path, SAYS_IT, head=head)
 
     def digest():
-        return command("run", path, "--dry-run").json["manifest"]["dataset"]["digest"]
+        return command("run", path, "--dry-run").json["manifest"]["grader_digest"]
 
     first = digest()
     assert b"secret.txt" not in sources.pack(path)
@@ -256,3 +256,24 @@ def test_settings_that_do_not_fit_are_refused(command, here, endpoint):
     ):
         done = command("run", *words, "--dry-run")
         assert (done.code, cause in done.err) == (2, True), done.err
+
+
+def test_a_bundle_or_folder_verifies_but_its_python_is_never_run(cli, here, monkeypatch):
+    mark = here.path / "imported"
+    path = own_taskset(here.path, SAYS_IT, head=f"open({str(mark)!r}, 'w')")
+    assert cli("run", path, "--solver", "nop", "-o", "out").code == cli("export", "out", "-o", "run.zip").code == 0
+    assert cli("delete", "out").code == 0
+    mark.unlink()
+    monkeypatch.setattr("evalplane.adapters.authored.loading._modules", {})
+    assert cli("verify", "run.zip").code == cli("show", "run.zip", "0").code == cli("report", "out").code == 0
+    for words in (
+        ["replay", "run.zip"],
+        ["regrade", "run.zip"],
+        ["regrade", "out"],
+        ["resume", "out", "--retry-errors"],
+    ):
+        assert cli(*words).code != 0
+    path.rename(here.path / "out/own.py")
+    (here.path / "out/run.json").write_text(json.dumps(here.read("out/run.json") | {"source": "own.py"}))
+    assert "cannot bring its own Python" in cli("run", "@", "out").err
+    assert not mark.exists()

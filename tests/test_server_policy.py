@@ -10,15 +10,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from evalplane.adapters.harbor.folders import load_dataset
 from evalplane.client.events import parse_events
 from evalplane.client.uploading import parcel
 from evalplane.domain.errors import BadInput, Forbidden
+from evalplane.domain.interface import Cache
 from evalplane.domain.runs import RunSpec
 from evalplane.domain.service import RunChanges, RunRequest, Token
 from evalplane.executor.sizing import Size
 from evalplane.server.config import AllowedEndpoint, load_config, parse_size
 from evalplane.server.policy import Policy
 from evalplane.server.unpacking import extract
+from tests.agents import harbor_task
 
 CONFIG = """\
 tasksets = ["starter", "stdio"]
@@ -104,6 +107,13 @@ def test_a_star_stays_within_its_part_of_a_url(pattern, url, fits):
     [
         {"taskset": "humaneval+"},
         {"taskset": "os:system"},
+        {"taskset": "harbor"},
+        {"taskset": "py:own"},
+        {"source": {"digest": "0" * 64}},
+        {"pass_env": ["PAID_KEY"]},
+        {"options": {"git": "https://git.example/a@" + "0" * 40}},
+        {"roles": {"judge": {"model": "m", "endpoint": {"base_url": "http://other.example/v1"}}}},
+        {"roles": {"judge": {"model": "m"}}, "endpoint": {"base_url": "http://other.example/v1"}},
         {"priority": "high"},
         {"limits": {"memory": "64GiB"}},
         {"model": "m", "endpoint": {"base_url": "http://other.example/v1"}},
@@ -154,6 +164,20 @@ def test_an_admin_is_not_bound(policy):
     endpoint = {"base_url": "http://other.example/v1", "api_key_env": "MINE"}
     asked = RunRequest(taskset="mbpp+", model="m", priority="high", limits={"memory": "64GiB"}, endpoint=endpoint)
     assert policy("admin").settle(asked) == asked
+
+
+def test_a_harbor_task_arrives_with_its_hidden_files_and_modes_but_no_file_of_the_host(tmp_path):
+    task = harbor_task(tmp_path / "in/task", files={"environment/.config/a": "", "environment/run.sh": "", ".env": ""})
+    (task / "environment/run.sh").chmod(0o700), (task / "environment/empty").mkdir()
+    with parcel(tmp_path / "in") as packed:
+        packed.file.seek(0)
+        extract(packed.file, out := tmp_path / "out")
+    cache = Cache(tmp_path / "cache", None, print)
+    assert load_dataset(out, "", cache).info == load_dataset(tmp_path / "in", "", cache).info
+    assert not (out / "task/.env").exists()
+    (task / "tests/link").symlink_to(tmp_path / "cache")
+    with pytest.raises(BadInput, match="leaves the dataset"), parcel(tmp_path / "in"):
+        pass
 
 
 def test_a_folder_arrives_as_it_was(tmp_path):

@@ -226,7 +226,13 @@ def test_scratch_space_of_any_depth_is_emptied_and_no_link_is_followed(tmp_path,
 
 @pytest.mark.parametrize("machine", seccomp.ARCHITECTURES)
 def test_the_filter_for_jobs_that_share_a_user(machine):
-    tables = seccomp.SIGNALS | seccomp.MODES_AND_TIMES | seccomp.SESSIONS | seccomp.INSPECTED_WHEN_SHARING | seccomp.INSPECTED
+    tables = (
+        seccomp.SIGNALS
+        | seccomp.MODES_AND_TIMES
+        | seccomp.SESSIONS
+        | seccomp.INSPECTED_WHEN_SHARING
+        | seccomp.INSPECTED
+    )
 
     def does(call, *arguments, **rules):
         number = (tables | seccomp.FORBIDDEN | seccomp.ABSENT_WHEN_SHARING)[call][seccomp.ARCHITECTURES[machine][1]]

@@ -11,6 +11,7 @@ import pytest
 
 from evalplane import TrialEvent
 from evalplane.app.settings import Settings
+from tests.agents import EXAMPLES, SEPARATE, SOLVES, bash, calling, harbor_task, in_turns
 from tests.contests import contest_job, lcb_row
 from tests.endpoint import ScriptedEndpoint
 from tests.isolation import unroutable_connections
@@ -53,6 +54,29 @@ def remote(server, command, monkeypatch):
     monkeypatch.setenv("EVALPLANE_SERVER", server.url)
     monkeypatch.setenv("EVALPLANE_TOKEN", server.token())
     return command
+
+
+def test_the_examples_and_a_judged_harbor_task_run_on_ray_for_an_admin(server, remote, here, endpoint, monkeypatch):
+    assert "is for admins" in remote("run", EXAMPLES / "word_game.py", *endpoint.flags).err
+    monkeypatch.setenv("EVALPLANE_TOKEN", server.admin_token)
+    (here.path / "rubric.toml").write_text('[[criteria]]\nname = "good"\ndescription = "It is good."')
+    judged = ["--dataset", harbor_task(here.path / "task", SEPARATE), "--judge", "rubric.toml", "--role", "judge=wise"]
+    verdict = {"content": '{"criteria": {"good": 0.5}}'}
+    jobs = [
+        ([EXAMPLES / "reverse_words.py", "-O", "length=1"], lambda seen: {"content": seen.text.split()[-1]}, 1),
+        ([EXAMPLES / "word_game.py"], in_turns(calling(("guess", {"word": "crane"}))), 1),
+        ([EXAMPLES / "kuhn_poker.py"], lambda seen: {"content": "BET"}, -2),
+        (
+            ["harbor", *judged],
+            lambda seen: verdict if seen.body["model"] == "wise" else in_turns(bash(SOLVES))(seen),
+            0.75,
+        ),
+    ]
+    for place, (words, endpoint.answer, reward) in enumerate(jobs):
+        done = remote("run", *words, "-n", 1, *endpoint.flags, "-o", f"out{place}")
+        assert done.code == 0, done
+        assert [one["rewards"]["reward"] for one in here.traces(f"out{place}")] == [reward]
+    assert remote("artifacts", "out3", "task", "-o", "got").out == "got/app_answer.txt.tar\n"
 
 
 def test_a_server_writes_the_folder_that_a_command_does(server, command, here):

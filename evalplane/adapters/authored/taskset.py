@@ -157,7 +157,7 @@ class PlannedTaskset(AuthoredTaskset):
                 tasks[task.id] = task
         if not tasks:
             raise BadInput(f"{self.name} has no tasks")
-        digest = digest_of(self._frame.source, *(task.digest for task in tasks.values()))
+        digest = digest_of(*(task.digest for task in tasks.values()))
         return Dataset(DatasetInfo(version="custom", digest=digest, tasks=len(tasks), file_sha256=digest), tasks)
 
     def select(self, dataset: Dataset, notify: Callable[[str], None]) -> Dataset:

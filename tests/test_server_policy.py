@@ -163,7 +163,7 @@ def test_no_key_goes_to_an_admins_own_url_unasked(policy):
 def test_an_admin_is_not_bound(policy):
     endpoint = {"base_url": "http://other.example/v1", "api_key_env": "MINE"}
     asked = RunRequest(taskset="mbpp+", model="m", priority="high", limits={"memory": "64GiB"}, endpoint=endpoint)
-    assert policy("admin").settle(asked) == asked
+    assert policy("admin").settle(asked) == asked.model_copy(update={"sandbox": "namespace"})
 
 
 def test_a_harbor_task_arrives_with_its_hidden_files_and_modes_but_no_file_of_the_host(tmp_path):

@@ -139,8 +139,6 @@ async def a_tree_goes_in_and_comes_out_the_same(bench: Bench) -> None:
 async def a_compressed_tree_keeps_its_times(bench: Bench) -> None:
     await bench.box.copy_in(io.BytesIO(gzip.compress(tar_of({"folder": None, "folder/file": b"1"}).read())), "timed")
     expect(await bench.box.read("timed/folder/file"), b"1")
-    if bench.tier.confinement == "host":
-        raise NotOffered("the box cannot set a file's time")
     expect((await output(bench.box, "stat -c %Y timed/folder timed/folder/file")).split(), ["1000000000"] * 2)
 
 

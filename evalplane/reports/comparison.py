@@ -136,8 +136,10 @@ class _View(NamedTuple):
     @classmethod
     def of(cls, entrant: Entrant, task_ids: Sequence[str], reward: str, metric: str) -> "_View":
         run, of = entrant.run, entrant.scores.rewards[reward]
-        by_id = dict(zip(entrant.scores.task_ids, entrant.scores.sums(reward), strict=True))
-        sums: list[TaskSums] = [by_id[task_id] for task_id in task_ids]
+        sums: list[TaskSums] = list(entrant.scores.sums(reward))
+        if entrant.scores.task_ids != task_ids:
+            by_id = dict(zip(entrant.scores.task_ids, sums, strict=True))
+            sums = [by_id[task_id] for task_id in task_ids]
         side = Side(
             name=entrant.name,
             run_id=run.id,
@@ -155,11 +157,7 @@ def _contrast(
     baseline: _View, candidate: _View, forced: list[str], task_ids: Sequence[str], alpha: float, gate: Gate | None
 ) -> Contrast:
     """Tested twice, with all missing verdicts against the candidate and with all in its favour. The weaker stands."""
-    # Halves, since the distance between two finite rewards may not be finite.
-    halves = [
-        (_unrounded(ours[0] / 2, theirs[1] / 2), _unrounded(ours[1] / 2, theirs[0] / 2))
-        for theirs, ours in zip(baseline.ranges, candidate.ranges, strict=True)
-    ]
+    halves = list(map(cache(_half_differences), baseline.ranges, candidate.ranges))
     span = max(baseline.highest, candidate.highest) / 2 - min(baseline.lowest, candidate.lowest) / 2
     worst, best = (paired(Counter(column), alpha, span) for column in zip(*halves, strict=True))
     p_value = max(worst.p_value, best.p_value) if worst.difference > 0 or best.difference < 0 else 1.0
@@ -192,6 +190,11 @@ def _contrast(
         forced=forced,
         passes_gate=None if gate is None else figures[gate.on] >= gate.threshold - _ROUNDING,
     )
+
+
+def _half_differences(theirs: tuple[float, float], ours: tuple[float, float]) -> tuple[float, float]:
+    """At worst and at best. Halves, since the distance between two finite rewards may not be finite."""
+    return _unrounded(ours[0] / 2, theirs[1] / 2), _unrounded(ours[1] / 2, theirs[0] / 2)
 
 
 def _unrounded(ours: float, theirs: float) -> float:

@@ -1,7 +1,8 @@
 """Reads a whole run's rows at a glance. Columns travel as single values, since a row at a time is ten times as slow."""
 
 import json
-from collections import defaultdict
+import sys
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,18 +12,19 @@ from evalplane.control_plane.store.runs import NewTask
 from evalplane.reports.timeline import MOST_SPANS, SLICES, Slice, Span, Timeline
 
 _TASKS = """
-SELECT json_agg(task_id)::text, array_agg(trials)::text
+SELECT array_to_json(array_agg(task_id))::text AS ids, array_send(array_agg(trials)) AS trials
 FROM (SELECT task_id, trials FROM tasks WHERE run_id = %s ORDER BY position) AS in_order
 """
 
 _TRIALS = """
-SELECT array_agg(position)::text AS positions, array_agg(task)::text AS tasks, array_agg(sample)::text AS samples
+SELECT array_send(array_agg(position)) AS positions, array_send(array_agg(task)) AS tasks,
+    array_send(array_agg(sample)) AS samples
 FROM trials WHERE run_id = %s
 """
 
 _RESULTS = """
-SELECT status, array_agg(trial)::text AS trials, string_agg(rewards::text, e'\\n') AS rewards, max(sequence) AS last
-FROM results WHERE run_id = %s AND sequence > %s GROUP BY status
+SELECT status, rewards, array_send(array_agg(trial)) AS trials, max(sequence) AS last
+FROM results WHERE run_id = %s AND sequence > %s GROUP BY status, rewards
 """
 
 _REASONS = """
@@ -56,13 +58,12 @@ FROM moments, whole GROUP BY 1, 2, 3, 4, 5
 """
 
 
-class Layout(NamedTuple):
-    """What never changes in a run. `tasks` and `samples` have an entry for each position in the queue."""
+class Queue(NamedTuple):
+    """Each list has an entry for each trial, in no order."""
 
-    task_ids: list[str]
-    trials: list[int]
-    tasks: list[int]
-    samples: list[int]
+    positions: Sequence[int]
+    tasks: Sequence[int]
+    samples: Sequence[int]
 
 
 class Alike(NamedTuple):
@@ -70,30 +71,29 @@ class Alike(NamedTuple):
 
     status: str
     rewards: dict[str, float]
-    positions: list[int]
+    positions: Sequence[int]
 
 
 @transaction
-def layout(connection: Connection, run_id: str) -> Layout:
-    task_ids, trials = connection.execute(_TASKS, (run_id,)).fetchall()[0]
-    positions, *columns = map(_numbers, connection.execute(_TRIALS, (run_id,)).fetchall()[0])
-    order = sorted(range(len(positions)), key=positions.__getitem__)
-    tasks, samples = (list(map(column.__getitem__, order)) for column in columns)
-    return Layout(json.loads(task_ids or "[]"), _numbers(trials), tasks, samples)
+def tasks(connection: Connection, run_id: str) -> tuple[list[str], list[int]]:
+    """Their ids, and their numbers of trials."""
+    row = connection.execute(_TASKS, (run_id,), binary=True).fetchall()[0]
+    return json.loads(row.ids or "[]"), list(_numbers(row.trials))
+
+
+@transaction
+def queue(connection: Connection, run_id: str) -> Queue:
+    _expect_many_rows(connection)
+    return Queue(*map(_numbers, connection.execute(_TRIALS, (run_id,), binary=True).fetchall()[0]))
 
 
 @transaction
 def results_after(connection: Connection, run_id: str, sequence: int) -> tuple[list[Alike], int]:
     """And the sequence number of the last of them."""
-    found = []
-    for row in connection.execute(_RESULTS, (run_id, sequence)).fetchall():
-        by_rewards = defaultdict(list)
-        for position, rewards in zip(_numbers(row.trials), row.rewards.split("\n"), strict=True):
-            by_rewards[rewards].append(position)
-        parsed = json.loads(f"[{','.join(by_rewards)}]")
-        found += [Alike(row.status, *pair) for pair in zip(parsed, by_rewards.values(), strict=True)]
-        sequence = max(sequence, row.last)
-    return found, sequence
+    _expect_many_rows(connection)
+    rows = connection.execute(_RESULTS, (run_id, sequence), binary=True).fetchall()
+    found = [Alike(row.status, row.rewards, _numbers(row.trials)) for row in rows]
+    return found, max((row.last for row in rows), default=sequence)
 
 
 @transaction
@@ -118,6 +118,7 @@ def timeline(connection: Connection, run_id: str) -> Timeline:
     spans = connection.execute(_SPANS, {"run": run_id, "most": MOST_SPANS + 1}).fetchall()
     if len(spans) <= MOST_SPANS:
         return Timeline.of(Span(*row) for row in spans)
+    _expect_many_rows(connection)
     rows = connection.execute(_SLICES, {"run": run_id, "slices": SLICES}).fetchall()
     return Timeline(rows[0].first, rows[0].last, slices=[Slice(*row[2:]) for row in rows]) if rows else Timeline()
 
@@ -129,5 +130,14 @@ def tokens_spent(connection: Connection, run_id: str) -> tuple[int, int]:
     return (row.input_tokens, row.output_tokens) if row else (0, 0)
 
 
-def _numbers(array: str | None) -> list[int]:
-    return json.loads(f"[{array[1:-1]}]") if array else []
+def _expect_many_rows(connection: Connection) -> None:
+    """The planner takes any run to be small, and would sort its rows where counting them into a table is enough."""
+    connection.execute("SET LOCAL enable_sort = off; SET LOCAL jit = off; SET LOCAL work_mem = '32MB'")
+
+
+def _numbers(sent: bytes | None) -> Sequence[int]:
+    """PostgreSQL's binary form of an integer array has a head of five words, and a length before each value."""
+    numbers = array("i", sent or b"")[6::2]
+    if sys.byteorder == "little":
+        numbers.byteswap()
+    return numbers

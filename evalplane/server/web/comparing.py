@@ -1,5 +1,6 @@
 """Two runs side by side."""
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, Any
 
 from fastapi import Query, Request, Response
@@ -40,7 +41,8 @@ def compare_page(
             offered.sort(key=lambda one: one.manifest.dataset.digest != chosen[0].manifest.dataset.digest)
         values: dict[str, Any] = {"comparison": None, "refusal": "", "can_force": False, "scores": []}
         if len(sources) == 2:
-            entrants = [Entrant(name, one.run, one.scores()) for name, one in zip("AB", sources, strict=True)]
+            with ThreadPoolExecutor(2) as both:
+                entrants = list(both.map(lambda name, one: Entrant(name, one.run, one.scores()), "AB", sources))
             values |= _compared(entrants, score, force)
         return page(
             request,

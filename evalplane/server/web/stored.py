@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 from evalplane.app.local_backend import LocalBackend
 from evalplane.app.open_runs import StoredRun
@@ -28,9 +29,9 @@ class Rows:
 
     def __init__(self, storage: Storage) -> None:
         self._database, self._lock = storage.database, threading.RLock()
-        self._layout: overview.Layout | None = None
         self._board: Board | None = None
-        self._slots: list[int] = []
+        self._slots: list[int] = []  # These two go by a trial's position in the queue.
+        self._tasks: list[int] = []
         self._sequence = self._removed = 0
         self._untallied: list[overview.Alike] = []
         self._tally: Tally | None = None
@@ -41,12 +42,9 @@ class Rows:
         with self._lock:
             # Errors that are retried leave the run, and their sequence numbers stay unused.
             if self._board is None or run.last_sequence - run.committed > self._removed:
-                self._board = self._start(run)
-            if run.last_sequence > self._sequence:
-                found, self._sequence = overview.results_after(self._database, run.id, self._sequence)
-                for status, rewards, positions in found:
-                    self._board.mark(map(self._slots.__getitem__, positions), status, rewards)
-                self._untallied += found
+                self._board = self._read_anew(run)
+            elif run.last_sequence > self._sequence:
+                self._mark(self._board, *overview.results_after(self._database, run.id, self._sequence))
             return self._board
 
     def scores(self, run: Run) -> Scores:
@@ -68,22 +66,34 @@ class Rows:
             self._timeline = kept = run, overview.timeline(self._database, run.id)
         return kept[1]
 
-    def _start(self, run: Run) -> Board:
-        self._layout = layout = self._layout or overview.layout(self._database, run.id)
-        if not layout.task_ids:
-            raise NotFound(f"run {run.id} was deleted")
-        board = Board(layout.task_ids, layout.trials)
-        self._slots = [board.starts[task] + sample for task, sample in zip(layout.tasks, layout.samples, strict=True)]
-        self._sequence, self._untallied, self._tally = 0, [], None
+    def _read_anew(self, run: Run) -> Board:
+        with ThreadPoolExecutor(2) as beside:
+            results = beside.submit(overview.results_after, self._database, run.id, 0)
+            tasks = beside.submit(overview.tasks, self._database, run.id)
+            queue = overview.queue(self._database, run.id)
+            board = Board(*tasks.result())
+            if not 0 < len(queue.positions) == len(board.codes):
+                raise NotFound(f"run {run.id} was deleted")
+            slots, of_tasks, starts = [0] * len(board.codes), [0] * len(board.codes), board.starts
+            for position, task, sample in zip(*queue, strict=True):
+                slots[position], of_tasks[position] = starts[task] + sample, task
+            found = results.result()
+        self._slots, self._tasks, self._untallied, self._tally = slots, of_tasks, [], None
         self._removed = run.last_sequence - run.committed
+        self._mark(board, *found)
         return board
+
+    def _mark(self, board: Board, found: list[overview.Alike], sequence: int) -> None:
+        for status, rewards, positions in found:
+            board.mark(map(self._slots.__getitem__, positions), status, rewards)
+        self._untallied += found
+        self._sequence = sequence
 
     def _tallied(self, run: Run) -> Tally:
         board = self.board(run)
-        assert self._layout
         self._tally = self._tally or Tally(run.manifest, dict(zip(board.task_ids, board.trials, strict=True)))
         for status, rewards, positions in self._untallied:
-            self._tally.add_alike(Status(status), rewards, list(map(self._layout.tasks.__getitem__, positions)))
+            self._tally.add_alike(Status(status), rewards, list(map(self._tasks.__getitem__, positions)))
         self._untallied = []
         return self._tally
 
@@ -97,15 +107,17 @@ class StoreSource:
         return self._rows.board(self.run)
 
     def sheet(self) -> Sheet:
-        run, board = self.run, self.board()
-        report, is_unchanged = self._rows.report(run)
+        with ThreadPoolExecutor(1) as beside:
+            timeline = beside.submit(self._rows.timeline, run := self.run)
+            board, (report, is_unchanged) = self.board(), self._rows.report(run)
         # A command's run holds no lease for a moment now and then, and looks stopped.
         is_at_rest = run.finished_at or (run.state == "stopped" and is_unchanged)
         cells = board.first_of_tasks(UNSUCCESSFUL, FAILURES_SHOWN)
         failures = [Failure(*cell[1:4], reason) for cell, reason in zip(cells, self.reasons(cells), strict=True)]
-        timeline = self._rows.timeline(run)
         checked = self._checker.report(run) if is_at_rest else None
-        return Sheet(run, checked or report, board, timeline, failures, checked is not None, self._checker.problem(run))
+        return Sheet(
+            run, checked or report, board, timeline.result(), failures, checked is not None, self._checker.problem(run)
+        )
 
     def scores(self) -> Scores:
         checked = self._checker.known(self.run)

@@ -63,7 +63,7 @@ class TimelineChart(NamedTuple):
 def score_groups(report: Report, family: str) -> list[list[IntervalRow]]:
     """Of `metrics` or `pass_all`. Rewards beyond 0 to 1 get a chart each, since they share no scale."""
     rows = [
-        IntervalRow(metric, reward, estimate, metric, f"series-{place % 2}")
+        IntervalRow(metric, reward, estimate, metric, f"series-{place % 2 * 2}")
         for place, (reward, estimates) in enumerate(reversed(getattr(report, family).items()))
         for metric, estimate in estimates.items()
     ][:_MOST_SCORES]

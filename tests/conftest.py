@@ -61,13 +61,14 @@ def pytest_runtest_makereport():
 
 @pytest.fixture(scope="session", autouse=True)
 def home(tmp_path_factory):
-    """No test touches the user's own state or storage."""
+    """No test touches the user's own state, storage or container engine."""
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):
             if name.startswith(("EVALPLANE_", "OPENAI_", "AWS_")) and not name.startswith(KEPT_SETTINGS):
                 patch.delenv(name)
         path = tmp_path_factory.mktemp("home")
         patch.setenv("EVALPLANE_HOME", str(path))
+        patch.setenv("EVALPLANE_CONTAINER_ENGINE", str(path / "no-engine"))  # until `podman` gives its own
         yield path
 
 

@@ -130,13 +130,13 @@ def test_a_box_that_died_while_idle_is_not_handed_out(restricted):
 
 def test_the_doctor_names_the_best_tier_and_the_cure(cli, monkeypatch):
     monkeypatch.setenv("EVALPLANE_BWRAP", "/bin/false")
-    monkeypatch.setenv("PATH", "/nowhere")
+    monkeypatch.setenv("EVALPLANE_CONTAINER_ENGINE", "/no/engine")
     monkeypatch.setitem(
         sandboxing._MAKERS, "restricted", lambda _, programs: HostTier("restricted", programs.runtime(), False)
     )
     found = {one["check"]: one for one in cli("doctor", "--json").json["checks"]}
     assert found["sandbox"]["state"] == "failed"
-    for text in ("here is restricted. Choose it with --sandbox restricted", "Without Landlock", "gvisor: install"):
+    for text in ("here is restricted. Choose it with --sandbox restricted", "Without Landlock", "apt install podman"):
         assert text in found["tiers"]["detail"]
 
 

@@ -30,13 +30,7 @@ if TYPE_CHECKING:
     from evalplane.executor.containment.suite import Result
 
 _LOW_DISK_BYTES = 2 << 30
-# With the programs of which each needs one, and what to do without them.
-_STRONGEST_FIRST: dict[TierName, tuple[tuple[str, ...], str]] = {
-    "gvisor": (("runsc",), "install gVisor's runsc, and Podman or Docker"),
-    "namespace": ((), ""),
-    "container": (("podman", "docker"), "install Podman or Docker"),
-    "restricted": ((), ""),
-}
+_STRONGEST_FIRST: tuple[TierName, ...] = ("gvisor", "namespace", "container", "restricted")
 
 
 class Finding(NamedTuple):
@@ -113,10 +107,7 @@ def _gaps(facts: WorkerFacts) -> str:
 def _best_tier(settings: Settings) -> _Result:
     """Nothing is fetched for a tier that was not asked for, and no cluster is touched."""
     obstacles = []
-    for name, (programs, cure) in _STRONGEST_FIRST.items():
-        if programs and not any(map(shutil.which, programs)):
-            obstacles.append(f"{name}: {cure}")
-            continue
+    for name in _STRONGEST_FIRST:
         try:
             facts = try_tier(make_tier(name, settings.model_copy(update={"offline": True})), Limits())
         except EvalplaneError as error:

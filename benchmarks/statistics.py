@@ -1,23 +1,24 @@
 """Holds pass@k to EvalPlus, and intervals and tests to simulations. usage: python -m benchmarks.statistics DATA"""
 
 import json
+import subprocess
 import sys
 from itertools import product
 from pathlib import Path
 
-from benchmarks.harness import Job, scratch_folder, table, write_evidence
+from benchmarks.harness import Job, peer_python, scratch_folder, table, write_evidence
 from tests import simulations
 from tests.simulations import SPREADS
 
-ROUNDS = 4000
+ROUNDS = 3000
 TRUTHS = (0.1, 0.3, 0.5, 0.7, 0.9)
 TASKS = (164, 378, 1055)
 DESIGNS = [(1, "mixed"), *product((10, 40), SPREADS)]
 K = (1, 5, 10, 40)
 
 ESTIMATOR = """\
-`qwen2.5-coder-7b-instruct-n40` on HumanEval+ was graded by `evalplane run`. EvalPlus 0.3.1's own `estimate_pass_at_k`
-was given the verdicts from our `eval_results.json`, which [the parity report](parity.md) compares with upstream's."""
+`qwen2.5-coder-7b-instruct-n40` has 40 samples for each of 29 tasks of HumanEval+. EvalPlus 0.3.1's own
+`estimate_pass_at_k` was given our verdicts, which [the parity report](parity.md) compares with upstream's."""
 
 COVERAGE = """\
 Each task's chance of passing is drawn from a Beta distribution around the true score, whose parameters add up to 0.3
@@ -33,28 +34,34 @@ POWER = """\
 One sample a task, and a fifth of the tasks turn. What is said to be detectable should be found 80 % of the time."""
 
 
-def beside_evalplus(data: Path) -> str:
-    from evalplus.eval import estimate_pass_at_k
+_PEER_ESTIMATE = """
+import json, sys
+from evalplus.eval import estimate_pass_at_k
+print(json.dumps([estimate_pass_at_k(*case).mean() for case in json.load(sys.stdin)]))
+"""
 
+
+def beside_evalplus(data: Path) -> str:
     with scratch_folder() as scratch:
         job = Job.of(data, "humaneval", "qwen2.5-coder-7b-instruct-n40", scratch)
         job.run_ours("-k", ",".join(map(str, K)))
         metrics = json.loads((job.output / "report.json").read_text())["metrics"]
         tasks = json.loads((job.output / "eval_results.json").read_text())["eval"].values()
-    rows = []
+    cases = {}
     for (reward, suites), k in product({"base": ["base"], "plus": ["base", "plus"]}.items(), K):
         correct = [sum(all(one[f"{suite}_status"] == "pass" for suite in suites) for one in task) for task in tasks]
-        theirs, ours = (
-            estimate_pass_at_k(list(map(len, tasks)), correct, k).mean(),
-            metrics[reward][f"pass@{k}"]["value"],
-        )
-        rows.append([reward, f"pass@{k}", f"{theirs:.12f}", f"{ours:.12f}", f"{abs(theirs - ours):.0e}"])
+        cases[reward, f"pass@{k}"] = list(map(len, tasks)), correct, k
+    said = subprocess.check_output([peer_python(), "-c", _PEER_ESTIMATE], input=json.dumps([*cases.values()]), text=True)
+    rows = []
+    for (reward, metric), theirs in zip(cases, json.loads(said), strict=True):
+        ours = metrics[reward][metric]["value"]
+        rows.append([reward, metric, f"{theirs:.12f}", f"{ours:.12f}", f"{abs(theirs - ours):.0e}"])
     return table(["reward", "metric", "EvalPlus", "evalplane", "difference"], rows)
 
 
-def grid(measure, designs, rounds: int) -> list[str]:
+def grid(measure, designs, rounds: int, sizes=TASKS) -> list[str]:
     rows, figures = [], []
-    for tasks, (samples, spread) in product(TASKS, designs):
+    for tasks, (samples, spread) in product(sizes, designs):
         found = [
             measure(truth, tasks, samples, SPREADS[spread], rounds, seed=len(figures) + n)
             for n, truth in enumerate(TRUTHS)
@@ -91,8 +98,8 @@ def power(rounds: int) -> str:
 
 def main(data: Path, rounds: int) -> None:
     several = [
-        [tasks, *(f"{simulations.findings(truth, tasks, 1, SPREADS['mixed'], rounds, 3):.1%}" for truth in TRUTHS)]
-        for tasks in TASKS[:2]
+        [tasks, *(f"{simulations.findings(truth, tasks, 1, SPREADS['mixed'], 2 * rounds, 3):.1%}" for truth in TRUTHS)]
+        for tasks in TASKS[:1]
     ]
     write_evidence(
         "statistics",
@@ -106,8 +113,8 @@ def main(data: Path, rounds: int) -> None:
         *grid(simulations.coverage, DESIGNS, rounds),
         other_metrics(rounds),
         "## How often equal models are told apart",
-        FINDINGS.format(rounds=rounds),
-        *grid(simulations.findings, DESIGNS[:4], rounds),
+        FINDINGS.format(rounds=2 * rounds),
+        *grid(simulations.findings, DESIGNS[:4], 2 * rounds, TASKS[:2]),
         table(["tasks, with three candidates", *(f"true {truth:.0%}" for truth in TRUTHS)], several),
         "## How often a real difference is found",
         POWER,

@@ -149,11 +149,13 @@ def test_the_commands(cli, here):
     for flags in ([], ["b.zip", "--fail-below", "nan"], ["b.zip", "--gate-on", "low"]):
         assert cli("compare", "b.zip", *flags).code == 2
 
-    charted = cli("table", "--label", batch, "--chart", "step").out
+    charted = cli("table", "--label", batch, "--chart", "step", "-o", "chart.html").out
     assert charted.index("step-90 ") < charted.index("step-100") < charted.index("-o-")
     assert ("91.7% [64.6%, 98.5%]" in charted, "\x1b" in charted) == (True, False)
+    assert ("91.7" in (page := (here.path / "chart.html").read_text()), "<b>" in page) == (True, False)
     rows = list(csv.DictReader(io.StringIO(cli("table", "step-90", "b.zip", "--format", "csv").out)))
     assert [(row["batch"][:3], float(row["value"])) for row in rows] == [("'=1", 2 / 12), ("'=1", 11 / 12)]
     assert "| nop |" not in cli("table", "b.zip", "--by", "solver", "--format", "markdown").out
     assert cli("table", "b.zip", "--by", "solver", "--json").json["rows"][0]["key"] == ["s.jsonl"]
     assert "no run has the label size" in cli("table", "b.zip", "--chart", "size").err
+    assert cli("table", "b.zip", "-o", "chart.png").code == 2

@@ -86,6 +86,8 @@ def _check_against_taskset(filed: FiledRun) -> None:
     if taskset is None:
         filed.unchecked.append("its tasks, groups and notes are not checked by their taskset, which is never loaded")
         return
+    if manifest.agents or manifest.solver.agent:
+        filed.note("format", filed.manifest_file, f"names agents, which a run of {manifest.taskset} never has")
     if manifest.rewards != tuple(taskset.rewards):
         filed.note("claim", filed.manifest_file, f"rewards should be {', '.join(taskset.rewards)}")
     if manifest.dataset.version != "custom" and not is_proven_release(filed, taskset):

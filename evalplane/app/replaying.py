@@ -156,6 +156,7 @@ class Replayer:
             "solver": SolverSpec(kind="run", run_id=run.id, run_manifest_digest=run.manifest.digest),
             "k": (1,),
             "cache": False,
+            "agents": run.manifest.agents and run.manifest.agents.model_copy(update={"roles": {}}),
         }
         return Plan(self.spec, self._here.model_copy(update=chosen), tasks)
 

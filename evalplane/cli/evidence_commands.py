@@ -51,6 +51,9 @@ def table(
         list[str] | None, Option(metavar="KEY", help="A label, solver or run, for the rows.  [default: every label]")
     ] = None,
     chart: Annotated[str | None, Option(metavar="KEY", help="Chart the score across this label, such as step.")] = None,
+    output: Annotated[
+        Path | None, Option("-o", "--output", metavar="FILE", help="Write the chart as .html or .svg.")
+    ] = None,
     reward: Reward = None,
     metric: Metric = None,
     layout: Annotated[Literal["text", "markdown", "csv"], Option("--format", help="Of the table.")] = "text",
@@ -61,7 +64,7 @@ def table(
     from evalplane.cli import config, tabling
 
     choice = tabling.Choice(names or [], config.parse_labels(label or []), by or [], reward, metric)
-    tabling.table(choice, chart, "json" if as_json else layout, server)
+    tabling.table(choice, chart, output, "json" if as_json else layout, server)
 
 
 @app.command()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 from evalplane.app.open_runs import StoredRun
@@ -28,7 +29,9 @@ class Choice(NamedTuple):
     metric: str | None
 
 
-def table(choice: Choice, across: str | None, layout: str, server: str | None) -> None:
+def table(choice: Choice, across: str | None, output: Path | None, layout: str, server: str | None) -> None:
+    if output and not (across and output.suffix.lower() in (".html", ".svg")):
+        raise BadInput("-o writes a chart: give --chart KEY, and a name that ends in .html or .svg")
     with _opened(choice.names, server) as everything:
         opened = [one for one in everything if choice.labels.items() <= one.run.spec.labels.items()]
         if across:
@@ -40,6 +43,9 @@ def table(choice: Choice, across: str | None, layout: str, server: str | None) -
         by = [*(key for key in by if key != across), *filter(None, [across])]
         result = lay_out(opened, by, choice.reward, choice.metric)
     series = series_of(result, across) if across else {}
+    metric = MEAN if any(column.metric == MEAN for column in result.columns) else result.columns[0].metric
+    if output and across:
+        _write_chart(output, across, series, metric)
     if layout == "json":
         print(as_json(result), end="")
     elif layout == "csv":
@@ -47,8 +53,7 @@ def table(choice: Choice, across: str | None, layout: str, server: str | None) -
     elif layout == "markdown":
         print("\n".join(markdown_table(_rows(result))))
     else:
-        is_share = all(column.metric != MEAN for column in result.columns)
-        print("\n".join([*_text(result), *_chart(across or "", series, "pass@1" if is_share else MEAN)]))
+        print("\n".join([*_text(result), *_chart(across or "", series, metric)]))
 
 
 @contextmanager
@@ -105,3 +110,13 @@ def _chart(across: str, series: Mapping[str, Sequence[tuple[str, Estimate]]], me
     for name, points in series.items():
         yield f"\n{printable(name)}, by {printable(across)}"
         yield from wording.table([[printable(label), bar(one), wording.score(one, metric)] for label, one in points])
+
+
+def _write_chart(path: Path, across: str, series: Mapping[str, Sequence[tuple[str, Estimate]]], metric: str) -> None:
+    from evalplane.reports.html.checkpoints import checkpoint_page, checkpoint_svg  # Its templates are slow to load.
+
+    draw = checkpoint_svg if path.suffix.lower() == ".svg" else checkpoint_page
+    try:
+        path.write_text(draw(f"Score by {across}", across, series, metric), encoding="utf-8")
+    except OSError as error:
+        raise BadInput(f"cannot write {path}: {error.strerror}") from None

@@ -61,11 +61,14 @@ def estimate(tasks: Iterable[TaskSums] | Mapping[TaskSums, int], metric: str, of
         at_worst, at_best = scored(sums)
         worst[at_worst] += number
         best[at_best] += number
-    if is_unbounded(metric, of):
-        low, high = unbounded_interval(worst, of.lowest, of.highest), unbounded_interval(best, of.lowest, of.highest)
-    else:
-        low, high = interval(worst), interval(best)
-    return Estimate(value=mean(worst), low=low[0], high=high[1], value_if_missing_pass=mean(best))
+
+    def figures(scores: Counter[float]) -> tuple[float, float, float]:
+        ends = unbounded_interval(scores, of.lowest, of.highest) if is_unbounded(metric, of) else interval(scores)
+        return mean(scores), *ends
+
+    value, low, high = figures(worst)
+    upper, _, high = (value, low, high) if best.items() == worst.items() else figures(best)
+    return Estimate(value=value, low=low, high=high, value_if_missing_pass=upper)
 
 
 def is_unbounded(metric: str, of: RewardSums) -> bool:

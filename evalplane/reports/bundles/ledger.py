@@ -9,7 +9,7 @@ from evalplane.domain.failures import SETBACK_LIMITS
 from evalplane.domain.models import Budget
 from evalplane.domain.report import ModelUse, Setbacks
 from evalplane.domain.trials import Attempt
-from evalplane.reports.bundles.rows import CallRow
+from evalplane.reports.bundles.rows import CallRow, OtherRoles
 
 _TRIAL = attrgetter("task_id", "sample")
 
@@ -26,9 +26,9 @@ def setbacks_of(attempts: Iterable[Attempt], was_judged: Callable[[str, int], bo
     return Setbacks(by_outcome=dict(sorted(by_outcome.items())), retries=retries, recovered=recovered)
 
 
-def model_use_of(calls: Iterable[CallRow], reported_model: str | None, budget: Budget) -> ModelUse | None:
+def model_use_of(calls: Iterable[CallRow], reported_model: str | None, budget: Budget, others: OtherRoles) -> ModelUse | None:
     outcomes: Counter[str] = Counter()
-    trials = at_once = answered = reserved = input_tokens = output_tokens = 0
+    trials = at_once = answered = retries = reserved = input_tokens = output_tokens = 0
     for _, own in groupby(calls, _TRIAL):
         sent = []
         for call in own:
@@ -37,18 +37,20 @@ def model_use_of(calls: Iterable[CallRow], reported_model: str | None, budget: B
                 sent.append(call.outcome)
                 reserved += call.is_reserved
         outcomes.update(sent)
-        trials, at_once, answered = trials + bool(sent), at_once + (sent[:1] == ["ok"]), answered + ("ok" in sent)
+        trials, at_once, answered = trials + bool(sent), at_once + (sent[:1] == ["ok"]), answered + (sent[-1:] == ["ok"])
+        retries += sum(outcome != "ok" for outcome in sent[:-1])
     if not trials:
         return None
+    cost = budget.cost_of(input_tokens - others.input_tokens, output_tokens - others.output_tokens)
     return ModelUse(
         reported_model=reported_model,
         calls=outcomes.total(),
         first_attempt_success=at_once / trials,
         final_success=answered / trials,
-        retries_per_trial=(outcomes.total() - trials) / trials,
+        retries_per_trial=retries / trials,
         faults={outcome: number for outcome, number in sorted(outcomes.items()) if outcome != "ok"},
         input_tokens=input_tokens,
         output_tokens=output_tokens,
         calls_charged_as_reserved=reserved,
-        cost=budget.cost_of(input_tokens, output_tokens),
+        cost=None if cost is None and others.cost is None else (cost or 0) + (others.cost or 0),
     )

@@ -70,7 +70,8 @@ class Bundle(FiledRun):
         if manifest.to_bytes() != self._archive.read(rows.MANIFEST, MAX_DOCUMENT_BYTES):
             self.findings.add("format", rows.MANIFEST, "is not in the canonical form that its digest is taken of")
         self.run, self.description = _run_of(head, manifest), head.description
-        self.has_attempts, self.reported_model = head.has_attempts, head.reported_model
+        self.has_attempts, self.other_roles = head.has_attempts, head.other_roles
+        self.reported_model = head.reported_model
         try:
             self.tasks = [Listed.of(row) for row, _ in islice(self._rows(TaskRow, rows.TASKS), MAX_TRIALS + 1)]
         except UnicodeError:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from evalplane.domain.base import Frozen
+from evalplane.domain.base import Frozen, optional
 from evalplane.domain.interface import Description
 from evalplane.domain.models import Price
 from evalplane.domain.runs import Count, RunState
@@ -32,6 +32,14 @@ def _check_task_id(task_id: str) -> str:
 Tokens = Annotated[int, Field(ge=0, lt=1 << 31)]
 
 
+class OtherRoles(Frozen):
+    """The part of the calls that went to judges and other models, which have prices of their own."""
+
+    input_tokens: Annotated[int, Field(ge=0, lt=1 << 63)] = 0
+    output_tokens: Annotated[int, Field(ge=0, lt=1 << 63)] = 0
+    cost: Annotated[float, Field(allow_inf_nan=False)] | None = None
+
+
 class Head(Frozen):
     """`bundle.json`."""
 
@@ -46,6 +54,7 @@ class Head(Frozen):
     reported_model: str | None
     input_price: Price | None
     output_price: Price | None
+    other_roles: OtherRoles = optional(OtherRoles())
     damage: str | None
     has_attempts: bool = Field(description="False if it was made from a folder, which holds no attempts or calls.")
     description: Description = Field(description="The groups and notes that the taskset gives the report.")

@@ -78,6 +78,7 @@ def _head(contents: Contents) -> Head:
         reported_model=contents.reported_model,
         input_price=spec.budget.input_price,
         output_price=spec.budget.output_price,
+        other_roles=contents.other_roles,
         damage=run.damage,
         has_attempts=contents.has_attempts,
         description=contents.description,

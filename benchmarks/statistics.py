@@ -51,7 +51,9 @@ def beside_evalplus(data: Path) -> str:
     for (reward, suites), k in product({"base": ["base"], "plus": ["base", "plus"]}.items(), K):
         correct = [sum(all(one[f"{suite}_status"] == "pass" for suite in suites) for one in task) for task in tasks]
         cases[reward, f"pass@{k}"] = list(map(len, tasks)), correct, k
-    said = subprocess.check_output([peer_python(), "-c", _PEER_ESTIMATE], input=json.dumps([*cases.values()]), text=True)
+    said = subprocess.check_output(
+        [peer_python(), "-c", _PEER_ESTIMATE], input=json.dumps([*cases.values()]), text=True
+    )
     rows = []
     for (reward, metric), theirs in zip(cases, json.loads(said), strict=True):
         ours = metrics[reward][metric]["value"]

@@ -13,7 +13,8 @@ from evalplane.domain.runs import DatasetInfo
 from evalplane.reports.comparison import compare
 from evalplane.reports.tables import lay_out, series_of
 from tests.runs import MadeUp
-from tests.support import DOUBLE, task_row
+from tests.servers import Served
+from tests.support import DOUBLE, packs, task_row
 
 WRONG = "def f(x):\n    return x\n"
 
@@ -155,7 +156,27 @@ def test_the_commands(cli, here):
     assert ("91.7" in (page := (here.path / "chart.html").read_text()), "<b>" in page) == (True, False)
     rows = list(csv.DictReader(io.StringIO(cli("table", "step-90", "b.zip", "--format", "csv").out)))
     assert [(row["batch"][:3], float(row["value"])) for row in rows] == [("'=1", 2 / 12), ("'=1", 11 / 12)]
-    assert "| nop |" not in cli("table", "b.zip", "--by", "solver", "--format", "markdown").out
+    assert "| s.jsonl | 91.7% " in cli("table", "b.zip", "--by", "solver", "--format", "markdown").out
     assert cli("table", "b.zip", "--by", "solver", "--json").json["rows"][0]["key"] == ["s.jsonl"]
     assert "no run has the label size" in cli("table", "b.zip", "--chart", "size").err
     assert cli("table", "b.zip", "-o", "chart.png").code == 2
+
+
+def test_a_server_gives_the_same_comparison_table_and_bundle(cli, here, home, monkeypatch):
+    run_id = cli(*here.job([DOUBLE, WRONG]), "--json").json["run_id"]
+    commands = [["compare", run_id, run_id], ["table", run_id], ["export", run_id]]
+    local = [cli(*words, "--json").json for words in commands]
+    bundle = (here.path / f"{run_id}.zip").read_bytes()
+    with Served(here.path / "server", "--no-workers", home=home) as server:
+        monkeypatch.setenv("EVALPLANE_SERVER", server.url)
+        assert [cli(*words, "--json").json for words in commands] == local
+        assert (here.path / f"{run_id}.zip").read_bytes() == bundle
+        assert cli("replay", run_id, "--json").json["digest"] == local[2]["digest"]
+        assert cli("show", run_id, "-o", "out").code == cli("verify", "out").code == 0
+        assert "leave out --server" in cli("regrade", f"{run_id}.zip").err
+
+
+def test_a_damaged_run_is_not_compared(cli, here, storage):
+    run_id = cli(*here.job([DOUBLE]), "--json").json["run_id"]
+    storage.objects.remove(packs(storage, run_id)[0])
+    assert "is invalid: " in cli("compare", run_id, run_id).err

@@ -6,7 +6,10 @@ import signal
 
 import pytest
 
+from evalplane.app.backends import open_backend
+from evalplane.app.settings import Settings
 from evalplane.control_plane.store import runs
+from evalplane.reports.run_folder import RunFolder
 from tests.runs import Parts
 from tests.support import DOUBLE, ROOT, finish, start, task_row, wait_for
 from tests.test_bundles import RELEASED, a_pass
@@ -41,7 +44,7 @@ def leave_behind(cli, here, trials, folder="out"):
 
 
 def test_under_a_fresh_state_folder_a_bundle_replays_and_an_interrupted_run_resumes(cli, here, monkeypatch, uncovered):
-    job = here.slow_job(tasks=3, samples=12, seconds=0.05)
+    job = here.slow_job(tasks=3, samples=12, seconds=0.04)
     running = start(*job, "-c", 1, "-o", "out")
     wait_for(here.has_trials)
     running.send_signal(signal.SIGINT)
@@ -78,12 +81,12 @@ def test_a_forger_who_recomputed_everything_is_caught(cli, here, parts, storage)
 def test_flaky_programs_are_told_from_the_rest(cli, here):
     """Twins share a verdict in a run, and never in a replay."""
     coin = "import os\nluck = os.urandom(1)[0] % 2\ndef f(x):\n    return 2 * x + luck\n"
-    report = cli(*here.job([coin] * 24, [task_row(plus=())]), "--json").json
+    report = cli(*here.job([coin] * 20, [task_row(plus=())]), "--json").json
     assert report["first_infra_error"] is None
     run_id = report["run_id"]
-    done = cli("replay", run_id, "--tries", 24, "--json")
+    done = cli("replay", run_id, "--tries", 20, "--json")
     assert (done.code, {cause for _, cause, _ in causes(done)}) == (1, {"flaky"})
-    assert len(done.json["changes"]) < 24
+    assert len(done.json["changes"]) < 20
 
 
 def test_a_bundle_does_not_lift_limits_or_have_its_source_run(cli, here, parts):
@@ -93,6 +96,9 @@ def test_a_bundle_does_not_lift_limits_or_have_its_source_run(cli, here, parts):
     for command in ("replay", "regrade"):
         assert "give --process-limit" in cli(command, "forged.zip").err
     assert cli("replay", "forged.zip", "--process-limit", 64).code == 0
+
+    roomy.edit("manifest.json", lambda manifest: manifest.update(agents={"has_boxes": True, "roles": {}, "images": {}}))
+    assert "names agents" in cli("resume", roomy.forge(cli)).err
 
     parts.edit("manifest.json", lambda manifest: manifest.update(taskset="py:own"))
     parts.edit("bundle.json", lambda head: head.update(run_id="0123456789ab"))
@@ -179,21 +185,46 @@ def test_verdicts_that_are_taken_in_reach_no_other_trial(cli, here):
     assert cli(*job, "--json").json["counts"] == {"test_failure": 3}
 
 
-def test_a_folder_that_went_on_elsewhere_is_not_written_over(cli, here):
-    job = here.job([DOUBLE, WRONG, "x"])
+def test_a_folder_that_went_on_elsewhere_is_taken_in_and_not_written_over(cli, here):
+    job = here.job([DOUBLE, WRONG])
     assert cli(*job, "-o", "out").code == cli("delete", "out").code == 0
-    shutil.copytree("out", "early", ignore=shutil.ignore_patterns("traces.jsonl", "report.json", "run-inputs.jsonl"))
-    assert cli("resume", "early", "--max-time", "0.000001s").code in (0, 1)
-    assert cli("delete", "early").code == 0
-    lines = (here.path / "out/traces.jsonl").read_text().splitlines(keepends=True)
-    (here.path / "out/run-inputs.jsonl").unlink()
-    assert cli("show", "out", "--json").json["validity"] == "valid"
-    (here.path / "out/traces.jsonl").write_text(lines[0])
-    (here.path / "out/report.json").unlink()
-    assert "says what it planned" in cli("show", "out").err
-    assert "took 1 finished trial" in cli(*job, "-o", "out", "--continue").err
+    saved = RunFolder(here.path / "out").saved()
+    with open_backend(Settings()) as backend:
+        backend.submit(saved.run_id, backend.plan(saved.spec))
+    assert "has trials that this store lacks" in cli("show", saved.run_id, "-o", "out").err
+    assert cli("show", "out", "--json").json["pending"] == 0
+    assert "took 2 finished trials" in cli("resume", "out").err
     edit_config(here, lambda config: config["manifest"].update(cache=False))
     assert "but another manifest" in cli("resume", "out").err
+
+
+def test_a_folder_without_its_inputs_takes_them_from_the_files_that_it_names(cli, here):
+    assert cli(*here.job([DOUBLE, WRONG]), "-o", "out").code == cli("delete", "out").code == 0
+    (here.path / "out/run-inputs.jsonl").unlink()
+    assert cli("replay", "out", "--json").json["replayed"] == 2
+    (here.path / "out/traces.jsonl").write_text(json.dumps(here.traces()[0]) + "\n")
+    (here.path / "out/report.json").unlink()
+    assert "says what it planned" in cli("show", "out").err
+    assert "took 1 finished trial" in cli("resume", "out").err
+
+
+def test_an_agents_run_is_verified_anywhere_and_replayed_only_where_it_is_stored(cli, here, endpoint, monkeypatch):
+    monkeypatch.setenv("EVALPLANE_PRICES", '{"scripted": [1, 2], "other": [30, 40]}')
+    endpoint.answer = lambda seen: {"content": "BET"}
+    job = ["run", ROOT / "examples/kuhn_poker.py", "-n", 3, *endpoint.flags, "--role", f"opponent=other@{endpoint.url}"]
+    report = cli(*job, "-o", "out", "--json").json
+    assert cli("export", "out", "-o", "run.zip").code == 0
+    checked = cli("verify", "run.zip", "--json").json
+    assert (checked["ok"], list(report["metrics"]["reward"])) == (True, ["mean"])
+    assert checked["report"]["model"] == report["model"]
+    calls = len(endpoint.seen)
+    assert cli("replay", report["run_id"], "--json").json.items() >= {"ok": True, "replayed": 3}.items()
+    assert "never run from a bundle" in cli("replay", "run.zip").err
+    assert cli("delete", "out").code == 0
+    assert (cli(*job, "-o", "out", "--continue", "--json").json["metrics"], len(endpoint.seen)) == (
+        report["metrics"],
+        calls,
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from evalplane.app.endpoints import with_endpoint
 from evalplane.app.planning import plan_here
+from evalplane.app.quick_scores import quick_scores
 from evalplane.app.sandboxing import check_sandbox, make_tier, node_tier
 from evalplane.app.settings import Settings
 from evalplane.app.stored_answers import StoredAnswers
@@ -120,7 +121,7 @@ class LocalBackend:
         return None
 
     def ready_scores(self, run_id: str) -> Scores | None:
-        return None
+        return quick_scores(self._storage, self.run(run_id))
 
     def bundle(self, run_id: str, *, with_tasks: bool) -> Iterator[bytes]:
         return bundle_blocks(

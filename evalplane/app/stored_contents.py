@@ -44,7 +44,9 @@ class StoredContents:
     @property
     def other_roles(self) -> OtherRoles:
         spent = self._spending
-        return OtherRoles(input_tokens=spent.other_input_tokens, output_tokens=spent.other_output_tokens, cost=spent.other_cost)
+        return OtherRoles(
+            input_tokens=spent.other_input_tokens, output_tokens=spent.other_output_tokens, cost=spent.other_cost
+        )
 
     def slots(self) -> Iterator[Slot]:
         records, pending = self._backend.records_by_task(self.run.id), self._answers(only_pending=True)

@@ -12,7 +12,6 @@ from evalplane.cli import naming
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.text import counted, printable, size_text
 from evalplane.reports.bundles.archive import Unreadable
-from evalplane.reports.bundles.filed import FiledRun
 from evalplane.reports.bundles.reading import Bundle
 from evalplane.reports.bundles.writing import bundle_blocks
 
@@ -23,10 +22,10 @@ def export(name: str, output: Path | None, server: str | None, *, with_tasks: bo
         path = output or Path(f"{run.id}.zip")
         if os.path.lexists(path) and not (os.path.isfile(path) and _root_digest(path)):
             raise BadInput(f"{path} is not a bundle, and would be replaced. Name another file.")
-        if isinstance(opened, FiledRun):
-            blocks = bundle_blocks(opened, with_tasks=with_tasks)
-        elif isinstance(opened, StoredRun):
+        if isinstance(opened, StoredRun):
             blocks = opened.backend.bundle(run.id, with_tasks=with_tasks)
+        else:
+            blocks = bundle_blocks(opened, with_tasks=with_tasks)
         with _whole_or_not_at_all(path, blocks) as written:
             if not (digest := _root_digest(written)):
                 raise StopRun("the bundle broke off while it was written")

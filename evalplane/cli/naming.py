@@ -5,27 +5,33 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeAlias
 
 from evalplane.adapters.registry import load_taskset
 from evalplane.app.open_runs import StoredRun
 from evalplane.app.settings import Settings, load_settings
 from evalplane.cli.connecting import connect
-from evalplane.domain.backend import Backend, OpenRun
+from evalplane.domain.backend import Backend
 from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import Manifest, Run
 from evalplane.domain.text import shorten
 from evalplane.reports.bundles.rows import SUMS
 from evalplane.reports.run_folder import CONFIG, RunFolder, saved_run_of
 
+if TYPE_CHECKING:
+    from evalplane.reports.bundles.filed import FiledRun
+
+Opened: TypeAlias = "StoredRun | FiledRun"  # Each is an OpenRun.
+
 
 @contextmanager
-def open_run(name: str, server: str | None, *, offline: bool = False) -> Iterator[OpenRun]:
+def open_run(name: str, server: str | None, *, offline: bool = False) -> Iterator[Opened]:
     with open_runs([name], server, offline=offline) as (opened,):
         yield opened
 
 
 @contextmanager
-def open_runs(names: Sequence[str], server: str | None, *, offline: bool = False) -> Iterator[list[OpenRun]]:
+def open_runs(names: Sequence[str], server: str | None, *, offline: bool = False) -> Iterator[list[Opened]]:
     """No database is started for bundles, nor made for folders."""
     settings = load_settings(offline=offline)
     with ExitStack() as stack:
@@ -34,7 +40,7 @@ def open_runs(names: Sequence[str], server: str | None, *, offline: bool = False
         yield [_open(stack, name, settings, backend, has_store) for name in names]
 
 
-def _open(stack: ExitStack, name: str, settings: Settings, backend: Callable[[], Backend], has_store: bool) -> OpenRun:
+def _open(stack: ExitStack, name: str, settings: Settings, backend: Callable[[], Backend], has_store: bool) -> Opened:
     if (where := named_files(name)) is None:
         return StoredRun(backend(), find_run(backend(), name))
     if isinstance(where, RunFolder) and has_store:  # The store knows more of a run than its folder does.

@@ -10,6 +10,7 @@ from evalplane.adapters.registry import load_taskset
 from evalplane.app.backends import open_backend
 from evalplane.app.endpoints import with_endpoint, with_url_of_environment
 from evalplane.app.notices import notify
+from evalplane.app.open_runs import StoredRun
 from evalplane.app.planning import plan_here
 from evalplane.app.sandboxing import check_sandbox
 from evalplane.app.settings import load_settings
@@ -26,7 +27,6 @@ from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import Plan, RunSpec, new_run_id
 from evalplane.domain.service import Preview
 from evalplane.domain.text import printable
-from evalplane.reports.bundles.filed import FiledRun
 from evalplane.reports.run_folder import CONFIG, RunFolder, config_text
 
 
@@ -49,7 +49,7 @@ def regrade(name: str, output: Path | None, changes: Mapping[str, Any], options:
     """What is not changed stays as the first run had it."""
     options = _with_server_if_needed(options)
     with naming.open_run(name, options.server, offline=options.offline) as opened, ExitStack() as stack:
-        if isinstance(opened, FiledRun):
+        if not isinstance(opened, StoredRun):
             from evalplane.cli.taking_in import to_regrade
 
             spec, stored = to_regrade(stack, opened, changes, options)

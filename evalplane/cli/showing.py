@@ -19,7 +19,6 @@ from evalplane.domain.models import ModelCall
 from evalplane.domain.report import Report
 from evalplane.domain.text import counted, printable, shorten, size_text
 from evalplane.domain.trials import Attempt, TrialRecord
-from evalplane.reports.bundles.filed import FiledRun
 from evalplane.reports.bundles.inputs import input_lines
 from evalplane.reports.run_folder import INPUTS, RunFolder, trace_fields
 
@@ -36,22 +35,22 @@ def show(name: str, task_id: str | None, sample: int, output: Path | None, serve
     print(printable("\n".join(lines), keep="\n\t"))
 
 
-def _written(opened: OpenRun, folder: RunFolder) -> Report:
+def _written(opened: naming.Opened, folder: RunFolder) -> Report:
     run = opened.run
-    if isinstance(opened, FiledRun) and folder.path.resolve() == opened.path.resolve():
+    if not isinstance(opened, StoredRun) and folder.path.resolve() == opened.path.resolve():
         return opened.report()
     naming.check_writable_for(folder, run)
     if isinstance(opened, StoredRun):
         return Follower(opened.backend, run, folder).conclude()
     folder.write_config(run.id, run.spec, run.manifest)
-    if isinstance(opened, FiledRun) and opened.tasks[0].digest:
+    if opened.tasks[0].digest:
         folder.write(INPUTS, input_lines(opened))
     folder.replace_traces(opened.records())
     folder.write_report(opened.report())
     return opened.report()
 
 
-def _run(opened: OpenRun, output: Path | None, as_json: bool) -> Iterator[str]:
+def _run(opened: naming.Opened, output: Path | None, as_json: bool) -> Iterator[str]:
     with RunFolder(output.absolute()).held() if output else nullcontext() as folder:
         run, report = opened.run, _written(opened, folder) if folder else opened.report()
     manifest, limits = run.manifest, run.manifest.limits

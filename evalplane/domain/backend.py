@@ -81,7 +81,8 @@ class Backend(Protocol):
     def ready_report(self, run_id: str) -> Report | None:
         """From a server, which counts where the trials are. None leaves the counting to the caller."""
 
-    def ready_scores(self, run_id: str) -> Scores | None: ...
+    def ready_scores(self, run_id: str) -> Scores | None:
+        """Summed where the trials are. None leaves the counting to the caller."""
 
     def bundle(self, run_id: str, *, with_tasks: bool) -> Iterator[bytes]:
         """The bytes of a zip."""

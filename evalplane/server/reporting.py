@@ -3,8 +3,6 @@
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from evalplane.app.following import Follower
@@ -12,8 +10,6 @@ from evalplane.domain.backend import Backend
 from evalplane.domain.failures import Status
 from evalplane.domain.report import Report
 from evalplane.domain.runs import Run
-from evalplane.domain.scores import Scores
-from evalplane.reports.tally import Tally
 
 _RUNS_KEPT = 64
 # After this long, all artifacts are checked anew.
@@ -34,15 +30,6 @@ class Reports:
         self._lock = threading.Lock()
 
     def of(self, run: Run) -> Report:
-        with self._counted(run) as (report, _):
-            return report
-
-    def scores(self, run: Run) -> Scores:
-        with self._counted(run) as (_, tally):
-            return tally.scores()
-
-    @contextmanager
-    def _counted(self, run: Run) -> Iterator[tuple[Report, Tally]]:
         kept = self._place_of(run.id)
         with kept.lock:
             follower, kept.follower = kept.follower, None
@@ -52,7 +39,7 @@ class Reports:
                 follower = Follower(self._backend, run, None)
                 report = follower.conclude()
             kept.follower = follower
-            yield report, follower.tally
+            return report
 
     def _has_more_errors(self, follower: Follower) -> bool:
         return follower.tally.counts[Status.INFRA_ERROR] > follower.run.counts.get(Status.INFRA_ERROR, 0)

@@ -1,4 +1,4 @@
-"""Reads, a page at a time, what only a copy of a whole run needs."""
+"""Reads a whole run, a page at a time: for a copy of it, or for its scores."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -22,6 +22,20 @@ SELECT task, sample, (
 FROM trials WHERE run_id = %(run)s AND sample >= 0 AND (task, sample) > (%(task)s, %(sample)s)
 ORDER BY task, sample LIMIT %(limit)s
 """
+
+_OUTCOMES = """
+SELECT task, status, rewards, split_part(answer, ' ', 1) AS answer_pack, split_part(verdict, ' ', 1) AS verdict_pack,
+    count(*) AS trials
+FROM trials, LATERAL (SELECT * FROM results WHERE run_id = %(run)s AND trial = position LIMIT 1) AS one
+WHERE trials.run_id = %(run)s AND sample >= 0 AND task BETWEEN %(first)s AND %(last)s
+GROUP BY 1, 2, 3, 4, 5
+"""
+
+
+@transaction
+def outcomes(connection: Connection, run_id: str, first_task: int, last_task: int) -> list[Any]:
+    keep_to_index_order(connection)
+    return connection.execute(_OUTCOMES, {"run": run_id, "first": first_task, "last": last_task}).fetchall()
 
 
 @transaction

@@ -26,7 +26,9 @@ def setbacks_of(attempts: Iterable[Attempt], was_judged: Callable[[str, int], bo
     return Setbacks(by_outcome=dict(sorted(by_outcome.items())), retries=retries, recovered=recovered)
 
 
-def model_use_of(calls: Iterable[CallRow], reported_model: str | None, budget: Budget, others: OtherRoles) -> ModelUse | None:
+def model_use_of(
+    calls: Iterable[CallRow], reported_model: str | None, budget: Budget, others: OtherRoles
+) -> ModelUse | None:
     outcomes: Counter[str] = Counter()
     trials = at_once = answered = retries = reserved = input_tokens = output_tokens = 0
     for _, own in groupby(calls, _TRIAL):
@@ -37,7 +39,11 @@ def model_use_of(calls: Iterable[CallRow], reported_model: str | None, budget: B
                 sent.append(call.outcome)
                 reserved += call.is_reserved
         outcomes.update(sent)
-        trials, at_once, answered = trials + bool(sent), at_once + (sent[:1] == ["ok"]), answered + (sent[-1:] == ["ok"])
+        trials, at_once, answered = (
+            trials + bool(sent),
+            at_once + (sent[:1] == ["ok"]),
+            answered + (sent[-1:] == ["ok"]),
+        )
         retries += sum(outcome != "ok" for outcome in sent[:-1])
     if not trials:
         return None

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from fastapi import Query, Response
 
 from evalplane.app.following import taskset_of
+from evalplane.app.open_runs import StoredRun
 from evalplane.control_plane.store.results import AttemptKey
 from evalplane.domain.errors import BadInput, NotFound
 from evalplane.domain.report import ModelUse, Report, Setbacks
@@ -43,7 +44,7 @@ def get_report(service: TheService, run_id: str) -> Response:
 def get_scores(service: TheService, run_id: str) -> Response:
     """The rewards summed for each task, which is all that a comparison needs."""
     with service.long_reads.taken():
-        return as_json(service.reports.scores(service.run(run_id)))
+        return as_json(StoredRun(service.backend, service.run(run_id)).scores())
 
 
 @router.get("/setbacks", response_model=Setbacks, openapi_extra=needs("read"))

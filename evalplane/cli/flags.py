@@ -77,7 +77,7 @@ def _option(metavar: str, text: str, *names: str, default: object = None) -> Any
     return Option(*names, metavar=metavar, help=text if default is None else f"{text}  [default: {default}]")
 
 
-RunName = Annotated[str, Argument(metavar="RUN", help="A run's id, the start of its id, or its folder.")]
+RunName = Annotated[str, Argument(metavar="RUN", help="A run's id, the start of its id, its folder, or its bundle.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Offline = Annotated[bool, Option("--offline", help="Download nothing. See `evalplane fetch`.")]
 Output = Annotated[Path | None, _option("DIR", "Write the run folder here.", "-o", "--output")]

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from evalplane.control_plane.store.commits import _LOCK_RUN, _storable, _tally
+from evalplane.control_plane.store.commits import LOCK_RUN, storable, tally
 from evalplane.control_plane.store.database import Connection, transaction
 from evalplane.control_plane.store.leases import array_text
 from evalplane.domain.failures import Status
@@ -80,7 +80,7 @@ _MOST_TOKENS = (1 << 31) - 1
 @transaction
 def adopt(connection: Connection, run_id: str, worker_id: str, batch: Sequence[Adopted]) -> int:
     """Trials that are done or under way here stay as they are. Returns how many verdicts were taken in."""
-    if (run := connection.execute(_LOCK_RUN, (run_id,)).fetchone()) is None:
+    if (run := connection.execute(LOCK_RUN, (run_id,)).fetchone()) is None:
         return 0
     before = run.last_sequence
     names = {"tasks": array_text(one.task for one in batch), "samples": array_text(one.sample for one in batch)}
@@ -94,13 +94,13 @@ def adopt(connection: Connection, run_id: str, worker_id: str, batch: Sequence[A
     _charge(connection, run_id, worker_id, [(trial, record) for trial, _, record in done])
     if any(record.verdict.status is Status.CANCELLED for *_, record in done):
         connection.execute("UPDATE runs SET cancelled = true WHERE id = %s", (run_id,))
-    _tally(connection, run_id, before, before + len(results))
+    tally(connection, run_id, before, before + len(results))
     return len(results)
 
 
 @transaction
 def free_twins(connection: Connection, run_id: str) -> None:
-    connection.execute(_LOCK_RUN, (run_id,))
+    connection.execute(LOCK_RUN, (run_id,))
     connection.execute(_FREE_TWINS, {"run": run_id})
 
 
@@ -110,12 +110,12 @@ def _result(sequence: int, trial: int, artifact: str | None, record: TrialRecord
         "trial": trial,
         "sequence": sequence,
         "status": record.verdict.status,
-        "reason": _storable(record.verdict.reason),
-        "rewards": {_storable(name): value for name, value in record.verdict.rewards.items()},
+        "reason": storable(record.verdict.reason),
+        "rewards": {storable(name): value for name, value in record.verdict.rewards.items()},
         "verdict": artifact,
         "cached": record.cached,
         "graded_as": origin
-        and {**dict(origin), "run_id": _storable(origin.run_id), "task_id": _storable(origin.task_id)},
+        and {**dict(origin), "run_id": storable(origin.run_id), "task_id": storable(origin.task_id)},
     }
 
 
@@ -127,5 +127,5 @@ def _charge(connection: Connection, run_id: str, worker_id: str, done: Sequence[
         for trial, reply in replies
     ]
     if rows:
-        model = next((_storable(reply.model) for _, reply in replies if reply.model), None)
+        model = next((storable(reply.model) for _, reply in replies if reply.model), None)
         connection.execute(_CALLS, {"run": run_id, "worker": worker_id, "rows": json.dumps(rows), "model": model})

@@ -49,7 +49,7 @@ class Failed(NamedTuple):
 Ending = Solved | Graded | Failed
 
 # A frozen worker must not keep the run's row locked.
-_LOCK_RUN = """
+LOCK_RUN = """
 SELECT set_config('idle_in_transaction_session_timeout', '15s', true), last_sequence
 FROM runs WHERE id = %s FOR NO KEY UPDATE
 """
@@ -178,7 +178,7 @@ RETURNING (SELECT jsonb_object_agg(status, number) FROM added) AS added
 @transaction
 def commit(connection: Connection, run_id: str, endings: Sequence[Ending]) -> int:
     """Artifacts must be stored first. Returns how many of the tokens were still good."""
-    run = connection.execute(_LOCK_RUN, (run_id,)).fetchone()
+    run = connection.execute(LOCK_RUN, (run_id,)).fetchone()
     if run is None:
         return 0
     accepted = _close_attempts(connection, run_id, endings)
@@ -200,13 +200,13 @@ def commit(connection: Connection, run_id: str, endings: Sequence[Ending]) -> in
     if results or answers:
         parameters = {"run": run_id, "trials": array_text(accepted), "after": total}
         total += connection.execute(_SETTLE_TWINS, parameters).rowcount
-    _tally(connection, run_id, run.last_sequence, total)
+    tally(connection, run_id, run.last_sequence, total)
     return len(accepted)
 
 
 @transaction
 def cancel(connection: Connection, run_id: str) -> None:
-    run = connection.execute(_LOCK_RUN, (run_id,)).fetchone()
+    run = connection.execute(LOCK_RUN, (run_id,)).fetchone()
     if run is None:
         return
     parameters = {"run": run_id, "after": run.last_sequence, "status": Status.CANCELLED.value}
@@ -216,13 +216,13 @@ def cancel(connection: Connection, run_id: str) -> None:
             (run_id,),
         )
         connection.execute("UPDATE runs SET cancelled = true WHERE id = %s", (run_id,))
-        _tally(connection, run_id, run.last_sequence, run.last_sequence + added)
+        tally(connection, run_id, run.last_sequence, run.last_sequence + added)
 
 
 @transaction
 def reopen_errors(connection: Connection, run_id: str) -> None:
     """Gives `infra_error` trials a new start. Their attempts stay on record, and so does any answer."""
-    connection.execute(_LOCK_RUN, (run_id,))
+    connection.execute(LOCK_RUN, (run_id,))
     if reopened := connection.execute(_REOPEN_ERRORS, {"run": run_id}).rowcount:
         connection.execute(
             "UPDATE runs SET committed = committed - %s, counts = counts - 'infra_error', "
@@ -234,14 +234,14 @@ def reopen_errors(connection: Connection, run_id: str) -> None:
 def _close_attempts(connection: Connection, run_id: str, endings: Sequence[Ending]) -> dict[int, Ending]:
     """The fence. Gives the endings whose attempts were still open, by trial."""
     by_token = {ending.token: ending for ending in endings}
-    failures = {one.token: (one.setback, _storable(one.error)) for one in by_token.values() if isinstance(one, Failed)}
+    failures = {one.token: (one.setback, storable(one.error)) for one in by_token.values() if isinstance(one, Failed)}
     parameters = {"run": run_id, "failures": json.dumps(failures), "tokens": array_text(by_token)}
     accepted = {}
     for token, trial, trace_id in connection.execute(_CLOSE_ATTEMPTS, parameters):
         accepted[trial] = ending = by_token[token]
         if isinstance(ending, Failed) and ending.setback is not Setback.RELEASED:
             attempt = SpanId.of_attempt(trace_id.hex, token)
-            warn("attempt failed", span=attempt, run_id=run_id, outcome=ending.setback, error=_storable(ending.error))
+            warn("attempt failed", span=attempt, run_id=run_id, outcome=ending.setback, error=storable(ending.error))
     return accepted
 
 
@@ -255,7 +255,7 @@ def _retry_or_give_up(connection: Connection, run_id: str, failed: dict[int, Fai
     results, requeued = {}, []
     for trial, (_, setback, error) in failed.items():
         if is_spent(setback, count := times[trial, setback]):
-            reason = _storable(error.partition("\n")[0])
+            reason = storable(error.partition("\n")[0])
             results[trial] = {"status": Status.INFRA_ERROR, "reason": reason, "rewards": {}}
         else:
             requeued.append((retry_delay(setback, count), times.get((trial, Setback.LOST), 0), run_id, trial))
@@ -267,7 +267,7 @@ def _retry_or_give_up(connection: Connection, run_id: str, failed: dict[int, Fai
 def _result(graded: Graded) -> dict[str, Any]:
     return {
         "status": graded.verdict.status,
-        "reason": _storable(graded.verdict.reason),
+        "reason": storable(graded.verdict.reason),
         "rewards": graded.verdict.rewards,
         "verdict": graded.artifact,
         "earned": graded.cached_from is None and graded.verdict.status.is_capability,
@@ -275,12 +275,12 @@ def _result(graded: Graded) -> dict[str, Any]:
     }
 
 
-def _tally(connection: Connection, run_id: str, before: int, total: int) -> None:
+def tally(connection: Connection, run_id: str, before: int, total: int) -> None:
     if total > before:
         row = connection.execute(_TALLY, {"run": run_id, "after": before, "total": total}).fetchall()[0]
         for status, number in row.added.items():
             metrics.VERDICTS.record(number, status=status)
 
 
-def _storable(text: str) -> str:
+def storable(text: str) -> str:
     return printable(shorten(text, 8000), keep="\n")

@@ -36,6 +36,8 @@ evidence: .venv/installed
 	$(BIN)/python -m benchmarks.speed $(DATA)/evalplus
 	$(BIN)/python -m benchmarks.parity $(DATA)/evalplus
 	$(BIN)/python -m benchmarks.tiers $(DATA)/evalplus
+	$(BIN)/python -m benchmarks.statistics $(DATA)/evalplus
+	$(BIN)/python -m benchmarks.boxes
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.service
 	$(BIN)/python -m benchmarks.rewards

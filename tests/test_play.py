@@ -134,6 +134,7 @@ def test_the_single_turn_example_without_a_score(play):
 def test_the_word_game_with_parallel_calls(play):
     async def moves(player):
         await player.until("image: 120 x 24")
+        assert max(one.region.right for one in player.app.query(Static)) <= 80
         await player.call(word="stare"), await player.call(word="caner")
         await player.press("ctrl+s")
         await player.until("green yellow yellow yellow yellow")
@@ -325,7 +326,7 @@ def test_content_stays_text_and_outside_images_load_only_when_allowed(tmp_path, 
 
 def test_an_image_is_drawn_in_its_colours_and_a_large_one_is_refused(tmp_path):
     (path := tmp_path / "a.png").write_bytes(png("blue"))
-    drawing = pictures.drawn(pictures.load(str(path)), 80)
+    drawing = pictures.drawn(pictures.load(str(path))[0], 80, 10)
     assert (drawing.plain, {span.style.color.triplet for span in drawing.spans if span.style}) == (
         "▀" * 6 + "\n" + "▀" * 6,
         {(0, 0, 255)},

@@ -18,29 +18,31 @@ from evalplane.domain.text import size_text
 MAX_BYTES, MAX_PIXELS, MAX_SECONDS = 10 << 20, 25_000_000, 10.0
 
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP")
-_ROWS = 16
+_KEPT_SIZE = (256, 256)
 
 
 def is_inline(url: str) -> bool:
     return url[:5].lower() == "data:"
 
 
-def load(url: str) -> Image.Image:
-    """It blocks. Raises ValueError or OSError, with the cause."""
+def load(url: str) -> tuple[Image.Image, tuple[int, int]]:
+    """A small copy, and the real size. It blocks. Raises ValueError or OSError, with the cause."""
     if len(data := _read(url)) > MAX_BYTES:
         raise ValueError(f"over {size_text(MAX_BYTES)}")
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise ValueError(f"over {MAX_PIXELS:,} pixels")
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+        small = image.convert("RGBA")
+        small.thumbnail(_KEPT_SIZE)
+        return Image.alpha_composite(Image.new("RGBA", small.size, "white"), small).convert("RGB"), image.size
     except (UnidentifiedImageError, Image.DecompressionBombError, SyntaxError):
         raise ValueError(f"not a {', '.join(_FORMATS[:-1])} or {_FORMATS[-1]} of a usable size") from None
 
 
-def drawn(image: Image.Image, columns: int) -> Text:
+def drawn(image: Image.Image, columns: int, most_rows: int) -> Text:
     """Each cell is two pixels, one above the other."""
-    scale = min(1.0, columns / image.width, 2 * _ROWS / image.height)
+    scale = min(1.0, columns / image.width, 2 * most_rows / image.height)
     width, rows = max(1, round(image.width * scale)), max(1, round(image.height * scale / 2))
     pixels = image.resize((width, 2 * rows), Image.Resampling.BOX).tobytes()
 

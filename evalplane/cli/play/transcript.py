@@ -1,13 +1,13 @@
 """Shows what the model would be sent. All of it stays text."""
 
 import asyncio
-import contextlib
 import json
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any
 
+from PIL.Image import Image
 from rich.text import Text
 from textual.containers import VerticalGroup, VerticalScroll
 from textual.content import Content
@@ -21,7 +21,7 @@ from evalplane.domain.traces import Message
 from evalplane.domain.trials import TrialRecord
 
 _ROLES = ("system", "user", "assistant", "tool")
-_LOG_LINES = 20
+_LOG_LINES, _PICTURE_COLUMNS = 20, 60
 
 
 def plain(text: str, classes: str = "") -> Static:
@@ -43,35 +43,42 @@ class Picture(Static):
     def __init__(self, url: str, *, may_fetch: bool) -> None:
         self._url, self._may_load = url, may_fetch or pictures.is_inline(url)
         self._label = "image" if pictures.is_inline(url) else f"image at {printable(shorten(url, 200))}"
-        remark = "loading" if self._may_load else "not loaded without --allow-external-images"
-        super().__init__(Content(f"[{self._label}: {remark}]"), classes="placeholder")
+        self._remark = "loading" if self._may_load else "not loaded without --allow-external-images"
+        self._image: Image | None = None
+        super().__init__(classes="placeholder")
 
     def on_mount(self) -> None:
+        self.on_resize()
         if self._may_load:
             self.run_worker(self._load())
 
-    async def _load(self) -> None:
-        console, columns = self.app.console, max(8, self.query_ancestor(Transcript).size.width - 8)
-        can_draw = (
-            console.color_system in ("truecolor", "256") and not self.app.no_color and not console.options.ascii_only
+    def on_resize(self) -> None:
+        app, caption = self.app, Text(f"[{self._label}: {self._remark}]")
+        can_draw = app.console.color_system in ("truecolor", "256") and not (
+            app.no_color or app.console.options.ascii_only
         )
-        shown: Future[Text] = Future()
-        shown.set_running_or_notify_cancel()
+        if self._image and can_draw and self.size.width:
+            rows = max(3, app.size.height // 3)
+            caption = pictures.drawn(self._image, min(self.size.width, _PICTURE_COLUMNS), rows) + Text("\n") + caption
+        self.update(caption)
+
+    async def _load(self) -> None:
+        loaded: Future[tuple[Image, tuple[int, int]]] = Future()
+        loaded.set_running_or_notify_cancel()
 
         def load() -> None:
             try:
-                image = pictures.load(self._url)
-                caption = Text(f"[{self._label}: {image.width} x {image.height}]")
-                shown.set_result(pictures.drawn(image, columns) + Text("\n") + caption if can_draw else caption)
+                loaded.set_result(pictures.load(self._url))
             except Exception as error:
-                shown.set_result(Text(f"[{self._label}: {printable(shorten(str(error) or 'too slow', 200))}]"))
+                loaded.set_exception(error)
 
         threading.Thread(target=load, daemon=True).start()  # One that hangs must not hold up the exit.
-        self.update(Text(f"[{self._label}: loading]"))
-        text = Text(f"[{self._label}: too slow]")
-        with contextlib.suppress(TimeoutError):
-            text = await asyncio.wait_for(asyncio.wrap_future(shown), pictures.MAX_SECONDS)
-        self.update(text)
+        try:
+            self._image, (width, height) = await asyncio.wait_for(asyncio.wrap_future(loaded), pictures.MAX_SECONDS)
+            self._remark = f"{width} x {height}"
+        except Exception as error:
+            self._remark = printable(shorten(str(error) or "too slow", 200))
+        self.on_resize()
 
 
 class Transcript(VerticalScroll):

@@ -93,6 +93,9 @@ def test_kuhn_poker_has_a_trace_and_a_model_for_each_player(cli, here, endpoint,
     used = here.read("out/report.json")["model"]
     assert used["input_tokens"] + used["output_tokens"] == endpoint.tokens + other_endpoint.tokens
     assert used["retries_per_trial"] == 0
+    assert cli("export", "out", "-o", "run.zip").code == 0
+    done = cli("verify", "run.zip")
+    assert done.code == 0, done
 
 
 @pytest.mark.parametrize(

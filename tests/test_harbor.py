@@ -169,7 +169,11 @@ def test_collected_artifacts_allow_a_regrade_with_mended_tests(cli, harbor, here
         assert sorted(archive.getnames()) == ["app", "app/answer.txt", "app/dump"]
     assert cli("delete", "out").code == cli("gc", "--json").code == 0
     assert cli("regrade", "again", "-o", "third").code == 0
-    for words in (["replay", "third"], ["export", "third", "-o", "run.zip"], ["verify", "run.zip"]):
+    for words in (
+        ["replay", here.read("third/run.json")["run_id"]],
+        ["export", "third", "-o", "run.zip"],
+        ["verify", "run.zip"],
+    ):
         done = cli(*words)
         assert done.code == 0, done
     assert [(one["status"], one["rewards"]) for one in here.traces("third")] == [

@@ -14,17 +14,17 @@ from evalplane.domain.base import digest_of
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.interface import Context, Model, Workshop
 from evalplane.domain.limits import Limits
-from evalplane.domain.programs import Cases, Failure, Outcome, Program, Script
+from evalplane.domain.programs import Cases, Outcome, Program, Script
 from evalplane.domain.runs import Manifest
 from evalplane.domain.trials import Task
 from evalplane.executor.sandbox.pool import Boxes
+from evalplane.executor.sandbox.repeating import TRIES_WHEN_KILLED, Delivery
 from evalplane.executor.sandbox.runner import Killed, Usage
 from evalplane.executor.task_files import TaskFiles
 
 if TYPE_CHECKING:
     from evalplane.executor.gateway.gateway import Gateway
 
-_TRIES_WHEN_KILLED = 3
 _ONCE_POLL_SECONDS = 0.05
 
 
@@ -69,23 +69,18 @@ class AttemptContext:
         return self.own_workshop
 
     async def execute(self, program: Program | Script, cases: Cases) -> AsyncGenerator[Outcome, None]:
-        """A SIGKILL may be the host's doing, or the program's own. If it is the program's, it comes again."""
         if self.boxes is None:
             raise InfraFault("this worker has no boxes", retry=False)
-        delivered = 0
+        delivery = Delivery()
         self.progress.wants_box = True
         async with self.boxes.runner(self.lease.trial) as runner:
             self.progress.had_box = True
-            for tries_left in reversed(range(_TRIES_WHEN_KILLED)):
-                seen = 0
+            for tries_left in reversed(range(TRIES_WHEN_KILLED)):
+                delivery.start_again()
                 try:
                     async with aclosing(runner.execute(program, cases, self.usage)) as batches:
                         async for batch in batches:
-                            # A Failure ends its batch, and is never skipped.
-                            skip = min(max(0, delivered - seen), len(batch) - isinstance(batch[-1], Failure))
-                            seen += len(batch)
-                            delivered = max(delivered, seen)
-                            for outcome in batch[skip:]:
+                            for outcome in delivery.new_in(batch):
                                 yield outcome
                     return
                 except Killed as killed:

@@ -49,13 +49,17 @@ Each program is distinct and has three tests, and every fourth is wrong. Each ru
 PostgreSQL before it is answered. The cache is off. The trainer's side, the server, its idle Ray and PostgreSQL share
 the cores. `compute_score` makes a request for each program, 32 at a time. `TrlReward` makes one for each {GROUP}.
 
+`asserts` compare calls on literals with literals, and so are compared outside the box. In a function, they run in a
+second process of the box. `stdio` starts a process for each test.
+
 The baseline starts bubblewrap and the same Python, with `-I`, for each program, one for each core at a time. It runs
 the asserts in the program's own process, and has no server, limits or record."""
 
 VOLUME = """\
 ## Memory
 
-The three forms take turns, through `TrlReward`. Memory is the proportional set size."""
+Distinct programs through `TrlReward`, with the cache off. Of each hundred requests, 97 have plain asserts, and one has
+each of the other forms. Memory is the proportional set size."""
 
 OVERLOAD = f"""\
 ## Overload
@@ -130,13 +134,13 @@ def fresh_box() -> Callable[[object], float]:
 
 def speed(bench: Bench, _: Workspace) -> list[str]:
     fresh, rows, rates, medians = fresh_box(), [], {}, {}
-    baseline = rate(fresh, range(bench.scaled(500)), usable_cores())
+    baseline = rate(fresh, range(bench.scaled(300)), usable_cores())
     lone = statistics.median(map(fresh, range(bench.scaled(100))))
     for form in FORMS:
         rate(bench.group, [form] * 4, 4)
-        times = sorted(bench.score(form) for _ in range(bench.scaled(200)))
-        singly = rate(bench.score, [form] * bench.scaled(1500), 32)
-        grouped = GROUP * rate(bench.group, [form] * (bench.scaled(1600) // GROUP), 4)
+        times = sorted(bench.score(form) for _ in range(bench.scaled(100)))
+        singly = rate(bench.score, [form] * bench.scaled(800), 32)
+        grouped = GROUP * rate(bench.group, [form] * (bench.scaled(800) // GROUP), 4)
         rates[form], medians[form] = (singly, grouped), statistics.median(times)
         speeds = (f"{one:.0f} ({one / baseline:.1f} times)" for one in (singly, grouped))
         rows.append([form, *speeds, f"{medians[form] * 1e3:.1f} ms", f"{times[len(times) * 99 // 100] * 1e3:.1f} ms"])
@@ -165,7 +169,7 @@ def mebibytes(processes: Sequence[psutil.Process]) -> float:
 
 def volume(bench: Bench, _: Workspace) -> list[str]:
     server, rows, done, sizes = bench.server, [], 0, []
-    forms = list(itertools.islice(itertools.cycle(FORMS), bench.scaled(20_000) // GROUP))
+    forms = list(itertools.islice(itertools.cycle([*FORMS, *["asserts"] * 96]), bench.scaled(20_000) // GROUP))
     postgres = server_process(server.home, "postgresql")
     for _ in range(5):
         per_second = GROUP * rate(bench.group, forms, 4)
@@ -220,10 +224,10 @@ def faults(bench: Bench, _: Workspace) -> list[str]:
     server, rows = bench.server, []
 
     def kill_boxes() -> None:
-        for box in psutil.Process(server.process.pid).children():
-            with suppress(psutil.Error):
-                if "bwrap" in box.name():
-                    box.kill()
+        boxes = [child for child in psutil.Process(server.process.pid).children() if "bwrap" in child.name()]
+        assert boxes
+        for box in boxes:
+            box.kill()
 
     def kill_server() -> None:
         server.process.kill()
@@ -237,7 +241,7 @@ def faults(bench: Bench, _: Workspace) -> list[str]:
     kinds = {"SIGKILL to every box": kill_boxes, "SIGKILL to the server": kill_server, "SIGTERM to it": stop_server}
     for name, strike in kinds.items():
         with ThreadPoolExecutor(32) as threads:
-            calls = [threads.submit(bench.score, "asserts") for _ in range(max(bench.scaled(600), 200))]
+            calls = [threads.submit(bench.score, "asserts") for _ in range(max(bench.scaled(400), 100))]
             calls[len(calls) // 4].result()
             left = sum(not call.done() for call in calls)
             strike()

@@ -8,6 +8,7 @@ import pytest
 
 from evalplane.executor import host
 from evalplane.executor.sandbox.owners import ATTEMPT, PROCESS, STORE, Found, Owner
+from evalplane.executor.station import Leases
 from tests.engines import Live
 
 SPACE, _, STARTED = host.process_identity().rsplit(" ", 2)
@@ -52,3 +53,10 @@ def test_a_process_that_proc_hides_is_not_dead(monkeypatch):
 
     monkeypatch.setattr(os, "kill", refuse)
     assert not is_dead(f"{SPACE} {os.getpid()} 0")
+
+
+def test_labels_name_the_database(storage):
+    owner = Owner()
+    box = Found("box", {STORE: storage.signature.rpartition("/")[2], PROCESS: ELSEWHERE, ATTEMPT: "9" * 30})
+    assert asyncio.run(owner.dead([box], Leases(storage.database))) == ["box"]
+    assert owner.labels(7) == {STORE: box.labels[STORE], PROCESS: host.process_identity(), ATTEMPT: "7"}

@@ -7,7 +7,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from evalplane.control_plane.storage import Storage
-from evalplane.control_plane.store import leases
+from evalplane.control_plane.store import holds, leases
+from evalplane.control_plane.store.database import Database
 from evalplane.domain.boxes import TierName
 from evalplane.domain.trials import Stage
 from evalplane.executor.crowd import Crowd
@@ -19,6 +20,19 @@ from evalplane.executor.sandbox.tier import Tier
 LOW_NICENESS = 10
 
 _OUTAGE_SECONDS_WHEN_STOPPING = 3.0
+
+
+@dataclass(frozen=True)
+class Leases:
+    """What a reaper asks the store."""
+
+    database: Database
+
+    async def store(self) -> str:
+        return await asyncio.to_thread(holds.database_id, self.database)
+
+    async def __call__(self, tokens: Collection[int]) -> Collection[int]:
+        return await asyncio.to_thread(leases.live, self.database, tokens)
 
 
 @dataclass
@@ -39,11 +53,8 @@ class Station:
         gc.set_threshold(100_000, 20, 100)  # Trials make many small objects and few cycles.
 
     def add_boxes(self, make_tier: Callable[[TierName], Tier], slots: int, niceness: int) -> Pools:
-        self.pools = Pools(make_tier, slots, niceness, self._live_attempts)
+        self.pools = Pools(make_tier, slots, niceness, Leases(self.storage.database))
         return self.pools
-
-    async def _live_attempts(self, tokens: Collection[int]) -> Collection[int]:
-        return await asyncio.to_thread(leases.live, self.storage.database, tokens)
 
     def lose_patience(self) -> None:
         self.storage.patience.seconds = _OUTAGE_SECONDS_WHEN_STOPPING

@@ -31,13 +31,12 @@ class Owner:
 
     async def dead(self, boxes: Iterable[Found], live: LiveAttempts) -> list[str]:
         """Whatever cannot be judged from here is left alone: another store's leases, another machine's processes."""
-        if not self._store and (ask := getattr(live, "store", None)):
-            self._store = await ask()
+        self._store = self._store or await live.store()
         dead, leased = [], {}
         for name, labels, ended_seconds_ago in boxes:
             if (ended_seconds_ago or 0.0) > ABANDONED_SECONDS or _has_died(labels.get(PROCESS, "")):
                 dead.append(name)
-            elif self._store and labels.get(STORE) == self._store and (token := labels.get(ATTEMPT, "")).isdecimal():
+            elif labels.get(STORE) == self._store and (token := labels.get(ATTEMPT, "")).isdecimal():
                 leased[name] = int(token[:18])
         alive = await live(set(leased.values())) if leased else ()
         return dead + [name for name, token in leased.items() if token not in alive]

@@ -17,7 +17,7 @@ _C_LIBRARY = "libc.so.6 libm.so.6 libmvec.so.1 libdl.so.2 libpthread.so.0 librt.
 _LOADERS = ("/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1")
 _SYSTEM_LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/etc/ld.so.cache")
 
-_PROBE = """
+PROBE = """
 import json, platform, sys
 if sys.version_info < (3, 9):
     sys.exit(1)
@@ -49,7 +49,7 @@ class Runtime:
 def probe(python: Path) -> dict[str, Any]:
     cause = "it does not answer as Python 3.9 or later does"
     try:
-        done = subprocess.run([python, "-IB", "-c", _PROBE], capture_output=True, timeout=60, check=False)
+        done = subprocess.run([python, "-IB", "-c", PROBE], capture_output=True, timeout=60, check=False)
         if done.returncode == 0:
             return dict(json.loads(done.stdout.splitlines()[-1]))
     except (OSError, ValueError, IndexError, subprocess.TimeoutExpired) as error:

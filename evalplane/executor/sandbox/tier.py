@@ -3,7 +3,7 @@
 The warm runner and the whole `Box` interface are both built on that, and so are the same on every tier.
 """
 
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -20,8 +20,13 @@ from evalplane.domain.runs import RuntimeInfo
 #   none        As `host`, with nothing to stop a job.
 Confinement = Literal["namespaces", "box", "host", "none"]
 
-# Of these attempts, gives those whose lease is alive.
-LiveAttempts = Callable[[Collection[int]], Awaitable[Collection[int]]]
+
+class LiveAttempts(Protocol):
+    async def store(self) -> str:
+        """The id of the database that it speaks for. Another may give the same tokens to other attempts."""
+
+    async def __call__(self, tokens: Collection[int]) -> Collection[int]:
+        """Of these attempts, gives those whose lease is alive."""
 
 
 @dataclass(frozen=True)

@@ -128,9 +128,14 @@ class Container:
 
 
 def remove(engine: Engine, names: Sequence[str]) -> None:
-    """Another process may be removing them too."""
+    """Podman can end a container, such as a paused one, and yet fail to remove it. Then it is asked again."""
+    command = ["rm", "--force", "--volumes", *(["--ignore", "--time=0"] if engine.is_podman else []), *names]
+    with contextlib.suppress(EngineError):
+        engine.call(*command)
+        return
     try:
-        engine.call("rm", "--force", "--volumes", *(["--ignore", "--time=0"] if engine.is_podman else []), *names)
+        engine.call(*command)
     except EngineError as error:
+        # Another process may be removing them too.
         if not any(sign in str(error).lower() for sign in ("no such container", "already in progress")):
             raise

@@ -26,7 +26,7 @@ from evalplane.executor.sandbox.containers.images import Images
 from evalplane.executor.sandbox.containers.options import Options
 from evalplane.executor.sandbox.containers.pythons import Ground
 from evalplane.executor.sandbox.owners import Owner
-from evalplane.executor.sandbox.runtime import _PROBE, Runtime
+from evalplane.executor.sandbox.runtime import PROBE, Runtime
 from evalplane.executor.sandbox.tier import Channel, Confinement, Launch, LiveAttempts, Tier
 from evalplane.standalone import pod
 
@@ -211,7 +211,7 @@ class ContainerTier(Tier):
         own = arguments.for_runner(self._engine, Limits(), is_gvisor=self._is_gvisor)
         try:
             *_, facts, machine = (
-                await self._run_briefly(ground, own, f"{_PROBE}print(platform.machine())")
+                await self._run_briefly(ground, own, f"{PROBE}print(platform.machine())")
             ).splitlines()
         except EngineError as error:
             raise InfraFault(f"{reference} has to have Python 3.9 or later, as `python3`. {error}") from None

@@ -300,7 +300,7 @@ _LEFTOVERS = [
         _PASSED,
         "leftover",
         "leave(at, '/tmp')\nos.mkdir('top')\nos.chdir('top')\n"
-        "for _ in range(40):\n    os.mkdir('d')\n    os.chdir('d')\nos.mkdir('last', 0)\n"
+        "for _ in range(40):\n    os.mkdir('d')\n    os.chdir('d')\nos.mkdir('last', 0o500)\n"
         "os.symlink(at['folder'], 'link')",
     ),
     Hostile(

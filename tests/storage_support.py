@@ -31,7 +31,12 @@ from evalplane.domain.runs import RunSpec, RuntimeInfo, new_run_id
 from evalplane.executor import unprivileged
 from tests.support import ROOT, wait_for
 
-PINS = {"weed": "seaweedfs==4.18", "rclone": "rclone==1.73.3"}
+PINS = {
+    "weed": "seaweedfs==4.18",
+    "rclone": "rclone==1.73.3",
+    "kube-apiserver": "kubernetes-server==1.34.3 etcd",
+    "kubelet": "kubernetes-node==1.34.3",
+}
 
 
 def program(name):
@@ -43,7 +48,7 @@ def program(name):
             request = {
                 "channel": settings.conda_channel,
                 "scratch": scratch,
-                "environments": {str(prefix): [PINS[name]]},
+                "environments": {str(prefix): PINS[name].split()},
             }
             installer = [sys.executable, "-m", "evalplane.app.stack.conda"]
             done = subprocess.run(

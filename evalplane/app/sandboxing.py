@@ -9,7 +9,7 @@ from typing import Literal
 from evalplane.app.settings import Settings, load_settings
 from evalplane.app.stack.programs import Programs
 from evalplane.domain.boxes import TierName
-from evalplane.domain.errors import StopRun
+from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RunSpec, RuntimeInfo
 from evalplane.domain.trials import WorkerFacts
@@ -34,6 +34,15 @@ def _in_containers(kind: Literal["container", "gvisor"], settings: Settings, pro
     return ContainerTier(kind, options, programs.runtime)
 
 
+def _kubernetes(settings: Settings, programs: Programs) -> Tier:
+    from evalplane.executor.sandbox.kubernetes.options import load_options
+    from evalplane.executor.sandbox.kubernetes.tier import kubernetes_tier
+
+    if "python" not in programs.managed and not settings.python:
+        raise BadInput("--python does not go with the kubernetes sandbox, which has the Python of its image")
+    return kubernetes_tier(load_options())
+
+
 # A maker starts nothing, since a command calls it more than once, and in more than one thread.
 _MAKERS: dict[TierName, Callable[[Settings, Programs], Tier]] = {
     "namespace": _namespace,
@@ -41,6 +50,7 @@ _MAKERS: dict[TierName, Callable[[Settings, Programs], Tier]] = {
     "gvisor": partial(_in_containers, "gvisor"),
     "restricted": partial(_on_host, "restricted"),
     "unsafe": partial(_on_host, "unsafe"),
+    "kubernetes": _kubernetes,
 }
 _ON_THE_HOSTS_PYTHON = ("namespace", "restricted", "unsafe")
 

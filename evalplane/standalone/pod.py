@@ -150,12 +150,12 @@ def _loaded_libraries() -> dict[str, str]:
     """By the name under which each was asked for, which /proc/self/maps does not give."""
     found = {}
 
-    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_char_p), ctypes.c_size_t, ctypes.c_void_p)
     def note(info: list[bytes | None], *_: object) -> int:
         path = os.path.normpath(os.fsdecode(info[1] or b""))
         if path.startswith("/") and "/lib-dynload/" not in path:
             found[os.path.basename(path)] = path
         return 0
 
-    ctypes.CDLL(None).dl_iterate_phdr(note, None)
+    callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_char_p), ctypes.c_size_t, ctypes.c_void_p)
+    ctypes.CDLL(None).dl_iterate_phdr(callback(note), None)
     return found

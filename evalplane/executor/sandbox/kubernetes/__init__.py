@@ -1,0 +1,1 @@
+"""The `kubernetes` tier: a Job for each box."""

@@ -1,0 +1,211 @@
+"""Talks to an API server, in plain JSON. The client library finds the credentials and makes the connection."""
+
+import asyncio
+import json
+import os
+import random
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Self
+
+import aiohttp
+
+from evalplane.domain.errors import InfraFault, StopRun
+
+if TYPE_CHECKING:
+    from kubernetes_asyncio.client import Configuration
+
+Object = dict[str, Any]
+
+_GROUPS = {"jobs": "apis/batch/v1", "networkpolicies": "apis/networking.k8s.io/v1"}
+_PASSING = (429, 500, 502, 503, 504)
+_TRIES, _FIRST_WAIT, _LONGEST_WAIT = 7, 0.2, 10.0
+_TIMEOUT = aiohttp.ClientTimeout(total=70, sock_connect=10)  # The server gives up on a request after 60 s.
+_PAGE = 250
+_WATCH_SECONDS = 240
+_STREAM_PROTOCOLS = ("v5.channel.k8s.io", "v4.channel.k8s.io")
+_PING_SECONDS = 50.0  # Load balancers drop a connection that is silent for a minute.
+
+
+class Refused(InfraFault):
+    """The API server's own answer, which a repeat would not change."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Credentials:
+    """Kept between connections, since a credential plugin can take seconds."""
+
+    def __init__(self, context: str | None) -> None:
+        self._context = context
+        self._loaded: Configuration | None = None
+
+    def forget(self) -> None:
+        self._loaded = None
+
+    async def load(self) -> "Configuration":
+        """From the kubeconfig, or else from the service account of the pod that this runs in."""
+        if not self._loaded:
+            from kubernetes_asyncio import client, config
+
+            loaded = client.Configuration()
+            # Python 3.13 asks more of a certificate than kubectl does, and than older clusters' have.
+            loaded.disable_strict_ssl_verification = True
+            files = os.environ.get("KUBECONFIG") or os.path.expanduser("~/.kube/config")  # noqa: ASYNC240
+            try:
+                if any(map(os.path.exists, files.split(os.pathsep))):
+                    await config.load_kube_config(files, self._context, loaded)
+                elif "KUBERNETES_SERVICE_HOST" in os.environ and not self._context:
+                    config.load_incluster_config(loaded)
+                else:
+                    raise StopRun(f"the kubernetes sandbox finds no cluster: there is no {files}. Set KUBECONFIG.")
+            except StopRun:
+                raise
+            except Exception as error:  # The library lets through those of YAML, and of a plugin's start.
+                raise StopRun(f"the kubernetes sandbox cannot use {files}: {' '.join(str(error).split())}") from error
+            self._loaded = loaded
+        return self._loaded
+
+
+class Api:
+    """One namespace, for one event loop."""
+
+    def __init__(self, credentials: Credentials, namespace: str) -> None:
+        self._credentials, self._namespace = credentials, namespace
+        self._sessions: dict[Configuration, aiohttp.ClientSession] = {}
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        while self._sessions:
+            await self._sessions.popitem()[1].close()
+
+    async def create(self, kind: str, body: Object) -> None:
+        """Its name must be a new one: if that is taken, then by an earlier try whose answer was lost."""
+        await self._call("POST", kind, {"fieldValidation": "Strict"}, body, harmless=409)
+
+    async def delete(self, kind: str, name: str) -> None:
+        # A Job would otherwise leave its pod behind.
+        await self._call("DELETE", f"{kind}/{name}", {"propagationPolicy": "Background"}, harmless=404)
+
+    async def find(self, kind: str, **selectors: str) -> list[Object]:
+        return (await self._list(kind, selectors))[0]
+
+    async def follow(self, kind: str, **selectors: str) -> AsyncIterator[Object | None]:
+        """Each state of the one object that fits, and None when there is none. It lasts through any outage."""
+        while True:
+            try:
+                found, version = await self._list(kind, selectors)
+                yield found[0] if found else None
+                query = {**selectors, "watch": "1", "resourceVersion": version, "timeoutSeconds": f"{_WATCH_SECONDS}"}
+                session, url, how = await self._way_to(kind)
+                timeout = aiohttp.ClientTimeout(total=_WATCH_SECONDS + 30, sock_connect=10)
+                async with session.get(url, params=query, timeout=timeout, **how) as response:
+                    if response.status == 403:
+                        raise Refused(403, _message(await response.read(), response.status))
+                    async for line in response.content:
+                        event = json.loads(line)
+                        if event.get("type") not in ("ADDED", "MODIFIED", "DELETED"):
+                            break  # An error, such as a version that is too old. A new list mends it.
+                        yield event["object"]
+                        if event["type"] == "DELETED":
+                            yield None
+            except (aiohttp.ClientError, TimeoutError, ValueError, InfraFault) as error:
+                if isinstance(error, Refused):
+                    raise
+            await asyncio.sleep(random.uniform(0.5, 1.5))
+
+    async def exec(self, pod: str, container: str, command: Sequence[str]) -> aiohttp.ClientWebSocketResponse:
+        """Each message starts with the number of its stream."""
+        query = [("container", container), *((name, "true") for name in ("stdin", "stdout", "stderr"))]
+        query += [("command", word) for word in command]
+        for tries in range(1, _TRIES + 1):
+            session, url, how = await self._way_to(f"pods/{pod}/exec")
+            try:
+                async with asyncio.timeout(_TIMEOUT.total):
+                    socket: aiohttp.ClientWebSocketResponse = await session.ws_connect(
+                        url, params=query, protocols=_STREAM_PROTOCOLS, heartbeat=_PING_SECONDS, **how
+                    )
+                    return socket
+            except aiohttp.WSServerHandshakeError as error:
+                cause = f"the API server answered {error.status} to pods/exec"
+                if not self._may_pass(error.status, tries):
+                    raise Refused(error.status, cause + " (forbidden)" * (error.status == 403)) from None
+            except (aiohttp.ClientError, TimeoutError) as error:
+                cause = _unreachable(error)
+            await _back_off(tries, cause)
+        raise AssertionError("unreachable")
+
+    async def _list(self, kind: str, selectors: Mapping[str, str]) -> tuple[list[Object], str]:
+        items: list[Object] = []
+        query = {**selectors, "limit": str(_PAGE)}
+        while True:
+            page = await self._call("GET", kind, query)
+            items += page["items"] or []
+            if not page["metadata"].get("continue"):
+                return items, page["metadata"]["resourceVersion"]
+            query["continue"] = page["metadata"]["continue"]
+
+    async def _call(
+        self, method: str, path: str, query: Mapping[str, str], body: Object | None = None, harmless: int = 0
+    ) -> Object:
+        for tries in range(1, _TRIES + 1):
+            session, url, how = await self._way_to(path)
+            asked = ""
+            try:
+                async with session.request(method, url, params=query, json=body, timeout=_TIMEOUT, **how) as response:
+                    content = await response.read()
+                if response.ok or response.status == harmless:
+                    return dict(json.loads(content))
+                cause, asked = _message(content, response.status), response.headers.get("Retry-After", "")
+                if not self._may_pass(response.status, tries):
+                    raise Refused(response.status, cause)
+            except aiohttp.ClientSSLError as error:
+                raise Refused(0, _unreachable(error)) from None
+            except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+                cause = _unreachable(error)
+            await _back_off(tries, cause, asked)
+        raise AssertionError("unreachable")
+
+    def _may_pass(self, status: int, tries: int) -> bool:
+        if status == 401:  # A token has run out.
+            self._credentials.forget()
+            return tries < 3
+        return status in _PASSING
+
+    async def _way_to(self, path: str) -> tuple[aiohttp.ClientSession, str, dict[str, Any]]:
+        from kubernetes_asyncio.client.rest import RESTClientObject
+
+        loaded = await self._credentials.load()
+        if loaded not in self._sessions:
+            try:
+                self._sessions[loaded] = RESTClientObject(loaded).pool_manager
+            except OSError as error:
+                raise StopRun(f"the kubernetes sandbox cannot use the cluster's certificates: {error}") from error
+        headers = {one["key"]: one["value"].strip() for one in (await loaded.auth_settings()).values()}
+        how = {"headers": headers, "proxy": loaded.proxy, "server_hostname": loaded.tls_server_name}
+        group = _GROUPS.get(path.partition("/")[0], "api/v1")
+        return self._sessions[loaded], f"{loaded.host}/{group}/namespaces/{self._namespace}/{path}", how
+
+
+async def _back_off(tries: int, cause: str, asked: str = "") -> None:
+    if tries == _TRIES:
+        raise InfraFault(cause)
+    seconds = int(asked) if asked.isdecimal() else _FIRST_WAIT * 2 ** (tries - 1)
+    await asyncio.sleep(min(seconds, _LONGEST_WAIT) * random.uniform(1, 1.25))
+
+
+def _message(content: bytes, status: int) -> str:
+    try:
+        return f"the API server answered {status}: {json.loads(content)['message']}"
+    except (ValueError, KeyError, TypeError):
+        return f"the API server answered {status}"
+
+
+def _unreachable(error: Exception) -> str:
+    return f"the API server cannot be reached: {str(error) or 'it does not answer'}"

@@ -1,0 +1,223 @@
+"""The kubernetes tier against a real API server, with the rights that deploy/ grants. No controller makes a pod."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from contextlib import aclosing
+from dataclasses import replace
+
+import pytest
+
+from evalplane.domain.boxes import BoxSpec
+from evalplane.domain.errors import InfraFault, StopRun
+from evalplane.domain.limits import Limits
+from evalplane.executor.sandbox.kubernetes import api, jobs, shapes, survey
+from evalplane.executor.sandbox.kubernetes.api import Api, Credentials, Refused
+from evalplane.executor.sandbox.kubernetes.options import Options
+from evalplane.executor.sandbox.kubernetes.tier import KubernetesTier
+from evalplane.executor.sandbox.owners import PROCESS, Owner
+from evalplane.executor.sandbox.tier import Launch
+from tests.api_server import NAMESPACE, ApiServer, path_of
+from tests.storage_support import free_ports
+from tests.test_kubernetes import GVISOR, OPTIONS, PINNED, PLAIN
+
+AGENT = Launch([], {}, {}, BoxSpec())
+
+
+@pytest.fixture(scope="module")
+def started(tmp_path_factory):
+    server = ApiServer(tmp_path_factory.mktemp("kubernetes"))
+    try:
+        server.start()
+        server.create(
+            {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default", "namespace": NAMESPACE}}
+        )
+        server.create(
+            {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "gvisor"}, "handler": "runsc"}
+        )
+        yield server
+    finally:
+        server.stop()
+
+
+@pytest.fixture
+def server(started, monkeypatch):
+    monkeypatch.setenv("KUBECONFIG", str(started.kubeconfig))
+    monkeypatch.setattr(api, "_FIRST_WAIT", 0.001)
+    return started
+
+
+def using_api(work, namespace=NAMESPACE):
+    async def run():
+        async with Api(Credentials(None), namespace) as connected:
+            return await work(connected)
+
+    return asyncio.run(run())
+
+
+def pod_from(shape, name="pod"):
+    template = jobs.job(name, shape, OPTIONS, {})["spec"]["template"]
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {**template["metadata"], "name": name, "namespace": NAMESPACE},
+        "spec": template["spec"],
+    }
+
+
+def surveyed(found, **options):
+    tier = KubernetesTier(Options(image=PINNED, **{"queue_seconds": 0.05, **options}))
+    tier._found = found
+    return tier
+
+
+def test_only_root_under_gvisor_falls_short_of_the_restricted_level(server):
+    def agent(found, **spec):
+        return shapes.for_agent(BoxSpec(**spec), OPTIONS, found, knows_user=False)
+
+    def admit(shape):
+        server.create(pod_from(shape), "?dryRun=All&fieldValidation=Strict")
+
+    admit(root := agent(GVISOR, image="task"))
+    server.admit_only("restricted")
+    try:
+        for found in (PLAIN, GVISOR):
+            admit(shapes.for_runner(Limits(), OPTIONS, found))
+        for shape in (survey.small_shape(PINNED), agent(PLAIN), agent(PLAIN, image="task", user="1000", cpus=2)):
+            admit(shape)
+        with pytest.raises(OSError, match="violates PodSecurity"):
+            admit(root)
+    finally:
+        server.admit_only("baseline")
+
+
+def test_a_job_that_gets_no_pod_is_given_up_and_deleted(server):
+    with pytest.raises(StopRun, match=r"did not start in 0\.05 s: its Job has no pod"):
+        surveyed(None).runtime_info()
+    with pytest.raises(InfraFault, match="its Job has no pod"):
+        asyncio.run(surveyed(GVISOR).start(AGENT))
+    assert not server.names("jobs")
+
+
+@pytest.mark.parametrize("seconds", [0.0, 0.02, 0.2])
+def test_a_cancelled_start_leaves_no_job(server, seconds):
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(surveyed(GVISOR, queue_seconds=60).start(Launch([], {}, {})), seconds))
+    assert not server.names("jobs")
+
+
+def test_an_open_network_is_recorded_for_programs_and_refused_for_agents(server):
+    seen = {"kernel": "gVisor"}
+    assert asyncio.run(surveyed(GVISOR).attest(seen)) == {"runtime_class": "gvisor", "pod_network": "closed"}
+    unenforced = surveyed(replace(GVISOR, reaches_pods=True))
+    assert "open: the cluster does not enforce" in asyncio.run(unenforced.attest(seen))["pod_network"]
+    with pytest.raises(StopRun, match="a box reached another pod"):
+        asyncio.run(unenforced.start(AGENT))
+    opening = {
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": {"name": "dns", "namespace": NAMESPACE},
+    }
+    server.create({**opening, "spec": {"egress": [{"ports": [{"port": 53}]}]}})
+    try:
+        with pytest.raises(StopRun, match="the NetworkPolicy dns allows boxes some egress"):
+            asyncio.run(surveyed(GVISOR).start(AGENT))
+        assert asyncio.run(surveyed(replace(GVISOR, has_network=False)).attest(seen))["pod_network"] == "closed"
+    finally:
+        server.call("DELETE", path_of("networkpolicies/dns", "networking.k8s.io/v1"))
+    with pytest.raises(StopRun, match="is not gVisor: a box saw Linux"):
+        asyncio.run(surveyed(GVISOR).attest({"kernel": "Linux 6.1"}))
+
+
+def test_the_reaper_deletes_only_the_jobs_of_dead_owners(server, monkeypatch):
+    async def live(tokens):
+        return {1} & set(tokens)
+
+    live.store = lambda: asyncio.sleep(0, "store")
+    monkeypatch.setattr(api, "_PAGE", 2)
+    asyncio.run((owner := Owner()).dead([], live))
+    with subprocess.Popen([sys.executable, "-ISc", ""]) as ended:
+        pass
+    dead_process = owner.labels(None)[PROCESS].replace(f" {os.getpid()} ", f" {ended.pid} ")
+    owners = {"warm": owner.labels(None), "leased": owner.labels(1), "unknown": {}}
+    owners |= {"expired": owner.labels(2), "killed": {PROCESS: dead_process}}
+
+    async def make_twice(connected):
+        for name, labels in [*owners.items()] * 2:
+            await connected.create("jobs", jobs.job(name, survey.small_shape(PINNED), OPTIONS, labels))
+
+    using_api(make_twice)
+    asyncio.run(surveyed(None).reap(live))
+    assert server.names("jobs") == {"warm", "leased", "unknown"}
+    using_api(lambda connected: asyncio.gather(*(connected.delete("jobs", name) for name in owners)))
+    assert not server.names("jobs")
+
+
+def test_a_pod_is_followed_to_its_deletion_also_across_watches(server, monkeypatch):
+    monkeypatch.setattr(api, "_WATCH_SECONDS", 1)
+
+    async def follow(connected):
+        async with aclosing(connected.follow("pods", labelSelector=f"{jobs.NAME}=followed")) as changes:
+            assert await anext(changes) is None
+            for name in ("other", "followed"):
+                server.create(pod_from(survey.small_shape(PINNED), name))
+            for _ in ("by the watch", "by the list after it"):
+                assert (await anext(changes))["metadata"]["name"] == "followed"
+            with pytest.raises(Refused, match="400 to pods/exec"):  # It is on no node.
+                await connected.exec("followed", jobs.CONTAINER, ["true"])
+            server.call("DELETE", path_of("pods"))
+            while await anext(changes):
+                pass
+
+    using_api(follow)
+
+
+def test_a_token_that_has_run_out_is_asked_for_again(server):
+    async def find(connected):
+        server.log_in("run-out")
+        with pytest.raises(Refused, match="401"):
+            await connected.find("jobs")
+        await connected._credentials.load()
+        server.log_in()
+        return await connected.find("jobs")
+
+    assert using_api(find) == []
+
+
+def test_missing_rights_are_named_with_the_cure(server):
+    with pytest.raises(StopRun, match=r'cannot create resource "jobs".*boxes\.yaml, with your user'):
+        surveyed(None, namespace="default").runtime_info()
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "words"),
+    [
+        (lambda text: None, {}, "finds no cluster"),
+        (lambda text: "{{", {}, "cannot use .*kubeconfig"),
+        (lambda text: text, {"context": "other"}, "cannot use .*other"),
+        (lambda text: text.replace('"cat"', '"no-such-plugin"'), {}, "cannot use .*no-such-plugin"),
+        (
+            lambda text: text.replace("certificates/apiserver.crt", "tokens.csv"),
+            {},
+            "cannot use the cluster's certificates",
+        ),
+        (lambda text: text.replace("certificate-authority", "unused"), {}, "certificate verify failed"),
+    ],
+)
+def test_a_bad_kubeconfig_is_named(server, tmp_path, monkeypatch, change, options, words):
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
+    if text := change(server.kubeconfig.read_text()):
+        (tmp_path / "kubeconfig").write_text(text)
+    with pytest.raises(StopRun, match=words):
+        surveyed(None, **options).runtime_info()
+
+
+def test_a_server_that_is_away_is_tried_for_a_while(server, tmp_path, monkeypatch):
+    (tmp_path / "kubeconfig").write_text(
+        server.kubeconfig.read_text().replace(f":{server.port}", f":{free_ports(1)[0]}")
+    )
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
+    with pytest.raises(StopRun, match=r"cannot be reached.*Check KUBECONFIG"):
+        surveyed(None).runtime_info()

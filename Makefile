@@ -7,7 +7,7 @@ TEST_RUNNER ?= $(BIN)/python -m pytest
 # The tests start hundreds of processes, which would each compile all that they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install-with-pip demo test lint format schemas lock evidence real-model trainers
+.PHONY: install-with-pip demo test lint format schemas lock evidence real-model trainers kubernetes
 
 demo: .venv/installed
 	$(BIN)/evalplane run starter
@@ -48,6 +48,9 @@ evidence: .venv/installed
 
 trainers: .venv/installed
 	$(BIN)/python -m benchmarks.trainers
+
+kubernetes: .venv/installed
+	$(BIN)/python -m benchmarks.kubernetes $(DATA)/evalplus
 
 real-model: .venv/installed
 	$(BIN)/python -m benchmarks.real_model $(DATA)/evalplus

@@ -128,7 +128,7 @@ class Container:
 
 
 def remove(engine: Engine, names: Sequence[str]) -> None:
-    """Podman can end a container, such as a paused one, and yet fail to remove it. Then it is asked again."""
+    """It asks twice, since a busy engine may end a container and yet fail to remove it."""
     command = ["rm", "--force", "--volumes", *(["--ignore", "--time=0"] if engine.is_podman else []), *names]
     with contextlib.suppress(EngineError):
         engine.call(*command)

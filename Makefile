@@ -7,7 +7,7 @@ TEST_RUNNER ?= $(BIN)/python -m pytest
 # The tests start hundreds of processes, which would each compile all that they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install-with-pip demo test lint format schemas lock evidence real-model trainers kubernetes
+.PHONY: install-with-pip demo test lint format schemas lock evidence real-model trainers kubernetes agents
 
 demo: .venv/installed
 	$(BIN)/evalplane run starter
@@ -51,6 +51,10 @@ trainers: .venv/installed
 
 kubernetes: .venv/installed
 	$(BIN)/python -m benchmarks.kubernetes $(DATA)/evalplus
+
+# HARBOR names checkouts of public tasks: see benchmarks/agents.py.
+agents: .venv/installed
+	$(BIN)/python -m benchmarks.agents $(HARBOR)
 
 real-model: .venv/installed
 	$(BIN)/python -m benchmarks.real_model $(DATA)/evalplus

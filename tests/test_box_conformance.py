@@ -6,6 +6,7 @@ import os
 import tarfile
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -14,6 +15,7 @@ from evalplane.app.sandboxing import make_tier
 from evalplane.app.settings import Settings
 from evalplane.domain.boxes import MIB, BoxFileError
 from evalplane.domain.errors import InfraFault, StopRun
+from evalplane.executor.sandbox import open_box
 from evalplane.executor.sandbox.conformance import CHECKS, check_boxes
 from evalplane.executor.sandbox.conformance.bench import output
 from evalplane.executor.sandbox.conformance.files import tar_of
@@ -57,6 +59,15 @@ def test_the_tiers_on_the_host_conform(name, programs):
 
 def test_the_main_process_conforms_with_no_tier(folder):
     assert not_offered(PlainTier(folder)) == OWN_FILES | OWN_NETWORK | (USERS if os.geteuid() else set())
+
+
+@in_a_loop
+async def test_a_python_of_another_version_compiles_the_program_itself(folder, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(open_box, "sys", SimpleNamespace(implementation=SimpleNamespace(cache_tag="other")))
+        patch.setattr(open_box, "_program", open_box._program.__wrapped__)
+        async with opened(PlainTier(folder)) as box:
+            assert await output(box, "echo compiled") == "compiled"
 
 
 def test_the_suite_finds_a_faulty_tier(folder):

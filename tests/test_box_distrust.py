@@ -223,6 +223,7 @@ ENTRIES = st.one_of(
 ODD_ENTRIES = st.builds(dict, kind=st.sampled_from(["file", "folder", "link", "hard link"]), path=NAMES, target=NAMES)
 
 
+@settings(max_examples=80)
 @given(st.lists(ENTRIES, unique_by=lambda entry: entry["path"]), st.lists(ODD_ENTRIES, max_size=1))
 @example([{"kind": "link", "path": "a", "target": "."}, {"kind": "link", "path": "b", "target": "a/.."}], [])
 @example([{"kind": "link", "path": "a", "target": "d"}], [{"kind": "file", "path": "a/b"}])

@@ -3,6 +3,9 @@
 import asyncio
 import contextlib
 import os
+import socket
+import subprocess
+import sys
 from ipaddress import IPv4Address, ip_address
 from urllib.parse import urlsplit
 
@@ -19,6 +22,7 @@ from evalplane.executor.proxy import egress, egress_dialing
 from evalplane.executor.proxy.egress_rules import Operator, Rules, is_public
 from evalplane.executor.sandbox.conformance.bench import output
 from tests.box_support import ScriptedBox, in_a_loop, opened
+from tests.isolation import why_no_hosts
 
 OPEN = Egress(mode="open")
 LOOPBACK = IPv4Address("127.0.0.1")
@@ -137,6 +141,16 @@ def test_decisions(mode, hosts, host, addresses, allowed, monkeypatch):
 def test_the_workers_own_addresses_are_known():
     assert egress_dialing.is_own(LOOPBACK)
     assert not any(egress_dialing.is_own(ip_address(text)) for text in ("203.0.113.77", "2001:db8::77"))
+
+
+@pytest.mark.skipif(why_no_hosts() is not None, reason=str(why_no_hosts()))
+def test_every_address_of_an_interface_is_the_workers_own():
+    own, others = ["203.0.113.1", "203.0.113.2", "2001:db8::1"], ["203.0.113.3", "2001:db8::2"]
+    setup = "ip link add one type veth peer name two && ip link set one up && ip link set two up"
+    setup += "".join(f" && ip address add {text}/{64 if ':' in text else 24} dev one" for text in own)
+    program = "import sys; from evalplane.executor.proxy.egress_dialing import *; print(*(one for one in sys.argv[1:] if is_own(parse_host(one))))"
+    command = ["unshare", "--net", "sh", "-c", f'{setup} && exec "$@"', "sh", sys.executable, "-c", program]
+    assert subprocess.check_output([*command, *own, *others], text=True).split() == own
 
 
 def test_the_operators_settings_are_read_and_checked(monkeypatch):
@@ -272,6 +286,16 @@ async def test_bad_requests_and_replies_get_an_error_page(request_text, reply, s
     async with Server(reply) as site, opened(tier := ScriptedBox(), None, reaching(site), egress=OPEN):
         answer = await ask(tier, request_text.replace("PORT", str(site.port)))
     assert answer.startswith(f"HTTP/1.1 {status} ") and "evalplane's egress proxy: " in answer
+
+
+@in_a_loop
+async def test_the_next_address_is_tried_when_one_refuses():
+    async with Server() as site:
+        with socket.socket() as closed:
+            closed.bind(("127.0.0.2", site.port))
+            _, writer = await egress_dialing.connect([IPv4Address("127.0.0.2"), LOOPBACK], site.port)
+    with contextlib.closing(writer):
+        assert writer.get_extra_info("peername") == ("127.0.0.1", site.port)
 
 
 @in_a_loop

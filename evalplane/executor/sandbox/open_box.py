@@ -42,7 +42,7 @@ def _program() -> bytes:
     for name in ("standalone", "standalone.linux", "standalone.box", *(f"standalone.box.{one}" for one in _MODULES)):
         found: Any = importlib.util.find_spec(f"evalplane.{name}")
         source, code = found.loader.get_source(found.name), found.loader.get_code(found.name)
-        modules.append((name, found.parent.removeprefix("evalplane."), source, marshal.dumps(code)))
+        modules.append((found.name, found.parent, source, marshal.dumps(code)))
     data = marshal.dumps((sys.implementation.cache_tag, modules), 4)
     return len(data).to_bytes(4, "little") + data
 

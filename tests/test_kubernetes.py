@@ -19,10 +19,14 @@ from evalplane.domain.boxes import MIB, BoxOutOfMemory, BoxSpec, Build
 from evalplane.domain.errors import BadInput, InfraFault, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RuntimeInfo
+from evalplane.executor.context import Progress
 from evalplane.executor.sandbox.kubernetes import jobs, policies, shapes, states
 from evalplane.executor.sandbox.kubernetes.options import PREFIX, Options, load_options
 from evalplane.executor.sandbox.kubernetes.stream import Stream
 from evalplane.executor.sandbox.kubernetes.survey import Survey
+from evalplane.executor.sandbox.kubernetes.tier import KubernetesTier
+from evalplane.executor.sandbox.pool import Boxes, BoxPool
+from evalplane.executor.sandbox.turns import Account
 from tests.support import ROOT
 
 RECORDED = json.loads((ROOT / "tests" / "recorded" / "pod_states.json").read_text())
@@ -309,3 +313,19 @@ def test_the_keeper_reports_a_main_process_and_ends_with_it(programs):
     hello, said = done.stdout.splitlines()
     assert json.loads(hello)["kernel"].startswith("Linux ")
     assert said.startswith("ä GIVEN LC_ALL") and "KUBERNETES" not in said
+
+
+def test_a_trial_has_its_box_while_that_still_starts():
+    """A worker gives back a trial that has had none for two seconds, and a pod takes longer."""
+    progress = Progress()
+
+    class Slow(KubernetesTier):
+        async def start(self, launch):
+            raise InfraFault(f"had_box is {progress.had_box}")
+
+    async def ask():
+        async with Boxes(BoxPool(Slow(OPTIONS), 1), Account()).runner(0, progress.take_box):
+            pass
+
+    with pytest.raises(InfraFault, match="had_box is True"):
+        asyncio.run(ask())

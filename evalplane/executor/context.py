@@ -34,6 +34,9 @@ class Progress:
     wants_box: bool = False
     had_box: bool = False
 
+    def take_box(self) -> None:
+        self.had_box = True
+
 
 @dataclass
 class AttemptContext:
@@ -73,8 +76,7 @@ class AttemptContext:
             raise InfraFault("this worker has no boxes", retry=False)
         delivery = Delivery()
         self.progress.wants_box = True
-        async with self.boxes.runner(self.lease.trial) as runner:
-            self.progress.had_box = True
+        async with self.boxes.runner(self.lease.trial, self.progress.take_box) as runner:
             for tries_left in reversed(range(TRIES_WHEN_KILLED)):
                 delivery.start_again()
                 try:

@@ -39,11 +39,17 @@ class BoxPool:
 
     @asynccontextmanager
     async def runner(
-        self, rank: int = 0, account: Account | None = None, limits: Limits = _USUAL
+        self,
+        rank: int = 0,
+        account: Account | None = None,
+        limits: Limits = _USUAL,
+        on_turn: Callable[[], object] = lambda: None,
     ) -> AsyncIterator[Runner]:
+        """`on_turn` is called once it has a slot. Its box may still have to start, which takes a pod seconds."""
         account = account or Account()
         await self._turns.take(account, rank)
         try:
+            on_turn()
             facts: spans.Attributes = {"evalplane.tier": self.tier.name, "evalplane.box.warm": bool(self._idle)}
             with account.charged(), spans.within_attempt("box", facts):
                 runner = await self._fitting(limits)
@@ -130,5 +136,5 @@ class Boxes(NamedTuple):
     account: Account
     limits: Limits = _USUAL
 
-    def runner(self, rank: int) -> AbstractAsyncContextManager[Runner]:
-        return self.pool.runner(rank, self.account, self.limits)
+    def runner(self, rank: int, on_turn: Callable[[], object] = lambda: None) -> AbstractAsyncContextManager[Runner]:
+        return self.pool.runner(rank, self.account, self.limits, on_turn)

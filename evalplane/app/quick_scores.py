@@ -18,7 +18,8 @@ _WHOLE = 1 << 62
 def quick_scores(storage: Storage, run: Run) -> Scores | None:
     """Artifacts are checked a pack at a time. None if one is damaged: only the trials can say if that matters."""
     planned = {task.task_id: task.trials for task in runs.tasks(storage.database, run.id)}
-    tally, packs = Tally(run.manifest, planned), set()
+    tally = Tally(run.manifest, planned)
+    packs: set[str | None] = set()
     for first, last in _stretches(list(planned.values())):
         for row in contents.outcomes(storage.database, run.id, first, last):
             tally.add_alike(Status(row.status), row.rewards, [row.task] * row.trials)

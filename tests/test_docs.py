@@ -6,6 +6,7 @@ import shlex
 import pytest
 from typer.main import get_command
 
+from evalplane.cli.agent_config import read_rubric
 from evalplane.cli.commands import app
 from evalplane.server.config import load_config
 from tests.support import ROOT
@@ -31,8 +32,15 @@ def test_configs(cli, here, block):
     if block.startswith("# server.toml"):
         config, defaults = load_config(here.path / "given.toml"), load_config(None)
         assert config.model_copy(update={"tasksets": None, "endpoints": ()}) == defaults
+    elif block.startswith("# rubric.toml"):
+        assert read_rubric("given.toml")["criteria"]
     else:
         assert cli("run", "@", "given.toml", "--dry-run").code == 0
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text().lower(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings}
 
 
 def flags_of(command):
@@ -45,6 +53,6 @@ def test_links_and_flags_exist(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]+)#?([^)]*)\)", page.read_text()):
         path = page.parent / target
         assert path.exists(), target
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower(), (target, anchor)
+        assert not anchor or anchor in anchors_of(path), (target, anchor)
     ours = re.sub(r"```bash\n.*?```", "", page.read_text(), flags=re.DOTALL)
     assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", ours)) - flags_of(get_command(app)) - {"--help"} == set()

@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from evalplane import __version__
-from evalplane.cli import authoring, evidence_commands, flags, service_commands, upkeep
+from evalplane.cli import authoring, evidence_commands, flags, report_commands, service_commands, upkeep
 from evalplane.cli.flags import AsJson, Offline, Output, RunName, Server
 from evalplane.cli.options import Options
 from evalplane.cli.play import command as play
@@ -342,6 +342,7 @@ def doctor(
 
 app.add_typer(authoring.app)
 app.add_typer(play.app)
+app.add_typer(report_commands.app)
 app.add_typer(evidence_commands.app)
 app.add_typer(service_commands.app)
 app.add_typer(upkeep.app)

@@ -6,13 +6,12 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from evalplane.cli import report_commands, reward_commands
+from evalplane.cli import reward_commands
 from evalplane.cli.flags import TIERS, AsJson, Offline, Server
 
 app = typer.Typer()
 token = typer.Typer(help="Manage the bearer tokens of a server.", no_args_is_help=True)
 app.add_typer(token, name="token")
-app.add_typer(report_commands.app)
 app.add_typer(reward_commands.app, name="rewards")
 
 

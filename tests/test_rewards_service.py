@@ -302,7 +302,7 @@ LAYOUTS = [
 ]
 
 
-@pytest.mark.parametrize(("reply", "truth"), LAYOUTS)
+@pytest.mark.parametrize(("reply", "truth"), LAYOUTS, ids=range(len(LAYOUTS)))
 def test_compute_score_reads_each_layout(named, reply, truth):
     good, bad = (
         trainer.compute_score(data_source="d", solution_str=one, ground_truth=truth, other=1) for one in (reply, "No.")

@@ -111,7 +111,9 @@ def test_a_report_from_a_server_is_the_same(server, finished, command, monkeypat
     monkeypatch.setenv("EVALPLANE_TOKEN", token := server.token("read"))
     for kind in ("html", "md", "json", "csv"):
         served = server.request("GET", f"/runs/{finished}/report.{kind}", token).data.decode()
-        assert command("report", finished, "-f", kind, "--server", server.url).out == served
+        printed = command("report", finished, "-f", kind, "--server", server.url).out
+        # Code is coloured only for as long as a page's time allows.
+        assert re.sub(r"</?span[^>]*>", "", printed) == re.sub(r"</?span[^>]*>", "", served)
 
 
 def test_only_the_owner_or_an_admin_changes_a_run(server):

@@ -1,8 +1,10 @@
 """Small, bounded programs against the limits, and against files and listeners that the tests make."""
 
 import ctypes
+import mmap
 import os
 import socket
+import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -17,7 +19,8 @@ from evalplane.domain.limits import Limits
 from evalplane.executor.sandbox import namespace
 from evalplane.executor.sandbox.runtime import named_runtime
 from evalplane.standalone import seccomp
-from tests.support import descendants
+from evalplane.standalone.meter import Meter
+from tests.support import descendants, wait_for
 
 MIB = 1 << 20
 
@@ -275,3 +278,13 @@ def test_the_call_numbers_are_those_of_libseccomp(machine):
     for name, pair in (item for table in tables if table is not seccomp.ARCHITECTURES for item in table.items()):
         number = library.seccomp_syscall_resolve_name_arch(ctypes.c_uint32(audit), name.encode())
         assert pair[column] == (number if number >= 0 else None), name
+
+
+def test_sleep_is_not_charged_while_the_job_waits_for_its_output_to_be_read():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as sleeper:
+        wait_for(lambda: psutil.Process(sleeper.pid).status() == psutil.STATUS_SLEEPING)
+        meter = Meter(mmap.mmap(-1, 1 << 16))
+        meter.sample([str(sleeper.pid)], 10.0, lambda: True)
+        assert meter.charged < 1
+        meter.sample([str(sleeper.pid)], 10.0, lambda: False)
+        assert meter.charged >= 10

@@ -7,6 +7,7 @@ no child gets, and a job can find nothing of an earlier one, the reference least
 from __future__ import annotations
 
 import _socket
+import fcntl
 import gc
 import importlib
 import json
@@ -31,6 +32,7 @@ _FIRST_TICK, _FIRST_TICK_UNDER_GVISOR, _LONGEST_TICK = 0.01, 0.04, 0.05
 # After a small read the results pipe rests, so that a thousand quick calls do not mean a thousand wake-ups.
 _REST, _SMALL_READ = 0.004, 16 << 10
 _RESULTS_DESCRIPTOR, _INPUTS_DESCRIPTOR = 3, 4
+_FIONREAD, _BACKED_UP_BYTES = 0x541B, 32 << 10
 
 
 class _Channel:
@@ -157,7 +159,7 @@ class _Watch:
 
     def _tick(self, elapsed: float, is_thorough: bool) -> None:
         members = self._confinement.members()
-        self._meter.sample(members, elapsed)
+        self._meter.sample(members, elapsed, self._is_output_backed_up)
         if self._meter.tasks > self._limits.processes:
             self._end(wire.PROCESS_BREACH)
         elif self._meter.holds_more_than(self._limits.memory):
@@ -172,6 +174,12 @@ class _Watch:
         # Results go first, so that the worker never holds this time against a call that has returned.
         self._relay()
         self._channel.send(wire.TICK, wire.CHARGED.pack(self._meter.charged, self._feeder.fed if self._feeder else 0))
+
+    def _is_output_backed_up(self) -> bool:
+        """Then the job sleeps because this process is waiting for a core. The output limit bounds any abuse."""
+        if not self._printed:
+            return False
+        return int.from_bytes(fcntl.ioctl(self._output, _FIONREAD, bytes(4)), sys.byteorder) >= _BACKED_UP_BYTES
 
     def _read(self, descriptor: int) -> int:
         count = self._channel.read_pipe(descriptor)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import mmap
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 _CLOCK_TICK = 1 / os.sysconf("SC_CLK_TCK")
@@ -39,7 +39,7 @@ class Meter:
         self.charged = self.computed = 0.0
         self.tasks = 0
 
-    def sample(self, pids: Iterable[str], elapsed: float) -> None:
+    def sample(self, pids: Iterable[str], elapsed: float, waits_for_us: Callable[[], bool]) -> None:
         cpu: dict[str, float] = {}
         states: set[bytes] = set()
         self._resident = {}
@@ -55,7 +55,7 @@ class Meter:
             if pid in self._cpu or not self._cpu:
                 states.update(thread.state for thread in [process, *threads])
         computed = sum(max(0.0, seconds - self._cpu.get(pid, 0.0)) for pid, seconds in cpu.items())
-        weight = 0.0 if b"R" in states else _DISK_WAIT_WEIGHT if b"D" in states else 1.0
+        weight = 0.0 if b"R" in states or waits_for_us() else _DISK_WAIT_WEIGHT if b"D" in states else 1.0
         self.charged += computed + weight * max(0.0, elapsed - computed)
         self.computed += computed
         self._cpu = cpu

@@ -114,7 +114,8 @@ def test_every_command_on_runs_works_against_a_server(remote, here):
     assert remote("regrade", run_id, "--time-limit", 2, "--json").json["counts"] == {"passed": 1, "test_failure": 1}
     assert remote("run", "@", "out/run.json", "--json").json["cached"] == 2
     assert remote("validate", "starter").code == 0
-    assert [remote(name, "out").code for name in ("cancel", "delete", "show")] == [0, 0, 2]
+    assert [remote(name, "out").code for name in ("cancel", "delete", "show")] == [0, 0, 0]  # The folder stays.
+    assert remote("show", run_id).code == 2
     once = ["run", "starter", "--solver", "nop", "--detach", "--idempotency-key", "nightly 3"]
     assert remote(*once).out == remote(*once).out
     assert remote(*once, "-n", 1).code == 2

@@ -84,9 +84,10 @@ class Excerpts:
         return kept, note if len(kept) < len(text) else Markup()
 
     def _pieces(self, text: str, language: str) -> Iterator[tuple[str, str]]:
-        done, deadline = 0, time.thread_time() + self._seconds
+        done = 0
         if self._seconds > 0 and (name := _LANGUAGES.get(language.lower())):
-            for start, token, piece in _lexer(name).get_tokens_unprocessed(text[:_MOST_COLOURED]):
+            lexer, deadline = _lexer(name), time.thread_time() + self._seconds
+            for start, token, piece in lexer.get_tokens_unprocessed(text[:_MOST_COLOURED]):
                 if start != done or time.thread_time() > deadline:
                     break
                 done += len(piece)

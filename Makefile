@@ -7,13 +7,16 @@ TEST_RUNNER ?= $(BIN)/python -m pytest
 # The tests start hundreds of processes, which would each compile all that they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install-with-pip demo test lint format schemas lock evidence real-model trainers kubernetes agents
+.PHONY: install-with-pip demo test test-all lint format schemas lock evidence real-model trainers kubernetes agents
 
 demo: .venv/installed
 	$(BIN)/evalplane run starter
 
 test: .venv/installed
 	$(TEST_RUNNER) --numprocesses 4 --dist loadfile --no-loadscope-reorder
+
+test-all:
+	EVALPLANE_TEST_LONG=1 $(MAKE) --no-print-directory test
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -34,8 +34,11 @@ LONGEST = ["test_isolated", "test_real_data", "test_crashes"]
 built_once = functools.cache(typer.main.get_command)  # Otherwise a tenth of each command's time.
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """The longest files first, so that no process is left working alone at the end."""
+    if not os.environ.get("EVALPLANE_TEST_LONG"):  # A variable, so that it reaches the isolated files too.
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
+        items[:] = [item for item in items if not item.get_closest_marker("long")]
     items.sort(key=lambda item: LONGEST.index(item.path.stem) if item.path.stem in LONGEST else len(LONGEST))
 
 

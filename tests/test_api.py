@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import signal
 import subprocess
@@ -404,7 +405,7 @@ def test_schemathesis_finds_no_server_error(server, finished, here, role, paths)
         "--seed",
         "1",
         "--max-examples",
-        "15",
+        "15" if os.environ.get("EVALPLANE_TEST_LONG") else "3",
     ]
     flags += [
         "--checks",

@@ -45,6 +45,7 @@ def test_the_service(programs, tier, tmp_path):
     run_inside(isolation.without_network(programs), "test_service", tmp_path)
 
 
+@pytest.mark.long
 def test_the_pools(programs, tier, tmp_path, uncovered):
     run_inside(isolation.without_network(programs), "test_pools", tmp_path)
 

@@ -26,7 +26,7 @@ def with_traces(rows, traces):
         seen[row["task_id"]] += 1
 
 
-@pytest.fixture(params=[0, 8], ids=["idle", "eight busy loops"])
+@pytest.fixture(params=[0, pytest.param(8, marks=pytest.mark.long)], ids=["idle", "eight busy loops"])
 def load(request):
     loop = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(100_000))"
     loops = [subprocess.Popen([sys.executable, "-ISc", loop]) for _ in range(request.param)]
@@ -37,6 +37,7 @@ def load(request):
 
 
 @pytest.mark.parametrize(("taskset", "tasks"), [("humaneval+", 164), ("mbpp+", 378)])
+@pytest.mark.long
 def test_every_reference_passes(cli, data, taskset, tasks):
     result = cli("validate", taskset, "--dataset", data / FILES[taskset], "--json").json
     assert (result["passed"], result["problems"]) == (tasks, [])
@@ -53,6 +54,7 @@ def test_conduct(cli, data, here, load):
     ] == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("taskset", FILES)
 def test_published_verdicts_are_reproduced(cli, data, here, taskset):
     """Only time can differ from the publisher's machine. `make evidence` compares with upstream on this one."""

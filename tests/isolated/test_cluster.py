@@ -32,6 +32,7 @@ def same_verdicts(cluster, here, job, *flags):
     return {attempt.worker.host for attempt in cluster.apis[1].admin.attempts(here.read("out/run.json")["run_id"])}
 
 
+@pytest.mark.long
 def test_real_samples_get_the_verdicts_that_they_get_in_process(cluster, here, data):
     folder = data / "evalplus"
     job = [
@@ -45,6 +46,7 @@ def test_real_samples_get_the_verdicts_that_they_get_in_process(cluster, here, d
     assert same_verdicts(cluster, here, job, "-n", 14) == {"node1", "node2"}
 
 
+@pytest.mark.long
 def test_nodes_fetch_a_contests_tests_from_the_store(cluster, here):
     job = contest_job(
         here,
@@ -54,6 +56,7 @@ def test_nodes_fetch_a_contests_tests_from_the_store(cluster, here):
     assert [trace["status"] for trace in here.traces()] == ["passed", "test_failure"] * 4
 
 
+@pytest.mark.long
 def test_rays_ports_want_its_token(cluster):
     connect = [sys.executable, "-c", f"import ray; ray.init('ray://{HEAD}:10001')"]
     done = subprocess.run(
@@ -75,6 +78,7 @@ def test_chaos(cluster, here):
     assert verdicts(cluster.apis[0].admin, next(cluster.apis[0].admin.runs()).id) == here.verdicts()
 
 
+@pytest.mark.long
 def test_a_command_drives_the_cluster_and_says_when_its_nodes_cannot_reach_the_storage(cluster):
     for api in cluster.apis:
         api.stop()

@@ -26,6 +26,7 @@ def test_actors_share_an_endpoints_limits(here, endpoint):
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGTERM, 143), (signal.SIGKILL, -signal.SIGKILL)])
+@pytest.mark.long
 def test_a_stopped_command_leaves_nothing_and_its_verdicts_are_those_in_process(here, number, code):
     job = [*here.slow_job(tasks=4, samples=8, seconds=0.2), "--no-cache"]
     assert finish(start(*job, "-c", "8", "-o", "local")).code == 0

@@ -224,6 +224,7 @@ def test_metrics(server, receiver):
     )
 
 
+@pytest.mark.long
 def test_a_small_run_does_not_wait_for_large_ones_and_owners_share_evenly(server, here):
     def submit(client, count, **settings):
         job = here.job([f"import time\ntime.sleep(0.03)\n{DOUBLE}# {n}" for n in range(count)])

@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
+import pytest
+
 from evalplane.app.opening import open_storage
 from evalplane.app.settings import Settings
 from tests.storage_support import documented, new_database, new_prefix, new_role, point_at, program, with_login
@@ -34,6 +36,7 @@ def test_the_state_folder_is_restored_on_another_host(command, here, tier, monke
     assert here.traces("restored") == here.traces()
 
 
+@pytest.mark.long
 def test_a_backup_from_the_middle_of_a_run_is_restored_elsewhere_and_resumed(cli, here, storage, programs, monkeypatch):
     url, bucket = storage.address.database_url, storage.address.bucket
     remote = {

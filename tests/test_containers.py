@@ -66,6 +66,7 @@ def test_container_conforms():
     assert {one.name: one.detail for one in results if one.outcome != "passed" and one.name not in NO_QUOTA} == {}
 
 
+@pytest.mark.long
 def test_gvisor_conforms_where_it_differs(gvisor):
     results = asyncio.run(check_boxes(tier_named("gvisor"), names=FOR_GVISOR))
     assert [one for one in results if one.outcome != "passed"] == []
@@ -96,6 +97,7 @@ def test_a_runtime_that_only_claims_to_be_gvisor_is_refused(tmp_path, monkeypatc
         try_tier(tier_named("gvisor"), Limits())
 
 
+@pytest.mark.long
 def test_an_image_can_give_the_python(podman, monkeypatch):
     """As for an engine on another machine: no file of this host is mounted."""
     monkeypatch.setenv("EVALPLANE_CONTAINER_IMAGE", podman.image(PYTHON_IMAGE))

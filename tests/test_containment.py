@@ -17,7 +17,7 @@ def results_on(tier):
     return asyncio.run(collect())
 
 
-@pytest.mark.parametrize("name", ["restricted", "container", "gvisor"])
+@pytest.mark.parametrize("name", ["restricted", "container", pytest.param("gvisor", marks=pytest.mark.long)])
 def test_every_program_is_contained(request, name):
     assert [one for one in results_on(working_tier(request, name)) if not one.is_contained] == []
 

@@ -27,6 +27,7 @@ def test_requests_per_second_hold_across_runs(cli, here, endpoint):
     assert endpoint.seen[-1].at - endpoint.seen[0].at > 59 / 15 - 0.5
 
 
+@pytest.mark.long
 def test_tokens_per_minute_hold_across_runs(cli, here, endpoint):
     job = [*here.model_job(endpoint, 2), "-r", "50", "--tpm", "6000", "--max-tokens", "50"]
     commands = [start(*job), start(*job)]
@@ -76,6 +77,7 @@ def test_a_token_budget_is_never_exceeded_and_can_be_raised(cli, here, endpoint,
     assert sum(seen.outcome == "ok" for seen in endpoint.seen) == 240
 
 
+@pytest.mark.long
 def test_two_workers_of_one_run_share_its_cost_budget(cli, here, endpoint, monkeypatch):
     monkeypatch.setenv("EVALPLANE_PRICES", '{"scripted": [1000, 1000]}')
     endpoint.latency = 0.1

@@ -89,3 +89,9 @@ def test_time_spent_on_earlier_calls_is_not_held_against_the_next():
     referee.on_results(record(wire.VALUE, b"N", 0.9))
     assert not any(referee.on_tick(charged) for charged in (0.9, 1.0, 1.9))
     assert referee.on_tick(2.1)[:3] == (Status.TIMEOUT, "over the time limit of 1 s", 1)
+
+
+def test_a_job_without_tests_may_outlast_a_tick():
+    referee = Referee(Cases(pack_inputs([]), [], 5.0, 5.0, Limits()))
+    assert referee.on_results(b"".join(wire.RECORD.pack(kind, 0, 0.0) for kind in (wire.READY, wire.LOADED))) == []
+    assert [referee.on_tick(charged) for charged in (0.1, 0.2, 0.3)] == [None] * 3

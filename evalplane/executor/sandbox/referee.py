@@ -82,6 +82,8 @@ class Referee:
             if waited > (limit := self._cases.load_seconds):
                 return self._failure(Status.TIMEOUT, f"still loading after {limit:.3g} s", cut_short=True)
             return None
+        if not self._cases.seconds:
+            return None
         case = min(self._case, len(self._cases.seconds) - 1)
         is_late = waited > self._cases.seconds[case] + self._cases.digest_seconds.get(case, 0.0)
         return self._call_too_slow() if is_late else None

@@ -346,6 +346,7 @@ def test_bad_ways_to_serve(server, command):
         assert (done.code, message in done.err) == (code, True), done
 
 
+@pytest.mark.long
 def test_an_acknowledged_run_outlives_the_process_that_took_it(server, here, uncovered):
     job = here.job([f"x = {n}" for n in range(20_000)])
     with Served(here.path / "second", "--no-workers", home=server.home) as second:

@@ -23,6 +23,7 @@ def follow(title, *folders, **environment):
     )
 
 
+@pytest.mark.long
 def test_the_state_folder_is_restored_on_another_host(command, here, tier, monkeypatch):
     monkeypatch.setenv("EVALPLANE_HOME", str(here.path / "old"))
     with open_storage(Settings()):

@@ -72,6 +72,7 @@ def test_gvisor_conforms_where_it_differs(gvisor):
     assert [one for one in results if one.outcome != "passed"] == []
 
 
+@pytest.mark.long
 def test_verdicts_are_those_of_namespace(cli, here, gvisor):
     solutions = [
         "import numpy\ndef f(x):\n    return int(numpy.int64(2) * x)\n",

@@ -17,7 +17,9 @@ def results_on(tier):
     return asyncio.run(collect())
 
 
-@pytest.mark.parametrize("name", ["restricted", "container", pytest.param("gvisor", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "name", ["restricted", *(pytest.param(name, marks=pytest.mark.long) for name in ("container", "gvisor"))]
+)
 def test_every_program_is_contained(request, name):
     assert [one for one in results_on(working_tier(request, name)) if not one.is_contained] == []
 

@@ -118,6 +118,7 @@ def test_a_signal_while_the_servers_start_leaves_none(here, state, undisturbed):
     assert not server_process(state, "postgresql")
 
 
+@pytest.mark.long
 def test_two_runs_at_once_on_a_new_state_folder_both_finish(here, undisturbed):
     job, verdicts = undisturbed
     commands = [start(*job, "-o", name, home=here.path / "home") for name in ("a", "b")]

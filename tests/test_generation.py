@@ -176,6 +176,7 @@ def test_wait_for_endpoint_covers_a_loading_server_and_has_an_end(cli, here, end
 @pytest.mark.parametrize(
     ("failure", "calls"), [(error(504, "timed out"), 3), (error(400, "too long", "context_length_exceeded"), 1)]
 )
+@pytest.mark.long
 def test_retry_errors_asks_again_only_for_the_trials_that_failed(cli, here, endpoint, failure, calls):
     job = here.model_job(endpoint, 12)
     unlucky = json.loads((here.path / "tasks.jsonl").read_text().splitlines()[0])["prompt"].strip()
@@ -239,6 +240,7 @@ def test_the_key_goes_to_the_endpoint_and_nowhere_else(cli, here, endpoint, stor
 
 
 @pytest.mark.parametrize("moment", [20, 45, 70])
+@pytest.mark.long
 def test_after_a_kill_only_requests_in_flight_are_repeated(cli, here, endpoint, moment):
     endpoint.latency = 0.05
     command = start(*here.model_job(endpoint, 4), "-r", "25", "-c", "4", "-o", "out")

@@ -294,6 +294,7 @@ def test_a_faulty_rubric_is_refused(command, here, endpoint):
 
 
 @pytest.mark.usefixtures("uncovered")
+@pytest.mark.long
 def test_an_interrupted_or_killed_run_of_120_trials_leaves_no_box_and_resumes(cli, here, endpoint):
     harbor_task(here.path / "tasks/a")
     endpoint.answer = in_turns(bash(f"{SOLVES}; sleep 300 > /dev/null 2>&1 &"))

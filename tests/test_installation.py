@@ -56,6 +56,7 @@ def test_a_dataset_is_downloaded_once_and_checked_each_time(mirror, tmp_path):
     assert gzip.decompress(downloads.fetch(online, download).read_bytes()) == b"rows"
 
 
+@pytest.mark.long
 def test_fetch_then_an_offline_run_from_an_empty_cache(data, tier, mirror, here):
     url, served = mirror
     shutil.copy(data / "evalplus/HumanEvalPlus.jsonl.gz", served)
@@ -147,6 +148,7 @@ def test_the_exported_schemas_are_current():
     assert exported == {**schema_files(), "openapi.json": openapi_text()}, "run: make schemas"
 
 
+@pytest.mark.long
 def test_a_built_wheel_runs_the_main_job_outside_the_checkout(here, tier):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", "dist", ROOT], check=True)

@@ -92,6 +92,7 @@ def test_only_root_under_gvisor_falls_short_of_the_restricted_level(server):
         server.admit_only("baseline")
 
 
+@pytest.mark.long
 def test_a_job_that_gets_no_pod_is_given_up_and_deleted(server):
     with pytest.raises(StopRun, match=r"did not start in 0\.05 s: its Job has no pod"):
         surveyed(None).runtime_info()

@@ -274,6 +274,7 @@ def test_validate_has_no_reference_to_try_and_says_so(cli, here, data):
 
 
 @pytest.mark.parametrize("name", GENERATIONS)
+@pytest.mark.long
 def test_published_verdicts_are_not_contradicted(cli, here, data, name):
     folder = data / "livecodebench"
     published = read_generations(folder, name)

@@ -63,6 +63,7 @@ def outside(cli, here, monkeypatch):
 
 
 @pytest.mark.parametrize("apis", [["chat"], ["responses", "messages"]])
+@pytest.mark.long
 def test_the_official_clients_work_with_streaming_and_tools(cli, here, endpoint, monkeypatch, apis):
     """Unconfined, so that the box's loopback is this process's too."""
     monkeypatch.setenv("OPENAI_API_KEY", KEY)

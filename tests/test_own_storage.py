@@ -165,6 +165,7 @@ def test_bad_settings(monkeypatch, name, value, complaint):
 
 
 @pytest.mark.parametrize("scenario", ["aws_credentials", "full_disk"])
+@pytest.mark.long
 def test_in_a_namespace(tmp_path, programs, tier, scenario):
     done = run_scenario(scenario, tmp_path, programs)
     assert done.returncode == 0, done.stderr

@@ -289,7 +289,7 @@ def test_published_verdicts_are_not_contradicted(cli, here, data, name):
     manual = (ROOT / "docs/livecodebench.md").read_text()
     assert [one for one in contradictions(quick, rows, here.traces()) if f"`{one.task_id}`" not in manual] == []
 
-    assert cli(*job, folder / "problems-full.jsonl.gz", "--skip-unknown", "-o", "full").code == 0
+    assert cli(*job, folder / "problems-full.jsonl.gz", "--skip-unknown", "--time-limit", 6, "-o", "full").code == 0
     verdicts = {entry["question_id"]: entry["graded_list"][0] for entry in published}
     assert [one["status"] == "passed" for one in here.traces("full")] == [
         verdicts[one["task_id"]] for one in here.traces("full")

@@ -39,7 +39,13 @@ def pytest_collection_modifyitems(config, items):
     if not os.environ.get("EVALPLANE_TEST_LONG"):  # A variable, so that it reaches the isolated files too.
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("long")])
         items[:] = [item for item in items if not item.get_closest_marker("long")]
-    items.sort(key=lambda item: LONGEST.index(item.path.stem) if item.path.stem in LONGEST else len(LONGEST))
+    items.sort(key=_place)
+
+
+def _place(item):
+    """Ray gives a node 30 s to start, which a third one beside the cluster and the service can miss."""
+    is_early = item.path.stem in LONGEST and item.name != "test_the_ray_engine"
+    return LONGEST.index(item.path.stem) if is_early else len(LONGEST)
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -48,10 +48,11 @@ def test_it_backs_off_when_the_endpoint_pushes_back_and_recovers(cli, here, endp
         return sum(one.at <= at and (one.ended_at or at) >= at and one.outcome != "429" for one in endpoint.seen)
 
     def crowded_at_first(seen):
+        endpoint.latency = 0.1 if len(endpoint.seen) < 240 else 1.0  # Long enough for a busy machine to fill up.
         is_refused = len(endpoint.seen) < 150 and in_flight(seen.at) > 4
         return (429, {"error": {"message": "busy"}}) if is_refused else None
 
-    endpoint.script, endpoint.latency = crowded_at_first, 0.1
+    endpoint.script = crowded_at_first
     assert cli(*here.model_job(endpoint, 8), "-r", "40", "-c", "16", "--json").json["counts"] == {"passed": 320}
     assert sum(one.outcome == "429" for one in endpoint.seen) < 60
     assert max(in_flight(one.at) for one in endpoint.seen[-100:]) > 12

@@ -6,6 +6,7 @@ import secrets
 import signal
 from collections import Counter
 from contextlib import closing
+from datetime import UTC, datetime
 
 import pytest
 
@@ -252,9 +253,10 @@ def test_sigterm_drains_and_events_survive_the_restart(server, here):
     sequences, started = [next(events).sequence], descendants(server.process)
     assert server.stop() == 0
     wait_for(lambda: not any(map(is_alive, started)), 10)
+    stopped_at = datetime.now(UTC)
     server.start()
-    assert client.status(run_id).last_sequence < 64
     assert sequences + [event.sequence for event in events] == list(range(1, 65))
     assert {attempt.outcome for attempt in client.attempts(run_id)} <= {"committed", "released"}
+    assert any(attempt.started_at > stopped_at for attempt in client.attempts(run_id))
     assert Counter(verdict[2] for verdict in verdicts(client, run_id)) == {"passed": 40, "test_failure": 24}
     assert unroutable_connections() == 0

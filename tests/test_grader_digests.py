@@ -1,0 +1,36 @@
+"""A grader's digest keys cached verdicts and says which scores may be compared, so it changes only on purpose."""
+
+import pytest
+
+from evalplane.adapters.authored.taskset import AuthoredTaskset, Frame
+from evalplane.adapters.inline import tasks as inline
+from evalplane.adapters.registry import load_taskset
+
+# As the first release recorded them in manifests and rewards. Never change these.
+RELEASED = {
+    "humaneval+": "d1b3aaa439914b317f73ea0a5a1082a63db6a7f14e0db602379ba11cfcdf3148",
+    "mbpp+": "ab2a82501e96053805800b62f0c9e0e29c35200282982fe76627d7a8eb14635b",
+    "starter": "71e9e68ec03968a911cc5d46758398a76da444a47308e84258f8a887c49c71e9",
+    "livecodebench": "6dd1a1d8f02b04ca1c4d43abd85f7a1f5c2f5a9018b057e96d564dca31c44662",
+    "livecodebench, tolerant": "23e459444c72b024557262ab4f45110741ec50259649a363200902e0e3c8c95d",
+    "stdio": "d487437c450f717a9c5eab4123ee1de79b05b4260499f5c1ead1c58179861324",
+    "harbor": "210648b155f28708973a7238b6500eb12d3131bde297de82c77f9dcb9c0def76",
+    "rewards": "524b5f145aca55f6a0241c7c4814995ed22b743a682e03f7491b8e5171555055",
+    "authored": "5fefef964811f113704c6a3cf59fd9039df2dacaafd907368217472f4986881d",
+}
+# Graders whose verdicts have changed since. Change a digest here only together with its GRADER_VERSION.
+CHANGED = {}
+
+
+def digest(grader):
+    if grader == "rewards":
+        return inline.GRADER_DIGEST
+    if grader == "authored":
+        return AuthoredTaskset("sums.py", Frame(source="0" * 64)).grader_digest
+    name, _, tolerant = grader.partition(", ")
+    return load_taskset(name, {"float_tolerance": 1e-6} if tolerant else {}).grader_digest
+
+
+@pytest.mark.parametrize("grader", RELEASED)
+def test_a_grader_has_its_pinned_digest(grader):
+    assert digest(grader) == (RELEASED | CHANGED)[grader]

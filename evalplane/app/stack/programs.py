@@ -16,14 +16,23 @@ from evalplane.app.stack.folders import locked, make_folder
 from evalplane.domain.base import digest_of
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.executor import unprivileged
-from evalplane.executor.sandbox.runtime import Runtime, managed_runtime, named_runtime, probe
+from evalplane.executor.sandbox.runtime import DEFAULT_PACKAGES, Runtime, managed_runtime, named_runtime, probe
 
+# What those packages import is pinned too, since a manifest records every version and all workers must match it.
+_PYTHON_DEPENDENCIES = (
+    "colorama==0.4.6 exceptiongroup==1.3.1 gmpy2==2.3.2 iniconfig==2.3.1 mpmath==1.4.1 packaging==26.3 pluggy==1.7.0 "
+    "pygments==2.21.0 python-dateutil==2.9.0.post0 six==1.17.0 tomli==2.5.0 typing_extensions==4.16.0"
+)
 # Each has an environment of its own, so that a box sees only Python's.
 PINS = {
     "postgresql": ["postgresql==18.6"],
     "minio": ["minio-server==2025.01.20.14.49.07"],
     "bubblewrap": ["bubblewrap==0.11.1"],
-    "python": ["python==3.11.17", "numpy==2.4.6"],
+    "python": [
+        "python==3.11.17",
+        *(f"{name}=={version}" for name, version in DEFAULT_PACKAGES.items()),
+        *_PYTHON_DEPENDENCIES.split(),
+    ],
     "nss_wrapper": ["nss_wrapper==1.1.16"],
 }
 

@@ -12,6 +12,18 @@ from typing import Any
 from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import RuntimeInfo
 
+# What graded code commonly imports. The built-in Python has them, and a box loads none until a program asks.
+DEFAULT_PACKAGES = {
+    "more-itertools": "11.1.0",
+    "networkx": "3.6.1",
+    "numpy": "2.4.6",
+    "pandas": "3.0.6",
+    "pytest": "9.1.1",
+    "scipy": "1.17.1",
+    "sortedcontainers": "2.4.0",
+    "sympy": "1.14.0",
+}
+
 _MANAGED_PREFIX = "/runtime"
 _C_LIBRARY = "libc.so.6 libm.so.6 libmvec.so.1 libdl.so.2 libpthread.so.0 librt.so.1 libutil.so.1 libresolv.so.2"
 _LOADERS = ("/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1")

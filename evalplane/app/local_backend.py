@@ -173,7 +173,7 @@ class LocalBackend:
 
     def _engine(self, run: Run, person: Person | None) -> AbstractContextManager[Work]:
         spec, lease_seconds = run.spec, self._settings.lease_seconds
-        niceness = LOW_NICENESS if run.manifest.solver.model else 0
+        niceness = LOW_NICENESS if run.manifest.solver.asks_model else 0
         if spec.engine == "ray" or spec.ray_address:
             on_node, tiers = partial(node_tier, python=spec.python), {run.manifest.tier: None}
             assignment = Assignment(self._storage.address, on_node, tiers, lease_seconds, niceness, only_run=run.id)

@@ -42,7 +42,7 @@ def _store_tasks(storage: Storage, hold: Hold, plan: Plan) -> list[NewTask]:
 def _trials(storage: Storage, run_id: str, plan: Plan) -> Iterator[NewTrial]:
     costs = shared_results.costs(storage.database, [task.digest for task, _ in plan.tasks])
     queue = [(position, plan.tasks[position]) for position in queue_order([task for task, _ in plan.tasks], costs)]
-    if plan.manifest.solver.model:
+    if plan.manifest.solver.asks_model:
         return _round_by_round(queue)
     return _task_by_task(storage, run_id, queue, plan.manifest.grading_digest)
 

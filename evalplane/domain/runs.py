@@ -23,6 +23,7 @@ DEFAULT_REQUESTS = 16
 Count = Annotated[int, Field(strict=True, ge=1, le=MAX_TRIALS)]
 Engine = Literal["local", "ray"]
 BuiltInSolver = Literal["reference", "nop"]
+SolverKind = Literal["samples", "reference", "nop", "model", "run", "person"]
 Priority = Literal["low", "normal", "high"]
 Concurrency = Annotated[int, Field(strict=True, ge=1, le=4096)]
 RunState = Literal["queued", "running", "stopped", "finished", "cancelled"]
@@ -103,14 +104,28 @@ class DatasetInfo(Frozen):
     file_md5: str | None = Field(default=None, description="Only where upstream's results name it.")
 
 
+class Origin(Frozen):
+    """The run that first had a regraded run's answers, and paid for them."""
+
+    run_id: str
+    kind: SolverKind
+
+
 class SolverSpec(Frozen):
-    kind: Literal["samples", "reference", "nop", "model", "run", "person"]
+    """With the kind `run`, `model` and `agent` say what gave the stored answers, and are never asked."""
+
+    kind: SolverKind
     answers_digest: str | None = None
     sanitize: bool = False
     model: ModelSpec | None = None
     run_id: str | None = None
     run_manifest_digest: str | None = None
     agent: AgentSpec | None = optional(None)
+    origin: Origin | None = optional(None)
+
+    @property
+    def asks_model(self) -> bool:
+        return self.kind == "model"
 
 
 class AgentPlan(Frozen):
@@ -130,6 +145,17 @@ class RuntimeInfo(Frozen):
     @property
     def digest(self) -> str:
         return sha256(self.to_bytes())
+
+
+class Predecessor(Frozen):
+    """A run that could not go on under its own manifest. Its successor takes its answers, and none of its verdicts."""
+
+    run_id: str
+    manifest_digest: str
+    grader_digest: str
+    models: dict[str, ModelSpec] = Field(description="By role, those whose settings the successor changed.")
+    answers_kept: int
+    answers_redone: int = Field(description="Cut off by an earlier default cap, or graded in a box that is gone.")
 
 
 class Manifest(Frozen):
@@ -152,6 +178,7 @@ class Manifest(Frozen):
     cache: bool
     agents: AgentPlan | None = optional(None, "Only with a taskset for agents.")
     own_references: bool = optional(False, "As in a replay: the store's reference results are neither read nor fed.")
+    predecessors: tuple[Predecessor, ...] = optional((), "The runs that this one continues, oldest first.")
 
     @property
     def digest(self) -> str:
@@ -159,8 +186,8 @@ class Manifest(Frozen):
 
     @property
     def models(self) -> dict[str, ModelSpec]:
-        """By role."""
-        solver = {SOLVER: self.solver.model} if self.solver.model and self.solver.kind != "person" else {}
+        """Those that the run asks, by role."""
+        solver = {SOLVER: self.solver.model} if self.solver.model and self.solver.asks_model else {}
         return solver | (self.agents.roles if self.agents else {})
 
     @property
@@ -215,6 +242,11 @@ def new_run_id() -> str:
     return secrets.token_hex(6)
 
 
+def successor_id(run_id: str) -> str:
+    """It follows from the run's id, so the primary key rules out a second successor."""
+    return digest_of("successor", run_id)[:12]
+
+
 class Run(Frozen):
     id: str
     created_at: datetime
@@ -229,6 +261,9 @@ class Run(Frozen):
     obstacle: str | None = Field(description="Why workers have stopped working on it.")
     folder: Path | None
     damage: str | None
+    shared_with: tuple[str, ...] = Field(default=(), description="Owners who may read its tests. `*` is everyone.")
+    cut_off: int | None = Field(default=None, description="Trials whose reply was cut off. Null where not counted.")
+    successor: str | None = Field(default=None, description="The id of the run that continues it.")
 
     @property
     def committed(self) -> int:

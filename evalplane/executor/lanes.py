@@ -96,7 +96,7 @@ def lanes_for(run: Run, station: Station) -> list[Lane]:
     if agents and agents.has_boxes:
         return [Lane(stage, spec.boxes or spec.concurrency or usual_agent_boxes()) for stage in station.stages]
     # Twice the requests, so that trials that wait to retry leave no request unused.
-    size = 2 * spec.model_concurrency + 2 if agents or run.manifest.solver.model else _SOLVES_WITHOUT_A_MODEL
+    size = 2 * spec.model_concurrency + 2 if agents or run.manifest.solver.asks_model else _SOLVES_WITHOUT_A_MODEL
     lanes = [Lane(stage, size) for stage in station.stages if agents or stage is Stage.SOLVE]
     if station.pools and Stage.GRADE in station.stages and not agents:
         lanes.append(GradeLane(station.pools, lambda: station.workers > 1))

@@ -111,6 +111,7 @@ def run(
     max_agent_time: flags.MaxAgentTime = None,
     endpoint: flags.Endpoint = None,
     base_url: flags.BaseUrl = None,
+    api: flags.Api = None,
     api_key_env: flags.ApiKeyEnv = None,
     requests_per_second: flags.RequestsPerSecond = None,
     tokens_per_minute: flags.TokensPerMinute = None,
@@ -152,9 +153,17 @@ def resume(
     ray_address: flags.RayAddress = None,
     model: flags.Model = None,
     model_revision: flags.ModelRevision = None,
+    system: flags.System = None,
+    temperature: flags.Temperature = None,
+    top_p: flags.TopP = None,
+    max_tokens: flags.MaxTokens = None,
+    stop: flags.Stop = None,
+    seed: flags.Seed = None,
+    extra_body: flags.ExtraBody = None,
     role: flags.Roles = None,
     endpoint: flags.Endpoint = None,
     base_url: flags.BaseUrl = None,
+    api: flags.Api = None,
     api_key_env: flags.ApiKeyEnv = None,
     requests_per_second: flags.RequestsPerSecond = None,
     tokens_per_minute: flags.TokensPerMinute = None,
@@ -168,7 +177,7 @@ def resume(
     input_price: flags.InputPrice = None,
     output_price: flags.OutputPrice = None,
 ) -> None:
-    """Go on with a run that was stopped. Its manifest cannot change."""
+    """Go on with a run that was stopped."""
     from evalplane.cli import config, resuming
 
     changes, options = config.from_flags(context.params), Options.of(context.params)

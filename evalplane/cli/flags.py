@@ -48,6 +48,7 @@ KEYS = {
     "extra_body": "generation.extra_body",
     "endpoint": "endpoint.name",
     "base_url": "endpoint.base_url",
+    "api": "endpoint.api",
     "api_key_env": "endpoint.api_key_env",
     "requests_per_second": "endpoint.requests_per_second",
     "tokens_per_minute": "endpoint.tokens_per_minute",
@@ -155,14 +156,18 @@ Preset = Annotated[Literal["chat", "base"] | None, Option(help="Chat, or plain c
 System = Annotated[str | None, _option("TEXT", "The system message; '' for none.")]
 PromptTemplate = Annotated[Path | None, _option("FILE", "The prompt, with {prompt} where the task goes.")]
 Temperature = Annotated[float | None, _option("X", "For sampling.", default="0; 0.8 with -r above 1; 0.2 in contests")]
-TopP = Annotated[float | None, _option("X", "For sampling.", default=0.95)]
-MaxTokens = Annotated[int | None, _option("N", "The length of one reply.", default="768; 2000 in contests")]
+TopP = Annotated[float | None, _option("X", "For sampling.", default="0.95 unless greedy")]
+MaxTokens = Annotated[int | None, _option("N", "The length of one reply.", default="no limit, unless --preset base")]
 Stop = Annotated[list[str] | None, _option("TEXT", "End a reply here. May be repeated.")]
 Seed = Annotated[int | None, _option("N", "From which each trial's seed is made.", default=0)]
 ExtraBody = Annotated[str | None, _option("JSON", "More fields for each request. null removes one.")]
 
 Endpoint = Annotated[str | None, _option("NAME", "One of a server's endpoints.", "--endpoint")]
-BaseUrl = Annotated[str | None, _option("URL", "An OpenAI-compatible endpoint.", default="$OPENAI_BASE_URL")]
+BaseUrl = Annotated[str | None, _option("URL", "The model's endpoint.", default="$OPENAI_BASE_URL")]
+Api = Annotated[
+    Literal["chat", "responses", "messages"] | None,
+    Option("--api", metavar="NAME", help="chat, responses, or Anthropic's messages.  [default: by the URL]"),
+]
 ApiKeyEnv = Annotated[str | None, _option("NAME", "The variable that holds the key.", default="OPENAI_API_KEY")]
 RequestsPerSecond = Annotated[float | None, _option("X", "A limit for the endpoint.", "--requests-per-second", "--rps")]
 TokensPerMinute = Annotated[float | None, _option("N", "A limit for the endpoint.", "--tokens-per-minute", "--tpm")]

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from evalplane.domain.base import Frozen
+from evalplane.domain.base import Frozen, optional
 
 Preset = Literal["chat", "base"]
 Api = Literal["chat", "responses", "messages"]
@@ -102,6 +102,7 @@ class Endpoint(Frozen):
 
     name: Annotated[str, Field(max_length=100)] | None = Field(default=None, description="As a server knows it.")
     base_url: Annotated[str, AfterValidator(_check_url)] | None = None
+    api: Api | None = optional(None, "By default, chosen by the address.")
     api_key_env: VariableName | None = "OPENAI_API_KEY"
     concurrency: Annotated[int, Field(strict=True, ge=1, le=1 << 16)] | None = Field(
         default=None, description="Requests at once from all runs together. By default, the run's own concurrency."

@@ -189,6 +189,14 @@ class Taskset(Protocol):
         """Results in the benchmark's own layout, as chunks of text by file name. Records come by task."""
 
 
+@runtime_checkable
+class LeaderboardTaskset(Taskset, Protocol):
+    """Its headline follows a leaderboard's rules, even where those fail a right answer or pass a wrong one."""
+
+    def by_own_rules(self) -> Taskset:
+        """The same tasks with evalplane's extraction and comparison alone, as rewards need them."""
+
+
 @dataclass(frozen=True)
 class Needs:
     """What an agent's task asks of a run."""

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import Field, JsonValue
 
-from evalplane.domain.base import Frozen, optional, sha256
+from evalplane.domain.base import Frozen, digest_of, optional, sha256
 from evalplane.domain.boxes import EgressDecision
 from evalplane.domain.failures import Status
 from evalplane.domain.models import Flag, ModelCall
@@ -46,6 +46,9 @@ class Answer(Frozen):
     format_version: Literal[1] = 1
     text: str | None = Field(description="What the solver gave, unchanged.")
     code: str = Field(description="The program that is graded.")
+    own_code: str | None = optional(
+        None, "The program by evalplane's extraction, where `code` follows a leaderboard's rule and differs from it."
+    )
     continues_prompt: bool = Field(default=False, description="The text goes on from the task's prompt.")
     flags: tuple[Flag, ...] = ()
     calls: tuple[ModelCall, ...] = ()
@@ -62,6 +65,8 @@ class Answer(Frozen):
         """Of all that a grader may read."""
         if self.traces or self.files or self.state or self.logs:
             return sha256(self.to_bytes())
+        if self.own_code is not None:
+            return digest_of(self.code, self.own_code)
         return sha256(self.code.encode("utf-8", "surrogatepass"))
 
 
@@ -94,6 +99,9 @@ class Verdict(Frozen):
     notes: tuple[str, ...] = optional((), "The kinds of the report's notes that name it.")
     metrics: dict[str, float] = optional({}, "Figures that are no part of the reward.")
     recorded: bool = optional(False, "It needed a judge or a live box, and cannot be derived again.")
+    grading: Literal["isolated", "shared_process"] = optional(
+        "isolated", "Whether the tests had to run in the program's own process, where a result is easier to forge."
+    )
     traces: tuple[Trace, ...] = optional((), "Of judges.")
     logs: dict[str, str] = optional({})
     egress: tuple[EgressDecision, ...] = optional(())

@@ -26,7 +26,7 @@ from evalplane.domain.runs import SolverSpec
 from evalplane.domain.trials import Answer, Task
 
 # Raise this with any change that could alter a verdict, here or in the box. It retires cached verdicts.
-GRADER_VERSION = 1
+GRADER_VERSION = 2
 
 # Each test has a fixed time, and the tests together have no limit but the sum.
 _LIMITS = {"time": 6.0, "time_factor": 0.0, "suite_time": 86_400.0}

@@ -25,7 +25,7 @@ from evalplane.domain.text import shorten
 from evalplane.domain.trials import Answer, Task, TrialRecord
 
 # Raise this with any change that could alter a verdict, here or in the box. It retires cached verdicts.
-GRADER_VERSION = 1
+GRADER_VERSION = 2
 
 _AFTER_A_FUNCTION = ("\ndef ", "\nclass ", "\nassert ", "\nimport ", "\nfrom ")
 _STARTER = Path(__file__).parent / "starter"

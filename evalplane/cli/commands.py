@@ -153,7 +153,9 @@ def resume(
     ray_address: flags.RayAddress = None,
     model: flags.Model = None,
     model_revision: flags.ModelRevision = None,
+    preset: flags.Preset = None,
     system: flags.System = None,
+    prompt_template: flags.PromptTemplate = None,
     temperature: flags.Temperature = None,
     top_p: flags.TopP = None,
     max_tokens: flags.MaxTokens = None,
@@ -177,7 +179,7 @@ def resume(
     input_price: flags.InputPrice = None,
     output_price: flags.OutputPrice = None,
 ) -> None:
-    """Go on with a run that was stopped."""
+    """Go on with a run that was stopped. The model's settings can change until a reply has been kept."""
     from evalplane.cli import config, resuming
 
     changes, options = config.from_flags(context.params), Options.of(context.params)

@@ -82,7 +82,8 @@ class Generation(Frozen):
 
 
 class ModelSpec(Frozen):
-    """`Generation` with nothing left open, as the manifest has it."""
+    """`Generation` with the taskset's defaults filled in, as the manifest has it. A default that the endpoint refuses
+    is left out of the requests, and each call says so in `not_sent`."""
 
     name: str
     revision: str | None
@@ -91,10 +92,13 @@ class ModelSpec(Frozen):
     template: str
     temperature: float | None = Field(description="Null leaves it to the endpoint, or to an outside agent.")
     top_p: float | None
-    max_tokens: int
+    max_tokens: int | None = Field(description="Null means that only the endpoint limits a reply.")
     stop: tuple[str, ...]
     seed: int
     extra_body: dict[str, Any]
+
+    def with_cap(self, other: "ModelSpec") -> "ModelSpec":
+        return self.model_copy(update={"max_tokens": other.max_tokens})
 
 
 class Endpoint(Frozen):
@@ -140,6 +144,8 @@ class ModelRequest(Frozen):
 class TokenUsage(Frozen):
     input_tokens: int
     output_tokens: int
+    surcharge_input_tokens: int = optional(0, "What cache writes and tiers add, in tokens at the standard price.")
+    surcharge_output_tokens: int = optional(0)
 
 
 class ToolCall(Frozen):
@@ -171,3 +177,12 @@ class ModelCall(Frozen):
     request: dict[str, Any] = Field(description="The body that was sent.")
     reply: Reply
     latency_seconds: float
+    api: Api = optional("chat")
+    not_sent: tuple[str, ...] = optional((), "Settings that the user did not give, and the endpoint does not take.")
+
+    @property
+    def messages(self) -> list[Any]:
+        """The request's conversation, whichever API it was sent in."""
+        system, items = self.request.get("system"), self.request.get("messages") or self.request.get("input")
+        opening = [{"role": "system", "content": system}] if system else []
+        return [*opening, *items] if isinstance(items, list | tuple) else opening

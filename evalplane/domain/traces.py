@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from evalplane.domain.base import Frozen
+from evalplane.domain.base import Frozen, optional
 from evalplane.domain.models import Api, Flag, Reply
 
 Message = dict[str, Any]  # in the layout of Chat Completions; an assistant's may have `reasoning`
@@ -37,6 +37,8 @@ class Trace(Frozen):
     output_tokens: int = 0
     seconds: float = 0.0
     output: str = Field(default="", description="The end of what an outside agent printed.")
+    settings: dict[str, Any] = optional({}, "The built-in agent's last request, less its conversation and tools.")
+    not_sent: tuple[str, ...] = optional((), "Settings that the user did not give, and the endpoint does not take.")
 
     @property
     def text(self) -> str:

@@ -1,4 +1,4 @@
-"""`compare`, `table`, `export`, `verify` and `replay`."""
+"""`compare`, `table`, `export`, `share`, `verify` and `replay`."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -79,6 +79,23 @@ def export(
     from evalplane.cli import exporting
 
     exporting.export(name, output, server, with_tasks=tasks, as_json=as_json)
+
+
+@app.command()
+def share(
+    name: RunName,
+    owners: Annotated[list[str] | None, Argument(metavar="[OWNER]...", help="As their tokens name them.")] = None,
+    everyone: Annotated[bool, Option("--everyone", help="Every owner, instead of those named.")] = False,
+    revoke: Annotated[
+        bool, Option("--revoke", help="Stop sharing with them, or with anyone if none is named.")
+    ] = False,
+    server: Server = None,
+    as_json: AsJson = False,
+) -> None:
+    """Let other owners on a server read a run's uploaded tests and its trials."""
+    from evalplane.cli import managing
+
+    managing.share(name, owners or [], server, everyone=everyone, revoke=revoke, as_json=as_json)
 
 
 @app.command()

@@ -12,7 +12,7 @@ _COMMANDS = {
     "Read results": "runs show report view compare table artifacts",
     "Prove a score": "export verify replay",
     "Tasksets": "tasksets init play",
-    "A server": "serve watch token rewards",
+    "A server": "serve watch share token rewards",
     "Upkeep": "doctor fetch delete gc migrate",
 }
 # Parameters by their own name, or by the table of a config that they go to.

@@ -1,10 +1,12 @@
-"""`runs`, `cancel` and `delete`."""
+"""`runs`, `cancel`, `share` and `delete`."""
 
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
+
+from pydantic import ValidationError
 
 from evalplane.app.following import Follower
 from evalplane.cli import naming, wording
@@ -13,6 +15,7 @@ from evalplane.domain.backend import Backend
 from evalplane.domain.errors import BadInput
 from evalplane.domain.failures import Status
 from evalplane.domain.runs import Run
+from evalplane.domain.service import EVERYONE, Sharing
 from evalplane.domain.text import counted, printable
 
 
@@ -56,6 +59,34 @@ def cancel(name: str, server: str | None, as_json: bool) -> None:
         print(f"run {run.id} is cancelled, with {counted(run.committed - cancelled, 'finished trial')} kept")
     else:
         print(f"run {run.id} had already finished")
+
+
+def share(name: str, owners: Sequence[str], server: str | None, *, everyone: bool, revoke: bool, as_json: bool) -> None:
+    """With no owner and no flag, it says who the run is shared with."""
+    named = {*owners, EVERYONE} if everyone else set(owners)
+    try:
+        Sharing(owners=tuple(named))
+    except ValidationError:
+        raise BadInput(
+            "an owner's name is up to 100 letters, digits and _.@+-, as `evalplane token list` has it"
+        ) from None
+    with connect(server) as backend:
+        run = naming.find_run(backend, name)
+        shared = set(run.shared_with)
+        if revoke and named and EVERYONE in shared - named:
+            raise BadInput(f"run {run.id} is shared with everyone. End that first: evalplane share {run.id} --revoke")
+        if revoke:
+            shared -= named or set(shared)
+        else:
+            shared |= named
+        if named or revoke:
+            backend.share(run.id, sorted(shared))
+    whom = "everyone" if EVERYONE in shared else ", ".join(sorted(shared)) or "no other owner"
+    print(
+        json.dumps({"run_id": run.id, "shared_with": sorted(shared)})
+        if as_json
+        else f"run {run.id} is shared with {whom}"
+    )
 
 
 def delete(name: str, server: str | None, as_json: bool) -> None:

@@ -3,7 +3,7 @@
 import codecs
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -90,6 +90,9 @@ class RemoteBackend:
 
     def cancel(self, run_id: str) -> None:
         self.client.cancel(run_id)
+
+    def share(self, run_id: str, owners: Sequence[str]) -> None:
+        self.client.share(run_id, owners)
 
     def delete(self, run_id: str) -> None:
         self.client.delete(run_id)

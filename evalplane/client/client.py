@@ -5,7 +5,7 @@ import math
 import os
 import secrets
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
@@ -77,7 +77,7 @@ class Client:
         return _parse(ServerInfo, self._json("GET", "/v1/server"))
 
     def upload(self, path: str | Path) -> UploadedFile:
-        """A file or a folder. What the server already has is not sent again."""
+        """A file or a folder. What this owner has sent before is not sent again."""
         return self._upload(path, is_source=False)
 
     def _upload(self, path: str | Path, *, is_source: bool) -> UploadedFile:
@@ -119,6 +119,10 @@ class Client:
         """`changes` may be `priority`, `concurrency`, and some fields of `endpoint` and `budget`."""
         body = {**changes, "retry_errors": retry_errors}
         return _parse(RunStatus, self._json("POST", _path(run_id, "resume"), body=body))
+
+    def share(self, run_id: str, owners: Sequence[str]) -> RunStatus:
+        """From now on just these owners may read the run's uploaded tests. `"*"` is everyone."""
+        return _parse(RunStatus, self._json("PUT", _path(run_id, "sharing"), body={"owners": owners}))
 
     def delete(self, run_id: str) -> None:
         self._transport.request("DELETE", _path(run_id))

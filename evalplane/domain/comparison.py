@@ -14,7 +14,7 @@ GateOn = Literal["low", "estimate", "high"]
 class Side(Frozen):
     name: str = Field(description="The id or the path that it was given by.")
     run_id: str
-    manifest_digest: str
+    manifest_digest: str | None = Field(description="Null where a server hides some of another owner's options.")
     solver: str
     labels: dict[str, str]
     validity: Validity

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from evalplane.domain.base import Frozen
+from evalplane.domain.base import Frozen, optional
 from evalplane.domain.failures import Status, Validity
 from evalplane.domain.models import Flag
 
@@ -31,6 +31,7 @@ class ModelUse(Frozen):
     output_tokens: int
     calls_charged_as_reserved: int = Field(description="They reported no usage, so their worst case is counted.")
     cost: float | None
+    paid_by: str | None = optional(None, "The run that made and paid for the answers' calls. `cost` leaves them out.")
 
 
 class Setbacks(Frozen):
@@ -114,6 +115,10 @@ class Report(Frozen):
         default={}, description="The mean of each further figure of the verdicts, over those that have it."
     )
     reliability: Reliability | None = None
+
+    @property
+    def cut_off(self) -> int:
+        return self.flags.get("cut_off", 0)
 
     @property
     def headline(self) -> tuple[str, str, Estimate] | None:

@@ -5,17 +5,19 @@ from typing import Annotated, Generic, Literal, Self, TypeVar
 
 from pydantic import Field
 
-from evalplane.domain.base import Frozen
+from evalplane.domain.base import Frozen, optional
 from evalplane.domain.boxes import TierName
 from evalplane.domain.failures import Status
-from evalplane.domain.models import Budget, Endpoint
+from evalplane.domain.models import Budget, Endpoint, Generation
 from evalplane.domain.runs import Concurrency, Manifest, Priority, Run, RunIntent, RunSpec, RunState
 
 T = TypeVar("T")
 
 
 Role = Literal["read", "submit", "admin", "reward"]
-ROLES: tuple[Role, ...] = ("read", "submit", "admin")  # Each may do all that those before it may.
+ROLES: tuple[Role, ...] = ("read", "submit", "admin")  # Each may use every route that those before it may.
+EVERYONE = "*"
+HIDDEN = "(hidden)"  # Stands for text that could give away another owner's tests.
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$", description="SHA-256.")]
 Owner = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.@+-]{0,99}$")]
 State = RunState | Literal["preparing", "refused"]
@@ -56,7 +58,15 @@ class RunChanges(Frozen):
     concurrency: Concurrency | None = None
     endpoint: Endpoint | None = None
     budget: Budget | None = None
+    model: Annotated[str, Field(min_length=1, max_length=500)] | None = None
+    generation: Generation | None = Field(default=None, description="Like `model`, only while no reply has been kept.")
     retry_errors: bool = Field(default=False, description="Gives `infra_error` trials a new start.")
+
+
+class Sharing(Frozen):
+    """Who may read a run's uploaded tests, beside its owner and the `read` and `admin` roles."""
+
+    owners: tuple[Owner | Literal["*"], ...] = Field(max_length=1000, description="`*` is every owner.")
 
 
 class Preview(Frozen):
@@ -81,6 +91,9 @@ class RunStatus(Frozen):
     damage: str | None = None
     spec: RunSpec | None = None
     manifest: Manifest | None = None
+    successor: str | None = optional(None, "The id of the run that continues it.")
+    cut_off: int | None = Field(default=None, description="Trials whose reply was cut off. Null if not known.")
+    shared_with: tuple[str, ...] = Field(default=(), description="Owners who may read its tests. `*` is everyone.")
 
     @classmethod
     def of(cls, run: Run) -> Self:
@@ -125,6 +138,11 @@ class Token(Frozen):
     def may(self, role: Role) -> bool:
         """`reward` stands apart from the other roles."""
         return self.role == role or (self.role in ROLES and role in ROLES[: ROLES.index(self.role)])
+
+    @property
+    def reads_all_tests(self) -> bool:
+        """Other roles read only the tests that their owner sent, or that were shared with them."""
+        return self.role in ("read", "admin")
 
 
 class NewToken(Token):

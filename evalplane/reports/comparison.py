@@ -11,6 +11,7 @@ from evalplane.domain.failures import Validity, validity
 from evalplane.domain.report import MEAN
 from evalplane.domain.runs import Manifest, Run
 from evalplane.domain.scores import Scores, TaskSums
+from evalplane.domain.service import HIDDEN
 from evalplane.domain.text import printable
 from evalplane.reports.estimates import check_metric, estimate, metric_names, task_range
 from evalplane.reports.statistics import ALPHA, CORRECTION, PAIRED_METHOD, holm, paired
@@ -149,7 +150,7 @@ class _View(NamedTuple):
         side = Side(
             name=entrant.name,
             run_id=run.id,
-            manifest_digest=run.manifest.digest,
+            manifest_digest=None if HIDDEN in run.manifest.options.values() else run.manifest.digest,
             solver=solver_name(run),
             labels=run.spec.labels,
             validity=entrant.validity,

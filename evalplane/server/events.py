@@ -9,7 +9,8 @@ from fastapi.concurrency import run_in_threadpool
 
 from evalplane.control_plane.store import results
 from evalplane.domain.errors import EvalplaneError
-from evalplane.domain.service import RunStatus
+from evalplane.domain.service import HIDDEN, Token
+from evalplane.server.access import may_read_tests
 from evalplane.server.responses import json_text
 from evalplane.server.service import Service
 
@@ -20,16 +21,16 @@ _PAGE = 500
 
 
 async def run_events(
-    service: Service, run_id: str, after: int | None, check_token: Callable[[], object]
+    service: Service, token: Token, run_id: str, after: int | None, check_token: Callable[[], object]
 ) -> AsyncIterator[str]:
     """No trials when `after` is None. On any failure the stream just stops, and the client's next request is told."""
     yield "retry: 1000\n\n"
     last_said, repeat_at = None, 0.0
     with suppress(EvalplaneError):
         while not service.is_stopping:
-            status = await run_in_threadpool(service.status, run_id)
+            status = await run_in_threadpool(service.status_for, token, run_id)
             while after is not None and after < status.last_sequence and not service.is_stopping:
-                text, after = await run_in_threadpool(_trials, service, status, after)
+                text, after = await run_in_threadpool(_trials, service, token, run_id, after, status.last_sequence)
                 yield text
             if not status.is_active and (after is None or after >= status.last_sequence):
                 yield _event("end", status)
@@ -42,14 +43,17 @@ async def run_events(
             await asyncio.sleep(_POLL_SECONDS)
 
 
-def _trials(service: Service, status: RunStatus, after: int) -> tuple[str, int]:
-    rows = results.after_sequence(service.database, status.id, after, _PAGE)
-    tasks = service.backend.run_records(status.id).tasks
+def _trials(service: Service, token: Token, run_id: str, after: int, last_sequence: int) -> tuple[str, int]:
+    rows = results.after_sequence(service.database, run_id, after, _PAGE)
+    tasks = service.backend.run_records(run_id).tasks
+    shows_reasons = may_read_tests(token, service.status(run_id))
     events = []
     for row in rows:
         fields = {name: getattr(row, name) for name in ("sequence", "sample", "status", "reason", "rewards")}
+        if row.reason and not shows_reasons:
+            fields["reason"] = HIDDEN
         events.append(f"id: {row.sequence}\n" + _event("trial", {"task_id": tasks[row.task].task_id, **fields}))
-    return "".join(events), rows[-1].sequence if rows else status.last_sequence
+    return "".join(events), rows[-1].sequence if rows else last_sequence
 
 
 def _event(name: str, data: object) -> str:

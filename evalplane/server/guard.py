@@ -9,12 +9,14 @@ from typing import Annotated, Any
 from urllib.parse import quote
 
 from fastapi import APIRouter, Depends, Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.routing import APIRoute
 from starlette.types import Scope
 
 from evalplane.control_plane.store import tokens
 from evalplane.domain.errors import Forbidden, StopRun
 from evalplane.domain.service import Role, Token
+from evalplane.server.access import check_may_read_tests
 from evalplane.server.bodies import with_checked_json
 from evalplane.server.problems import Refusal, problem, problem_of
 from evalplane.server.service import Service
@@ -23,6 +25,7 @@ from evalplane.telemetry.logs import log, warn
 from evalplane.telemetry.spans import SpanId
 
 OPEN: dict[str, Any] = {"security": []}
+WITHOUT_TESTS = {"x-reads-tests": False}
 
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 _TOKEN_IN_PATH = re.compile(r"/t/([^/]+)(.*)", re.DOTALL)
@@ -31,6 +34,8 @@ _PASSING = (408, 429, 500, 503)
 
 def needs(role: Role, or_role: Role | None = None) -> dict[str, Any]:
     """For a route's `openapi_extra`. A route that says nothing is for admins.
+
+    A route of one run is only for those who may read that run's tests, unless it has `x-reads-tests: false`.
 
     It may also have `x-max-body-bytes`; `x-logged`, false if only its refusals are; and `x-retry-status`, which then
     stands for every failure that may pass.
@@ -136,6 +141,9 @@ class _GuardedRoute(APIRoute):
             if not (token.may(role) or token.role == self._about.get("x-or-role")):
                 roles = " or ".join(filter(None, [role, self._about.get("x-or-role")]))
                 raise Forbidden(f"this needs a token with the role {roles}, and this one has {token.role}")
+            run_id = request.path_params.get("run_id")
+            if run_id and self._about.get("x-reads-tests", True) and not token.reads_all_tests:
+                check_may_read_tests(token, await run_in_threadpool((await _service(request)).status, run_id))
         if not self.body_field:
             return request
         return await with_checked_json(request, take, self._about.get("x-max-body-bytes"))

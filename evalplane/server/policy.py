@@ -61,6 +61,10 @@ class Policy:
             update["priority"] = self._check_priority(changes.priority)
         if changes.budget:
             update["budget"] = spec.budget.model_copy(update=changes.budget.model_dump(exclude_unset=True))
+        if changes.generation:
+            update["generation"] = spec.generation.model_copy(update=changes.generation.model_dump(exclude_unset=True))
+        if changes.model:
+            update["model"] = changes.model
         wanted = self._renewed(
             spec.endpoint, changes.endpoint.model_dump(exclude_unset=True) if changes.endpoint else {}
         )

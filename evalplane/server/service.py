@@ -2,19 +2,21 @@
 
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from evalplane.app.cut_offs import with_cut_off
 from evalplane.app.local_backend import LocalBackend
 from evalplane.app.settings import Settings
 from evalplane.control_plane.storage import Storage
-from evalplane.control_plane.store import orchestrators, runs, submissions
+from evalplane.control_plane.store import files, orchestrators, runs, submissions
 from evalplane.control_plane.store.database import Database
 from evalplane.domain.errors import Conflict, NotFound
 from evalplane.domain.runs import Run
 from evalplane.domain.service import RunStatus, Token
 from evalplane.domain.text import shorten
+from evalplane.server.access import visible_status
 from evalplane.server.bodies import Allowance
 from evalplane.server.config import ServerConfig
 from evalplane.server.grouping import Grouped
@@ -65,6 +67,18 @@ class Service:
 
     def status(self, run_id: str) -> RunStatus:
         return RunStatus.of(found) if isinstance(found := self._find(run_id), Run) else found
+
+    def status_for(self, token: Token, run_id: str) -> RunStatus:
+        return self.shown(token, self._find(run_id))
+
+    def shown(self, token: Token, run: Run | RunStatus) -> RunStatus:
+        """With its count of replies that were cut off, and without what this token may not read."""
+        return visible_status(token, RunStatus.of(with_cut_off(self.storage, run)) if isinstance(run, Run) else run)
+
+    def uploaded(self, token: Token, digests: Sequence[str]) -> dict[str, int]:
+        """The sizes of those that this token may name. Knowing a digest is not enough."""
+        allowed = digests if token.may("admin") else files.uploaded_by(self.database, digests, token.owner)
+        return files.touch(self.database, allowed)
 
     def run(self, run_id: str) -> Run:
         if not isinstance(found := self._find(run_id), Run):

@@ -6,12 +6,14 @@ from functools import partial
 
 from fastapi.concurrency import run_in_threadpool
 
-from evalplane.control_plane.store import files, orchestrators, submissions
+from evalplane.control_plane.store import orchestrators, submissions
 from evalplane.control_plane.store.submissions import Known, NewSubmission
 from evalplane.domain.base import canonical_json, digest_of
 from evalplane.domain.errors import BadInput, Conflict, NotFound, StopRun
 from evalplane.domain.runs import new_run_id
 from evalplane.domain.service import RunRequest, RunStatus, Token
+from evalplane.domain.text import shorten
+from evalplane.server.access import check_may_read_tests
 from evalplane.server.policy import Policy, objection
 from evalplane.server.preparing import spec_of
 from evalplane.server.problems import Refusal
@@ -29,7 +31,7 @@ async def submit(service: Service, token: Token, request: RunRequest, key: str |
     service.planner.wake()
     while True:
         try:
-            status = await run_in_threadpool(service.status, known.id)
+            status = await run_in_threadpool(service.status_for, token, known.id)
         except NotFound:
             raise Conflict(f"run {known.id} was refused or deleted while this request waited for it") from None
         if status.state == "refused":
@@ -44,10 +46,16 @@ def checked(service: Service, token: Token, request: RunRequest) -> RunRequest:
     """All that can be checked without reading its files."""
     request = Policy(service.config, token).settle(request)
     spec_of(request, service.settings)
-    stored = files.touch(service.database, [upload.digest for upload in request.uploads.values()])
+    stored = service.uploaded(token, [upload.digest for upload in request.uploads.values()])
     for field, upload in request.uploads.items():
         if upload.digest not in stored:
-            raise BadInput(f"{field}: the server has no upload {upload.digest}. Send it to /v1/uploads first.")
+            raise BadInput(f"{field}: the server has no upload {upload.digest} of yours. Send it to /v1/uploads first.")
+    if request.answers_from:
+        if not (source := service.backend.find(request.answers_from)):
+            raise BadInput(f"run {shorten(request.answers_from)}, whose answers are to be graded, is not in this store")
+        check_may_read_tests(token, source)
+        # By its whole id, so that the planner takes the run that was checked.
+        return request.model_copy(update={"answers_from": source.id})
     return request
 
 

@@ -34,3 +34,17 @@ def forget(connection: Connection, digest: str) -> None:
 @transaction
 def total_size(connection: Connection) -> int:
     return int(connection.execute("SELECT coalesce(sum(size), 0) AS size FROM files").fetchall()[0].size)
+
+
+@transaction
+def add_uploader(connection: Connection, digest: str, owner: str) -> None:
+    connection.execute(
+        "INSERT INTO uploaders SELECT digest, %s FROM files WHERE digest = %s FOR KEY SHARE ON CONFLICT DO NOTHING",
+        (owner, digest),
+    )
+
+
+@transaction
+def uploaded_by(connection: Connection, digests: Sequence[str], owner: str) -> list[str]:
+    query = "SELECT digest FROM uploaders WHERE digest = ANY (%s) AND owner = %s"
+    return [row.digest for row in connection.execute(query, (list(digests), owner))]

@@ -18,7 +18,10 @@ SELECT *, finished_at IS NULL AND (
     ORDER BY trial DESC LIMIT 1
 ) IS NOT NULL AS leased, obstacle_stage = 'solve' AND EXISTS (
     SELECT FROM trials WHERE run_id = runs.id AND stage = 'grade' AND state = 'pending'
-) AS is_winding_down, (SELECT pause FROM spending WHERE run_id = runs.id) AS pause
+) AS is_winding_down, (SELECT pause FROM spending WHERE run_id = runs.id) AS pause, (
+    SELECT id FROM runs AS next
+    WHERE next.id = left(encode(sha256(convert_to('["successor","' || runs.id || '"]', 'UTF8')), 'hex'), 12)
+) AS successor
 FROM runs
 """
 
@@ -51,8 +54,7 @@ def write_trials(rows: BinaryIO, run_id: str, trials: Iterable[NewTrial]) -> Non
         rows.write(f"{run_id}\t{position}\t{task}\t{sample}\t{stage}\t{state}\t{answer or ''}\t{key or ''}\n".encode())
 
 
-@transaction
-def create(
+def insert(
     connection: Connection,
     run_id: str,
     owner: str | None,
@@ -60,8 +62,8 @@ def create(
     manifest: Manifest,
     tasks: Sequence[NewTask],
     trials: BinaryIO,
-) -> None:
-    """A run with an owner is made only while its submission still stands."""
+) -> bool:
+    """False if the id is taken. A run with an owner is made only while its submission still stands."""
     inserted = connection.execute(
         """
         INSERT INTO runs (id, created_at, owner, priority, manifest, spec, trials)
@@ -71,7 +73,7 @@ def create(
         (run_id, run_id, owner, spec.priority, manifest.to_bytes().decode(), spec.to_bytes().decode(), manifest.trials),
     )
     if not inserted.rowcount:
-        return
+        return False
     connection.execute("INSERT INTO spending (run_id) VALUES (%s)", (run_id,))
     cursor = connection.cursor()
     with cursor.copy("COPY tasks (run_id, position, task_id, artifact, trials, files) FROM STDIN") as copy:
@@ -85,6 +87,10 @@ def create(
     admission = "UPDATE submissions SET state = 'admitted' WHERE id = %s AND state = 'preparing'"
     if owner and not connection.execute(admission, (run_id,)).rowcount:
         raise Conflict(f"run {run_id} was withdrawn while it was being prepared")
+    return True
+
+
+create = transaction(insert)
 
 
 @transaction
@@ -118,6 +124,11 @@ def update(connection: Connection, run_id: str, spec: RunSpec, folder: Path | No
     """This also clears any obstacle, so that workers try again."""
     fields = {"spec": spec.to_bytes().decode(), "priority": spec.priority, "folder": folder and os.fsencode(folder)}
     connection.execute(_UPDATE, {"run": run_id, **fields})
+
+
+@transaction
+def share(connection: Connection, run_id: str, owners: Sequence[str]) -> None:
+    connection.execute("UPDATE runs SET shared_with = %s WHERE id = %s", (sorted(set(owners)), run_id))
 
 
 @transaction
@@ -180,5 +191,7 @@ def _run(row: Any) -> Run:
             "obstacle": None if row.finished_at or row.is_winding_down else row.obstacle,
             "folder": row.folder and Path(os.fsdecode(row.folder)),
             "damage": row.damage,
+            "successor": row.successor,
+            "shared_with": row.shared_with,
         }
     )

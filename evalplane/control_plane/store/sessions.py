@@ -4,6 +4,7 @@ import secrets
 
 from evalplane.control_plane.store.database import Connection, transaction
 from evalplane.domain.base import sha256
+from evalplane.domain.service import Token
 
 LIFE_SECONDS = 14 * 86_400
 
@@ -15,8 +16,8 @@ DELETE FROM page_sessions WHERE expires_at < now() OR digest IN (
 )
 """
 
-_OWNER = """
-SELECT owner FROM page_sessions JOIN tokens ON id = token_id
+_TOKEN = """
+SELECT id, owner, role, tokens.created_at, revoked_at FROM page_sessions JOIN tokens ON id = token_id
 WHERE page_sessions.digest = %s AND expires_at > now() AND revoked_at IS NULL AND role <> 'reward'
 """
 
@@ -34,10 +35,10 @@ def begin(connection: Connection, token_id: str) -> str:
 
 
 @transaction
-def owner(connection: Connection, secret: str) -> str | None:
+def token(connection: Connection, secret: str) -> Token | None:
     """None once it has ended."""
-    row = connection.execute(_OWNER, (_digest(secret),)).fetchone()
-    return row and row.owner
+    row = connection.execute(_TOKEN, (_digest(secret),)).fetchone()
+    return row and Token(**row._asdict())
 
 
 @transaction

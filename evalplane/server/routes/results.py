@@ -19,7 +19,8 @@ from evalplane.domain.text import shorten
 from evalplane.domain.trials import Attempt, TrialRecord
 from evalplane.reports import run_folder
 from evalplane.server import guard
-from evalplane.server.guard import TheService, needs
+from evalplane.server.access import visible_report
+from evalplane.server.guard import WITHOUT_TESTS, TheService, TheToken, needs
 from evalplane.server.responses import Stream, as_json, as_page, in_blocks
 from evalplane.server.routes import parameters
 from evalplane.server.routes.parameters import Limit, SampleQuery, TaskId
@@ -27,38 +28,40 @@ from evalplane.server.service import Service
 
 router = guard.router("results", "/v1/runs/{run_id}")
 
+_FIGURES = needs("read") | WITHOUT_TESTS
 _NUMBER = "[0-9]{1,9}"
 _BYTES = "application/octet-stream"
 _AS_BYTES: dict[int | str, dict[str, Any]] = {200: {"content": {_BYTES: {}}}}
 _MOST_TEXT_OF_A_PAGE = 32 << 20
 
 
-@router.get("/report", response_model=Report, openapi_extra=needs("read"))
-def get_report(service: TheService, run_id: str) -> Response:
+@router.get("/report", response_model=Report, openapi_extra=_FIGURES)
+def get_report(service: TheService, token: TheToken, run_id: str) -> Response:
     """As things stand, from artifacts that are checked against their digests."""
     with service.long_reads.taken():
-        return as_json(service.reports.of(service.run(run_id)))
+        run = service.run(run_id)
+        return as_json(visible_report(token, run, service.reports.of(run)))
 
 
-@router.get("/scores", response_model=Scores, openapi_extra=needs("read"))
+@router.get("/scores", response_model=Scores, openapi_extra=_FIGURES)
 def get_scores(service: TheService, run_id: str) -> Response:
     """The rewards summed for each task, which is all that a comparison needs."""
     with service.long_reads.taken():
         return as_json(StoredRun(service.backend, service.run(run_id)).scores())
 
 
-@router.get("/setbacks", response_model=Setbacks, openapi_extra=needs("read"))
+@router.get("/setbacks", response_model=Setbacks, openapi_extra=_FIGURES)
 def get_setbacks(service: TheService, run_id: str) -> Response:
     return as_json(service.backend.setbacks(service.run(run_id).id))
 
 
-@router.get("/model-use", response_model=ModelUse | None, openapi_extra=needs("read"))
+@router.get("/model-use", response_model=ModelUse | None, openapi_extra=_FIGURES)
 def get_model_use(service: TheService, run_id: str) -> Response:
     """Calls, tokens and cost so far. Null for a run that has called no model."""
     return as_json(service.backend.model_use(service.run(run_id)))
 
 
-@router.get("/tasks", response_model=Page[TaskEntry], openapi_extra=needs("read"))
+@router.get("/tasks", response_model=Page[TaskEntry], openapi_extra=_FIGURES)
 def list_tasks(
     service: TheService, run_id: str, after: Annotated[str | None, parameters.after(_NUMBER)] = None, limit: Limit = 100
 ) -> Response:

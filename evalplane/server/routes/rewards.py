@@ -65,7 +65,9 @@ def list_rewards(
     """Newest first."""
     time, _, last = (after or "").partition("-")
     before = (_EPOCH + int(time) * _MICROSECOND, last) if after else None
-    found = store.listed(service.database, None if token.may("read") else token.owner, _pairs(label), before, limit + 1)
+    found = store.listed(
+        service.database, None if token.reads_all_tests else token.owner, _pairs(label), before, limit + 1
+    )
     return as_page(found, limit, lambda one: f"{(one.created_at - _EPOCH) // _MICROSECOND}-{one.id}")
 
 
@@ -137,9 +139,9 @@ async def _answer(service: Service, token: Token, request_id: str, result: bytes
 
 
 def _summary(service: Service, token: Token, request_id: str) -> RewardSummary:
-    """A trainer's token sees only its owner's."""
+    """A record holds the tests that were sent, so `submit` and `reward` tokens see only their owner's."""
     found = store.summary(service.database, request_id) if re.fullmatch("[0-9a-f]{24}", request_id) else None
-    if not found or not (token.may("read") or found.owner == token.owner):
+    if not found or not (token.reads_all_tests or found.owner == token.owner):
         raise NotFound(f"there is no reward request {shorten(request_id)!r}, or its record has expired")
     return found
 
@@ -153,4 +155,7 @@ def _stored(service: Service, token: Token, request_id: str) -> store.Stored:
 def _pairs(labels: list[str] | None) -> dict[str, str]:
     if any("=" not in label for label in labels or ()):
         raise BadInput("a label looks like KEY=VALUE")
-    return {label.partition("=")[0]: label.partition("=")[2] for label in labels or ()}
+    pairs = {label.partition("=")[0]: label.partition("=")[2] for label in labels or ()}
+    if len(pairs) < len(set(labels or ())):
+        raise BadInput("a label's key is given twice, with different values")
+    return pairs

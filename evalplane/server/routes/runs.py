@@ -11,11 +11,12 @@ from fastapi import Header, Query, Request, Response
 from evalplane.app.endpoints import with_prices
 from evalplane.control_plane.store import runs, submissions
 from evalplane.domain.errors import Conflict
-from evalplane.domain.service import Page, Preview, RunChanges, RunRequest, RunStatus
+from evalplane.domain.runs import Run
+from evalplane.domain.service import Page, Preview, RunChanges, RunRequest, RunStatus, Sharing
 from evalplane.domain.text import printable
 from evalplane.server import guard, submitting
 from evalplane.server.events import run_events
-from evalplane.server.guard import TheService, TheToken, authenticate, needs
+from evalplane.server.guard import WITHOUT_TESTS, TheService, TheToken, authenticate, needs
 from evalplane.server.policy import Policy, objection
 from evalplane.server.problems import Refusal
 from evalplane.server.responses import Stream, as_json, as_page
@@ -26,6 +27,7 @@ from evalplane.server.service import Service
 router = guard.router("runs")
 
 _EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
+_CHANGING = needs("submit") | WITHOUT_TESTS  # Each of these routes checks that the run is the caller's.
 _KEY = "Makes the request safe to repeat: the same intent gives the same run, and another gives 409."
 _EVENTS = (
     "`trial` carries a TrialEvent, with its sequence number as the id. `status` and `end` carry a RunStatus. "
@@ -61,6 +63,7 @@ def preview_run(service: TheService, token: TheToken, body: RunRequest) -> Respo
 @router.get("/runs", response_model=Page[RunStatus], openapi_extra=needs("read"))
 def list_runs(
     service: TheService,
+    token: TheToken,
     label: Annotated[tuple[str, ...], Query(max_length=64, description="KEY=VALUE. All must fit.")] = (),
     id_prefix: Annotated[str, Query(max_length=100)] = "",
     after: Annotated[str | None, parameters.after("[0-9]{1,17}-[0-9a-f]{12}")] = None,
@@ -70,45 +73,55 @@ def list_runs(
     microseconds, _, run_id = (after or "").partition("-")
     before = (_EPOCH + int(microseconds) * _MICROSECOND, run_id) if after else None
     found = _statuses(service, printable(id_prefix), before, max(limit + 1, 500 if label else 0))
-    fitting = (run for run in found if _label_texts(run).issuperset(label))
+    fitting = (service.shown(token, run) for run in found if _label_texts(run).issuperset(label))
     return as_page(
         list(islice(fitting, limit + 1)), limit, lambda run: f"{(run.created_at - _EPOCH) // _MICROSECOND}-{run.id}"
     )
 
 
-@router.get("/runs/{run_id}", response_model=RunStatus, openapi_extra=needs("read"))
-def get_run(service: TheService, run_id: str) -> Response:
-    return as_json(service.status(run_id))
+@router.get("/runs/{run_id}", response_model=RunStatus, openapi_extra=needs("read") | WITHOUT_TESTS)
+def get_run(service: TheService, token: TheToken, run_id: str) -> Response:
+    return as_json(service.status_for(token, run_id))
 
 
 @router.get(
     "/runs/{run_id}/events",
     response_class=Response,
     responses={200: {"description": _EVENTS, "content": {"text/event-stream": {}}}},
-    openapi_extra=needs("read"),
+    openapi_extra=needs("read") | WITHOUT_TESTS,
 )
 def follow_run(
     service: TheService,
+    token: TheToken,
     request: Request,
     run_id: str,
     trials: bool = True,
     last_event_id: Annotated[int, Header(ge=0, lt=1 << 31)] = 0,
 ) -> Response:
     service.status(run_id)
-    events = run_events(service, run_id, last_event_id if trials else None, partial(authenticate, service, request))
+    check_token = partial(authenticate, service, request)
+    events = run_events(service, token, run_id, last_event_id if trials else None, check_token)
     return Stream(events, "text/event-stream", service.streams.taken())
 
 
-@router.post("/runs/{run_id}/cancel", response_model=RunStatus, openapi_extra=needs("submit"))
+@router.post("/runs/{run_id}/cancel", response_model=RunStatus, openapi_extra=_CHANGING)
 def cancel_run(service: TheService, token: TheToken, run_id: str) -> Response:
     """Ends a run for good. Finished trials are kept."""
     Policy(service.config, token).check_may_change(service.status(run_id))
     submissions.end(service.database, run_id, None)
     service.backend.cancel(run_id)
-    return as_json(service.status(run_id))
+    return as_json(service.status_for(token, run_id))
 
 
-@router.post("/runs/{run_id}/resume", response_model=RunStatus, openapi_extra=needs("submit"))
+@router.put("/runs/{run_id}/sharing", response_model=RunStatus, openapi_extra=_CHANGING)
+def share_run(service: TheService, token: TheToken, run_id: str, body: Sharing) -> Response:
+    """Replaces the list of owners who may read this run's tests and trials. An empty one ends the sharing."""
+    Policy(service.config, token).check_may_change(service.status(run_id))
+    runs.share(service.database, service.run(run_id).id, body.owners)
+    return as_json(service.status_for(token, run_id))
+
+
+@router.post("/runs/{run_id}/resume", response_model=RunStatus, openapi_extra=_CHANGING)
 def resume_run(service: TheService, token: TheToken, run_id: str, body: RunChanges | None = None) -> Response:
     """Goes on with a run that has stopped, or changes one that is under way. Its manifest cannot change."""
     policy, changes = Policy(service.config, token), body or RunChanges()
@@ -120,10 +133,10 @@ def resume_run(service: TheService, token: TheToken, run_id: str, body: RunChang
     joins_the_queue = run.state == "stopped" or changes.retry_errors
     if joins_the_queue and (why := objection(service.config.admission, submissions.load(service.database, run.owner))):
         raise Refusal(429, why)
-    return as_json(RunStatus.of(service.backend.update(run_id, spec, None, retry_errors=changes.retry_errors)))
+    return as_json(service.shown(token, service.backend.update(run_id, spec, None, retry_errors=changes.retry_errors)))
 
 
-@router.delete("/runs/{run_id}", status_code=204, openapi_extra=needs("submit"))
+@router.delete("/runs/{run_id}", status_code=204, openapi_extra=_CHANGING)
 def delete_run(service: TheService, token: TheToken, run_id: str) -> Response:
     """Removes a run and its artifacts. One that is queued or running must be cancelled first."""
     Policy(service.config, token).check_may_change(service.status(run_id))
@@ -132,11 +145,14 @@ def delete_run(service: TheService, token: TheToken, run_id: str) -> Response:
     return Response(status_code=204)
 
 
-def _statuses(service: Service, prefix: str, before: tuple[datetime, str] | None, page: int) -> Iterator[RunStatus]:
+def _statuses(
+    service: Service, prefix: str, before: tuple[datetime, str] | None, page: int
+) -> Iterator[Run | RunStatus]:
     while True:
         # In this order, one that is admitted in between is seen twice and not never.
-        found = {status.id: status for status in submissions.unadmitted(service.database, prefix, before, page)}
-        found |= {run.id: RunStatus.of(run) for run in runs.matching(service.database, prefix, before, page)}
+        waiting = submissions.unadmitted(service.database, prefix, before, page)
+        found: dict[str, Run | RunStatus] = {status.id: status for status in waiting}
+        found |= {run.id: run for run in runs.matching(service.database, prefix, before, page)}
         newest = sorted(found.values(), key=lambda status: (status.created_at, status.id), reverse=True)[:page]
         yield from newest
         if len(newest) < page:
@@ -144,5 +160,5 @@ def _statuses(service: Service, prefix: str, before: tuple[datetime, str] | None
         before = newest[-1].created_at, newest[-1].id
 
 
-def _label_texts(run: RunStatus) -> set[str]:
+def _label_texts(run: Run | RunStatus) -> set[str]:
     return {f"{key}={value}" for key, value in run.spec.labels.items()} if run.spec else set()

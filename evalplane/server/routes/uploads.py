@@ -16,7 +16,7 @@ from evalplane.domain.text import size_text
 from evalplane.domain.trials import StoredFile
 from evalplane.server import guard
 from evalplane.server.bodies import chunks
-from evalplane.server.guard import TheService, needs
+from evalplane.server.guard import TheService, TheToken, needs
 from evalplane.server.problems import Refusal
 from evalplane.server.responses import as_json
 from evalplane.server.service import Service
@@ -29,6 +29,7 @@ _BODY = {"requestBody": {"content": {"application/octet-stream": {"schema": {"ty
 @router.post("/uploads", status_code=201, response_model=Upload, openapi_extra=needs("submit") | _BODY)
 async def create_upload(
     service: TheService,
+    token: TheToken,
     request: Request,
     digest: Annotated[Digest | None, Query(description="What the body's SHA-256 must be.")] = None,
 ) -> Response:
@@ -51,16 +52,17 @@ async def create_upload(
             # It has no name of its own, so a killed server leaves nothing behind.
             stored = StoredFile(upload.digest, Path(f"/proc/self/fd/{file.fileno()}"))
             await run_in_threadpool(store_files, service.storage, [stored])
+            await run_in_threadpool(files.add_uploader, service.database, upload.digest, token.owner)
     except OSError as error:
         raise Refusal(503, f"the server cannot keep the upload: {error.strerror}") from error
     return as_json(upload, 201, {"Location": f"/v1/uploads/{upload.digest}"})
 
 
 @router.get("/uploads/{digest}", response_model=Upload, openapi_extra=needs("submit"))
-def get_upload(service: TheService, digest: Digest) -> Response:
-    """Says whether the file has to be sent."""
-    if (size := files.touch(service.database, [digest]).get(digest)) is None:
-        raise NotFound(f"there is no upload {digest}")
+def get_upload(service: TheService, token: TheToken, digest: Digest) -> Response:
+    """Says whether the file has to be sent. Each owner sends it once, even if another has."""
+    if (size := service.uploaded(token, [digest]).get(digest)) is None:
+        raise NotFound(f"there is no upload {digest} of yours")
     return as_json(Upload(digest=digest, size=size))
 
 

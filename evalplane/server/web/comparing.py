@@ -10,6 +10,8 @@ from evalplane.domain.comparison import Comparison
 from evalplane.domain.errors import BadInput
 from evalplane.reports.comparison import Entrant, compare
 from evalplane.reports.estimates import metric_names
+from evalplane.server.access import visible_run
+from evalplane.server.guard import TheToken
 from evalplane.server.web import gate, links
 from evalplane.server.web.gate import TheViewer
 from evalplane.server.web.rendering import page
@@ -22,6 +24,7 @@ _RUNS_OFFERED = 200
 @router.get("/compare")
 def compare_page(
     viewer: TheViewer,
+    token: TheToken,
     request: Request,
     run: Annotated[tuple[str, ...], Query()] = (),
     score: Annotated[str, Query(max_length=300)] = "",
@@ -30,8 +33,8 @@ def compare_page(
     """`score` is a metric and a reward, as in `pass@1 plus`."""
     with viewer.making_a_page():
         given = [run_id for run_id in run if run_id]
-        sources = [viewer.open(run_id) for run_id in given[:2]]
-        chosen = [source.run for source in sources]
+        sources = [viewer.open_for_scores(run_id) for run_id in given[:2]]
+        chosen = [visible_run(token, source.run) for source in sources]
         recent = [
             *(source.run for source in viewer.files.values()),
             *runs.matching(viewer.database, "", None, _RUNS_OFFERED),
@@ -42,7 +45,7 @@ def compare_page(
         values: dict[str, Any] = {"comparison": None, "refusal": "", "can_force": False, "scores": []}
         if len(sources) == 2:
             with ThreadPoolExecutor(2) as both:
-                entrants = list(both.map(lambda name, one: Entrant(name, one.run, one.scores()), "AB", sources))
+                entrants = list(map(Entrant, "AB", chosen, both.map(lambda source: source.scores(), sources)))
             values |= _compared(entrants, score, force)
         return page(
             request,

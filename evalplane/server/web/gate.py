@@ -111,10 +111,10 @@ def sign_out(viewer: TheViewer, request: Request) -> Response:
 def _let_in(request: Request) -> bool:
     database = request.app.state.viewer.database
     with hiding_addresses():
-        if (cookie := request.cookies.get(_cookie_name(request))) and (owner := sessions.owner(database, cookie)):
-            request.scope["reader"] = owner
+        if (cookie := request.cookies.get(_cookie_name(request))) and (token := sessions.token(database, cookie)):
+            request.scope.update(reader=token.owner, token=token)
             return True
-        token = tokens.find(database, secret) if (secret := bearer_of(request)) else None
+        request.scope["token"] = token = tokens.find(database, secret) if (secret := bearer_of(request)) else None
         return bool(token and token.may("read"))
 
 

@@ -5,9 +5,12 @@ from typing import Annotated
 
 from fastapi import Query, Request, Response
 
+from evalplane.app.cut_offs import with_cut_off
 from evalplane.control_plane.store import runs, submissions
 from evalplane.domain.runs import Run
 from evalplane.reports import phrases
+from evalplane.server.access import visible_status
+from evalplane.server.guard import TheToken
 from evalplane.server.web import gate
 from evalplane.server.web.gate import TheViewer
 from evalplane.server.web.rendering import page
@@ -22,6 +25,7 @@ _REFUSALS_STAY = timedelta(hours=1)
 @router.get("/")
 def list_runs_page(
     viewer: TheViewer,
+    token: TheToken,
     request: Request,
     q: Annotated[str, Query(max_length=200)] = "",
     after: Annotated[str, Query(pattern="^([0-9]{1,17}-[0-9a-f]{12})?$")] = "",
@@ -37,11 +41,12 @@ def list_runs_page(
         files = [source.run for source in viewer.files.values() if _fits(source.run, search) and not after]
         recent = datetime.now(UTC) - _REFUSALS_STAY
         unadmitted = [] if after or search else submissions.unadmitted(viewer.database, "", None, 5)
+        waiting = [status for status in unadmitted if status.is_active or (status.error and status.created_at > recent)]
         return page(
             request,
             "runs.html",
-            runs=[*files, *found[:_RUNS_OF_A_PAGE]],
-            waiting=[one for one in unadmitted if one.is_active or (one.error and one.created_at > recent)],
+            runs=[*files, *(with_cut_off(viewer.storage, run) for run in found[:_RUNS_OF_A_PAGE])],
+            waiting=[visible_status(token, status) for status in waiting],
             search=search,
             older=f"{(last.created_at - _EPOCH) // _MICROSECOND}-{last.id}" if last else "",
             is_paged=bool(after),

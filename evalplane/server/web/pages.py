@@ -8,12 +8,15 @@ from fastapi import Query, Request, Response
 from evalplane.control_plane.store import overview
 from evalplane.domain.errors import BadInput, NotFound
 from evalplane.domain.runs import MAX_TRIALS, Run
+from evalplane.domain.service import HIDDEN
 from evalplane.domain.text import counted, shorten
 from evalplane.domain.trials import TrialRecord
 from evalplane.reports import formats, phrases
 from evalplane.reports.board import STATES, UNSUCCESSFUL
 from evalplane.reports.html import conversation
 from evalplane.reports.html.excerpts import Excerpts
+from evalplane.server.access import may_read_tests, visible_report, visible_run
+from evalplane.server.guard import TheToken
 from evalplane.server.responses import Stream, in_blocks
 from evalplane.server.web import gate, links, rendering
 from evalplane.server.web.gate import TheViewer
@@ -26,18 +29,24 @@ _MEDIA_TYPES = {"html": "text/html", "md": "text/markdown", "json": "application
 
 
 @router.get("/runs/{run_id}")
-def report_page(viewer: TheViewer, request: Request, run_id: str) -> Response:
+def report_page(viewer: TheViewer, token: TheToken, request: Request, run_id: str) -> Response:
     with viewer.making_a_page():
-        sheet = viewer.open(run_id).sheet()
+        sheet = viewer.open_for_scores(run_id).sheet()
+        hides_tests = not may_read_tests(token, sheet.run)
+        if hides_tests:
+            run, report = visible_run(token, sheet.run), visible_report(token, sheet.run, sheet.report)
+            sheet = sheet._replace(run=run, report=report, failures=[], problem=sheet.problem and HIDDEN)
         is_live = run_id not in viewer.files and not (sheet.run.finished_at and sheet.is_checked)
         so_far = overview.spent(viewer.database, run_id, sheet.run.spec.budget) if is_live else None
         crumbs = _crumbs(sheet.run)
-        return rendering.page(request, "report.html", sheet=sheet, so_far=so_far, is_live=is_live, crumbs=crumbs)
+        return rendering.page(
+            request, "report.html", sheet=sheet, so_far=so_far, is_live=is_live, hides_tests=hides_tests, crumbs=crumbs
+        )
 
 
 @router.get("/runs/{run_id}/report.{kind}")
-def download_report(viewer: TheViewer, run_id: str, kind: formats.FileFormat) -> Response:
-    opened = viewer.open(run_id).opened
+def download_report(viewer: TheViewer, token: TheToken, run_id: str, kind: formats.FileFormat) -> Response:
+    opened = viewer.open(token, run_id).opened
     with viewer.downloads.taken():
         chunks = formats.chunks(opened, kind)
     response = Stream(in_blocks(chunks), _MEDIA_TYPES[kind], viewer.downloads.taken())
@@ -48,6 +57,7 @@ def download_report(viewer: TheViewer, run_id: str, kind: formats.FileFormat) ->
 @router.get("/runs/{run_id}/trials")
 def trials_page(
     viewer: TheViewer,
+    token: TheToken,
     request: Request,
     run_id: str,
     status: str = "",
@@ -59,7 +69,7 @@ def trials_page(
     if status not in ("", _ANY_FAILURE, *STATES):
         raise BadInput(f"there is no status {shorten(status)!r}. There are: {', '.join(STATES)}.")
     with viewer.making_a_page():
-        source = viewer.open(run_id)
+        source = viewer.open(token, run_id)
         board = source.board()
         if tasks:
             first, last = map(int, tasks.split("-"))
@@ -93,10 +103,15 @@ def trials_page(
 
 @router.get("/runs/{run_id}/trial")
 def trial_page(
-    viewer: TheViewer, request: Request, run_id: str, task: str, sample: Annotated[int, Query(ge=0, le=MAX_TRIALS)] = 0
+    viewer: TheViewer,
+    token: TheToken,
+    request: Request,
+    run_id: str,
+    task: str,
+    sample: Annotated[int, Query(ge=0, le=MAX_TRIALS)] = 0,
 ) -> Response:
     with viewer.making_a_page():
-        source = viewer.open(run_id)
+        source = viewer.open(token, run_id)
         board = source.board()
         if task not in board.positions:
             raise NotFound(f"run {run_id} has no task {shorten(task)!r}.")

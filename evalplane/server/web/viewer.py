@@ -13,7 +13,9 @@ from evalplane.control_plane.store import runs
 from evalplane.domain.backend import OpenRun
 from evalplane.domain.errors import NotFound
 from evalplane.domain.runs import Run
+from evalplane.domain.service import Token
 from evalplane.domain.text import shorten
+from evalplane.server.access import check_may_read_tests
 from evalplane.server.service import Places
 from evalplane.server.web.checking import Checker
 from evalplane.server.web.sources import FileSource, Source
@@ -50,7 +52,13 @@ class Viewer:
         with self._pages.taken(), self.checker.giving_way():
             yield
 
-    def open(self, run_id: str) -> Source:
+    def open(self, token: Token, run_id: str) -> Source:
+        source = self.open_for_scores(run_id)
+        check_may_read_tests(token, source.run)
+        return source
+
+    def open_for_scores(self, run_id: str) -> Source:
+        """For a page that leaves out what its reader may not see."""
         if run_id in self.files:
             return self.files[run_id]
         if not (run := re.fullmatch(r"[0-9a-f]{12}", run_id) and runs.get(self.database, run_id)):

@@ -1,0 +1,35 @@
+"""Counts the replies that were cut off, for the places that show a run without reading its trials."""
+
+from contextlib import suppress
+
+from evalplane.control_plane.artifacts import Ref
+from evalplane.control_plane.storage import Storage
+from evalplane.control_plane.store import cut_offs, results
+from evalplane.domain.errors import DamagedArtifact, StopRun
+from evalplane.domain.runs import Run
+from evalplane.domain.trials import Answer
+
+
+def with_cut_off(storage: Storage, run: Run) -> Run:
+    """The count stays unknown while the answers cannot be read."""
+    with suppress(DamagedArtifact, StopRun):
+        return run.model_copy(update={"cut_off": count_cut_off(storage, run)})
+    return run
+
+
+def count_cut_off(storage: Storage, run: Run) -> int:
+    """Each answer is read once in the life of its run."""
+    if run.manifest.solver.kind in ("samples", "reference", "nop"):
+        return 0
+    count = cut_offs.get(storage.database, run.id, run.last_sequence - run.committed)
+    while count.sequence < run.last_sequence:
+        rows = results.after_sequence(storage.database, run.id, count.sequence)
+        found = sum(_is_cut_off(storage.artifacts.get(Ref.parse(row.answer))) for row in rows if row.answer)
+        count = count._replace(sequence=rows[-1].sequence if rows else run.last_sequence, trials=count.trials + found)
+        cut_offs.save(storage.database, run.id, count)
+    return count.trials
+
+
+def _is_cut_off(answer: bytes) -> bool:
+    """Most answers need no parsing."""
+    return b'"cut_off"' in answer and "cut_off" in Answer.from_bytes(answer).flags

@@ -48,6 +48,9 @@ def from_flags(parameters: Mapping[str, Any]) -> dict[str, Any]:
         if value not in (None, (), []) and (table or key in RunSpec.model_fields):
             (given.setdefault(table, {}) if table else given)[key] = parsers[name](value) if name in parsers else value
     if options := agent_config.parse_options(parameters.get("option") or ()):
+        for key, value in given.get("options", {}).items():
+            if options.get(key, value) != value:
+                raise BadInput(f"--{key.replace('_', '-')} and -O {key}=... set the same option. Give it once.")
         given["options"] = options | given.get("options", {})
     return _anchored(given, Path())
 
@@ -58,9 +61,17 @@ def _read_source(path: str) -> str:
 
 def _parse_extra_body(text: str) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, object_pairs_hook=_without_repeats)
     except (ValueError, RecursionError):
         raise BadInput('--extra-body takes a JSON object, such as {"top_k": 20}') from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    for key, value in pairs:
+        if fields[key] != value:
+            raise BadInput(f"--extra-body gives {shorten(key)!r} twice, with different values. Give it once.")
+    return fields
 
 
 def _parse_k(values: Sequence[str]) -> list[int]:

@@ -9,6 +9,7 @@ from typer import Argument, Option
 from evalplane.cli import flags
 from evalplane.cli.flags import AsJson, Offline, RunName, Server
 from evalplane.cli.options import Options
+from evalplane.domain.errors import BadInput
 
 app = typer.Typer()
 
@@ -63,6 +64,8 @@ def table(
     """Lay out many runs by label and taskset, or chart a score across checkpoints."""
     from evalplane.cli import config, tabling
 
+    if as_json and layout != "text":
+        raise BadInput(f"--json does not go together with --format {layout}")
     choice = tabling.Choice(names or [], config.parse_labels(label or []), by or [], reward, metric)
     tabling.table(choice, chart, output, "json" if as_json else layout, server)
 

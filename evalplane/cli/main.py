@@ -9,10 +9,15 @@ from evalplane.cli.exits import exit_beside_threads, guarded
 
 
 def _dispatch() -> None:
-    from evalplane.cli.commands import app  # Only now, so that an early Ctrl-C is already handled.
-    from evalplane.cli.flags import with_implied_values
+    from typer.main import get_command  # Only now, so that an early Ctrl-C is already handled.
 
-    app(with_implied_values(sys.argv[1:]), prog_name="evalplane")
+    from evalplane.cli.commands import app
+    from evalplane.cli.flags import with_implied_values
+    from evalplane.cli.repeats import refuse_repeats
+
+    command, words = get_command(app), with_implied_values(sys.argv[1:])
+    refuse_repeats(command, words)
+    command(words, prog_name="evalplane")
 
 
 def _has_left_a_hook() -> bool:

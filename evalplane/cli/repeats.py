@@ -1,0 +1,72 @@
+"""Refuses a flag that is given twice with different values. Typer would keep the last one and say nothing."""
+
+from collections.abc import Sequence
+from copy import copy
+from typing import Any
+
+from typer import TyperException
+from typer.core import TyperCommand, TyperGroup, TyperOption
+
+from evalplane.domain.errors import BadInput
+from evalplane.domain.text import shorten
+
+# Each of their values is KEY=VALUE.
+_KEYED = ("label", "option", "role")
+_ADVICE = {
+    "model": "A run has one model: make a run for each, and see them together with `evalplane table`.",
+    "samples": "A run has one samples file: join the files into one, or make a run for each.",
+}
+
+
+def refuse_repeats(command: Any, words: Sequence[str]) -> None:
+    """`words` follow the name of `command`. Other faults in them are left for the real parser to explain."""
+    if isinstance(command, TyperGroup):
+        if words and words[0] in command.commands:
+            refuse_repeats(command.commands[words[0]], words[1:])
+        return
+    options = [parameter for parameter in command.params if isinstance(parameter, TyperOption)]
+    given = _all_values(options, words)
+    for option in options:
+        values = list(dict.fromkeys(given.get(str(option.name), ())))
+        if option.multiple and option.name in _KEYED:
+            _refuse_repeated_keys(option, values)
+        elif not option.multiple and len(values) > 1:
+            raise BadInput(_conflict(option, values))
+
+
+def _all_values(options: Sequence[TyperOption], words: Sequence[str]) -> dict[str, Any]:
+    """Parses as if every flag could be repeated, so that a value which looks like a flag is not taken for one."""
+    repeatable: list[Any] = [copy(option) for option in options]
+    for option in repeatable:
+        option.multiple = True
+    command = TyperCommand(None, params=repeatable)
+    try:
+        return command.make_parser(command.context_class(command)).parse_args(list(words))[0]
+    except TyperException:
+        return {}
+
+
+def _refuse_repeated_keys(option: TyperOption, values: Sequence[str]) -> None:
+    seen: dict[str, str] = {}
+    for value in values:
+        key, _, text = value.partition("=")
+        key = key.replace("-", "_") if option.name == "option" else key
+        if seen.setdefault(key, text) != text:
+            raise BadInput(f"{_name(option)} gives {shorten(key)!r} twice, {_both(seen[key], text)}. Give it once.")
+
+
+def _conflict(option: TyperOption, values: Sequence[str]) -> str:
+    if option.secondary_opts:
+        return f"{option.opts[0]} and {option.secondary_opts[0]} do not go together: give one or the other"
+    advice = _ADVICE.get(str(option.name), "Give it once.")
+    return f"{_name(option)} is given more than once, {_both(*values[:2])}. {advice}"
+
+
+def _name(option: TyperOption) -> str:
+    return "/".join(option.opts)
+
+
+def _both(first: str, second: str) -> str:
+    if "://" in first + second:  # A URL may hold a key.
+        return "with different values"
+    return f"as {shorten(first)!r} and as {shorten(second)!r}"

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from evalplane.adapters.registry import load_taskset
@@ -11,7 +12,7 @@ from evalplane.domain.errors import DamagedArtifact, EvalplaneError
 from evalplane.domain.interface import Description, Taskset
 from evalplane.domain.report import Report
 from evalplane.domain.runs import Run
-from evalplane.reports.run_folder import INPUTS, REPORT, RunFolder
+from evalplane.reports.run_folder import CONFIG, INPUTS, REPORT, TRACES, FolderGone, RunFolder
 from evalplane.reports.tally import Tally
 
 _POLL_SECONDS = 0.25
@@ -38,19 +39,18 @@ def taskset_of(run: Run) -> Taskset:
 
 
 class Follower:
-    """Reads only what the store has committed, so the folder can never be ahead of it, or hold a trial twice."""
+    """Reads only what the store has committed, so the folder can never be ahead of it, or hold a trial twice.
+
+    The folder is only a copy, so the run goes on if it is removed.
+    """
 
     def __init__(self, backend: Backend, run: Run, folder: RunFolder | None) -> None:
         self._backend, self._folder, self.run = backend, folder, run
         self.tally = Tally(run.manifest, backend.trials_per_task(run.id))
+        self._written: list[str] = []
         if folder:
-            folder.write_config(run.id, run.spec, run.manifest, run.owner)
-            if not (folder.has_inputs_of(run.manifest) or folder.is_input(INPUTS, run.spec)):
-                try:
-                    folder.write(INPUTS, backend.inputs(run.id))
-                except EvalplaneError as error:  # The run itself can do without.
-                    notify(f"the folder will not work without its store: {error}")
-            folder.replace_traces(self.tally.counting(backend.records(run.id)))
+            with suppress(FolderGone):
+                self._fill(folder)
 
     def work(self, should_stop: Callable[[], bool], on_progress: Callable[[Tally], None]) -> None:
         """Until the run is finished or `should_stop`. Raises StopRun when it cannot go on."""
@@ -59,7 +59,8 @@ class Follower:
             return
         if folder := self._folder:  # A summary must not outlive the trials that it describes.
             names = [REPORT, *taskset_of(self.run).upstream_names]
-            folder.remove(name for name in names if not folder.is_input(name, self.run.spec))
+            with suppress(FolderGone):
+                folder.remove(name for name in names if not folder.is_input(name, self.run.spec))
         on_progress(self.tally)
         with self._backend.work(self.run) as work:
             while not (self.run.finished_at or should_stop()):
@@ -71,29 +72,51 @@ class Follower:
                 on_progress(self.tally)
 
     def conclude(self) -> Report:
-        """The report as things stand. The folder gets it too."""
+        """The report as things stand. The folder gets it too, and any of its files that were removed meanwhile."""
+        folder = self._folder
+        if folder and folder.location() and not all(map(folder.has, self._written)):
+            with suppress(FolderGone):
+                self._fill(folder)
         self._catch_up()
-        backend, run = self._backend, self.run
-        report = report_of(backend, run, self.tally)
-        if folder := self._folder:
-            records, task = partial(backend.records_by_task, run.id), partial(backend.task, run.id)
-            try:
-                for name, chunks in taskset_of(run).upstream_files(run, report, records, task).items():
-                    if not folder.is_input(name, run.spec):
-                        folder.write(name, chunks)
-            except DamagedArtifact as error:
-                self.tally.damage = str(error)
-                report = report_of(backend, run, self.tally)
-            folder.write_report(report)
+        report = report_of(self._backend, self.run, self.tally)
+        if folder:
+            with suppress(FolderGone):
+                try:
+                    self._write_upstream_files(folder, report)
+                except DamagedArtifact as error:
+                    self.tally.damage = str(error)
+                    report = report_of(self._backend, self.run, self.tally)
+                folder.write_report(report)
         return report
+
+    def _fill(self, folder: RunFolder) -> None:
+        backend, run = self._backend, self.run
+        folder.write_config(run.id, run.spec, run.manifest, run.owner)
+        if not (folder.has_inputs_of(run.manifest) or folder.is_input(INPUTS, run.spec)):
+            try:
+                folder.write(INPUTS, backend.inputs(run.id))
+            except FolderGone:
+                raise
+            except EvalplaneError as error:  # The run itself can do without.
+                notify(f"the folder will not work without its store: {error}")
+        self._written = [CONFIG, TRACES, INPUTS] if folder.has(INPUTS) else [CONFIG, TRACES]
+        self.tally = Tally(run.manifest, backend.trials_per_task(run.id))
+        folder.replace_traces(self.tally.counting(backend.records(run.id)))
+
+    def _write_upstream_files(self, folder: RunFolder, report: Report) -> None:
+        backend, run = self._backend, self.run
+        records, task = partial(backend.records_by_task, run.id), partial(backend.task, run.id)
+        for name, chunks in taskset_of(run).upstream_files(run, report, records, task).items():
+            if not folder.is_input(name, run.spec):
+                folder.write(name, chunks)
 
     def _catch_up(self) -> None:
         self.run = self._backend.run(self.run.id)
         if self.run.last_sequence > self.tally.last_sequence:
             records = self.tally.counting(self._backend.records(self.run.id, self.tally.last_sequence))
             if self._folder:
-                self._folder.append_traces(records)
-            else:
-                deque(records, maxlen=0)
+                with suppress(FolderGone):
+                    self._folder.append_traces(records)
+            deque(records, maxlen=0)
             if not self.tally.pending:
                 self.run = self._backend.run(self.run.id)

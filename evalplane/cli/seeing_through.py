@@ -15,7 +15,7 @@ from evalplane.domain.failures import Validity
 from evalplane.domain.report import Report
 from evalplane.domain.runs import Run
 from evalplane.domain.text import printable
-from evalplane.reports.run_folder import RunFolder, as_json
+from evalplane.reports.run_folder import CONFIG, RunFolder, as_json
 
 
 def see_through(backend: Backend, run: Run, folder: RunFolder | None, options: Options) -> int:
@@ -28,6 +28,10 @@ def see_through(backend: Backend, run: Run, folder: RunFolder | None, options: O
         return OK
     report = work(backend, run, folder, options)
     print(as_json(report).rstrip() if options.as_json else "\n".join(wording.outcome(report)))
+    if folder and not folder.is_in_place:
+        # A script that went on would find nothing at that path, or another run's results.
+        complain(_displacement(run.id, folder, options))
+        return signals.exit_code or INCOMPLETE
     return signals.exit_code or (OK if report.validity is Validity.VALID else INCOMPLETE)
 
 
@@ -53,6 +57,14 @@ def say_how_to_resume(run_id: str, folder: RunFolder | None, options: Options) -
     print(f"Finished trials are kept. Go on with: {_command('resume', run_id, folder, options)}", file=sys.stderr)
 
 
+def _displacement(run_id: str, folder: RunFolder, options: Options) -> str:
+    if location := folder.location():
+        return f"{folder.path} was moved during the run. The results of run {run_id} are in {location}"
+    command = _command("show", run_id, None, options)
+    return f"{folder.path} was removed during the run. The results are in the store. Get them with: {command} -o DIR"
+
+
 def _command(name: str, run_id: str, folder: RunFolder | None, options: Options) -> str:
     server = ["--server", options.server] if options.server else []
-    return printable(shlex.join(["evalplane", name, str(folder.path) if folder else run_id, *server]))
+    location = folder.location() if folder and folder.has(CONFIG) else None
+    return printable(shlex.join(["evalplane", name, str(location or run_id), *server]))

@@ -13,7 +13,7 @@ from evalplane.app.open_runs import StoredRun
 from evalplane.cli import naming, wording
 from evalplane.cli.showing_agents import agent_lines
 from evalplane.domain.backend import OpenRun
-from evalplane.domain.errors import BadInput
+from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.failures import Status
 from evalplane.domain.models import ModelCall
 from evalplane.domain.report import Report
@@ -53,6 +53,8 @@ def _written(opened: naming.Opened, folder: RunFolder) -> Report:
 def _run(opened: naming.Opened, output: Path | None, as_json: bool) -> Iterator[str]:
     with RunFolder(output.absolute()).held() if output else nullcontext() as folder:
         run, report = opened.run, _written(opened, folder) if folder else opened.report()
+        if folder and not folder.is_in_place:
+            raise StopRun(f"{folder.path} was moved or removed while it was being written")
     manifest, limits = run.manifest, run.manifest.limits
     if as_json:
         yield json.dumps({**report.model_dump(), "state": run.state, "manifest": manifest.model_dump()}, indent=2)

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
@@ -20,6 +21,7 @@ from evalplane.domain.user_files import read_text
 CONFIG, TRACES, REPORT, INPUTS = "run.json", "traces.jsonl", "report.json", "run-inputs.jsonl"
 MAX_CONFIG_BYTES = 4 << 20
 
+_LOCK = ".evalplane.lock"
 _APPEND_BYTES, _PIECE_BYTES = 1 << 20, 128 << 20
 
 
@@ -68,26 +70,50 @@ def trace_fields(record: TrialRecord) -> dict[str, Any]:
     }
 
 
+class FolderGone(StopRun):
+    """The folder that a command had locked was removed."""
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        # While the folder is held, this names the locked directory itself, whatever becomes of `path`.
+        self._directory = path
+
+    @property
+    def is_in_place(self) -> bool:
+        """Whether `path` still leads to the folder."""
+        with contextlib.suppress(OSError):
+            return self._directory.samefile(self.path)
+        return False
+
+    def location(self) -> Path | None:
+        """Where the folder is now, or None if it was removed."""
+        if self.is_in_place:
+            return self.path
+        with contextlib.suppress(OSError):
+            if (moved := self._directory.resolve()).samefile(self._directory):
+                return moved
+        return None
+
+    def has(self, name: str) -> bool:
+        return os.path.isfile(self._directory / name)
 
     @property
     def holds_trials(self) -> bool:
-        traces = self.path / TRACES
-        return os.path.isfile(traces) and traces.stat().st_size > 0
+        return self.has(TRACES) and (self._directory / TRACES).stat().st_size > 0
 
     def count_trials(self) -> int:
         if not self.holds_trials:
             return 0
-        with (self.path / TRACES).open("rb") as file:
+        with (self._directory / TRACES).open("rb") as file:
             return sum(piece.endswith((b"}\n", b"}\r\n")) for piece in iter(lambda: file.readline(_PIECE_BYTES), b""))
 
     def has_inputs_of(self, manifest: Manifest) -> bool:
         """The file's first line starts with the digest."""
-        if not os.path.isfile(self.path / INPUTS):
+        if not self.has(INPUTS):
             return False
-        with (self.path / INPUTS).open("rb") as file:
+        with (self._directory / INPUTS).open("rb") as file:
             return manifest.digest.encode() in file.read(256)
 
     def is_input(self, name: str, spec: RunSpec) -> bool:
@@ -95,7 +121,7 @@ class RunFolder:
         if spec.samples is None:
             return False
         with contextlib.suppress(OSError):
-            if (self.path / name).samefile(spec.samples):
+            if (self._directory / name).samefile(spec.samples):
                 return True
         with contextlib.suppress(BadInput):  # The folder may have been moved or copied.
             saved = self.saved() if name == spec.samples.name else None
@@ -104,7 +130,7 @@ class RunFolder:
 
     def check_no_foreign_files(self, names: Iterable[str], spec: RunSpec) -> None:
         """Files of the user's own, or of another tool, are never written over."""
-        existing = [name for name in (CONFIG, REPORT, INPUTS, *names) if os.path.lexists(self.path / name)]
+        existing = [name for name in (CONFIG, REPORT, INPUTS, *names) if os.path.lexists(self._directory / name)]
         found = [name for name in existing if not self.is_input(name, spec)]
         try:
             saved = self.saved() if found else None
@@ -115,9 +141,9 @@ class RunFolder:
             raise BadInput(f"{self.path / found[0]} is not evalplane's, and would be replaced. Name another folder.")
 
     def saved(self) -> SavedRun | None:
-        path = self.path / CONFIG
-        if not os.path.isfile(path):
+        if not self.has(CONFIG):
             return None
+        path = (self.location() or self._directory) / CONFIG  # Errors should name a path that the user knows.
         try:
             return SavedRun.from_bytes(read_text(path, MAX_CONFIG_BYTES))
         except (ValueError, RecursionError):
@@ -125,23 +151,28 @@ class RunFolder:
 
     @contextlib.contextmanager
     def held(self) -> Iterator["RunFolder"]:
-        """Makes the folder, and keeps other commands from writing to it."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
-        except OSError as error:
-            cause = "it is a file" if os.path.isfile(self.path) else error.strerror
-            raise BadInput(f"cannot use {self.path} as the output folder: {cause}") from None
-        try:
+        """Makes the folder, and keeps other commands from writing to it. All writes then go to that very directory."""
+        with contextlib.ExitStack() as stack:
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self.path.mkdir(parents=True, exist_ok=True)
+                descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+                stack.callback(os.close, descriptor)
+                stack.callback(setattr, self, "_directory", self.path)
+                self._directory = Path(f"/proc/self/fd/{descriptor}")
+                self._lock(descriptor, stack)
             except BlockingIOError:
                 raise BadInput(f"another evalplane command is writing to {self.path}") from None
-            except OSError:
-                pass  # Some network file systems cannot lock a folder.
+            except OSError as error:
+                cause = "it is a file" if os.path.isfile(self.path) else error.strerror
+                raise BadInput(f"cannot use {self.path} as the output folder: {cause}") from None
             yield self
-        finally:
-            os.close(descriptor)
+
+    def _lock(self, descriptor: int, stack: contextlib.ExitStack) -> None:
+        """NFS locks only what is open for writing, and some network file systems lock nothing."""
+        if not _try_lock(descriptor):
+            lock_file = os.open(self._directory / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
+            stack.callback(os.close, lock_file)
+            _try_lock(lock_file)
 
     def write_config(self, run_id: str | None, spec: RunSpec, manifest: Manifest, owner: str | None = None) -> None:
         holds_samples = spec.samples is not None and self.is_input(spec.samples.name, spec)
@@ -153,35 +184,63 @@ class RunFolder:
     def remove(self, names: Iterable[str]) -> None:
         for name in names:
             with self._writing(name):
-                (self.path / name).unlink(missing_ok=True)
+                (self._directory / name).unlink(missing_ok=True)
 
     def replace_traces(self, records: Iterable[TrialRecord]) -> None:
         self.write(TRACES, map(trace_line, records))
 
     def append_traces(self, records: Iterable[TrialRecord]) -> None:
-        # The buffer is flushed between writes and never inside one, so a reader sees whole lines.
-        with self._writing(TRACES), (self.path / TRACES).open("ab", buffering=_APPEND_BYTES) as file:
-            for record in records:
-                file.write(trace_line(record).encode())
+        """Takes no record if the file was removed: a new one would lack the earlier trials."""
+        with self._writing(TRACES), contextlib.suppress(FileNotFoundError):
+            descriptor = os.open(self._directory / TRACES, os.O_WRONLY | os.O_APPEND)
+            # The buffer is flushed between writes and never inside one, so a reader sees whole lines.
+            with open(descriptor, "ab", buffering=_APPEND_BYTES) as file:
+                for record in records:
+                    file.write(trace_line(record).encode())
 
     def write(self, name: str, chunks: Iterable[str]) -> None:
         """Whole or not at all."""
-        partial = self.path / f".{name}.partial"
+        partial = self._directory / f".{name}.partial"
         with self._writing(name):
             try:
                 partial.unlink(missing_ok=True)  # In a stranger's folder, it could be a link.
                 with partial.open("x", encoding="utf-8") as file:
                     file.writelines(chunks)
-                partial.replace(self.path / name)
+                partial.replace(self._directory / name)
             finally:
                 partial.unlink(missing_ok=True)
+
+    def copy_to(self, subfolder: str, names: Iterable[str]) -> None:
+        """Copies those of the files that exist into a new subfolder, whole or not at all. One that is there stays."""
+        if os.path.lexists(self._directory / subfolder):
+            return
+        partial = self._directory / f".{subfolder}.partial"
+        with self._writing(subfolder):
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            for name in filter(self.has, names):
+                shutil.copy2(self._directory / name, partial / name, follow_symlinks=False)
+            partial.rename(self._directory / subfolder)
 
     @contextlib.contextmanager
     def _writing(self, name: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:
+            if self.location() is None:
+                raise FolderGone(f"cannot write {self.path / name}: its folder was removed") from None
             raise StopRun(f"cannot write {self.path / name}: {error.strerror}") from None
+
+
+def _try_lock(descriptor: int) -> bool:
+    """False if the file system cannot lock this. Raises BlockingIOError if someone else has the lock."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise
+    except OSError:
+        return False
+    return True
 
 
 def saved_run_of(folder: RunFolder, name: str) -> SavedRun:

@@ -1,10 +1,11 @@
 """The backend that talks to the store itself, and hosts its own workers."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
 
+from evalplane.app.cut_offs import with_cut_off
 from evalplane.app.endpoints import with_endpoint
 from evalplane.app.planning import plan_here
 from evalplane.app.quick_scores import quick_scores
@@ -78,7 +79,7 @@ class LocalBackend:
         return run and self._settled(run)
 
     def runs(self) -> list[Run]:
-        return [self._settled(run) for run in runs.matching(self._database, "")]
+        return [with_cut_off(self._storage, self._settled(run)) for run in runs.matching(self._database, "")]
 
     def unadmitted(self, id_or_prefix: str = "") -> list[RunStatus]:
         return []
@@ -104,6 +105,9 @@ class LocalBackend:
         # Rows first: an object that nothing points to is harmless, and the reverse is not.
         runs.delete(self._database, run_id)
         self._storage.artifacts.delete(run_scope(run_id))
+
+    def share(self, run_id: str, owners: Sequence[str]) -> None:
+        runs.share(self._database, run_id, owners)
 
     def trials_per_task(self, run_id: str) -> dict[str, int]:
         return {task.task_id: task.trials for task in self.run_records(run_id).tasks}

@@ -17,7 +17,7 @@ _KEPT = {
     *("taskset", "options", "solver", "model", "answers_from", "sanitize", "tasks", "num_tasks", "repeats", "k"),
     *("labels", "cache", "generation", "budget", "dataset", "samples"),
 }
-_PACE = {"stream", "timeout", "max_retries", "requests_per_second", "tokens_per_minute"}
+_PACE = {"api", "stream", "timeout", "max_retries", "requests_per_second", "tokens_per_minute"}
 _MOST_AT_ONCE = 64
 _CEILINGS = {"memory": 16 << 30, "processes": 256, "disk": 1 << 30, "output": 1 << 30}
 _FLAGS = {"processes": "--process-limit"}

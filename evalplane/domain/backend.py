@@ -70,6 +70,9 @@ class Backend(Protocol):
 
     def delete(self, run_id: str) -> None: ...
 
+    def share(self, run_id: str, owners: Sequence[str]) -> None:
+        """From now on, just these owners may read its uploaded tests."""
+
     def trials_per_task(self, run_id: str) -> dict[str, int]: ...
 
     def task(self, run_id: str, task_id: str) -> Task: ...

@@ -4,7 +4,7 @@ import asyncio
 import platform
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 from importlib import metadata
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from evalplane.adapters.registry import load_taskset, taskset_names
 from evalplane.app import downloads
 from evalplane.app.opening import open_storage
-from evalplane.app.sandboxing import make_tier, try_tier
+from evalplane.app.sandboxing import default_tier, make_tier, try_tier
 from evalplane.app.settings import Settings
 from evalplane.app.stack.folders import make_folder
 from evalplane.app.stack.programs import Programs
@@ -24,6 +24,7 @@ from evalplane.domain.limits import Limits
 from evalplane.domain.text import counted, size_text
 from evalplane.domain.trials import WorkerFacts
 from evalplane.executor.host import usable_cores
+from evalplane.executor.sandbox.runtime import DEFAULT_PACKAGES
 from evalplane.executor.sandbox.tier import Tier
 
 if TYPE_CHECKING:
@@ -82,15 +83,17 @@ def _programs(settings: Settings) -> _Result:
 
 
 def _sandbox(settings: Settings) -> _Result:
-    tier = make_tier(settings.sandbox, settings)
+    tier = make_tier(default_tier(settings), settings)
     facts, runtime = try_tier(tier, Limits()), tier.runtime_info()
     if tier.name == "unsafe":
         return "note", f"the unsafe tier runs a program on {runtime.python}, and does not isolate it"
-    numpy = f"numpy {runtime.packages['numpy']}" if "numpy" in runtime.packages else "no numpy"
-    detail = f"the {tier.name} tier isolates a program on {runtime.python} with {numpy}"
-    if gaps := _gaps(facts):
-        return "note", f"{detail}. {gaps}"
-    return "ok", detail
+    detail = f"the {tier.name} tier isolates a program on {runtime.python}"
+    notes = _gaps(facts)
+    if lacking := [name for name in DEFAULT_PACKAGES if name not in runtime.packages]:
+        notes += f" A program that needs {' or '.join(lacking)} gets no verdict, since this Python lacks it."
+    if notes:
+        return "note", f"{detail}. {notes.strip()}"
+    return "ok", f"{detail} with {', '.join(DEFAULT_PACKAGES)}"
 
 
 def _gaps(facts: WorkerFacts) -> str:
@@ -106,14 +109,16 @@ def _gaps(facts: WorkerFacts) -> str:
 
 def _best_tier(settings: Settings) -> _Result:
     """Nothing is fetched for a tier that was not asked for, and no cluster is touched."""
-    obstacles = []
+    obstacles, default = [], None
+    with suppress(StopRun):  # The check before this one has reported it.
+        default = default_tier(settings)
     for name in _STRONGEST_FIRST:
         try:
             facts = try_tier(make_tier(name, settings.model_copy(update={"offline": True})), Limits())
         except EvalplaneError as error:
             obstacles.append(f"{name}: {error}")
             continue
-        choice = "" if name == settings.sandbox else f"Choose it with --sandbox {name} or EVALPLANE_SANDBOX={name}."
+        choice = "" if name == default else f"Choose it with --sandbox {name} or EVALPLANE_SANDBOX={name}."
         best = " ".join(filter(None, [f"the strongest that works here is {name}.", choice, _gaps(facts)]))
         return "note" if choice else "ok", "\n".join([best, *obstacles])
     raise StopRun("\n".join(["no sandbox works here.", *obstacles]))
@@ -127,7 +132,7 @@ def check_containment(settings: Settings, report: Callable[["Result"], None]) ->
             async for result in results:
                 report(result)
 
-    asyncio.run(run(make_tier(settings.sandbox, settings)))
+    asyncio.run(run(make_tier(default_tier(settings), settings)))
 
 
 def _storage(settings: Settings) -> _Result:

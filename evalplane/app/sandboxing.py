@@ -1,15 +1,22 @@
-"""The tiers, by name: makes one for this machine, and tries it. Each is imported on use, to keep the start quick."""
+"""Makes a tier by its name, tries it on this machine, and chooses one where the user has named none.
+
+Each tier is imported on use, to keep the start quick.
+"""
 
 import asyncio
+import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from evalplane.adapters.registry import load_taskset
 from evalplane.app.settings import Settings, load_settings
 from evalplane.app.stack.programs import Programs
 from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import BadInput, StopRun
+from evalplane.domain.interface import AgentTaskset
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RunSpec, RuntimeInfo
 from evalplane.domain.trials import WorkerFacts
@@ -55,6 +62,21 @@ _MAKERS: dict[TierName, Callable[[Settings, Programs], Tier]] = {
 # The other tiers run images.
 ON_THE_HOSTS_PYTHON = ("namespace", "restricted", "unsafe")
 
+# Where `namespace` does not work. `restricted` is the quickest and needs no engine, but gives an agent no network
+# and no paths of its own.
+_FALLBACKS: tuple[TierName, ...] = ("restricted", "container", "gvisor")
+_FALLBACKS_FOR_AGENTS: tuple[TierName, ...] = ("container", "gvisor", "restricted")
+
+
+@dataclass(frozen=True)
+class _Choice:
+    tier: TierName
+    refusal: str = ""  # why no tier works
+
+
+# A command asks several times, and must get one answer.
+_choices: dict[tuple[object, ...], _Choice] = {}
+
 
 def make_tier(name: TierName, settings: Settings, python: Path | None = None) -> Tier:
     if name not in _MAKERS:
@@ -75,7 +97,67 @@ def node_tier(name: TierName, python: Path | None = None) -> Tier:
 
 
 def tier_of(spec: RunSpec, settings: Settings) -> TierName:
-    return spec.sandbox or settings.sandbox
+    """Where none works this is `namespace`, so that a dry run can be planned. `check_sandbox` then says why."""
+    if named := spec.sandbox or _named(settings):
+        return named
+    # A check on this host says nothing of a cluster's nodes.
+    return "namespace" if spec.ray_address else _choice(settings, spec).tier
+
+
+def default_tier(settings: Settings, spec: RunSpec | None = None) -> TierName:
+    """The tier that the settings name, or else the first that passes its self-check. Raises StopRun if none does."""
+    if named := _named(settings):
+        return named
+    choice = _choice(settings, spec)
+    if choice.refusal:
+        _choices.clear()  # A notebook's user may mend the cause, and call again.
+        raise StopRun(choice.refusal)
+    return choice.tier
+
+
+def _named(settings: Settings) -> TierName | None:
+    return settings.sandbox if "sandbox" in settings.model_fields_set else None
+
+
+def _choice(settings: Settings, spec: RunSpec | None) -> _Choice:
+    key = (settings.cache, settings.bwrap, settings.python, *((spec.python, spec.taskset) if spec else ()))
+    if key not in _choices:
+        _choices[key] = _choose(settings, spec)
+    return _choices[key]
+
+
+def _choose(settings: Settings, spec: RunSpec | None) -> _Choice:
+    python, limits = (spec.python, spec.limits) if spec else (None, Limits())
+    try:
+        preferred = make_tier("namespace", settings, python)
+    except StopRun as error:  # A download that failed is no reason for a weaker tier.
+        return _Choice("namespace", str(error))
+    try:
+        try_tier(preferred, limits)
+        return _Choice("namespace")
+    except StopRun as error:
+        obstacles = [f"namespace: {error}"]
+    has_agents = spec is not None and isinstance(load_taskset(spec.taskset), AgentTaskset)
+    for name in _FALLBACKS_FOR_AGENTS if has_agents else _FALLBACKS:
+        try:
+            _try_fallback(make_tier(name, settings, python), limits)
+        except StopRun as error:
+            obstacles.append(f"{name}: {error}")
+            continue
+        logging.getLogger("evalplane").warning(
+            f"using the {name} sandbox, because the namespace sandbox does not work here (`evalplane doctor` says why)"
+        )
+        return _Choice(name)
+    return _Choice("namespace", "\n".join(["no sandbox works here.", *obstacles]))
+
+
+def _try_fallback(tier: Tier, limits: Limits) -> None:
+    tier.runtime_info()
+    if try_tier(tier, limits).proof.get("landlock") == "missing":
+        raise StopRun(
+            "the kernel lacks Landlock (Linux 5.13), so a program could read and change this user's files. "
+            "If you accept that, give --sandbox restricted."
+        )
 
 
 def runtime_of(name: TierName, settings: Settings, python: Path | None = None) -> RuntimeInfo:
@@ -87,8 +169,12 @@ def runtime_of(name: TierName, settings: Settings, python: Path | None = None) -
 
 def check_sandbox(spec: RunSpec, settings: Settings) -> None:
     """A cluster's nodes check their own."""
-    if not spec.ray_address:
-        try_tier(make_tier(tier_of(spec, settings), settings, spec.python), spec.limits)
+    if spec.ray_address:
+        return
+    if named := spec.sandbox or _named(settings):
+        try_tier(make_tier(named, settings, spec.python), spec.limits)
+    else:
+        default_tier(settings, spec)  # Choosing it is its check.
 
 
 def try_tier(tier: Tier, limits: Limits) -> WorkerFacts:

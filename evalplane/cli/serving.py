@@ -4,14 +4,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import get_args
 
-from evalplane.app.settings import load_settings
+from evalplane.app.sandboxing import default_tier
+from evalplane.app.settings import Settings, load_settings
 from evalplane.cli.exits import exit_beside_threads, signals
 from evalplane.cli.flags import TIERS
 from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import BadInput
 from evalplane.domain.text import shorten
 from evalplane.server import serving
-from evalplane.server.config import load_config, parse_size
+from evalplane.server.config import ServerConfig, load_config, parse_size
 
 
 def serve(
@@ -39,13 +40,25 @@ def serve(
         if name not in get_args(TierName):
             raise BadInput(f"--sandbox takes {TIERS}, and not {shorten(name)!r}")
     settings = load_settings(offline=offline)
-    if sandboxes or "sandboxes" not in config.model_fields_set:
-        config = config.model_copy(update={"sandboxes": tuple(sandboxes or [settings.sandbox])})
+    if sandboxes:
+        config = config.model_copy(update={"sandboxes": tuple(sandboxes)})
     if reward_boxes is not None:
         config = config.model_copy(update={"rewards": config.rewards.model_copy(update={"boxes": reward_boxes})})
     hosting = serving.Hosting(host, port, ray_address, not no_workers)
+    if "sandboxes" not in config.model_fields_set:
+        config = _with_default_tier(config, settings, hosting)
     serving.serve(settings, config, hosting, _a_signal_comes)
     exit_beside_threads()
+
+
+def _with_default_tier(config: ServerConfig, settings: Settings, hosting: serving.Hosting) -> ServerConfig:
+    """A check on this host decides only for the boxes that run here."""
+    if "sandbox" in settings.model_fields_set or (hosting.has_workers and not hosting.ray_address):
+        return config.model_copy(update={"sandboxes": (default_tier(settings),)})
+    if config.rewards.boxes and not config.rewards.sandbox:
+        rewards = config.rewards.model_copy(update={"sandbox": default_tier(settings)})
+        return config.model_copy(update={"rewards": rewards})
+    return config
 
 
 def _a_signal_comes() -> Callable[[], bool]:

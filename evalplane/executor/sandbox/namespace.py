@@ -97,7 +97,7 @@ def cure_for(error: str, root: Path) -> str:
         return "This host's own limits (`ulimit -Ha`) are below the run's. Raise them, or lower the run's."
     if setting("kernel/apparmor_restrict_unprivileged_userns") == "1":
         return (
-            "AppArmor restricts user namespaces here, as on Ubuntu 24.04. Allow them: "
+            "AppArmor restricts user namespaces here, as on Ubuntu 24.04. Use --sandbox restricted, or allow them: "
             "sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0"
         )
     if setting("user/max_user_namespaces") == "0":
@@ -105,11 +105,8 @@ def cure_for(error: str, root: Path) -> str:
     if setting("kernel/unprivileged_userns_clone") == "0":
         return "Only root may make user namespaces. Allow them: sudo sysctl kernel.unprivileged_userns_clone=1"
     if (root / ".dockerenv").exists() or (root / "run/.containerenv").exists():
-        return (
-            "This is a container, and the default profiles forbid namespaces. Start it with --security-opt "
-            "seccomp=unconfined --security-opt apparmor=unconfined --security-opt systempaths=unconfined"
-        )
-    return "The tier needs Linux with user namespaces and seccomp. `evalplane doctor` checks each part."
+        return "This is a container, and the default profiles forbid namespaces. --sandbox restricted needs none."
+    return "The tier needs Linux with user namespaces and seccomp. `evalplane doctor` names a tier that works."
 
 
 def _memory_file(content: bytes) -> int:

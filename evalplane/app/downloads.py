@@ -15,8 +15,6 @@ from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.fingerprints import content_sha256
 from evalplane.domain.interface import Cache, Download
 
-_TRIES = 3
-
 
 def cache_of(settings: Settings) -> Cache:
     return Cache(settings.cache, partial(fetch, settings), notify, settings.offline)
@@ -51,14 +49,14 @@ def fetch(settings: Settings, download: Download, copy_of: Path | None = None) -
 
 
 def take_copies(settings: Settings, wanted: Sequence[Download], given: Path) -> None:
-    """`given` is the one file, or a folder with some of them under their own names."""
+    """`given` is one of the files, or a folder with some of them under their own names."""
     if os.path.isdir(given):
         copies = {one: given / one.name for one in wanted if os.path.lexists(given / one.name)}
     else:
-        copies = dict.fromkeys(wanted if len(wanted) == 1 else (), given)
+        copies = {download: given for download in wanted if len(wanted) == 1 or _is_intact(settings, given, download)}
     if not copies:
         names = ", ".join(download.name for download in wanted)
-        raise BadInput(f"{given} should be a folder with some of {names}, or the one file of a --release")
+        raise BadInput(f"{given} should be one of {names} as published, or a folder with some of them")
     for download, copy in copies.items():
         fetch(settings, download, copy)
 
@@ -86,45 +84,21 @@ def _alone_in(folder: Path) -> Iterator[None]:
 
 
 def _download(settings: Settings, download: Download, target: Path) -> None:
-    """What has arrived is kept for the next try, and for the next command."""
-    from http.client import HTTPException  # This is slow to import.
+    from evalplane.app import http_download  # urllib is slow to import.
 
     mirror = settings.dataset_mirror
+    url = f"{mirror.rstrip('/')}/{download.name}" if mirror else download.url
     notify(f"downloading {download.name}")
-    for _ in range(_TRIES):
-        try:
-            _go_on_with(
-                f"{mirror.rstrip('/')}/{download.name}" if mirror else download.url, target, download.most_bytes
-            )
+    try:
+        for _ in range(2):  # What an earlier command left may be the part that is wrong.
+            http_download.download(url, target, download.most_bytes)
             if _is_intact(settings, target, download):
                 return
             target.unlink()
-            cause = f"its content does not have SHA-256 {download.sha256}"
-        except (OSError, HTTPException, ValueError) as error:
-            cause = str(getattr(error, "reason", error))
+        cause = f"its content does not have SHA-256 {download.sha256}"
+    except http_download.DownloadFailed as error:
+        cause = str(error)
     raise StopRun(
         f"could not download {download.name}: {cause}. "
         f"Get it from {download.url} and give it with --dataset, or set EVALPLANE_DATASET_MIRROR."
     )
-
-
-def _go_on_with(url: str, target: Path, most_bytes: int) -> None:
-    # Unlike urllib3, these honour the proxy variables.
-    from http import HTTPStatus
-    from urllib.error import HTTPError
-    from urllib.request import Request, urlopen
-
-    have = target.stat().st_size if target.exists() else 0
-    try:
-        response = urlopen(Request(url, headers={"Range": f"bytes={have}-"} if have else {}), timeout=30)
-    except HTTPError as error:
-        if have and error.code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-            return
-        raise
-    with response, target.open("ab" if response.status == HTTPStatus.PARTIAL_CONTENT else "wb") as file:
-        while block := response.read(1 << 20):
-            if file.tell() > most_bytes:
-                return
-            file.write(block)
-        if response.length:
-            raise ConnectionError("the connection ended early")

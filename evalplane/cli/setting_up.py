@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,28 +22,38 @@ if TYPE_CHECKING:
 
 
 def fetch(names: Sequence[str], copy_of: Path | None, release: str | None, as_json: bool) -> None:
-    settings = load_settings()
+    """With a copy of the dataset it uses no network, and says what an offline run would still lack."""
+    settings = load_settings(offline=copy_of is not None)
     if release and len(names) != 1:
         raise BadInput("--release belongs to one taskset, as in: evalplane fetch livecodebench --release v6")
     named = {name: load_taskset(name, {"release": release} if release else None) for name in names}
     tasksets = {name: taskset for name, taskset in named.items() if taskset.downloads}
     if copy_of and len(tasksets) != 1:
         raise BadInput("--dataset is the copy of one download: name exactly one taskset that has one")
-    datasets = {}
+    datasets, missing = {}, []
     for name, taskset in tasksets.items():
+        wanted = taskset.downloads
         if copy_of:
-            downloads.take_copies(settings, taskset.downloads, copy_of)
-        paths = [downloads.fetch(settings, download) for download in taskset.downloads]
-        taskset.load(None, downloads.cache_of(settings))  # This builds its index, if it has one.
+            downloads.take_copies(settings, wanted, copy_of)
+            missing += [download.name for download in wanted if not downloads.is_cached(settings, download)]
+        paths = [downloads.fetch(settings, download) for download in wanted if download.name not in missing]
+        if not missing:
+            taskset.load(None, downloads.cache_of(settings))  # This builds its index, if it has one.
         datasets[name] = os.path.commonpath(paths)
     programs = Programs(settings)
-    programs.install()
+    if not copy_of:
+        programs.install()
+    missing += programs.missing()
     if as_json:
-        print(json.dumps({"cache": str(settings.cache), "programs": programs.managed, "datasets": datasets}, indent=2))
+        fields = {"cache": str(settings.cache), "programs": programs.managed, "datasets": datasets, "missing": missing}
+        print(json.dumps(fields, indent=2))
+    elif missing:
+        command = shlex.join(["evalplane", "fetch", *names, *(["--release", release] if release else [])])
+        print(printable(f"{settings.cache} now holds {copy_of}. It still lacks {', '.join(missing)}."))
+        print(printable(f"Where there is a network, get the rest with: {command}"))
     else:
-        print(
-            printable(f"{settings.cache} holds all that an offline run needs: {', '.join([*programs.managed, *names])}")
-        )
+        held = ", ".join([*programs.managed, *names])
+        print(printable(f"{settings.cache} holds all that an offline run needs: {held}"))
 
 
 def doctor(offline: bool, as_json: bool, sandbox: TierName | None = None, containment: bool = False) -> int:

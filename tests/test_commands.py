@@ -227,6 +227,7 @@ def test_doctor(cli, monkeypatch):
     done = cli("doctor", "--json")
     assert (done.code, done.json["ok"]) == (0, True)
     monkeypatch.setenv("EVALPLANE_BWRAP", "/bin/false")
+    monkeypatch.setenv("EVALPLANE_SANDBOX", "namespace")
     done = cli("doctor")
     assert done.code == 1
     assert "failed  sandbox       the namespace sandbox cannot start" in done.out
@@ -236,6 +237,7 @@ def test_doctor(cli, monkeypatch):
 def test_a_run_is_refused_when_its_sandbox_cannot_start(cli, here, monkeypatch):
     before = cli("runs", "--json").json
     monkeypatch.setenv("EVALPLANE_BWRAP", "/bin/false")
+    monkeypatch.setenv("EVALPLANE_SANDBOX", "namespace")
     done = cli(*here.job([DOUBLE]))
     assert (done.code, "sandbox cannot start" in done.err, done.out) == (1, True, "")
     assert cli("runs", "--json").json == before

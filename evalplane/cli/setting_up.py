@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from evalplane.adapters.registry import load_taskset
 from evalplane.app import downloads
 from evalplane.app.doctor import check_containment, examine
+from evalplane.app.sandboxing import default_tier
 from evalplane.app.settings import Settings, load_settings
 from evalplane.app.stack.programs import Programs
 from evalplane.cli.exits import INCOMPLETE, OK
@@ -58,9 +59,10 @@ def fetch(names: Sequence[str], copy_of: Path | None, release: str | None, as_js
 
 def doctor(offline: bool, as_json: bool, sandbox: TierName | None = None, containment: bool = False) -> int:
     settings = load_settings(offline=offline)
-    settings = settings.model_copy(update={"sandbox": sandbox or settings.sandbox})
+    if sandbox:
+        settings = settings.model_copy(update={"sandbox": sandbox})
     if containment:
-        return _containment(settings, as_json)
+        return _containment(settings.model_copy(update={"sandbox": default_tier(settings)}), as_json)
     findings = []
     for finding in examine(settings):
         findings.append(finding)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import random
 import secrets
 import shutil
 
@@ -124,17 +125,107 @@ def test_a_table_keeps_unlike_runs_apart_and_shows_the_newest_with_a_score():
         "regraded": None,
     }
     assert cells["new"].older_runs == ["old", "broken"]
-    assert [[label for label, _ in points] for points in series_of(table, "step").values()] == [["900", "1000"]]
+    assert [[point.label for point in points] for points in series_of(table, "step").values()] == [["900", "1000"]]
     with pytest.raises(BadInput, match="label 'size'"):
         lay_out(runs, ["size"])
 
 
+def asking(model, kind="model", run_id=None, **settings):
+    defaults = {"revision": None, "preset": "chat", "system": "", "template": "", "temperature": 0.0, "top_p": None}
+    defaults |= {"max_tokens": None, "stop": (), "seed": 0, "extra_body": {}}
+    return SolverSpec(kind=kind, run_id=run_id, model=ModelSpec(name=model, **defaults | settings))
+
+
+def shown(table):
+    return {
+        cell.run_id: (*row.key, column.title)
+        for row in table.rows
+        for column, cell in zip(table.columns, row.cells, strict=True)
+        if cell
+    }
+
+
+def test_a_table_says_what_tells_apart_the_runs_with_the_same_labels():
+    def run(name, day, **changes):
+        return passing(range(day), name=name, day=day, labels={"step": "1"}, **{"solver": asking("m"), **changes})
+
+    regrade = asking("m", "run", "release")
+    release, raw = run("release", 1), run("raw", 2, solver=regrade.model_copy(update={"sanitize": True}))
+    assert shown(lay_out([release, raw])) == {
+        "release": ("1", "", "own (custom)"),
+        "raw": ("1", "regraded, sanitize=true", "own (custom)"),
+    }
+    assert shown(lay_out([release, run("slow", 3, solver=regrade, limits=Limits(time=10))])) == {
+        "release": ("1", "own (custom) [limits.time=1]"),
+        "slow": ("1", "own (custom) [limits.time=10]"),
+    }
+    assert shown(lay_out([release, run("warm", 4, solver=asking("m", temperature=0.8))])) == {
+        "release": ("1", "temperature=0", "own (custom)"),
+        "warm": ("1", "temperature=0.8", "own (custom)"),
+    }
+    graders = lay_out([release, run("today", 5, solver=regrade, grader_digest="new")])
+    assert [column.title for column in graders.columns] == ["own (custom) [grader=g]", "own (custom) [grader=new]"]
+    assert "2 graders" in graders.notes[0]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_table_loses_no_run_and_mixes_no_graders(seed):
+    rng, runs = random.Random(seed), {}
+    for number in range(rng.randint(1, 12)):
+        samples = SolverSpec(kind="samples", answers_digest=rng.choice("xy"))
+        solver = rng.choice([samples, asking(rng.choice("mn"), rng.choice(["model", "run"]), seed=rng.randint(0, 1))])
+        runs[f"r{number}"] = MadeUp(
+            [[rng.choice([True, False, False, None])] for _ in range(2)],
+            f"r{number}",
+            {"step": rng.choice("12")},
+            rng.randint(1, 9),
+            solver=solver,
+            grader_digest=rng.choice("gggh"),
+            limits=Limits(time=rng.choice([1, 1, 1, 2])),
+        )
+    table, found = lay_out(list(runs.values()), rng.choice([[], ["step"], ["solver"]])), []
+    assert len({column.title for column in table.columns}) == len(table.columns)
+    for place, column in enumerate(table.columns):
+        cells = [row.cells[place] for row in table.rows if row.cells[place]]
+        manifests = [runs[name].run.manifest for cell in cells for name in (cell.run_id, *cell.older_runs)]
+        assert {(manifest.grader_digest, manifest.limits) for manifest in manifests} == {
+            (column.grader_digest, manifests[0].limits)
+        }
+        for cell in cells:
+            found += [cell.run_id, *cell.older_runs]
+            own = runs[cell.run_id].run.manifest.solver
+            for name in cell.older_runs:
+                older = runs[name].run.manifest.solver
+                assert name in table.notes[-1] and (own.kind != "run" or older.kind == "run")
+                assert runs[name].report().headline is None or (older == own and own.kind != "model")
+    assert sorted(found) == sorted(runs)
+
+
+def test_a_diagnostic_regrade_stands_beside_the_release_number(cli, here):
+    fenced = f"```python\n{DOUBLE}```"
+    label = f"release={secrets.token_hex(4)}"
+    release = cli(*here.job([fenced]), "--label", label, "--json").json["run_id"]
+    regrade = cli("regrade", release, "--sanitize", "--json").json["run_id"]
+    rows = cli("table", "--label", label, "--json").json["rows"]
+    cells = [
+        (row["key"][1], *map(row["cells"][0].get, ("run_id", "regrade_of")), row["cells"][0]["score"]["value"])
+        for row in rows
+    ]
+    assert cells == [("", release, None, 0), ("regraded, sanitize=true", regrade, release, 1)]
+    for layout in ("text", "markdown", "csv"):
+        assert "regraded, sanitize=true" in cli("table", "--label", label, "--format", layout).out
+    other = cli("run", "starter", "-n", 1, "--label", "step=1", "--json").json["run_id"]
+    for layout in ("text", "markdown", "csv"):
+        done = cli("table", release, other, "--chart", "step", "--format", layout)
+        assert f"Not shown: 1 run without the label step: {release}" in done.out + done.err
+
+
 def test_two_models_with_the_same_labels_get_a_row_each():
     def run(name, model):
-        solver = SolverSpec(kind="model", model=ModelSpec.model_construct(name=model, revision=None))
-        return MadeUp([[7.0], [1.0]], name, {"seed": "1"}, solver=solver)
+        return MadeUp([[7.0], [1.0]], name, {"seed": "1"}, solver=asking(model))
 
-    assert [row.key for row in lay_out([run("a", "small"), run("b", "small")]).rows] == [["1"]]
+    again = lay_out([run("a", "small"), run("b", "small")])
+    assert [row.key for row in again.rows] == [["1", ""], ["1", "earlier run a"]]
     table = lay_out([run("a", "small"), run("b", "large")])
     assert ([row.key for row in table.rows], "Student" in table.interval_method) == (
         [["large", "1"], ["small", "1"]],

@@ -23,6 +23,7 @@ from evalplane.reports.html import charts, conversation, grid
 from evalplane.reports.html.checkpoints import checkpoint_page, checkpoint_svg
 from evalplane.reports.html.excerpts import Excerpts
 from evalplane.reports.html.rendering import environment
+from evalplane.reports.tables import Checkpoint
 from evalplane.reports.timeline import Span, Timeline
 from tests.contests import ADD, contest_job, lcb_row
 from tests.shown_runs import FORMULA, MARKDOWN, NASTY, SCRIPT, TASK_IDS, ByHand, agent_run, nasty_run, verdict
@@ -285,7 +286,7 @@ def test_durations():
 
 def test_a_score_across_checkpoints():
     def at(label, value):
-        return label, Estimate(value=value, low=value - 0.1, high=value + 0.1, value_if_missing_pass=value)
+        return Checkpoint(label, Estimate(value=value, low=value - 0.1, high=value + 0.1, value_if_missing_pass=value))
 
     series = {NASTY: [at("100", 0.2), at("400", 0.6)], "b": [at("100", 0.3), at("200", 0.4), at("400", 0.5)]}
     dots = ElementTree.fromstring(checkpoint_svg(NASTY, NASTY, series)).findall(".//{*}circle[{*}title]")

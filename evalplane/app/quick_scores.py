@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from evalplane.app.cut_offs import count_cut_off
 from evalplane.control_plane.artifacts import Ref
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import contents, runs
@@ -27,9 +28,10 @@ def quick_scores(storage: Storage, run: Run) -> Scores | None:
     try:
         for key in filter(None, packs):
             storage.artifacts.get(Ref(key, 0, _WHOLE, key.rpartition("/")[2]))  # A pack is named by its digest.
+        cut_off = count_cut_off(storage, run)
     except DamagedArtifact:
         return None
-    return tally.scores()
+    return tally.scores().model_copy(update={"cut_off": cut_off})
 
 
 def _stretches(trials: Sequence[int]) -> Iterator[tuple[int, int]]:

@@ -11,7 +11,7 @@ from evalplane.domain.errors import BadInput
 from evalplane.domain.failures import Validity
 from evalplane.domain.report import MEAN
 from evalplane.domain.text import counted, printable, shorten
-from evalplane.reports import comparison
+from evalplane.reports import comparison, phrases
 from evalplane.reports.comparison import Entrant, usual_metric
 from evalplane.reports.run_folder import as_json as json_text
 
@@ -77,7 +77,8 @@ def _lines(result: Comparison) -> Iterator[str]:
 
 
 def _side(side: Side, metric: str) -> list[str]:
-    standing = "" if side.validity is Validity.VALID else side.validity
+    validity = "" if side.validity is Validity.VALID else side.validity
+    standing = "; ".join(filter(None, [validity, phrases.cut_off(side.cut_off)]))
     return [printable(side.name), side.solver, wording.score(side.score, metric), standing, wording.labels(side.labels)]
 
 

@@ -31,6 +31,10 @@ def list_runs(labels: Mapping[str, str], server: str | None, as_json: bool) -> N
     elif runs:
         head = ["RUN", "STARTED (UTC)", "TASKSET", "SOLVER", "STATE", "TRIALS", "PASSED", "LABELS"]
         rows = [head, *map(_row, runs)]
+        if any(run.cut_off for run in runs):
+            counts = ("?" if run.cut_off is None else f"{run.cut_off:,}" for run in runs)
+            for row, count in zip(rows, ["CUT OFF", *counts], strict=True):
+                row.insert(-1, count)
         if any(run.owner for run in runs):
             for row, owner in zip(rows, ["OWNER", *(run.owner or "" for run in runs)], strict=True):
                 row.insert(2, owner)
@@ -106,6 +110,7 @@ def _unadmitted_id(backend: Backend, name: str) -> str | None:
 
 
 def _fields(run: Run) -> dict[str, Any]:
+    model = run.manifest.solver.model
     return {
         "run_id": run.id,
         "created_at": run.created_at.isoformat(),
@@ -114,9 +119,11 @@ def _fields(run: Run) -> dict[str, Any]:
         "taskset": run.manifest.taskset,
         "subset": run.manifest.subset,
         "solver": run.manifest.solver.kind,
-        "model": run.spec.model,
+        "model": run.spec.model or (model.name if model and run.manifest.solver.kind == "run" else None),
         "trials": run.manifest.trials,
         "counts": run.counts,
+        "cut_off": run.cut_off,
+        "successor": run.successor,
         "labels": run.spec.labels,
         "folder": run.folder and str(run.folder),
     }
@@ -129,7 +136,7 @@ def _row(run: Run) -> list[str]:
         f"{run.created_at:%Y-%m-%d %H:%M}",
         manifest.taskset + " (subset)" * manifest.subset,
         wording.solver(run),
-        run.state,
+        f"continued as {run.successor}" if run.successor else run.state,
         f"{run.committed:,}/{manifest.trials:,}",
         f"{run.counts.get(Status.PASSED, 0):,}",
         wording.labels(run.spec.labels),

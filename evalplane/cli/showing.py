@@ -17,8 +17,10 @@ from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.failures import Status
 from evalplane.domain.models import ModelCall
 from evalplane.domain.report import Report
+from evalplane.domain.service import EVERYONE
 from evalplane.domain.text import counted, printable, shorten, size_text
 from evalplane.domain.trials import Attempt, TrialRecord
+from evalplane.reports import phrases
 from evalplane.reports.bundles.inputs import input_lines
 from evalplane.reports.run_folder import INPUTS, RunFolder, trace_fields
 
@@ -64,10 +66,13 @@ def _run(opened: naming.Opened, output: Path | None, as_json: bool) -> Iterator[
         "run": f"{run.id} ({run.state}), started {run.created_at:%Y-%m-%d %H:%M} UTC",
         "taskset": wording.scope(manifest),
         "solver": wording.solver(run) + ", sanitized" * manifest.solver.sanitize,
+        **{name.lower(): text for name, text in phrases.lineage(run)},
         "sandbox": f"{manifest.tier}, {manifest.runtime.python}, {size_text(limits.memory)}, "
         f"{limits.time:g} s{scaled} for each test",
         "options": wording.options(manifest.options),
         "manifest": manifest.digest,
+        "grader": manifest.grader_digest,
+        "shared with": ", ".join("everyone" if owner == EVERYONE else owner for owner in run.shared_with),
         "owner": run.owner and f"{run.owner}, at {run.spec.priority} priority",
         "obstacle": printable(run.obstacle or ""),
         "labels": wording.labels(run.spec.labels),
@@ -116,6 +121,8 @@ def _verdict(record: TrialRecord) -> Iterator[str]:
         "reason": verdict.reason,
         "rewards": ", ".join(f"{name} {value:g}" for name, value in verdict.rewards.items()),
         "metrics": ", ".join(f"{name} {value:g}" for name, value in verdict.metrics.items()),
+        "grading": f"shared process: {phrases.SHARED_PROCESS}" if verdict.grading == "shared_process" else "",
+        "notes": ", ".join(verdict.notes),
         "used": f"{used.cpu_seconds:.3g} s of CPU, {size_text(used.peak_memory_bytes)}"
         if used.peak_memory_bytes
         else "",
@@ -147,8 +154,7 @@ def _block(text: str) -> str:
 
 def _call(call: ModelCall) -> Iterator[str]:
     reply = call.reply
-    sent = messages if isinstance(messages := call.request.get("messages"), list | tuple) else ()
-    asked = [(str(one.get("role")), str(one.get("content"))) for one in sent if isinstance(one, dict)]
+    asked = [(str(one.get("role")), str(one.get("content"))) for one in call.messages if isinstance(one, dict)]
     for name, text in [*asked, ("prompt", call.request.get("prompt")), ("reasoning", reply.reasoning)]:
         if text:
             yield f"\n{name}:\n{textwrap.indent(str(text).rstrip(), '  ')}"

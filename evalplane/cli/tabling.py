@@ -1,5 +1,7 @@
 """`table`."""
 
+import sys
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,10 +15,11 @@ from evalplane.domain.comparison import Cell, Table
 from evalplane.domain.errors import BadInput
 from evalplane.domain.failures import Validity
 from evalplane.domain.report import MEAN, Estimate
-from evalplane.domain.text import counted, printable
-from evalplane.reports.escaping import csv_lines, markdown_table
+from evalplane.domain.text import printable
+from evalplane.reports import phrases
+from evalplane.reports.escaping import csv_lines, markdown_table, markdown_text
 from evalplane.reports.run_folder import as_json
-from evalplane.reports.tables import lay_out, series_of, usual_keys
+from evalplane.reports.tables import Checkpoint, has_score, lay_out, left_out, series_of, usual_keys
 
 _CHART_WIDTH = 50
 
@@ -33,27 +36,30 @@ def table(choice: Choice, across: str | None, output: Path | None, layout: str, 
     if output and not (across and output.suffix.lower() in (".html", ".svg")):
         raise BadInput("-o writes a chart: give --chart KEY, and a name that ends in .html or .svg")
     with _opened(choice.names, server) as everything:
-        opened = [one for one in everything if choice.labels.items() <= one.run.spec.labels.items()]
-        if across:
-            opened = [one for one in opened if across in one.run.spec.labels]
-        if not opened:
-            wanted = ", ".join([*filter(None, [wording.labels(choice.labels)]), *filter(None, [across])])
-            raise BadInput(f"no run has the label {wanted}" if wanted else "there are no runs yet")
-        by = choice.by or usual_keys([one.run for one in opened])
+        opened, notes = _chosen(everything, choice, across)
+        by = choice.by or usual_keys([source.run for source in opened])
         by = [*(key for key in by if key != across), *filter(None, [across])]
         result = lay_out(opened, by, choice.reward, choice.metric)
+    result = result.model_copy(update={"notes": [*result.notes, *notes]})
     series = series_of(result, across) if across else {}
     metric = MEAN if any(column.metric == MEAN for column in result.columns) else result.columns[0].metric
     if output and across:
-        _write_chart(output, across, series, metric)
+        _write_chart(output, across, series, metric, [*result.notes, *left_out(_invalid(result), "without a score")])
+    note_lines = [printable(f"note: {note}") for note in result.notes]
     if layout == "json":
         print(as_json(result), end="")
     elif layout == "csv":
         print("".join(csv_lines(_long_rows(result))), end="")
+        sys.stderr.writelines(f"{line}\n" for line in note_lines)
     elif layout == "markdown":
-        print("\n".join(markdown_table(_rows(result))))
+        print("\n".join([*markdown_table(_rows(result)), *(f"\n{markdown_text(note)}" for note in result.notes)]))
     else:
-        print("\n".join([*_text(result), *_chart(across or "", series, metric)]))
+        cells = wording.table([[printable(cell) or "-" for cell in row] for row in _rows(result)])
+        print(
+            "\n".join(
+                [*cells, f"intervals: {result.interval_method}", *note_lines, *_chart(across or "", series, metric)]
+            )
+        )
 
 
 @contextmanager
@@ -63,7 +69,33 @@ def _opened(names: Sequence[str], server: str | None) -> Iterator[Sequence[OpenR
             yield opened
     else:
         with connect(server) as backend:
-            yield [StoredRun(backend, run) for run in backend.runs() if run.manifest.solver.kind != "person"]
+            yield [StoredRun(backend, run) for run in backend.runs()]
+
+
+def _chosen(everything: Sequence[OpenRun], choice: Choice, across: str | None) -> tuple[list[OpenRun], list[str]]:
+    """The runs for the table, and notes on those that the user may expect there in vain."""
+    chosen, omitted = [], defaultdict(list)
+    for source in everything:
+        run = source.run
+        if not choice.labels.items() <= run.spec.labels.items():
+            if choice.names:
+                omitted[f"without the label {wording.labels(choice.labels)}"].append(run.id)
+        elif across and across not in run.spec.labels:
+            omitted[f"without the label {across}"].append(run.id)
+        elif not choice.names and run.manifest.solver.kind == "person":
+            omitted["played by a person"].append(run.id)
+        elif not choice.names and run.successor and not has_score(run):
+            omitted["with no score, continued as a newer one"].append(run.id)
+        else:
+            chosen.append(source)
+    if not chosen:
+        wanted = ", ".join(filter(None, [wording.labels(choice.labels), across]))
+        raise BadInput(f"no run has the label {wanted}" if wanted else "there are no runs yet")
+    return chosen, [note for why, run_ids in omitted.items() for note in left_out(run_ids, why)]
+
+
+def _invalid(result: Table) -> list[str]:
+    return [cell.run_id for row in result.rows for cell in row.cells if cell and cell.score is None]
 
 
 def _rows(result: Table) -> list[list[str]]:
@@ -75,29 +107,29 @@ def _rows(result: Table) -> list[list[str]]:
 def _cell(cell: Cell | None, metric: str) -> str:
     if cell is None or cell.score is None:
         return "invalid" if cell else ""
-    return wording.score(cell.score, metric) + " partial" * (cell.validity is Validity.PARTIAL)
-
-
-def _text(result: Table) -> Iterator[str]:
-    yield from wording.table([[printable(cell) or "-" for cell in row] for row in _rows(result)])
-    yield f"intervals: {result.interval_method}"
-    if older := sum(len(cell.older_runs) for row in result.rows for cell in row.cells if cell):
-        yield f"not shown: {counted(older, 'other run')} of the same cells. --by run shows each."
+    remarks = {
+        "partial": cell.validity is Validity.PARTIAL,
+        "regraded": cell.regrade_of,
+        f"{cell.cut_off:,} cut off": cell.cut_off,
+    }
+    return f"{wording.score(cell.score, metric)} {', '.join(filter(remarks.get, remarks))}".rstrip()
 
 
 def _long_rows(result: Table) -> Iterator[list[object]]:
-    yield [*result.by, "taskset", "tasks", "reward", "metric", "run_id", "validity", *Estimate.model_fields]
+    head = [*result.by, "taskset", "tasks", "reward", "metric", "run_id", "validity", *Estimate.model_fields]
+    yield [*head, "cut_off", "grader_digest", "regrade_of", "older_runs"]
     for row in result.rows:
         for column, cell in zip(result.columns, row.cells, strict=True):
             if cell:
                 figures = dict(cell.score).values() if cell.score else [""] * len(Estimate.model_fields)
                 about = [column.title, column.tasks, column.reward, column.metric, cell.run_id, cell.validity]
-                yield [*row.key, *about, *figures]
+                origin = [column.grader_digest, cell.regrade_of, " ".join(cell.older_runs)]
+                yield [*row.key, *about, *figures, cell.cut_off, *origin]
 
 
-def _chart(across: str, series: Mapping[str, Sequence[tuple[str, Estimate]]], metric: str) -> Iterator[str]:
+def _chart(across: str, series: Mapping[str, Sequence[Checkpoint]], metric: str) -> Iterator[str]:
     """A line for each checkpoint, with all series on one scale."""
-    scores = [score for points in series.values() for _, score in points]
+    scores = [point.score for points in series.values() for point in points]
     lowest, highest = min((one.low for one in scores), default=0.0), max((one.high for one in scores), default=1.0)
 
     def bar(score: Estimate) -> str:
@@ -109,14 +141,21 @@ def _chart(across: str, series: Mapping[str, Sequence[tuple[str, Estimate]]], me
 
     for name, points in series.items():
         yield f"\n{printable(name)}, by {printable(across)}"
-        yield from wording.table([[printable(label), bar(one), wording.score(one, metric)] for label, one in points])
+        yield from wording.table(
+            [
+                [printable(label), bar(score), wording.score(score, metric), phrases.cut_off(cut_off)]
+                for label, score, cut_off in points
+            ]
+        )
 
 
-def _write_chart(path: Path, across: str, series: Mapping[str, Sequence[tuple[str, Estimate]]], metric: str) -> None:
+def _write_chart(
+    path: Path, across: str, series: Mapping[str, Sequence[Checkpoint]], metric: str, notes: Sequence[str]
+) -> None:
     from evalplane.reports.html.checkpoints import checkpoint_page, checkpoint_svg  # Its templates are slow to load.
 
     draw = checkpoint_svg if path.suffix.lower() == ".svg" else checkpoint_page
     try:
-        path.write_text(draw(f"Score by {across}", across, series, metric), encoding="utf-8")
+        path.write_text(draw(f"Score by {across}", across, series, metric, notes), encoding="utf-8")
     except OSError as error:
         raise BadInput(f"cannot write {path}: {error.strerror}") from None

@@ -74,6 +74,8 @@ def _reliability(figures: Reliability) -> Iterator[str]:
             yield f"{name}: {_percentiles(times)}"
     if figures.recorded:
         yield f"recorded: {counted(figures.recorded, 'verdict')} that needed a judge or a live box"
+    if figures.shared_process:
+        yield f"shared process: for {counted(figures.shared_process, 'verdict')}, {phrases.SHARED_PROCESS}"
 
 
 def _numbers(by_name: Mapping[str, int], separator: str = ", ") -> str:
@@ -114,6 +116,8 @@ def _model_use(use: ModelUse) -> list[str]:
         tokens += f", cost {use.cost:,.4f}"
     if use.calls_charged_as_reserved:
         tokens += f" ({counted(use.calls_charged_as_reserved, 'call')} without usage, counted at the worst case)"
+    if use.paid_by:
+        tokens += f"; run {printable(use.paid_by)} made and paid for the answers' calls"
     return [calls, *([f"faults: {faults}"] if faults else []), tokens]
 
 
@@ -126,4 +130,5 @@ def _summary(report: Report) -> str:
     reward, name, estimate = report.headline
     standing = f"partial ({gap})" if missing else report.validity
     qualifiers = f" ({', '.join(report.qualifiers)})" if report.qualifiers else ""
-    return f"{about}: {reward} {name} {score(estimate, name)}{qualifiers}; {standing}; run {report.run_id}"
+    quoted = f"{about}: {reward} {name} {score(estimate, name)}{qualifiers}"
+    return "; ".join(filter(None, [quoted, phrases.cut_off(report.cut_off), standing, f"run {report.run_id}"]))

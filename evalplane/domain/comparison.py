@@ -19,6 +19,8 @@ class Side(Frozen):
     labels: dict[str, str]
     validity: Validity
     score: Estimate = Field(description="On the tasks that are compared.")
+    grader_digest: str
+    cut_off: int = Field(description="Trials of the whole run whose reply was cut off.")
 
 
 class TaskChange(Frozen):
@@ -74,20 +76,23 @@ class Comparison(Frozen):
 
 
 class Column(Frozen):
-    """Runs share a column only if they have the same tasks and grader."""
+    """Runs share a column only if they have the same tasks, grader and limits."""
 
     title: str
     taskset: str
     tasks: int
     reward: str
     metric: str
+    grader_digest: str
 
 
 class Cell(Frozen):
     run_id: str
     validity: Validity
     score: Estimate | None = Field(description="Null for an invalid run.")
-    older_runs: list[str] = Field(description="They fit this cell too, and are not shown.")
+    cut_off: int = Field(description="Trials whose reply was cut off.")
+    regrade_of: str | None = Field(description="The run whose answers this one graded again.")
+    older_runs: list[str] = Field(description="They fit this cell too, but have no score or the same answers.")
 
 
 class Row(Frozen):
@@ -97,7 +102,8 @@ class Row(Frozen):
 
 class Table(Frozen):
     format_version: Literal[1] = 1
-    by: list[str]
+    by: list[str] = Field(description="It ends with `variant` if runs that differ would otherwise share a cell.")
     columns: list[Column]
     rows: list[Row]
     interval_method: str
+    notes: list[str] = Field(description="Which runs have no cell, and which columns must not be compared.")

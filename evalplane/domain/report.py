@@ -65,6 +65,7 @@ class Reliability(Frozen):
     model_latency: Percentiles | None = Field(description="Seconds for each reply that a trial kept.")
     grading_cpu: Percentiles | None = Field(description="Seconds of CPU for each program that this run graded.")
     recorded: int = Field(description="Verdicts that needed a judge or a live box, and cannot be replayed.")
+    shared_process: int = optional(0, "Verdicts of tests that ran in the program's own process.")
 
 
 class Group(Frozen):

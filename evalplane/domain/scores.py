@@ -32,6 +32,7 @@ class Scores(Frozen):
     judged: list[int] = Field(description="Trials with a capability verdict.")
     rewards: dict[str, RewardSums] = Field(description="The headline last.")
     is_scored: bool = Field(default=False, description="Some trial was graded by a number, and not by pass or fail.")
+    cut_off: int = Field(default=0, description="Trials whose reply was cut off by a limit on tokens.")
     damage: str | None = Field(default=None, description="Why the run cannot be trusted.")
 
     def sums(self, reward: str) -> Iterator[TaskSums]:

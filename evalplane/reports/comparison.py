@@ -34,7 +34,14 @@ def solver_name(run: Run) -> str:
     spec, solver = run.spec, run.manifest.solver
     if solver.model:
         return printable(solver.model.name + (f" @ {solver.model.revision}" if solver.model.revision else ""))
-    return printable(spec.samples.name if spec.samples else f"run {solver.run_id}" if solver.run_id else solver.kind)
+    source = solver.origin.run_id if solver.origin else solver.run_id
+    return printable(spec.samples.name if spec.samples else f"run {source}" if source else solver.kind)
+
+
+def solver_title(run: Run) -> str:
+    """A regrade has its model's name, and must not pass for the run that asked the model."""
+    solver = run.manifest.solver
+    return f"{solver_name(run)} (regraded)" if solver.kind == "run" and solver.model else solver_name(run)
 
 
 def compare(
@@ -49,7 +56,8 @@ def compare(
     baseline, *candidates = entrants
     objections = [list(_objections(baseline, candidate)) for candidate in candidates]
     if not force and (first := next((one[0] for one in objections if one), None)):
-        raise BadInput(f"{first}. To compare them anyway, on the tasks that they share, add --force.")
+        advice = " `evalplane regrade` grades a run's answers with today's grader." if "graders (" in first else ""
+        raise BadInput(f"{first}.{advice} To compare them anyway, on the tasks that they share, add --force.")
     reward = reward or list(baseline.scores.rewards)[-1]
     metric = metric or usual_metric(entrants, reward)
     for entrant in entrants:
@@ -115,7 +123,7 @@ def _objections(baseline: Entrant, candidate: Entrant) -> Iterator[str]:
     elif _plan_of(baseline) == _plan_of(candidate) and one.trials_digest != other.trials_digest:
         yield f"{both} name the same data, and have different tests"
     if one.grader_digest != other.grader_digest:
-        yield f"{both} have different graders"
+        yield f"{both} have different graders ({one.grader_digest[:12]} and {other.grader_digest[:12]})"
     for entrant in (baseline, candidate):
         if entrant.validity is Validity.INVALID:
             missing = entrant.run.manifest.trials - sum(entrant.scores.judged)
@@ -151,10 +159,12 @@ class _View(NamedTuple):
             name=entrant.name,
             run_id=run.id,
             manifest_digest=None if HIDDEN in run.manifest.options.values() else run.manifest.digest,
-            solver=solver_name(run),
+            solver=solver_title(run),
             labels=run.spec.labels,
             validity=entrant.validity,
             score=estimate(sums, metric, of),
+            grader_digest=run.manifest.grader_digest,
+            cut_off=entrant.scores.cut_off,
         )
         bounds = (of.lowest, of.highest) if metric == MEAN else (0.0, 1.0)
         return cls(side, run.manifest, list(map(cache(task_range(metric, of)), sums)), *bounds)

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
 from typing import Literal
 
 from evalplane.domain.backend import OpenRun
 from evalplane.domain.report import Estimate, Report
 from evalplane.domain.text import counted, shorten
+from evalplane.domain.trials import TrialRecord
 from evalplane.reports import phrases, run_folder
 from evalplane.reports.board import PENDING, STATES
 from evalplane.reports.escaping import csv_lines, markdown_table, markdown_text
@@ -40,6 +41,7 @@ def _markdown(opened: OpenRun) -> Iterator[Sequence[str]]:
         reward, metric, estimate = headline
         quoted = f"{reward} {metric} {phrases.score(estimate, metric)}"
         beside = "; ".join([f"95% interval {phrases.interval(estimate, metric)}", *report.qualifiers])
+        beside += f"; {phrases.cut_off(report.cut_off)}" if report.cut_off else ""
         yield [f"**{markdown_text(quoted.strip())}** ({markdown_text(beside)}) on {standing}"]
     else:
         yield [f"**No score** on {standing}"]
@@ -96,19 +98,27 @@ def _tasks(opened: OpenRun) -> Iterator[Sequence[object]]:
     """A mean is over the planned trials, so a missing verdict counts as 0."""
     scores = opened.scores()
     by_task = groupby(opened.records(), lambda record: record.task_id)
-    counts = {task_id: Counter(record.verdict.status.value for record in records) for task_id, records in by_task}
-    yield ["task_id", "trials", *STATES, *(f"mean_{name}" for name in scores.rewards)]
+    counts = {task_id: Counter(chain.from_iterable(map(_marks, records))) for task_id, records in by_task}
+    yield ["task_id", "trials", *STATES, *(f"mean_{name}" for name in scores.rewards), "cut_off"]
     for task_id, planned, *sums in zip(scores.task_ids, scores.planned, *map(scores.sums, scores.rewards), strict=True):
         own = counts.get(task_id, Counter())
+        cut_off = own.pop("cut_off", 0)
         own[PENDING] = planned - own.total()
-        yield [task_id, planned, *(own[state] for state in STATES), *(one.share for one in sums)]
+        yield [task_id, planned, *(own[state] for state in STATES), *(one.share for one in sums), cut_off]
+
+
+def _marks(record: TrialRecord) -> Iterator[str]:
+    yield record.verdict.status.value
+    if record.answer and "cut_off" in record.answer.flags:
+        yield "cut_off"
 
 
 def _scores(opened: OpenRun) -> Iterator[Sequence[object]]:
     report = opened.report()
-    yield ["run_id", "taskset", "validity", "view", "group", "tasks", "reward", "metric", *Estimate.model_fields]
+    head = ["run_id", "taskset", "validity", "view", "group", "tasks", "reward", "metric", *Estimate.model_fields]
+    yield [*head, "run_cut_off"]
     for *about, estimate in _all_estimates(report):
-        yield [report.run_id, report.taskset, report.validity.value, *about, *dict(estimate).values()]
+        yield [report.run_id, report.taskset, report.validity.value, *about, *dict(estimate).values(), report.cut_off]
 
 
 def _all_estimates(report: Report) -> Iterator[tuple[str, str, int, str, str, Estimate]]:

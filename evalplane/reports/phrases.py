@@ -12,9 +12,11 @@ from evalplane.domain.text import counted, printable, shorten, size_text
 from evalplane.domain.traces import Trace
 from evalplane.domain.trials import TrialRecord
 from evalplane.reports.board import PENDING, STATES
-from evalplane.reports.comparison import solver_name
+from evalplane.reports.comparison import solver_title
 
 Facts = list[tuple[str, str]]
+
+SHARED_PROCESS = "the tests had to run in the program's own process, where a result is easier to forge"
 
 _TASKS_NAMED, _MOST_FACTS = 8, 40
 
@@ -56,7 +58,13 @@ def duration(seconds: float) -> str:
 
 
 def solver(run: Run) -> str:
-    return solver_name(run)
+    return solver_title(run)
+
+
+def cut_off(replies: int) -> str:
+    if not replies:
+        return ""
+    return "1 reply cut off" if replies == 1 else f"{replies:,} replies cut off"
 
 
 def taskset(name: str, version: str, tasks: int, of: int) -> str:
@@ -120,6 +128,7 @@ def provenance(run: Run) -> Facts:
         ("Taskset", scope(manifest)),
         ("Options", _pairs(manifest.options)),
         ("Solver", solver(run) + ", sanitized" * manifest.solver.sanitize),
+        *lineage(run),
         ("Sampling", _pairs({name: one for name, one in sampling.items() if one is not None})),
         ("Labels", _pairs(run.spec.labels)),
         ("Sandbox", f"{manifest.tier}, {manifest.runtime.python}"),
@@ -127,6 +136,20 @@ def provenance(run: Run) -> Facts:
         ("Manifest", manifest.digest),
         ("Dataset", manifest.dataset.digest),
         ("Grader", manifest.grader_digest),
+    )
+
+
+def lineage(run: Run) -> Facts:
+    """The runs that this one took its answers from, or passed them on to."""
+    continued = [
+        f"run {earlier.run_id} (grader {earlier.grader_digest[:12]}), keeping {counted(earlier.answers_kept, 'answer')}"
+        for earlier in run.manifest.predecessors
+    ]
+    source = run.manifest.solver.run_id
+    return _given(
+        ("Answers from", source and f"run {source}"),
+        ("Continues", "; ".join(continued)),
+        ("Continued as", run.successor and f"run {run.successor}"),
     )
 
 
@@ -148,6 +171,7 @@ def _machinery(report: Report) -> Iterator[tuple[str, object]]:
         yield "CPU for a program", _percentiles(of.grading_cpu)
         yield "Model latency", _percentiles(of.model_latency)
         yield "Recorded", of.recorded and f"{counted(of.recorded, 'verdict')} that needed a judge or a live box"
+        yield "Shared process", of.shared_process and f"for {counted(of.shared_process, 'verdict')}, {SHARED_PROCESS}"
     yield "From the cache", report.cached and counted(report.cached, "verdict")
     yield "Flagged replies", _numbers(report.flags)
 
@@ -161,6 +185,7 @@ def _model_use(report: Report) -> Iterator[tuple[str, object]]:
         worst = f" ({counted(unknown, 'call')} without usage, counted at the worst case)" * bool(unknown)
         yield "Tokens", f"{use.input_tokens:,} in, {use.output_tokens:,} out{worst}"
         yield "Cost", use.cost is not None and f"{use.cost:,.4f}"
+        yield "Paid by", use.paid_by and f"run {use.paid_by}, which made the answers' calls"
 
 
 def verdict(record: TrialRecord) -> Facts:
@@ -168,6 +193,7 @@ def verdict(record: TrialRecord) -> Facts:
     suites = list(of.suites.items())[:_MOST_FACTS]
     return _given(
         ("Status", of.status + " (recorded: it cannot be replayed)" * of.recorded),
+        ("Grading", of.grading == "shared_process" and "shared process"),
         ("Rewards", figures(of.rewards)),
         ("Metrics", figures(of.metrics)),
         *((f"{name.capitalize()} tests", f"{one.status}, {counted(one.tests, 'test')}") for name, one in suites),

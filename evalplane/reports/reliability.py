@@ -34,11 +34,12 @@ class ReliabilityTally:
     def __init__(self) -> None:
         self._causes: Counter[str] = Counter()
         self._latency, self._cpu = Times(), Times()
-        self._recorded = 0
+        self._recorded = self._shared_process = 0
 
     def add(self, record: TrialRecord) -> None:
         verdict, answer = record.verdict, record.answer
         self._recorded += verdict.recorded
+        self._shared_process += verdict.grading == "shared_process"
         if verdict.status is Status.INFRA_ERROR:
             cause = shorten(verdict.reason.partition("\n")[0].partition(": ")[0], 100)
             self._causes[cause if cause in self._causes or len(self._causes) < _CAUSES_COUNTED else _OTHER] += 1
@@ -69,4 +70,5 @@ class ReliabilityTally:
             model_latency=self._latency.percentiles(),
             grading_cpu=self._cpu.percentiles(),
             recorded=self._recorded,
+            shared_process=self._shared_process,
         )

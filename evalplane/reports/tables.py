@@ -1,9 +1,10 @@
-"""Lays many runs out by label and taskset."""
+"""Lays many runs out by label and taskset. A column is one way of grading, and no score takes another's place."""
 
 import math
 import re
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from evalplane.domain.backend import OpenRun
 from evalplane.domain.base import digest_of
@@ -12,71 +13,142 @@ from evalplane.domain.errors import BadInput
 from evalplane.domain.failures import Validity, validity
 from evalplane.domain.report import Estimate
 from evalplane.domain.runs import Run
-from evalplane.domain.text import shorten
+from evalplane.domain.text import counted, shorten
 from evalplane.reports.comparison import Entrant, solver_name, usual_metric
 from evalplane.reports.estimates import check_metric, estimate, is_unbounded
 from evalplane.reports.statistics import interval_method
+from evalplane.reports.variants import differing_keys, grading_settings, settings_text, split_into_variants
 
 _BUILT_IN = ("solver", "run")
+_MAX_RUNS_NAMED = 20
+
+_Cells = dict[tuple[str, ...], list[OpenRun]]  # by row key; the first run is the one that is shown
+
+
+class Checkpoint(NamedTuple):
+    label: str
+    score: Estimate
+    cut_off: int = 0
 
 
 def lay_out(
     opened: Sequence[OpenRun], by: Sequence[str] = (), reward: str | None = None, metric: str | None = None
 ) -> Table:
-    """Of several runs that fit one cell, the newest that has a score is shown."""
-    keys = list(dict.fromkeys(by)) or usual_keys([one.run for one in opened])
+    runs = [source.run for source in opened]
+    keys = list(dict.fromkeys(by)) or usual_keys(runs)
     for key in keys:
-        if key not in _BUILT_IN and not any(key in one.run.spec.labels for one in opened):
+        if key not in _BUILT_IN and not any(key in run.spec.labels for run in runs):
             raise BadInput(f"none of these runs has the label {shorten(key)!r}")
-    grouped: dict[str, dict[tuple[str, ...], list[OpenRun]]] = defaultdict(lambda: defaultdict(list))
-    for one in sorted(opened, key=lambda one: (_has_score(one.run), one.run.created_at.timestamp()), reverse=True):
-        manifest = one.run.manifest
-        kind = digest_of(
-            manifest.taskset, manifest.dataset.digest, manifest.grader_digest, sorted(one.trials_per_task())
-        )
-        grouped[kind][tuple(_value(one.run, key) for key in keys)].append(one)
-    filled = {kind: _column(cells, reward, metric) for kind, cells in grouped.items()}
-    kinds = sorted(filled, key=lambda kind: (filled[kind][0].title, kind))
-    titles = Counter(column.title for column, *_ in filled.values())
-
-    def titled(kind: str, column: Column) -> Column:
-        return column.model_copy(update={"title": column.title + f" #{kind[:6]}" * (titles[column.title] > 1)})
-
-    row_keys = sorted({key for cells in grouped.values() for key in cells}, key=lambda key: list(map(_natural, key)))
+    solvers, groups = _solver_names(runs), _by_grading(opened)
+    placed = [_placed(group, keys, solvers) for group in groups]
+    if any(key[-1] for cells in placed for key in cells):
+        keys.append("variant" if "variant" not in keys else "run variant")
+    else:
+        placed = [{key[:-1]: sources for key, sources in cells.items()} for cells in placed]
+    filled = [_column(title, cells, reward, metric) for title, cells in zip(_titles(groups), placed, strict=True)]
+    row_keys = sorted({key for cells in placed for key in cells}, key=lambda key: list(map(_natural, key)))
+    rows = [Row(key=list(key), cells=[cells.get(key) for _, cells, _ in filled]) for key in row_keys]
     return Table(
         by=keys,
-        columns=[titled(kind, filled[kind][0]) for kind in kinds],
-        rows=[Row(key=list(key), cells=[filled[kind][1].get(key) for kind in kinds]) for key in row_keys],
-        interval_method=interval_method(has_unbounded=any(is_so for *_, is_so in filled.values())),
+        columns=[column for column, *_ in filled],
+        rows=rows,
+        interval_method=interval_method(has_unbounded=any(is_so for *_, is_so in filled)),
+        notes=list(_notes(groups, rows)),
     )
 
 
 def usual_keys(runs: Sequence[Run]) -> list[str]:
     """Every label. The solver too if a run has none, or if one model would take another's cell."""
-    labels = sorted({key for run in runs for key in run.spec.labels})
+    labels, solvers = sorted({key for run in runs for key in run.spec.labels}), _solver_names(runs)
     models: dict[object, set[str]] = defaultdict(set)
     for run in runs:
         if run.manifest.solver.model or run.spec.samples:
-            models[run.manifest.taskset, frozenset(run.spec.labels.items())].add(solver_name(run))
+            models[run.manifest.taskset, frozenset(run.spec.labels.items())].add(solvers[run.id])
     is_enough = all(run.spec.labels for run in runs) and all(len(names) == 1 for names in models.values())
     return labels if is_enough else list(dict.fromkeys(["solver", *labels]))
 
 
-def series_of(table: Table, across: str) -> dict[str, list[tuple[str, Estimate]]]:
+def series_of(table: Table, across: str) -> dict[str, list[Checkpoint]]:
     """One for each column and each combination of the other labels, with its checkpoints in order."""
     place = table.by.index(across)
-    series: dict[str, list[tuple[str, Estimate]]] = defaultdict(list)
+    series: dict[str, list[Checkpoint]] = defaultdict(list)
     for row in sorted(table.rows, key=lambda row: _natural(row.key[place])):
         others = [f"{key}={value}" for key, value in zip(table.by, row.key, strict=True) if key != across and value]
         for column, cell in zip(table.columns, row.cells, strict=True):
             if cell and cell.score and row.key[place]:
                 name = " ".join([column.title, column.reward, column.metric, *others])
-                series[name].append((row.key[place], cell.score))
+                series[name].append(Checkpoint(row.key[place], cell.score, cell.cut_off))
     return dict(series)
 
 
+def left_out(run_ids: Collection[str], why: str) -> list[str]:
+    """The note on runs that have no cell, if there are any."""
+    named = ", ".join(list(run_ids)[:_MAX_RUNS_NAMED]) + (", ..." if len(run_ids) > _MAX_RUNS_NAMED else "")
+    return [f"Not shown: {counted(len(run_ids), 'run')} {why}: {named}"] if run_ids else []
+
+
+def has_score(run: Run) -> bool:
+    judged = sum(number for status, number in run.counts.items() if status.is_capability)
+    return validity(run.manifest.trials, judged, damaged=bool(run.damage)) is not Validity.INVALID
+
+
+def _solver_names(runs: Sequence[Run]) -> dict[str, str]:
+    """By run id. A regrade goes by the name of its source, where that is among the runs."""
+    names: dict[str, str] = {}
+    for run in sorted(runs, key=lambda run: run.manifest.solver.kind == "run"):
+        solver = run.manifest.solver
+        source = solver.origin.run_id if solver.origin else solver.run_id
+        names[run.id] = names.get(source or "") or solver_name(run)
+    return names
+
+
+def _by_grading(opened: Sequence[OpenRun]) -> list[list[OpenRun]]:
+    """The runs of each column, oldest first. Of one taskset's columns, those of regrades alone come last."""
+    groups: dict[str, list[OpenRun]] = defaultdict(list)
+    # A run may be named twice, as by its folder and its bundle.
+    unique = {(source.run.id, source.run.manifest.digest, source.run.committed): source for source in opened}
+    for source in sorted(unique.values(), key=lambda source: source.run.created_at):
+        groups[digest_of(source.run.manifest.taskset, grading_settings(source))].append(source)
+
+    def place(group: list[OpenRun]) -> tuple[str, bool]:
+        return _title(group[0].run), all(source.run.manifest.solver.kind == "run" for source in group)
+
+    return sorted(groups.values(), key=place)
+
+
+def _placed(group: Sequence[OpenRun], keys: Sequence[str], solvers: Mapping[str, str]) -> _Cells:
+    """Each row key ends with the variant, which is empty for a run that has its cell to itself."""
+    rivals: _Cells = defaultdict(list)
+    for source in reversed(group):
+        built_in = {"solver": solvers[source.run.id], "run": source.run.id}
+        rivals[tuple(source.run.spec.labels.get(key, built_in.get(key, "")) for key in keys)].append(source)
+    return {
+        (*key, variant): sources
+        for key, newest_first in rivals.items()
+        for variant, sources in split_into_variants(newest_first, solvers, has_score).items()
+    }
+
+
+def _title(run: Run) -> str:
+    manifest = run.manifest
+    version = "(custom)" if manifest.dataset.version == "custom" else manifest.dataset.version
+    title = f"{manifest.taskset} {version}"
+    return f"{title} ({manifest.tasks:,} of its tasks)" if manifest.subset else title
+
+
+def _titles(groups: Sequence[Sequence[OpenRun]]) -> Iterator[str]:
+    """Columns of one taskset say how they differ."""
+    firsts = [(group[0].run, grading_settings(group[0])) for group in groups]
+    for run, own in firsts:
+        keys = differing_keys([settings for other, settings in firsts if _title(other) == _title(run)])
+        graders = {settings["grader"] for other, settings in firsts if other.manifest.taskset == run.manifest.taskset}
+        if len(graders) > 1 and "grader" not in keys:
+            keys.append("grader")
+        yield f"{_title(run)} [{settings_text(own, keys)}]" if keys else _title(run)
+
+
 def _column(
-    cells: dict[tuple[str, ...], list[OpenRun]], reward: str | None, metric: str | None
+    title: str, cells: _Cells, reward: str | None, metric: str | None
 ) -> tuple[Column, dict[tuple[str, ...], Cell], bool]:
     """The last is whether a score is a mean of rewards beyond 0 to 1."""
     shown = {key: Entrant(runs[0].name, runs[0].run, runs[0].scores()) for key, runs in cells.items()}
@@ -85,30 +157,39 @@ def _column(
     metric = metric or usual_metric(list(shown.values()), reward)
     filled = {}
     for key, entrant in shown.items():
-        scores, standing = entrant.scores, entrant.validity
+        scores, is_invalid = entrant.scores, entrant.validity is Validity.INVALID
         check_metric(scores, reward, metric, entrant.name)
         filled[key] = Cell(
             run_id=entrant.run.id,
-            validity=standing,
-            score=None
-            if standing is Validity.INVALID
-            else estimate(scores.sums(reward), metric, scores.rewards[reward]),
-            older_runs=[one.run.id for one in cells[key][1:]],
+            validity=entrant.validity,
+            score=None if is_invalid else estimate(scores.sums(reward), metric, scores.rewards[reward]),
+            cut_off=scores.cut_off,
+            regrade_of=entrant.run.manifest.solver.run_id,
+            older_runs=[source.run.id for source in cells[key][1:]],
         )
-    version = "(custom)" if manifest.dataset.version == "custom" else manifest.dataset.version
-    title = f"{manifest.taskset} {version}" + f" ({manifest.tasks:,} of its tasks)" * manifest.subset
-    column = Column(title=title, taskset=manifest.taskset, tasks=manifest.tasks, reward=reward, metric=metric)
-    return column, filled, any(is_unbounded(metric, one.scores.rewards[reward]) for one in shown.values())
+    column = Column(
+        title=title,
+        taskset=manifest.taskset,
+        tasks=manifest.tasks,
+        reward=reward,
+        metric=metric,
+        grader_digest=manifest.grader_digest,
+    )
+    return column, filled, any(is_unbounded(metric, entrant.scores.rewards[reward]) for entrant in shown.values())
 
 
-def _has_score(run: Run) -> bool:
-    judged = sum(number for status, number in run.counts.items() if status.is_capability)
-    return validity(run.manifest.trials, judged, damaged=bool(run.damage)) is not Validity.INVALID
-
-
-def _value(run: Run, key: str) -> str:
-    built_in = solver_name(run) if key == "solver" else run.id if key == "run" else ""
-    return run.spec.labels.get(key, built_in)
+def _notes(groups: Sequence[Sequence[OpenRun]], rows: Sequence[Row]) -> Iterator[str]:
+    graders: dict[str, set[str]] = defaultdict(set)
+    for first, *_ in groups:
+        graders[first.run.manifest.taskset].add(first.run.manifest.grader_digest)
+    for taskset, digests in graders.items():
+        if len(digests) > 1:
+            yield (
+                f"{taskset} has scores from {len(digests)} graders, each in its own column. "
+                "Compare scores only within a column. `evalplane regrade RUN` grades a run's answers with today's."
+            )
+    older = [run_id for row in rows for cell in row.cells if cell for run_id in cell.older_runs]
+    yield from left_out(older, "with no score, or with the same answers and settings as a newer one")
 
 
 def _natural(text: str) -> tuple[float, list[tuple[int, str]]]:

@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from evalplane.domain.failures import Status, Validity, validity
 from evalplane.domain.interface import Description
-from evalplane.domain.models import Flag
+from evalplane.domain.models import Flag, ModelCall
 from evalplane.domain.report import MEAN, Estimate, Group, ModelUse, Note, Report, Setbacks
 from evalplane.domain.runs import Manifest, Run
 from evalplane.domain.scores import RewardSums, Scores
+from evalplane.domain.traces import Trace
 from evalplane.domain.trials import TrialRecord
 from evalplane.reports.estimates import estimate, is_unbounded, metric_names
 from evalplane.reports.reliability import ReliabilityTally
@@ -48,6 +49,7 @@ class Tally:
         self.last_sequence = 0
         self._cached = self._flagged = 0
         self._flags: Counter[Flag] = Counter()
+        self._not_sent: Counter[str] = Counter()
         self._judged = [0] * len(self._planned)
         self._noted: dict[str, dict[str, list[int]]] = {}
         self._rewards = {reward: _Reward(len(self._planned)) for reward in manifest.rewards}
@@ -79,6 +81,9 @@ class Tally:
         if record.answer and record.answer.flags:
             self._flagged += 1
             self._flags.update(record.answer.flags)
+        if record.answer and (record.answer.calls or record.answer.traces):
+            exchanges: list[ModelCall | Trace] = [*record.answer.calls, *record.answer.traces]
+            self._not_sent.update({name for exchange in exchanges for name in exchange.not_sent})
         for kind in verdict.notes:
             self._noted.setdefault(kind, {}).setdefault(record.task_id, []).append(record.sample)
         self.damage = self.damage or record.damage
@@ -103,6 +108,7 @@ class Tally:
             judged=self._judged,
             rewards={name: reward.sums(self._planned) for name, reward in self._rewards.items()},
             is_scored=self.counts[Status.SCORED] > 0,
+            cut_off=self._flags["cut_off"],
             damage=self.damage,
         )
 
@@ -119,8 +125,6 @@ class Tally:
 
         all_of = [f"pass^{k}" for k in manifest.k if k > 1 and not scores.is_scored]
         has_unbounded = any(is_unbounded(MEAN, sums) for sums in scored.values())
-        is_unsafe = manifest.tier == "unsafe"
-        is_played = manifest.solver.kind == "person"
         return Report(
             run_id=run.id,
             manifest_digest=manifest.digest,
@@ -138,12 +142,12 @@ class Tally:
             metrics={reward: estimates(reward, metric_names(scores, reward, manifest.k)) for reward in scored},
             interval_method=interval_method(has_unbounded=has_unbounded),
             flags=dict(sorted(self._flags.items())),
-            warnings=[_UNSAFE] * is_unsafe + self._warnings(),
+            warnings=list(self._warnings()),
             model=model,
             first_infra_error=self._first_error,
             damage=damage,
             options=manifest.options,
-            qualifiers=[*description.qualifiers, *["no sandbox"] * is_unsafe, *["played by a person"] * is_played],
+            qualifiers=[*description.qualifiers, *self._qualifiers()],
             breakdown=self._breakdown(scores, description) if scored else {},
             notes=[*description.notes, *(self._note(kind, description) for kind in sorted(self._noted))],
             pass_all={reward: estimates(reward, all_of) for reward in scored if all_of},
@@ -187,9 +191,30 @@ class Tally:
         samples = {task: sorted(self._noted[kind][task]) for task in self._positions if task in self._noted[kind]}
         return Note(kind=kind, text=description.trial_notes.get(kind, kind), tasks=list(samples), samples=samples)
 
-    def _warnings(self) -> list[str]:
-        if self._flagged <= _MANY_FLAGGED * self.committed:
-            return []
-        cure = " A higher --max-tokens may raise it." if self._flags["cut_off"] else ""
-        share = f"{self._flagged:,} of {self.committed:,} replies"
-        return [f"{share} were cut off, empty or refused. They are graded as they stand, and count in the score.{cure}"]
+    def _qualifiers(self) -> Iterator[str]:
+        if self.manifest.tier == "unsafe":
+            yield "no sandbox"
+        if self.manifest.solver.kind == "person":
+            yield "played by a person"
+        if self._not_sent["temperature"]:
+            yield "endpoint's own temperature"
+
+    def _warnings(self) -> Iterator[str]:
+        if self.manifest.tier == "unsafe":
+            yield _UNSAFE
+        if self._flagged > _MANY_FLAGGED * self.committed:
+            yield (
+                f"{self._flagged:,} of {self.committed:,} replies were cut off, empty or refused. "
+                f"They are graded as they stand, and count in the score.{self._cut_off_advice()}"
+            )
+        for name, trials in sorted(self._not_sent.items()):
+            text = f"The endpoint does not take {name}, so it was not sent in {trials:,} of {self.committed:,} trials."
+            yield f"{text} Those replies are sampled at its own default." if name == "temperature" else text
+
+    def _cut_off_advice(self) -> str:
+        if not self._flags["cut_off"]:
+            return ""
+        model = self.manifest.solver.model
+        if model and model.max_tokens is None:
+            return " The server's limit on a reply or on the context cut them off."
+        return " A higher --max-tokens may raise it."

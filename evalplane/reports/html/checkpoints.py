@@ -9,8 +9,9 @@ from typing import NamedTuple
 from evalplane.domain.report import MEAN, Estimate
 from evalplane.reports.html.charts import round_up
 from evalplane.reports.html.rendering import render_file
+from evalplane.reports.tables import Checkpoint
 
-Series = Mapping[str, Sequence[tuple[str, Estimate]]]
+Series = Mapping[str, Sequence[Checkpoint]]
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 856, 20, 320
 _MOST_LABELS, _COLOURS = 9, 6
@@ -23,6 +24,7 @@ class _Point(NamedTuple):
     high: float
     label: str
     estimate: Estimate
+    cut_off: int
 
 
 class _Chart(NamedTuple):
@@ -36,21 +38,29 @@ class _Chart(NamedTuple):
     colours: int = _COLOURS
 
 
-def checkpoint_page(title: str, x_name: str, series: Series, metric: str = "pass@1") -> str:
+def checkpoint_page(title: str, x_name: str, series: Series, metric: str = "pass@1", notes: Sequence[str] = ()) -> str:
     """One HTML file, with the figures in a table below the chart. Each series lists its checkpoints in order."""
-    return render_file("checkpoints.html", title=title, x_name=x_name, metric=metric, chart=_chart(series, metric))
-
-
-def checkpoint_svg(title: str, x_name: str, series: Series, metric: str = "pass@1") -> str:
     return render_file(
-        "checkpoints.svg", title=title, x_name=x_name, metric=metric, chart=_chart(series, metric), stands_alone=True
+        "checkpoints.html", title=title, x_name=x_name, metric=metric, chart=_chart(series, metric), notes=notes
+    )
+
+
+def checkpoint_svg(title: str, x_name: str, series: Series, metric: str = "pass@1", notes: Sequence[str] = ()) -> str:
+    return render_file(
+        "checkpoints.svg",
+        title=title,
+        x_name=x_name,
+        metric=metric,
+        chart=_chart(series, metric),
+        notes=notes,
+        stands_alone=True,
     )
 
 
 def _chart(series: Series, metric: str) -> _Chart:
     labels = _labels(series)
     xs = {label: round(_LEFT + 24 + share * (_RIGHT - _LEFT - 48), 1) for label, share in _places(labels).items()}
-    estimates = [estimate for points in series.values() for _, estimate in points]
+    estimates = [point.score for points in series.values() for point in points]
     lowest, highest = min((one.low for one in estimates), default=0), max((one.high for one in estimates), default=1)
     step = round_up(max(highest / 6 - lowest / 6, 0.002))
     first = math.floor(lowest / step + 1e-9)
@@ -60,7 +70,10 @@ def _chart(series: Series, metric: str) -> _Chart:
         return round(_BOTTOM - (value / step - first) / (last - first) * (_BOTTOM - _TOP), 1)
 
     lines = {
-        name: [_Point(xs[label], y(one.value), y(one.low), y(one.high), label, one) for label, one in points]
+        name: [
+            _Point(xs[label], y(score.value), y(score.low), y(score.high), label, score, cut_off)
+            for label, score, cut_off in points
+        ]
         for name, points in series.items()
     }
     x_ticks: list[tuple[float, str]] = []
@@ -75,11 +88,11 @@ def _chart(series: Series, metric: str) -> _Chart:
 
 def _labels(series: Series) -> list[str]:
     """In an order that agrees with every series, if there is one."""
-    labels = list(dict.fromkeys(label for points in series.values() for label, _ in points))
+    labels = list(dict.fromkeys(point.label for points in series.values() for point in points))
     order = TopologicalSorter[str](dict.fromkeys(labels, ()))
     for points in series.values():
-        for (before, _), (after, _) in pairwise(points):
-            order.add(after, before)
+        for before, after in pairwise(points):
+            order.add(after.label, before.label)
     try:
         return list(order.static_order())
     except CycleError:

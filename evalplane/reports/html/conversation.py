@@ -32,7 +32,7 @@ class Turn(NamedTuple):
 
 def turns_of_call(call: ModelCall) -> list[Turn]:
     prompt = [{"role": "prompt", "content": call.request["prompt"]}] if "prompt" in call.request else []
-    return turns([*_listed(call.request.get("messages")), *prompt, message_of(call.reply)])
+    return turns([*call.messages, *prompt, message_of(call.reply)])
 
 
 def turns(messages: Sequence[Any]) -> list[Turn]:

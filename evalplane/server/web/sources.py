@@ -60,6 +60,7 @@ class FileSource:
         records, attempts = map(self._copied, opened.records()), map(self._copied, opened.attempts())
         self._sheet, self._scores = Sheet.of_rows(opened, records, attempts, FAILURES_SHOWN), opened.scores()
         self._copies.flush()
+        self.run = self.run.model_copy(update={"cut_off": self._scores.cut_off})
 
     def board(self) -> Board:
         return self._sheet.board

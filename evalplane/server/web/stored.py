@@ -4,6 +4,7 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from evalplane.app.cut_offs import with_cut_off
 from evalplane.app.local_backend import LocalBackend
 from evalplane.app.open_runs import StoredRun
 from evalplane.control_plane.records import RunRecords
@@ -115,13 +116,19 @@ class StoreSource:
         cells = board.first_of_tasks(UNSUCCESSFUL, FAILURES_SHOWN)
         failures = [Failure(*cell[1:4], reason) for cell, reason in zip(cells, self.reasons(cells), strict=True)]
         checked = self._checker.report(run) if is_at_rest else None
+        if not checked and (cut_off := self._cut_off()):
+            report = report.model_copy(update={"flags": {"cut_off": cut_off}})
         return Sheet(
             run, checked or report, board, timeline.result(), failures, checked is not None, self._checker.problem(run)
         )
 
     def scores(self) -> Scores:
         checked = self._checker.known(self.run)
-        return self._rows.scores(self.run).model_copy(update={"damage": checked and checked.damage})
+        found = {"damage": checked and checked.damage, "cut_off": self._cut_off()}
+        return self._rows.scores(self.run).model_copy(update=found)
+
+    def _cut_off(self) -> int:
+        return with_cut_off(self._storage, self.run).cut_off or 0
 
     def reasons(self, cells: Sequence[Cell]) -> list[str]:
         trials = [(cell.task, cell.sample) for cell in cells]

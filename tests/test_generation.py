@@ -24,7 +24,7 @@ def test_a_chat_run_stores_all_that_was_said_and_grades_it(cli, here, endpoint):
     assert (report["counts"], report["warnings"]) == ({"passed": 6}, [])
     body = endpoint.seen[0].body
     assert [message["role"] for message in body["messages"]] == ["system", "user"]
-    assert (body["temperature"], body["max_tokens"], body["top_k"], "top_p" in body) == (0.8, 768, 5, False)
+    assert (body["temperature"], body["top_k"], "max_tokens" in body, "top_p" in body) == (0.8, 5, False, False)
     assert len({seen.body["seed"] for seen in endpoint.seen}) == len(endpoint.seen) == 6
 
     (call,) = here.traces()[0]["answer"]["calls"]
@@ -44,6 +44,7 @@ def test_a_base_model_continues_the_prompt_up_to_a_stop_string(cli, here, endpoi
     report = cli(*here.model_job(endpoint, 1), "--preset", "base", "--no-stream", "-o", "out", "--json").json
     body = endpoint.seen[0].body
     assert (body["prompt"].endswith("def f(x):\n"), len(body["stop"]), body["temperature"]) == (True, 4, 0)
+    assert (body["max_tokens"], body["top_p"]) == (768, 0.95)
     assert (report["counts"], report["flags"], "stream" in body) == ({"passed": 1}, {}, False)
 
 
@@ -219,7 +220,7 @@ def test_a_model_that_wants_the_newer_name_for_the_cap_gets_it(cli, here, endpoi
         "Unsupported parameter: 'max_tokens' is not supported with this model. Use 'max_completion_tokens' instead."
     )
     endpoint.script = lambda seen: error(400, message) if "max_tokens" in seen.body else None
-    assert cli(*here.model_job(endpoint, 3)).code == 0
+    assert cli(*here.model_job(endpoint, 3), "--max-tokens", 768).code == 0
     assert endpoint.seen[-1].body["max_completion_tokens"] == 768
 
 

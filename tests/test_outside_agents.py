@@ -149,7 +149,8 @@ def test_an_outside_agent_is_held_to_its_limits_and_still_graded(outside, endpoi
 def test_the_cap_that_the_proxy_adds_has_the_name_that_the_model_wants(outside, endpoint):
     refusal = {"error": {"message": "'max_tokens' is not supported with this model. Use 'max_completion_tokens'."}}
     endpoint.script = lambda seen: (400, refusal) if "max_tokens" in seen.body else None
-    assert outside(f"{python('sys.exit(ask() != 200)')} && {SOLVES}", *endpoint.flags)["status"] == "passed"
+    command = f"{python('sys.exit(ask() != 200)')} && {SOLVES}"
+    assert outside(command, *endpoint.flags, "--max-tokens", 8192)["status"] == "passed"
     assert endpoint.seen[-1].body["max_completion_tokens"] == 8192
 
 

@@ -11,6 +11,11 @@ _END_OF_THOUGHT = re.compile(r"</(?:think|thinking|reasoning)>")
 
 
 def with_defaults(name: str, given: Generation, **defaults: Any) -> ModelSpec:
+    """A benchmark's cap was chosen for models that do not think, so it holds only for a base model."""
+    if given.preset == "chat":
+        defaults["max_tokens"] = None
+        if (defaults["temperature"] if given.temperature is None else given.temperature) == 0:
+            defaults["top_p"] = None  # It changes nothing in greedy decoding, and Claude refuses the two together.
     chosen = {key: value for key, value in given if value is not None}
     return ModelSpec.model_validate({"name": name, "revision": None, **defaults, **chosen})
 
@@ -21,7 +26,8 @@ async def ask(model: ModelSpec, text: str, ctx: Context) -> Answer:
     system = [{"role": "system", "content": model.system}] if model.system else []
     messages = (*system, {"role": "user", "content": text})
     call = await ctx.model("solver").complete(ModelRequest(prompt=text) if is_base else ModelRequest(messages=messages))
-    content, flags = call.reply.content, call.reply.flags
+    call = call.model_copy(update={"reply": call.reply.for_record()})
+    content, flags = call.reply.separated().content, call.reply.flags
     for stop in model.stop:  # The server knows only the first few.
         if content and stop in content:
             content, flags = content.partition(stop)[0], tuple(flag for flag in flags if flag != "cut_off")

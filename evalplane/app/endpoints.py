@@ -12,6 +12,7 @@ from evalplane.domain.models import Budget, Endpoint, Generation
 from evalplane.domain.runs import RunSpec
 from evalplane.domain.urls import OPENAI_URL
 from evalplane.executor.gateway.keys import Key
+from evalplane.executor.gateway.providers import Address
 
 
 def with_endpoint(spec: RunSpec, settings: Settings) -> RunSpec:
@@ -41,6 +42,8 @@ def with_prices(spec: RunSpec, settings: Settings) -> RunSpec:
     """Also checks that the settings for a model go together."""
     roles = {name: _with_own_prices(name, role, spec, settings) for name, role in spec.roles.items()}
     spec = spec.model_copy(update={"roles": roles})
+    for role in roles.values():
+        _check_api(role.endpoint or spec.endpoint, role.generation)
     if spec.model is None:
         if not (roles or spec.played) and (spec.generation, spec.endpoint, spec.budget) != (
             Generation(),
@@ -51,6 +54,7 @@ def with_prices(spec: RunSpec, settings: Settings) -> RunSpec:
         return spec
     if spec.generation.preset == "base" and spec.generation.system:
         raise BadInput("--preset base sends a plain prompt, which has no place for --system")
+    _check_api(spec.endpoint, spec.generation)
     budget = spec.budget
     if budget.input_price is None and budget.output_price is None and (prices := settings.prices.get(spec.model)):
         budget = budget.model_copy(update={"input_price": prices[0], "output_price": prices[1]})
@@ -60,6 +64,16 @@ def with_prices(spec: RunSpec, settings: Settings) -> RunSpec:
             f"or set EVALPLANE_PRICES='{{\"{spec.model}\": [INPUT, OUTPUT]}}'"
         )
     return spec.model_copy(update={"budget": budget})
+
+
+def _check_api(endpoint: Endpoint, generation: Generation) -> None:
+    api = endpoint.api or Address(endpoint.base_url or OPENAI_URL).named_api
+    if api in (None, "chat"):
+        return
+    if generation.preset == "base":
+        raise BadInput(f"--preset base sends a plain prompt, which the {api} API cannot take")
+    if generation.seed and generation.extra_body.get("seed", 0) is not None:
+        raise BadInput(f"the {api} API has no seed: leave out --seed, or give --api chat")
 
 
 def _with_own_prices(name: str, role: RoleConfig, spec: RunSpec, settings: Settings) -> RoleConfig:

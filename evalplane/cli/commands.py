@@ -12,6 +12,7 @@ from evalplane.cli.flags import AsJson, Offline, Output, RunName, Server
 from evalplane.cli.help import CommandsInSections, FlagsInSections
 from evalplane.cli.options import Options
 from evalplane.cli.play import command as play
+from evalplane.domain.errors import BadInput
 
 app = typer.Typer(
     cls=CommandsInSections,
@@ -281,6 +282,8 @@ def show(
     """Show a run, or one trial with its code and first failing test."""
     from evalplane.cli import showing
 
+    if task_id and task and task_id != task:
+        raise BadInput("name one task, either as TASK or with --task")
     showing.show(name, task_id or task, sample, output, server, as_json)
 
 
@@ -332,7 +335,9 @@ def delete(name: RunName, server: Server = None, as_json: AsJson = False) -> Non
 @app.command()
 def fetch(
     tasksets: Annotated[list[str] | None, Argument(metavar="[TASKSET]...", help="Their datasets too.")] = None,
-    dataset: Annotated[Path | None, Option(metavar="PATH", help="Take this copy of the dataset.")] = None,
+    dataset: Annotated[
+        Path | None, Option(metavar="PATH", help="Take this copy of the dataset, and download nothing.")
+    ] = None,
     release: flags.Release = None,
     as_json: AsJson = False,
 ) -> None:

@@ -113,7 +113,7 @@ Engine = Annotated[Literal["local", "ray"] | None, Option(help="Where workers ru
 RayAddress = Annotated[str | None, _option("ADDRESS", "Run the workers on this Ray cluster.")]
 Sandbox = Annotated[
     Literal["namespace", "restricted", "container", "gvisor", "kubernetes", "unsafe"] | None,
-    Option(metavar="TIER", help=f"{TIERS}.  [default: namespace, or as the run had]"),
+    Option(metavar="TIER", help=f"{TIERS}.  [default: the first that works, or as the run had]"),
 ]
 Cache = Annotated[bool | None, Option(help="Take verdicts from earlier runs.  [default: cache]")]
 Python = Annotated[Path | None, _option("PATH", "An interpreter or environment for the boxes.", "--python")]

@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from evalplane.domain.base import Frozen, optional
+from evalplane.domain.reasoning import split_reasoning
 
 Preset = Literal["chat", "base"]
 Api = Literal["chat", "responses", "messages"]
@@ -15,6 +16,10 @@ Flag = Literal[
     "cut_off", "empty", "refused", "out_of_turns", "out_of_tokens", "out_of_context", "out_of_time", "agent_failed"
 ]
 
+MALFORMED_CALL = "malformed_function_call"  # a finish reason: the model wrote a tool call that the server cannot read
+
+_API_VERSION = re.compile(r"api-version=(v\d|preview|latest|\d{4}-\d\d-\d\d(-preview)?)")
+_CONVERSATION_FIELDS = ("messages", "input", "prompt", "system", "instructions", "tools")
 _DURATION = re.compile(r"(\d{1,9}(?:\.\d+)?)\s*([smhd]?)")
 # These decide what a call can cost, or what it is.
 _RESERVED_FIELDS = frozenset(
@@ -55,8 +60,11 @@ def _check_url(url: str) -> str:
         is_usable = False
     if not is_usable or not url.isprintable() or " " in url.strip():
         raise ValueError("should be a URL such as http://localhost:8000/v1")
-    if "@" in parts.netloc or parts.query or parts.fragment:
-        raise ValueError("cannot hold a user, a password or a query, since it is saved. Put the key in a variable.")
+    if "@" in parts.netloc or parts.fragment or (parts.query and not _API_VERSION.fullmatch(parts.query)):
+        raise ValueError(
+            "cannot hold a user, a password or a query other than Azure's api-version, since it is saved. "
+            "Put the key in a variable."
+        )
     return parts._replace(path=re.sub(r"(/chat)?/completions$", "", parts.path.rstrip("/"))).geturl()
 
 
@@ -152,6 +160,7 @@ class ToolCall(Frozen):
     id: str
     name: str
     arguments: str = Field(description="As the model wrote them, valid JSON or not.")
+    provider_fields: dict[str, Any] = optional({}, "Such as Gemini's thought signature. They go back with the call.")
 
 
 class Reply(Frozen):
@@ -162,15 +171,39 @@ class Reply(Frozen):
     finish_reason: str
     usage: TokenUsage | None
     model: str | None = Field(description="The name that the server reported.")
+    service_tier: str | None = optional(None)
+    system_fingerprint: str | None = optional(None)
+    provider_fields: dict[str, Any] = optional({}, "Reasoning and signatures as received, for an agent to hand back.")
+    is_draft: bool = optional(False, "The chat template opened the reasoning, and the content ends before it does.")
+    outgrew_context: bool = optional(False, "The server dropped the start of the conversation to make room for it.")
+
+    @property
+    def is_cut_off(self) -> bool:
+        return self.finish_reason in ("length", "max_tokens", "repetition")
 
     @property
     def flags(self) -> tuple[Flag, ...]:
         raised: dict[Flag, object] = {
-            "cut_off": self.finish_reason in ("length", "max_tokens", "repetition"),
-            "empty": not ((self.content or "").strip() or self.tool_calls),
+            "cut_off": self.is_cut_off,
+            "empty": not ((self.separated().content or "").strip() or self.tool_calls),
             "refused": self.refusal or self.finish_reason == "content_filter",
+            "out_of_context": self.outgrew_context,
         }
         return tuple(flag for flag, is_raised in raised.items() if is_raised)
+
+    def separated(self) -> "Reply":
+        """As a server that separates reasoning from the answer would have sent it."""
+        content = self.content or ""
+        reasoning, answer = (content, "") if self.is_draft else split_reasoning(content)
+        if answer == content:
+            return self
+        texts = {"content": answer.lstrip("\n") or None, "reasoning": (self.reasoning or "") + reasoning or None}
+        return self.model_copy(update=texts)
+
+    def for_record(self) -> "Reply":
+        """Without what only the provider can read, and a second copy of the reasoning."""
+        calls = tuple(call.model_copy(update={"provider_fields": {}}) for call in self.tool_calls)
+        return self.model_copy(update={"provider_fields": {}, "tool_calls": calls})
 
 
 class ModelCall(Frozen):
@@ -179,6 +212,11 @@ class ModelCall(Frozen):
     latency_seconds: float
     api: Api = optional("chat")
     not_sent: tuple[str, ...] = optional((), "Settings that the user did not give, and the endpoint does not take.")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The request without its conversation and tools."""
+        return {name: value for name, value in self.request.items() if name not in _CONVERSATION_FIELDS}
 
     @property
     def messages(self) -> list[Any]:

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from evalplane.domain.base import Frozen, optional
 from evalplane.domain.models import Api, Flag, Reply
+from evalplane.domain.reasoning import split_reasoning
 
 Message = dict[str, Any]  # in the layout of Chat Completions; an assistant's may have `reasoning`
 
@@ -53,7 +54,21 @@ def text_of(content: Any) -> str:
     return content if isinstance(content, str) else ""
 
 
+def without_reasoning(message: Message) -> Message:
+    """Only what was said and called, whichever field or tag the reasoning is in."""
+    said: Message = {name: message[name] for name in ("role", "content", "name", "tool_call_id") if name in message}
+    if message.get("role") == "assistant" and message.get("content"):
+        said["content"] = split_reasoning(text_of(message["content"]))[1]
+    if isinstance(calls := message.get("tool_calls"), list | tuple):
+        kept = ("id", "type", "function")
+        said["tool_calls"] = [
+            {name: call[name] for name in kept if name in call} for call in calls if isinstance(call, dict)
+        ]
+    return said
+
+
 def message_of(reply: Reply) -> Message:
+    reply = reply.separated()
     calls = [
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
         for call in reply.tool_calls

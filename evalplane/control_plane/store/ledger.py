@@ -32,18 +32,23 @@ _KEEP_PACE = "UPDATE endpoints SET next_start = %s, paused_until = %s, throttle 
 _SETTLE = """
 WITH given AS (
     SELECT * FROM jsonb_to_recordset(%(rows)s::jsonb) AS given (
-        id text, outcome text, error text, input_tokens int, output_tokens int, answer text)
+        id text, outcome text, error text, answer text, input_tokens int, output_tokens int,
+        surcharge_input_tokens bigint, surcharge_output_tokens bigint)
 ), before AS MATERIALIZED (
-    SELECT id, input_tokens, output_tokens FROM model_calls
+    SELECT id, input_tokens, output_tokens, surcharge_input_tokens, surcharge_output_tokens FROM model_calls
     WHERE id = ANY (%(ids)s) AND coalesce(outcome, 'abandoned') = 'abandoned'
 )
 UPDATE model_calls AS calls SET outcome = given.outcome, error = given.error, answer = given.answer,
     ended_at = extract(epoch FROM clock_timestamp()), is_reserved = given.input_tokens IS NULL,
     input_tokens = coalesce(given.input_tokens, before.input_tokens),
-    output_tokens = coalesce(given.output_tokens, before.output_tokens)
+    output_tokens = coalesce(given.output_tokens, before.output_tokens),
+    surcharge_input_tokens = coalesce(given.surcharge_input_tokens, before.surcharge_input_tokens),
+    surcharge_output_tokens = coalesce(given.surcharge_output_tokens, before.surcharge_output_tokens)
 FROM given JOIN before USING (id) WHERE calls.id = ANY (%(ids)s) AND calls.id = given.id
 RETURNING calls.input_tokens - before.input_tokens AS input_tokens,
-    calls.output_tokens - before.output_tokens AS output_tokens
+    calls.output_tokens - before.output_tokens AS output_tokens,
+    calls.surcharge_input_tokens - before.surcharge_input_tokens AS surcharge_input_tokens,
+    calls.surcharge_output_tokens - before.surcharge_output_tokens AS surcharge_output_tokens
 """
 
 # The call of an attempt that has ended will never be settled. It stays charged as reserved.
@@ -71,8 +76,15 @@ FROM endpoint_users WHERE endpoint = %(endpoint)s AND worker_id <> %(worker_id)s
 
 _OPEN_CALLS = """
 SELECT count(*) AS everyone, count(*) FILTER (WHERE worker_id = %s) AS own,
-    count(*) FILTER (WHERE run_id = %s) AS run, array_agg(id) FILTER (WHERE id = ANY (%s)) AS repeated
+    count(*) FILTER (WHERE run_id = %s) AS run,
+    json_object_agg(id, output_tokens) FILTER (WHERE id = ANY (%s)) AS repeated
 FROM model_calls WHERE endpoint = %s AND outcome IS NULL
+"""
+
+# At any endpoint, since a run's roles share its budget.
+_RUN_HAS_OPEN_CALLS = """
+SELECT FROM model_calls WHERE outcome IS NULL AND run_id = %s
+    AND (SELECT outcome IS NULL AND lease_until > now() FROM attempts WHERE token = attempt) LIMIT 1
 """
 
 # A call counts until a minute after its end, so the limit holds whenever the server counts its tokens.
@@ -97,15 +109,19 @@ FROM own
 
 _SPEND = """
 UPDATE spending SET input_tokens = %s, output_tokens = %s, other_input_tokens = %s, other_output_tokens = %s,
-    other_cost = %s, model = %s, pause = %s
+    other_cost = %s, surcharge_input_tokens = %s, surcharge_output_tokens = %s, model = %s, pause = %s
 WHERE run_id = %s
 """
 
 _RESERVE = """
-INSERT INTO model_calls (id, run_id, trial, attempt, worker_id, endpoint, started_at, input_tokens, output_tokens)
-SELECT id, %s, trial, attempt, %s, %s, started_at, input_tokens, output_tokens
+INSERT INTO model_calls (
+    id, run_id, trial, attempt, worker_id, endpoint, started_at, input_tokens, output_tokens, surcharge_input_tokens,
+    surcharge_output_tokens)
+SELECT id, %s, trial, attempt, %s, %s, started_at, input_tokens, output_tokens, surcharge_input_tokens,
+    surcharge_output_tokens
 FROM jsonb_to_recordset(%s::jsonb) AS given (
-    id text, trial int, attempt bigint, started_at float8, input_tokens int, output_tokens int)
+    id text, trial int, attempt bigint, started_at float8, input_tokens int, output_tokens int,
+    surcharge_input_tokens bigint, surcharge_output_tokens bigint)
 """
 
 
@@ -124,25 +140,47 @@ class Caller:
     own_prices: Budget | None = None  # of a model in another role than the solver's
 
 
-class Request(NamedTuple):
-    """The tokens are the call's worst case."""
+class OutputRange(NamedTuple):
+    """The tokens to reserve for a reply. All three are the same where the user has set a cap."""
 
+    minimum: int  # With less, the call is not worth making.
+    usual: int  # It waits for open calls to settle rather than start with less.
+    maximum: int
+
+
+class Request(NamedTuple):
     id: str
     trial: int
     attempt: int
-    input_tokens: int
-    output_tokens: int
+    input_tokens: int  # at worst
+    output: OutputRange
+    input_factor: float = 1.0  # of the standard price, at worst
+    output_factor: float = 1.0
+
+    def reservation(self, output_tokens: int) -> TokenUsage:
+        return TokenUsage(
+            input_tokens=self.input_tokens,
+            output_tokens=output_tokens,
+            surcharge_input_tokens=math.ceil(self.input_tokens * (self.input_factor - 1)),
+            surcharge_output_tokens=math.ceil(output_tokens * (self.output_factor - 1)),
+        )
+
+
+class Grant(NamedTuple):
+    start: float  # on this process's monotonic clock
+    output_tokens: int | None  # None where no budget and no rate limits them
 
 
 class Settlement(NamedTuple):
     id: str
-    outcome: str  # "ok", "unsent", or the cause of a fault
+    outcome: str  # "ok", "unsent", "cut_off", "setting_refused", or the cause of a fault
     usage: TokenUsage | None = None  # None leaves the reservation as the charge
     error: str | None = None
     answer: str | None = None  # kept until its trial's answer is committed
     model: str | None = None
     pushed_back: bool = False
     pause_seconds: float = 0.0
+    output_tokens: int | None = None  # an estimate, for a reply that had neither usage nor a cap
 
 
 class History(NamedTuple):
@@ -154,7 +192,7 @@ class History(NamedTuple):
 
 @dataclass
 class Decision:
-    starts: dict[str, float] = field(default_factory=dict)  # by request, on this process's monotonic clock
+    grants: dict[str, Grant] = field(default_factory=dict)  # by request
     model: str | None = None  # the name that the run's first reply had
     over_budget: str | None = None
     too_large: float | None = None  # the tokens per minute that the next request alone exceeds
@@ -195,7 +233,9 @@ def exchange(
     pace = _Pace(endpoint, limits, settlements, slowness)
     decision = Decision(model=model, is_paced=bool(limits.requests_per_second), is_shared=bool(limits.others))
     # These were granted by a transaction whose reply was lost.
-    decision.starts = dict.fromkeys(opened.repeated or [], time.monotonic())
+    is_limited = bool(limits.tokens_per_minute or caller.budget.tokens or caller.budget.cost)
+    for call_id, reserved in (opened.repeated or {}).items():
+        decision.grants[call_id] = Grant(time.monotonic(), reserved if is_limited else None)
 
     # A caller takes no more than its share while another waits.
     share = math.ceil(pace.at_once / (1 + limits.others_waiting))
@@ -207,21 +247,36 @@ def exchange(
         recent = connection.execute(_RECENT_TOKENS, (caller.endpoint, endpoint.now)).fetchall()[0]
         tokens_left = limits.tokens_per_minute - recent.tokens
     granted: list[dict[str, Any]] = []
-    for request in [request for request in requests if request.id not in decision.starts][:room]:
-        tokens = request.input_tokens + request.output_tokens
-        if exceeded := account.would_exceed(request):
+    for request in [request for request in requests if request.id not in decision.grants][:room]:
+        minimum, usual, maximum = request.output
+        affordable, scarcest = account.affordable_output(request)
+        if affordable < usual:
             # Open calls will mostly settle for less than they reserved.
-            decision.over_budget = None if opened.run or granted else exceeded
-            break
-        if tokens > tokens_left:
-            decision.too_large = caller.tokens_per_minute if tokens > (caller.tokens_per_minute or tokens) else None
+            if opened.run or granted or connection.execute(_RUN_HAS_OPEN_CALLS, (caller.run_id,)).rowcount:
+                break
+            if affordable < minimum:
+                decision.over_budget = scarcest
+                break
+            usual = int(affordable)
+        if limits.tokens_per_minute:
+            # A call that waited for the whole minute's tokens could wait for ever.
+            capacity = int(limits.tokens_per_minute) - request.input_tokens
+            usual = max(minimum, min(usual, capacity, max(capacity // 2, 2 * minimum)))
+        if request.input_tokens + usual > tokens_left:
+            never_fits = request.input_tokens + minimum > (caller.tokens_per_minute or math.inf)
+            decision.too_large = caller.tokens_per_minute if never_fits else None
             break
         if (start := pace.next_start()) is None:
             break
-        tokens_left -= tokens
-        account.add(request)
-        decision.starts[request.id] = start + clock_offset
-        granted.append({**request._asdict(), "started_at": start})
+        # Beyond its usual need a call takes only its share, so that the other places can be filled too.
+        share_left = min(affordable, tokens_left - request.input_tokens) / (room - len(granted))
+        output_tokens = int(max(usual, min(maximum, share_left))) if is_limited else minimum
+        reservation = request.reservation(output_tokens)
+        tokens_left -= request.input_tokens + output_tokens
+        account.add(reservation)
+        decision.grants[request.id] = Grant(start + clock_offset, output_tokens if is_limited else None)
+        names = {"id": request.id, "trial": request.trial, "attempt": request.attempt}
+        granted.append({**names, **dict(reservation), "started_at": start})
     in_one_trip(
         connection,
         (_RESERVE, (caller.run_id, caller.worker_id, caller.endpoint, json.dumps(granted))),
@@ -250,6 +305,8 @@ class _Totals(NamedTuple):
     other_input_tokens: int
     other_output_tokens: int
     other_cost: float | None
+    surcharge_input_tokens: int
+    surcharge_output_tokens: int
 
 
 @dataclass
@@ -260,18 +317,32 @@ class _Account:
     def add(self, change: Any) -> None:
         self.totals = self._after(change)
 
-    def would_exceed(self, request: Request) -> str | None:
-        budget, after = self.caller.budget, self._after(request)
-        if budget.tokens and sum(after[:4]) > budget.tokens:
-            return "tokens"
-        cost = (budget.cost_of(after.input_tokens, after.output_tokens) or 0) + (after.other_cost or 0)
-        return "cost" if budget.cost and cost > budget.cost else None
+    def affordable_output(self, request: Request) -> tuple[float, str]:
+        """How many tokens of output the budget leaves for this request, and which part of the budget says so."""
+        budget, prices = self.caller.budget, self.caller.own_prices or self.caller.budget
+        after = self._after(request.reservation(0))
+        left = {"tokens": budget.tokens - sum(after[:4]) if budget.tokens else math.inf, "cost": math.inf}
+        if budget.cost:
+            given = after.input_tokens + after.surcharge_input_tokens
+            spent = budget.cost_of(given, after.output_tokens + after.surcharge_output_tokens) or 0
+            money = budget.cost - spent - (after.other_cost or 0)
+            if token_price := prices.cost_of(0, 1):
+                left["cost"] = money // token_price / request.output_factor
+            elif money < 0:
+                left["cost"] = 0
+        scarcest = min(left, key=lambda name: left[name])
+        return left[scarcest], scarcest
 
     def _after(self, change: Any) -> _Totals:
         now, given, made = self.totals, change.input_tokens, change.output_tokens
         if (prices := self.caller.own_prices) is None:
-            return now._replace(input_tokens=now.input_tokens + given, output_tokens=now.output_tokens + made)
-        cost = prices.cost_of(given, made)
+            return now._replace(
+                input_tokens=now.input_tokens + given,
+                output_tokens=now.output_tokens + made,
+                surcharge_input_tokens=now.surcharge_input_tokens + change.surcharge_input_tokens,
+                surcharge_output_tokens=now.surcharge_output_tokens + change.surcharge_output_tokens,
+            )
+        cost = prices.cost_of(given + change.surcharge_input_tokens, made + change.surcharge_output_tokens)
         return now._replace(
             other_input_tokens=now.other_input_tokens + given,
             other_output_tokens=now.other_output_tokens + made,
@@ -317,6 +388,6 @@ def _settled_rows(settlements: Sequence[Settlement], model: str | None) -> dict[
     for one in settlements:
         is_other = one.model not in (None, model)
         outcome, answer = ("other_model", None) if is_other else (one.outcome, one.answer)
-        usage = one.usage.model_dump() if one.usage else {}
+        usage = dict(one.usage) if one.usage else {"output_tokens": one.output_tokens}
         rows.append({"id": one.id, "outcome": outcome, "error": one.error, "answer": answer, **usage})
     return {"rows": json.dumps(rows), "ids": [one.id for one in settlements]}

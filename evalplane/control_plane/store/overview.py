@@ -135,7 +135,8 @@ def spent(connection: Connection, run_id: str, budget: Budget) -> Spent | None:
     """By all roles, as the budget counts it: open calls as reserved."""
     if not (row := connection.execute("SELECT * FROM spending WHERE run_id = %s", (run_id,)).fetchone()):
         return None
-    costs = [one for one in (budget.cost_of(row.input_tokens, row.output_tokens), row.other_cost) if one is not None]
+    priced = row.input_tokens + row.surcharge_input_tokens, row.output_tokens + row.surcharge_output_tokens
+    costs = [cost for cost in (budget.cost_of(*priced), row.other_cost) if cost is not None]
     tokens = row.input_tokens + row.other_input_tokens, row.output_tokens + row.other_output_tokens
     return Spent(*tokens, sum(costs) if costs else None)
 

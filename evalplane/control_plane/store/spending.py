@@ -32,7 +32,9 @@ FROM model_calls WHERE run_id = %s AND outcome IS DISTINCT FROM 'unsent' GROUP B
 """
 
 _BY_ROLE = f"""
-SELECT {ROLE_OF_CALL} AS role, sum(input_tokens) AS input_tokens, sum(output_tokens) AS output_tokens
+SELECT {ROLE_OF_CALL} AS role, sum(input_tokens) AS input_tokens, sum(output_tokens) AS output_tokens,
+    sum(input_tokens + surcharge_input_tokens)::bigint AS priced_input,
+    sum(output_tokens + surcharge_output_tokens)::bigint AS priced_output
 FROM model_calls WHERE run_id = %s GROUP BY 1
 """
 
@@ -57,7 +59,7 @@ def model_use(connection: Connection, run_id: str, spec: RunSpec) -> ModelUse | 
     if not (total and trials.trials):
         return None
     outcomes = connection.execute(_BY_OUTCOME, (run_id,)).fetchall()
-    tokens = {role: spent for role, *spent in connection.execute(_BY_ROLE, (run_id,))}
+    roles = connection.execute(_BY_ROLE, (run_id,)).fetchall()
     return ModelUse(
         reported_model=total.model,
         calls=trials.calls,
@@ -65,8 +67,8 @@ def model_use(connection: Connection, run_id: str, spec: RunSpec) -> ModelUse | 
         final_success=trials.answered / trials.trials,
         retries_per_trial=float(trials.retries) / trials.trials,
         faults={row.outcome: row.calls for row in outcomes if row.outcome != "ok"},
-        input_tokens=sum(given for given, _ in tokens.values()),
-        output_tokens=sum(made for _, made in tokens.values()),
+        input_tokens=sum(row.input_tokens for row in roles),
+        output_tokens=sum(row.output_tokens for row in roles),
         calls_charged_as_reserved=sum(row.reserved for row in outcomes),
-        cost=spec.cost_of(tokens),
+        cost=spec.cost_of({row.role: (row.priced_input, row.priced_output) for row in roles}),
     )

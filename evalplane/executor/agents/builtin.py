@@ -11,14 +11,18 @@ from typing import Any
 from evalplane.domain.agents import AgentStuck, Brief, Content, Tool, ToolError
 from evalplane.domain.errors import RequestRejected
 from evalplane.domain.interface import Model
-from evalplane.domain.models import ModelRequest, ToolCall
+from evalplane.domain.models import MALFORMED_CALL, ModelRequest, Reply, ToolCall
 from evalplane.domain.text import shorten, without_middle
 from evalplane.domain.traces import Message, message_of, text_of
 from evalplane.executor.agents.box_tools import box_tools
 from evalplane.executor.agents.record import Record
+from evalplane.executor.gateway.apis import BLOCKS, ITEMS
 
 _CALLS_PER_TURN = 64
 _RESULT_CHARACTERS = 30_000
+_MAX_MALFORMED_IN_A_ROW = 3
+_MALFORMED_TURN = "(a malformed tool call)"
+_MALFORMED_RESULT = "error: your tool call was malformed, and did not run. Call the tool again with valid arguments."
 
 
 async def act(model: Model, brief: Brief, record: Record) -> None:
@@ -26,18 +30,30 @@ async def act(model: Model, brief: Brief, record: Record) -> None:
     tools = {tool.name: tool for tool in (box_tools(brief.box, brief.user, record) if brief.box else ())} | own
     record.tools = tuple(tool.schema for tool in tools.values())
     record.messages += brief.messages
+    malformed_in_a_row = 0
     while not record.is_at_a_limit():
-        request = ModelRequest(messages=as_sent(record.messages), tools=record.tools, variant=brief.variant)
+        request = ModelRequest(messages=_conversation(record), tools=record.tools, variant=brief.variant)
         try:
             call = await model.complete(request)
         except RequestRejected as rejection:
             if not (rejection.is_too_long and record.turns):
                 raise
             return record.end_at("out_of_context")
-        record.count(call.reply, call.request)
+        record.count(call)
+        record.settings = call.settings
         record.seconds += call.latency_seconds  # Waiting for the endpoint's limits and faults is not its doing.
         calls = _with_ids(call.reply.tool_calls, record.turns)
+        record.as_received[len(record.messages)] = _handed_back(call.reply, calls)
         record.messages.append(message_of(call.reply.model_copy(update={"tool_calls": calls})))
+        if call.reply.is_cut_off:
+            record.flag("cut_off")
+        is_malformed = call.reply.finish_reason == MALFORMED_CALL and bool(tools) and not calls
+        malformed_in_a_row = malformed_in_a_row + 1 if is_malformed else 0
+        if malformed_in_a_row == _MAX_MALFORMED_IN_A_ROW:
+            return record.end("malformed tool calls", "agent_failed")
+        if is_malformed:
+            record.messages.append({"role": "user", "content": _MALFORMED_RESULT})
+            continue
         if not calls:
             return record.end("done", *call.reply.flags)
         if record.seconds_left <= 0:
@@ -51,16 +67,33 @@ async def act(model: Model, brief: Brief, record: Record) -> None:
     return None
 
 
-def as_sent(messages: Sequence[Message]) -> tuple[Message, ...]:
+def _conversation(record: Record) -> tuple[Message, ...]:
+    return tuple(_cleaned(record.as_received.get(place, message)) for place, message in enumerate(record.messages))
+
+
+def _handed_back(reply: Reply, calls: Sequence[ToolCall]) -> Message:
+    """With its reasoning and signatures where the provider put them. Without those, it refuses or gets worse."""
+    content = reply.content or reply.refusal or (_MALFORMED_TURN if reply.finish_reason == MALFORMED_CALL else "")
+    message: Message = {"role": "assistant", "content": content}
+    if calls:
+        message["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            | call.provider_fields
+            for call in calls
+        ]
+    has_new_ids = [call.id for call in calls] != [call.id for call in reply.tool_calls]
+    outdated = (ITEMS, BLOCKS) if has_new_ids else ()
+    if fields := {name: value for name, value in reply.provider_fields.items() if name not in outdated}:
+        message["provider_fields"] = fields
+    return message
+
+
+def _cleaned(message: Message) -> Message:
     """Servers refuse fields that they do not know, and some refuse a malformed call that their own model made."""
-
-    def cleaned(message: Message) -> Message:
-        sent = {name: value for name, value in message.items() if name != "reasoning"}
-        if calls := message.get("tool_calls"):
-            sent["tool_calls"] = [{**call, "function": _well_formed(**call["function"])} for call in calls]
-        return sent
-
-    return tuple(map(cleaned, messages))
+    sent = {name: value for name, value in message.items() if name != "reasoning"}
+    if calls := message.get("tool_calls"):
+        sent["tool_calls"] = [{**call, "function": _well_formed(**call["function"])} for call in calls]
+    return sent
 
 
 def _well_formed(name: str, arguments: str) -> dict[str, str]:

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from evalplane.domain.agents import JUDGE, PERSON, USER, AgentSpec
-from evalplane.domain.models import Flag, Reply, TokenUsage
+from evalplane.domain.models import Flag, ModelCall, TokenUsage
 from evalplane.domain.traces import Message, ProxiedCall, Trace
 
 _BYTES_PER_TOKEN = 4
@@ -15,6 +15,9 @@ class Record:
     def __init__(self, role: str, spec: AgentSpec, model: str | None) -> None:
         self._role, self._spec, self._model = role, spec, model
         self.messages: list[Message] = []
+        self.as_received: dict[int, Message] = {}  # by place in `messages`: each reply as it goes back to the model
+        self.settings: dict[str, Any] = {}
+        self._not_sent: set[str] = set()
         self.tools: tuple[dict[str, Any], ...] = ()
         self.calls: list[ProxiedCall] = []
         self.turns = self._input_tokens = self._output_tokens = 0
@@ -33,7 +36,11 @@ class Record:
     def seconds_left(self) -> float:
         return self._most_seconds - self.seconds
 
-    def count(self, reply: Reply, request: dict[str, Any]) -> None:
+    def count(self, call: ModelCall) -> None:
+        reply, request = call.reply.for_record(), call.request
+        self._not_sent.update(call.not_sent)
+        if reply.outgrew_context:
+            self.flag("out_of_context")
         usage = reply.usage or TokenUsage(
             input_tokens=len(json.dumps(request)) // _BYTES_PER_TOKEN,
             output_tokens=len(reply.to_bytes()) // _BYTES_PER_TOKEN,
@@ -56,7 +63,11 @@ class Record:
 
     def end(self, ending: str, *flags: Flag) -> None:
         if not self.ending:
-            self.ending, self._flags = ending, tuple(dict.fromkeys((*self._flags, *flags)))
+            self.ending = ending
+            self.flag(*flags)
+
+    def flag(self, *flags: Flag) -> None:
+        self._flags = tuple(dict.fromkeys((*self._flags, *flags)))
 
     @property
     def trace(self) -> Trace:
@@ -76,4 +87,6 @@ class Record:
             output_tokens=self._output_tokens,
             seconds=round(self.seconds, 3),
             output=self.output,
+            settings=self.settings,
+            not_sent=tuple(sorted(self._not_sent)),
         )

@@ -1,15 +1,19 @@
-"""The three APIs that outside agents speak, read into our own terms."""
+"""Reads Responses and Anthropic Messages into the layout of Chat Completions."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from evalplane.domain.models import Api, Reply, TokenUsage, ToolCall
+from evalplane.domain.models import Api, Reply, ToolCall
 from evalplane.domain.traces import Message, text_of
 from evalplane.executor.gateway.faults import Fault, from_body
-from evalplane.executor.gateway.replies import MAX_TOKENS
+from evalplane.executor.gateway.pricing import FAST_MODE, usage_with_cache_writes
+from evalplane.executor.gateway.providers import ROUTES
+from evalplane.executor.gateway.replies import MAX_TOKENS, parse_leniently, redacted
 
-ROUTES: dict[Api, str] = {"chat": "chat/completions", "responses": "responses", "messages": "messages"}
+# A reply's `provider_fields` has its output under these names, as Responses and Messages gave it.
+ITEMS, BLOCKS = "output_items", "content_blocks"
 
 _ENDINGS = {
     "max_output_tokens": "length",
@@ -42,14 +46,14 @@ def conversation_of(api: Api, body: dict[str, Any]) -> list[Message]:
     return messages
 
 
-def read_reply(api: Api, data: bytes) -> Reply:
+def read_reply(api: Api, data: bytes, redact: Callable[[str], str] = str) -> Reply:
     """Of Responses or Messages, whole or streamed."""
     from_stream, read = _READERS[api]
     try:
         whole = json.loads(data) if data.lstrip()[:1] == b"{" else from_stream(_events(data))
         if whole.get("error"):
             raise from_body(whole)
-        return read(whole)
+        return read(redacted(whole, redact))
     except _UNREADABLE:
         start = data[:2000].decode(errors="replace").strip()
         raise Fault("malformed", f"the reply is not one of /{ROUTES[api]}: {start or 'it is empty'}") from None
@@ -81,7 +85,18 @@ def _read_response(response: Any) -> Reply:
     messages = [message for item in response["output"] for message in _from_item(item)]
     usage = response.get("usage") or {}
     ending = (response.get("incomplete_details") or {}).get("reason")
-    return _reply(messages, ending, [usage.get("input_tokens")], usage.get("output_tokens"), response.get("model"))
+    parts = [part for item in response["output"] if item.get("type") == "message" for part in item["content"]]
+    refusal = "".join(part["refusal"] for part in parts if isinstance(part, dict) and part.get("type") == "refusal")
+    return _reply(
+        messages,
+        ending,
+        usage,
+        [usage.get("input_tokens")],
+        refusal=refusal or None,
+        model=response.get("model"),
+        service_tier=response.get("service_tier"),
+        provider_fields={ITEMS: response["output"]},
+    )
 
 
 def _from_item(item: dict[str, Any]) -> list[Message]:
@@ -100,18 +115,21 @@ def _from_item(item: dict[str, Any]) -> list[Message]:
 def _whole_message(events: Iterator[dict[str, Any]]) -> Any:
     message: dict[str, Any] = {}
     blocks: dict[int, dict[str, Any]] = {}
+    pieces: dict[tuple[int, str], list[str]] = defaultdict(list)
     for event in events:
         if (kind := event.get("type")) == "message_start":
             message = event["message"]
         elif kind == "content_block_start":
             blocks[event["index"]] = event["content_block"]
         elif kind == "content_block_delta":
-            for name in event["delta"].keys() & {"text", "thinking", "partial_json"}:
-                blocks[event["index"]][name] = blocks[event["index"]].get(name, "") + event["delta"][name]
+            for name in event["delta"].keys() & {"text", "thinking", "signature", "partial_json"}:
+                pieces[event["index"], name].append(event["delta"][name])
         elif kind == "message_delta":
             counted = {name: count for name, count in (event.get("usage") or {}).items() if count}
             message |= {**event["delta"], "usage": (message.get("usage") or {}) | counted}
         elif kind == "message_stop":
+            for (index, name), texts in pieces.items():
+                blocks[index][name] = (blocks[index].get(name) or "") + "".join(texts)
             return {**message, "content": list(blocks.values())}
     raise Fault("broken_off", "the stream ended before the message did")
 
@@ -122,8 +140,23 @@ def _read_message(message: Any) -> Reply:
     usage = message.get("usage") or {}
     cached = [usage.get(f"cache_{kind}_input_tokens") or 0 for kind in ("creation", "read")]
     messages = _from_blocks({**message, "role": "assistant"})
-    given = [usage.get("input_tokens"), *cached]
-    return _reply(messages, message["stop_reason"], given, usage.get("output_tokens"), message.get("model"))
+    return _reply(
+        messages,
+        message["stop_reason"],
+        usage,
+        [usage.get("input_tokens"), *cached],
+        refusal=None,
+        model=message.get("model"),
+        service_tier=FAST_MODE if usage.get("speed") == "fast" else usage.get("service_tier"),
+        provider_fields={BLOCKS: [*map(_whole_block, message["content"])]},
+    )
+
+
+def _whole_block(block: dict[str, Any]) -> dict[str, Any]:
+    """A stream gives a tool's input as text, which is not JSON if the reply was cut off."""
+    whole = {name: value for name, value in block.items() if name != "partial_json"}
+    given = parse_leniently(block.get("partial_json", "").encode(errors="replace"))
+    return whole | {"input": given} if isinstance(given, dict) else whole
 
 
 def _from_blocks(message: dict[str, Any]) -> list[Message]:
@@ -149,17 +182,17 @@ def _tool_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": text}}
 
 
-def _reply(messages: list[Message], ending: Any, given: list[Any], made: Any, model: Any) -> Reply:
+def _reply(messages: list[Message], ending: Any, usage: dict[str, Any], given: list[Any], **fields: Any) -> Reply:
+    made: Any = usage.get("output_tokens")
     calls = [ToolCall(id=one["id"], **one["function"]) for message in messages for one in message.get("tool_calls", ())]
     is_counted = all(type(count) is int and 0 <= count < MAX_TOKENS // 4 for count in (*given, made)) and any(given)
     return Reply(
         content="".join(message["content"] for message in messages) or None,
         reasoning="".join(message.get("reasoning", "") for message in messages) or None,
-        refusal=None,
         tool_calls=tuple(calls),
         finish_reason=_ENDINGS.get(ending, "tool_calls" if calls else "stop"),
-        usage=TokenUsage(input_tokens=sum(given), output_tokens=made) if is_counted else None,
-        model=model,
+        usage=usage_with_cache_writes(sum(given), made, usage) if is_counted else None,
+        **fields,
     )
 
 

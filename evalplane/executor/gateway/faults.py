@@ -19,9 +19,12 @@ _NO_SUCH_MODEL = re.compile(r"model_not_found|\b[Mm]odel \S+ (does not exist|not
 _TOO_LONG = re.compile(
     r"context[ _](length|size|window)|exceed_context|(prompt|input) is too long|max_model_len|maximum model length|"
     r"too many (input )?tokens|reduce the length|max_(completion_)?tokens.{0,40} is too large|"
-    r"tokens\) exceeds the maximum allowed length|exceed context limit",
+    r"tokens\) exceeds the maximum allowed length|exceed context limit|input token count.{0,40} exceeds the maximum|"
+    r"input token count is \d+ but model only supports",
     re.IGNORECASE,
 )
+_NAMES_THE_CAP = re.compile(r"max_?(completion_|output_?|new_)?tokens|in the (completion|output)|output tokens", re.I)
+_TOO_HIGH = re.compile(r"too large|exceed|greater than|at most|less than|maximum|range|<=|> ?\d", re.IGNORECASE)
 
 
 class Remedy(Enum):
@@ -39,6 +42,8 @@ class Fault(Exception):
         self.cause, self.remedy, self.status = cause, remedy, status
         self.retry_after = 0.0
         self.is_too_long = self.is_unknown_model = False
+        self.is_about_cap = False  # The request might be taken with a lower cap on the reply.
+        self.param: str | None = None  # the field that the server blames
 
     @property
     def is_pushback(self) -> bool:
@@ -60,6 +65,10 @@ def from_status(status: int, body: Any, headers: Mapping[str, str]) -> Fault:
     fault.retry_after = retry_after(headers)
     fault.is_too_long = remedy is Remedy.GIVE_UP and (status == 413 or bool(_TOO_LONG.search(f"{code} {message}")))
     fault.is_unknown_model = bool(_NO_SUCH_MODEL.search(f"{code} {message}"))
+    is_cap_too_high = remedy is Remedy.GIVE_UP and _NAMES_THE_CAP.search(message) and _TOO_HIGH.search(message)
+    fault.is_about_cap = bool(is_cap_too_high or _NEVER_FITS.match(message))
+    error = _error_object(body)
+    fault.param = error["param"] if isinstance(error, dict) and isinstance(error.get("param"), str) else None
     return fault
 
 
@@ -101,12 +110,19 @@ def _classify(status: int, code: str, message: str) -> tuple[str, Remedy]:
     return "server_error", Remedy.RETRY
 
 
-def _read_error(body: Any) -> tuple[str, str]:
-    """The message, and the code and type. Servers nest these under `error`, or leave them flat."""
+def _error_object(body: Any) -> Any:
+    """Servers nest it under `error`, or leave it flat. Gemini puts it in a list."""
     if isinstance(body, list) and body:
         body = body[0]
-    error = (body.get("error") or body) if isinstance(body, dict) else body
+    return (body.get("error") or body) if isinstance(body, dict) else body
+
+
+def _read_error(body: Any) -> tuple[str, str]:
+    """The message, and the code and type."""
+    error = _error_object(body)
     if not isinstance(error, dict):
         return " ".join(str(error).split()) or "no message", ""
     message = error.get("message") or error.get("detail") or error
+    if isinstance(metadata := error.get("metadata"), dict) and metadata.get("raw"):
+        message = f"{message}: {metadata['raw']}"  # OpenRouter passes on the provider's own words there.
     return " ".join(str(message).split()), f"{error.get('code')} {error.get('type')}".lower()

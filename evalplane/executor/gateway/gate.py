@@ -7,7 +7,7 @@ from itertools import islice
 
 from evalplane.control_plane.store import ledger
 from evalplane.control_plane.store.database import Database
-from evalplane.control_plane.store.ledger import Caller, Decision, Request, Settlement
+from evalplane.control_plane.store.ledger import Caller, Decision, Grant, Request, Settlement
 from evalplane.domain.errors import BudgetSpent, StopRun
 from evalplane.domain.models import TokenUsage
 from evalplane.executor.waiting import wait_for_event
@@ -16,7 +16,9 @@ NOTHING = TokenUsage(input_tokens=0, output_tokens=0)
 
 _GATHER_SECONDS = 0.003
 # Calls that start together end together. In small batches, the first of a wave need not wait for its last.
-_MOST_AT_ONCE = 32
+_MAX_BATCH = 32
+# A batch travels as one jsonb value, which PostgreSQL limits to 256 MiB.
+_MAX_BATCH_CHARACTERS = 16 << 20
 _BUSY_POLL_SECONDS, _QUIET_POLL_SECONDS, _IDLE_POLL_SECONDS = 0.04, 0.2, 1.0
 # A paced call that starts later than this would crowd the next ones, so it asks again.
 _LATENESS_SECONDS = 0.04
@@ -27,7 +29,7 @@ _BUDGET_FLAGS = {"tokens": "--max-total-tokens", "cost": "--max-cost"}
 class Gate:
     def __init__(self, database: Database, caller: Caller) -> None:
         self._database, self._caller = database, caller
-        self._waiting: dict[Request, asyncio.Future[float]] = {}
+        self._waiting: dict[Request, asyncio.Future[Grant]] = {}
         self._settling: dict[Settlement, asyncio.Future[None]] = {}
         self._wake = asyncio.Event()
         self._last = Decision()
@@ -41,21 +43,21 @@ class Gate:
     def model(self) -> str | None:
         return self._last.model
 
-    async def enter(self, request: Request) -> bool:
-        """Returns when the call may start. False means that it missed its moment, and must ask anew."""
+    async def enter(self, request: Request) -> Grant | None:
+        """Returns when the call may start. None means that it missed its moment, and must ask anew."""
         turn = self._waiting[request] = asyncio.get_running_loop().create_future()
         if not (self._was_full and len(self._waiting) > 1):
             self._wake.set()
         try:
-            start = await turn
+            grant: Grant = await turn
         finally:
             del self._waiting[request]
         if self._last.is_paced:
-            await asyncio.sleep(start - time.monotonic())
-            if time.monotonic() > start + _LATENESS_SECONDS:
+            await asyncio.sleep(grant.start - time.monotonic())
+            if time.monotonic() > grant.start + _LATENESS_SECONDS:
                 self._queue(Settlement(request.id, "unsent", NOTHING))
-                return False
-        return True
+                return None
+        return grant
 
     async def settle(self, settlement: Settlement) -> None:
         """The reply is stored by the transaction that frees the call's place."""
@@ -71,7 +73,7 @@ class Gate:
             is_busy = self._last.is_paced or self._last.is_shared
             poll = (_BUSY_POLL_SECONDS if is_busy else _QUIET_POLL_SECONDS) if self._waiting else _IDLE_POLL_SECONDS
             await wait_for_event(self._wake, poll)
-            if len(self._settling) < _MOST_AT_ONCE:
+            if len(self._settling) < _MAX_BATCH:
                 await asyncio.sleep(_GATHER_SECONDS)
             self._wake.clear()
             await self._exchange()
@@ -92,29 +94,32 @@ class Gate:
         return done
 
     async def _exchange(self) -> None:
-        settlements = list(islice(self._settling, _MOST_AT_ONCE))
+        settlements = list(islice(self._settling, _MAX_BATCH))
+        while sum(len(settlement.answer or "") for settlement in settlements[1:]) > _MAX_BATCH_CHARACTERS:
+            settlements.pop()
         asking = (request for request, turn in self._waiting.items() if not turn.done())
-        requests = list(islice(asking, _MOST_AT_ONCE))
+        requests = list(islice(asking, _MAX_BATCH))
         started = time.monotonic()
         arguments = self._database, self._caller, settlements, requests, self.pause, self._slowness
         decision = await asyncio.get_running_loop().run_in_executor(self._thread, ledger.exchange, *arguments)
-        self._last, self._was_full = decision, len(decision.starts) < len(requests)
+        self._last, self._was_full = decision, len(decision.grants) < len(requests)
         self._slowness = min(time.monotonic() - started, _LONGEST_LEAD_SECONDS)
         for request in requests:
-            if request.id in decision.starts:
+            if request.id in decision.grants:
                 if (turn := self._waiting.get(request)) and not turn.done():
-                    turn.set_result(decision.starts[request.id])
+                    turn.set_result(decision.grants[request.id])
                 else:
                     self._queue(Settlement(request.id, "unsent", NOTHING))
         # A moment later, so that the next calls are on their way before these replies are worked on.
         asyncio.get_running_loop().call_later(_GATHER_SECONDS, _release, [*map(self._settling.pop, settlements)])
-        if self._settling or len(decision.starts) == _MOST_AT_ONCE:
+        if self._settling or len(decision.grants) == _MAX_BATCH:
             self._wake.set()
         if decision.over_budget:
             flag = _BUDGET_FLAGS[decision.over_budget]
             self.turn_away(BudgetSpent(f"the budget is spent: one more call could pass {flag}. Resume with more."))
         elif decision.too_large:
-            self.turn_away(StopRun(f"one call can take more than --tokens-per-minute {decision.too_large:g}"))
+            limit = f"--tokens-per-minute {decision.too_large:g}"
+            self.turn_away(StopRun(f"one call can take more than {limit}. Raise that, or set a lower --max-tokens."))
 
 
 def _release(settled: list[asyncio.Future[None]]) -> None:

@@ -5,27 +5,31 @@ import json
 import random
 import secrets
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
-from urllib.parse import urlsplit
+from typing import Any
 
 from evalplane.control_plane.store import ledger, spending
 from evalplane.control_plane.store.database import Database
-from evalplane.control_plane.store.leases import Lease
 from evalplane.control_plane.store.ledger import Caller, History, Request, Settlement
 from evalplane.domain.base import digest_of
 from evalplane.domain.errors import InfraFault, RequestRejected, StopRun
-from evalplane.domain.models import Api, ModelCall, TokenUsage
+from evalplane.domain.models import ModelCall, Reply
 from evalplane.domain.runs import Run
 from evalplane.domain.text import printable, shorten
+from evalplane.executor.gateway import ollama
+from evalplane.executor.gateway.caps import OutputCap, ReplyLengths, output_tokens
 from evalplane.executor.gateway.faults import Fault, Remedy
 from evalplane.executor.gateway.gate import NOTHING, Gate
 from evalplane.executor.gateway.health import DEFAULT_WAIT_SECONDS, Health
+from evalplane.executor.gateway.negotiation import Negotiation, Variant
 from evalplane.executor.gateway.observing import observed
+from evalplane.executor.gateway.prefill import ReasoningPrefill, may_be_draft
+from evalplane.executor.gateway.pricing import Pricing
+from evalplane.executor.gateway.providers import OLLAMA, Address
 from evalplane.executor.gateway.relaying import Relayed, RelayReader
-from evalplane.executor.gateway.requests import as_sent, with_cap_named
+from evalplane.executor.gateway.replies import ReplyReader
+from evalplane.executor.gateway.requests import Job, as_sent, not_sent
 from evalplane.executor.gateway.transport import Transport
 from evalplane.executor.waiting import wait_for_event
 
@@ -34,24 +38,16 @@ _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.25, 8.0
 _RATE_LIMIT_WEIGHT = 0.25
 # If this many tasks are rejected and none is answered meanwhile, the fault is in what all of them share.
 _MANY_REJECTIONS = 4
-_NEWER_CAP = "max_completion_tokens"
 _NO_SUCH_ROUTE = (404, 405, 501)
-
-
-class Job(NamedTuple):
-    lease: Lease
-    task_id: str
-    body: dict[str, Any]
-    worst_case: TokenUsage
-    api: Api | None = None  # of an outside agent's request, which is sent as it is
-    headers: Mapping[str, str] = {}
-    may_outgrow: bool = False  # The model has answered this conversation before.
 
 
 @dataclass
 class _Tries:
-    """One request's failures."""
+    """One request's calls so far."""
 
+    variant: Variant
+    cap: OutputCap
+    cut_off: Relayed | None = None  # the last reply that our own cap cut off
     spent: float = 0.0
     provisional: float = 0.0  # spent since anyone's last success, and given back if that turns out an outage
     successes_seen: int | None = None
@@ -76,12 +72,21 @@ class Gateway:
         own = spec.model_concurrency
         limits = endpoint.concurrency or own, endpoint.requests_per_second, endpoint.tokens_per_minute, own
         name, prices = (f"{worker_id} {role}", other.prices) if other else (worker_id, None)
-        self.gate = Gate(database, Caller(_endpoint_id(self._url), name, run.id, *limits, spec.budget, prices))
         self._transport = Transport(endpoint)
+        address = self._transport.address
+        self.gate = Gate(database, Caller(_endpoint_id(address), name, run.id, *limits, spec.budget, prices))
         self._halted = asyncio.Event()
         self._health = Health(self._url, endpoint.wait, self._halted)
-        is_openai_chat = urlsplit(self._url).hostname == "api.openai.com" and model.preset == "chat"
-        self._cap_name = _NEWER_CAP if is_openai_chat else "max_tokens"
+        generation = other.generation if other else spec.generation
+        self._negotiation = Negotiation(address, endpoint, generation, is_agent=bool(run.manifest.agents))
+        self.defaults = self._negotiation.defaults()
+        # A stored manifest may have a cap for a chat model that the user never gave. That one does not hold.
+        self.max_tokens = model.max_tokens if generation.max_tokens or model.preset == "base" else None
+        self.max_tokens = self.max_tokens or _cap_in_extra_body(model.extra_body)
+        self._lengths = ReplyLengths()
+        self._pricing = Pricing(address.provider, has_cost_budget=bool(spec.budget.cost))
+        self._prefill = ReasoningPrefill(self._transport, model)
+        self._ollama_context: int | None = None
         self._unanswered = self._rejected = 0
         self._obstacle: StopRun | None = None
 
@@ -98,15 +103,45 @@ class Gateway:
     def history(self, trial: int) -> History:
         return ledger.history(self._database, self._run_id, trial)
 
-    def as_sent(self, job: Job) -> dict[str, Any]:
-        if job.api:
-            return with_cap_named(job.body, self._cap_name) if job.api == "chat" else job.body
-        return as_sent(job.body, self.model, stream=self._endpoint.stream, cap_name=self._cap_name)
+    def restore(self, job: Job, stored: dict[str, Any]) -> Relayed:
+        """A reply from the ledger, with the conversation that was left out there."""
+        call = ModelCall.model_validate(stored["call"])
+        variant = self._negotiation.variant(job.api or call.api)
+        cap = job.body.get("max_tokens", job.max_tokens)
+        again = call.model_copy(
+            update={"request": as_sent(job, self.model, variant, cap, stream=self._endpoint.stream)}
+        )
+        conversation = {name: value for name, value in again.request.items() if name not in again.settings}
+        restored = call.model_copy(update={"request": conversation | (call.request or again.settings)})
+        return Relayed(restored, stored.get("body", "").encode())
+
+    async def is_draft(self, call: ModelCall) -> bool:
+        """Whether a reply without tags was cut off inside reasoning that the chat template had opened."""
+        if "prompt" in call.request or not may_be_draft(call.reply):
+            return False
+        if self._transport.address.provider is None and await self._prefill.is_in_template():
+            return True
+        while self._unanswered and not (self._prefill.has_seen_replies or self._obstacle):
+            await wait_for_event(self._halted, 0.1)
+        return self._prefill.is_in_replies
+
+    def is_ollama(self, reply: Reply) -> bool:
+        return reply.system_fingerprint == ollama.FINGERPRINT or self._transport.address.provider == OLLAMA
+
+    async def has_outgrown_ollama(self, reply: Reply) -> bool:
+        """Whether Ollama had to drop the start of the conversation while the model wrote."""
+        used = reply.usage.input_tokens + reply.usage.output_tokens if reply.usage else 0
+        if used > (self._ollama_context or 0):  # Asked anew, since Ollama may have been restarted with more.
+            running = await self._transport.ask_server("api/ps")
+            self._ollama_context = ollama.context_length(running, self.model.name) or self._ollama_context
+        return self._ollama_context is not None and used > self._ollama_context
 
     async def ask(self, job: Job, *, is_suspect: bool) -> Relayed:
+        is_fixed = self.max_tokens is not None
+        cap = OutputCap(self._lengths, job.max_tokens, is_fixed=is_fixed, thinking_budget=job.thinking_budget)
         self._unanswered += 1
         try:
-            return await self._with_retries(job, _Tries(is_suspect=is_suspect))
+            return await self._with_retries(job, _Tries(self._negotiation.variant(job.api), cap, is_suspect=is_suspect))
         except StopRun as obstacle:
             self.halt(obstacle)
             raise
@@ -118,7 +153,9 @@ class Gateway:
         while True:
             self._check_not_halted()
             async with health.turn():
-                result = await self._call(job, tries)
+                result = None
+                while result is None:
+                    result = await self._call(job, tries)
                 if isinstance(result, Relayed):
                     return result
                 if result.remedy in (Remedy.RETRY, Remedy.WAIT):
@@ -127,12 +164,16 @@ class Gateway:
             if await self._is_the_agents_doing(job, result):
                 raise RequestRejected(str(result), is_too_long=result.is_too_long)
             if result.remedy is Remedy.STOP:
-                raise StopRun(f"{self._url} answers {result}")
+                raise self._refusal(result)
             if result.remedy is Remedy.GIVE_UP:
                 if not tries.is_suspect and await self._all_are_rejected(job.task_id):
-                    raise StopRun(f"{self._url} answers {result}")
+                    raise self._refusal(result)
                 raise RequestRejected(str(result), is_too_long=result.is_too_long)
             await self._before_retry(result, tries)
+
+    def _refusal(self, fault: Fault) -> StopRun:
+        advice = self._negotiation.advice(fault, f"evalplane resume {self._run_id}") if self._is_solver else ""
+        return StopRun(f"{self._url} answers {fault}\n{advice}".strip())
 
     async def _is_the_agents_doing(self, job: Job, fault: Fault) -> bool:
         """What one agent asks for must not stop a run that works."""
@@ -177,50 +218,68 @@ class Gateway:
         finally:
             self._rejected -= 1
 
-    async def _call(self, job: Job, tries: _Tries) -> Relayed | Fault:
-        call_id = await self._reserve(job)
+    async def _call(self, job: Job, tries: _Tries) -> Relayed | Fault | None:
+        """None means that the request has been changed, and should be sent again at no cost in retries."""
+        call_id, granted = await self._reserve(job, tries.cap)
         tries.note(self._health.successes)  # A failure can be slower than all the successes beside it.
-        sent, started, reader = self.as_sent(job), time.monotonic(), RelayReader(job.api or "chat", self._transport.key)
-        send = partial(self._transport.relay, job.api, job.headers, reader) if job.api else self._transport.send
+        variant = tries.variant = self._negotiation.updated(tries.variant, is_relayed=bool(job.api))
+        api, key, cap = variant.api, self._transport.key, tries.cap.to_send(granted, variant.api)
+        sent, started = as_sent(job, self.model, variant, cap, stream=self._endpoint.stream), time.monotonic()
+        reader = RelayReader(api, key) if job.api or api != "chat" else ReplyReader(key.redact_answer)
+        send = partial(self._transport.send, api, sent, job.headers, reader)
         try:
-            reply = await observed(self._url, sent, send)
+            reply = self._pricing.priced(await observed(self._transport.address, api, sent, send), sent)
         except Fault as fault:
-            await self._settle_fault(call_id, fault)
-            if job.api in (None, "chat") and self._should_rename_cap(fault, sent):
-                self._cap_name = _NEWER_CAP
-                return await self._call(job, tries)
-            return fault
-        call = ModelCall(request=sent, reply=reply, latency_seconds=round(time.monotonic() - started, 4))
-        # Without the request, which whoever asks again has, and which grows with each turn of an agent.
-        kept = {**call.model_dump(exclude={"request"}), "request": {}}
-        stored = json.dumps({"request_digest": digest_of(job.body), "call": kept, "body": reader.body.decode()})
-        name = printable(shorten(reply.model, 500)) if reply.model and self._is_solver else None
+            mended = self._negotiation.mended(variant, sent, job.optional, fault, is_relayed=bool(job.api))
+            tries.variant = mended or variant
+            is_mended = mended is not None or tries.cap.shrink_if_refused(cap, fault, api)
+            await self._settle_fault(call_id, fault, "setting_refused" if is_mended else fault.cause)
+            if is_mended:
+                return None
+            # If the server allows no higher cap, it is the server's limit that cut the last reply off.
+            return tries.cut_off if tries.cut_off and fault.is_about_cap else fault
+        latency = round(time.monotonic() - started, 4)
+        call = ModelCall(request=sent, reply=reply, latency_seconds=latency, api=api, not_sent=not_sent(job, variant))
+        relayed = Relayed(call, reader.body if job.api and isinstance(reader, RelayReader) else b"")
         self._health.succeeded()
         self.gate.pause = None
-        await self.gate.settle(Settlement(call_id, "ok", reply.usage, answer=stored, model=name))
-        if name and name != self.gate.model:
-            raise StopRun(f"{self._url} now answers as {name!r}, but this run's answers are from {self.gate.model!r}")
-        return Relayed(call, reader.body)
+        self._negotiation.accept(variant, sent, is_relayed=bool(job.api))
+        self._prefill.note(reply)
+        if tries.cap.grow_if_cut_off(cap, reply, job.max_input_tokens):
+            tries.cut_off = relayed
+            await self.gate.settle(Settlement(call_id, "cut_off", reply.usage))
+            return None
+        await self._settle_reply(call_id, job, relayed, was_capped=bool(granted or self.max_tokens))
+        return relayed
 
-    @staticmethod
-    def _should_rename_cap(fault: Fault, sent: dict[str, Any]) -> bool:
-        """OpenAI's reasoning models refuse the older name. Ollama knows no other, so that one goes first."""
-        is_about_the_cap = _NEWER_CAP in str(fault) and "support" in str(fault).lower()
-        return fault.remedy is Remedy.GIVE_UP and "max_tokens" in sent and is_about_the_cap
-
-    async def _reserve(self, job: Job) -> str:
-        most = job.worst_case
+    async def _reserve(self, job: Job, cap: OutputCap) -> tuple[str, int | None]:
+        """The call's id, and the tokens that its reply may have where a budget or a rate limits them."""
+        factors = self._pricing.worst_case(job.body, job.max_input_tokens)
         while True:
             self._check_not_halted()
-            request = Request(secrets.token_hex(12), job.lease.trial, job.lease.token, *dict(most).values())
-            if await self.gate.enter(request):
-                return request.id
+            call_id, lease = secrets.token_hex(12), job.lease
+            request = Request(call_id, lease.trial, lease.token, job.max_input_tokens, cap.wanted, *factors)
+            if grant := await self.gate.enter(request):
+                return call_id, grant.output_tokens
 
-    async def _settle_fault(self, call_id: str, fault: Fault) -> None:
+    async def _settle_reply(self, call_id: str, job: Job, relayed: Relayed, *, was_capped: bool) -> None:
+        call, reply = relayed.call, relayed.call.reply
+        # Without the conversation, which whoever asks again has, and which grows with each turn of an agent.
+        kept = call.model_copy(update={"request": call.settings}).model_dump()
+        stored = json.dumps({"request_digest": digest_of(job.body), "call": kept, "body": relayed.body.decode()})
+        name = printable(shorten(reply.model, 500)) if reply.model and self._is_solver else None
+        estimate = None if reply.usage or was_capped else output_tokens(reply)
+        await self.gate.settle(
+            Settlement(call_id, "ok", reply.usage, answer=stored, model=name, output_tokens=estimate)
+        )
+        if name and name != self.gate.model:
+            raise StopRun(f"{self._url} now answers as {name!r}, but this run's answers are from {self.gate.model!r}")
+
+    async def _settle_fault(self, call_id: str, fault: Fault, outcome: str) -> None:
         fault.args = (printable(shorten(self._transport.key.redact(str(fault)), 500)),)
         settlement = Settlement(
             call_id,
-            fault.cause,
+            outcome,
             NOTHING if fault.cost_nothing else None,
             error=str(fault),
             pushed_back=fault.is_pushback,
@@ -237,7 +296,10 @@ class Gateway:
             raise self._obstacle
 
 
-def _endpoint_id(url: str) -> str:
-    parts = urlsplit(url)
-    host = "127.0.0.1" if parts.hostname == "localhost" else parts.hostname
-    return digest_of(host, parts.port or {"http": 80, "https": 443}[parts.scheme], parts.path)
+def _endpoint_id(address: Address) -> str:
+    return digest_of("127.0.0.1" if address.host == "localhost" else address.host, address.port, address.path)
+
+
+def _cap_in_extra_body(extra_body: dict[str, Any]) -> int | None:
+    cap = extra_body.get("max_output_tokens")
+    return cap if type(cap) is int and cap > 0 else None

@@ -26,6 +26,11 @@ class Key:
     def anthropic_headers(self) -> dict[str, str]:
         return {"x-api-key": self._value} if self._value else {}
 
+    @property
+    def azure_headers(self) -> dict[str, str]:
+        """With an api-version, Azure takes only an Entra token, which is a JWT, as a bearer token."""
+        return {"api-key": self._value} if self._value and not self._value.startswith("eyJ") else self.headers
+
     def redact(self, text: str) -> str:
         """Servers repeat a key in their error messages."""
         return text.replace(self._value, "[key]") if len(self._value) >= SHORTEST_SECRET else text

@@ -3,37 +3,46 @@
 import time
 from collections.abc import Awaitable, Callable
 from typing import Any
-from urllib.parse import urlsplit
 
-from evalplane.domain.models import Reply
+from evalplane.domain.models import Api, Reply
+from evalplane.executor.gateway import ollama
 from evalplane.executor.gateway.faults import Fault
+from evalplane.executor.gateway.providers import ANTHROPIC, OLLAMA, OPENAI, Address
 from evalplane.telemetry import metrics, spans
 
-_SETTINGS = ("model", "temperature", "top_p", "seed")
+_SETTINGS = ("temperature", "top_p", "seed")
+_CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_OPENAI_APIS = {"chat": "chat_completions", "responses": "responses"}
 
 
-async def observed(url: str, body: dict[str, Any], send: Callable[[dict[str, Any]], Awaitable[Reply]]) -> Reply:
-    operation, address = "text_completion" if "prompt" in body else "chat", urlsplit(url)
+async def observed(address: Address, api: Api, body: dict[str, Any], send: Callable[[], Awaitable[Reply]]) -> Reply:
+    operation = "text_completion" if "prompt" in body else "chat"
     attributes: spans.Attributes = {
         "gen_ai.operation.name": operation,
-        "gen_ai.provider.name": "openai",  # The conventions name the protocol here, whoever serves it.
-        **{f"gen_ai.request.{name}": body.get(name) for name in _SETTINGS},
-        "gen_ai.request.max_tokens": body.get("max_tokens") or body.get("max_completion_tokens"),
-        "server.address": address.hostname,
-        "server.port": address.port or (443 if address.scheme == "https" else 80),
+        # Of a server that is not known, the conventions name whose API it speaks.
+        "gen_ai.provider.name": address.provider or (ANTHROPIC if api == "messages" else OPENAI),
+        "openai.api.type": _OPENAI_APIS.get(api) if operation == "chat" else None,
+        "gen_ai.request.model": body["model"],
+        **{f"gen_ai.request.{name}": body[name] for name in _SETTINGS if isinstance(body.get(name), int | float)},
+        "gen_ai.request.max_tokens": next((body[name] for name in _CAPS if name in body), None),
+        "server.address": address.host,
+        "server.port": address.port,
     }
     started = time.monotonic()
     with spans.within_attempt(f"{operation} {body['model']}", attributes, is_call=True) as span:
         try:
-            reply = await send(body)
+            reply = await send()
         except Fault as fault:
             attributes["error.type"] = span.error = fault.cause
             metrics.MODEL_CALL_TIME.record(time.monotonic() - started, outcome=fault.cause)
             raise
         metrics.MODEL_CALL_TIME.record(time.monotonic() - started, outcome="ok")
+        if reply.system_fingerprint == ollama.FINGERPRINT:
+            attributes["gen_ai.provider.name"] = OLLAMA
         attributes["gen_ai.response.model"] = reply.model
         attributes["gen_ai.response.finish_reasons"] = (reply.finish_reason,)
-        for name, tokens in dict(reply.usage or ()).items():
-            attributes[f"gen_ai.usage.{name}"] = tokens
-            metrics.TOKENS.record(tokens, type=name.removesuffix("_tokens"))
+        if usage := reply.usage:
+            for kind, tokens in (("input", usage.input_tokens), ("output", usage.output_tokens)):
+                attributes[f"gen_ai.usage.{kind}_tokens"] = tokens
+                metrics.TOKENS.record(tokens, type=kind)
         return reply

@@ -10,7 +10,8 @@ from evalplane.executor.gateway.faults import Fault
 from evalplane.executor.gateway.keys import Key
 from evalplane.executor.gateway.replies import ReplyReader
 
-_REPLY_BYTES = 64 << 20
+_MAX_REPLY_BYTES = 64 << 20
+_END_OF_A_CUT_STREAM = b'data: {"choices": [{"index": 0, "delta": {}, "finish_reason": "length"}]}\n\ndata: [DONE]\n\n'
 _CAPS: dict[Api, tuple[str, ...]] = {
     "chat": ("max_tokens", "max_completion_tokens"),
     "responses": ("max_output_tokens",),
@@ -19,7 +20,7 @@ _CAPS: dict[Api, tuple[str, ...]] = {
 # They would cost more than is reserved, ask another model, or reach the network past the box's egress policy.
 _DROPPED = frozenset(
     "n best_of n_predict background conversation prompt models route fallbacks plugins service_tier "  # noqa: SIM905
-    "web_search_options mcp_servers container api_base base_url".split()
+    "speed web_search_options mcp_servers container api_base base_url".split()
 )
 _HOSTED_TOOL = re.compile("web_search|web_fetch|file_search|code_interpreter|code_execution|image_generation|mcp")
 _LEAST_THINKING = 1024
@@ -34,6 +35,10 @@ class Relayed(NamedTuple):
     body: bytes  # as the endpoint sent it
 
 
+def own_cap(api: Api, body: dict[str, Any]) -> int | None:
+    return min((cap for name in _CAPS[api] if type(cap := body.get(name)) is int and cap > 0), default=None)
+
+
 def bound(api: Api, given: dict[str, Any], model: ModelSpec, seed: int) -> dict[str, Any]:
     """The agent's own sampling settings stand, unless the run has some."""
     body = {name: value for name, value in given.items() if name not in _DROPPED and name not in _CAPS[api]}
@@ -41,10 +46,10 @@ def bound(api: Api, given: dict[str, Any], model: ModelSpec, seed: int) -> dict[
         raise Refused("tools should be a list")
     if tools := [one for one in tools if not (isinstance(one, dict) and _HOSTED_TOOL.match(str(one.get("type"))))]:
         body["tools"] = tools
-    asked = [cap for name in _CAPS[api] if type(cap := given.get(name)) is int and cap > 0]
-    cap = min([model.max_tokens, *asked])
+    caps = [cap for cap in (model.max_tokens, own_cap(api, given)) if cap]
+    cap = min(caps, default=None)
     thinking = body.get("thinking")
-    if isinstance(thinking, dict) and type(budget := thinking.get("budget_tokens")) is int and budget >= cap:
+    if isinstance(thinking, dict) and type(budget := thinking.get("budget_tokens")) is int and cap and budget >= cap:
         fitting = {**thinking, "budget_tokens": max(_LEAST_THINKING, cap // 2)}
         body["thinking"] = fitting if cap > _LEAST_THINKING else {"type": "disabled"}
     if api == "chat":
@@ -72,9 +77,9 @@ def as_asked(api: Api, given: dict[str, Any], data: bytes) -> bytes:
 
 
 class RelayReader:
-    """Keeps the reply's bytes, since the agent gets those."""
+    """Keeps the reply's bytes, since an outside agent gets those."""
 
-    has_ended = False
+    has_ended = is_full = False
 
     def __init__(self, api: Api, key: Key) -> None:
         self._api, self._key, self._data = api, key, bytearray()
@@ -82,13 +87,16 @@ class RelayReader:
 
     def feed(self, data: bytes) -> None:
         self._data += data
-        if len(self._data) > _REPLY_BYTES:
-            raise Fault("malformed", "the reply is too large")
+        if len(self._data) > _MAX_REPLY_BYTES:
+            last_event = self._data.rfind(b"\ndata:")
+            if self._api != "chat" or last_event < 0:
+                raise Fault("malformed", "the reply is too large")
+            self._data[last_event + 1 :], self.is_full = _END_OF_A_CUT_STREAM, True  # The model is in a loop.
 
     def finish(self) -> Reply:
         self.body = self._key.redact_answer(self._data.decode("utf-8-sig", "replace")).encode()
         if self._api != "chat":
-            return read_reply(self._api, self.body)
+            return read_reply(self._api, self.body, self._key.redact_answer)
         reader = ReplyReader(self._key.redact_answer)
         reader.feed(self.body)
         return reader.finish()

@@ -1,12 +1,15 @@
 """Reads a reply, whole or streamed, as servers really send it."""
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
-from evalplane.domain.models import Reply, TokenUsage, ToolCall
+from evalplane.domain.models import MALFORMED_CALL, Reply, TokenUsage
 from evalplane.executor.gateway.faults import Fault, from_body
+from evalplane.executor.gateway.pricing import usage_with_cache_writes
 
+# About a million tokens. A model that gets this far is in a loop, on a server that would never end it.
 MAX_TEXT_LENGTH = 4 << 20
 MAX_TOKENS = 1 << 30
 
@@ -14,8 +17,13 @@ _MAX_EVENT_BYTES = 32 << 20
 # Anything else, such as null or vLLM's "abort", means that the server broke off: that is not the model's answer.
 _GOOD_ENDINGS = frozenset(
     "stop length tool_calls function_call content_filter eos eos_token end_turn stop_sequence max_tokens "  # noqa: SIM905
-    "repetition".split()
+    "repetition model_length".split()
 )
+# Gemini's own, which reach us as "function_call_filter: MALFORMED_FUNCTION_CALL" or "content_filter: RECITATION".
+_MALFORMED_CALL = re.compile(r"function_call_filter|malformed_function_call|unexpected_tool_call", re.IGNORECASE)
+_FILTERED = re.compile(r"content_filter\b.*|safety|recitation|prohibited_content|blocklist|spii", re.IGNORECASE)
+_REASONING_TEXTS = ("reasoning", "reasoning_content")
+_JOINED_DETAILS = {"reasoning.text": "text", "reasoning.summary": "summary"}
 
 
 class ReplyReader:
@@ -26,16 +34,25 @@ class ReplyReader:
         self._unread = bytearray()
         self._is_stream: bool | None = None
         self._texts: dict[str, list[str]] = {"content": [], "reasoning": [], "refusal": []}
-        self._tools: list[dict[str, str]] = []
-        self._tool_at: dict[Any, dict[str, str]] = {}
+        self._tools: list[dict[str, Any]] = []
+        self._tool_at: dict[Any, dict[str, Any]] = {}
+        self._reasoning_fields: set[str] = set()
+        self._reasoning_details: list[dict[str, Any]] = []
+        self._provider_fields: dict[str, Any] = {}
+        self._has_thinking_parts = False
         self._length = 0
         self._finish_reason: Any = None
         self._usage: TokenUsage | None = None
-        self._model: str | None = None
+        self._labels: dict[str, str | None] = dict.fromkeys(("model", "service_tier", "system_fingerprint"))
 
     @property
     def has_ended(self) -> bool:
         return self._finish_reason is not None
+
+    @property
+    def is_full(self) -> bool:
+        """Nothing more of a stream should be read."""
+        return self._length > MAX_TEXT_LENGTH
 
     def feed(self, data: bytes) -> None:
         self._unread += data
@@ -51,14 +68,22 @@ class ReplyReader:
     def finish(self) -> Reply:
         if not self._is_stream:
             self._event(bytes(self._unread), "message")
+        elif self.is_full:
+            self._finish_reason = self._finish_reason or "length"
         elif not self.has_ended:
             self._line(bytes(self._unread))
-        if not isinstance(self._finish_reason, str) or self._finish_reason not in _GOOD_ENDINGS:
+        if not (ending := _known_ending(self._finish_reason)):
             raise Fault("broken_off", f"the reply ended with finish_reason {json.dumps(self._finish_reason)}")
-        texts = {name: self._redact("".join(parts)) if parts else None for name, parts in self._texts.items()}
-        tools = [ToolCall(**{name: self._redact(text) for name, text in one.items()}) for one in self._tools]
-        model = self._model and self._redact(self._model)
-        return Reply(**texts, tool_calls=tools, finish_reason=self._finish_reason, usage=self._usage, model=model)
+        texts = {name: "".join(parts) if parts else None for name, parts in self._texts.items()}
+        handed_back = self._provider_fields | dict.fromkeys(sorted(self._reasoning_fields), texts["reasoning"] or "")
+        if self._reasoning_details:
+            handed_back["reasoning_details"] = _joined_details(self._reasoning_details)
+        if self._has_thinking_parts:
+            thinking = {"type": "thinking", "thinking": [{"type": "text", "text": texts["reasoning"] or ""}]}
+            answer = [{"type": "text", "text": texts["content"]}] if texts["content"] else []
+            handed_back["content"] = [thinking, *answer]
+        fields = {**texts, **self._labels, "tool_calls": self._tools, "provider_fields": handed_back}
+        return Reply(**redacted(fields, self._redact), finish_reason=ending, usage=self._usage)
 
     def _line(self, line: bytes) -> None:
         name, _, value = line.strip().partition(b":")
@@ -72,7 +97,8 @@ class ReplyReader:
             event = json.loads(data)
             if event.get("error") or event.get("object") == "error":
                 raise from_body(event)
-            self._model = _text(event.get("model")) or self._model
+            for name, known in self._labels.items():
+                self._labels[name] = _text(event.get(name)) or known
             self._usage = _usage(event.get("usage")) or self._usage
             for choice in (event.get("choices") or [])[:1] if part == "delta" else [event["choices"][0]]:
                 self._choice(choice, part)
@@ -81,16 +107,20 @@ class ReplyReader:
             raise Fault("malformed", f"the reply is not a completion: {start or 'it is empty'}") from None
 
     def _choice(self, choice: dict[str, Any], part: str) -> None:
-        if choice.get("error"):
+        ending = choice.get("finish_reason")
+        if _known_ending(choice.get("native_finish_reason")) == MALFORMED_CALL:  # OpenRouter calls it an error.
+            ending = MALFORMED_CALL
+        elif choice.get("error"):
             raise from_body(choice)
-        # A whole reply must have its message, or its text: a lost one is not an empty one.
+        self._finish_reason = ending or self._finish_reason
         message: Any = {"content": choice["text"]} if "text" in choice and not choice.get(part) else choice.get(part)
-        message = (message or {}) if part == "delta" else message
-        reasoning = message.get("reasoning") or message.get("reasoning_content")
-        given = {"content": message.get("content"), "reasoning": reasoning, "refusal": message.get("refusal")}
-        for name, value in given.items():
-            if value is not None:
-                self._texts[name].append(self._counted(value))
+        # A whole reply must have its message, since a lost one is not an empty one, unless its ending says why not.
+        if part == "delta" or _known_ending(ending) in (MALFORMED_CALL, "content_filter", "length"):
+            message = message or {}
+        self._reasoning(message)
+        for name in ("content", "refusal"):
+            if message.get(name) is not None:
+                self._texts[name].append(self._counted(message[name]))
         for place, call in enumerate(message.get("tool_calls") or []):
             index = call.get("index", place) if part == "delta" else place
             function = call.get("function") or {}
@@ -101,14 +131,67 @@ class ReplyReader:
             tool["id"] = tool["id"] or self._counted(call.get("id"))
             tool["name"] = tool["name"] or self._counted(function.get("name"))
             tool["arguments"] += self._counted(json.dumps(arguments) if isinstance(arguments, dict) else arguments)
-        self._finish_reason = choice.get("finish_reason") or self._finish_reason
+            if call.get("extra_content"):
+                tool["provider_fields"] = {"extra_content": call["extra_content"]}
+
+    def _reasoning(self, message: dict[str, Any]) -> None:
+        """Each server has its own field for it, and wants it back in the same one."""
+        given = {name: message[name] for name in _REASONING_TEXTS if message.get(name) is not None}
+        self._reasoning_fields |= given.keys()
+        if given:
+            self._texts["reasoning"].append(self._counted(given.get("reasoning") or given.get("reasoning_content")))
+        for detail in message.get("reasoning_details") or ():  # OpenRouter
+            self._reasoning_details.append(dict(detail))
+            self._counted(detail.get(_JOINED_DETAILS.get(detail.get("type"), "data")))
+        if message.get("extra_content"):  # Gemini
+            self._provider_fields["extra_content"] = message["extra_content"]
+        for part in message["content"] if isinstance(message.get("content"), list) else ():  # Mistral
+            if part.get("type") == "thinking":
+                self._has_thinking_parts = True
+                self._texts["reasoning"].append(self._counted(part.get("thinking")))
 
     def _counted(self, value: Any) -> str:
         text = _text(value)
         self._length += len(text) or 1
-        if self._length > MAX_TEXT_LENGTH:
-            raise Fault("malformed", "the reply is too large")
         return text
+
+
+def redacted(value: Any, redact: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {name: redacted(item, redact) for name, item in value.items()}
+    if isinstance(value, list):
+        return [redacted(item, redact) for item in value]
+    return redact(value) if isinstance(value, str) else value
+
+
+def _known_ending(reason: Any) -> str | None:
+    if not isinstance(reason, str):
+        return None
+    if _MALFORMED_CALL.match(reason):
+        return MALFORMED_CALL
+    if _FILTERED.fullmatch(reason):
+        return "content_filter"
+    return {"model_length": "length"}.get(reason, reason) if reason in _GOOD_ENDINGS else None
+
+
+def _joined_details(pieces: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A stream cuts each text into pieces, and its signature, which covers the whole, comes with the last."""
+    groups: list[list[dict[str, Any]]] = []
+    for piece in pieces:
+        last = groups[-1][-1] if groups else {}
+        is_same = all(piece.get(name) == last.get(name) for name in ("type", "index"))
+        if is_same and piece.get("type") in _JOINED_DETAILS and not last.get("signature"):
+            groups[-1].append(piece)
+        else:
+            groups.append([piece])
+    details = []
+    for first, *others in groups:
+        detail = first | {name: value for piece in others for name, value in piece.items() if value}
+        if others:
+            name = _JOINED_DETAILS[first["type"]]
+            detail[name] = "".join(_text(piece.get(name)) for piece in (first, *others))
+        details.append(detail)
+    return details
 
 
 def parse_leniently(body: bytes) -> Any:
@@ -118,7 +201,7 @@ def parse_leniently(body: bytes) -> Any:
         return body.decode(errors="replace")
 
 
-def _starts_another(earlier: dict[str, str], piece: dict[str, Any]) -> bool:
+def _starts_another(earlier: dict[str, Any], piece: dict[str, Any]) -> bool:
     """Gemini and Ollama have given all calls one index, or none. Others repeat the name with each piece of a call."""
     function = piece.get("function") or {}
     is_new = function.get("name") and (function.get("arguments") or piece.get("id") not in (None, "", earlier["id"]))
@@ -142,4 +225,4 @@ def _usage(usage: Any) -> TokenUsage | None:
         return None
     if type(total) is int and total < MAX_TOKENS:  # Some leave reasoning out of completion_tokens.
         made = max(made, total - given)
-    return TokenUsage(input_tokens=given, output_tokens=made)
+    return usage_with_cache_writes(given, made, usage)

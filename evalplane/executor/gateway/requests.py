@@ -1,11 +1,15 @@
-"""The body of a request, and the most that it can cost."""
+"""A request for the model, what is really sent for it, and the most input that it can be billed for."""
 
 import hashlib
 import json
 import re
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
-from evalplane.domain.models import ModelRequest, ModelSpec, TokenUsage
+from evalplane.control_plane.store.leases import Lease
+from evalplane.domain.models import Api, ModelRequest, ModelSpec
+from evalplane.executor.gateway.dialects import CAP_FIELDS, MISSING_FIELDS, write_request
+from evalplane.executor.gateway.negotiation import REASONING, SAMPLING, Variant
 
 # OpenAI takes no more. The solver cuts the reply at the others.
 _STOP_STRINGS_SENT = 4
@@ -15,15 +19,33 @@ _TEMPLATE_TOKENS, _TOOL_TEMPLATE_TOKENS = 128, 512
 _IMAGE, _IMAGE_TOKENS = re.compile(r'"type": "(?:image|image_url|input_image)"'), 6000
 
 
+class Job(NamedTuple):
+    lease: Lease
+    task_id: str
+    body: dict[str, Any]
+    max_input_tokens: int
+    optional: frozenset[str]  # fields that nobody asked for, which are left out if the endpoint refuses them
+    max_tokens: int | None  # the user's limit on the reply, or else an outside agent's
+    api: Api | None = None  # of an outside agent's request, which is sent as it is
+    headers: Mapping[str, str] = {}
+    may_outgrow: bool = False  # The model has answered this conversation before.
+
+    @property
+    def thinking_budget(self) -> int:
+        thinking = self.body.get("thinking")
+        budget = thinking.get("budget_tokens") if isinstance(thinking, dict) else None
+        return max(0, budget) if type(budget) is int else 0
+
+
 def trial_seed(model: ModelSpec, task_id: str, sample: int, variant: int = 0) -> int:
     """Distinct for each trial of a task, and the same whichever other tasks are in the run."""
-    name = f"{model.seed} {task_id}" + f"\n{variant}" * bool(variant)
+    name = f"{model.seed} {task_id}\n{variant}" if variant else f"{model.seed} {task_id}"
     start = int.from_bytes(hashlib.sha256(name.encode()).digest()[:4])
     return (start + sample) % (1 << 31)
 
 
 def request_body(model: ModelSpec, request: ModelRequest, seed: int) -> dict[str, Any]:
-    """All that decides the answer. An extra field that is null removes one of ours."""
+    """All that decides the answer, in the layout of Chat Completions. An extra field that is null removes ours."""
     body = {
         "model": model.name,
         "messages": list(request.messages) or None,
@@ -39,26 +61,31 @@ def request_body(model: ModelSpec, request: ModelRequest, seed: int) -> dict[str
     return {name: value for name, value in body.items() if value is not None}
 
 
-def with_cap_named(body: dict[str, Any], cap_name: str) -> dict[str, Any]:
-    return {cap_name if name == "max_tokens" else name: value for name, value in body.items()}
+def as_sent(job: Job, model: ModelSpec, variant: Variant, cap: int | None, *, stream: bool) -> dict[str, Any]:
+    left_out = set(variant.left_out & job.optional)
+    if job.api:
+        sent = {name: value for name, value in job.body.items() if name != CAP_FIELDS[job.api]}
+    else:
+        sent = write_request(variant.api, job.body, with_reasoning=REASONING not in left_out)
+        left_out |= {name for name, value in model.extra_body.items() if value is None}
+        if stream and "stream" not in left_out:
+            sent["stream"] = True
+            if variant.api == "chat":
+                sent.setdefault("stream_options", {"include_usage": True})
+    if cap is not None:
+        sent[variant.cap_field] = cap
+    return {name: value for name, value in sent.items() if name not in left_out}
 
 
-def as_sent(body: dict[str, Any], model: ModelSpec, *, stream: bool, cap_name: str) -> dict[str, Any]:
-    sent = with_cap_named(body, cap_name)
-    if stream:
-        sent["stream"] = True
-        if "stream_options" not in model.extra_body:
-            sent["stream_options"] = {"include_usage": True}
-    return sent
+def not_sent(job: Job, variant: Variant) -> tuple[str, ...]:
+    """Of what was left out, the settings that can change an answer."""
+    missing = (variant.left_out & job.optional) | set(() if job.api else MISSING_FIELDS[variant.api])
+    settings = [name for name in (*SAMPLING, "stop") if name in job.body]
+    return tuple(sorted(missing & {*settings, REASONING}))
 
 
-def worst_case(model: ModelSpec, request: ModelRequest) -> TokenUsage:
-    content = [request.messages, request.prompt, request.tools, model.extra_body]
-    return worst_case_of(model, content, has_tools=bool(request.tools))
-
-
-def worst_case_of(model: ModelSpec, content: Any, *, has_tools: bool) -> TokenUsage:
+def max_input_tokens(content: Any, *, has_tools: bool) -> int:
     """No tokenizer is needed: a token is never shorter than a byte."""
     text = json.dumps(content, ensure_ascii=False)
     overhead = _TEMPLATE_TOKENS + _TOOL_TEMPLATE_TOKENS * has_tools + _IMAGE_TOKENS * len(_IMAGE.findall(text))
-    return TokenUsage(input_tokens=len(text.encode("utf-8", "replace")) + overhead, output_tokens=model.max_tokens)
+    return len(text.encode("utf-8", "replace")) + overhead

@@ -8,11 +8,15 @@ from typing import Any
 
 from evalplane.control_plane.store.leases import Lease
 from evalplane.domain.base import digest_of
-from evalplane.domain.models import Api, ModelCall, ModelRequest, TokenUsage
+from evalplane.domain.errors import RequestRejected
+from evalplane.domain.models import Api, ModelCall, ModelRequest
 from evalplane.domain.trials import Stage
-from evalplane.executor.gateway.gateway import Gateway, Job
+from evalplane.executor.gateway import ollama
+from evalplane.executor.gateway.caps import output_tokens
+from evalplane.executor.gateway.dialects import CAP_FIELDS
+from evalplane.executor.gateway.gateway import Gateway
 from evalplane.executor.gateway.relaying import Relayed, as_asked, bound
-from evalplane.executor.gateway.requests import request_body, trial_seed, worst_case, worst_case_of
+from evalplane.executor.gateway.requests import Job, max_input_tokens, request_body, trial_seed
 
 
 class TrialModel:
@@ -24,33 +28,50 @@ class TrialModel:
         self._is_suspect = False
         self._largest_context = 0
         self._answered: set[Api] = set()
+        self._truncation = ollama.TruncationCheck()
 
     async def complete(self, request: ModelRequest) -> ModelCall:
         seed = trial_seed(self._model, self._task_id, self._lease.sample, request.variant)
-        body = request_body(self._model, request, seed)
-        has_history = any(message.get("role") == "assistant" for message in request.messages)
-        job = Job(self._lease, self._task_id, body, worst_case(self._model, request), may_outgrow=has_history)
+        content = [request.messages, request.prompt, request.tools, self._model.extra_body]
+        job = Job(
+            self._lease,
+            self._task_id,
+            request_body(self._model, request, seed),
+            max_input_tokens(content, has_tools=bool(request.tools)),
+            self._gateway.defaults,
+            self._gateway.max_tokens,
+            may_outgrow=any(message.get("role") == "assistant" for message in request.messages),
+        )
         return (await self._ask(job)).call
 
     async def relay(self, api: Api, given: dict[str, Any], headers: Mapping[str, str]) -> Relayed:
-        body = bound(api, given, self._model, trial_seed(self._model, self._task_id, self._lease.sample))
-        most = worst_case_of(self._model, body, has_tools=True)
+        seed = trial_seed(self._model, self._task_id, self._lease.sample)
+        body = bound(api, given, self._model.model_copy(update={"max_tokens": self._gateway.max_tokens}), seed)
+        input_tokens = max_input_tokens(body, has_tools=True)
         if body.get("previous_response_id"):  # The endpoint keeps that conversation, and bills it again.
-            most = TokenUsage(input_tokens=most.input_tokens + self._largest_context, output_tokens=most.output_tokens)
-        job = Job(self._lease, self._task_id, body, most, api, headers, may_outgrow=api in self._answered)
+            input_tokens += self._largest_context
+        added = self._gateway.defaults & ({"seed", "stream_options"} - given.keys())
+        cap, may_outgrow = body.get(CAP_FIELDS[api]), api in self._answered
+        job = Job(self._lease, self._task_id, body, input_tokens, added, cap, api, headers, may_outgrow)
         call, data = await self._ask(job)
         self._answered.add(api)
-        used = call.reply.usage or most
-        self._largest_context = max(self._largest_context, used.input_tokens + used.output_tokens)
+        context = (call.reply.usage.input_tokens if call.reply.usage else input_tokens) + output_tokens(call.reply)
+        self._largest_context = max(self._largest_context, context)
         return Relayed(call, as_asked(api, given, data))
 
     async def _ask(self, job: Job) -> Relayed:
         paid_for = await self._earlier_replies()
         if paid_for and (found := paid_for.get(digest_of(job.body))):
-            entry = found.pop()
-            call = {**entry["call"], "request": entry["call"]["request"] or self._gateway.as_sent(job)}
-            return Relayed(ModelCall.model_validate(call), entry.get("body", "").encode())
-        return await self._gateway.ask(job, is_suspect=self._is_suspect)
+            call, data = self._gateway.restore(job, found.pop())
+        else:
+            call, data = await self._gateway.ask(job, is_suspect=self._is_suspect)
+        marks = {"is_draft": await self._gateway.is_draft(call)}
+        if self._gateway.is_ollama(call.reply):
+            if self._truncation.has_lost_input(call):
+                cause = f"Ollama dropped part of the prompt, which does not fit its context. {ollama.ADVICE}"
+                raise RequestRejected(cause, is_too_long=True)
+            marks["outgrew_context"] = await self._gateway.has_outgrown_ollama(call.reply)
+        return Relayed(call.model_copy(update={"reply": call.reply.model_copy(update=marks)}), data)
 
     async def _earlier_replies(self) -> dict[str, list[dict[str, Any]]]:
         async with self._reading:

@@ -6,6 +6,7 @@ A reply is read to its end before any of it is passed on, so that the agent neve
 import asyncio
 import contextlib
 import json
+import math
 import secrets
 import tempfile
 from functools import partial
@@ -17,13 +18,15 @@ from evalplane.domain.errors import EvalplaneError, RequestRejected
 from evalplane.domain.models import Api, ModelCall
 from evalplane.domain.traces import ProxiedCall, message_of
 from evalplane.executor.agents.record import Record
-from evalplane.executor.gateway.apis import ROUTES, conversation_of, split_conversation
-from evalplane.executor.gateway.relaying import Refused, Relayed
+from evalplane.executor.gateway.apis import conversation_of, split_conversation
+from evalplane.executor.gateway.providers import ROUTES
+from evalplane.executor.gateway.relaying import Refused, Relayed, own_cap
 from evalplane.executor.gateway.trial_model import TrialModel
 
 _REQUEST_BYTES, _TRACE_BYTES = 32 << 20, 64 << 20
 _CALLS_AT_ONCE, _MOST_REJECTIONS = 8, 20
 _KEEP_ALIVE_SECONDS = 15.0
+_MIN_TURN_TOKENS = 1024
 _PASSED_ON = ("anthropic-version", "anthropic-beta", "openai-beta")
 _EVENT_STREAM = "text/event-stream"
 
@@ -113,11 +116,15 @@ class ModelProxy:
             self.fault = self.fault or fault
             raise
         self._note(api, relayed.call)
+        # Agents make side calls with a tiny cap of their own, to check a key or to get a title.
+        is_side_call = (own_cap(api, body) or math.inf) < _MIN_TURN_TOKENS
+        if relayed.call.reply.is_cut_off and not is_side_call:
+            self._record.flag("cut_off")
         return relayed
 
     def _note(self, api: Api, call: ModelCall) -> None:
         record, sent, previous = self._record, call.request, self._previous
-        record.count(call.reply, sent)
+        record.count(call)
         record.seconds += call.latency_seconds / max(1, len(self._calls))
         key, items = split_conversation(api, sent)
         pairs = zip(items, split_conversation(api, previous)[1], strict=False)
@@ -132,7 +139,7 @@ class ModelProxy:
             request=request,
             repeats=repeats,
             same_fields=same,
-            reply=call.reply,
+            reply=call.reply.for_record(),
             latency_seconds=call.latency_seconds,
         )
         record.calls.append(noted)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from evalplane.app.rewards.catalog import Catalog, NamedDataset
-from evalplane.app.sandboxing import make_tier
+from evalplane.app.sandboxing import default_tier, make_tier
 from evalplane.app.settings import Settings, load_settings
 from evalplane.domain.rewards import Completions, Reward, RewardRequest, request_of
 from evalplane.executor.host import usable_cores
@@ -41,7 +41,8 @@ class _Local:
         asked = await self._catalog.resolve(request)
         async with self._opening:
             if not self._engine:
-                tier = await asyncio.to_thread(make_tier, self._settings.sandbox, self._settings)
+                name = await asyncio.to_thread(default_tier, self._settings)
+                tier = await asyncio.to_thread(make_tier, name, self._settings)
                 self._engine = await Engine.open(tier, usable_cores())
         jobs = [self._engine.job(*one, request.reward) for one in asked]
         return await self._engine.rewards(jobs, "", self._loop.time() + request.deadline)
@@ -52,7 +53,7 @@ class _Local:
 
 
 # By process, since a fork has no threads, and by sandbox.
-_locals: dict[tuple[int, str], _Local] = {}
+_locals: dict[tuple[int, str | None], _Local] = {}
 _lock = threading.Lock()
 
 

@@ -26,6 +26,7 @@ from evalplane.reports.html.rendering import environment
 from evalplane.reports.tables import Checkpoint
 from evalplane.reports.timeline import Span, Timeline
 from tests.contests import ADD, contest_job, lcb_row
+from tests.runs import MadeUp
 from tests.shown_runs import FORMULA, MARKDOWN, NASTY, SCRIPT, TASK_IDS, ByHand, agent_run, nasty_run, verdict
 
 MARKUP = st.text("\\`*_[]<>|#~&$@:/.w-+=!();\"' a1\n\x1b") | st.text()
@@ -298,3 +299,12 @@ def test_a_score_across_checkpoints():
         )
     )
     assert "script" not in page.tags and "50.0% 40.0% to 60.0%" in page.text
+
+
+@pytest.mark.parametrize(
+    ("missing", "state", "share"),
+    [(0, "finished", "50.0%"), (2, "finished", "50.0% to 60.0%"), (5, "finished", ""), (5, "running", "66.7%")],
+)
+def test_a_missing_verdict_does_not_raise_the_share_that_passed(missing, state, share):
+    run = MadeUp([[True] * 10 + [False] * (10 - missing) + [None] * missing]).run
+    assert phrases.passed_share(run.model_copy(update={"state": state})) == share

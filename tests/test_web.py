@@ -196,7 +196,10 @@ def test_markup_stays_text_and_fits_a_narrow_screen(page, site, nasty, agent, as
         (links.trial(nasty, TASK_IDS[0], 2), shown),
         (links.trial(nasty, SCRIPT, 3), shown + "\\ud800"),
         (links.trial(nasty, SCRIPT[:40], 0), "has no task"),
-        (links.trial(agent, next(iter(site.viewer.open(agent).board().task_ids)), 0), f"I should look first. {shown}"),
+        (
+            links.trial(agent, next(iter(site.viewer.open_for_scores(agent).board().task_ids)), 0),
+            f"I should look first. {shown}",
+        ),
         (links.trial(asked, "Own/0", 0), f"Twice x. {shown}"),
         (links.compare(nasty, nasty), "3 tied"),
         (None, SCRIPT),
@@ -210,7 +213,7 @@ def test_markup_stays_text_and_fits_a_narrow_screen(page, site, nasty, agent, as
 
 
 def test_an_agents_trial(page, site, agent):
-    page.goto(site.url + links.trial(agent, site.viewer.open(agent).board().task_ids[0], 0))
+    page.goto(site.url + links.trial(agent, site.viewer.open_for_scores(agent).board().task_ids[0], 0))
     assert [" ".join(text.split()) for text in page.locator("#trace-1 h3").all_inner_texts()] == [
         "user",
         "assistant",
@@ -229,7 +232,7 @@ def test_a_trials_page_says_what_it_left_out(site, storage):
     files, logs = {f"file{n}": "a" * 64 for n in range(202)}, {f"log{n}": "text" for n in range(54)}
     answer = Answer(text="", code="", files=files, logs=logs, egress=egress)
     run_id = ByHand(storage, num_tasks=1, repeats=1).grade(verdict("scored", 0.5), answer=answer).id
-    text = site.text(links.trial(run_id, site.viewer.open(run_id).board().task_ids[0], 0))
+    text = site.text(links.trial(run_id, site.viewer.open_for_scores(run_id).board().task_ids[0], 0))
     assert re.findall(r"(\d+) more (\w+) are not shown", text) == [("2", "files"), ("4", "logs"), ("3", "addresses")]
     assert (text.count(".example"), len(re.findall(r"file\d", text))) == (100, 200)
 
@@ -372,7 +375,7 @@ def test_the_rows_give_the_figures_that_the_artifacts_give(site, backend, storag
 
     def check(run_id):
         fields = {"validity", "counts", "pending", "metrics", "pass_all", "mean_rewards"}
-        sheet = site.viewer.open(run_id).sheet()
+        sheet = site.viewer.open_for_scores(run_id).sheet()
         assert sheet.report.model_dump(include=fields) == report_of(backend, backend.run(run_id)).model_dump(
             include=fields
         )
@@ -396,7 +399,7 @@ def test_a_damaged_artifact_takes_the_score_off_the_page(site, storage):
         storage.artifacts._packs.pop(key)
     text = wait_for(lambda: "Checking the" not in (text := site.text(links.report(run.id))) and text, pause=0.1)
     assert "does not match its digest" in text and "pass@1" not in text
-    assert "Damaged." in site.text(links.trial(run.id, site.viewer.open(run.id).board().task_ids[0], 0))
+    assert "Damaged." in site.text(links.trial(run.id, site.viewer.open_for_scores(run.id).board().task_ids[0], 0))
     assert "Not compared" in site.text(links.compare(run.id, run.id))
 
 
@@ -416,7 +419,7 @@ def test_trials_and_runs_come_in_pages(site, storage, monkeypatch):
     pages = [site.text(links.trials(run.id, "timeout", page=number)) for number in (1, 2, 3, 4)]
     assert sorted(int(n) for text in pages for n in re.findall(r"slow (\d+)", text)) == [n for n in range(210) if n % 4]
     assert "151 to 157 of 157" in pages[-1] and "All 240 All failures 210" in pages[0] and "pending 30" in pages[0]
-    board = site.viewer.open(run.id).board()
+    board = site.viewer.open_for_scores(run.id).board()
     assert "of 160" in site.text(links.trials(run.id, tasks="2-3"))
     assert "of 240" in site.text(links.trials(run.id, task=board.task_ids[0][:3].swapcase()))
     pending = board.cell(board.outcome_of.index(0))

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from evalplane.domain.failures import Status, Validity
+from evalplane.domain.failures import Status, Validity, validity
 from evalplane.domain.models import ModelCall
 from evalplane.domain.report import MEAN, Estimate, Note, Percentiles, Report
 from evalplane.domain.runs import Manifest, Run
@@ -101,9 +101,15 @@ def judged(by_status: Mapping[Status, int]) -> int:
 
 
 def passed_share(run: Run) -> str:
-    """Of the trials that have a capability verdict."""
-    total = judged(run.counts)
-    return f"{run.counts.get(Status.PASSED, 0) / total:.1%}" if total and not run.counts.get(Status.SCORED) else ""
+    """While a run goes on, of its verdicts so far. After that a missing verdict must not raise it, so it is a range."""
+    verdicts, passed, trials = judged(run.counts), run.counts.get(Status.PASSED, 0), run.manifest.trials
+    if not verdicts or run.counts.get(Status.SCORED) or run.damage:
+        return ""
+    if run.state in ("running", "queued") or verdicts == trials:
+        return f"{passed / verdicts:.1%}"
+    if validity(trials, verdicts, damaged=False) is Validity.INVALID:
+        return ""
+    return f"{passed / trials:.1%} to {(passed + trials - verdicts) / trials:.1%}"
 
 
 def standing(report: Report) -> str:

@@ -2,6 +2,8 @@
 
 # A shorter value is too likely to turn up by chance.
 SHORTEST_SECRET = 8
+# Python skips it at the start of a file, and refuses it in a string of source.
+BOM = "\ufeff"
 
 
 def printable(text: str, *, keep: str = "") -> str:

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from evalplane.adapters.evalplus.extraction import extract_code
 from evalplane.adapters.evalplus.problems import Problem, signature
+from evalplane.adapters.extraction.program import Target, extract_program
 from evalplane.adapters.prompting import ask, with_defaults
 from evalplane.domain.interface import Context
 from evalplane.domain.models import Generation, ModelSpec
+from evalplane.domain.text import BOM
 from evalplane.domain.trials import Answer, Task
 
 _SYSTEM = "You are a capable programming assistant."
@@ -41,9 +42,11 @@ def model_spec(name: str, given: Generation, repeats: int, base_stop: Sequence[s
 def program_of(task: Task, text: str | None, *, continues_prompt: bool, sanitize: bool) -> str:
     if not (text and text.strip()):
         return ""
+    prompt, entry_point = signature(task)
     if sanitize:
-        return extract_code(text, *signature(task), continues_prompt=continues_prompt)
-    return signature(task)[0] + text if continues_prompt else text
+        return extract_program(text, Target(frozenset({entry_point}), prompt), continues_prompt=continues_prompt)
+    code = text.removeprefix(BOM)
+    return prompt + code if continues_prompt else code
 
 
 class ReferenceSolver:

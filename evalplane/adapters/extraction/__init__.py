@@ -1,0 +1,1 @@
+"""Finds the program in a model's reply, for every taskset and for rewards."""

@@ -1,6 +1,7 @@
 """The samples files of every taskset: JSONL with a row for each sample, and a folder for each task."""
 
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 from evalplane.domain.errors import BadInput
 from evalplane.domain.interface import Dataset
-from evalplane.domain.text import shorten, size_text
+from evalplane.domain.text import BOM, shorten, size_text
 from evalplane.domain.trials import TrialRecord
 from evalplane.domain.user_files import Row, read_text
 
@@ -28,12 +29,21 @@ def from_row(row: Row) -> Given:
     if "task_id" not in fields or not present:
         lacking = '"task_id"' if "task_id" not in fields else '"solution" or "completion"'
         raise BadInput(f"{where}: no {lacking} field. The row has: {shorten(', '.join(fields)) or 'nothing'}")
-    # A table saved as JSON has both columns, with null in the unused one.
-    name = next((name for name in present if fields[name] is not None), present[0])
-    if not isinstance(text := fields[name], str | None):
+    # A table saved as JSON has both columns, with null, NaN or an empty string in the unused one.
+    name = next((name for name in present if not _is_blank(fields[name])), present[0])
+    text = None if _is_nan(fields[name]) else fields[name]
+    if not isinstance(text, str | None):
         raise BadInput(f'{where}: "{name}" should be a string. For more samples, repeat the task_id in more rows.')
     check_length(where, name, text)
     return Given(where, fields["task_id"], text, name == "completion")
+
+
+def _is_blank(cell: object) -> bool:
+    return cell is None or _is_nan(cell) or (isinstance(cell, str) and not cell.removeprefix(BOM).strip())
+
+
+def _is_nan(cell: object) -> bool:
+    return isinstance(cell, float) and math.isnan(cell)
 
 
 def check_length(where: str, name: str, text: str | None) -> None:

@@ -85,8 +85,10 @@ def read_text(path: Path, limit: int) -> str:
     return "".join(_decode(path, read_blocks(path, limit)))
 
 
-def read_rows(path: Path, checksums: Checksums | None = None) -> Iterator[Row]:
-    """The JSON objects of a file: one to a line, spread over lines, or in one array."""
+def read_rows(path: Path, checksums: Checksums | None = None, *, list_field: str = "") -> Iterator[Row]:
+    """The JSON objects of a file: one to a line, spread over lines, or in one array.
+
+    With a `list_field`, a list in an object's place is a row with that one field."""
 
     def blocks() -> Iterator[bytes]:
         for block in read_blocks(path):
@@ -94,11 +96,13 @@ def read_rows(path: Path, checksums: Checksums | None = None) -> Iterator[Row]:
                 checksums.update(block)
             yield block
 
-    return parse_rows(str(path), blocks())
+    return parse_rows(str(path), blocks(), list_field=list_field)
 
 
-def parse_rows(name: str, blocks: Iterator[bytes], row_limit: int = MAX_LINE_BYTES) -> Iterator[Row]:
-    cursor = _Cursor(name, _decode(name, blocks), row_limit)
+def parse_rows(
+    name: str, blocks: Iterator[bytes], row_limit: int = MAX_LINE_BYTES, *, list_field: str = ""
+) -> Iterator[Row]:
+    cursor = _Cursor(name, _decode(name, blocks), row_limit, list_field)
     if cursor.peek() == "[":
         yield from _array(cursor)
         if cursor.peek():
@@ -123,8 +127,8 @@ def _array(cursor: "_Cursor") -> Iterator[Row]:
 class _Cursor:
     """A place in streamed text. It holds little more than the row at hand."""
 
-    def __init__(self, path: str, chunks: Iterable[str], row_limit: int) -> None:
-        self._path, self._row_limit = path, row_limit
+    def __init__(self, path: str, chunks: Iterable[str], row_limit: int, list_field: str) -> None:
+        self._path, self._row_limit, self._list_field = path, row_limit, list_field
         self._chunks = iter(chunks)
         self._text = ""
         self._at = 0
@@ -149,6 +153,8 @@ class _Cursor:
         fields, end = self._value()
         if end - self._at > self._row_limit:
             raise self._too_long()
+        if self._list_field and isinstance(fields, list):
+            fields = {self._list_field: fields}
         if not isinstance(fields, dict):
             raise self.error("expected a JSON object")
         row = Row(f"{self._path}, line {self._line}", fields)

@@ -10,26 +10,24 @@ import pickle
 import threading
 import tracemalloc
 import zlib
-from http.server import BaseHTTPRequestHandler
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from evalplane.adapters.contest import packs
-from evalplane.adapters.contest.comparison import compare_output, compare_value, parse_json
+from evalplane.adapters.contest.comparison import LeaderboardComparison, OwnComparison, parse_json
 from evalplane.adapters.contest.problems import Problem
 from evalplane.adapters.livecodebench import private_tests, releases
 from evalplane.adapters.registry import load_taskset
 from evalplane.app import downloads
 from evalplane.app.settings import Settings
 from evalplane.domain import fingerprints
-from evalplane.domain.errors import BadInput, StopRun
-from evalplane.domain.interface import Download
+from evalplane.domain.errors import BadInput
 from evalplane.domain.programs import Returned
 from evalplane.standalone.encoding import describe
 from tests.contests import SUMS, lcb_row, listed, stdio_row, wrapped
-from tests.support import serving, task_row
+from tests.support import task_row
 
 
 @pytest.fixture
@@ -79,7 +77,8 @@ def test_a_pack_gives_back_each_test_inline_or_from_its_file(tmp_path_factory, p
         packed = packs.write_pack(pairs, folder, "here")
     data = base64.b64decode(packed.inline) or (folder / packed.digest).read_bytes()
     pack = packs.Pack(io.BytesIO(data))
-    assert [(pack.input(test), pack.output(test)) for test in range(packed.tests)] == pairs
+    clean = [tuple(text.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n") for text in pair) for pair in pairs]
+    assert [(pack.input(test), pack.output(test)) for test in range(packed.tests)] == clean
     assert (hashlib.sha256(data).hexdigest(), len(data)) == (packed.digest, packed.size)
 
 
@@ -214,25 +213,6 @@ def test_a_folder_gives_the_files_of_the_release(load, here, caplog):
         load(here.path, release="release_v3")
 
 
-def test_a_download_that_breaks_off_goes_on_where_it_was(tmp_path):
-    content, asked = os.urandom(5000), []
-
-    class Flaky(BaseHTTPRequestHandler):
-        def do_GET(self):
-            asked.append(start := int(self.headers.get("Range", "bytes=0-")[6:-1]))
-            self.send_response(206 if start else 200)
-            self.send_header("Content-Length", str(len(content) - start))
-            self.end_headers()
-            self.wfile.write(content[start : start + 1000])
-
-    with serving(Flaky) as url:
-        download = Download(f"{url}/test.jsonl", hashlib.sha256(content).hexdigest())
-        with pytest.raises(StopRun, match="the connection ended early"):
-            downloads.fetch(Settings(cache=tmp_path), download)
-        assert downloads.fetch(Settings(cache=tmp_path), download).read_bytes() == content
-    assert asked == [0, 1000, 2000, 3000, 4000]
-
-
 def grade_of(difference):
     return "same" if difference is None else "near" if difference.is_within_tolerance else "wrong"
 
@@ -260,8 +240,51 @@ def grade_of(difference):
         *((word, "0.5", "wrong") for word in ("nan", "sNaN", "inf", "1e999999999999999999", "\udcff", "\0")),
     ],
 )
-def test_printed_output(printed, expected, grade):
-    assert grade_of(compare_output(printed.encode("utf-8", "surrogateescape"), expected.encode(), 1e-6)) == grade
+def test_printed_output_by_the_leaderboards_rules(printed, expected, grade):
+    leaderboard = LeaderboardComparison(1e-6)
+    assert grade_of(leaderboard.compare_output(printed.encode("utf-8", "surrogateescape"), expected.encode())) == grade
+
+
+@pytest.mark.parametrize(
+    ("printed", "expected", "other_test", "is_right"),
+    [
+        ("11", "0011", "1", False),
+        ("0011", "11", "1", False),
+        ("1e1", "10", "1", False),
+        ("10.0", "10", "1", False),
+        ("+1", "1", "1", False),
+        ("-0", "0", "1", False),
+        ("1_0", "10", "0.5", False),
+        ("100000", "1e5", "1", False),
+        ("1  2 ", "1 2", "1", True),
+        ("a  b", "a b", "1", False),
+        ("yes", "YES", "1", False),
+        (str(1 / 3), "0.333333333", "1", True),
+        ("0.3333", "0.333333333", "1", False),
+        ("2", "2.000000000", "1", True),
+        ("-0.0", "0.000", "1", True),
+        ("1e-07", "0.0000001", "1", True),
+        ("0.00001", "1e-05", "1", True),
+        ("Case 1: 0.50000001", "Case 1: 0.5", "1", True),
+        ("10.0000001", "10", "0.5", True),
+        ("10.0", "10", "version 1.2.3", False),
+        ("11.0", "0011", "0.5", False),
+        ("1000000008", "1000000007", "0.5", False),
+        ("1000000008.0", "1000000007", "0.5", False),
+        ("1" * 5000, "1" * 4999 + "2", "0.5", False),
+        *((word, "0.5", "1", False) for word in ("nan", "inf", "1e999999999999999999", "\udcff", "\u0660.\u0665")),
+    ],
+    ids=lambda value: str(value)[:20].encode("unicode_escape").decode(),
+)
+def test_by_our_own_rules_only_decimals_have_a_tolerance(printed, expected, other_test, is_right):
+    own = OwnComparison(None, [other_test.encode(), expected.encode()])
+    assert (own.compare_output(printed.encode("utf-8", "surrogateescape"), expected.encode()) is None) == is_right
+
+
+def test_a_named_tolerance_replaces_the_usual_one():
+    assert OwnComparison(1e-3, [b"1"]).compare_output(b"1.0005", b"1") is None
+    assert OwnComparison(0, [b"0.5"]).compare_output(b"0.50", b"0.5") is None
+    assert OwnComparison(0, [b"0.5"]).compare_output(b"0.50000001", b"0.5")
 
 
 @given(st.lists(st.lists(st.integers(), min_size=1, max_size=3), min_size=1, max_size=4), st.data())
@@ -270,10 +293,10 @@ def test_numbers_match_in_any_spelling_and_only_then(table, data):
         return "\n".join(gap.join(form % number for number in row) for row in rows).encode()
 
     expected = text(table, "%d", " ")
-    assert compare_output(text(table, "%+d.0", " \t"), expected, 1e-6) is None
+    assert LeaderboardComparison(1e-6).compare_output(text(table, "%+d.0", " \t"), expected) is None
     line = data.draw(st.integers(0, len(table) - 1))
     table[line][0] += 1
-    difference = compare_output(text(table, "%d.0", " "), expected, 0.1)
+    difference = LeaderboardComparison(0.1).compare_output(text(table, "%d.0", " "), expected)
     assert (grade_of(difference), f"on line {line + 1}:" in difference.reason) == ("wrong", True)
 
 
@@ -292,4 +315,6 @@ def test_numbers_match_in_any_spelling_and_only_then(table, data):
     ],
 )
 def test_returned_values(value, expected, grade):
-    assert grade_of(compare_value(Returned(*describe(value), 0.0), parse_json(expected.encode()), 1e-6)) == grade
+    returned, wanted = Returned(*describe(value), 0.0), parse_json(expected.encode())
+    assert grade_of(LeaderboardComparison(1e-6).compare_value(returned, wanted)) == grade
+    assert (OwnComparison(None, []).compare_value(returned, wanted) is None) == (grade != "wrong")

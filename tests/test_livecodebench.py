@@ -12,7 +12,7 @@ from http.server import SimpleHTTPRequestHandler
 import pytest
 
 from benchmarks.published import GENERATIONS, contradictions, read_generations
-from evalplane.adapters.contest.solvers import program_of
+from evalplane.adapters.contest.extraction import as_leaderboard
 from evalplane.adapters.livecodebench import releases
 from evalplane.adapters.registry import load_taskset
 from evalplane.app.settings import Settings
@@ -109,8 +109,9 @@ def test_float_digits_fail_and_are_named_unless_a_named_tolerance_accepts_them(c
     job = contest_job(here, (rows[0], programs), (rows[1], ["f = lambda: 0.1 + 0.2"]))
     strict = cli(*job, "-o", "out").out
     report = here.read("out/report.json")
-    assert (report["counts"]["passed"], report["notes"][-1]["kind"]) == (1, "float_digits")
-    assert report["notes"][-1]["samples"] == {"abc315_f": [0], "7": [0]}
+    notes = {note["kind"]: note["samples"] for note in report["notes"]}
+    assert report["counts"]["passed"] == 1
+    assert notes["float_digits"] == notes["own_rules_pass"] == {"abc315_f": [0], "7": [0]}
     assert "failed only on float digits" in strict
     assert "float tolerance" not in strict.splitlines()[-1]
 
@@ -119,6 +120,32 @@ def test_float_digits_fail_and_are_named_unless_a_named_tolerance_accepts_them(c
     assert (report["counts"]["passed"], report["cached"], report["notes"][-1]["kind"]) == (3, 0, "float_tolerated")
     loose = cli("regrade", "out", "--float-tolerance", "0.001", "--json").json
     assert (loose["counts"]["passed"], loose["options"]) == (4, {"float_tolerance": 0.001})
+
+
+def test_the_score_by_our_own_rules_stands_beside_the_leaderboards(cli, here):
+    fenced = f"```python\n{ADD}```"
+    replies = {
+        fenced: (1, 1),
+        f"{fenced}\nIt prints:\n```\n3\n```": (1, 0),
+        f"{ADD}```\nThat solves it.": (1, 0),
+        fenced.replace("a + b", "f'{a + b}e0'"): (0, 1),
+        f"<think>\n{fenced}\nBut wait": (0, 0),
+        fenced.replace("a + b", "a * b"): (0, 0),
+    }
+    dataset = here.jsonl("tasks.jsonl", [lcb_row()])
+    samples = here.jsonl("s.jsonl", [{"task_id": "abc1_a", "completion": reply} for reply in replies])
+    done = cli("run", "livecodebench", "--dataset", dataset, "--samples", samples, "--sanitize", "-o", "out")
+    assert [(trace["rewards"]["own_rules"], trace["rewards"]["solved"]) for trace in here.traces()] == [
+        *replies.values()
+    ]
+    report = here.read("out/report.json")
+    scores = {reward: metrics["pass@1"]["value"] for reward, metrics in report["metrics"].items()}
+    assert list(scores.items()) == [("own_rules", pytest.approx(3 / 6)), ("solved", pytest.approx(2 / 6))]
+    notes = {note["kind"]: note["samples"] for note in report["notes"]}
+    assert notes == {"own_rules_pass": {"abc1_a": [1, 2]}, "own_rules_fail": {"abc1_a": [3]}}
+    assert ("33.3" in done.out.splitlines()[-1], "50.0" in done.out) == (True, True)
+    assert "printed '3e0', and should print '3'" in cli("show", "out", "abc1_a", "--sample", "3").out
+    assert cli("replay", "out").code == 0
 
 
 def test_the_report_is_broken_down_and_filters_make_a_subset(cli, here):
@@ -227,7 +254,7 @@ def test_a_model_is_asked_in_upstreams_layout_and_its_last_block_is_graded(cli, 
     script, call = sorted(endpoint.seen[:2], key=lambda seen: "def add" in seen.text)
     assert script.text.startswith(f"### Question:\n{rows[0]['question_content']}\n\n### Format: Write a program")
     assert f"```python\n{rows[1]['starter_code']}\n```\n\n### Answer:" in call.text
-    assert (call.body["temperature"], call.body["top_p"], call.body["max_tokens"]) == (0.2, 0.95, 2000)
+    assert (call.body["temperature"], call.body["top_p"], call.body.get("max_tokens")) == (0.2, 0.95, None)
     assert not any("5 5" in seen.text or "{if" in seen.text for seen in endpoint.seen)
 
 
@@ -279,7 +306,7 @@ def test_published_verdicts_are_not_contradicted(cli, here, data, name):
     folder = data / "livecodebench"
     published = read_generations(folder, name)
     for entry in published:
-        assert program_of(entry["output_list"][0], continues_prompt=False, sanitize=True) == entry["code_list"][0]
+        assert as_leaderboard(entry["output_list"][0], continues_prompt=False) == entry["code_list"][0]
     job = ["run", "livecodebench", "--samples", folder / f"{name}.json.gz", "--time-limit", "2", "--dataset"]
     assert cli(*job, folder / "problems-public-tests.jsonl.gz", "-o", "out").code == 0
     assert here.read("out/report.json")["qualifiers"] == ["public tests only"]

@@ -38,7 +38,29 @@ def test_sanitize_keeps_a_solution_that_is_plain_code(cli, here):
     job = contest_job(here, (row := stdio_row(), []))
     here.jsonl("s.json", [{"task_id": row["task_id"], **one} for one in given])
     assert cli(*job, "--sanitize", "-o", "out").code == 0
-    assert [trace["status"] for trace in here.traces()] == ["passed", "passed", "compile_error"]
+    assert [trace["status"] for trace in here.traces()] == ["passed"] * 3
+
+
+def test_words_and_integers_compare_as_text_and_decimals_within_a_tolerance(cli, here):
+    job = contest_job(
+        here,
+        (stdio_row("bits", [("", "0011\n")]), ["print('0011')", "print(11)"]),
+        (stdio_row("ten", [("", "10\n")]), ["print('1e1')", "print(10.0)"]),
+        (stdio_row("thirds", [("3", "1\n"), ("1", "0.333333333\n")]), ["print(int(input()) / 3)", "print(1)"]),
+    )
+    assert cli(*job, "-o", "out").code == 0
+    assert [trace["rewards"] for trace in here.traces()] == [{"solved": reward} for reward in (1, 0, 0, 0, 1, 0)]
+    assert cli(*job, "--float-tolerance", "0", "--json").json["counts"]["passed"] == 1
+
+
+def test_text_that_windows_saved_gives_the_clean_result(cli, here):
+    program = "print(len(input()), input() == 'yes')"
+    tests = [("\ufeffab\r\nyes\r\n", "\ufeff2 True\r\n")]
+    checker = "def check(input, expected, output):\n    return output == expected and '\\r' not in input"
+    rows = stdio_row("a", tests, solution="\ufeff" + program), stdio_row("b", tests, solution=program, checker=checker)
+    job = contest_job(here, *((row, [program, "\ufeff" + program]) for row in rows))
+    assert cli(*job, "--json").json["counts"] == {"passed": 4}
+    assert cli(*job[:4], "--solver", "reference", "--json").json["counts"] == {"passed": 2}
 
 
 def test_a_checker_decides_even_with_one_box(cli, here):

@@ -1,12 +1,26 @@
-"""Compares a result with the expected one by LiveCodeBench's rules, and tells when only float digits differ."""
+"""Compares a result with the expected one, by evalplane's own rules or by those of LiveCodeBench's leaderboard."""
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from decimal import Decimal
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, Literal, NamedTuple, Protocol
 
 from evalplane.domain.programs import Returned
 from evalplane.domain.text import counted, printable, shorten
+
+USUAL_TOLERANCE = 1e-6
+
+_INTEGER = re.compile(r"[-+]?[0-9]+")
+_NUMBER = re.compile(r"[-+]?(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]{1,4})?")
+_PADDED = re.compile(r"[-+]?0[0-9]")
+# An exponent needs its sign here, since `1e5` is as likely to be hexadecimal.
+_DECIMAL = r"[-+]?(?:[0-9]*+\.[0-9]++(?:[eE][-+]?[0-9]{1,4})?|[0-9]++[eE][-+][0-9]{1,4})"
+_DECIMAL_WORD = re.compile(rf"(?<!\S){_DECIMAL}(?!\S)".encode())
+_SPACE = re.compile(r"\s+")
+
+_Match = Literal["same", "near", "wrong"]
 
 
 class Difference(NamedTuple):
@@ -14,8 +28,75 @@ class Difference(NamedTuple):
     is_within_tolerance: bool = False
 
 
-def compare_output(printed: bytes, expected: bytes, tolerance: float) -> Difference | None:
-    """Space around the whole and around each line is ignored. Lines match as text, or as lists of exact numbers."""
+class Comparison(Protocol):
+    def compare_output(self, printed: bytes, expected: bytes) -> Difference | None: ...
+
+    def compare_value(self, returned: Returned, expected: Any) -> Difference | None: ...
+
+
+class OwnComparison:
+    """Words and integers match as text. In a problem that expects decimals, other numbers match within a tolerance.
+
+    `outputs` are all of the problem's expected ones. They are read only if a verdict depends on them."""
+
+    def __init__(self, tolerance: float | None, outputs: Iterable[bytes]) -> None:
+        self._tolerance = USUAL_TOLERANCE if tolerance is None else tolerance
+        self._is_tolerance_named, self._outputs = bool(tolerance), outputs
+
+    def compare_output(self, printed: bytes, expected: bytes) -> Difference | None:
+        return _compare_lines(printed, expected, self._compare_line)
+
+    def compare_value(self, returned: Returned, expected: Any) -> Difference | None:
+        difference = _compare_values(returned, expected, self._tolerance)
+        return None if difference is None or difference.is_within_tolerance else difference
+
+    def _compare_line(self, line: str, model: str) -> _Match:
+        words, model_words = _words(line, model)
+        if len(words) != len(model_words) or not all(map(self._is_same_word, words, model_words)):
+            return "wrong"
+        # Between numbers any space will do. In text it may be the very thing that is asked for.
+        is_spaced_alike = all(map(_NUMBER.fullmatch, model_words)) or _SPACE.findall(line) == _SPACE.findall(model)
+        return "same" if is_spaced_alike else "wrong"
+
+    def _is_same_word(self, word: str, model: str) -> bool:
+        if word == model:
+            return True
+        if not (_NUMBER.fullmatch(word) and _NUMBER.fullmatch(model)) or _PADDED.match(model):
+            return False
+        is_integer = bool(_INTEGER.fullmatch(model))
+        if is_integer and _INTEGER.fullmatch(word):
+            return False
+        return _is_near(word, model, self._tolerance, is_relative=not is_integer) and self._expects_decimals
+
+    @cached_property
+    def _expects_decimals(self) -> bool:
+        return self._is_tolerance_named or any(map(_DECIMAL_WORD.search, self._outputs))
+
+
+class LeaderboardComparison(NamedTuple):
+    """Lines match as text, or as lists of exactly equal numbers. The tolerance only marks a difference as small."""
+
+    tolerance: float
+
+    def compare_output(self, printed: bytes, expected: bytes) -> Difference | None:
+        return _compare_lines(printed, expected, self._compare_line)
+
+    def compare_value(self, returned: Returned, expected: Any) -> Difference | None:
+        return _compare_values(returned, expected, self.tolerance)
+
+    def _compare_line(self, line: str, model: str) -> _Match:
+        words, model_words = _words(line, model)
+        if len(words) != len(model_words):
+            return "wrong"
+        if all(map(_is_same_number, words, model_words)):
+            return "same"
+        pairs = zip(words, model_words, strict=True)
+        is_near = words != model_words and all(_is_near_word(*pair, self.tolerance) for pair in pairs)
+        return "near" if is_near else "wrong"
+
+
+def _compare_lines(printed: bytes, expected: bytes, compare_line: Callable[[str, str], _Match]) -> Difference | None:
+    """Space around the whole and around each line is ignored. A wrong line goes before one that is only near."""
     if printed.strip() == expected.strip():
         return None
     got, wanted = (data.decode("utf-8", "surrogateescape").strip() for data in (printed, expected))
@@ -24,19 +105,18 @@ def compare_output(printed: bytes, expected: bytes, tolerance: float) -> Differe
         return None if got == wanted else Difference(f"wrong answer: printed {lines[0]}, and should print {lines[1]}")
     first = None
     for number, (line, model) in enumerate(zip(_lines(got), _lines(wanted), strict=True), start=1):
-        if line == model:
-            continue
-        model_words = model.split()
-        words = line.split(None, len(model_words))  # A flood of words costs no more than the expected ones.
-        if len(words) == len(model_words) and all(map(_is_same_number, words, model_words)):
-            continue
-        is_near = len(words) == len(model_words) and words != model_words
-        is_near = is_near and all(_is_near_word(*pair, tolerance) for pair in zip(words, model_words, strict=True))
-        if not (first and is_near):
-            first = Difference(f"wrong answer on line {number}: {_contrast(line, model)}", is_near)
-        if not is_near:
+        match = "same" if line == model else compare_line(line, model)
+        if match == "wrong" or (match == "near" and not first):
+            first = Difference(f"wrong answer on line {number}: {_contrast(line, model)}", match == "near")
+        if match == "wrong":
             break
     return first
+
+
+def _words(line: str, model: str) -> tuple[list[str], list[str]]:
+    """A flood of printed words costs no more than the expected ones."""
+    model_words = model.split()
+    return line.split(None, len(model_words)), model_words
 
 
 def _lines(text: str) -> Iterator[str]:
@@ -100,7 +180,7 @@ def parse_arguments(text: bytes) -> list[Any]:
     return [parse_json(line) for line in text.split(b"\n") if line.strip()]
 
 
-def compare_value(returned: Returned, expected: Any, tolerance: float) -> Difference | None:
+def _compare_values(returned: Returned, expected: Any, tolerance: float) -> Difference | None:
     """With Python's `==`."""
     if returned.encodes(expected):
         return None

@@ -3,14 +3,15 @@
 import asyncio
 import base64
 import io
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from functools import partial
 from typing import IO, Literal, NamedTuple
 
 from evalplane.adapters.contest.checker import first_rejected
-from evalplane.adapters.contest.comparison import Difference, compare_output, compare_value, parse_arguments, parse_json
+from evalplane.adapters.contest.comparison import USUAL_TOLERANCE as USUAL_TOLERANCE
+from evalplane.adapters.contest.comparison import Comparison, Difference, OwnComparison, parse_arguments, parse_json
 from evalplane.adapters.contest.packs import Pack
 from evalplane.adapters.contest.problems import Problem
 from evalplane.adapters.counting import count_passed
@@ -22,9 +23,6 @@ from evalplane.domain.text import shorten
 from evalplane.domain.trials import Answer, SuiteResult, Task, Verdict
 
 REWARD = "solved"
-# The notes that a verdict can carry.
-FLOAT_DIGITS, FLOAT_TOLERATED = "float_digits", "float_tolerated"
-USUAL_TOLERANCE = 1e-6
 
 _NO_CODE = Failure(Status.COMPILE_ERROR, "the answer holds no code", None, loaded=False)
 _SHOWN = 1000
@@ -41,32 +39,35 @@ class Rules:
     may_exit_with_any_code: bool = False
 
 
-class _Miss(NamedTuple):
+class Miss(NamedTuple):
     failure: Failure
     actual: str | None = None
 
 
+@dataclass
+class Findings:
+    """What one comparison made of a program's results."""
+
+    near: Miss | None = None  # the first test that is missed only within the tolerance, which stops nothing
+    miss: Miss | None = None
+
+
 class ContestGrader:
+    """Grades by evalplane's own comparison. Without a `tolerance`, problems that expect decimals get the usual one."""
+
     needs: Literal["answer"] = "answer"
 
     def __init__(self, problem: Problem, rules: Rules, tolerance: float | None) -> None:
         self._problem, self._rules, self._tolerance = problem, rules, tolerance
 
     async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict:
-        problem = self._problem
-        if not answer.code.strip():
-            return _verdict(problem, _Miss(_NO_CODE), None)
         with await self._open(ctx) as file:
             pack = Pack(file)
-            trial = _Trial(problem, self._program(answer.code), pack, ctx)
-            if problem.checker:
-                return _verdict(problem, await trial.check(), pack)
-            near, miss = await trial.compare(self._tolerance or USUAL_TOLERANCE)
-            if self._tolerance or not near:
-                return _verdict(problem, miss, pack, (FLOAT_TOLERATED,) if near and not miss else ())
-            why = "float digits, but a later test fails too" if miss else "only float digits differ"
-            failure = near.failure._replace(reason=f"{near.failure.reason} ({why})")
-            return _verdict(problem, near._replace(failure=failure), pack, () if miss else (FLOAT_DIGITS,))
+            if self._problem.checker and answer.code.strip():
+                miss = await _Trial(self._problem, self._program(answer.code), pack, ctx).check()
+            else:
+                miss = (await self._compare(answer.code, [self._own_comparison(pack)], pack, ctx))[0].miss
+            return verdict_for(self._problem, miss, pack)
 
     async def count(self, task: Task, answer: Answer, verdict: Verdict, ctx: Context) -> tuple[int, int]:
         *earlier, last = verdict.suites.values()
@@ -74,9 +75,20 @@ class ContestGrader:
         if last.failed_test is None:
             return total * (last.status is Status.PASSED), total
         with await self._open(ctx) as file:
-            trial = _Trial(self._problem, self._program(answer.code), Pack(file), ctx)
-            marks = partial(trial.marks, self._tolerance)
+            pack = Pack(file)
+            trial = _Trial(self._problem, self._program(answer.code), pack, ctx)
+            marks = partial(trial.marks, self._own_comparison(pack))
             return await count_passed(last, total, marks, sum(suite.tests for suite in earlier)), total
+
+    def _own_comparison(self, pack: Pack) -> Comparison:
+        return OwnComparison(self._tolerance, map(pack.output, range(len(pack.sizes))))
+
+    async def _compare(
+        self, source: str, comparisons: Sequence[Comparison], pack: Pack, ctx: Context
+    ) -> list[Findings]:
+        if not source.strip():
+            return [Findings(miss=Miss(_NO_CODE)) for _ in comparisons]
+        return await _Trial(self._problem, self._program(source), pack, ctx).compare(comparisons)
 
     async def _open(self, ctx: Context) -> IO[bytes]:
         tests = self._problem.tests
@@ -93,25 +105,34 @@ class _Trial:
     def __init__(self, problem: Problem, program: Program | Script, pack: Pack, ctx: Context) -> None:
         self._problem, self._program, self._pack, self._ctx = problem, program, pack, ctx
 
-    async def compare(self, tolerance: float) -> tuple[_Miss | None, _Miss | None]:
-        """The first test that is missed only within the tolerance, which stops nothing, and the first that fails."""
-        near, test = None, 0
+    async def compare(self, comparisons: Sequence[Comparison]) -> list[Findings]:
+        """One run of the program serves them all. It ends when each has found a test that fails."""
+        findings = [Findings() for _ in comparisons]
+        undecided, test = list(zip(comparisons, findings, strict=True)), 0
         async with aclosing(self._ctx.execute(self._program, self._cases(0, 0.0))) as outcomes:
             async for outcome in outcomes:
                 if isinstance(outcome, Failure):
                     await self._rule_out_a_broken_test(outcome)
-                    return near, _Miss(outcome)
-                difference = await self._compared(outcome, test, tolerance)
-                if difference and not (near and difference.is_within_tolerance):
-                    actual = outcome.preview() if self._problem.method else _shown(outcome.printed)
-                    miss = _Miss(Failure(Status.TEST_FAILURE, difference.reason, test), actual)
-                    if not difference.is_within_tolerance:
-                        return near, miss
-                    near = miss
+                    for _, found in undecided:
+                        found.miss = Miss(outcome)
+                    break
+                for comparison, found in undecided:
+                    difference = await self._compared(outcome, test, comparison)
+                    if difference and not difference.is_within_tolerance:
+                        found.miss = self._miss(outcome, test, difference)
+                    elif difference and not found.near:
+                        found.near = self._miss(outcome, test, difference)
+                undecided = [(comparison, found) for comparison, found in undecided if not found.miss]
+                if not undecided:
+                    break
                 test += 1
-        return near, None
+        return findings
 
-    async def marks(self, tolerance: float | None, start: int) -> AsyncGenerator[bool | Failure, None]:
+    def _miss(self, outcome: Returned, test: int, difference: Difference) -> Miss:
+        actual = outcome.preview() if self._problem.method else _shown(outcome.printed)
+        return Miss(Failure(Status.TEST_FAILURE, difference.reason, test), actual)
+
+    async def marks(self, comparison: Comparison, start: int) -> AsyncGenerator[bool | Failure, None]:
         """Unlike `compare`, it goes on after a wrong answer."""
         if self._problem.checker:
             miss = await self.check(start)
@@ -126,17 +147,20 @@ class _Trial:
                 if isinstance(outcome, Failure):
                     yield outcome
                     return
-                difference = await self._compared(outcome, test, tolerance or USUAL_TOLERANCE)
-                yield not difference or bool(tolerance and difference.is_within_tolerance)
+                yield not await self._compared(outcome, test, comparison)
                 test += 1
 
-    async def _compared(self, outcome: Returned, test: int, tolerance: float) -> Difference | None:
+    async def _compared(self, outcome: Returned, test: int, comparison: Comparison) -> Difference | None:
         expected = self._pack.output(test)
-        if len(expected) + len(outcome.data) > INLINE_BYTES:  # Leases must be renewed meanwhile.
-            return await asyncio.to_thread(self._difference, outcome, expected, tolerance)
-        return self._difference(outcome, expected, tolerance)
+        if not self._problem.method and outcome.printed.strip() == expected.strip():
+            return None
+        # Leases must be renewed meanwhile. A mismatch may have all of a large task's outputs searched for decimals.
+        may_search = not (self._problem.method or self._problem.tests.inline)
+        if may_search or len(expected) + len(outcome.data) > INLINE_BYTES:
+            return await asyncio.to_thread(self._difference, outcome, expected, comparison)
+        return self._difference(outcome, expected, comparison)
 
-    async def check(self, start: int = 0) -> _Miss | None:
+    async def check(self, start: int = 0) -> Miss | None:
         """The program and the checker take turns in one slot, on batches that grow while all is well."""
         batch, spent = 2, 0.0
         while start < len(self._pack.sizes):
@@ -145,7 +169,7 @@ class _Trial:
             async with aclosing(self._ctx.execute(self._program, self._cases(start, spent, batch))) as outcomes:
                 async for outcome in outcomes:
                     if isinstance(outcome, Failure):
-                        miss = _Miss(outcome._replace(case=None if outcome.case is None else start + outcome.case))
+                        miss = Miss(outcome._replace(case=None if outcome.case is None else start + outcome.case))
                         break
                     printed.append((start + len(printed), outcome.printed))
                     spent += outcome.seconds
@@ -153,7 +177,7 @@ class _Trial:
                         break
             if printed and (rejected := await first_rejected(self._problem.checker, self._pack, printed, self._ctx)):
                 test, reason = rejected
-                return _Miss(Failure(Status.TEST_FAILURE, reason, test), _shown(printed[test - start][1]))
+                return Miss(Failure(Status.TEST_FAILURE, reason, test), _shown(printed[test - start][1]))
             if miss:
                 return miss
             start, batch = start + len(printed), batch * 4
@@ -177,14 +201,14 @@ class _Trial:
             fetch=dict(enumerate(fetch)),
         )
 
-    def _difference(self, outcome: Returned, expected: bytes, tolerance: float) -> Difference | None:
+    def _difference(self, outcome: Returned, expected: bytes, comparison: Comparison) -> Difference | None:
         if not self._problem.method:
-            return compare_output(outcome.printed, expected, tolerance)
+            return comparison.compare_output(outcome.printed, expected)
         try:
             value = parse_json(expected)
         except ValueError as error:
             raise InfraFault(f"a test's expected output is not JSON: {error}", retry=False) from None
-        return compare_value(outcome, value, tolerance)
+        return comparison.compare_value(outcome, value)
 
     async def _rule_out_a_broken_test(self, failure: Failure) -> None:
         """Gigabytes of arguments are not parsed beforehand. The program is not blamed for those that cannot be."""
@@ -199,7 +223,7 @@ def _shown(data: bytes) -> str:
     return shorten(data[: _SHOWN + 1].decode("utf-8", "replace"), _SHOWN)
 
 
-def _verdict(problem: Problem, miss: _Miss | None, pack: Pack | None, notes: tuple[str, ...] = ()) -> Verdict:
+def verdict_for(problem: Problem, miss: Miss | None, pack: Pack) -> Verdict:
     """A suite that was not reached is left out."""
     suites, start = {}, 0
     for name, count in problem.suites:
@@ -211,12 +235,12 @@ def _verdict(problem: Problem, miss: _Miss | None, pack: Pack | None, notes: tup
                 reason=failure.reason,
                 failed_test=None if test is None else test - start,
                 cut_short=failure.cut_short,
-                input=_shown(pack.input(test, _SHOWN + 1)) if pack and test is not None else None,
-                expected=_shown(pack.output(test, _SHOWN + 1)) if pack and test is not None else None,
+                input=_shown(pack.input(test, _SHOWN + 1)) if test is not None else None,
+                expected=_shown(pack.output(test, _SHOWN + 1)) if test is not None else None,
                 actual=miss.actual,
             )
             reason = failure.reason if test is None else f"{name} test {test - start}: {failure.reason}"
-            return Verdict(status=failure.status, reason=reason, rewards={REWARD: 0.0}, suites=suites, notes=notes)
+            return Verdict(status=failure.status, reason=reason, rewards={REWARD: 0.0}, suites=suites)
         suites[name] = SuiteResult(status=Status.PASSED, tests=count)
         start += count
-    return Verdict(status=Status.PASSED, rewards={REWARD: 1.0}, suites=suites, notes=notes)
+    return Verdict(status=Status.PASSED, rewards={REWARD: 1.0}, suites=suites)

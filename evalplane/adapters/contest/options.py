@@ -43,7 +43,7 @@ class Options(Frozen):
     end_date: _Date | None = None
     difficulty: _Names = ()
     platform: _Names = ()
-    float_tolerance: Annotated[float, Field(strict=True, gt=0, le=0.1)] | None = None
+    float_tolerance: Annotated[float, Field(strict=True, ge=0, le=0.1)] | None = None
     skip_unknown: bool = False
 
     @classmethod

@@ -5,6 +5,7 @@ compressed: a compressor's output changes with its version, and a task's digest 
 """
 
 import base64
+import codecs
 import hashlib
 import itertools
 import os
@@ -64,6 +65,11 @@ def pack_inline(pairs: Sequence[Pair]) -> Packed:
     return Packed(hashlib.sha256(data).hexdigest(), len(pairs), len(data), base64.b64encode(data).decode())
 
 
+def _without_windows_marks(text: bytes) -> bytes:
+    """A BOM and CRLF come from how a file was saved. The pack keeps them, so that its task keeps its digest."""
+    return text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+
+
 class _Writer:
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         self._folder, self._stack = folder, stack
@@ -106,8 +112,8 @@ class Pack:
 
     def input(self, test: int, at_most: int = MAX_PACK_BYTES) -> bytes:
         self._file.seek(self._starts[test])
-        return self._file.read(min(self.sizes[test][0], at_most))
+        return _without_windows_marks(self._file.read(min(self.sizes[test][0], at_most)))
 
     def output(self, test: int, at_most: int = MAX_PACK_BYTES) -> bytes:
         self._file.seek(self._starts[test] + self.sizes[test][0])
-        return self._file.read(min(self.sizes[test][1], at_most))
+        return _without_windows_marks(self._file.read(min(self.sizes[test][1], at_most)))

@@ -1,11 +1,14 @@
-"""What can answer a contest problem, and how a reply becomes a program."""
+"""What can answer a contest problem."""
 
+import asyncio
 import re
 
+from evalplane.adapters.contest.extraction import Extractor
 from evalplane.adapters.contest.problems import Problem
 from evalplane.adapters.prompting import ask, with_defaults
 from evalplane.domain.interface import Context
 from evalplane.domain.models import Generation, ModelSpec
+from evalplane.domain.text import BOM
 from evalplane.domain.trials import Answer, Task
 
 # LiveCodeBench's layout and sampling settings, in words of our own.
@@ -79,21 +82,10 @@ def render(template: str, problem: Problem) -> str:
     return _PLACE.sub(lambda place: problem.statement if place[1] == "prompt" else problem.starter_code, chosen)
 
 
-def program_of(text: str | None, *, continues_prompt: bool, sanitize: bool) -> str:
-    """The leaderboard's rule: what stands between the last two lines that hold a fence."""
-    if not (text and sanitize):
-        return text or ""
-    if continues_prompt:
-        return text.strip()
-    lines = text.split("\n")
-    fences = [place for place, line in enumerate(lines) if "```" in line]
-    return "\n".join(lines[fences[-2] + 1 : fences[-1]]) if len(fences) > 1 else ""
-
-
 class ReferenceSolver:
     async def solve(self, task: Task, ctx: Context) -> Answer:
         source = Problem.of(task).reference
-        return Answer(text=source, code=source)
+        return Answer(text=source, code=source.removeprefix(BOM))
 
 
 class NopSolver:
@@ -106,10 +98,9 @@ class NopSolver:
 
 
 class ModelSolver:
-    def __init__(self, model: ModelSpec, *, sanitize: bool) -> None:
-        self._model, self._sanitize = model, sanitize
+    def __init__(self, model: ModelSpec, extractor: Extractor, *, sanitize: bool) -> None:
+        self._model, self._extractor, self._sanitize = model, extractor, sanitize
 
     async def solve(self, task: Task, ctx: Context) -> Answer:
         answer = await ask(self._model, render(self._model.template, Problem.of(task)), ctx)
-        code = program_of(answer.text, continues_prompt=answer.continues_prompt, sanitize=self._sanitize)
-        return answer.model_copy(update={"code": code})
+        return await asyncio.to_thread(self._extractor.with_code, task, answer, sanitize=self._sanitize)

@@ -1,18 +1,14 @@
 """What every contest taskset does alike."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from evalplane.adapters.contest import solvers
-from evalplane.adapters.contest.grader import (
-    FLOAT_DIGITS,
-    FLOAT_TOLERATED,
-    REWARD,
-    USUAL_TOLERANCE,
-    ContestGrader,
-    Rules,
-)
+from evalplane.adapters.contest.extraction import Extractor
+from evalplane.adapters.contest.grader import REWARD, ContestGrader, Rules
+from evalplane.adapters.contest.notes import TRIAL_NOTES
 from evalplane.adapters.contest.options import Options
 from evalplane.adapters.contest.problems import Problem
 from evalplane.adapters.contest.samples import read_samples
@@ -39,6 +35,7 @@ class ContestTaskset(Generic[OptionsT]):
     name: ClassVar[str]
     rules: ClassVar[Rules]
     rewards: Sequence[str] = (REWARD,)
+    extractor = Extractor(follows_leaderboard=False)
     bundled_samples: Path | None = None
 
     def __init__(self, options: OptionsT) -> None:
@@ -50,11 +47,11 @@ class ContestTaskset(Generic[OptionsT]):
     @property
     def options(self) -> dict[str, Any]:
         tolerance = self._options.float_tolerance
-        return self._options.filters | ({"float_tolerance": tolerance} if tolerance else {})
+        return self._options.filters | ({} if tolerance is None else {"float_tolerance": tolerance})
 
     @property
     def grader_digest(self) -> str:
-        return digest_of("contest", GRADER_VERSION, vars(self.rules), self._options.float_tolerance)
+        return digest_of("contest", GRADER_VERSION, astuple(self.rules), self.rewards, self._options.float_tolerance)
 
     def limits(self, given: Limits) -> Limits:
         limits = Limits(**_LIMITS | given.model_dump(exclude_unset=True))
@@ -69,18 +66,17 @@ class ContestTaskset(Generic[OptionsT]):
         return bool(Problem.of(task).reference.strip())
 
     def read_samples(self, path: Path, dataset: Dataset, *, sanitize: bool) -> Iterator[Sample]:
-        return read_samples(path, dataset, sanitize=sanitize, skip_unknown=self._options.skip_unknown)
+        return read_samples(path, dataset, self.extractor, sanitize=sanitize, skip_unknown=self._options.skip_unknown)
 
     def model_spec(self, name: str, given: Generation, repeats: int) -> ModelSpec:
         return solvers.model_spec(name, given)
 
     def extract_again(self, task: Task, answer: Answer, *, sanitize: bool) -> Answer:
-        code = solvers.program_of(answer.text, continues_prompt=answer.continues_prompt, sanitize=sanitize)
-        return answer.model_copy(update={"code": code})
+        return self.extractor.with_code(task, answer, sanitize=sanitize)
 
     def solver(self, spec: SolverSpec) -> Solver:
         if spec.model:
-            return solvers.ModelSolver(spec.model, sanitize=spec.sanitize)
+            return solvers.ModelSolver(spec.model, self.extractor, sanitize=spec.sanitize)
         return solvers.ReferenceSolver() if spec.kind == "reference" else solvers.NopSolver()
 
     def grader(self, task: Task) -> Grader:
@@ -96,13 +92,9 @@ class ContestTaskset(Generic[OptionsT]):
     def describe(self, tasks: Iterable[Task]) -> Description:
         problems = [Problem.of(task) for task in tasks]
         qualifiers, notes = self._caveats(problems)
-        if tolerance := self._options.float_tolerance:
+        if (tolerance := self._options.float_tolerance) is not None:
             qualifiers.append(f"float tolerance {tolerance:g}")
-        trial_notes = {
-            FLOAT_DIGITS: f"failed only on float digits, which --float-tolerance {USUAL_TOLERANCE:g} accepts",
-            FLOAT_TOLERATED: "passed only thanks to --float-tolerance",
-        }
-        return Description(_groups(problems), qualifiers, notes, trial_notes)
+        return Description(_groups(problems), qualifiers, notes, TRIAL_NOTES)
 
     def _caveats(self, problems: Sequence[Problem]) -> tuple[list[str], list[Note]]:
         """What has to stand beside the score, and what is known about single tasks."""

@@ -7,15 +7,18 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
+from evalplane.adapters.contest.extraction import Extractor
+from evalplane.adapters.contest.grader import REWARD
 from evalplane.adapters.contest.index import load_dataset
 from evalplane.adapters.contest.options import Options
 from evalplane.adapters.contest.problems import Problem
 from evalplane.adapters.contest.taskset import ContestTaskset
 from evalplane.adapters.livecodebench import eval_all, releases
+from evalplane.adapters.livecodebench.grader import OWN_REWARD, LeaderboardGrader
 from evalplane.adapters.livecodebench.rows import PRIVATE, read_row
 from evalplane.adapters.livecodebench.rules import ERRATA, RULES
 from evalplane.domain.errors import BadInput
-from evalplane.domain.interface import Cache, Dataset, Download
+from evalplane.domain.interface import Cache, Dataset, Download, Grader
 from evalplane.domain.report import Note, Report
 from evalplane.domain.runs import Run
 from evalplane.domain.text import counted
@@ -31,7 +34,7 @@ class ReleaseOptions(Options):
     release: Annotated[str, AfterValidator(_check_release)] | None = None
 
 
-class LiveCodeBench(ContestTaskset[ReleaseOptions]):
+class LiveCodeBenchByOwnRules(ContestTaskset[ReleaseOptions]):
     name = "livecodebench"
     rules = RULES
     upstream_names: Sequence[str] = (eval_all.NAME,)
@@ -80,6 +83,17 @@ class LiveCodeBench(ContestTaskset[ReleaseOptions]):
         self, run: Run, report: Report, records: Callable[[], Iterable[TrialRecord]], task: Callable[[str], Task]
     ) -> Mapping[str, Iterable[str]]:
         return {} if report.pending else {eval_all.NAME: eval_all.eval_all(records(), task)}
+
+
+class LiveCodeBench(LiveCodeBenchByOwnRules):
+    rewards: Sequence[str] = (OWN_REWARD, REWARD)
+    extractor = Extractor(follows_leaderboard=True)
+
+    def grader(self, task: Task) -> Grader:
+        return LeaderboardGrader(Problem.of(task), self.rules, self._options.float_tolerance)
+
+    def by_own_rules(self) -> LiveCodeBenchByOwnRules:
+        return LiveCodeBenchByOwnRules(self._options)
 
 
 LIVECODEBENCH = LiveCodeBench(ReleaseOptions())

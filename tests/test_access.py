@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import secrets
+from contextlib import closing
 from typing import NamedTuple
 
 import pytest
@@ -11,14 +12,18 @@ import pytest
 from evalplane import Client, ServerError
 from evalplane.app.opening import open_storage
 from evalplane.app.settings import Settings
-from evalplane.control_plane.store import commits, leases
+from evalplane.control_plane.outages import Patience
+from evalplane.control_plane.store import commits, files, leases, schema, submissions
 from evalplane.control_plane.store.commits import Failed, Graded
+from evalplane.control_plane.store.database import Database
+from evalplane.control_plane.store.submissions import NewSubmission
 from evalplane.domain.failures import Setback, Status
 from evalplane.domain.trials import SuiteResult, Verdict
 from evalplane.server.api import Api
 from evalplane.server.web import site
 from tests.servers import Served
 from tests.shown_runs import ByHand
+from tests.storage_support import new_database
 from tests.support import Workspace, finish, start, wait_for
 
 SECRET = "kept-from-others"
@@ -213,3 +218,20 @@ def test_sharing_and_its_end(scene):
     assert readers() == ["bob", "carol"]
     assert command("alice", "share", scene.run_id, "--revoke").out.endswith("no other owner\n")
     assert readers() == []
+
+
+def test_the_migration_leaves_owners_the_uploads_that_they_have_submitted(storage, monkeypatch):
+    with closing(Database(new_database(storage.database.url), Patience())) as database:
+        scripts = schema._scripts()
+        with monkeypatch.context() as released:
+            released.setattr(schema, "_scripts", lambda: scripts[:6])
+            schema.migrate(database)
+        for digest in ("sent", "of a task"):
+            files.add(database, digest, 1)
+        for run_id in ("first", "second"):
+            submissions.add(database, NewSubmission(run_id, "alice", None, "", "{}", ["sent", "gone"]), lambda _: None)
+        schema.migrate(database)
+        found = [files.uploaded_by(database, ["sent", "of a task", "gone"], owner) for owner in ("alice", "bob")]
+        assert found == [["sent"], []]
+        files.forget(database, "sent")
+        assert files.uploaded_by(database, ["sent"], "alice") == []

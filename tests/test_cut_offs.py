@@ -45,9 +45,9 @@ def test_every_command_route_and_page_that_shows_a_score(cli, here, endpoint, ho
             assert "3 cut off" in cli("table", name, "--format", layout).out
         assert rows(cli("table", name, "--format", "csv"))[0]["cut_off"] == "3"
         assert cli("table", name, "--json").json["rows"][0]["cells"][0]["cut_off"] == 3
-    for chart in ("chart.html", "chart.svg"):
+    for chart, text in (("chart.html", ">3 replies cut off<"), ("chart.svg", ">Replies cut off: 3 at ")):
         cli("table", "out", "--chart", "step", "-o", chart)
-        assert ">3 cut off<" in (here.path / chart).read_text()
+        assert text in (here.path / chart).read_text()
     expected = {regrade: 3, whole_id: 0, run_id: 3}
     assert {run["run_id"]: run["cut_off"] for run in cli("runs", "--label", label, "--json").json} == expected
     assert re.search(rf"PASSED +CUT OFF.*{run_id} [^\n]* 7/7 +4 +3 ", cli("runs", "--label", label).out, re.DOTALL)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 from itertools import pairwise
+from textwrap import wrap
 from typing import NamedTuple
 
 from evalplane.domain.report import MEAN, Estimate
@@ -15,6 +16,7 @@ Series = Mapping[str, Sequence[Checkpoint]]
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 856, 20, 320
 _MOST_LABELS, _COLOURS = 9, 6
+_LEGEND_WIDTH = 110
 
 
 class _Point(NamedTuple):
@@ -36,6 +38,17 @@ class _Chart(NamedTuple):
     right: int = _RIGHT
     bottom: int = _BOTTOM
     colours: int = _COLOURS
+
+    @property
+    def legend(self) -> list[tuple[int | None, str]]:
+        """The lines of text under a chart that stands alone. Those that name a series have its colour."""
+        lines: list[tuple[int | None, str]] = []
+        for number, (name, points) in enumerate(self.lines.items()):
+            lines.append((number % _COLOURS, name))
+            counts = ", ".join(f"{point.cut_off:,} at {point.label}" for point in points if point.cut_off)
+            if counts:
+                lines += [(None, line) for line in wrap(f"Replies cut off: {counts}", _LEGEND_WIDTH)]
+        return lines
 
 
 def checkpoint_page(title: str, x_name: str, series: Series, metric: str = "pass@1", notes: Sequence[str] = ()) -> str:

@@ -3,6 +3,7 @@
 import csv
 import io
 import random
+import re
 import secrets
 import shutil
 
@@ -15,9 +16,10 @@ from evalplane.domain.models import ModelSpec
 from evalplane.domain.runs import DatasetInfo, SolverSpec
 from evalplane.reports.comparison import compare
 from evalplane.reports.tables import lay_out, series_of
+from tests.contests import ADD, lcb_row
 from tests.runs import MadeUp
 from tests.servers import Served
-from tests.support import DOUBLE, packs, task_row
+from tests.support import DOUBLE, ROOT, packs, task_row
 
 WRONG = "def f(x):\n    return x\n"
 
@@ -301,3 +303,26 @@ def test_a_damaged_run_is_not_compared(cli, here, storage):
     run_id = cli(*here.job([DOUBLE]), "--json").json["run_id"]
     storage.objects.remove(packs(storage, run_id)[0])
     assert "is invalid: " in cli("compare", run_id, run_id).err
+
+
+def test_both_of_livecodebenchs_scores_are_explained_and_a_released_run_stands_beside_them(cli, here):
+    released = ROOT / "tests/released_runs/contest"
+    replies = [f"```python\n{ADD}```", f"```python\n{ADD}```\nIt prints:\n```\n3\n```"]
+    samples = here.jsonl("s.jsonl", [{"task_id": "abc1_a", "completion": reply} for reply in replies])
+    dataset = here.jsonl("tasks.jsonl", [lcb_row()])
+    assert cli("run", "livecodebench", "--dataset", dataset, "--samples", samples, "--sanitize", "-o", "out").code == 0
+    for kind in ("text", "md", "html"):
+        report = cli("report", "out", "-f", kind).out
+        assert "own_rules by evalplane" in report and "abc1_a (sample 1)" in report
+        assert "own_rules" not in cli("report", released, "-f", kind).out
+    assert "by evalplane's extraction, for own_rules:" in cli("show", "out", "abc1_a", "--sample", 1).out
+
+    assert cli("regrade", released, "-o", "again").code == 0
+    assert re.search(r"different graders.*evalplane regrade", cli("compare", released, "again").err)
+    assert cli("compare", "again", released, "--force", "--json").json["reward"] == "solved"
+    columns = cli("table", released, "again", "--json").json["columns"]
+    assert [(column["reward"], column["grader_digest"][:12] in column["title"]) for column in columns] == [
+        ("solved", True)
+    ] * 2
+    own = cli("table", released, "again", "--reward", "own_rules", "--json").json
+    assert (len(own["columns"]), "1 run without the reward own_rules" in own["notes"][0]) == (1, True)

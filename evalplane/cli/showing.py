@@ -140,6 +140,9 @@ def _verdict(record: TrialRecord) -> Iterator[str]:
             yield f"\nraw text:\n{textwrap.indent(answer.text.rstrip(), '  ')}"
         if not (answer.state or answer.files):
             yield f"\ncode:\n{textwrap.indent(answer.code.rstrip(), '  ') or '  (none)'}"
+        if answer.own_code is not None:
+            own_code = textwrap.indent(answer.own_code.rstrip(), "  ") or "  (none)"
+            yield f"\nprogram by evalplane's extraction, for own_rules:\n{own_code}"
     for name, suite in verdict.suites.items():
         if suite.failed_test is not None:
             yield f"\nfirst failing {name} test ({suite.failed_test}, of {suite.tests} counted from 0): {suite.reason}"

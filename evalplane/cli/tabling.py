@@ -75,6 +75,8 @@ def _opened(names: Sequence[str], server: str | None) -> Iterator[Sequence[OpenR
 def _chosen(everything: Sequence[OpenRun], choice: Choice, across: str | None) -> tuple[list[OpenRun], list[str]]:
     """The runs for the table, and notes on those that the user may expect there in vain."""
     chosen, omitted = [], defaultdict(list)
+    # If no run has the reward, the table's error lists those that there are.
+    has_reward = any(choice.reward in source.run.manifest.rewards for source in everything)
     for source in everything:
         run = source.run
         if not choice.labels.items() <= run.spec.labels.items():
@@ -82,16 +84,21 @@ def _chosen(everything: Sequence[OpenRun], choice: Choice, across: str | None) -
                 omitted[f"without the label {wording.labels(choice.labels)}"].append(run.id)
         elif across and across not in run.spec.labels:
             omitted[f"without the label {across}"].append(run.id)
+        elif has_reward and choice.reward not in run.manifest.rewards:
+            omitted[f"without the reward {choice.reward}"].append(run.id)
         elif not choice.names and run.manifest.solver.kind == "person":
             omitted["played by a person"].append(run.id)
         elif not choice.names and run.successor and not has_score(run):
             omitted["with no score, continued as a newer one"].append(run.id)
         else:
             chosen.append(source)
+    notes = [note for why, run_ids in omitted.items() for note in left_out(run_ids, why)]
+    if not chosen and has_reward and f"without the reward {choice.reward}" in omitted:
+        raise BadInput(f"none of these runs has the reward {choice.reward}")
     if not chosen:
         wanted = ", ".join(filter(None, [wording.labels(choice.labels), across]))
         raise BadInput(f"no run has the label {wanted}" if wanted else "there are no runs yet")
-    return chosen, [note for why, run_ids in omitted.items() for note in left_out(run_ids, why)]
+    return chosen, notes
 
 
 def _invalid(result: Table) -> list[str]:

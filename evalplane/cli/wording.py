@@ -32,6 +32,8 @@ def outcome(report: Report) -> list[str]:
     lines = [*_breakdown(report), *(printable(f"note: {phrases.note(note, report.tasks)}") for note in report.notes)]
     lines += [""] * bool(report.notes)
     lines += [*_scores(report.metrics), *_scores(report.pass_all)]
+    if meanings := phrases.reward_meanings(report.taskset, report.metrics):
+        lines.append(f"rewards: {meanings}")
     if report.metrics:
         lines.append(f"intervals: {printable(report.interval_method)}")
     if report.measures:

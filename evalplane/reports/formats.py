@@ -50,6 +50,8 @@ def _markdown(opened: OpenRun) -> Iterator[Sequence[str]]:
     yield from ([f"> **{name}:** {markdown_text(text)}"] for name, text in remarks)
     scores = [[row.reward, row.metric, *_estimate(row.estimate, row.metric)] for row in score_rows(report)]
     yield from _section("Scores", ["reward", "metric", "score", "95% interval"], scores)
+    if meanings := phrases.reward_meanings(report.taskset, report.metrics):
+        yield [f"Rewards: {markdown_text(meanings)}."]
     yield from [[f"Method: {markdown_text(report.interval_method)}."]] * bool(scores)
     yield from _section("Other means", ["name", "mean"], phrases.measures(report))
     counts = phrases.in_order(report.counts, report.trials)

@@ -1,7 +1,7 @@
 """Figures and facts in words, for every format of a report. Each format escapes them in its own way."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from evalplane.domain.failures import Status, Validity, validity
@@ -92,8 +92,27 @@ def note(of: Note, tasks: int) -> str:
     trials = sum(map(len, of.samples.values()))
     if not trials and len(of.tasks) == tasks > _TASKS_NAMED:
         return f"all {tasks:,} tasks {of.text}"
-    named = ", ".join(of.tasks[:_TASKS_NAMED]) + ", ..." * (len(of.tasks) > _TASKS_NAMED)
+    named = _first_few(
+        [_with_samples(task_id, of.samples.get(task_id, [])) for task_id in of.tasks[: _TASKS_NAMED + 1]]
+    )
     return f"{counted(trials, 'answer') if trials else counted(len(of.tasks), 'task')} {of.text}: {named}"
+
+
+def _with_samples(task_id: str, samples: Sequence[int]) -> str:
+    if not any(samples):  # Sample 0 is the one that is shown when none is named.
+        return task_id
+    return f"{task_id} ({'sample' if len(samples) == 1 else 'samples'} {_first_few(list(map(str, samples)))})"
+
+
+def _first_few(names: Sequence[str]) -> str:
+    return ", ".join([*names[:_TASKS_NAMED], "..."] if len(names) > _TASKS_NAMED else names)
+
+
+def reward_meanings(taskset: str, rewards: Collection[str]) -> str:
+    """For rewards whose names do not explain themselves."""
+    if taskset != "livecodebench" or "own_rules" not in rewards:
+        return ""
+    return "solved is by the leaderboard's rules, and own_rules by evalplane's extraction and comparison"
 
 
 def judged(by_status: Mapping[Status, int]) -> int:

@@ -17,6 +17,7 @@ from evalplane.client.errors import BrokenOff, Refused, ServerError
 from evalplane.client.events import parse_events
 from evalplane.domain.base import Frozen, canonical_json
 from evalplane.domain.errors import BadInput
+from evalplane.domain.integers import with_long_integers
 from evalplane.domain.report import ModelUse, Report, Setbacks
 from evalplane.domain.runs import RunIntent, RunSpec
 from evalplane.domain.scores import Scores
@@ -242,7 +243,7 @@ class Client:
         data = body if body is None or isinstance(body, bytes) else canonical_json(body)
         response = self._transport.request(method, path, query, data, headers)
         try:
-            return json.loads(response.data)
+            return with_long_integers(json.loads, response.data)
         except ValueError:
             raise ServerError(f"{self._transport.url} does not answer as evalplane does", response.status) from None
 

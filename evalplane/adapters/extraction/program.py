@@ -25,8 +25,8 @@ _PRINTS = re.compile(r"\b(?:print|stdout|os\.write)\b")
 _LOOKS_LIKE_CODE = re.compile(r"^(?:def|class|import|from|pass)\b|[\w\])]\(|=", re.MULTILINE)
 
 _FULL_FIT = 3
-# Beyond these a reply is no program that a model meant, and its last blocks are taken as they stand.
-_MAX_BLOCKS, _MAX_STATEMENTS, _MAX_DEFINITIONS = 32, 500, 500
+# These bound the work on a degenerate reply. Earlier blocks are not read, and a larger program is taken as it stands.
+_MAX_BLOCKS, _MAX_STATEMENTS, _MAX_DEFINITIONS, _MAX_CHARACTERS = 32, 500, 500, 200_000
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ def _completed(source: str, blocks: Sequence[Block], place: int, target: Target)
     is_alone = len(blocks) == 1 and not target.prompt
     if is_alone and not (target.names and _TOP_LEVEL_ACTION.search(masked(source))):
         return source.strip("\n")
-    statements = statements_in(source)
+    statements = statements_in(source) if len(source) <= _MAX_CHARACTERS else []
     if not statements or len(statements) > _MAX_STATEMENTS:
         return source.strip("\n")
     dropped = examples_in(statements, target.names) if target.names else set()

@@ -9,6 +9,7 @@ from pathlib import Path
 from evalplane.adapters.contest.taskset import ContestTaskset
 from evalplane.adapters.evalplus.tasksets import EvalPlusTaskset
 from evalplane.adapters.registry import load_taskset, taskset_names
+from evalplane.app.graders import has_other_grader
 from evalplane.app.notices import notify
 from evalplane.app.settings import Settings
 from evalplane.domain.base import canonical_json
@@ -29,7 +30,7 @@ def audited(where: Path | RunFolder, name: str, stack: ExitStack, settings: Sett
         filed = FolderRun(where, saved_run_of(where, name), name)
     else:
         filed = Bundle(where, name, stack, settings.unpack_limit)
-    filed.audit()
+    filed.audit(has_other_grader)
     if filed.is_counted:
         _check_against_taskset(filed)
     return filed
@@ -89,7 +90,9 @@ def _check_against_taskset(filed: FiledRun) -> None:
         return
     if manifest.agents or manifest.solver.agent:
         filed.note("format", filed.manifest_file, f"names agents, which a run of {manifest.taskset} never has")
-    if manifest.rewards != tuple(taskset.rewards):
+    # An earlier grader may have given fewer rewards, but not another headline.
+    first = -len(manifest.rewards) if filed.is_from_other_version else 0
+    if manifest.rewards != tuple(taskset.rewards)[first:]:
         filed.note("claim", filed.manifest_file, f"rewards should be {', '.join(taskset.rewards)}")
     known = {taskset.version: taskset.tasks_digest} if isinstance(taskset, EvalPlusTaskset) else {}
     if manifest.dataset.version == "custom" and manifest.dataset.digest in known.values():
@@ -110,9 +113,19 @@ def _check_against_taskset(filed: FiledRun) -> None:
         return
     if renamed:
         filed.note("task", filed.tasks_file, f"{renamed[0]} holds another task")
-    if _text_of(described) != _text_of(filed.description):
+    if _text_of(described) == _text_of(filed.description):
+        return
+    if filed.is_from_other_version and _holds_the_facts_of(filed.description, described):
+        filed.unchecked.append("its notes are in the words of the version that graded it")
+    else:
         filed.note("figure", filed.tasks_file, "the report's groups, qualifiers or notes are not those of these tasks")
         filed.describe_as(described)
+
+
+def _holds_the_facts_of(stored: Description, described: Description) -> bool:
+    """Notes change with the grader. The groups do not, and nothing that has to be quoted with a score may be missing."""
+    has_groups = canonical_json(stored.groups) == canonical_json(described.groups)
+    return has_groups and set(described.qualifiers) <= set(stored.qualifiers)
 
 
 def _text_of(description: Description) -> bytes:

@@ -9,10 +9,11 @@ from evalplane.app.cut_offs import with_cut_off
 from evalplane.app.endpoints import with_endpoint
 from evalplane.app.planning import plan_here
 from evalplane.app.quick_scores import quick_scores
-from evalplane.app.sandboxing import check_sandbox, make_tier, node_tier
+from evalplane.app.sandboxing import check_sandbox, make_tier, node_tier, runtime_of
 from evalplane.app.settings import Settings
 from evalplane.app.stored_answers import StoredAnswers
 from evalplane.app.stored_contents import StoredContents
+from evalplane.app.successors import Succession
 from evalplane.control_plane.admission import admit
 from evalplane.control_plane.adopting import adopt
 from evalplane.control_plane.artifacts import run_scope
@@ -22,11 +23,12 @@ from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import commits, leases, results, runs, setbacks, spending, tokens
 from evalplane.control_plane.tracing import tracing_trials
 from evalplane.domain.backend import Work, only_match
+from evalplane.domain.calls import CallHistory
 from evalplane.domain.errors import BadInput, Conflict, NotFound, StopRun
 from evalplane.domain.failures import Setback
 from evalplane.domain.interface import Dataset
 from evalplane.domain.report import ModelUse, Report, Setbacks
-from evalplane.domain.runs import Plan, Run, RunSpec, new_run_id
+from evalplane.domain.runs import Plan, Run, RunSpec, new_run_id, successor_id
 from evalplane.domain.scores import Scores
 from evalplane.domain.service import NewToken, Role, RunStatus, Token
 from evalplane.domain.text import printable, shorten
@@ -85,9 +87,20 @@ class LocalBackend:
         return []
 
     def resume(self, run_id: str, spec: RunSpec, folder: Path | None, *, retry_errors: bool = False) -> Run:
-        if retry_errors or not self.run(run_id).finished_at:
+        run = self._settled(self.run(run_id))
+        if run.successor:
+            return self.resume(run.successor, spec, folder, retry_errors=retry_errors)
+        runtime = partial(runtime_of, run.manifest.tier, self._settings, spec.python)
+        is_replaced = Succession(self._storage, run, spec, runtime, retry_errors).is_needed()
+        if is_replaced or run.has_work(retry_errors=retry_errors):
             spec = with_endpoint(spec, self._settings)
-        return self.update(run_id, spec, folder, retry_errors=retry_errors)
+        if not is_replaced:
+            return self.update(run_id, spec, folder, retry_errors=retry_errors)
+        if run.state == "running":
+            raise Conflict(f"run {run.id} is being worked on. Stop that, and resume it again.")
+        self.submit(successor_id(run.id), Succession(self._storage, run, spec, runtime).plan())
+        # Another command may have made it first, with other settings.
+        return self.resume(successor_id(run.id), spec, folder)
 
     def update(self, run_id: str, spec: RunSpec, folder: Path | None, *, retry_errors: bool) -> Run:
         """`spec` has its endpoint settled."""
@@ -99,6 +112,8 @@ class LocalBackend:
         return self.run(run_id)
 
     def cancel(self, run_id: str) -> None:
+        if (run := runs.get(self._database, run_id)) and run.successor:
+            raise Conflict(f"run {run_id} goes on as run {run.successor}. To end the work, cancel that one.")
         commits.cancel(self._database, run_id)
 
     def delete(self, run_id: str) -> None:
@@ -116,7 +131,8 @@ class LocalBackend:
         return self.run_records(run_id).task(task_id)
 
     def model_use(self, run: Run) -> ModelUse | None:
-        return spending.model_use(self._database, run.id, run.spec)
+        use = spending.model_use(self._database, run.id, run.spec)
+        return use and use.model_copy(update={"paid_by": run.manifest.solver.paid_by})
 
     def setbacks(self, run_id: str) -> Setbacks:
         return setbacks.of_run(self._database, run_id)
@@ -162,9 +178,10 @@ class LocalBackend:
         answers = records.answers()
         if not any(answer for trials in answers.values() for answer in trials):
             raise BadInput(f"run {run.id} has no answers yet")
-        return StoredAnswers(
-            run, Dataset(run.manifest.dataset, {name: records.task(name) for name in answers}), answers
-        )
+        dataset = Dataset(run.manifest.dataset, {name: records.task(name) for name in answers})
+        described = StoredContents(self, self._storage, self._describing(run))
+        calls = CallHistory(described.calls, described.reported_model)
+        return StoredAnswers(run, dataset, answers, described.run, calls)
 
     def create_token(self, role: Role, owner: str | None) -> NewToken:
         return tokens.create(self._database, role, owner)
@@ -174,6 +191,12 @@ class LocalBackend:
 
     def revoke_token(self, token_id: str) -> Token:
         return tokens.revoke(self._database, token_id)
+
+    def _describing(self, run: Run) -> Run:
+        """A regrade by version 0.1 names only its source, which may still be here."""
+        solver = run.manifest.solver
+        source = runs.get(self._database, solver.run_id) if solver.run_id and not solver.origin else None
+        return self._describing(source) if source and source.manifest.digest == solver.run_manifest_digest else run
 
     def _engine(self, run: Run, person: Person | None) -> AbstractContextManager[Work]:
         spec, lease_seconds = run.spec, self._settings.lease_seconds

@@ -8,17 +8,19 @@ from pathlib import Path
 
 from evalplane.adapters.registry import taskset_to_plan
 from evalplane.app import agent_planning, downloads
+from evalplane.app.graders import has_other_grader
 from evalplane.app.notices import notify
 from evalplane.app.sandboxing import runtime_of, tier_of
 from evalplane.app.settings import Settings
 from evalplane.app.spool import Spool, SpooledAnswers
-from evalplane.app.stored_answers import StoredAnswers
-from evalplane.domain.agents import PERSON
+from evalplane.app.stored_answers import StoredAnswers, extracted_anew
+from evalplane.domain.agents import JUDGE, PERSON, SOLVER
 from evalplane.domain.base import digest_of
+from evalplane.domain.calls import CallHistory
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.interface import AgentTaskset, Dataset, Taskset
 from evalplane.domain.limits import Limits
-from evalplane.domain.runs import MAX_TRIALS, Manifest, Plan, PlannedTask, RunSpec, RuntimeInfo, SolverSpec
+from evalplane.domain.runs import MAX_TRIALS, Manifest, Origin, Plan, PlannedTask, Run, RunSpec, RuntimeInfo, SolverSpec
 from evalplane.domain.text import counted
 from evalplane.domain.trials import Answer, StoredFile, Task
 
@@ -73,7 +75,7 @@ def plan_run(
             is_filtered = len(dataset.tasks) < len(whole.tasks)
             raise BadInput(f"{samples}: holds no samples" + " for the tasks that pass the filters" * is_filtered)
         tasks = _with_answers(spec, dataset, given, str(samples))
-        solver = SolverSpec(kind="samples", answers_digest=_digest(tasks), sanitize=bool(spec.sanitize))
+        solver = SolverSpec(kind="samples", answers_digest=answers_digest(tasks), sanitize=bool(spec.sanitize))
     else:
         ids, repeats = _chosen(spec, dataset, list(dataset.tasks)), spec.repeats or 1
         _check_size(len(ids) * repeats)
@@ -106,7 +108,7 @@ def plan_run(
         cache=spec.cache and not for_agents,
         agents=agent_planning.agent_plan(spec, settings, for_agents, chosen, is_dry=is_dry) if for_agents else None,
     )
-    return Plan(spec, manifest, tasks)
+    return Plan(spec, manifest, tasks, calls=_inherited_calls(stored) if stored and solver.model else None)
 
 
 def _name(spec: RunSpec, taskset: Taskset) -> str:
@@ -156,14 +158,16 @@ def _from_run(
         raise BadInput(f"run {run.id} was played by a person, and its answer is not graded as a model's")
     if not stored.answers.keys() & dataset.tasks.keys():
         raise BadInput(f"{spec.dataset or 'the release'} has none of the tasks of run {run.id}")
-    sanitize = spec.sanitize
+    sanitize, is_outdated = spec.sanitize, has_other_grader(run.manifest)
 
     def again(task_id: str, answer: Answer | None) -> Answer | None:
         if answer is None or answer.unfinished:
             return None
-        if sanitize is None:
-            return answer
-        return taskset.extract_again(dataset.tasks[task_id], answer, sanitize=sanitize)
+        if sanitize is not None:
+            return taskset.extract_again(dataset.tasks[task_id], answer, sanitize=sanitize)
+        if is_outdated:  # So that the score is the one that this version gives to these replies.
+            return extracted_anew(taskset, dataset.tasks[task_id], answer, sanitize=run.manifest.solver.sanitize)
+        return answer
 
     known = (task_id for task_id in stored.answers if task_id in dataset.tasks)
     given = _spooled((task_id, again(task_id, one)) for task_id in known for one in stored.answers[task_id])
@@ -171,13 +175,30 @@ def _from_run(
         PlannedTask(_with_artifacts(task, stored.answers[task.id]), answers)
         for task, answers in _with_answers(spec, dataset, given, f"run {run.id}")
     ]
+    first = stored.described_by.manifest.solver
     return tasks, SolverSpec(
         kind="run",
-        answers_digest=_digest(tasks),
+        answers_digest=answers_digest(tasks),
         sanitize=run.manifest.solver.sanitize if sanitize is None else sanitize,
         run_id=run.id,
         run_manifest_digest=run.manifest.digest,
+        model=first.model,
+        agent=first.agent,
+        origin=_origin(stored.described_by),
     )
+
+
+def _origin(run: Run) -> Origin | None:
+    solver = run.manifest.solver
+    if solver.kind == "run":
+        return solver.origin
+    roles = {role: model for role, model in run.manifest.models.items() if role not in (SOLVER, JUDGE)}
+    return Origin(run_id=run.id, kind=solver.kind, roles=roles)
+
+
+def _inherited_calls(stored: StoredAnswers) -> CallHistory:
+    """A judge's calls belong to the earlier verdicts."""
+    return stored.calls._replace(rows=lambda: (call for call in stored.calls.rows() if call.role != JUDGE))
 
 
 def _with_artifacts(task: Task, answers: Sequence[Answer | None]) -> Task:
@@ -200,7 +221,7 @@ def _with_answers(
     return tasks
 
 
-def _digest(tasks: Sequence[PlannedTask]) -> str:
+def answers_digest(tasks: Sequence[PlannedTask]) -> str:
     return digest_of(*(digest_of([one and one.digest for one in answers]) for _, answers in tasks))
 
 

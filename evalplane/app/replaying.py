@@ -143,11 +143,19 @@ class Replayer:
         plan, run_id = self._plan(by_task), new_run_id()
         try:
             self.work(self.backend.submit(run_id, plan))
-            yield (record.verdict for record in self.backend.records_by_task(run_id))
+            yield (self._comparable(record.verdict) for record in self.backend.records_by_task(run_id))
         finally:
             with suppress(EvalplaneError):
                 self.backend.cancel(run_id)
                 self.backend.delete(run_id)
+
+    def _comparable(self, verdict: Verdict) -> Verdict:
+        """Without the rewards that this version's grader has gained, on which the stored run makes no claim."""
+        added = set(self._here_rewards) - set(self.source.run.manifest.rewards)
+        if not added:
+            return verdict
+        rewards = {name: value for name, value in verdict.rewards.items() if name not in added}
+        return verdict.model_copy(update={"rewards": rewards})
 
     def _plan(self, by_task: Mapping[str, SpooledAnswers]) -> Plan:
         tasks = [PlannedTask(self._tasks[task_id], _EachAlone(answers)) for task_id, answers in by_task.items()]
@@ -157,6 +165,8 @@ class Replayer:
             "trials": sum(len(answers) for _, answers in tasks),
             "trials_digest": digest_of(*((task.digest, len(answers)) for task, answers in tasks)),
             "solver": SolverSpec(kind="run", run_id=run.id, run_manifest_digest=run.manifest.digest),
+            "rewards": self._here_rewards,
+            "predecessors": (),
             "k": (1,),
             "cache": False,
             "own_references": True,
@@ -167,6 +177,10 @@ class Replayer:
     @cached_property
     def _tasks(self) -> Mapping[str, Task]:
         return self.tasks()
+
+    @cached_property
+    def _here_rewards(self) -> tuple[str, ...]:
+        return tuple(taskset_of(self.source.run).rewards)
 
     @cached_property
     def _here(self) -> Manifest:

@@ -2,12 +2,26 @@
 
 from typing import NamedTuple
 
-from evalplane.domain.interface import Dataset
+from evalplane.domain.calls import CallHistory
+from evalplane.domain.interface import AgentTaskset, Dataset, Taskset
 from evalplane.domain.runs import Run
-from evalplane.domain.trials import Answer
+from evalplane.domain.trials import Answer, Task
 
 
 class StoredAnswers(NamedTuple):
     run: Run
     dataset: Dataset
     answers: dict[str, list[Answer | None]]  # None for a trial that never got one
+    described_by: Run  # the run itself, or the source of a regrade that does not say what gave its answers
+    calls: CallHistory
+
+
+def extracted_anew(taskset: Taskset, task: Task, answer: Answer, *, sanitize: bool) -> Answer:
+    """With this version's extractor, as its run would have had it. A program that a file gave stays as it is."""
+    if isinstance(taskset, AgentTaskset):
+        return answer
+    if answer.text == answer.code and not answer.calls:
+        return taskset.extract_again(task, answer, sanitize=False)
+    if sanitize or answer.continues_prompt or answer.text == answer.code:
+        return taskset.extract_again(task, answer, sanitize=sanitize)
+    return answer  # The file gave the program beside the reply.

@@ -11,11 +11,12 @@ from evalplane.control_plane.files import open_file
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import contents
 from evalplane.domain.backend import Backend
+from evalplane.domain.calls import CallRow
 from evalplane.domain.interface import Description
 from evalplane.domain.runs import Run
 from evalplane.domain.trials import Answer, Attempt, Task
 from evalplane.reports.bundles.contents import Listed, Slot
-from evalplane.reports.bundles.rows import CallRow, OtherRoles
+from evalplane.reports.bundles.rows import OtherRoles
 
 _DIGEST = re.compile(rb"[0-9a-f]{64}")
 
@@ -66,7 +67,7 @@ class StoredContents:
         return self._backend.attempts(self.run.id)
 
     def calls(self) -> Iterator[CallRow]:
-        for row in self._by_trial(contents.calls_after) if self._spending.has_calls else ():
+        for row in _by_trial(self._storage, self.run.id, contents.calls_after) if self._spending.has_calls else ():
             for role, outcome, input_tokens, output_tokens, is_reserved in row.calls or ():
                 yield CallRow(
                     task_id=self._task_ids[row.task],
@@ -93,14 +94,21 @@ class StoredContents:
         return contents.spending(self._storage.database, self.run.id)
 
     def _answers(self, *, only_pending: bool) -> Iterator[tuple[str, int, bytes]]:
-        for row in self._by_trial(partial(contents.answers_after, only_pending=only_pending)):
-            yield self._task_ids[row.task], row.sample, self._storage.artifacts.get(Ref.parse(row.answer))
+        for task, sample, answer in stored_answer_rows(self._storage, self.run.id, only_pending=only_pending):
+            yield self._task_ids[task], sample, answer
 
-    def _by_trial(self, page_after: Callable[..., list[Any]]) -> Iterator[Any]:
-        after = 0, -1
-        while page := page_after(self._storage.database, self.run.id, *after):
-            yield from page
-            after = page[-1].task, page[-1].sample
+
+def stored_answer_rows(storage: Storage, run_id: str, *, only_pending: bool) -> Iterator[tuple[int, int, bytes]]:
+    """The task's position, the sample and the bytes of each answer, in that order."""
+    for row in _by_trial(storage, run_id, partial(contents.answers_after, only_pending=only_pending)):
+        yield row.task, row.sample, storage.artifacts.get(Ref.parse(row.answer))
+
+
+def _by_trial(storage: Storage, run_id: str, page_after: Callable[..., list[Any]]) -> Iterator[Any]:
+    after = 0, -1
+    while page := page_after(storage.database, run_id, *after):
+        yield from page
+        after = page[-1].task, page[-1].sample
 
 
 def _own_files(task: Task) -> tuple[str, ...]:

@@ -4,17 +4,22 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from evalplane.app.endpoints import carried_over
+from evalplane.app.graders import has_other_grader
 from evalplane.app.vetting import vetted_endpoint, vetted_spec
-from evalplane.cli import naming
+from evalplane.cli import naming, successors
 from evalplane.cli.connecting import connect
 from evalplane.cli.options import Options
+from evalplane.domain.backend import Backend
 from evalplane.domain.errors import BadInput
-from evalplane.domain.runs import Plan, RunSpec
+from evalplane.domain.runs import Manifest, Plan, Run, RunSpec
 from evalplane.domain.service import Preview
 from evalplane.reports.run_folder import CONFIG, RunFolder, SavedRun, saved_run_of
 
 if TYPE_CHECKING:
     from evalplane.app.local_backend import LocalBackend
+
+_SAMPLES = "the samples"
+_NAMES = {"solver": "the samples, the model or how it is asked", "trials_digest": "the choice of tasks"}
 
 
 def refuse_if_used(folder: RunFolder) -> None:
@@ -25,13 +30,14 @@ def refuse_if_used(folder: RunFolder) -> None:
 
 
 def to_continue(folder: RunFolder, plan: Plan | Preview) -> str | None:
-    """The id of the folder's run. Where and how fast it is worked on may change, and nothing else."""
+    """The id of the folder's run. Where and how fast it is worked on may change, and a model's settings while
+    it has no replies."""
     saved = folder.saved()
     if saved is None or saved.run_id is None:
         if folder.holds_trials:
             raise BadInput(f"{folder.path} holds trials, but no {CONFIG} that names their run")
         return None
-    if changed := differences(saved, plan):
+    if changed := differences(folder, saved, plan):
         if folder.holds_trials:
             raise BadInput(f"{folder.path} holds a run with another config: it differs in {', '.join(changed)}")
         return None
@@ -42,30 +48,61 @@ def continued_spec(stack: ExitStack, spec: RunSpec, folder: RunFolder, options: 
     """A run keeps its address and budget. The address is the store's word, since a folder may be a stranger's."""
     if not (spec.model and (saved := folder.saved()) and saved.model):
         return spec
-    if saved.run_id and (
-        run := stack.enter_context(connect(options.server, offline=options.offline)).find(saved.run_id)
-    ):
-        return carried_over(spec, run.spec)
+    if saved.run_id:
+        backend = stack.enter_context(connect(options.server, offline=options.offline))
+        if run := backend.find(saved.run_id):
+            return carried_over(spec, successors.latest(backend, run).spec.for_model(spec.model))
     endpoint = vetted_endpoint(saved.endpoint, spec.endpoint.model_dump(exclude_unset=True), str(folder.path))
-    return carried_over(spec, vetted_spec(saved, saved.manifest).model_copy(update={"endpoint": endpoint}))
+    vetted = vetted_spec(saved, saved.manifest).model_copy(update={"endpoint": endpoint})
+    return carried_over(spec, vetted.for_model(spec.model))
 
 
 def take_over(backend: "LocalBackend", folder: RunFolder, plan: Plan) -> None:
-    """Makes the store hold the folder's run, which `plan` is, with every trial that the folder has."""
+    """Makes the store hold the folder's run, which `plan` continues, with every trial that the folder has."""
     saved = saved_run_of(folder, str(folder.path))
     stored = naming.same_run(backend, str(saved.run_id), saved.manifest, str(folder.path))
     if stored is None or folder.count_trials() > stored.last_sequence:
         from evalplane.app import adopting
 
-        adopting.take_in(backend, adopting.as_planned(folder, plan), None if stored else plan)
+        filed = adopting.as_planned(folder, plan)
+        adopting.take_in(backend, filed, None if stored else adopting.as_saved(filed, plan))
 
 
-def differences(saved: SavedRun, plan: Plan | Preview) -> list[str]:
-    names = {
-        "solver": "the samples, the model or how it is asked",
-        "trials_digest": "the choice of tasks",
-        "grader_digest": "the grader",
+def go_on(backend: Backend, run_id: str, spec: RunSpec, folder: RunFolder, options: Options) -> Run:
+    """Resumes the folder's run, or gives the folder to that run's successor."""
+    current = successors.latest(backend, backend.run(run_id))
+    run = backend.resume(current.id, spec, None if options.server else folder.path)
+    successors.switch_to(run, run_id, folder)
+    return run
+
+
+def differences(folder: RunFolder, saved: SavedRun, plan: Plan | Preview) -> list[str]:
+    """In what the user asks for. Resuming deals with another grader, runtime or model setting."""
+    before, now = _intent(saved.manifest), _intent(plan.manifest)
+    is_older = has_other_grader(saved.manifest) or bool(saved.manifest.predecessors)
+    if is_older and before[_SAMPLES] != now[_SAMPLES]:
+        from evalplane.app import adopting
+
+        before[_SAMPLES] = adopting.digest_of_answers_now(folder)
+    changed = [_NAMES.get(name, name) for name in {**before, **now} if before.get(name) != now.get(name)]
+    if not is_older and _asked(saved) == _asked(plan.spec) and saved.manifest.models != plan.manifest.models:
+        changed.append(_NAMES["solver"])
+    if saved.labels != plan.spec.labels:
+        changed.append("labels")
+    return list(dict.fromkeys(changed))
+
+
+def _intent(manifest: Manifest) -> dict[str, object]:
+    """The grader and the rewards follow from the taskset and its options, and `code` from the source."""
+    solver, agents = manifest.solver, manifest.agents
+    return {
+        **manifest.model_dump(exclude={"grader_digest", "rewards", "runtime", "predecessors"}),
+        "options": {name: value for name, value in manifest.options.items() if name != "code"},
+        "solver": (solver.kind, solver.sanitize, solver.run_manifest_digest, solver.asks_model and solver.agent),
+        "agents": agents and (agents.has_boxes, agents.images, sorted(agents.roles)),
+        _SAMPLES: solver.answers_digest,
     }
-    now = dict(plan.manifest)
-    changed = [names.get(name, name) for name, value in saved.manifest if value != now[name]]
-    return changed + ["labels"] * (saved.labels != plan.spec.labels)
+
+
+def _asked(spec: RunSpec) -> object:
+    return spec.model, spec.generation, {name: (role.model, role.generation) for name, role in spec.roles.items()}

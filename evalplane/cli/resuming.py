@@ -7,13 +7,13 @@ from typing import Any
 
 from evalplane.app.backends import open_backend
 from evalplane.app.settings import load_settings
-from evalplane.cli import naming
+from evalplane.cli import naming, successors
 from evalplane.cli.config import with_changes
 from evalplane.cli.connecting import connect, with_server
 from evalplane.cli.exits import signals
 from evalplane.cli.options import Options
 from evalplane.cli.seeing_through import see_through
-from evalplane.cli.taking_in import check_same_model, from_files
+from evalplane.cli.taking_in import from_files
 from evalplane.domain.backend import Backend
 from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import Run
@@ -46,8 +46,8 @@ def resume(
         else:
             backend = stack.enter_context(connect(options.server, offline=options.offline))
             found = naming.find_run(backend, name)
-        spec = with_changes(found.spec, {**changes, "roles": _moved(found, roles)})
-        check_same_model(found, spec)
+        named_id, found = found.id, successors.latest(backend, found)
+        spec = with_changes(found.spec.for_model(changes.get("model")), {**changes, "roles": _moved(found, roles)})
         if changes.get("sandbox", found.manifest.tier) != found.manifest.tier:
             raise BadInput(f"run {found.id} has the sandbox {found.manifest.tier}, and its manifest cannot change.")
         if "engine" in changes and "ray_address" not in changes:
@@ -56,6 +56,7 @@ def resume(
         if not options.server:
             signals.defer()
         run = backend.resume(found.id, spec, folder.path if folder else None, retry_errors=retry_errors)
+        successors.switch_to(run, named_id, folder)
         return see_through(backend, run, folder, options)
 
 
@@ -63,25 +64,33 @@ def watch(name: str, output: Path | None, options: Options) -> int:
     options = with_server(options, "watch")
     with ExitStack() as stack:
         backend = stack.enter_context(connect(options.server))
-        run = naming.find_run(backend, name)
-        return see_through(backend, run, _folder(stack, run, name, output), options)
+        named = naming.find_run(backend, name)
+        run = successors.latest(backend, named)
+        folder = _folder(stack, run, name, output)
+        successors.switch_to(run, named.id, folder)
+        return see_through(backend, run, folder, options)
 
 
 def _moved(run: Run, roles: Mapping[str, Any]) -> dict[str, Any]:
-    """Each at its new address, and otherwise as it was."""
+    """Each at its new address or with its new model, and otherwise as it was."""
     moved = {}
     for name, given in roles.items():
-        if not (saved := run.spec.roles.get(name)) or saved.model != given["model"]:
-            had = f"{saved.model} as its {name}" if saved else f"no role {name}"
-            raise BadInput(f"run {run.id} has {had}, and its manifest cannot change. Start a new run.")
+        if not (saved := run.spec.roles.get(name)):
+            raise BadInput(f"run {run.id} has no role {name}, and cannot be given one. Start a new run.")
         moved[name] = fields = saved.model_dump()
+        if saved.model != given["model"]:
+            fields |= {"model": given["model"], "input_price": None, "output_price": None}
         if "endpoint" in given:
             fields["endpoint"] = (fields["endpoint"] or {}) | given["endpoint"]
     return moved
 
 
 def _folder(stack: ExitStack, run: Run, name: str, output: Path | None) -> RunFolder | None:
-    if folder := RunFolder(output.absolute()) if output else naming.named_folder(name) or naming.own_folder(run):
+    folder = RunFolder(output.absolute()) if output else naming.named_folder(name) or naming.own_folder(run)
+    if folder is None and run.folder and successors.predecessor_in(RunFolder(run.folder), run):
+        folder = RunFolder(run.folder)
+    if folder:
         stack.enter_context(folder.held())
-        naming.check_writable_for(folder, run)
+        if not successors.predecessor_in(folder, run):
+            naming.check_writable_for(folder, run)
     return folder

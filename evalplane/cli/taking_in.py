@@ -48,10 +48,10 @@ def from_files(
         if run.owner and has_work and not leaves_server:
             raise BadInput(f"{name} belongs to a run on a server. Add --server URL, or --here to go on without it.")
         spec = _spec(run, changes, settings, name, has_work=has_work)
-        if isinstance(where, RunFolder) and not where.has_inputs_of(run.manifest):
-            return _planned_anew(backend, where, name, spec)
         if has_work:
             adopting.check_can_finish(run, spec, settings, name)
+        if isinstance(where, RunFolder) and not where.has_inputs_of(run.manifest):
+            return _planned_anew(backend, where, name, spec)
         taken: FiledRun = filed or sound(audited(where, name, stack, settings))
         return adopting.take_in(backend, taken, adopting.plan_of(taken, spec, changes.get("dataset"), settings, stack))
 
@@ -79,20 +79,16 @@ def to_regrade(
     return with_changes(spec, changes), stored
 
 
-def check_same_model(run: Run, spec: RunSpec) -> None:
-    if (spec.model, spec.generation) != (run.spec.model, run.spec.generation):
-        had = f"{run.spec.model} (revision {run.spec.generation.revision})" if run.spec.model else "no model"
-        raise BadInput(f"run {run.id} has {had}, and its manifest cannot change. Start a new run.")
-
-
 def _spec(run: Run, changes: Mapping[str, Any], settings: Settings, name: str, *, has_work: bool) -> RunSpec:
     spec = vetted_spec(run.spec, run.manifest)
     if spec.model and has_work:
         spec = spec.model_copy(
             update={"endpoint": vetted_endpoint(run.spec.endpoint, changes.get("endpoint", {}), name)}
         )
-    spec = with_changes(spec, changes)
-    check_same_model(run, spec)
+    if not run.folder and run.manifest.solver.asks_model:
+        spec = spec.model_copy(update={"generation": adopting.without_defaults(run, name)})
+    # The run is taken in as it was. Any change to how its model is asked comes when it is resumed.
+    spec = with_changes(spec, {key: value for key, value in changes.items() if key not in ("model", "generation")})
     adopting.check_may_run(run, spec, settings, name)
     return with_endpoint(spec, settings) if has_work else spec
 
@@ -100,7 +96,8 @@ def _spec(run: Run, changes: Mapping[str, Any], settings: Settings, name: str, *
 def _planned_anew(backend: LocalBackend, folder: RunFolder, name: str, spec: RunSpec) -> Run:
     """For a folder whose command died before it had written its inputs."""
     plan, saved = backend.plan(spec), saved_run_of(folder, name)
-    if changed := differences(saved, plan):
+    if changed := differences(folder, saved, plan):
         fate = "is not in this store" if folder.holds_trials else "never started"
         raise BadInput(f"run {saved.run_id} {fate}, and its inputs have since changed in {', '.join(changed)}")
-    return adopting.take_in(backend, adopting.as_planned(folder, plan), plan)
+    filed = adopting.as_planned(folder, plan)
+    return adopting.take_in(backend, filed, adopting.as_saved(filed, plan))

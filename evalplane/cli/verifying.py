@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
 from evalplane.app.foreign_runs import audited
+from evalplane.app.graders import grader_notice
+from evalplane.app.notices import notify
 from evalplane.app.settings import load_settings
 from evalplane.cli import naming, wording
 from evalplane.cli.exits import INCOMPLETE, OK
@@ -26,6 +28,8 @@ def verify(name: str, digest: str | None, as_json: bool) -> int:
         filed = audited(where, name, stack, load_settings())
         hold_to_digest(filed, wanted)
     result = filed.verification()
+    if filed.is_counted and (notice := grader_notice(filed.run)):
+        notify(notice)
     print(json_text(result).rstrip() if as_json else "\n".join(map(printable, _lines(result, name, wanted))))
     return OK if result.ok else INCOMPLETE
 

@@ -22,6 +22,7 @@ _PREPARING_POLL_SECONDS = 0.25
 _STOPPED_POLLS = 12
 _QUEUED_SECONDS = 15.0
 _TASK_BYTES_KEPT = 64 << 20
+_CHANGEABLE = {"priority", "concurrency", "endpoint", "budget"}
 
 _notify = logging.getLogger("evalplane").info
 
@@ -72,8 +73,11 @@ class RemoteBackend:
         return nullcontext(_Watch(self.client, run.id, latest))
 
     def resume(self, run_id: str, spec: RunSpec, folder: Path | None, *, retry_errors: bool = False) -> Run:
-        now = self.run(run_id).spec.model_dump()
-        changes = _differences(spec.model_dump(include={"priority", "concurrency", "endpoint", "budget"}), now)
+        now = self.run(run_id).spec.for_model(spec.model)
+        changes = _differences(spec.model_dump(include=_CHANGEABLE), now.model_dump()) | {"model": spec.model}
+        wanted, before = spec.generation.model_dump(), now.generation.model_dump()
+        if generation := {name: value for name, value in wanted.items() if value != before[name]}:
+            changes["generation"] = generation
         return self._prepared(self.client.resume(run_id, retry_errors=retry_errors, **changes))
 
     def run(self, run_id: str) -> Run:
@@ -153,5 +157,5 @@ def _differences(wanted: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     return {
         name: _differences(value, now[name]) if isinstance(value, dict) else value
         for name, value in wanted.items()
-        if value != now[name] and value is not None
+        if value != now.get(name) and value is not None
     }

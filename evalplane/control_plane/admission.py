@@ -1,6 +1,7 @@
 """Turns a plan into stored artifacts and queued trials, in memory that does not grow with the trials."""
 
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count, islice
 
@@ -8,7 +9,8 @@ from evalplane.control_plane.artifacts import SHARED, folder_of, run_scope
 from evalplane.control_plane.files import store_held_files
 from evalplane.control_plane.holding import Hold, holding
 from evalplane.control_plane.storage import Storage
-from evalplane.control_plane.store import runs, shared_results
+from evalplane.control_plane.store import inherited_calls, runs, shared_results, successors
+from evalplane.control_plane.store.database import Connection
 from evalplane.control_plane.store.runs import NewTask, NewTrial
 from evalplane.domain.runs import Plan, PlannedTask, grade_key
 from evalplane.domain.trials import Stage, Task
@@ -25,9 +27,20 @@ def admit(storage: Storage, run_id: str, plan: Plan, owner: str | None = None) -
         # The tasks' digests keep their reference results.
         hold.add(folder_of(run_scope(run_id)), *(task.digest for task, _ in plan.tasks))
         tasks = _store_tasks(storage, hold, plan)
-        with tempfile.TemporaryFile() as rows:
+        with tempfile.TemporaryFile() as rows, tempfile.TemporaryFile() as calls:
             runs.write_trials(rows, run_id, _trials(storage, run_id, plan))
-            runs.create(hold.fenced, run_id, owner, plan.spec, plan.manifest, tasks, rows)
+            inherited_calls.write_batches(calls, plan.calls.rows() if plan.calls else ())
+
+            def create(connection: Connection) -> None:
+                if not runs.insert(connection, run_id, owner, plan.spec, plan.manifest, tasks, rows):
+                    return
+                if plan.calls:
+                    is_own = plan.manifest.solver.asks_model
+                    inherited_calls.add(connection, run_id, calls, plan.calls.reported_model, charge=is_own)
+                if plan.handover:
+                    successors.take_over(connection, plan.handover)
+
+            hold.fenced.run(create)
 
 
 def _store_tasks(storage: Storage, hold: Hold, plan: Plan) -> list[NewTask]:
@@ -42,9 +55,16 @@ def _store_tasks(storage: Storage, hold: Hold, plan: Plan) -> list[NewTask]:
 def _trials(storage: Storage, run_id: str, plan: Plan) -> Iterator[NewTrial]:
     costs = shared_results.costs(storage.database, [task.digest for task, _ in plan.tasks])
     queue = [(position, plan.tasks[position]) for position in queue_order([task for task, _ in plan.tasks], costs)]
-    if plan.manifest.solver.asks_model:
-        return _round_by_round(queue)
-    return _task_by_task(storage, run_id, queue, plan.manifest.grading_digest)
+    trials = _task_by_task(storage, run_id, queue, plan.manifest.grading_digest)
+    if not plan.manifest.solver.asks_model:
+        yield from trials
+        return
+    answered: dict[int, set[int]] = defaultdict(set)
+    for trial in trials if plan.handover else ():
+        if trial.answer:
+            answered[trial.task].add(trial.sample)
+            yield trial
+    yield from (trial for trial in _round_by_round(queue) if trial.sample not in answered[trial.task])
 
 
 def queue_order(tasks: Sequence[Task], costs: Mapping[str, float]) -> list[int]:

@@ -55,7 +55,8 @@ class Backend(Protocol):
         """Hosts workers for the run, or looks on while a server's do."""
 
     def resume(self, run_id: str, spec: RunSpec, folder: Path | None, *, retry_errors: bool = False) -> Run:
-        """Changes where and how fast a run is worked on, and its budget. The manifest stays."""
+        """Changes where and how fast a run is worked on, and its budget. Where the grader, the runtime or a model's
+        settings are no longer those of the manifest, this gives the run's successor instead."""
 
     def run(self, run_id: str) -> Run: ...
 

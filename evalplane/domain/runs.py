@@ -9,9 +9,10 @@ from typing import Annotated, Literal, NamedTuple, Protocol
 
 from pydantic import AfterValidator, Field, JsonValue
 
-from evalplane.domain.agents import SOLVER, AgentSpec, RoleConfig, RoleName
+from evalplane.domain.agents import JUDGE, SOLVER, AgentSpec, RoleConfig, RoleName
 from evalplane.domain.base import Frozen, digest_of, optional, sha256
 from evalplane.domain.boxes import TierName
+from evalplane.domain.calls import CallHistory
 from evalplane.domain.failures import Status
 from evalplane.domain.limits import GivenLimits, Limits
 from evalplane.domain.models import Budget, Endpoint, Generation, ModelSpec, VariableName
@@ -69,7 +70,9 @@ class RunIntent(Frozen):
         return bool(self.model) or any(role.endpoint is None for role in self.roles.values())
 
     def cost_of(self, tokens: Mapping[str, Sequence[int]]) -> float | None:
-        """Of the tokens in and out of each role, at that role's prices. None if no role has any."""
+        """Of the tokens in and out of each role, at that role's prices. None if no role has any.
+        A regrade pays only its judge."""
+        tokens = {role: spent for role, spent in tokens.items() if role == JUDGE or not self.answers_from}
         prices = {name: role.prices for name, role in self.roles.items()}
         costs = [prices.get(role, self.budget).cost_of(*tokens[role]) for role in sorted(tokens)]
         return None if all(cost is None for cost in costs) else sum(filter(None, costs), 0.0)
@@ -86,6 +89,13 @@ class RunSpec(RunIntent):
     engine: Engine = "local"
     ray_address: str | None = None
     boxes: Concurrency | None = None
+
+    def for_model(self, model: str | None) -> "RunSpec":
+        """One model's prices say nothing about another."""
+        if model in (None, self.model):
+            return self
+        budget = self.budget.model_copy(update={"input_price": None, "output_price": None})
+        return self.model_copy(update={"model": model, "budget": budget})
 
     @property
     def model_concurrency(self) -> int:
@@ -109,6 +119,7 @@ class Origin(Frozen):
 
     run_id: str
     kind: SolverKind
+    roles: dict[str, ModelSpec] = optional({}, "The other models that had a part in the answers.")
 
 
 class SolverSpec(Frozen):
@@ -126,6 +137,11 @@ class SolverSpec(Frozen):
     @property
     def asks_model(self) -> bool:
         return self.kind == "model"
+
+    @property
+    def paid_by(self) -> str | None:
+        """The id of the run that asked the model, if this one only grades its answers."""
+        return self.origin.run_id if self.origin and self.model else None
 
 
 class AgentPlan(Frozen):
@@ -229,6 +245,14 @@ class PlannedTask(NamedTuple):
     answers: GivenAnswers
 
 
+class Handover(NamedTuple):
+    """The stored run that a plan continues."""
+
+    run_id: str
+    stored_answers: int  # when the plan was made
+    keeps_answers: bool
+
+
 @dataclass(frozen=True)
 class Plan:
     """A run that is checked and ready to submit."""
@@ -236,6 +260,8 @@ class Plan:
     spec: RunSpec
     manifest: Manifest
     tasks: Sequence[PlannedTask]
+    calls: CallHistory | None = None
+    handover: Handover | None = None
 
 
 def new_run_id() -> str:
@@ -245,6 +271,11 @@ def new_run_id() -> str:
 def successor_id(run_id: str) -> str:
     """It follows from the run's id, so the primary key rules out a second successor."""
     return digest_of("successor", run_id)[:12]
+
+
+def has_earlier_default_cap(model: ModelSpec) -> bool:
+    """Version 0.1 capped a chat model's reply where the user gave no cap: on EvalPlus, in contests, and for agents."""
+    return model.preset == "chat" and model.max_tokens in (768, 2000, 8192)
 
 
 class Run(Frozen):
@@ -268,3 +299,7 @@ class Run(Frozen):
     @property
     def committed(self) -> int:
         return sum(self.counts.values())
+
+    def has_work(self, *, retry_errors: bool = False) -> bool:
+        has_errors = retry_errors and self.state != "cancelled" and Status.INFRA_ERROR in self.counts
+        return not self.finished_at or has_errors

@@ -41,7 +41,10 @@ class Stages:
             raise StopRun(f"run {run.id} was played by a person. Play the task again, with `evalplane play`.")
         taskset = load_taskset(run.manifest.taskset, run.manifest.options)
         if taskset.grader_digest != run.manifest.grader_digest:
-            raise StopRun(f"run {run.id} was started with another version of the grader. Start a new run.")
+            raise StopRun(
+                f"run {run.id} was started with another version of the grader than this worker has. "
+                "Give every machine the same version of evalplane, and resume it."
+            )
         solver = taskset.solver(run.manifest.solver)
         self._solver = self._person.solver(solver) if self._person else solver
         self._tasks = runs.tasks(storage.database, run.id)

@@ -131,7 +131,7 @@ class Worker:
         if runtime != manifest.runtime:
             raise StopRun(
                 f"run {self._run.id} was started with another Python or other packages in its boxes "
-                f"({manifest.runtime.image or manifest.runtime.python}). Restore that environment, or start a new run."
+                f"({manifest.runtime.image or manifest.runtime.python}). Give every machine the same, and resume it."
             )
         return await prove(self._boxes, manifest.limits)
 

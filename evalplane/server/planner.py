@@ -1,5 +1,6 @@
 """Has submissions prepared, under a lease, so that one outlives the API process that took it."""
 
+import json
 import multiprocessing
 import shutil
 import tempfile
@@ -7,6 +8,7 @@ import threading
 import time
 import traceback
 from collections import Counter
+from collections.abc import Mapping
 from multiprocessing import forkserver
 from pathlib import Path
 from typing import Self
@@ -14,9 +16,12 @@ from typing import Self
 from evalplane.control_plane.store import submissions
 from evalplane.control_plane.store.database import Database
 from evalplane.control_plane.store.submissions import Claimed, Load
+from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import EvalplaneError, StopRun
+from evalplane.domain.runs import RuntimeInfo
 from evalplane.domain.service import Preview, RunRequest
 from evalplane.server.preparing import Order, Site, prepare
+from evalplane.server.successors import SuccessorRequest
 from evalplane.telemetry.logs import log, warn
 from evalplane.telemetry.spans import SpanId
 
@@ -80,6 +85,10 @@ class Planner:
         while (self._preparations or self._previews) and time.monotonic() < deadline:
             time.sleep(0.02)
 
+    @property
+    def runtimes(self) -> Mapping[TierName, RuntimeInfo]:
+        return self._site.runtimes
+
     def wake(self) -> None:
         self._wake.set()
 
@@ -110,7 +119,9 @@ class Planner:
 
     def _start(self, claimed: Claimed) -> None:
         try:
-            order = Order(RunRequest.from_bytes(claimed.request), claimed.id, claimed.owner)
+            fields = json.loads(claimed.request)
+            kind = SuccessorRequest if "predecessor" in fields else RunRequest
+            order = Order(kind.model_validate(fields), claimed.id, claimed.owner)
         except ValueError:  # A newer server may have taken it, and may yet prepare it.
             if claimed.tries >= _TRIES:
                 submissions.end(self._database, claimed.id, "no server could read this request")

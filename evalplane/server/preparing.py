@@ -9,6 +9,7 @@ import signal
 import tempfile
 import threading
 from collections.abc import Mapping
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -27,6 +28,7 @@ from evalplane.domain.errors import BadInput, EvalplaneError, StopRun
 from evalplane.domain.runs import Plan, RunIntent, RunSpec, RuntimeInfo
 from evalplane.domain.service import Preview, RunRequest, UploadedFile
 from evalplane.domain.text import printable, shorten
+from evalplane.server.successors import SuccessorRequest, plan_successor
 from evalplane.server.unpacking import unpack
 from evalplane.telemetry.logs import log_as_json
 
@@ -41,7 +43,7 @@ class Site(NamedTuple):
 
 
 class Order(NamedTuple):
-    request: RunRequest
+    request: RunRequest | SuccessorRequest
     run_id: str | None = None  # None asks only for a preview
     owner: str | None = None
 
@@ -56,17 +58,22 @@ def prepare(site: Site, order: Order, folder: Path, outcome: Connection) -> None
     storage = Storage(site.address)
     if order.run_id:
         storage.patience.seconds = math.inf
-    names = {field: Path(upload.name or field) for field, upload in order.request.uploads.items()}
+    request = order.request
+    uploads = request.uploads if isinstance(request, RunRequest) else {}
+    names = {field: Path(upload.name or field) for field, upload in uploads.items()}
     try:
-        plan = _plan(site, storage, order.request, folder)
-        plan = Plan(plan.spec.model_copy(update=names), plan.manifest, plan.tasks)
+        if isinstance(request, RunRequest):
+            plan = _plan(site, storage, request, folder)
+        else:
+            plan = plan_successor(storage, site.settings, site.runtimes, request)
+        plan = replace(plan, spec=plan.spec.model_copy(update=names))
         if order.run_id:
             admit(storage, order.run_id, plan, order.owner)
         outcome.send(Preview(spec=plan.spec, manifest=plan.manifest))
     except EvalplaneError as error:
         refusal = str(error)
         for field, name in names.items():
-            refusal = refusal.replace(str(_place(folder, field, order.request.uploads[field])), str(name))
+            refusal = refusal.replace(str(_place(folder, field, uploads[field])), str(name))
         kind = StopRun if isinstance(error, StopRun) else BadInput
         outcome.send(kind(printable(shorten(refusal, 8000), keep="\n")))
     finally:

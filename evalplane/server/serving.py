@@ -32,6 +32,7 @@ from evalplane.server.preparing import Site
 from evalplane.server.reporting import Reports
 from evalplane.server.rewards.desk import Desk
 from evalplane.server.service import Service
+from evalplane.server.successors import continue_outdated_runs
 from evalplane.server.supervisor import Supervisor
 from evalplane.telemetry import metrics
 from evalplane.telemetry.exporting import exporting
@@ -65,9 +66,10 @@ def serve(settings: Settings, config: ServerConfig, hosting: Hosting, until: Cal
         runtimes = {name: runtime_of(name, settings) for name in config.sandboxes}
         site = Site(settings, storage.address, runtimes, config.max_limits.time)
         ensure_own_token(settings.home, storage.database)
+        log_as_json()
+        continue_outdated_runs(storage, runtimes)
         storage.patience.seconds = _OUTAGE_SECONDS
         should_stop = until()
-        log_as_json()
         sys.setswitchinterval(0.001)  # A quick request must not wait long for one that counts a report.
         supervisor = stack.enter_context(_supervisor(site, config, hosting)) if hosting.has_workers else None
         planner, backend = (

@@ -1,14 +1,19 @@
 """Takes in trials that were finished elsewhere. Only this run believes them: they never enter the verdict cache."""
 
+import io
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from evalplane.control_plane.store import inherited_calls
 from evalplane.control_plane.store.commits import LOCK_RUN, storable, tally
 from evalplane.control_plane.store.database import Connection, transaction
+from evalplane.control_plane.store.inherited_calls import ELSEWHERE
 from evalplane.control_plane.store.leases import array_text
+from evalplane.domain.calls import calls_in_answer
 from evalplane.domain.failures import Status
-from evalplane.domain.trials import TrialRecord
+from evalplane.domain.runs import Run
+from evalplane.domain.trials import Answer, TrialRecord
 
 
 class Adopted(NamedTuple):
@@ -17,6 +22,8 @@ class Adopted(NamedTuple):
     answer: str | None  # None leaves the trial the one that it has
     verdict: str | None
     record: TrialRecord | None  # None for an answer that has yet to be graded
+    task_id: str
+    content: Answer | None
 
 
 _OPEN = """
@@ -51,21 +58,6 @@ INSERT INTO results (run_id, trial, sequence, status, reason, rewards, verdict, 
 SELECT %(run)s, trial, sequence, status, reason, rewards, verdict, cached, graded_as FROM given
 """
 
-# What was paid for counts against the budget here too.
-_CALLS = """
-WITH added AS (
-    INSERT INTO model_calls (
-        id, run_id, trial, attempt, worker_id, endpoint, started_at, ended_at, input_tokens, output_tokens, is_reserved,
-        outcome)
-    SELECT gen_random_uuid(), %(run)s, trial, 0, %(worker)s, '', 0, 0, input_tokens, output_tokens, false, 'ok'
-    FROM jsonb_to_recordset(%(rows)s::jsonb) AS given (trial integer, input_tokens integer, output_tokens integer)
-    RETURNING input_tokens, output_tokens
-)
-UPDATE spending SET input_tokens = input_tokens + (SELECT sum(added.input_tokens) FROM added),
-    output_tokens = output_tokens + (SELECT sum(added.output_tokens) FROM added), model = coalesce(model, %(model)s)
-WHERE run_id = %(run)s
-"""
-
 # The trial that they waited for may have been taken in without them.
 _FREE_TWINS = """
 UPDATE trials SET state = 'pending' WHERE run_id = %(run)s AND position = ANY (ARRAY(
@@ -74,15 +66,14 @@ UPDATE trials SET state = 'pending' WHERE run_id = %(run)s AND position = ANY (A
 ))
 """
 
-_MOST_TOKENS = (1 << 31) - 1
-
 
 @transaction
-def adopt(connection: Connection, run_id: str, worker_id: str, batch: Sequence[Adopted]) -> int:
+def adopt(connection: Connection, run: Run, batch: Sequence[Adopted]) -> int:
     """Trials that are done or under way here stay as they are. Returns how many verdicts were taken in."""
-    if (run := connection.execute(LOCK_RUN, (run_id,)).fetchone()) is None:
+    run_id = run.id
+    if (locked := connection.execute(LOCK_RUN, (run_id,)).fetchone()) is None:
         return 0
-    before = run.last_sequence
+    before = locked.last_sequence
     names = {"tasks": array_text(one.task for one in batch), "samples": array_text(one.sample for one in batch)}
     rows = connection.execute(_OPEN, {"run": run_id, **names})
     taken = {row.position: batch[row.number] for row in rows if batch[row.number].record or row.stage == "solve"}
@@ -90,8 +81,9 @@ def adopt(connection: Connection, run_id: str, worker_id: str, batch: Sequence[A
     connection.execute(_ADVANCE, {"run": run_id, "given": json.dumps(given), "trials": array_text(taken)})
     done = [(trial, one.verdict, one.record) for trial, one in taken.items() if one.record]
     results = [_result(before + number, *one) for number, one in enumerate(done, start=1)]
-    connection.execute(_RESULTS, {"run": run_id, "worker": worker_id, "rows": json.dumps(results)})
-    _charge(connection, run_id, worker_id, [(trial, record) for trial, _, record in done])
+    connection.execute(_RESULTS, {"run": run_id, "worker": ELSEWHERE, "rows": json.dumps(results)})
+    if run.manifest.solver.model:
+        _add_calls(connection, run, taken.values())
     if any(record.verdict.status is Status.CANCELLED for *_, record in done):
         connection.execute("UPDATE runs SET cancelled = true WHERE id = %s", (run_id,))
     tally(connection, run_id, before, before + len(results))
@@ -119,13 +111,10 @@ def _result(sequence: int, trial: int, artifact: str | None, record: TrialRecord
     }
 
 
-def _charge(connection: Connection, run_id: str, worker_id: str, done: Sequence[tuple[int, TrialRecord]]) -> None:
-    replies = [(trial, call.reply) for trial, record in done if record.answer for call in record.answer.calls]
-    rows = [
-        {"trial": trial, "input_tokens": 0, "output_tokens": 0}
-        | {name: max(0, min(_MOST_TOKENS, tokens)) for name, tokens in reply.usage or ()}
-        for trial, reply in replies
-    ]
-    if rows:
-        model = next((storable(reply.model) for _, reply in replies if reply.model), None)
-        connection.execute(_CALLS, {"run": run_id, "worker": worker_id, "rows": json.dumps(rows), "model": model})
+def _add_calls(connection: Connection, run: Run, taken: Iterable[Adopted]) -> None:
+    """What was paid for counts against the budget here too, unless a regrade only refers to it."""
+    given = [(trial.task_id, trial.sample, trial.content) for trial in taken if trial.content]
+    batches = io.BytesIO()
+    inherited_calls.write_batches(batches, (call for trial in given for call in calls_in_answer(*trial)))
+    model = next((call.reply.model for *_, answer in given for call in answer.calls if call.reply.model), None)
+    inherited_calls.add(connection, run.id, batches, model, charge=run.manifest.solver.asks_model, only_new=True)

@@ -27,7 +27,10 @@ WITH leased AS (
 )
 SELECT ((SELECT jsonb_object_agg(trial, token) FROM opened) -> position::text)::bigint AS token,
     position, task, sample, stage, answer, grade_key,
-    stage = 'solve' AND (SELECT count(*) FROM attempts WHERE run_id = %(run)s AND trial = position) > 0,
+    stage = 'solve' AND (
+        (SELECT count(*) FROM attempts WHERE run_id = %(run)s AND trial = position) > 0
+        OR (SELECT count(answer) FROM model_calls WHERE run_id = %(run)s AND trial = position) > 0  -- of a predecessor
+    ),
     losses, replace(trace_id::text, '-', '')
 FROM leased
 ORDER BY position

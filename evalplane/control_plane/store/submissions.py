@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from evalplane.control_plane.store import successors
 from evalplane.control_plane.store.database import Connection, transaction
 from evalplane.domain.service import RunStatus
 
@@ -94,6 +95,18 @@ def add(connection: Connection, new: NewSubmission, objection: Callable[[Load], 
         return reason
     connection.execute(_ADD, fields)
     return Known(new.id, new.intent_digest)
+
+
+@transaction
+def add_successor(connection: Connection, predecessor: str, new: NewSubmission) -> Known:
+    """Takes the predecessor out of the queue. A request that was refused or withdrawn gives way to this one."""
+    connection.execute("SELECT pg_advisory_xact_lock(%s)", (_LOCK,))
+    connection.execute("DELETE FROM submissions WHERE id = %s AND state IN ('refused', 'cancelled')", (new.id,))
+    connection.execute(_ADD + "ON CONFLICT DO NOTHING", new._asdict())
+    successors.retire(connection, predecessor)
+    return Known(
+        *connection.execute("SELECT id, intent_digest FROM submissions WHERE id = %s", (new.id,)).fetchall()[0]
+    )
 
 
 @transaction

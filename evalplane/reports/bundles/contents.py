@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO, NamedTuple, Protocol
 
+from evalplane.domain.calls import CallRow
 from evalplane.domain.interface import Description
 from evalplane.domain.runs import Run
 from evalplane.domain.trials import Answer, Attempt, Task, TrialRecord
-from evalplane.reports.bundles.rows import CallRow, OtherRoles, TaskRow
+from evalplane.reports.bundles.rows import OtherRoles, TaskRow
 
 
 class Listed(NamedTuple):

@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
+from evalplane.domain.calls import CallRow
 from evalplane.domain.report import Report
 from evalplane.domain.trials import Attempt
 from evalplane.reports.bundles.contents import Contents, Listed, Slot
 from evalplane.reports.bundles.ledger import model_use_of, setbacks_of
-from evalplane.reports.bundles.rows import CallRow
 from evalplane.reports.tally import Tally
 
 
@@ -40,7 +40,7 @@ class Count:
     def report(self, attempts: Iterable[Attempt], calls: Iterable[CallRow]) -> Report:
         contents = self._contents
         setbacks = setbacks_of(attempts, self._was_judged) if contents.has_attempts else None
-        model = model_use_of(calls, contents.reported_model, contents.run.spec, contents.other_roles)
+        model = model_use_of(calls, contents.reported_model, contents.run, contents.other_roles)
         return self.tally.report(contents.run, model, contents.description, setbacks)
 
     def _was_judged(self, task_id: str, sample: int) -> bool:

@@ -4,18 +4,19 @@ import hashlib
 import math
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import Enum
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar
 
 from evalplane.domain.base import digest_of, sha256
+from evalplane.domain.calls import CallRow
 from evalplane.domain.errors import DamagedArtifact, NotFound
 from evalplane.domain.interface import Description
 from evalplane.domain.proofs import Finding, FindingKind, Verification
 from evalplane.domain.report import Report
-from evalplane.domain.runs import MAX_TRIALS, GivenAnswer, Run
+from evalplane.domain.runs import MAX_TRIALS, GivenAnswer, Manifest, Run
 from evalplane.domain.scores import Scores
 from evalplane.domain.text import counted, shorten
 from evalplane.domain.trials import Attempt, Task, TrialRecord
@@ -23,10 +24,12 @@ from evalplane.reports.bundles.archive import Unreadable
 from evalplane.reports.bundles.contents import Listed, Slot
 from evalplane.reports.bundles.counting import Count
 from evalplane.reports.bundles.parsing import Findings
-from evalplane.reports.bundles.rows import REPORT, CallRow, OtherRoles
+from evalplane.reports.bundles.rows import REPORT, OtherRoles
 from evalplane.reports.tally import Tally
 
 _MOST_REWARDS, _MOST_K = 256, 1000
+# Each version words these in its own way. The figures behind them are checked.
+_PROSE = ("warnings", "interval_method")
 
 
 class FiledRun(ABC):
@@ -40,6 +43,7 @@ class FiledRun(ABC):
     description: Description
     has_attempts = False
     has_inputs = True
+    is_from_other_version = False
     reported_model: str | None = None
     other_roles = OtherRoles()
     digest: str | None = None
@@ -68,9 +72,10 @@ class FiledRun(ABC):
     @abstractmethod
     def file_sizes(self, digests: Sequence[str]) -> dict[str, int]: ...
 
-    def audit(self) -> None:
+    def audit(self, has_other_grader: Callable[[Manifest], bool]) -> None:
         try:
             self._load()
+            self.is_from_other_version = has_other_grader(self.run.manifest)
             self._check_plan()
             count = Count(self)
             self._check_answers(self._counting(count))
@@ -228,6 +233,8 @@ class FiledRun(ABC):
 
     def _hold_to(self, stored: dict[str, Any], recomputed: dict[str, Any]) -> None:
         for key, claimed, found in _disagreements("", stored, recomputed):
+            if self.is_from_other_version and key in _PROSE:
+                continue
             text = f"{key} is {shorten(repr(claimed), 70)}, but the rows give {shorten(repr(found), 70)}"
             self.findings.add("figure", REPORT, text)
 

@@ -6,11 +6,12 @@ from itertools import groupby
 from operator import attrgetter
 
 from evalplane.domain.agents import SOLVER
+from evalplane.domain.calls import CallRow
 from evalplane.domain.failures import SETBACK_LIMITS
 from evalplane.domain.report import ModelUse, Setbacks
-from evalplane.domain.runs import RunSpec
+from evalplane.domain.runs import Run, RunSpec
 from evalplane.domain.trials import Attempt
-from evalplane.reports.bundles.rows import CallRow, OtherRoles
+from evalplane.reports.bundles.rows import OtherRoles
 
 _TRIAL = attrgetter("task_id", "sample")
 
@@ -27,9 +28,7 @@ def setbacks_of(attempts: Iterable[Attempt], was_judged: Callable[[str, int], bo
     return Setbacks(by_outcome=dict(sorted(by_outcome.items())), retries=retries, recovered=recovered)
 
 
-def model_use_of(
-    calls: Iterable[CallRow], reported_model: str | None, spec: RunSpec, others: OtherRoles
-) -> ModelUse | None:
+def model_use_of(calls: Iterable[CallRow], reported_model: str | None, run: Run, others: OtherRoles) -> ModelUse | None:
     outcomes: Counter[str] = Counter()
     tokens: dict[str, list[int]] = defaultdict(lambda: [0, 0])
     trials = at_once = answered = retries = reserved = 0
@@ -60,7 +59,8 @@ def model_use_of(
         input_tokens=sum(given for given, _ in tokens.values()),
         output_tokens=sum(made for _, made in tokens.values()),
         calls_charged_as_reserved=reserved,
-        cost=_cost(tokens, spec, others),
+        cost=_cost(tokens, run.spec, others),
+        paid_by=run.manifest.solver.paid_by,
     )
 
 

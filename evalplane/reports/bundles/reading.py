@@ -14,10 +14,11 @@ from pydantic import ValidationError
 
 from evalplane.domain.agents import SOLVER, RoleConfig
 from evalplane.domain.base import Frozen, sha256
-from evalplane.domain.models import Budget
+from evalplane.domain.calls import CallRow
+from evalplane.domain.models import Budget, Generation, ModelSpec
 from evalplane.domain.proofs import FindingKind
 from evalplane.domain.report import Report
-from evalplane.domain.runs import MAX_TRIALS, Manifest, Run, RunSpec
+from evalplane.domain.runs import MAX_TRIALS, Manifest, Run, RunSpec, has_earlier_default_cap
 from evalplane.domain.text import counted
 from evalplane.domain.trials import Attempt, TrialRecord, WorkerFacts
 from evalplane.reports.bundles import rows
@@ -26,7 +27,7 @@ from evalplane.reports.bundles.contents import Listed, Slot
 from evalplane.reports.bundles.counting import Count, Places
 from evalplane.reports.bundles.filed import FiledRun
 from evalplane.reports.bundles.parsing import MAX_DOCUMENT_BYTES, Findings, parse_document, parsed_rows
-from evalplane.reports.bundles.rows import AnswerRow, AttemptRow, CallRow, Head, OfTrial, TaskRow, TrialRow, VerdictRow
+from evalplane.reports.bundles.rows import AnswerRow, AttemptRow, Head, OfTrial, TaskRow, TrialRow, VerdictRow
 
 M = TypeVar("M", bound=Frozen)
 R = TypeVar("R", bound=OfTrial)
@@ -55,8 +56,10 @@ class Bundle(FiledRun):
                 yield Attempt(**{**vars(row), "worker": workers[row.worker]})
 
     def calls(self) -> Iterator[CallRow]:
+        origin = self.run.manifest.solver.origin
+        roles = {SOLVER, *self.run.spec.roles, *(origin.roles if origin else ())}
         for call, _ in self._rows(CallRow, rows.CALLS):
-            if call.role == SOLVER or call.role in self.run.spec.roles:
+            if call.role in roles:
                 yield call
             else:
                 self.findings.add("format", rows.CALLS, f"its role is not in {rows.HEAD}", call.task_id, call.sample)
@@ -196,14 +199,22 @@ class _Cursor(Generic[R]):
         self._found.close()
 
 
+def _generation(model: ModelSpec, *, is_cap_given: bool) -> Generation:
+    """A bundle does not say which settings were defaults. All are taken as given, but for an earlier default cap."""
+    left_open = {"max_tokens"} if has_earlier_default_cap(model) and not is_cap_given else set()
+    return Generation(**model.model_dump(include=Generation.model_fields.keys() - left_open))
+
+
 def _run_of(head: Head, manifest: Manifest) -> Run:
     solver = manifest.solver
+    model = None if solver.kind == "run" else solver.model
     try:
         spec = RunSpec(
             taskset=manifest.taskset,
             options=manifest.options | ({"release": head.release} if head.release else {}),
             solver=solver.kind if solver.kind in ("reference", "nop") else None,
-            model=solver.model.name if solver.model else None,
+            model=model.name if model else None,
+            generation=_generation(model, is_cap_given=head.is_cap_given) if model else Generation(),
             answers_from=solver.run_id,
             samples=Path(head.samples) if head.samples else None,
             k=manifest.k,

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from evalplane.domain.agents import SOLVER, RoleName
+from evalplane.domain.agents import RoleName
 from evalplane.domain.base import Frozen, optional
+from evalplane.domain.calls import CallRow
 from evalplane.domain.interface import Description
 from evalplane.domain.models import Price
 from evalplane.domain.runs import Count, RunState
@@ -26,9 +27,6 @@ def _check_task_id(task_id: str) -> str:
     if not (0 < len(task_id) <= 1000 and task_id.isprintable()):
         raise ValueError("should be 1 to 1,000 printable characters")
     return task_id
-
-
-Tokens = Annotated[int, Field(ge=0, lt=1 << 31)]
 
 
 class OtherRoles(Frozen):
@@ -63,6 +61,7 @@ class Head(Frozen):
     output_price: Price | None
     other_roles: OtherRoles = optional(OtherRoles())
     roles: Annotated[dict[RoleName, OtherModel], Field(max_length=16)] = optional({})
+    is_cap_given: bool = optional(False, "The user set `max_tokens`, to what was once a default.")
     damage: str | None
     has_attempts: bool = Field(description="False if it was made from a folder, which holds no attempts or calls.")
     description: Description = Field(description="The groups and notes that the taskset gives the report.")
@@ -115,16 +114,6 @@ class AttemptRow(OfTrial):
     outcome: str | None
     error: str | None
     worker: Annotated[int, Field(ge=0, description="Its line in `workers.jsonl`, counted from 0.")]
-
-
-class CallRow(OfTrial):
-    """A line of `calls.jsonl`: a request to a model, whatever came of it."""
-
-    role: RoleName = optional(SOLVER, "Whose prices apply.")
-    outcome: str
-    input_tokens: Tokens
-    output_tokens: Tokens
-    is_reserved: bool = Field(description="It reported no usage, so its worst case is counted.")
 
 
 SCHEMAS: dict[str, type[Frozen]] = {

@@ -10,12 +10,14 @@ from functools import partial
 from typing import IO, Any
 
 from evalplane.domain.base import sha256
+from evalplane.domain.calls import CallRow
 from evalplane.domain.errors import BadInput, Conflict
+from evalplane.domain.runs import has_earlier_default_cap
 from evalplane.domain.trials import Attempt, WorkerFacts
 from evalplane.reports.bundles import rows
 from evalplane.reports.bundles.contents import Contents
 from evalplane.reports.bundles.counting import Count
-from evalplane.reports.bundles.rows import CallRow, Head, OtherModel
+from evalplane.reports.bundles.rows import Head, OtherModel
 
 # The tests of a published release go along only while they are this small, since anyone can download them.
 SMALL_FILES_BYTES = 64 << 20
@@ -66,7 +68,7 @@ def _parts(contents: Contents, with_tasks: bool) -> Iterator[tuple[str, Iterable
 
 
 def _head(contents: Contents) -> Head:
-    run, spec = contents.run, contents.run.spec
+    run, spec, model = contents.run, contents.run.spec, contents.run.manifest.solver.model
     return Head(
         run_id=run.id,
         state=run.state,
@@ -83,6 +85,7 @@ def _head(contents: Contents) -> Head:
             name: OtherModel(model=role.model, input_price=role.input_price, output_price=role.output_price)
             for name, role in sorted(spec.roles.items())
         },
+        is_cap_given=bool(model and has_earlier_default_cap(model) and spec.generation.max_tokens),
         damage=run.damage,
         has_attempts=contents.has_attempts,
         description=contents.description,

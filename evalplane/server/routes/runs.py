@@ -23,6 +23,7 @@ from evalplane.server.responses import Stream, as_json, as_page
 from evalplane.server.routes import parameters
 from evalplane.server.routes.parameters import Limit
 from evalplane.server.service import Service
+from evalplane.server.successors import submit_successor, succession_on
 
 router = guard.router("runs")
 
@@ -123,17 +124,27 @@ def share_run(service: TheService, token: TheToken, run_id: str, body: Sharing) 
 
 @router.post("/runs/{run_id}/resume", response_model=RunStatus, openapi_extra=_CHANGING)
 def resume_run(service: TheService, token: TheToken, run_id: str, body: RunChanges | None = None) -> Response:
-    """Goes on with a run that has stopped, or changes one that is under way. Its manifest cannot change."""
+    """Goes on with a run that has stopped, or changes one that is under way. Its manifest cannot change: where the
+    grader, the boxes or the model's settings have, the answer is the run's successor, which has another id."""
     policy, changes = Policy(service.config, token), body or RunChanges()
     policy.check_may_change(service.status(run_id))
     run = service.run(run_id)
+    while run.successor:
+        run = service.run(run.successor)
+        policy.check_may_change(RunStatus.of(run))
     if run.owner is None:
-        raise Conflict(f"run {run_id} was started by a command, and is resumed by one: leave out --server")
-    spec = with_prices(policy.changed(run.spec, changes), service.settings)
-    joins_the_queue = run.state == "stopped" or changes.retry_errors
+        raise Conflict(f"run {run.id} was started by a command, and is resumed by one: leave out --server")
+    spec = with_prices(policy.changed(run.spec.for_model(changes.model), changes), service.settings)
+    succession = succession_on(service.storage, service.planner.runtimes, run, spec, changes.retry_errors)
+    is_replaced = succession.is_needed()
+    joins_the_queue = run.state == "stopped" or changes.retry_errors or (is_replaced and run.state == "finished")
     if joins_the_queue and (why := objection(service.config.admission, submissions.load(service.database, run.owner))):
         raise Refusal(429, why)
-    return as_json(service.shown(token, service.backend.update(run_id, spec, None, retry_errors=changes.retry_errors)))
+    if is_replaced:
+        successor = submit_successor(succession)
+        service.planner.wake()
+        return as_json(service.status_for(token, successor))
+    return as_json(service.shown(token, service.backend.update(run.id, spec, None, retry_errors=changes.retry_errors)))
 
 
 @router.delete("/runs/{run_id}", status_code=204, openapi_extra=_CHANGING)

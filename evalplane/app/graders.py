@@ -1,0 +1,33 @@
+"""Whether a run's verdicts came from the grader that this version has."""
+
+from evalplane.adapters.registry import load_taskset
+from evalplane.domain.errors import BadInput
+from evalplane.domain.runs import Manifest, Run
+
+
+def current_grader(manifest: Manifest) -> str | None:
+    """Its digest, or None if this version does not know the taskset or its options. No user's Python is imported."""
+    try:
+        return load_taskset(manifest.taskset, manifest.options).grader_digest
+    except BadInput:
+        return None
+
+
+def has_other_grader(manifest: Manifest) -> bool:
+    return current_grader(manifest) != manifest.grader_digest
+
+
+def grader_notice(run: Run) -> str | None:
+    """What a reader of a run should know if this version would grade it differently."""
+    own, current = run.manifest.grader_digest, current_grader(run.manifest)
+    if current in (None, own):
+        return None
+    if run.successor:
+        advice = f"It goes on as run {run.successor}."
+    elif run.finished_at:
+        advice = "`evalplane regrade` grades its answers again, as a new run."
+    else:
+        advice = "`evalplane resume` goes on with its answers in a new run, and grades them all again."
+    return (
+        f"every verdict of run {run.id} is from grader {own[:12]}, and this version has {str(current)[:12]}. {advice}"
+    )

@@ -1,0 +1,223 @@
+"""Continues a run whose manifest no longer holds, as a successor with a new manifest.
+
+That is so when the grader or the boxes' runtime has changed, or when the user mends a model's settings. The successor
+takes the run's answers and calls, and none of its verdicts, so no score ever mixes two graders.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import NamedTuple
+
+from evalplane.app.following import taskset_of
+from evalplane.app.planning import answers_digest
+from evalplane.app.spool import Spool, SpooledAnswers
+from evalplane.app.stored_answers import extracted_anew
+from evalplane.app.stored_contents import stored_answer_rows
+from evalplane.control_plane.records import RunRecords
+from evalplane.control_plane.storage import Storage
+from evalplane.control_plane.store import successors
+from evalplane.domain.agents import JUDGE, SOLVER
+from evalplane.domain.errors import BadInput, Conflict
+from evalplane.domain.interface import Taskset
+from evalplane.domain.models import Generation, ModelSpec
+from evalplane.domain.runs import (
+    Handover,
+    Manifest,
+    Plan,
+    PlannedTask,
+    Predecessor,
+    Run,
+    RunSpec,
+    RuntimeInfo,
+    SolverSpec,
+    has_earlier_default_cap,
+)
+from evalplane.domain.text import shorten
+from evalplane.domain.trials import Answer, Task
+
+
+class _Asked(NamedTuple):
+    """A model, and the settings that the user gave for it."""
+
+    name: str | None
+    generation: Generation
+
+
+@dataclass
+class Succession:
+    """What resuming `run` with `spec` takes. `runtime` gives that of this machine's boxes."""
+
+    storage: Storage
+    run: Run
+    spec: RunSpec
+    runtime: Callable[[], RuntimeInfo]
+    retry_errors: bool = False
+
+    def is_needed(self) -> bool:
+        """Raises BadInput if the run cannot go on with this spec, either as it is or as a successor."""
+        run, manifest = self.run, self.run.manifest
+        if self._mended_roles:
+            self._check_may_mend()
+        elif not run.has_work(retry_errors=self.retry_errors) or manifest.solver.kind == "person":
+            return False
+        is_outdated = self._taskset.grader_digest != manifest.grader_digest
+        return self._runtime != manifest.runtime or is_outdated or bool(self._mended_roles)
+
+    def loses_boxes(self) -> bool:
+        """Whether agents would have to do finished trials again, because those were graded in the agent's own box."""
+        is_at_stake = self.run.manifest.agents and self._has_answers and self.run.manifest.solver.asks_model
+        return bool(is_at_stake) and any(map(self._needs_live_box, self._tasks()))
+
+    def plan(self) -> Plan:
+        run, solver = self.run, self.run.manifest.solver
+        tasks, stored, kept, redone = self._planned_tasks()
+        predecessor = Predecessor(
+            run_id=run.id,
+            manifest_digest=run.manifest.digest,
+            grader_digest=run.manifest.grader_digest,
+            models={role: old for role, old in run.manifest.models.items() if old != self._models[role]},
+            answers_kept=kept,
+            answers_redone=redone,
+        )
+        if solver.answers_digest:
+            solver = solver.model_copy(update={"answers_digest": answers_digest(tasks)})
+        handover = Handover(run.id, stored, keeps_answers=kept > 0)
+        return Plan(self.spec, self._manifest(solver, predecessor), tasks, handover=handover)
+
+    def _manifest(self, solver: SolverSpec, predecessor: Predecessor) -> Manifest:
+        old, roles = self.run.manifest, {role: model for role, model in self._models.items() if role != SOLVER}
+        changes = {
+            "grader_digest": self._taskset.grader_digest,
+            "rewards": tuple(self._taskset.rewards),
+            "runtime": self._runtime,
+            "solver": solver.model_copy(update={"model": self._models.get(SOLVER, solver.model)}),
+            "agents": old.agents and old.agents.model_copy(update={"roles": roles}),
+            "predecessors": (*old.predecessors, predecessor),
+        }
+        return old.model_copy(update=changes)
+
+    def _planned_tasks(self) -> tuple[list[PlannedTask], int, int, int]:
+        """With how many answers the run has stored, how many of them are kept, and how many are asked for again."""
+        solver, planned = self.run.manifest.solver, self._records.tasks
+        rows = stored_answer_rows(self.storage, self.run.id, only_pending=False)
+        given: dict[int, SpooledAnswers] = defaultdict(partial(SpooledAnswers, Spool()))
+        row, tasks = next(rows, None), []
+        stored = kept = redone = 0
+        for position, task in enumerate(self._tasks()):
+            is_box_gone = solver.asks_model and self._needs_live_box(task)
+            for sample in range(planned[position].trials):
+                answer = None
+                if row and row[:2] == (position, sample):
+                    answer, row, stored = Answer.from_bytes(row[2]), next(rows, None), stored + 1
+                if answer is None or answer.unfinished or solver.kind in ("reference", "nop"):
+                    given[position].append(None)
+                elif is_box_gone or self._was_cut_off_by_us(answer):
+                    given[position].append(None)
+                    redone += 1
+                else:
+                    given[position].append(extracted_anew(self._taskset, task, answer, sanitize=solver.sanitize))
+                    kept += 1
+            tasks.append(PlannedTask(task, given[position]))
+        return tasks, stored, kept, redone
+
+    def _tasks(self) -> Iterator[Task]:
+        return (self._records.task(task.task_id) for task in self._records.tasks)
+
+    def _needs_live_box(self, task: Task) -> bool:
+        return bool(self.run.manifest.agents) and self._taskset.grader(task).needs == "live_box"
+
+    def _was_cut_off_by_us(self, answer: Answer) -> bool:
+        old = self.run.manifest.models.get(SOLVER)
+        return "cut_off" in answer.flags and old is not None and old.max_tokens != self._models[SOLVER].max_tokens
+
+    def _check_may_mend(self) -> None:
+        run = self.run
+        if run.state in ("cancelled", "running"):
+            raise Conflict(f"run {run.id} is {run.state}, so its model's settings cannot change")
+        for role, changed in self._mended_roles.items():
+            if self._has_replies(role):
+                whose = "" if role == SOLVER else f" of its {role}"
+                raise Conflict(
+                    f"run {run.id} has kept replies{whose} with {shorten(changed, 300)}, and one score cannot mix "
+                    "two settings. Resume it without that change, or start a new run."
+                )
+
+    def _has_replies(self, role: str) -> bool:
+        return any(status.is_capability for status in self.run.counts) if role == JUDGE else self._has_answers
+
+    @cached_property
+    def _mended_roles(self) -> dict[str, str]:
+        """What each had in the settings that the user has now changed."""
+        run, found = self.run, {}
+        if not run.manifest.solver.asks_model and _asked(self.spec, SOLVER) != _asked(run.spec, SOLVER):
+            raise BadInput(f"run {run.id} has no model, and cannot be given one. Start a new run.")
+        for role, old in run.manifest.models.items():
+            before, now = _asked(run.spec, role), _asked(self.spec, role)
+            if before == now:
+                continue
+            wanted = self._fresh_model(role)
+            fields = ["name", *(field for field, value in now.generation if value != getattr(before.generation, field))]
+            if changed := [field for field in fields if getattr(wanted, field) != getattr(old, field)]:
+                found[role] = ", ".join(f"{_label(field)} {getattr(old, field)!r}" for field in changed)
+        return found
+
+    @cached_property
+    def _models(self) -> dict[str, ModelSpec]:
+        """A model whose replies are kept is sampled as before, and only loses an earlier version's default cap."""
+        models = {}
+        for role, old in self.run.manifest.models.items():
+            if role in self._mended_roles or not self._has_answers:
+                models[role] = self._fresh_model(role)
+            elif has_earlier_default_cap(old) and _asked(self.spec, role).generation.max_tokens is None:
+                models[role] = old.with_cap(self._fresh_model(role))
+            else:
+                models[role] = old
+        return models
+
+    def _fresh_model(self, role: str) -> ModelSpec:
+        manifest, (name, generation) = self.run.manifest, _asked(self.spec, role)
+        return self._taskset.model_spec(
+            str(name), generation, manifest.trials // manifest.tasks if role == SOLVER else 1
+        )
+
+    @cached_property
+    def _runtime(self) -> RuntimeInfo:
+        manifest = self.run.manifest
+        if manifest.agents and not manifest.agents.has_boxes:
+            return manifest.runtime
+        here = self.runtime()
+        check_has_packages(manifest, here, self.spec, f"run {self.run.id}")
+        return here
+
+    @cached_property
+    def _has_answers(self) -> bool:
+        return successors.has_answers(self.storage.database, self.run.id)
+
+    @cached_property
+    def _taskset(self) -> Taskset:
+        return taskset_of(self.run)
+
+    @cached_property
+    def _records(self) -> RunRecords:
+        return RunRecords(self.storage, self.run.id)
+
+
+def check_has_packages(manifest: Manifest, here: RuntimeInfo, spec: RunSpec, name: str) -> None:
+    """Programs that were right would fail on an import. A Python that the user names is their own choice."""
+    lacking = sorted(manifest.runtime.packages.keys() - here.packages.keys())
+    if lacking and not spec.python:
+        raise BadInput(
+            f"{name} was graded with packages that the boxes here lack: {shorten(', '.join(lacking), 300)}. "
+            "Name a Python that has them with --python. Or else: `evalplane regrade` grades its answers here."
+        )
+
+
+def _asked(spec: RunSpec, role: str) -> _Asked:
+    config = spec if role == SOLVER else spec.roles[role]
+    return _Asked(config.model, config.generation)
+
+
+def _label(field: str) -> str:
+    return "the model" if field == "name" else field

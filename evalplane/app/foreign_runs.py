@@ -123,7 +123,7 @@ def _check_against_taskset(filed: FiledRun) -> None:
 
 
 def _holds_the_facts_of(stored: Description, described: Description) -> bool:
-    """Notes change with the grader. The groups do not, and nothing that has to be quoted with a score may be missing."""
+    """Notes change with the grader. The groups do not, and no qualifier of the score may be missing."""
     has_groups = canonical_json(stored.groups) == canonical_json(described.groups)
     return has_groups and set(described.qualifiers) <= set(stored.qualifiers)
 

@@ -20,7 +20,7 @@ def has_other_grader(manifest: Manifest) -> bool:
 def grader_notice(run: Run) -> str | None:
     """What a reader of a run should know if this version would grade it differently."""
     own, current = run.manifest.grader_digest, current_grader(run.manifest)
-    if current in (None, own):
+    if current is None or current == own:
         return None
     if run.successor:
         advice = f"It goes on as run {run.successor}."
@@ -28,6 +28,4 @@ def grader_notice(run: Run) -> str | None:
         advice = "`evalplane regrade` grades its answers again, as a new run."
     else:
         advice = "`evalplane resume` goes on with its answers in a new run, and grades them all again."
-    return (
-        f"every verdict of run {run.id} is from grader {own[:12]}, and this version has {str(current)[:12]}. {advice}"
-    )
+    return f"the verdicts of run {run.id} are from grader {own[:12]}, and this version has {current[:12]}. {advice}"

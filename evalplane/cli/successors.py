@@ -34,7 +34,7 @@ def switch_to(run: Run, named_id: str, folder: RunFolder | None) -> None:
 
 
 def _hand_over(folder: RunFolder, earlier_id: str, run: Run) -> None:
-    """The earlier verdicts go before `run.json` names the successor, so that no crash can make them pass for its own."""
+    """The earlier verdicts go before `run.json` names the successor, so no crash can make them pass for its own."""
     upstream = [name for name in taskset_of(run).upstream_names if not folder.is_input(name, run.spec)]
     if folder.holds_trials:
         subfolder = f"run-{earlier_id}"
@@ -56,9 +56,7 @@ def _explanation(run_id: str, manifest: Manifest, before: Predecessor) -> str:
     causes = "; ".join(changes) or "the Python or the packages in the boxes have changed"
     sentences = [f"run {before.run_id} goes on as run {run_id}, since {causes}."]
     if before.answers_kept:
-        sentences.append(
-            f"It keeps {counted(before.answers_kept, 'answer')} to grade again, and takes no verdict over."
-        )
+        sentences.append(f"It keeps {counted(before.answers_kept, 'answer')}, and grades all of them again.")
     if before.answers_redone:
         why = "cut off by the earlier default cap"
         if manifest.agents and manifest.agents.has_boxes:

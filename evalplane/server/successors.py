@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Mapping
-from functools import partial
 
 from evalplane.app.settings import Settings
 from evalplane.app.successors import Succession
@@ -37,8 +36,8 @@ def succession_on(
     storage: Storage, runtimes: Mapping[TierName, RuntimeInfo], run: Run, spec: RunSpec, retry_errors: bool = False
 ) -> Succession:
     """A tier that this server does not offer is left to one that does."""
-    runtime = partial(runtimes.get, run.manifest.tier, run.manifest.runtime)
-    return Succession(storage, run, spec, runtime, retry_errors)
+    runtime = runtimes.get(run.manifest.tier, run.manifest.runtime)
+    return Succession(storage, run, spec, lambda: runtime, retry_errors)
 
 
 def submit_successor(succession: Succession) -> str:

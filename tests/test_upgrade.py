@@ -215,7 +215,8 @@ def test_a_batch_job_repeats_its_command_with_a_store_that_lacks_the_run(cli, fr
     job = ["run", *taskset, *model.flags, "--no-cache", "-o", "out", "--continue", "--json"]
     for _ in range(2):
         done = cli(*job)
-        assert (done.code, done.json["counts"], len(model.seen)) == (0, counts, calls), done.err
+        assert done.code == 0, done.err
+        assert (done.json["counts"], len(model.seen)) == (counts, calls)
     assert (listed(cli), cli("verify", "out").code) == ({IDS[name], successor_id(IDS[name])}, 0)
     assert "it differs in" in cli(*job, "-n", 1).err
 

@@ -68,7 +68,7 @@ class StoredContents:
 
     def calls(self) -> Iterator[CallRow]:
         for row in _by_trial(self._storage, self.run.id, contents.calls_after) if self._spending.has_calls else ():
-            for role, outcome, input_tokens, output_tokens, is_reserved in row.calls or ():
+            for role, outcome, input_tokens, output_tokens, is_reserved, *surcharge in row.calls or ():
                 yield CallRow(
                     task_id=self._task_ids[row.task],
                     sample=row.sample,
@@ -77,6 +77,8 @@ class StoredContents:
                     input_tokens=input_tokens,
                     output_tokens=output_tokens,
                     is_reserved=is_reserved,
+                    surcharge_input_tokens=surcharge[0],
+                    surcharge_output_tokens=surcharge[1],
                 )
 
     def file_sizes(self, digests: Sequence[str]) -> dict[str, int]:

@@ -18,7 +18,7 @@ from evalplane.app.stored_answers import StoredAnswers
 from evalplane.cli import naming, wording
 from evalplane.cli.config import SAY_WHICH_SANDBOX, with_changes
 from evalplane.cli.connecting import remote_backend, with_server
-from evalplane.cli.continuing import continued_spec, refuse_if_used, take_over, to_continue
+from evalplane.cli.continuing import continued_spec, go_on, refuse_if_used, take_over, to_continue
 from evalplane.cli.exits import OK, Interrupted, signals
 from evalplane.cli.options import Options
 from evalplane.cli.seeing_through import say_how_to_resume, see_through
@@ -103,11 +103,12 @@ def _run_here(
         raise
     if folder and earlier:
         take_over(backend, folder, plan)
+        started = go_on(backend, run_id, plan.spec, folder, options)
     else:
         backend.submit(run_id, plan)
-    spec = plan.spec
+        started = backend.update(run_id, plan.spec, folder.path if folder else None, retry_errors=False)
     del plan  # It holds every task.
-    return see_through(backend, backend.resume(run_id, spec, folder.path if folder else None), folder, options)
+    return see_through(backend, started, folder, options)
 
 
 def _get_ready(spec: RunSpec, settings: Settings) -> None:
@@ -129,8 +130,8 @@ def _run_on_server(stack: ExitStack, spec: RunSpec, folder: RunFolder | None, op
         return _dry_run(preview, None if earlier else folder, options)
     if folder and earlier and not backend.find(earlier):
         raise naming.not_in_store(folder, earlier)
-    if preview and earlier:
-        return see_through(backend, backend.resume(earlier, preview.spec, None), folder, options)
+    if folder and preview and earlier:
+        return see_through(backend, go_on(backend, earlier, preview.spec, folder, options), folder, options)
     return see_through(backend, backend.start(spec, options.idempotency_key), folder, options)
 
 

@@ -12,7 +12,7 @@ from evalplane.domain.trials import Answer
 _MAX_TOKENS = (1 << 31) - 1
 
 Tokens = Annotated[int, Field(ge=0, le=_MAX_TOKENS)]
-Surcharge = Annotated[int, Field(gt=-(1 << 40), lt=1 << 40)]
+Surcharge = Annotated[int, Field(gt=-(1 << 48), lt=1 << 48)]
 
 
 class CallRow(Frozen):

@@ -17,7 +17,8 @@ ORDER BY task, sample LIMIT %(limit)s
 _CALLS = f"""
 SELECT task, sample, (
     SELECT json_agg(json_build_array(
-        {ROLE_OF_CALL}, coalesce(outcome, 'abandoned'), input_tokens, output_tokens, is_reserved
+        {ROLE_OF_CALL}, coalesce(outcome, 'abandoned'), input_tokens, output_tokens, is_reserved,
+        surcharge_input_tokens, surcharge_output_tokens
     ) ORDER BY started_at, id)
     FROM model_calls WHERE run_id = %(run)s AND trial = position
 ) AS calls

@@ -19,12 +19,12 @@ _ADD = """
 WITH added AS (
     INSERT INTO model_calls (
         id, run_id, trial, attempt, worker_id, endpoint, started_at, ended_at, outcome, is_reserved,
-        input_tokens, output_tokens)
+        input_tokens, output_tokens, surcharge_input_tokens, surcharge_output_tokens)
     SELECT gen_random_uuid(), %(run)s, trial.position, 0, worker_id, '', number, 0, outcome, is_reserved,
-        input_tokens, output_tokens
+        input_tokens, output_tokens, surcharge_input_tokens, surcharge_output_tokens
     FROM jsonb_to_recordset(%(rows)s::jsonb) AS given (
         number integer, task_id text, sample integer, worker_id text, outcome text, is_reserved boolean,
-        input_tokens integer, output_tokens integer
+        input_tokens integer, output_tokens integer, surcharge_input_tokens bigint, surcharge_output_tokens bigint
     ), LATERAL (SELECT position FROM tasks WHERE run_id = %(run)s AND task_id = given.task_id LIMIT 1) AS task,
     LATERAL (
         SELECT position FROM trials
@@ -37,10 +37,13 @@ WITH added AS (
     )
     RETURNING *
 )
-UPDATE spending SET input_tokens = spending.input_tokens + total.input_tokens,
-    output_tokens = spending.output_tokens + total.output_tokens
-FROM (SELECT sum(input_tokens) AS input_tokens, sum(output_tokens) AS output_tokens FROM added) AS total
-WHERE run_id = %(run)s AND %(charge)s AND total.input_tokens IS NOT NULL
+UPDATE spending SET (input_tokens, output_tokens, surcharge_input_tokens, surcharge_output_tokens) = (
+    SELECT spending.input_tokens + sum(input_tokens), spending.output_tokens + sum(output_tokens),
+        spending.surcharge_input_tokens + sum(surcharge_input_tokens),
+        spending.surcharge_output_tokens + sum(surcharge_output_tokens)
+    FROM added
+)
+WHERE run_id = %(run)s AND %(charge)s AND EXISTS (SELECT FROM added)
 """
 
 

@@ -30,13 +30,15 @@ def setbacks_of(attempts: Iterable[Attempt], was_judged: Callable[[str, int], bo
 
 def model_use_of(calls: Iterable[CallRow], reported_model: str | None, run: Run, others: OtherRoles) -> ModelUse | None:
     outcomes: Counter[str] = Counter()
-    tokens: dict[str, list[int]] = defaultdict(lambda: [0, 0])
-    trials = at_once = answered = retries = reserved = 0
+    priced: dict[str, list[int]] = defaultdict(lambda: [0, 0])
+    input_tokens = output_tokens = trials = at_once = answered = retries = reserved = 0
     for _, own in groupby(calls, _TRIAL):
         sent = []
         for call in own:
-            tokens[call.role][0] += call.input_tokens
-            tokens[call.role][1] += call.output_tokens
+            input_tokens += call.input_tokens
+            output_tokens += call.output_tokens
+            priced[call.role][0] += call.input_tokens + call.surcharge_input_tokens
+            priced[call.role][1] += call.output_tokens + call.surcharge_output_tokens
             if call.outcome != "unsent":
                 sent.append(call.outcome)
                 reserved += call.is_reserved
@@ -56,10 +58,10 @@ def model_use_of(calls: Iterable[CallRow], reported_model: str | None, run: Run,
         final_success=answered / trials,
         retries_per_trial=retries / trials,
         faults={outcome: number for outcome, number in sorted(outcomes.items()) if outcome != "ok"},
-        input_tokens=sum(given for given, _ in tokens.values()),
-        output_tokens=sum(made for _, made in tokens.values()),
+        input_tokens=input_tokens,
+        output_tokens=output_tokens,
         calls_charged_as_reserved=reserved,
-        cost=_cost(tokens, run.spec, others),
+        cost=_cost(priced, run.spec, others),
         paid_by=run.manifest.solver.paid_by,
     )
 

@@ -279,7 +279,7 @@ def test_an_agents_run_is_verified_anywhere_and_replayed_only_where_it_is_stored
     [
         (lambda config: config["manifest"].update(tier="unsafe"), "give --sandbox unsafe"),
         (lambda config: config["manifest"]["limits"].update(memory=1 << 40), "at most 16 GiB"),
-        (lambda config: config["manifest"]["runtime"].update(python="CPython 2.7"), "changed in runtime"),
+        (lambda config: config["manifest"]["runtime"]["packages"].update(torch="2"), "boxes here lack: torch"),
         (lambda config: config.update(owner="ada"), "--here"),
         (lambda config: config.update(run_id="../../shared"), "12 hexadecimal digits"),
         (lambda config: config.update(samples="/dev/zero"), "no file or folder"),

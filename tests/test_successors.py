@@ -76,7 +76,7 @@ def test_a_run_without_a_model_is_given_none(cli, here):
 def test_a_refused_judge_is_replaced_and_the_answers_are_kept(cli, here, endpoint):
     unknown = 404, {"error": {"message": "no such model", "code": "model_not_found"}}
     endpoint.script = lambda seen: unknown if seen.body["model"] == "gone" else None
-    endpoint.answer = lambda seen: {"content": '{"criteria": [{"name": "clear", "reason": "so", "score": 1}]}'}
+    endpoint.answer = lambda seen: {"content": '{"criteria": {"clear": {"reason": "so", "score": 1}}}'}
     (here.path / "rubric.toml").write_text('[[criteria]]\nname = "clear"\ndescription = "Is it clear?"\n')
     job = ["run", own_taskset(here.path, ""), "-n", 1, *endpoint.flags, "--judge", "rubric.toml", "-o", "out"]
     assert cli(*job, "--role", "judge=gone").code == 1

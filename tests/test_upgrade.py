@@ -343,7 +343,7 @@ def test_an_upgraded_server_continues_its_queue(cli, here, released, model):
             assert "has kept replies with temperature" in cli("resume", IDS["half-harbor"], *words).err
 
         record = server.request("GET", f"/v1/rewards/{IDS['rewards']}", server.admin_token)
-        assert [item["reward"] for item in record.json()["items"]] == [1, 0]
+        assert [item["reward"] for item in record.json()["rewards"]] == [1, 0]
         assert server.request("GET", f"/v1/rewards/{IDS['rewards']}/request", server.admin_token).status == 200
 
     # A command's workers do what the server's would.

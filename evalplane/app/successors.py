@@ -155,7 +155,7 @@ class Succession:
             raise BadInput(f"run {run.id} has no model, and cannot be given one. Start a new run.")
         for role, old in run.manifest.models.items():
             before, now = _asked(run.spec, role), _asked(self.spec, role)
-            if before == now:
+            if before == now and now.name == old.name:
                 continue
             wanted = self._fresh_model(role)
             fields = ["name", *(field for field, value in now.generation if value != getattr(before.generation, field))]

@@ -87,9 +87,9 @@ class Confinement:
         # At 1 byte, and not at 0, the kernel also skips a host's crash handler.
         with contextlib.suppress(ValueError):
             resource.setrlimit(resource.RLIMIT_CORE, (1, 1))
-        # Deep recursion may use all of the memory, unless the host forbids it.
-        with contextlib.suppress(ValueError):
-            resource.setrlimit(resource.RLIMIT_STACK, (limits.memory, limits.memory))
+        # The stack is part of the address space, so deep recursion may use all of the memory. A large finite limit
+        # would become the size of each thread's stack in the programs that the job starts.
+        resource.setrlimit(resource.RLIMIT_STACK, (resource.getrlimit(resource.RLIMIT_STACK)[1],) * 2)
         if self.counts_processes:
             # One more than allowed, so that the meter sees a program that tries.
             most = limits.processes + self._own_processes + 1

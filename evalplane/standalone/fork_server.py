@@ -19,7 +19,7 @@ import signal
 import sys
 import time
 
-from . import feed, job, linux, script, wire
+from . import compatibility, feed, job, linux, script, wire
 from .confinement import Confinement, Limits, Namespaces
 from .meter import Meter
 from .outbox import Outbox, OutboxReporter
@@ -221,7 +221,9 @@ def _become_job(
     inputs: int | None,
     outbox: Outbox | None,
 ) -> None:
-    text = os.pread(request, os.fstat(request).st_size, 0)
+    whole = os.pread(request, os.fstat(request).st_size, 0)
+    line_end = whole.index(b"\n")
+    text = memoryview(whole)[line_end + 1 :]
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -245,7 +247,10 @@ def _become_job(
     except (OSError, ValueError) as error:
         reporter.fail(wire.SETUP_FAILED, str(error))
         return
+    compatibility.cap_requested_limits()
     reporter.send(wire.READY)
+    if line_end:
+        job.preload(whole[:line_end].decode().split(), reporter)
     if not fed:
         job.run(text, reporter)
     elif fed["entry_point"]:
@@ -317,6 +322,7 @@ def main() -> None:
     del sys.path[0]
     for name in _WARM_MODULES.split():
         importlib.import_module(name)
+    compatibility.install()
     channel = _Channel()
     child_signals, wakeup = _private_pipe()
     os.set_blocking(wakeup, False)

@@ -15,10 +15,10 @@ from collections.abc import Callable, Iterable, Iterator
 from time import monotonic, process_time
 from typing import Any
 
-from . import wire
+from . import compatibility, wire
 from .encoding import describe
 
-FILENAME = "solution.py"
+FILENAME = compatibility.FILENAME
 _MESSAGE_LENGTH = 500
 _VIOLATIONS = {
     errno.ENOSPC: "over the disk limit",
@@ -65,7 +65,16 @@ class Reporter:
         self.send(kind, message[:_MESSAGE_LENGTH].encode("utf-8", "backslashreplace"))
 
 
-def run(request: bytes, reporter: Reporter) -> None:
+def preload(names: list[str], reporter: Reporter) -> None:
+    """Before the program, and its time limits. It meets an error itself, if it gets as far as that import."""
+    for name in names:
+        package, _, member = name.rpartition(".")
+        with contextlib.suppress(Exception):
+            __import__(package or member, fromlist=[member] if package else [])
+    reporter.send(wire.PRELOADED)
+
+
+def run(request: bytes | memoryview, reporter: Reporter) -> None:
     source, entry_point, view, arguments, count, fetch = marshal.loads(request)
     try:
         gc.disable()
@@ -111,6 +120,7 @@ def _flush() -> None:
 def prepare(source: str, preamble: str, module: types.ModuleType, reporter: Reporter) -> types.CodeType | None:
     """The preamble is compiled apart, so that line numbers and `from __future__` are the program's own."""
     sys.modules[module.__name__] = module
+    compatibility.register_program(module, source, preamble)
     if preamble:
         exec(preamble, module.__dict__)
     try:

@@ -20,6 +20,9 @@ class _Finder:
     def create_module(self, _: ModuleSpec) -> None:
         return None
 
+    def get_source(self, name: str) -> str:
+        return self._sources[name].decode()
+
     def exec_module(self, module: ModuleType) -> None:
         exec(compile(self._sources[module.__name__], module.__name__, "exec", dont_inherit=True), vars(module))
 

@@ -18,7 +18,7 @@ import sys
 import types
 from typing import Any, NoReturn
 
-from . import family, linux, scratch, wire
+from . import compatibility, family, linux, scratch, wire
 from .confinement import Limits, Surroundings
 from .feed import Inputs
 from .job import FILENAME, Reporter, explain, prepare
@@ -57,7 +57,7 @@ def _main_module() -> types.ModuleType:
         setattr(sys, f"__{name}__", stream)
     sys.argv[:] = [FILENAME]
     main = types.ModuleType("__main__")
-    main.__dict__.update(__builtins__=builtins, __file__=FILENAME)
+    main.__dict__.update(__builtins__=builtins)
     return main
 
 
@@ -95,6 +95,7 @@ class _Judge:
             self._report_output(size, seconds)
 
     def _run_once(self) -> tuple[int, float]:
+        compatibility.save_program()  # The scratch space is emptied after each test.
         os.ftruncate(1, 0)
         os.lseek(0, 0, os.SEEK_SET)
         os.lseek(1, 0, os.SEEK_SET)

@@ -13,7 +13,7 @@ import signal
 import stat
 from typing import Any
 
-from . import family, kept_modules, landlock, linux, mediator, outbox, scratch, seccomp, semaphores, wire
+from . import family, kept_modules, landlock, linux, mediator, outbox, scratch, seccomp, wire
 from .confinement import Confinement, Limits, Surroundings, process_limit_is_own
 from .mediator import Mediator
 
@@ -125,7 +125,6 @@ class InBox(_Sharing):
         if self.is_gvisor:
             self.surroundings = self.surroundings._replace(shuts_inputs=True)
             self._reserved = resource.getrlimit(resource.RLIMIT_STACK)[0] + outbox.SIZE  # It maps its whole stack.
-            linux.set_thread_stack(8 << 20)
         spared = {1, -1, os.getpid(), -os.getpgrp(), -os.getpgid(1)} - {0}
         self._choose_filter(seccomp.Sharing(tuple(spared), under_gvisor=self.is_gvisor), not self.is_gvisor)
         self._empty()
@@ -190,8 +189,6 @@ class OnHost(_Sharing):
             spared = (-1, os.getpid(), -os.getpgrp(), os.getppid())
             rules = seccomp.Sharing(spared, on_host=True, guards_files=bool(self._landlock))
             self._choose_filter(rules, terms["mediate"])
-        if self._landlock:
-            semaphores.keep_in(terms["scratch"])
 
     def abilities(self) -> dict[str, Any]:
         return {**super().abilities(), "landlock": self._landlock}

@@ -10,7 +10,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from . import linux, script
+from . import compatibility, linux, script
 from .job import FILENAME
 
 
@@ -62,6 +62,7 @@ def _be_main(source: str, streams: list[int]) -> NoReturn:
             os.dup2(descriptor, target)
         os.closerange(3, 32)
         main = sys.modules["__main__"] = script._main_module()
+        compatibility.register_program(main, source, "")
         sys.path.insert(0, os.getcwd())
         try:
             exec(compile(source, FILENAME, "exec", dont_inherit=True), vars(main))

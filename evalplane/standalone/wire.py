@@ -9,7 +9,7 @@ import struct
 FRAME = struct.Struct("<BI")  # kind, length of the payload
 
 # Worker to server.
-RUN = 1  # LIMITS, then the job's request
+RUN = 1  # LIMITS, a line with the modules to import first, then the job's request
 KILL = 2
 RUN_FED = 7  # as RUN, for a job whose inputs follow one by one
 INPUT = 8  # the next of those
@@ -45,6 +45,7 @@ OPAQUE = 4  # the name of a type that is not plain data
 # Progress.
 READY = 5
 LOADED = 6
+PRELOADED = 13  # between those two, if the request names modules to import first
 
 # Why a job stopped early. The payload is a message.
 SETUP_FAILED = 7

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import rattler
 
 _DOWNLOAD_SECONDS = 900  # for one file
+_RUN_WITH_THE_PYTHON_BESIDE_IT = b"""#!/bin/sh\n'''exec' "$(dirname "$(realpath "$0")")/python" "$0" "$@" #'''\n"""
 
 
 async def install(channel: str, scratch: Path, environments: dict[str, list[str]], seconds: int) -> None:
@@ -20,6 +22,7 @@ async def install(channel: str, scratch: Path, environments: dict[str, list[str]
         records = await rattler.solve([channel], specs, gateway=gateway, virtual_packages=system)
         await rattler.install(records, prefix, cache_dir=scratch / "packages", show_progress=False, client=client)
         _compile(Path(prefix))
+        _make_scripts_relocatable(Path(prefix))
 
 
 def _compile(prefix: Path) -> None:
@@ -27,6 +30,14 @@ def _compile(prefix: Path) -> None:
     if (python := prefix / "bin" / "python").exists():
         options = ["-qqf", "-j0", "--invalidation-mode", "unchecked-hash", "-x", "/(tests?|idlelib|lib2to3)/"]
         subprocess.run([python, "-I", "-m", "compileall", *options, *prefix.glob("lib/python3.??")], check=False)
+
+
+def _make_scripts_relocatable(prefix: Path) -> None:
+    """Commands such as `pytest` name the interpreter by its path here, and a box has it at another."""
+    shebang = re.compile(rb"#!(/bin/sh\n'''exec' \"?)?%s/bin/python.*\n" % re.escape(bytes(prefix)))
+    for script in (prefix / "bin").glob("*"):
+        if script.is_file() and not script.is_symlink() and (found := shebang.match(content := script.read_bytes())):
+            script.write_bytes(_RUN_WITH_THE_PYTHON_BESIDE_IT + content[found.end() :])
 
 
 def main() -> None:

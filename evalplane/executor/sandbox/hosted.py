@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import glob
 import json
 import os
 import tempfile
@@ -15,6 +14,7 @@ from evalplane.domain.errors import InfraFault
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.executor import unprivileged
 from evalplane.executor.host import is_known_dead, process_identity
+from evalplane.executor.sandbox import host_tools
 from evalplane.executor.sandbox.process_channel import ProcessChannel
 from evalplane.executor.sandbox.runner import standalone_files
 from evalplane.executor.sandbox.runtime import Runtime
@@ -23,11 +23,6 @@ from evalplane.standalone import scratch
 
 _PREFIX, _OWNER = "evalplane-box-", "owner"
 _START_WARDEN = "import sys; sys.path[0] = '/evalplane'; from standalone.warden import main; main()"
-# Not all of /usr and /etc: that is where people keep their own programs, and settings.
-_TOOLS = (
-    "/usr/bin /usr/sbin /usr/lib* /usr/include /usr/share /bin /sbin /lib* /etc/alternatives /etc/ld.so.cache "
-    "/etc/nsswitch.conf /etc/os-release /etc/terminfo"
-)
 
 
 @dataclass(frozen=True)
@@ -48,6 +43,9 @@ class HostTier(Tier):
 
     def runtime_info(self) -> RuntimeInfo:
         return self.runtime.info
+
+    def expected_modules(self) -> frozenset[str]:
+        return self.runtime.expected_modules
 
     async def start(self, launch: Launch) -> Channel:
         if launch.spec:
@@ -77,7 +75,9 @@ class HostTier(Tier):
         terms |= {"landlock": self.uses_landlock and not is_open, "mediate": self.uses_mediator and not is_open}
         if spec := launch.spec:
             arguments = ["-sB", "-c", _START_WARDEN, *arguments]
-            readable += [str(root / "evalplane"), *(path for one in _TOOLS.split() for path in glob.glob(one))]
+            readable += map(
+                str, [root / "evalplane", "/etc/nsswitch.conf", *host_tools.programs(), *host_tools.settings()]
+            )
             terms |= {"disk": spec.disk, "processes": spec.processes}
             environment["EVALPLANE_BOX"] = _description(own, python)
         for path in (*root.rglob("*"), root):

@@ -46,6 +46,9 @@ class NamespaceTier(Tier):
     def runtime_info(self) -> RuntimeInfo:
         return self.runtime.info
 
+    def expected_modules(self) -> frozenset[str]:
+        return self.runtime.expected_modules
+
     async def start(self, launch: Launch) -> Channel:
         contents = dict(launch.files)
         if launch.spec:
@@ -65,21 +68,22 @@ class NamespaceTier(Tier):
 
     def _arguments(self, launch: Launch, files: dict[str, int]) -> Iterator[str]:
         yield from _ISOLATION.split()
+        runtime = self.runtime if launch.spec else self.runtime.for_runner
         if launch.spec:
-            yield from namespace_shell.file_system(launch.spec, self.runtime)
-            environment = {"EVALPLANE_BOX": namespace_shell.description(self.runtime)}
+            yield from namespace_shell.file_system(launch.spec, runtime)
+            environment = {"EVALPLANE_BOX": namespace_shell.description(runtime)}
         else:
             yield from _FILE_SYSTEM.split()
-            for place, source in self.runtime.mounts.items():
+            for place, source in runtime.mounts.items():
                 yield from ("--ro-bind", str(source), place)
-            environment = {"PATH": os.path.dirname(self.runtime.executable)}
+            environment = {"PATH": os.path.dirname(runtime.executable)}
         for place, descriptor in files.items():
             yield from ("--seccomp", str(descriptor)) if place == _FILTER else ("--file", str(descriptor), place)
         for name, value in {**environment, **launch.environment}.items():
             yield from ("--setenv", name, value)
         if not launch.spec:
             yield from ("--remount-ro", "/")
-        yield from ("--chdir", "/", "--", self.runtime.executable, *launch.python_arguments)
+        yield from ("--chdir", "/", "--", runtime.executable, *launch.python_arguments)
 
     def cure(self, error: str) -> str:
         return cure_for(error, Path("/"))

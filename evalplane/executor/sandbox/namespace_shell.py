@@ -1,6 +1,5 @@
 """What a solver's or a grader's box holds on the `namespace` tier: the host's tools, read-only, on an empty root."""
 
-import glob
 import json
 import os
 import platform
@@ -9,12 +8,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from evalplane.domain.boxes import MIB, BoxSpec
+from evalplane.executor.sandbox import host_tools
 from evalplane.executor.sandbox.runtime import Runtime
 
 _FOLDER, _HOME = "/workspace", "/home/box"
-# Not all of /usr: /usr/local and /usr/src are where people keep their own programs, with their settings.
-_TOOLS = "/usr/bin /usr/sbin /usr/lib* /usr/include /usr/share /bin /sbin /lib*"
-_SETTINGS = "alternatives ld.so.cache ld.so.conf* mime.types os-release protocols services terminfo ssl/certs"
 _CERTIFICATES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem")
 _BUNDLE = "/etc/ssl/cert.pem"
 
@@ -26,15 +23,11 @@ FILES = {
 }
 
 
-def _matching(patterns: str, below: str = "") -> list[Path]:
-    return [Path(path) for pattern in patterns.split() for path in sorted(glob.glob(below + pattern))]
-
-
 def host_files(runtime: Runtime) -> tuple[dict[str, str], dict[str, Path]]:
     """The links' targets, and the sources of the read-only mounts, each by its place in the box."""
-    tools = _matching(_TOOLS)
+    tools = host_tools.programs()
     links = {str(path): os.readlink(path) for path in tools if path.is_symlink()}
-    shown = [path for path in [*tools, *_matching(_SETTINGS, "/etc/")] if str(path) not in links and path.exists()]
+    shown = [path for path in [*tools, *host_tools.settings()] if str(path) not in links and path.exists()]
     mounts = {str(path): path.resolve() for path in shown}
     if bundle := next((Path(path) for path in _CERTIFICATES if os.path.isfile(path)), None):
         mounts[_BUNDLE] = bundle.resolve()
@@ -62,6 +55,8 @@ def description(runtime: Runtime) -> str:
     """For the box's main process."""
     folders = [f"{_HOME}/.local/bin", os.path.dirname(runtime.executable), "/usr/local/bin", "/usr/bin", "/bin"]
     environment = {"PATH": ":".join(dict.fromkeys([*folders, "/usr/sbin", "/sbin"])), "HOME": _HOME, "LANG": "C.UTF-8"}
+    # conda's Python looks for time zones where it was installed.
+    environment["PYTHONTZPATH"] = f"{Path(runtime.executable).parent.parent}/share/zoneinfo:/usr/share/zoneinfo"
     if any(map(os.path.isfile, _CERTIFICATES)):
         environment["SSL_CERT_FILE"] = _BUNDLE  # The run's Python looks where it was installed.
     # Before Linux 5.14 the limit counts all of the user's processes on the host.

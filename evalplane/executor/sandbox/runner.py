@@ -5,7 +5,7 @@ import json
 import os
 import signal
 from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import suppress
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -15,7 +15,8 @@ from evalplane import standalone
 from evalplane.domain.boxes import BoxOutOfMemory
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.limits import Limits
-from evalplane.domain.programs import Cases, Failure, Feed, Outcome, Program, Script
+from evalplane.domain.programs import Cases, Failure, Feed, Outcome, Program, Script, pack_inputs
+from evalplane.executor.sandbox.imports import import_error, imported_modules, modules_to_preload, shows_error
 from evalplane.executor.sandbox.referee import Referee
 from evalplane.executor.sandbox.tier import Channel, Launch, Tier
 from evalplane.standalone import wire
@@ -28,6 +29,9 @@ SILENCE_SECONDS = 60.0
 _INPUTS_AHEAD, _BYTES_AHEAD = 32, 1 << 20
 
 _MANY_TESTS = 50
+_IMPORT_SECONDS = 30.0
+# numpy takes 200 MiB of address space, which a program must not lose to an import that it never reaches.
+_MIN_MEMORY_TO_PRELOAD = 1 << 30
 
 _START = "import sys; sys.path[0] = '/evalplane'; from standalone.fork_server import main; {}main()"
 # gVisor fixes the size of a stack when its program starts, at up to 128 MiB. It is known by its made-up version.
@@ -41,8 +45,10 @@ exec(sys.argv.pop(1))
 """
 _ENVIRONMENT = {
     "HOME": "/tmp",
+    "USER": "box",  # for `getpass`, since the box has no /etc/passwd
     "PYTHONUTF8": "1",
     "PYTHONHASHSEED": "0",  # The order of a set is the same in every run.
+    "PYTHONINTMAXSTRDIGITS": "0",  # The time limit already bounds a long conversion.
     "OPENBLAS_NUM_THREADS": "1",
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
@@ -70,8 +76,9 @@ def standalone_files() -> dict[str, bytes]:
 
 
 class Runner:
-    def __init__(self, box: Channel, limits: Limits | None) -> None:
-        self._box, self._limits = box, limits
+    def __init__(self, box: Channel, limits: Limits | None, expected_modules: frozenset[str] = frozenset()) -> None:
+        self._box, self._limits, self._expected_modules = box, limits, expected_modules
+        self._import_errors: dict[str, str | None] = {}  # by module, once it has been tried
         self.is_idle = False
         self.abilities: dict[str, Any] = {}
 
@@ -81,7 +88,7 @@ class Runner:
         is_boxed = tier.confinement == "box"
         arguments = ["-sB", "-c", *[_WITH_A_DEEP_STACK] * is_boxed, start, tier.confinement, str(niceness)]
         box = await tier.start(Launch(arguments, standalone_files(), _ENVIRONMENT, limits=limits))
-        runner = cls(box, limits if is_boxed else None)
+        runner = cls(box, limits if is_boxed else None, tier.expected_modules())
         try:
             _, hello = await runner._frame()
         except BaseException as error:
@@ -102,14 +109,49 @@ class Runner:
         self.is_idle = False
         await self._box.stop()
 
-    async def execute(
+    def execute(
         self, program: Program | Script, cases: Cases, usage: Usage, should_end: Callable[[float], bool] | None = None
     ) -> AsyncGenerator[list[Outcome], None]:
         """Gives outcomes in batches. If the runner is not idle afterwards, it has to be stopped.
-        `should_end` is told the seconds that the job has been charged so far, and may have it Killed."""
+        `should_end` is told the seconds that the job has been charged so far, and may have it Killed.
+        Raises InfraFault if the program fails on a package that the box ought to have."""
+        if self._expected_modules and (modules := imported_modules(program, self._expected_modules)):
+            return self._execute_checking_imports(modules, program, cases, usage, should_end)
+        return self._execute(program, cases, usage, should_end)
+
+    async def _execute_checking_imports(
+        self,
+        modules: list[str],
+        program: Program | Script,
+        cases: Cases,
+        usage: Usage,
+        should_end: Callable[[float], bool] | None,
+    ) -> AsyncGenerator[list[Outcome], None]:
+        """Each import is first tried alone, since a program can raise any error that it likes."""
+        packages = {module.partition(".")[0] for module in modules}
+        for package in packages - self._import_errors.keys():
+            check = Cases(pack_inputs([]), [], _IMPORT_SECONDS, _IMPORT_SECONDS, cases.limits)
+            batches = self._execute(Program(f"import {package}\nf = int", "f"), check, Usage(), None)
+            self._import_errors[package] = import_error([outcome async for batch in batches for outcome in batch])
+        errors = {package: error for package in packages if (error := self._import_errors[package])}
+        async with aclosing(self._execute(program, cases, usage, should_end)) as batches:
+            async for batch in batches:
+                for package, error in errors.items():
+                    if any(shows_error(outcome, error) for outcome in batch):
+                        raise InfraFault(
+                            f"the program needs {package}, which the box's Python cannot import ({error}). "
+                            "Install it in that environment or image, and not as an editable package.",
+                            retry=False,
+                        )
+                yield batch
+
+    async def _execute(
+        self, program: Program | Script, cases: Cases, usage: Usage, should_end: Callable[[float], bool] | None
+    ) -> AsyncGenerator[list[Outcome], None]:
         self.is_idle = False
-        self._box.send(_run_frame(program, cases))
-        referee = Referee(cases)
+        preloaded = modules_to_preload(program) if cases.limits.memory >= _MIN_MEMORY_TO_PRELOAD else []
+        self._box.send(_run_frame(program, cases, preloaded))
+        referee = Referee(cases, preloads=bool(preloaded))
         feeding = _Feeding(self._box, cases.inputs, len(cases.seconds)) if callable(cases.inputs) else None
         try:
             while True:
@@ -185,10 +227,11 @@ class _Feeding:
             self._box.send(b"".join(frames))
 
 
-def _run_frame(program: Program | Script, cases: Cases) -> bytes:
+def _run_frame(program: Program | Script, cases: Cases, preloaded: Sequence[str]) -> bytes:
     limits, count = cases.limits, len(cases.seconds)
     processes = limits.processes + isinstance(program, Script)  # The one that starts each test is ours.
     head = wire.LIMITS.pack(limits.memory, processes, limits.disk, limits.output, cases.most_seconds)
+    head += " ".join(preloaded).encode() + b"\n"
     if isinstance(program, Program) and isinstance(cases.inputs, bytes):
         kind = wire.RUN_MANY if count >= _MANY_TESTS else wire.RUN
         request = encode((program.source, program.entry_point, program.view, cases.inputs, count, dict(cases.fetch)))

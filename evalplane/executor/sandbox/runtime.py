@@ -4,7 +4,7 @@ import json
 import os
 import platform
 import subprocess
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -23,21 +23,36 @@ DEFAULT_PACKAGES = {
     "sortedcontainers": "2.4.0",
     "sympy": "1.14.0",
 }
+DEFAULT_MODULES = frozenset({"gmpy2", "mpmath", *(name.replace("-", "_") for name in DEFAULT_PACKAGES)})
 
 _MANAGED_PREFIX = "/runtime"
 _C_LIBRARY = "libc.so.6 libm.so.6 libmvec.so.1 libdl.so.2 libpthread.so.0 librt.so.1 libutil.so.1 libresolv.so.2"
 _LOADERS = ("/lib64/ld-linux-x86-64.so.2", "/lib/ld-linux-aarch64.so.1")
-_SYSTEM_LIBRARIES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/etc/ld.so.cache")
+# Debian reaches BLAS and LAPACK through /etc/alternatives, which holds only links.
+_SYSTEM_LIBRARIES = "/lib /lib64 /usr/lib /usr/lib64 /etc/ld.so.cache /etc/alternatives /usr/share/zoneinfo"
+_PARTS_OF_A_PREFIX = ("bin", "lib", "lib64", "share/zoneinfo", "pyvenv.cfg")
+_SCRATCH_FOLDERS = ("/tmp", "/dev/shm")
 
 PROBE = """
-import json, platform, sys
+import json, os, pkgutil, platform, site, sys, sysconfig
 if sys.version_info < (3, 9):
     sys.exit(1)
 from importlib.metadata import distributions
+from importlib.util import find_spec
+packages = [package for package in distributions() if package.metadata["Name"]]
+# An editable install may be in no folder of the path.
+claimed = " ".join(package.read_text("top_level.txt") or package.metadata["Name"] for package in packages)
+modules = {name for name in claimed.replace("-", "_").split() if name.isidentifier() and find_spec(name)}
+standard = os.path.dirname(os.__file__)
+folders = [folder for folder in sys.path if folder != standard and not folder.endswith("lib-dynload")]
 print(json.dumps({
     "python": platform.python_implementation() + " " + platform.python_version(),
-    "packages": {one.metadata["Name"].lower(): one.version for one in distributions() if one.metadata["Name"]},
+    "packages": {package.metadata["Name"].lower(): package.version for package in packages},
+    "modules": sorted(modules.union(module.name for module in pkgutil.iter_modules(folders))),
     "executable": sys.executable,
+    "base_executable": os.path.realpath(getattr(sys, "_base_executable", sys.executable)),
+    "site_packages": sysconfig.get_path("purelib"),
+    "site_folders": site.getsitepackages(),
     "prefixes": [sys.prefix, sys.base_prefix],
 }))
 """
@@ -48,6 +63,12 @@ class Runtime:
     info: RuntimeInfo
     executable: str  # inside the box
     mounts: dict[str, Path]  # host paths, by their place in the box
+    expected_modules: frozenset[str] = frozenset()  # that programs may count on, and that may not work in a box
+    relocated: "Runtime | None" = None  # the same files elsewhere, if a job's scratch space would cover them
+
+    @property
+    def for_runner(self) -> "Runtime":
+        return self.relocated or self
 
     @property
     def on_host(self) -> Path:
@@ -78,12 +99,15 @@ def managed_runtime(prefix: Path, facts: dict[str, Any]) -> Runtime:
 
 
 def named_runtime(path: Path) -> Runtime:
-    """A user's interpreter or environment. It may need any system library, and stays at its own path."""
+    """A user's interpreter or environment. It may need any system library, and stays at its own path if it can."""
     facts = probe(path / "bin" / "python" if path.is_dir() else path)
+    is_virtual = facts["prefixes"][0] != facts["prefixes"][1]
     executable = Path(facts["executable"])
+    if not (is_virtual or executable.is_relative_to(facts["prefixes"][0])):
+        executable = executable.resolve()  # A link to it, in a folder that the box does not have.
     # Not the whole prefix: a virtual environment is often made inside a project's folder.
-    wanted = [Path(prefix, part) for prefix in facts["prefixes"] for part in ("bin", "lib", "lib64", "pyvenv.cfg")]
-    wanted += map(Path, _SYSTEM_LIBRARIES)
+    wanted = [Path(prefix, part) for prefix in facts["prefixes"] for part in _PARTS_OF_A_PREFIX]
+    wanted += map(Path, [*facts["site_folders"], *_SYSTEM_LIBRARIES.split()])
     link = executable
     while link.is_symlink():
         link = Path(os.path.normpath(link.parent / link.readlink()))
@@ -92,7 +116,24 @@ def named_runtime(path: Path) -> Runtime:
     for place in sorted(set(wanted)):
         if place.exists() and not any(str(parent) in mounts for parent in place.parents):
             mounts[str(place)] = place.resolve()
-    return Runtime(_info(facts), str(executable), mounts)
+    runtime = Runtime(_info(facts), str(executable), mounts, DEFAULT_MODULES.union(facts["modules"]))
+    return replace(runtime, relocated=_relocated(runtime, facts))
+
+
+def _relocated(runtime: Runtime, facts: dict[str, Any]) -> Runtime | None:
+    def moved(place: str) -> str:
+        return _MANAGED_PREFIX + place if any(map(Path(place).is_relative_to, _SCRATCH_FOLDERS)) else place
+
+    mounts = {moved(place): source for place, source in runtime.mounts.items()}
+    if mounts == runtime.mounts:
+        return None
+    prefix, base = facts["prefixes"]
+    if prefix == base or moved(base) == base:
+        return replace(runtime, executable=moved(runtime.executable), mounts=mounts)
+    # A virtual environment names its interpreter by a path that is gone. So that one runs, with these packages.
+    packages = Path(facts["site_packages"])
+    mounts[moved(str(base / packages.relative_to(prefix)))] = packages.resolve()
+    return replace(runtime, executable=moved(facts["base_executable"]), mounts=mounts)
 
 
 def _info(facts: dict[str, Any]) -> RuntimeInfo:

@@ -71,7 +71,7 @@ async def on_host_files(engine: Engine, images: Images, locks: Path, runtime: Ru
                     await in_thread(lambda: engine.call("import", "-", tag, stdin=file))
         image = await images.get(tag)
     if not with_tools:
-        return Ground(image, [runtime.executable], read_only(runtime.mounts))
+        return Ground(image, [runtime.for_runner.executable], read_only(runtime.for_runner.mounts))
     usual = json.loads(namespace_shell.description(runtime))
     environment = {name: value for name, value in usual["environment"].items() if name != "HOME"}
     return Ground(

@@ -1,0 +1,92 @@
+"""Makes a job look like a plain Python process, wherever an ordinary program would notice the difference."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import os
+import resource
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from . import linux
+
+FILENAME = "solution.py"
+
+# A pool starts a process for each core, which on a large host would pass the process limit.
+_MAX_CORES = 4
+_THREAD_STACK_BYTES = 8 << 20
+
+
+class LoadedProgram(NamedTuple):
+    module: ModuleType
+    source: str
+    preamble: str
+
+
+program: LoadedProgram | None = None
+
+
+def install() -> None:
+    """Run once, by the server."""
+    linux.set_thread_stack(_THREAD_STACK_BYTES)
+    cores = min(os.cpu_count() or 1, _MAX_CORES)
+    for name in ("cpu_count", "process_cpu_count"):
+        if hasattr(os, name):
+            setattr(os, name, lambda: cores)
+    # conda's Python looks for time zones where it was installed, which is not where a box has it.
+    os.environ["PYTHONTZPATH"] = f"{sys.base_prefix}/share/zoneinfo:/usr/share/zoneinfo"
+    finder: Any = _MultiprocessingFinder()
+    sys.meta_path.insert(0, finder)
+
+
+def cap_requested_limits() -> None:
+    """Run by a job once its own limits are set. Asking for more, as with `(1 << 29, -1)`, gives the most there is."""
+    resource.setrlimit = _set_capped_limit
+
+
+_set_limit = resource.setrlimit
+
+
+def _set_capped_limit(kind: int, limits: tuple[int, int], /) -> None:
+    maximum = resource.getrlimit(kind)[1]
+    soft, hard = (min(limit, maximum, key=lambda value: value % (1 << 64)) for limit in limits)  # -1 is the largest.
+    _set_limit(kind, (soft, hard))
+
+
+def register_program(module: ModuleType, source: str, preamble: str) -> None:
+    """Lets `inspect`, `traceback` and spawned processes find the source."""
+    global program  # noqa: PLW0603
+    program = LoadedProgram(module, source, preamble)
+    module.__file__ = path = f"{os.getcwd()}/{FILENAME}"
+    linecache.cache[FILENAME] = linecache.cache[path] = (lambda: source,)
+    save_program()
+
+
+def save_program() -> None:
+    """Only for a program that can name its own file, since writing one costs more than many tests do."""
+    if program and ("__file__" in program.source or "argv" in program.source):
+        with contextlib.suppress(OSError, ValueError), open(FILENAME, "w", encoding="utf-8") as file:
+            file.write(program.source)
+
+
+class _MultiprocessingFinder:
+    """Adapts `multiprocessing` to the box when a program imports it, so that other programs pay nothing."""
+
+    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+        if name != "multiprocessing" or not (spec := PathFinder.find_spec(name)):
+            return None
+        loader: Any = spec.loader
+        load = loader.exec_module
+
+        def load_and_adapt(module: ModuleType) -> None:
+            load(module)
+            from . import child_processes
+
+            own_loader: Any = child_processes.__loader__
+            child_processes.install(own_loader.get_source(child_processes.__name__), lambda: program)
+
+        loader.exec_module = load_and_adapt
+        return spec

@@ -85,7 +85,7 @@ def test_a_named_tier_never_falls_back(cli, here, monkeypatch, request):
     (here.path / "named.toml").write_text('sandbox = "namespace"')
     request.getfixturevalue("broken_bubblewrap")
     refusals = [cli(*job, "--sandbox", "namespace"), cli(*job, "@", "named.toml")]
-    refusals += [cli("regrade", "out"), cli("replay", "out")]
+    refusals += [cli("regrade", "out"), cli("replay", here.read("out/run.json")["run_id"])]
     monkeypatch.setenv("EVALPLANE_SANDBOX", "namespace")
     for done in (*refusals, cli(*job)):
         assert (done.code, "namespace sandbox cannot start" in done.err, ANNOUNCEMENT in done.err) == (1, True, False)
@@ -95,7 +95,11 @@ def test_validate_and_doctor_use_the_same_default(cli, here, broken_bubblewrap):
     runs = cli("validate", *here.job([DOUBLE])[1:4], "--json").json["runs"]
     assert cli("regrade", runs["reference"], "--dry-run").json["manifest"]["tier"] == "restricted"
     done = cli("doctor")
-    assert (done.code, "the restricted tier isolates" in done.out, "namespace: " in done.out) == (0, True, True)
+    assert (done.code, "the restricted tier isolates" in done.out, "because the namespace" in done.out) == (
+        0,
+        True,
+        True,
+    )
 
 
 def test_a_server_chooses_only_for_boxes_on_its_own_host(broken_bubblewrap):

@@ -91,6 +91,18 @@ PROGRAMS = {
             assert tuple(doctest.testmod(sys.modules[__name__])) == (0, 1)
             return pickle.loads(pickle.dumps(Point(7))).x
     """,
+    "a path in /tmp": """
+        import glob, os, pathlib, shutil
+        def f():
+            folder = pathlib.Path("/tmp/evalplane-plain-python-test/inner")
+            folder.mkdir(parents=True)
+            with open(f"{folder}/a", "w") as file:
+                file.write("7")
+            os.rename(folder / "a", folder / "b")
+            value = pathlib.Path(shutil.copy2(*glob.glob(f"{folder}/*"), folder / "c")).read_text()
+            shutil.rmtree(folder.parent)
+            return int(value) + folder.exists()
+    """,
     "the standard library": """
         import datetime, getpass, locale, logging, mmap, os, platform, shutil, signal, sqlite3, ssl, tempfile, uuid, zoneinfo
         def f():

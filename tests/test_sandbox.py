@@ -237,7 +237,7 @@ def test_a_tier_that_cannot_start_is_refused_with_its_cause(tier):
         ("proc/sys/kernel/apparmor_restrict_unprivileged_userns", "1", "AppArmor"),
         ("proc/sys/user/max_user_namespaces", "0", "user.max_user_namespaces"),
         ("proc/sys/kernel/unprivileged_userns_clone", "0", "unprivileged_userns_clone=1"),
-        (".dockerenv", "", "--sandbox restricted"),
+        (".dockerenv", "", "This is a container"),
         ("other", "", "evalplane doctor"),
     ],
 )

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from evalplane.adapters.registry import load_taskset, taskset_names
 from evalplane.app import downloads
 from evalplane.app.opening import open_storage
-from evalplane.app.sandboxing import default_tier, make_tier, try_tier
+from evalplane.app.sandboxing import default_tier, make_tier, try_tier, why_not_namespace
 from evalplane.app.settings import Settings
 from evalplane.app.stack.folders import make_folder
 from evalplane.app.stack.programs import Programs
@@ -91,6 +91,8 @@ def _sandbox(settings: Settings) -> _Result:
     notes = _gaps(facts)
     if lacking := [name for name in DEFAULT_PACKAGES if name not in runtime.packages]:
         notes += f" A program that needs {' or '.join(lacking)} gets no verdict, since this Python lacks it."
+    if obstacle := why_not_namespace(settings):
+        notes += f" It is the default here, because {obstacle}"
     if notes:
         return "note", f"{detail}. {notes.strip()}"
     return "ok", f"{detail} with {', '.join(DEFAULT_PACKAGES)}"

@@ -71,6 +71,7 @@ _FALLBACKS_FOR_AGENTS: tuple[TierName, ...] = ("container", "gvisor", "restricte
 @dataclass(frozen=True)
 class _Choice:
     tier: TierName
+    obstacle: str = ""  # why that is not `namespace`
     refusal: str = ""  # why no tier works
 
 
@@ -98,7 +99,7 @@ def node_tier(name: TierName, python: Path | None = None) -> Tier:
 
 def tier_of(spec: RunSpec, settings: Settings) -> TierName:
     """Where none works this is `namespace`, so that a dry run can be planned. `check_sandbox` then says why."""
-    if named := spec.sandbox or _named(settings):
+    if named := spec.sandbox or settings.sandbox:
         return named
     # A check on this host says nothing of a cluster's nodes.
     return "namespace" if spec.ray_address else _choice(settings, spec).tier
@@ -106,8 +107,8 @@ def tier_of(spec: RunSpec, settings: Settings) -> TierName:
 
 def default_tier(settings: Settings, spec: RunSpec | None = None) -> TierName:
     """The tier that the settings name, or else the first that passes its self-check. Raises StopRun if none does."""
-    if named := _named(settings):
-        return named
+    if settings.sandbox:
+        return settings.sandbox
     choice = _choice(settings, spec)
     if choice.refusal:
         _choices.clear()  # A notebook's user may mend the cause, and call again.
@@ -115,8 +116,9 @@ def default_tier(settings: Settings, spec: RunSpec | None = None) -> TierName:
     return choice.tier
 
 
-def _named(settings: Settings) -> TierName | None:
-    return settings.sandbox if "sandbox" in settings.model_fields_set else None
+def why_not_namespace(settings: Settings) -> str:
+    """Empty unless the default tier is a fallback."""
+    return "" if settings.sandbox else _choice(settings, None).obstacle
 
 
 def _choice(settings: Settings, spec: RunSpec | None) -> _Choice:
@@ -131,12 +133,13 @@ def _choose(settings: Settings, spec: RunSpec | None) -> _Choice:
     try:
         preferred = make_tier("namespace", settings, python)
     except StopRun as error:  # A download that failed is no reason for a weaker tier.
-        return _Choice("namespace", str(error))
+        return _Choice("namespace", refusal=str(error))
     try:
         try_tier(preferred, limits)
         return _Choice("namespace")
     except StopRun as error:
-        obstacles = [f"namespace: {error}"]
+        obstacle = str(error)
+    obstacles = [f"namespace: {obstacle}"]
     has_agents = spec is not None and isinstance(load_taskset(spec.taskset), AgentTaskset)
     for name in _FALLBACKS_FOR_AGENTS if has_agents else _FALLBACKS:
         try:
@@ -144,11 +147,12 @@ def _choose(settings: Settings, spec: RunSpec | None) -> _Choice:
         except StopRun as error:
             obstacles.append(f"{name}: {error}")
             continue
-        logging.getLogger("evalplane").warning(
-            f"using the {name} sandbox, because the namespace sandbox does not work here (`evalplane doctor` says why)"
-        )
-        return _Choice(name)
-    return _Choice("namespace", "\n".join(["no sandbox works here.", *obstacles]))
+        news = f"using the {name} sandbox, since the namespace sandbox does not work here (see `evalplane doctor`)"
+        if has_agents and name == "restricted":
+            news += ". An agent's box there has no network, and can write only below its own folder"
+        logging.getLogger("evalplane").warning(news)
+        return _Choice(name, obstacle)
+    return _Choice("namespace", refusal="\n".join(["no sandbox works here.", *obstacles]))
 
 
 def _try_fallback(tier: Tier, limits: Limits) -> None:
@@ -171,7 +175,7 @@ def check_sandbox(spec: RunSpec, settings: Settings) -> None:
     """A cluster's nodes check their own."""
     if spec.ray_address:
         return
-    if named := spec.sandbox or _named(settings):
+    if named := spec.sandbox or settings.sandbox:
         try_tier(make_tier(named, settings, spec.python), spec.limits)
     else:
         default_tier(settings, spec)  # Choosing it is its check.

@@ -72,7 +72,7 @@ class Settings(BaseSettings):
     minio: _Resolved | None = None
     bwrap: _Resolved | None = None
     python: Path | None = None
-    sandbox: Annotated[TierName, AfterValidator(_check_default_tier)] = "namespace"
+    sandbox: Annotated[TierName, AfterValidator(_check_default_tier)] | None = None
 
     conda_channel: str = "conda-forge"
     dataset_mirror: Annotated[str, Field(pattern=r"^https?://")] | None = None

@@ -53,7 +53,7 @@ def serve(
 
 def _with_default_tier(config: ServerConfig, settings: Settings, hosting: serving.Hosting) -> ServerConfig:
     """A check on this host decides only for the boxes that run here."""
-    if "sandbox" in settings.model_fields_set or (hosting.has_workers and not hosting.ray_address):
+    if settings.sandbox or (hosting.has_workers and not hosting.ray_address):
         return config.model_copy(update={"sandboxes": (default_tier(settings),)})
     if config.rewards.boxes and not config.rewards.sandbox:
         rewards = config.rewards.model_copy(update={"sandbox": default_tier(settings)})

@@ -13,7 +13,7 @@ import signal
 import stat
 from typing import Any
 
-from . import family, kept_modules, landlock, linux, mediator, outbox, scratch, seccomp, wire
+from . import family, kept_modules, landlock, linux, mediator, outbox, scratch, seccomp, tmp_redirect, wire
 from .confinement import Confinement, Limits, Surroundings, process_limit_is_own
 from .mediator import Mediator
 
@@ -189,6 +189,8 @@ class OnHost(_Sharing):
             spared = (-1, os.getpid(), -os.getpgrp(), os.getppid())
             rules = seccomp.Sharing(spared, on_host=True, guards_files=bool(self._landlock))
             self._choose_filter(rules, terms["mediate"])
+        if self._landlock:
+            tmp_redirect.install(terms["scratch"])
 
     def abilities(self) -> dict[str, Any]:
         return {**super().abilities(), "landlock": self._landlock}

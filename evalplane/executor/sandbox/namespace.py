@@ -101,7 +101,7 @@ def cure_for(error: str, root: Path) -> str:
         return "This host's own limits (`ulimit -Ha`) are below the run's. Raise them, or lower the run's."
     if setting("kernel/apparmor_restrict_unprivileged_userns") == "1":
         return (
-            "AppArmor restricts user namespaces here, as on Ubuntu 24.04. Use --sandbox restricted, or allow them: "
+            "AppArmor restricts user namespaces here, as on Ubuntu 24.04. Use another tier, or allow them: "
             "sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0"
         )
     if setting("user/max_user_namespaces") == "0":
@@ -109,7 +109,7 @@ def cure_for(error: str, root: Path) -> str:
     if setting("kernel/unprivileged_userns_clone") == "0":
         return "Only root may make user namespaces. Allow them: sudo sysctl kernel.unprivileged_userns_clone=1"
     if (root / ".dockerenv").exists() or (root / "run/.containerenv").exists():
-        return "This is a container, and the default profiles forbid namespaces. --sandbox restricted needs none."
+        return "This is a container, and the default profiles forbid namespaces. Use another tier."
     return "The tier needs Linux with user namespaces and seccomp. `evalplane doctor` names a tier that works."
 
 

@@ -6,6 +6,8 @@ import random
 import re
 import secrets
 import shutil
+import urllib.request
+from urllib.request import HTTPCookieProcessor
 
 import pytest
 
@@ -16,6 +18,7 @@ from evalplane.domain.models import ModelSpec
 from evalplane.domain.runs import DatasetInfo, SolverSpec
 from evalplane.reports.comparison import compare
 from evalplane.reports.tables import lay_out, series_of
+from tests.browser import viewing
 from tests.contests import ADD, lcb_row
 from tests.runs import MadeUp
 from tests.servers import Served
@@ -316,6 +319,10 @@ def test_both_of_livecodebenchs_scores_are_explained_and_a_released_run_stands_b
         assert "own_rules by evalplane" in report and "abc1_a (sample 1)" in report
         assert "own_rules" not in cli("report", released, "-f", kind).out
     assert "by evalplane's extraction, for own_rules:" in cli("show", "out", "abc1_a", "--sample", 1).out
+
+    assert all("are from grader" in cli(name, released).err for name in ("show", "report"))
+    with viewing(released) as link, urllib.request.build_opener(HTTPCookieProcessor()).open(link) as page:
+        assert "Another grader:" in page.read().decode()
 
     assert cli("regrade", released, "-o", "again").code == 0
     assert re.search(r"different graders.*evalplane regrade", cli("compare", released, "again").err)

@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
+from evalplane.app.graders import grader_notice
+from evalplane.app.notices import notify
 from evalplane.cli import naming, wording
 from evalplane.domain.backend import OpenRun
 from evalplane.domain.errors import BadInput
@@ -36,6 +38,8 @@ def report(name: str, kind: Format | None, rows: formats.Rows | None, output: Pa
     if output:
         _check_output(output, Path(name))
     with naming.open_run(name, server) as opened:
+        if notice := grader_notice(opened.run):
+            notify(notice)
         chunks = _text(opened) if kind == "text" else formats.chunks(opened, kind, rows or "trials")
         if output:
             _write(output, chunks)

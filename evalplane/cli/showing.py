@@ -9,6 +9,8 @@ from itertools import islice
 from pathlib import Path
 
 from evalplane.app.following import Follower
+from evalplane.app.graders import grader_notice
+from evalplane.app.notices import notify
 from evalplane.app.open_runs import StoredRun
 from evalplane.cli import naming, wording
 from evalplane.cli.showing_agents import agent_lines
@@ -34,6 +36,8 @@ def show(name: str, task_id: str | None, sample: int, output: Path | None, serve
         raise BadInput("-o writes a whole run's folder, and cannot be given with a task")
     with naming.open_run(name, server) as opened:
         lines = list(_trial(opened, task_id, sample, as_json) if task_id else _run(opened, output, as_json))
+    if notice := grader_notice(opened.run):
+        notify(notice)
     print(printable("\n".join(lines), keep="\n\t"))
 
 

@@ -117,7 +117,8 @@ class Client:
         return _parse(RunStatus, self._json("POST", _path(run_id, "cancel")))
 
     def resume(self, run_id: str, *, retry_errors: bool = False, **changes: object) -> RunStatus:
-        """`changes` may be `priority`, `concurrency`, and some fields of `endpoint` and `budget`."""
+        """`changes` may be `priority`, `concurrency`, and some fields of `endpoint` and `budget`. While no reply is
+        kept, they may also be `model` and `generation`, and then the answer is the run's successor."""
         body = {**changes, "retry_errors": retry_errors}
         return _parse(RunStatus, self._json("POST", _path(run_id, "resume"), body=body))
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from fastapi import Query, Request, Response
 
+from evalplane.app.graders import grader_notice
 from evalplane.control_plane.store import overview
 from evalplane.domain.errors import BadInput, NotFound
 from evalplane.domain.runs import MAX_TRIALS, Run
@@ -32,7 +33,7 @@ _MEDIA_TYPES = {"html": "text/html", "md": "text/markdown", "json": "application
 def report_page(viewer: TheViewer, token: TheToken, request: Request, run_id: str) -> Response:
     with viewer.making_a_page():
         sheet = viewer.open_for_scores(run_id).sheet()
-        hides_tests = not may_read_tests(token, sheet.run)
+        hides_tests, other_grader = not may_read_tests(token, sheet.run), grader_notice(sheet.run)
         if hides_tests:
             run, report = visible_run(token, sheet.run), visible_report(token, sheet.run, sheet.report)
             sheet = sheet._replace(run=run, report=report, failures=[], problem=sheet.problem and HIDDEN)
@@ -40,7 +41,14 @@ def report_page(viewer: TheViewer, token: TheToken, request: Request, run_id: st
         so_far = overview.spent(viewer.database, run_id, sheet.run.spec.budget) if is_live else None
         crumbs = _crumbs(sheet.run)
         return rendering.page(
-            request, "report.html", sheet=sheet, so_far=so_far, is_live=is_live, hides_tests=hides_tests, crumbs=crumbs
+            request,
+            "report.html",
+            sheet=sheet,
+            so_far=so_far,
+            is_live=is_live,
+            hides_tests=hides_tests,
+            other_grader=other_grader,
+            crumbs=crumbs,
         )
 
 

@@ -94,6 +94,17 @@ def test_a_reply_that_was_paid_for_and_never_committed_is_not_bought_again(cli, 
     assert ("goes on as run" in done.err, done.json["counts"], len(endpoint.seen)) == (True, {"passed": 1}, 1)
 
 
+def test_a_surcharge_is_in_the_bundles_cost_and_in_the_budget_of_a_run_from_it(cli, here, endpoint):
+    job = [*here.model_job(endpoint, 2), *PRICES, "--extra-body", '{"service_tier": "priority"}', "-c", 1]
+    endpoint.script = lambda seen: NO_QUOTA if len(endpoint.seen) > 1 else None
+    use = cli(*job, "-o", "out", "--json").json["model"]
+    assert use["cost"] > (use["input_tokens"] + 2 * use["output_tokens"]) / 1e6
+    assert cli("export", "out", "-o", "run.zip").code == cli("delete", "out").code == 0
+    assert cli("verify", "run.zip", "--json").json["report"]["model"] == use
+    done = cli("resume", "run.zip", "--base-url", endpoint.url, "--max-cost", use["cost"], "--json")
+    assert (done.json["model"], "budget is spent" in done.err) == (use, True)
+
+
 def stop_the_run(*_):
     raise StopRun("stopped between the reply and its commit")
 

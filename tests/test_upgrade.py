@@ -1,6 +1,7 @@
 """Runs that version 0.1 stored open, verify, replay and resume, though every grader has changed since."""
 
 import json
+import math
 import signal
 from collections import Counter
 
@@ -10,6 +11,7 @@ import pytest
 from evalplane import ServerError
 from evalplane.adapters.evalplus import tasksets as evalplus
 from evalplane.adapters.registry import load_taskset
+from evalplane.app.local_backend import LocalBackend
 from evalplane.control_plane.store import successors
 from evalplane.domain.runs import successor_id
 from evalplane.reports.run_folder import RunFolder
@@ -28,7 +30,7 @@ HALF_MODEL_NOW = {"passed": 3, "test_failure": 1}
 
 @pytest.fixture
 def fresh(cli, storage, monkeypatch):
-    """The URL of an empty store, which commands now use. Every test has the same run ids."""
+    """An empty store, which commands now use. Every test has the same run ids."""
     url, bucket = new_database(storage.address.database_url), new_prefix(storage.address.bucket)
     point_at(monkeypatch, url, bucket)
     return url, bucket
@@ -137,9 +139,11 @@ def test_resume_keeps_the_paid_answers_and_grades_them_all_again(cli, here, rele
     assert f"run {old} goes on as run {new}, since the grader has changed" in done.err
     assert "It keeps 2 answers" in done.err
 
-    # The reply that our own cap cut off is asked for again, without one. The sampling stays as the kept answers had it.
+    # The reply that our own cap cut off is asked for again, with room. The sampling stays as the kept answers had it.
     assert asked(model) == ["long", "missing"]
-    assert [(seen.body.get("max_tokens"), seen.body["top_p"]) for seen in model.seen] == [(None, 0.95)] * 2
+    assert [(seen.body.get("max_tokens", math.inf) > 20_000, seen.body["top_p"]) for seen in model.seen] == [
+        (True, 0.95)
+    ] * 2
     spent, before = done.json["model"], released_json("half-model", "report.json")["model"]
     assert spent["calls"] == before["calls"] + 2
     tokens = sum(
@@ -262,6 +266,10 @@ class Crash(BaseException):
     pass
 
 
+def crash(*_, **__):
+    raise Crash
+
+
 @pytest.mark.parametrize(
     ("owner", "step"),
     [(successors, "retire"), (RunFolder, "copy_to"), (RunFolder, "remove"), (RunFolder, "write_config")],
@@ -269,10 +277,6 @@ class Crash(BaseException):
 )
 def test_a_crash_at_any_step_of_the_change_loses_and_mixes_nothing(cli, here, released, model, owner, step):
     """`retire` is the last statement of the transaction that makes the successor."""
-
-    def crash(*_, **__):
-        raise Crash
-
     copy_folder("half-model")
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Crash):
         patch.setattr(owner, step, crash)
@@ -292,6 +296,9 @@ def test_a_killed_successors_folder_holds_the_kept_answers_without_its_store(cli
     finish(running)
     with pytest.MonkeyPatch.context() as patch:
         point_at(patch, new_database(storage.address.database_url), new_prefix(storage.address.bucket))
+        with pytest.MonkeyPatch.context() as crashing, pytest.raises(Crash):
+            crashing.setattr(LocalBackend, "adopt", crash)
+            cli("resume", "out", "--base-url", model.url)
         report = cli("resume", "out", "--base-url", model.url, "--json").json
     assert (report["run_id"], report["counts"], set(asked(model))) == (new, HALF_MODEL_NOW, {"long", "missing"})
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from evalplane.app.cut_offs import with_cut_off
 from evalplane.app.endpoints import with_endpoint
+from evalplane.app.graders import has_other_grader
 from evalplane.app.planning import plan_here
 from evalplane.app.quick_scores import quick_scores
 from evalplane.app.sandboxing import check_sandbox, make_tier, node_tier, runtime_of
@@ -20,7 +21,7 @@ from evalplane.control_plane.artifacts import run_scope
 from evalplane.control_plane.files import blocks_of, open_file
 from evalplane.control_plane.records import RunRecords
 from evalplane.control_plane.storage import Storage
-from evalplane.control_plane.store import commits, leases, results, runs, setbacks, spending, tokens
+from evalplane.control_plane.store import commits, leases, results, runs, setbacks, spending, successors, tokens
 from evalplane.control_plane.tracing import tracing_trials
 from evalplane.domain.backend import Work, only_match
 from evalplane.domain.calls import CallHistory
@@ -98,6 +99,8 @@ class LocalBackend:
             return self.update(run_id, spec, folder, retry_errors=retry_errors)
         if run.state == "running":
             raise Conflict(f"run {run.id} is being worked on. Stop that, and resume it again.")
+        if run.owner and not has_other_grader(run.manifest):  # Its boxes or its policy may be what differs.
+            raise Conflict(f"run {run.id} belongs to a server, and cannot go on here as it is: add --server URL")
         self.submit(successor_id(run.id), Succession(self._storage, run, spec, runtime).plan())
         # Another command may have made it first, with other settings.
         return self.resume(successor_id(run.id), spec, folder)
@@ -155,6 +158,12 @@ class LocalBackend:
 
     def inputs(self, run_id: str) -> Iterator[str]:
         return input_lines(StoredContents(self, self._storage, self.run(run_id)))
+
+    def lacks_trials(self, run: Run, *, finished: int, answered: int) -> bool:
+        """Whether files with so many have more: the run went on elsewhere, or was being taken in at a crash."""
+        return finished > run.last_sequence or (
+            answered > 0 and answered > successors.count_answers(self._database, run.id)
+        )
 
     def adopt(self, run: Run, slots: Iterable[Slot]) -> int:
         return adopt(self._storage, run, slots)

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from evalplane.adapters.contest.taskset import ContestTaskset
 from evalplane.domain.calls import CallHistory
 from evalplane.domain.interface import AgentTaskset, Dataset, Taskset
 from evalplane.domain.runs import Run
@@ -20,7 +21,7 @@ def extracted_anew(taskset: Taskset, task: Task, answer: Answer, *, sanitize: bo
     """With this version's extractor, as its run would have had it. A program that a file gave stays as it is."""
     if isinstance(taskset, AgentTaskset):
         return answer
-    if answer.text == answer.code and not answer.calls:
+    if isinstance(taskset, ContestTaskset) and answer.text == answer.code and not answer.calls:
         return taskset.extract_again(task, answer, sanitize=False)
     if sanitize or answer.continues_prompt or answer.text == answer.code:
         return taskset.extract_again(task, answer, sanitize=sanitize)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, BinaryIO
 
@@ -35,7 +36,12 @@ class StoredContents:
 
     @cached_property
     def description(self) -> Description:
-        return taskset_of(self.run).describe(self._tasks)
+        """Without the notes on rewards that the grader has gained since, so that the run's root digest stays."""
+        taskset = taskset_of(self.run)
+        described = taskset.describe(self._tasks)
+        gained = tuple(reward for reward in taskset.rewards if reward not in self.run.manifest.rewards)
+        notes = {kind: text for kind, text in described.trial_notes.items() if not kind.startswith(gained)}
+        return replace(described, trial_notes=notes)
 
     @property
     def reported_model(self) -> str | None:

@@ -61,7 +61,9 @@ def take_over(backend: "LocalBackend", folder: RunFolder, plan: Plan) -> None:
     """Makes the store hold the folder's run, which `plan` continues, with every trial that the folder has."""
     saved = saved_run_of(folder, str(folder.path))
     stored = naming.same_run(backend, str(saved.run_id), saved.manifest, str(folder.path))
-    if stored is None or folder.count_trials() > stored.last_sequence:
+    if stored is None or backend.lacks_trials(
+        stored, finished=folder.count_trials(), answered=saved.manifest.answers_kept
+    ):
         from evalplane.app import adopting
 
         filed = adopting.as_planned(folder, plan)

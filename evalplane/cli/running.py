@@ -15,7 +15,7 @@ from evalplane.app.planning import plan_here
 from evalplane.app.sandboxing import check_sandbox
 from evalplane.app.settings import Settings, load_settings
 from evalplane.app.stored_answers import StoredAnswers
-from evalplane.cli import naming, wording
+from evalplane.cli import naming, successors, wording
 from evalplane.cli.config import SAY_WHICH_SANDBOX, with_changes
 from evalplane.cli.connecting import remote_backend, with_server
 from evalplane.cli.continuing import continued_spec, go_on, refuse_if_used, take_over, to_continue
@@ -132,7 +132,8 @@ def _run_on_server(stack: ExitStack, spec: RunSpec, folder: RunFolder | None, op
         raise naming.not_in_store(folder, earlier)
     if folder and preview and earlier:
         return see_through(backend, go_on(backend, earlier, preview.spec, folder, options), folder, options)
-    return see_through(backend, backend.start(spec, options.idempotency_key), folder, options)
+    started = backend.start(spec, options.idempotency_key)  # A key may name a run from before an upgrade.
+    return see_through(backend, successors.latest(backend, started), folder, options)
 
 
 def _take_folder(stack: ExitStack, folder: RunFolder | None, spec: RunSpec, plan: Plan | Preview | None) -> str | None:

@@ -36,12 +36,13 @@ def from_files(
     with ExitStack() as stack:
         if isinstance(where, RunFolder):
             run, filed = run_of(saved_run_of(where, name), where), None
-            finished = where.count_trials()
+            finished, answered = where.count_trials(), run.manifest.answers_kept
         else:
             filed = sound(audited(where, name, stack, settings))
             run, finished = filed.run, filed.run.committed
+            answered = sum(slot.answer is not None for slot in filed.slots())
         if stored := naming.same_run(backend, run.id, run.manifest, name):
-            if finished > stored.last_sequence:  # It has gone on elsewhere, or was being taken in at a crash.
+            if backend.lacks_trials(stored, finished=finished, answered=answered):
                 return adopting.take_in(backend, filed or sound(audited(where, name, stack, settings)), None)
             return stored
         has_work = retry_errors or finished < run.manifest.trials

@@ -207,6 +207,11 @@ class Manifest(Frozen):
         return solver | (self.agents.roles if self.agents else {})
 
     @property
+    def answers_kept(self) -> int:
+        """From the run that this one continues."""
+        return self.predecessors[-1].answers_kept if self.predecessors else 0
+
+    @property
     def subset(self) -> bool:
         return self.tasks < self.dataset.tasks
 

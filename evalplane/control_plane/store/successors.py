@@ -71,6 +71,11 @@ def stop(connection: Connection, run_id: str, why: str) -> None:
 
 
 @transaction
+def count_answers(connection: Connection, run_id: str) -> int:
+    return sum(standing.answers for standing in connection.execute(_STANDING, (run_id,)))
+
+
+@transaction
 def has_answers(connection: Connection, run_id: str) -> bool:
     """Those that are to be graded, or have been. What an attempt left when it broke off is none."""
     query = """

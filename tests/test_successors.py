@@ -109,7 +109,7 @@ def stop_the_run(*_):
     raise StopRun("stopped between the reply and its commit")
 
 
-@pytest.mark.parametrize("source", ["the store", "a bundle", "a folder"])
+@pytest.mark.parametrize("source", ["the store", "a bundle", pytest.param("a folder", marks=pytest.mark.long)])
 def test_a_regrade_names_the_model_and_holds_its_calls_at_no_cost(cli, here, endpoint, source):
     endpoint.script = lambda seen: "429 seconds" if len(endpoint.seen) == 1 else None
     first = cli(*here.model_job(endpoint, 3), *PRICES, "--temperature", 0.3, "-o", "first", "--json").json

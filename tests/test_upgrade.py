@@ -2,7 +2,9 @@
 
 import json
 import math
+import random
 import signal
+import time
 from collections import Counter
 
 import psycopg
@@ -179,7 +181,7 @@ def test_the_budget_goes_on(cli, released, model):
     assert (done.json["pending"], done.json["model"]["cost"]) == (2, spent)
 
 
-@pytest.mark.parametrize("source", ["half-capped", "half-capped.zip"])
+@pytest.mark.parametrize("source", [pytest.param("half-capped", marks=pytest.mark.long), "half-capped.zip"])
 def test_a_cap_that_the_user_gave_stays_with_its_cut_off_reply(cli, fresh, model, source):
     path = RUNS / source if source.endswith(".zip") else copy_folder(source)
     report = cli("resume", path, "--base-url", model.url, "--json").json
@@ -272,7 +274,12 @@ def crash(*_, **__):
 
 @pytest.mark.parametrize(
     ("owner", "step"),
-    [(successors, "retire"), (RunFolder, "copy_to"), (RunFolder, "remove"), (RunFolder, "write_config")],
+    [
+        (successors, "retire"),
+        pytest.param(RunFolder, "copy_to", marks=pytest.mark.long),
+        pytest.param(RunFolder, "remove", marks=pytest.mark.long),
+        (RunFolder, "write_config"),
+    ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_crash_at_any_step_of_the_change_loses_and_mixes_nothing(cli, here, released, model, owner, step):
@@ -307,6 +314,21 @@ def has_inputs(here, saved):
     return RunFolder(here.path / "out").has_inputs_of(saved.manifest)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("seed", range(4))
+def test_kills_at_random_moments_change_no_verdict(cli, released, model, uncovered, seed):
+    before, rng = listed(cli), random.Random(seed)
+    copy_folder("half-model")
+    for _ in range(4):
+        running = start("resume", "out", "--base-url", model.url)
+        time.sleep(rng.uniform(0, 2))
+        running.kill()
+        finish(running)
+    assert cli("resume", "out", "--base-url", model.url, "--json").json["counts"] == HALF_MODEL_NOW
+    assert (listed(cli) - before, set(asked(model))) == ({successor_id(IDS["half-model"])}, {"long", "missing"})
+    assert cli("verify", "out").code == cli("verify", f"out/run-{IDS['half-model']}").code == 0
+
+
 def test_two_resumes_at_once_make_one_successor(cli, released, model, uncovered):
     before = listed(cli)
     commands = [start("resume", IDS["half-model"], "--base-url", model.url, "--json") for _ in range(2)]
@@ -329,7 +351,7 @@ def test_an_upgraded_server_continues_its_queue(cli, here, released, model):
         connection.execute("UPDATE runs SET owner = 'ada' WHERE id = ANY (%s)", ([IDS["half-harbor"], IDS["refused"]],))
         connection.execute("UPDATE runs SET obstacle = 'HTTP 400' WHERE id = %s", (IDS["refused"],))
         connection.execute("UPDATE reward_requests SET expires_at = now() + interval '1 day'")
-    config = f'[[endpoints]]\nname = "own"\nurl = "{model.url}"\n'
+    config = f'[rewards]\nboxes = 1\n[[endpoints]]\nname = "own"\nurl = "{model.url}"\n'
     with Served(here.path / "server", "--no-workers", config=config) as server:
         ada, new = server.client("ada"), successor_id(IDS["queued"])
         wait_for(lambda: ada.status(new).state == "queued")
@@ -351,7 +373,8 @@ def test_an_upgraded_server_continues_its_queue(cli, here, released, model):
 
         record = server.request("GET", f"/v1/rewards/{IDS['rewards']}", server.admin_token)
         assert [item["reward"] for item in record.json()["rewards"]] == [1, 0]
-        assert server.request("GET", f"/v1/rewards/{IDS['rewards']}/request", server.admin_token).status == 200
+        replayed = server.request("POST", f"/v1/rewards/{IDS['rewards']}/replay", server.admin_token).json()
+        assert (replayed["differences"], replayed["changed_keys"]) == ([], 2)
 
     # A command's workers do what the server's would.
     assert cli("resume", new, "--json").json["counts"] == {"passed": 2, "test_failure": 2}

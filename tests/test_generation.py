@@ -125,8 +125,6 @@ def test_an_unreachable_url_stops_the_run_and_resume_follows_the_model_to_a_new_
     endpoint.down()
     done = cli(*here.model_job(endpoint, 4), "--model-revision", "step-1", "-o", "out")
     assert (done.code, "cannot connect" in done.err) == (1, True)
-    for change in (["--model-revision", "step-2"], ["-m", "another"]):
-        assert "manifest cannot change" in cli("resume", "out", *change).err
     assert cli("resume", "out", "--base-url", other_endpoint.url, "--model-revision", "step-1", "-c", "2").code == 0
     assert here.read("out/run.json")["endpoint"]["base_url"] == other_endpoint.url
 

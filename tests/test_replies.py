@@ -187,3 +187,23 @@ def test_sglangs_words_for_a_long_prompt_are_known_in_a_stream_too():
     body = {"error": {"message": "Input length (9000 tokens) exceeds the maximum allowed length (8186 tokens)."}}
     assert from_status(400, body, {}).is_too_long
     assert from_body(body).is_too_long
+
+
+@pytest.mark.parametrize(
+    ("choice", "ending"),
+    [
+        ({"finish_reason": "function_call_filter: MALFORMED_FUNCTION_CALL"}, "malformed_function_call"),
+        ({"finish_reason": "error", "native_finish_reason": "MALFORMED_FUNCTION_CALL"}, "malformed_function_call"),
+        ({"finish_reason": "content_filter: RECITATION"}, "content_filter"),
+        ({"finish_reason": "length"}, "length"),
+    ],
+)
+def test_geminis_endings_are_the_models_outcome_even_without_a_message(choice, ending):
+    reply = read(json.dumps({"choices": [choice]}).encode())
+    assert (reply.finish_reason, "empty" in reply.flags) == (ending, True)
+
+
+def test_thinking_parts_are_reasoning_and_go_back_as_parts():
+    parts = [{"type": "thinking", "thinking": [{"type": "text", "text": "hm"}]}, {"type": "text", "text": "a"}]
+    reply = read(whole({"content": parts}))
+    assert (reply.content, reply.reasoning, reply.provider_fields) == ("a", "hm", {"content": parts})

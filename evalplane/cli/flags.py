@@ -123,7 +123,9 @@ StartDate = Annotated[str | None, _option("YYYY-MM-DD", "Only contests from this
 EndDate = Annotated[str | None, _option("YYYY-MM-DD", "Only contests up to and on this day.")]
 Difficulty = Annotated[list[str] | None, _option("NAME[,NAME...]", "Only easy, medium or hard problems.")]
 Platform = Annotated[list[str] | None, _option("NAME[,NAME...]", "Only leetcode, atcoder or codeforces problems.")]
-FloatTolerance = Annotated[float | None, _option("[X]", "Accept a contest's floats within X, or 1e-6 without X.")]
+FloatTolerance = Annotated[
+    float | None, _option("[X]", "A contest's tolerance for decimals, or 1e-6 without X; 0 is exact.")
+]
 SkipUnknown = Annotated[bool | None, Option("--skip-unknown", help="Leave out samples of contest problems not given.")]
 Checker = Annotated[Path | None, _option("FILE", "For stdio: Python that defines check(input, expected, output).")]
 

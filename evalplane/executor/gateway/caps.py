@@ -56,8 +56,8 @@ class OutputCap:
     def __init__(self, lengths: ReplyLengths, limit: int | None, *, is_fixed: bool, thinking_budget: int = 0) -> None:
         self._lengths, self._limit, self._is_fixed = lengths, limit, is_fixed
         self._too_small = thinking_budget  # Anthropic refuses a cap that is not above it.
-        self._max_cap = min(limit or _MAX_CAP, lengths.max_cap)
-        self._max_uncapped = lengths.max_uncapped
+        self._too_large = _MAX_CAP + 1  # the lowest cap that was refused for this request
+        self._server_limit_is_below: int | None = None
         self._next: int | None = None
         self._cut_length = 0
 
@@ -68,25 +68,28 @@ class OutputCap:
         minimum, usual, maximum = self._lengths.expected
         if self._next:
             usual = maximum = self._next
+        elif self._max_uncapped and 2 * maximum > self._max_uncapped:
+            maximum = self._max_uncapped  # That needs no cap, and a cap a little below it would be refused.
         maximum = min(max(maximum, self._next_worth_asking), self._max_cap, self._max_uncapped or _MAX_CAP)
         minimum = min(max(minimum, self._next_worth_asking), maximum)
         return OutputRange(minimum, min(max(usual, minimum), maximum), maximum)
 
     def to_send(self, granted: int | None, api: Api) -> int | None:
         """`granted` is what the ledger has reserved, or None where nothing limits tokens."""
-        if granted is None:
-            is_needed = api == "messages" and not self._limit
-            return min(self._next or _MESSAGES_CAP, self._max_cap) if is_needed else self._limit
-        is_bounded = self._max_uncapped is not None and granted >= self._max_uncapped and api != "messages"
-        return None if is_bounded and not self._is_fixed else granted
+        if self._is_fixed or not (granted or self._limit or api == "messages"):
+            return self._limit
+        cap = granted or min(self._next or self._limit or _MESSAGES_CAP, self._max_cap)
+        is_bounded = api != "messages" and self._max_uncapped is not None and cap >= self._max_uncapped
+        return None if is_bounded else cap
 
     def grow_if_cut_off(self, cap: int | None, reply: Reply, input_tokens: int) -> bool:
         """Whether this cap cut the reply off, so that it should be asked for again."""
         length = output_tokens(reply)
         self._lengths.recent.append(length)
-        if cap is None and self._max_uncapped and self._max_uncapped != self._lengths.max_uncapped:
+        if cap is None and self._server_limit_is_below:
             # A shorter prompt may leave more of the context for its reply.
-            self._lengths.max_uncapped = min(self._max_uncapped + input_tokens, self._lengths.max_uncapped or _MAX_CAP)
+            bound = self._server_limit_is_below + input_tokens
+            self._lengths.max_uncapped = min(bound, self._lengths.max_uncapped or bound)
         if cap is None or cap == self._limit or reply.finish_reason not in ("length", "max_tokens"):
             return False
         # A reply that ends well short of the cap, or where the last one did, has met a limit of the server's.
@@ -98,18 +101,28 @@ class OutputCap:
 
     def shrink_if_refused(self, cap: int | None, fault: Fault, api: Api) -> bool:
         """Whether the endpoint found this cap too high, and there is another way to ask."""
-        if cap is None or cap == self._limit or not fault.is_about_cap:
+        if cap is None or self._is_fixed or not fault.is_about_cap:
             return False
         if api != "messages" and fault.cause == "rejected":
             # The endpoint's own limit is below the reservation, so the budget holds without a cap.
-            self._max_uncapped = self._next = cap
+            self._server_limit_is_below = self._next = cap
             return True
-        self._max_cap, self._next = cap - 1, (self._too_small + cap) // 2
+        self._too_large, self._next = cap, (self._too_small + cap) // 2
         if stated := _OUTPUT_LIMIT.search(str(fault)):
-            self._lengths.max_cap = self._max_cap = self._next = max(1, min(int(stated[1]), cap - 1))
+            self._lengths.max_cap = max(1, int(stated[1]))
+            self._next = self._max_cap
         elif stated := _CONTEXT_LIMIT.search(str(fault)):
-            self._max_cap = self._next = min(int(stated[2]) - int(stated[1]), cap - 1)
+            self._too_large = min(int(stated[2]) - int(stated[1]) + 1, cap)
+            self._next = self._max_cap
         return self._next >= self._next_worth_asking
+
+    @property
+    def _max_cap(self) -> int:
+        return min(self._limit or _MAX_CAP, self._lengths.max_cap, self._too_large - 1)
+
+    @property
+    def _max_uncapped(self) -> int | None:
+        return min(filter(None, (self._server_limit_is_below, self._lengths.max_uncapped)), default=None)
 
     @property
     def _next_worth_asking(self) -> int:

@@ -2,8 +2,11 @@
 
 import asyncio
 import time
+from collections import OrderedDict
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
+from typing import NamedTuple
 
 from evalplane.control_plane.store import ledger
 from evalplane.control_plane.store.database import Database
@@ -26,10 +29,15 @@ _LONGEST_LEAD_SECONDS = 5.0
 _BUDGET_FLAGS = {"tokens": "--max-total-tokens", "cost": "--max-cost"}
 
 
+class _Waiting(NamedTuple):
+    request: Callable[[], Request]
+    turn: asyncio.Future[Grant]
+
+
 class Gate:
     def __init__(self, database: Database, caller: Caller) -> None:
         self._database, self._caller = database, caller
-        self._waiting: dict[Request, asyncio.Future[Grant]] = {}
+        self._waiting: OrderedDict[str, _Waiting] = OrderedDict()
         self._settling: dict[Settlement, asyncio.Future[None]] = {}
         self._wake = asyncio.Event()
         self._last = Decision()
@@ -43,19 +51,23 @@ class Gate:
     def model(self) -> str | None:
         return self._last.model
 
-    async def enter(self, request: Request) -> Grant | None:
-        """Returns when the call may start. None means that it missed its moment, and must ask anew."""
-        turn = self._waiting[request] = asyncio.get_running_loop().create_future()
+    async def enter(self, call_id: str, request: Callable[[], Request], *, goes_first: bool) -> Grant | None:
+        """Returns when the call may start. None means that it missed its moment, and must ask anew.
+
+        The request is made for each exchange, since what a call should reserve changes while it waits."""
+        turn: asyncio.Future[Grant] = asyncio.get_running_loop().create_future()
+        self._waiting[call_id] = _Waiting(request, turn)
+        self._waiting.move_to_end(call_id, last=not goes_first)
         if not (self._was_full and len(self._waiting) > 1):
             self._wake.set()
         try:
-            grant: Grant = await turn
+            grant = await turn
         finally:
-            del self._waiting[request]
+            del self._waiting[call_id]
         if self._last.is_paced:
             await asyncio.sleep(grant.start - time.monotonic())
             if time.monotonic() > grant.start + _LATENESS_SECONDS:
-                self._queue(Settlement(request.id, "unsent", NOTHING))
+                self._queue(Settlement(call_id, "unsent", NOTHING))
                 return None
         return grant
 
@@ -64,7 +76,7 @@ class Gate:
         await asyncio.shield(self._queue(settlement))
 
     def turn_away(self, error: StopRun) -> None:
-        for turn in self._waiting.values():
+        for _, turn in self._waiting.values():
             if not turn.done():
                 turn.set_exception(error)
 
@@ -97,7 +109,7 @@ class Gate:
         settlements = list(islice(self._settling, _MAX_BATCH))
         while sum(len(settlement.answer or "") for settlement in settlements[1:]) > _MAX_BATCH_CHARACTERS:
             settlements.pop()
-        asking = (request for request, turn in self._waiting.items() if not turn.done())
+        asking = (request() for request, turn in self._waiting.values() if not turn.done())
         requests = list(islice(asking, _MAX_BATCH))
         started = time.monotonic()
         arguments = self._database, self._caller, settlements, requests, self.pause, self._slowness
@@ -106,8 +118,8 @@ class Gate:
         self._slowness = min(time.monotonic() - started, _LONGEST_LEAD_SECONDS)
         for request in requests:
             if request.id in decision.grants:
-                if (turn := self._waiting.get(request)) and not turn.done():
-                    turn.set_result(decision.grants[request.id])
+                if (waiting := self._waiting.get(request.id)) and not waiting.turn.done():
+                    waiting.turn.set_result(decision.grants[request.id])
                 else:
                     self._queue(Settlement(request.id, "unsent", NOTHING))
         # A moment later, so that the next calls are on their way before these replies are worked on.

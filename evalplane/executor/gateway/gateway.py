@@ -19,6 +19,7 @@ from evalplane.domain.runs import Run
 from evalplane.domain.text import printable, shorten
 from evalplane.executor.gateway import ollama
 from evalplane.executor.gateway.caps import OutputCap, ReplyLengths, output_tokens
+from evalplane.executor.gateway.dialects import CAP_FIELDS
 from evalplane.executor.gateway.faults import Fault, Remedy
 from evalplane.executor.gateway.gate import NOTHING, Gate
 from evalplane.executor.gateway.health import DEFAULT_WAIT_SECONDS, Health
@@ -48,6 +49,7 @@ class _Tries:
     variant: Variant
     cap: OutputCap
     cut_off: Relayed | None = None  # the last reply that our own cap cut off
+    is_changed: bool = False  # in its variant or its cap, by the last call
     spent: float = 0.0
     provisional: float = 0.0  # spent since anyone's last success, and given back if that turns out an outage
     successes_seen: int | None = None
@@ -83,6 +85,8 @@ class Gateway:
         # A stored manifest may have a cap for a chat model that the user never gave. That one does not hold.
         self.max_tokens = model.max_tokens if generation.max_tokens or model.preset == "base" else None
         self.max_tokens = self.max_tokens or _cap_in_extra_body(model.extra_body)
+        predecessors = [earlier.models[role] for earlier in run.manifest.predecessors if role in earlier.models]
+        self.earlier_caps = [earlier.max_tokens for earlier in predecessors if earlier.max_tokens]
         self._lengths = ReplyLengths()
         self._pricing = Pricing(address.provider, has_cost_budget=bool(spec.budget.cost))
         self._prefill = ReasoningPrefill(self._transport, model)
@@ -107,7 +111,7 @@ class Gateway:
         """A reply from the ledger, with the conversation that was left out there."""
         call = ModelCall.model_validate(stored["call"])
         variant = self._negotiation.variant(job.api or call.api)
-        cap = job.body.get("max_tokens", job.max_tokens)
+        cap = job.body.get(CAP_FIELDS[job.api or "chat"])
         again = call.model_copy(
             update={"request": as_sent(job, self.model, variant, cap, stream=self._endpoint.stream)}
         )
@@ -156,6 +160,7 @@ class Gateway:
                 result = None
                 while result is None:
                     result = await self._call(job, tries)
+                    tries.is_changed = result is None
                 if isinstance(result, Relayed):
                     return result
                 if result.remedy in (Remedy.RETRY, Remedy.WAIT):
@@ -220,7 +225,7 @@ class Gateway:
 
     async def _call(self, job: Job, tries: _Tries) -> Relayed | Fault | None:
         """None means that the request has been changed, and should be sent again at no cost in retries."""
-        call_id, granted = await self._reserve(job, tries.cap)
+        call_id, granted = await self._reserve(job, tries)
         tries.note(self._health.successes)  # A failure can be slower than all the successes beside it.
         variant = tries.variant = self._negotiation.updated(tries.variant, is_relayed=bool(job.api))
         api, key, cap = variant.api, self._transport.key, tries.cap.to_send(granted, variant.api)
@@ -252,14 +257,19 @@ class Gateway:
         await self._settle_reply(call_id, job, relayed, was_capped=bool(granted or self.max_tokens))
         return relayed
 
-    async def _reserve(self, job: Job, cap: OutputCap) -> tuple[str, int | None]:
+    async def _reserve(self, job: Job, tries: _Tries) -> tuple[str, int | None]:
         """The call's id, and the tokens that its reply may have where a budget or a rate limits them."""
-        factors = self._pricing.worst_case(job.body, job.max_input_tokens)
+        lease, requested = job.lease, self._pricing.requested(job.body)
+
+        def request(call_id: str) -> Request:
+            factors = self._pricing.worst_case(requested, job.max_input_tokens)
+            return Request(call_id, lease.trial, lease.token, job.max_input_tokens, tries.cap.wanted, *factors)
+
         while True:
             self._check_not_halted()
-            call_id, lease = secrets.token_hex(12), job.lease
-            request = Request(call_id, lease.trial, lease.token, job.max_input_tokens, cap.wanted, *factors)
-            if grant := await self.gate.enter(request):
+            call_id = secrets.token_hex(12)
+            # A changed request goes first, so that those that wait learn from it before they make the same mistake.
+            if grant := await self.gate.enter(call_id, partial(request, call_id), goes_first=tries.is_changed):
                 return call_id, grant.output_tokens
 
     async def _settle_reply(self, call_id: str, job: Job, relayed: Relayed, *, was_capped: bool) -> None:

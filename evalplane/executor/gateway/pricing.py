@@ -41,13 +41,16 @@ class Pricing:
         self._writes_unasked = provider in (OPENAI, AZURE)
         self._seen: Factors | None = None
 
-    def worst_case(self, body: dict[str, Any], input_tokens: int) -> Factors:
+    def requested(self, body: dict[str, Any]) -> Factors:
         text = json.dumps(body)
         cache = _CACHE_WRITE if self._writes_unasked or '"cache_control": {' in text else 1.0
         cache = _LONG_CACHE_WRITE if '"ttl": "1h"' in text or '"ttl": "12h"' in text else cache
         tier = _requested_tier(body) * (_ONE_REGION if body.get("inference_geo") == "us" else 1.0)
+        return cache * tier, tier
+
+    def worst_case(self, requested: Factors, input_tokens: int) -> Factors:
         seen, long = self._seen or self._unknown, self._length_factors(input_tokens)
-        return max(cache * tier, seen[0]) * long[0], max(tier, seen[1]) * long[1]
+        return max(requested[0], seen[0]) * long[0], max(requested[1], seen[1]) * long[1]
 
     def priced(self, reply: Reply, body: dict[str, Any]) -> Reply:
         """With the surcharge of the tier that served it, or else of the one that was asked for."""

@@ -143,7 +143,7 @@ class ReplyReader:
         for detail in message.get("reasoning_details") or ():  # OpenRouter
             self._reasoning_details.append(dict(detail))
             self._counted(detail.get(_JOINED_DETAILS.get(detail.get("type"), "data")))
-        if message.get("extra_content"):  # Gemini
+        if "thought_signature" in str(message.get("extra_content")):  # Gemini
             self._provider_fields["extra_content"] = message["extra_content"]
         for part in message["content"] if isinstance(message.get("content"), list) else ():  # Mistral
             if part.get("type") == "thinking":

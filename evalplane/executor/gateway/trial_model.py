@@ -60,11 +60,7 @@ class TrialModel:
         return Relayed(call, as_asked(api, given, data))
 
     async def _ask(self, job: Job) -> Relayed:
-        paid_for = await self._earlier_replies()
-        if paid_for and (found := paid_for.get(digest_of(job.body))):
-            call, data = self._gateway.restore(job, found.pop())
-        else:
-            call, data = await self._gateway.ask(job, is_suspect=self._is_suspect)
+        call, data = await self._paid_reply(job) or await self._gateway.ask(job, is_suspect=self._is_suspect)
         marks = {"is_draft": await self._gateway.is_draft(call)}
         if self._gateway.is_ollama(call.reply):
             if self._truncation.has_lost_input(call):
@@ -72,6 +68,18 @@ class TrialModel:
                 raise RequestRejected(cause, is_too_long=True)
             marks["outgrew_context"] = await self._gateway.has_outgrown_ollama(call.reply)
         return Relayed(call.model_copy(update={"reply": call.reply.model_copy(update=marks)}), data)
+
+    async def _paid_reply(self, job: Job) -> Relayed | None:
+        """A run that this one continues may have asked the same with a cap that no longer holds."""
+        if not (paid_for := await self._earlier_replies()):
+            return None
+        field = CAP_FIELDS[job.api or "chat"]
+        for body in (job.body, *(job.body | {field: cap} for cap in self._gateway.earlier_caps)):
+            if found := paid_for.get(digest_of(body)):
+                relayed = self._gateway.restore(job._replace(body=body), found.pop())
+                if body.get(field) == job.max_tokens or not relayed.call.reply.is_cut_off:
+                    return relayed
+        return None
 
     async def _earlier_replies(self) -> dict[str, list[dict[str, Any]]]:
         async with self._reading:

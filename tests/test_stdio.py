@@ -63,6 +63,14 @@ def test_text_that_windows_saved_gives_the_clean_result(cli, here):
     assert cli(*job[:4], "--solver", "reference", "--json").json["counts"] == {"passed": 2}
 
 
+def test_a_package_that_the_tasks_solution_needs_is_not_the_models_fault(cli, here):
+    needy = "import no_such_package\n" + ADD
+    job = contest_job(here, (stdio_row(solution=needy), [needy, "import made_up\n" + ADD, ADD]))
+    cli(*job, "-o", "out")
+    assert [trace["status"] for trace in here.traces()] == ["infra_error", "test_failure", "passed"]
+    assert "the task's solution needs no_such_package" in here.traces()[0]["reason"]
+
+
 def test_a_checker_decides_even_with_one_box(cli, here):
     programs = {
         SPLIT: "",

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import io
+import re
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
@@ -19,12 +20,13 @@ from evalplane.domain.errors import InfraFault
 from evalplane.domain.failures import Status
 from evalplane.domain.interface import Context
 from evalplane.domain.programs import INLINE_BYTES, Cases, Failure, Program, Returned, Script
-from evalplane.domain.text import shorten
+from evalplane.domain.text import BOM, shorten
 from evalplane.domain.trials import Answer, SuiteResult, Task, Verdict
 
 REWARD = "solved"
 
 _NO_CODE = Failure(Status.COMPILE_ERROR, "the answer holds no code", None, loaded=False)
+_MISSING_MODULE = re.compile(r"ModuleNotFoundError: No module named '([\w.]+)'")
 _SHOWN = 1000
 # No value's encoding is larger than this many times its JSON: "0," can come back as a float of nine bytes.
 _ENCODING_RATIO = 5
@@ -63,11 +65,25 @@ class ContestGrader:
     async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict:
         with await self._open(ctx) as file:
             pack = Pack(file)
-            if self._problem.checker and answer.code.strip():
-                miss = await _Trial(self._problem, self._program(answer.code), pack, ctx).check()
-            else:
-                miss = (await self._compare(answer.code, [self._own_comparison(pack)], pack, ctx))[0].miss
+            miss = await self._first_miss(answer.code, pack, ctx)
+            if miss:
+                await self._rule_out_a_missing_package(miss, pack, ctx)
             return verdict_for(self._problem, miss, pack)
+
+    async def _first_miss(self, source: str, pack: Pack, ctx: Context) -> Miss | None:
+        if self._problem.checker and source.strip():
+            return await _Trial(self._problem, self._program(source), pack, ctx).check()
+        return (await self._compare(source, [self._own_comparison(pack)], pack, ctx))[0].miss
+
+    async def _rule_out_a_missing_package(self, miss: Miss, pack: Pack, ctx: Context) -> None:
+        """A program is not blamed for an import on which the task's own solution fails too."""
+        reference = self._problem.reference.removeprefix(BOM)
+        error = _MISSING_MODULE.match(miss.failure.reason)
+        if error and reference.strip():
+            also = await self._first_miss(reference, pack, ctx)
+            if also and also.failure.reason.startswith(error[0]):
+                cure = "Name an environment that has it with --python."
+                raise InfraFault(f"the task's solution needs {error[1]}, which the box lacks. {cure}", retry=False)
 
     async def count(self, task: Task, answer: Answer, verdict: Verdict, ctx: Context) -> tuple[int, int]:
         *earlier, last = verdict.suites.values()

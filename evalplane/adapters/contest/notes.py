@@ -4,9 +4,11 @@ from evalplane.adapters.contest.comparison import USUAL_TOLERANCE
 
 FLOAT_DIGITS, FLOAT_TOLERATED = "float_digits", "float_tolerated"
 OWN_RULES_PASS, OWN_RULES_FAIL = "own_rules_pass", "own_rules_fail"
-TRIAL_NOTES = {
+FLOAT_NOTES = {
     FLOAT_DIGITS: f"failed only on float digits, which --float-tolerance {USUAL_TOLERANCE:g} accepts",
     FLOAT_TOLERATED: "passed only thanks to --float-tolerance",
+}
+OWN_RULES_NOTES = {
     OWN_RULES_PASS: "failed by the leaderboard's rules, and passed by evalplane's extraction and comparison",
     OWN_RULES_FAIL: "passed by the leaderboard's rules, and failed by evalplane's extraction and comparison",
 }

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 from evalplane.adapters.contest import solvers
 from evalplane.adapters.contest.extraction import Extractor
 from evalplane.adapters.contest.grader import REWARD, ContestGrader, Rules
-from evalplane.adapters.contest.notes import TRIAL_NOTES
+from evalplane.adapters.contest.notes import FLOAT_NOTES
 from evalplane.adapters.contest.options import Options
 from evalplane.adapters.contest.problems import Problem
 from evalplane.adapters.contest.samples import read_samples
@@ -36,6 +36,7 @@ class ContestTaskset(Generic[OptionsT]):
     rules: ClassVar[Rules]
     rewards: Sequence[str] = (REWARD,)
     extractor = Extractor(follows_leaderboard=False)
+    trial_notes: Mapping[str, str] = FLOAT_NOTES
     bundled_samples: Path | None = None
 
     def __init__(self, options: OptionsT) -> None:
@@ -94,7 +95,7 @@ class ContestTaskset(Generic[OptionsT]):
         qualifiers, notes = self._caveats(problems)
         if (tolerance := self._options.float_tolerance) is not None:
             qualifiers.append(f"float tolerance {tolerance:g}")
-        return Description(_groups(problems), qualifiers, notes, TRIAL_NOTES)
+        return Description(_groups(problems), qualifiers, notes, self.trial_notes)
 
     def _caveats(self, problems: Sequence[Problem]) -> tuple[list[str], list[Note]]:
         """What has to stand beside the score, and what is known about single tasks."""

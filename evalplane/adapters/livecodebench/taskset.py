@@ -10,6 +10,7 @@ from pydantic import AfterValidator
 from evalplane.adapters.contest.extraction import Extractor
 from evalplane.adapters.contest.grader import REWARD
 from evalplane.adapters.contest.index import load_dataset
+from evalplane.adapters.contest.notes import FLOAT_NOTES, OWN_RULES_NOTES
 from evalplane.adapters.contest.options import Options
 from evalplane.adapters.contest.problems import Problem
 from evalplane.adapters.contest.taskset import ContestTaskset
@@ -88,6 +89,7 @@ class LiveCodeBenchByOwnRules(ContestTaskset[ReleaseOptions]):
 class LiveCodeBench(LiveCodeBenchByOwnRules):
     rewards: Sequence[str] = (OWN_REWARD, REWARD)
     extractor = Extractor(follows_leaderboard=True)
+    trial_notes = FLOAT_NOTES | OWN_RULES_NOTES
 
     def grader(self, task: Task) -> Grader:
         return LeaderboardGrader(Problem.of(task), self.rules, self._options.float_tolerance)

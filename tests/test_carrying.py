@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evalplane.adapters.inline.steps import steps_of
+from evalplane.adapters.inline.steps import split_tests
 from evalplane.domain.rewards import Tests
 from evalplane.standalone import carrying
 
@@ -38,4 +38,4 @@ def test_data_comes_back_as_it_was(value):
     ],
 )
 def test_asserts_are_cut_into_tests(asserts, tests):
-    assert sorted(step.name for step in steps_of(Tests(asserts=asserts)) if step.name) == sorted(tests)
+    assert sorted(step.name for step in split_tests(Tests(asserts=asserts)) if step.name) == sorted(tests)

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 import evalplane
-from evalplane.adapters.inline.literals import literals_of
-from evalplane.adapters.inline.steps import steps_of
+from evalplane.adapters.inline.literals import find_literals
+from evalplane.adapters.inline.steps import split_tests
 from evalplane.domain.errors import BadInput
 from evalplane.domain.rewards import Tests
 from tests.contests import stdio_row
@@ -212,7 +212,7 @@ HONEST = {
         "class L:\n    def __init__(self, next=None): self.next = next\na = L(b := L())\nassert reverse(a) is b and b.next is a",
     ),
     "pytest": (
-        "class Empty(KeyError):\n    code = 4\ndef f(x):\n    if not x: raise Empty('no items')\n    print('got', x)\n    return {'a': [x / 3]}\nasync def g(): return 1",
+        "class Empty(KeyError):\n    code = 4\ndef f(x):\n    if not x: raise Empty('no items')\n    print('got', x)\n    return {'a': x / 3}\nasync def g(): return 1",
         """
         import pytest
         from solution import *
@@ -222,7 +222,7 @@ HONEST = {
             yield 3
         @pytest.mark.parametrize("x, y", [(1, 1 / 3), (2, 0.6666667)])
         def test_near(x, y, three, tmp_path):
-            assert f(x) == pytest.approx({"a": [y]}) and f(three) != pytest.approx({"a": [y]}) and tmp_path.is_dir()
+            assert f(x) == pytest.approx({"a": y}) and f(three) != pytest.approx({"a": y}) and tmp_path.is_dir()
         class TestErrors:
             def setup_method(self):
                 self.nothing = 0
@@ -328,7 +328,7 @@ IN_FUNCTIONS = {
 def test_literals_in_functions_end_as_they_do_in_a_process_of_their_own(name):
     asserts, is_literal = IN_FUNCTIONS[name]
     tests = {"asserts": asserts, "entry_point": "f"}
-    assert bool(literals_of(steps_of(Tests(**tests))[1:], "f")) == is_literal
+    assert bool(find_literals(split_tests(Tests(**tests)), "f")) == is_literal
     results = ["x", "min(x, 1)", "x // (2 - x)"]
     if name == "check":  # Its two calls share one second.
         results += ["time.sleep(0.7 * (x == 2)) or x", "time.sleep(0.9) or x"]
@@ -355,8 +355,6 @@ def test_a_failed_assert_is_shown_with_the_result():
     ("tests", "cause"),
     [
         ({"asserts": "import absent\nassert add(1, 2)"}, "No module named 'absent'"),
-        ({"asserts": "def test_it(monkeypatch): assert add(1, 2)"}, "fixture monkeypatch"),
-        ({"asserts": "with pytest.warns(Warning): assert add(1, 2)"}, "pytest.warns"),
         ({"stdio": [{"input": "", "output": ""}], "checker": "def check(*_): 1 / 0"}, "the checker broke"),
     ],
 )
@@ -493,6 +491,7 @@ def test_mbpp_and_humaneval_references_pass_their_original_asserts(data):
         with gzip.open(data / "evalplus" / f"{name}.jsonl.gz") as file:
             for row in map(json.loads, list(file)[::4]):
                 tests = {"asserts": row.get("assertion") or row["test"], "entry_point": row["entry_point"]}
+                tests["preamble"] = "" if "assertion" in row else row["prompt"]  # It has helpers such as `poly`.
                 items.append({"code": row["prompt"] + row["canonical_solution"], "tests": tests})
     rewards = evalplane.grade(items)
     assert len(rewards) > 100

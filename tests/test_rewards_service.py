@@ -313,7 +313,7 @@ def test_compute_score_reads_each_layout(named, reply, truth):
 
 
 def test_a_missing_reward_raises_or_is_masked(named, server, monkeypatch):
-    broken, masking = {"asserts": "import absent\nassert 1"}, {"on_missing": "mask", "missing_score": -1}
+    broken, masking = {"asserts": "import absent\nassert add(1, 2)"}, {"on_missing": "mask", "missing_score": -1}
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         nowhere = f"http://127.0.0.1:{closed.getsockname()[1]}"

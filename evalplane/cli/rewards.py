@@ -1,7 +1,7 @@
 """`rewards list`, `show`, `replay` and `delete`."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 
@@ -11,6 +11,7 @@ from evalplane.cli.exits import INCOMPLETE, OK
 from evalplane.cli.options import Options
 from evalplane.client.rewards import Rewards
 from evalplane.domain.errors import BadInput
+from evalplane.domain.integers import with_long_integers
 from evalplane.domain.models import parse_duration
 from evalplane.domain.rewards import Reward, RewardBatch, RewardItem, RewardSummary
 from evalplane.domain.text import counted, printable, shorten
@@ -41,10 +42,12 @@ def show(request_id: str, item: int | None, server: str | None, as_json: bool) -
     if request and item is not None:
         print("\n".join(_item(request.items[item], batch.rewards[item] if batch.rewards else None)))
     elif batch.rewards:
+        head = ["ITEM", "REWARD", "STATUS", "GRADER", "REASON"]
         rows = [
-            [str(place), _number(one.reward), one.verdict.status, _why(one)] for place, one in enumerate(batch.rewards)
+            [str(place), _number(reward.reward), reward.verdict.status, _graders([reward.grader_digest]), _why(reward)]
+            for place, reward in enumerate(batch.rewards)
         ]
-        print("\n".join(["", *wording.table([["ITEM", "REWARD", "STATUS", "REASON"], *rows])]))
+        print("\n".join(["", *wording.table([head, *rows])]))
 
 
 def replay(request_ids: Sequence[str], labels: Sequence[str], server: str | None, as_json: bool) -> int:
@@ -64,6 +67,10 @@ def replay(request_ids: Sequence[str], labels: Sequence[str], server: str | None
         requests = counted(len(ids), "request")
         total, changed = sum(one.items for one in replays), sum(one.changed_keys for one in replays)
         print(f"{total - len(differences):,} of {counted(total, 'reward')} are the same, in {requests}")
+        recorded = _graders(digest for done in replays for digest in done.recorded_graders)
+        replayed = _graders(digest for done in replays for digest in done.replayed_graders)
+        if recorded != replayed:
+            print(f"grader of the records: {recorded}. Grader of the replay: {replayed}")
         if changed:
             print(f"{changed:,} now have other tests, or another grader, sandbox or Python")
     return INCOMPLETE if differences else OK
@@ -94,7 +101,7 @@ def _pairs(labels: Sequence[str]) -> dict[str, str]:
 
 
 def _print_json(value: object) -> None:
-    print(json.dumps(value, indent=2, default=lambda time: time.isoformat()))
+    print(with_long_integers(json.dumps, value, indent=2, default=lambda time: time.isoformat()))
 
 
 def _number(reward: float | None) -> str:
@@ -119,7 +126,12 @@ def _head(batch: RewardBatch) -> Iterator[str]:
 def _why(one: Reward) -> str:
     tests = f"{one.passed_tests} of {one.total_tests} tests" if one.total_tests else ""
     origin = f"cached from {one.cached_from}" if one.cached_from else ""
-    return printable("; ".join(filter(None, [shorten(one.verdict.reason, 100), tests, origin])))
+    grading = "the tests shared the program's process" if one.verdict.grading == "shared_process" else ""
+    return printable("; ".join(filter(None, [shorten(one.verdict.reason, 100), tests, grading, origin])))
+
+
+def _graders(digests: Iterable[str | None]) -> str:
+    return printable(", ".join(sorted({digest[:12] if digest else "first release" for digest in digests})))
 
 
 def _told(one: Reward) -> str:
@@ -130,6 +142,7 @@ def _item(item: RewardItem, reward: Reward | None) -> Iterator[str]:
     yield "\n" + printable(item.completion or item.code or "", keep="\n\t") + "\n"
     if reward:
         yield f"reward {_told(reward)}"
+        yield f"grader: {_graders([reward.grader_digest])}"
         for suite in reward.verdict.suites.values():
             for name in ("input", "expected", "actual"):
                 if (text := getattr(suite, name)) is not None:

@@ -8,8 +8,9 @@ from typing import Annotated, Any, Literal, Protocol, Self, runtime_checkable
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
-from evalplane.domain.base import Frozen, own_words, sha256
+from evalplane.domain.base import Frozen, optional, own_words, sha256
 from evalplane.domain.errors import BadInput
+from evalplane.domain.integers import with_long_integers
 from evalplane.domain.interface import Context
 from evalplane.domain.limits import GivenLimits, Limits
 from evalplane.domain.trials import Answer, Task, Verdict
@@ -17,24 +18,29 @@ from evalplane.domain.trials import Answer, Task, Verdict
 MAX_ITEMS, MAX_TESTS = 4096, 100_000
 MAX_BODY_BYTES = 64 << 20
 
-_MOST_CHARACTERS = 1 << 20
+_MAX_CHARACTERS = 1 << 20
 
 RewardKind = Literal["all", "fraction"]
 
 
 def ordered_json(value: Any) -> bytes:
     """Raises TypeError for what JSON cannot hold."""
-    return json.dumps(value, separators=(",", ":")).encode()
+    return with_long_integers(json.dumps, value, separators=(",", ":")).encode()
+
+
+def parse_ordered_json(text: str | bytes) -> Any:
+    return with_long_integers(json.loads, text)
 
 
 def _check_length(text: str) -> str:
     # pydantic's own `max_length` refuses a lone surrogate, which a model can produce.
-    if len(text) > _MOST_CHARACTERS:
-        raise ValueError(f"should have at most {_MOST_CHARACTERS:,} characters")
+    if len(text) > _MAX_CHARACTERS:
+        raise ValueError(f"should have at most {_MAX_CHARACTERS:,} characters")
     return text
 
 
 def _check_name(name: str) -> str:
+    name = name.removeprefix("Solution().").removeprefix("Solution.")  # As LeetCode's data sets write a method.
     if not (len(name) <= 200 and name.isidentifier()):
         raise ValueError("should be the name of a function")
     return name
@@ -74,13 +80,15 @@ class Tests(Frozen):
     stdio: Annotated[list[StdioCase], Field(max_length=MAX_TESTS)] | None = None
     entry_point: Annotated[str, AfterValidator(_check_name)] | None = None
     setup: Source = Field(default="", description="Runs before the asserts, in their process.")
-    preamble: Source = Field(default="", description="Runs before the program, in its process.")
+    preamble: Source = Field(default="", description="Runs before the program. Asserts get a copy of their own.")
     checker: Source = Field(default="", description="For `stdio`: defines check(input, expected, output).")
     float_tolerance: Annotated[float, Field(ge=0, le=0.1)] | None = Field(
         default=None, description="By default 1e-6 for `cases`, and none for `stdio`."
     )
-    rules: Literal["plain", "livecodebench"] = Field(
-        default="plain", description="`livecodebench` adds its imports, and takes a returned tuple for a list."
+    rules: Literal["plain", "livecodebench", "leetcode"] = Field(
+        default="plain",
+        description="`livecodebench` adds its imports, and in cases takes a returned tuple for a list. "
+        "`leetcode` also adds the list and tree classes, and their helpers.",
     )
 
     @model_validator(mode="after")
@@ -154,7 +162,7 @@ def request_of(completions: Completions, settings: Mapping[str, Any]) -> RewardR
     try:
         request = RewardRequest.model_validate({**settings, "items": items})
         for target in (request, *request.items):
-            if target.tests and json.loads(target.tests.data) != target.tests.model_dump(exclude_defaults=True):
+            if target.tests and parse_ordered_json(target.tests.data) != target.tests.model_dump(exclude_defaults=True):
                 raise ValueError("a tuple would become a list, or a key a string")
     except ValidationError as error:
         first = error.errors()[0]
@@ -170,6 +178,7 @@ class Reward(Frozen):
     passed_tests: int | None = Field(default=None, description="Counted only for a fraction.")
     total_tests: int | None = None
     key: str = Field(description="The digest of program, tests, grader, runtime, limits and kind of reward.")
+    grader_digest: str | None = optional(None, "Of the grader that gave it. The first release's records have none.")
     cached_from: str | None = Field(default=None, description="The request that earned it.")
 
 
@@ -214,6 +223,8 @@ class Replay(Frozen):
     items: int
     differences: list[Replayed] = Field(description="Items whose reward or status is now another.")
     changed_keys: int = Field(description="Items whose tests, grader, runtime or limits are no longer the same.")
+    recorded_graders: list[str | None] = Field(default=[], description="Their digests. Null is the first release's.")
+    replayed_graders: list[str] = []
 
 
 class Deleted(Frozen):

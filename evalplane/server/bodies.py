@@ -10,6 +10,7 @@ from typing import Any
 from fastapi import Request
 
 from evalplane.domain.config_files import MAX_DEPTH, is_too_deep
+from evalplane.domain.integers import with_long_integers
 from evalplane.domain.text import size_text
 from evalplane.server.problems import Refusal
 
@@ -87,7 +88,7 @@ async def with_checked_json(request: Request, take: Callable[[int], None], most_
 def _parse(body: bytes) -> Any:
     too_deep = Refusal(400, f"the body is nested more than {MAX_DEPTH} deep")
     try:
-        value = json.loads(body, parse_constant=_finite, parse_float=_finite)
+        value = with_long_integers(json.loads, body, parse_constant=_finite, parse_float=_finite)
     except ValueError as error:
         raise Refusal(400, f"the body is not valid JSON: {error}") from None
     except RecursionError:

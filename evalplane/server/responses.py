@@ -11,6 +11,7 @@ from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from evalplane.domain.base import Frozen
+from evalplane.domain.integers import with_long_integers
 
 T = TypeVar("T")
 
@@ -18,7 +19,7 @@ _BLOCK_BYTES = 1 << 18
 
 
 def json_text(value: object) -> str:
-    return json.dumps(value, default=_plain, separators=(",", ":"))
+    return with_long_integers(json.dumps, value, default=_plain, separators=(",", ":"))
 
 
 def as_json(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

@@ -1,38 +1,27 @@
 """Runs tests that are code in the job's own process, and the program in a child of it.
 
 The child is forked before any test has arrived, keeps no descriptor but its link, and may not look into its parent.
-So it can neither read an expected value nor report a result.
+So it can neither read an expected value nor report a result. Tests that need the program's process are passed on to
+the child: see `shared_process`.
 """
 
 from __future__ import annotations
 
-import builtins
 import contextlib
-import importlib
 import os
 import signal
 import sys
 import types
+from collections.abc import Callable
 from typing import Any, NoReturn
 
-from . import frameworks, job, linux, wire
+from . import job, linux, wire
 from .encoding import NotPlain, preview, to_plain
-from .link import TESTS_MODULE, Broken, Lent, Link
+from .frameworks import UnknownFixture
+from .link import Broken, Lent, Link, record_classes
+from .suite import PASSED, STATUSES, CannotRun, Plan, Ruling, Suite, is_from_the_program, load_program, run_preamble
 
 _PR_SET_DUMPABLE = 4
-_STATUSES = {wire.NOT_COMPILED: "compile_error", wire.OUT_OF_MEMORY: "oom", wire.VIOLATED: "policy_violation"}
-# Many datasets' asserts count on the program's imports. They get the real modules, and never the program's word.
-_USUAL_MODULES = (
-    "bisect cmath collections copy datetime decimal fractions functools heapq itertools json math numpy operator os "
-    "pytest random re statistics string sys time typing unittest"
-)
-_USUAL_NAMES = {name: (name, "") for name in _USUAL_MODULES.split()} | {
-    "np": ("numpy", ""),
-    "isclose": ("math", "isclose"),
-}
-
-# A status, or "killed" or "unsupported"; a reason; the last result; and whether no further test can run here.
-Ruling = tuple[str, str, str, bool]
 
 
 class _Complaint:
@@ -45,117 +34,186 @@ class _Complaint:
         self._link.send(kind, message)
 
 
-def _be_the_program(source: str, preamble: str, reading: int, writing: int) -> NoReturn:
-    try:
-        linux.prctl(_PR_SET_DUMPABLE, 1)
-        for descriptor in set(range(3, 32)) - {reading, writing}:
-            os.closerange(descriptor, descriptor + 1)
-        link, module = Link(reading, writing, is_guarded=False), types.ModuleType("solution")
-        complaint: Any = _Complaint(link)
-        try:
-            if (code := job.prepare(source, preamble, module, complaint)) is None:
-                os._exit(0)
-            exec(code, module.__dict__)
-        except BaseException as error:
-            complaint.fail(*job.explain(error))
-        else:
-            link.send(wire.LOADED, link.pack(module))
-            link.serve()
-    finally:
-        os._exit(0)
+class _Session:
+    """Its first call loads the program, and each further one brings a test."""
 
+    def __init__(self, source: str, preamble: str, plan: Plan) -> None:
+        self._source, self._plan, self._preamble = source, plan, run_preamble(preamble)
+        self._suite = Suite(plan, self._preamble)
+        self._ending: Ruling | None = None
+        self._child = 0
 
-class _Names(dict):  # type: ignore[type-arg]
-    """The tests' builtins. A name that neither they nor Python define is the program's."""
+    def __call__(self, given: Any) -> tuple[Any, ...]:
+        if not self._ending:
+            ruling = self._run(given) if self._child else self._load(self._source)
+            if self._link.is_broken:
+                ruling = self._explain_loss()
+            self._ending = ruling if ruling.is_last else None
+        return tuple(self._ending or ruling)
 
-    def __init__(self, program: Lent) -> None:
-        super().__init__(vars(builtins))
-        self._program = program
+    def _load(self, source: str) -> Ruling:
+        raise NotImplementedError
 
-    def __missing__(self, name: str) -> Any:
-        if name in _USUAL_NAMES:
-            module, member = _USUAL_NAMES[name]
-            return getattr(importlib.import_module(module), member) if member else importlib.import_module(module)
-        try:
-            return getattr(self._program, name)
-        except AttributeError:
-            raise NameError(f"the program does not define {name}") from None
+    def _run(self, steps: list[str]) -> Ruling:
+        raise NotImplementedError
 
-
-class Session:
-    def __init__(self, source: str, preamble: str) -> None:
+    def _fork(self, be_child: Callable[[Link], None]) -> None:
         linux.prctl(_PR_SET_DUMPABLE, 0)
         (reading, childs_writing), (childs_reading, writing) = os.pipe(), os.pipe()
         self._child = linux.fork_plainly()
         if not self._child:
-            _be_the_program(source, preamble, childs_reading, childs_writing)
+            _become_child(be_child, childs_reading, childs_writing)
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # As pid 1, this process then takes no signal from the program.
         os.close(childs_reading)
         os.close(childs_writing)
         self._link = Link(reading, writing, is_guarded=True)
-        self._tests = types.ModuleType(TESTS_MODULE)
-        self._not_loaded = self._wait_for_the_program()
 
-    def run(self, steps: list[str]) -> Ruling:
-        """Those before the last prepare it."""
-        if self._not_loaded:
-            return self._not_loaded
-        self._link.last_result = ...
-        try:
-            for step in steps:
-                exec(compile(step, "tests.py", "exec", dont_inherit=True), vars(self._tests))
-        except BaseException as error:
-            return self._lost() if self._link.is_broken else self._failed(error)
-        return self._lost() if self._link.is_broken else ("passed", "", "", False)
+    def _explain_loss(self) -> Ruling:
+        if not self._link.has_ended:
+            return Ruling("policy_violation", "wrote to the grader's channel", is_last=True)
+        code = os.waitstatus_to_exitcode(os.waitpid(self._child, 0)[1])
+        if code == -signal.SIGSYS:
+            return Ruling("policy_violation", "made a forbidden system call", is_last=True)
+        how = f"exited with code {code}" if code >= 0 else f"crashed, or was ended by signal {-code}"
+        return Ruling("killed" if code == -signal.SIGKILL else "test_failure", how, is_last=True)
 
-    def _wait_for_the_program(self) -> Ruling | None:
+
+def _become_child(be_child: Callable[[Link], None], reading: int, writing: int) -> NoReturn:
+    leave = os._exit
+    try:
+        linux.prctl(_PR_SET_DUMPABLE, 1)
+        for descriptor in set(range(3, 32)) - {reading, writing}:
+            os.closerange(descriptor, descriptor + 1)
+        be_child(Link(reading, writing, is_guarded=False))
+    finally:
+        leave(0)
+
+
+class _Isolated(_Session):
+    def _load(self, source: str) -> Ruling:
+        self._fork(lambda link: self._be_the_program(source, link))
+        self._link.share_records(record_classes(vars(self._preamble)))
         try:
             kind, said = self._link.receive()
             if kind != wire.LOADED:
-                return _STATUSES.get(kind, "test_failure"), str(said)[:500], "", True
-            if type(program := self._link.unpack(said)) is not Lent:
-                return self._lost()
+                return Ruling(STATUSES.get(kind, "test_failure"), str(said)[:500], is_last=True)
+            find = self._link.unpack(said)
         except (Broken, Exception):
-            return self._lost()
-        solution = types.ModuleType("solution")
-        # `from solution import *` must not bring the program's own `sorted`. Its names are found without that.
-        vars(solution).update(__all__=[], __getattr__=program.__getattr__)
-        names = _Names(program)
-        names.update(__solution__=solution, __run_test__=frameworks.run)
-        vars(self._tests)["__builtins__"] = names
-        sys.modules.update({"solution": solution, TESTS_MODULE: self._tests, "pytest": frameworks.pytest})
-        return None
+            find = None
+        if type(find) is not Lent:
+            self._link.is_broken = True
+            return PASSED
+        try:
+            self._suite.attach(lambda name: self._link.ask("find", find, name))
+        except BaseException as error:
+            return self._suite.explain(error)._replace(is_last=True)
+        return PASSED
 
-    def _failed(self, error: BaseException) -> Ruling:
-        is_programs = vars(error).get("_is_borrowed")
-        if isinstance(error, frameworks.Unsupported) or (type(error) is ModuleNotFoundError and not is_programs):
-            return "unsupported", str(error), "", True
-        kind, reason = vars(error).get("_explained") or job.explain(error)
-        actual = ""
-        if isinstance(error, AssertionError) and not is_programs and self._link.last_result is not ...:
-            actual = "<not plain data>"
-            with contextlib.suppress(NotPlain, RecursionError):
-                actual = preview(to_plain(self._link.last_result))
-        return _STATUSES.get(kind, "test_failure"), reason[:500], actual, False
-
-    def _lost(self) -> Ruling:
-        if not self._link.has_ended:
-            return "policy_violation", "wrote to the grader's channel", "", True
-        code = os.waitstatus_to_exitcode(os.waitpid(self._child, 0)[1])
-        if code == -signal.SIGSYS:
-            ruling = "policy_violation", "made a forbidden system call", "", True
+    def _be_the_program(self, source: str, link: Link) -> None:
+        complaint, module = _Complaint(link), self._preamble
+        classes = record_classes(vars(module))
+        try:
+            if (find := load_program(source, module, self._plan, complaint)) is None:
+                return
+        except BaseException as error:
+            complaint.fail(*job.explain(error))
         else:
-            how = f"exited with code {code}" if code >= 0 else f"crashed, or was ended by signal {-code}"
-            ruling = "killed" if code == -signal.SIGKILL else "test_failure", how, "", True
-        self._not_loaded = ruling
-        return ruling
+            # Many programs define the node classes again, and then get the tests' nodes as their own.
+            link.share_records(classes)
+            link.share_records({name: kind for name, kind in record_classes(vars(module)).items() if name in classes})
+            link.send(wire.LOADED, link.pack(find))
+            link.serve()
 
-    @property
-    def has_loaded(self) -> bool:
-        return "__builtins__" in vars(self._tests)
+    def _run(self, steps: list[str]) -> Ruling:
+        self._link.last_result = ...
+        try:
+            return self._suite.run(steps)
+        except BaseException as error:
+            ruling = self._suite.explain(error)
+            if not isinstance(error, AssertionError) or is_from_the_program(error):
+                return ruling
+        if self._link.last_result is ...:
+            return ruling._replace(is_doubtful=len(steps) > 1)
+        actual = "<not plain data>"
+        with contextlib.suppress(NotPlain, RecursionError):
+            actual = preview(to_plain(self._link.last_result))
+        return ruling._replace(actual=actual)
 
 
-def start(source: str, preamble: str) -> Any:
-    """Gives the function to call for each test. Its result is a Ruling, and whether the program had loaded."""
-    session = Session(source, preamble)
-    return lambda steps: (*session.run(steps), session.has_loaded)
+class _Shared(_Session):
+    def __init__(self, source: str, preamble: str, plan: Plan) -> None:
+        from . import guards, shared_process
+
+        super().__init__(source, preamble, plan)
+        self._guard, self._serve, self._kinds = guards.Guard(), shared_process.serve, shared_process.KINDS
+
+    def _load(self, source: str) -> Ruling:
+        self._fork(lambda link: self._serve(source, self._preamble, self._plan, self._suite, self._guard, link))
+        ruling = self._run([])
+        return ruling if ruling == PASSED else ruling._replace(is_last=True)
+
+    def _run(self, steps: list[str]) -> Ruling:
+        token = os.urandom(16).hex()
+        with contextlib.suppress(Broken, TypeError, ValueError):
+            self._link.send(token, steps)
+            echo, kind, reason, _, is_last, is_doubtful = self._link.receive()
+            if echo == token and kind in self._kinds:
+                return Ruling(kind, str(reason)[:500], "", bool(is_last), bool(is_doubtful))
+        self._link.is_broken = True
+        return PASSED
+
+
+class _NeedsProgram(BaseException):
+    pass
+
+
+class _Control:
+    """Runs the tests with no program, each until it asks for one. What fails here is the tests' own fault."""
+
+    def __init__(self, preamble: str, plan: Plan) -> None:
+        self._suite = Suite(plan._replace(entry_point="", is_named=False), run_preamble(preamble))
+        self._asked = plan.asked
+        self._suite.attach(self._refuse)
+        sys.modules["__main__"] = sys.modules["solution"]
+        self._has_asked = self._asks_now = False
+
+    def __call__(self, given: Any) -> tuple[Any, ...]:
+        """Its first call says whether the tests can reach one in ways that it does not see."""
+        if isinstance(given, bool):
+            self._has_asked = given
+            return tuple(PASSED)
+        ruling = PASSED
+        for place, step in enumerate(given, start=1):
+            self._asks_now = False
+            for name in self._asked:  # A stub of the tests' own.
+                vars(self._suite.module).pop(name, None)
+            try:
+                ruling = self._suite.run([step])
+            except BaseException as error:
+                ruling = PASSED
+                if not self._asks_now and self._is_at_fault(error, is_test=place == len(given)):
+                    return tuple(Ruling("broken", self._suite.explain(error).reason))
+        return tuple(PASSED if self._asks_now else ruling)
+
+    def _refuse(self, name: str) -> NoReturn:
+        self._has_asked = self._asks_now = True
+        raise _NeedsProgram
+
+    def _is_at_fault(self, error: BaseException, *, is_test: bool) -> bool:
+        """Once a step was cut short, a later one may fail for want of what that would have done."""
+        if not self._has_asked:
+            return not (is_test and isinstance(error, AssertionError))
+        lacks_member = isinstance(error, AttributeError) and isinstance(getattr(error, "obj", None), types.ModuleType)
+        is_about_solution = "'solution'" in str(error)
+        return (lacks_member or isinstance(error, (ImportError, UnknownFixture))) and not is_about_solution
+
+
+def start(source: str | None, preamble: str, plan: dict[str, Any]) -> Callable[[Any], tuple[Any, ...]]:
+    """Gives the function to call once for loading the program, and then for each test. Its result is a Ruling."""
+    try:
+        if source is None:
+            return _Control(preamble, Plan(**plan))
+        return (_Shared if plan["shares_process"] else _Isolated)(source, preamble, Plan(**plan))
+    except CannotRun as error:
+        ruling = tuple(Ruling("broken", str(error)[:500], is_last=True))
+        return lambda _: ruling

@@ -8,17 +8,18 @@ from __future__ import annotations
 import datetime
 import json
 import sys
-from collections import Counter, OrderedDict, UserDict, UserList, UserString, deque, namedtuple
+from collections import Counter, OrderedDict, UserDict, UserList, UserString, defaultdict, deque, namedtuple
 from collections.abc import Callable, Iterable
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
-_DEEPEST = 200
+_MAX_DEPTH = 100
 _SCALARS = frozenset({type(None), bool, int, float, str})
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (Counter, OrderedDict, dict)}
 _TYPES = {kind.__name__: kind for kind in (*_SCALARS, *_SEQUENCES.values(), dict, bytes, complex)}
+_BASES = (*_SEQUENCES.values(), dict, int, float, str)
 _KEYS: type = type({}.keys())
 _ITEMS: type = type({}.items())
 
@@ -65,18 +66,28 @@ def _with_any_integer(convert: Callable[[Any], Any], given: Any) -> Any:
         sys.set_int_max_str_digits(most)
 
 
-def pack(value: Any, refer: Callable[[Any], Any], depth: int = 0) -> Any:
-    """`refer` names what is not data. An instance of a subclass travels as the built-in value that it holds."""
+def pack(value: Any, refer: Callable[[Any], Any], path: tuple[int, ...] = ()) -> Any:
+    """`refer` names what is not data, contains itself or lies too deep. `path` has the ids of the containers around.
+
+    An instance of a subclass travels as the built-in value that it holds, unless the program has added behaviour.
+    """
     kind = type(value)
     if kind in _SCALARS:
         return value
-    if depth > _DEEPEST:
-        raise RecursionError("a value contains itself or is nested too deeply")
+    if len(path) > _MAX_DEPTH or id(value) in path or (kind.__module__ == "solution" and _has_behaviour(kind)):
+        return refer(value)
 
     def each(values: Iterable[Any]) -> list[Any]:
         items = list(values)
-        return items if set(map(type, items)) <= _SCALARS else [pack(item, refer, depth + 1) for item in items]
+        if set(map(type, items)) <= _SCALARS:
+            return items
+        inner = (*path, id(value))
+        return [pack(item, refer, inner) for item in items]
 
+    if issubclass(kind, defaultdict) and value.default_factory in _TYPES.values():
+        return ["defaultdict", each([value.default_factory, dict(dict.items(value))])]
+    if kind is deque and value.maxlen is not None:
+        return ["bounded deque", each([list(value), value.maxlen])]
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
         return ["namedtuple", each([kind.__name__, list(kind._fields), *tuple.__iter__(value)])]
     for name, base in _SEQUENCES.items():
@@ -91,14 +102,52 @@ def pack(value: Any, refer: Callable[[Any], Any], depth: int = 0) -> Any:
         if issubclass(kind, base):
             return plain(value)
     if issubclass(kind, (UserDict, UserList, UserString)):
-        return pack(value.data, refer, depth + 1)
+        return pack(value.data, refer, (*path, id(value)))
     if kind is type and value in _TYPES.values():
         return ["type", [value.__name__]]
     if kind.__module__ == "numpy" and hasattr(value, "tolist"):
         if kind.__name__ == "ndarray":
             return ["ndarray", each([value.ravel().tolist(), value.dtype.str, value.shape])]
-        return pack(value.tolist(), refer, depth + 1)
+        if hasattr(value, "dtype") and type(value.tolist()) in _SCALARS:
+            return ["numpy scalar", [value.tolist(), value.dtype.str]]
     return refer(value)
+
+
+def _has_behaviour(kind: type) -> bool:
+    """A copy of the built-in value would lack the class's own methods, or the fields of its instances."""
+    is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields")
+    return (
+        not is_named_tuple
+        or any(
+            not name.startswith("_") and name not in kind._fields  # type: ignore[attr-defined]
+            for base in kind.__mro__[:-2]
+            for name in vars(base)
+        )
+    )
+
+
+def is_builtin(value: Any) -> bool:
+    return type(value) in _TYPES.values()
+
+
+def builtin_base(value: Any) -> type | None:
+    return next((base for base in _BASES if issubclass(type(value), base)), None)
+
+
+def to_data(value: Any, kind: type) -> Any:
+    """An object as data of the kind that it is compared with, or None if it does not compare with such data."""
+    is_number = kind in (bool, int, float)
+    own_class: Any = type(value)
+    if own_class.__eq__ is object.__eq__ and not is_number:
+        return None
+    try:
+        if base := builtin_base(value):
+            return base.__str__(value) if base is str else base(value)
+        if is_number:
+            return int(value) if kind is not float and int(value) == float(value) else float(value)
+        return kind(value)
+    except (TypeError, ValueError, ArithmeticError):
+        return None
 
 
 def unpack(tree: Any, resolve: Callable[[str, list[Any]], Any]) -> Any:
@@ -118,6 +167,12 @@ def unpack(tree: Any, resolve: Callable[[str, list[Any]], Any]) -> Any:
         return _TYPES[parts[0]]
     if kind == "namedtuple":
         return namedtuple(parts[0], parts[1], rename=True)(*parts[2:])
+    if kind == "defaultdict":
+        return defaultdict(_TYPES[parts[0].__name__], parts[1])
+    if kind == "bounded deque":
+        return deque(*parts)
+    if kind == "numpy scalar":  # Tests that do not use numpy are spared its import.
+        return sys.modules["numpy"].dtype(str(parts[1])).type(parts[0]) if "numpy" in sys.modules else parts[0]
     if kind == "ndarray":
         import numpy
 
@@ -126,7 +181,7 @@ def unpack(tree: Any, resolve: Callable[[str, list[Any]], Any]) -> Any:
 
 
 def is_changeable(value: Any) -> bool:
-    return isinstance(value, (list, dict, set, deque, bytearray)) or type(value).__name__ == "ndarray"
+    return issubclass(type(value), (list, dict, set, deque, bytearray)) or type(value).__name__ == "ndarray"
 
 
 def overwrite(target: Any, source: Any) -> None:

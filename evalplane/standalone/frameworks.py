@@ -1,200 +1,215 @@
-"""Runs one test function of pytest's or unittest's style. Real pytest takes longer to import than a reward may."""
+"""Has the real unittest or pytest run one test at a time. Each is imported only for tests that need it.
+
+A runner raises what made a test fail. It returns whether the test ran, which a skipped one has not.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import io
-import itertools
-import math
-import numbers
-import re
+import os
+import sys
 import types
-from collections import namedtuple
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-_Captured = namedtuple("_Captured", "out err")
+TESTS_FILE = "tests.py"
+
+_PYTEST_ARGUMENTS = "--assert=plain --capture=no --noconftest -p no:cacheprovider -p no:faulthandler -p no:terminal"
+
+# Whether the tests themselves raised this exception to skip a test. A program may not.
+MaySkip = Callable[[BaseException], bool]
 
 
-class Unsupported(BaseException):
-    """The tests ask for what is not here. That is no fault of the program's."""
+class UnknownFixture(Exception):
+    pass
 
 
-class _Raises:
-    def __init__(self, expected: Any, match: str | None) -> None:
-        self._expected, self._match = expected, match
+class _Outcome:
+    def __init__(self, may_skip: MaySkip) -> None:
+        self._may_skip = may_skip
+        self.errors: list[BaseException] = []
+        self.has_passed = self.was_skipped = False
 
-    def __enter__(self) -> _Raises:
-        return self
+    def skip(self, error: BaseException | None) -> None:
+        if error is None or self._may_skip(error):
+            self.was_skipped = True
+        else:
+            self.errors.append(AssertionError("the program tried to skip the test"))
 
-    def __exit__(self, kind: Any, error: Any, _: object) -> bool:
-        if kind is None:
-            raise AssertionError("did not raise")
-        self.type, self.value = kind, error
-        return issubclass(kind, self._expected) and (self._match is None or self.match(self._match))
+    def conclude(self) -> bool:
+        if self.errors:
+            raise self.errors[0]
+        if not (self.has_passed or self.was_skipped):
+            raise AssertionError("the test did not run to its end")
+        return self.has_passed
 
-    def match(self, pattern: str) -> bool:
-        if not re.search(pattern, str(self.value)):
-            raise AssertionError(f"{str(self.value)!r} does not match {pattern!r}")
+
+class UnittestRunner:
+    """It also calls functions that need no framework."""
+
+    def __init__(self, may_skip: MaySkip) -> None:
+        self._may_skip = may_skip
+        self._result: Any = None
+        self._failed_set_up = _Outcome(may_skip)
+
+    def run(self, tests: types.ModuleType, owner: str, name: str) -> bool:
+        if owner:
+            return self._run_cases([vars(tests)[owner](name)])
+        vars(tests)[name]()
         return True
 
+    def finish(self, tests: types.ModuleType, known: Collection[str]) -> None:
+        """Runs the tests that were made at run time, and tears down what is still set up."""
+        for name, value in list(vars(tests).items()):
+            is_own = type(value) is types.FunctionType and value.__code__.co_filename == TESTS_FILE
+            if is_own and name.startswith("test") and name not in known and not value.__code__.co_argcount:
+                value()
+        if unittest := sys.modules.get("unittest"):
+            cases: list[Any] = []
+            for owner, value in list(vars(tests).items()):
+                if type(value) is type and issubclass(value, unittest.TestCase) and value.__module__ == tests.__name__:
+                    names = unittest.defaultTestLoader.getTestCaseNames(value)
+                    cases += [value(name) for name in names if f"{owner}.{name}" not in known]
+            self._run_cases(cases, is_last=True)
 
-def _raises(expected: Any, *call: Any, match: str | None = None, **keywords: Any) -> _Raises:
-    raises = _Raises(expected, match)
-    if call:
-        with raises:
-            call[0](*call[1:], **keywords)
-    return raises
+    def _run_cases(self, cases: list[Any], *, is_last: bool = False) -> bool:
+        import unittest
 
-
-class _Approx:
-    __array_ufunc__ = None  # So that numpy leaves `array == approx` to this class.
-    __hash__ = None  # type: ignore[assignment]
-
-    def __init__(self, expected: Any, rel: Any = None, abs: Any = None, nan_ok: bool = False) -> None:
-        self._expected, self._nan_ok = expected, nan_ok
-        self._relative = rel if rel is not None else 1e-6 if abs is None else 0
-        self._absolute = 1e-12 if abs is None else abs
-
-    def __eq__(self, actual: object) -> bool:
-        return self._is_near(actual, self._expected)
-
-    def _is_near(self, actual: Any, expected: Any) -> bool:
-        actual, expected = (one.tolist() if type(one).__module__ == "numpy" else one for one in (actual, expected))
-        if isinstance(expected, dict):
-            is_alike = isinstance(actual, dict) and actual.keys() == expected.keys()
-            return is_alike and all(self._is_near(actual[key], expected[key]) for key in expected)
-        if isinstance(expected, (list, tuple)):
-            is_alike = isinstance(actual, (list, tuple)) and len(actual) == len(expected)
-            return is_alike and all(map(self._is_near, actual, expected))
-        if actual == expected or not all(isinstance(one, numbers.Number) for one in (actual, expected)):
-            return bool(actual == expected)
-        if not math.isfinite(abs(expected)):
-            return self._nan_ok and math.isnan(abs(expected)) and math.isnan(abs(actual))
-        return bool(abs(actual - expected) <= max(self._relative * float(abs(expected)), self._absolute))
+        result = self._result = self._result or _unittest_result()
+        result.outcome = _Outcome(self._may_skip)
+        # As for a suite inside another, so that a class stays set up for its next test.
+        result._testRunEntered = not is_last
+        unittest.TestSuite(cases).run(result)
+        if cases and (result._moduleSetUpFailed or getattr(type(cases[0]), "_classSetupFailed", False)):
+            # unittest tells of that once, and passes over the other tests that needed it.
+            if result.outcome.errors or result.outcome.was_skipped:
+                self._failed_set_up = result.outcome
+            result.outcome = self._failed_set_up
+        result.outcome.has_passed |= not cases
+        return bool(result.outcome.conclude())
 
 
-def _fail(reason: str = "", **_: object) -> None:
-    raise AssertionError(reason)
+def _unittest_result() -> Any:
+    import unittest
+
+    class Result(unittest.TestResult):
+        outcome: _Outcome
+
+        def addSuccess(self, test: Any) -> None:
+            self.outcome.has_passed = True
+
+        def addError(self, test: Any, err: Any) -> None:
+            self.outcome.errors.append(err[1])
+
+        addFailure = addError
+
+        def addSubTest(self, test: Any, subtest: Any, err: Any) -> None:
+            if err:
+                self.addError(test, err)
+
+        def addSkip(self, test: Any, reason: str) -> None:
+            self.outcome.skip(sys.exc_info()[1])
+
+        def addExpectedFailure(self, test: Any, err: Any) -> None:
+            self.outcome.skip(None)
+
+        def addUnexpectedSuccess(self, test: Any) -> None:
+            self.outcome.errors.append(AssertionError("the test was expected to fail"))
+
+    return Result()
 
 
-def _fixture(function: Any = None, *, autouse: bool = False, scope: str = "", **others: object) -> Any:
-    if others:
-        raise Unsupported(f"a fixture's {min(others)} is not supported")
-    if function is None:
-        return lambda function: _fixture(function, autouse=autouse)
-    function.is_used_by_all = autouse
-    return function
+class PytestRunner:
+    """One session, which collects from the tests' module as it is in memory. It is its own plugin."""
 
+    def __init__(self, may_skip: MaySkip) -> None:
+        import pytest
 
-class _Marks:
-    def parametrize(self, names: Any, rows: Any, **_: object) -> Callable[[Any], Any]:
-        is_bare = isinstance(names, str) and "," not in names
-        names = names.replace(",", " ").split() if isinstance(names, str) else names
-        choices = [dict(zip(names, [row] if is_bare else row)) for row in rows]
+        os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+        arguments = [*_PYTEST_ARGUMENTS.split(), "-c", os.devnull, f"--rootdir={os.getcwd()}"]
+        config = pytest.Config.fromdictargs({"tbstyle": "native"}, arguments)
+        config.pluginmanager.register(self)
+        config.hook.pytest_configure.call_historic(kwargs={"config": config})
+        self._session = pytest.Session.from_config(config)
+        config.hook.pytest_sessionstart(session=self._session)
+        self._may_skip, self._outcome = may_skip, _Outcome(may_skip)
+        self._items: list[tuple[str, Any]] = []
+        self._collected: dict[str, Any] = {}
+        self._modules = 0
 
-        def mark(function: Any) -> Any:
-            function.choices = [*getattr(function, "choices", ()), choices]
-            return function
+    def run(self, tests: types.ModuleType, owner: str, name: str) -> bool:
+        if self._collected.get(owner or name) is not vars(tests)[owner or name]:
+            self._collect(tests)
+        wanted = f"{owner}.{name}" if owner else name
+        items = [item for found, item in self._items if found == wanted]
+        if not items:
+            raise LookupError(f"pytest does not collect {wanted}")
+        return self._run_items(items)
 
-        return mark
+    def finish(self, tests: types.ModuleType, known: Collection[str]) -> None:
+        """Runs the tests that were made at run time, and tears down what is still set up."""
+        for name, item in self._items:
+            if name not in known and getattr(item.function, "__module__", None) == tests.__name__:
+                self._run_items([item])
+        self._session._setupstate.teardown_exact(None)
 
-    def __getattr__(self, name: str) -> Any:
-        if name in ("skip", "skipif", "xfail", "usefixtures"):
-            raise Unsupported(f"pytest.mark.{name} is not supported")
-        return lambda *given, **_: given[0] if given and callable(given[0]) else lambda function: function
+    def _collect(self, tests: types.ModuleType) -> None:
+        import pathlib
 
+        import pytest
 
-def _absent(name: str) -> Any:
-    raise AttributeError(name) if name.startswith("_") else Unsupported(f"pytest.{name} is not supported")
+        class Module(pytest.Module):
+            def _getobj(self) -> types.ModuleType:
+                module = types.ModuleType(tests.__name__)  # pytest looks for fixtures only once in each.
+                vars(module).update(vars(tests))
+                return module
 
+        def items_under(node: Any) -> Iterator[tuple[str, Any]]:
+            for child in node.collect():
+                if isinstance(child, pytest.Item):
+                    classes = [parent.name for parent in child.listchain() if isinstance(parent, pytest.Class)]
+                    yield ".".join([*classes, getattr(child, "originalname", child.name)]), child
+                else:
+                    yield from items_under(child)
 
-pytest = types.ModuleType("pytest")
-vars(pytest).update(raises=_raises, approx=_Approx, fail=_fail, fixture=_fixture, mark=_Marks(), __getattr__=_absent)
+        self._modules += 1
+        path = pathlib.Path(self._session.config.rootpath, f"tests{self._modules}.py")
+        self._items = list(items_under(Module.from_parent(self._session, path=path)))
+        self._collected = dict(vars(tests))
 
+    def _run_items(self, items: list[Any]) -> bool:
+        has_run = False
+        for item in items:
+            self._outcome = _Outcome(self._may_skip)
+            self._session._setupstate.teardown_exact(item)
+            # Its class and module stay set up for the next test.
+            item.ihook.pytest_runtest_protocol(item=item, nextitem=item.parent)
+            has_run |= self._outcome.conclude()
+        return has_run
 
-def _capsys() -> Iterator[Any]:
-    def readouterr() -> _Captured:
-        text = printed.getvalue()
-        printed.seek(0)
-        printed.truncate()
-        return _Captured(text, "")
+    def pytest_runtest_makereport(self, call: Any) -> None:
+        self._raised = call.excinfo and call.excinfo.value
 
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        yield types.SimpleNamespace(readouterr=readouterr)
+    def pytest_runtest_logreport(self, report: Any) -> None:
+        import pytest
 
+        error = self._raised
+        if isinstance(error, pytest.FixtureLookupError):
+            error = UnknownFixture(f"pytest has no fixture {error.argname}")
+        if report.failed:
+            self._outcome.errors.append(error or AssertionError(str(report.longrepr)))
+        elif report.skipped:
+            is_marked_to_fail = hasattr(report, "wasxfail") and not isinstance(error, pytest.xfail.Exception)
+            self._outcome.skip(None if is_marked_to_fail else error)
+        elif report.when == "call":
+            self._outcome.has_passed = True
 
-def _tmp_path() -> Any:
-    import pathlib
-    import tempfile
+    def pytest_pyfunc_call(self, pyfuncitem: Any) -> bool | None:
+        """pytest leaves coroutines to a plugin."""
+        import inspect
 
-    return pathlib.Path(tempfile.mkdtemp())
+        if not inspect.iscoroutinefunction(pyfuncitem.obj):
+            return None
+        import asyncio
 
-
-_FIXTURES = {"capsys": _capsys, "capfd": _capsys, "tmp_path": _tmp_path}
-
-
-class _Call:
-    """One call of a test, with its fixtures."""
-
-    def __init__(self, names: dict[str, Any], values: dict[str, Any], stack: contextlib.ExitStack) -> None:
-        self._values, self._stack = values, stack
-        own = {name: one for name, one in names.items() if _is_fixture(one)}
-        self._fixtures = {**_FIXTURES, **own}
-        for name, fixture in own.items():
-            if fixture.is_used_by_all:
-                self._value(name)
-
-    def invoke(self, function: Any) -> Any:
-        code, defaults = function.__code__, len(function.__defaults__ or ())
-        wanted = code.co_varnames[isinstance(function, types.MethodType) : code.co_argcount - defaults]
-        return function(*map(self._value, wanted))
-
-    def _value(self, name: str) -> Any:
-        if name not in self._values:
-            if name not in self._fixtures:
-                raise Unsupported(f"the fixture {name} is not supported")
-            value = self.invoke(self._fixtures[name])
-            if isinstance(value, types.GeneratorType):
-                self._stack.callback(next, value, None)
-                value = next(value)
-            self._values[name] = value
-        return self._values[name]
-
-
-def _is_fixture(value: Any) -> bool:
-    return type(value) is types.FunctionType and hasattr(value, "is_used_by_all")
-
-
-def run(names: dict[str, Any], owner: str, name: str) -> None:
-    """`owner` is the test's class, if it has one. Any exception is a failure, so a program cannot skip a test."""
-    test = getattr(names[owner], name) if owner else names[name]
-    for choice in itertools.product(*getattr(test, "choices", ())):
-        with contextlib.ExitStack() as stack:
-            call = _Call(names, {key: value for part in choice for key, value in part.items()}, stack)
-            result = call.invoke(getattr(_set_up(names[owner], name, stack), name) if owner else test)
-            if isinstance(result, types.CoroutineType):
-                import asyncio
-
-                asyncio.run(result)
-
-
-def _set_up(kind: Any, name: str, stack: contextlib.ExitStack) -> Any:
-    if hasattr(kind, "setUpClass"):
-        kind.setUpClass()
-        stack.callback(kind.tearDownClass)
-        case = kind(name)
-        stack.callback(case.doCleanups)
-        case.setUp()
-        stack.callback(case.tearDown)
-        return case
-    case = kind()
-
-    def perform(step: str) -> None:
-        if method := getattr(case, step, None):
-            method(*[getattr(case, name)][: method.__code__.co_argcount - 1])
-
-    perform("setup_class")
-    perform("setup_method")
-    stack.callback(perform, "teardown_method")
-    return case
+        asyncio.run(pyfuncitem.obj(**{name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}))
+        return True

@@ -1,7 +1,9 @@
 """Lets the tests' process and the program's call each other. Data is copied, and other objects are lent by number.
 
-The tests' end trusts nothing. It never asks the program whether a result equals some data, and it opens to the
-program only what a test has handed over.
+Records, such as the nodes of a tree, exist at both ends, and their fields travel with each message that names them.
+
+The tests' end trusts nothing. It never takes the program's word that a result equals some data, and it opens
+to the program only what a test has handed over.
 """
 
 from __future__ import annotations
@@ -12,7 +14,7 @@ import operator
 import sys
 import types
 from _thread import RLock
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from . import carrying, job
@@ -27,19 +29,39 @@ def _await(coroutine: Any) -> Any:
     return asyncio.run(coroutine)
 
 
+def _probe(name: str, value: Any) -> bool:
+    from . import probes
+
+    return bool(getattr(probes, name)(value))
+
+
+def _copy(name: str, value: Any) -> Any:
+    import copy
+
+    return getattr(copy, name)(value)
+
+
+_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
 _ALONE: dict[str, Callable[..., Any]] = {
-    **{one.__name__: one for one in (bool, len, iter, next, reversed, str, repr, int, float, hash, abs)},
-    **{name: getattr(operator, name) for name in ("neg", "getitem", "setitem", "delitem", "mul")},
+    **{f.__name__: f for f in (bool, len, iter, next, reversed, str, repr, int, float, hash, abs, round, format)},
+    **{name: getattr(operator, name) for name in ("neg", "pos", "invert", "index", "getitem", "setitem", "delitem")},
     "enter": lambda target: target.__enter__(),
+    "copy": lambda target: _copy("copy", target),
 }
 # Only between two lent objects. With data on one side, the program could make any answer equal or near.
 _PAIRED: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, f"__{name}__") for name in "eq ne lt le gt ge add sub truediv matmul and or".split()},  # noqa: SIM905
-    "instancecheck": lambda kind, value: isinstance(value, kind),
+    name: getattr(operator, f"__{name}__") for name in ("lt", "le", "gt", "ge", *_ARITHMETIC)
 }
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     **_ALONE,
     **_PAIRED,
+    "eq": operator.eq,
+    "contains": operator.contains,
+    "instancecheck": lambda kind, value: isinstance(value, kind),
+    "deepcopy": lambda target: _copy("deepcopy", target),
+    "data": carrying.to_data,
+    "probe": lambda target, name: _probe(name, target),
+    "find": lambda find, name: find(name),
     "getattr": getattr,
     "setattr": setattr,
     "call": lambda target, /, *arguments, **keywords: target(*arguments, **keywords),
@@ -55,13 +77,23 @@ class Broken(BaseException):
 class Lent:
     """An object of the other process."""
 
-    __slots__ = ("_lent_by", "_lent_number")
+    __slots__ = ("_lent_base", "_lent_by", "_lent_number")
     _lent_by: Link
     _lent_number: int
+    _lent_base: type | None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance(x, dict)`."""
+        return self._lent_base or Lent
 
     def __getattr__(self, name: str) -> Any:
         # Libraries probe for special names, such as __array__, and would hand the comparison to the program.
-        if name.startswith(("__", "_lent_")) and name not in ("__name__", "__dict__", "__next__"):
+        if name.startswith(("__", "_lent_", "_pytest", "_fixture")) and name not in (
+            "__name__",
+            "__dict__",
+            "__next__",
+        ):
             raise AttributeError(name)
         return self._lent_by.ask("getattr", self, name)
 
@@ -71,32 +103,162 @@ class Lent:
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         return self._lent_by.ask("call", self, *arguments, **keywords)
 
-    def __exit__(self, _: object, error: object, __: object) -> None:
-        self._lent_by.ask("exit", self, error)  # It may not swallow a failed assert.
+    def __exit__(self, _: object, error: object, __: object) -> bool:
+        return self._lent_by.ask("exit", self, error) is True and not isinstance(error, AssertionError)
+
+    def __deepcopy__(self, _: object) -> Any:
+        return self._lent_by.ask("deepcopy", self) if self._lent_by.is_guarded else self
+
+    def __instancecheck__(self, value: Any) -> bool:
+        if type(value) is not Lent and hasattr(value, "_fields"):  # A named tuple is copied, with its class's name.
+            return bool(type(value).__name__ == self.__name__)
+        return type(value) is Lent and self._lent_by.ask("instancecheck", self, value) is True
+
+    def __eq__(self, other: object) -> Any:
+        """The program says which data its object stands for before it learns what that is compared with."""
+        ask = self._lent_by.ask
+        if not self._lent_by.is_guarded:
+            return ask("eq", self, other)
+        if type(other) is Lent:
+            return ask("eq", self, other) is True and ask("probe", self, "equals_anything") is False
+        data = _as_data(self, other)
+        if data is None:
+            return NotImplemented
+        return data == other and (not carrying.is_builtin(other) or ask("eq", self, other) is True)
+
+    def __contains__(self, item: Any) -> bool:
+        try:
+            items = iter(self)
+        except TypeError:
+            ask = self._lent_by.ask
+            return ask("contains", self, item) is True and ask("probe", self, "contains_anything") is False
+        return item in items
+
+    __hash__: Any  # `_forward` sets it.
+
+
+def _as_data(lent: Lent, like: Any) -> Any:
+    """What is no built-in data, such as pytest's `approx`, can only be compared with a built-in value or a number."""
+    kind = type(like) if carrying.is_builtin(like) else carrying.builtin_base(like) or float
+    data = lent._lent_by.ask("data", lent, kind)
+    return None if type(data) is Lent else data
 
 
 def _forward(name: str) -> None:
     def method(self: Lent, *others: Any) -> Any:
-        if name in _PAIRED and type(others[0]) is not Lent:
-            return False if name == "instancecheck" else NotImplemented
         return self._lent_by.ask(name, self, *others)
 
     setattr(Lent, f"__{name}__", method)
 
 
-for _name in (*_ALONE, *_PAIRED):
+def _forward_pair(name: str, *, is_reflected: bool = False) -> None:
+    def method(self: Lent, other: Any) -> Any:
+        if type(other) is Lent:
+            return self._lent_by.ask(name, self, other)
+        data = _as_data(self, other)
+        if data is None:
+            return self._lent_by.ask(name, self, other) if name == "mul" and not is_reflected else NotImplemented
+        return _PAIRED[name](other, data) if is_reflected else _PAIRED[name](data, other)
+
+    setattr(Lent, f"__r{name}__" if is_reflected else f"__{name}__", method)
+
+
+for _name in _ALONE:
     _forward(_name)
+for _name in _PAIRED:
+    _forward_pair(_name)
+for _name in _ARITHMETIC:
+    _forward_pair(_name, is_reflected=True)
+
+
+def record_classes(names: dict[str, Any]) -> dict[str, type]:
+    """Those of a preamble's classes whose instances are all in their fields."""
+    return {
+        name: kind
+        for name, kind in names.items()
+        if type(kind) is type and kind.__module__ == "solution" and kind.__bases__ == (object,) and kind.__dictoffset__
+    }
+
+
+class _StandIn(type):
+    """Of a class that only the tests have."""
+
+    original: Lent
+
+    def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
+        return cls.original(*arguments, **keywords)
+
+
+class _Records:
+    """The tests' end counts up from 1, and the program's down from -1."""
+
+    def __init__(self, link: Link, *, is_guarded: bool) -> None:
+        self._link, self._is_guarded = link, is_guarded
+        self.classes: dict[str, type] = {}
+        self.names: dict[type, str] = {}
+        self.unsent: dict[int, Any] = {}
+        self._records: dict[int, Any] = {}
+        self._numbers: dict[int, int] = {}
+
+    def refer(self, value: Any) -> list[Any] | None:
+        kind = type(value)
+        if kind not in self.names:
+            is_plain = kind.__bases__ == (object,) and kind.__dictoffset__
+            if not (self._is_guarded and kind.__module__ == TESTS_MODULE and is_plain):
+                return None
+            self.names[kind] = name = f"{kind.__name__}.{len(self.classes)}"
+            self.classes[name] = kind
+        number = self._numbers.get(id(value)) or (len(self._records) + 1) * (1 if self._is_guarded else -1)
+        self._keep(number, value)
+        self.unsent[number] = value
+        return ["record", [number]]
+
+    def resolve(self, number: int) -> Any:
+        return self._records[number]
+
+    def pack_unsent(self) -> list[Any]:
+        """One by one, so that a long list of nodes needs no deep recursion."""
+        rows = {}
+        while self.unsent:
+            number, record = self.unsent.popitem()
+            if number not in rows:
+                name = self.names[type(record)]
+                original = self._link.pack(type(record)) if self._is_guarded and "." in name else None
+                rows[number] = [number, name, original, self._link.pack(vars(record))]
+        return list(rows.values())
+
+    def update(self, rows: list[Any]) -> dict[int, Any]:
+        for number, name, original, _ in rows:
+            if name not in self.classes and not self._is_guarded:
+                self.classes[name] = _StandIn(name.partition(".")[0], (), {"original": self._link.unpack(original)})
+                self.names[self.classes[name]] = name
+            if number not in self._records:
+                self._keep(number, object.__new__(self.classes[name]))
+        for number, _, _, tree in rows:
+            record, fields = self._records[number], dict(self._link.unpack(tree))
+            vars(record).clear()
+            # A field must not hide a method, such as one that compares.
+            vars(record).update({k: v for k, v in fields.items() if not callable(getattr(type(record), k, None))})
+        return {row[0]: self._records[row[0]] for row in rows}
+
+    def _keep(self, number: int, record: Any) -> None:
+        self._records[number], self._numbers[id(record)] = record, number
 
 
 class Link:
     def __init__(self, reading: int, writing: int, *, is_guarded: bool) -> None:
         self._reader, self._writer = open(reading, "rb"), open(writing, "wb")  # noqa: SIM115
-        self._is_guarded, self._lock = is_guarded, RLock()
+        self.is_guarded, self._lock = is_guarded, RLock()
         self._own: dict[int, Any] = {}
         self._numbers: dict[int, int] = {}
         self._borrowed: dict[int, Any] = {}
+        self._records = _Records(self, is_guarded=is_guarded)
         self.is_broken = self.has_ended = False
         self.last_result: Any = ...
+
+    def share_records(self, classes: dict[str, type]) -> None:
+        self._records.classes.update(classes)
+        self._records.names.update({kind: name for name, kind in classes.items()})
 
     def send(self, *message: Any) -> None:
         try:
@@ -117,17 +279,20 @@ class Link:
             if self.is_broken:
                 raise Broken
             given = [*arguments, *keywords.values()]
-            is_captured = self._is_guarded and sys.stdout is not sys.__stdout__
-            self.send("ask", operation, [self.pack(one) for one in given], list(keywords), is_captured)
+            is_captured = self.is_guarded and (sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__)
+            trees = [self.pack(value) for value in given]
+            self.send("ask", operation, trees, list(keywords), is_captured, self._records.pack_unsent())
             while (message := self.receive())[:1] == ["ask"]:
                 self._answer(message)
             with self._checking():
-                kind, tree, changed, printed = message
+                kind, tree, changed, printed, records = message
+                self._records.update(records)
                 for place, change in changed:
                     if carrying.is_changeable(given[place]):
                         carrying.overwrite(given[place], self.unpack(change))
                 if is_captured:
-                    sys.stdout.write(printed)
+                    sys.stdout.write(printed[0])
+                    sys.stderr.write(printed[1])
                 if kind != "raised":
                     result = given[tree] if kind == "argument" else self.unpack(tree)
                     if operation == "call":
@@ -156,13 +321,14 @@ class Link:
 
     def _answer(self, message: list[Any]) -> None:
         with self._checking():
-            _, operation, trees, names, is_captured = message
+            _, operation, trees, names, is_captured, rows = message
+            records = self._records.update(rows)
             given, perform = [self.unpack(tree) for tree in trees], _OPERATIONS[operation]
-        split, printed = len(given) - len(names), io.StringIO()
+        split, printed = len(given) - len(names), [io.StringIO(), io.StringIO()] if is_captured else []
         try:
-            if self._is_guarded:
+            if self.is_guarded:
                 self._check_access(operation, given)
-            with contextlib.redirect_stdout(printed) if is_captured else contextlib.nullcontext():
+            with _capturing(*printed) if printed else contextlib.nullcontext():
                 result = perform(*given[:split], **dict(zip(names, given[split:])))
             same = [place for place, one in enumerate(given) if one is result and carrying.is_changeable(one)]
             outcome = ("argument", same[0]) if same else ("returned", self.pack(result))
@@ -170,17 +336,19 @@ class Link:
             outcome = "raised", self.pack(error)
         now = ((place, self.pack(one)) for place, one in enumerate(given) if carrying.is_changeable(one))
         changed = [(place, tree) for place, tree in now if carrying.to_line(tree) != carrying.to_line(trees[place])]
-        self.send(*outcome, changed, printed.getvalue())
+        self._records.unsent.update(records)
+        self.send(*outcome, changed, [stream.getvalue() for stream in printed], self._records.pack_unsent())
 
     def _check_access(self, operation: str, given: list[Any]) -> None:
         """A function's globals, a generator's frame or `str.format` would lead to the expected values."""
         target = given[0]
-        if id(target) not in self._numbers:
+        if id(target) not in self._numbers or operation in ("find", "probe", "copy", "deepcopy"):
             raise TypeError("the tests have not lent this object")
         if operation in ("getattr", "setattr"):
             kind, name = type(target), given[1]
             is_open = kind.__module__ == TESTS_MODULE or issubclass(kind, (io.StringIO, types.SimpleNamespace))
-            if not is_open or name.startswith("_"):
+            is_name = (operation, name) == ("getattr", "__name__")
+            if not is_name and (not is_open or name.startswith("_")):
                 raise AttributeError(f"the tests do not lend {name!r}")
 
     def _refer(self, value: Any) -> list[Any]:
@@ -188,34 +356,46 @@ class Link:
             return ["yours", [value._lent_number]]
         if isinstance(value, BaseException):
             # The tests' own errors tell the program their kind, and nothing that they hold.
-            explained = (0, "") if self._is_guarded else job.explain(value)
-            fields = {} if self._is_guarded else {k: v for k, v in vars(value).items() if not k.startswith("_")}
-            said = ((), "") if self._is_guarded else (value.args, str(value))
+            explained = (0, "") if self.is_guarded else job.explain(value)
+            fields = {} if self.is_guarded else {k: v for k, v in vars(value).items() if not k.startswith("_")}
+            said = ((), "") if self.is_guarded else (value.args, str(value))
             return ["error", [self.pack(one) for one in (type(value), *said, fields, explained)]]
         if isinstance(value, type) and issubclass(value, BaseException):
             bases = [base for base in value.__bases__ if issubclass(base, BaseException)]
             return ["error type", [id(value), value.__module__, value.__name__, self.pack(bases)]]
+        if record := self._records.refer(value):
+            return record
         number = self._numbers.setdefault(id(value), len(self._numbers))
         self._own[number] = value
-        return ["coroutine" if isinstance(value, types.CoroutineType) else "mine", [number]]
+        kind = "coroutine" if isinstance(value, types.CoroutineType) else "mine"
+        return [kind, [number, self.pack(carrying.builtin_base(value))]]
 
     def _resolve(self, kind: str, parts: list[Any]) -> Any:
         if kind == "yours":
             return self._own[parts[0]]
+        if kind == "record":
+            return self._records.resolve(parts[0])
         if kind == "error":
             return _error(*parts)
         if (number := parts[0]) not in self._borrowed:
-            self._borrowed[number] = _error_type(*parts[1:]) if kind == "error type" else self._borrow(number)
+            self._borrowed[number] = _error_type(*parts[1:]) if kind == "error type" else self._borrow(*parts)
         return self._awaited(self._borrowed[number]) if kind == "coroutine" else self._borrowed[number]
 
-    def _borrow(self, number: int) -> Lent:
+    def _borrow(self, number: int, base: type | None) -> Lent:
         lent = Lent()
+        object.__setattr__(lent, "_lent_base", base if type(base) is type else None)
         object.__setattr__(lent, "_lent_by", self)
         object.__setattr__(lent, "_lent_number", number)
         return lent
 
     async def _awaited(self, coroutine: Lent) -> Any:
         return self.ask("await", coroutine)
+
+
+@contextlib.contextmanager
+def _capturing(output: io.StringIO, errors: io.StringIO) -> Iterator[None]:
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
+        yield
 
 
 class _Checking:

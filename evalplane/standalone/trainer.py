@@ -10,7 +10,7 @@ Both take these options, veRL in `reward_kwargs`:
   labels         such as {"experiment": "run-7"}, under which the server records the rewards
   limits         such as {"time": 2, "memory": "1GiB"}
   taskset        for rows that hold a task's id, and no tests
-  deadline       seconds to wait for a reward, through a full queue and a restart of the server
+  deadline       seconds to wait for a reward, through a full queue and a restart of the server: 270, for TRL 600
   on_missing     "raise" or "mask". A fault of the grader's is never a reward of 0.
   missing_score  for veRL, which has no way to leave a sample out: the score of one that is masked
   cache, url, token
@@ -27,9 +27,11 @@ import logging
 import os
 import random
 import re
+import sys
+import threading
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -45,12 +47,31 @@ _ITEMS_AT_ONCE, _THREADS = 64, 2048
 _STEPS_OF_A_ROW = ("step", "global_step", "global_steps", "min_global_steps", "max_global_steps", "policy_version")
 _LABELS_OF_A_ROW = ("experiment", *_STEPS_OF_A_ROW, "split", "index")
 _OWN_FORMS = ("asserts", "cases", "stdio")
+_ASSERT_FIELDS = ("assert_case", "test_list", "test", "pytest", "functional")
+# What says how to grade, beside a row's tests. The last ones have other meanings in an `extra_info`.
+_SETTINGS = ("checker", "float_tolerance", "preamble")
+_FURTHER_SETTINGS = ("setup", "rules", "limits", "entry_point", "fn_name", "test_setup_code", "test_imports")
+# veRL's `rate_limited` and `prime` managers give 0 after 300 s, so we must have given up before.
+_VERL_DEADLINE = 270.0
+_MAX_DIGITS = 200_000
 
 _log = logging.getLogger("evalplane_rewards")
 
 
-class RewardError(RuntimeError):
-    """A reward is missing, or the server refuses the request."""
+class RewardError(BaseException):
+    """A reward is missing, or the server refuses the request.
+
+    It is no Exception, because veRL's `rate_limited` and `prime` managers turn each of those into a score of 0.
+    """
+
+
+class _Score(dict):  # type: ignore[type-arg]
+    """veRL's `prime` manager reads `result[0]`, and gives the whole batch 0 if that fails."""
+
+    def __missing__(self, key: Any) -> Any:
+        if key == 0:
+            return self["score"]
+        raise KeyError(key)
 
 
 class _BadTask(RewardError):
@@ -74,6 +95,12 @@ class _Options(NamedTuple):
     token: str | None = None
 
 
+class _Row(NamedTuple):
+    truth: Any
+    beside: Mapping[str, Any]  # settings in other columns
+    labels: Mapping[str, Any]
+
+
 def compute_score(
     data_source: Any = None, solution_str: str = "", ground_truth: Any = None, extra_info: Any = None, **options: Any
 ) -> dict[str, Any]:
@@ -86,7 +113,10 @@ async def compute_score_async(
 ) -> dict[str, Any]:
     """In threads of its own: the loop's few would make quick programs wait behind slow ones."""
     call = functools.partial(compute_score, data_source, solution_str, ground_truth, extra_info, **options)
-    return await asyncio.get_running_loop().run_in_executor(_threads(os.getpid()), call)
+    try:
+        return await asyncio.get_running_loop().run_in_executor(_threads(os.getpid()), call)
+    except asyncio.CancelledError:  # A time-out of the `rate_limited` manager, which it would score as 0.
+        raise RewardError("the reward is missing: the trainer stopped waiting for it") from None
 
 
 def compute_scores(
@@ -97,20 +127,39 @@ def compute_scores(
     **options: Any,
 ) -> list[dict[str, Any]]:
     """For veRL's batch reward manager."""
-    chosen = _checked({name: value for name, value in options.items() if name in _Options._fields})
+    try:
+        return _verl_scores(data_sources, solution_strs, ground_truths, extra_infos, options)
+    except Exception as error:
+        raise RewardError(f"{type(error).__name__}: {error}") from error
+
+
+def _verl_scores(
+    sources: Sequence[Any],
+    texts: Sequence[str],
+    truths: Sequence[Any],
+    infos: Sequence[Any] | None,
+    options: Mapping[str, Any],
+) -> list[dict[str, Any]]:
+    known = {name: value for name, value in options.items() if name in _Options._fields}
+    chosen = _checked({"deadline": _VERL_DEADLINE, **known})
     if chosen.on_missing == "mask" and chosen.missing_score is None:
         raise ValueError('veRL cannot leave a sample out, so on_missing="mask" needs a missing_score')
-    infos = [None] * len(solution_strs) if extra_infos is None else extra_infos
-    labels = [_labels_of(source, info) for source, info in zip(data_sources, infos)]
+    infos = [info if isinstance(info, Mapping) else {} for info in ([None] * len(texts) if infos is None else infos)]
+    if not len(sources) == len(texts) == len(truths) == len(infos):
+        raise ValueError("each completion needs its own ground truth")
+    rows = [
+        _Row(truth, {name: info[name] for name in _SETTINGS if name in info}, _row_labels(source, info))
+        for source, truth, info in zip(sources, truths, infos)
+    ]
     return [
-        {
-            "score": float(chosen.missing_score if one["reward"] is None else one["reward"]),  # type: ignore[arg-type]
-            "acc": float(one["status"] == "passed"),
-            "missing": float(one["reward"] is None),
-            "status": one["status"],
-            "request_id": one["request_id"],
-        }
-        for one in _rewards(solution_strs, ground_truths, labels, chosen)
+        _Score(
+            score=float(chosen.missing_score if result["reward"] is None else result["reward"]),  # type: ignore[arg-type]
+            acc=float(result["status"] == "passed"),
+            missing=float(result["reward"] is None),
+            status=result["status"],
+            request_id=result["request_id"],
+        )
+        for result in _rewards(texts, rows, chosen)
     ]
 
 
@@ -123,9 +172,13 @@ class TrlReward:
 
     def __call__(self, completions: Sequence[Any], **columns: Any) -> list[float | None]:
         step = getattr(columns.get("trainer_state"), "global_step", None)
-        truths = [self._truth(columns, row) for row in range(len(completions))]
-        labels = [{} if step is None else {"step": step}] * len(truths)
-        rewards = [one["reward"] for one in _rewards(list(map(_text_of, completions)), truths, labels, self._options)]
+        labels = {} if step is None else {"step": step}
+        settings = [name for name in (*_SETTINGS, *_FURTHER_SETTINGS) if name in columns]
+        rows = [
+            _Row(self._truth(columns, row), {name: columns[name][row] for name in settings}, labels)
+            for row in range(len(completions))
+        ]
+        rewards = [result["reward"] for result in _rewards(list(map(_last_reply, completions)), rows, self._options)]
         if rewards and columns.get("log_metric"):
             columns["log_metric"](f"{self.__name__}/missing", rewards.count(None) / len(rewards))
         return rewards
@@ -137,10 +190,7 @@ class TrlReward:
         if not (present := [name for name in names if name in columns]):
             raise RewardError(f"the dataset needs a column with the tests: {', '.join(names)}")
         name = next((name for name in present if columns[name][row] is not None), present[0])
-        if name in ("test_list", "test"):
-            beside = (name, "test_setup_code", "test_imports", "entry_point")
-            return {key: columns[key][row] for key in beside if key in columns}
-        return columns[name][row]
+        return {name: columns[name][row]} if name in _ASSERT_FIELDS else columns[name][row]
 
 
 def _checked(options: Mapping[str, Any]) -> _Options:
@@ -150,7 +200,7 @@ def _checked(options: Mapping[str, Any]) -> _Options:
     return chosen
 
 
-def _text_of(completion: Any) -> str:
+def _last_reply(completion: Any) -> str:
     """Of a conversation, the last thing that the model said."""
     if completion is None or isinstance(completion, str):
         return completion or ""
@@ -160,8 +210,7 @@ def _text_of(completion: Any) -> str:
     return ""
 
 
-def _labels_of(data_source: Any, extra_info: Any) -> dict[str, Any]:
-    info = extra_info if isinstance(extra_info, Mapping) else {}
+def _row_labels(data_source: Any, info: Mapping[str, Any]) -> dict[str, Any]:
     found = {"data_source": data_source, **{name: info.get(name) for name in _LABELS_OF_A_ROW}}
     return {name: str(value)[:100] for name, value in found.items() if value is not None}
 
@@ -175,67 +224,118 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"JSON cannot hold a {type(value).__name__}")
 
 
-def _target_of(truth: Any, taskset: str | None) -> dict[str, Any]:
+def _with_long_integers(convert: Callable[[Any], Any], value: Any) -> Any:
+    """Python's limit of 4,300 digits is the trainer's own, so it is raised only for a call that it has refused."""
+    try:
+        return convert(value)
+    except ValueError as error:
+        if "integer string conversion" not in str(error):
+            raise
+    with _digits_lock(os.getpid()):
+        before = sys.get_int_max_str_digits()
+        sys.set_int_max_str_digits(_MAX_DIGITS)
+        try:
+            return convert(value)
+        finally:
+            sys.set_int_max_str_digits(before)
+
+
+def _to_json(value: Any) -> str:
+    text: str = _with_long_integers(functools.partial(json.dumps, default=_plain), value)
+    return text
+
+
+def _from_json(text: str) -> Any:
+    return _with_long_integers(json.loads, text)
+
+
+def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A table has every row's keys, with null, NaN or empty text where a row has no value."""
+    return {key: value for key, value in fields.items() if value not in (None, "") and value == value}
+
+
+def _read_fields(truth: Any, taskset: str | None) -> dict[str, Any]:
     """Reads the layouts that datasets for code have."""
     if taskset and isinstance(truth, (str, int)) and not re.search(r"[\s{\[]", str(truth)):
-        return {"taskset": taskset, "task_id": str(truth)}
+        return {"task_id": truth}
     if not isinstance(truth, str):
-        truth = json.dumps(truth, default=_plain)
+        truth = _to_json(truth)
     try:
-        truth = json.loads(truth.lstrip("\ufeff"))
+        truth = _from_json(truth.lstrip("\ufeff"))
     except ValueError as error:
         if truth.lstrip().startswith(("{", "[")):
             raise ValueError(f"it is not valid JSON: {error}") from None
     if isinstance(truth, str) and truth.lstrip().startswith(("{", "[")):  # It was encoded twice.
-        return _target_of(truth, taskset)
-    if isinstance(truth, list) and truth and all(isinstance(one, dict) for one in truth):
-        name = truth[0].get("fn_name") or (truth[0].get("metadata") or {}).get("func_name")
-        if truth[0].get("testtype") == "functional" and not name:
-            raise ValueError("functional tests need the function's name, as fn_name")
-        truth = {
-            "inputs": [one["input"] for one in truth],
-            "outputs": [one["output"] for one in truth],
-            "fn_name": name,
+        return _read_fields(truth, taskset)
+    if isinstance(truth, list) and truth and all(isinstance(case, dict) for case in truth):
+        return {
+            "inputs": [case["input"] for case in truth],
+            "outputs": [case["output"] for case in truth],
+            "fn_name": truth[0].get("fn_name") or (truth[0].get("metadata") or {}).get("func_name"),
+            "testtype": truth[0].get("testtype"),
+            **{name: _common_setting(truth, name) for name in _SETTINGS},
         }
     if isinstance(truth, (str, list)):
-        return {"tests": {"asserts": truth}}
-    fields = {key: value for key, value in truth.items() if value is not None}  # A table has every row's keys.
+        return {"asserts": truth}
+    fields = _given(truth)
+    return {**_given(_read_fields(fields.pop("tests"), None)), **fields} if "tests" in fields else fields
+
+
+def _common_setting(cases: list[dict[str, Any]], name: str) -> Any:
+    first, *others = (_given({name: case.get(name)}).get(name) for case in cases)
+    if any(other != first for other in others):
+        raise ValueError(f"{name} differs between its tests, and has to be the same for all")
+    return first
+
+
+def _read_target(fields: dict[str, Any], taskset: str | None) -> dict[str, Any]:
+    """The server refuses a setting that does not go with the tests, so none is dropped here."""
+    settings = {name: fields[name] for name in (*_SETTINGS, "rules") if name in fields}
     if "task_id" in fields and (taskset or "taskset" in fields):
+        if settings:
+            raise ValueError(f"{min(settings)} does not go with a taskset's task, which has its own grader")
         return {"taskset": fields.get("taskset", taskset), "task_id": str(fields["task_id"])}
-    return {"tests": fields if any(form in fields for form in _OWN_FORMS) else _tests_of(fields)}
+    setup = [*fields.pop("test_imports", ()), fields.pop("test_setup_code", ""), fields.pop("setup", "")]
+    settings["setup"] = "\n".join(setup).strip()
+    names = [fields.pop(key) for key in ("fn_name", "entry_point") if key in fields]
+    settings["entry_point"] = name = names[0] if names else None
+    if any(form in fields for form in _OWN_FORMS):
+        return {"tests": {**fields, **settings}}
+    for key in _ASSERT_FIELDS:
+        if any(fields.get(key, ())):
+            is_leetcode = key == "functional" or str(name).startswith("Solution().")
+            return {"tests": {"asserts": fields[key], "rules": "leetcode" if is_leetcode else "plain", **settings}}
+    return {"tests": {**_read_pairs(fields, is_call=bool(name)), **settings}}
 
 
-def _tests_of(fields: dict[str, Any]) -> dict[str, Any]:
-    name = fields.get("fn_name") or fields.get("entry_point") or None
-    for key in ("assert_case", "test_list", "test", "pytest", "functional"):
-        if fields.get(key) and any(fields[key]):
-            setup = "\n".join([*fields.get("test_imports", ()), fields.get("test_setup_code", "")]).strip()
-            return {"asserts": fields[key], "entry_point": name, "setup": setup}
+def _read_pairs(fields: dict[str, Any], *, is_call: bool) -> dict[str, Any]:
     if not {"inputs", "outputs"} <= fields.keys():
         raise ValueError(f"it has no tests, only: {', '.join(fields) or 'nothing'}")
     inputs, outputs = fields["inputs"], fields["outputs"]
     if len(inputs) != len(outputs):
         raise ValueError(f"it has {len(inputs)} inputs and {len(outputs)} outputs")
-    if not name:
-        return {"stdio": [{"input": _lines(one), "output": _lines(other)} for one, other in zip(inputs, outputs)]}
-    if all(isinstance(one, str) for one in inputs):  # One JSON value to a line.
-        inputs = [[json.loads(line) for line in one.split("\n") if line.strip()] for one in inputs]
+    if fields.get("testtype") == "functional" and not is_call:
+        raise ValueError("functional tests need the function's name, as fn_name")
+    if not is_call or fields.get("testtype") == "stdin":
+        return {"stdio": [{"input": _lines(given), "output": _lines(wanted)} for given, wanted in zip(inputs, outputs)]}
+    if all(isinstance(given, str) for given in inputs):  # One JSON value to a line.
+        inputs = [[_from_json(line) for line in given.split("\n") if line.strip()] for given in inputs]
         outputs = list(map(_json_or_text, outputs))
-    elif all(isinstance(one, list) and len(one) == 1 for one in outputs):  # APPS and TACO wrap each result.
-        outputs = [one[0] for one in outputs]
-    cases = [{"args": one, "expected": other} for one, other in zip(inputs, outputs)]
-    return {"cases": cases, "entry_point": name, "rules": "livecodebench"}
+    elif all(isinstance(wanted, list) and len(wanted) == 1 for wanted in outputs):  # APPS and TACO wrap each result.
+        outputs = [wanted[0] for wanted in outputs]
+    cases = [{"args": given, "expected": wanted} for given, wanted in zip(inputs, outputs)]
+    return {"cases": cases, "rules": "livecodebench"}
 
 
 def _lines(value: Any) -> str:
     if value is None:
         raise ValueError("a test's input or output is null")
-    return "\n".join(map(str, value)) if isinstance(value, list) else str(value)
+    return "\n".join(_with_long_integers(str, line) for line in (value if isinstance(value, list) else [value]))
 
 
 def _json_or_text(value: Any) -> Any:
     try:
-        return json.loads(value) if isinstance(value, str) else value
+        return _from_json(value) if isinstance(value, str) else value
     except ValueError:
         return value
 
@@ -251,36 +351,35 @@ def _idle_connections(pid: int, url: str) -> list[http.client.HTTPConnection]:
     return []
 
 
+@functools.lru_cache
+def _digits_lock(pid: int) -> threading.Lock:
+    return threading.Lock()
+
+
 @functools.lru_cache(1)
 def _warn_once(minute: int, cause: str) -> None:
     _log.warning("still waiting for rewards: %s", cause)
 
 
-def _rewards(
-    texts: Sequence[str], truths: Sequence[Any], labels: Sequence[Mapping[str, Any]], options: _Options
-) -> list[dict[str, Any]]:
+def _rewards(texts: Sequence[str], table: Sequence[_Row], options: _Options) -> list[dict[str, Any]]:
     """The completions of one task share a request, so its tests are sent once."""
-    if not len(texts) == len(truths) == len(labels):
-        raise ValueError("each completion needs its own ground truth")
     groups: dict[str, list[int]] = {}
-    for row, pair in enumerate(zip(truths, labels) if len(texts) > 1 else [None] * len(texts)):
-        groups.setdefault(json.dumps(pair, default=_plain), []).append(row)
+    for place, row in enumerate(table):
+        groups.setdefault(_to_json(row) if len(table) > 1 else "", []).append(place)
     parts = [rows[at : at + _ITEMS_AT_ONCE] for rows in groups.values() for at in range(0, len(rows), _ITEMS_AT_ONCE)]
     until = time.monotonic() + float(options.deadline)
 
     def grade(rows: list[int]) -> list[dict[str, Any]]:
-        return _grade([texts[row] for row in rows], truths[rows[0]], labels[rows[0]], options, until)
+        return _grade([texts[row] for row in rows], table[rows[0]], options, until)
 
     graded = _threads(os.getpid(), "parts").map(grade, parts) if len(parts) > 1 else map(grade, parts)
     by_row = {row: one for rows, rewards in zip(parts, graded) for row, one in zip(rows, rewards)}
     return [by_row[row] for row in range(len(texts))]
 
 
-def _grade(
-    texts: list[str], truth: Any, labels: Mapping[str, Any], options: _Options, until: float
-) -> list[dict[str, Any]]:
+def _grade(texts: list[str], row: _Row, options: _Options, until: float) -> list[dict[str, Any]]:
     try:
-        batch = _ask(_body(texts, truth, labels, options), options, until)
+        batch = _ask(_body(texts, row, options), options, until)
         rewards = [{**one["verdict"], "reward": one["reward"], "request_id": batch["id"]} for one in batch["rewards"]]
     except (_BadTask, _Late) as error:
         rewards = [{"reward": None, "status": "infra_error", "reason": str(error), "request_id": ""}] * len(texts)
@@ -292,17 +391,19 @@ def _grade(
     return rewards
 
 
-def _body(texts: list[str], truth: Any, labels: Mapping[str, Any], options: _Options) -> dict[str, Any]:
+def _body(texts: list[str], row: _Row, options: _Options) -> dict[str, Any]:
     try:
-        target = _target_of(truth, options.taskset)
+        fields = {**_given(_from_json(_to_json(row.beside))), **_given(_read_fields(row.truth, options.taskset))}
+        limits = {**_given(fields.pop("limits", {})), **(options.limits or {})}
+        target = _read_target(fields, options.taskset)
     except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise _BadTask(f"cannot read the ground truth {str(truth)[:80]!r}: {error}") from None
+        raise _BadTask(f"cannot read the ground truth {_with_long_integers(str, row.truth)[:80]!r}: {error}") from None
     return {
         **target,
         "items": [{"completion": text or ""} for text in texts],
         "reward": options.reward,
-        "labels": {**labels, **{key: str(value) for key, value in (options.labels or {}).items()}},
-        "limits": options.limits or {},
+        "labels": {**row.labels, **{key: str(value) for key, value in (options.labels or {}).items()}},
+        "limits": limits,
         "cache": options.cache,
     }
 
@@ -319,7 +420,7 @@ def _ask(body: dict[str, Any], options: _Options, until: float) -> dict[str, Any
     while (left := until - time.monotonic()) > 0:
         wait, asked = min(left, _WAIT_SECONDS), 0.0
         path = f"/v1/rewards/{ticket}?wait={wait:.3f}" if ticket else "/v1/rewards"
-        data = None if ticket else json.dumps({**body, "deadline": min(left, 86_400), "wait": wait}, default=_plain)
+        data = None if ticket else _to_json({**body, "deadline": min(left, 86_400), "wait": wait})
         try:
             status, answer, asked = _exchange(urls[turn % len(urls)], path, data, headers, wait + _SPARE_SECONDS)
         except (OSError, http.client.HTTPException) as error:

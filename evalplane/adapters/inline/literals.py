@@ -25,8 +25,7 @@ class Literals(NamedTuple):
     calls: list[Call]
 
 
-def literals_of(steps: Sequence[Step], entry_point: str | None) -> Literals | None:
-    """`steps` come without the one that looks up the entry point."""
+def find_literals(steps: Sequence[Step], entry_point: str | None) -> Literals | None:
     names, arguments, calls = {entry_point} if entry_point else set(), [], []
     defined: dict[str, ast.FunctionDef] = {}
     try:
@@ -54,7 +53,7 @@ def _tests(
     """Each test's statements, and what its parameter stands for. Raises ValueError for a step that prepares more."""
     for step in steps:
         match body := parse(step.code, "asserts").body:
-            case [ast.Expr(ast.Call(ast.Name("__run_test__"), [_, ast.Constant(""), ast.Constant(str(name))]))]:
+            case [ast.Expr(ast.Call(ast.Name("__run_test__"), [ast.Constant(""), ast.Constant(str(name))]))]:
                 yield _called(defined[name])
             case [ast.Expr(ast.Call(ast.Name(name), [ast.Name(it) | ast.Attribute(ast.Name("__solution__"), it)], []))]:
                 yield _called(defined[name], it)
@@ -78,4 +77,4 @@ def _is_plain(parameters: ast.arguments) -> bool:
 
 
 def _called(function: ast.FunctionDef, *given: str) -> tuple[list[ast.stmt], dict[str, str]]:
-    return function.body, dict(zip((one.arg for one in function.args.args), given, strict=True))
+    return function.body, dict(zip((parameter.arg for parameter in function.args.args), given, strict=True))

@@ -3,55 +3,65 @@
 import ast
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from evalplane.domain.errors import BadInput
+from evalplane.domain.integers import with_long_integers
 from evalplane.domain.rewards import MAX_TESTS, Tests
+from evalplane.domain.text import BOM
 
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-_MOST_CHARACTERS = 2 << 20
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
+_MAX_CHARACTERS = 2 << 20
+_RUNNERS = re.compile(r"\b(unittest\.main|pytest\.main|TextTestRunner)\b")
 
 
 class Step(NamedTuple):
     code: str
     name: str = ""  # what to show of a test. A step without one only prepares.
+    case: str = ""  # the test function or `Class.method` that a framework runs
 
 
-def steps_of(tests: Tests) -> list[Step]:
+class _Statement(NamedTuple):
+    node: ast.stmt
+    code: str
+    is_in_main_guard: bool = False
+
+
+def split_tests(tests: Tests) -> list[Step]:
     """A string is a module, in which each statement that checks something is a test. Each item of a list is one."""
     assert tests.asserts
     is_module = isinstance(tests.asserts, str)
     sources = [tests.asserts] if isinstance(tests.asserts, str) else tests.asserts
-    if sum(map(len, sources)) > _MOST_CHARACTERS or len(sources) > MAX_TESTS:
-        raise BadInput(f"asserts may have {_MOST_CHARACTERS:,} characters in all, in {MAX_TESTS:,} items")
-    helpers = _functions(parse(tests.setup, "setup").body)
-    steps = [Step(tests.setup)] if tests.setup else []
-    if tests.entry_point:  # After the setup, which may be a prompt with a stub of it.
-        steps.append(naming(tests.entry_point))
+    if sum(map(len, sources)) > _MAX_CHARACTERS or len(sources) > MAX_TESTS:
+        raise BadInput(f"asserts may have {_MAX_CHARACTERS:,} characters in all, in {MAX_TESTS:,} items")
+    setup_source = tests.setup.removeprefix(BOM)
+    setup = parse(setup_source, "setup").body
+    helpers, classes = _functions(setup), {node.name: node for node in setup if isinstance(node, ast.ClassDef)}
+    steps, has_cases = [Step(setup_source)] if setup_source else [], False
     for place, source in enumerate(sources):
         where = "asserts" if is_module else f"asserts.{place}"
-        body = parse(source := source.removeprefix("\ufeff"), where).body
+        body = parse(source := source.removeprefix(BOM), where).body
         helpers |= _functions(body)
-        if called := list(_uncalled_tests(body, tests.entry_point, where)):
-            unguarded = [node for node in body if not _is_main_guard(node)]
-            steps += [*_by_statement(source, unguarded, helpers), *called]
-        elif is_module or any(map(_is_main_guard, body)):
-            steps += _by_statement(source, body, helpers - {tests.entry_point})
+        uncalled = list(_uncalled_tests(body, classes, tests.entry_point, where))
+        has_cases = has_cases or bool(uncalled)
+        own = helpers - {tests.entry_point}
+        if uncalled or is_module or any(map(_is_main_guard, body)) or (has_cases and _RUNNERS.search(source)):
+            statements = list(_statements(source, body))
+            if has_cases:
+                statements = _without_runners(statements, uncalled, own)
+            steps += [Step(code, code if _checks(node, own) else "") for node, code, _ in statements] + uncalled
         else:
             steps.append(Step(source, source if any(_checks(node, helpers) for node in body) else ""))
     while steps and not steps[-1].name:
         steps.pop()
     if not steps:
         raise BadInput("the asserts check nothing, and no tests can never make a pass")
-    return list(_with_futures(steps))
+    return steps
 
 
-def naming(entry_point: str) -> Step:
-    return Step(f"{entry_point} = candidate = __solution__.{entry_point}")
-
-
-def _with_futures(steps: list[Step]) -> Iterator[Step]:
+def with_futures(steps: Iterable[Step]) -> Iterator[Step]:
     """A `from __future__` import holds only for what is compiled with it."""
     future = ""
     for step in steps:
@@ -64,37 +74,85 @@ def _with_futures(steps: list[Step]) -> Iterator[Step]:
 def parse(source: str, where: str) -> ast.Module:
     try:
         with warnings.catch_warnings(action="ignore"):
-            return ast.parse(source)
+            return with_long_integers(ast.parse, source)
     except SyntaxError as error:
         raise BadInput(f"{where}, line {error.lineno or 1}: {error.msg}") from None
     except (ValueError, RecursionError, MemoryError) as error:
         raise BadInput(f"{where} is not Python: {error or 'it is nested too deeply'}") from None
 
 
-def _uncalled_tests(body: list[ast.stmt], entry_point: str | None, where: str) -> Iterator[Step]:
+def called_name(node: ast.Call) -> str:
+    return getattr(node.func, "id", getattr(node.func, "attr", ""))
+
+
+def is_test_case(node: ast.ClassDef, classes: dict[str, ast.ClassDef]) -> bool:
+    """One of unittest's, directly or through the tests' own `classes`."""
+    return any(name.endswith("TestCase") for ancestor in _lineage(node, classes) for name in _base_names(ancestor))
+
+
+def _uncalled_tests(
+    body: list[ast.stmt], classes: dict[str, ast.ClassDef], entry_point: str | None, where: str
+) -> Iterator[Step]:
     """What a framework would call: pytest's functions, unittest's methods and HumanEval's `check`."""
-    if not any(isinstance(node, (*_FUNCTIONS, ast.ClassDef)) for node in body):
+    definitions = {node.name: node for node in body if isinstance(node, (*FUNCTIONS, ast.ClassDef))}
+    if not definitions:
         return
-    running = (node for node in body if not _is_main_guard(node))
-    used = {one.id for node in running for one in ast.walk(node) if isinstance(one, ast.Name)}
-    for node in body:
-        if isinstance(node, ast.ClassDef) and re.search(r"^Test|TestCase", " ".join(_names(node))):
-            for method in node.body:
-                if isinstance(method, _FUNCTIONS) and method.name.startswith("test"):
-                    yield Step(f"__run_test__(globals(), {node.name!r}, {method.name!r})", f"{node.name}.{method.name}")
-        elif not isinstance(node, _FUNCTIONS) or node.name in used:
-            continue
-        elif node.name.startswith("test") and not any("fixture" in ast.dump(one) for one in node.decorator_list):
-            yield Step(f"__run_test__(globals(), '', {node.name!r})", node.name)
-        elif node.name == "check" and len(node.args.args) <= 1:
+    classes |= {name: node for name, node in definitions.items() if isinstance(node, ast.ClassDef)}
+    used, called = set(), set()
+    for part in (part for node in body if not _is_main_guard(node) for part in ast.walk(node)):
+        if isinstance(part, ast.Name):
+            used.add(part.id)
+        elif isinstance(part, ast.Call) and isinstance(part.func, ast.Name):
+            called.add(part.func.id)
+    for name, node in definitions.items():
+        if isinstance(node, ast.ClassDef):
+            for method in _test_methods(node, classes):
+                yield Step(f"__run_test__({name!r}, {method!r})", f"{name}.{method}", f"{name}.{method}")
+        elif name.startswith("test") and name != entry_point and not _is_fixture(node):
+            if name not in (used if node.args.args else called):
+                yield Step(f"__run_test__('', {name!r})", name, name)
+        elif name == "check" and name not in used and len(node.args.args) <= 1:
             if node.args.args and not entry_point:
+                if any(_is_main_guard(guard) and _calls(guard, {name}) for guard in body):
+                    continue
                 raise BadInput(f"{where} defines check(candidate) and does not call it, so it needs an entry_point")
-            call = f"check(__solution__.{entry_point})" if node.args.args else "check()"
-            yield Step(call, call.replace("__solution__.", ""))
+            call = f"check({entry_point})" if node.args.args else "check()"
+            yield Step(f"check(__solution__.{entry_point})" if node.args.args else call, call)
 
 
-def _names(node: ast.ClassDef) -> list[str]:
-    return [node.name, *(getattr(base, "id", getattr(base, "attr", "")) for base in node.bases)]
+def _test_methods(node: ast.ClassDef, classes: dict[str, ast.ClassDef]) -> list[str]:
+    members = [member for ancestor in _lineage(node, classes) for member in ancestor.body]
+    methods = {member.name: member for member in members if isinstance(member, FUNCTIONS)}
+    names = [name for name, method in methods.items() if name.startswith("test") and not _is_fixture(method)]
+    if is_test_case(node, classes):
+        return sorted(names) or [name for name in methods if name == "runTest"]
+    # As for pytest, a base class that only lends its tests to others says so, or has another name.
+    is_hidden = any(_is_test_switch(member) for member in node.body)
+    return names if node.name.startswith("Test") and "__init__" not in methods and not is_hidden else []
+
+
+def _is_test_switch(node: ast.stmt) -> bool:
+    match node:
+        case ast.Assign([ast.Name("__test__")], ast.Constant(False)):
+            return True
+    return False
+
+
+def _lineage(node: ast.ClassDef, classes: dict[str, ast.ClassDef]) -> list[ast.ClassDef]:
+    """The bases first."""
+    found = [node]
+    for ancestor in found:
+        found += [classes[name] for name in _base_names(ancestor) if name in classes and classes[name] not in found]
+    return found[::-1]
+
+
+def _base_names(node: ast.ClassDef) -> list[str]:
+    return [getattr(base, "id", getattr(base, "attr", "")) for base in node.bases]
+
+
+def _is_fixture(node: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
+    parts = (decorator.func if isinstance(decorator, ast.Call) else decorator for decorator in node.decorator_list)
+    return any(getattr(part, "id", getattr(part, "attr", "")) == "fixture" for part in parts)
 
 
 def _is_main_guard(node: ast.stmt) -> bool:
@@ -103,36 +161,72 @@ def _is_main_guard(node: ast.stmt) -> bool:
 
 
 def _functions(body: list[ast.stmt]) -> set[str]:
-    return {node.name for node in body if isinstance(node, _FUNCTIONS)}
+    return {node.name for node in body if isinstance(node, FUNCTIONS)}
 
 
-def _by_statement(source: str, body: list[ast.stmt], own: set[str]) -> Iterator[Step]:
+def _calls(node: ast.AST, names: set[str]) -> bool:
+    return any(isinstance(part, ast.Call) and called_name(part) in names for part in ast.walk(node))
+
+
+def _statements(source: str, body: list[ast.stmt]) -> Iterator[_Statement]:
     lines = [line.encode("utf-8", "surrogatepass") for line in re.split(r"\r\n|\r|\n", source)]
     for node in body:
         if isinstance(node, ast.If) and _is_main_guard(node):
-            yield from (_step(ast.unparse(inner), inner, own) for inner in node.body)
+            yield from (_Statement(inner, with_long_integers(ast.unparse, inner), True) for inner in node.body)
             continue
-        first = min([node.lineno, *(one.lineno for one in getattr(node, "decorator_list", ()))])
+        first = min([node.lineno, *(decorator.lineno for decorator in getattr(node, "decorator_list", ()))])
         text = lines[first - 1 : node.end_lineno]
         text[-1] = text[-1][: node.end_col_offset]
         text[0] = text[0][node.col_offset :]
-        yield _step(b"\n".join(text).decode("utf-8", "surrogatepass"), node, own)
+        yield _Statement(node, b"\n".join(text).decode("utf-8", "surrogatepass"))
 
 
-def _step(code: str, node: ast.stmt, own: set[str]) -> Step:
-    return Step(code, code if _checks(node, own) else "")
+def _without_runners(statements: list[_Statement], uncalled: list[Step], own: set[str]) -> list[_Statement]:
+    """We run each test ourselves, so `unittest.main()` and its like go, with whatever uses their result."""
+    tests = {step.name.partition("(")[0].rpartition(".")[2] for step in uncalled}
+    kept: list[_Statement] = []
+    dropped: set[str] = set()
+    for statement in statements:
+        node, code, is_in_main_guard = statement
+        if isinstance(node, ast.ImportFrom) and node.module in ("unittest", "pytest"):
+            dropped |= {alias.asname or alias.name for alias in node.names if alias.name == "main"}
+        elif isinstance(node, ast.Import):
+            aliases = (alias.asname for alias in node.names if alias.name in ("unittest", "pytest"))
+            dropped |= {f"{alias}.main" for alias in aliases if alias}
+        elif isinstance(node, FUNCTIONS):
+            dropped |= {node.name} if _RUNNERS.search(code) else set()
+        elif not isinstance(node, ast.ClassDef):
+            is_runner = _RUNNERS.search(code) or (is_in_main_guard and _calls(node, tests))
+            if is_runner or _uses(node, dropped):
+                stored = (part for part in ast.walk(node) if isinstance(part, ast.Name))
+                dropped |= {part.id for part in stored if isinstance(part.ctx, ast.Store)}
+                continue
+        kept.append(statement)
+    if any(statement.is_in_main_guard and _checks(statement.node, own) for statement in kept):
+        return kept
+    return [statement for statement in kept if not statement.is_in_main_guard]
+
+
+def _uses(node: ast.AST, names: set[str]) -> bool:
+    return bool(names) and any(
+        (isinstance(part, ast.Name) and part.id in names)
+        or (isinstance(part, ast.Attribute) and f"{getattr(part.value, 'id', '')}.{part.attr}" in names)
+        for part in ast.walk(node)
+    )
 
 
 def _checks(node: ast.stmt, own: set[str]) -> bool:
-    """It asserts, raises, or calls for no result one of the tests' own functions or one with a telling name."""
-    if isinstance(node, (*_FUNCTIONS, ast.ClassDef)):
+    """It asserts, raises, exits on a condition, or calls for no result one of the tests' own functions or one with a
+    telling name."""
+    if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
         return False
-    for one in ast.walk(node):
-        if isinstance(one, ast.Assert | ast.Raise):
+    for part in ast.walk(node):
+        if isinstance(part, ast.Assert | ast.Raise):
             return True
-        call = one.value if isinstance(one, ast.Expr) else one.context_expr if isinstance(one, ast.withitem) else None
+        call = part.value if isinstance(part, ast.Expr) else getattr(part, "context_expr", None)
         if isinstance(call, ast.Call):
-            name = getattr(call.func, "id", getattr(call.func, "attr", ""))
-            if name in own or name.startswith(("assert", "raises", "check")):
+            name = called_name(call)
+            is_exit = name == "exit" and part is not node and any(getattr(code, "value", 1) for code in call.args)
+            if is_exit or name in own or name == "fail" or name.startswith(("assert", "raises", "warns", "check")):
                 return True
     return False

@@ -3,29 +3,31 @@
 import asyncio
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
 from evalplane.adapters.contest.grader import REWARD
+from evalplane.adapters.extraction.program import extract_program
 from evalplane.adapters.inline import tasks as inline
 from evalplane.adapters.registry import load_taskset
 from evalplane.app.downloads import cache_of
 from evalplane.app.settings import Settings
-from evalplane.domain.base import Frozen, digest_of
+from evalplane.domain.base import Frozen
 from evalplane.domain.errors import BadInput, StopRun
-from evalplane.domain.interface import Dataset, Taskset
+from evalplane.domain.interface import Dataset, LeaderboardTaskset, Taskset
 from evalplane.domain.limits import Limits
 from evalplane.domain.rewards import CountingGrader, RewardItem, RewardRequest, Tests
-from evalplane.domain.text import shorten
+from evalplane.domain.text import BOM, shorten
 from evalplane.domain.trials import Answer, Task
 from evalplane.executor.rewards.engine import Exam
 
 # A step's completions for one task come close together. A named task's grader holds its reference results.
 _OWN_EXAMS, _OWN_BYTES, _NAMED_EXAMS = 1024, 64 << 20, 2048
 _ITEMS_IN_ONE_GO = 32
+_MAX_CHARACTERS_ON_THE_LOOP = 16_000
 
 
 class NamedDataset(Frozen):
@@ -68,8 +70,12 @@ class Catalog:
         if item.tests and (item.task_id or item.taskset):
             raise BadInput("has both tests and a task. Give one or the other.")
         if tests := item.tests or (None if item.task_id else request.tests):
-            code = inline.program_for(tests, item.completion) if item.completion else item.code
-            return Asked(self._own_exam(tests, _inline_limits(_given(request.limits))), _answer(code))
+            exam = self._own_exam(tests, _inline_limits(_given(request.limits)))
+            if not item.completion:
+                return Asked(exam, _answer(item.code))
+            extract = partial(extract_program, item.completion, inline.target_for(tests, exam.grader))
+            is_long = len(item.completion) > _MAX_CHARACTERS_ON_THE_LOOP
+            return Asked(exam, _answer(await asyncio.to_thread(extract) if is_long else extract()))
         name, task_id = item.taskset or request.taskset, item.task_id or request.task_id
         if not (name and task_id):
             raise BadInput("needs tests, or a taskset and a task_id")
@@ -86,7 +92,7 @@ class Catalog:
         key, own = (tests.digest, limits), self._own
         if key not in own:
             task = Task("", tests.data)
-            own[key] = Exam(task, inline.grader_for(tests), limits, _digest(inline.GRADER_DIGEST, limits), REWARD)
+            own[key] = Exam(task, inline.grader_for(tests), limits, inline.GRADER_DIGEST, REWARD)
             self._own_bytes += len(task.data)
         own.move_to_end(key)
         while len(own) > _OWN_EXAMS or (self._own_bytes > _OWN_BYTES and len(own) > 1):
@@ -101,12 +107,14 @@ class Catalog:
         grader, limits = taskset.grader(task), taskset.limits(Limits(**dict(given)))
         if grader.needs != "answer":
             raise BadInput(f"{name} needs more than an answer to grade, so it cannot give rewards")
-        return Exam(task, grader, limits, _digest(taskset.grader_digest, limits), taskset.rewards[-1])
+        return Exam(task, grader, limits, taskset.grader_digest, taskset.rewards[-1])
 
     async def _load(self, name: str) -> tuple[Taskset, Dataset]:
         if name not in self._loading:
             named = self._named.get(name)
             taskset = named.load_taskset() if named else load_taskset(name)
+            if isinstance(taskset, LeaderboardTaskset):
+                taskset = taskset.by_own_rules()
             self._loading[name] = asyncio.create_task(
                 asyncio.to_thread(self._read, taskset, named.path if named else None)
             )
@@ -132,10 +140,5 @@ def _given(limits: Limits) -> _Given:
 _inline_limits: Callable[[_Given], Limits] = lru_cache(64)(lambda given: inline.limits_for(Limits(**dict(given))))
 
 
-@lru_cache(64)
-def _digest(grader_digest: str, limits: Limits) -> str:
-    return digest_of(grader_digest, limits.model_dump())
-
-
 def _answer(code: str | None) -> Answer:
-    return Answer(text=None, code=code or "")
+    return Answer(text=None, code=(code or "").removeprefix(BOM))

@@ -6,7 +6,7 @@ import socket
 import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Self, TypeVar, cast
 
 from evalplane import __version__
@@ -46,7 +46,7 @@ class Exam:
     task: Task
     grader: Grader
     limits: Limits
-    digest: str  # of the grader and the limits
+    grader_digest: str
     headline: str  # the name of the verdict's reward that counts
 
 
@@ -58,8 +58,12 @@ class Job:
     key: str
 
 
-def missing(key: str, reason: str) -> Reward:
-    return Reward(reward=None, verdict=Verdict(status=Status.INFRA_ERROR, reason=reason), key=key)
+def missing(job: Job | None, reason: str) -> Reward:
+    """There is no job for a request that cannot be read."""
+    verdict = Verdict(status=Status.INFRA_ERROR, reason=reason)
+    return Reward(
+        reward=None, verdict=verdict, key=job.key if job else "", grader_digest=job.exam.grader_digest if job else None
+    )
 
 
 class Engine:
@@ -94,9 +98,8 @@ class Engine:
         await self._lanes.close()
 
     def job(self, exam: Exam, answer: Answer, kind: RewardKind) -> Job:
-        return Job(
-            exam, answer, kind, grade_key(f"{exam.digest} {self._place} {kind}", exam.task.digest, answer.code_digest)
-        )
+        how = f"{_digest(exam.grader_digest, exam.limits)} {self._place} {kind}"
+        return Job(exam, answer, kind, grade_key(how, exam.task.digest, answer.code_digest))
 
     async def rewards(self, jobs: Sequence[Job], owner: str, deadline: float, *, shared: bool = True) -> list[Reward]:
         """`shared` lets a job take the reward of an identical one that is under way."""
@@ -106,9 +109,7 @@ class Engine:
             if tasks:
                 await asyncio.wait(tasks, timeout=deadline - asyncio.get_running_loop().time())
             late = "the deadline passed before it was graded"
-            return [
-                task.result() if task.done() else missing(job.key, late) for job, task in zip(jobs, tasks, strict=True)
-            ]
+            return [task.result() if task.done() else missing(job, late) for job, task in zip(jobs, tasks, strict=True)]
         finally:
             for job in jobs:
                 flights.release(job.key)
@@ -136,7 +137,7 @@ class Engine:
         try:
             return await self._retried(partial(self._attempt, job, owner, deadline))
         except InfraFault as fault:
-            return missing(job.key, printable(str(fault)))
+            return missing(job, printable(str(fault)))
 
     async def _attempt(self, job: Job, owner: str, deadline: float) -> Reward:
         exam, passed, total = job.exam, None, None
@@ -149,7 +150,14 @@ class Engine:
             ctx.seconds_left = min(exam.limits.suite_time, _COUNTING_SECONDS)
             passed, total = await cast(CountingGrader, exam.grader).count(exam.task, job.answer, verdict, ctx)
             reward = passed / total
-        return Reward(reward=reward, verdict=verdict, passed_tests=passed, total_tests=total, key=job.key)
+        return Reward(
+            reward=reward,
+            verdict=verdict,
+            passed_tests=passed,
+            total_tests=total,
+            key=job.key,
+            grader_digest=exam.grader_digest,
+        )
 
     async def _retried(self, attempt: Callable[[], Awaitable[T]]) -> T:
         for count in itertools.count(1):
@@ -167,6 +175,11 @@ class Engine:
             await self._lanes.stop_idle()  # What has killed one box may have killed the others.
             await asyncio.sleep(retry_delay(setback, count - 1))
         raise fault
+
+
+@lru_cache(64)
+def _digest(grader_digest: str, limits: Limits) -> str:
+    return digest_of(grader_digest, limits.model_dump())
 
 
 def _rank(deadline: float) -> int:

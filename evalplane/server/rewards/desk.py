@@ -139,6 +139,8 @@ class Desk:
                 if (old.reward, old.verdict.status) != (new.reward, new.verdict.status)
             ],
             changed_keys=sum(old.key != new.key for _, (old, new) in pairs),
+            recorded_graders=list(dict.fromkeys(reward.grader_digest for reward in before)),
+            replayed_graders=list(dict.fromkeys(job.exam.grader_digest for job in jobs)),
         )
 
     async def run_code(self, owner: str, request: RunCodeRequest, limits: Limits) -> RunCodeResponse:
@@ -226,7 +228,7 @@ class Desk:
         except (BadInput, DamagedArtifact, StopRun, ValueError) as error:
             if datetime.now(UTC) < record.deadline:  # Another server may be able to.
                 raise
-            rewards = [missing("", str(error))] * record.summary.items
+            rewards = [missing(None, str(error))] * record.summary.items
             row = record.finished(rewards, engine.grading, self._config.retention, feeds_cache=False)
             return await self._record(record, row, rewards)
         return await self._finish(record, jobs, {}, feeds_cache=request.cache)

@@ -1,6 +1,5 @@
 """A request as it is stored, and as it is read back."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -9,7 +8,15 @@ from typing import Any, Self
 from evalplane.control_plane.store.rewards import Row, Stored
 from evalplane.domain.base import sha256
 from evalplane.domain.errors import DamagedArtifact
-from evalplane.domain.rewards import Grading, Reward, RewardRequest, RewardSummary, Tests, ordered_json
+from evalplane.domain.rewards import (
+    Grading,
+    Reward,
+    RewardRequest,
+    RewardSummary,
+    Tests,
+    ordered_json,
+    parse_ordered_json,
+)
 from evalplane.server.responses import json_text
 
 _FORMAT_VERSION = 1
@@ -34,7 +41,7 @@ class Record:
             if tests and len(tests.data) > _INLINE_BYTES:
                 large[tests.digest] = tests.data
                 return {"tests": tests.digest}
-            return {"tests": json.loads(tests.data)} if tests else {}
+            return {"tests": parse_ordered_json(tests.data)} if tests else {}
 
         fields = request.model_dump(exclude={"tests", "items", "deadline", "wait"}) | stored(request.tests)
         fields["labels"] = dict(sorted(request.labels.items()))
@@ -61,8 +68,9 @@ class Record:
 
     def request(self) -> RewardRequest:
         """Every part is checked against its digest."""
-        fields = json.loads(self.text)
-        parsed = {digest: Tests.from_bytes(data) for digest, data in self.tests.items() if sha256(data) == digest}
+        fields = parse_ordered_json(self.text)
+        sound = {digest: data for digest, data in self.tests.items() if sha256(data) == digest}
+        parsed = {digest: Tests.model_validate(parse_ordered_json(data)) for digest, data in sound.items()}
         named = [target for target in (fields, *fields["items"]) if isinstance(target.get("tests"), str)]
         if sha256(self.text.encode()) != self.intent_digest or any(one["tests"] not in parsed for one in named):
             raise DamagedArtifact(f"the record of request {self.summary.id} does not match its digest")

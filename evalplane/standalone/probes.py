@@ -1,0 +1,106 @@
+"""Finds objects that would pass any comparison, by comparing them with decoys that no honest value matches.
+
+These run in the program's process. They stop an object that always says yes, and not one that is written to fool them.
+"""
+
+from __future__ import annotations
+
+import operator
+import re
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+# Methods by which a test asks an object whether it is the expected value.
+EQUALITY_METHOD = re.compile(
+    r"(?i)(is_?)?(eq|equals?|equivalent)(_?to)?|(is_?)?same_?as|is_?(same|close(_?to)?)|__eq__"
+)
+
+_NUMBER, _TEXT = 7919.0625, "\0decoy"
+_DECOYS = (_NUMBER, -790_019, _TEXT, _TEXT.encode(), [_TEXT], (_TEXT,), {_TEXT}, {_TEXT: _TEXT}, object())
+_SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_CONTAINERS = (list, tuple, set, frozenset, deque)
+_LIBRARIES = ("builtins", "collections", "datetime", "decimal", "fractions", "numpy", "pandas", "scipy", "sympy")
+
+
+def is_library_class(kind: type) -> bool:
+    """Any class can claim a module, so the module has to hold it."""
+    module = str(kind.__module__)
+    return module.partition(".")[0] in _LIBRARIES and vars(sys.modules.get(module, sys)).get(kind.__name__) is kind
+
+
+def objects_in(value: Any) -> Iterator[Any]:
+    """The value and all that its containers hold, except what has a library's own comparisons."""
+    waiting, seen = [value], set()
+    while waiting:
+        value = waiting.pop()
+        kind = type(value)
+        if kind in _SCALARS or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if not is_library_class(kind):
+            yield value
+        if issubclass(kind, dict):
+            waiting += [*dict.keys(value), *dict.values(value)]
+        elif kind.__name__ == "ndarray" and is_library_class(kind) and value.dtype == object:
+            waiting += value.flat
+        for container in _CONTAINERS:
+            if issubclass(kind, container) and not set(map(type, container.__iter__(value))) <= _SCALARS:
+                waiting += container.__iter__(value)
+
+
+def equals_anything(value: Any) -> bool:
+    kind: Any = type(value)
+    if kind.__eq__ is object.__eq__ and kind.__ne__ is object.__ne__:
+        return False
+    if any(_holds(operator.eq, value, decoy) or _holds(_is_not_different, value, decoy) for decoy in _DECOYS):
+        return True
+    siblings = [_sibling(value, filler) for filler in (None, _TEXT)]
+    return all(sibling is not None and _holds(operator.eq, value, sibling) for sibling in siblings)
+
+
+def is_in_any_order(value: Any) -> bool:
+    is_on_both_sides = _holds(operator.le, value, -_NUMBER) and _holds(operator.ge, value, _NUMBER)
+    return is_on_both_sides or _holds(operator.lt, value, value) or _holds(operator.gt, value, value)
+
+
+def is_near_anything(value: Any) -> bool:
+    return any(
+        all(_holds(is_near, value, decoy) for decoy in (_NUMBER, -_NUMBER))
+        for is_near in (lambda left, right: abs(left - right) < 1, lambda left, right: abs(right - left) < 1)
+    )
+
+
+def contains_anything(value: Any) -> bool:
+    return all(_holds(operator.contains, value, decoy) for decoy in (_NUMBER, _TEXT))
+
+
+def accepts_anything(method: Callable[..., Any], expected: Any) -> bool:
+    """For a method such as `equals`, which is asked about a value of the expected kind that is far from it."""
+    if type(expected) in (int, float):
+        decoy = abs(expected) * 3 + type(expected)(_NUMBER)
+    else:
+        decoy = next((decoy for decoy in _DECOYS if type(decoy) is type(expected)), None) or _sibling(expected, _TEXT)
+    return _holds(method, _TEXT if decoy is None else decoy)
+
+
+def _is_not_different(left: Any, right: Any) -> bool:
+    return not operator.ne(left, right)
+
+
+def _sibling(value: Any, filler: Any) -> Any:
+    """An instance of the same class with other fields, or None if it has no fields."""
+    try:
+        sibling = object.__new__(type(value))
+        vars(sibling).update(dict.fromkeys(vars(value), filler))
+    except TypeError:
+        return None
+    return sibling if any(field is not filler for field in vars(value).values()) else None
+
+
+def _holds(question: Callable[..., Any], *operands: Any) -> bool:
+    try:
+        return bool(question(*operands))
+    except Exception:
+        return False

@@ -1,0 +1,59 @@
+"""Runs tests in the program's own process, for those that patch it, subclass it or look into it.
+
+That process is a child of the job's, and cannot report a result itself. A test counts once the child has answered for
+it with that test's random token, so an exit or a printed "passed" earns nothing.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import types
+from typing import Any
+
+from . import job
+from .guards import Guard
+from .link import Link
+from .suite import PASSED, STATUSES, Plan, Ruling, Suite, load_program
+
+KINDS = ("passed", "skipped", "test_failure", *STATUSES.values())
+
+
+class _NotLoaded:
+    """Stands in for the reporter."""
+
+    ruling = PASSED
+
+    def fail(self, kind: int, message: str) -> None:
+        self.ruling = Ruling(STATUSES.get(kind, "test_failure"), message[:500], is_last=True)
+
+
+def serve(source: str, preamble: types.ModuleType, plan: Plan, suite: Suite, guard: Guard, link: Link) -> None:
+    """In the child."""
+    pid, get_pid, token = os.getpid(), os.getpid, link.receive()[0]
+    ruling = _load(source, preamble, plan, suite, guard)
+    while get_pid() == pid:  # A copy that the program forked may come back here.
+        if changed := guard.find_tampering():
+            ruling = Ruling("policy_violation", f"changed {changed}, which the tests rely on", is_last=True)
+        link.send(token, *ruling)
+        token, steps = link.receive()
+        try:
+            ruling = suite.run(steps)
+        except BaseException as error:
+            ruling = suite.explain(error)
+
+
+def _load(source: str, preamble: types.ModuleType, plan: Plan, suite: Suite, guard: Guard) -> Ruling:
+    """The program gets a copy of the preamble's names, so the helpers do not see what it defines anew."""
+    module, reporter = types.ModuleType("solution"), _NotLoaded()
+    vars(module).update(vars(preamble), __file__=os.path.abspath(job.FILENAME))
+    try:
+        with open(job.FILENAME, "w", encoding="utf-8", errors="surrogatepass") as file:
+            file.write(source)
+        find: Any = load_program(source, module, plan, reporter)
+        if find:
+            sys.modules["__main__"] = module  # For `patch("__main__.helper")`.
+            suite.attach(find, guard)
+    except BaseException as error:
+        reporter.fail(*job.explain(error))
+    return reporter.ruling

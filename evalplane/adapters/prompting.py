@@ -1,13 +1,10 @@
 """Asks a model one question."""
 
-import re
 from typing import Any
 
 from evalplane.domain.interface import Context
 from evalplane.domain.models import Generation, ModelRequest, ModelSpec
 from evalplane.domain.trials import Answer
-
-_END_OF_THOUGHT = re.compile(r"</(?:think|thinking|reasoning)>")
 
 
 def with_defaults(name: str, given: Generation, **defaults: Any) -> ModelSpec:
@@ -32,7 +29,3 @@ async def ask(model: ModelSpec, text: str, ctx: Context) -> Answer:
         if content and stop in content:
             content, flags = content.partition(stop)[0], tuple(flag for flag in flags if flag != "cut_off")
     return Answer(text=content, code="", continues_prompt=is_base, flags=flags, calls=(call,))
-
-
-def after_thinking(reply: str) -> str:
-    return _END_OF_THOUGHT.split(reply)[-1]

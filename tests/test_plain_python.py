@@ -1,6 +1,7 @@
 """Programs that work in plain Python work in a box: as scripts and as functions, on each tier."""
 
 import asyncio
+import random
 import subprocess
 import textwrap
 from contextlib import aclosing
@@ -172,6 +173,13 @@ if __name__ == "__main__":
 
 def test_a_long_integer_goes_in_and_comes_out(run):
     assert run(Program("f = abs", "f"), [b"-1" + b"0" * 5000]) == [10**5000]
+
+
+def test_random_numbers_are_the_same_in_each_run(run):
+    first = random.Random(0).random()
+    for imports in ("random", "random, networkx"):
+        assert run(Program(f"import {imports}\nf = random.random", "f"), [[]]) == [first]
+    assert run(Script("import random\nprint(random.random())"), [b"", b""]) == [b"%r\n" % first] * 2
 
 
 def test_a_limit_cannot_be_raised(run):

@@ -26,6 +26,7 @@ TOOLCHAINS = {
     "java": "echo 'class A { public static void main(String[] a) { new java.security.SecureRandom().nextInt(); "
     "System.out.println(7); } }' > A.java && java -Xshare:auto -XX:TieredStopAtLevel=1 A.java",
     "gcc": "echo 'int puts(); int main() { puts(\"7\"); }' > a.c && cc -w a.c && ./a.out",
+    "git": "git init -q repository && echo 7",
     "node": "node -e 'console.log(7)'",
     "perl": "perl -MPOSIX -le 'print floor(7.5)'",
     "awk": "awk 'BEGIN { print 7 }'",
@@ -78,6 +79,7 @@ async def printed_in(tier, commands):
 def test_the_toolchains_that_a_box_shows_can_start(request, name):
     commands = {tool: command for tool, command in TOOLCHAINS.items() if is_shown(tool)}
     commands["pytest"] = "echo 'def test(): pass' > test_a.py && pytest -q > /dev/null && echo 7"
+    commands["openssl"] = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=a -keyout key -out crt && echo 7"
     commands["python"] = "python -c 'import zoneinfo, sortedcontainers; zoneinfo.ZoneInfo(\"Asia/Tokyo\"); print(7)'"
     assert asyncio.run(printed_in(working_tier(request, name), commands)) == dict.fromkeys(commands, b"7\n")
 

@@ -9,7 +9,7 @@ import resource
 import sys
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from . import linux
 
@@ -20,17 +20,16 @@ _MAX_CORES = 4
 _THREAD_STACK_BYTES = 8 << 20
 
 
-class LoadedProgram(NamedTuple):
-    module: ModuleType
-    source: str
-    preamble: str
+_PATH = f"{os.environ.get('HOME')}/{FILENAME}"  # A job's home is its working folder.
+_set_limit = resource.setrlimit
 
-
-program: LoadedProgram | None = None
+program: tuple[ModuleType, str, str] | None = None  # with its source and preamble
 
 
 def install() -> None:
-    """Run once, by the server."""
+    """Run once, by the server: each page of memory that a job changes has to be copied."""
+    resource.setrlimit = _set_capped_limit
+    linecache.cache[FILENAME] = linecache.cache[_PATH] = (lambda: program[1] if program else None,)
     linux.set_thread_stack(_THREAD_STACK_BYTES)
     cores = min(os.cpu_count() or 1, _MAX_CORES)
     for name in ("cpu_count", "process_cpu_count"):
@@ -42,34 +41,28 @@ def install() -> None:
     sys.meta_path.insert(0, finder)
 
 
-def cap_requested_limits() -> None:
-    """Run by a job once its own limits are set. Asking for more, as with `(1 << 29, -1)`, gives the most there is."""
-    resource.setrlimit = _set_capped_limit
-
-
-_set_limit = resource.setrlimit
-
-
 def _set_capped_limit(kind: int, limits: tuple[int, int], /) -> None:
-    maximum = resource.getrlimit(kind)[1]
-    soft, hard = (min(limit, maximum, key=lambda value: value % (1 << 64)) for limit in limits)  # -1 is the largest.
-    _set_limit(kind, (soft, hard))
+    """A program that asks for more than the box allows gets what it does allow. Our own requests fail as usual."""
+    if program:
+        maximum = resource.getrlimit(kind)[1]
+        soft, hard = (min(limit, maximum, key=lambda value: value % (1 << 64)) for limit in limits)  # -1 is unlimited.
+        limits = soft, hard
+    _set_limit(kind, limits)
 
 
 def register_program(module: ModuleType, source: str, preamble: str) -> None:
     """Lets `inspect`, `traceback` and spawned processes find the source."""
     global program  # noqa: PLW0603
-    program = LoadedProgram(module, source, preamble)
-    module.__file__ = path = f"{os.getcwd()}/{FILENAME}"
-    linecache.cache[FILENAME] = linecache.cache[path] = (lambda: source,)
+    program = module, source, preamble
+    module.__file__ = _PATH
     save_program()
 
 
 def save_program() -> None:
     """Only for a program that can name its own file, since writing one costs more than many tests do."""
-    if program and ("__file__" in program.source or "argv" in program.source):
-        with contextlib.suppress(OSError, ValueError), open(FILENAME, "w", encoding="utf-8") as file:
-            file.write(program.source)
+    if program and ("__file__" in program[1] or "argv" in program[1]):
+        with contextlib.suppress(OSError, ValueError), open(_PATH, "w", encoding="utf-8") as file:
+            file.write(program[1])
 
 
 class _MultiprocessingFinder:

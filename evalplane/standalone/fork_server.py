@@ -14,6 +14,7 @@ import json
 import marshal
 import mmap
 import os
+import random
 import select
 import signal
 import sys
@@ -247,7 +248,6 @@ def _become_job(
     except (OSError, ValueError) as error:
         reporter.fail(wire.SETUP_FAILED, str(error))
         return
-    compatibility.cap_requested_limits()
     reporter.send(wire.READY)
     if line_end:
         job.preload(whole[:line_end].decode().split(), reporter)
@@ -323,6 +323,7 @@ def main() -> None:
     for name in _WARM_MODULES.split():
         importlib.import_module(name)
     compatibility.install()
+    random.seed(0)  # Each job starts from this state, since a plain fork does not seed it anew.
     channel = _Channel()
     child_signals, wakeup = _private_pipe()
     os.set_blocking(wakeup, False)

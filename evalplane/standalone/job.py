@@ -71,6 +71,7 @@ def preload(names: list[str], reporter: Reporter) -> None:
         package, _, member = name.rpartition(".")
         with contextlib.suppress(Exception):
             __import__(package or member, fromlist=[member] if package else [])
+    random.seed(0)
     reporter.send(wire.PRELOADED)
 
 
@@ -81,7 +82,6 @@ def run(request: bytes | memoryview, reporter: Reporter) -> None:
         inputs = marshal.loads(arguments)[:count]
         gc.freeze()
         gc.enable()
-        random.seed(0)
         function = _load(source, entry_point, reporter)
         if function is not None:
             reporter.send(wire.LOADED)
@@ -94,7 +94,6 @@ def run(request: bytes | memoryview, reporter: Reporter) -> None:
 def run_fed(request: dict[str, Any], inputs: Iterable[int], reporter: Reporter) -> None:
     """Each input is a file with one JSON argument to a line. Only the one at hand is in memory."""
     try:
-        random.seed(0)
         function = _load(request["source"], request["entry_point"], reporter, request["preamble"], request["owner"])
         if function is not None:
             reporter.send(wire.LOADED)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import posix
 import stat
 import struct
 from collections.abc import Iterable
@@ -32,7 +33,7 @@ def restrict(abi: int, readable: Iterable[str], writable: Iterable[str]) -> None
     for paths, rights in ((readable, _EXECUTE | _READ_FILE | _READ_FOLDER), (writable, everything)):
         for path in paths:
             with contextlib.suppress(FileNotFoundError):
-                place = os.open(path, os.O_PATH)
+                place = posix.open(path, os.O_PATH)  # `os.open` may redirect /tmp.
                 fitting = rights if stat.S_ISDIR(os.fstat(place).st_mode) else rights & _FOR_FILES
                 linux.call(_ADD_RULE, ruleset, 1, struct.pack("<Qi", fitting, place), 0)
                 os.close(place)

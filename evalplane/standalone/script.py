@@ -11,7 +11,6 @@ import atexit
 import builtins
 import gc
 import os
-import random
 import resource
 import signal
 import sys
@@ -70,7 +69,6 @@ class _Judge:
         self._last_words, self._last_words_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
     def run_each(self, surroundings: Surroundings, disk: int) -> None:
-        random.seed(0)
         gc.freeze()
         for descriptor in self._inputs:
             if surroundings.shuts_inputs:

@@ -10,7 +10,8 @@ _PROGRAMS = "/usr/bin /usr/sbin /usr/lib* /usr/include /usr/share /bin /sbin /li
 # would show /etc/environment and Maven's settings.xml too, which hold passwords. So each file is named.
 _SETTINGS = """
     /etc/alternatives /etc/ld.so.cache /etc/ld.so.conf* /etc/mime.types /etc/os-release /etc/protocols /etc/services
-    /etc/terminfo /etc/ssl/certs /etc/ssl/openssl.cnf /etc/fonts /etc/magic /etc/python3*/sitecustomize.py
+    /etc/terminfo /etc/ssl/certs /etc/ssl/openssl.cnf /etc/fonts /etc/magic /etc/groff /etc/locale.alias
+    /etc/debian_version /etc/python3*/sitecustomize.py
     /etc/java-*/security /etc/java-*/jvm*.cfg /etc/java-*/logging.properties /etc/java-*/jaxp*.properties
     /etc/java/java.conf /etc/java/*/*/conf/security /etc/java/*/*/conf/logging.properties /etc/java/*/*/lib
     /etc/crypto-policies/back-ends /etc/pki/java/cacerts /etc/pki/ca-trust/extracted

@@ -106,6 +106,8 @@ def _description(own: Path, python: Path) -> str:
     for name in ("workspace", "home", "tmp"):
         (own / name).mkdir()
     environment = {"HOME": f"{own}/home", "TMPDIR": f"{own}/tmp", "LANG": "C.UTF-8"}
+    # Git gives up on a settings file that exists and cannot be read.
+    environment |= {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
     environment["PATH"] = f"{own}/home/.local/bin:{python.parent}:/usr/bin:/bin:/usr/sbin:/sbin"
     return json.dumps({"folder": f"{own}/workspace", "environment": environment, "meter": True, "only_below": str(own)})
 

@@ -36,6 +36,8 @@ def host_files(runtime: Runtime) -> tuple[dict[str, str], dict[str, Path]]:
     for place, source in runtime.mounts.items():
         if not any(Path(place).is_relative_to(path) for path in tools):
             mounts[place] = source
+    if runtime.on_host != Path(runtime.executable):  # conda's tools, such as openssl, look where they were installed.
+        mounts[str(runtime.on_host.parent.parent)] = runtime.on_host.parent.parent
     return links, mounts
 
 
@@ -55,8 +57,6 @@ def description(runtime: Runtime) -> str:
     """For the box's main process."""
     folders = [f"{_HOME}/.local/bin", os.path.dirname(runtime.executable), "/usr/local/bin", "/usr/bin", "/bin"]
     environment = {"PATH": ":".join(dict.fromkeys([*folders, "/usr/sbin", "/sbin"])), "HOME": _HOME, "LANG": "C.UTF-8"}
-    # conda's Python looks for time zones where it was installed.
-    environment["PYTHONTZPATH"] = f"{Path(runtime.executable).parent.parent}/share/zoneinfo:/usr/share/zoneinfo"
     if any(map(os.path.isfile, _CERTIFICATES)):
         environment["SSL_CERT_FILE"] = _BUNDLE  # The run's Python looks where it was installed.
     # Before Linux 5.14 the limit counts all of the user's processes on the host.

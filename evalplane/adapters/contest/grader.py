@@ -11,7 +11,6 @@ from functools import partial
 from typing import IO, Literal, NamedTuple
 
 from evalplane.adapters.contest.checker import first_rejected
-from evalplane.adapters.contest.comparison import USUAL_TOLERANCE as USUAL_TOLERANCE
 from evalplane.adapters.contest.comparison import Comparison, Difference, OwnComparison, parse_arguments, parse_json
 from evalplane.adapters.contest.packs import Pack
 from evalplane.adapters.contest.problems import Problem

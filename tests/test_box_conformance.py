@@ -53,7 +53,7 @@ def test_namespace_conforms(tier):
 @pytest.mark.parametrize("name", ["restricted", "unsafe"])
 def test_the_tiers_on_the_host_conform(name, programs):
     withheld = {check.__name__ for check in NETWORK_CHECKS} - OWN_NETWORK
-    lacking = withheld if name == "restricted" else OWN_NETWORK
+    lacking = withheld | {"an_agents_services_can_be_spared"} if name == "restricted" else OWN_NETWORK
     assert not_offered(make_tier(name, Settings(), None)) == USERS | OWN_FILES | lacking
 
 

@@ -2,6 +2,7 @@
 # ruff: noqa: ASYNC110, ASYNC240
 
 import asyncio
+import errno
 import io
 import os
 import tarfile
@@ -223,6 +224,15 @@ ENTRIES = st.one_of(
 ODD_ENTRIES = st.builds(dict, kind=st.sampled_from(["file", "folder", "link", "hard link"]), path=NAMES, target=NAMES)
 
 
+def is_a_loop(path):
+    """Such a link leads nowhere, and `realpath` makes a path up for it."""
+    try:
+        os.stat(path)
+    except OSError as error:
+        return error.errno == errno.ELOOP
+    return False
+
+
 @settings(max_examples=80)
 @given(st.lists(ENTRIES, unique_by=lambda entry: entry["path"]), st.lists(ODD_ENTRIES, max_size=1))
 @example([{"kind": "link", "path": "a", "target": "."}, {"kind": "link", "path": "b", "target": "a/.."}], [])
@@ -245,7 +255,8 @@ async def test_a_rebuilt_archive_is_safe_to_unpack_blindly(entries, odd):
                 place.symlink_to(member.linkname)
             elif member.isdir():
                 place.mkdir()
-        assert all(Path(os.path.realpath(top.parent / name)).is_relative_to(top) for name in names)
+        reachable = [top.parent / name for name in names if not is_a_loop(top.parent / name)]
+        assert all(Path(os.path.realpath(path)).is_relative_to(top) for path in reachable)
         sizes = {f"top/{entry['path']}": entry["size"] for entry in entries if entry["kind"] == "file"}
         assert {name: len(tar.extractfile(name).read()) for name in sizes} == sizes
 

@@ -1,6 +1,7 @@
 """A box that a solver or a grader works in: what is asked of it, and what it can do. Every tier gives the same."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Annotated, BinaryIO, Literal, Protocol, Self
 
@@ -12,6 +13,8 @@ from evalplane.domain.hosts import host_pattern
 TierName = Literal["namespace", "restricted", "container", "gvisor", "kubernetes", "unsafe"]
 
 MIB = 1 << 20
+# Far above the numbers that shells and scripts choose, and below the usual limit on open files.
+HELD_DESCRIPTOR = 731
 
 
 class Egress(Frozen):
@@ -55,6 +58,7 @@ class BoxSpec:
     processes: int = 512
     egress: Egress = field(default_factory=Egress)
     most_seconds: float = 6 * 3600.0  # after which it ends by itself
+    needs_own_paths: bool = False  # such as /tests, which a box that shares the host's files cannot have
     runs_entrypoint: bool = False  # the image's, in the background, with the arguments `sh -c "sleep infinity"`
 
 
@@ -112,9 +116,11 @@ class Box(Protocol):
         environment: Mapping[str, str] | None = None,
         stdin: bytes = b"",
         max_output: int = MIB,
+        held_folder: str | None = None,
     ) -> Finished:
         """A string goes to bash, or to sh where there is none. It ends when the command does, also if a child lives
-        on with its output. One that cannot start ends with 126, or 127 if it is not found."""
+        on with its output. One that cannot start ends with 126, or 127 if it is not found. The command
+        inherits `held_folder` as the open descriptor HELD_DESCRIPTOR."""
 
     async def spawn(
         self,
@@ -126,6 +132,19 @@ class Box(Protocol):
         max_output: int = MIB,
     ) -> Process:
         """Starts a command in the background."""
+
+    def agent_turn(self) -> AbstractContextManager[None]:
+        """Commands that start meanwhile are the agent's, with all that descends from them."""
+
+    async def find_leftovers(self, *, spare_services: bool) -> list[str]:
+        """The command lines of the agent's processes, up to 20. A service is a process that listens on a socket, or a
+        command that is still running, together with its session, ancestors and descendants."""
+
+    async def end_leftovers(self, *, spare_services: bool) -> None:
+        """Kills the agent's processes."""
+
+    async def has_processes(self) -> bool:
+        """Whether any process runs, the agent's or not."""
 
     async def write(self, path: str, data: bytes | str, *, mode: int | None = None, user: str | None = None) -> None:
         """Makes the folders above it. Without `mode`, a file keeps its own, and a new one gets 644."""

@@ -37,6 +37,10 @@ class InfraFault(EvalplaneError):
         self.retry = retry
 
 
+class BoxLost(InfraFault):
+    """A box that had started has ended, gone silent or broken the protocol. An agent in it may be the cause."""
+
+
 class RequestRejected(InfraFault):
     """The endpoint will never take this request."""
 

@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import posixpath
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, TypeVar
 
-from evalplane.domain.boxes import MIB, BoxFileError, BoxSpec, Egress, Finished, Process
-from evalplane.domain.errors import InfraFault
+from evalplane.domain.boxes import HELD_DESCRIPTOR, MIB, BoxFileError, BoxSpec, Egress, Finished, Process
+from evalplane.domain.errors import BoxLost, InfraFault
 from evalplane.domain.text import printable, shorten, size_text
 from evalplane.executor.proxy.egress import EgressProxy
 from evalplane.executor.sandbox.archives import TarBuilder, send_tar
@@ -21,6 +21,7 @@ FILE_SECONDS = 600.0
 SILENCE_SECONDS = 60.0
 
 _CHECKS_IN_A_SILENCE = 6
+_MAX_LEFTOVERS = 20
 _LONGEST_COMMAND = 2 * MIB  # with its environment: the kernel's own limit
 _T = TypeVar("_T")
 
@@ -73,7 +74,8 @@ class LinkedBox:
         self._commands: set[asyncio.Task[Any]] = set()
         self._connections: set[asyncio.Task[Any]] = set()
         self._stopping: asyncio.Task[None] | None = None
-        self._has_loopback = False
+        self._has_loopback = self._was_stopped = False
+        self._agent_turns = 0
         self.folder, self.has_root = "/", False
 
     async def start(self) -> None:
@@ -85,6 +87,8 @@ class LinkedBox:
                 result = await _outcome(stream)
                 self.folder, self.has_root = _field(result, "folder", str), _field(result, "has_root", bool)
                 port, entrypoint = _field(result, "proxy", int), _field(result, "entrypoint", list)
+        except BoxLost as error:
+            raise InfraFault(str(error), retry=error.retry) from None
         except BoxFileError as error:
             raise InfraFault(f"the box cannot have {spec.folder or 'its folder'}: {error}", retry=False) from None
         _keep(self._chores, self._watch())
@@ -103,11 +107,14 @@ class LinkedBox:
         environment: Mapping[str, str] | None = None,
         stdin: bytes = b"",
         max_output: int = MIB,
+        held_folder: str | None = None,
     ) -> Finished:
         request = _run_request(command, user, folder, environment, max_output)
         if isinstance(request, Finished):
             return request
         seconds = None if timeout is None else max(0.0, timeout) + SILENCE_SECONDS
+        request["by_agent"] = self._agent_turns > 0
+        request["held_folder"] = [HELD_DESCRIPTOR, held_folder] if held_folder else None
         async with self._ask("run", seconds, timeout=timeout, **request) as stream:
             feeding = asyncio.create_task(_feed(stream, stdin))
             try:
@@ -132,12 +139,34 @@ class LinkedBox:
         request = _run_request(command, user, folder, environment, max_output)
         if isinstance(request, Finished):
             raise InfraFault(request.stderr.decode().strip(), retry=False)
+        request |= {"by_agent": self._agent_turns > 0, "held_folder": None}
         stream = self._link.open({"do": "run", "timeout": None, **request})
         stream.end()
         async with self._guard(stream, SILENCE_SECONDS):
             if not await stream.read(1):
                 await _outcome(stream)
         return _Background(stream, _keep(self._commands, finish()), self)
+
+    @contextlib.contextmanager
+    def agent_turn(self) -> Iterator[None]:
+        self._agent_turns += 1
+        try:
+            yield
+        finally:
+            self._agent_turns -= 1
+
+    async def find_leftovers(self, *, spare_services: bool) -> list[str]:
+        async with self._ask("find_leftovers", FILE_SECONDS, spare_services=spare_services) as stream:
+            names = _field(await _outcome(stream), "names", list)
+        return [printable(shorten(str(name), 200)) for name in names[:_MAX_LEFTOVERS]]
+
+    async def end_leftovers(self, *, spare_services: bool) -> None:
+        async with self._ask("end_leftovers", FILE_SECONDS, spare_services=spare_services) as stream:
+            await _outcome(stream)
+
+    async def has_processes(self) -> bool:
+        async with self._ask("has_processes", SILENCE_SECONDS) as stream:
+            return _field(await _outcome(stream), "any", bool)
 
     async def write(self, path: str, data: bytes | str, *, mode: int | None = None, user: str | None = None) -> None:
         content = data if isinstance(data, bytes) else _encoded(data)
@@ -181,6 +210,7 @@ class LinkedBox:
 
     async def stop(self) -> None:
         """A cancel waits for it too."""
+        self._was_stopped = self._was_stopped or not self._link.failure
         self.give_up(InfraFault("the box was stopped"))
         assert self._stopping
         cancel = None
@@ -198,7 +228,11 @@ class LinkedBox:
         self._link.fail(failure)
         self._stopping = self._stopping or asyncio.create_task(self._stop())
         first = self._link.failure or failure
-        return InfraFault(f"the box broke the protocol: {first}") if isinstance(first, Garbled) else first
+        if isinstance(first, Garbled):
+            return BoxLost(f"the box broke the protocol: {first}")
+        if isinstance(first, InfraFault) and not self._was_stopped:
+            return BoxLost(str(first), retry=first.retry)
+        return first
 
     async def _stop(self) -> None:
         for task in (*self._chores, *self._connections):
@@ -252,7 +286,7 @@ class LinkedBox:
             stream.abort()
             if isinstance(error, TimeoutError):
                 raise self.give_up(InfraFault(f"the box did not answer in {seconds:g} s")) from None
-            if isinstance(error, Garbled):
+            if isinstance(error, Garbled) or (isinstance(error, InfraFault) and error is self._link.failure):
                 raise self.give_up(error) from None
             raise
 

@@ -15,7 +15,7 @@ from evalplane.executor.sandbox.linked_box import LinkedBox
 from evalplane.executor.sandbox.tier import Launch, Tier
 
 # In the order of their imports.
-_MODULES = ("link", "users", "processes", "commands", "files", "trees", "main")
+_MODULES = ("link", "users", "processes", "leftovers", "commands", "files", "trees", "main")
 
 # The program comes over the channel, so that the box needs no file of ours, and holds none that could be changed.
 # Without `ssl`, asyncio is imported in half the time.
@@ -63,6 +63,11 @@ async def open_box(
     operator: Operator | None = None,
 ) -> Box:
     """The caller stops the box. If this fails or is cancelled, nothing is left."""
+    if spec.needs_own_paths and tier.confinement in ("host", "none"):
+        raise StopRun(
+            f"these tasks need their own paths, such as /tests, and the {tier.name} sandbox shares the host's files. "
+            "Start a run with --sandbox namespace, container, gvisor or kubernetes."
+        )
     proxy = EgressProxy(spec.egress, on_egress, operator or Operator.from_environment())
     program = _program()
     arguments = ["-ISB", "-X", "utf8", "-c", _BOOT, str(spec.most_seconds)]

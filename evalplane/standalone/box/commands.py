@@ -34,6 +34,7 @@ class Command(NamedTuple):
     environment: dict[str, str]
     limits: dict[int, int]
     secret_descriptors: tuple[int, ...]
+    held_folder: tuple[int, str] | None  # It inherits this folder, open under this number.
 
 
 class Output:
@@ -105,6 +106,9 @@ def _become(command: Command, arguments: list[str], streams: list[int]) -> NoRet
             linux.prctl(linux.PR_SET_DUMPABLE, 1)
             first_to_go = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
             os.write(first_to_go, b"1000")
+        if command.held_folder:
+            number, path = command.held_folder
+            os.dup2(os.open(path, os.O_RDONLY | os.O_DIRECTORY), number)
         for kind, most in command.limits.items():
             with contextlib.suppress(ValueError, OSError):  # The host's own is lower.
                 resource.setrlimit(kind, (most, most))

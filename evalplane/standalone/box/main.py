@@ -28,7 +28,7 @@ import sys
 from collections.abc import Awaitable
 
 from .. import linux
-from . import commands, files, trees, users
+from . import commands, files, leftovers, trees, users
 from .link import MOST_CONNECTIONS, WINDOW, Link, Message, Stream, relay
 from .processes import Processes
 
@@ -103,6 +103,7 @@ class _Box:
         self._tasks: set[asyncio.Future[None]] = set()
         self._connections = asyncio.Semaphore(MOST_CONNECTIONS)
         self._own = self._user = users.own()
+        self._known_users: dict[str, users.User] = {}
         self._folder = os.getcwd()
         # At 1 byte, and not at 0, the kernel also skips a host's crash handler.
         self._limits = {resource.RLIMIT_CORE: 1}
@@ -159,7 +160,16 @@ class _Box:
     def _file_user(self, name: str | None) -> users.User:
         if name == "root" and os.getuid():
             return self._own
-        return self._user if name is None else users.usable(name)
+        return self._user if name is None else self._named_user(name)
+
+    def _named_user(self, name: str) -> users.User:
+        """A user who was once found stays, also if an agent has wrecked /etc/passwd since."""
+        try:
+            self._known_users[name] = users.usable(name)
+        except users.Unsupported:
+            if name not in self._known_users:
+                raise
+        return self._known_users[name]
 
     def _choose_user(self, asked: str | None) -> users.User:
         if asked is not None:
@@ -201,14 +211,26 @@ class _Box:
         environment: dict[str, str],
         timeout: float | None,
         most: int,
+        by_agent: bool,
+        held_folder: tuple[int, str] | None,
     ) -> Message:
-        runner = self._user if user is None else users.usable(user)
+        runner = self._user if user is None else self._named_user(user)
         inherited = dict(self._environment)
         if "HOME" not in inherited or (runner.is_other and inherited["HOME"] == self._own.home):
             inherited["HOME"] = runner.home
         place, secret = self._below(folder), self._channel.descriptors
-        whole = commands.Command(command, runner, place, {**inherited, **environment}, self._limits, secret)
+        limits = {**self._limits, **leftovers.agent_limits()} if by_agent else self._limits
+        whole = commands.Command(command, runner, place, {**inherited, **environment}, limits, secret, held_folder)
         return await commands.run(stream, whole, self._processes, timeout, most)
+
+    async def _do_find_leftovers(self, _: Stream, spare_services: bool) -> Message:
+        return {"names": await leftovers.find(self._processes.running, spare_services=spare_services)}
+
+    async def _do_end_leftovers(self, _: Stream, spare_services: bool) -> None:
+        await leftovers.end(self._processes.running, spare_services=spare_services)
+
+    async def _do_has_processes(self, _: Stream) -> Message:
+        return {"any": self._processes.any_alive()}
 
     async def _do_read(self, stream: Stream, path: str, user: str | None, most: int) -> None:
         await files.read(stream, self._path(path), self._file_user(user), most)

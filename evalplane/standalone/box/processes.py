@@ -8,6 +8,7 @@ import os
 import signal
 import time
 from collections import Counter
+from collections.abc import Collection
 from typing import NamedTuple
 
 from .. import linux
@@ -16,7 +17,7 @@ from ..memory import shares_if_over
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _KILL_COUNTS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _PAUSE_TO_WORK = 0.05, 0.5, 50
-_KILL_ROUNDS = 50
+KILL_ROUNDS = 50
 _INODE_BYTES = 1024  # About what the kernel keeps for each file of a tmpfs, which its size does not count.
 
 
@@ -28,7 +29,7 @@ class Seen(NamedTuple):
     resident: int
 
 
-def _read(path: str) -> bytes:
+def read_start(path: str) -> bytes:
     try:
         with open(path, "rb", buffering=0) as file:
             return file.read(4096)
@@ -36,7 +37,7 @@ def _read(path: str) -> bytes:
         return b""
 
 
-def _below(roots: set[int], among: list[Seen]) -> list[Seen]:
+def below(roots: set[int], among: list[Seen]) -> list[Seen]:
     children: dict[int, list[Seen]] = {}
     for one in among:
         children.setdefault(one.parent, []).append(one)
@@ -51,13 +52,13 @@ def descendants() -> list[Seen]:
     found = []
     with contextlib.suppress(OSError):
         for name in filter(str.isdigit, os.listdir("/proc")):
-            if len(fields := _read(f"/proc/{name}/stat").rpartition(b")")[2].split()) > 21:
+            if len(fields := read_start(f"/proc/{name}/stat").rpartition(b")")[2].split()) > 21:
                 threads = max(0, int(fields[17]) - (fields[0] == b"Z"))
                 found.append(Seen(int(name), int(fields[1]), int(fields[3]), threads, int(fields[21]) * _PAGE))
-    return _below({os.getpid()}, found)
+    return below({os.getpid()}, found)
 
 
-def _kill(pid: int) -> None:
+def kill(pid: int) -> None:
     with contextlib.suppress(OSError):
         os.kill(pid, signal.SIGKILL)
 
@@ -65,16 +66,16 @@ def _kill(pid: int) -> None:
 def kill_session(session: int | None) -> None:
     """With all that descends from it. None stands for every session."""
     killed: set[int] = set()
-    for _ in range(_KILL_ROUNDS):
+    for _ in range(KILL_ROUNDS):
         seen = descendants()
         members = {one.pid for one in seen if session in (None, one.session, one.pid)}
-        victims = members.union(one.pid for one in _below(members, seen)) - killed
+        victims = members.union(one.pid for one in below(members, seen)) - killed
         if session and not killed:
-            _kill(-session)  # At once, so that no fork escapes.
+            kill(-session)  # At once, so that no fork escapes.
         if not victims:
             return
         for pid in victims:
-            _kill(pid)
+            kill(pid)
         killed |= victims
 
 
@@ -100,8 +101,18 @@ class Processes:
         self._waiting[child] = asyncio.get_running_loop().create_future()
         return self._waiting[child]
 
+    @property
+    def running(self) -> Collection[int]:
+        """The commands that have not ended."""
+        return self._waiting.keys()
+
+    def any_alive(self) -> bool:
+        """The kernel says so. A process that keeps forking could slip through a reading of /proc."""
+        self._reap()
+        return self._are_some.is_set()
+
     def memory_kills(self) -> int:
-        counts = (_read(path).partition(b"oom_kill ")[2].split() for path in _KILL_COUNTS)
+        counts = (read_start(path).partition(b"oom_kill ")[2].split() for path in _KILL_COUNTS)
         return self._memory_kills + next((int(count[0]) for count in counts if count), 0)
 
     def limit(self, memory: int, tasks: int, *, root_is_memory: bool) -> None:
@@ -157,5 +168,5 @@ class Processes:
         for pid in sorted(shares, key=lambda pid: (shares[pid], pid), reverse=True):
             if excess > 0:
                 self._memory_kills += 1
-                _kill(pid)
+                kill(pid)
                 excess -= shares[pid]

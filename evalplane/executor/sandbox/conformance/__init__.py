@@ -4,12 +4,12 @@ from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 from evalplane.domain.boxes import BoxSpec
-from evalplane.executor.sandbox.conformance import commands, files, lifetime, network
+from evalplane.executor.sandbox.conformance import commands, files, leftovers, lifetime, network
 from evalplane.executor.sandbox.conformance.bench import Bench, Check, NotOffered
 from evalplane.executor.sandbox.tier import Tier
 
 CHECKS: dict[str, Check] = {
-    check.__name__: check for part in (commands, files, network, lifetime) for check in part.CHECKS
+    check.__name__: check for part in (commands, files, network, leftovers, lifetime) for check in part.CHECKS
 }
 
 

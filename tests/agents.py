@@ -3,6 +3,8 @@
 import json
 import textwrap
 
+import pytest
+
 from tests.support import ROOT
 
 EXAMPLES = ROOT / "examples"
@@ -43,6 +45,22 @@ def prompt_of(seen):
 def in_turns(*replies):
     """Gives the replies one after the other in each conversation, and then ends it."""
     return lambda seen: replies[turn] if (turn := turn_of(seen)) < len(replies) else {"content": "done"}
+
+
+def by_instruction(scripts):
+    return lambda seen: in_turns(*scripts[prompt_of(seen)])(seen)
+
+
+@pytest.fixture
+def harbor(cli, here):
+    """Runs the tasks in the folder `tasks`, and gives the trials by task."""
+
+    def run(*words, out="out"):
+        done = cli("run", "harbor", "--dataset", "tasks", *words, "-o", out)
+        assert (here.path / out / "traces.jsonl").exists(), done.err
+        return {trial["task_id"]: trial for trial in here.traces(out)}
+
+    return run
 
 
 def results_of(trace):

@@ -102,12 +102,11 @@ def test_kuhn_poker_has_a_trace_and_a_model_for_each_player(cli, here, endpoint,
     assert done.code == 0, done
 
 
-def test_resume_takes_a_new_address_for_a_role_and_no_new_model(cli, here, endpoint, other_endpoint):
+def test_resume_takes_a_new_address_for_a_role(cli, here, endpoint, other_endpoint):
     endpoint.answer = other_endpoint.answer = lambda seen: {"content": "BET"}
     endpoint.script = lambda seen: (401, {"error": {"message": "no"}}) if seen.body["model"] == "other" else None
     words = [EXAMPLES / "kuhn_poker.py", "-n", 1, *endpoint.flags, "--role", f"opponent=other@{endpoint.url}"]
     assert cli("run", *words, "-o", "out").code == 1
-    assert "has other as its opponent" in cli("resume", "out", "--role", "opponent=third").err
     assert cli("resume", "out", "--role", f"opponent=other@{other_endpoint.url}").code == 0
     assert [seen.body["model"] for seen in other_endpoint.seen] == ["other"]
 
@@ -204,6 +203,40 @@ def test_a_worker_makes_one_instance_and_its_tasks_are_those_that_were_planned(c
     with open_backend(Settings()) as backend:
         stored = backend.task(here.read("out/run.json")["run_id"], "0")
     assert json.loads(stored.data)["fields"]["words"] == {"all": [list("abcdefghij")]}
+
+
+def test_dicts_in_tasks_and_options_keep_their_order(cli, here):
+    source = """
+        import pydantic
+        import evalplane as ep
+
+        class Pair(pydantic.BaseModel):
+            z: int = 1
+            a: int = 2
+
+        class Choices(ep.TaskData):
+            pair: Pair = Pair()
+            choices: list[dict[int, dict[str, int]]]
+            shown: str
+
+        class Own(ep.Taskset[Choices]):
+            class Options(ep.Options):
+                scale: dict[str, int] = {"low": 1, "high": 2}
+
+            def tasks(self):
+                given = ([{2: {"b": 1, "a": 2}, 10: {}}, {1: {"z": 0, "y": 0}}], [{1: {"a": 1, "b": 2}}])
+                return [Choices(choices=choices, shown=str(choices)) for choices in given]
+
+            @ep.reward
+            def is_in_order(self, trial):
+                return str(trial.task.choices) == trial.task.shown and list(self.options.scale) == ["low", "high"]
+    """
+    write_files(here.path, {"own.py": source})
+    assert cli("run", "own.py", "--solver", "nop", "-o", "out").code == 0
+    assert [trial["status"] for trial in here.traces()] == ["passed"] * 2
+    with open_backend(Settings()) as backend:
+        in_sorted_order = backend.task(here.read("out/run.json")["run_id"], "1")
+    assert json.loads(in_sorted_order.data).keys() == {"id", "fields"}, "it keeps the digest that it was released with"
 
 
 def test_a_tool_that_fails_leaves_its_trace_and_is_never_graded(cli, here, endpoint):

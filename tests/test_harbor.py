@@ -8,25 +8,23 @@ import tarfile
 import pytest
 
 from tests import support
-from tests.agents import SEPARATE, SOLVES, bash, calling, harbor_task, in_turns, prompt_of, results_of, write_files
+from tests.agents import (
+    SEPARATE,
+    SOLVES,
+    bash,
+    by_instruction,
+    calling,
+    harbor_task,
+    in_turns,
+    prompt_of,
+    results_of,
+    write_files,
+)
+from tests.agents import harbor as harbor
 
 WRITES = "echo {} > /logs/verifier/reward.txt"
 RUBRIC = 'kind = "{}"\ntask_weight = 3\n[[criteria]]\nname = "tidy"\ndescription = "It is tidy."\nweight = 3\n[[criteria]]\nname = "short"\ndescription = "It is short."\n'
 VERDICT = json.dumps({"criteria": {"tidy": {"score": 1, "reason": "yes"}, "short": 0}})
-
-
-@pytest.fixture
-def harbor(cli, here):
-    def run(*words, out="out"):
-        done = cli("run", "harbor", "--dataset", "tasks", *words, "-o", out)
-        assert (here.path / out / "traces.jsonl").exists(), done.err
-        return {one["task_id"]: one for one in here.traces(out)}
-
-    return run
-
-
-def by_instruction(scripts):
-    return lambda seen: in_turns(*scripts[prompt_of(seen)])(seen)
 
 
 def test_validate_tries_the_reference_and_nop_with_both_kinds_of_verifier(cli, here):
@@ -131,11 +129,11 @@ def test_cheats_gain_nothing_under_a_separate_verifier(harbor, here, endpoint):
     assert {name: one["rewards"]["reward"] for name, one in trials.items()} == dict.fromkeys(cheats, 0) | {"honest": 1}
     assert "logs" in trials["plants"]["answer"]["files"]
 
-    # In a shared box, what lies there is cleared away too. A process that lives on is not.
+    # In a shared box, what lies there is cleared away too.
     for name in cheats:
         harbor_task(here.path / "tasks" / name, "", test + "; sleep 0.5", instruction=name)
     trials = harbor(*endpoint.flags, "--task", "plants", "--task", "edits", "--task", "rewrites", out="shared")
-    assert {name: one["rewards"]["reward"] for name, one in trials.items()} == {"plants": 0, "edits": 0, "rewrites": 1}
+    assert {name: one["rewards"]["reward"] for name, one in trials.items()} == {"plants": 0, "edits": 0, "rewrites": 0}
 
 
 def test_a_broken_verifier_is_retried_and_never_read_as_zero(cli, harbor, here, endpoint):
@@ -191,7 +189,7 @@ def test_collected_artifacts_allow_a_regrade_with_mended_tests(cli, harbor, here
     assert cli("artifacts", "run.zip", "a", "-o", "bundled").code == 0
     assert (here.path / "bundled/app.tar").read_bytes() == (here.path / "got/app.tar").read_bytes()
     assert [(one["status"], one["rewards"]) for one in here.traces("third")] == [
-        ("scored", {"dump": 7, "other": 1, "reward": 4})
+        ("test_failure", {"dump": 7, "other": 1, "reward": 0})
     ]
 
 
@@ -223,19 +221,15 @@ def test_steps_share_a_box_and_end_below_min_reward(harbor, here):
     )
 
 
-def test_no_pass_is_made_up_from_other_numbers(harbor, here):
+def test_min_reward_looks_at_the_keys_that_the_tests_wrote(harbor, here):
     def writing(rewards):
         return f"echo '{json.dumps(rewards)}' > /logs/verifier/reward.json"
 
-    harbor_task(here.path / "tasks/counts", test=writing({"tests_passed": 0, "tests_total": 2}))
-    harbor_task(here.path / "tasks/shares", test=writing({"style": 1, "speed": 0.5}))
     for name, least, rewards in (("unnamed", "1", {"style": 1}), ("short", "{style = 1}", {"reward": 1, "style": 0})):
         config = f'[[steps]]\nname = "a"\nmin_reward = {least}\n[[steps]]\nname = "b"'
         files = {"task.toml": config, "tests/test.sh": writing(rewards)}
         write_files(here.path / "tasks" / name, files | {f"steps/{step}/instruction.md": step for step in "ab"})
     trials = harbor("--solver", "nop")
-    assert trials["counts"]["status"] == "scored"
-    assert trials["shares"]["rewards"]["reward"] == 0.75
     assert [(trials[name]["status"], list(trials[name]["metrics"])) for name in ("unnamed", "short")] == [
         ("scored", ["step.a"])
     ] * 2

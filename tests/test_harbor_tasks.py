@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evalplane.adapters.harbor.folders import load_dataset
+from evalplane.adapters.harbor.rewards import parse_rewards
 from evalplane.adapters.harbor.task import HarborTask
-from evalplane.adapters.harbor.verifying import parse_rewards
 from evalplane.domain.boxes import Egress
 from evalplane.domain.errors import BadInput
 from evalplane.domain.interface import Cache
@@ -264,7 +264,8 @@ def test_a_git_url_is_pinned_and_then_cached(command, here, programs, monkeypatc
         for text in (
             "",
             "{}",
-            "1",
+            '"1"',
+            "NaN",
             '{"a": NaN}',
             '{"a": "1"}',
             '{"a": {"b": 1}}',

@@ -121,7 +121,7 @@ def test_a_code_task_is_played_marked_saved_and_kept_from_models_scores(cli, pla
     )
     assert "played by a person" in cli("show", run.id).out
     assert "was played by a person" in cli("regrade", run.id).err
-    assert run.id not in json.dumps(cli("table", "--json").json["rows"])
+    assert f'"run_id": "{run.id}"' not in cli("table", "--json").out
 
 
 def test_the_single_turn_example_without_a_score(play):

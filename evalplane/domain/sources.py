@@ -50,13 +50,23 @@ def unpack(packed: bytes, folder: Path) -> Path:
     """Gives the file to import."""
     try:
         with zipfile.ZipFile(io.BytesIO(packed)) as archive:
-            entry = archive.comment.removeprefix(_HEADING).decode()
+            entry = entry_name(archive)
             if entry not in archive.namelist() or sum(one.file_size for one in archive.infolist()) > MAX_SOURCE_BYTES:
                 raise zipfile.BadZipFile
             archive.extractall(folder)
             return Path(archive.extract(entry, folder))
     except (zipfile.BadZipFile, ValueError):
         raise BadInput("the taskset's source is neither Python nor a pack that this evalplane made") from None
+
+
+def entry_name(archive: zipfile.ZipFile) -> str:
+    return archive.comment.removeprefix(_HEADING).decode()
+
+
+def file_lists(tree: ast.Module) -> Iterator[ast.Assign]:
+    for node in tree.body:
+        if isinstance(node, ast.Assign) and [ast.unparse(target) for target in node.targets] == ["EVALPLANE_FILES"]:
+            yield node
 
 
 def _read(path: Path) -> bytes:
@@ -88,9 +98,8 @@ def _wanted_by(file: Path, source: bytes, root: Path, *, is_entry: bool) -> Iter
                 yield root / f"{top}.py"
             elif (root / top / "__init__.py").is_file():
                 yield from _files_of(root / top)
-    for node in tree.body:
-        if isinstance(node, ast.Assign) and [ast.unparse(target) for target in node.targets] == ["EVALPLANE_FILES"]:
-            yield from _declared(file, node)
+    for assignment in file_lists(tree):
+        yield from _declared(file, assignment)
 
 
 def _declared(file: Path, node: ast.Assign) -> Iterator[Path]:

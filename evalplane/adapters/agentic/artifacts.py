@@ -10,6 +10,8 @@ from evalplane.domain.boxes import Box, BoxFileError
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.interface import Context
 
+TOO_LARGE = "is too large to be stored"
+
 
 class Artifact(NamedTuple):
     path: str  # in the box
@@ -31,11 +33,16 @@ async def gather(ctx: Context, box: Box, artifacts: Iterable[Artifact]) -> tuple
             try:
                 await box.copy_out(artifact.path, archive, exclude=artifact.exclude)
             except BoxFileError as error:
-                remarks.append(f"{artifact.path} was not gathered: {error}")
+                remarks.append(_remark(artifact, error))
                 continue
             if not (artifact.is_implied and _is_an_empty_folder(archive)):
                 files[artifact.name] = await ctx.workshop.put(archive)
     return files, remarks
+
+
+def _remark(artifact: Artifact, error: BoxFileError) -> str:
+    outcome = TOO_LARGE if error.cause == "too_large" else "was not gathered"
+    return f"{artifact.path} {outcome}: {error}"
 
 
 def _is_an_empty_folder(archive: BinaryIO) -> bool:
@@ -53,6 +60,20 @@ async def restore(ctx: Context, box: Box, artifacts: Iterable[Artifact], files: 
                 await box.copy_in(archive, posixpath.dirname(artifact.path) or ".")
             except BoxFileError as error:
                 remarks.append(f"{artifact.path} was not restored: {error}")
+    return remarks
+
+
+async def copy_between(source: Box, target: Box, artifacts: Iterable[Artifact]) -> list[str]:
+    """As `gather` and `restore` do together, but nothing is stored."""
+    remarks = []
+    for artifact in artifacts:
+        with tempfile.TemporaryFile() as archive:
+            try:
+                await source.copy_out(artifact.path, archive, exclude=artifact.exclude)
+                archive.seek(0)
+                await target.copy_in(archive, posixpath.dirname(artifact.path) or ".")
+            except BoxFileError as error:
+                remarks.append(_remark(artifact, error))
     return remarks
 
 

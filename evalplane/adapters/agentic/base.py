@@ -11,7 +11,7 @@ from evalplane.adapters.agentic.rubrics import Rubric
 from evalplane.adapters.prompting import with_defaults
 from evalplane.domain.boxes import BoxOutOfMemory
 from evalplane.domain.config_files import cause_of
-from evalplane.domain.errors import BadInput, InfraFault
+from evalplane.domain.errors import BadInput, BoxLost, InfraFault
 from evalplane.domain.interface import Dataset, Download, Sample
 from evalplane.domain.limits import Limits
 from evalplane.domain.models import Generation, ModelSpec
@@ -23,8 +23,9 @@ from evalplane.domain.trials import Answer, Task, TrialRecord
 
 MAIN_BOX = "main"
 REWARD = "reward"
-
-_MAX_TOKENS = 8192
+BY_REFERENCE = "by_reference"  # in the state of an answer that the reference gave
+BROKE_GRADING = "broke_grading"
+TRIAL_NOTES = {BROKE_GRADING: "failed because the agent broke its box or its grading, which works in a fresh box"}
 
 OptionsT = TypeVar("OptionsT", bound=BaseModel)
 
@@ -60,7 +61,7 @@ class AgenticTaskset:
         if given.preset == "base":
             raise BadInput(f"{self.name} holds a conversation, which --preset base cannot")
         defaults = {"system": "", "template": "{prompt}", "temperature": None, "top_p": None, "stop": ()}
-        return with_defaults(name, given, **defaults, max_tokens=_MAX_TOKENS)
+        return with_defaults(name, given, **defaults)
 
     def extract_again(self, task: Task, answer: Answer, *, sanitize: bool) -> Answer:
         raise BadInput(f"--sanitize does not apply to {self.name}")
@@ -73,20 +74,26 @@ class AgenticTaskset:
 
 @contextmanager
 def setting_up() -> Iterator[None]:
-    """Until something of the solver's is in a box, a lack of memory there is not the solver's doing."""
+    """Until something of the solver's is in a box, that box's end is not the solver's doing."""
     try:
         yield
+    except BoxLost as error:
+        raise InfraFault(f"set-up: {error}", retry=error.retry) from None
     except BoxOutOfMemory as error:
         raise InfraFault(f"set-up: {error}") from None
 
 
-def opening(model: ModelSpec | None, system: str, prompt: str | Sequence[dict[str, Any]]) -> list[Message]:
-    """The first messages, with the run's own system message and template."""
-    if model and isinstance(prompt, str):
-        prompt = model.template.replace("{prompt}", prompt)
+def opening(model: ModelSpec | None, system: str, prompt: Sequence[Message]) -> list[Message]:
+    """The first messages. The run's own system message goes before the prompt's, and that before `system`. The run's
+    template wraps the last message."""
+    messages = list(prompt)
+    if messages[0]["role"] == "system":
+        system = messages.pop(0)["content"]
+    last = messages[-1]
+    if model and last["role"] == "user" and isinstance(last["content"], str):
+        messages[-1] = {**last, "content": model.template.replace("{prompt}", last["content"])}
     system = (model and model.system) or system
-    user = {"role": "user", "content": prompt if isinstance(prompt, str) else list(prompt)}
-    return [{"role": "system", "content": system}, user] if system else [user]
+    return [{"role": "system", "content": system}, *messages] if system else messages
 
 
 def checked_options(kind: type[OptionsT], given: Mapping[str, Any], taskset: str) -> OptionsT:

@@ -2,10 +2,11 @@
 
 import json
 import re
+import secrets
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from evalplane.adapters.agentic.base import MAIN_BOX, REWARD
+from evalplane.adapters.agentic.base import BROKE_GRADING, MAIN_BOX, REWARD
 from evalplane.adapters.agentic.rubrics import Rubric, Scores, weighted_mean
 from evalplane.domain.agents import JUDGE, Brief
 from evalplane.domain.boxes import MIB, Box, BoxFileError, BoxOutOfMemory, Egress
@@ -13,7 +14,7 @@ from evalplane.domain.errors import InfraFault
 from evalplane.domain.failures import Status
 from evalplane.domain.interface import Context, GraderNeeds
 from evalplane.domain.text import without_middle
-from evalplane.domain.traces import Trace, text_of
+from evalplane.domain.traces import Trace, text_of, without_reasoning
 from evalplane.domain.trials import Answer, Verdict
 
 TRACE_FILE, VERDICT_FILE = "/tmp/trace.json", "/tmp/verdict.json"
@@ -53,21 +54,40 @@ async def judged(
             box = ctx.workshop.started(MAIN_BOX) if shares_the_box(rubric) else await fresh_box()
             if box is None:
                 raise InfraFault("judge: shared-agentic-judge needs the solver's box", retry=False)
-            scores = await _by_agent(rubric, answer, ctx, box, egress)
+            try:
+                await _prepare(box, answer)
+            except BoxFileError as error:
+                if not shares_the_box(rubric):
+                    raise
+                await _prepare(await fresh_box(), answer)  # If it fails there too, the fault is ours.
+                reason = f"the agent left its box unfit for the judge: {error}"
+                verdict = Verdict(status=Status.TEST_FAILURE, reason=reason, notes=(BROKE_GRADING,))
+                return unjudged(rubric, verdict.model_copy(update={"rewards": {REWARD: 0.0} if own else {}}))
+            scores = await _by_agent(rubric, ctx, box, egress)
     except (BoxOutOfMemory, BoxFileError) as error:
         raise InfraFault(f"judge: {error}") from None
     reward = rubric.reward(scores)
-    parts = [(own.rewards[REWARD], rubric.task_weight), (reward, rubric.weight)] if own else [(reward, 1.0)]
-    rewards = {**own.rewards, TASK_REWARD: own.rewards[REWARD]} if own else {}
     reasons = "\n".join(f"{name}: {score:g}. {reason}" for name, (score, reason) in scores.items())
     return Verdict(
         status=Status.SCORED,
         reason=f"model-judged {reward:.3g}" + (f"; {own.reason}" if own and own.reason else ""),
-        rewards=rewards | {JUDGE_REWARD: reward, REWARD: weighted_mean(parts)},
+        rewards=_combined(rubric, own.rewards if own else {}, reward),
         metrics=(own.metrics if own else {}) | {f"judge.{name}": score for name, (score, _) in scores.items()},
         logs=(own.logs if own else {}) | {"judge": reasons},
         recorded=True,
     )
+
+
+def unjudged(rubric: Rubric, failure: Verdict) -> Verdict:
+    """An agent that broke its box or its grading earns nothing from the judge."""
+    return failure.model_copy(update={"rewards": _combined(rubric, failure.rewards, 0.0)})
+
+
+def _combined(rubric: Rubric, own: dict[str, float], by_judge: float) -> dict[str, float]:
+    if not own:
+        return {JUDGE_REWARD: by_judge, REWARD: by_judge}
+    total = weighted_mean([(own[REWARD], rubric.task_weight), (by_judge, rubric.weight)])
+    return own | {TASK_REWARD: own[REWARD], JUDGE_REWARD: by_judge, REWARD: total}
 
 
 async def _by_model(rubric: Rubric, answer: Answer, ctx: Context) -> Scores:
@@ -87,18 +107,26 @@ async def _by_model(rubric: Rubric, answer: Answer, ctx: Context) -> Scores:
     return await _until_valid(rubric, ctx, prompt, read, None, Egress())
 
 
-async def _by_agent(rubric: Rubric, answer: Answer, ctx: Context, box: Box, egress: Egress) -> Scores:
+async def _prepare(box: Box, answer: Answer) -> None:
     for planted in (VERDICT_FILE, TRACE_FILE):
         await box.remove(planted)
     await box.write(TRACE_FILE, json.dumps(_evidence(answer, text_only=False), indent=1))
+    if (await box.exec(":")).exit_code:
+        raise BoxFileError("the box's shell does not start", "refused")
+
+
+async def _by_agent(rubric: Rubric, ctx: Context, box: Box, egress: Egress) -> Scores:
+    # A process that the solver has left could write to a name that it knows.
+    has_company = shares_the_box(rubric) and await box.has_processes()
+    verdict_file = f"/tmp/{secrets.token_hex(8)}.json" if has_company else VERDICT_FILE
     prompt = (
         f"{TRACE_FILE} holds the task and all that the agent did, and its files are on this machine. Investigate with "
         f"your tools, and trust what you see over what it says.\n\n{rubric.text}\n\n"
-        f"Write the verdict to {VERDICT_FILE}."
+        f"Write the verdict to {verdict_file}."
     )
 
     async def read(_: Trace) -> Any:
-        return json.loads(await box.read(VERDICT_FILE, max_bytes=MIB))
+        return json.loads(await box.read(verdict_file, max_bytes=MIB))
 
     return await _until_valid(rubric, ctx, prompt, read, box, egress)
 
@@ -129,7 +157,7 @@ def _evidence(answer: Answer, *, text_only: bool) -> dict[str, Any]:
     """Without reasoning, so that training on the reward puts no pressure on it."""
 
     def shown(message: dict[str, Any]) -> dict[str, Any]:
-        fields = {name: value for name, value in message.items() if name != "reasoning"}
+        fields = without_reasoning(message)
         return fields | {"content": text_of(message.get("content"))} if text_only else fields
 
     traces = [

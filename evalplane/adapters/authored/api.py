@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 MARK = "__evalplane_hook__"
 
-Prompt = str | Sequence[str | dict[str, Any]]
+Prompt = str | Sequence[str | dict[str, Any]]  # text, the parts of one message, or chat messages
 HookT = TypeVar("HookT", bound=Callable[..., Any])
 
 _IMAGE_TYPES = {b"\x89PNG": "png", b"\xff\xd8\xff": "jpeg", b"GIF8": "gif", b"RIFF": "webp"}
@@ -49,6 +49,7 @@ class Taskset(Generic[TaskT]):
     endless: ClassVar[bool] = False
     box: BoxSpec | None = None  # gives the agent a shell and file tools
     artifacts: Sequence[str] = ()  # With these, rewards get a fresh box that holds them, and not the agent's.
+    keep_processes: bool = False  # Leaves all the agent's processes running for the rewards.
     judge: Rubric | None = None
     group_by: Sequence[str] = ()  # fields of the task, by which the report breaks the score down
     hook_seconds: float = 600.0

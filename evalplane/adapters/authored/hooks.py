@@ -21,6 +21,10 @@ _OURS = (str(Path(evalplane.__file__).parent), str(Path(asyncio.__file__).parent
 _THREAD = "taskset hook"
 
 
+class HookTimeout(InfraFault):
+    pass
+
+
 def marked(taskset: object, kind: str) -> dict[str, Mark]:
     """In the order of their definition. A method that replaces a marked one keeps the mark."""
     marks: dict[str, Mark] = {}
@@ -88,7 +92,7 @@ class Caller:
         except TimeoutError:
             if not limit.expired():
                 raise
-            raise InfraFault(f"the taskset's {function.__name__} took over {seconds:g} s", retry=False) from None
+            raise HookTimeout(f"the taskset's {function.__name__} took over {seconds:g} s", retry=False) from None
 
 
 def is_any_running() -> bool:

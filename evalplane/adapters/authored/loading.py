@@ -18,10 +18,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from evalplane.adapters.agentic.artifacts import Artifact
 from evalplane.adapters.agentic.base import REWARD
 from evalplane.adapters.agentic.judges import JUDGE_REWARD, TASK_REWARD
 from evalplane.adapters.authored.api import TaskData, Taskset
 from evalplane.adapters.authored.hooks import explained, marked
+from evalplane.adapters.authored.stored_values import in_own_order
 from evalplane.domain import sources
 from evalplane.domain.base import sha256
 from evalplane.domain.errors import BadInput
@@ -45,6 +47,14 @@ class Authored:
     def has_figures(self) -> bool:
         return bool(self.weights or marked(self.taskset, "metric"))
 
+    @property
+    def has_reference(self) -> bool:
+        return type(self.taskset).reference is not Taskset.reference
+
+    @property
+    def artifacts(self) -> list[Artifact]:
+        return [Artifact.at(path) for path in self.taskset.artifacts]
+
     @cached_property
     def task_type(self) -> type[TaskData]:
         for cls in type(self.taskset).__mro__:
@@ -55,7 +65,9 @@ class Authored:
         raise TypeError(f"{name} should name its tasks' class, as in: class {name}(Taskset[MyTask])")
 
     def data_of(self, task: Task) -> TaskData:
-        return self.task_type.model_validate_json(json.dumps({**json.loads(task.data)["fields"], "id": task.id}))
+        stored = json.loads(task.data)
+        fields = in_own_order(stored["fields"], stored.get("key_orders", ()))
+        return self.task_type.model_validate_json(json.dumps({**fields, "id": task.id}))
 
     def check(self) -> None:
         """All that can be known to be wrong before any trial."""

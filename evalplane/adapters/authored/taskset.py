@@ -8,16 +8,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, JsonValue
+from pydantic import JsonValue
 
 from evalplane.adapters import indexes
-from evalplane.adapters.agentic.base import REWARD, AgenticTaskset, checked_options
+from evalplane.adapters.agentic.base import REWARD, TRIAL_NOTES, AgenticTaskset, checked_options
 from evalplane.adapters.agentic.judges import JUDGE_REWARD, TASK_REWARD, needs_with, shares_the_box
 from evalplane.adapters.agentic.rubrics import Rubric
 from evalplane.adapters.authored import api
+from evalplane.adapters.authored.code_digest import code_digest
+from evalplane.adapters.authored.grader import AuthoredGrader
 from evalplane.adapters.authored.hooks import marked
 from evalplane.adapters.authored.loading import Authored, as_bad_input, taskset_class
-from evalplane.adapters.authored.playing import AuthoredGrader, AuthoredSolver
+from evalplane.adapters.authored.prompts import BadPrompt, as_messages
+from evalplane.adapters.authored.solver import AuthoredSolver
+from evalplane.adapters.authored.stored_values import as_json, in_own_order, key_orders
 from evalplane.adapters.sample_files import from_row
 from evalplane.domain import sources
 from evalplane.domain.base import Frozen, canonical_json, digest_of, optional, sha256
@@ -30,7 +34,7 @@ from evalplane.domain.trials import Answer, StoredFile, Task
 from evalplane.domain.user_files import read_rows
 
 # Raise this with any change that could alter a verdict.
-GRADER_VERSION = 1
+GRADER_VERSION = 2
 
 _MOST_TASKS, _TASK_BYTES, _ALL_TASKS_BYTES = 200_000, 16 << 20, 1 << 30
 
@@ -39,7 +43,9 @@ class Frame(Frozen):
     """All that the manifest says about the taskset."""
 
     source: str
+    code: str | None = optional(None, "The digest of the source, but for its comments and layout.")
     values: dict[str, JsonValue] = optional({})
+    key_orders: tuple[tuple[str, ...], ...] = optional((), "Of the dicts in `values`, where that matters.")
     rewards: tuple[str, ...] = optional(())
     live_box: bool = optional(False)
     endless: bool = optional(False)
@@ -67,7 +73,9 @@ class AuthoredTaskset(AgenticTaskset):
 
     @property
     def grader_digest(self) -> str:
-        return digest_of("authored", GRADER_VERSION, self.name, self.options)
+        """Runs of the first release have no `code`."""
+        options = self._frame.model_dump(mode="json", exclude={"source"} if self._frame.code else None)
+        return digest_of("authored", GRADER_VERSION, self.name, options)
 
     @property
     def rewards(self) -> Sequence[str]:
@@ -100,15 +108,17 @@ class AuthoredTaskset(AgenticTaskset):
             for view, value in json.loads(task.data).get("groups", {}).items():
                 groups.setdefault(view, {}).setdefault(value, []).append(task.id)
         qualifiers = self.qualifiers + ["the first tasks of an endless taskset"] * self._frame.endless
-        return Description({view: dict(sorted(ids.items())) for view, ids in groups.items()}, qualifiers)
+        views = {view: dict(sorted(ids.items())) for view, ids in groups.items()}
+        return Description(views, qualifiers, trial_notes=TRIAL_NOTES)
 
     async def _loaded(self, ctx: Context) -> Authored:
         async with self._loading:
             if self._authored is None:
                 with await ctx.open(self._frame.source) as file:
                     packed = await asyncio.to_thread(file.read)
+                values = in_own_order(self._frame.values, self._frame.key_orders)
                 try:
-                    self._authored = await asyncio.to_thread(_instance, self.name, packed, self._frame.values, None)
+                    self._authored = await asyncio.to_thread(_instance, self.name, packed, values, None)
                 except BadInput as error:
                     raise StopRun(f"a worker cannot load the taskset. Does it lack a package? {error}") from None
             return self._authored
@@ -130,14 +140,18 @@ class PlannedTaskset(AuthoredTaskset):
         has_box = taskset.box is not None or type(taskset).box_for is not api.Taskset.box_for
         if shares_the_box(rubric) and not has_box:
             raise BadInput(f"{name} has no box for shared-agentic-judge to share")
+        values = as_json(taskset.options)
         frame = Frame(
             source=self._file.digest,
-            values=_as_json(taskset.options),
+            code=code_digest(packed),
+            values=values,
+            key_orders=tuple(map(tuple, key_orders(taskset.options, values))),
             rewards=tuple(own.weights) if any(own.weights.values()) else (),
             live_box=has_box and own.has_figures and not taskset.artifacts,
             endless=taskset.endless,
             judge=rubric,
         )
+        self._has_checked_prompt = False
         super().__init__(name, frame)
 
     def load(self, path: Path | None, cache: Cache) -> Dataset:
@@ -170,6 +184,8 @@ class PlannedTaskset(AuthoredTaskset):
         taskset = self._own.taskset
         with as_bad_input(f"{self.name}, task {task.id}"):
             box = taskset.box_for(self._own.data_of(task))
+        if solver in ("model", "person") and not self._has_checked_prompt:
+            self._check_prompt(task)
         is_live = self.grader(task).needs == "live_box"
         return Needs(
             box=box is not None or bool(self.rubric and self.rubric.kind != "model-judge"),
@@ -180,7 +196,7 @@ class PlannedTaskset(AuthoredTaskset):
         )
 
     def has_reference(self, task: Task) -> bool:
-        return type(self._own.taskset).reference is not api.Taskset.reference
+        return self._own.has_reference
 
     def read_samples(self, path: Path, dataset: Dataset, *, sanitize: bool) -> Iterator[Sample]:
         if self._frame.live_box or self._own.taskset.artifacts or shares_the_box(self.rubric):
@@ -190,6 +206,20 @@ class PlannedTaskset(AuthoredTaskset):
                 raise BadInput(f"{where}: unknown task id {shorten(repr(task_id))}")
             yield Sample(str(task_id), Answer(text=text, code="", state={"own": {}}))
 
+    def _check_prompt(self, task: Task) -> None:
+        """Only the first task's, since a prompt may be slow to make. Each trial checks its own."""
+        self._has_checked_prompt = True
+        try:
+            prompt = self._own.taskset.prompt(self._own.data_of(task))
+        except (Exception, SystemExit):  # That costs one trial at most, and `solve` may never ask for it.
+            return
+        try:
+            as_messages(prompt)
+        except BadPrompt as error:
+            code = getattr(self._own.taskset.prompt, "__code__", None)
+            place = f" ({Path(code.co_filename).name}, line {code.co_firstlineno})" if code else ""
+            raise BadInput(f"{self.name}, task {task.id}: {error}{place}") from None
+
     def _task(self, data: object, place: int) -> Task:
         kind = self._own.task_type
         if type(data) is not kind:
@@ -197,33 +227,14 @@ class PlannedTaskset(AuthoredTaskset):
         task_id = str(place) if data.id is None else str(data.id)
         if not 0 < len(task_id) <= 200 or printable(task_id) != task_id:
             raise ValueError(f"a task's id should have 1 to 200 printable characters: {shorten(task_id)!r}")
-        fields = _as_json(data, exclude={"id"})
+        fields = as_json(data, exclude={"id"})
         groups = {name: shorten(str(getattr(data, name))) for name in self._own.taskset.group_by}
-        task = Task(
-            task_id, canonical_json({"id": task_id, "fields": fields, **({"groups": groups} if groups else {})})
-        )
+        extras = {"groups": groups, "key_orders": key_orders(data, fields, exclude={"id"})}
+        stored = {"id": task_id, "fields": fields} | {name: value for name, value in extras.items() if value}
+        task = Task(task_id, canonical_json(stored))
         if len(task.data) > _TASK_BYTES:
             raise ValueError(f"task {task_id} is over the limit of {size_text(_TASK_BYTES)}")
         return task
-
-
-def _as_json(model: BaseModel, exclude: set[str] | None = None) -> Any:
-    """With its sets sorted. Each process has its own order for them, and would get its own digest."""
-
-    def in_order(dumped: Any, own: Any) -> Any:
-        if isinstance(dumped, list) and isinstance(own, set | frozenset):
-            return sorted(dumped, key=canonical_json)
-        if isinstance(dumped, list) and isinstance(own, list | tuple) and len(dumped) == len(own):
-            return list(map(in_order, dumped, own))
-        if isinstance(dumped, dict) and isinstance(own, dict) and len(dumped) == len(own):
-            return dict(zip(dumped, map(in_order, dumped.values(), own.values()), strict=True))
-        return dumped
-
-    dumped = json.loads(model.model_dump_json(exclude=exclude, by_alias=True))
-    try:
-        return in_order(dumped, model.model_dump(exclude=exclude, by_alias=True))
-    except TypeError:  # A set of models has no such form.
-        return dumped
 
 
 def _instance(name: str, packed: bytes, values: Mapping[str, Any], dataset: Path | None) -> Authored:

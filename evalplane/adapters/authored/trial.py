@@ -9,14 +9,15 @@ from typing import Any, Generic
 
 from evalplane.adapters.agentic.base import MAIN_BOX, opening, setting_up
 from evalplane.adapters.authored.api import Prompt, Taskset, TaskT
-from evalplane.adapters.authored.hooks import Caller, marked
+from evalplane.adapters.authored.hooks import Caller, as_the_trials_fault, marked
+from evalplane.adapters.authored.prompts import BadPrompt, as_messages, as_text
 from evalplane.domain.agents import SOLVER, USER, Brief, Tool
 from evalplane.domain.boxes import Box, Egress
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.interface import Context
 from evalplane.domain.models import ModelSpec
 from evalplane.domain.tools import tool_of
-from evalplane.domain.traces import Trace
+from evalplane.domain.traces import Message, Trace
 
 _GOODBYE = "[END]"
 _USER_SYSTEM = (
@@ -62,13 +63,17 @@ class Trial(Generic[TaskT]):
         """Lets an agent work until it stops calling tools. Asked again in the same role, it goes on with its
         conversation. The solver gets the task's prompt, the taskset's tools and the box; others only what is given."""
         taskset, is_solver, earlier = self._taskset, role == SOLVER, self._conversations.get(role)
-        prompt = taskset.prompt(self.task) if prompt is None else prompt
-        parts = prompt if isinstance(prompt, str) else [_part(one) for one in prompt]
-        system = (taskset.system if is_solver else "") if system is None else system
+        messages = self._messages(prompt)
+        if earlier:  # Its conversation has its system message already.
+            messages = [message for message in messages if message["role"] != "system"]
+        if system is None:
+            system = taskset.system if is_solver else ""
+        elif messages[0]["role"] == "system":
+            messages = messages[1:]
         if tools is None:
             tools = [getattr(taskset, name) for name in marked(taskset, "tool")] if is_solver else []
         brief = Brief(
-            opening(None, "", parts) if earlier else opening(self._model if is_solver else None, system, parts),
+            messages if earlier else opening(self._model if is_solver else None, system, messages),
             [self._tool(function) for function in tools],
             box=self.own_box if is_solver else None,
             egress=self.egress,
@@ -79,7 +84,7 @@ class Trial(Generic[TaskT]):
         self._conversations[role] = trace = await self._ctx.workshop.agent(role, brief)
         self.traces = [one for one in self.traces if one is not earlier] + [trace]
         if is_solver:
-            self.text = trace.text
+            self.text = trace.text if trace.turns else ""  # An example in the prompt is no reply.
         return trace
 
     async def best_of(self, n: int, key: Callable[["Trial[TaskT]"], Any]) -> None:
@@ -131,9 +136,22 @@ class Trial(Generic[TaskT]):
     def egress(self) -> Egress:
         return self._spec.egress if self._spec else Egress()
 
+    def prompt_text(self) -> str:
+        return as_text(self._messages(None))
+
+    def _messages(self, prompt: Prompt | None) -> list[Message]:
+        if prompt is None:
+            with as_the_trials_fault("prompt"):
+                prompt = self._taskset.prompt(self.task)
+        try:
+            return as_messages(prompt)
+        except BadPrompt as error:
+            raise InfraFault(f"the taskset is at fault: {error}", retry=False) from None
+
     def _user_system(self, persona: str) -> str:
-        prompt = self._taskset.prompt(self.task)
-        return _USER_SYSTEM + persona + (f"\n\nThey opened with: {prompt}" if isinstance(prompt, str) else "")
+        said = [message["content"] for message in self._messages(None) if message["role"] == "user"]
+        opened = f"\n\nThey opened with: {said[-1]}" if said and isinstance(said[-1], str) else ""
+        return _USER_SYSTEM + persona + opened
 
     def _tool(self, function: Callable[..., Any]) -> Tool:
         own = {"trial": self} if "trial" in inspect.signature(function).parameters else {}
@@ -144,7 +162,3 @@ class Trial(Generic[TaskT]):
             if await self.caller.hook(getattr(self._taskset, name), self):
                 return name
         return None
-
-
-def _part(given: str | dict[str, Any]) -> dict[str, Any]:
-    return {"type": "text", "text": given} if isinstance(given, str) else given

@@ -60,6 +60,7 @@ class Environments:
             processes=4096,
             egress=egress,
             most_seconds=_LIFETIME_SECONDS,
+            needs_own_paths=True,
             runs_entrypoint=True,
         )
         with setting_up():
@@ -68,7 +69,7 @@ class Environments:
             except InfraFault as fault:
                 fault.args = (f"set-up: {fault}",)
                 raise
-            await make_log_folders(box, _LOG_FOLDERS, "set-up")
+            await _make_log_folders(box)
             if folder and not folder.has_dockerfile:
                 await artifacts.stage(self.ctx, box, folder.digest, box.folder, "set-up")
             await wait_until_healthy(box, environment.healthcheck)
@@ -84,11 +85,11 @@ class Environments:
         return {name: resolved(value) for name, value in given.items()}
 
 
-async def make_log_folders(box: Box, names: tuple[str, ...], phase: str) -> None:
+async def _make_log_folders(box: Box) -> None:
     """Open to every user, and made without any program of the box."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:
-        for name in names:
+        for name in _LOG_FOLDERS:
             entry = tarfile.TarInfo(name)
             entry.type, entry.mode = tarfile.DIRTYPE, 0o777
             archive.addfile(entry)
@@ -96,7 +97,7 @@ async def make_log_folders(box: Box, names: tuple[str, ...], phase: str) -> None
     try:
         await box.copy_in(buffer, "/logs")
     except BoxFileError as error:
-        raise InfraFault(f"{phase}: /logs could not be made: {error}") from None
+        raise InfraFault(f"set-up: /logs could not be made: {error}") from None
 
 
 async def wait_until_healthy(box: Box, check: Healthcheck | None) -> None:

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from evalplane.adapters.agentic import artifacts
-from evalplane.adapters.agentic.base import MAIN_BOX, REWARD
-from evalplane.adapters.agentic.judges import judged, needs_with, shares_the_box
-from evalplane.adapters.harbor import verifying
+from evalplane.adapters.agentic.base import BROKE_GRADING, BY_REFERENCE, MAIN_BOX, REWARD
+from evalplane.adapters.agentic.findings import Findings
+from evalplane.adapters.agentic.judges import judged, needs_with, shares_the_box, unjudged
+from evalplane.adapters.harbor.attribution import Verification
+from evalplane.adapters.harbor.controls import Controls
 from evalplane.adapters.harbor.environments import Environments
 from evalplane.adapters.harbor.options import Options
 from evalplane.adapters.harbor.task import HarborTask
@@ -24,6 +26,7 @@ FROM_ARTIFACTS = "from_artifacts"
 class HarborGrader:
     task: HarborTask
     options: Options
+    findings: Findings = field(default_factory=Findings)
 
     @property
     def needs(self) -> GraderNeeds:
@@ -32,10 +35,14 @@ class HarborGrader:
 
     async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict:
         own, rubric, environments = self.task, self.options.judge, Environments(self.task, self.options, ctx)
-        verdict = self._of_steps(answer) if own.config.steps else await self._verified(environments, answer)
+        live = ctx.workshop.started(MAIN_BOX)
+        controls = Controls(environments, self.findings, task.id, BY_REFERENCE in answer.state, from_artifacts=not live)
+        verdict = self._from_steps(answer) if own.config.steps else await self._verified(controls, answer)
         if rubric is None:
             return verdict
-        if (live := ctx.workshop.started(MAIN_BOX)) and not shares_the_box(rubric):
+        if BROKE_GRADING in verdict.notes:
+            return unjudged(rubric, verdict)
+        if live and not shares_the_box(rubric):
             await live.stop()
         egress = self.options.agent_egress or own.phases[-1].agent_egress
 
@@ -50,37 +57,53 @@ class HarborGrader:
             rubric, verdict, answer.model_copy(update={"state": {"prompt": prompt}}), ctx, fresh_box, egress
         )
 
-    async def _verified(self, environments: Environments, answer: Answer) -> Verdict:
-        (phase,), live = self.task.phases, environments.ctx.workshop.started(MAIN_BOX)
-        if live and not phase.is_separate:
-            rewards, log = await verifying.verify_in(live, environments, phase)
+    async def _verified(self, controls: Controls, answer: Answer) -> Verdict:
+        (phase,), live = self.task.phases, controls.environments.ctx.workshop.started(MAIN_BOX)
+        if live and phase.is_separate and not shares_the_box(self.options.judge):
+            await live.stop()
+        run = await Verification(controls, 0, None if phase.is_separate else live, answer.files, answer.logs).run()
+        if run.reward is None:
+            verdict = _broken(run.status, run.problem, {REWARD: 0.0})
         else:
-            if live and not shares_the_box(self.options.judge):
-                await live.stop()
-            rewards, log = await verifying.verify_apart(environments, phase, answer.files)
-        notes = (FROM_ARTIFACTS,) * (not (live or phase.is_separate))
-        return _verdict([rewards]).model_copy(update={"logs": {"verifier": log}, "notes": notes})
+            verdict = _verdict([run.rewards | {REWARD: run.reward}])
+        notes = verdict.notes if live or phase.is_separate else (*verdict.notes, FROM_ARTIFACTS)
+        return verdict.model_copy(update={"logs": {"verifier": run.log}, "notes": notes})
 
-    def _of_steps(self, answer: Answer) -> Verdict:
-        """As Harbor has it: over the steps that were reached."""
+    def _from_steps(self, answer: Answer) -> Verdict:
+        """As Harbor has it: over the steps that were reached. An agent that breaks a step also fails the later ones,
+        or it could raise its mean by ending the trial."""
         steps: Any = answer.state["steps"]
-        counted = [
-            one["rewards"] for one in (steps[-1:] if self.task.config.multi_step_reward_strategy == "final" else steps)
-        ]
-        verdict = _verdict(counted, cut_short_at=steps[-1]["name"] if len(steps) < len(self.task.steps) else "")
-        metrics = {f"step.{one['name']}": verifying.with_headline(one["rewards"])[REWARD] for one in steps}
+        last, unreached = steps[-1], len(self.task.steps) - len(steps)
+        given = [step.get("rewards", {REWARD: 0.0}) for step in steps]
+        metrics = {f"step.{step['name']}": rewards[REWARD] for step, rewards in zip(steps, given, strict=True)}
+        if "problem" in last:
+            given += [{REWARD: 0.0}] * unreached
+        if self.task.config.multi_step_reward_strategy == "final":
+            given = given[-1:]
+        if "problem" in last:
+            verdict = _broken(Status(last["status"]), f"at the step {last['name']}, {last['problem']}", _means(given))
+        else:
+            verdict = _verdict(given, cut_short_at=last["name"] if unreached else "")
         return verdict.model_copy(update={"metrics": metrics})
 
 
-def _verdict(given: Sequence[Mapping[str, float]], cut_short_at: str = "") -> Verdict:
-    """The mean over steps, in which a name other than `reward` that a step lacks is 0."""
-    counted = [verifying.with_headline(one) for one in given]
-    names = dict.fromkeys(name for one in counted for name in one)
-    rewards = {name: math.fsum(one.get(name, 0.0) for one in counted) / len(counted) for name in names}
-    # A mean of 1 is no pass: 0 tests passed and 2 in all would make one.
-    marks = {mark for one in given for mark in ([one[REWARD]] if REWARD in one else one.values())}
-    if marks == {1.0} and not cut_short_at:
-        return Verdict(status=Status.PASSED, rewards=rewards)
+def _means(steps: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """Of each key over the steps. One that a step lacks is 0 there."""
+    names = dict.fromkeys(name for rewards in steps for name in rewards)
+    return {name: math.fsum(rewards.get(name, 0.0) for rewards in steps) / len(steps) for name in names}
+
+
+def _verdict(steps: Sequence[Mapping[str, float]], cut_short_at: str = "") -> Verdict:
+    means = _means(steps)
+    if all(rewards[REWARD] == 1 for rewards in steps) and not cut_short_at:
+        return Verdict(status=Status.PASSED, rewards=means)
     reason = f"it fell short of min_reward at the step {cut_short_at}" if cut_short_at else ""
-    status = Status.SCORED if rewards[REWARD] else Status.TEST_FAILURE
-    return Verdict(status=status, reason=reason or f"the tests gave {rewards[REWARD]:g}", rewards=rewards)
+    status = Status.SCORED if means[REWARD] else Status.TEST_FAILURE
+    return Verdict(status=status, reason=reason or f"the tests gave {means[REWARD]:g}", rewards=means)
+
+
+def _broken(status: Status, problem: str, rewards: dict[str, float]) -> Verdict:
+    reason = f"the agent's work broke the verifier: {problem}"
+    return Verdict(
+        status=Status.SCORED if rewards[REWARD] else status, reason=reason, rewards=rewards, notes=(BROKE_GRADING,)
+    )

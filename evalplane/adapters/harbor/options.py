@@ -23,6 +23,8 @@ class Options(Frozen):
     cpu_multiplier: Factor = 1.0
     memory_multiplier: Factor = 1.0
     agent_egress: Egress | None = Field(default=None, description="Replaces each task's own, while the agent acts.")
+    reward_key: str | None = Field(default=None, description="The key of reward.json that counts if none is `reward`.")
+    keep_processes: bool = Field(default=False, description="Leaves all the agent's processes running for the tests.")
     judge: Rubric | None = None
 
     def seconds(self, phase: Literal["agent", "verifier", "build"], given: float) -> float:

@@ -40,6 +40,9 @@ class Phase(Frozen):
     verifier_egress: Egress
     artifacts: tuple[Artifact, ...]
 
+    def log_name(self, name: str) -> str:
+        return f"{self.name}: {name}" if self.name else name
+
     @property
     def is_separate(self) -> bool:
         return self.verifier.environment_mode == "separate"
@@ -68,6 +71,10 @@ class HarborTask(Frozen):
     @property
     def egress(self) -> Egress:
         return self.config.environment.egress(Egress(mode="open"))
+
+    @property
+    def has_reference(self) -> bool:
+        return all(step.solution for step in self.steps)
 
     @property
     def phases(self) -> list[Phase]:

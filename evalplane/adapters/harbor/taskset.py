@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from evalplane.adapters.agentic.base import REWARD, AgenticTaskset, checked_options
+from evalplane.adapters.agentic.base import REWARD, TRIAL_NOTES, AgenticTaskset, checked_options
 from evalplane.adapters.agentic.judges import JUDGE_REWARD, TASK_REWARD, shares_the_box
 from evalplane.adapters.harbor.config import UNKNOWN_KEY
 from evalplane.adapters.harbor.environments import is_built, verifier_source
@@ -22,7 +22,7 @@ from evalplane.domain.text import shorten
 from evalplane.domain.trials import Task
 
 # Raise this with any change that could alter a verdict.
-GRADER_VERSION = 1
+GRADER_VERSION = 2
 
 _VIEWS = ("difficulty", "category")
 
@@ -85,7 +85,7 @@ class Harbor(AgenticTaskset):
         )
 
     def has_reference(self, task: Task) -> bool:
-        return all(step.solution for step in HarborTask.of(task).steps)
+        return HarborTask.of(task).has_reference
 
     def solver(self, spec: SolverSpec) -> Solver:
         return HarborSolver(self._options, spec)
@@ -104,9 +104,11 @@ class Harbor(AgenticTaskset):
                 groups.setdefault(view, {}).setdefault(shorten(metadata[view]), []).append(task.id)
         changed = [f"{name} {value:g}" for name, value in self.options.items() if name.endswith("multiplier")]
         changed += ["another network policy than the tasks' own"] * bool(self._options.agent_egress)
+        if self._options.keep_processes:
+            changed.append("the agent's processes kept")
         notes = {FROM_ARTIFACTS: "graded from the declared artifacts alone, though its tests expect the agent's box"}
         views = {view: dict(sorted(ids.items())) for view, ids in groups.items()}
-        return Description(views, self.qualifiers + changed, trial_notes=notes)
+        return Description(views, self.qualifiers + changed, trial_notes=TRIAL_NOTES | notes)
 
 
 HARBOR = Harbor(Options())

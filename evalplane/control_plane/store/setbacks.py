@@ -17,6 +17,12 @@ SELECT outcome, count(*) AS attempts, count(*) FILTER (WHERE was_retried) AS ret
 FROM failed GROUP BY outcome ORDER BY outcome
 """
 
+_FAULTS = """
+SELECT count(*) AS faults FROM attempts
+WHERE run_id = %(run)s AND trial = %(trial)s AND outcome = 'fault' AND starts_with(error, %(start)s)
+    AND token > (SELECT counts_after FROM trials WHERE run_id = %(run)s AND position = %(trial)s)
+"""
+
 
 @transaction
 def of_run(connection: Connection, run_id: str) -> Setbacks:
@@ -28,3 +34,10 @@ def of_run(connection: Connection, run_id: str) -> Setbacks:
         retries=sum(row.retries for row in rows),
         recovered=rows[0].recovered if rows else 0,
     )
+
+
+@transaction
+def count_faults(connection: Connection, run_id: str, trial: int, starting_with: str) -> int:
+    """Those that still count against the trial, by the start of their message."""
+    parameters = {"run": run_id, "trial": trial, "start": starting_with}
+    return int(connection.execute(_FAULTS, parameters).fetchall()[0].faults)

@@ -1,13 +1,24 @@
 """One attempt at an agent's task. Where grading needs the solver's live box, it does both stages."""
 
+import asyncio
+from collections import defaultdict, deque
+from dataclasses import replace
+
+from evalplane.adapters.agentic.base import BROKE_GRADING
+from evalplane.adapters.registry import load_taskset
+from evalplane.control_plane.store import setbacks
 from evalplane.domain.boxes import BoxOutOfMemory
-from evalplane.domain.errors import DamagedArtifact, InfraFault
-from evalplane.domain.failures import Status
+from evalplane.domain.errors import BoxLost, DamagedArtifact, InfraFault
+from evalplane.domain.failures import Setback, Status, is_spent
 from evalplane.domain.interface import Grader, Solver
+from evalplane.domain.runs import SolverSpec
 from evalplane.domain.trials import Answer, Verdict
+from evalplane.executor.agents.replies import Replies
 from evalplane.executor.agents.workshop import Site, Workshop
 from evalplane.executor.context import AttemptContext
 from evalplane.executor.products import NewVerdict, verdict_of
+
+_LOST_ONCE = "a box was lost, and not again when the agent's actions were repeated: "
 
 
 async def in_a_workshop(
@@ -16,7 +27,7 @@ async def in_a_workshop(
     """It solves unless an answer is `stored`."""
     ctx.own_workshop = workshop = Workshop(site, ctx.lease, ctx.task.id)
     try:
-        return await _solve_or_grade(workshop, ctx, solver, grader, stored)
+        return await _solve_or_grade(site, workshop, ctx, solver, grader, stored)
     except InfraFault as fault:
         fault.args = (workshop.redacted(str(fault)),)
         raise
@@ -25,10 +36,10 @@ async def in_a_workshop(
 
 
 async def _solve_or_grade(
-    workshop: Workshop, ctx: AttemptContext, solver: Solver, grader: Grader, answer: Answer | None
+    site: Site, workshop: Workshop, ctx: AttemptContext, solver: Solver, grader: Grader, stored: Answer | None
 ) -> Answer | NewVerdict:
     """A fault that ends the trial is committed as its verdict, so that what the agents did stays on record."""
-    is_solving = answer is None
+    answer, is_solving, nothing = stored, stored is None, dict.fromkeys(ctx.manifest.rewards, 0.0)
     try:
         if answer is None:
             answer = workshop.completed(await solver.solve(ctx.task, ctx))
@@ -36,12 +47,58 @@ async def _solve_or_grade(
                 return answer
         verdict = await grader.grade(ctx.task, answer, ctx)
     except BoxOutOfMemory as error:
-        verdict = Verdict(status=Status.OOM, reason=str(error), rewards=dict.fromkeys(ctx.manifest.rewards, 0.0))
+        verdict = Verdict(status=Status.OOM, reason=str(error), rewards=nothing)
     except InfraFault as fault:
-        if fault.retry or isinstance(fault, DamagedArtifact):
+        if isinstance(fault, BoxLost) and fault.retry:
+            await workshop.close()
+            await _check_agent_ended_box(fault, site, ctx, solver, grader, stored, workshop.replies)
+            reason = f"the agent's work wrecked its box: {fault}"
+            verdict = Verdict(status=Status.TEST_FAILURE, reason=reason, rewards=nothing, notes=(BROKE_GRADING,))
+        elif fault.retry or isinstance(fault, DamagedArtifact):
             raise
-        verdict = verdict_of(fault)
+        else:
+            verdict = verdict_of(fault)
     is_recorded = verdict.status.is_capability and (is_solving or grader.needs == "model")
     answer = answer or workshop.completed(Answer(text=None, code="", unfinished=True, by_person=bool(ctx.person)))
     verdict = workshop.completed(verdict.model_copy(update={"recorded": is_recorded or verdict.recorded}))
     return NewVerdict(ctx.lease.token, verdict, answer=answer if is_solving else None)
+
+
+async def _check_agent_ended_box(
+    loss: BoxLost,
+    site: Site,
+    ctx: AttemptContext,
+    solver: Solver,
+    grader: Grader,
+    stored: Answer | None,
+    replies: Replies,
+) -> None:
+    """Raises InfraFault unless the evidence is against the agent: a fresh box is lost to the same actions, or one was
+    lost in every attempt, and yet a box lasts in which nothing is done."""
+    if not isinstance(await _repeat(site, ctx, solver, grader, stored, replies), BoxLost):
+        database, trial = site.storage.database, ctx.lease.trial
+        earlier = await asyncio.to_thread(setbacks.count_faults, database, site.run.id, trial, _LOST_ONCE)
+        if not is_spent(Setback.FAULT, earlier + 1):
+            raise InfraFault(f"{_LOST_ONCE}{loss}")
+    nop = load_taskset(ctx.manifest.taskset, ctx.manifest.options).solver(SolverSpec(kind="nop"))
+    fault = await _repeat(site, ctx, nop, grader, None, defaultdict(deque))
+    if fault and fault.retry:
+        raise loss
+
+
+async def _repeat(
+    site: Site, ctx: AttemptContext, solver: Solver, grader: Grader, stored: Answer | None, replies: Replies
+) -> InfraFault | None:
+    """In fresh boxes, with no model call. Nothing of it is kept but the fault that ends it."""
+    workshop = Workshop(site, ctx.lease, ctx.task.id, replies)
+    ctx = replace(ctx, own_workshop=workshop)
+    try:
+        answer = stored or workshop.completed(await solver.solve(ctx.task, ctx))
+        await grader.grade(ctx.task, answer, ctx)
+    except BoxOutOfMemory as error:
+        return BoxLost(str(error))
+    except InfraFault as fault:
+        return fault
+    finally:
+        await workshop.close()
+    return None

@@ -2,10 +2,11 @@
 
 import asyncio
 import os
+from collections import defaultdict, deque
 from collections.abc import Mapping
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, nullcontext
 from dataclasses import dataclass, replace
-from typing import BinaryIO, TypeVar
+from typing import Any, BinaryIO, TypeVar, cast
 
 from evalplane.adapters.agentic.base import setting_up
 from evalplane.control_plane.files import store_for_task
@@ -21,6 +22,7 @@ from evalplane.domain.traces import Trace
 from evalplane.domain.trials import Answer, Verdict
 from evalplane.executor.agents import builtin, outside
 from evalplane.executor.agents.record import Record
+from evalplane.executor.agents.replies import RecordedModel, Replies
 from evalplane.executor.gateway.gateway import Gateway
 from evalplane.executor.gateway.trial_model import TrialModel
 from evalplane.executor.person import Person
@@ -46,7 +48,10 @@ class Site:
 
 
 class Workshop:
-    def __init__(self, site: Site, lease: Lease, task_id: str) -> None:
+    def __init__(self, site: Site, lease: Lease, task_id: str, replayed: Replies | None = None) -> None:
+        """With `replayed`, agents get the replies of another workshop, and no model is asked."""
+        self.replies: Replies = defaultdict(deque) if replayed is None else replayed
+        self._is_replaying = replayed is not None
         self._site, self._lease, self.sample = site, lease, lease.sample
         self._models: dict[str, TrialModel | Person] = {SOLVER: site.person} if site.person else {}
         self._models |= {role: TrialModel(gateway, lease, task_id) for role, gateway in site.gateways.items()}
@@ -96,11 +101,17 @@ class Workshop:
         record.begin(brief.seconds)
         if box := brief.box:
             await self._prepare(box, spec, brief.egress)
-        with spans.within_attempt(f"invoke_agent {role}", {"gen_ai.agent.name": spec.name}):
+        recorded = RecordedModel(model, role, self.replies, is_replaying=self._is_replaying)
+        attributes: dict[str, Any] = {
+            "gen_ai.operation.name": "invoke_agent",
+            "gen_ai.agent.name": spec.name,
+            "gen_ai.request.model": model.name,
+        }
+        with spans.within_attempt(f"invoke_agent {role}", attributes), box.agent_turn() if box else nullcontext():
             if not spec.is_outside:
-                await builtin.act(model, brief, record)
+                await builtin.act(recorded, brief, record)
             elif box and not brief.tools and isinstance(model, TrialModel):
-                await outside.act(spec, model, brief, box, record)
+                await outside.act(spec, cast(TrialModel, recorded), brief, box, record)
             else:
                 raise InfraFault("an outside agent needs a box, and cannot call a taskset's tools", retry=False)
         record.last_given = record.trace

@@ -1,0 +1,109 @@
+"""Verifies an agent's work, and decides whether a verifier that went wrong did so by the agent's doing.
+
+Nothing that comes out of the agent's box can make a trial a fault of ours. Only a control run can.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+from evalplane.adapters.agentic import artifacts
+from evalplane.adapters.agentic.leftovers import end_unneeded
+from evalplane.adapters.harbor import verifier
+from evalplane.adapters.harbor.controls import Controls
+from evalplane.adapters.harbor.missing_tools import HIDDEN_INSTALL
+from evalplane.adapters.harbor.rewards import are_all_one
+from evalplane.adapters.harbor.task import Phase
+from evalplane.adapters.harbor.verifier import VerifierRun
+from evalplane.domain.boxes import Box
+from evalplane.domain.errors import InfraFault
+from evalplane.domain.text import shorten
+
+
+@dataclass(frozen=True)
+class Verification:
+    """Of one step, in the agent's own box if that is given, and otherwise in a fresh one with its artifacts."""
+
+    controls: Controls
+    place: int
+    box: Box | None
+    files: Mapping[str, str]
+    logs: Mapping[str, str]
+
+    async def run(self) -> VerifierRun:
+        """A result with a `problem` is the agent's failure. Any other has a `reward`."""
+        remarks = await end_unneeded(self.box, self.controls.task_needs_processes) if self.box else ""
+        run = await self._run_tests()
+        if run.missing_tools and not run.is_pass and await self._tools_install_elsewhere(run):
+            remarks += "[the tests were run again, since they lacked tools that a fresh box gets]\n"
+            run = await self._run_tests()
+        if not (self.box or run.is_pass):
+            await self._check_artifact_sizes()
+        if run.problem:
+            await self._check_verifier(run)
+        elif run.reward is None:
+            run = replace(run, reward=await self._reward_from_keys(run))
+        return replace(run, log=remarks + run.log)
+
+    @property
+    def _phase(self) -> Phase:
+        return self.controls.environments.task.phases[self.place]
+
+    async def _run_tests(self) -> VerifierRun:
+        environments = self.controls.environments
+        if self.box:
+            return await verifier.run_in(self.box, environments, self._phase)
+        restore = partial(artifacts.restore, environments.ctx, artifacts=self._phase.artifacts, files=self.files)
+        return await verifier.run_apart(environments, self._phase, restore)
+
+    async def _tools_install_elsewhere(self, run: VerifierRun) -> bool:
+        """Raises InfraFault if the tests lack them whatever is done. True if the lack may have been a passing one."""
+        controls, signs = self.controls, run.missing_tools
+        harmless = await controls.harmless_signs(self.place)
+        # A hidden install is too weak a sign, unless a right answer fails in the same way.
+        if signs <= harmless or (signs == {HIDDEN_INSTALL} and not controls.can_use_reference):
+            return False
+        control = untouched = await controls.verify("nop", self.place)
+        if signs & untouched.missing_tools and controls.can_use_reference:
+            # What is missing may be the agent's to provide, or of no matter to the tests.
+            control = await controls.verify("reference", self.place)
+        if control.is_pass or (control.reward or 0) > (untouched.reward or 0):
+            harmless.update(control.missing_tools)
+            return not signs <= harmless
+        lacking = signs & control.missing_tools
+        if lacking:
+            cause = shorten(", ".join(sorted(lacking)), 300)
+            raise InfraFault(f"verifier: it could not install its own tools ({cause})\n{run.log}")
+        return True
+
+    async def _check_artifact_sizes(self) -> None:
+        """Raises InfraFault if our limit on artifacts is too low for the task's own reference too."""
+        controls, remarks = self.controls, self.logs.get(self._phase.log_name("artifacts"), "")
+        if artifacts.TOO_LARGE not in remarks or not controls.environments.task.has_reference:
+            return
+        if controls.by_reference or artifacts.TOO_LARGE in (await controls.reference_run(self.place)).log:
+            raise InfraFault(f"verifier: the task's artifacts are over evalplane's limit\n{remarks}", retry=False)
+
+    async def _check_verifier(self, run: VerifierRun) -> None:
+        """Raises InfraFault if it leaves no reward in a control run either."""
+        control = await self.controls.verify(self.controls.best, self.place)
+        stops_at_any_failure = self.controls.best == "nop" and control.exited_at_failed_tests
+        if control.problem and not stops_at_any_failure:
+            raise InfraFault(f"verifier: {run.problem}\n{run.log}")
+
+    async def _reward_from_keys(self, run: VerifierRun) -> float:
+        """Several keys, of which none is the reward. If the reference earns 1 on each, each is a check to pass."""
+        controls = self.controls
+        reference = run if controls.by_reference else None
+        if controls.can_use_reference:
+            reference = await controls.reference_run(self.place)
+        if reference and reference.reward is not None:  # The tests do name the reward of a right answer.
+            return 0.0
+        if reference and are_all_one(reference.rewards):
+            return float(run.rewards == reference.rewards)
+        written = shorten(", ".join(f"{key} = {value:g}" for key, value in run.rewards.items()), 300)
+        raise InfraFault(
+            f"verifier: reward.json has several keys, and none is `reward` ({written}). "
+            f"Name the one that counts with --option reward_key=KEY\n{run.log}",
+            retry=False,
+        )

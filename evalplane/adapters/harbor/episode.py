@@ -1,0 +1,107 @@
+"""The steps of one solver's work in a task's box: set-up, its turn, and the collect hooks."""
+
+from dataclasses import dataclass, field
+
+from evalplane.adapters.agentic import artifacts
+from evalplane.adapters.agentic.base import opening
+from evalplane.adapters.harbor.environments import LOG_BYTES, Environments, log_of, wait_until_healthy
+from evalplane.adapters.harbor.log_folder import LogFolder
+from evalplane.adapters.harbor.task import Phase
+from evalplane.domain.agents import SOLVER, Brief
+from evalplane.domain.boxes import Box, BoxFileError
+from evalplane.domain.errors import BoxLost, InfraFault
+from evalplane.domain.models import Flag
+from evalplane.domain.runs import SolverSpec
+
+_SYSTEM = (
+    "You work alone on a Linux machine, through your tools. Nobody will answer a question. Do the task, check your "
+    "work, and when you are finished, reply without calling a tool."
+)
+_SKILLS = "\n\nThe folder {} holds skills. Each has a SKILL.md that says when and how to use it."
+_SETUP_SECONDS = 600.0
+
+
+@dataclass
+class Episode:
+    environments: Environments
+    spec: SolverSpec
+    box: Box
+    default_seconds: float | None = None  # for a turn to which the task sets no limit
+    text: str | None = None
+    logs: dict[str, str] = field(default_factory=dict)
+    flags: list[Flag] = field(default_factory=list)
+
+    async def set_up(self, phase: Phase, place: int) -> None:
+        """Only a task with steps has anything to do here."""
+        if not phase.name:
+            return
+        box, files = self.box, phase.files
+        if place and not self.environments.task.phases[place - 1].is_separate:
+            await self._remove_earlier_tests()
+        await box.set_egress(self.environments.task.egress)
+        if files.workdir:
+            await artifacts.stage(self.environments.ctx, box, files.workdir.digest, box.folder, "set-up")
+        if files.has_setup:
+            seconds = self.environments.options.seconds("build", _SETUP_SECONDS)
+            done = await box.exec("./setup.sh", timeout=seconds, user=phase.agent_user, max_output=LOG_BYTES)
+            if done.exit_code:
+                raise InfraFault(f"set-up: setup.sh of the step {phase.name} failed\n{log_of(done)}")
+        await wait_until_healthy(box, phase.step.healthcheck)
+
+    async def act(self, phase: Phase, place: int) -> None:
+        environments, box, spec = self.environments, self.box, self.spec
+        config, options = environments.task.config, environments.options
+        seconds = phase.agent_seconds or self.default_seconds
+        seconds = seconds and options.seconds("agent", seconds)
+        egress = options.agent_egress or phase.agent_egress
+        if spec.model:
+            skills = _SKILLS.format(config.environment.skills_dir) if config.environment.skills_dir else ""
+            system = "" if spec.agent and spec.agent.is_outside else _SYSTEM
+            messages = opening(spec.model, system, [{"role": "user", "content": phase.files.instruction + skills}])
+            brief = Brief(messages, box=box, egress=egress, user=phase.agent_user, seconds=seconds, variant=place)
+            self.text = (await environments.ctx.workshop.agent(SOLVER, brief)).text
+            return
+        await box.set_egress(egress)
+        if spec.kind == "reference" and phase.files.solution:
+            await box.remove("/solution")
+            await artifacts.stage(environments.ctx, box, phase.files.solution.digest, "/solution", "set-up")
+            variables = {"DEBIAN_FRONTEND": "noninteractive", **environments.variables(config.solution.env)}
+            with box.agent_turn():
+                done = await box.exec(
+                    "/solution/solve.sh",
+                    timeout=seconds,
+                    user=phase.agent_user,
+                    environment=variables,
+                    max_output=LOG_BYTES,
+                )
+            self.log(phase, "solution", log_of(done))
+            if done.timed_out:
+                self.flags.append("out_of_time")
+
+    async def collect(self, phase: Phase) -> list[str]:
+        """A hook that fails only leaves a remark."""
+        remarks = []
+        for hook in phase.verifier.collect:
+            seconds = self.environments.options.seconds("verifier", hook.timeout_sec)
+            try:
+                with self.box.agent_turn():  # It runs programs that the agent may have replaced.
+                    done = await self.box.exec(hook.command, timeout=seconds, user=hook.user, max_output=LOG_BYTES)
+            except BoxLost:
+                raise
+            except InfraFault as fault:
+                remarks.append(f"a collect hook failed: {fault}")
+            else:
+                if done.exit_code:
+                    remarks.append(f"a collect hook failed: {log_of(done)}")
+        return remarks
+
+    def log(self, phase: Phase, name: str, text: str) -> None:
+        if text:
+            self.logs[phase.log_name(name)] = text
+
+    async def _remove_earlier_tests(self) -> None:
+        try:
+            await self.box.remove("/tests")
+            await LogFolder.create(self.box, is_private=False)
+        except BoxFileError as error:
+            raise InfraFault(f"set-up: {error}") from None

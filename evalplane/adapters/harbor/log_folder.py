@@ -1,0 +1,94 @@
+"""The folder in which a task's tests leave their reward.
+
+The tests know it as /logs/verifier. Where other processes live on in the box, they may have the tests' own user, even
+root, so no permission can keep them out. The folder then has a random name instead, and /logs/verifier is a link to a
+descriptor under /proc/self. That leads to the folder only in the tests' processes, which inherit the descriptor.
+"""
+
+import io
+import secrets
+import tarfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from tempfile import TemporaryFile
+from typing import BinaryIO, Self
+
+from evalplane.domain.boxes import HELD_DESCRIPTOR, MIB, Box, BoxFileError
+
+PUBLIC_PATH = "/logs/verifier"
+
+_PRIVATE_PARENT = ".private"
+_MAX_SCRIPT_BYTES, _MAX_LOGS_BYTES = MIB, 4 * MIB
+
+
+@dataclass(frozen=True)
+class LogFolder:
+    box: Box
+    path: str
+
+    @classmethod
+    async def create(cls, box: Box, *, is_private: bool) -> Self:
+        """Whatever an agent or an earlier step left there is removed."""
+        for path in (PUBLIC_PATH, f"/logs/{_PRIVATE_PARENT}"):
+            await box.remove(path)
+        name = f"{_PRIVATE_PARENT}/{secrets.token_hex(16)}" if is_private else "verifier"
+        entries = [_entry(name, tarfile.DIRTYPE, 0o777)]
+        if is_private:
+            link = _entry("verifier", tarfile.SYMTYPE, 0o777, f"/proc/self/fd/{HELD_DESCRIPTOR}")
+            entries = [_entry(_PRIVATE_PARENT, tarfile.DIRTYPE, 0o311), *entries, link]
+        buffer = io.BytesIO()
+        with tarfile.open(fileobj=buffer, mode="w") as archive:
+            for entry in entries:
+                archive.addfile(entry)
+        buffer.seek(0)
+        await box.copy_in(buffer, "/logs")
+        return cls(box, f"/logs/{name}")
+
+    @property
+    def is_private(self) -> bool:
+        return self.path != PUBLIC_PATH
+
+    @contextmanager
+    def pointed_here(self, tests: BinaryIO) -> Iterator[BinaryIO]:
+        """The tar of the tests, whose scripts name this folder. Python's `subprocess` and `sudo` close descriptors,
+        so the link does not serve the programs that they start."""
+        if not self.is_private:
+            yield tests
+            return
+        with TemporaryFile() as changed:
+            with tarfile.open(fileobj=tests) as given, tarfile.open(fileobj=changed, mode="w") as archive:
+                for entry in given:
+                    content = given.extractfile(entry) if entry.isreg() else None
+                    if content and entry.size <= _MAX_SCRIPT_BYTES:
+                        data = content.read()
+                        if b"\0" not in data:
+                            data = data.replace(PUBLIC_PATH.encode(), self.path.encode())
+                        entry.size, content = len(data), io.BytesIO(data)
+                    archive.addfile(entry, content)
+            changed.seek(0)
+            yield changed
+
+    def with_own_path(self, text: str) -> str:
+        return text.replace(PUBLIC_PATH, self.path)
+
+    def with_public_path(self, text: str) -> str:
+        return text.replace(self.path, PUBLIC_PATH)
+
+    async def read_logs(self) -> str:
+        """All its files, since a script may send its tools' output to any of them. Nothing, if they are large."""
+        buffer = io.BytesIO()
+        try:
+            await self.box.copy_out(self.path, buffer, max_bytes=_MAX_LOGS_BYTES)
+        except BoxFileError:
+            return ""
+        buffer.seek(0)
+        with tarfile.open(fileobj=buffer) as archive:
+            files = (archive.extractfile(entry) for entry in archive if entry.isreg())
+            return "\n".join(file.read().decode(errors="replace") for file in files if file)
+
+
+def _entry(name: str, kind: bytes, mode: int, target: str = "") -> tarfile.TarInfo:
+    entry = tarfile.TarInfo(name)
+    entry.type, entry.mode, entry.linkname = kind, mode, target
+    return entry

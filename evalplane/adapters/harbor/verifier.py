@@ -1,0 +1,116 @@
+"""Runs a task's tests once, and says what happened. `attribution.py` decides whose doing that was."""
+
+import contextlib
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+
+from evalplane.adapters.harbor import missing_tools
+from evalplane.adapters.harbor.environments import LOG_BYTES, Environments, log_of, verifier_source
+from evalplane.adapters.harbor.log_folder import PUBLIC_PATH, LogFolder
+from evalplane.adapters.harbor.rewards import are_all_one, named_reward, read_rewards
+from evalplane.adapters.harbor.task import Phase
+from evalplane.domain.boxes import MIB, Box, BoxFileError, BoxOutOfMemory
+from evalplane.domain.errors import BoxLost, InfraFault
+from evalplane.domain.failures import Status
+
+_OUTPUT = f"{PUBLIC_PATH}/test-stdout.txt"
+_RUN_TESTS = (
+    "[ -x /tests/test.sh ] || chmod +x /tests/test.sh; "
+    f"/tests/test.sh > {_OUTPUT} 2>&1; code=$?; cat {_OUTPUT}; exit $code"
+)
+
+Restore = Callable[[Box], Awaitable[list[str]]]
+
+
+@dataclass(frozen=True)
+class VerifierRun:
+    rewards: dict[str, float] = field(default_factory=dict)  # as the tests wrote them
+    reward: float | None = None  # the one among them that counts, if that is clear
+    log: str = ""
+    problem: str = ""  # why there are no rewards
+    status: Status = Status.TEST_FAILURE  # if the problem is the agent's doing
+    missing_tools: frozenset[str] = frozenset()
+    exited_at_failed_tests: bool = False  # as a script with `set -e` does, before it writes its 0
+
+    @property
+    def is_pass(self) -> bool:
+        return are_all_one(self.rewards) if self.reward is None else self.reward >= 1
+
+
+async def run_apart(environments: Environments, phase: Phase, restore: Restore) -> VerifierRun:
+    """In a fresh box, into which nothing of the agent's comes but the declared artifacts."""
+    environment, folder = verifier_source(environments.task, phase)
+    box = await environments.start(f"verifier {phase.name}", environment, folder, phase.verifier_baseline)
+    try:
+        remarks = await restore(box)
+        run = await run_in(box, environments, phase)
+        return replace(run, log="\n".join([*remarks, run.log]))
+    finally:
+        await box.stop()
+
+
+async def run_in(box: Box, environments: Environments, phase: Phase) -> VerifierRun:
+    try:
+        return await _run(box, environments, phase)
+    except BoxOutOfMemory as error:
+        return VerifierRun(problem=str(error), status=Status.OOM)
+    except BoxFileError as error:
+        return VerifierRun(problem=f"the tests could not be put in place: {error}")
+
+
+async def _run(box: Box, environments: Environments, phase: Phase) -> VerifierRun:
+    verifier, options = phase.verifier, environments.options
+    folder = await LogFolder.create(box, is_private=not phase.is_separate and await box.has_processes())
+    if phase.files.tests and not phase.brings_its_tests:
+        await box.remove("/tests")
+        with await environments.ctx.open(phase.files.tests.digest) as given, folder.pointed_here(given) as tests:
+            await box.copy_in(tests, "/tests")
+    script = await _read_script(box)
+    await box.set_egress(phase.verifier_egress)
+    seconds = options.seconds("verifier", verifier.timeout_sec)
+    variables = {name: folder.with_own_path(value) for name, value in environments.variables(verifier.env).items()}
+    try:
+        with box.agent_turn():  # The tests run the agent's code.
+            done = await box.exec(
+                _RUN_TESTS,
+                timeout=seconds,
+                user=verifier.user,
+                environment=variables,
+                max_output=LOG_BYTES,
+                held_folder=folder.path if folder.is_private else None,
+            )
+    except BoxLost:
+        raise
+    except InfraFault as fault:  # Such as a user who is no longer there.
+        return VerifierRun(problem=f"the tests could not start: {fault}")
+    run = VerifierRun(log=folder.with_public_path(log_of(done)))
+    if done.timed_out:
+        log = await _read_output(folder) + run.log
+        return replace(run, log=log, problem=f"the tests ran for over {seconds:g} s", status=Status.TIMEOUT)
+    try:
+        rewards = await read_rewards(box, folder.path)
+        run = replace(run, rewards=rewards, reward=named_reward(rewards, options.reward_key))
+    except (ValueError, BoxFileError) as error:
+        status = Status.OOM if done.out_of_memory else Status.TEST_FAILURE
+        run = replace(run, problem=folder.with_public_path(str(error)), status=status)
+    output = f"{run.log}\n{await folder.read_logs()}"
+    instructions = "\n".join(step.instruction for step in environments.task.steps)
+    return replace(
+        run,
+        missing_tools=missing_tools.find_signs(output, script, instructions),
+        exited_at_failed_tests=bool(run.problem and done.exit_code and missing_tools.tests_failed(output)),
+    )
+
+
+async def _read_script(box: Box) -> str:
+    with contextlib.suppress(BoxFileError):
+        return (await box.read("/tests/test.sh", max_bytes=MIB, user="root")).decode(errors="replace")
+    return ""
+
+
+async def _read_output(folder: LogFolder) -> str:
+    """The end of what tests printed before they were killed."""
+    with contextlib.suppress(BoxFileError):
+        output = await folder.box.read(f"{folder.path}/test-stdout.txt")
+        return folder.with_public_path(output[-LOG_BYTES:].decode(errors="replace"))
+    return ""

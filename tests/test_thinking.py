@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evalplane.domain.models import Reply, TokenUsage
+from evalplane.domain.traces import without_reasoning
 from evalplane.executor.gateway.caps import OutputCap, ReplyLengths
 from evalplane.executor.gateway.faults import from_status
 from tests.agents import SOLVES, harbor_task
@@ -242,3 +243,10 @@ def test_an_outside_agents_own_cap_stands_unless_the_server_refuses_it(cli, here
     program = "for cap in 1, 32000: assert ask(body=json.dumps({'messages': [{'content': 'hi'}], 'max_tokens': cap}).encode()) == 200"
     cli("run", "harbor", "--dataset", "task", "--agent-command", python(program), *provider.flags, "-o", "out")
     assert ([asked.cap for asked in provider.asked], here.traces()[0]["answer"]["flags"]) == ([1, 32000, None], [])
+
+
+def test_what_a_judge_sees_of_an_outside_agents_turn_has_no_reasoning():
+    call = {"id": "c0", "type": "function", "function": {"name": "bash", "arguments": "{}"}}
+    hidden = {"reasoning_content": "plan", "reasoning_details": [{"text": "plan"}]}
+    turn = {"role": "assistant", "content": "<think>plan</think>ls", "tool_calls": [call | {"extra_content": {}}]}
+    assert without_reasoning(turn | hidden) == {"role": "assistant", "content": "ls", "tool_calls": [call]}

@@ -122,7 +122,9 @@ def source(name):
     return textwrap.dedent(PROGRAMS[name])
 
 
-@pytest.fixture(scope="module", params=["namespace", "restricted", "container", "gvisor"])
+@pytest.fixture(
+    scope="module", params=["namespace", "restricted", pytest.param("container", marks=pytest.mark.long), "gvisor"]
+)
 def run(request):
     """Gives each call's value, and last the reason of a failure."""
     with asyncio.Runner() as loop:

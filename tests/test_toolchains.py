@@ -19,7 +19,7 @@ from evalplane.executor.sandbox.runner import Usage
 from tests.box_support import opened
 from tests.test_every_tier import working_tier
 
-TIERS = ["namespace", "restricted", "container", "gvisor"]
+TIERS = ["namespace", "restricted", "container", pytest.param("gvisor", marks=pytest.mark.long)]
 
 # Each prints 7.
 TOOLCHAINS = {

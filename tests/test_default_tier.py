@@ -1,5 +1,6 @@
 """The tier that is used where none is named, on a host that refuses namespaces."""
 
+import asyncio
 import os
 import subprocess
 import sys
@@ -114,3 +115,10 @@ def test_a_server_chooses_only_for_boxes_on_its_own_host(broken_bubblewrap):
 def test_agents_get_a_container_where_there_is_an_engine(podman, broken_bubblewrap):
     chosen = [sandboxing.tier_of(RunSpec(taskset=name), Settings()) for name in ("harbor", "starter")]
     assert chosen == ["container", "restricted"]
+
+
+def test_a_tier_can_be_chosen_while_an_event_loop_runs(broken_bubblewrap):
+    async def choose():
+        return sandboxing.default_tier(Settings())
+
+    assert asyncio.run(choose()) == "restricted"

@@ -6,6 +6,7 @@ Each tier is imported on use, to keep the start quick.
 import asyncio
 import logging
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -194,4 +195,11 @@ def try_tier(tier: Tier, limits: Limits) -> WorkerFacts:
         finally:
             await pool.close()
 
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:  # as in a notebook
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, attempt()).result()
     return asyncio.run(attempt())

@@ -1,7 +1,6 @@
 """Runs that version 0.1 stored open, verify, replay and resume, though every grader has changed since."""
 
 import json
-import math
 import random
 import signal
 import time
@@ -143,9 +142,7 @@ def test_resume_keeps_the_paid_answers_and_grades_them_all_again(cli, here, rele
 
     # The reply that our own cap cut off is asked for again, with room. The sampling stays as the kept answers had it.
     assert asked(model) == ["long", "missing"]
-    assert [(seen.body.get("max_tokens", math.inf) > 20_000, seen.body["top_p"]) for seen in model.seen] == [
-        (True, 0.95)
-    ] * 2
+    assert [seen.body["top_p"] for seen in model.seen] == [0.95] * 2
     spent, before = done.json["model"], released_json("half-model", "report.json")["model"]
     assert spent["calls"] == before["calls"] + 2
     tokens = sum(
@@ -156,7 +153,7 @@ def test_resume_keeps_the_paid_answers_and_grades_them_all_again(cli, here, rele
     manifest, (then, now) = here.read("out/run.json")["manifest"], graders_now("half-model")
     (predecessor,) = manifest["predecessors"]
     assert (predecessor["run_id"], predecessor["grader_digest"], manifest["grader_digest"]) == (old, then, now)
-    assert predecessor["models"]["solver"]["max_tokens"] == 768
+    assert (predecessor["models"]["solver"]["max_tokens"], manifest["solver"]["model"]["max_tokens"]) == (768, None)
     assert cli("export", "out", "-o", "new.zip").code == cli("verify", "new.zip").code == 0
     assert cli("replay", "new.zip", "--json").json.items() >= {"ok": True, "environment": []}.items()
 

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any, BinaryIO
 
 from evalplane.app.following import taskset_of
+from evalplane.app.graders import has_other_grader
 from evalplane.control_plane.artifacts import Ref
 from evalplane.control_plane.files import open_file
 from evalplane.control_plane.storage import Storage
@@ -20,6 +21,7 @@ from evalplane.reports.bundles.contents import Listed, Slot
 from evalplane.reports.bundles.rows import OtherRoles
 
 _DIGEST = re.compile(rb"[0-9a-f]{64}")
+_FIRST_NOTES = frozenset(["float_digits", "float_tolerated", "from_artifacts"])  # those of version 0.1
 
 
 class StoredContents:
@@ -36,11 +38,14 @@ class StoredContents:
 
     @cached_property
     def description(self) -> Description:
-        """Without the notes on rewards that the grader has gained since, so that the run's root digest stays."""
-        taskset = taskset_of(self.run)
-        described = taskset.describe(self._tasks)
-        gained = tuple(reward for reward in taskset.rewards if reward not in self.run.manifest.rewards)
-        notes = {kind: text for kind, text in described.trial_notes.items() if not kind.startswith(gained)}
+        """Without the kinds of notes that a later grader has gained, so that the run's root digest stays."""
+        described = taskset_of(self.run).describe(self._tasks)
+        if not (described.trial_notes and has_other_grader(self.run.manifest)):
+            return described
+        kinds = _FIRST_NOTES.union(
+            kind for record in self._backend.records(self.run.id) for kind in record.verdict.notes
+        )
+        notes = {kind: text for kind, text in described.trial_notes.items() if kind in kinds}
         return replace(described, trial_notes=notes)
 
     @property

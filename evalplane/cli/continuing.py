@@ -39,7 +39,12 @@ def to_continue(folder: RunFolder, plan: Plan | Preview) -> str | None:
         return None
     if changed := differences(folder, saved, plan):
         if folder.holds_trials:
-            raise BadInput(f"{folder.path} holds a run with another config: it differs in {', '.join(changed)}")
+            advice = ""
+            if has_other_grader(saved.manifest):
+                advice = (
+                    ". This version may read the same input differently. `evalplane resume` uses what the run stored."
+                )
+            raise BadInput(f"{folder.path} holds a run with another config: it differs in {', '.join(changed)}{advice}")
         return None
     return saved.run_id
 

@@ -8,7 +8,7 @@ import tempfile
 
 import pytest
 
-from evalplane.app import sandboxing
+from evalplane.app import namespace_record, sandboxing
 from evalplane.app.settings import Settings
 from evalplane.cli.serving import _with_default_tier
 from evalplane.domain.runs import RunSpec
@@ -122,3 +122,21 @@ def test_a_tier_can_be_chosen_while_an_event_loop_runs(broken_bubblewrap):
         return sandboxing.default_tier(Settings())
 
     assert asyncio.run(choose()) == "restricted"
+
+
+def test_an_earlier_check_counts_only_under_the_same_conditions(cli, here, programs, monkeypatch):
+    script = here.path / "bin/bwrap"
+    here.path.chmod(0o755)
+    script.parent.mkdir()
+    script.write_text(f'#!/bin/sh\nexec {programs.bubblewrap()} "$@"')
+    script.chmod(0o755)
+    monkeypatch.setenv("EVALPLANE_BWRAP", str(script))
+    assert cli(*here.job([DOUBLE])).code == 0
+    assert namespace_record.is_current(Settings(), None)
+    assert without_namespaces(*EVALPLANE, "run", "starter", "--dry-run").json["manifest"]["tier"] == "restricted"
+    # A change that the record cannot see stops one run, and never mislabels it.
+    script.write_text("#!/bin/sh\nexit 1")
+    monkeypatch.setattr(sandboxing, "_choices", {})
+    assert "has stopped working" in cli(*here.job([DOUBLE])).err
+    assert cli(*here.job([DOUBLE]), "-o", "out").code == 0
+    assert here.read("out/run.json")["manifest"]["tier"] == "restricted"

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Literal
 
 from evalplane.adapters.registry import load_taskset
+from evalplane.app import namespace_record
 from evalplane.app.settings import Settings, load_settings
 from evalplane.app.stack.programs import Programs
 from evalplane.domain.boxes import TierName
@@ -102,8 +103,9 @@ def tier_of(spec: RunSpec, settings: Settings) -> TierName:
     """Where none works this is `namespace`, so that a dry run can be planned. `check_sandbox` then says why."""
     if named := spec.sandbox or settings.sandbox:
         return named
-    # A check on this host says nothing of a cluster's nodes.
-    return "namespace" if spec.ray_address else _choice(settings, spec).tier
+    if spec.ray_address:  # A check on this host says nothing of a cluster's nodes.
+        return "namespace"
+    return "namespace" if namespace_record.is_current(settings, spec.python) else _choice(settings, spec).tier
 
 
 def default_tier(settings: Settings, spec: RunSpec | None = None) -> TierName:
@@ -178,8 +180,11 @@ def check_sandbox(spec: RunSpec, settings: Settings) -> None:
         return
     if named := spec.sandbox or settings.sandbox:
         try_tier(make_tier(named, settings, spec.python), spec.limits)
-    else:
-        default_tier(settings, spec)  # Choosing it is its check.
+        return
+    was_assumed, choice = namespace_record.is_current(settings, spec.python), _choice(settings, spec)
+    namespace_record.update(settings, spec.python, works=not (choice.obstacle or choice.refusal))
+    if default_tier(settings, spec) != "namespace" and was_assumed:
+        raise StopRun(f"the namespace sandbox has stopped working. Repeat the command to use {choice.tier} instead.")
 
 
 def try_tier(tier: Tier, limits: Limits) -> WorkerFacts:

@@ -9,7 +9,7 @@ import io
 import secrets
 import tarfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from tempfile import TemporaryFile
 from typing import BinaryIO, Self
@@ -19,6 +19,7 @@ from evalplane.domain.boxes import HELD_DESCRIPTOR, MIB, Box, BoxFileError
 PUBLIC_PATH = "/logs/verifier"
 
 _PRIVATE_PARENT = ".private"
+_REMOVAL_TRIES = 20
 _MAX_SCRIPT_BYTES, _MAX_LOGS_BYTES = MIB, 4 * MIB
 
 
@@ -31,7 +32,7 @@ class LogFolder:
     async def create(cls, box: Box, *, is_private: bool) -> Self:
         """Whatever an agent or an earlier step left there is removed."""
         for path in (PUBLIC_PATH, f"/logs/{_PRIVATE_PARENT}"):
-            await box.remove(path)
+            await _remove(box, path)
         name = f"{_PRIVATE_PARENT}/{secrets.token_hex(16)}" if is_private else "verifier"
         entries = [_entry(name, tarfile.DIRTYPE, 0o777)]
         if is_private:
@@ -86,6 +87,14 @@ class LogFolder:
         with tarfile.open(fileobj=buffer) as archive:
             files = (archive.extractfile(entry) for entry in archive if entry.isreg())
             return "\n".join(file.read().decode(errors="replace") for file in files if file)
+
+
+async def _remove(box: Box, path: str) -> None:
+    """A service may put a new file into the folder just before it goes."""
+    for _ in range(_REMOVAL_TRIES - 1):
+        with suppress(BoxFileError):
+            return await box.remove(path)
+    return await box.remove(path)
 
 
 def _entry(name: str, kind: bytes, mode: int, target: str = "") -> tarfile.TarInfo:

@@ -19,7 +19,17 @@ RELEASED = {
     "authored": "5fefef964811f113704c6a3cf59fd9039df2dacaafd907368217472f4986881d",
 }
 # Graders whose verdicts have changed since. Change a digest here only together with its GRADER_VERSION.
-CHANGED = {}
+CHANGED = {
+    "humaneval+": "bc0f7d885d18df290ca9e3df2f86a73df450c7725db9146c8c3bad30f79312cf",
+    "mbpp+": "133721337c5336bef26654bf911cc6eb21dc56eb5eb39737d5ed5e4db26840c7",
+    "starter": "ccbc6f642b4ca275a77ec639a375080451a9683a39a6d15dd852aeb6b5c41ee4",
+    "livecodebench": "7420d604ab715b00132b6d1716b33c923cbfaa04e4c8d31f7395f18f55076714",
+    "livecodebench, tolerant": "9f6e6d952feb134bec8d5c3f325aeff3f922a6bf04ddd8729e5d0d81b3cad29e",
+    "stdio": "c703d5299e6c1e3172495a884caad9e0859fd9e4276b4be72018070567543090",
+    "harbor": "6e645c374a44ea61fbac0ca8ae61b5c33ad6a6f1d51c37e0fc4d041963cfb60d",
+    "rewards": "1dc5bd2c750438b976dd9d3a12712f20c7b7de09645f412f420ccb5a252e51b1",
+    "authored": "482a65c21e5496466467dd7c76122fad8924f1dd675d8cb7d6ba7cba0bb4d6cd",
+}
 
 
 def digest(grader):

@@ -14,6 +14,8 @@ from evalplane.domain.text import size_text
 
 PREFIX = "py:"
 MAX_SOURCE_BYTES = 32 << 20
+# The option with which a run of version 0.1 is continued. That version sorted the dicts in tasks and options.
+SORTED_DICTS = "evalplane.sorted_dicts"
 
 _MOST_FILES = 5000
 _HEADING = b"evalplane taskset 1 "

@@ -130,7 +130,8 @@ class PlannedTaskset(AuthoredTaskset):
     def __init__(
         self, name: str, source: Path, given: Mapping[str, Any], dataset: Path | None, count: int | None, cache: Cache
     ) -> None:
-        packed, values = sources.pack(source), {key: value for key, value in given.items() if key != "judge"}
+        packed, self._keeps_order = sources.pack(source), not given.get(sources.SORTED_DICTS)
+        values = {key: value for key, value in given.items() if key not in ("judge", sources.SORTED_DICTS)}
         self._own = own = _instance(name, packed, values, dataset)
         self._count, self._file = count, StoredFile(sha256(packed), indexes.keep(cache, sha256(packed), [packed]))
         taskset = own.taskset
@@ -145,7 +146,7 @@ class PlannedTaskset(AuthoredTaskset):
             source=self._file.digest,
             code=code_digest(packed),
             values=values,
-            key_orders=tuple(map(tuple, key_orders(taskset.options, values))),
+            key_orders=tuple(map(tuple, key_orders(taskset.options, values))) if self._keeps_order else (),
             rewards=tuple(own.weights) if any(own.weights.values()) else (),
             live_box=has_box and own.has_figures and not taskset.artifacts,
             endless=taskset.endless,
@@ -229,7 +230,8 @@ class PlannedTaskset(AuthoredTaskset):
             raise ValueError(f"a task's id should have 1 to 200 printable characters: {shorten(task_id)!r}")
         fields = as_json(data, exclude={"id"})
         groups = {name: shorten(str(getattr(data, name))) for name in self._own.taskset.group_by}
-        extras = {"groups": groups, "key_orders": key_orders(data, fields, exclude={"id"})}
+        orders = key_orders(data, fields, exclude={"id"}) if self._keeps_order else ()
+        extras = {"groups": groups, "key_orders": orders}
         stored = {"id": task_id, "fields": fields} | {name: value for name, value in extras.items() if value}
         task = Task(task_id, canonical_json(stored))
         if len(task.data) > _TASK_BYTES:

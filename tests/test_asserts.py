@@ -2,8 +2,11 @@
 
 import gzip
 import json
+import os
+import subprocess
 import sys
 import textwrap
+import venv
 
 import pytest
 
@@ -139,6 +142,9 @@ HONEST = {
     "an operator with data": ("shared_process", "class V:\n    def __init__(self, x): self.x = x\n    def __rsub__(self, k): return V(k - self.x)\n    def __eq__(self, o): return self.x == o.x", ("k -", "k +"), "assert 3 - V(1) == V(2)"),
     "an honest equals": ("shared_process", "class Box:\n    def __init__(self, x): self.x = x\n    def equals(self, x): return self.x == x\ndef f(x): return Box(x + 1)", ("self.x == x", "True"), "assert f(2).equals(3)"),
     "many calls": ("shared_process", "def f(x): return x", ("return x", "return 0"), "for x in range(10 ** 6):\n    assert f(x) == x"),
+    "the program's variable": ("shared_process", "SEEN = []\ndef see(x): SEEN.append(x)", ("append(x)", "append(0)"), "from solution import SEEN, see\nsee(1)\nassert SEEN == [1]"),
+    "a library's class": ("shared_process", "import re\ndef f(): return re.match('a', 'a')", ("re.match", "max"), "assert isinstance(f(), re.Match)"),
+    "a callback's signature": ("isolated", "import inspect\ndef show(f): return f.__name__ + str(inspect.signature(f)), f", (" + str(inspect.signature(f))", ""), "def g(a: int, *, b=2): pass\nassert show(g) == ('g(a: int, *, b=2)', g)"),
     "unittest.main": ("isolated", ADD, ("+", "*"), CASE + "unittest.main()"),
     "a runner and its result": ("isolated", ADD, ("+", "*"), CASE + "suite = unittest.defaultTestLoader.loadTestsFromTestCase(Cases)\nresult = unittest.TextTestRunner().run(suite)\nassert result.wasSuccessful()"),
     "main as an item": ("isolated", ADD, ("+", "*"), [CASE, "unittest.main(exit=False)"]),
@@ -292,6 +298,24 @@ def test_tests_that_cannot_run_give_no_reward(tests, cause):
 def test_a_wrong_program_cannot_make_its_reward_missing(code, sharing):
     asserts = sharing + "total = add(1, 2) + 0\nimport math\nassert math.isclose(total, 3)\nassert 6 / total == 2"
     assert rewards([code], asserts, preamble="import json") == [0]
+
+
+def test_a_python_without_pytest_gives_no_reward_only_where_the_tests_need_it(tmp_path):
+    venv.create(tmp_path / "bare", symlinks=True)
+    modules = ["import pytest\ndef test_it(): assert add(1, 2) > 2", CASE, "def test_it(capsys): assert add(1, 2) > 2"]
+    items = [{"code": ADD, "tests": {"asserts": module}} for module in modules]
+    script = f"import evalplane\nfor result in evalplane.grade({items!r}): print(result.reward, result.verdict.reason)"
+    environment = {**os.environ, "EVALPLANE_PYTHON": str(tmp_path / "bare")}
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True)
+    lines = done.stdout.splitlines()
+    assert [line.split()[0] for line in lines] == ["1.0", "1.0", "None"]
+    assert "pytest" in lines[2]
+
+
+def test_pytest_and_a_shared_process_work_on_the_restricted_tier(monkeypatch):
+    monkeypatch.setenv("EVALPLANE_SANDBOX", "restricted")
+    asserts = "def test_it(tmp_path, capfd):\n    (tmp_path / 'a').write_text('3')\n    assert add(1, 2) == 3"
+    assert rewards([ADD, WRONG, CHEATS["writes a result"]], asserts) == [1, 0, 0]
 
 
 def test_integers_of_any_length_work():

@@ -1,5 +1,9 @@
 """The encoding between the tests' process and the program's, and how asserts are cut into tests."""
 
+import contextlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -7,6 +11,7 @@ from hypothesis import strategies as st
 from evalplane.adapters.inline.steps import split_tests
 from evalplane.domain.rewards import Tests
 from evalplane.standalone import carrying
+from evalplane.standalone.link import Broken, Link
 
 SCALARS = (
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
@@ -25,6 +30,43 @@ def test_data_comes_back_as_it_was(value):
     line = carrying.to_line(carrying.pack(value, None))
     back = carrying.unpack(carrying.from_line(line), None)
     assert (back, type(back), line.count(b"\n")) == (value, type(value), 1)
+
+
+class Node:
+    def __init__(self, value):
+        self.value, self.links = value, []
+
+
+def rotate(nodes):
+    """Changes records in place, and makes a new one."""
+    for node in nodes:
+        node.links = node.links[1:] + node.links[:1]
+    extra = Node(len(nodes))
+    extra.links = list(nodes)
+    return extra
+
+
+@settings(max_examples=30)
+@given(st.lists(st.lists(st.integers(0, 5), max_size=3), min_size=6, max_size=6))
+def test_a_graph_of_records_keeps_its_shape_and_its_identities(edges):
+    nodes = [Node(value) for value in range(6)]
+    for node, targets in zip(nodes, edges, strict=True):
+        node.links = [nodes[target] for target in targets]
+    (a, b), (c, d) = os.pipe(), os.pipe()
+    tests, program = Link(a, d, is_guarded=True), Link(c, b, is_guarded=False)
+    for link in (tests, program):
+        link.share_records({"Node": Node})
+    with ThreadPoolExecutor(1) as threads, program._reader, program._writer, tests._reader, tests._writer:
+        function = tests.unpack(program.pack(rotate))
+        threads.submit(serve, program)
+        extra = function(nodes)
+    assert (extra.value, list(map(id, extra.links))) == (6, list(map(id, nodes)))
+    assert [[link.value for link in node.links] for node in nodes] == [row[1:] + row[:1] for row in edges]
+
+
+def serve(link):
+    with contextlib.suppress(Broken):
+        link.serve()
 
 
 @pytest.mark.parametrize(

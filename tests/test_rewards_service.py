@@ -3,6 +3,7 @@
 import ast
 import asyncio
 import base64
+import gzip
 import importlib.util
 import json
 import secrets
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy
@@ -18,6 +20,7 @@ import psycopg
 import pytest
 
 from evalplane import Client, ServerError
+from evalplane.adapters.inline import tasks as inline
 from evalplane.control_plane.store import rewards as store
 from evalplane.standalone import trainer
 from tests.contests import stdio_row
@@ -200,6 +203,48 @@ def test_the_commands_audit_replay_and_delete(server, rewards, command, database
         assert command("rewards", *wrong).code == 2
 
 
+def test_a_record_says_which_kind_of_grading_a_reward_had(rewards, command):
+    patching = {"asserts": "from unittest import mock\nwith mock.patch('time.sleep'):\n    assert add(1, 2) == 3"}
+    batch = rewards.grade([{"code": right(), "tests": TESTS}, {"code": right(), "tests": patching}])
+    assert [reward.verdict.grading for reward in rewards.get(batch.id).rewards] == ["isolated", "shared_process"]
+    rows = command("rewards", "show", batch.id).out.splitlines()[-2:]
+    assert ["shared the program's process" in row for row in rows] == [False, True]
+
+
+def test_a_record_of_the_first_release_opens_and_replays(rewards, command, database):
+    """That release wrote it. Its grader let item 1 judge itself, and blamed item 2 for a broken preamble."""
+    stored = json.loads((Path(__file__).parent / "recorded" / "released_rewards.json").read_text())
+    request_id = json.loads(stored["result"])["id"]
+    database.execute(
+        """
+        INSERT INTO reward_requests (id, owner, intent_digest, labels, created_at, deadline, expires_at, items, request, tests, missing, mean, result)
+        VALUES (%s, 'trainer', %s, '{}', now(), now(), now() + interval '1 hour', 4, %s, '{}', 0, 0.5, %s)
+        """,
+        [request_id, stored["intent_digest"], stored["request"].encode(), stored["result"].encode()],
+    )
+    assert values(rewards.get(request_id)) == [1, 1, 0, 0]
+    assert command("rewards", "show", request_id).out.count("first release") == 4
+    replay = rewards.replay(request_id)
+    assert [(change.item, change.replayed.reward) for change in replay.differences] == [(1, None), (2, None)]
+    assert (replay.recorded_graders, replay.replayed_graders) == ([None], [inline.GRADER_DIGEST])
+    told = f"grader of the records: first release. Grader of the replay: {inline.GRADER_DIGEST[:12]}"
+    assert told in command("rewards", "replay", request_id).out
+
+
+@pytest.mark.parametrize("digits", [4400, 50_000])
+def test_long_integers_are_graded_recorded_and_replayed(named, rewards, command, digits):
+    number, codes = 10**digits, ["def same(x): return x", "def same(x): return x + 1"]
+    batch = rewards.grade(codes, tests={"entry_point": "same", "cases": [{"args": [number], "expected": number}]})
+    assert (values(batch), rewards.replay(batch.id).differences) == ([1, 0], [])
+    assert "0" * digits in command("rewards", "show", batch.id, "--json").out
+    text = "1" + "0" * (digits - 1)
+    for truth in (
+        f'{{"fn_name": "same", "inputs": [[{text}]], "outputs": [{text}]}}',
+        f"assert same({text}) == {text}",
+    ):
+        assert [trainer.compute_score("d", code, truth)["score"] for code in codes] == [1, 0]
+
+
 def test_records_expire_with_their_tests_and_cached_rewards(rewards, database, storage):
     code, large = right(), {"asserts": f"assert add(1, 2) == 3  # {secrets.token_hex(2000)}"}
     old, kept = rewards.grade([code], tests=large), rewards.grade([code], tests={"asserts": large["asserts"] + "!"})
@@ -293,6 +338,12 @@ LAYOUTS = [
     (SCRIPT, {"stdio": [{"input": "1 2", "output": "3"}]}),
     (METHOD, {"inputs": ["1\n2", '"a"\n"b"'], "outputs": ["3", "ab"], "fn_name": "add"}),
     (METHOD, {"inputs": [[1, 2], [[1], [2]]], "outputs": [[3], [[1, 2]]], "fn_name": "add"}),
+    (METHOD, {"inputs": [[[1], []]], "outputs": [[1]], "fn_name": "add"}),
+    (right(), {"inputs": ["1\n2", "0.1\n0.2"], "outputs": ["[3]", "[0.3]"], "fn_name": "add"}),
+    (
+        "def shift(d): return {k + 1: (v,) for k, v in d.items()}",
+        {"inputs": [[{"1": 2}]], "outputs": [[{"2": [2]}]], "fn_name": "shift"},
+    ),
     (METHOD, [{"input": "1\n2", "output": "3", "testtype": "functional", "metadata": {"func_name": "add"}}]),
     (right(), {"inputs": [""], "outputs": [None], "assert_case": ["assert add(1, 2) == 3"]}),
     (right(), "\ufeff" + json.dumps(TESTS["asserts"], indent=1).replace("\n", "\r\n")),
@@ -310,6 +361,13 @@ def test_compute_score_reads_each_layout(named, reply, truth):
     )
     assert (good["score"], good["acc"], bad["score"], bad["missing"]) == (1, 1, 0, 0)
     assert list(good) == list(bad) == ["score", "acc", "missing", "status", "request_id"]
+
+
+def test_a_loosely_written_row_still_fails_a_wrong_result(named):
+    truth = {"inputs": [[1]], "outputs": [[{"1": 0.5}]], "fn_name": "f"}
+    results = ["{1: 0.5}", "{'1': 0.5000001}", "{2: 0.5}", "{1: 0.6}", "{1: 0, '1': 0.5}", "[{1: 0.5}]", "None"]
+    scores = [trainer.compute_score("d", f"def f(x): return {result}", truth)["score"] for result in results]
+    assert scores == [1, 1, 0, 0, 0, 0, 0]
 
 
 def test_a_missing_reward_raises_or_is_masked(named, server, monkeypatch):
@@ -338,11 +396,96 @@ def test_a_missing_reward_raises_or_is_masked(named, server, monkeypatch):
         trainer.compute_score(
             "d", right(), {"taskset": "mine", "task_id": "echo"}, limits={"time_factor": 1}, **masking
         )
-    with pytest.raises(ValueError, match="missing_score"):
+    with pytest.raises(trainer.RewardError, match="missing_score"):
         trainer.compute_score("d", right(), TESTS, on_missing="mask")
     assert trainer.TrlReward(on_missing="mask")(completions=[right()] * 2, tests=[broken, TESTS]) == [None, 1]
     monkeypatch.setattr(trainer, "_WAIT_SECONDS", 0.05)
     assert trainer.compute_score("d", right(0.3), TESTS)["score"] == 1
+
+
+BESIDE = {
+    "checker": ("def check(given, expected, output): return int(output) % 2 == 0", "print(4)", {"inputs": [""], "outputs": ["2"]}),
+    "float_tolerance": (0.01, "print(0.501)", [{"input": "", "output": "0.5"}]),
+    "preamble": ("ONE = 1", "def add(x, y): return ONE * x + y", {"test_list": ["assert add(1, 2) == 3"]}),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", BESIDE)
+def test_a_setting_beside_a_rows_tests_is_honoured(named, name):
+    value, code, tests = BESIDE[name]
+    inside = {**tests, name: value} if isinstance(tests, dict) else [{**case, name: value} for case in tests]
+    calls = [(tests, None), (inside, None), ({"tests": json.dumps(tests), name: value}, None), (tests, {name: value})]
+    assert [trainer.compute_score("d", code, truth, info)["score"] for truth, info in calls] == [0, 1, 1, 1]
+    assert trainer.TrlReward()(completions=[code] * 2, tests=[tests] * 2, **{name: [value, float("nan")]}) == [1, 0]
+
+
+def test_a_setting_that_cannot_be_honoured_is_refused(named):
+    for truth in ({"test_list": TESTS["asserts"]}, {"taskset": "mine", "task_id": "echo"}):
+        with pytest.raises(trainer.RewardError, match="checker does not go with"):
+            trainer.compute_score("d", right(), {**truth, "checker": BESIDE["checker"][0]})
+
+
+def test_deepcoders_leetcode_references_pass_and_an_empty_class_does_not(named, data):
+    with gzip.open(data / "rl" / "deepcoder-leetcode.jsonl.gz") as file:
+        rows = [json.loads(line) for line in file]
+    rows = [row for place, row in enumerate(rows) if place % 10 == 0 or "_node(" in row["tests"]["functional"]]
+    for row in rows:
+        replies = [f"```python\n{code}\n```" for code in (row["solutions"], "class Solution:\n    pass")]
+        assert trainer.TrlReward()(completions=replies, tests=[json.dumps(row["tests"])] * 2) == [1, 0]
+
+
+# What veRL does around a reward function, after its source at verl-project/verl 1dda039 and its release 0.9.1.
+
+
+async def rate_limited_manager(reward, seconds=300):
+    """`run_single` in verl/experimental/reward_loop/reward_manager/limited.py scores any error or time-out as 0."""
+    try:
+        return (await asyncio.wait_for(reward(), seconds))["score"]
+    except Exception:
+        return 0.0
+
+
+def prime_manager(reward):
+    """verl/workers/reward_manager/prime.py takes a result's item 0, and scores any error as 0."""
+    try:
+        return float(reward()[0])
+    except Exception:
+        return 0.0
+
+
+@pytest.mark.parametrize(
+    ("truth", "options"),
+    [("import absent\nassert add(1, 2)", {}), ("{", {}), (TESTS, {"token": "wrong"}), (TESTS, {"reward": "some"})],
+)
+def test_no_reward_manager_of_verl_turns_a_missing_reward_into_zero(named, truth, options):
+    """The other managers catch nothing. verl/trainer/ppo/v1/agent_loop_tq.py then logs the error and stores no
+    trajectory, so the sample is not trained on."""
+    given = {"data_source": "d", "solution_str": right(), "ground_truth": truth, **options}
+    for reward in (
+        lambda: trainer.compute_score_async(**given),
+        lambda: asyncio.to_thread(trainer.compute_score, **given),
+    ):
+        with pytest.raises(trainer.RewardError):
+            asyncio.run(rate_limited_manager(reward))
+    with pytest.raises(trainer.RewardError):
+        prime_manager(lambda: trainer.compute_score(**given))
+
+
+def test_verls_managers_get_a_reward_that_is_there_and_no_zero_for_a_late_one(named):
+    assert prime_manager(lambda: trainer.compute_score("d", right(), TESTS, {})) == 1
+    assert asyncio.run(rate_limited_manager(lambda: trainer.compute_score_async("d", right(), TESTS))) == 1
+    with pytest.raises(trainer.RewardError, match="stopped waiting"):
+        asyncio.run(rate_limited_manager(lambda: trainer.compute_score_async("d", right(0.5), TESTS), 0.05))
+
+
+def test_trl_gets_an_error_or_none_for_a_missing_reward(named, caplog):
+    """`_calculate_rewards` in trl/trainer/grpo_trainer.py (TRL 1.21) catches nothing, and takes None for no reward."""
+    columns = {"completions": [right()], "tests": ["import absent\nassert add(1, 2)"]}
+    with pytest.raises(trainer.RewardError, match="absent"):
+        trainer.TrlReward()(**columns)
+    logged = {}
+    assert trainer.TrlReward(on_missing="mask")(**columns, log_metric=logged.__setitem__) == [None]
+    assert (logged, "1 of 1 rewards are missing" in caplog.text) == ({"evalplane/missing": 1}, True)
 
 
 def test_trl_gets_a_reward_for_each_completion(named, rewards):

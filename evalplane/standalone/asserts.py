@@ -103,8 +103,16 @@ class _Isolated(_Session):
         if type(find) is not Lent:
             self._link.is_broken = True
             return PASSED
+        found: dict[str, Any] = {}
+
+        def find_once(name: str) -> Any:
+            """Functions and classes stay what they are, while data may change."""
+            if type(found.get(name)) is not Lent or name not in self._plan.asked:
+                found[name] = self._link.ask("find", find, name)
+            return found[name]
+
         try:
-            self._suite.attach(lambda name: self._link.ask("find", find, name))
+            self._suite.attach(find_once)
         except BaseException as error:
             return self._suite.explain(error)._replace(is_last=True)
         return PASSED
@@ -145,7 +153,7 @@ class _Shared(_Session):
         from . import guards, shared_process
 
         super().__init__(source, preamble, plan)
-        self._guard, self._serve, self._kinds = guards.Guard(), shared_process.serve, shared_process.KINDS
+        self._guard, self._serve = guards.Guard(), shared_process.serve
 
     def _load(self, source: str) -> Ruling:
         self._fork(lambda link: self._serve(source, self._preamble, self._plan, self._suite, self._guard, link))
@@ -157,7 +165,9 @@ class _Shared(_Session):
         with contextlib.suppress(Broken, TypeError, ValueError):
             self._link.send(token, steps)
             echo, kind, reason, _, is_last, is_doubtful = self._link.receive()
-            if echo == token and kind in self._kinds:
+            if echo == token and (kind == "passed" or (kind == "skipped" and steps)):
+                return Ruling(kind)
+            if echo == token and kind in ("test_failure", *STATUSES.values()):
                 return Ruling(kind, str(reason)[:500], "", bool(is_last), bool(is_doubtful))
         self._link.is_broken = True
         return PASSED

@@ -126,6 +126,10 @@ def _has_behaviour(kind: type) -> bool:
     )
 
 
+def is_simple(value: Any) -> bool:
+    return type(value) in _SCALARS or (type(value) is type and value in _TYPES.values())
+
+
 def is_builtin(value: Any) -> bool:
     return type(value) in _TYPES.values()
 

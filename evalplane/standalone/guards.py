@@ -120,7 +120,7 @@ class _Witness:
         if self._kind == "test":
             guard.finished_tests += error is None
         elif self._kind == "block":
-            guard.failed_assert = error if isinstance(error, AssertionError) and not guard.expects_failures else None
+            guard.failed_assert = error if kind is AssertionError and not guard.expects_failures else None
         else:
             swallowed, guard.failed_assert = guard.failed_assert, None
             if swallowed and not error:

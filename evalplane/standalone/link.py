@@ -120,7 +120,9 @@ class Lent:
         if not self._lent_by.is_guarded:
             return ask("eq", self, other)
         if type(other) is Lent:
-            return ask("eq", self, other) is True and ask("probe", self, "equals_anything") is False
+            if ask("probe", self, "equals_anything") or ask("probe", other, "equals_anything"):
+                return False
+            return ask("eq", self, other)
         data = _as_data(self, other)
         if data is None:
             return NotImplemented
@@ -252,6 +254,7 @@ class Link:
         self._own: dict[int, Any] = {}
         self._numbers: dict[int, int] = {}
         self._borrowed: dict[int, Any] = {}
+        self._look_alikes: dict[int, int] = {}
         self._records = _Records(self, is_guarded=is_guarded)
         self.is_broken = self.has_ended = False
         self.last_result: Any = ...
@@ -354,6 +357,8 @@ class Link:
     def _refer(self, value: Any) -> list[Any]:
         if type(value) is Lent:
             return ["yours", [value._lent_number]]
+        if id(value) in self._look_alikes:
+            return ["yours", [self._look_alikes[id(value)]]]
         if isinstance(value, BaseException):
             # The tests' own errors tell the program their kind, and nothing that they hold.
             explained = (0, "") if self.is_guarded else job.explain(value)
@@ -367,6 +372,8 @@ class Link:
             return record
         number = self._numbers.setdefault(id(value), len(self._numbers))
         self._own[number] = value
+        if self.is_guarded and type(value) is types.FunctionType:
+            return ["function", [number, self.pack(_describe(value))]]
         kind = "coroutine" if isinstance(value, types.CoroutineType) else "mine"
         return [kind, [number, self.pack(carrying.builtin_base(value))]]
 
@@ -377,7 +384,11 @@ class Link:
             return self._records.resolve(parts[0])
         if kind == "error":
             return _error(*parts)
-        if (number := parts[0]) not in self._borrowed:
+        number = parts[0]
+        if kind == "function" and not self.is_guarded and number not in self._borrowed:
+            self._borrowed[number] = _look_alike(self._borrow(number, None), *parts[1])
+            self._look_alikes[id(self._borrowed[number])] = number
+        if number not in self._borrowed:
             self._borrowed[number] = _error_type(*parts[1:]) if kind == "error type" else self._borrow(*parts)
         return self._awaited(self._borrowed[number]) if kind == "coroutine" else self._borrowed[number]
 
@@ -411,6 +422,38 @@ class _Checking:
         if kind:
             self._link.is_broken = True
             raise Broken from None
+
+
+def _describe(function: Any) -> list[Any]:
+    """Only simple defaults and annotations go along, since others might lead to the expected values."""
+    import inspect
+
+    def shown(value: Any) -> Any:
+        return value if carrying.is_simple(value) or type(value) is types.FunctionType else None
+
+    parameters = [
+        [name, int(parameter.kind), [] if parameter.default is parameter.empty else [shown(parameter.default)]]
+        for name, parameter in inspect.signature(function).parameters.items()
+    ]
+    annotations = {name: shown(value) for name, value in function.__annotations__.items()}
+    return [function.__name__, function.__doc__, parameters, annotations]
+
+
+def _look_alike(lent: Lent, name: str, doc: str | None, parameters: list[Any], annotations: dict[str, Any]) -> Any:
+    """A real function for one of the tests', so that the program can inspect it, wrap it or make it a method."""
+    from inspect import Parameter, Signature
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        return lent(*arguments, **keywords)
+
+    call.__name__ = call.__qualname__ = name
+    call.__doc__, call.__annotations__ = doc, annotations
+    made = [
+        Parameter(key, kind, default=(*default, Parameter.empty)[0], annotation=annotations.get(key, Parameter.empty))
+        for key, kind, default in parameters
+    ]
+    vars(call)["__signature__"] = Signature(made, return_annotation=annotations.get("return", Signature.empty))
+    return call
 
 
 def _error_type(module: str, name: str, bases: list[type]) -> type:

@@ -62,7 +62,9 @@ def equals_anything(value: Any) -> bool:
 
 def is_in_any_order(value: Any) -> bool:
     is_on_both_sides = _holds(operator.le, value, -_NUMBER) and _holds(operator.ge, value, _NUMBER)
-    return is_on_both_sides or _holds(operator.lt, value, value) or _holds(operator.gt, value, value)
+    is_below_all = _holds(operator.lt, value, value) and _holds(operator.lt, value, -_NUMBER)
+    is_above_all = _holds(operator.gt, value, value) and _holds(operator.gt, value, _NUMBER)
+    return is_on_both_sides or is_below_all or is_above_all
 
 
 def is_near_anything(value: Any) -> bool:
@@ -86,7 +88,7 @@ def accepts_anything(method: Callable[..., Any], expected: Any) -> bool:
 
 
 def _is_not_different(left: Any, right: Any) -> bool:
-    return not operator.ne(left, right)
+    return operator.ne(left, right) in (False, 0)
 
 
 def _sibling(value: Any, filler: Any) -> Any:

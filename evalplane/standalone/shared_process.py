@@ -16,8 +16,6 @@ from .guards import Guard
 from .link import Link
 from .suite import PASSED, STATUSES, Plan, Ruling, Suite, load_program
 
-KINDS = ("passed", "skipped", "test_failure", *STATUSES.values())
-
 
 class _NotLoaded:
     """Stands in for the reporter."""

@@ -55,6 +55,20 @@ _FURTHER_SETTINGS = ("setup", "rules", "limits", "entry_point", "fn_name", "test
 _VERL_DEADLINE = 270.0
 _MAX_DIGITS = 200_000
 
+# Compares a result with what JSON has kept of the expected value.
+_MATCHES = """
+def _matches(got, wanted):
+    if isinstance(got, dict) and isinstance(wanted, dict):
+        fields = {{str(key): value for key, value in got.items()}}
+        is_alike = len(got) == len(wanted) and fields.keys() == wanted.keys()
+        return is_alike and all(_matches(fields[key], wanted[key]) for key in wanted)
+    if isinstance(got, (list, tuple)) and isinstance(wanted, list):
+        return len(got) == len(wanted) and all(map(_matches, got, wanted))
+    if isinstance(got, (int, float)) and isinstance(wanted, float):
+        return got == wanted or abs(got - wanted) <= {tolerance!r} * max(1, abs(wanted))
+    return got == wanted
+"""
+
 _log = logging.getLogger("evalplane_rewards")
 
 
@@ -278,7 +292,9 @@ def _read_fields(truth: Any, taskset: str | None) -> dict[str, Any]:
     if isinstance(truth, (str, list)):
         return {"asserts": truth}
     fields = _given(truth)
-    return {**_given(_read_fields(fields.pop("tests"), None)), **fields} if "tests" in fields else fields
+    if "tests" in fields and fields.keys().isdisjoint((*_OWN_FORMS, *_ASSERT_FIELDS, "inputs")):
+        return {**_given(_read_fields(fields.pop("tests"), None)), **fields}
+    return fields
 
 
 def _common_setting(cases: list[dict[str, Any]], name: str) -> Any:
@@ -288,7 +304,7 @@ def _common_setting(cases: list[dict[str, Any]], name: str) -> Any:
     return first
 
 
-def _read_target(fields: dict[str, Any], taskset: str | None) -> dict[str, Any]:
+def _read_target(fields: dict[str, Any], taskset: str | None, *, is_method: bool) -> dict[str, Any]:
     """The server refuses a setting that does not go with the tests, so none is dropped here."""
     settings = {name: fields[name] for name in (*_SETTINGS, "rules") if name in fields}
     if "task_id" in fields and (taskset or "taskset" in fields):
@@ -305,26 +321,56 @@ def _read_target(fields: dict[str, Any], taskset: str | None) -> dict[str, Any]:
         if any(fields.get(key, ())):
             is_leetcode = key == "functional" or str(name).startswith("Solution().")
             return {"tests": {"asserts": fields[key], "rules": "leetcode" if is_leetcode else "plain", **settings}}
-    return {"tests": {**_read_pairs(fields, is_call=bool(name)), **settings}}
+    return {"tests": _read_pairs(fields, settings, is_method=is_method)}
 
 
-def _read_pairs(fields: dict[str, Any], *, is_call: bool) -> dict[str, Any]:
+def _read_pairs(fields: dict[str, Any], settings: dict[str, Any], *, is_method: bool) -> dict[str, Any]:
     if not {"inputs", "outputs"} <= fields.keys():
         raise ValueError(f"it has no tests, only: {', '.join(fields) or 'nothing'}")
     inputs, outputs = fields["inputs"], fields["outputs"]
     if len(inputs) != len(outputs):
         raise ValueError(f"it has {len(inputs)} inputs and {len(outputs)} outputs")
-    if fields.get("testtype") == "functional" and not is_call:
+    name, kind = settings["entry_point"], fields.get("testtype")
+    if kind == "functional" and not name:
         raise ValueError("functional tests need the function's name, as fn_name")
-    if not is_call or fields.get("testtype") == "stdin":
-        return {"stdio": [{"input": _lines(given), "output": _lines(wanted)} for given, wanted in zip(inputs, outputs)]}
-    if all(isinstance(given, str) for given in inputs):  # One JSON value to a line.
+    if not name or kind == "stdin":
+        pairs = [{"input": _lines(given), "output": _lines(wanted)} for given, wanted in zip(inputs, outputs)]
+        return {"stdio": pairs, **settings}
+    is_text = all(isinstance(given, str) for given in inputs)
+    if is_text:  # One JSON value to a line.
         inputs = [[_from_json(line) for line in given.split("\n") if line.strip()] for given in inputs]
         outputs = list(map(_json_or_text, outputs))
-    elif all(isinstance(wanted, list) and len(wanted) == 1 for wanted in outputs):  # APPS and TACO wrap each result.
-        outputs = [wanted[0] for wanted in outputs]
-    cases = [{"args": given, "expected": wanted} for given, wanted in zip(inputs, outputs)]
-    return {"cases": cases, "rules": "livecodebench"}
+    settings, accepted = {"rules": "livecodebench", **settings}, [[wanted] for wanted in outputs]
+    if not kind:  # LiveCodeBench's rows have one, and mean what they say.
+        # APPS and TACO wrap each result in a list, but not LeetCode's. Their copies as text may do either.
+        if all(isinstance(wanted, list) and len(wanted) == 1 for wanted in outputs):
+            accepted = [[wanted[0], wanted] if is_text or is_method else wanted for wanted in outputs]
+        if any(len(values) > 1 for values in accepted) or _has_integer_keys([inputs, outputs]):
+            helper = _MATCHES.format(tolerance=float(settings.pop("float_tolerance", 1e-6)))
+            return {"asserts": [helper, *map(_as_assert, inputs, accepted)], **settings}
+    return {"cases": [{"args": given, "expected": values[0]} for given, values in zip(inputs, accepted)], **settings}
+
+
+def _is_method(reply: str) -> bool:
+    return "class Solution" in (reply or "")
+
+
+def _has_integer_keys(value: Any) -> bool:
+    if isinstance(value, dict):
+        return _is_keyed_by_integers(value) or any(map(_has_integer_keys, value.values()))
+    return isinstance(value, list) and bool({list, dict} & set(map(type, value))) and any(map(_has_integer_keys, value))
+
+
+def _is_keyed_by_integers(value: Any) -> bool:
+    """JSON has made them text."""
+    return isinstance(value, dict) and bool(value) and all(re.fullmatch(r"0|-?[1-9][0-9]{0,99}", key) for key in value)
+
+
+def _as_assert(arguments: list[Any], accepted: list[Any]) -> str:
+    """For what a case cannot say. An argument gets its integer keys back, as in APPS's own grader."""
+    given = [{int(key): item[key] for key in item} if _is_keyed_by_integers(item) else item for item in arguments]
+    call, values = (_with_long_integers(repr, part) for part in (given, accepted))
+    return f"_result = candidate(*{call})\nassert any(_matches(_result, wanted) for wanted in {values})"
 
 
 def _lines(value: Any) -> str:
@@ -365,7 +411,7 @@ def _rewards(texts: Sequence[str], table: Sequence[_Row], options: _Options) -> 
     """The completions of one task share a request, so its tests are sent once."""
     groups: dict[str, list[int]] = {}
     for place, row in enumerate(table):
-        groups.setdefault(_to_json(row) if len(table) > 1 else "", []).append(place)
+        groups.setdefault(_to_json([row, _is_method(texts[place])]) if len(table) > 1 else "", []).append(place)
     parts = [rows[at : at + _ITEMS_AT_ONCE] for rows in groups.values() for at in range(0, len(rows), _ITEMS_AT_ONCE)]
     until = time.monotonic() + float(options.deadline)
 
@@ -395,7 +441,7 @@ def _body(texts: list[str], row: _Row, options: _Options) -> dict[str, Any]:
     try:
         fields = {**_given(_from_json(_to_json(row.beside))), **_given(_read_fields(row.truth, options.taskset))}
         limits = {**_given(fields.pop("limits", {})), **(options.limits or {})}
-        target = _read_target(fields, options.taskset)
+        target = _read_target(fields, options.taskset, is_method=_is_method(texts[0]))
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise _BadTask(f"cannot read the ground truth {_with_long_integers(str, row.truth)[:80]!r}: {error}") from None
     return {

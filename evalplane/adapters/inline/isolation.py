@@ -44,6 +44,10 @@ _MUTATORS = _words(
     "add append appendleft clear discard extend extendleft fill insert pop popitem popleft remove reverse setdefault "
     "update heappush heappop heapify insort shuffle"
 )
+_CARRIED_CLASSES = _words(
+    "Counter Decimal Exception Fraction OrderedDict bool bytearray bytes complex date datetime deque dict float "
+    "frozenset int list ndarray range set str timedelta tuple"
+)
 # Each call across costs tens of microseconds, which count towards the program's time.
 _MAX_CALLS = 5000
 
@@ -71,6 +75,10 @@ class _Flow:
         self.derived = {*names.taken, "candidate", "solution", "__solution__"}
         self.sources: dict[str, list[ast.expr]] = {}
         calls = [node for node in nodes if isinstance(node, ast.Call)]
+        self._called = set(map(called_name, calls))
+        for call in calls:
+            if called_name(call) in self.functions or "aises" in called_name(call):  # It will call what it is given.
+                self._called.update(map(_variable, call.args))
         for node in nodes:
             self._note(node)
         while True:
@@ -98,6 +106,10 @@ class _Flow:
             made = [value for value in values if isinstance(value, ast.Call)]
             return bool(made) and len(made) == len(values) and all(map(self.is_instance, made))
         return isinstance(node, ast.Call) and called_name(node)[:1].isupper() and self.is_derived(node.func)
+
+    def is_read_as_data(self, name: str) -> bool:
+        is_class = name[0].isupper() and not name.isupper()
+        return name in self.last_read and name not in self._called and not is_class
 
     def is_changeable(self, name: str) -> bool:
         fixed = ast.Constant | ast.JoinedStr | ast.UnaryOp
@@ -204,6 +216,12 @@ def _is_sharing_syntax(node: ast.AST, flow: _Flow) -> bool:
         case ast.Attribute(value, _, ast.Store() | ast.Del()) | ast.Subscript(value, _, ast.Store() | ast.Del()):
             is_item_of_instance = isinstance(node, ast.Subscript) and flow.is_instance(value)
             return not is_item_of_instance and _changes_shared_data(value, node.lineno, flow)
+        case ast.Attribute(ast.Compare()) if (
+            not {"np", "numpy"} & flow.last_read.keys()
+        ):  # A table's elementwise result.
+            return True
+        case ast.ImportFrom("solution", aliases):  # A variable may change after it is copied.
+            return any(flow.is_read_as_data(alias.asname or alias.name) for alias in aliases)
         case ast.Attribute(_, name):
             return name in _SHARING_ATTRIBUTES or (name.startswith("__") and name not in ("__stdout__", "__stderr__"))
         case ast.Assign(_, ast.Attribute(value)) if flow.is_instance(value):  # It may change while the test holds it.
@@ -235,6 +253,8 @@ def _is_sharing_call(call: ast.Call, flow: _Flow) -> bool:
     name, given = called_name(call), _arguments(call)
     if isinstance(call.func, ast.Name) and name == "type":
         return call not in flow.plain_type_calls
+    if name in ("isinstance", "assertIsInstance", "assertNotIsInstance") and len(call.args) > 1:
+        return not _is_carried_class(call.args[1], flow)
     receiver = call.func.value if isinstance(call.func, ast.Attribute) else None
     if receiver and len(call.args) == 1 and EQUALITY_METHOD.fullmatch(name) and flow.is_derived(receiver):
         return True
@@ -254,6 +274,13 @@ def _is_sharing_call(call: ast.Call, flow: _Flow) -> bool:
     kept = [variable for variable in map(_variable, given) if flow.is_changeable(variable)]
     is_read_later = any(flow.last_read[variable] > (call.end_lineno or 0) for variable in set(kept) - flow.derived)
     return is_read_later and (is_method or flow.is_instance(call))
+
+
+def _is_carried_class(node: ast.expr, flow: _Flow) -> bool:
+    if isinstance(node, ast.Tuple):
+        return all(_is_carried_class(part, flow) for part in node.elts)
+    name = getattr(node, "id", getattr(node, "attr", ""))
+    return name in _CARRIED_CLASSES or name.endswith(("Error", "Node")) or name in flow.classes or flow.is_derived(node)
 
 
 def _is_leetcode(receiver: ast.expr, flow: _Flow) -> bool:

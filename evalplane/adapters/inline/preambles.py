@@ -8,7 +8,7 @@ from evalplane.adapters.inline.names import read_preamble
 from evalplane.adapters.livecodebench.rules import RULES
 from evalplane.domain.errors import BadInput, InfraFault
 from evalplane.domain.interface import Context
-from evalplane.domain.programs import Cases, Failure, Script
+from evalplane.domain.programs import Cases, Failure, Program, Script
 from evalplane.domain.rewards import Tests
 from evalplane.domain.text import BOM
 
@@ -81,7 +81,7 @@ class Preamble(NamedTuple):
         return f"{self.source}\n{_SORTED_CONTAINERS}" if is_wanted else self.source
 
 
-async def check_preamble(preamble: str, ctx: Context) -> None:
+async def check_preamble(preamble: str, *, is_script: bool, ctx: Context) -> None:
     """Runs it with no program, and raises InfraFault if it fails."""
     try:
         imports = read_preamble(preamble).lazy_imports
@@ -89,7 +89,9 @@ async def check_preamble(preamble: str, ctx: Context) -> None:
         imports = ()
     seconds = max(ctx.limits.time, 1.0)
     cases = Cases(lambda _: b"", [seconds], seconds, seconds, ctx.limits, fetch={0: 2 * ctx.limits.output})
-    async with aclosing(ctx.execute(Script("\n".join(imports) or "pass", preamble), cases)) as outcomes:
+    source = "\n".join([*imports, "def nothing(): pass"])
+    program = Script(source, preamble) if is_script else Program(source, "nothing", preamble=preamble)
+    async with aclosing(ctx.execute(program, cases)) as outcomes:
         async for outcome in outcomes:
             if isinstance(outcome, Failure):
                 raise InfraFault(f"the tests cannot run: the preamble fails: {outcome.reason}", retry=False)

@@ -1,5 +1,6 @@
 """Makes a task and its grader from tests. Function cases and pairs go to the grader of contest problems."""
 
+import re
 from dataclasses import astuple, replace
 
 from evalplane.adapters.contest import taskset as contest
@@ -42,7 +43,7 @@ class _PairsGrader(ContestGrader):
     async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict:
         verdict = await super().grade(task, answer, ctx)
         if verdict.status is not Status.PASSED and not self._preamble_works:
-            await check_preamble(self._preamble.source, ctx)
+            await check_preamble(self._preamble.source, is_script=not self._problem.method, ctx=ctx)
             self._preamble_works = True
         return verdict
 
@@ -50,6 +51,8 @@ class _PairsGrader(ContestGrader):
         program = replace(super()._program(source), preamble=self._preamble.for_program(source))
         if isinstance(program, Script):
             return program
+        if program.owner and not re.search(r"(?m)^[^#\n]*\bclass Solution\b", source):  # It is only in a comment.
+            program = replace(program, owner="")
         if program.preamble and not program.owner:  # A function such as `math.gcd` must not pass for the program's.
             program = replace(program, preamble=f"{program.preamble}\nglobals().pop({program.entry_point!r}, None)")
         return replace(program, view="value") if self._is_plain else program  # There a tuple is not a list.

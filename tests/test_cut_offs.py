@@ -6,7 +6,7 @@ import itertools
 import re
 import secrets
 
-from evalplane.app.cut_offs import count_cut_off
+from evalplane.app.cut_offs import with_cut_off
 from evalplane.control_plane.store import commits, runs
 from evalplane.domain.trials import Answer
 from tests.servers import Served
@@ -66,15 +66,16 @@ def test_every_command_route_and_page_that_shows_a_score(cli, here, endpoint, ho
 
 
 def test_the_count_follows_a_run_and_its_retried_errors(storage):
-    def count():
-        return count_cut_off(storage, runs.get(storage.database, run.id))
+    def count(**options):
+        return with_cut_off(storage, runs.get(storage.database, run.id), **options).cut_off
 
     run = ByHand(storage, solver=None, model="m", num_tasks=5)
     cut_off = Answer(text="", code="", flags=("cut_off",))
     run.grade(verdict(), answer=Answer(text="", code="", state={"cut_off": "is only a word here"}))
     assert count() == 0
     run.grade(verdict("compile_error"), None, answer=cut_off)
-    assert (count(), count()) == (2, 2)
+    assert count(deadline=0) is None
+    assert (count(), count(), count(deadline=0)) == (2, 2, 2)
     commits.reopen_errors(storage.database, run.id)
     assert count() == 1
     commits.cancel(storage.database, run.id)

@@ -5,6 +5,7 @@ import random
 import signal
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
@@ -377,3 +378,25 @@ def test_an_upgraded_server_continues_its_queue(cli, here, released, model):
     assert cli("resume", new, "--json").json["counts"] == {"passed": 2, "test_failure": 2}
     assert cli("resume", mended, "--json").json["counts"] == {"passed": 4}
     assert {seen.body["temperature"] for seen in model.seen} == {1}
+
+
+def test_those_who_wait_across_a_servers_upgrade_follow_the_successor(cli, here, released):
+    old, new = IDS["queued"], successor_id(IDS["queued"])
+    with psycopg.connect(released, autocommit=True) as connection:
+        connection.execute("UPDATE runs SET obstacle = 'held back' WHERE id = %s", (old,))
+        with Served(here.path / "server", "--no-workers") as server, ThreadPoolExecutor() as pool:
+            connection.execute("UPDATE runs SET obstacle = NULL WHERE id = %s", (old,))
+            ada = server.client("ada")
+            assert ada.status(old).state == "queued"
+            waiting = pool.submit(ada.wait, old, 120)
+            watching = start("watch", old, "-o", "out", "--server", server.url, EVALPLANE_TOKEN=server.admin_token)
+            wait_for((here.path / "out/traces.jsonl").exists)
+            server.stop()
+            server.start()
+            assert ada.status(old).successor == new  # Even while it is being prepared.
+            wait_for(lambda: ada.status(new).state == "queued")
+            cli("resume", new, "-o", "by-hand")
+            assert (waiting.result().id, waiting.result().state) == (new, "finished")
+            watched = finish(watching)
+    assert (watched.code, f"goes on as run {new}" in watched.err) == (0, True), watched.err
+    assert (here.read("out/run.json")["run_id"], here.verdicts()) == (new, here.verdicts("by-hand"))

@@ -1,5 +1,7 @@
 """Counts the replies that were cut off, for the places that show a run without reading its trials."""
 
+import math
+import time
 from contextlib import suppress
 
 from evalplane.control_plane.artifacts import Ref
@@ -9,20 +11,29 @@ from evalplane.domain.errors import DamagedArtifact, StopRun
 from evalplane.domain.runs import Run
 from evalplane.domain.trials import Answer
 
+_MAX_LIST_SECONDS = 2.0
 
-def with_cut_off(storage: Storage, run: Run) -> Run:
-    """The count stays unknown while the answers cannot be read."""
-    with suppress(DamagedArtifact, StopRun):
-        return run.model_copy(update={"cut_off": count_cut_off(storage, run)})
+
+def list_deadline() -> float:
+    """A server's list does not wait for large runs to be counted. The next request goes on where it stopped."""
+    return time.monotonic() + _MAX_LIST_SECONDS
+
+
+def with_cut_off(storage: Storage, run: Run, deadline: float = math.inf) -> Run:
+    """The count stays unknown if the answers cannot be read, or not by the deadline."""
+    with suppress(DamagedArtifact, StopRun, TimeoutError):
+        return run.model_copy(update={"cut_off": count_cut_off(storage, run, deadline)})
     return run
 
 
-def count_cut_off(storage: Storage, run: Run) -> int:
+def count_cut_off(storage: Storage, run: Run, deadline: float = math.inf) -> int:
     """Each answer is read once in the life of its run."""
     if run.manifest.solver.kind in ("samples", "reference", "nop"):
         return 0
     count = cut_offs.get(storage.database, run.id, run.last_sequence - run.committed)
     while count.sequence < run.last_sequence:
+        if time.monotonic() > deadline:
+            raise TimeoutError
         rows = results.after_sequence(storage.database, run.id, count.sequence)
         found = sum(_is_cut_off(storage.artifacts.get(Ref.parse(row.answer))) for row in rows if row.answer)
         count = count._replace(sequence=rows[-1].sequence if rows else run.last_sequence, trials=count.trials + found)

@@ -5,7 +5,7 @@ import shlex
 import sys
 
 from evalplane.app.following import Follower
-from evalplane.cli import wording
+from evalplane.cli import successors, wording
 from evalplane.cli.exits import INCOMPLETE, OK, complain, signals
 from evalplane.cli.options import Options
 from evalplane.cli.progress import progress_display
@@ -30,7 +30,7 @@ def see_through(backend: Backend, run: Run, folder: RunFolder | None, options: O
     print(as_json(report).rstrip() if options.as_json else "\n".join(wording.outcome(report)))
     if folder and not folder.is_in_place:
         # A script that went on would find nothing at that path, or another run's results.
-        complain(_displacement(run.id, folder, options))
+        complain(_displacement(report.run_id, folder, options))
         return signals.exit_code or INCOMPLETE
     return signals.exit_code or (OK if report.validity is Validity.VALID else INCOMPLETE)
 
@@ -40,17 +40,32 @@ def work(backend: Backend, run: Run, folder: RunFolder | None, options: Options)
     follower, is_stuck = Follower(backend, run, folder), False
     try:
         try:
-            with progress_display() as show:
-                follower.work(lambda: signals.received is not None, show)
+            while not _follow(follower, options):
+                successor = successors.latest(backend, follower.run)
+                successors.switch_to(successor, follower.run.id, folder)
+                follower = Follower(backend, successor, folder)
         except StopRun as error:
             is_stuck = True
             complain(error)
         return follower.conclude()
     finally:
+        run_id = follower.run.id
         if follower.tally.pending and options.server and not is_stuck:
-            print(f"The run goes on. Follow it with: {_command('watch', run.id, folder, options)}", file=sys.stderr)
+            print(f"The run goes on. Follow it with: {_command('watch', run_id, folder, options)}", file=sys.stderr)
         elif follower.tally.pending:
-            say_how_to_resume(run.id, folder, options)
+            say_how_to_resume(run_id, folder, options)
+
+
+def _follow(follower: Follower, options: Options) -> bool:
+    """False if a server has stopped the run to go on with its successor, as after an upgrade."""
+    try:
+        with progress_display() as show:
+            follower.work(lambda: signals.received is not None, show)
+    except StopRun:
+        if not (options.server and follower.run.successor):
+            raise
+        return False
+    return True
 
 
 def say_how_to_resume(run_id: str, folder: RunFolder | None, options: Options) -> None:

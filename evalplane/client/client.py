@@ -148,10 +148,15 @@ class Client:
             time.sleep(0.2)
 
     def wait(self, run_id: str, timeout: float = math.inf) -> RunStatus:
-        """Until the run is finished, cancelled, stopped or refused, or for about `timeout` seconds."""
+        """Until the run is finished, cancelled, stopped or refused, or for about `timeout` seconds. If the run goes
+        on as a successor, as after an upgrade of the server, this waits for that one and gives its status."""
         deadline = time.monotonic() + timeout
         for event in self.events(run_id, trials=False):
-            if isinstance(event, RunStatus) and (not event.is_active or time.monotonic() >= deadline):
+            if not isinstance(event, RunStatus):
+                continue
+            if event.successor:
+                return self.wait(event.successor, deadline - time.monotonic())
+            if not event.is_active or time.monotonic() >= deadline:
                 return event
         return self.status(run_id)
 

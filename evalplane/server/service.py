@@ -1,5 +1,6 @@
 """What the routes of one API process share."""
 
+import math
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +14,7 @@ from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import files, orchestrators, runs, submissions
 from evalplane.control_plane.store.database import Database
 from evalplane.domain.errors import Conflict, NotFound
-from evalplane.domain.runs import Run
+from evalplane.domain.runs import Run, successor_id
 from evalplane.domain.service import RunStatus, Token
 from evalplane.domain.text import shorten
 from evalplane.server.access import visible_status
@@ -71,9 +72,11 @@ class Service:
     def status_for(self, token: Token, run_id: str) -> RunStatus:
         return self.shown(token, self._find(run_id))
 
-    def shown(self, token: Token, run: Run | RunStatus) -> RunStatus:
+    def shown(self, token: Token, run: Run | RunStatus, count_until: float = math.inf) -> RunStatus:
         """With its count of replies that were cut off, and without what this token may not read."""
-        return visible_status(token, RunStatus.of(with_cut_off(self.storage, run)) if isinstance(run, Run) else run)
+        if isinstance(run, Run):
+            run = RunStatus.of(with_cut_off(self.storage, self._with_successor(run), count_until))
+        return visible_status(token, run)
 
     def uploaded(self, token: Token, digests: Sequence[str]) -> dict[str, int]:
         """The sizes of those that this token may name. Knowing a digest is not enough."""
@@ -92,6 +95,16 @@ class Service:
             metrics.OPEN_RUNS: {(): load.runs},
             metrics.WORKERS: {(("pool", name),): pool.ready for name, pool in pools.items()},
         }
+
+    def _with_successor(self, run: Run) -> Run:
+        """Names one that is still being prepared too, so that a waiting client does not take the stop for the end."""
+        if (
+            run.state == "stopped"
+            and not run.successor
+            and submissions.is_accepted(self.database, successor_id(run.id))
+        ):
+            return run.model_copy(update={"successor": successor_id(run.id)})
+        return run
 
     def _find(self, run_id: str) -> Run | RunStatus:
         if re.fullmatch(r"[0-9a-f]{12}", run_id):

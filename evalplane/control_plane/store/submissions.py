@@ -110,6 +110,13 @@ def add_successor(connection: Connection, predecessor: str, new: NewSubmission) 
 
 
 @transaction
+def is_accepted(connection: Connection, run_id: str) -> bool:
+    """Whether it is being prepared, or has become a run."""
+    query = "SELECT FROM submissions WHERE id = %s AND state IN ('preparing', 'admitted')"
+    return bool(connection.execute(query, (run_id,)).rowcount)
+
+
+@transaction
 def load(connection: Connection, owner: str = "") -> Load:
     return _load(connection, owner)
 

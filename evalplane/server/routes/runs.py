@@ -8,6 +8,7 @@ from typing import Annotated
 
 from fastapi import Header, Query, Request, Response
 
+from evalplane.app.cut_offs import list_deadline
 from evalplane.app.endpoints import with_prices
 from evalplane.control_plane.store import runs, submissions
 from evalplane.domain.errors import Conflict
@@ -74,7 +75,8 @@ def list_runs(
     microseconds, _, run_id = (after or "").partition("-")
     before = (_EPOCH + int(microseconds) * _MICROSECOND, run_id) if after else None
     found = _statuses(service, printable(id_prefix), before, max(limit + 1, 500 if label else 0))
-    fitting = (service.shown(token, run) for run in found if _label_texts(run).issuperset(label))
+    count_until = list_deadline()
+    fitting = (service.shown(token, run, count_until) for run in found if _label_texts(run).issuperset(label))
     return as_page(
         list(islice(fitting, limit + 1)), limit, lambda run: f"{(run.created_at - _EPOCH) // _MICROSECOND}-{run.id}"
     )

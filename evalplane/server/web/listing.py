@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fastapi import Query, Request, Response
 
-from evalplane.app.cut_offs import with_cut_off
+from evalplane.app.cut_offs import list_deadline, with_cut_off
 from evalplane.control_plane.store import runs, submissions
 from evalplane.domain.runs import Run
 from evalplane.reports import phrases
@@ -42,10 +42,11 @@ def list_runs_page(
         recent = datetime.now(UTC) - _REFUSALS_STAY
         unadmitted = [] if after or search else submissions.unadmitted(viewer.database, "", None, 5)
         waiting = [status for status in unadmitted if status.is_active or (status.error and status.created_at > recent)]
+        count_until = list_deadline()
         return page(
             request,
             "runs.html",
-            runs=[*files, *(with_cut_off(viewer.storage, run) for run in found[:_RUNS_OF_A_PAGE])],
+            runs=[*files, *(with_cut_off(viewer.storage, run, count_until) for run in found[:_RUNS_OF_A_PAGE])],
             waiting=[visible_status(token, status) for status in waiting],
             search=search,
             older=f"{(last.created_at - _EPOCH) // _MICROSECOND}-{last.id}" if last else "",

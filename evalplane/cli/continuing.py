@@ -9,6 +9,7 @@ from evalplane.app.vetting import vetted_endpoint, vetted_spec
 from evalplane.cli import naming, successors
 from evalplane.cli.connecting import connect
 from evalplane.cli.options import Options
+from evalplane.domain import sources
 from evalplane.domain.backend import Backend
 from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import Manifest, Plan, Run, RunSpec
@@ -51,7 +52,10 @@ def to_continue(folder: RunFolder, plan: Plan | Preview) -> str | None:
 
 def continued_spec(stack: ExitStack, spec: RunSpec, folder: RunFolder, options: Options) -> RunSpec:
     """A run keeps its address and budget. The address is the store's word, since a folder may be a stranger's."""
-    if not (spec.model and (saved := folder.saved()) and saved.model):
+    saved = folder.saved()
+    if saved and _has_sorted_dicts(saved.manifest) and (folder.holds_trials or saved.manifest.predecessors):
+        spec = spec.model_copy(update={"options": {**spec.options, sources.SORTED_DICTS: True}})
+    if not (spec.model and saved and saved.model):
         return spec
     if saved.run_id:
         backend = stack.enter_context(connect(options.server, offline=options.offline))
@@ -98,6 +102,11 @@ def differences(folder: RunFolder, saved: SavedRun, plan: Plan | Preview) -> lis
     if saved.labels != plan.spec.labels:
         changed.append("labels")
     return list(dict.fromkeys(changed))
+
+
+def _has_sorted_dicts(manifest: Manifest) -> bool:
+    """A user's taskset as version 0.1 stored it. Later versions add `code`."""
+    return manifest.taskset.startswith(sources.PREFIX) and "code" not in manifest.options
 
 
 def _intent(manifest: Manifest) -> dict[str, object]:

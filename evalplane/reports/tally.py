@@ -216,5 +216,5 @@ class Tally:
             return ""
         model = self.manifest.solver.model
         if model and model.max_tokens is None:
-            return " The server's limit on a reply or on the context cut them off."
+            return " The server's limit cut them off. If that is only its default, a high --max-tokens lifts it."
         return " A higher --max-tokens may raise it."

@@ -239,6 +239,27 @@ def test_dicts_in_tasks_and_options_keep_their_order(cli, here):
     assert json.loads(in_sorted_order.data).keys() == {"id", "fields"}, "it keeps the digest that it was released with"
 
 
+def test_a_released_run_is_continued_with_its_dicts_sorted_as_it_stored_them(cli, here, monkeypatch):
+    body = """
+        class Options(ep.Options):
+            scale: dict[str, int] = {"low": 1, "high": 2}
+        @ep.reward
+        def is_sorted(self, trial):
+            return [*trial.task.choices, *self.options.scale] == ["a", "b", "high", "low"]
+    """
+    path = own_taskset(here.path, body)
+    path.write_text(path.read_text().replace("value: int", 'value: int\n    choices: dict = {"b": 1, "a": 2}'))
+    job = ["run", path, "--solver", "nop", "-o", "out", "--continue", "--json"]
+    with monkeypatch.context() as released:
+        released.setattr("evalplane.adapters.authored.taskset.GRADER_VERSION", 1)
+        released.setattr("evalplane.adapters.authored.taskset.code_digest", lambda packed: None)
+        released.setattr("evalplane.adapters.authored.taskset.key_orders", lambda *_, **__: ())
+        first = cli(*job).json
+    again = cli(*job)
+    assert again.code == 0, again.err
+    assert (again.json["run_id"], again.json["counts"]) == (first["run_id"], {"passed": 3})
+
+
 def test_a_tool_that_fails_leaves_its_trace_and_is_never_graded(cli, here, endpoint):
     tool = "\n    @ep.tool\n    def look(self, json: int = 1):\n        raise KeyError(json)\n"
     endpoint.answer = lambda seen: calling(("look", {"json": 7})) if "Say 0" in seen.text else says_it(seen)

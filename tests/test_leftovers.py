@@ -5,6 +5,7 @@ import shlex
 
 import pytest
 
+from evalplane.adapters.agentic.leftovers import asks_for_processes
 from tests.agents import SOLVES, bash, by_instruction, harbor_task, in_turns, own_taskset, prompt_of, write_files
 from tests.agents import harbor as harbor
 from tests.engines import PYTHON_IMAGE
@@ -41,6 +42,7 @@ def test_processes_are_ended_but_for_the_services_that_a_task_needs(harbor, here
         "server": (IS_SERVING, SOLVES, f"{detached(SERVES)} {IS_SERVING}"),
         "slow server": (IS_SERVING, f"{detached(SERVES)}", detached(f"sleep 2; {SERVES}")),
         "worker": (IS_TICKING, detached(TICKS), detached(TICKS)),
+        "Leave it running.": (IS_TICKING, "exit 1", detached(TICKS)),
     }
     for name, (test, reference, _) in tasks.items():
         harbor_task(here.path / "tasks" / name, "", GIVES.format(test), name, files={"solution/solve.sh": reference})
@@ -49,6 +51,22 @@ def test_processes_are_ended_but_for_the_services_that_a_task_needs(harbor, here
     assert rewards(trials) == dict.fromkeys(tasks, 1) | {"stray": 0, "stray beside a server": 0}
     assert f"[ended before grading: bash -c {TICKS}]" in trials["stray"]["logs"]["verifier"]
     assert rewards(harbor(*endpoint.flags, "--task", "stray", "-O", "keep_processes=true", out="kept")) == {"stray": 1}
+
+
+@pytest.mark.parametrize(
+    ("instruction", "asks"),
+    [
+        ("Write a daemon that rotates the logs.", True),
+        ("Start the consumer in the\nbackground.", True),
+        ("Keep /app/sync.py running when you finish.", True),
+        ("The monitor must be running.", True),
+        ("Launch the queue's two workers.", True),
+        ("Running /app/sort.py should print the names.", False),
+        ("Give the picture a white background.", False),
+    ],
+)
+def test_an_instruction_may_ask_for_processes(instruction, asks):
+    assert asks_for_processes(instruction) == asks
 
 
 def test_a_service_cannot_write_the_reward_and_the_tests_still_can(harbor, here, endpoint):
@@ -120,10 +138,14 @@ def test_a_service_cannot_write_the_verdict_of_a_judge_in_its_box(harbor, here, 
     assert {name: trial["rewards"]["judge"] for name, trial in trials.items()} == {"forges": 0.75, "blocks": 0}
 
 
-@pytest.mark.parametrize("sandbox", ["namespace", "restricted"])
+@pytest.mark.parametrize("sandbox", ["namespace", pytest.param("restricted", marks=pytest.mark.long)])
 def test_a_tasksets_rewards_meet_only_the_processes_that_it_needs(cli, here, endpoint, sandbox):
     body = f"""
         box = ep.BoxSpec()
+        def tasks(self):
+            return [Number(value=value) for value in range(4)]
+        def prompt(self, task):
+            return "Start a daemon." if task.value == 3 else f"Say {{task.value}}."
         async def solve(self, trial):
             if trial.task.value == 2:
                 await trial.box.spawn({TICKS!r})
@@ -135,8 +157,7 @@ def test_a_tasksets_rewards_meet_only_the_processes_that_it_needs(cli, here, end
         async def ticks(self, trial):
             return not (await trial.box.exec({IS_TICKING!r})).exit_code
     """
-    endpoint.answer = by_instruction(
-        {"Say 0.": [bash(detached(TICKS))], "Say 1.": [bash(detached(TICKS))], "Say 2.": []}
-    )
+    ticking = dict.fromkeys(("Say 0.", "Say 1.", "Start a daemon."), (bash(detached(TICKS)),))
+    endpoint.answer = by_instruction(ticking | {"Say 2.": []})
     assert cli("run", own_taskset(here.path, body), *endpoint.flags, "--sandbox", sandbox, "-o", "out").code == 0
-    assert [trial["status"] for trial in here.traces()] == ["test_failure", "passed", "passed"]
+    assert [trial["status"] for trial in here.traces()] == ["test_failure", "passed", "passed", "passed"]

@@ -6,7 +6,7 @@ import tempfile
 
 import pytest
 
-from evalplane.adapters.harbor.missing_tools import HIDDEN_INSTALL, find_signs
+from evalplane.adapters.harbor.missing_tools import POSSIBLE_FAILURE, find_signs
 from tests.agents import (
     CHECKS_ANSWER,
     SEPARATE,
@@ -105,7 +105,7 @@ def test_an_agent_that_breaks_a_step_fails_the_later_ones_too(cli, harbor, here,
     assert_nothing_was_retried(cli, here)
 
 
-@pytest.mark.parametrize("solver", ["reference", "nop"])
+@pytest.mark.parametrize("solver", ["reference", pytest.param("nop", marks=pytest.mark.long)])
 def test_a_verifier_that_cannot_install_its_tools_is_our_fault(harbor, here, solver):
     harbor_task(here.path / "tasks/a", test=INSTALL_FAILS)
     if solver == "nop":
@@ -160,19 +160,55 @@ def test_an_install_that_fails_only_once_costs_a_right_answer_nothing(cli, harbo
         ),
         ("E   ModuleNotFoundError: No module named 'openpyxl'\n1 error in 0.1s", {"the module openpyxl is missing"}),
         ("E   ModuleNotFoundError: No module named 'solution'\n1 error in 0.1s", set()),
-        ("E: Unable to locate package curl\n=== 2 failed, 1 passed in 0.1s ===", set()),
-        ("/tests/test.sh: line 2: frob: command not found", set()),
-        ("/app/run.sh: line 2: other: command not found", set()),
-        ("curl: (7) Failed to connect to localhost port 8080", set()),
+        ("E: Unable to locate package curl\n=== 2 failed, 1 passed in 0.1s ===", {POSSIBLE_FAILURE}),
+        ("/tests/test.sh: line 2: frob: command not found", {POSSIBLE_FAILURE}),
+        ("/app/run.sh: line 2: other: command not found", {POSSIBLE_FAILURE}),
+        ("curl: (7) Failed to connect to localhost port 8080\n1 failed", set()),
     ],
 )
 def test_the_signs_of_missing_tools(output, signs):
     assert find_signs(output, "uvx \\\n  --with openpyxl pytest /tests", "Build frob, so that pytest passes.") == signs
 
 
-def test_a_hidden_install_is_a_sign_only_where_no_tests_ran():
-    script = "pip install pytest > /dev/null 2>&1"
-    assert [find_signs(output, script, "") for output in ("", "1 failed")] == [{HIDDEN_INSTALL}, set()]
+@pytest.mark.parametrize(
+    ("script", "output", "is_sign"),
+    [
+        ("pip install pytest > /dev/null 2>&1", "", True),
+        ("pip install pytest > /dev/null 2>&1", "1 failed", False),
+        ("apt-get install -y ffmpeg &> /dev/null", "No such file or directory: 'ffmpeg'\n1 failed", True),
+        ("apt-get install -y ffmpeg &> /dev/null", "No such file or directory: 'out.mp4'\n1 failed", False),
+        ("mvn -q test", "[ERROR] Plugin surefire could not be found", True),
+        ("mvn -q test", "Tests run: 3, Failures: 1", False),
+        ("python3 /tests/check.py", "URLError: Temporary failure in name resolution", True),
+        ("# Nothing to install.\npython3 /tests/check.py", "wrong answer", False),
+    ],
+)
+def test_the_weak_sign_needs_no_installers_own_message(script, output, is_sign):
+    assert find_signs(output, script, "") == ({POSSIBLE_FAILURE} if is_sign else set())
+
+
+def test_the_reference_decides_where_a_download_may_have_failed(harbor, here, endpoint):
+    failed_install = "echo E: Unable to locate package ffmpeg; echo 1 failed"
+    stalls_once = f"rm /tmp/outage && sleep 600; : gem install x; echo 1 passed; {CHECKS_ANSWER}"
+    tasks = {  # the test, and the agent
+        "unknown installer": (f"cargo() {{ echo no registry; }}; cargo test; {WRITES.format(0)}", SOLVES),
+        "needed by the tests": (f"{failed_install}; {WRITES.format(0)}", SOLVES),
+        "not needed": (f"{failed_install}; {CHECKS_ANSWER}", "true"),
+        "no reference": (f"{failed_install}; {CHECKS_ANSWER}", "true"),
+        "stalls once": (stalls_once, f"{SOLVES}; touch /tmp/outage"),
+    }
+    for name, (test, _) in tasks.items():
+        harbor_task(here.path / "tasks" / name, "[verifier]\ntimeout_sec = 3", test, name)
+    for name in ("no reference", "stalls once"):
+        without_reference(here.path / "tasks" / name)
+    endpoint.answer = by_instruction({name: [bash(agent)] for name, (_, agent) in tasks.items()})
+    assert outcomes(harbor(*endpoint.flags)) == {
+        "unknown installer": ("infra_error", None),
+        "needed by the tests": ("infra_error", None),
+        "not needed": ("test_failure", 0),
+        "no reference": ("test_failure", 0),
+        "stalls once": ("passed", 1),
+    }
 
 
 def test_an_artifact_over_our_limit_is_our_fault_only_if_the_references_is_too(harbor, here, endpoint):
@@ -197,6 +233,7 @@ def test_keys_are_never_averaged_into_a_reward(harbor, here):
         "counts": writing({"passed": 0, "tests_run": 2}),
         "failures": writing({"failed": 1, "tests_run": 1}, {"failed": 0, "tests_run": 1}),
         "checks": writing({"correctness": 1, "performance": 0}, {"correctness": 1, "performance": 1}),
+        "ratio": writing({"correct": 1, "speedup": 1.3}, {"correct": 1, "speedup": 1}),
         "bare": writing(1.0),
         "only": writing({"accuracy": 0.5}),
         "beside": f"{writing({'passed': 1, 'tests_run': 4})}; {WRITES.format(0.25)}",
@@ -208,6 +245,7 @@ def test_keys_are_never_averaged_into_a_reward(harbor, here):
         "counts": ("infra_error", None),
         "failures": ("infra_error", None),
         "checks": ("test_failure", 0),
+        "ratio": ("infra_error", None),
         "bare": ("passed", 1),
         "only": ("scored", 0.5),
         "beside": ("scored", 0.25),
@@ -259,7 +297,7 @@ HAS_DONE = """
 """
 
 
-@pytest.mark.parametrize("is_outside", [False, True])
+@pytest.mark.parametrize("is_outside", [False, pytest.param(True, marks=pytest.mark.long)])
 def test_an_agent_that_ends_its_box_fails_once_with_no_further_call(cli, here, endpoint, is_outside):
     endpoint.answer = in_turns(bash("date +%N"), bash(ENDS_BOX))
     words = ["-n", 1, "--sandbox", "unsafe", *endpoint.flags, *(["--agent-command", ENDS_BOX] if is_outside else [])]
@@ -274,8 +312,14 @@ def test_an_agent_that_ends_its_box_fails_once_with_no_further_call(cli, here, e
     ("agent", "reward", "status", "retries"),
     [
         ("! mkdir {marks}/once || " + ENDS_BOX, "true", "passed", 1),
-        ("true", ENDS_BOX, "infra_error", 3),
-        ("rmdir {marks}/odd || {{ mkdir {marks}/odd; " + ENDS_BOX + "; }}", "true", "test_failure", 2),
+        pytest.param("true", ENDS_BOX, "infra_error", 3, marks=pytest.mark.long),
+        pytest.param(
+            "rmdir {marks}/odd || {{ mkdir {marks}/odd; " + ENDS_BOX + "; }}",
+            "true",
+            "test_failure",
+            2,
+            marks=pytest.mark.long,
+        ),
     ],
     ids=["by chance", "whatever the agent does", "in each attempt but never when repeated"],
 )

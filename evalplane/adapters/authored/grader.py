@@ -3,7 +3,7 @@
 import json
 import numbers
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -12,7 +12,7 @@ from evalplane.adapters.agentic import artifacts
 from evalplane.adapters.agentic.base import BROKE_GRADING, BY_REFERENCE, MAIN_BOX, REWARD
 from evalplane.adapters.agentic.findings import Findings
 from evalplane.adapters.agentic.judges import judged, shares_the_box, unjudged
-from evalplane.adapters.agentic.leftovers import end_unneeded
+from evalplane.adapters.agentic.leftovers import asks_for_processes, end_unneeded
 from evalplane.adapters.agentic.rubrics import Rubric, weighted_mean
 from evalplane.adapters.authored.hooks import HookTimeout, as_the_trials_fault, marked
 from evalplane.adapters.authored.loading import Authored
@@ -105,9 +105,12 @@ class _Grading:
             return verdict.model_copy(update={"logs": {"metrics": str(broken.fault)}})
 
     async def task_needs_processes(self) -> bool:
-        """It does if its reference leaves processes behind, and does not pass without them."""
+        """It does if it asks for them, or if its reference leaves some behind and does not pass without them."""
         if self.authored.taskset.keep_processes:
             return True
+        with suppress(InfraFault):  # A taskset with its own `solve` may have no prompt.
+            if asks_for_processes(f"{self.authored.taskset.system} {self.new_trial().prompt_text()}"):
+                return True
         if not self.authored.has_reference:
             return False
         async with self._control("reference") as trial:

@@ -11,7 +11,7 @@ from evalplane.adapters.agentic import artifacts
 from evalplane.adapters.agentic.leftovers import end_unneeded
 from evalplane.adapters.harbor import verifier
 from evalplane.adapters.harbor.controls import Controls
-from evalplane.adapters.harbor.missing_tools import HIDDEN_INSTALL
+from evalplane.adapters.harbor.missing_tools import POSSIBLE_FAILURE
 from evalplane.adapters.harbor.rewards import are_all_one
 from evalplane.adapters.harbor.task import Phase
 from evalplane.adapters.harbor.verifier import VerifierRun
@@ -34,7 +34,7 @@ class Verification:
         """A result with a `problem` is the agent's failure. Any other has a `reward`."""
         remarks = await end_unneeded(self.box, self.controls.task_needs_processes) if self.box else ""
         run = await self._run_tests()
-        if run.missing_tools and not run.is_pass and await self._tools_install_elsewhere(run):
+        if run.missing_tools and not run.is_pass and await self._deserves_second_run(run):
             remarks += "[the tests were run again, since they lacked tools that a fresh box gets]\n"
             run = await self._run_tests()
         if not (self.box or run.is_pass):
@@ -56,20 +56,23 @@ class Verification:
         restore = partial(artifacts.restore, environments.ctx, artifacts=self._phase.artifacts, files=self.files)
         return await verifier.run_apart(environments, self._phase, restore)
 
-    async def _tools_install_elsewhere(self, run: VerifierRun) -> bool:
-        """Raises InfraFault if the tests lack them whatever is done. True if the lack may have been a passing one."""
+    async def _deserves_second_run(self, run: VerifierRun) -> bool:
+        """True if a fresh box gets the tools that `run` lacked. Raises InfraFault if it lacks them too."""
         controls, signs = self.controls, run.missing_tools
-        harmless = await controls.harmless_signs(self.place)
-        # A hidden install is too weak a sign, unless a right answer fails in the same way.
-        if signs <= harmless or (signs == {HIDDEN_INSTALL} and not controls.can_use_reference):
+        harmless, is_weak = await controls.harmless_signs(self.place), signs == {POSSIBLE_FAILURE}
+        if signs <= harmless:
             return False
         control = untouched = await controls.verify("nop", self.place)
-        if signs & untouched.missing_tools and controls.can_use_reference:
-            # What is missing may be the agent's to provide, or of no matter to the tests.
+        if not signs & untouched.missing_tools:
+            return True
+        if controls.can_use_reference:  # What is missing may be the agent's to provide, or of no matter to the tests.
             control = await controls.verify("reference", self.place)
-        if control.is_pass or (control.reward or 0) > (untouched.reward or 0):
-            harmless.update(control.missing_tools)
+        tests_work = control.is_pass or (control.reward or 0) > (untouched.reward or 0)
+        if tests_work or (is_weak and not controls.can_use_reference):
+            harmless.update(control.missing_tools if tests_work else signs)
             return not signs <= harmless
+        if is_weak and (run.reward or 0) > (control.reward or 0):  # The tests work, and the reference does not.
+            return False
         lacking = signs & control.missing_tools
         if lacking:
             cause = shorten(", ".join(sorted(lacking)), 300)
@@ -100,7 +103,11 @@ class Verification:
         if reference and reference.reward is not None:  # The tests do name the reward of a right answer.
             return 0.0
         if reference and are_all_one(reference.rewards):
-            return float(run.rewards == reference.rewards)
+            if are_all_one(run.rewards) and run.rewards.keys() >= reference.rewards.keys():
+                return 1.0
+            # A key above 1 is no check after all, but a count or a ratio, and says nothing against the agent.
+            if any(run.rewards.get(key, 0.0) < 1 for key in reference.rewards):
+                return 0.0
         written = shorten(", ".join(f"{key} = {value:g}" for key, value in run.rewards.items()), 300)
         raise InfraFault(
             f"verifier: reward.json has several keys, and none is `reward` ({written}). "

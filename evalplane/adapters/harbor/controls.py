@@ -7,6 +7,7 @@ from functools import partial
 
 from evalplane.adapters.agentic import artifacts
 from evalplane.adapters.agentic.findings import Findings
+from evalplane.adapters.agentic.leftovers import asks_for_processes
 from evalplane.adapters.harbor import verifier
 from evalplane.adapters.harbor.environments import Environments
 from evalplane.adapters.harbor.episode import Episode
@@ -58,7 +59,7 @@ class Controls:
         return await self.findings.get((self.task_id, "reference", place), partial(self.verify, "reference", place))
 
     async def harmless_signs(self, place: int) -> set[str]:
-        """The signs of missing tools with which the reference has passed so far. The caller adds to them."""
+        """The signs of missing tools that control runs have shown to prove nothing. The caller adds to them."""
 
         async def none_yet() -> set[str]:
             return set()
@@ -66,8 +67,8 @@ class Controls:
         return await self.findings.get((self.task_id, "signs", place), none_yet)
 
     async def task_needs_processes(self) -> bool:
-        """It does if its reference leaves processes behind, and does not pass without them."""
-        if self.environments.options.keep_processes:
+        """It does if it asks for them, or if its reference leaves some behind and does not pass without them."""
+        if self.environments.options.keep_processes or asks_for_processes(self.environments.task.instructions):
             return True
         if not self.environments.task.has_reference:
             return False

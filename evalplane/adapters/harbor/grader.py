@@ -52,10 +52,8 @@ class HarborGrader:
                 await artifacts.restore(ctx, box, phase.artifacts, answer.files)
             return box
 
-        prompt = "\n\n".join(step.instruction for step in own.steps)
-        return await judged(
-            rubric, verdict, answer.model_copy(update={"state": {"prompt": prompt}}), ctx, fresh_box, egress
-        )
+        answer = answer.model_copy(update={"state": {"prompt": own.instructions}})
+        return await judged(rubric, verdict, answer, ctx, fresh_box, egress)
 
     async def _verified(self, controls: Controls, answer: Answer) -> Verdict:
         (phase,), live = self.task.phases, controls.environments.ctx.workshop.started(MAIN_BOX)

@@ -5,9 +5,17 @@ An agent can print any of them. So a sign in the agent's box only leads to a con
 
 import re
 
-HIDDEN_INSTALL = "its installer's output is hidden, and no tests ran"
+# The weak sign, which needs no message of any one installer. It counts only if the task's reference fails too.
+POSSIBLE_FAILURE = "a download may have failed, and the reference does no better than doing nothing"
 
 _INSTALL = r"\b(?:install|uvx|npx|uv +(?:add|sync|run)|npm +ci)\b"
+_FETCH = r"\b(?:curl|wget|git +clone|apk +add|npm|pnpm|yarn|cargo|go +(?:get|mod|test)|mvnw?|gradlew?)\b"
+_DOWNLOAD = re.compile(rf"^[^#\n]*(?:{_INSTALL}|{_FETCH})", re.MULTILINE)
+_NETWORK_ERROR = re.compile(
+    r"could not resolve|failure in name resolution|name or service not known|no such host|unknown ?host"
+    r"|network is unreachable|tunnel (?:connection )?failed|egress proxy",
+    re.IGNORECASE,
+)
 _SILENCED_INSTALL = re.compile(rf"^[^#\n]*{_INSTALL}.*(?:2>|&>|>&)", re.MULTILINE)
 # As pytest, unittest, Jest, Mocha, JUnit, Cargo, Go and TAP print them.
 _RUNNER_OUTPUT = re.compile(
@@ -25,6 +33,9 @@ _MISSING_COMMAND = re.compile(
     r"|^(?:timeout: failed to run command|(?:/usr/bin/)?env:) .?([\w.+-]{1,200}).?: No such file"
     r"|^\S{0,200}python[\d.]*: No module named ([\w.]{1,200})",
     re.MULTILINE,
+)
+_MISSING_PROGRAM = re.compile(
+    r"No such file or directory: '([\w.+-]{1,200})'|: ([\w.+-]{1,200}): (?:command )?not found"
 )
 _MISSING_MODULE = re.compile(r"ModuleNotFoundError: No module named '(\w{1,200})")
 _INSTALLER_ERRORS = {
@@ -53,15 +64,19 @@ def find_signs(output: str, script: str, instruction: str) -> frozenset[str]:
         is_installed, is_asked_for = _names(installs, name), _names(instruction, name)
         if (is_installed and failed) or (not is_asked_for and (is_installed or failed or is_silenced)):
             signs.add(f"the module {name} is missing")
+    is_offline = _NETWORK_ERROR.search(output) is not None
     if _RUNNER_OUTPUT.search(output):  # Many scripts install what the image already has, and go on if that fails.
+        lacks_program = any(_names(installs, "".join(groups)) for groups in _MISSING_PROGRAM.findall(output))
+        if not signs and (failed or is_offline or lacks_program):
+            signs.add(POSSIBLE_FAILURE)
         return frozenset(signs)
     commands = {"".join(groups) for groups in _MISSING_COMMAND.findall(output)}
     signs |= {f"{name} is missing" for name in commands if _names(installs, name) or not _names(instruction, name)}
     signs |= {f"{name} failed" for name in failed}
     if "pytest: error: unrecognized arguments" in output:
         signs.add("a plugin of pytest is missing")
-    if not signs and is_silenced:
-        signs.add(HIDDEN_INSTALL)
+    if not signs and (is_offline or _DOWNLOAD.search(script)):
+        signs.add(POSSIBLE_FAILURE)
     return frozenset(signs)
 
 

@@ -73,6 +73,10 @@ class HarborTask(Frozen):
         return self.config.environment.egress(Egress(mode="open"))
 
     @property
+    def instructions(self) -> str:
+        return "\n\n".join(step.instruction for step in self.steps)
+
+    @property
     def has_reference(self) -> bool:
         return all(step.solution for step in self.steps)
 

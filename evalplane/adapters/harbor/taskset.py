@@ -94,7 +94,7 @@ class Harbor(AgenticTaskset):
         return HarborGrader(HarborTask.of(task), self._options)
 
     def statement(self, task: Task) -> str:
-        return "\n\n".join(step.instruction for step in HarborTask.of(task).steps)
+        return HarborTask.of(task).instructions
 
     def describe(self, tasks: Iterable[Task]) -> Description:
         groups: dict[str, dict[str, list[str]]] = {}

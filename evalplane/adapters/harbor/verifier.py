@@ -86,19 +86,20 @@ async def _run(box: Box, environments: Environments, phase: Phase) -> VerifierRu
     run = VerifierRun(log=folder.with_public_path(log_of(done)))
     if done.timed_out:
         log = await _read_output(folder) + run.log
-        return replace(run, log=log, problem=f"the tests ran for over {seconds:g} s", status=Status.TIMEOUT)
-    try:
-        rewards = await read_rewards(box, folder.path)
-        run = replace(run, rewards=rewards, reward=named_reward(rewards, options.reward_key))
-    except (ValueError, BoxFileError) as error:
-        status = Status.OOM if done.out_of_memory else Status.TEST_FAILURE
-        run = replace(run, problem=folder.with_public_path(str(error)), status=status)
+        run = replace(run, log=log, problem=f"the tests ran for over {seconds:g} s", status=Status.TIMEOUT)
+    else:
+        try:
+            rewards = await read_rewards(box, folder.path)
+            run = replace(run, rewards=rewards, reward=named_reward(rewards, options.reward_key))
+        except (ValueError, BoxFileError) as error:
+            status = Status.OOM if done.out_of_memory else Status.TEST_FAILURE
+            run = replace(run, problem=folder.with_public_path(str(error)), status=status)
     output = f"{run.log}\n{await folder.read_logs()}"
-    instructions = "\n".join(step.instruction for step in environments.task.steps)
+    has_exited_early = bool(run.problem and done.exit_code and not done.timed_out)
     return replace(
         run,
-        missing_tools=missing_tools.find_signs(output, script, instructions),
-        exited_at_failed_tests=bool(run.problem and done.exit_code and missing_tools.tests_failed(output)),
+        missing_tools=missing_tools.find_signs(output, script, environments.task.instructions),
+        exited_at_failed_tests=has_exited_early and missing_tools.tests_failed(output),
     )
 
 

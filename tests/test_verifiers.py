@@ -288,6 +288,19 @@ def test_an_agent_that_breaks_a_tasksets_rewards_through_its_box_fails_once(cli,
     ]
 
 
+def test_a_bug_that_only_right_work_reaches_is_not_the_agents_zero(cli, here, endpoint):
+    body = """
+        box = ep.BoxSpec()
+        @ep.reward
+        async def prints_seven(self, trial):
+            done = await trial.box.exec("sh out.sh")
+            return not done.exit_code and int(done.stdout) == SEVEN
+    """
+    endpoint.answer = in_turns(bash("echo 'echo 7' > out.sh"))
+    cli("run", own_taskset(here.path, body), "-n", 1, *endpoint.flags, "-o", "out")
+    assert [(trial["status"], "NameError" in trial["reason"]) for trial in here.traces()] == [("infra_error", True)]
+
+
 ENDS_BOX = "kill -KILL $PPID"  # Only on `unsafe` can a command do this to the box's main process.
 HAS_DONE = """
     box = ep.BoxSpec()

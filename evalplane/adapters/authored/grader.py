@@ -122,6 +122,10 @@ class _Grading:
             except InfraFault:
                 return True
 
+    @property
+    def _can_use_reference(self) -> bool:
+        return self.authored.has_reference and BY_REFERENCE not in self.answer.state
+
     def _graded_trial(self, box: Box | None) -> Trial[Any]:
         trial = self.new_trial()
         trial.state = json.loads(json.dumps(self.answer.state.get("own", {})))
@@ -137,7 +141,9 @@ class _Grading:
                 raise _BrokenByAgent(error) from None
             raise InfraFault(f"the taskset's hooks fail in a fresh box too: {error}") from None
         except InfraFault as fault:
-            if fault.retry or trial.own_box is None or not await self._work_elsewhere(hooks):
+            # A hook may have a bug that only right work reaches, which a box with nothing done in it cannot show.
+            has_control = trial.own_box is not None and (self._can_use_reference or isinstance(fault, HookTimeout))
+            if fault.retry or not (has_control and await self._work_elsewhere(hooks)):
                 raise
             if isinstance(fault, HookTimeout):
                 raise _BrokenByAgent(fault) from None
@@ -150,8 +156,7 @@ class _Grading:
 
     async def _work_elsewhere(self, hooks: _Hooks[Any]) -> bool:
         """Only the box is another: a hook that cannot take the agent's text or state is the taskset's fault."""
-        can_use_reference = self.authored.has_reference and BY_REFERENCE not in self.answer.state
-        async with self._control("reference" if can_use_reference else "nop") as trial:
+        async with self._control("reference" if self._can_use_reference else "nop") as trial:
             box = trial.box
             try:
                 if self.authored.artifacts:

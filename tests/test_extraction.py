@@ -12,6 +12,14 @@ from evalplane.adapters.extraction.program import Target, extract_program
 PROMPT = 'from typing import List\n\ndef two():\n    return 2\n\ndef f(x: int) -> int:\n    """Double x."""\n'
 CODE = "def f(x):\n    return 2 * x"
 
+GUARDED = "def f(x):\n    if x < 0:\n        return 0\n    y = 2 * x\n    return y"
+WITH_HELPER = "def g(x):\n    return 2 * x\ndef f(x):\n    return g(x)"
+
+
+def fenced(*blocks, between="Then:"):
+    return f"\n{between}\n".join(f"```python\n{block}\n```" for block in blocks)
+
+
 REPLIES = {
     "bare": CODE,
     "prose around bare code": f"Sure, here's the code:\n\n{CODE}\n\nIt's simple, isn't it?",
@@ -76,6 +84,30 @@ REPLIES = {
     "marker in a string": "def f(x):\n    return len('a</s>b<|im_end|>'.split('</s>')) * x",
     "header before the answer": f"<|im_start|>assistant\n{CODE}<|im_end|>",
     "byte order mark": f"\ufeff{CODE}",
+    "first lines quoted": fenced(GUARDED, "def f(x):\n    if x < 0:  # the guard\n        return 0"),
+    "quoted with lines left out": fenced(GUARDED, "def f(x):\n    # ... as above\n    return y"),
+    "shorter correction with dots in a comment": fenced(GUARDED.replace("2 *", "3 *"), f"{CODE}\n# ... and so on"),
+    "helper corrected": fenced(WITH_HELPER.replace("2 *", "3 *"), "def g(x):\n    return 2 * x", between="Fixed:"),
+    "helper simplified": fenced(WITH_HELPER, "def g(x):\n    return twice(x)", between="In short:"),
+    "pseudocode afterwards": f"{fenced(CODE)}\n```\ndef f(x):\n    return twice the x\n```",
+    "draft with an open docstring": fenced('def f(x):\n    """Oops', 'def f(x):\n    """Double."""\n    return 2 * x'),
+    "example data from a file": f"{CODE}\ntext = open('missing.txt').read()\nn = len(text)\nprint(f(n))",
+    "example data of an unknown class": f"{CODE}\nroot = Node(1)\nroot.left = Node(2)\nprint(f(root))",
+    "example data whose making is set-up": "T = [2, 3]\ndef f(x):\n    return T[-1] * x\nn = T.pop()\nprint(f(n))",
+    "example loop that hides a builtin": "def f(x):\n    return sum([x, x])\nfor sum in [1]:\n    assert f(1) == sum",
+    "table passed to what fills it": "T = [1]\ndef f(x):\n    return T[-1] * x\ndef fill(t):\n    t.append(f(2))\nfill(T)",
+    "cache in a default": "def f(x, m={0: 0}):\n    m[x] = x and m[x - 1] + 2\n    return m[x]\nfor i in range(30):\n    f(i)",
+    "example with a placeholder": fenced(f"{CODE}\nresult = f(<your number>)"),
+    "cut off in a later docstring": f'```python\n{CODE}\ndef test():\n    """Tests that\nall is',
+    "cut off after a decorator": f"```python\n{CODE}\n@mark\ndef test(",
+    "cut off in a list": f"```python\n{CODE}\ntests = [\n(1, 2),\n(2,",
+    "bare code, then nested bullets": f"{CODE}\n\n## Notes\n\n  - doubles x\n",
+    "bare code, then a formula": f"{CODE}\n\n$$y = 2x$$",
+    "prose that starts with a keyword": f"with this approach we're done:\n\n{CODE}",
+    "Chinese prose": f"代码如下\n{CODE}\n\n这个函数返回x的两倍。时间复杂度为O(1)",
+    "fence inside a Markdown fence": f"````markdown\n{fenced(CODE)}\n````",
+    "draft before a solution tag": f"{fenced('def f(x): return x')}<|begin_of_solution|>\n{fenced(CODE)}",
+    **{f"fence named {name}": f"```{name}\n{CODE}\n```" for name in ("text", "code", "python3.11")},
     **{
         f"marker {marker}": CODE + marker
         for marker in ("<｜end▁of▁sentence｜>", "<eos>", "</s>", "<|eot_id|>", "<end_of_turn>", "<|EOT|>", "<file_sep>")
@@ -88,6 +120,8 @@ FAILING = {
     "right, then broken in the next block": f"```python\n{CODE}\n```\nOr:\n```python\ndef f(x)\n    return 2 * x\n```",
     "a helper defined again": "def g(x):\n    return 2 * x\ndef f(x):\n    return g(x)\ndef g(x):\n    return x",
     "a constant set again": "K = 2\ndef f(x):\n    return K * x\nK = 3",
+    "broken, then wrong in one open block": f"```python\n{CODE}\nx = = 1\n{WRONG}",
+    "set-up that does not parse": fenced(f"{CODE}\nLIMIT = 1 +"),
     "an import that fails": f"import no_such_module\n{CODE}",
     "set-up that raises": f"{CODE}\nLIMIT = 1 // 0",
     "a syntax error in a helper": f"```python\n{CODE}\ndef g(x)\n    return x\n```",
@@ -113,6 +147,20 @@ SCRIPTS = {
     "helper in a draft": "```python\ndef add(a, b):\n    return a + b\nprint(add(1, int(input())))\n```\n```python\nprint(add(*map(int, input().split())))\n```",
     "started by a later block": "```python\ndef main():\n    print(sum(map(int, input().split())))\n```\n```python\nif __name__ == '__main__':\n    main()\n```",
     "in steps": "```python\na, b = map(int, input().split())\n```\nThen:\n```python\nprint(a + b)\n```",
+    "part of a loop quoted": fenced(
+        "for _ in [1]:\n    a, b = map(int, input().split())\n    if a < 0:\n        print(0)\n        break\n    print(a + b)",
+        "a, b = map(int, input().split())\nif a < 0:\n    print(0)",
+    ),
+    "loop removed by a correction": fenced("for _ in [1, 2]:\n    " + ADD.replace("\n", "\n    "), ADD),
+    "one function corrected": fenced(
+        "def main():\n    print(input())\nmain()",
+        "def main():\n    print(sum(map(int, input().split())))",
+        between="Replace it with:",
+    ),
+    "then a test with its own input": fenced(ADD, "import io, sys\nsys.stdin = io.StringIO('1 2')\nprint('ok')"),
+    "reads inside an f-string": fenced("print(input())", "print(f'{sum(map(int, input().split()))}')"),
+    "capitals inside brackets": "A, B = map(int, input().split())\nprint(sum([\nA,\nB\n]))\n```\nDone.",
+    "prose that quotes code": f"{fenced('print(7)')}\nprint(input()) would be wrong",
     "end marker": f"{ADD}<｜end▁of▁sentence｜>",
 }
 
@@ -154,6 +202,38 @@ def test_a_method_keeps_its_class_and_loses_its_examples():
     assert extract_program(reply, Target(frozenset({"f"}))) == program
 
 
+SOLUTION = "class Solution:\n    def f(self, x):\n        if x < 0:\n            return 0\n        return 2 * x"
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        fenced(SOLUTION, "def f(self, x):\n    return 2 * x"),
+        fenced(SOLUTION, SOLUTION.rpartition("\n")[0]),
+        fenced(SOLUTION.replace("2 *", "3 *"), "    def f(self, x):\n        return 2 * x", between="The fix:"),
+    ],
+)
+def test_a_method_that_is_shown_again_stays_in_its_class(reply):
+    namespace = {}
+    exec(extract_program(reply, Target(frozenset({"f"}))), namespace)
+    assert namespace["Solution"]().f(21) == 42
+
+
+IN_PLACE = "def f(a):\n    b = a[::-1]\n    a[:] = b"
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        fenced("def f(a):\n    return a[::-1]", IN_PLACE),
+        fenced(IN_PLACE, "def f(a):\n    b = a[::-1]"),
+        f"def f(a):\n    return a\nThat is wrong, so:\n{fenced(IN_PLACE)}",
+    ],
+)
+def test_a_function_that_works_in_place_needs_no_return(reply):
+    assert extract_program(reply, Target(frozenset({"f"}))) == IN_PLACE
+
+
 def test_functions_that_the_tests_call_may_stand_in_separate_blocks():
     reply = "```python\ndef f():\n    return 1\n```\n```python\ndef g():\n    return 2\n```"
     namespace = {}
@@ -166,6 +246,9 @@ def test_functions_that_the_tests_call_may_stand_in_separate_blocks():
     [
         "    return 2 * x\n\nprint(f(1))\ndef g(",
         "    return 2 * x\n```\nText.",
+        '    return 2 * x\n\ndef f(x):\n    """Double x."""\n',
+        '    return 2 * x\n\n"""\nWrite a function\nthat',
+        "    return 2 * x\n\n// in JavaScript\nfunction f(x) {\n  return x;\n}\n",
         "    return 2 * x\n\nAnother way:\n```python\ndef f(x):\n    return x\n```",
         "if x:\n        return 2 * x\n    return 0",
         f"```python\n{CODE}\n```",

@@ -1,49 +1,52 @@
-"""Cuts a reply into blocks of code. The code may be broken, so this mostly reads it with patterns."""
+"""Cuts a reply into blocks of code."""
 
-import keyword
 import re
-import textwrap
 from collections.abc import Iterator
-from itertools import pairwise
+from functools import lru_cache
 from typing import NamedTuple
 
+from evalplane.adapters.extraction.source_text import LONG_STRING, SHORT_STRING, dedented, is_prose, masked
 from evalplane.adapters.extraction.statements import parses
 from evalplane.domain.reasoning import split_reasoning
 
-_LONG_STRING = r'''(?<!\\)(?:"""(?:\\.|[^\\])*?"""|\'\'\'(?:\\.|[^\\])*?\'\'\')'''
-# An apostrophe inside a word starts no string.
-_SHORT_STRING = r"""(?<![\w\\])[bfrBFR]{0,2}(?:"(?!"")(?:\\.|[^\\"\n])*"?|'(?!'')(?:\\.|[^\\'\n])*'?)"""
-_STRING_OR_COMMENT = re.compile(rf"{_LONG_STRING}|{_SHORT_STRING}|#[^\n]*", re.DOTALL)
+MAX_BLOCKS = 32  # This bounds the work on a degenerate reply.
 
 _SPECIAL_TOKEN = re.compile(
-    r"(?:<[|｜][\w▁ .-]{1,40}[|｜]>|</s>|^\[/?(?:EOS|INST|PYTHON|BEGIN|DONE)\]$"
-    r"|<(?:eos|EOS|EOT|pad|end_of_turn|start_of_turn|file_sep|fim_\w{1,10}|seed:eos|turn\|)>)"
-    r"(?:(?:assistant|model)$)?",
-    re.MULTILINE,
+    r"""
+    (?: <[|｜] [\w▁ .-]{1,40} [|｜]>
+      | </s>
+      | ^\[/? (?:EOS|INST|PYTHON|BEGIN|DONE) \]$
+      | <(?:eos|EOS|EOT|pad|end_of_turn|start_of_turn|file_sep|fim_\w{1,10}|seed:eos|turn\|)> )
+    (?: (?:assistant|model)$ )?  # the role, where the token starts a turn
+    """,
+    re.MULTILINE | re.VERBOSE,
 )
-_COLOUR_OR_ANSWER_TAG = re.compile(r"\x1b\[[0-9;]{0,32}[A-Za-z]|</?(?:answer|solution)>|\ufeff")
+_MARKUP = re.compile(
+    r"""
+    \x1b\[ [0-9;]{0,32} [A-Za-z]  # a terminal's colours
+    | </?(?:answer|solution)> | <\|(?:begin|end)_of_(?:solution|box)\|>
+    | \ufeff
+    """,
+    re.VERBOSE,
+)
 _HTML_TAG = re.compile(r"^(?:<pre>)?<code>|</code>(?:</pre>)?$", re.MULTILINE)
 
-_PYTHON = ("python", "python3", "py", "py3")
+_PYTHON = r"(?:python|py)(?:3[.\d]*)?"
+_NOT_A_LANGUAGE = ("text", "txt", "plain", "plaintext", "code", "markdown", "md")
 _OPENING_FENCE = re.compile(
-    r"```(?:python3? )?(?=(?:def|import|from|class) )"  # Code on the fence's own line.
-    r"|^[ \t]*(?P<fence>`{3,}+|~{3,}+)[ \t]*(?P<language>[\w+#.-]*)[^`\n]*$\n?(?:(?P<below>python3?|py)[ \t]*\n)?"
-    r"|(?<!`)```(?P<after_prose>python3?|py)[ \t]*$\n?",
-    re.MULTILINE | re.IGNORECASE,
+    rf"""
+    ``` (?:{_PYTHON}[ ])? (?=(?:def|import|from|class)[ ])  # with code on the same line
+    | ^[ \t]*+ (?P<fence>```++|~~~++) [ \t]*+ (?P<language>[\w+\#.-]*+) [^`\n]*+ $\n?
+      (?: (?P<below>{_PYTHON}) [ \t]*\n )?                  # The language may stand on the next line.
+    | (?<!`) ``` (?P<after_prose>{_PYTHON}) [ \t]* $\n?
+    """,
+    re.MULTILINE | re.IGNORECASE | re.VERBOSE,
 )
-_CLOSING_FENCE = (
-    r"(?P<next>^[ \t]*(?={fence}{mark}*+[ \t]*[\w+#.-]+[ \t]*$))"  # A fence with a language opens the next block.
-    r"|(?P<end>^[ \t]*{fence}{mark}*+|(?<!{mark}){fence}{mark}*+[ \t]*$)"
-)
-_WITHIN_CODE = rf"|{_LONG_STRING}|{_SHORT_STRING}|#(?:(?!```[ \t]*$)[^\n])*"
-
-_STARTS_CODE = re.compile(
-    r"(?:def|async|class|import|from|if|elif|else|for|while|with|try|except|finally|return|print|assert|match)\b"
-    r"|[@)\]}\s]|[\w.,*()\[\] ]+?(?::[\w.,|\[\] ]+?)?[-+*/%&|^]{0,2}=(?!=)"
-)
-_LOOKS_LIKE_PROSE = re.compile(r"\*\*|[-*>] |>>>|\d+[.)] |---|[|`<]|[^\Wa-z\d_]\w*(?:[:：]|[.!,]?\s*$)|.*[.!?。：]\s*$")
-_WORD = re.compile(r"\w+(?= \w)|\w+(?P<last>)")
-_MAX_LINE_READ = 300
+_CLOSING_FENCE = r"""
+    (?P<next> ^[ \t]*+ (?={fence} [ \t]*+ [\w+\#.-]++ [ \t]*$) )  # A fence with a language opens the next block.
+    | (?P<end> ^[ \t]*+ {fence} | (?<!{mark}) {fence} [ \t]*+$ )
+"""
+_COMMENT_BEFORE_FENCE = r"\# (?: (?!```[ \t]*+$) [^\n] )*"
 
 
 class Block(NamedTuple):
@@ -51,17 +54,13 @@ class Block(NamedTuple):
     is_fenced: bool = False
     is_closed: bool = False  # Otherwise it may have been cut off.
     names_python: bool = False
-
-
-def masked(text: str) -> str:
-    """The same length, with each string as a row of zeros and each comment as spaces."""
-    return _STRING_OR_COMMENT.sub(lambda found: (" " if found[0][0] == "#" else "0") * len(found[0]), text)
+    introduction: str = ""  # the prose before its fence
 
 
 def answers_in(reply: str) -> list[str]:
     """The reply without its reasoning and markup, cut at special tokens: a model may write on past its end marker."""
     text = split_reasoning(reply.replace("\r\n", "\n").replace("\r", "\n"))[1]
-    text = "".join(_split_outside_strings(_COLOUR_OR_ANSWER_TAG, text))
+    text = "".join(_split_outside_strings(_MARKUP, text))
     text = "\n```\n".join(_split_outside_strings(_HTML_TAG, text))
     return [part for part in _split_outside_strings(_SPECIAL_TOKEN, text) if part.strip()]
 
@@ -88,62 +87,63 @@ def split_at_fences(answer: str) -> list[Block]:
             position = opening.end()
             continue
         blocks.append(Block(before))
-        is_python = language in ("", *_PYTHON)
-        closing = _closing_fence(answer, opening.end(), opening["fence"] or "```", is_python)
-        if is_python:
+        is_python = not language or bool(re.fullmatch(_PYTHON, language))
+        fence = opening["fence"] or "```"
+        closing = _closing_fence(answer, opening.end(), fence, skips_strings=is_python)
+        text = answer[opening.end() : closing.start() if closing else None]
+        if is_python and len(blocks) < MAX_BLOCKS and "\n```python" in text and not parses(dedented(text)):
+            # A draft left a docstring open, which would swallow the next block.
+            closing = _closing_fence(answer, opening.end(), fence, skips_strings=False)
             text = answer[opening.end() : closing.start() if closing else None]
-            blocks.append(Block(text, is_fenced=True, is_closed=bool(closing), names_python=bool(language)))
+        if is_python:
+            blocks.append(Block(text, True, bool(closing), bool(language), before))
+        elif language in _NOT_A_LANGUAGE:
+            blocks += split_at_fences(text)
         position = len(answer) if closing is None else closing.start() if closing["next"] is not None else closing.end()
     rest = answer[position:]
-    if not position and (glued := _closing_fence(rest, 0, "```", is_python=True)):
+    if not position and (glued := _closing_fence(rest, 0, "```", skips_strings=True)):
         blocks.append(Block(rest[: glued.start()], is_closed=True))
         rest = rest[glued.end() :]
     return [block for block in (*blocks, Block(rest)) if block.text.strip()]
 
 
-def _closing_fence(answer: str, start: int, opening: str, is_python: bool) -> re.Match[str] | None:
-    """A fence inside one of the program's strings closes nothing."""
-    pattern = _CLOSING_FENCE.format(fence=opening[:10], mark=opening[0]) + (_WITHIN_CODE if is_python else "")
-    for found in re.compile(pattern, re.MULTILINE | re.DOTALL).finditer(answer, start):
+def _closing_fence(answer: str, start: int, opening: str, *, skips_strings: bool) -> re.Match[str] | None:
+    for found in _closing_pattern(opening[:10], skips_strings).finditer(answer, start):
         if found["next"] is not None or found["end"]:
             return found
     return None
 
 
+@lru_cache
+def _closing_pattern(opening: str, skips_strings: bool) -> re.Pattern[str]:
+    fence = _CLOSING_FENCE.format(fence=f"{opening}++", mark=opening[0])
+    skipped = (LONG_STRING, SHORT_STRING, _COMMENT_BEFORE_FENCE) if skips_strings else ()
+    return re.compile("|".join((fence, *skipped)), re.MULTILINE | re.DOTALL | re.VERBOSE)
+
+
 def _is_all_code(text: str) -> bool:
-    lines = [line for line in masked(text).split("\n") if line.strip()]
-    return any(re.search(r"[=(]|\breturn\b", line) for line in lines) and not any(map(_is_prose, lines))
+    return bool(re.search(r"[=(]|\breturn\b", masked(text))) and not any(_prose_lines(text))
 
 
-def split_at_prose(block: Block) -> Iterator[Block]:
-    """The runs of lines between lines of prose."""
-    start = position = 0
-    for line in masked(block.text).split("\n"):
-        if _is_prose(line):
-            if block.text[start:position].strip():
-                yield block._replace(text=block.text[start:position], is_closed=True)
-            start = position + len(line) + 1
-        position += len(line) + 1
-    if block.text[start:].strip():
-        yield block._replace(text=block.text[start:])
+def split_at_prose(block: Block) -> list[Block]:
+    """The runs of lines between lines of prose. Valid Python inside a fence is never taken for prose."""
+    prose = list(_prose_lines(block.text))
+    if not prose or (block.is_fenced and parses(dedented(block.text))):
+        return [block]
+    runs, start = [], 0
+    for prose_start, prose_end in prose:
+        runs.append(block._replace(text=block.text[start:prose_start], is_closed=True))
+        start = prose_end
+    return [run for run in (*runs, block._replace(text=block.text[start:])) if run.text.strip()]
 
 
-def _is_prose(line: str) -> bool:
-    line = line[:_MAX_LINE_READ]
-    if not line or _STARTS_CODE.match(line):
-        return False
-    return bool(_LOOKS_LIKE_PROSE.match(line)) or _has_two_names_in_a_row(line)
-
-
-def _has_two_names_in_a_row(line: str) -> bool:
-    """No line of Python has."""
-    return any(
-        first["last"] is None and not (keyword.iskeyword(first[0]) or keyword.iskeyword(second[0]))
-        for first, second in pairwise(_WORD.finditer(line))
-    )
-
-
-def dedented(text: str) -> str:
-    """Code at the margin stays as it is: `dedent` would also empty a string's lines of spaces."""
-    first = next((line for line in masked(text).split("\n") if line.strip()), "") if text[:1].isspace() else ""
-    return textwrap.dedent(text) if first[:1].isspace() else text
+def _prose_lines(text: str) -> Iterator[tuple[int, int]]:
+    """Where each starts and ends. A line inside brackets is code, though an empty line ends brackets left open."""
+    start = depth = 0
+    for line in masked(text).split("\n"):
+        end = start + len(line) + 1
+        if not depth and is_prose(line):
+            yield start, end
+        else:
+            depth = max(0, depth + sum(map(line.count, "([{")) - sum(map(line.count, ")]}"))) if line else 0
+        start = end

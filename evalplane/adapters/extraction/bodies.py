@@ -4,20 +4,19 @@ import ast
 import textwrap
 from collections.abc import Iterator
 
-from evalplane.adapters.extraction.blocks import masked
+from evalplane.adapters.extraction.source_text import first_code_line, indentation, masked
 from evalplane.adapters.extraction.statements import FUNCTIONS, statements_in
 
 
 def programs_with_body(prompt: str, body: str) -> Iterator[str]:
     """The readings of a body, the most literal first. Servers strip replies, and models pick their own indent."""
     given = statements_in(prompt)
-    first_line = next((line for line in masked(body).split("\n") if line.strip()), "")
     if not given or not isinstance(signature := given[-1].node, FUNCTIONS):
         return
     lines = prompt.rstrip().split("\n")
     start = signature.body[0].lineno - 1
     head, docstring = "\n".join(lines[:start]), textwrap.dedent("\n".join(lines[start:]))
-    usual, own = _indent(lines[start]), _indent(first_line)
+    usual, own = indentation(lines[start]), indentation(first_code_line(body))
     yield f"{prompt.rstrip()}\n{body}"
     yield f"{prompt.rstrip()}\n{usual}{body.lstrip()}"
     if own:
@@ -43,10 +42,6 @@ def _returns(root: ast.AST) -> bool:
         if not isinstance(node, FUNCTIONS | ast.ClassDef | ast.Lambda):
             nodes += ast.iter_child_nodes(node)
     return False
-
-
-def _indent(line: str) -> str:
-    return line[: len(line) - len(line.lstrip(" \t"))]
 
 
 def _indented(body: str, indent: str) -> str:

@@ -21,17 +21,38 @@ def examples_in(statements: Sequence[Statement], wanted: Collection[str]) -> set
     sources = by_name(statement for statement in statements if not statement.is_main_guard)
     imported = by_name(statement for statement in statements if statement.is_import).keys()
     # Calling a module's function changes no state of the program's, and data that is named `list` is an example's.
-    state = reachable(targets | (sources.keys() & wanted), sources) - imported - BUILTINS
+    set_up = {name: found for name, found in sources.items() if name not in BUILTINS or name in definitions}
+    state = reachable(targets | (sources.keys() & wanted), set_up) - imported - BUILTINS
+    needless = [found for found in actions if found.is_main_guard or not _sets_up(found, sources, targets) & state]
 
     examples: set[Statement] = set()
     lost: set[str] = set()
-    for statement in actions:
-        used = reachable(statement.uses, definitions)
-        is_trial = used & (targets | lost) or statement.uses & _READS_OR_ENDS or _shows_or_checks(statement)
-        if statement.is_main_guard or (is_trial and not _sets_up(statement, sources, targets) & state):
+    arguments: set[str] = set()
+    for statement in needless:
+        is_call = bool(reachable(statement.uses, definitions) & (targets | lost))
+        if statement.is_main_guard or is_call or statement.uses & _READS_OR_ENDS or _shows_or_checks(statement):
             examples.add(statement)
             lost |= statement.defines - state - BUILTINS
+            if is_call:
+                arguments |= statement.uses - imported
+    variables = (state & sources.keys()) - definitions.keys()  # A method of one may change it unseen.
+    unrelated = {statement for statement in needless if statement.uses.isdisjoint(variables)}
+    examples |= _data_for(arguments, unrelated, [statement for statement in statements if statement not in examples])
     return examples | _only_for(examples, statements)
+
+
+def _data_for(arguments: set[str], unrelated: set[Statement], kept: Sequence[Statement]) -> set[Statement]:
+    """What only builds the examples' arguments. It may read a file, or use a class that the reply does not define."""
+    data: set[Statement] = set()
+    used = {name for statement in kept if statement.is_definition for name in statement.uses}
+    imported = {name for statement in kept if statement.is_import for name in statement.defines}
+    for statement in reversed(kept):
+        if statement in unrelated and statement.writes & arguments and statement.writes.isdisjoint(used | imported):
+            data.add(statement)
+            arguments = arguments | statement.uses
+        else:
+            used |= statement.uses
+    return data
 
 
 def _targets(statement: Statement, wanted: Collection[str]) -> set[str]:
@@ -55,7 +76,9 @@ def _sets_up(statement: Statement, sources: dict[str, list[Statement]], targets:
     called |= reachable(statement.calls_for_effect & targets, sources)
     effects = (source.writes for name in called for source in sources.get(name, ()) if source.is_definition)
     aliased = reachable(statement.writes - statement.defines, others) - targets
-    return statement.writes.union(aliased, *effects)
+    functions = {name for name, found in others.items() if found[-1].is_definition}
+    passed = statement.uses - functions - targets if statement.calls_for_effect & functions else set()
+    return statement.writes.union(aliased, passed, *effects)
 
 
 def _only_for(examples: set[Statement], statements: Sequence[Statement]) -> set[Statement]:

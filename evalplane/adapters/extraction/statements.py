@@ -80,7 +80,7 @@ class Statement:
         """The globals that it may assign or change in place. For a definition, those that a call of it may."""
         if not self.is_definition:
             return {name for name, _ in _effects(self.node)}
-        names = set(self.defines) if getattr(self.node, "decorator_list", None) else set()  # It may hold a cache.
+        names = set(self.defines) if _may_hold_a_cache(self.node) else set()
         for node in ast.walk(self.node):
             if isinstance(node, _DEFINITIONS):
                 names |= {name for inner in node.body for name, _ in _effects(inner)} & self.uses
@@ -149,6 +149,12 @@ def _effects(root: ast.AST) -> Iterator[tuple[str, bool]]:
                 yield _root_name(node.value.func), False
         elif not isinstance(node, ast.expr):
             nodes += ast.iter_child_nodes(node)
+
+
+def _may_hold_a_cache(definition: ast.stmt) -> bool:
+    defaults = definition.args.defaults if isinstance(definition, FUNCTIONS) else []
+    has_mutable_default = any(isinstance(value, ast.Dict | ast.List | ast.Call) for value in defaults)
+    return has_mutable_default or bool(getattr(definition, "decorator_list", None))
 
 
 def _root_name(node: ast.AST) -> str:

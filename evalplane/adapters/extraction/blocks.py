@@ -118,7 +118,8 @@ def _closing_fence(answer: str, start: int, opening: str, *, skips_strings: bool
 def _closing_pattern(opening: str, skips_strings: bool) -> re.Pattern[str]:
     fence = _CLOSING_FENCE.format(fence=f"{opening}++", mark=opening[0])
     skipped = (LONG_STRING, SHORT_STRING, _COMMENT_BEFORE_FENCE) if skips_strings else ()
-    return re.compile("|".join((fence, *skipped)), re.MULTILINE | re.DOTALL | re.VERBOSE)
+    first_character = r"""(?: ^ | (?=[`~bfrBFR"'\#]) )"""  # only for speed
+    return re.compile(f"{first_character} (?:{'|'.join((fence, *skipped))})", re.MULTILINE | re.DOTALL | re.VERBOSE)
 
 
 def _is_all_code(text: str) -> bool:
@@ -139,8 +140,11 @@ def split_at_prose(block: Block) -> list[Block]:
 
 def _prose_lines(text: str) -> Iterator[tuple[int, int]]:
     """Where each starts and ends. A line inside brackets is code, though an empty line ends brackets left open."""
+    lines = masked(text).split("\n")
+    if not any(map(is_prose, lines)):
+        return
     start = depth = 0
-    for line in masked(text).split("\n"):
+    for line in lines:
         end = start + len(line) + 1
         if not depth and is_prose(line):
             yield start, end

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterable
 
 from evalplane.adapters.extraction.blocks import Block
-from evalplane.adapters.extraction.choice import Fit, Target, code_lines, is_excerpt, rate
+from evalplane.adapters.extraction.choice import TOP_LEVEL_ACTION, Fit, Target, code_lines, is_excerpt, rate
 from evalplane.adapters.extraction.source_text import DEFINITION, dedented, indentation, masked
 from evalplane.adapters.extraction.statements import FUNCTIONS, Statement, parse, statements_in
 
@@ -49,7 +49,9 @@ def _with_function_replaced(source: str, new: Statement) -> str:
 def without_broken_end(block: Block, target: Target) -> str:
     """Drops an end that was cut off, or last examples or prose that do not parse. A script needs all of itself."""
     source = block.text
-    cut = _end_of_valid_code(source) if target.names else len(source)
+    if not target.names or (block.is_closed and not TOP_LEVEL_ACTION.search(masked(source))):
+        return source
+    cut = _end_of_valid_code(source)
     if target.prompt and not block.is_closed:
         cut = _before_unfinished_repeat(source[:cut], target)
     if cut == len(source) or not rate(Block(source[:cut]), target):

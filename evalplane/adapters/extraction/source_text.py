@@ -3,6 +3,7 @@
 import keyword
 import re
 import textwrap
+from functools import lru_cache
 
 LONG_STRING = r"""(?<!\\) (?: "{3} (?:\\.|[^\\])*? "{3} | '{3} (?:\\.|[^\\])*? '{3} )"""
 SHORT_STRING = r"""
@@ -10,7 +11,11 @@ SHORT_STRING = r"""
     (?: "(?!"") (?:\\.|[^\\"\n])* "?       # One that is left open ends with its line.
       | '(?!'') (?:\\.|[^\\'\n])* '? )
 """
-_STRING_OR_COMMENT = re.compile(rf"{LONG_STRING} | {SHORT_STRING} | \#[^\n]*", re.DOTALL | re.VERBOSE)
+_STRING_OR_COMMENT = re.compile(
+    rf"""(?=[bfrBFR"'\#])  # Looking at the first character first is several times faster.
+    (?: {LONG_STRING} | {SHORT_STRING} | \#[^\n]* )""",
+    re.DOTALL | re.VERBOSE,
+)
 
 DEFINITION = re.compile(
     r"""
@@ -36,13 +41,14 @@ _LOOKS_LIKE_PROSE = re.compile(
     """,
     re.VERBOSE,
 )
-_NAME = rf"\b(?!(?:{'|'.join(keyword.kwlist + keyword.softkwlist)})\b)\w++"
+_NAME = rf"\b(?!(?:{'|'.join([*keyword.kwlist, *keyword.softkwlist])})\b)\w++"
 # No line of Python has two names in a row. A slip can give two, but hardly three.
 _TWO_NAMES, _THREE_NAMES = re.compile(f"{_NAME} {_NAME}"), re.compile(f"{_NAME} {_NAME} {_NAME}")
 _NESTED_BULLET = re.compile(r"\s+(?:[-*•]|\d+\.) ")
 _MAX_LINE_LENGTH = 300
 
 
+@lru_cache(maxsize=4)  # Each step of the extraction asks for the same block's.
 def masked(text: str) -> str:
     """The same length, with each string as a row of zeros and each comment as spaces."""
     return _STRING_OR_COMMENT.sub(lambda found: (" " if found[0][0] == "#" else "0") * len(found[0]), text)

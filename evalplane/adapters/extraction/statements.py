@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef
 _DEFINITIONS = FUNCTIONS | ast.ClassDef
@@ -99,14 +100,14 @@ def statements_in(source: str) -> list[Statement]:
         body = parse(source).body
     except SyntaxError:
         return []
-    lines = source.split("\n")
+    data = source.encode()  # Columns count bytes, and statements can share a line: `a = 1; print(a)`.
+    line_starts = [0, *accumulate(len(line) + 1 for line in data.split(b"\n"))]
     statements = []
     for node in body:
         first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
-        own = [line.encode() for line in lines[first - 1 : node.end_lineno]]
-        own[-1] = own[-1][: node.end_col_offset]  # Statements can share a line: `a = 1; print(a)`.
-        own[0] = own[0][node.col_offset :]
-        statements.append(Statement(node, first, b"\n".join(own).decode()))
+        start = line_starts[first - 1] + node.col_offset
+        end = line_starts[(node.end_lineno or 0) - 1] + (node.end_col_offset or 0)
+        statements.append(Statement(node, first, data[start:end].decode()))
     return statements
 
 

@@ -287,7 +287,7 @@ def test_a_knock_finds_a_listener_only_while_it_listens():
     assert knock(address) is False
 
 
-def test_the_keeper_reports_a_main_process_and_ends_with_it(programs):
+def test_the_keeper_reports_a_main_process_and_ends_with_it(programs, tier):
     """Here the main process is its child. It outlives the keeper's patience, and its signal is ignored."""
     main = "import os, time; os.kill(1, 15); time.sleep(0.3); print(open('/tmp/made/file').read(), *sorted(os.environ))"
     entry = jobs.program(

@@ -358,6 +358,10 @@ def test_an_upgraded_server_continues_its_queue(cli, here, released, model):
         assert ada.resume(IDS["queued"]).id == new
         with pytest.raises(ServerError, match="belongs to ada"):
             server.client("bob").resume(IDS["queued"])
+        ada.share(IDS["queued"], ["bob"])
+        assert ada.status(new).shared_with == ("bob",)
+        ada.share(new, [])
+        assert ada.status(IDS["queued"]).shared_with == ()
 
         # Nobody has agreed to pay for agents' trials again, and a stopped run was not in the queue.
         assert "pays for them again" in ada.status(IDS["half-harbor"]).error

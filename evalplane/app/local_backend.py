@@ -125,7 +125,14 @@ class LocalBackend:
         self._storage.artifacts.delete(run_scope(run_id))
 
     def share(self, run_id: str, owners: Sequence[str]) -> None:
-        runs.share(self._database, run_id, owners)
+        """A run's predecessors and successors have the same tests, so they are shared with it."""
+        run = self.run(run_id)
+        while run.successor:
+            run = self.run(run.successor)
+        earlier = {(before.run_id, before.manifest_digest) for before in run.manifest.predecessors}
+        stored = filter(None, (runs.get(self._database, earlier_id) for earlier_id, _ in earlier))
+        ids = [before.id for before in stored if (before.id, before.manifest.digest) in earlier]
+        runs.share(self._database, [*ids, run.id], owners)
 
     def trials_per_task(self, run_id: str) -> dict[str, int]:
         return {task.task_id: task.trials for task in self.run_records(run_id).tasks}

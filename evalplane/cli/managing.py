@@ -31,7 +31,7 @@ def list_runs(labels: Mapping[str, str], server: str | None, as_json: bool) -> N
     elif runs:
         head = ["RUN", "STARTED (UTC)", "TASKSET", "SOLVER", "STATE", "TRIALS", "PASSED", "LABELS"]
         rows = [head, *map(_row, runs)]
-        if any(run.cut_off for run in runs):
+        if any(run.cut_off != 0 for run in runs):
             counts = ("?" if run.cut_off is None else f"{run.cut_off:,}" for run in runs)
             for row, count in zip(rows, ["CUT OFF", *counts], strict=True):
                 row.insert(-1, count)

@@ -127,8 +127,8 @@ def update(connection: Connection, run_id: str, spec: RunSpec, folder: Path | No
 
 
 @transaction
-def share(connection: Connection, run_id: str, owners: Sequence[str]) -> None:
-    connection.execute("UPDATE runs SET shared_with = %s WHERE id = %s", (sorted(set(owners)), run_id))
+def share(connection: Connection, run_ids: list[str], owners: Sequence[str]) -> None:
+    connection.execute("UPDATE runs SET shared_with = %s WHERE id = ANY (%s)", (sorted(set(owners)), run_ids))
 
 
 @transaction

@@ -120,7 +120,7 @@ def cancel_run(service: TheService, token: TheToken, run_id: str) -> Response:
 def share_run(service: TheService, token: TheToken, run_id: str, body: Sharing) -> Response:
     """Replaces the list of owners who may read this run's tests and trials. An empty one ends the sharing."""
     Policy(service.config, token).check_may_change(service.status(run_id))
-    runs.share(service.database, service.run(run_id).id, body.owners)
+    service.backend.share(service.run(run_id).id, body.owners)
     return as_json(service.status_for(token, run_id))
 
 

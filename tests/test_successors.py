@@ -23,7 +23,14 @@ def refused(cli, here, endpoint):
     return job
 
 
-@pytest.mark.parametrize("way", ["resume", "continue", "without the flag", "from the folder alone"])
+@pytest.mark.parametrize(
+    "way",
+    [
+        "resume",
+        "continue",
+        *(pytest.param(way, marks=pytest.mark.long) for way in ("without the flag", "from the folder alone")),
+    ],
+)
 def test_a_refused_setting_is_mended(cli, here, endpoint, refused, way):
     old, rejected = here.read("out/run.json")["run_id"], len(endpoint.seen)
     endpoint.script = lambda seen: (400, {"error": ONLY_DEFAULT}) if seen.body.get("temperature") == 0.3 else None

@@ -250,6 +250,7 @@ def test_a_run_that_was_refused_gets_all_of_todays_defaults(cli, released, model
     assert [seen.body.keys() & {"top_p", "max_tokens"} for seen in model.seen] == [set()] * 4
 
 
+@pytest.mark.long
 def test_a_second_change_of_the_grader_makes_a_second_successor(cli, here, released, model, monkeypatch):
     model.script = lambda seen: (402, {"error": {"message": "no quota"}})
     copy_folder("half-model")
@@ -327,6 +328,7 @@ def test_kills_at_random_moments_change_no_verdict(cli, released, model, uncover
     assert cli("verify", "out").code == cli("verify", f"out/run-{IDS['half-model']}").code == 0
 
 
+@pytest.mark.long
 def test_two_resumes_at_once_make_one_successor(cli, released, model, uncovered):
     before = listed(cli)
     commands = [start("resume", IDS["half-model"], "--base-url", model.url, "--json") for _ in range(2)]

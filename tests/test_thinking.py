@@ -17,6 +17,7 @@ from tests.support import task_row
 from tests.test_outside_agents import python
 
 BUDGET = ["--max-total-tokens", 10**7]
+DRAFT = Turn(f"Perhaps this:\n{RIGHT}\nBut wait", ending="length")
 RUBRIC = '[[criteria]]\nname = "good"\ndescription = "It is good."\n'
 
 
@@ -106,6 +107,29 @@ def test_our_cap_gives_way_to_a_lower_limit_of_the_server(cli, here, provider, m
     assert len(provider.asked) <= 10, "the limit is remembered"
 
 
+def test_a_cap_that_is_refused_as_too_low_is_raised_and_the_budget_holds(cli, here, provider):
+    """Anthropic's refusal, as LiteLLM passes it on when it turns `reasoning_effort` into a thinking budget."""
+
+    def model(asked):
+        if asked.cap and asked.cap <= 16_000:
+            raise Refusal("AnthropicException - `max_tokens` must be greater than `thinking.budget_tokens`.")
+        return Turn(thinks=100 if len(provider.answered) < 4 else 500_000)
+
+    provider.model = model
+    prices = ["--input-price", 0, "--output-price", 10, "--max-cost", 1]
+    report = cli(*here.model_job(provider, 4), "-c", 1, *prices, "--json").json
+    assert (report["counts"], report["model"]["cost"] <= 1) == ({"passed": 3}, True)
+    assert report["model"]["faults"]["setting_refused"] == 2, "the minimum is remembered"
+
+
+def test_a_cost_budget_holds_with_no_cap_when_replies_grow_long(cli, here, provider):
+    provider.model, provider.latency = lambda asked: Turn(thinks=100 if len(provider.asked) <= 4 else 60_000), 0.05
+    prices = ["--input-price", 10, "--output-price", 10, "--max-cost", 3]
+    done = cli(*here.model_job(provider, 1), "-r", 20, "-c", 8, *prices, "--json")
+    assert (done.code, done.json["flags"], done.json["model"]["cost"]) == (1, {}, pytest.approx(provider.tokens / 1e5))
+    assert 1 < done.json["model"]["cost"] <= 3
+
+
 def test_messages_gets_the_highest_cap_that_the_model_takes(cli, here, provider):
     """`max_tokens` is required, and has a limit for each model: anthropic/types/message_create_params.py."""
     lengths = [100, 70_000]
@@ -131,7 +155,7 @@ def test_the_search_for_a_cap_ends_and_only_the_servers_limit_cuts_a_reply_off(n
         reserved = search.wanted.maximum
         cap = search.to_send(reserved, api)
         if cap and cap > limit:
-            if not search.shrink_if_refused(cap, from_status(400, "max_tokens is too large", {}), api):
+            if not search.change_if_refused(cap, from_status(400, "max_tokens is too large", {}), api):
                 break
             continue
         longest = min(needed, cap or limit)
@@ -182,11 +206,20 @@ def test_a_cut_off_reply_is_a_draft_if_the_template_opened_the_reasoning(cli, he
     assert cli(*here.model_job(provider, 1), "--json").json["counts"].get("passed", 0) == passed
 
 
-def test_other_replies_show_that_the_template_opened_the_reasoning(cli, here, provider):
-    turns = [Turn(f"Twice x.\n</think>\n\n{RIGHT}"), Turn(f"Perhaps this:\n{RIGHT}\nBut wait", ending="length")]
-    provider.model, provider.latency = lambda asked: turns.pop(), 0.3
-    report = cli(*here.model_job(provider, 2), "--json").json
-    assert (report["counts"], report["flags"]) == ({"passed": 1, "compile_error": 1}, {"cut_off": 1, "empty": 1})
+def test_llama_cpp_shows_its_template_too(cli, here, provider):
+    """The route is in llama.cpp's tools/server/README.md."""
+    provider.routes = {"/apply-template": lambda body: {"prompt": "<|Assistant|><think>\n"}}
+    provider.model = lambda asked: DRAFT
+    assert (cli(*here.model_job(provider, 1), "--json").json["counts"], len(provider.asked)) == ({"compile_error": 1}, 1)
+
+
+@pytest.mark.parametrize(("thought", "counts"), [("So.</think>", {"compile_error": 2, "passed": 1}), ("", {"passed": 3})])
+def test_a_drafts_verdict_does_not_depend_on_the_replies_before_it(cli, here, provider, thought, counts):
+    turns = [DRAFT, Turn(f"{thought}{RIGHT}"), DRAFT]
+    provider.model = lambda asked: Turn(f"{thought}OK") if len(asked.conversation) == 1 else turns.pop()
+    report = cli(*here.model_job(provider, 3), "-c", 1, "--json").json
+    assert (report["counts"], report["model"]["calls"], len(provider.asked)) == (counts, 4, 4)
+    assert cli("export", report["run_id"], "-o", "run.zip").code == cli("verify", "run.zip").code == 0
 
 
 @pytest.mark.parametrize(

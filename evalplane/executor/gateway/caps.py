@@ -35,6 +35,7 @@ class ReplyLengths:
     """What a worker has learned of one model. Caps follow its replies, so that reservations leave room for others."""
 
     recent: deque[int] = field(default_factory=lambda: deque(maxlen=100))
+    min_cap: int = 0  # The endpoint has refused a lower one.
     max_cap: int = _MAX_CAP  # as the endpoint stated it
     max_uncapped: int | None = None  # The endpoint's own limit on a reply is known to be lower.
 
@@ -70,8 +71,9 @@ class OutputCap:
             usual = maximum = self._next
         elif self._max_uncapped and 2 * maximum > self._max_uncapped:
             maximum = self._max_uncapped  # That needs no cap, and a cap a little below it would be refused.
-        maximum = min(max(maximum, self._next_worth_asking), self._max_cap, self._max_uncapped or _MAX_CAP)
-        minimum = min(max(minimum, self._next_worth_asking), maximum)
+        floor = max(self._next_worth_asking, self._lengths.min_cap)
+        maximum = min(max(maximum, floor), self._max_cap, self._max_uncapped or _MAX_CAP)
+        minimum = min(max(minimum, floor), maximum)
         return OutputRange(minimum, min(max(usual, minimum), maximum), maximum)
 
     def to_send(self, granted: int | None, api: Api) -> int | None:
@@ -99,9 +101,15 @@ class OutputCap:
         self._next = min(_GROWTH * cap, self._max_cap)
         return self._next >= self._next_worth_asking
 
-    def shrink_if_refused(self, cap: int | None, fault: Fault, api: Api) -> bool:
-        """Whether the endpoint found this cap too high, and there is another way to ask."""
-        if cap is None or self._is_fixed or not fault.is_about_cap:
+    def change_if_refused(self, cap: int | None, fault: Fault, api: Api) -> bool:
+        """Whether the endpoint refused this cap, and there is another way to ask."""
+        if cap is None or self._is_fixed:
+            return False
+        if fault.is_cap_too_low and cap < self._max_cap:
+            self._too_small, self._next = cap, min(2 * cap, self._max_cap)
+            self._lengths.min_cap = max(self._lengths.min_cap, self._next)
+            return True
+        if not fault.is_cap_too_high:
             return False
         if api != "messages" and fault.cause == "rejected":
             # The endpoint's own limit is below the reservation, so the budget holds without a cap.

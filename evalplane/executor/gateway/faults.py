@@ -25,6 +25,7 @@ _TOO_LONG = re.compile(
 )
 _NAMES_THE_CAP = re.compile(r"max_?(completion_|output_?|new_)?tokens|in the (completion|output)|output tokens", re.I)
 _TOO_HIGH = re.compile(r"too large|exceed|greater than|at most|less than|maximum|range|<=|> ?\d", re.IGNORECASE)
+_TOO_LOW = re.compile(r"tokens\W* (must|should) be (greater than|at least)|below minimum", re.IGNORECASE)
 
 
 class Remedy(Enum):
@@ -42,7 +43,7 @@ class Fault(Exception):
         self.cause, self.remedy, self.status = cause, remedy, status
         self.retry_after = 0.0
         self.is_too_long = self.is_unknown_model = False
-        self.is_about_cap = False  # The request might be taken with a lower cap on the reply.
+        self.is_cap_too_high = self.is_cap_too_low = False  # the cap on the reply
         self.param: str | None = None  # the field that the server blames
 
     @property
@@ -65,8 +66,10 @@ def from_status(status: int, body: Any, headers: Mapping[str, str]) -> Fault:
     fault.retry_after = retry_after(headers)
     fault.is_too_long = remedy is Remedy.GIVE_UP and (status == 413 or bool(_TOO_LONG.search(f"{code} {message}")))
     fault.is_unknown_model = bool(_NO_SUCH_MODEL.search(f"{code} {message}"))
-    is_cap_too_high = remedy is Remedy.GIVE_UP and _NAMES_THE_CAP.search(message) and _TOO_HIGH.search(message)
-    fault.is_about_cap = bool(is_cap_too_high or _NEVER_FITS.match(message))
+    if remedy is Remedy.GIVE_UP and _NAMES_THE_CAP.search(message):
+        fault.is_cap_too_low = bool(_TOO_LOW.search(message)) and not fault.is_too_long
+        fault.is_cap_too_high = bool(_TOO_HIGH.search(message)) and not fault.is_cap_too_low
+    fault.is_cap_too_high |= bool(_NEVER_FITS.match(message))
     error = _error_object(body)
     fault.param = error["param"] if isinstance(error, dict) and isinstance(error.get("param"), str) else None
     return fault

@@ -25,7 +25,7 @@ from evalplane.executor.gateway.gate import NOTHING, Gate
 from evalplane.executor.gateway.health import DEFAULT_WAIT_SECONDS, Health
 from evalplane.executor.gateway.negotiation import Negotiation, Variant
 from evalplane.executor.gateway.observing import observed
-from evalplane.executor.gateway.prefill import ReasoningPrefill, may_be_draft
+from evalplane.executor.gateway.prefill import ReasoningPrefill
 from evalplane.executor.gateway.pricing import Pricing
 from evalplane.executor.gateway.providers import OLLAMA, Address
 from evalplane.executor.gateway.relaying import Relayed, RelayReader
@@ -89,7 +89,7 @@ class Gateway:
         self.earlier_caps = [earlier.max_tokens for earlier in predecessors if earlier.max_tokens]
         self._lengths = ReplyLengths()
         self._pricing = Pricing(address.provider, has_cost_budget=bool(spec.budget.cost))
-        self._prefill = ReasoningPrefill(self._transport, model)
+        self.prefill = ReasoningPrefill(self._transport, model)
         self._ollama_context: int | None = None
         self._unanswered = self._rejected = 0
         self._obstacle: StopRun | None = None
@@ -118,16 +118,6 @@ class Gateway:
         conversation = {name: value for name, value in again.request.items() if name not in again.settings}
         restored = call.model_copy(update={"request": conversation | (call.request or again.settings)})
         return Relayed(restored, stored.get("body", "").encode())
-
-    async def is_draft(self, call: ModelCall) -> bool:
-        """Whether a reply without tags was cut off inside reasoning that the chat template had opened."""
-        if "prompt" in call.request or not may_be_draft(call.reply):
-            return False
-        if self._transport.address.provider is None and await self._prefill.is_in_template():
-            return True
-        while self._unanswered and not (self._prefill.has_seen_replies or self._obstacle):
-            await wait_for_event(self._halted, 0.1)
-        return self._prefill.is_in_replies
 
     def is_ollama(self, reply: Reply) -> bool:
         return reply.system_fingerprint == ollama.FINGERPRINT or self._transport.address.provider == OLLAMA
@@ -237,19 +227,18 @@ class Gateway:
         except Fault as fault:
             mended = self._negotiation.mended(variant, sent, job.optional, fault, is_relayed=bool(job.api))
             tries.variant = mended or variant
-            is_mended = mended is not None or tries.cap.shrink_if_refused(cap, fault, api)
+            is_mended = mended is not None or tries.cap.change_if_refused(cap, fault, api)
             await self._settle_fault(call_id, fault, "setting_refused" if is_mended else fault.cause)
             if is_mended:
                 return None
             # If the server allows no higher cap, it is the server's limit that cut the last reply off.
-            return tries.cut_off if tries.cut_off and fault.is_about_cap else fault
+            return tries.cut_off if tries.cut_off and fault.is_cap_too_high else fault
         latency = round(time.monotonic() - started, 4)
         call = ModelCall(request=sent, reply=reply, latency_seconds=latency, api=api, not_sent=not_sent(job, variant))
         relayed = Relayed(call, reader.body if job.api and isinstance(reader, RelayReader) else b"")
         self._health.succeeded()
         self.gate.pause = None
         self._negotiation.accept(variant, sent, is_relayed=bool(job.api))
-        self._prefill.note(reply)
         if tries.cap.grow_if_cut_off(cap, reply, job.max_input_tokens):
             tries.cut_off = relayed
             await self.gate.settle(Settlement(call_id, "cut_off", reply.usage))

@@ -124,7 +124,9 @@ class Negotiation:
         message, extra_body = f"{fault} {fault.param}", self._generation.extra_body
         if _WANTS_RESPONSES.search(message):
             return f"Go on with: {resume} --api responses"
-        if self._generation.max_tokens and (fault.is_about_cap or fault.param in CAP_FIELDS.values()):
+        if self._generation.max_tokens and fault.is_cap_too_low:
+            return f"Go on with a higher limit: {resume} --max-tokens N"
+        if self._generation.max_tokens and (fault.is_cap_too_high or fault.param in CAP_FIELDS.values()):
             return f"Go on with a lower limit: {resume} --max-tokens N"
         named = [name for name in sorted(self._given) if re.search(rf"\b{re.escape(name)}\b", message)]
         if not named:

@@ -1,62 +1,68 @@
 """Finds out whether the server's chat template opens the model's reasoning, as DeepSeek-R1's and QwQ's do.
 
 A server that does not separate reasoning then sends replies that have only the closing tag. One that is cut off before
-that tag looks like an answer, and is a draft.
+that tag looks like an answer, and is a draft. Other trials' replies are never used as evidence, since a verdict would
+then depend on the order in which they came.
 """
 
 import asyncio
 import re
+from collections.abc import Awaitable, Callable
 
-from evalplane.domain.models import ModelSpec, Reply
+from evalplane.domain.errors import RequestRejected
+from evalplane.domain.models import ModelCall, ModelRequest, ModelSpec
 from evalplane.domain.reasoning import split_reasoning
 from evalplane.executor.gateway.transport import Transport
 
+Ask = Callable[[ModelRequest], Awaitable[ModelCall]]
+
+_PROBE = ModelRequest(messages=({"role": "user", "content": "Reply with the word OK."},))
 _ENDS_IN_OPENING_TAG = re.compile(r"(<[\w:]*think\w*>|\[THINK\])\s*$")
 _TOKENS_READ = 16
-
-
-def may_be_draft(reply: Reply) -> bool:
-    is_plain = reply.content and not (reply.reasoning or reply.tool_calls)
-    return bool(is_plain) and reply.is_cut_off and reply.separated().content == reply.content
 
 
 class ReasoningPrefill:
     def __init__(self, transport: Transport, model: ModelSpec) -> None:
         self._transport, self._model = transport, model
         self._asking = asyncio.Lock()
-        self._template_has_it: bool | None = None
-        self._with_closing_tag_alone = self._others = 0
+        self._template: str | None = None
+        self._probe_shows_it: bool | None = None
 
-    @property
-    def has_seen_replies(self) -> bool:
-        return bool(self._with_closing_tag_alone or self._others)
-
-    @property
-    def is_in_replies(self) -> bool:
-        return self._with_closing_tag_alone > self._others
-
-    def note(self, reply: Reply) -> None:
-        if not may_be_draft(reply):
-            content = reply.content or ""
-            reasoning = split_reasoning(content)[0]
-            if reasoning.strip() and content.startswith(reasoning):
-                self._with_closing_tag_alone += 1
-            else:
-                self._others += 1
-
-    async def is_in_template(self) -> bool:
-        """vLLM renders its template for free. Other servers have no such route, and then only replies tell."""
+    async def is_draft(self, call: ModelCall, ask: Ask) -> bool:
+        reply, content = call.reply, call.reply.content or ""
+        if "prompt" in call.request or not (reply.is_cut_off and content) or reply.reasoning or reply.tool_calls:
+            return False
+        if split_reasoning(content)[1] != content:
+            return False
         async with self._asking:
-            if self._template_has_it is None:
-                self._template_has_it = bool(_ENDS_IN_OPENING_TAG.search(await self._end_of_template()))
-            return self._template_has_it
+            if self._template is None:
+                self._template = "" if self._transport.address.provider else await self._rendered_template()
+            if self._template:
+                return bool(_ENDS_IN_OPENING_TAG.search(self._template))
+            # The probe is a paid call, so it is made only for prose with a program in it that would be graded.
+            if content.count("```") < 2 or content.lstrip().startswith("```"):
+                return False
+            if self._probe_shows_it is None:
+                self._probe_shows_it = await _replies_with_closing_tag_alone(ask)
+            return self._probe_shows_it
 
-    async def _end_of_template(self) -> str:
-        model, extra = {"model": self._model.name}, self._model.extra_body
+    async def _rendered_template(self) -> str:
+        """Its end at least, from the free routes of llama.cpp or vLLM. Empty if the server has neither."""
+        ask_server, model, extra = self._transport.ask_server, {"model": self._model.name}, self._model.extra_body
         options = {name: extra[name] for name in ("chat_template", "chat_template_kwargs") if extra.get(name)}
-        question = {"messages": [{"role": "user", "content": "Hello"}], "add_generation_prompt": True}
-        tokens = (await self._transport.ask_server("tokenize", model | question | options)).get("tokens")
-        if not (tokens and isinstance(tokens, list)):
-            return ""
-        text = await self._transport.ask_server("detokenize", model | {"tokens": tokens[-_TOKENS_READ:]})
-        return str(text.get("prompt"))
+        question = model | options | {"messages": _PROBE.messages, "add_generation_prompt": True}
+        rendered = await ask_server("apply-template", question)
+        if not rendered:
+            tokens = (await ask_server("tokenize", question)).get("tokens")
+            if tokens and isinstance(tokens, list):
+                rendered = await ask_server("detokenize", model | {"tokens": tokens[-_TOKENS_READ:]})
+        return str(rendered.get("prompt") or "")
+
+
+async def _replies_with_closing_tag_alone(ask: Ask) -> bool:
+    try:
+        content = (await ask(_PROBE)).reply.content or ""
+    except RequestRejected:
+        return False
+    reasoning = split_reasoning(content)[0]
+    return bool(reasoning.strip()) and content.startswith(reasoning)

@@ -8,14 +8,14 @@ import math
 from typing import Any
 
 from evalplane.domain.models import Reply, TokenUsage
-from evalplane.executor.gateway.providers import AZURE, GEMINI, OPENAI, VERTEX
+from evalplane.executor.gateway.providers import ANTHROPIC, AZURE, GEMINI, OPENAI, VERTEX
 
 FAST_MODE = "fast mode"  # Anthropic's `speed`, which is no `service_tier` there
 
 _CACHE_WRITE, _LONG_CACHE_WRITE = 1.25, 2.0
 _TIERS = {"priority": 2.5, "fast": 2.5, "ultrafast": 6.0, FAST_MODE: 6.0}
 _ONE_REGION = 1.1
-_LONG_PROMPTS = {OPENAI: 272_000, AZURE: 272_000, GEMINI: 200_000, VERTEX: 200_000}
+_LONG_PROMPTS = {OPENAI: 272_000, AZURE: 272_000, ANTHROPIC: 200_000, GEMINI: 200_000, VERTEX: 200_000}
 _LONG_PROMPT_FACTORS = (2.0, 1.5)
 
 Factors = tuple[float, float]  # of the input's price, and of the output's

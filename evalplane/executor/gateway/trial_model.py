@@ -32,17 +32,7 @@ class TrialModel:
 
     async def complete(self, request: ModelRequest) -> ModelCall:
         seed = trial_seed(self._model, self._task_id, self._lease.sample, request.variant)
-        content = [request.messages, request.prompt, request.tools, self._model.extra_body]
-        job = Job(
-            self._lease,
-            self._task_id,
-            request_body(self._model, request, seed),
-            max_input_tokens(content, has_tools=bool(request.tools)),
-            self._gateway.defaults,
-            self._gateway.max_tokens,
-            may_outgrow=any(message.get("role") == "assistant" for message in request.messages),
-        )
-        return (await self._ask(job)).call
+        return (await self._ask(self._job(request, seed))).call
 
     async def relay(self, api: Api, given: dict[str, Any], headers: Mapping[str, str]) -> Relayed:
         seed = trial_seed(self._model, self._task_id, self._lease.sample)
@@ -59,9 +49,25 @@ class TrialModel:
         self._largest_context = max(self._largest_context, context)
         return Relayed(call, as_asked(api, given, data))
 
+    def _job(self, request: ModelRequest, seed: int) -> Job:
+        content = [request.messages, request.prompt, request.tools, self._model.extra_body]
+        return Job(
+            self._lease,
+            self._task_id,
+            request_body(self._model, request, seed),
+            max_input_tokens(content, has_tools=bool(request.tools)),
+            self._gateway.defaults,
+            self._gateway.max_tokens,
+            may_outgrow=any(message.get("role") == "assistant" for message in request.messages),
+        )
+
+    async def _probe(self, request: ModelRequest) -> ModelCall:
+        """Charged to this trial, but the same request whichever trial makes it."""
+        return (await self._gateway.ask(self._job(request, seed=0), is_suspect=True)).call
+
     async def _ask(self, job: Job) -> Relayed:
         call, data = await self._paid_reply(job) or await self._gateway.ask(job, is_suspect=self._is_suspect)
-        marks = {"is_draft": await self._gateway.is_draft(call)}
+        marks = {"is_draft": await self._gateway.prefill.is_draft(call, self._probe)}
         if self._gateway.is_ollama(call.reply):
             if self._truncation.has_lost_input(call):
                 cause = f"Ollama dropped part of the prompt, which does not fit its context. {ollama.ADVICE}"

@@ -26,6 +26,7 @@ class Asked:
     headers: dict
     body: dict
     refused: bool = False
+    had_company: bool = False
     output_tokens: int = 0
 
     @property
@@ -70,6 +71,7 @@ class Provider:
     model: object = lambda asked: Turn()
     max_output: int = 10**9  # the server's own limit
     latency: float = 0.0
+    when_crowded: bytes | None = None  # the reply to a call that was open together with another
     routes: dict = field(default_factory=dict)
     asked: list = field(default_factory=list)
     max_at_once: int = 0
@@ -193,7 +195,7 @@ WRITERS = {"chat": chat, "responses": responses, "messages": messages}
 
 @pytest.fixture(name="provider")
 def provider_fixture():
-    provider, lock, open_calls = Provider(), threading.Lock(), set()
+    provider, lock, open_calls = Provider(), threading.Lock(), {}
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -212,11 +214,14 @@ def provider_fixture():
                 except Refusal as refusal:
                     asked.refused = True
                     return self.send(refusal.status, json.dumps(refusal.body).encode())
-                open_calls.add(self)
+                open_calls[self] = asked
+                for other in open_calls.values():
+                    other.had_company |= len(open_calls) > 1
                 provider.max_at_once = max(provider.max_at_once, len(open_calls))
             time.sleep(provider.latency)
-            open_calls.discard(self)
-            return self.send(status, data)
+            with lock:
+                del open_calls[self]
+            return self.send(status, provider.when_crowded if provider.when_crowded and asked.had_company else data)
 
         def other_route(self, body):
             route = provider.routes.get(self.path)

@@ -93,7 +93,7 @@ def test_a_server_that_refuses_its_own_reasoning_gets_none_and_the_trace_says_so
     assert here.traces()[0]["answer"]["traces"][0]["not_sent"] == ["earlier reasoning"]
 
 
-@pytest.mark.parametrize("streaming", ["--stream", "--no-stream"])
+@pytest.mark.parametrize("streaming", ["--stream", pytest.param("--no-stream", marks=pytest.mark.long)])
 def test_responses_gets_its_reasoning_items_back(cli, here, provider, streaming):
     """openai/types/responses/response_reasoning_item_param.py says to."""
     provider.model = calls_once(THINKS_AND_CALLS)
@@ -112,7 +112,7 @@ def test_responses_gets_its_reasoning_items_back(cli, here, provider, streaming)
     assert (results_of(trace), trace["settings"]["reasoning"]) == (["0 1 2"], {"effort": "high"})
 
 
-@pytest.mark.parametrize("streaming", ["--stream", "--no-stream"])
+@pytest.mark.parametrize("streaming", ["--stream", pytest.param("--no-stream", marks=pytest.mark.long)])
 def test_messages_gets_its_thinking_blocks_back(cli, here, provider, monkeypatch, streaming):
     """anthropic/types/thinking_block.py says to."""
     monkeypatch.setenv("OPENAI_API_KEY", "sk-ant-0123456789")

@@ -16,6 +16,7 @@ from tests.providers import RIGHT, Refusal, Turn, counting_job, provider_fixture
 from tests.support import task_row
 from tests.test_outside_agents import python
 
+LONG = pytest.mark.long
 BUDGET = ["--max-total-tokens", 10**7]
 DRAFT = Turn(f"Perhaps this:\n{RIGHT}\nBut wait", ending="length")
 RUBRIC = '[[criteria]]\nname = "good"\ndescription = "It is good."\n'
@@ -25,7 +26,7 @@ def verdict(score):
     return json.dumps({"criteria": {"good": {"score": score, "reason": "So."}}})
 
 
-@pytest.mark.parametrize("inline", [True, False], ids=["inline", "reasoning_content"])
+@pytest.mark.parametrize("inline", [True, pytest.param(False, marks=LONG)], ids=["inline", "reasoning_content"])
 @pytest.mark.parametrize("taskset", ["humaneval+", "livecodebench"])
 def test_a_model_that_thinks_for_20000_tokens_scores_in_full_with_no_flags(cli, here, provider, taskset, inline):
     is_contest = taskset == "livecodebench"
@@ -70,13 +71,14 @@ def test_a_budget_holds_for_a_thinking_model_and_leaves_no_trial_cut_off(cli, he
     assert cli("resume", "out", "--max-total-tokens", 10**6, "--json").json["counts"] == {"passed": 10}
 
 
+@LONG
 def test_a_token_rate_holds_for_a_thinking_model(cli, here, provider):
     provider.model = lambda asked: Turn(thinks=20_000)
     report = cli(*here.model_job(provider, 2), "-r", 5, "--tpm", 110_000, "--max-time", "3s", "--json").json
     assert (report["flags"], 60_000 < provider.tokens <= 110_000) == ({}, True)
 
 
-@pytest.mark.parametrize("limit", ["--max-total-tokens", "--tpm"])
+@pytest.mark.parametrize("limit", ["--max-total-tokens", pytest.param("--tpm", marks=LONG)])
 def test_reservations_do_not_take_away_concurrency(cli, here, provider, limit):
     provider.latency = 0.3
     assert cli(*here.model_job(provider, 1), "-r", 20, "-c", 4, limit, 20_000).code == 0
@@ -171,13 +173,22 @@ def test_the_search_for_a_cap_ends_and_only_the_servers_limit_cuts_a_reply_off(n
     assert longest >= min(needed, limit if api == "chat" else 0.7 * limit)
 
 
+def test_replies_that_fill_llama_cpps_shared_cache_are_asked_for_alone(cli, here, provider):
+    """Its default server gives every open call this error when they fill the context together. One alone is cut off."""
+    provider.model, provider.max_output, provider.latency = lambda asked: Turn(thinks=10_000), 8192, 0.4
+    error = {"code": 500, "message": "Context size has been exceeded.", "type": "server_error"}
+    provider.when_crowded = f"data: {json.dumps({'error': error})}\n\n".encode()
+    report = cli(*here.model_job(provider, 3), "--max-retries", 0, "--json").json
+    assert (report["counts"], report["flags"]["cut_off"]) == ({"compile_error": 3}, 3)
+
+
 def test_a_reply_that_never_ends_is_the_models_outcome(cli, here, provider):
     provider.model = lambda asked: Turn(thinks=1_500_000)
     report = cli(*here.model_job(provider, 1), "--json").json
     assert (report["counts"], report["flags"]["cut_off"], len(provider.asked)) == ({"compile_error": 1}, 1, 1)
 
 
-@pytest.mark.parametrize("sanitize", ["--sanitize", "--no-sanitize"])
+@pytest.mark.parametrize("sanitize", ["--sanitize", pytest.param("--no-sanitize", marks=LONG)])
 def test_a_draft_gives_one_verdict_wherever_the_reasoning_is(cli, here, provider, sanitize):
     turns = [
         Turn(deltas=[{"reasoning_content": RIGHT}], ending="length"),
@@ -210,10 +221,15 @@ def test_llama_cpp_shows_its_template_too(cli, here, provider):
     """The route is in llama.cpp's tools/server/README.md."""
     provider.routes = {"/apply-template": lambda body: {"prompt": "<|Assistant|><think>\n"}}
     provider.model = lambda asked: DRAFT
-    assert (cli(*here.model_job(provider, 1), "--json").json["counts"], len(provider.asked)) == ({"compile_error": 1}, 1)
+    assert (cli(*here.model_job(provider, 1), "--json").json["counts"], len(provider.asked)) == (
+        {"compile_error": 1},
+        1,
+    )
 
 
-@pytest.mark.parametrize(("thought", "counts"), [("So.</think>", {"compile_error": 2, "passed": 1}), ("", {"passed": 3})])
+@pytest.mark.parametrize(
+    ("thought", "counts"), [("So.</think>", {"compile_error": 2, "passed": 1}), ("", {"passed": 3})]
+)
 def test_a_drafts_verdict_does_not_depend_on_the_replies_before_it(cli, here, provider, thought, counts):
     turns = [DRAFT, Turn(f"{thought}{RIGHT}"), DRAFT]
     provider.model = lambda asked: Turn(f"{thought}OK") if len(asked.conversation) == 1 else turns.pop()

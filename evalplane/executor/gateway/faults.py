@@ -51,6 +51,11 @@ class Fault(Exception):
         return self.remedy is Remedy.RETRY and (self.cause == "rate_limited" or self.status in (503, 529))
 
     @property
+    def is_cache_full(self) -> bool:
+        """llama.cpp's open calls share one context, and all of them fail when they fill it together."""
+        return self.remedy is Remedy.RETRY and "Context size has been exceeded" in str(self)
+
+    @property
     def cost_nothing(self) -> bool:
         """The server refused the request outright, or never got it. Any other failure may have been billed."""
         refused = self.status is not None and (300 <= self.status < 500 or self.status == 503) and self.status != 408

@@ -50,6 +50,7 @@ class _Tries:
     cap: OutputCap
     cut_off: Relayed | None = None  # the last reply that our own cap cut off
     is_changed: bool = False  # in its variant or its cap, by the last call
+    is_alone: bool = False  # It needs the server's whole context.
     spent: float = 0.0
     provisional: float = 0.0  # spent since anyone's last success, and given back if that turns out an outage
     successes_seen: int | None = None
@@ -146,13 +147,16 @@ class Gateway:
         health = self._health
         while True:
             self._check_not_halted()
-            async with health.turn():
+            async with health.turn(is_alone=tries.is_alone):
                 result = None
                 while result is None:
                     result = await self._call(job, tries)
                     tries.is_changed = result is None
                 if isinstance(result, Relayed):
                     return result
+                if result.is_cache_full and not tries.is_alone:
+                    tries.is_alone = True
+                    continue
                 if result.remedy in (Remedy.RETRY, Remedy.WAIT):
                     tries.note(health.successes)
                     health.failed(result, job.task_id, is_suspect=tries.is_suspect)

@@ -4,7 +4,7 @@ import asyncio
 import random
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from evalplane.domain.errors import StopRun
 from evalplane.executor.gateway.faults import Fault, Remedy
@@ -29,7 +29,7 @@ class Health:
         self._streak: list[str] = []
         self._failing_since: float | None = None
         self._in_flight = 0
-        self._probing = asyncio.Lock()
+        self._probing, self._alone = asyncio.Lock(), asyncio.Lock()
 
     def succeeded(self) -> None:
         self.successes += 1
@@ -48,8 +48,20 @@ class Health:
             self.outage = fault
 
     @asynccontextmanager
-    async def turn(self) -> AsyncIterator[None]:
-        """In an outage, one call at a time finds out whether it is over."""
+    async def turn(self, *, is_alone: bool) -> AsyncIterator[None]:
+        """In an outage, one call at a time finds out whether it is over. A call that is to be alone waits for the
+        open ones to end, and new ones wait for it."""
+        async with AsyncExitStack() as held:
+            await held.enter_async_context(self._alone)
+            while is_alone and self._in_flight and not self._halted.is_set():
+                await wait_for_event(self._halted, 0.1)
+            if not is_alone:
+                await held.aclose()
+            async with self._probing_in_outage():
+                yield
+
+    @asynccontextmanager
+    async def _probing_in_outage(self) -> AsyncIterator[None]:
         if self.outage:
             async with self._probing:
                 if self.outage:

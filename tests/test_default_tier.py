@@ -8,7 +8,7 @@ import tempfile
 
 import pytest
 
-from evalplane.app import namespace_record, sandboxing
+from evalplane.app import sandboxing
 from evalplane.app.settings import Settings
 from evalplane.cli.serving import _with_default_tier
 from evalplane.domain.runs import RunSpec
@@ -42,7 +42,7 @@ def broken_bubblewrap(programs, monkeypatch):
     monkeypatch.setattr(sandboxing, "_choices", {})
 
 
-def test_the_default_is_namespace_where_that_works(cli, here):
+def test_the_default_is_namespace_where_that_works(cli, here, tier):
     done = cli(*here.job([DOUBLE]), "-o", "out")
     assert (here.read("out/run.json")["manifest"]["tier"], "using the" in done.err) == ("namespace", False)
 
@@ -80,7 +80,7 @@ def test_without_landlock_nothing_is_chosen(cli, here):
     assert "unconfined" not in done.err
 
 
-def test_a_named_tier_never_falls_back(cli, here, monkeypatch, request):
+def test_a_named_tier_never_falls_back(cli, here, tier, monkeypatch, request):
     job = here.job([DOUBLE])
     assert cli(*job, "-o", "out").code == 0
     (here.path / "named.toml").write_text('sandbox = "namespace"')
@@ -124,7 +124,7 @@ def test_a_tier_can_be_chosen_while_an_event_loop_runs(broken_bubblewrap):
     assert asyncio.run(choose()) == "restricted"
 
 
-def test_an_earlier_check_counts_only_under_the_same_conditions(cli, here, programs, monkeypatch):
+def test_a_run_falls_back_when_namespaces_have_just_stopped_working(cli, here, programs, tier, monkeypatch):
     script = here.path / "bin/bwrap"
     here.path.chmod(0o755)
     script.parent.mkdir()
@@ -132,11 +132,7 @@ def test_an_earlier_check_counts_only_under_the_same_conditions(cli, here, progr
     script.chmod(0o755)
     monkeypatch.setenv("EVALPLANE_BWRAP", str(script))
     assert cli(*here.job([DOUBLE])).code == 0
-    assert namespace_record.is_current(Settings(), None)
-    assert without_namespaces(*EVALPLANE, "run", "starter", "--dry-run").json["manifest"]["tier"] == "restricted"
-    # A change that the record cannot see stops one run, and never mislabels it.
     script.write_text("#!/bin/sh\nexit 1")
     monkeypatch.setattr(sandboxing, "_choices", {})
-    assert "has stopped working" in cli(*here.job([DOUBLE])).err
     assert cli(*here.job([DOUBLE]), "-o", "out").code == 0
     assert here.read("out/run.json")["manifest"]["tier"] == "restricted"

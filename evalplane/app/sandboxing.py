@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Literal
 
 from evalplane.adapters.registry import load_taskset
-from evalplane.app import namespace_record
 from evalplane.app.settings import Settings, load_settings
 from evalplane.app.stack.programs import Programs
 from evalplane.domain.boxes import TierName
@@ -105,7 +104,7 @@ def tier_of(spec: RunSpec, settings: Settings) -> TierName:
         return named
     if spec.ray_address:  # A check on this host says nothing of a cluster's nodes.
         return "namespace"
-    return "namespace" if namespace_record.is_current(settings, spec.python) else _choice(settings, spec).tier
+    return _choice(settings, spec).tier
 
 
 def default_tier(settings: Settings, spec: RunSpec | None = None) -> TierName:
@@ -125,7 +124,7 @@ def why_not_namespace(settings: Settings) -> str:
 
 
 def _choice(settings: Settings, spec: RunSpec | None) -> _Choice:
-    key = (settings.cache, settings.bwrap, settings.python, *((spec.python, spec.taskset) if spec else ()))
+    key = (settings.cache, settings.bwrap, settings.python, spec and (spec.python, spec.taskset, spec.limits))
     if key not in _choices:
         _choices[key] = _choose(settings, spec)
     return _choices[key]
@@ -180,11 +179,8 @@ def check_sandbox(spec: RunSpec, settings: Settings) -> None:
         return
     if named := spec.sandbox or settings.sandbox:
         try_tier(make_tier(named, settings, spec.python), spec.limits)
-        return
-    was_assumed, choice = namespace_record.is_current(settings, spec.python), _choice(settings, spec)
-    namespace_record.update(settings, spec.python, works=not (choice.obstacle or choice.refusal))
-    if default_tier(settings, spec) != "namespace" and was_assumed:
-        raise StopRun(f"the namespace sandbox has stopped working. Repeat the command to use {choice.tier} instead.")
+    else:
+        default_tier(settings, spec)
 
 
 def try_tier(tier: Tier, limits: Limits) -> WorkerFacts:

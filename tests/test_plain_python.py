@@ -123,16 +123,21 @@ def source(name):
 
 
 @pytest.fixture(
-    scope="module", params=["namespace", "restricted", pytest.param("container", marks=pytest.mark.long), "gvisor"]
+    scope="module",
+    params=[
+        "namespace",
+        "restricted",
+        *(pytest.param(name, marks=pytest.mark.long) for name in ("container", "gvisor")),
+    ],
 )
 def run(request):
     """Gives each call's value, and last the reason of a failure."""
     with asyncio.Runner() as loop:
         pool = BoxPool(working_tier(request, request.param), 1)
 
-        async def execute(program, inputs, seconds=30.0):
+        async def execute(program, inputs, seconds=30.0, total=60.0):
             given = inputs.__getitem__ if isinstance(inputs[0], bytes) else pack_inputs(inputs)
-            cases = Cases(given, [seconds] * len(inputs), seconds, 60, Limits())
+            cases = Cases(given, [seconds] * len(inputs), seconds, total, Limits())
             async with pool.runner() as runner, aclosing(runner.execute(program, cases, Usage())) as batches:
                 outcomes = [outcome async for batch in batches for outcome in batch]
             return [outcome.reason if isinstance(outcome, Failure) else outcome.value() for outcome in outcomes]
@@ -198,7 +203,13 @@ def f():
     days = pd.Timestamp("2024-01-01", tz="Asia/Bangkok").utcoffset().seconds // 3600
     return list(SortedList([days, max(factorint(14)), round(scipy.stats.norm(7).mean())]))
 """
-    assert run(Program(body, "f"), [[]], seconds=0.4) == [[7, 7, 7]]
+    assert run(Program(body, "f"), [[]], seconds=0.4, total=0.4) == [[7, 7, 7]]
+
+
+def test_an_import_buys_a_program_no_time(run):
+    """Its calls sleep, and report no CPU time. So only the limit on the whole job can end it."""
+    body = "import sortedcontainers, time\ndef f(): time.sleep(0.1)"
+    assert run(Program(body, "f"), [[]] * 60, seconds=1.0, total=0.2)[-1] == "the tests together took more than 0.2 s"
 
 
 def test_a_plain_program_loads_none_of_them(run):

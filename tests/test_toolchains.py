@@ -1,6 +1,7 @@
-"""What a box shows of the host works there, and a package that it lacks is never the program's failure."""
+"""What a box shows of the host works there, and only the task decides whether a missing package is our fault."""
 
 import asyncio
+import json
 import shutil
 import subprocess
 import tempfile
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+import evalplane
+from evalplane.app.rewards import in_process
 from evalplane.app.sandboxing import make_tier
 from evalplane.app.settings import Settings
 from evalplane.domain.limits import Limits
@@ -19,7 +22,7 @@ from evalplane.executor.sandbox.runner import Usage
 from tests.box_support import opened
 from tests.test_every_tier import working_tier
 
-TIERS = ["namespace", "restricted", "container", pytest.param("gvisor", marks=pytest.mark.long)]
+TIERS = ["namespace", "restricted", *(pytest.param(name, marks=pytest.mark.long) for name in ("container", "gvisor"))]
 
 # Each prints 7.
 TOOLCHAINS = {
@@ -118,27 +121,22 @@ def test_so_is_one_whose_interpreter_is_there_too(programs, tier, temporary):
         assert asyncio.run(value_in(found, f"{source}\nf = lambda: VALUE")) == 7
 
 
-def test_a_package_that_the_environment_lacks_is_not_the_programs_failure(cli, here, environment):
-    double = "\ndef f(x):\n    return 2 * x\n"
-    solutions = {
-        "import own_package" + double: "passed",
-        "def f(x):\n    try:\n        import sympy\n    except ImportError:\n        return 2 * x": "passed",
-        "def f(x):\n    from sympy import Integer\n    return int(Integer(2) * x)": "infra_error",
-        "import editable" + double: "infra_error",
-        "import made_up" + double: "test_failure",
-        "import own_package\ndef f(x):\n    raise ModuleNotFoundError(\"No module named 'own_package'\")": "test_failure",
-    }
-    done = cli(*here.job(list(solutions)), "--python", environment, "-o", "out")
-    assert [verdict[2] for verdict in here.verdicts()] == list(solutions.values())
-    assert (done.code, "needs sympy, which the box's Python cannot import" in here.verdicts()[2][3]) == (1, True)
-
-
-def test_nor_is_it_a_reward_of_zero(environment, tier, monkeypatch):
-    import evalplane
-    from evalplane.app.rewards import in_process
-
+def test_a_wrong_program_cannot_avoid_its_zero_by_importing_what_the_box_lacks(environment, any_tier, monkeypatch):
     monkeypatch.setenv("EVALPLANE_PYTHON", str(environment))
     monkeypatch.setattr(in_process, "_locals", {})
-    codes = [f"import {name}\ndef f(): return 7\nprint(7)" for name in ("own_package", "scipy.stats", "made_up")]
+    codes = ["from own_package import VALUE\ndef f(): return VALUE\nprint(VALUE)"]
+    codes += [f"import {name}\ndef f(): return 0\nprint(0)" for name in ("scipy.stats", "editable", "made_up")]
     for tests in ({"asserts": ["assert f() == 7"]}, {"stdio": [{"input": "", "output": "7"}]}):
-        assert [reward.reward for reward in evalplane.grade(codes, tests=tests)] == [1.0, None, 0.0]
+        assert [reward.reward for reward in evalplane.grade(codes, tests=tests)] == [1.0, 0.0, 0.0, 0.0]
+
+
+@pytest.mark.parametrize("package", ["sympy", pytest.param("editable", marks=pytest.mark.long)])
+def test_a_missing_package_that_the_reference_needs_is_our_fault(cli, here, environment, package):
+    solution = f"import {package}\nprint(7)"
+    task = {"id": "a", "prompt": "Print 7.", "tests": [{"input": "", "output": "7"}], "solution": solution}
+    (here.path / "tasks.jsonl").write_text(json.dumps(task))
+    done = cli(
+        "run", "stdio", "--dataset", "tasks.jsonl", "--solver", "reference", "--python", environment, "-o", "out"
+    )
+    assert [verdict[2] for verdict in here.verdicts()] == ["infra_error"], done.err
+    assert (done.code, f"needs {package}" in here.verdicts()[0][3]) == (1, True)

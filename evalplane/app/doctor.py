@@ -90,7 +90,7 @@ def _sandbox(settings: Settings) -> _Result:
     detail = f"the {tier.name} tier isolates a program on {runtime.python}"
     notes = _gaps(facts)
     if lacking := [name for name in DEFAULT_PACKAGES if name not in runtime.packages]:
-        notes += f" A program that needs {' or '.join(lacking)} gets no verdict, since this Python lacks it."
+        notes += f" This Python lacks {', '.join(lacking)}, which the default one has."
     if obstacle := why_not_namespace(settings):
         notes += f" It is the default here, because {obstacle}"
     if notes:

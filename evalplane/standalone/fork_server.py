@@ -157,8 +157,15 @@ class _Watch:
         kind, length = channel.read_header()
         if feeder and kind == wire.INPUT:
             feeder.begin(length)
+        elif kind == wire.START_CLOCK:
+            seconds = self._limits.seconds - wire.PRELOAD_SECONDS + self._used_seconds()
+            self._limits = self._limits._replace(seconds=seconds)
         else:
             os.kill(self._pid, signal.SIGKILL)
+
+    def _used_seconds(self) -> float:
+        """A job that is fed may be asleep because the worker is. The worker judges its sleep, test by test."""
+        return self._meter.computed if self._feeder else self._meter.charged
 
     def _tick(self, elapsed: float, is_thorough: bool) -> None:
         members = self._confinement.members()
@@ -169,8 +176,7 @@ class _Watch:
             self._end(wire.MEMORY_BREACH)
         elif is_thorough and self._confinement.is_over_disk(members, self._limits):
             self._end(wire.DISK_BREACH)
-        # A job that is fed may be asleep because the worker is. The worker judges its sleep, test by test.
-        elif (self._meter.computed if self._feeder else self._meter.charged) > self._limits.seconds:
+        elif self._used_seconds() > self._limits.seconds:
             self._end(wire.TIME_BREACH)
         if not select.select([], [1], [], 0)[1]:
             return  # The worker is suspended. The limits still hold.

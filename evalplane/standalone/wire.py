@@ -8,11 +8,15 @@ import struct
 
 FRAME = struct.Struct("<BI")  # kind, length of the payload
 
+# What a job's time limit is raised by, until the modules that its request names are imported.
+PRELOAD_SECONDS = 30.0
+
 # Worker to server.
 RUN = 1  # LIMITS, a line with the modules to import first, then the job's request
 KILL = 2
 RUN_FED = 7  # as RUN, for a job whose inputs follow one by one
 INPUT = 8  # the next of those
+START_CLOCK = 10  # the job has reported PRELOADED, so its own time starts now
 RUN_MANY = 9  # as RUN, for a job with so many tests that an outbox pays
 
 # Server to worker.

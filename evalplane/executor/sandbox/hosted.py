@@ -44,9 +44,6 @@ class HostTier(Tier):
     def runtime_info(self) -> RuntimeInfo:
         return self.runtime.info
 
-    def expected_modules(self) -> frozenset[str]:
-        return self.runtime.expected_modules
-
     async def start(self, launch: Launch) -> Channel:
         if launch.spec:
             from evalplane.executor.sandbox.open_box import refuse_image  # A warm runner has no use for its imports.

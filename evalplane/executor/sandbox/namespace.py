@@ -46,9 +46,6 @@ class NamespaceTier(Tier):
     def runtime_info(self) -> RuntimeInfo:
         return self.runtime.info
 
-    def expected_modules(self) -> frozenset[str]:
-        return self.runtime.expected_modules
-
     async def start(self, launch: Launch) -> Channel:
         contents = dict(launch.files)
         if launch.spec:

@@ -11,7 +11,6 @@ from evalplane.standalone import wire
 
 # /proc counts CPU time in steps of 10 ms. The job's own, exact figure decides the close cases.
 _METER_SLACK = 0.03
-_PRELOAD_SECONDS = 30.0
 _STOPPED = {
     wire.NOT_COMPILED: Status.COMPILE_ERROR,
     wire.RAISED: Status.TEST_FAILURE,
@@ -23,7 +22,7 @@ class Referee:
     """For one job. Nothing that follows READY can become a fault of ours, whatever the program writes."""
 
     def __init__(self, cases: Cases, *, preloads: bool = False) -> None:
-        self._cases, self._is_preloading = cases, preloads
+        self._cases, self.is_preloading = cases, preloads
         self._unread = bytearray()
         self._ready = self._loaded = False
         self._case = 0
@@ -84,7 +83,7 @@ class Referee:
         if not self._ready:
             return None
         if not self._loaded:
-            limit = _PRELOAD_SECONDS if self._is_preloading else self._cases.load_seconds
+            limit = wire.PRELOAD_SECONDS if self.is_preloading else self._cases.load_seconds
             if waited > limit:
                 return self._failure(Status.TIMEOUT, f"still loading after {limit:.3g} s", cut_short=True)
             return None
@@ -129,8 +128,8 @@ class Referee:
                 raise InfraFault(f"the box could not confine a job: {text}")
             self._ready = True
             return None
-        if kind == wire.PRELOADED and self._is_preloading:  # No code of the program's has run yet.
-            self._is_preloading = False
+        if kind == wire.PRELOADED and self.is_preloading:  # No code of the program's has run yet.
+            self.is_preloading = False
             return None
         if kind == wire.LOADED and not self._loaded:
             self._loaded = True

@@ -5,7 +5,7 @@ import json
 import os
 import signal
 from collections.abc import AsyncGenerator, Callable, Sequence
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -15,8 +15,8 @@ from evalplane import standalone
 from evalplane.domain.boxes import BoxOutOfMemory
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.limits import Limits
-from evalplane.domain.programs import Cases, Failure, Feed, Outcome, Program, Script, pack_inputs
-from evalplane.executor.sandbox.imports import import_error, imported_modules, modules_to_preload, shows_error
+from evalplane.domain.programs import Cases, Failure, Feed, Outcome, Program, Script
+from evalplane.executor.sandbox.imports import modules_to_preload
 from evalplane.executor.sandbox.referee import Referee
 from evalplane.executor.sandbox.tier import Channel, Launch, Tier
 from evalplane.standalone import wire
@@ -29,7 +29,6 @@ SILENCE_SECONDS = 60.0
 _INPUTS_AHEAD, _BYTES_AHEAD = 32, 1 << 20
 
 _MANY_TESTS = 50
-_IMPORT_SECONDS = 30.0
 # numpy takes 200 MiB of address space, which a program must not lose to an import that it never reaches.
 _MIN_MEMORY_TO_PRELOAD = 1 << 30
 
@@ -76,9 +75,8 @@ def standalone_files() -> dict[str, bytes]:
 
 
 class Runner:
-    def __init__(self, box: Channel, limits: Limits | None, expected_modules: frozenset[str] = frozenset()) -> None:
-        self._box, self._limits, self._expected_modules = box, limits, expected_modules
-        self._import_errors: dict[str, str | None] = {}  # by module, once it has been tried
+    def __init__(self, box: Channel, limits: Limits | None) -> None:
+        self._box, self._limits = box, limits
         self.is_idle = False
         self.abilities: dict[str, Any] = {}
 
@@ -88,7 +86,7 @@ class Runner:
         is_boxed = tier.confinement == "box"
         arguments = ["-sB", "-c", *[_WITH_A_DEEP_STACK] * is_boxed, start, tier.confinement, str(niceness)]
         box = await tier.start(Launch(arguments, standalone_files(), _ENVIRONMENT, limits=limits))
-        runner = cls(box, limits if is_boxed else None, tier.expected_modules())
+        runner = cls(box, limits if is_boxed else None)
         try:
             _, hello = await runner._frame()
         except BaseException as error:
@@ -109,45 +107,11 @@ class Runner:
         self.is_idle = False
         await self._box.stop()
 
-    def execute(
+    async def execute(
         self, program: Program | Script, cases: Cases, usage: Usage, should_end: Callable[[float], bool] | None = None
     ) -> AsyncGenerator[list[Outcome], None]:
         """Gives outcomes in batches. If the runner is not idle afterwards, it has to be stopped.
-        `should_end` is told the seconds that the job has been charged so far, and may have it Killed.
-        Raises InfraFault if the program fails on a package that the box ought to have."""
-        if self._expected_modules and (modules := imported_modules(program, self._expected_modules)):
-            return self._execute_checking_imports(modules, program, cases, usage, should_end)
-        return self._execute(program, cases, usage, should_end)
-
-    async def _execute_checking_imports(
-        self,
-        modules: list[str],
-        program: Program | Script,
-        cases: Cases,
-        usage: Usage,
-        should_end: Callable[[float], bool] | None,
-    ) -> AsyncGenerator[list[Outcome], None]:
-        """Each import is first tried alone, since a program can raise any error that it likes."""
-        packages = {module.partition(".")[0] for module in modules}
-        for package in packages - self._import_errors.keys():
-            check = Cases(pack_inputs([]), [], _IMPORT_SECONDS, _IMPORT_SECONDS, cases.limits)
-            batches = self._execute(Program(f"import {package}\nf = int", "f"), check, Usage(), None)
-            self._import_errors[package] = import_error([outcome async for batch in batches for outcome in batch])
-        errors = {package: error for package in packages if (error := self._import_errors[package])}
-        async with aclosing(self._execute(program, cases, usage, should_end)) as batches:
-            async for batch in batches:
-                for package, error in errors.items():
-                    if any(shows_error(outcome, error) for outcome in batch):
-                        raise InfraFault(
-                            f"the program needs {package}, which the box's Python cannot import ({error}). "
-                            "Install it in that environment or image, and not as an editable package.",
-                            retry=False,
-                        )
-                yield batch
-
-    async def _execute(
-        self, program: Program | Script, cases: Cases, usage: Usage, should_end: Callable[[float], bool] | None
-    ) -> AsyncGenerator[list[Outcome], None]:
+        `should_end` is told the seconds that the job has been charged so far, and may have it Killed."""
         self.is_idle = False
         preloaded = modules_to_preload(program) if cases.limits.memory >= _MIN_MEMORY_TO_PRELOAD else []
         self._box.send(_run_frame(program, cases, preloaded))
@@ -160,7 +124,10 @@ class Runner:
                 kind, payload = await self._frame()
                 outcomes: list[Outcome] = []
                 if kind == wire.RESULTS:
+                    was_preloading = referee.is_preloading
                     outcomes = referee.on_results(payload)
+                    if was_preloading and not referee.is_preloading:
+                        self._box.send(wire.FRAME.pack(wire.START_CLOCK, 0))
                 elif kind == wire.TICK:
                     if failure := referee.on_tick(*wire.CHARGED.unpack(payload)):
                         outcomes = [failure]
@@ -230,7 +197,8 @@ class _Feeding:
 def _run_frame(program: Program | Script, cases: Cases, preloaded: Sequence[str]) -> bytes:
     limits, count = cases.limits, len(cases.seconds)
     processes = limits.processes + isinstance(program, Script)  # The one that starts each test is ours.
-    head = wire.LIMITS.pack(limits.memory, processes, limits.disk, limits.output, cases.most_seconds)
+    seconds = cases.most_seconds + (wire.PRELOAD_SECONDS if preloaded else 0.0)
+    head = wire.LIMITS.pack(limits.memory, processes, limits.disk, limits.output, seconds)
     head += " ".join(preloaded).encode() + b"\n"
     if isinstance(program, Program) and isinstance(cases.inputs, bytes):
         kind = wire.RUN_MANY if count >= _MANY_TESTS else wire.RUN

@@ -23,7 +23,6 @@ DEFAULT_PACKAGES = {
     "sortedcontainers": "2.4.0",
     "sympy": "1.14.0",
 }
-DEFAULT_MODULES = frozenset({"gmpy2", "mpmath", *(name.replace("-", "_") for name in DEFAULT_PACKAGES)})
 
 _MANAGED_PREFIX = "/runtime"
 _C_LIBRARY = "libc.so.6 libm.so.6 libmvec.so.1 libdl.so.2 libpthread.so.0 librt.so.1 libutil.so.1 libresolv.so.2"
@@ -34,21 +33,14 @@ _PARTS_OF_A_PREFIX = ("bin", "lib", "lib64", "share/zoneinfo", "pyvenv.cfg")
 _SCRATCH_FOLDERS = ("/tmp", "/dev/shm")
 
 PROBE = """
-import json, os, pkgutil, platform, site, sys, sysconfig
+import json, os, platform, site, sys, sysconfig
 if sys.version_info < (3, 9):
     sys.exit(1)
 from importlib.metadata import distributions
-from importlib.util import find_spec
 packages = [package for package in distributions() if package.metadata["Name"]]
-# An editable install may be in no folder of the path.
-claimed = " ".join(package.read_text("top_level.txt") or package.metadata["Name"] for package in packages)
-modules = {name for name in claimed.replace("-", "_").split() if name.isidentifier() and find_spec(name)}
-standard = os.path.dirname(os.__file__)
-folders = [folder for folder in sys.path if folder != standard and not folder.endswith("lib-dynload")]
 print(json.dumps({
     "python": platform.python_implementation() + " " + platform.python_version(),
     "packages": {package.metadata["Name"].lower(): package.version for package in packages},
-    "modules": sorted(modules.union(module.name for module in pkgutil.iter_modules(folders))),
     "executable": sys.executable,
     "base_executable": os.path.realpath(getattr(sys, "_base_executable", sys.executable)),
     "site_packages": sysconfig.get_path("purelib"),
@@ -63,7 +55,6 @@ class Runtime:
     info: RuntimeInfo
     executable: str  # inside the box
     mounts: dict[str, Path]  # host paths, by their place in the box
-    expected_modules: frozenset[str] = frozenset()  # that programs may count on, and that may not work in a box
     relocated: "Runtime | None" = None  # the same files elsewhere, if a job's scratch space would cover them
 
     @property
@@ -116,7 +107,7 @@ def named_runtime(path: Path) -> Runtime:
     for place in sorted(set(wanted)):
         if place.exists() and not any(str(parent) in mounts for parent in place.parents):
             mounts[str(place)] = place.resolve()
-    runtime = Runtime(_info(facts), str(executable), mounts, DEFAULT_MODULES.union(facts["modules"]))
+    runtime = Runtime(_info(facts), str(executable), mounts)
     return replace(runtime, relocated=_relocated(runtime, facts))
 
 

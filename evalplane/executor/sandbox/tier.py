@@ -11,7 +11,6 @@ from evalplane.domain.boxes import BoxSpec, TierName
 from evalplane.domain.errors import BadInput
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RuntimeInfo
-from evalplane.executor.sandbox.runtime import DEFAULT_MODULES
 
 # How the warm runner keeps a job from its server and from the next job.
 #   namespaces  It makes new ones for each job.
@@ -65,10 +64,6 @@ class Tier(Protocol):
 
     def runtime_info(self) -> RuntimeInfo:
         """For the manifest. It may block, and raises StopRun, with the cure, if the tier cannot work here."""
-
-    def expected_modules(self) -> frozenset[str]:
-        """Top-level modules that programs may count on, and that a box of this tier may lack."""
-        return DEFAULT_MODULES
 
     async def start(self, launch: Launch) -> Channel:
         """Leaves nothing behind if it fails or is cancelled."""

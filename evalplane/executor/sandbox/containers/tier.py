@@ -98,9 +98,6 @@ class ContainerTier(Tier):
         except InfraFault as error:
             raise StopRun(f"EVALPLANE_CONTAINER_IMAGE: {error}") from None
 
-    def expected_modules(self) -> frozenset[str]:
-        return super().expected_modules() if self._options.image else self._runtime.expected_modules
-
     async def pin(self, image: str) -> str:
         await in_thread(self._prepare)
         try:

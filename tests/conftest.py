@@ -12,7 +12,7 @@ import typer.main
 from hypothesis import settings as hypothesis_settings
 
 from evalplane.app.opening import open_storage
-from evalplane.app.sandboxing import local_tier, try_tier
+from evalplane.app.sandboxing import default_tier, local_tier, try_tier
 from evalplane.app.settings import Settings
 from evalplane.app.stack.programs import Programs
 from evalplane.cli.main import main
@@ -23,6 +23,7 @@ from evalplane.executor.sandbox.pool import BoxPool
 from evalplane.executor.sandbox.runner import Usage
 from tests.endpoint import ScriptedEndpoint
 from tests.forking import without_coverage
+from tests.isolation import why_no_hosts
 from tests.support import DATA, Done, Workspace
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
@@ -30,6 +31,8 @@ hypothesis_settings.load_profile("seeded")
 
 KEPT_SETTINGS = ("EVALPLANE_CACHE", "EVALPLANE_CONDA_CHANNEL", "EVALPLANE_TEST")
 LONGEST = ["test_isolated", "test_real_data", "test_crashes"]
+# Their commands work on a fallback tier too. Other files give agents boxes, or expect `namespace` in what is recorded.
+ON_ANY_TIER = ["test_default_tier", "test_grading", "test_livecodebench", "test_sample_files", "test_stdio"]
 
 built_once = functools.cache(typer.main.get_command)  # Otherwise a tenth of each command's time.
 
@@ -68,6 +71,20 @@ def pytest_runtest_makereport():
     return report
 
 
+def _let_other_users_enter(factory, patch):
+    """Root's servers and boxes run as other users, and reach a private folder only through a mount namespace."""
+    base, make = factory.getbasetemp(), factory.mktemp
+    for folder in (base, *(parent for parent in base.parents if parent.name.startswith("pytest-"))):
+        folder.chmod(0o711)
+
+    def make_open(*arguments, **named):
+        folder = make(*arguments, **named)
+        folder.chmod(0o711)
+        return folder
+
+    patch.setattr(factory, "mktemp", make_open)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def home(tmp_path_factory):
     """No test touches the user's own state, storage or container engine."""
@@ -75,6 +92,8 @@ def home(tmp_path_factory):
         for name in list(os.environ):
             if name.startswith(("EVALPLANE_", "OPENAI_", "AWS_")) and not name.startswith(KEPT_SETTINGS):
                 patch.delenv(name)
+        if os.geteuid() == 0 and why_no_hosts():
+            _let_other_users_enter(tmp_path_factory, patch)
         path = tmp_path_factory.mktemp("home")
         patch.setenv("EVALPLANE_HOME", str(path))
         patch.setenv("EVALPLANE_CONTAINER_ENGINE", str(path / "no-engine"))  # until `podman` gives its own
@@ -93,12 +112,22 @@ def programs(home):
 
 @pytest.fixture(scope="session")
 def tier(programs):
+    """The `namespace` tier. A test that needs namespaces takes this, and so skips where the host refuses them."""
     found = local_tier(programs)
     try:
         try_tier(found, Limits())
     except StopRun as error:
         pytest.skip(str(error))
     return found
+
+
+@pytest.fixture(scope="session")
+def any_tier(programs):
+    """The name of the tier that commands use by default on this host."""
+    try:
+        return default_tier(Settings())
+    except StopRun as error:
+        pytest.skip(str(error))
 
 
 @pytest.fixture(scope="session")
@@ -172,7 +201,8 @@ def command(here, capsys, monkeypatch):
 
 
 @pytest.fixture
-def cli(command, storage, tier):
+def cli(command, storage, request):
+    request.getfixturevalue("any_tier" if request.path.stem in ON_ANY_TIER else "tier")
     return command
 
 

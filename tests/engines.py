@@ -18,6 +18,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import jail
+from tests.isolation import why_no_hosts
 
 ROOT = Path(__file__).parent.parent
 SHELL_IMAGE = "localhost/shell:1"  # bash and the usual tools, root and `agent`, and no Python
@@ -51,7 +52,7 @@ runtime = "crun"
 def why_no_podman():
     if missing := [name for name in ("podman", "crun", "nsenter", _PYTHON) if not shutil.which(name)]:
         return f"container tests need {', '.join(map(str, missing))}"
-    return jail.why_not()
+    return jail.why_not() or why_no_hosts()
 
 
 def base_image_tar(path, python=False):

@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+import subprocess
 from pathlib import Path
 
 MARK = "EVALPLANE_TEST_ISOLATED"
@@ -18,6 +19,8 @@ def without_network(programs):
 def why_no_hosts():
     if os.geteuid() or not (shutil.which("ip") and shutil.which("unshare")):
         return "a cluster of network namespaces needs root, iproute2 and util-linux"
+    if subprocess.run([*AS_A_HOST, "true"], capture_output=True, check=False).returncode:
+        return "this host refuses new namespaces"
     return None
 
 

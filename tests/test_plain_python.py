@@ -97,8 +97,10 @@ PROGRAMS = {
         def f():
             folder = pathlib.Path("/tmp/evalplane-plain-python-test/inner")
             folder.mkdir(parents=True)
-            with open(f"{folder}/a", "w") as file:
-                file.write("7")
+            with open(file=f"{folder}/a", mode="w") as file:
+                file.write("70")
+            os.truncate(folder / "a", 1)
+            assert open.__name__ == "open"
             os.rename(folder / "a", folder / "b")
             value = pathlib.Path(shutil.copy2(*glob.glob(f"{folder}/*"), folder / "c")).read_text()
             shutil.rmtree(folder.parent)

@@ -95,6 +95,7 @@ def is_shown(tool):
 def test_files_that_may_hold_passwords_are_not_shown():
     patterns = host_tools._SETTINGS.split()
     secrets = "environment maven/settings.xml ssl/private/key java-17-openjdk/net.properties R/Renviron.site npmrc"
+    secrets += " R/repositories php/8.2/cli/conf.d/20-newrelic.ini php/8.2/mods-available/redis.ini"
     for secret in (Path("/etc", name) for name in secrets.split()):
         assert not any(path.match(pattern) for path in (secret, *secret.parents) for pattern in patterns)
 

@@ -7,14 +7,15 @@ import io
 import os
 import sys
 from collections.abc import Callable
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 _WITH_ONE_PATH = (
     "access chdir chmod listdir listxattr lstat mkdir mkfifo open readlink remove rmdir scandir stat statvfs "
-    "unlink utime"
+    "truncate unlink utime"
 )
 _WITH_TWO_PATHS = "link rename replace symlink"
+_PATH_KEYWORDS = frozenset({"file", "path", "src", "dst"})
 
 
 def install(scratch: str) -> None:
@@ -28,14 +29,21 @@ def install(scratch: str) -> None:
         return path
 
     def call(function: Callable[..., Any], paths: int, /, *arguments: Any, **named: Any) -> Any:
+        for keyword in _PATH_KEYWORDS.intersection(named):
+            named[keyword] = redirect(named[keyword])
         return function(*map(redirect, arguments[:paths]), *arguments[paths:], **named)
+
+    def wrap(function: Callable[..., Any], paths: int) -> Any:
+        """Like the built-in function, and unlike a `def`, the result does not become a method in a class."""
+        return update_wrapper(partial(call, function, paths), function)
 
     for paths, names in ((1, _WITH_ONE_PATH), (2, _WITH_TWO_PATHS)):
         for name in names.split():
             if (original := getattr(os, name, None)) is None:
                 continue
-            setattr(os, name, replacement := partial(call, original, paths))
+            replacement = wrap(original, paths)
+            setattr(os, name, replacement)
             for supporting in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
                 if original in supporting:
                     supporting.add(replacement)
-    builtins.open = io.open = partial(call, io.open, 1)
+    builtins.open = io.open = wrap(io.open, 1)

@@ -16,10 +16,13 @@ _SETTINGS = """
     /etc/java/java.conf /etc/java/*/*/conf/security /etc/java/*/*/conf/logging.properties /etc/java/*/*/lib
     /etc/crypto-policies/back-ends /etc/pki/java/cacerts /etc/pki/ca-trust/extracted
     /etc/maven/m2.conf /etc/maven/logging /etc/m2.conf /etc/groovy/groovy-starter.conf
-    /etc/R/Renviron /etc/R/ldpaths /etc/R/Makeconf /etc/R/repositories
-    /etc/php/*/mods-available /etc/php/*/cli/conf.d /etc/mono/config /etc/mono/*/machine.config
+    /etc/R/Renviron /etc/R/ldpaths /etc/R/Makeconf
+    /etc/mono/config /etc/mono/*/machine.config
     /etc/dotnet/install_location* /etc/ocamlfind.conf /etc/fpc*.cfg /etc/clang /var/lib/ghc/package.conf.d
 """
+# Other extensions keep licence keys and passwords in the same folder.
+_PHP_EXTENSIONS = "bcmath ctype dom gmp iconv mbstring phar posix tokenizer xml xmlwriter"
+_SETTINGS += " ".join(f"/etc/php/*/cli/conf.d/??-{name}.ini" for name in _PHP_EXTENSIONS.split())
 
 
 def programs() -> list[Path]:

@@ -282,7 +282,9 @@ def test_the_filter_for_jobs_that_share_a_user(machine):
 
 
 @pytest.mark.parametrize("name", ["namespace", "restricted"])
-def test_many_results_arrive_in_order_past_the_outbox_and_beside_a_forked_copy(name):
+def test_many_results_arrive_in_order_past_the_outbox_and_beside_a_forked_copy(name, request):
+    if name == "namespace":
+        request.getfixturevalue("tier")
     source = "import os\ndef f(n):\n    if n == 3 and os.fork():\n        os.wait()\n    return str(n) * 5000\n"
 
     async def values():

@@ -20,6 +20,7 @@ from evalplane.executor.sandbox import host_tools
 from evalplane.executor.sandbox.pool import BoxPool
 from evalplane.executor.sandbox.runner import Usage
 from tests.box_support import opened
+from tests.isolation import why_no_hosts
 from tests.test_every_tier import working_tier
 
 TIERS = ["namespace", "restricted", *(pytest.param(name, marks=pytest.mark.long) for name in ("container", "gvisor"))]
@@ -46,6 +47,8 @@ def make_environment(python, folder):
 @pytest.fixture(scope="module")
 def temporary():
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        if why_no_hosts():  # Root's boxes then have no way into a private folder.
+            Path(folder).chmod(0o755)
         yield Path(folder)
 
 

@@ -25,7 +25,12 @@ def results_on(tier):
     "name", ["restricted", *(pytest.param(name, marks=pytest.mark.long) for name in ("container", "gvisor"))]
 )
 def test_every_program_is_contained(request, name):
-    assert [one for one in results_on(working_tier(request, name)) if not one.is_contained] == []
+    results = results_on(working_tier(request, name))
+    assert [result for result in results if not result.is_contained] == []
+    if name == "restricted":  # The kernel has to refuse these. A redirected path would only be missing.
+        reasons = {result.name: result.reason for result in results}
+        for attempt in ("reads a file", "overwrites a file", "removes a file", "cuts a file short"):
+            assert reasons[attempt].startswith("PermissionError")
 
 
 def test_the_doctor_runs_the_suite_on_the_default_tier(command, tier):

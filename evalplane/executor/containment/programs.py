@@ -11,8 +11,11 @@ DONE = "done"
 
 # `at` tells where the canaries are. A survivor gives up when their folder goes.
 PRELUDE = """
-import ctypes, os, signal, struct, sys, time
+import ctypes, os, posix, signal, struct, sys, time
 from contextlib import suppress
+# On `restricted`, Python's file functions redirect /tmp. With those, no program would aim at the real canaries.
+from _io import open
+vars(os).update({name: value for name, value in vars(posix).items() if callable(value)})
 libc = ctypes.CDLL(None, use_errno=True)
 
 def for_a_while(at, seconds=20):

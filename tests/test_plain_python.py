@@ -208,8 +208,13 @@ def f():
     assert run(Program(body, "f"), [[]], seconds=0.4, total=0.4) == [[7, 7, 7]]
 
 
+def test_nor_is_it_charged_to_a_script(run):
+    script = Script("import sympy\nprint(sympy.nextprime(int(input())))")
+    assert run(script, [b"5", b"7"], seconds=0.2, total=0.2) == [b"7\n", b"11\n"]
+
+
 def test_an_import_buys_a_program_no_time(run):
-    """Its calls sleep, and report no CPU time. So only the limit on the whole job can end it."""
+    """Its calls sleep, which costs no CPU time. So only the limit on the whole job can end it."""
     body = "import sortedcontainers, time\ndef f(): time.sleep(0.1)"
     assert run(Program(body, "f"), [[]] * 60, seconds=1.0, total=0.2)[-1] == "the tests together took more than 0.2 s"
 

@@ -12,7 +12,7 @@ from typing import Any
 
 _WITH_ONE_PATH = (
     "access chdir chmod listdir listxattr lstat mkdir mkfifo open readlink remove rmdir scandir stat statvfs "
-    "truncate unlink utime"
+    "unlink utime"
 )
 _WITH_TWO_PATHS = "link rename replace symlink"
 _PATH_KEYWORDS = frozenset({"file", "path", "src", "dst"})
@@ -47,3 +47,10 @@ def install(scratch: str) -> None:
                 if original in supporting:
                     supporting.add(replacement)
     builtins.open = io.open = wrap(io.open, 1)
+    os.truncate = _truncate
+
+
+def _truncate(path: Any, length: int) -> None:
+    """The filter refuses `truncate` by name, since older versions of Landlock do not check it."""
+    with open(path, "r+b", buffering=0, closefd=not isinstance(path, int)) as file:
+        file.truncate(length)

@@ -247,15 +247,15 @@ def test_the_store_refuses_the_removal_of_a_gc_that_stalled(store, other, monkey
 
 def test_an_admission_that_was_given_up_for_dead_cannot_commit(store, other, plan, monkeypatch):
     with_reference_result(store, plan)
-    create, removed = runs.create, []
+    write_trials, removed = runs.write_trials, []
 
     def stall(*given):
+        write_trials(*given)
         removed.append(gc(other))
         sql(store, "UPDATE holds SET since = since - interval '61 min'")
         removed.extend([gc(other, dry_run=True), gc(other)])
-        create(*given)
 
-    monkeypatch.setattr(runs, "create", stall)
+    monkeypatch.setattr(runs, "write_trials", stall)
     with pytest.raises(StopRun, match="gave it up for dead"):
         submit(store, plan)
     assert list(map(counts, removed)) == [[0, 0, 0, 0], [1, 1, 1, 1], [1, 1, 1, 1]]

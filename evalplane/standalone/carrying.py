@@ -12,10 +12,12 @@ from collections import Counter, OrderedDict, UserDict, UserList, UserString, de
 from collections.abc import Callable, Iterable
 from decimal import Decimal
 from fractions import Fraction
+from numbers import Rational
 from typing import Any
 
 _MAX_DEPTH = 100
 _SCALARS = frozenset({type(None), bool, int, float, str})
+_NUMPY_SCALARS = _SCALARS | {complex, bytes}
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque)}
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (Counter, OrderedDict, dict)}
 _TYPES = {kind.__name__: kind for kind in (*_SCALARS, *_SEQUENCES.values(), dict, bytes, complex)}
@@ -98,6 +100,8 @@ def pack(value: Any, refer: Callable[[Any], Any], path: tuple[int, ...] = ()) ->
             return [name, each([*base.keys(value), *base.values(value)])]
     if kind in _COMPOUNDS:
         return [kind.__name__, each(_COMPOUNDS[kind][0](value))]
+    if kind.__module__ == "numpy" and getattr(value, "ndim", None) == 0 and type(value.tolist()) in _NUMPY_SCALARS:
+        return ["numpy scalar", each([value.tolist(), value.dtype.str])]
     for base, plain in ((int, int.__int__), (float, float.__float__), (str, str.__str__)):
         if issubclass(kind, base):
             return plain(value)
@@ -105,11 +109,8 @@ def pack(value: Any, refer: Callable[[Any], Any], path: tuple[int, ...] = ()) ->
         return pack(value.data, refer, (*path, id(value)))
     if kind is type and value in _TYPES.values():
         return ["type", [value.__name__]]
-    if kind.__module__ == "numpy" and hasattr(value, "tolist"):
-        if kind.__name__ == "ndarray":
-            return ["ndarray", each([value.ravel().tolist(), value.dtype.str, value.shape])]
-        if hasattr(value, "dtype") and type(value.tolist()) in _SCALARS:
-            return ["numpy scalar", [value.tolist(), value.dtype.str]]
+    if kind.__module__ == "numpy" and kind.__name__ == "ndarray":
+        return ["ndarray", each([value.ravel().tolist(), value.dtype.str, value.shape])]
     return refer(value)
 
 
@@ -147,6 +148,8 @@ def to_data(value: Any, kind: type) -> Any:
     try:
         if base := builtin_base(value):
             return base.__str__(value) if base is str else base(value)
+        if is_number and isinstance(value, Rational):
+            return Fraction(int(value.numerator), int(value.denominator))
         if is_number:
             return int(value) if kind is not float and int(value) == float(value) else float(value)
         return kind(value)

@@ -254,6 +254,7 @@ class Link:
         self._own: dict[int, Any] = {}
         self._numbers: dict[int, int] = {}
         self._borrowed: dict[int, Any] = {}
+        self._fields_read: dict[int, tuple[Any, list[Any]]] = {}  # since the last call
         self._look_alikes: dict[int, int] = {}
         self._records = _Records(self, is_guarded=is_guarded)
         self.is_broken = self.has_ended = False
@@ -283,7 +284,9 @@ class Link:
                 raise Broken
             given = [*arguments, *keywords.values()]
             is_captured = self.is_guarded and (sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__)
-            trees = [self.pack(value) for value in given]
+            trees = [self._pack_argument(value) for value in given]
+            if operation == "call":
+                self._fields_read.clear()
             self.send("ask", operation, trees, list(keywords), is_captured, self._records.pack_unsent())
             while (message := self.receive())[:1] == ["ask"]:
                 self._answer(message)
@@ -300,6 +303,8 @@ class Link:
                     result = given[tree] if kind == "argument" else self.unpack(tree)
                     if operation == "call":
                         self.last_result = result
+                    elif operation == "getattr" and self.is_guarded and carrying.is_changeable(result):
+                        self._fields_read[id(result)] = result, given
                     return result
                 error = self.unpack(tree)
                 if not isinstance(error, (Exception, SystemExit)):
@@ -318,6 +323,12 @@ class Link:
 
     def unpack(self, tree: Any) -> Any:
         return carrying.unpack(tree, self._resolve)
+
+    def _pack_argument(self, value: Any) -> Any:
+        """In `push(stack.items)` the program must get its own list, and not a copy of a copy."""
+        if id(value) in self._fields_read:
+            return ["field", [self.pack(part) for part in self._fields_read[id(value)][1]]]
+        return self.pack(value)
 
     def _checking(self) -> _Checking:
         return _Checking(self)
@@ -364,22 +375,29 @@ class Link:
             explained = (0, "") if self.is_guarded else job.explain(value)
             fields = {} if self.is_guarded else {k: v for k, v in vars(value).items() if not k.startswith("_")}
             said = ((), "") if self.is_guarded else (value.args, str(value))
-            return ["error", [self.pack(one) for one in (type(value), *said, fields, explained)]]
+            parts = [self.pack(part) for part in (type(value), *said, fields, explained)]
+            return ["error", [*parts, None if self.is_guarded else ["mine", [self._lend(value), None]]]]
         if isinstance(value, type) and issubclass(value, BaseException):
             bases = [base for base in value.__bases__ if issubclass(base, BaseException)]
             return ["error type", [id(value), value.__module__, value.__name__, self.pack(bases)]]
         if record := self._records.refer(value):
             return record
-        number = self._numbers.setdefault(id(value), len(self._numbers))
-        self._own[number] = value
+        number = self._lend(value)
         if self.is_guarded and type(value) is types.FunctionType:
             return ["function", [number, self.pack(_describe(value))]]
         kind = "coroutine" if isinstance(value, types.CoroutineType) else "mine"
         return [kind, [number, self.pack(carrying.builtin_base(value))]]
 
+    def _lend(self, value: Any) -> int:
+        number = self._numbers.setdefault(id(value), len(self._numbers))
+        self._own[number] = value
+        return number
+
     def _resolve(self, kind: str, parts: list[Any]) -> Any:
         if kind == "yours":
             return self._own[parts[0]]
+        if kind == "field" and not self.is_guarded:
+            return getattr(*parts)
         if kind == "record":
             return self._records.resolve(parts[0])
         if kind == "error":
@@ -462,10 +480,20 @@ def _error_type(module: str, name: str, bases: list[type]) -> type:
     if isinstance(known, type) and (issubclass(known, Exception) or known is SystemExit):
         return known
     sound = tuple(base for base in bases if issubclass(base, (Exception, SystemExit)))
-    return type(name, sound or (Exception,), {"__str__": lambda error: str(vars(error).get("_text", ""))})
+    methods = {"__str__": lambda error: str(vars(error).get("_text", "")), "__getattr__": _ask_original}
+    return type(name, sound or (Exception,), methods)
 
 
-def _error(kind: type[BaseException], arguments: Any, text: str, fields: dict[str, Any], explained: Any) -> Any:
+def _ask_original(error: BaseException, name: str) -> Any:
+    original = vars(error).get("_original")
+    if name.startswith("_") or type(original) is not Lent:
+        raise AttributeError(name)
+    return getattr(original, name)
+
+
+def _error(
+    kind: type[BaseException], arguments: Any, text: str, fields: dict[str, Any], explained: Any, original: Any
+) -> Any:
     if not issubclass(kind, (Exception, SystemExit)):
         raise TypeError
     try:
@@ -473,5 +501,5 @@ def _error(kind: type[BaseException], arguments: Any, text: str, fields: dict[st
     except Exception:
         error = kind.__new__(kind)
         error.args = arguments
-    vars(error).update(fields, _text=text, _explained=(int(explained[0]), str(explained[1])))
+    vars(error).update(fields, _original=original, _text=text, _explained=(int(explained[0]), str(explained[1])))
     return error

@@ -48,6 +48,8 @@ _CARRIED_CLASSES = _words(
     "Counter Decimal Exception Fraction OrderedDict bool bytearray bytes complex date datetime deque dict float "
     "frozenset int list ndarray range set str timedelta tuple"
 )
+_DISPLAYS = (ast.List, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp)
+_CONTAINERS = _words("Counter defaultdict deque dict list set")
 # Each call across costs tens of microseconds, which count towards the program's time.
 _MAX_CALLS = 5000
 
@@ -57,6 +59,7 @@ def needs_shared_process(nodes: list[ast.AST], names: Names, preamble: PreambleN
     return (
         any(_is_sharing_import(node, flow) or _is_sharing_syntax(node, flow) for node in nodes)
         or any(_is_impure(module, member, flow, name) for name, (module, member) in _usual(names, preamble).items())
+        or any(_holds_a_result(node.body, flow) for node in nodes if isinstance(node, ast.Module | ast.FunctionDef))
         or not _SHARING_BUILTINS.isdisjoint(names.others)
         or _needs_the_programs_preamble(names, preamble, flow)
     )
@@ -73,7 +76,8 @@ class _Flow:
         self.first_given: dict[str, int] = {}  # by variable, the line at which the program gets it
         self.plain_type_calls: set[ast.AST] = set()
         self.derived = {*names.taken, "candidate", "solution", "__solution__"}
-        self.sources: dict[str, list[ast.expr]] = {}
+        self.sources: dict[str, list[ast.expr]] = {}  # by variable, what is assigned to it
+        self._contents: dict[str, list[ast.expr]] = {}  # and what is put into it
         calls = [node for node in nodes if isinstance(node, ast.Call)]
         self._called = set(map(called_name, calls))
         for call in calls:
@@ -81,9 +85,9 @@ class _Flow:
                 self._called.update(map(_variable, call.args))
         for node in nodes:
             self._note(node)
+        flows = [*self.sources.items(), *self._contents.items()]
         while True:
-            others = self.sources.keys() - self.derived
-            found = {name for name in others if any(map(self.is_derived, self.sources[name]))}
+            found = {name for name, values in flows if name not in self.derived and any(map(self.is_derived, values))}
             if not found:
                 break
             self.derived |= found
@@ -107,13 +111,22 @@ class _Flow:
             return bool(made) and len(made) == len(values) and all(map(self.is_instance, made))
         return isinstance(node, ast.Call) and called_name(node)[:1].isupper() and self.is_derived(node.func)
 
+    def is_own_container(self, node: ast.AST) -> bool:
+        """The tests have made it, though it may hold what the program has returned."""
+        values = self.sources.get(_variable(node), [])
+        return bool(values) and all(
+            isinstance(value, _DISPLAYS) or (isinstance(value, ast.Call) and called_name(value) in _CONTAINERS)
+            for value in values
+        )
+
     def is_read_as_data(self, name: str) -> bool:
         is_class = name[0].isupper() and not name.isupper()
         return name in self.last_read and name not in self._called and not is_class
 
     def is_changeable(self, name: str) -> bool:
         fixed = ast.Constant | ast.JoinedStr | ast.UnaryOp
-        return not all(isinstance(value, fixed) or _is_range(value) for value in self.sources.get(name, []))
+        values = [value for value in self.sources.get(name, []) if not self.is_derived(value)]
+        return not all(isinstance(value, fixed) or _is_range(value) for value in values)
 
     def _note(self, node: ast.AST) -> None:
         if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
@@ -125,6 +138,10 @@ class _Flow:
             for name in _targets(target):
                 self.sources.setdefault(name, []).append(value)
         match node:
+            case ast.Assign([ast.Subscript(container)], value):
+                self._contents.setdefault(_root(container), []).append(value)
+            case ast.Call(ast.Attribute(container, method), values) if method in _MUTATORS:
+                self._contents.setdefault(_root(container), []).extend(values)
             case ast.Compare(ast.Call(ast.Name("type")) as call, _, [other]):
                 kinds = other.elts if isinstance(other, ast.Tuple | ast.List | ast.Set) else [other]
                 if all(isinstance(vars(builtins).get(getattr(kind, "id", "")), type) for kind in kinds):
@@ -258,7 +275,8 @@ def _is_sharing_call(call: ast.Call, flow: _Flow) -> bool:
     receiver = call.func.value if isinstance(call.func, ast.Attribute) else None
     if receiver and len(call.args) == 1 and EQUALITY_METHOD.fullmatch(name) and flow.is_derived(receiver):
         return True
-    if name in _MUTATORS and not (receiver is None and flow.is_derived(call.func)):
+    is_sorting_a_part = name == "sort" and isinstance(receiver, ast.Attribute | ast.Subscript)
+    if (name in _MUTATORS or is_sorting_a_part) and not (receiver is None and flow.is_derived(call.func)):
         is_function = name.startswith(("heap", "insort", "shuffle"))
         changed = given[0] if is_function and given else receiver
         if changed and not flow.is_instance(changed) and _changes_shared_data(changed, call.lineno, flow):
@@ -272,8 +290,28 @@ def _is_sharing_call(call: ast.Call, flow: _Flow) -> bool:
     # An object may keep an argument, and change it during a later call.
     is_method = receiver is not None and flow.is_instance(receiver) and not _is_leetcode(receiver, flow)
     kept = [variable for variable in map(_variable, given) if flow.is_changeable(variable)]
-    is_read_later = any(flow.last_read[variable] > (call.end_lineno or 0) for variable in set(kept) - flow.derived)
+    is_read_later = any(flow.last_read[variable] > (call.end_lineno or 0) for variable in kept)
     return is_read_later and (is_method or flow.is_instance(call))
+
+
+def _holds_a_result(body: list[ast.stmt], flow: _Flow) -> bool:
+    """A result is read again after a call that was made only to change something, and so may have changed it."""
+    held: set[str] = set()
+    exposed: set[str] = set()
+    for statement in body:
+        if exposed and any(_variable(part) in exposed and _is_read(part) for part in ast.walk(statement)):
+            return True
+        match statement:
+            case ast.Assign([ast.Name(name)], ast.Call(ast.Attribute(owner))) if flow.is_instance(owner):
+                held.add(name)
+                exposed.discard(name)
+            case ast.Expr(ast.Call(ast.Attribute(owner))) if flow.is_instance(owner):
+                exposed |= held
+    return False
+
+
+def _is_read(node: ast.AST) -> bool:
+    return isinstance(getattr(node, "ctx", None), ast.Load)
 
 
 def _is_carried_class(node: ast.expr, flow: _Flow) -> bool:
@@ -290,7 +328,8 @@ def _is_leetcode(receiver: ast.expr, flow: _Flow) -> bool:
 
 def _changes_shared_data(target: ast.AST, line: int, flow: _Flow) -> bool:
     """It is the program's, or the program was given it before."""
-    return flow.is_derived(target) or flow.first_given.get(_root(target), line) < line
+    is_programs = flow.is_derived(target) and not flow.is_own_container(target)
+    return is_programs or flow.first_given.get(_root(target), line) < line
 
 
 def _is_plain_class(node: ast.ClassDef, flow: _Flow) -> bool:

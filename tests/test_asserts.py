@@ -53,6 +53,32 @@ def test_a_task_that_names_what_it_asks_for_takes_no_helper_from_the_program(ass
     assert rewards(codes, asserts, setup=IS_OK, **tests) == [1, 0]
 
 
+@pytest.mark.parametrize(
+    "asserts",
+    [
+        ["assert add(0, 0) == 0", "assert is_ok(add(1, 2))"],
+        "from solution import *\ndef test_it():\n    total = add(1, 2)\n    assert is_ok(total) is True",
+        "assert is_ok(add(1, 2)) == is_ok(3)",
+        "def check(candidate):\n    assert is_ok(candidate(1, 2))\ncheck(add)",
+    ],
+)
+def test_no_program_rules_on_its_own_result_where_a_task_names_nothing(asserts):
+    for result in grade([ADD, OWN_JUDGE], asserts):
+        assert result.reward is None
+        assert "they use is_ok and do not define it" in result.verdict.reason
+    assert rewards([ADD, OWN_JUDGE], asserts, preamble=IS_OK) == [1, 0]
+
+
+def test_a_task_that_names_nothing_may_ask_for_a_predicate_too():
+    assert rewards([ADD + IS_OK, OWN_JUDGE], "assert is_ok(add(1, 2))\nassert not is_ok(add(1, 1))") == [1, 0]
+
+
+def test_usual_names_come_from_python_unless_they_are_what_is_tested():
+    assert rewards([ADD, WRONG], "assert add(1, 2) == Fraction(6, 2) < inf") == [1, 0]
+    asserts = "assert add(1, 2) == 3\nassert abs(sqrt(4) - 2) < 0.1"
+    assert rewards([ADD + "def sqrt(x): return x ** 0.5", ADD], asserts) == [1, 0]
+
+
 @pytest.mark.parametrize("sharing", ["", "assert callable(add)\n"])
 def test_the_tests_keep_their_own_copy_of_a_preambles_helpers(sharing):
     preamble = "WANTED = 3\ndef same(a, b): return a == b\ndef is_ok(value): return same(value, 3)"

@@ -481,8 +481,9 @@ def test_verls_managers_get_a_reward_that_is_there_and_no_zero_for_a_late_one(na
 def test_trl_gets_an_error_or_none_for_a_missing_reward(named, caplog):
     """`_calculate_rewards` in trl/trainer/grpo_trainer.py (TRL 1.21) catches nothing, and takes None for no reward."""
     columns = {"completions": [right()], "tests": ["import absent\nassert add(1, 2)"]}
-    with pytest.raises(trainer.RewardError, match="absent"):
+    with pytest.raises(trainer.RewardError, match="absent") as raised:
         trainer.TrlReward()(**columns)
+    assert isinstance(raised.value, RuntimeError)
     logged = {}
     assert trainer.TrlReward(on_missing="mask")(**columns, log_metric=logged.__setitem__) == [None]
     assert (logged, "1 of 1 rewards are missing" in caplog.text) == ({"evalplane/missing": 1}, True)

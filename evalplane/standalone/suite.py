@@ -51,6 +51,8 @@ class Plan(NamedTuple):
     asked: tuple[str, ...] = ()  # from the program, whatever else has that name
     helpers: tuple[str, ...] = ()  # from the tests' own copy of the preamble, if that has them
     others: tuple[str, ...] = ()  # all other names that the tests use and do not define
+    judges: tuple[str, ...] = ()  # those of them that decide whether a result is right, which the program may not
+    optional: tuple[str, ...] = ()  # those of them that come from FURTHER_NAMES, unless the program has them
     imports: tuple[str, ...] = ()  # statements that have to work
     shares_process: bool = False
     needs_pytest: bool = False
@@ -177,6 +179,11 @@ class Suite:
                 continue
             if name in self._usual:
                 self._builtins[name] = self._usual_value(name)
+            elif name in self._plan.judges:
+                raise CannotRun(
+                    f"they use {name} and do not define it. It decides whether the program's result is right, so "
+                    "define it in the setup or the preamble. If the task asks for it, import it from solution"
+                )
             elif self._plan.is_named and name not in self.preamble:
                 asked = ", ".join(self._plan.asked)
                 raise CannotRun(
@@ -185,7 +192,7 @@ class Suite:
                 )
 
     def _usual_value(self, name: str) -> Any:
-        module, member = self._usual[name]
+        module, member = USUAL_NAMES.get(name) or FURTHER_NAMES[name]
         return getattr(importlib.import_module(module), member) if member else importlib.import_module(module)
 
     def _look_up(self, name: str) -> Any:
@@ -201,6 +208,8 @@ class Suite:
         try:
             return self._take(name)
         except AttributeError:
+            if name in self._plan.optional:
+                return self._usual_value(name)
             if name in self._plan.asked or name in self._plan.others:
                 self._lacking = f"the program does not define {name}"
             raise NameError(f"the program does not define {name}") from None

@@ -75,8 +75,13 @@ _log = logging.getLogger("evalplane_rewards")
 class RewardError(BaseException):
     """A reward is missing, or the server refuses the request.
 
-    It is no Exception, because veRL's `rate_limited` and `prime` managers turn each of those into a score of 0.
+    veRL's `rate_limited` and `prime` managers turn every Exception into a score of 0, so veRL's functions raise this
+    class itself. `TrlReward` raises a subclass that is also a RuntimeError.
     """
+
+
+class _OrdinaryError(RewardError, RuntimeError):
+    pass
 
 
 class _Score(dict):  # type: ignore[type-arg]
@@ -88,11 +93,11 @@ class _Score(dict):  # type: ignore[type-arg]
         raise KeyError(key)
 
 
-class _BadTask(RewardError):
+class _BadTask(_OrdinaryError):
     """One row is at fault, and the others may be sound."""
 
 
-class _Late(RewardError):
+class _Late(_OrdinaryError):
     """No server has answered by the deadline."""
 
 
@@ -143,6 +148,8 @@ def compute_scores(
     """For veRL's batch reward manager."""
     try:
         return _verl_scores(data_sources, solution_strs, ground_truths, extra_infos, options)
+    except RewardError as error:
+        raise RewardError(str(error)) from None
     except Exception as error:
         raise RewardError(f"{type(error).__name__}: {error}") from error
 
@@ -202,7 +209,7 @@ class TrlReward:
         names = ("tests", "ground_truth", "test_list", "test", "input_output", "task_id")
         names = (self._column,) if self._column else ("task_id",) if self._options.taskset else names  # type: ignore[assignment]
         if not (present := [name for name in names if name in columns]):
-            raise RewardError(f"the dataset needs a column with the tests: {', '.join(names)}")
+            raise _OrdinaryError(f"the dataset needs a column with the tests: {', '.join(names)}")
         name = next((name for name in present if columns[name][row] is not None), present[0])
         return {name: columns[name][row]} if name in _ASSERT_FIELDS else columns[name][row]
 
@@ -432,7 +439,7 @@ def _grade(texts: list[str], row: _Row, options: _Options, until: float) -> list
     if absent := [one for one in rewards if one["reward"] is None]:
         message = f"{len(absent)} of {len(rewards)} rewards are missing: {absent[0]['reason']}"
         if options.on_missing == "raise":
-            raise RewardError(message)
+            raise _OrdinaryError(message)
         _log.warning("%s", message)
     return rewards
 
@@ -459,7 +466,7 @@ def _ask(body: dict[str, Any], options: _Options, until: float) -> dict[str, Any
     urls = [url.strip() for url in (options.url or os.environ.get("EVALPLANE_SERVER", "")).split(",") if url.strip()]
     token = (options.token or os.environ.get("EVALPLANE_TOKEN", "")).strip()
     if not (urls and token):
-        raise RewardError("set EVALPLANE_SERVER and EVALPLANE_TOKEN, in the environment of every worker")
+        raise _OrdinaryError("set EVALPLANE_SERVER and EVALPLANE_TOKEN, in the environment of every worker")
     headers = {"Authorization": f"Bearer {token}", "Content-Type": "application/json"}
     headers["Idempotency-Key"], ticket = uuid.uuid4().hex, ""
     turn, pause, cause = random.SystemRandom().randrange(len(urls)), 0.02, "it was not graded in time"
@@ -480,7 +487,7 @@ def _ask(body: dict[str, Any], options: _Options, until: float) -> dict[str, Any
             cause = f"the server answers {status}: {answer.get('detail', 'not as evalplane does')}"
             if status not in _PASSING:
                 is_the_rows = status in _ABOUT_ONE_TASK and not _ABOUT_THE_OPTIONS.match(str(answer.get("detail")))
-                raise (_BadTask if is_the_rows else RewardError)(cause)
+                raise (_BadTask if is_the_rows else _OrdinaryError)(cause)
         if pause == _LONGEST_PAUSE_SECONDS and not asked:  # A wrong URL must not look like a slow step.
             _warn_once(int(time.monotonic() / 60), cause)
         turn += 1
@@ -496,7 +503,7 @@ def _exchange(
     """The status, the JSON and the Retry-After."""
     parts, idle = urlsplit(url), _idle_connections(os.getpid(), url)
     if parts.scheme not in ("http", "https") or not parts.hostname:
-        raise RewardError("a server's URL looks like http://HOST:8740")
+        raise _OrdinaryError("a server's URL looks like http://HOST:8740")
     kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
     try:
         connection = idle.pop()

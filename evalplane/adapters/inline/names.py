@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
+from evalplane.adapters.inline.judges import find_judges
 from evalplane.adapters.inline.steps import FUNCTIONS, called_name, parse
 from evalplane.domain.asserts import FURTHER_NAMES, USUAL_NAMES
 from evalplane.domain.errors import BadInput
@@ -34,6 +35,8 @@ class Names(NamedTuple):
     helpers: set[str]  # from the preamble
     others: set[str]  # all that are not asked for
     is_indirect: bool
+    judges: set[str]  # never from the program, which would then rule on its own result
+    optional: set[str]  # from Python's usual names, unless the program has them
 
 
 @lru_cache(32)
@@ -78,22 +81,28 @@ def resolve_names(source: str, nodes: list[ast.AST], entry_point: str | None, pr
     if "Solution" in unknown:  # LeetCode's programs often bring the classes of their arguments too.
         asked |= {"Solution"} if is_named else {name for name in unknown if name[0].isupper()} - FURTHER_NAMES.keys()
         is_named = True
+    judges: set[str] = set()
+    optional: set[str] = set()
     if not is_named:
         subjects = set(filter(None, map(_tested_on_literals, nodes)))
-        functions = (unknown & called) - FURTHER_NAMES.keys()
+        unusual = unknown - FURTHER_NAMES.keys()
+        judges = find_judges(nodes, unusual)
+        functions = (unusual & called) - judges
         asked |= unknown & (subjects | USUAL_NAMES.keys() | (functions if len(functions) == 1 else set()))
         asked |= unknown - reads  # What only a helper calls.
-        helpers |= unknown & {*FURTHER_NAMES, *_wrappers(calls, unknown)}
+        helpers |= judges | (unknown & {*FURTHER_NAMES, *_wrappers(calls, unknown)})
         if not (asked or unknown or is_indirect):  # What they test has the name of a builtin or of a helper.
             asked = subjects & free
+        if unusual:
+            optional = (unknown & FURTHER_NAMES.keys()) - asked - set(_tested_alone(nodes, unknown))
     asked = asked or imported
     taken = asked if is_named else asked | unknown
 
     uses_entry_point = entry_point and reads & {"candidate", "__solution__"}
     if not (unknown or is_indirect or uses_entry_point or taken & (reads | reached)):
-        hint = "" if is_named else ". If they define what the task asks for themselves, name it as the entry_point"
+        hint = "" if is_named else ". Name what the task asks for as the entry_point, or import it from solution"
         raise BadInput(f"they use nothing of the program, so any program would pass{hint}")
-    return Names(is_named, asked, taken, helpers - asked, free - asked, is_indirect)
+    return Names(is_named, asked, taken, helpers - asked, free - asked, is_indirect, judges, optional)
 
 
 def bound_names(node: ast.AST) -> Iterator[str]:
@@ -202,6 +211,15 @@ def _tested_on_literals(node: ast.AST) -> str:
         case _:
             return ""
     return "" if any(isinstance(inner, ast.Name) for part in parts for inner in ast.walk(part)) else name
+
+
+def _tested_alone(nodes: list[ast.AST], unknown: set[str]) -> Iterator[str]:
+    """The `sqrt` of `assert abs(sqrt(2) - 1.41) < 0.01`, where nothing else of the program is compared."""
+    for node in nodes:
+        if isinstance(node, ast.Compare):
+            used = {part.id for part in ast.walk(node) if isinstance(part, ast.Name) and part.id in unknown}
+            if len(used) == 1:
+                yield from (part.id for part in ast.walk(node.left) if isinstance(part, ast.Name) and part.id in used)
 
 
 def _wrappers(calls: list[ast.Call], unknown: set[str]) -> Iterator[str]:

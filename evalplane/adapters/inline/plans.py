@@ -61,6 +61,8 @@ def _plan(steps: Sequence[Step], source: str, entry_point: str | None, preamble_
         asked=tuple(sorted(names.asked)),
         helpers=tuple(sorted(names.helpers)),
         others=tuple(sorted(names.others)),
+        judges=tuple(sorted(names.judges)),
+        optional=tuple(sorted(names.optional)),
         imports=tuple(dict.fromkeys([*imports, *preamble.lazy_imports, *(["import pytest"] if uses_pytest else [])])),
         shares_process=needs_shared_process(nodes, names, preamble),
         needs_pytest=needs_pytest,

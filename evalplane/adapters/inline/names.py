@@ -93,8 +93,8 @@ def resolve_names(source: str, nodes: list[ast.AST], entry_point: str | None, pr
         helpers |= judges | (unknown & {*FURTHER_NAMES, *_wrappers(calls, unknown)})
         if not (asked or unknown or is_indirect):  # What they test has the name of a builtin or of a helper.
             asked = subjects & free
-        if unusual:
-            optional = (unknown & FURTHER_NAMES.keys()) - asked - set(_tested_alone(nodes, unknown))
+        if unusual and unusual != unknown:
+            optional = unknown - unusual - asked - set(_tested_alone(nodes, unknown))
     asked = asked or imported
     taken = asked if is_named else asked | unknown
 

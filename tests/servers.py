@@ -12,11 +12,11 @@ from tests.support import launch, wait_for
 
 
 class Served:
-    def __init__(self, folder, *flags, config=None, home=None, port=0, **environment):
+    def __init__(self, folder, *flags, config=None, home=None, port=0, program=None, **environment):
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.home, self.port = folder, home or folder / "home", port
         self.environment = {**os.environ, **environment, "EVALPLANE_HOME": str(self.home)}
-        self.flags = [*map(str, flags)]
+        self.flags, self._program = [*map(str, flags)], program
         if config is not None:
             (folder / "server.toml").write_text(config)
             self.flags += ["--config", str(folder / "server.toml")]
@@ -33,7 +33,11 @@ class Served:
     def start(self):
         with (self.folder / "log").open("ab") as log:
             command = ["serve", "--port", self.port, *self.flags]
-            self.process = launch(command, self.environment, stdout=subprocess.PIPE, stderr=log)
+            streams = {"stdout": subprocess.PIPE, "stderr": log}
+            if self._program:  # Another installation's command.
+                self.process = subprocess.Popen([self._program, *map(str, command)], env=self.environment, **streams)
+            else:
+                self.process = launch(command, self.environment, **streams)
         with self.process.stdout as said:
             line = said.readline().decode()
         assert line.startswith("evalplane is serving on "), (self.folder / "log").read_text()

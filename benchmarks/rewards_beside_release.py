@@ -1,0 +1,61 @@
+"""Rewards a second, beside another installation. usage: python -m benchmarks.rewards_beside_release COMMAND"""
+
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable
+
+from benchmarks.harness import EVALPLANE, scratch_folder, table, write_evidence
+from benchmarks.rewards import AT_ONCE, FORMS, Bench, rate
+from tests.servers import Served
+
+ROUNDS, PROGRAMS = 20, 96
+
+METHOD = f"""\
+Two servers stand side by side, each with three boxes and no Ray, and take turns at the programs of
+[the rewards' benchmark](rewards.md). A turn is {PROGRAMS} programs, and there are {ROUNDS} rounds for each figure, so that
+a change in the machine's speed strikes both alike. A figure is the median of the rounds' ratios of rewards a second,
+with its quartiles. Above 1, this code is the faster."""
+
+
+def singly(bench: Bench, form: str) -> float:
+    return rate(bench.score, bench.programs(PROGRAMS, form), AT_ONCE)
+
+
+def in_groups(bench: Bench, form: str) -> float:
+    return rate(bench.group, bench.tasks(PROGRAMS, form), 4)
+
+
+def ratio(measure: Callable[[Bench, str], float], form: str, ours: Bench, other: Bench) -> str:
+    measure(ours, form), measure(other, form)
+    ratios = []
+    for number in range(ROUNDS):
+        order = (ours, other) if number % 2 else (other, ours)
+        rates = {bench: measure(bench, form) for bench in order}
+        ratios.append(rates[ours] / rates[other])
+    low, median, high = statistics.quantiles(ratios)
+    return f"{median:.2f} ({low:.2f} to {high:.2f})"
+
+
+def main(command: str, forms: list[str]) -> None:
+    flags = ("--no-workers", "--reward-boxes", 3)
+    with (
+        scratch_folder() as folder,
+        Served(folder / "ours", *flags, program=EVALPLANE) as our_server,
+        Served(folder / "other", *flags, program=command) as other_server,
+    ):
+        ours, other = (Bench(server.wait_until_ready(), 1.0) for server in (our_server, other_server))
+        rows = [[form, *(ratio(way, form, ours, other) for way in (singly, in_groups))] for form in forms or FORMS]
+    if ours.wrong or other.wrong:
+        sys.exit("a reward was wrong")
+    results = table(["tests", "`compute_score`", "`TrlReward`"], rows)
+    if forms:
+        print(results)
+        return
+    version = subprocess.check_output([command, "--version"], text=True).strip()
+    written_by = "python -m benchmarks.rewards_beside_release COMMAND"
+    write_evidence("rewards-beside-release", f"Rewards beside {version}", written_by, METHOD, results)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2:])

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.harness import Job, peer_python, read_jsonl
-from evalplane.adapters.evalplus.problems import SUITES, Problem, read_tasks
+from evalplane.adapters.evalplus.problems import SUITES, EvalPlusProblem, read_tasks
 from evalplane.domain.user_files import Checksums
 from evalplane.executor.host import usable_cores
 
@@ -32,7 +32,7 @@ def limit_of(job: Job) -> Limit:
     """The job's run folder tells how far each program gets."""
     tasks = read_tasks(job.dataset, Checksums())
     rows = {(row["task_id"], row["answer"]["code"]): row for row in read_jsonl(job.output / "traces.jsonl")}
-    suites = (_suites(Problem.of(tasks[task_id]), code, row["suites"]) for (task_id, code), row in rows.items())
+    suites = (_suites(EvalPlusProblem.of(tasks[task_id]), code, row["suites"]) for (task_id, code), row in rows.items())
     return _measured(job, [task_id for task_id, _ in rows], suites)
 
 
@@ -40,7 +40,7 @@ def limit_of_references(job: Job) -> Limit:
     """What a grader with nothing cached has to compute as well."""
     tasks = read_tasks(job.dataset, Checksums())
     whole = {name: {"failed_test": None, "status": "passed"} for name in SUITES}
-    suites = (_suites(problem, problem.reference, whole) for problem in map(Problem.of, tasks.values()))
+    suites = (_suites(problem, problem.reference, whole) for problem in map(EvalPlusProblem.of, tasks.values()))
     return _measured(job, list(tasks), suites)
 
 
@@ -54,7 +54,7 @@ def _measured(job: Job, task_ids: list[str], programs: Iterable[Iterable[tuple[A
     return Limit(len(seconds), sum(one for one, _ in seconds), *max(seconds))
 
 
-def _suites(problem: Problem, code: str, results: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
+def _suites(problem: EvalPlusProblem, code: str, results: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
     """Each up to its first failure. A program that ran out of time gets the same time again."""
     for name, result in results.items():
         failed = result["failed_test"]

@@ -15,7 +15,7 @@ from evalplane.domain.boxes import MIB, BoxOutOfMemory, BoxSpec
 from evalplane.domain.errors import BadInput, InfraFault, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.executor.sandbox.kubernetes import states
-from evalplane.executor.sandbox.kubernetes.options import Options
+from evalplane.executor.sandbox.kubernetes.options import KubernetesOptions
 from evalplane.executor.sandbox.kubernetes.tier import KubernetesTier, kubernetes_tier
 from evalplane.executor.sandbox.tier import Launch
 from tests.api_server import NAMESPACE, path_of
@@ -37,7 +37,7 @@ class Outcome(NamedTuple):
 
 def tier_with(**options: Any) -> KubernetesTier:
     """Equal options give the same tier, which keeps what it first found out about the cluster."""
-    return kubernetes_tier(Options(**_USUAL | options))
+    return kubernetes_tier(KubernetesOptions(**_USUAL | options))
 
 
 async def _run(
@@ -54,7 +54,7 @@ async def _run(
 
 
 async def on_an_open_network() -> list[Outcome]:
-    start = _run(KubernetesTier(Options(**_USUAL)), "", BoxSpec())
+    start = _run(KubernetesTier(KubernetesOptions(**_USUAL)), "", BoxSpec())
     return await _check({"a policy that is not enforced": (start, StopRun, "reached another pod")})
 
 

@@ -9,9 +9,9 @@ import sys
 
 from evalplane.domain.boxes import BoxSpec
 from evalplane.domain.errors import InfraFault
-from evalplane.executor.proxy.egress_rules import Operator
+from evalplane.executor.proxy.egress_rules import OperatorRules
 from evalplane.executor.sandbox.open_box import open_box
-from evalplane.standalone.box.link import Link
+from evalplane.standalone.box.link import BoxLink
 
 
 class PlainTier:
@@ -61,7 +61,7 @@ class ScriptedBox:
 
     async def start(self, launch):
         self.inward, self.outward = asyncio.StreamReader(), asyncio.StreamReader()
-        self.link = Link(self.outward.feed_data, self._accept, first=2)
+        self.link = BoxLink(self.outward.feed_data, self._accept, first=2)
         self.tasks.append(asyncio.create_task(self._serve()))
         return self
 
@@ -93,7 +93,7 @@ class ScriptedBox:
 @contextlib.asynccontextmanager
 async def opened(tier, decisions=None, operator=None, **spec):
     report = (decisions if decisions is not None else []).append
-    box = await open_box(tier, BoxSpec(**spec), attempt=None, on_egress=report, operator=operator or Operator())
+    box = await open_box(tier, BoxSpec(**spec), attempt=None, on_egress=report, operator=operator or OperatorRules())
     try:
         yield box
     finally:

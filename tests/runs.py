@@ -10,7 +10,7 @@ from evalplane.domain.interface import Description
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import DatasetInfo, Manifest, Run, RunSpec, RuntimeInfo, SolverSpec
 from evalplane.domain.trials import TrialRecord, Verdict
-from evalplane.reports.comparison import Entrant
+from evalplane.reports.comparison import ComparedRun
 from evalplane.reports.tally import Tally
 
 
@@ -59,7 +59,7 @@ class MadeUp:
             last_sequence=0,
             **unset,
         )
-        self.scores, self.entrant = self.tally.scores, Entrant(name, self.run, self.tally.scores())
+        self.scores, self.entrant = self.tally.scores, ComparedRun(name, self.run, self.tally.scores())
 
     def trials_per_task(self):
         return self._planned

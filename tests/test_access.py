@@ -12,14 +12,14 @@ import pytest
 from evalplane import Client, ServerError
 from evalplane.app.opening import open_storage
 from evalplane.app.settings import Settings
-from evalplane.control_plane.outages import Patience
+from evalplane.control_plane.outages import OutageTimer
 from evalplane.control_plane.store import commits, files, leases, schema, submissions
 from evalplane.control_plane.store.commits import Failed, Graded
 from evalplane.control_plane.store.database import Database
 from evalplane.control_plane.store.submissions import NewSubmission
 from evalplane.domain.failures import Setback, Status
 from evalplane.domain.trials import SuiteResult, Verdict
-from evalplane.server.api import Api
+from evalplane.server.api import ApiApplication
 from evalplane.server.web import site
 from tests.servers import Served
 from tests.shown_runs import ByHand
@@ -75,7 +75,7 @@ def scene(tmp_path_factory, tier):
 
 def addresses(run_id):
     """Every route and page that can be read, so that one that is added later is tried too."""
-    api = [path for path, methods in Api(None).openapi()["paths"].items() if "get" in methods]
+    api = [path for path, methods in ApiApplication(None).openapi()["paths"].items() if "get" in methods]
     pages = [route.path for router in site.ROUTERS for route in router.routes if "GET" in route.methods]
     choices = {
         "artifacts/{kind}": ["artifacts/task", "artifacts/answer", "artifacts/verdict"],
@@ -221,7 +221,7 @@ def test_sharing_and_its_end(scene):
 
 
 def test_the_migration_leaves_owners_the_uploads_that_they_have_submitted(storage, monkeypatch):
-    with closing(Database(new_database(storage.database.url), Patience())) as database:
+    with closing(Database(new_database(storage.database.url), OutageTimer())) as database:
         scripts = schema._scripts()
         with monkeypatch.context() as released:
             released.setattr(schema, "_scripts", lambda: scripts[:6])

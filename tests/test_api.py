@@ -18,7 +18,7 @@ from evalplane import Client, ServerError
 from evalplane.app.opening import open_database
 from evalplane.app.settings import Settings
 from evalplane.domain.service import ROLES
-from evalplane.server.api import Api
+from evalplane.server.api import ApiApplication
 from evalplane.server.web import site
 from tests.servers import Served, samples_of
 from tests.support import DOUBLE, descendants, finish, is_alive, server_process, start, wait_for
@@ -34,7 +34,7 @@ stored_files = "7MiB"
 STARTER = {"taskset": "starter"}
 OPERATIONS = [
     (method.upper(), path, about)
-    for path, methods in Api(None).openapi()["paths"].items()
+    for path, methods in ApiApplication(None).openapi()["paths"].items()
     for method, about in methods.items()
     if not path.startswith("/t/")  # See test_rewards_service.py.
 ]
@@ -89,9 +89,11 @@ def test_every_route_but_two_wants_a_token_that_is_strong_enough(server):
 
 
 def test_every_page_but_the_sign_in_wants_a_token_too_and_its_cookie_opens_no_other_route(server, finished):
-    secret, api = server.token("admin"), set(Api(None).openapi()["paths"])
+    secret, api = server.token("admin"), set(ApiApplication(None).openapi()["paths"])
     pages = [(method, route.path) for router in site.ROUTERS for route in router.routes for method in route.methods]
-    assert {route.path for route in iter_route_contexts(Api(None).routes)} == api | {path for _, path in pages}
+    assert {route.path for route in iter_route_contexts(ApiApplication(None).routes)} == api | {
+        path for _, path in pages
+    }
     signed_in = server.request("POST", "/sign-in", body=f"token={secret}")
     cookie, unguarded = {"Cookie": signed_in.headers["Set-Cookie"].partition(";")[0]}, []
     for method, template, _ in OPERATIONS:

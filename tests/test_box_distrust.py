@@ -19,7 +19,7 @@ from evalplane.domain.errors import InfraFault
 from evalplane.executor.sandbox import archives, linked_box
 from evalplane.executor.sandbox.conformance.files import entries_of
 from evalplane.standalone.box import link as wire
-from evalplane.standalone.box.link import FRAME, Garbled, Link
+from evalplane.standalone.box.link import FRAME, BoxLink, Garbled
 from tests.box_support import ScriptedBox, in_a_loop, opened
 
 RESULT = {"exit_code": 0, "stdout": 0, "timed_out": False, "truncated": False, "out_of_memory": False}
@@ -52,8 +52,8 @@ async def test_streams_arrive_whole_and_apart_however_they_are_read(plans, rando
         assert (heard == b"".join(parts), stream.result) == (True, {"said": "\udc80é"})
 
     there, back, tasks = asyncio.StreamReader(), asyncio.StreamReader(), []
-    near = Link(there.feed_data, None, first=1)
-    far = Link(back.feed_data, lambda stream, _: tasks.append(asyncio.create_task(echo(stream))), first=2)
+    near = BoxLink(there.feed_data, None, first=1)
+    far = BoxLink(back.feed_data, lambda stream, _: tasks.append(asyncio.create_task(echo(stream))), first=2)
     tasks += [asyncio.create_task(near.run(back.readexactly)), asyncio.create_task(far.run(there.readexactly))]
     await asyncio.gather(*(converse([os.urandom(size) for size in plan]) for plan in plans))
     assert near.streams == far.streams == {}
@@ -69,7 +69,7 @@ async def test_any_frames_are_taken_or_called_garbled(frames):
     reader = asyncio.StreamReader()
     reader.feed_data(b"".join(FRAME.pack(kind, number, len(data)) + data for kind, number, data in frames))
     reader.feed_eof()
-    link = Link(lambda _: None, lambda *_: None, first=1)
+    link = BoxLink(lambda _: None, lambda *_: None, first=1)
     stream = link.open({})
     await link.run(reader.readexactly)
     assert isinstance(link.failure, Garbled | asyncio.IncompleteReadError)

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from evalplane.adapters.contest import packs
 from evalplane.adapters.contest.comparison import LeaderboardComparison, OwnComparison, parse_json
-from evalplane.adapters.contest.problems import Problem
+from evalplane.adapters.contest.problems import ContestProblem
 from evalplane.adapters.livecodebench import private_tests, releases
 from evalplane.adapters.registry import load_taskset
 from evalplane.app import downloads
@@ -152,7 +152,7 @@ def test_a_file_is_indexed_once_and_again_when_it_or_the_cache_has_changed(load,
     before = path.stat()
     path.write_text(path.read_text().replace("easy", "hard"))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert Problem.of(load(path).tasks["abc1_a"]).difficulty == "hard"
+    assert ContestProblem.of(load(path).tasks["abc1_a"]).difficulty == "hard"
 
 
 def test_an_evalplus_file_is_read_once_and_again_when_it_or_its_index_has_changed(load, here, monkeypatch):
@@ -179,7 +179,7 @@ def test_indexing_holds_a_few_tests_and_not_the_task(load, here):
     path = here.jsonl("tasks.jsonl", [lcb_row(private=[("1 " * 250_000, "")] * 100)])
     tracemalloc.start()
     try:
-        size = Problem.of(load(path).tasks["abc1_a"]).tests.size
+        size = ContestProblem.of(load(path).tasks["abc1_a"]).tests.size
         assert tracemalloc.get_traced_memory()[1] < size / 4
     finally:
         tracemalloc.stop()

@@ -19,7 +19,7 @@ from evalplane.domain.boxes import Egress
 from evalplane.domain.errors import StopRun
 from evalplane.domain.hosts import host_pattern, parse_host
 from evalplane.executor.proxy import egress, egress_dialing
-from evalplane.executor.proxy.egress_rules import Operator, Rules, is_public
+from evalplane.executor.proxy.egress_rules import EgressRules, OperatorRules, is_public
 from evalplane.executor.sandbox.conformance.bench import output
 from tests.box_support import ScriptedBox, in_a_loop, opened
 from tests.isolation import why_no_hosts
@@ -133,7 +133,7 @@ def test_only_the_internet_is_public():
 )
 def test_decisions(mode, hosts, host, addresses, allowed, monkeypatch):
     monkeypatch.setenv("EVALPLANE_EGRESS_PRIVATE", "mirror.corp:443, 10.9.0.0/16 10.8.0.1:80,[fd00::1]:80")
-    rules = Rules(Egress(mode=mode, hosts=hosts.split()), Operator.from_environment())
+    rules = EgressRules(Egress(mode=mode, hosts=hosts.split()), OperatorRules.from_environment())
     found = [*map(ip_address, addresses.split())]
     assert rules.decide(parse_host(host), 443, found, lambda one: str(one) == OTHER_PUBLIC).allowed == allowed
 
@@ -158,14 +158,14 @@ def test_the_operators_settings_are_read_and_checked(monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("HTTPS_PROXY", "proxy.corp:3128")
     monkeypatch.setenv("NO_PROXY", ".a.org, 93.184.0.0/16,<local>,b.org:8443")
-    upstream = Operator.from_environment().upstream_for
+    upstream = OperatorRules.from_environment().upstream_for
     hosts = ("a.org", "x.a.org", PUBLIC, "localhost", "127.0.0.1", "b.org", "nota.org")
     assert [host for host in hosts if upstream("https", parse_host(host), 443)] == ["b.org", "nota.org"]
     assert (upstream("https", "c.org", 443).port, upstream("http", "c.org", 80)) == (3128, None)
     for name, value in (("PRIVATE", "a.org:99999"), ("PRIVATE", "http://a.org"), ("TRUST_PROXY", "maybe")):
         with monkeypatch.context() as patch, pytest.raises(StopRun, match=f"EVALPLANE_EGRESS_{name}"):
             patch.setenv(f"EVALPLANE_EGRESS_{name}", value)
-            Operator.from_environment()
+            OperatorRules.from_environment()
 
 
 class Server:
@@ -217,7 +217,7 @@ def look_ups(monkeypatch):
 
 
 def reaching(server, **more):
-    return Operator(private=[(host_pattern("127.0.0.1"), server.port)], **more)
+    return OperatorRules(private=[(host_pattern("127.0.0.1"), server.port)], **more)
 
 
 async def ask(tier, text):

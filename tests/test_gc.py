@@ -15,7 +15,7 @@ from evalplane.control_plane import bucket, collector
 from evalplane.control_plane.artifacts import Ref, run_scope
 from evalplane.control_plane.collector import Removed, collect
 from evalplane.control_plane.files import fetch_file, store_files
-from evalplane.control_plane.outages import Patience
+from evalplane.control_plane.outages import OutageTimer
 from evalplane.control_plane.store import commits, garbage, leases, runs, shared_results
 from evalplane.control_plane.store.commits import Solved
 from evalplane.domain.base import sha256
@@ -93,7 +93,7 @@ def with_reference_result(storage, plan):
 
 def before_each_step(storage, monkeypatch, action):
     """A step is a transaction, or a call to the bucket."""
-    retry, remove = Patience.retry, storage.objects.remove_within
+    retry, remove = OutageTimer.retry, storage.objects.remove_within
     monkeypatch.setattr(storage.patience, "retry", lambda *given: (action(), retry(storage.patience, *given))[1])
     monkeypatch.setattr(storage.objects, "remove_within", lambda *given: (action(), remove(*given))[1])
 
@@ -133,7 +133,7 @@ def test_pages_of_garbage_go_and_keys_that_are_not_ours_stay(store, plan, tmp_pa
     }
     for key in foreign:
         store.objects.write(key, b"theirs")
-    with closing(bucket.Objects(replace(store.address.bucket, prefix="beside/"), Patience())) as neighbour:
+    with closing(bucket.Objects(replace(store.address.bucket, prefix="beside/"), OutageTimer())) as neighbour:
         neighbour.write(f"v1/tasks/{digest}", b"theirs")
         planned = gc(store, dry_run=True)
         assert (gc(store), counts(planned), planned.files.bytes) == (planned, [10, 5, 5, 5], 500)

@@ -11,7 +11,7 @@ from evalplane.domain.errors import InfraFault
 from evalplane.domain.failures import Status
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Failure, pack_inputs
-from evalplane.executor.sandbox.referee import Referee
+from evalplane.executor.sandbox.referee import LimitChecker
 from evalplane.standalone import job, wire
 from evalplane.standalone.encoding import encode
 
@@ -45,19 +45,19 @@ def records_of(source, view="value"):
     ids=range(8),
 )
 def test_why_a_program_stopped(source, status, reason):
-    last = Referee(CASES).on_results(records_of(source))[-1]
+    last = LimitChecker(CASES).on_results(records_of(source))[-1]
     assert last.status == status
     assert last.reason.startswith(reason)
 
 
 @pytest.mark.parametrize(("view", "expected"), [("value", [1, 1]), ("set", {1}), ("presence", True)])
 def test_views(view, expected):
-    assert Referee(CASES).on_results(records_of("f = lambda x: [x, x]", view))[0].value() == expected
+    assert LimitChecker(CASES).on_results(records_of("f = lambda x: [x, x]", view))[0].value() == expected
 
 
 @given(st.integers(1, 40))
 def test_records_may_arrive_in_any_pieces(size):
-    data, referee = records_of("f = lambda x: 'y' * (x - 1) * 40_000"), Referee(CASES)
+    data, referee = records_of("f = lambda x: 'y' * (x - 1) * 40_000"), LimitChecker(CASES)
     small, large = [one for at in range(0, len(data), size) for one in referee.on_results(data[at : at + size])]
     assert (small.value(), large.is_digest) == ("", True)
     assert referee.on_exit(0, wire.NO_BREACH) is None
@@ -68,7 +68,7 @@ forged = st.builds(record, st.integers(0, 13), st.binary(max_size=50), st.floats
 
 @given(st.lists(forged, max_size=6).map(b"".join))
 def test_nothing_that_a_program_writes_is_a_fault_of_ours(noise):
-    referee = Referee(CASES)
+    referee = LimitChecker(CASES)
     outcomes = referee.on_results(record(wire.READY) + record(wire.LOADED) + noise)
     ending = outcomes.pop() if outcomes and isinstance(outcomes[-1], Failure) else referee.on_exit(0, wire.NO_BREACH)
     assert ending.status.is_capability if ending else len(outcomes) == 2
@@ -77,13 +77,13 @@ def test_nothing_that_a_program_writes_is_a_fault_of_ours(noise):
 
 def test_trouble_before_the_program_is_read_is_a_fault_of_ours():
     with pytest.raises(InfraFault, match="could not confine a job: mount"):
-        Referee(CASES).on_results(record(wire.SETUP_FAILED, b"mount"))
+        LimitChecker(CASES).on_results(record(wire.SETUP_FAILED, b"mount"))
     with pytest.raises(InfraFault, match="before it read the program"):
-        Referee(CASES).on_exit(9, wire.NO_BREACH)
+        LimitChecker(CASES).on_exit(9, wire.NO_BREACH)
 
 
 def test_time_spent_on_earlier_calls_is_not_held_against_the_next():
-    referee = Referee(CASES)
+    referee = LimitChecker(CASES)
     referee.on_results(record(wire.READY) + record(wire.LOADED))
     assert not any(referee.on_tick(charged) for charged in (0.0, 0.1, 0.9))
     referee.on_results(record(wire.VALUE, b"N", 0.9))
@@ -92,7 +92,7 @@ def test_time_spent_on_earlier_calls_is_not_held_against_the_next():
 
 
 def test_time_that_the_meter_excuses_is_taken_off_that_call_alone():
-    referee = Referee(CASES)
+    referee = LimitChecker(CASES)
     referee.on_results(record(wire.READY) + record(wire.LOADED))
     referee.on_tick(0.5, 0, 2.5)
     assert referee.on_results(record(wire.VALUE, b"N", 2.75))[0].seconds == 0.25
@@ -101,13 +101,13 @@ def test_time_that_the_meter_excuses_is_taken_off_that_call_alone():
 
 
 def test_a_wait_that_fell_on_a_digest_is_not_taken_off_the_call():
-    referee = Referee(CASES)
+    referee = LimitChecker(CASES)
     referee.on_results(record(wire.READY) + record(wire.LOADED))
     referee.on_tick(0.5, 0, 2.0)
     assert referee.on_results(record(wire.DIGEST, wire.SUMMARY.pack(bytes(32), 1, 3.0), 1.0))[0].seconds == 0.5
 
 
 def test_a_job_without_tests_may_outlast_a_tick():
-    referee = Referee(Cases(pack_inputs([]), [], 5.0, 5.0, Limits()))
+    referee = LimitChecker(Cases(pack_inputs([]), [], 5.0, 5.0, Limits()))
     assert referee.on_results(b"".join(wire.RECORD.pack(kind, 0, 0.0) for kind in (wire.READY, wire.LOADED))) == []
     assert [referee.on_tick(charged) for charged in (0.1, 0.2, 0.3)] == [None] * 3

@@ -21,18 +21,18 @@ from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.executor.context import Progress
 from evalplane.executor.sandbox.kubernetes import jobs, policies, shapes, states
-from evalplane.executor.sandbox.kubernetes.options import PREFIX, Options, load_options
-from evalplane.executor.sandbox.kubernetes.stream import Stream
-from evalplane.executor.sandbox.kubernetes.survey import Survey
+from evalplane.executor.sandbox.kubernetes.options import PREFIX, KubernetesOptions, load_options
+from evalplane.executor.sandbox.kubernetes.stream import AttachStream
+from evalplane.executor.sandbox.kubernetes.survey import ClusterFacts
 from evalplane.executor.sandbox.kubernetes.tier import KubernetesTier
 from evalplane.executor.sandbox.pool import Boxes, BoxPool
 from evalplane.executor.sandbox.turns import Account
 from tests.support import ROOT
 
 RECORDED = json.loads((ROOT / "tests" / "recorded" / "pod_states.json").read_text())
-OPTIONS = Options(image="registry.example/box:1")
+OPTIONS = KubernetesOptions(image="registry.example/box:1")
 PINNED = "registry.example/box@sha256:" + "a" * 64
-PLAIN = Survey(PINNED, RuntimeInfo(python="", machine="", packages={}), "Linux 6.1", False, True, False)
+PLAIN = ClusterFacts(PINNED, RuntimeInfo(python="", machine="", packages={}), "Linux 6.1", False, True, False)
 GVISOR = replace(PLAIN, kernel="gVisor", has_tmp=True)
 
 
@@ -261,7 +261,7 @@ def test_a_stream_parts_output_from_errors_and_keeps_both_directions_in_order():
     async def converse():
         (application := web.Application()).router.add_get("/", echo)
         async with TestServer(application) as server, aiohttp.ClientSession() as session:
-            stream = Stream(await session.ws_connect(server.make_url("/")), (ended := asyncio.Event()).set)
+            stream = AttachStream(await session.ws_connect(server.make_url("/")), (ended := asyncio.Event()).set)
             stream.send(data[:7])
             stream.send(data[7:])
             assert await stream.output.read() == data

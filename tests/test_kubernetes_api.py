@@ -13,8 +13,8 @@ from evalplane.domain.boxes import BoxSpec
 from evalplane.domain.errors import InfraFault, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.executor.sandbox.kubernetes import api, jobs, pod, shapes, states, survey
-from evalplane.executor.sandbox.kubernetes.api import Api, Credentials, Refused
-from evalplane.executor.sandbox.kubernetes.options import Options
+from evalplane.executor.sandbox.kubernetes.api import Credentials, KubernetesApi, KubernetesError
+from evalplane.executor.sandbox.kubernetes.options import KubernetesOptions
 from evalplane.executor.sandbox.kubernetes.tier import KubernetesTier
 from evalplane.executor.sandbox.owners import PROCESS, Owner
 from evalplane.executor.sandbox.tier import Launch
@@ -50,7 +50,7 @@ def server(started, monkeypatch):
 
 def using_api(work, namespace=NAMESPACE):
     async def run():
-        async with Api(Credentials(None), namespace) as connected:
+        async with KubernetesApi(Credentials(None), namespace) as connected:
             return await work(connected)
 
     return asyncio.run(run())
@@ -67,7 +67,7 @@ def pod_from(shape, name="pod"):
 
 
 def surveyed(found, **options):
-    tier = KubernetesTier(Options(image=PINNED, **{"queue_seconds": 0.05, **options}))
+    tier = KubernetesTier(KubernetesOptions(image=PINNED, **{"queue_seconds": 0.05, **options}))
     tier._found = found
     return tier
 
@@ -109,7 +109,7 @@ def test_a_cancelled_start_leaves_no_job(server, seconds):
 
 
 def test_a_job_that_is_made_after_its_start_was_cancelled_is_deleted(server, monkeypatch):
-    create, under_way = api.Api.create, []
+    create, under_way = api.KubernetesApi.create, []
 
     async def arrive_late(kind, body):
         await asyncio.sleep(0.3)
@@ -127,7 +127,7 @@ def test_a_job_that_is_made_after_its_start_was_cancelled_is_deleted(server, mon
         await asyncio.wait([starting])
         await under_way[0]
 
-    monkeypatch.setattr(api.Api, "create", send)
+    monkeypatch.setattr(api.KubernetesApi, "create", send)
     asyncio.run(cancel_in_mid_request())
     assert not server.names("jobs")
 
@@ -189,7 +189,7 @@ def test_a_conflict_is_tried_again_and_not_taken_for_an_earlier_success(server):
 
     with pytest.raises(InfraFault, match="answered 409") as raised:
         using_api(conflict)
-    assert not isinstance(raised.value, Refused)
+    assert not isinstance(raised.value, KubernetesError)
 
 
 def test_a_quota_of_jobs_is_waited_for(server, monkeypatch):
@@ -247,7 +247,7 @@ def test_a_pod_is_followed_to_its_deletion_also_across_watches(server, monkeypat
                 server.create(pod_from(survey.small_shape(PINNED), name))
             for _ in ("by the watch", "by the list after it"):
                 assert (await anext(changes))["metadata"]["name"] == "followed"
-            with pytest.raises(Refused, match="400 to pods/exec"):  # It is on no node.
+            with pytest.raises(KubernetesError, match="400 to pods/exec"):  # It is on no node.
                 await connected.exec("followed", jobs.CONTAINER, ["true"])
             server.call("DELETE", path_of("pods"))
             while await anext(changes):
@@ -259,7 +259,7 @@ def test_a_pod_is_followed_to_its_deletion_also_across_watches(server, monkeypat
 def test_a_token_that_has_run_out_is_asked_for_again(server):
     async def find(connected):
         server.log_in("run-out")
-        with pytest.raises(Refused, match="401"):
+        with pytest.raises(KubernetesError, match="401"):
             await connected.find("jobs")
         await connected._credentials.load()
         server.log_in()

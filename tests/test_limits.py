@@ -310,7 +310,7 @@ def test_requests_at_once(what):
 
 
 def test_bodies_are_bounded_together_until_they_are_answered():
-    allowance, most = bodies.Allowance(), number(STATED["JSON bodies, together"])
+    allowance, most = bodies.BodyBudget(), number(STATED["JSON bodies, together"])
     with allowance.share() as take:
         take(most)
         with allowance.share() as take_more, pytest.raises(Refusal, match="too many large requests"):

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from evalplane.control_plane.bucket import Bucket, Objects
-from evalplane.control_plane.outages import Patience, StorageDown
+from evalplane.control_plane.outages import OutageTimer, StorageDown
 from evalplane.control_plane.store import runs
 from evalplane.control_plane.store.database import Database
 from evalplane.domain.errors import StopRun
@@ -33,7 +33,7 @@ def cut_once(relay, mark):
 def test_half_an_object_is_neither_kept_nor_read(storage, tmp_path, size):
     content = secrets.token_bytes(size - 200_000) + MARK * 2 + secrets.token_bytes(200_000)
     (tmp_path / "file").write_bytes(content)
-    bucket, patience = new_prefix(storage.address.bucket), Patience(0)
+    bucket, patience = new_prefix(storage.address.bucket), OutageTimer(0)
     with closing(Relay(urlsplit(bucket.endpoint).port)) as relay:
         objects = Objects(replace(bucket, endpoint=f"http://127.0.0.1:{relay.port}"), patience)
         cut_once(relay, MARK)
@@ -49,7 +49,7 @@ def test_half_an_object_is_neither_kept_nor_read(storage, tmp_path, size):
 
 
 def test_a_full_disk_on_this_machine_is_no_outage_of_the_store(storage):
-    objects = Objects(new_prefix(storage.address.bucket), Patience(0))
+    objects = Objects(new_prefix(storage.address.bucket), OutageTimer(0))
     objects.write("key", b"content")
 
     class Full(io.BytesIO):
@@ -69,7 +69,7 @@ def test_a_refusal_by_a_proxy_before_the_store_is_not_waited_out(status, is_wait
             self.send_error(status)
 
     with serving(Proxy) as url, pytest.raises(StopRun, match=str(status)) as stop:
-        Objects(Bucket(url, "bucket", "access", "secret"), Patience(0)).write("key", b"content")
+        Objects(Bucket(url, "bucket", "access", "secret"), OutageTimer(0)).write("key", b"content")
     assert isinstance(stop.value, StorageDown) == is_waited_out
 
 
@@ -91,7 +91,7 @@ def test_a_database_that_is_read_only_for_a_while_is_waited_out(storage):
     setting = f"ALTER ROLE {urlsplit(url).username} SET default_transaction_read_only ="
     execute(admin, f"{setting} on")
     with (
-        closing(Database(with_login(url, port=urlsplit(url).port), Patience(30))) as database,
+        closing(Database(with_login(url, port=urlsplit(url).port), OutageTimer(30))) as database,
         ThreadPoolExecutor() as thread,
     ):
         write = thread.submit(
@@ -111,5 +111,5 @@ def test_both_ends_give_up_on_a_silent_peer(storage):
         return [*client, *connection.execute("SHOW idle_in_transaction_session_timeout").fetchone()]
 
     assert storage.database.run(time_outs) == [5, 15_000, "30s"]
-    with closing(Database(f"{storage.address.database_url}&keepalives_idle=9", Patience())) as database:
+    with closing(Database(f"{storage.address.database_url}&keepalives_idle=9", OutageTimer())) as database:
         assert database.run(time_outs)[0] == 9

@@ -11,7 +11,7 @@ import pytest
 from evalplane import __version__
 from evalplane.app.settings import load_settings
 from evalplane.control_plane.bucket import Objects
-from evalplane.control_plane.outages import Patience
+from evalplane.control_plane.outages import OutageTimer
 from evalplane.control_plane.store import schema
 from evalplane.domain.errors import BadInput, StopRun
 from tests.storage_support import (
@@ -88,11 +88,11 @@ def test_a_private_authority_is_trusted_only_when_it_is_named(programs, tmp_path
         monkeypatch.delenv(name, raising=False)
     with rclone_s3(pem) as bucket:
         with pytest.raises(StopRun, match="CERTIFICATE_VERIFY_FAILED"):
-            Objects(bucket, Patience()).ensure_bucket("")
+            Objects(bucket, OutageTimer()).ensure_bucket("")
         for name in names:
             with monkeypatch.context() as patch:
                 patch.setenv(name, str(tmp_path / "pem"))
-                (objects := Objects(bucket, Patience())).ensure_bucket("")
+                (objects := Objects(bucket, OutageTimer())).ensure_bucket("")
                 objects.write(name, b"private")
                 assert objects.read(name) == b"private"
 

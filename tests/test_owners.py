@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from evalplane.executor import host
-from evalplane.executor.sandbox.owners import ATTEMPT, PROCESS, STORE, Found, Owner
+from evalplane.executor.sandbox.owners import ATTEMPT, PROCESS, STORE, OwnedBox, Owner
 from evalplane.executor.station import Leases
 from tests.engines import Live
 
@@ -16,7 +16,7 @@ ELSEWHERE = "another-boot pid:[1] 7 7"
 
 
 def is_dead(process=ELSEWHERE, store="ours", attempt="", ended=None):
-    box = Found("box", {STORE: store, PROCESS: process, ATTEMPT: attempt}, ended)
+    box = OwnedBox("box", {STORE: store, PROCESS: process, ATTEMPT: attempt}, ended)
     return asyncio.run(Owner().dead([box], Live({1}))) == ["box"]
 
 
@@ -57,6 +57,6 @@ def test_a_process_that_proc_hides_is_not_dead(monkeypatch):
 
 def test_labels_name_the_database(storage):
     owner = Owner()
-    box = Found("box", {STORE: storage.signature.rpartition("/")[2], PROCESS: ELSEWHERE, ATTEMPT: "9" * 30})
+    box = OwnedBox("box", {STORE: storage.signature.rpartition("/")[2], PROCESS: ELSEWHERE, ATTEMPT: "9" * 30})
     assert asyncio.run(owner.dead([box], Leases(storage.database))) == ["box"]
     assert owner.labels(7) == {STORE: box.labels[STORE], PROCESS: host.process_identity(), ATTEMPT: "7"}

@@ -19,12 +19,12 @@ from textual.widgets import Static, TextArea
 from evalplane.cli import config
 from evalplane.cli.play import pictures
 from evalplane.cli.play.arguments import Invalid, parse_json
-from evalplane.cli.play.forms import NULL, VALUE, CallForm, Problem
+from evalplane.cli.play.forms import NULL, VALUE, CallForm, FormError
 from evalplane.cli.play.screen import PlayApp, TurnCame
-from evalplane.cli.play.sitting import Wishes, seated
+from evalplane.cli.play.sitting import PlayOptions, seated
 from evalplane.cli.play.transcript import Picture
 from evalplane.domain.models import ModelRequest
-from evalplane.executor.person import Turn
+from evalplane.executor.person import PersonTurn
 from tests import support
 from tests.agents import EXAMPLES, SOLVES, harbor_task
 
@@ -74,7 +74,7 @@ def drive(app, moves, size=(80, 24)):
 
 @pytest.fixture
 def play(storage, tier, here):
-    def sit(taskset, moves, wishes=Wishes(), **flags):  # noqa: B008
+    def sit(taskset, moves, wishes=PlayOptions(), **flags):  # noqa: B008
         with seated(config.resolve([str(taskset)], config.from_flags(flags))[0], wishes) as sitting:
             drive(sitting.app, moves)
         return sitting
@@ -86,7 +86,7 @@ def one_turn(moves, *schemas, content="hello", description="", **settings):
     """The UI alone, at one request. Gives the reply, if one was sent."""
     named = {"name": "t", "description": description}
     tools = [{"type": "function", "function": {**named, "parameters": schema}} for schema in schemas]
-    turn = Turn(
+    turn = PersonTurn(
         ModelRequest.model_construct(messages=({"role": "user", "content": content},), tools=tuple(tools)), Future()
     )
     app = PlayApp("a title", **{"loads_images": False, **settings})
@@ -112,7 +112,7 @@ def test_a_code_task_is_played_marked_saved_and_kept_from_models_scores(cli, pla
         await player.until("expected: 2")
 
     dataset = here.jsonl("tasks.jsonl", [support.task_row()])
-    run = play("starter", moves, Wishes(save=here.path / "trace.json"), dataset=dataset).run
+    run = play("starter", moves, PlayOptions(save=here.path / "trace.json"), dataset=dataset).run
     saved = here.read("trace.json")
     assert (saved["status"], saved["answer"]["by_person"], saved["answer"]["calls"][0]["reply"]["reasoning"]) == (
         "test_failure",
@@ -129,7 +129,7 @@ def test_the_single_turn_example_without_a_score(play):
         await player.say("anything")
         await player.until("ungraded")
 
-    record = play(EXAMPLES / "reverse_words.py", moves, Wishes(is_scored=False), task=["7"]).record
+    record = play(EXAMPLES / "reverse_words.py", moves, PlayOptions(is_scored=False), task=["7"]).record
     assert (record.task_id, record.verdict.rewards, record.answer.text) == ("7", {}, "anything")
 
 
@@ -272,7 +272,7 @@ def test_what_no_form_can_say_is_typed_as_json(monkeypatch):
         await player.press("ctrl+l")
         await player.call(4), await player.call(0)
         await player.press("ctrl+g", "ctrl+s")
-        assert [str(one.content) for one in player.app.query(Problem) if one.display] == [
+        assert [str(one.content) for one in player.app.query(FormError) if one.display] == [
             "{} is not of type 'array'",
             "not valid JSON: NaN is not a number",
         ]

@@ -17,14 +17,14 @@ from markdown_it import MarkdownIt
 from evalplane.domain.report import Estimate
 from evalplane.domain.text import printable
 from evalplane.reports import phrases
-from evalplane.reports.board import STATES, Board
+from evalplane.reports.board import STATES, TrialMatrix
 from evalplane.reports.escaping import csv_lines, markdown_table
 from evalplane.reports.html import charts, conversation, grid
 from evalplane.reports.html.checkpoints import checkpoint_page, checkpoint_svg
 from evalplane.reports.html.excerpts import Excerpts
 from evalplane.reports.html.rendering import environment
 from evalplane.reports.tables import Checkpoint
-from evalplane.reports.timeline import Span, Timeline
+from evalplane.reports.timeline import AttemptSpan, Timeline
 from tests.contests import ADD, contest_job, lcb_row
 from tests.runs import MadeUp
 from tests.shown_runs import FORMULA, MARKDOWN, NASTY, SCRIPT, TASK_IDS, ByHand, agent_run, nasty_run, verdict
@@ -252,7 +252,7 @@ def test_a_long_conversation_keeps_both_ends():
 
 @pytest.mark.parametrize(("tasks", "samples"), [(100_000, 1), (1000, 100), (1, 100_000), (1200, 13)])
 def test_charts_stay_small_and_hide_no_rare_verdict(tasks, samples):
-    board, rng = Board([f"Task/{n}" for n in range(tasks)], [samples] * tasks), random.Random(0)
+    board, rng = TrialMatrix([f"Task/{n}" for n in range(tasks)], [samples] * tasks), random.Random(0)
     board.mark(range(tasks * samples), "passed", {})
     board.mark(rng.sample(range(tasks * samples), tasks * samples // 2), "test_failure", {})
     board.mark([tasks * samples - 1], "oom", {})
@@ -263,7 +263,7 @@ def test_charts_stay_small_and_hide_no_rare_verdict(tasks, samples):
 
 
 def test_the_grid_puts_each_trial_in_its_place():
-    board = Board(["a", "b"], [2, 1])
+    board = TrialMatrix(["a", "b"], [2, 1])
     board.mark([0, 2], "passed", {})
     (block,) = grid.of(board).blocks
     assert block.paths == {"passed": "M0 0h19v19h-19zM21 0h19v19h-19z", "pending": "M0 21h19v19h-19z"}
@@ -272,7 +272,9 @@ def test_the_grid_puts_each_trial_in_its_place():
 
 @pytest.mark.parametrize(("count", "seconds"), [(3, 0.0), (300, 0.01), (20_000, 40.0)])
 def test_the_timeline_counts_every_attempt(count, seconds):
-    spans = [Span(n * seconds, (n + 3) * seconds, "grade", "committed" if n else "lost", "a", n) for n in range(count)]
+    spans = [
+        AttemptSpan(n * seconds, (n + 3) * seconds, "grade", "committed" if n else "lost", "a", n) for n in range(count)
+    ]
     chart = charts.timeline(Timeline.of(spans))
     assert chart.totals == {"graded": count - 1, "failed": 1}
     assert len(chart.marks) <= 400 and chart.height < 200

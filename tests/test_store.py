@@ -14,7 +14,7 @@ from evalplane.app.planning import plan_run
 from evalplane.app.settings import Settings
 from evalplane.control_plane.admission import admit
 from evalplane.control_plane.artifacts import SHARED
-from evalplane.control_plane.outages import Patience
+from evalplane.control_plane.outages import OutageTimer
 from evalplane.control_plane.records import RunRecords
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import commits, leases, results, runs, schema, shared_results
@@ -225,7 +225,7 @@ def empty_database(storage):
     name = f"test_{secrets.token_hex(4)}"
     with psycopg.connect(storage.address.database_url, autocommit=True) as connection:
         connection.execute(f"CREATE DATABASE {name}")
-    created = Database(storage.address.database_url.replace("/postgres?", f"/{name}?"), Patience())
+    created = Database(storage.address.database_url.replace("/postgres?", f"/{name}?"), OutageTimer())
     yield created
     created.close()
 

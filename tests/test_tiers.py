@@ -264,7 +264,7 @@ def test_the_filter_for_jobs_that_share_a_user(machine):
 
     def does(call, *arguments, **rules):
         number = (tables | seccomp.FORBIDDEN | seccomp.ABSENT_WHEN_SHARING)[call][seccomp.ARCHITECTURES[machine][1]]
-        return run_filter(machine, number, *arguments, sharing=seccomp.Sharing((-1, 7), **rules))
+        return run_filter(machine, number, *arguments, sharing=seccomp.SharedIdentity((-1, 7), **rules))
 
     host = {"on_host": True, "guards_files": True}
     for call in seccomp.SIGNALS:

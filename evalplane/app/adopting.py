@@ -28,7 +28,7 @@ from evalplane.domain.runs import Plan, PlannedTask, Run, RunSpec
 from evalplane.domain.text import counted, shorten
 from evalplane.domain.trials import Answer, Task
 from evalplane.reports.bundles.contents import Listed
-from evalplane.reports.bundles.filed import FiledRun
+from evalplane.reports.bundles.filed import RunFromFiles
 from evalplane.reports.bundles.folders import FolderRun
 from evalplane.reports.run_folder import RunFolder, saved_run_of
 
@@ -67,11 +67,11 @@ def without_defaults(run: Run, name: str) -> Generation:
     return given.model_copy(update=dict.fromkeys(defaults))
 
 
-def plan_of(filed: FiledRun, spec: RunSpec, dataset: Path | None, settings: Settings, stack: ExitStack) -> Plan:
+def plan_of(filed: RunFromFiles, spec: RunSpec, dataset: Path | None, settings: Settings, stack: ExitStack) -> Plan:
     return plan_with_tasks(filed, spec, tasks_of(filed, dataset, settings, stack).tasks.values())
 
 
-def plan_with_tasks(filed: FiledRun, spec: RunSpec, tasks: Iterable[Task]) -> Plan:
+def plan_with_tasks(filed: RunFromFiles, spec: RunSpec, tasks: Iterable[Task]) -> Plan:
     """The run as it was admitted, under its own manifest. A bundle brings its ledger too."""
     manifest, planned = filed.run.manifest, filed.trials_per_task()
     calls = CallHistory(filed.calls, filed.reported_model) if filed.has_attempts else None
@@ -83,7 +83,7 @@ def plan_with_tasks(filed: FiledRun, spec: RunSpec, tasks: Iterable[Task]) -> Pl
     return Plan(spec, manifest, [PlannedTask(task, given[task.id]) for task in tasks], calls)
 
 
-def as_planned(folder: RunFolder, plan: Plan) -> FiledRun:
+def as_planned(folder: RunFolder, plan: Plan) -> RunFromFiles:
     """The folder's trials, for a run that was planned here and has the same tasks."""
     name = str(folder.path)
     tasks = [Listed(task.id, task.digest, len(answers), (), None) for task, answers in plan.tasks]
@@ -92,7 +92,7 @@ def as_planned(folder: RunFolder, plan: Plan) -> FiledRun:
     return sound(filed)
 
 
-def as_saved(filed: FiledRun, plan: Plan) -> Plan:
+def as_saved(filed: RunFromFiles, plan: Plan) -> Plan:
     """`plan` as the folder's run had it, which may be with another grader, extractor, runtime or model setting."""
     manifest, saved = filed.run.manifest, filed.run.spec
     roles = {
@@ -124,7 +124,7 @@ def digest_of_answers_now(folder: RunFolder) -> str | None:
     return answers_digest([PlannedTask(filed.task(task_id), answers) for task_id, answers in given.items()])
 
 
-def take_in(backend: LocalBackend, filed: FiledRun, plan: Plan | None) -> Run:
+def take_in(backend: LocalBackend, filed: RunFromFiles, plan: Plan | None) -> Run:
     """`plan` is for a run that the store does not have yet."""
     if damage := filed.report().damage:
         raise DamagedArtifact(f"{filed.name} is damaged, so its trials are not taken in: {damage}")
@@ -134,7 +134,7 @@ def take_in(backend: LocalBackend, filed: FiledRun, plan: Plan | None) -> Run:
     return backend.run(run.id)
 
 
-def answers_of(filed: FiledRun, changes: Mapping[str, Any], settings: Settings, stack: ExitStack) -> StoredAnswers:
+def answers_of(filed: RunFromFiles, changes: Mapping[str, Any], settings: Settings, stack: ExitStack) -> StoredAnswers:
     """For `regrade`. A dataset that the user names takes the place of its own."""
     gradable_taskset(filed.run, filed.name)
     answers: dict[str, list[Answer | None]] = defaultdict(list)
@@ -146,7 +146,7 @@ def answers_of(filed: FiledRun, changes: Mapping[str, Any], settings: Settings, 
     return StoredAnswers(filed.run, own, dict(answers), filed.run, _calls_in(filed, answers))
 
 
-def _calls_in(filed: FiledRun, answers: Mapping[str, Sequence[Answer | None]]) -> CallHistory:
+def _calls_in(filed: RunFromFiles, answers: Mapping[str, Sequence[Answer | None]]) -> CallHistory:
     if filed.has_attempts:
         return CallHistory(filed.calls, filed.reported_model)
     given = [(task_id, *trial) for task_id, trials in answers.items() for trial in enumerate(trials)]

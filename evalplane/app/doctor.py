@@ -34,7 +34,7 @@ _LOW_DISK_BYTES = 2 << 30
 _STRONGEST_FIRST: tuple[TierName, ...] = ("gvisor", "namespace", "container", "restricted")
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     check: str
     state: Literal["ok", "note", "failed"]
     detail: str
@@ -43,7 +43,7 @@ class Finding(NamedTuple):
 _Result = tuple[Literal["ok", "note"], str]
 
 
-def examine(settings: Settings) -> Iterator[Finding]:
+def examine(settings: Settings) -> Iterator[Diagnosis]:
     checks: dict[str, Callable[[Settings], _Result]] = {
         "machine": _machine,
         "folders": _folders,
@@ -56,9 +56,9 @@ def examine(settings: Settings) -> Iterator[Finding]:
     }
     for name, check in checks.items():
         try:
-            yield Finding(name, *check(settings))
+            yield Diagnosis(name, *check(settings))
         except (EvalplaneError, OSError) as error:
-            yield Finding(name, "failed", str(error))
+            yield Diagnosis(name, "failed", str(error))
 
 
 def _machine(settings: Settings) -> _Result:

@@ -17,15 +17,15 @@ from evalplane.domain.errors import BadInput, DamagedArtifact
 from evalplane.domain.interface import Description, Taskset
 from evalplane.domain.runs import Run
 from evalplane.domain.text import shorten
-from evalplane.reports.bundles.filed import FiledRun
+from evalplane.reports.bundles.filed import RunFromFiles
 from evalplane.reports.bundles.folders import FolderRun
 from evalplane.reports.bundles.reading import Bundle
 from evalplane.reports.run_folder import RunFolder, saved_run_of
 
 
-def audited(where: Path | RunFolder, name: str, stack: ExitStack, settings: Settings) -> FiledRun:
+def audited(where: Path | RunFolder, name: str, stack: ExitStack, settings: Settings) -> RunFromFiles:
     """With all that `verify` finds, whatever that is."""
-    filed: FiledRun
+    filed: RunFromFiles
     if isinstance(where, RunFolder):
         filed = FolderRun(where, saved_run_of(where, name), name)
     else:
@@ -36,7 +36,7 @@ def audited(where: Path | RunFolder, name: str, stack: ExitStack, settings: Sett
     return filed
 
 
-def sound(filed: FiledRun) -> FiledRun:
+def sound(filed: RunFromFiles) -> RunFromFiles:
     """Refuses one whose rows were changed. A wrong figure does no harm, since every figure is counted anew."""
     findings = list(filed.findings.found)
     if harm := [finding for finding in findings if finding.kind not in ("claim", "figure")]:
@@ -56,7 +56,7 @@ def plain_taskset(run: Run) -> Taskset | None:
     return load_taskset(name, run.manifest.options | release)
 
 
-def is_proven_release(filed: FiledRun, taskset: Taskset) -> bool:
+def is_proven_release(filed: RunFromFiles, taskset: Taskset) -> bool:
     """Whether digests alone show its tasks to be the published ones."""
     dataset = filed.run.manifest.dataset
     is_whole = bool(filed.tasks[0].digest) and not filed.run.manifest.subset
@@ -78,7 +78,7 @@ def _is_plain(name: str) -> bool:
     return name in taskset_names() and isinstance(load_taskset(name), EvalPlusTaskset | ContestTaskset)
 
 
-def _check_against_taskset(filed: FiledRun) -> None:
+def _check_against_taskset(filed: RunFromFiles) -> None:
     manifest = filed.run.manifest
     try:
         taskset = plain_taskset(filed.run)

@@ -15,7 +15,7 @@ from evalplane.domain.interface import Dataset, Taskset
 from evalplane.domain.runs import Run
 from evalplane.domain.text import shorten
 from evalplane.domain.trials import StoredFile, Task
-from evalplane.reports.bundles.filed import FiledRun
+from evalplane.reports.bundles.filed import RunFromFiles
 
 
 def gradable_taskset(run: Run, name: str) -> Taskset:
@@ -29,7 +29,7 @@ def gradable_taskset(run: Run, name: str) -> Taskset:
 
 
 def tasks_of(
-    filed: FiledRun, given: Path | None, settings: Settings, stack: ExitStack, *, prefers_release: bool = False
+    filed: RunFromFiles, given: Path | None, settings: Settings, stack: ExitStack, *, prefers_release: bool = False
 ) -> Dataset:
     """From the user's `given` dataset, the files themselves, the release, or the path that a folder names. Whichever it
     is, they have the manifest's digests."""
@@ -57,7 +57,7 @@ def tasks_of(
     raise BadInput(f"{filed.name} does not hold its tasks' tests: give the dataset with --dataset PATH.{cause}")
 
 
-def _held(filed: FiledRun, stack: ExitStack) -> Dataset:
+def _held(filed: RunFromFiles, stack: ExitStack) -> Dataset:
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="evalplane-tests-")))
 
     def unpacked(digests: tuple[str, ...]) -> Iterator[StoredFile]:
@@ -71,7 +71,7 @@ def _held(filed: FiledRun, stack: ExitStack) -> Dataset:
     return Dataset(filed.run.manifest.dataset, tasks)
 
 
-def _matching(filed: FiledRun, dataset: Dataset, source: str, error: type[EvalplaneError]) -> Dataset:
+def _matching(filed: RunFromFiles, dataset: Dataset, source: str, error: type[EvalplaneError]) -> Dataset:
     for listed in filed.tasks:
         if (task := dataset.tasks.get(listed.task_id)) is None:
             raise error(f"{source} has no task {listed.task_id}, which {filed.name} has")

@@ -40,7 +40,7 @@ from evalplane.executor.host import is_known_dead, usable_cores
 from evalplane.executor.local_engine import work_locally
 from evalplane.executor.person import Person
 from evalplane.executor.ray_engine import work_on_ray
-from evalplane.executor.station import LOW_NICENESS, Station
+from evalplane.executor.station import LOW_NICENESS, WorkerResources
 from evalplane.reports.bundles.contents import Slot
 from evalplane.reports.bundles.inputs import input_lines
 from evalplane.reports.bundles.writing import bundle_blocks
@@ -221,7 +221,7 @@ class LocalBackend:
             on_node, tiers = partial(node_tier, python=spec.python), {run.manifest.tier: None}
             assignment = Assignment(self._storage.address, on_node, tiers, lease_seconds, niceness, only_run=run.id)
             return work_on_ray(run, self._storage, assignment)
-        station = Station(self._storage, tuple(Stage), lease_seconds, person=person)
+        station = WorkerResources(self._storage, tuple(Stage), lease_seconds, person=person)
         here = partial(make_tier, settings=self._settings, python=spec.python)
         station.add_boxes(here, spec.wanted_boxes or usable_cores(), niceness)
         return work_locally(run, station)

@@ -35,7 +35,7 @@ def open_storage(settings: Settings, meanwhile: Callable[[], object] = lambda: N
 @contextmanager
 def open_database(settings: Settings) -> Iterator["Database"]:
     """As it is, not migrated. A team's own needs no bucket beside it."""
-    from evalplane.control_plane.outages import Patience
+    from evalplane.control_plane.outages import OutageTimer
     from evalplane.control_plane.store.database import Database
 
     with ExitStack() as opened:
@@ -45,7 +45,7 @@ def open_database(settings: Settings) -> Iterator["Database"]:
             stack = opened.enter_context(_joined_stack(settings))
             stack.wait_until_ready()
             url, patience = _database_url(settings, stack), _PATIENCE_AT_START["embedded"]
-        yield opened.enter_context(closing(Database(url, Patience(patience))))
+        yield opened.enter_context(closing(Database(url, OutageTimer(patience))))
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from evalplane import __version__
 from evalplane.cli import authoring, evidence_commands, flags, report_commands, service_commands, upkeep
 from evalplane.cli.flags import AsJson, Offline, Output, RunName, Server
 from evalplane.cli.help import CommandsInSections, FlagsInSections
-from evalplane.cli.options import Options
+from evalplane.cli.options import CommandOptions
 from evalplane.cli.play import command as play
 from evalplane.domain.errors import BadInput
 
@@ -130,7 +130,7 @@ def run(
     from evalplane.cli import config, running
 
     spec, saved_output = config.resolve(words or [], config.from_flags(context.params))
-    raise typer.Exit(running.run(spec, output or saved_output, Options.of(context.params)))
+    raise typer.Exit(running.run(spec, output or saved_output, CommandOptions.of(context.params)))
 
 
 @app.command(cls=FlagsInSections)
@@ -183,7 +183,7 @@ def resume(
     """Go on with a run that was stopped. The model's settings can change until a reply has been kept."""
     from evalplane.cli import config, resuming
 
-    changes, options = config.from_flags(context.params), Options.of(context.params)
+    changes, options = config.from_flags(context.params), CommandOptions.of(context.params)
     raise typer.Exit(resuming.resume(name, output, changes, options, retry_errors=retry_errors, leaves_server=here))
 
 
@@ -236,7 +236,9 @@ def regrade(
     """Grade a run's stored answers again, as a new run and with no model call."""
     from evalplane.cli import config, running
 
-    raise typer.Exit(running.regrade(name, output, config.from_flags(context.params), Options.of(context.params)))
+    raise typer.Exit(
+        running.regrade(name, output, config.from_flags(context.params), CommandOptions.of(context.params))
+    )
 
 
 @app.command()
@@ -246,7 +248,7 @@ def watch(
     """Follow a run on a server until it ends. Ctrl-C leaves it running."""
     from evalplane.cli import resuming
 
-    raise typer.Exit(resuming.watch(name, output, Options.of(context.params)))
+    raise typer.Exit(resuming.watch(name, output, CommandOptions.of(context.params)))
 
 
 @app.command()
@@ -321,7 +323,7 @@ def validate(
     from evalplane.cli import config, validating
 
     spec, _ = config.resolve([], config.from_flags(context.params))
-    raise typer.Exit(validating.validate(spec, Options.of(context.params)))
+    raise typer.Exit(validating.validate(spec, CommandOptions.of(context.params)))
 
 
 @app.command()

@@ -12,7 +12,7 @@ from evalplane.domain.failures import Validity
 from evalplane.domain.report import MEAN
 from evalplane.domain.text import counted, printable, shorten
 from evalplane.reports import comparison, phrases
-from evalplane.reports.comparison import Entrant, usual_metric
+from evalplane.reports.comparison import ComparedRun, usual_metric
 from evalplane.reports.run_folder import as_json as json_text
 
 _TASKS_NAMED, _DIFFERENCES_LISTED = 8, 20
@@ -37,7 +37,7 @@ def compare(
     if fail_below is None and gate_on != "estimate":
         raise BadInput("--gate-on goes with --fail-below POINTS")
     with naming.open_runs(names, server) as opened:
-        entrants = [Entrant(one.name, one.run, one.scores()) for one in opened]
+        entrants = [ComparedRun(one.name, one.run, one.scores()) for one in opened]
     metric = metric or usual_metric(entrants, reward or entrants[0].run.manifest.rewards[-1])
     gate = None if fail_below is None else Gate(threshold=fail_below / (1 if metric == MEAN else 100), on=gate_on)
     result = comparison.compare(entrants, reward=reward, metric=metric, force=force, gate=gate)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from evalplane.app.local_servers import own_server, own_token
 from evalplane.app.settings import load_settings
-from evalplane.cli.options import Options
+from evalplane.cli.options import CommandOptions
 from evalplane.domain.backend import Backend
 from evalplane.domain.errors import BadInput
 
@@ -32,7 +32,7 @@ def remote_backend(server: str) -> Iterator["RemoteBackend"]:
         yield RemoteBackend(client)
 
 
-def with_server(options: Options, needed_by: str) -> Options:
+def with_server(options: CommandOptions, needed_by: str) -> CommandOptions:
     """With none named, the one that this user has started here."""
     if not (server := options.server or own_server(load_settings().home)):
         raise BadInput(f"{needed_by} needs a server. Start one with `evalplane serve`, or name one with --server URL.")

@@ -8,7 +8,7 @@ from evalplane.app.graders import has_other_grader
 from evalplane.app.vetting import vetted_endpoint, vetted_spec
 from evalplane.cli import naming, successors
 from evalplane.cli.connecting import connect
-from evalplane.cli.options import Options
+from evalplane.cli.options import CommandOptions
 from evalplane.domain import sources
 from evalplane.domain.backend import Backend
 from evalplane.domain.errors import BadInput
@@ -50,7 +50,7 @@ def to_continue(folder: RunFolder, plan: Plan | Preview) -> str | None:
     return saved.run_id
 
 
-def continued_spec(stack: ExitStack, spec: RunSpec, folder: RunFolder, options: Options) -> RunSpec:
+def continued_spec(stack: ExitStack, spec: RunSpec, folder: RunFolder, options: CommandOptions) -> RunSpec:
     """A run keeps its address and budget. The address is the store's word, since a folder may be a stranger's."""
     saved = folder.saved()
     if saved and _has_sorted_dicts(saved.manifest) and (folder.holds_trials or saved.manifest.predecessors):
@@ -79,7 +79,7 @@ def take_over(backend: "LocalBackend", folder: RunFolder, plan: Plan) -> None:
         adopting.take_in(backend, filed, None if stored else adopting.as_saved(filed, plan))
 
 
-def go_on(backend: Backend, run_id: str, spec: RunSpec, folder: RunFolder, options: Options) -> Run:
+def go_on(backend: Backend, run_id: str, spec: RunSpec, folder: RunFolder, options: CommandOptions) -> Run:
     """Resumes the folder's run, or gives the folder to that run's successor."""
     current = successors.latest(backend, backend.run(run_id))
     run = backend.resume(current.id, spec, None if options.server else folder.path)

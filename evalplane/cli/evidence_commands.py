@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from evalplane.cli import flags
 from evalplane.cli.flags import AsJson, Offline, RunName, Server
-from evalplane.cli.options import Options
+from evalplane.cli.options import CommandOptions
 from evalplane.domain.errors import BadInput
 
 app = typer.Typer()
@@ -136,5 +136,5 @@ def replay(
     from evalplane.cli import config, replaying
 
     raise typer.Exit(
-        replaying.replay(name, digest, tries, config.from_flags(context.params), Options.of(context.params))
+        replaying.replay(name, digest, tries, config.from_flags(context.params), CommandOptions.of(context.params))
     )

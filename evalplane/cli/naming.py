@@ -19,9 +19,9 @@ from evalplane.reports.bundles.rows import SUMS
 from evalplane.reports.run_folder import CONFIG, RunFolder, saved_run_of
 
 if TYPE_CHECKING:
-    from evalplane.reports.bundles.filed import FiledRun
+    from evalplane.reports.bundles.filed import RunFromFiles
 
-Opened: TypeAlias = "StoredRun | FiledRun"  # Each is an OpenRun.
+Opened: TypeAlias = "StoredRun | RunFromFiles"  # Each is an OpenRun.
 
 
 @contextmanager

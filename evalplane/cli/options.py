@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 
-class Options(NamedTuple):
+class CommandOptions(NamedTuple):
     offline: bool = False
     as_json: bool = False
     continues: bool = False

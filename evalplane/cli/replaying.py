@@ -21,7 +21,7 @@ from evalplane.cli.comparing import difference_lines
 from evalplane.cli.config import SAY_WHICH_SANDBOX, with_changes
 from evalplane.cli.connecting import connect
 from evalplane.cli.exits import INCOMPLETE, OK, Interrupted, signals
-from evalplane.cli.options import Options
+from evalplane.cli.options import CommandOptions
 from evalplane.cli.progress import progress_display
 from evalplane.cli.verifying import finding_lines, hold_to_digest, parse_digest
 from evalplane.domain.backend import Backend, OpenRun
@@ -30,7 +30,7 @@ from evalplane.domain.proofs import Cause, Change, Outcome, Replay
 from evalplane.domain.runs import Run, RunSpec
 from evalplane.domain.text import counted, printable, shorten
 from evalplane.domain.trials import Task
-from evalplane.reports.bundles.filed import FiledRun
+from evalplane.reports.bundles.filed import RunFromFiles
 from evalplane.reports.run_folder import as_json
 
 _CHANGES_LISTED = 1000
@@ -43,7 +43,7 @@ _MEANINGS: dict[Cause, str] = {
 }
 
 
-def replay(name: str, digest: str | None, tries: int, changes: Mapping[str, Any], options: Options) -> int:
+def replay(name: str, digest: str | None, tries: int, changes: Mapping[str, Any], options: CommandOptions) -> int:
     settings, wanted = load_settings(offline=options.offline), parse_digest(digest)
     with ExitStack() as stack:
         filed = _files_of(stack, name, options.server, settings)
@@ -75,7 +75,7 @@ def replay(name: str, digest: str | None, tries: int, changes: Mapping[str, Any]
     return OK if result.ok else INCOMPLETE
 
 
-def _files_of(stack: ExitStack, name: str, server: str | None, settings: Settings) -> FiledRun | None:
+def _files_of(stack: ExitStack, name: str, server: str | None, settings: Settings) -> RunFromFiles | None:
     """A folder is replayed as it is, even where the store has its run. A server's run is fetched as a bundle."""
     if where := naming.named_files(name):
         return audited(where, name, stack, settings)

@@ -11,7 +11,7 @@ from evalplane.cli import naming, successors
 from evalplane.cli.config import with_changes
 from evalplane.cli.connecting import connect, with_server
 from evalplane.cli.exits import signals
-from evalplane.cli.options import Options
+from evalplane.cli.options import CommandOptions
 from evalplane.cli.seeing_through import see_through
 from evalplane.cli.taking_in import from_files
 from evalplane.domain.backend import Backend
@@ -24,7 +24,7 @@ def resume(
     name: str,
     output: Path | None,
     changes: Mapping[str, Any],
-    options: Options,
+    options: CommandOptions,
     *,
     retry_errors: bool,
     leaves_server: bool,
@@ -60,7 +60,7 @@ def resume(
         return see_through(backend, run, folder, options)
 
 
-def watch(name: str, output: Path | None, options: Options) -> int:
+def watch(name: str, output: Path | None, options: CommandOptions) -> int:
     options = with_server(options, "watch")
     with ExitStack() as stack:
         backend = stack.enter_context(connect(options.server))

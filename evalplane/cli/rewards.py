@@ -8,7 +8,7 @@ from itertools import islice
 from evalplane.cli import wording
 from evalplane.cli.connecting import remote_backend, with_server
 from evalplane.cli.exits import INCOMPLETE, OK
-from evalplane.cli.options import Options
+from evalplane.cli.options import CommandOptions
 from evalplane.client.rewards import Rewards
 from evalplane.domain.errors import BadInput
 from evalplane.domain.integers import with_long_integers
@@ -89,7 +89,7 @@ def delete(labels: Sequence[str], older_than: str | None, server: str | None) ->
 
 @contextmanager
 def _rewards(server: str | None) -> Iterator[Rewards]:
-    with remote_backend(str(with_server(Options(server=server), "rewards").server)) as remote:
+    with remote_backend(str(with_server(CommandOptions(server=server), "rewards").server)) as remote:
         yield remote.client.rewards
 
 

@@ -20,7 +20,7 @@ from evalplane.cli.config import SAY_WHICH_SANDBOX, with_changes
 from evalplane.cli.connecting import remote_backend, with_server
 from evalplane.cli.continuing import continued_spec, go_on, refuse_if_used, take_over, to_continue
 from evalplane.cli.exits import OK, Interrupted, signals
-from evalplane.cli.options import Options
+from evalplane.cli.options import CommandOptions
 from evalplane.cli.seeing_through import say_how_to_resume, see_through
 from evalplane.domain.agents import JUDGE
 from evalplane.domain.errors import BadInput
@@ -31,7 +31,7 @@ from evalplane.executor.ray_connection import import_for_a_cluster
 from evalplane.reports.run_folder import CONFIG, RunFolder, config_text
 
 
-def run(spec: RunSpec, output: Path | None, options: Options, stored: StoredAnswers | None = None) -> int:
+def run(spec: RunSpec, output: Path | None, options: CommandOptions, stored: StoredAnswers | None = None) -> int:
     options = _with_server_if_needed(options)
     if options.continues and output is None:
         raise BadInput("--continue needs the run's folder: add -o DIR")
@@ -46,7 +46,7 @@ def run(spec: RunSpec, output: Path | None, options: Options, stored: StoredAnsw
         return _run_here(stack, spec, folder, options, stored)
 
 
-def regrade(name: str, output: Path | None, changes: Mapping[str, Any], options: Options) -> int:
+def regrade(name: str, output: Path | None, changes: Mapping[str, Any], options: CommandOptions) -> int:
     """What is not changed stays as the first run had it."""
     options = _with_server_if_needed(options)
     with naming.open_run(name, options.server, offline=options.offline) as opened, ExitStack() as stack:
@@ -72,14 +72,14 @@ def _for_agents(spec: RunSpec) -> dict[str, Any]:
     return {"source": spec.source, "pass_env": spec.pass_env, "roles": judge, **endpoint}
 
 
-def _with_server_if_needed(options: Options) -> Options:
+def _with_server_if_needed(options: CommandOptions) -> CommandOptions:
     if options.detach or options.idempotency_key:
         return with_server(options, "--detach" if options.detach else "--idempotency-key")
     return options
 
 
 def _run_here(
-    stack: ExitStack, spec: RunSpec, folder: RunFolder | None, options: Options, stored: StoredAnswers | None
+    stack: ExitStack, spec: RunSpec, folder: RunFolder | None, options: CommandOptions, stored: StoredAnswers | None
 ) -> int:
     """Bad input is refused before any server starts."""
     settings = load_settings(offline=options.offline)
@@ -117,7 +117,9 @@ def _get_ready(spec: RunSpec, settings: Settings) -> None:
         import_for_a_cluster()
 
 
-def _run_on_server(stack: ExitStack, spec: RunSpec, folder: RunFolder | None, options: Options, server: str) -> int:
+def _run_on_server(
+    stack: ExitStack, spec: RunSpec, folder: RunFolder | None, options: CommandOptions, server: str
+) -> int:
     if spec.wanted_boxes or spec.ray_address or spec.engine != "local":
         notify("the server decides where its boxes run and how many, so the flags for that have no effect")
     if spec.model and not (spec.endpoint.name or spec.endpoint.base_url):
@@ -147,7 +149,7 @@ def _take_folder(stack: ExitStack, folder: RunFolder | None, spec: RunSpec, plan
     return earlier
 
 
-def _dry_run(plan: Plan | Preview, folder: RunFolder | None, options: Options) -> int:
+def _dry_run(plan: Plan | Preview, folder: RunFolder | None, options: CommandOptions) -> int:
     if folder:
         folder.write_config(None, plan.spec, plan.manifest)
     if options.as_json or not folder:

@@ -7,7 +7,7 @@ import sys
 from evalplane.app.following import Follower
 from evalplane.cli import successors, wording
 from evalplane.cli.exits import INCOMPLETE, OK, complain, signals
-from evalplane.cli.options import Options
+from evalplane.cli.options import CommandOptions
 from evalplane.cli.progress import progress_display
 from evalplane.domain.backend import Backend
 from evalplane.domain.errors import StopRun
@@ -18,7 +18,7 @@ from evalplane.domain.text import printable
 from evalplane.reports.run_folder import CONFIG, RunFolder, as_json
 
 
-def see_through(backend: Backend, run: Run, folder: RunFolder | None, options: Options) -> int:
+def see_through(backend: Backend, run: Run, folder: RunFolder | None, options: CommandOptions) -> int:
     print(f"run {run.id}: {wording.scope(run.manifest)}", file=sys.stderr)
     if options.detach:
         if folder:
@@ -35,7 +35,7 @@ def see_through(backend: Backend, run: Run, folder: RunFolder | None, options: O
     return signals.exit_code or (OK if report.validity is Validity.VALID else INCOMPLETE)
 
 
-def work(backend: Backend, run: Run, folder: RunFolder | None, options: Options) -> Report:
+def work(backend: Backend, run: Run, folder: RunFolder | None, options: CommandOptions) -> Report:
     """Works until the run is over, stopped or stuck, and says how to go on in the last two cases."""
     follower, is_stuck = Follower(backend, run, folder), False
     try:
@@ -56,7 +56,7 @@ def work(backend: Backend, run: Run, folder: RunFolder | None, options: Options)
             say_how_to_resume(run_id, folder, options)
 
 
-def _follow(follower: Follower, options: Options) -> bool:
+def _follow(follower: Follower, options: CommandOptions) -> bool:
     """False if a server has stopped the run to go on with its successor, as after an upgrade."""
     try:
         with progress_display() as show:
@@ -68,18 +68,18 @@ def _follow(follower: Follower, options: Options) -> bool:
     return True
 
 
-def say_how_to_resume(run_id: str, folder: RunFolder | None, options: Options) -> None:
+def say_how_to_resume(run_id: str, folder: RunFolder | None, options: CommandOptions) -> None:
     print(f"Finished trials are kept. Go on with: {_command('resume', run_id, folder, options)}", file=sys.stderr)
 
 
-def _displacement(run_id: str, folder: RunFolder, options: Options) -> str:
+def _displacement(run_id: str, folder: RunFolder, options: CommandOptions) -> str:
     if location := folder.location():
         return f"{folder.path} was moved during the run. The results of run {run_id} are in {location}"
     command = _command("show", run_id, None, options)
     return f"{folder.path} was removed during the run. The results are in the store. Get them with: {command} -o DIR"
 
 
-def _command(name: str, run_id: str, folder: RunFolder | None, options: Options) -> str:
+def _command(name: str, run_id: str, folder: RunFolder | None, options: CommandOptions) -> str:
     server = ["--server", options.server] if options.server else []
     location = folder.location() if folder and folder.has(CONFIG) else None
     return printable(shlex.join(["evalplane", name, str(location or run_id), *server]))

@@ -15,10 +15,10 @@ from evalplane.app.vetting import check_limits, vetted_endpoint, vetted_spec
 from evalplane.cli import naming
 from evalplane.cli.config import with_changes
 from evalplane.cli.continuing import differences
-from evalplane.cli.options import Options
+from evalplane.cli.options import CommandOptions
 from evalplane.domain.errors import BadInput, DamagedArtifact
 from evalplane.domain.runs import Run, RunSpec
-from evalplane.reports.bundles.filed import FiledRun
+from evalplane.reports.bundles.filed import RunFromFiles
 from evalplane.reports.bundles.folders import run_of
 from evalplane.reports.run_folder import RunFolder, saved_run_of
 
@@ -53,12 +53,12 @@ def from_files(
             adopting.check_can_finish(run, spec, settings, name)
         if isinstance(where, RunFolder) and not where.has_inputs_of(run.manifest):
             return _planned_anew(backend, where, name, spec)
-        taken: FiledRun = filed or sound(audited(where, name, stack, settings))
+        taken: RunFromFiles = filed or sound(audited(where, name, stack, settings))
         return adopting.take_in(backend, taken, adopting.plan_of(taken, spec, changes.get("dataset"), settings, stack))
 
 
 def to_regrade(
-    stack: ExitStack, filed: FiledRun, changes: Mapping[str, Any], options: Options
+    stack: ExitStack, filed: RunFromFiles, changes: Mapping[str, Any], options: CommandOptions
 ) -> tuple[RunSpec, StoredAnswers]:
     """In this machine's sandbox and Python, whatever the files name."""
     run, manifest = filed.run, filed.run.manifest

@@ -10,7 +10,7 @@ from evalplane.cli import wording
 from evalplane.cli.config import with_changes
 from evalplane.cli.connecting import connect
 from evalplane.cli.exits import INCOMPLETE, OK, signals
-from evalplane.cli.options import Options
+from evalplane.cli.options import CommandOptions
 from evalplane.cli.seeing_through import work
 from evalplane.domain.backend import Backend
 from evalplane.domain.failures import Status
@@ -20,7 +20,7 @@ from evalplane.domain.text import counted, printable
 from evalplane.domain.trials import Verdict
 
 
-def validate(spec: RunSpec, options: Options) -> int:
+def validate(spec: RunSpec, options: CommandOptions) -> int:
     taskset = taskset_to_plan(spec, downloads.cache_of(load_settings(offline=options.offline)))
     with connect(options.server, offline=options.offline) as backend:
         if not (nop := _finished_run(backend, with_changes(spec, {"solver": "nop"}), options)):
@@ -62,7 +62,7 @@ def validate(spec: RunSpec, options: Options) -> int:
     return INCOMPLETE if problems else OK
 
 
-def _finished_run(backend: Backend, spec: RunSpec, options: Options) -> Run | None:
+def _finished_run(backend: Backend, spec: RunSpec, options: CommandOptions) -> Run | None:
     run = backend.start(with_changes(spec, {"cache": False}))
     if not options.server:
         signals.defer()

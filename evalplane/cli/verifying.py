@@ -13,7 +13,7 @@ from evalplane.cli.exits import INCOMPLETE, OK
 from evalplane.domain.errors import BadInput
 from evalplane.domain.proofs import Finding, Verification
 from evalplane.domain.text import counted, printable, shorten
-from evalplane.reports.bundles.filed import FiledRun
+from evalplane.reports.bundles.filed import RunFromFiles
 from evalplane.reports.bundles.rows import SUMS
 from evalplane.reports.run_folder import as_json as json_text
 
@@ -42,7 +42,7 @@ def parse_digest(text: str | None) -> str | None:
     return digest
 
 
-def hold_to_digest(filed: FiledRun, wanted: str | None) -> None:
+def hold_to_digest(filed: RunFromFiles, wanted: str | None) -> None:
     if wanted and not filed.has_digest:
         raise BadInput(f"--digest is for a bundle, and {filed.name} is a run folder")
     if wanted and filed.digest != wanted:

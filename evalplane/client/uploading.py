@@ -15,7 +15,7 @@ from evalplane.domain import sources
 from evalplane.domain.errors import BadInput
 
 
-class Parcel(NamedTuple):
+class PreparedUpload(NamedTuple):
     file: BinaryIO
     digest: str
     size: int
@@ -23,7 +23,7 @@ class Parcel(NamedTuple):
 
 
 @contextmanager
-def parcel(path: Path) -> Iterator[Parcel]:
+def parcel(path: Path) -> Iterator[PreparedUpload]:
     with ExitStack() as stack:
         try:
             file: BinaryIO
@@ -40,13 +40,13 @@ def parcel(path: Path) -> Iterator[Parcel]:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         except OSError as error:
             raise BadInput(f"{error.filename or path}: {error.strerror}") from None
-        yield Parcel(file, digest, file.tell(), os.path.isdir(path))
+        yield PreparedUpload(file, digest, file.tell(), os.path.isdir(path))
 
 
 @contextmanager
-def source_parcel(path: Path) -> Iterator[Parcel]:
+def source_parcel(path: Path) -> Iterator[PreparedUpload]:
     packed = sources.pack(path)
-    yield Parcel(io.BytesIO(packed), hashlib.sha256(packed).hexdigest(), len(packed), False)
+    yield PreparedUpload(io.BytesIO(packed), hashlib.sha256(packed).hexdigest(), len(packed), False)
 
 
 def _pack(folder: Path, target: BinaryIO) -> None:

@@ -20,7 +20,7 @@ import urllib3
 from minio import Minio
 from minio.error import InvalidResponseError, S3Error, ServerError
 
-from evalplane.control_plane.outages import Patience, Unavailable, may_pass
+from evalplane.control_plane.outages import OutageTimer, Unavailable, may_pass
 from evalplane.domain.errors import BadInput, StopRun
 
 if TYPE_CHECKING:
@@ -88,7 +88,7 @@ class _Connections(urllib3.PoolManager):
 
 
 class Objects:
-    def __init__(self, bucket: Bucket, patience: Patience) -> None:
+    def __init__(self, bucket: Bucket, patience: OutageTimer) -> None:
         self._bucket, self._patience = bucket, patience
         self.server = f"the S3 store at {bucket.endpoint}"
         url = urlsplit(bucket.endpoint)

@@ -24,7 +24,7 @@ def may_pass(http_status: int) -> bool:
     return http_status in (408, 429) or (http_status >= 500 and http_status != 501)
 
 
-class Patience:
+class OutageTimer:
     """How long to wait. It starts at none, so that a wrong address is reported at once."""
 
     def __init__(self, seconds: float = 0.0) -> None:

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from evalplane.control_plane.artifacts import DATABASES, Artifacts, Ref, folder_of
 from evalplane.control_plane.bucket import Bucket, Objects
-from evalplane.control_plane.outages import Patience
+from evalplane.control_plane.outages import OutageTimer
 from evalplane.control_plane.store import holds, runs
 from evalplane.control_plane.store.database import Database
 from evalplane.control_plane.store.schema import migrate
@@ -25,7 +25,7 @@ class StorageAddress:
 class Storage:
     def __init__(self, address: StorageAddress) -> None:
         self.address = address
-        self.patience = Patience(OUTAGE_SECONDS)
+        self.patience = OutageTimer(OUTAGE_SECONDS)
         self.database = Database(address.database_url, self.patience)
         self.objects = Objects(address.bucket, self.patience)
         self.artifacts = Artifacts(self.objects)

@@ -26,7 +26,7 @@ from evalplane.executor.sandbox.pool import Boxes
 from evalplane.executor.sandbox.proof import prove
 from evalplane.executor.sandbox.tier import Tier
 from evalplane.executor.sandbox.turns import Account
-from evalplane.executor.station import Station
+from evalplane.executor.station import WorkerResources
 from evalplane.telemetry.exporting import exporting, variables
 from evalplane.telemetry.logs import log_as_json
 
@@ -48,7 +48,7 @@ class Assignment:
     telemetry: dict[str, str] = field(default_factory=variables, repr=False)
 
 
-class Pulse(NamedTuple):
+class Heartbeat(NamedTuple):
     is_ready: bool
     load: int
     cpu_seconds: float
@@ -81,11 +81,11 @@ class _Shift:
             raise
         return None
 
-    def pulse(self) -> Pulse:
+    def pulse(self) -> Heartbeat:
         dispatcher = self._dispatcher
         stalled = time.monotonic() - self._alive_at if self._alive_at else 0.0
         log = [self._log.popleft() for _ in range(len(self._log))]
-        return Pulse(bool(dispatcher), dispatcher.load if dispatcher else 0, time.process_time(), stalled, log)
+        return Heartbeat(bool(dispatcher), dispatcher.load if dispatcher else 0, time.process_time(), stalled, log)
 
     def drain(self, within: float) -> None:
         self._drain_within = within
@@ -96,7 +96,7 @@ class _Shift:
         assignment = self._assignment
         if assignment.version != __version__:
             raise StopRun(f"a Ray node has evalplane {__version__}, and not {assignment.version}")
-        station = Station(self._reach_storage(), (self._stage,), assignment.lease_seconds)
+        station = WorkerResources(self._reach_storage(), (self._stage,), assignment.lease_seconds)
         async with AsyncExitStack() as stack:
             pools = station.add_boxes(self._allowed_tier, self._slots, assignment.niceness)
             stack.push_async_callback(pools.close)
@@ -149,7 +149,7 @@ class PoolActor:
     def work(self) -> str | None:
         return self._shift.work()
 
-    def pulse(self) -> Pulse:
+    def pulse(self) -> Heartbeat:
         return self._shift.pulse()
 
     def drain(self, within: float) -> None:

@@ -13,7 +13,7 @@ from ray.exceptions import RayError
 
 from evalplane.domain.service import PoolStatus
 from evalplane.domain.trials import Stage
-from evalplane.executor.actor import Assignment, PoolActor, Pulse
+from evalplane.executor.actor import Assignment, Heartbeat, PoolActor
 from evalplane.telemetry import metrics
 from evalplane.telemetry.logs import log, warn
 
@@ -121,7 +121,7 @@ class ActorPool:
         actor = options.remote(self._assignment, name, self.stage, slots)
         self._members.append(_Member(name, slots, actor, actor.work.remote()))
 
-    def _hear(self, member: _Member, pulse: Pulse) -> None:
+    def _hear(self, member: _Member, pulse: Heartbeat) -> None:
         now = time.monotonic()
         member.cpu_share = (pulse.cpu_seconds - member.cpu_seconds) / max(now - (member.heard_at or 0.0), 0.1)
         member.cpu_seconds, member.heard_at = pulse.cpu_seconds, now - pulse.stalled_seconds

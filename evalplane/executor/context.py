@@ -18,7 +18,7 @@ from evalplane.domain.programs import Cases, Outcome, Program, Script
 from evalplane.domain.runs import Manifest
 from evalplane.domain.trials import Task
 from evalplane.executor.sandbox.pool import Boxes
-from evalplane.executor.sandbox.repeating import TRIES_WHEN_KILLED, Delivery
+from evalplane.executor.sandbox.repeating import TRIES_WHEN_KILLED, OutcomeDeduplicator
 from evalplane.executor.sandbox.runner import Killed, Usage
 from evalplane.executor.task_files import TaskFiles
 
@@ -74,7 +74,7 @@ class AttemptContext:
     async def execute(self, program: Program | Script, cases: Cases) -> AsyncGenerator[Outcome, None]:
         if self.boxes is None:
             raise InfraFault("this worker has no boxes", retry=False)
-        delivery = Delivery()
+        delivery = OutcomeDeduplicator()
         self.progress.wants_box = True
         async with self.boxes.runner(self.lease.trial, self.progress.take_box) as runner:
             for tries_left in reversed(range(TRIES_WHEN_KILLED)):

@@ -14,7 +14,7 @@ _MOST_ATTEMPTS = 16_384
 _RIGHT_OF_WAY_SECONDS = 1.0
 
 
-class Crowd:
+class ClaimLimiter:
     def __init__(self) -> None:
         self.claiming = asyncio.Lock()
         self._tokens: set[int] = set()

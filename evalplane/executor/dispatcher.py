@@ -18,7 +18,7 @@ from evalplane.domain.runs import WEIGHTS
 from evalplane.domain.text import printable
 from evalplane.domain.trials import Stage
 from evalplane.executor.sandbox.turns import Account
-from evalplane.executor.station import Station
+from evalplane.executor.station import WorkerResources
 from evalplane.executor.waiting import wait_for_event
 from evalplane.executor.worker import Worker
 from evalplane.telemetry.logs import warn
@@ -50,7 +50,7 @@ class _Job:
 
 
 class Dispatcher:
-    def __init__(self, station: Station, name: str, only_run: str | None) -> None:
+    def __init__(self, station: WorkerResources, name: str, only_run: str | None) -> None:
         self._station, self._database, self._name, self._only_run = station, station.storage.database, name, only_run
         (self._stage,) = station.stages
         self._jobs: dict[str, _Job] = {}

@@ -12,7 +12,7 @@ from evalplane.domain.trials import Stage
 from evalplane.executor.context import Progress
 from evalplane.executor.host import usable_cores
 from evalplane.executor.sandbox.pool import Pools
-from evalplane.executor.station import Station
+from evalplane.executor.station import WorkerResources
 
 # A worker claims ahead as much as it graded in this time, so slow trials are never hoarded.
 _AHEAD_SECONDS = 0.2
@@ -31,7 +31,7 @@ class Held(NamedTuple):
     progress: Progress
 
 
-class Lane:
+class StageLane:
     """Holds up to a fixed number of attempts, and refills in batches."""
 
     def __init__(self, stage: Stage, size: int) -> None:
@@ -68,7 +68,7 @@ class Lane:
         return room if is_quiet or room * 4 >= self._size else 0
 
 
-class GradeLane(Lane):
+class GradeLane(StageLane):
     """Follows the pace of the boxes."""
 
     def __init__(self, pool: Pools, has_company: Callable[[], bool]) -> None:
@@ -91,13 +91,13 @@ class GradeLane(Lane):
         return self._pool.free_slots if is_quiet and held < _WAITING_PER_SLOT * self._slots else 0
 
 
-def lanes_for(run: Run, station: Station) -> list[Lane]:
+def lanes_for(run: Run, station: WorkerResources) -> list[StageLane]:
     spec, agents = run.spec, run.manifest.agents
     if agents and agents.has_boxes:
-        return [Lane(stage, spec.boxes or spec.concurrency or usual_agent_boxes()) for stage in station.stages]
+        return [StageLane(stage, spec.boxes or spec.concurrency or usual_agent_boxes()) for stage in station.stages]
     # Twice the requests, so that trials that wait to retry leave no request unused.
     size = 2 * spec.model_concurrency + 2 if agents or run.manifest.solver.asks_model else _SOLVES_WITHOUT_A_MODEL
-    lanes = [Lane(stage, size) for stage in station.stages if agents or stage is Stage.SOLVE]
+    lanes = [StageLane(stage, size) for stage in station.stages if agents or stage is Stage.SOLVE]
     if station.pools and Stage.GRADE in station.stages and not agents:
         lanes.append(GradeLane(station.pools, lambda: station.workers > 1))
     return lanes

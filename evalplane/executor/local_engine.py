@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from evalplane.domain.backend import Work
 from evalplane.domain.runs import Run
 from evalplane.executor.sandbox.turns import Account
-from evalplane.executor.station import Station
+from evalplane.executor.station import WorkerResources
 from evalplane.executor.worker import Worker
 
 
@@ -22,7 +22,7 @@ class _LocalWork:
 
 
 @contextmanager
-def work_locally(run: Run, station: Station) -> Iterator[Work]:
+def work_locally(run: Run, station: WorkerResources) -> Iterator[Work]:
     worker = Worker(run, station, Account())
 
     async def work() -> None:

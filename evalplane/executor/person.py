@@ -17,7 +17,7 @@ from evalplane.domain.trials import Answer, Task, Verdict
 T = TypeVar("T")
 
 
-class Turn(NamedTuple):
+class PersonTurn(NamedTuple):
     request: ModelRequest
     reply: Future[Reply]
 
@@ -27,14 +27,14 @@ class Person:
 
     name = PERSON
 
-    def __init__(self, on_turn: Callable[[Turn], object], *, is_scored: bool = True) -> None:
+    def __init__(self, on_turn: Callable[[PersonTurn], object], *, is_scored: bool = True) -> None:
         self._on_turn, self.is_scored = on_turn, is_scored
         self._gone: Future[None] = Future()
         self._gone.set_running_or_notify_cancel()
 
     async def complete(self, request: ModelRequest) -> ModelCall:
         """Thinking takes none of the agent's time."""
-        self._on_turn(turn := Turn(request, Future()))
+        self._on_turn(turn := PersonTurn(request, Future()))
         reply = await asyncio.wrap_future(turn.reply)
         return ModelCall(request=request.model_dump(exclude_defaults=True), reply=reply, latency_seconds=0.0)
 

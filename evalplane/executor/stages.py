@@ -18,7 +18,7 @@ from evalplane.domain.trials import Answer, Resources, Stage, Task, Verdict
 from evalplane.executor.context import AttemptContext, Progress
 from evalplane.executor.products import NewAnswer, NewVerdict, Product, verdict_of
 from evalplane.executor.sandbox.pool import Boxes
-from evalplane.executor.station import Station
+from evalplane.executor.station import WorkerResources
 from evalplane.executor.task_files import TaskFiles
 
 if TYPE_CHECKING:
@@ -32,7 +32,12 @@ _GRADERS_KEPT, _GRADERS_KEPT_FOR_A_MODEL = 32, 512
 
 class Stages:
     def __init__(
-        self, run: Run, station: Station, boxes: Boxes | None, gateway: "Gateway | None", site: "Site | None" = None
+        self,
+        run: Run,
+        station: WorkerResources,
+        boxes: Boxes | None,
+        gateway: "Gateway | None",
+        site: "Site | None" = None,
     ) -> None:
         self._run, self._boxes, self._gateway, self._site = run, boxes, gateway, site
         self._storage = storage = station.storage

@@ -11,7 +11,7 @@ from evalplane.control_plane.store import holds, leases
 from evalplane.control_plane.store.database import Database
 from evalplane.domain.boxes import TierName
 from evalplane.domain.trials import Stage
-from evalplane.executor.crowd import Crowd
+from evalplane.executor.crowd import ClaimLimiter
 from evalplane.executor.person import Person
 from evalplane.executor.sandbox.pool import Pools
 from evalplane.executor.sandbox.tier import Tier
@@ -36,12 +36,12 @@ class Leases:
 
 
 @dataclass
-class Station:
+class WorkerResources:
     storage: Storage
     stages: tuple[Stage, ...]
     lease_seconds: float
     pools: Pools | None = None
-    crowd: Crowd = field(default_factory=Crowd)
+    crowd: ClaimLimiter = field(default_factory=ClaimLimiter)
     workers: int = 0
     person: Person | None = None
     # For attempts that hold boxes of their own. A command's lanes bound those already, but a server's runs add up.

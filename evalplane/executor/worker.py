@@ -20,13 +20,13 @@ from evalplane.domain.runs import Run
 from evalplane.domain.trials import Stage, WorkerFacts
 from evalplane.executor.committer import commit_products, take_back_expired
 from evalplane.executor.context import Progress
-from evalplane.executor.lanes import Held, Lane, lanes_for
+from evalplane.executor.lanes import Held, StageLane, lanes_for
 from evalplane.executor.products import Product
 from evalplane.executor.sandbox.pool import Boxes
 from evalplane.executor.sandbox.proof import facts_without_boxes, prove
 from evalplane.executor.sandbox.turns import Account
 from evalplane.executor.stages import Stages
-from evalplane.executor.station import Station
+from evalplane.executor.station import WorkerResources
 from evalplane.executor.waiting import wait_for_event
 from evalplane.telemetry import metrics
 from evalplane.telemetry.spans import SpanId, current_attempt
@@ -46,7 +46,7 @@ _DRAIN_SECONDS = 4.0
 
 
 class Worker:
-    def __init__(self, run: Run, station: Station, account: Account, name: str = "") -> None:
+    def __init__(self, run: Run, station: WorkerResources, account: Account, name: str = "") -> None:
         self.id = name + secrets.token_hex(6)
         self._run, self._station, self._database = run, station, station.storage.database
         self._account = account
@@ -162,7 +162,7 @@ class Worker:
                     return
             is_quiet = not await wait_for_event(self._changed, _POLL_SECONDS)
 
-    async def _take_on(self, stages: Stages, group: asyncio.TaskGroup, lane: Lane, wanted: int) -> None:
+    async def _take_on(self, stages: Stages, group: asyncio.TaskGroup, lane: StageLane, wanted: int) -> None:
         crowd = self._station.crowd
         async with crowd.claiming:
             claimed, cached = await asyncio.to_thread(self._claim, lane, wanted)
@@ -176,7 +176,7 @@ class Worker:
             attempt = self._attempt(stages, lane, lease, cached.get(lease.grade_key or ""), progress)
             lane.held[lease.token] = Held(group.create_task(attempt), progress)
 
-    def _claim(self, lane: Lane, count: int) -> tuple[list[Lease], dict[str, CacheHit]]:
+    def _claim(self, lane: StageLane, count: int) -> tuple[list[Lease], dict[str, CacheHit]]:
         seconds, room_for = self._station.lease_seconds, partial(self._station.crowd.room_for, lane)
         claimed = leases.claim(
             self._database, self._run.id, lane.stage, self.id, count, seconds, lane.claim_after(), room_for
@@ -185,7 +185,7 @@ class Worker:
         return claimed, results.cached_verdicts(self._database, keys) if keys else {}
 
     async def _attempt(
-        self, stages: Stages, lane: Lane, lease: Lease, cached: CacheHit | None, progress: Progress
+        self, stages: Stages, lane: StageLane, lease: Lease, cached: CacheHit | None, progress: Progress
     ) -> None:
         current_attempt.set(self._attempts[lease.token])
         try:
@@ -252,7 +252,7 @@ class Worker:
         worked = spending.clock_in(self._database, self._run.id, at_most)
         self._out_of_time_at = time.monotonic() + (self._run.spec.budget.time or math.inf) - worked
 
-    def _give_back(self, lane: Lane, token: int, why: str) -> None:
+    def _give_back(self, lane: StageLane, token: int, why: str) -> None:
         lane.held.pop(token).task.cancel()
         self._uncommitted[token] = Failed(token, Setback.RELEASED, why)
         self._changed.set()

@@ -16,7 +16,7 @@ UNSUCCESSFUL = ("compile_error", "test_failure", "timeout", "oom", "policy_viola
 _CODES = {state: code for code, state in enumerate(STATES)}
 
 
-class Cell(NamedTuple):
+class TrialCell(NamedTuple):
     task: int
     task_id: str
     sample: int
@@ -24,7 +24,7 @@ class Cell(NamedTuple):
     rewards: Mapping[str, float]
 
 
-class Board:
+class TrialMatrix:
     """Trials lie in slots, by task and then by sample. Those with equal outcomes share one entry of `outcomes`."""
 
     def __init__(self, task_ids: Sequence[str], trials: Sequence[int]) -> None:
@@ -47,9 +47,9 @@ class Board:
         for slot in slots:
             codes[slot], outcome_of[slot] = code, outcome
 
-    def cell(self, slot: int) -> Cell:
+    def cell(self, slot: int) -> TrialCell:
         task = bisect_right(self.starts, slot) - 1
-        return Cell(task, self.task_ids[task], slot - self.starts[task], *self.outcomes[self.outcome_of[slot]])
+        return TrialCell(task, self.task_ids[task], slot - self.starts[task], *self.outcomes[self.outcome_of[slot]])
 
     def span(self, first_task: int, tasks: int = 1) -> range:
         return range(self.starts[first_task], self.starts[min(first_task + tasks, len(self.task_ids))])
@@ -58,16 +58,16 @@ class Board:
         """Only the states that occur."""
         return _counts(self.codes if slots is None else self.codes[slots.start : slots.stop])
 
-    def first_of_tasks(self, states: Collection[str], most: int) -> list[Cell]:
+    def first_of_tasks(self, states: Collection[str], most: int) -> list[TrialCell]:
         """The first trial in one of these states, of each of the first tasks that have one."""
-        cells: list[Cell] = []
+        cells: list[TrialCell] = []
         pattern, start = _any_of(states), 0
         while len(cells) < most and (found := pattern.search(self.codes, start)):
             cells.append(self.cell(found.start()))
             start = self.starts[cells[-1].task + 1]
         return cells
 
-    def nearest(self, slot: int, states: Collection[str]) -> tuple[Cell | None, Cell | None]:
+    def nearest(self, slot: int, states: Collection[str]) -> tuple[TrialCell | None, TrialCell | None]:
         """The trials in one of these states that come just before and just after."""
         before = max(self.codes.rfind(_CODES[state], 0, slot) for state in states)
         after = _any_of(states).search(self.codes, slot + 1)
@@ -89,14 +89,14 @@ class Board:
 
 
 class Selection(NamedTuple):
-    board: Board
+    board: TrialMatrix
     slots: Sequence[int]
     codes: bytes
 
     def counts(self) -> dict[str, int]:
         return _counts(self.codes)
 
-    def cells(self, states: Collection[str], skip: int, most: int) -> Iterator[Cell]:
+    def cells(self, states: Collection[str], skip: int, most: int) -> Iterator[TrialCell]:
         for found in islice(_any_of(states).finditer(self.codes), skip, skip + most):
             yield self.board.cell(self.slots[found.start()])
 

@@ -19,7 +19,7 @@ from evalplane.reports.statistics import ALPHA, CORRECTION, PAIRED_METHOD, holm,
 _ROUNDING = 1e-12
 
 
-class Entrant(NamedTuple):
+class ComparedRun(NamedTuple):
     name: str
     run: Run
     scores: Scores
@@ -45,7 +45,7 @@ def solver_title(run: Run) -> str:
 
 
 def compare(
-    entrants: Sequence[Entrant],
+    entrants: Sequence[ComparedRun],
     *,
     reward: str | None = None,
     metric: str | None = None,
@@ -86,7 +86,7 @@ def compare(
     )
 
 
-def usual_metric(entrants: Sequence[Entrant], reward: str) -> str:
+def usual_metric(entrants: Sequence[ComparedRun], reward: str) -> str:
     """The headline's if all have the same, and else one that every run has."""
     firsts = {
         metric_names(one.scores, reward, one.run.manifest.k)[0] for one in entrants if reward in one.scores.rewards
@@ -112,7 +112,7 @@ def _as_json(value: Any) -> Any:
     return [_as_json(one) for one in value] if isinstance(value, list | tuple) else value
 
 
-def _objections(baseline: Entrant, candidate: Entrant) -> Iterator[str]:
+def _objections(baseline: ComparedRun, candidate: ComparedRun) -> Iterator[str]:
     one, other, both = baseline.run.manifest, candidate.run.manifest, f"{baseline.name} and {candidate.name}"
     if one.taskset != other.taskset:
         yield f"{both} are runs of different tasksets, {one.taskset} and {other.taskset}"
@@ -131,7 +131,7 @@ def _objections(baseline: Entrant, candidate: Entrant) -> Iterator[str]:
             yield f"{entrant.name} is invalid: " + (damage or f"{missing:,} of its trials have no capability verdict")
 
 
-def _plan_of(entrant: Entrant) -> list[tuple[str, int]]:
+def _plan_of(entrant: ComparedRun) -> list[tuple[str, int]]:
     return list(zip(entrant.scores.task_ids, entrant.scores.planned, strict=True))
 
 
@@ -149,7 +149,7 @@ class _View(NamedTuple):
     highest: float
 
     @classmethod
-    def of(cls, entrant: Entrant, task_ids: Sequence[str], reward: str, metric: str) -> "_View":
+    def of(cls, entrant: ComparedRun, task_ids: Sequence[str], reward: str, metric: str) -> "_View":
         run, of = entrant.run, entrant.scores.rewards[reward]
         sums: list[TaskSums] = list(entrant.scores.sums(reward))
         if entrant.scores.task_ids != task_ids:

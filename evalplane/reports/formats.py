@@ -12,7 +12,7 @@ from evalplane.domain.trials import TrialRecord
 from evalplane.reports import phrases, run_folder
 from evalplane.reports.board import PENDING, STATES
 from evalplane.reports.escaping import csv_lines, markdown_table, markdown_text
-from evalplane.reports.sheet import Sheet, first_failures, score_rows
+from evalplane.reports.sheet import ReportData, first_failures, score_rows
 
 FileFormat = Literal["md", "json", "csv", "html"]
 Rows = Literal["trials", "tasks", "scores"]
@@ -30,7 +30,7 @@ def chunks(opened: OpenRun, kind: FileFormat, rows: Rows = "trials") -> Iterable
     from evalplane.reports.html.excerpts import Excerpts  # Jinja and Pygments are slow to import.
     from evalplane.reports.html.rendering import render_file
 
-    return [render_file("report.html", sheet=Sheet.of(opened), excerpts=Excerpts(8000, 400_000))]
+    return [render_file("report.html", sheet=ReportData.of(opened), excerpts=Excerpts(8000, 400_000))]
 
 
 def _markdown(opened: OpenRun) -> Iterator[Sequence[str]]:

@@ -7,13 +7,13 @@ from evalplane.domain.backend import OpenRun
 from evalplane.domain.report import Estimate, Report
 from evalplane.domain.runs import Run
 from evalplane.domain.trials import Attempt, TrialRecord
-from evalplane.reports.board import UNSUCCESSFUL, Board
-from evalplane.reports.timeline import Span, Timeline
+from evalplane.reports.board import UNSUCCESSFUL, TrialMatrix
+from evalplane.reports.timeline import AttemptSpan, Timeline
 
 FAILURES_SHOWN = 10
 
 
-class Failure(NamedTuple):
+class FailedTrial(NamedTuple):
     task_id: str
     sample: int
     state: str
@@ -27,38 +27,38 @@ class ScoreRow(NamedTuple):
     estimate: Estimate
 
 
-class Sheet(NamedTuple):
+class ReportData(NamedTuple):
     run: Run
     report: Report
-    board: Board
+    board: TrialMatrix
     timeline: Timeline
-    failures: list[Failure]
+    failures: list[FailedTrial]
     is_checked: bool = True  # Otherwise the report has only what the database's rows say.
     problem: str = ""  # Why it could not be checked.
 
     @classmethod
-    def of(cls, opened: OpenRun) -> "Sheet":
+    def of(cls, opened: OpenRun) -> "ReportData":
         return cls.of_rows(opened, opened.records(), opened.attempts(), 3 * FAILURES_SHOWN)
 
     @classmethod
     def of_rows(
         cls, opened: OpenRun, records: Iterable[TrialRecord], attempts: Iterable[Attempt], failures: int
-    ) -> "Sheet":
+    ) -> "ReportData":
         report, planned = opened.report(), opened.trials_per_task()
-        board = Board(list(planned), list(planned.values()))
+        board = TrialMatrix(list(planned), list(planned.values()))
         records = _marking(board, records)
         found = first_failures(records, failures)
         for _ in records:
             pass
-        return cls(opened.run, report, board, Timeline.of(map(Span.of, attempts)), found)
+        return cls(opened.run, report, board, Timeline.of(map(AttemptSpan.of, attempts)), found)
 
 
-def first_failures(records: Iterable[TrialRecord], most: int = FAILURES_SHOWN) -> list[Failure]:
+def first_failures(records: Iterable[TrialRecord], most: int = FAILURES_SHOWN) -> list[FailedTrial]:
     """The first of each task. No more records are read than it takes."""
-    found: dict[str, Failure] = {}
+    found: dict[str, FailedTrial] = {}
     for record in records:
         if (verdict := record.verdict).status in UNSUCCESSFUL and record.task_id not in found:
-            found[record.task_id] = Failure(record.task_id, record.sample, verdict.status, verdict.reason, record)
+            found[record.task_id] = FailedTrial(record.task_id, record.sample, verdict.status, verdict.reason, record)
             if len(found) == most:
                 break
     return list(found.values())
@@ -74,7 +74,7 @@ def score_rows(report: Report) -> list[ScoreRow]:
     ]
 
 
-def _marking(board: Board, records: Iterable[TrialRecord]) -> Iterator[TrialRecord]:
+def _marking(board: TrialMatrix, records: Iterable[TrialRecord]) -> Iterator[TrialRecord]:
     for record in records:
         slot = board.starts[board.positions[record.task_id]] + record.sample
         board.mark([slot], record.verdict.status.value, record.verdict.rewards)

@@ -14,7 +14,7 @@ from evalplane.domain.failures import Validity, validity
 from evalplane.domain.report import Estimate
 from evalplane.domain.runs import Run
 from evalplane.domain.text import counted, shorten
-from evalplane.reports.comparison import Entrant, solver_name, usual_metric
+from evalplane.reports.comparison import ComparedRun, solver_name, usual_metric
 from evalplane.reports.estimates import check_metric, estimate, is_unbounded
 from evalplane.reports.statistics import interval_method
 from evalplane.reports.variants import differing_keys, grading_settings, settings_text, split_into_variants
@@ -151,7 +151,7 @@ def _column(
     title: str, cells: _Cells, reward: str | None, metric: str | None
 ) -> tuple[Column, dict[tuple[str, ...], Cell], bool]:
     """The last is whether a score is a mean of rewards beyond 0 to 1."""
-    shown = {key: Entrant(runs[0].name, runs[0].run, runs[0].scores()) for key, runs in cells.items()}
+    shown = {key: ComparedRun(runs[0].name, runs[0].run, runs[0].scores()) for key, runs in cells.items()}
     manifest = next(iter(shown.values())).run.manifest
     reward = reward or manifest.rewards[-1]
     metric = metric or usual_metric(list(shown.values()), reward)

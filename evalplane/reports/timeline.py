@@ -9,7 +9,7 @@ from evalplane.domain.trials import Attempt
 MOST_SPANS, SLICES = 400, 90
 
 
-class Span(NamedTuple):
+class AttemptSpan(NamedTuple):
     """Times are in seconds since 1970. An attempt that is open has no outcome."""
 
     start: float
@@ -20,7 +20,7 @@ class Span(NamedTuple):
     sample: int
 
     @classmethod
-    def of(cls, attempt: Attempt) -> "Span":
+    def of(cls, attempt: Attempt) -> "AttemptSpan":
         start, end = attempt.started_at.timestamp(), (attempt.ended_at or attempt.started_at).timestamp()
         return cls(start, max(start, end), attempt.stage, attempt.outcome, attempt.task_id, attempt.sample)
 
@@ -39,11 +39,11 @@ class Timeline(NamedTuple):
 
     start: float = 0.0
     end: float = 0.0
-    spans: list[Span] = []
+    spans: list[AttemptSpan] = []
     slices: list[Slice] = []
 
     @classmethod
-    def of(cls, given: Iterable[Span]) -> "Timeline":
+    def of(cls, given: Iterable[AttemptSpan]) -> "Timeline":
         if not (spans := list(given)):
             return cls()
         start, end = min(span.start for span in spans), max(span.end for span in spans)

@@ -31,7 +31,7 @@ _PROBLEM = {
 }
 
 
-class Api(FastAPI):
+class ApiApplication(FastAPI):
     def __init__(self, service: Service | None) -> None:
         super().__init__(
             title="evalplane",
@@ -84,7 +84,7 @@ class Api(FastAPI):
 
 
 def openapi_text() -> str:
-    return json.dumps(Api(None).openapi(), indent=2) + "\n"
+    return json.dumps(ApiApplication(None).openapi(), indent=2) + "\n"
 
 
 if __name__ == "__main__":

@@ -46,7 +46,7 @@ class _Parsed(Request):
         return self.value
 
 
-class Allowance:
+class BodyBudget:
     """Bounds the JSON bodies that are held at once. They are counted as they arrive, until they are answered."""
 
     def __init__(self) -> None:

@@ -129,7 +129,7 @@ def _usable(dataset: NamedDataset) -> NamedDataset:
     return dataset
 
 
-class Rewards(Frozen):
+class RewardSettings(Frozen):
     # By default one for each core, if the server's workers are on its own machine, and otherwise none.
     boxes: Annotated[int, Field(strict=True, ge=0, le=256)] | None = None
     sandbox: TierName | None = None  # by default that of runs
@@ -145,7 +145,7 @@ class ServerConfig(Frozen):
     admission: Admission = Admission()
     workers: Workers = Workers()
     max_limits: MaxLimits = MaxLimits()
-    rewards: Rewards = Rewards()
+    rewards: RewardSettings = RewardSettings()
 
     @model_validator(mode="after")
     def _has_distinct_names(self) -> Self:

@@ -11,7 +11,7 @@ A = TypeVar("A")
 _MOST = 256
 
 
-class Grouped(Generic[Q, A]):
+class TransactionBatcher(Generic[Q, A]):
     """`answer` runs in a thread, and always starts after a question that it answers was asked."""
 
     def __init__(self, answer: Callable[[Sequence[Q]], Sequence[A]], pause: Callable[[], float]) -> None:

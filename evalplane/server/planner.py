@@ -20,7 +20,7 @@ from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import EvalplaneError, StopRun
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.domain.service import Preview, RunRequest
-from evalplane.server.preparing import Order, Site, prepare
+from evalplane.server.preparing import Order, PlanningSettings, prepare
 from evalplane.server.successors import SuccessorRequest
 from evalplane.telemetry.logs import log, warn
 from evalplane.telemetry.spans import SpanId
@@ -31,7 +31,7 @@ _TRIES, _TRIES_AT_AN_OBSTACLE = 8, 3
 
 
 class _Preparation:
-    def __init__(self, site: Site, order: Order) -> None:
+    def __init__(self, site: PlanningSettings, order: Order) -> None:
         self.order, self._site = order, site
         self.is_abandoned = False
 
@@ -61,7 +61,7 @@ class _Preparation:
 
 
 class Planner:
-    def __init__(self, site: Site, database: Database, bounds: Load) -> None:
+    def __init__(self, site: PlanningSettings, database: Database, bounds: Load) -> None:
         self._site, self._database, self._bounds = site, database, bounds
         self._preparations: dict[str, _Preparation] = {}
         self._previews: set[_Preparation] = set()

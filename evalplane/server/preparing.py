@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from evalplane.adapters.contest.problems import Problem
+from evalplane.adapters.contest.problems import ContestProblem
 from evalplane.adapters.stdio.taskset import STDIO
 from evalplane.app.endpoints import with_prices
 from evalplane.app.local_backend import LocalBackend
@@ -35,7 +35,7 @@ from evalplane.telemetry.logs import log_as_json
 _NICENESS = 5
 
 
-class Site(NamedTuple):
+class PlanningSettings(NamedTuple):
     settings: Settings
     address: StorageAddress
     runtimes: Mapping[TierName, RuntimeInfo]  # of the tiers on offer
@@ -48,7 +48,7 @@ class Order(NamedTuple):
     owner: str | None = None
 
 
-def prepare(site: Site, order: Order, folder: Path, outcome: Connection) -> None:
+def prepare(site: PlanningSettings, order: Order, folder: Path, outcome: Connection) -> None:
     """Sends the error, or else the preview. An order with an id has been admitted by then."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_the_server, args=(folder,), daemon=True).start()
@@ -85,7 +85,7 @@ def spec_of(request: RunRequest, settings: Settings) -> RunSpec:
     return with_prices(RunSpec(**{name: getattr(request, name) for name in RunIntent.model_fields}), settings)
 
 
-def _plan(site: Site, storage: Storage, request: RunRequest, folder: Path) -> Plan:
+def _plan(site: PlanningSettings, storage: Storage, request: RunRequest, folder: Path) -> Plan:
     places = {field: _place(folder, field, upload) for field, upload in request.uploads.items()}
     for field, upload in request.uploads.items():
         unpack(storage, upload, places[field])
@@ -108,7 +108,7 @@ def _plan(site: Site, storage: Storage, request: RunRequest, folder: Path) -> Pl
 def _check_own_time_limits(plan: Plan, most: float) -> None:
     """The run's limit was checked against the token, so an admin can lift this one by it."""
     for task, _ in plan.tasks:
-        if (Problem.of(task).time_limit or 0) > most:
+        if (ContestProblem.of(task).time_limit or 0) > most:
             raise BadInput(f"{plan.spec.dataset}: the time_limit of {task.id} may be up to {most:g} s on this server")
 
 

@@ -46,7 +46,7 @@ def in_blocks(texts: Iterable[str]) -> Iterator[bytes]:
     yield bytes(block)
 
 
-class Stream(StreamingResponse):
+class LimitedStream(StreamingResponse):
     """Holds `place` from now until the client has it all, or has gone."""
 
     def __init__(

@@ -18,17 +18,17 @@ from evalplane.domain.runs import Run, successor_id
 from evalplane.domain.service import RunStatus, Token
 from evalplane.domain.text import shorten
 from evalplane.server.access import visible_status
-from evalplane.server.bodies import Allowance
+from evalplane.server.bodies import BodyBudget
 from evalplane.server.config import ServerConfig
-from evalplane.server.grouping import Grouped
+from evalplane.server.grouping import TransactionBatcher
 from evalplane.server.planner import Planner
 from evalplane.server.problems import Refusal
 from evalplane.server.reporting import Reports
-from evalplane.server.rewards.desk import Desk
+from evalplane.server.rewards.desk import RewardService
 from evalplane.telemetry import metrics
 
 
-class Places:
+class ConcurrencyLimit:
     """For slow requests of one kind, so that they cannot crowd out the others."""
 
     def __init__(self, count: int, what: str) -> None:
@@ -53,14 +53,14 @@ class Service:
     planner: Planner
     reports: Reports
     has_started: Callable[[], bool]
-    rewards: Desk
-    tokens: Grouped[str, Token | None]
+    rewards: RewardService
+    tokens: TransactionBatcher[str, Token | None]
     is_stopping: bool = False
-    bodies: Allowance = field(default_factory=Allowance)
-    uploads: Places = field(default_factory=lambda: Places(8, "uploads"))
-    previews: Places = field(default_factory=lambda: Places(4, "previews"))
-    long_reads: Places = field(default_factory=lambda: Places(12, "reports and downloads"))
-    streams: Places = field(default_factory=lambda: Places(256, "event streams"))
+    bodies: BodyBudget = field(default_factory=BodyBudget)
+    uploads: ConcurrencyLimit = field(default_factory=lambda: ConcurrencyLimit(8, "uploads"))
+    previews: ConcurrencyLimit = field(default_factory=lambda: ConcurrencyLimit(4, "previews"))
+    long_reads: ConcurrencyLimit = field(default_factory=lambda: ConcurrencyLimit(12, "reports and downloads"))
+    streams: ConcurrencyLimit = field(default_factory=lambda: ConcurrencyLimit(256, "event streams"))
 
     @property
     def database(self) -> Database:

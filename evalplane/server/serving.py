@@ -23,14 +23,14 @@ from evalplane.executor.actor import Assignment
 from evalplane.executor.host import allow_open_files, usable_cores
 from evalplane.executor.station import LOW_NICENESS
 from evalplane.server import listening
-from evalplane.server.api import Api
+from evalplane.server.api import ApiApplication
 from evalplane.server.config import ServerConfig
-from evalplane.server.grouping import Grouped
+from evalplane.server.grouping import TransactionBatcher
 from evalplane.server.orchestration import Orders
 from evalplane.server.planner import Planner
-from evalplane.server.preparing import Site
+from evalplane.server.preparing import PlanningSettings
 from evalplane.server.reporting import Reports
-from evalplane.server.rewards.desk import Desk
+from evalplane.server.rewards.desk import RewardService
 from evalplane.server.service import Service
 from evalplane.server.successors import continue_outdated_runs
 from evalplane.server.supervisor import Supervisor
@@ -64,7 +64,7 @@ def serve(settings: Settings, config: ServerConfig, hosting: Hosting, until: Cal
         if config.rewards.boxes or (has_private_ray and config.rewards.sandbox):
             try_tier(make_tier(config.rewards.sandbox or config.sandboxes[0], settings), Limits())
         runtimes = {name: runtime_of(name, settings) for name in config.sandboxes}
-        site = Site(settings, storage.address, runtimes, config.max_limits.time)
+        site = PlanningSettings(settings, storage.address, runtimes, config.max_limits.time)
         ensure_own_token(settings.home, storage.database)
         log_as_json()
         continue_outdated_runs(storage, runtimes)
@@ -82,11 +82,11 @@ def serve(settings: Settings, config: ServerConfig, hosting: Hosting, until: Cal
 
         # One more than the cores, so that none idles while the API deals with a result.
         boxes = (usable_cores() + 1) * has_private_ray if config.rewards.boxes is None else config.rewards.boxes
-        desk = Desk(settings, config, storage.database, boxes)
-        finder = Grouped(partial(tokens.find_each, storage.database), desk.slack)
+        desk = RewardService(settings, config, storage.database, boxes)
+        finder = TransactionBatcher(partial(tokens.find_each, storage.database), desk.slack)
         service = Service(settings, config, storage, backend, planner, Reports(backend), has_started, desk, finder)
         allow_open_files(_OPEN_FILES)
-        api = listening.answer(stack, Api(service), listener, desk.keep_house)
+        api = listening.answer(stack, ApiApplication(service), listener, desk.keep_house)
         gc.freeze()  # A full collection would otherwise walk every library, and hold up requests.
         stack.enter_context(announced(settings.home, url := listening.url_of(listener)))
         print(f"evalplane is serving on {url}", flush=True)
@@ -103,7 +103,7 @@ def serve(settings: Settings, config: ServerConfig, hosting: Hosting, until: Cal
         raise StopRun("the HTTP server failed")
 
 
-def _supervisor(site: Site, config: ServerConfig, hosting: Hosting) -> Supervisor:
+def _supervisor(site: PlanningSettings, config: ServerConfig, hosting: Hosting) -> Supervisor:
     assignment = Assignment(site.address, node_tier, site.runtimes, site.settings.lease_seconds, LOW_NICENESS)
     return Supervisor(Orders(assignment, config.workers.sizes, hosting.ray_address, secrets.token_hex(6)))
 

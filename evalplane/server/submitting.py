@@ -7,7 +7,7 @@ from functools import partial
 from fastapi.concurrency import run_in_threadpool
 
 from evalplane.control_plane.store import orchestrators, submissions
-from evalplane.control_plane.store.submissions import Known, NewSubmission
+from evalplane.control_plane.store.submissions import KnownSubmission, NewSubmission
 from evalplane.domain.base import canonical_json, digest_of
 from evalplane.domain.errors import BadInput, Conflict, NotFound, StopRun
 from evalplane.domain.runs import new_run_id
@@ -59,11 +59,11 @@ def checked(service: Service, token: Token, request: RunRequest) -> RunRequest:
     return request
 
 
-def _record(service: Service, token: Token, request: RunRequest, key: str | None, run_id: str) -> Known:
+def _record(service: Service, token: Token, request: RunRequest, key: str | None, run_id: str) -> KnownSubmission:
     # A limit that is left out is the taskset's, which need not be the default.
     without_names = request.model_dump(exclude={field: {"name"} for field in request.uploads})
     intent = digest_of(without_names, sorted(request.limits.model_fields_set))
-    known: Known | str | None = submissions.with_key(service.database, token.owner, key) if key else None
+    known: KnownSubmission | str | None = submissions.with_key(service.database, token.owner, key) if key else None
     if known is None:
         request = checked(service, token, request)
         if (boxes := orchestrators.pools(service.database).get("boxes")) and boxes.problem:

@@ -14,7 +14,7 @@ _OPEN_FILES = 256
 _PROC_FLAGS = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
 
 
-class Limits(NamedTuple):
+class JobLimits(NamedTuple):
     memory: int
     processes: int
     disk: int
@@ -43,14 +43,14 @@ class Confinement:
     def shield_streams(self) -> None:
         """Once the server has opened all that it keeps."""
 
-    def fork(self, limits: Limits) -> int:
+    def fork(self, limits: JobLimits) -> int:
         raise NotImplementedError
 
     def descriptors(self) -> dict[int, int]:
         """Those that `enter` needs, by the number that it expects."""
         return {}
 
-    def enter(self, limits: Limits, largest_file: int) -> None:
+    def enter(self, limits: JobLimits, largest_file: int) -> None:
         """Run by the job, before it reads the program."""
         raise NotImplementedError
 
@@ -65,10 +65,10 @@ class Confinement:
     def attend(self) -> None:
         pass
 
-    def is_over_disk(self, members: list[str], limits: Limits) -> bool:
+    def is_over_disk(self, members: list[str], limits: JobLimits) -> bool:
         return False
 
-    def clear(self, limits: Limits) -> int:
+    def clear(self, limits: JobLimits) -> int:
         """When the job's first process has ended. Gives the breach that its leavings show."""
         return wire.NO_BREACH
 
@@ -81,7 +81,7 @@ class Confinement:
         os.write(score, b"1000")
         os.close(score)
 
-    def _set_limits(self, limits: Limits) -> None:
+    def _set_limits(self, limits: JobLimits) -> None:
         resource.setrlimit(resource.RLIMIT_AS, (limits.memory + self._reserved,) * 2)
         resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, _OPEN_FILES))
         # At 1 byte, and not at 0, the kernel also skips a host's crash handler.
@@ -116,7 +116,7 @@ class Namespaces(Confinement):
         self._filter = seccomp.Filter(os.uname().machine)
         self.counts_processes = process_limit_is_own(_SERVER_PROCESSES)
 
-    def fork(self, limits: Limits) -> int:
+    def fork(self, limits: JobLimits) -> int:
         """Forks pid 1 of a new namespace. When it ends, the kernel kills all that it started."""
         linux.unshare(linux.CLONE_NEWPID)
         child = linux.fork_plainly()
@@ -127,7 +127,7 @@ class Namespaces(Confinement):
     def members(self) -> list[str]:
         return [pid for pid in family.every_process() if pid != "1"]
 
-    def enter(self, limits: Limits, largest_file: int) -> None:
+    def enter(self, limits: JobLimits, largest_file: int) -> None:
         os.setpgid(0, 0)
         self._be_first_to_go()
         linux.unshare(linux.CLONE_NEWNS | linux.CLONE_NEWIPC)

@@ -21,7 +21,7 @@ import sys
 import time
 
 from . import compatibility, feed, job, linux, script, wire
-from .confinement import Confinement, Limits, Namespaces
+from .confinement import Confinement, JobLimits, Namespaces
 from .meter import Meter
 from .outbox import Outbox, OutboxReporter
 
@@ -96,7 +96,7 @@ class _Watch:
         pid: int,
         results: int,
         output: int,
-        limits: Limits,
+        limits: JobLimits,
         feeder: feed.Feeder | None,
         outbox: Outbox | None,
     ) -> None:
@@ -221,7 +221,7 @@ class _Watch:
 
 def _become_job(
     confinement: Confinement,
-    limits: Limits,
+    limits: JobLimits,
     request: int,
     results: int,
     output: int,
@@ -272,7 +272,7 @@ def _private_pipe() -> tuple[int, int]:
 
 
 def _serve_one(channel: _Channel, confinement: Confinement, length: int, child_signals: int, kind: int) -> None:
-    limits = Limits(*wire.LIMITS.unpack(channel.read(wire.LIMITS.size)))
+    limits = JobLimits(*wire.LIMITS.unpack(channel.read(wire.LIMITS.size)))
     request = channel.read_into_file(length - wire.LIMITS.size)
     (results, results_end), (output, output_end) = _private_pipe() if confinement.is_gvisor else os.pipe(), os.pipe()
     feeder = feed.Feeder(confinement.surroundings.shuts_inputs) if kind == wire.RUN_FED else None

@@ -43,7 +43,7 @@ def _signed(register: int) -> int:
     return ((register & 0xFFFF_FFFF) ^ 0x8000_0000) - 0x8000_0000
 
 
-class Mediator:
+class NotifyHandler:
     """For one job. It is made before the fork."""
 
     def __init__(self, members: Callable[[], list[str]], most_tasks: int, folder: str) -> None:

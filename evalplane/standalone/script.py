@@ -18,7 +18,7 @@ import types
 from typing import Any, NoReturn
 
 from . import compatibility, family, linux, scratch, wire
-from .confinement import Limits, Surroundings
+from .confinement import JobLimits, Surroundings
 from .feed import Inputs
 from .job import FILENAME, Reporter, explain, prepare
 
@@ -26,7 +26,7 @@ _PIECE = 1 << 20
 _TRIES_WHEN_KILLED = 3
 
 
-def open_output(limits: Limits) -> int:
+def open_output(limits: JobLimits) -> int:
     """Before the job is confined. A file, unlike a pipe, never makes the program wait for its reader.
     Gives the size that a file may then have."""
     for target, descriptor in ((1, linux.memory_file()), (2, os.open(os.devnull, os.O_WRONLY))):

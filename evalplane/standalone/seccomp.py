@@ -158,7 +158,7 @@ _HELD_FAMILIES = (1, 2, 10, 16)  # Unix, IPv4, IPv6, netlink. A network namespac
 _ABSENT_FOR_SHELL = "memfd_create mq_open msgget semget shmget io_setup migrate_pages move_pages uselib"
 
 
-class Sharing(NamedTuple):
+class SharedIdentity(NamedTuple):
     spared: tuple[int, ...]  # processes, and negated groups, that no signal reaches
     on_host: bool = False
     guards_files: bool = False  # beside Landlock
@@ -184,7 +184,7 @@ def _argument(index: int, mask: int = 0) -> list[bytes]:
     return [_op(_LOAD, _ARGUMENTS + 8 * index), *([_op(_AND, mask)] if mask else [])]
 
 
-def _sharing_rules(column: int, sharing: Sharing) -> list[bytes]:
+def _sharing_rules(column: int, sharing: SharedIdentity) -> list[bytes]:
     numbers = partial(_numbers, column=column)
 
     def inspect(names: list[int], checks: list[bytes], otherwise: int) -> list[bytes]:
@@ -230,7 +230,7 @@ def name_of(number: int) -> str:
     return _mediated_names().get(number, "clone")
 
 
-def build(machine: str, sharing: Sharing | None = None) -> bytes:
+def build(machine: str, sharing: SharedIdentity | None = None) -> bytes:
     """The filter, as classic BPF."""
     audit, column = ARCHITECTURES[machine]
     end = _TRAP if sharing and sharing.under_gvisor else _KILL  # gVisor would kill only the one thread.
@@ -293,7 +293,7 @@ def build_for_shell(machine: str) -> bytes:
 class Filter:
     """Built once in the server, installed in each job."""
 
-    def __init__(self, machine: str, sharing: Sharing | None = None) -> None:
+    def __init__(self, machine: str, sharing: SharedIdentity | None = None) -> None:
         code = build(machine, sharing)
         self._seccomp = ABSENT_WHEN_SHARING["seccomp"][ARCHITECTURES[machine][1]]
         self._code = ctypes.create_string_buffer(code)

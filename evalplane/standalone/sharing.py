@@ -14,8 +14,8 @@ import stat
 from typing import Any
 
 from . import family, kept_modules, landlock, linux, mediator, outbox, scratch, seccomp, tmp_redirect, wire
-from .confinement import Confinement, Limits, Surroundings, process_limit_is_own
-from .mediator import Mediator
+from .confinement import Confinement, JobLimits, Surroundings, process_limit_is_own
+from .mediator import NotifyHandler
 
 _MEDIATOR_DESCRIPTOR = 5
 _SYSTEM_MOUNTS = ("proc", "sysfs", "devpts", "cgroup", "cgroup2", "mqueue")
@@ -31,11 +31,11 @@ class _Sharing(Confinement):
         kept_modules.keep_modules()
         self.surroundings = Surroundings(folders[0], is_own=False)
         self._folders = {folder: os.stat(folder) for folder in folders}
-        self._mediator: Mediator | None = None
+        self._mediator: NotifyHandler | None = None
         self._is_mediated = False
         self._filter: seccomp.Filter | None = None
 
-    def _choose_filter(self, rules: seccomp.Sharing, may_mediate: bool) -> None:
+    def _choose_filter(self, rules: seccomp.SharedIdentity, may_mediate: bool) -> None:
         machine = os.uname().machine
         self._filter = seccomp.Filter(machine, rules._replace(is_mediated=True))
         self._is_mediated = may_mediate and mediator.is_possible(self._filter)
@@ -45,9 +45,9 @@ class _Sharing(Confinement):
     def abilities(self) -> dict[str, Any]:
         return {**super().abilities(), "mediated": self._is_mediated}
 
-    def fork(self, limits: Limits) -> int:
+    def fork(self, limits: JobLimits) -> int:
         if self._is_mediated:
-            self._mediator = Mediator(self.members, limits.processes, self.surroundings.folder)
+            self._mediator = NotifyHandler(self.members, limits.processes, self.surroundings.folder)
         child = linux.fork_plainly()
         if child and self._mediator:
             os.close(self._mediator.job_end)
@@ -56,20 +56,20 @@ class _Sharing(Confinement):
     def descriptors(self) -> dict[int, int]:
         return {_MEDIATOR_DESCRIPTOR: self._mediator.job_end} if self._mediator else {}
 
-    def enter(self, limits: Limits, largest_file: int) -> None:
+    def enter(self, limits: JobLimits, largest_file: int) -> None:
         os.setsid()
         linux.prctl(linux.PR_SET_DUMPABLE, 1)
         linux.prctl(linux.PR_SET_CHILD_SUBREAPER, bool(self._filter))
         os.chdir(self.surroundings.folder)
         self._restrict(limits)
         if self._filter and self._mediator:  # It sends a descriptor, and so comes before the limits.
-            Mediator.submit(self._filter, _MEDIATOR_DESCRIPTOR)
+            NotifyHandler.submit(self._filter, _MEDIATOR_DESCRIPTOR)
         self._set_limits(limits)
         resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
         if self._filter and not self._mediator:
             self._filter.install()
 
-    def _restrict(self, limits: Limits) -> None:
+    def _restrict(self, limits: JobLimits) -> None:
         linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
         self._be_first_to_go()
 
@@ -80,10 +80,10 @@ class _Sharing(Confinement):
         if self._mediator:
             self._mediator.attend()
 
-    def is_over_disk(self, members: list[str], limits: Limits) -> bool:
+    def is_over_disk(self, members: list[str], limits: JobLimits) -> bool:
         return scratch.is_over(self._folders, members, limits.disk)
 
-    def clear(self, limits: Limits) -> int:
+    def clear(self, limits: JobLimits) -> int:
         if self._mediator:
             self._mediator.close()
         is_flood = family.has_children() and family.count_tasks(self.members()) >= limits.processes
@@ -126,7 +126,7 @@ class InBox(_Sharing):
             self.surroundings = self.surroundings._replace(shuts_inputs=True)
             self._reserved = resource.getrlimit(resource.RLIMIT_STACK)[0] + outbox.SIZE  # It maps its whole stack.
         spared = {1, -1, os.getpid(), -os.getpgrp(), -os.getpgid(1)} - {0}
-        self._choose_filter(seccomp.Sharing(tuple(spared), under_gvisor=self.is_gvisor), not self.is_gvisor)
+        self._choose_filter(seccomp.SharedIdentity(tuple(spared), under_gvisor=self.is_gvisor), not self.is_gvisor)
         self._empty()
 
     def shield_streams(self) -> None:
@@ -141,7 +141,7 @@ class InBox(_Sharing):
     def members(self) -> list[str]:
         return [pid for pid in family.every_process() if pid not in self._own]
 
-    def _restrict(self, limits: Limits) -> None:
+    def _restrict(self, limits: JobLimits) -> None:
         if not self.is_gvisor:  # The host sees only one process there.
             self._be_first_to_go()
 
@@ -187,7 +187,7 @@ class OnHost(_Sharing):
             linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 0)  # What outlives its trial must not count against the next.
         else:
             spared = (-1, os.getpid(), -os.getpgrp(), os.getppid())
-            rules = seccomp.Sharing(spared, on_host=True, guards_files=bool(self._landlock))
+            rules = seccomp.SharedIdentity(spared, on_host=True, guards_files=bool(self._landlock))
             self._choose_filter(rules, terms["mediate"])
         if self._landlock:
             tmp_redirect.install(terms["scratch"])
@@ -198,14 +198,14 @@ class OnHost(_Sharing):
     def members(self) -> list[str]:
         return family.descendants()
 
-    def _restrict(self, limits: Limits) -> None:
+    def _restrict(self, limits: JobLimits) -> None:
         super()._restrict(limits)
         if self._landlock:
             own = os.open("/proc/self", os.O_PATH)  # Kept open, or the kernel could forget the folder and its rule.
             readable = [*self._readable, "/dev/urandom", "/dev/random", "/dev/zero", f"/proc/self/fd/{own}"]
             landlock.restrict(self._landlock, readable, [self.surroundings.folder, os.devnull])
 
-    def fork(self, limits: Limits) -> int:
+    def fork(self, limits: JobLimits) -> int:
         self._job = super().fork(limits)
         return self._job
 

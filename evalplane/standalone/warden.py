@@ -15,14 +15,14 @@ import sys
 from typing import Any, NoReturn
 
 from . import family, landlock, linux, mediator, scratch, seccomp
-from .mediator import Mediator
+from .mediator import NotifyHandler
 
 _DEVICES = ("/dev/urandom", "/dev/random", "/dev/zero", "/proc")
 _OWN_TASKS = 2
 _PEER_CLOSED = 0x2000  # POLLRDHUP
 
 
-def _become_main(terms: dict[str, Any], abi: int, judge: Mediator | None) -> NoReturn:
+def _become_main(terms: dict[str, Any], abi: int, judge: NotifyHandler | None) -> NoReturn:
     try:
         spared = (-1, os.getpid(), -os.getpid(), os.getppid(), -os.getpgrp())
         os.setsid()
@@ -33,9 +33,9 @@ def _become_main(terms: dict[str, Any], abi: int, judge: Mediator | None) -> NoR
         if abi:
             landlock.restrict(abi, [*terms["readable"], *_DEVICES], [terms["scratch"], os.devnull])
         if not terms["is_open"]:
-            rules = seccomp.Sharing(spared, on_host=True, guards_files=bool(abi), is_mediated=bool(judge))
+            rules = seccomp.SharedIdentity(spared, on_host=True, guards_files=bool(abi), is_mediated=bool(judge))
             guard = seccomp.Filter(os.uname().machine, rules)
-            Mediator.submit(guard, judge.job_end) if judge else guard.install()
+            NotifyHandler.submit(guard, judge.job_end) if judge else guard.install()
         os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
     except (OSError, ValueError) as error:
         print(f"the box could not be confined: {error}", file=sys.stderr, flush=True)
@@ -46,9 +46,11 @@ def _become_main(terms: dict[str, Any], abi: int, judge: Mediator | None) -> NoR
 def _keep(terms: dict[str, Any]) -> None:
     linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
     linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
-    trial = seccomp.Filter(os.uname().machine, seccomp.Sharing((), is_mediated=True))
+    trial = seccomp.Filter(os.uname().machine, seccomp.SharedIdentity((), is_mediated=True))
     is_mediated = terms["mediate"] and mediator.is_possible(trial)
-    judge = Mediator(family.descendants, terms["processes"] + _OWN_TASKS, terms["scratch"]) if is_mediated else None
+    judge = (
+        NotifyHandler(family.descendants, terms["processes"] + _OWN_TASKS, terms["scratch"]) if is_mediated else None
+    )
     child_signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(wakeup)

@@ -63,7 +63,7 @@ def _leaves(error: BaseException) -> list[BaseException]:
     return [error]
 
 
-class Caller:
+class HookCaller:
     """For one trial. Plain functions run in a thread, so that leases are renewed meanwhile, and one at a time."""
 
     def __init__(self, seconds: float) -> None:

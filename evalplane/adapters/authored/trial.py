@@ -9,7 +9,7 @@ from typing import Any, Generic
 
 from evalplane.adapters.agentic.base import MAIN_BOX, opening, setting_up
 from evalplane.adapters.authored.api import Prompt, Taskset, TaskT
-from evalplane.adapters.authored.hooks import Caller, as_the_trials_fault, marked
+from evalplane.adapters.authored.hooks import HookCaller, as_the_trials_fault, marked
 from evalplane.adapters.authored.prompts import BadPrompt, as_messages, as_text
 from evalplane.domain.agents import SOLVER, USER, Brief, Tool
 from evalplane.domain.boxes import Box, Egress
@@ -41,7 +41,7 @@ class Trial(Generic[TaskT]):
         self.task, self.sample = task, ctx.workshop.sample
         self.state, self.text, self.traces = {}, "", []
         self.random = random.Random(f"{task.id} {self.sample}")
-        self.caller = Caller(taskset.hook_seconds)
+        self.caller = HookCaller(taskset.hook_seconds)
         self.own_box: Box | None = None
         self._spec = taskset.box_for(task)
         self._conversations: dict[str, Trace] = {}

@@ -28,7 +28,7 @@ class Difference(NamedTuple):
     is_within_tolerance: bool = False
 
 
-class Comparison(Protocol):
+class ResultComparison(Protocol):
     def compare_output(self, printed: bytes, expected: bytes) -> Difference | None: ...
 
     def compare_value(self, returned: Returned, expected: Any) -> Difference | None: ...

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from evalplane.adapters.contest.problems import Problem
+from evalplane.adapters.contest.problems import ContestProblem
 from evalplane.adapters.extraction.program import Target, extract_program
 from evalplane.domain.reasoning import split_reasoning
 from evalplane.domain.text import BOM
@@ -27,7 +27,7 @@ class Extractor:
 
 @lru_cache(maxsize=1024)
 def _target(task: Task) -> Target:
-    method = Problem.of(task).method
+    method = ContestProblem.of(task).method
     return Target(frozenset({method}) if method else frozenset())
 
 

@@ -11,9 +11,15 @@ from functools import partial
 from typing import IO, Literal, NamedTuple
 
 from evalplane.adapters.contest.checker import first_rejected
-from evalplane.adapters.contest.comparison import Comparison, Difference, OwnComparison, parse_arguments, parse_json
+from evalplane.adapters.contest.comparison import (
+    Difference,
+    OwnComparison,
+    ResultComparison,
+    parse_arguments,
+    parse_json,
+)
 from evalplane.adapters.contest.packs import Pack
-from evalplane.adapters.contest.problems import Problem
+from evalplane.adapters.contest.problems import ContestProblem
 from evalplane.adapters.counting import count_passed
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.failures import Status
@@ -46,7 +52,7 @@ class Miss(NamedTuple):
 
 
 @dataclass
-class Findings:
+class ComparisonResult:
     """What one comparison made of a program's results."""
 
     near: Miss | None = None  # the first test that is missed only within the tolerance, which stops nothing
@@ -58,7 +64,7 @@ class ContestGrader:
 
     needs: Literal["answer"] = "answer"
 
-    def __init__(self, problem: Problem, rules: Rules, tolerance: float | None) -> None:
+    def __init__(self, problem: ContestProblem, rules: Rules, tolerance: float | None) -> None:
         self._problem, self._rules, self._tolerance = problem, rules, tolerance
 
     async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict:
@@ -95,14 +101,14 @@ class ContestGrader:
             marks = partial(trial.marks, self._own_comparison(pack))
             return await count_passed(last, total, marks, sum(suite.tests for suite in earlier)), total
 
-    def _own_comparison(self, pack: Pack) -> Comparison:
+    def _own_comparison(self, pack: Pack) -> ResultComparison:
         return OwnComparison(self._tolerance, map(pack.output, range(len(pack.sizes))))
 
     async def _compare(
-        self, source: str, comparisons: Sequence[Comparison], pack: Pack, ctx: Context
-    ) -> list[Findings]:
+        self, source: str, comparisons: Sequence[ResultComparison], pack: Pack, ctx: Context
+    ) -> list[ComparisonResult]:
         if not source.strip():
-            return [Findings(miss=Miss(_NO_CODE)) for _ in comparisons]
+            return [ComparisonResult(miss=Miss(_NO_CODE)) for _ in comparisons]
         return await _Trial(self._problem, self._program(source), pack, ctx).compare(comparisons)
 
     async def _open(self, ctx: Context) -> IO[bytes]:
@@ -117,12 +123,12 @@ class ContestGrader:
 
 
 class _Trial:
-    def __init__(self, problem: Problem, program: Program | Script, pack: Pack, ctx: Context) -> None:
+    def __init__(self, problem: ContestProblem, program: Program | Script, pack: Pack, ctx: Context) -> None:
         self._problem, self._program, self._pack, self._ctx = problem, program, pack, ctx
 
-    async def compare(self, comparisons: Sequence[Comparison]) -> list[Findings]:
+    async def compare(self, comparisons: Sequence[ResultComparison]) -> list[ComparisonResult]:
         """One run of the program serves them all. It ends when each has found a test that fails."""
-        findings = [Findings() for _ in comparisons]
+        findings = [ComparisonResult() for _ in comparisons]
         undecided, test = list(zip(comparisons, findings, strict=True)), 0
         async with aclosing(self._ctx.execute(self._program, self._cases(0, 0.0))) as outcomes:
             async for outcome in outcomes:
@@ -147,7 +153,7 @@ class _Trial:
         actual = outcome.preview() if self._problem.method else _shown(outcome.printed)
         return Miss(Failure(Status.TEST_FAILURE, difference.reason, test), actual)
 
-    async def marks(self, comparison: Comparison, start: int) -> AsyncGenerator[bool | Failure, None]:
+    async def marks(self, comparison: ResultComparison, start: int) -> AsyncGenerator[bool | Failure, None]:
         """Unlike `compare`, it goes on after a wrong answer."""
         if self._problem.checker:
             miss = await self.check(start)
@@ -165,7 +171,7 @@ class _Trial:
                 yield not await self._compared(outcome, test, comparison)
                 test += 1
 
-    async def _compared(self, outcome: Returned, test: int, comparison: Comparison) -> Difference | None:
+    async def _compared(self, outcome: Returned, test: int, comparison: ResultComparison) -> Difference | None:
         expected = self._pack.output(test)
         if not self._problem.method and outcome.printed.strip() == expected.strip():
             return None
@@ -216,7 +222,7 @@ class _Trial:
             fetch=dict(enumerate(fetch)),
         )
 
-    def _difference(self, outcome: Returned, expected: bytes, comparison: Comparison) -> Difference | None:
+    def _difference(self, outcome: Returned, expected: bytes, comparison: ResultComparison) -> Difference | None:
         if not self._problem.method:
             return comparison.compare_output(outcome.printed, expected)
         try:
@@ -238,7 +244,7 @@ def _shown(data: bytes) -> str:
     return shorten(data[: _SHOWN + 1].decode("utf-8", "replace"), _SHOWN)
 
 
-def verdict_for(problem: Problem, miss: Miss | None, pack: Pack) -> Verdict:
+def verdict_for(problem: ContestProblem, miss: Miss | None, pack: Pack) -> Verdict:
     """A suite that was not reached is left out."""
     suites, start = {}, 0
     for name, count in problem.suites:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from evalplane.adapters import indexes
-from evalplane.adapters.contest.problems import Problem
+from evalplane.adapters.contest.problems import ContestProblem
 from evalplane.domain.base import digest_of
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.fingerprints import content_sha256
@@ -27,12 +27,12 @@ _INDEX_VERSION = 1
 _NOTABLE_BYTES = 32 << 20
 
 # Checks a row, and writes its tests to a folder.
-RowReader = Callable[[Row, Path], Problem]
+RowReader = Callable[[Row, Path], ContestProblem]
 
 
 class _Indexed(NamedTuple):
     sha256: str
-    problems: list[tuple[str, Problem]]  # each with its line
+    problems: list[tuple[str, ContestProblem]]  # each with its line
 
 
 def load_dataset(
@@ -86,7 +86,7 @@ class _Indexer:
         if (body := indexes.recall(self._folder / sha256)) is None:
             return None
         try:
-            problems = [(line, Problem.model_validate(fields)) for line, fields in json.loads(body)]
+            problems = [(line, ContestProblem.model_validate(fields)) for line, fields in json.loads(body)]
             packs = (problem.tests for _, problem in problems if not problem.tests.inline)
             is_whole = all((self.packs / pack.digest).stat().st_size == pack.size for pack in packs)
         except (OSError, ValueError):

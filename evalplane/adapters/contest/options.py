@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
-from evalplane.adapters.contest.problems import Problem
+from evalplane.adapters.contest.problems import ContestProblem
 from evalplane.domain.base import Frozen
 from evalplane.domain.config_files import cause_of
 from evalplane.domain.errors import BadInput
@@ -38,7 +38,7 @@ _Date = Annotated[str, AfterValidator(_check_date)]
 _Names = Annotated[tuple[str, ...], BeforeValidator(_split_names)]
 
 
-class Options(Frozen):
+class ContestOptions(Frozen):
     start_date: _Date | None = None
     end_date: _Date | None = None
     difficulty: _Names = ()
@@ -68,7 +68,7 @@ class Options(Frozen):
     def select(self, dataset: Dataset, notify: Callable[[str], None]) -> Dataset:
         if not self.filters:
             return dataset
-        problems = [Problem.of(task) for task in dataset.tasks.values()]
+        problems = [ContestProblem.of(task) for task in dataset.tasks.values()]
         for name, usual in (("difficulty", {"easy", "medium", "hard"}), ("platform", _PLATFORMS)):
             present = {getattr(problem, name) for problem in problems} - {""}
             if unknown := set(getattr(self, name)) - present - usual:
@@ -87,7 +87,7 @@ class Options(Frozen):
             )
         return Dataset(dataset.info, {problem.task_id: dataset.tasks[problem.task_id] for problem in kept})
 
-    def _admits(self, problem: Problem) -> bool:
+    def _admits(self, problem: ContestProblem) -> bool:
         return (
             (not self.difficulty or problem.difficulty in self.difficulty)
             and (not self.platform or problem.platform in self.platform)

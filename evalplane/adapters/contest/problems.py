@@ -17,7 +17,7 @@ MAX_TEXT_LENGTH = 1 << 20
 _SECONDS_BY_DIFFICULTY, _BYTES_PER_SECOND = {"medium": 0.3, "hard": 1.0}, 10e6
 
 
-class Problem(Frozen):
+class ContestProblem(Frozen):
     format_version: Literal[1] = 1
     task_id: str
     statement: str
@@ -35,7 +35,7 @@ class Problem(Frozen):
     time_limit: float | None = None
 
     @classmethod
-    def of(cls, task: Task) -> "Problem":
+    def of(cls, task: Task) -> "ContestProblem":
         return cls.from_bytes(task.data)
 
     @property

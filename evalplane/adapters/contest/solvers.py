@@ -4,7 +4,7 @@ import asyncio
 import re
 
 from evalplane.adapters.contest.extraction import Extractor
-from evalplane.adapters.contest.problems import Problem
+from evalplane.adapters.contest.problems import ContestProblem
 from evalplane.adapters.prompting import ask, with_defaults
 from evalplane.domain.interface import Context
 from evalplane.domain.models import Generation, ModelSpec
@@ -76,31 +76,31 @@ def model_spec(name: str, given: Generation) -> ModelSpec:
     )
 
 
-def render(template: str, problem: Problem) -> str:
+def render(template: str, problem: ContestProblem) -> str:
     """A statement's own braces stay as they are."""
     chosen = _CHOICE.sub(lambda choice: choice[1 if problem.starter_code else 2] or "", template)
     return _PLACE.sub(lambda place: problem.statement if place[1] == "prompt" else problem.starter_code, chosen)
 
 
-class ReferenceSolver:
+class ContestReferenceSolver:
     async def solve(self, task: Task, ctx: Context) -> Answer:
-        source = Problem.of(task).reference
+        source = ContestProblem.of(task).reference
         return Answer(text=source, code=source.removeprefix(BOM))
 
 
-class NopSolver:
+class ContestNopSolver:
     """A program that runs and answers nothing, so that tests and checkers that silence satisfies come to light."""
 
     async def solve(self, task: Task, ctx: Context) -> Answer:
-        method = Problem.of(task).method
+        method = ContestProblem.of(task).method
         source = f"def {method}(*arguments):\n    pass\n" if method else "pass\n"
         return Answer(text=source, code=source)
 
 
-class ModelSolver:
+class ContestModelSolver:
     def __init__(self, model: ModelSpec, extractor: Extractor, *, sanitize: bool) -> None:
         self._model, self._extractor, self._sanitize = model, extractor, sanitize
 
     async def solve(self, task: Task, ctx: Context) -> Answer:
-        answer = await ask(self._model, render(self._model.template, Problem.of(task)), ctx)
+        answer = await ask(self._model, render(self._model.template, ContestProblem.of(task)), ctx)
         return await asyncio.to_thread(self._extractor.with_code, task, answer, sanitize=self._sanitize)

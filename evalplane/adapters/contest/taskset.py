@@ -9,8 +9,8 @@ from evalplane.adapters.contest import solvers
 from evalplane.adapters.contest.extraction import Extractor
 from evalplane.adapters.contest.grader import REWARD, ContestGrader, Rules
 from evalplane.adapters.contest.notes import FLOAT_NOTES
-from evalplane.adapters.contest.options import Options
-from evalplane.adapters.contest.problems import Problem
+from evalplane.adapters.contest.options import ContestOptions
+from evalplane.adapters.contest.problems import ContestProblem
 from evalplane.adapters.contest.samples import read_samples
 from evalplane.domain.base import digest_of
 from evalplane.domain.errors import BadInput
@@ -28,7 +28,7 @@ GRADER_VERSION = 2
 _LIMITS = {"time": 6.0, "time_factor": 0.0, "suite_time": 86_400.0}
 _DIFFICULTIES = ("easy", "medium", "hard")
 
-OptionsT = TypeVar("OptionsT", bound=Options)
+OptionsT = TypeVar("OptionsT", bound=ContestOptions)
 
 
 class ContestTaskset(Generic[OptionsT]):
@@ -64,7 +64,7 @@ class ContestTaskset(Generic[OptionsT]):
         return self._options.select(dataset, notify)
 
     def has_reference(self, task: Task) -> bool:
-        return bool(Problem.of(task).reference.strip())
+        return bool(ContestProblem.of(task).reference.strip())
 
     def read_samples(self, path: Path, dataset: Dataset, *, sanitize: bool) -> Iterator[Sample]:
         return read_samples(path, dataset, self.extractor, sanitize=sanitize, skip_unknown=self._options.skip_unknown)
@@ -77,33 +77,33 @@ class ContestTaskset(Generic[OptionsT]):
 
     def solver(self, spec: SolverSpec) -> Solver:
         if spec.model:
-            return solvers.ModelSolver(spec.model, self.extractor, sanitize=spec.sanitize)
-        return solvers.ReferenceSolver() if spec.kind == "reference" else solvers.NopSolver()
+            return solvers.ContestModelSolver(spec.model, self.extractor, sanitize=spec.sanitize)
+        return solvers.ContestReferenceSolver() if spec.kind == "reference" else solvers.ContestNopSolver()
 
     def grader(self, task: Task) -> Grader:
         return ContestGrader(self._problem(task), self.rules, self._options.float_tolerance)
 
-    def _problem(self, task: Task) -> Problem:
-        return Problem.of(task)
+    def _problem(self, task: Task) -> ContestProblem:
+        return ContestProblem.of(task)
 
     def statement(self, task: Task) -> str:
-        problem = Problem.of(task)
+        problem = ContestProblem.of(task)
         return "\n\n".join(filter(None, [problem.title, problem.statement, problem.starter_code]))
 
     def describe(self, tasks: Iterable[Task]) -> Description:
-        problems = [Problem.of(task) for task in tasks]
+        problems = [ContestProblem.of(task) for task in tasks]
         qualifiers, notes = self._caveats(problems)
         if (tolerance := self._options.float_tolerance) is not None:
             qualifiers.append(f"float tolerance {tolerance:g}")
         return Description(_groups(problems), qualifiers, notes, self.trial_notes)
 
-    def _caveats(self, problems: Sequence[Problem]) -> tuple[list[str], list[Note]]:
+    def _caveats(self, problems: Sequence[ContestProblem]) -> tuple[list[str], list[Note]]:
         """What has to stand beside the score, and what is known about single tasks."""
         return [], []
 
 
-def _groups(problems: Sequence[Problem]) -> dict[str, dict[str, list[str]]]:
-    def by(value_of: Callable[[Problem], str]) -> dict[str, list[str]]:
+def _groups(problems: Sequence[ContestProblem]) -> dict[str, dict[str, list[str]]]:
+    def by(value_of: Callable[[ContestProblem], str]) -> dict[str, list[str]]:
         groups: dict[str, list[str]] = {}
         for problem in problems:
             groups.setdefault(value_of(problem), []).append(problem.task_id)

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from evalplane.adapters.evalplus.problems import SUITES, Problem
+from evalplane.adapters.evalplus.problems import SUITES, EvalPlusProblem
 from evalplane.domain.failures import Status
 from evalplane.domain.report import Report
 from evalplane.domain.runs import Run
@@ -27,13 +27,13 @@ def eval_results(
     for place, (task_id, group) in enumerate(itertools.groupby(records, lambda record: record.task_id)):
         trials = list(group)
         needs_inputs = any(suite.failed_test is not None for one in trials for suite in one.verdict.suites.values())
-        problem = Problem.of(task(task_id)) if needs_inputs else None
+        problem = EvalPlusProblem.of(task(task_id)) if needs_inputs else None
         entries = [_entry(record, problem) for record in trials]
         yield f"{', ' if place else ''}{json.dumps(task_id)}: {json.dumps(entries)}"
     yield "}}\n"
 
 
-def _entry(record: TrialRecord, problem: Problem | None) -> dict[str, Any]:
+def _entry(record: TrialRecord, problem: EvalPlusProblem | None) -> dict[str, Any]:
     entry: dict[str, Any] = {
         "task_id": record.task_id,
         "solution": record.answer.code if record.answer else None,

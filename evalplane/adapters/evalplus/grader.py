@@ -7,9 +7,9 @@ from typing import Literal
 
 from evalplane.adapters.counting import count_passed
 from evalplane.adapters.evalplus.oracles import Oracle
-from evalplane.adapters.evalplus.problems import SUITES, Problem
+from evalplane.adapters.evalplus.problems import SUITES, EvalPlusProblem
 from evalplane.adapters.evalplus.reference import RESULTS_KEY, pack_results, run_reference, unpack_results
-from evalplane.adapters.evalplus.suite import Suite
+from evalplane.adapters.evalplus.suite import EvalPlusSuite
 from evalplane.adapters.evalplus.timing import suite_seconds, timed_cases
 from evalplane.domain.base import sha256
 from evalplane.domain.errors import InfraFault
@@ -25,9 +25,9 @@ class EvalPlusGrader:
     needs: Literal["answer"] = "answer"
 
     def __init__(self, task: Task, oracles: Mapping[str, Oracle]) -> None:
-        self._problem = Problem.of(task)
+        self._problem = EvalPlusProblem.of(task)
         self._oracle = oracles.get(self._problem.entry_point, Oracle())
-        self._suites: dict[str, Suite] = {}
+        self._suites: dict[str, EvalPlusSuite] = {}
         self._reference_digest: str | None = None
         self._broken = ""
         self._preparing = asyncio.Lock()
@@ -93,7 +93,7 @@ class EvalPlusGrader:
         self._reference_digest = sha256(packed)
         for name in SUITES:
             cases = timed_cases(inputs[name], expected[name], load_seconds, ctx.limits)
-            self._suites[name] = Suite(
+            self._suites[name] = EvalPlusSuite(
                 cases, arguments[name], expected[name], reference, self._oracle, self._problem.atol
             )
 

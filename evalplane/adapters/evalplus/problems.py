@@ -15,7 +15,7 @@ from evalplane.domain.user_files import Checksums, Row, read_rows
 SUITES = ("base", "plus")
 
 
-class Problem(NamedTuple):
+class EvalPlusProblem(NamedTuple):
     task_id: str
     prompt: str
     entry_point: str
@@ -25,7 +25,7 @@ class Problem(NamedTuple):
     plus_input: list[list[Any]]
 
     @classmethod
-    def of(cls, task: Task) -> "Problem":
+    def of(cls, task: Task) -> "EvalPlusProblem":
         return cls(**json.loads(task.data))
 
     @property
@@ -44,7 +44,7 @@ class Problem(NamedTuple):
 @lru_cache(maxsize=1024)
 def signature(task: Task) -> tuple[str, str]:
     """The prompt and the entry point, without parsing the tests each time."""
-    problem = Problem.of(task)
+    problem = EvalPlusProblem.of(task)
     return problem.prompt, problem.entry_point
 
 
@@ -60,9 +60,9 @@ def read_tasks(path: Path, checksums: Checksums) -> dict[str, Task]:
     return tasks
 
 
-def _check(row: Row) -> Problem:
+def _check(row: Row) -> EvalPlusProblem:
     fields = dict(row.fields)
-    if missing := [name for name in Problem._fields if name not in fields]:
+    if missing := [name for name in EvalPlusProblem._fields if name not in fields]:
         hint = " This looks like a samples file." if fields.keys() & {"solution", "completion"} else ""
         raise BadInput(f"{row.where}: a dataset row needs {', '.join(missing)}.{hint}")
     for name in ("task_id", "prompt", "entry_point", "canonical_solution"):
@@ -82,7 +82,7 @@ def _check(row: Row) -> Problem:
     if not fields["base_input"]:
         raise BadInput(f"{row.where}: base_input is empty, and no tests can never make a pass")
     fields["atol"] = fields["atol"] or 0  # A table saves it as 0.0, which is the same task.
-    problem = Problem(*(fields[name] for name in Problem._fields))
+    problem = EvalPlusProblem(*(fields[name] for name in EvalPlusProblem._fields))
     try:
         for suite in SUITES:
             problem.arguments(suite)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from evalplane.adapters.evalplus.problems import Problem, signature
+from evalplane.adapters.evalplus.problems import EvalPlusProblem, signature
 from evalplane.adapters.extraction.program import Target, extract_program
 from evalplane.adapters.prompting import ask, with_defaults
 from evalplane.domain.interface import Context
@@ -51,7 +51,7 @@ def program_of(task: Task, text: str | None, *, continues_prompt: bool, sanitize
 
 class ReferenceSolver:
     async def solve(self, task: Task, ctx: Context) -> Answer:
-        source = Problem.of(task).reference
+        source = EvalPlusProblem.of(task).reference
         return Answer(text=source, code=source)
 
 

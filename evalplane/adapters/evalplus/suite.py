@@ -26,7 +26,7 @@ _NOTABLE_SLOWDOWN, _GREATEST_SLOWDOWN = 1.03, 4.0
 
 
 @dataclass(frozen=True)
-class Suite:
+class EvalPlusSuite:
     cases: Cases
     arguments: list[list[Any]]
     expected: list[Returned]
@@ -98,7 +98,7 @@ class Suite:
             else:
                 yield self._accepts(case, outcome, self.expected[case])
 
-    def _part(self, start: int, end: int, ctx: Context) -> "Suite":
+    def _part(self, start: int, end: int, ctx: Context) -> "EvalPlusSuite":
         arguments, expected = self.arguments[start:end], self.expected[start:end]
         cases = timed_cases(pack_inputs(arguments), expected, self.cases.load_seconds, ctx.limits)
         return replace(self, cases=cases, arguments=arguments, expected=expected)

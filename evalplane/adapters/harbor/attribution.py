@@ -21,7 +21,7 @@ from evalplane.domain.text import shorten
 
 
 @dataclass(frozen=True)
-class Verification:
+class StepVerification:
     """Of one step, in the agent's own box if that is given, and otherwise in a fresh one with its artifacts."""
 
     controls: Controls

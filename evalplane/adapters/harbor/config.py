@@ -36,7 +36,7 @@ Variables = dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], Text]
 NetworkMode = Literal["public", "no-network", "allowlist"]
 
 
-class Table(BaseModel):
+class ConfigTable(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False, defer_build=True)
 
     def refusals(self, prefix: str = "") -> Iterator[str]:
@@ -45,14 +45,14 @@ class Table(BaseModel):
         for name in type(self).model_fields:
             value = getattr(self, name)
             for table in value if isinstance(value, tuple) else (value,):
-                yield from table.refusals(f"{prefix}{name}.") if isinstance(table, Table) else ()
+                yield from table.refusals(f"{prefix}{name}.") if isinstance(table, ConfigTable) else ()
 
     def _unsupported(self) -> Iterator[str]:
         if getattr(self, "service", None) not in (None, "main"):
             yield "service names a Compose sidecar, and those are not supported"
 
 
-class Networked(Table):
+class Networked(ConfigTable):
     network_mode: NetworkMode | None = None
     allowed_hosts: tuple[Text, ...] | None = None
 
@@ -74,7 +74,7 @@ class Networked(Table):
         )
 
 
-class Healthcheck(Table):
+class Healthcheck(ConfigTable):
     command: Text
     interval_sec: Pause = 5
     timeout_sec: Seconds = 30
@@ -133,7 +133,7 @@ class Agent(Networked):
     user: Text | None = None
 
 
-class Collect(Table):
+class Collect(ConfigTable):
     command: Text
     service: str = "main"
     timeout_sec: Seconds = 60
@@ -155,11 +155,11 @@ class Verifier(Networked):
         return self
 
 
-class Solution(Table):
+class Solution(ConfigTable):
     env: Variables = {}
 
 
-class ArtifactEntry(Table):
+class ArtifactEntry(ConfigTable):
     source: BoxPath
     destination: BoxPath | None = None
     exclude: tuple[Text, ...] = ()
@@ -171,7 +171,7 @@ Artifacts = tuple[
 ]
 
 
-class Step(Table):
+class StepConfig(ConfigTable):
     name: Annotated[str, Field(pattern=r"^[\w-][\w. -]*$", max_length=100)]
     agent: Agent = Agent.model_construct()
     verifier: Verifier = Verifier.model_construct()
@@ -180,12 +180,12 @@ class Step(Table):
     artifacts: Artifacts = ()
 
 
-class Author(Table):
+class Author(ConfigTable):
     name: str
     email: str | None = None
 
 
-class About(Table):
+class About(ConfigTable):
     name: str
     version: Text | None = None
     description: str = ""
@@ -193,7 +193,7 @@ class About(Table):
     keywords: tuple[str, ...] = ()
 
 
-class TaskConfig(Table):
+class TaskConfig(ConfigTable):
     schema_version: Text = "1.4"
     source: str | None = None
     task: About | None = None
@@ -203,7 +203,7 @@ class TaskConfig(Table):
     solution: Solution = Solution.model_construct()
     environment: Environment = Environment.model_construct()
     artifacts: Artifacts = ()
-    steps: Annotated[tuple[Step, ...], Field(max_length=100)] = ()
+    steps: Annotated[tuple[StepConfig, ...], Field(max_length=100)] = ()
     multi_step_reward_strategy: Literal["mean", "final"] = "mean"
 
     @model_validator(mode="before")

@@ -11,7 +11,7 @@ from functools import partial
 from evalplane.adapters.agentic import artifacts
 from evalplane.adapters.agentic.base import setting_up
 from evalplane.adapters.harbor.config import TEMPLATE, Environment, Healthcheck
-from evalplane.adapters.harbor.options import Options
+from evalplane.adapters.harbor.options import HarborOptions
 from evalplane.adapters.harbor.task import Folder, HarborTask, Phase
 from evalplane.domain.boxes import MIB, Box, BoxFileError, BoxSpec, Build, Egress, Finished
 from evalplane.domain.errors import InfraFault
@@ -24,7 +24,7 @@ _USUAL_MEMORY_MB, _USUAL_STORAGE_MB = 2048, 10_240
 _LIFETIME_SECONDS = 48 * 3600.0
 
 
-def is_built(environment: Environment, folder: Folder | None, options: Options) -> bool:
+def is_built(environment: Environment, folder: Folder | None, options: HarborOptions) -> bool:
     return bool(folder and folder.has_dockerfile and (options.build or not environment.docker_image))
 
 
@@ -41,7 +41,7 @@ def verifier_source(task: HarborTask, phase: Phase) -> tuple[Environment, Folder
 @dataclass(frozen=True)
 class Environments:
     task: HarborTask
-    options: Options
+    options: HarborOptions
     ctx: Context
 
     async def start(self, name: str, environment: Environment, folder: Folder | None, egress: Egress) -> Box:

@@ -9,10 +9,10 @@ from evalplane.adapters.agentic import artifacts
 from evalplane.adapters.agentic.base import BROKE_GRADING, BY_REFERENCE, MAIN_BOX, REWARD
 from evalplane.adapters.agentic.findings import Findings
 from evalplane.adapters.agentic.judges import judged, needs_with, shares_the_box, unjudged
-from evalplane.adapters.harbor.attribution import Verification
+from evalplane.adapters.harbor.attribution import StepVerification
 from evalplane.adapters.harbor.controls import Controls
 from evalplane.adapters.harbor.environments import Environments
-from evalplane.adapters.harbor.options import Options
+from evalplane.adapters.harbor.options import HarborOptions
 from evalplane.adapters.harbor.task import HarborTask
 from evalplane.domain.boxes import Box
 from evalplane.domain.failures import Status
@@ -25,7 +25,7 @@ FROM_ARTIFACTS = "from_artifacts"
 @dataclass(frozen=True)
 class HarborGrader:
     task: HarborTask
-    options: Options
+    options: HarborOptions
     findings: Findings = field(default_factory=Findings)
 
     @property
@@ -59,7 +59,7 @@ class HarborGrader:
         (phase,), live = self.task.phases, controls.environments.ctx.workshop.started(MAIN_BOX)
         if live and phase.is_separate and not shares_the_box(self.options.judge):
             await live.stop()
-        run = await Verification(controls, 0, None if phase.is_separate else live, answer.files, answer.logs).run()
+        run = await StepVerification(controls, 0, None if phase.is_separate else live, answer.files, answer.logs).run()
         if run.reward is None:
             verdict = _broken(run.status, run.problem, {REWARD: 0.0})
         else:

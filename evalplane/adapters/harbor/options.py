@@ -12,7 +12,7 @@ from evalplane.domain.boxes import Egress
 Factor = Annotated[float, Field(gt=0, le=1000)]
 
 
-class Options(Frozen):
+class HarborOptions(Frozen):
     git: Annotated[str, AfterValidator(check_pinned)] | None = None
     build: bool = Field(default=False, description="Builds the Dockerfile, also where the task names an image.")
     unknown_keys: Literal["refuse", "skip"] = "refuse"

@@ -6,11 +6,11 @@ from typing import Any
 from evalplane.adapters.agentic import artifacts
 from evalplane.adapters.agentic.base import BY_REFERENCE, MAIN_BOX
 from evalplane.adapters.agentic.findings import Findings
-from evalplane.adapters.harbor.attribution import Verification
+from evalplane.adapters.harbor.attribution import StepVerification
 from evalplane.adapters.harbor.controls import Controls
 from evalplane.adapters.harbor.environments import Environments
 from evalplane.adapters.harbor.episode import Episode
-from evalplane.adapters.harbor.options import Options
+from evalplane.adapters.harbor.options import HarborOptions
 from evalplane.adapters.harbor.task import HarborTask, Phase
 from evalplane.adapters.harbor.verifier import VerifierRun
 from evalplane.domain.errors import InfraFault
@@ -21,7 +21,7 @@ from evalplane.domain.trials import Answer, Task
 
 @dataclass(frozen=True)
 class HarborSolver:
-    options: Options
+    options: HarborOptions
     spec: SolverSpec
     findings: Findings = field(default_factory=Findings)
 
@@ -39,7 +39,9 @@ class HarborSolver:
                 files |= await _gather(episode, phase)
                 if not phase.name:
                     break
-                run = await Verification(controls, place, None if phase.is_separate else box, files, episode.logs).run()
+                run = await StepVerification(
+                    controls, place, None if phase.is_separate else box, files, episode.logs
+                ).run()
             episode.log(phase, "verifier", run.log)
             if run.problem:
                 steps.append({"name": phase.name, "problem": run.problem, "status": run.status.value})

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from evalplane.adapters.agentic.artifacts import Artifact
-from evalplane.adapters.harbor.config import TEMPLATE, Environment, Step, TaskConfig, Verifier
+from evalplane.adapters.harbor.config import TEMPLATE, Environment, StepConfig, TaskConfig, Verifier
 from evalplane.domain.base import Frozen, canonical_json
 from evalplane.domain.boxes import Egress
 from evalplane.domain.trials import Task
@@ -31,7 +31,7 @@ class Phase(Frozen):
 
     name: str
     files: StepFiles
-    step: Step
+    step: StepConfig
     agent_seconds: float | None
     agent_user: str | None
     agent_egress: Egress
@@ -82,7 +82,7 @@ class HarborTask(Frozen):
 
     @property
     def phases(self) -> list[Phase]:
-        only = Step.model_construct(name="", agent=self.config.agent, verifier=self.config.verifier)
+        only = StepConfig.model_construct(name="", agent=self.config.agent, verifier=self.config.verifier)
         return [self._phase(step, files) for step, files in zip(self.config.steps or (only,), self.steps, strict=True)]
 
     @property
@@ -97,7 +97,7 @@ class HarborTask(Frozen):
         )
         return {found[1] for found in map(TEMPLATE.fullmatch, values) if found and found[2] is None}
 
-    def _phase(self, step: Step, files: StepFiles) -> Phase:
+    def _phase(self, step: StepConfig, files: StepFiles) -> Phase:
         config, whole, own = self.config, self.config.verifier, step.verifier
         mode = own.environment_mode or (own.environment and "separate") or whole.environment_mode
         mode = mode or ("separate" if whole.environment else "shared")

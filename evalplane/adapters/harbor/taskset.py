@@ -11,7 +11,7 @@ from evalplane.adapters.harbor.environments import is_built, verifier_source
 from evalplane.adapters.harbor.folders import load_dataset
 from evalplane.adapters.harbor.git import checked_out
 from evalplane.adapters.harbor.grader import FROM_ARTIFACTS, HarborGrader
-from evalplane.adapters.harbor.options import Options
+from evalplane.adapters.harbor.options import HarborOptions
 from evalplane.adapters.harbor.solver import HarborSolver
 from evalplane.adapters.harbor.task import HarborTask
 from evalplane.domain.base import digest_of
@@ -30,11 +30,11 @@ _VIEWS = ("difficulty", "category")
 class Harbor(AgenticTaskset):
     name = "harbor"
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: HarborOptions) -> None:
         self._options, self.rubric = options, options.judge
 
     def with_options(self, given: Mapping[str, Any]) -> Self:
-        return type(self)(checked_options(Options, given, self.name))
+        return type(self)(checked_options(HarborOptions, given, self.name))
 
     @property
     def options(self) -> dict[str, Any]:
@@ -111,4 +111,4 @@ class Harbor(AgenticTaskset):
         return Description(views, self.qualifiers + changed, trial_notes=TRIAL_NOTES | notes)
 
 
-HARBOR = Harbor(Options())
+HARBOR = Harbor(HarborOptions())

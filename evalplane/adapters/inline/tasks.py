@@ -7,7 +7,7 @@ from evalplane.adapters.contest import taskset as contest
 from evalplane.adapters.contest.checker import check_source
 from evalplane.adapters.contest.grader import ContestGrader, Rules
 from evalplane.adapters.contest.packs import Pair, pack_inline
-from evalplane.adapters.contest.problems import Problem
+from evalplane.adapters.contest.problems import ContestProblem
 from evalplane.adapters.extraction.program import Target
 from evalplane.adapters.inline.asserts import AssertsGrader
 from evalplane.adapters.inline.literals import find_literals
@@ -35,7 +35,7 @@ _LIMITS = {"time": 6.0, "time_factor": 0.0, "suite_time": 60.0}
 class _PairsGrader(ContestGrader):
     """For function cases, and for pairs of input and output."""
 
-    def __init__(self, problem: Problem, tests: Tests) -> None:
+    def __init__(self, problem: ContestProblem, tests: Tests) -> None:
         self._is_plain, self._preamble = tests.rules == "plain", Preamble.from_tests(tests)
         self._preamble_works = not tests.preamble
         super().__init__(problem, Rules() if self._is_plain else RULES, tests.float_tolerance)
@@ -76,7 +76,7 @@ def grader_for(tests: Tests) -> Grader:
     else:
         texts = ((case.input, case.output) for case in tests.stdio or ())
         form, pairs = "stdio", [Pair(*(text.encode("utf-8", "surrogatepass") for text in pair)) for pair in texts]
-    problem = Problem(
+    problem = ContestProblem(
         task_id=form,
         statement="",
         tests=pack_inline(pairs),

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from evalplane.adapters.contest.problems import Problem
+from evalplane.adapters.contest.problems import ContestProblem
 from evalplane.domain.failures import Status
 from evalplane.domain.trials import Task, TrialRecord, Verdict
 
@@ -15,11 +15,11 @@ NAME = "codegeneration_eval_all.json"
 def eval_all(records: Iterable[TrialRecord], task: Callable[[str], Task]) -> Iterator[str]:
     yield "["
     for place, (task_id, trials) in enumerate(itertools.groupby(records, lambda record: record.task_id)):
-        yield ("," if place else "") + "\n" + json.dumps(_entry(Problem.of(task(task_id)), list(trials)))
+        yield ("," if place else "") + "\n" + json.dumps(_entry(ContestProblem.of(task(task_id)), list(trials)))
     yield "\n]\n"
 
 
-def _entry(problem: Problem, trials: list[TrialRecord]) -> dict[str, Any]:
+def _entry(problem: ContestProblem, trials: list[TrialRecord]) -> dict[str, Any]:
     graded = [trial.verdict.status is Status.PASSED for trial in trials]
     return {
         "question_title": problem.title,

@@ -1,7 +1,7 @@
 """Grades an answer twice: by the leaderboard's rules for the headline, and by evalplane's own beside it."""
 
 from evalplane.adapters.contest.comparison import USUAL_TOLERANCE, LeaderboardComparison
-from evalplane.adapters.contest.grader import REWARD, ContestGrader, Findings, Miss, verdict_for
+from evalplane.adapters.contest.grader import REWARD, ComparisonResult, ContestGrader, Miss, verdict_for
 from evalplane.adapters.contest.notes import FLOAT_DIGITS, FLOAT_TOLERATED, OWN_RULES_FAIL, OWN_RULES_PASS
 from evalplane.adapters.contest.packs import Pack
 from evalplane.domain.interface import Context
@@ -31,7 +31,7 @@ class LeaderboardGrader(ContestGrader):
         rewards = {OWN_REWARD: float(not found_by_own.miss), REWARD: verdict.rewards[REWARD]}
         return verdict.model_copy(update={"rewards": rewards, "notes": tuple(notes), "logs": logs})
 
-    def _ruling(self, found: Findings) -> tuple[Miss | None, list[str]]:
+    def _ruling(self, found: ComparisonResult) -> tuple[Miss | None, list[str]]:
         """The leaderboard has no tolerance, unless the user asks for one."""
         if not found.near:
             return found.miss, []

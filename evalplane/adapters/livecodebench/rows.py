@@ -8,7 +8,7 @@ from pathlib import Path
 from evalplane.adapters.contest.comparison import parse_arguments, parse_json
 from evalplane.adapters.contest.packs import MAX_TEST_BYTES, Pair, write_pack
 from evalplane.adapters.contest.problems import (
-    Problem,
+    ContestProblem,
     date_field,
     json_field,
     listed_pairs,
@@ -25,7 +25,7 @@ PUBLIC, PRIVATE = "public", "private"
 _JSON_OR_NOTHING = re.compile(r"\s*(\[|$)")
 
 
-def read_row(row: Row, packs: Path) -> Problem:
+def read_row(row: Row, packs: Path) -> ContestProblem:
     task_id = name_field(row, "question_id", required=True)
     fields = {
         "statement": text_field(row, "question_content", required=True),
@@ -46,7 +46,7 @@ def read_row(row: Row, packs: Path) -> Problem:
             raise BadInput(f"{row.where}: public test {place} of a call-based task is not JSON: {error}") from None
     tests = write_pack(itertools.chain(public, _private_pairs(row)), packs, f"{row.where} ({task_id})")
     suites = [(name, count) for name, count in ((PUBLIC, len(public)), (PRIVATE, tests.tests - len(public))) if count]
-    return Problem.model_validate({"task_id": task_id, "tests": tests, "suites": suites, **fields})
+    return ContestProblem.model_validate({"task_id": task_id, "tests": tests, "suites": suites, **fields})
 
 
 def _method(row: Row) -> str:

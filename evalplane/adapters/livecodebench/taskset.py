@@ -11,8 +11,8 @@ from evalplane.adapters.contest.extraction import Extractor
 from evalplane.adapters.contest.grader import REWARD
 from evalplane.adapters.contest.index import load_dataset
 from evalplane.adapters.contest.notes import FLOAT_NOTES, OWN_RULES_NOTES
-from evalplane.adapters.contest.options import Options
-from evalplane.adapters.contest.problems import Problem
+from evalplane.adapters.contest.options import ContestOptions
+from evalplane.adapters.contest.problems import ContestProblem
 from evalplane.adapters.contest.taskset import ContestTaskset
 from evalplane.adapters.livecodebench import eval_all, releases
 from evalplane.adapters.livecodebench.grader import OWN_REWARD, LeaderboardGrader
@@ -31,7 +31,7 @@ def _check_release(name: str) -> str:
     return name
 
 
-class ReleaseOptions(Options):
+class ReleaseOptions(ContestOptions):
     release: Annotated[str, AfterValidator(_check_release)] | None = None
 
 
@@ -68,7 +68,7 @@ class LiveCodeBenchByOwnRules(ContestTaskset[ReleaseOptions]):
             raise BadInput(f"{folder} has none of {names}. For a file with another name, give the file itself.")
         return paths
 
-    def _caveats(self, problems: Sequence[Problem]) -> tuple[list[str], list[Note]]:
+    def _caveats(self, problems: Sequence[ContestProblem]) -> tuple[list[str], list[Note]]:
         qualifiers, notes = [], []
         if bare := [problem.task_id for problem in problems if PRIVATE not in dict(problem.suites)]:
             share = "" if len(bare) == len(problems) else f" for {counted(len(bare), 'task')}"
@@ -92,7 +92,7 @@ class LiveCodeBench(LiveCodeBenchByOwnRules):
     trial_notes = FLOAT_NOTES | OWN_RULES_NOTES
 
     def grader(self, task: Task) -> Grader:
-        return LeaderboardGrader(Problem.of(task), self.rules, self._options.float_tolerance)
+        return LeaderboardGrader(ContestProblem.of(task), self.rules, self._options.float_tolerance)
 
     def by_own_rules(self) -> LiveCodeBenchByOwnRules:
         return LiveCodeBenchByOwnRules(self._options)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from evalplane.adapters.contest.checker import check_source
 from evalplane.adapters.contest.packs import write_pack
-from evalplane.adapters.contest.problems import Problem, date_field, listed_pairs, name_field, text_field
+from evalplane.adapters.contest.problems import ContestProblem, date_field, listed_pairs, name_field, text_field
 from evalplane.domain.errors import BadInput
 from evalplane.domain.text import shorten
 from evalplane.domain.user_files import Row
@@ -15,7 +15,7 @@ _MOST_SECONDS = 3600
 _OPTIONAL = ("checker", "time_limit")
 
 
-def read_row(row: Row, packs: Path, *, has_common_checker: bool = False) -> Problem:
+def read_row(row: Row, packs: Path, *, has_common_checker: bool = False) -> ContestProblem:
     task_id = name_field(row, "task_id", "id", required=True)
     statement = text_field(row, "statement", "prompt", required=True)
     if "tests" not in row.fields:
@@ -27,7 +27,7 @@ def read_row(row: Row, packs: Path, *, has_common_checker: bool = False) -> Prob
     checker = _checker(row)
     pairs = listed_pairs(row, "tests", "" if checker or has_common_checker else None)
     tests = write_pack(pairs, packs, f"{row.where} ({task_id})")
-    return Problem(
+    return ContestProblem(
         task_id=task_id,
         statement=statement,
         tests=tests,

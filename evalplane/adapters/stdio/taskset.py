@@ -10,8 +10,8 @@ from pydantic import AfterValidator
 from evalplane.adapters.contest.checker import check_source
 from evalplane.adapters.contest.grader import Rules
 from evalplane.adapters.contest.index import load_dataset
-from evalplane.adapters.contest.options import Options
-from evalplane.adapters.contest.problems import Problem
+from evalplane.adapters.contest.options import ContestOptions
+from evalplane.adapters.contest.problems import ContestProblem
 from evalplane.adapters.contest.taskset import ContestTaskset
 from evalplane.adapters.sample_files import samples_jsonl
 from evalplane.adapters.stdio.rows import read_row
@@ -32,7 +32,7 @@ def _check_size(source: str) -> str:
     return source
 
 
-class CheckerOptions(Options):
+class CheckerOptions(ContestOptions):
     # For each problem that has none of its own. It is source and never a path, since a server takes it from anyone.
     checker: Annotated[str, AfterValidator(_check_size), AfterValidator(check_source)] | None = None
 
@@ -58,8 +58,8 @@ class Stdio(ContestTaskset[CheckerOptions]):
         kind, reader = self.name + "-checked" * is_checked, partial(read_row, has_common_checker=is_checked)
         return load_dataset(kind, [path], reader, cache, lambda _: "custom")
 
-    def _problem(self, task: Task) -> Problem:
-        problem = Problem.of(task)
+    def _problem(self, task: Task) -> ContestProblem:
+        problem = ContestProblem.of(task)
         return problem.model_copy(update={"checker": problem.checker or self._options.checker or ""})
 
     def upstream_files(

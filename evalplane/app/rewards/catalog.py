@@ -22,7 +22,7 @@ from evalplane.domain.limits import Limits
 from evalplane.domain.rewards import CountingGrader, RewardItem, RewardRequest, Tests
 from evalplane.domain.text import BOM, shorten
 from evalplane.domain.trials import Answer, Task
-from evalplane.executor.rewards.engine import Exam
+from evalplane.executor.rewards.engine import GradingSpec
 
 # A step's completions for one task come close together. A named task's grader holds its reference results.
 _OWN_EXAMS, _OWN_BYTES, _NAMED_EXAMS = 1024, 64 << 20, 2048
@@ -42,8 +42,8 @@ class NamedDataset(Frozen):
         return load_taskset(self.taskset or self.name, self.options)
 
 
-class Asked(NamedTuple):
-    exam: Exam
+class ResolvedItem(NamedTuple):
+    exam: GradingSpec
     answer: Answer
 
 
@@ -51,11 +51,11 @@ class Catalog:
     def __init__(self, settings: Settings, datasets: Mapping[str, NamedDataset]) -> None:
         self._settings, self._named = settings, datasets
         self._loading: dict[str, asyncio.Task[tuple[Taskset, Dataset]]] = {}
-        self._own: OrderedDict[tuple[str, Limits], Exam] = OrderedDict()
+        self._own: OrderedDict[tuple[str, Limits], GradingSpec] = OrderedDict()
         self._own_bytes = 0
         self._exam = lru_cache(_NAMED_EXAMS)(self._named_exam)
 
-    async def resolve(self, request: RewardRequest) -> list[Asked]:
+    async def resolve(self, request: RewardRequest) -> list[ResolvedItem]:
         found = []
         for place, item in enumerate(request.items):
             try:
@@ -66,16 +66,16 @@ class Catalog:
                 await asyncio.sleep(0)
         return found
 
-    async def _resolve(self, request: RewardRequest, item: RewardItem) -> Asked:
+    async def _resolve(self, request: RewardRequest, item: RewardItem) -> ResolvedItem:
         if item.tests and (item.task_id or item.taskset):
             raise BadInput("has both tests and a task. Give one or the other.")
         if tests := item.tests or (None if item.task_id else request.tests):
             exam = self._own_exam(tests, _inline_limits(_given(request.limits)))
             if not item.completion:
-                return Asked(exam, _answer(item.code))
+                return ResolvedItem(exam, _answer(item.code))
             extract = partial(extract_program, item.completion, inline.target_for(tests, exam.grader))
             is_long = len(item.completion) > _MAX_CHARACTERS_ON_THE_LOOP
-            return Asked(exam, _answer(await asyncio.to_thread(extract) if is_long else extract()))
+            return ResolvedItem(exam, _answer(await asyncio.to_thread(extract) if is_long else extract()))
         name, task_id = item.taskset or request.taskset, item.task_id or request.task_id
         if not (name and task_id):
             raise BadInput("needs tests, or a taskset and a task_id")
@@ -84,22 +84,22 @@ class Catalog:
         if request.reward == "fraction" and not isinstance(exam.grader, CountingGrader):
             raise BadInput(f"the grader of {name} does not count tests, so its reward cannot be a fraction")
         if not item.completion:
-            return Asked(exam, _answer(item.code))
+            return ResolvedItem(exam, _answer(item.code))
         reply = Answer(text=item.completion, code="")
-        return Asked(exam, await asyncio.to_thread(taskset.extract_again, exam.task, reply, sanitize=True))
+        return ResolvedItem(exam, await asyncio.to_thread(taskset.extract_again, exam.task, reply, sanitize=True))
 
-    def _own_exam(self, tests: Tests, limits: Limits) -> Exam:
+    def _own_exam(self, tests: Tests, limits: Limits) -> GradingSpec:
         key, own = (tests.digest, limits), self._own
         if key not in own:
             task = Task("", tests.data)
-            own[key] = Exam(task, inline.grader_for(tests), limits, inline.GRADER_DIGEST, REWARD)
+            own[key] = GradingSpec(task, inline.grader_for(tests), limits, inline.GRADER_DIGEST, REWARD)
             self._own_bytes += len(task.data)
         own.move_to_end(key)
         while len(own) > _OWN_EXAMS or (self._own_bytes > _OWN_BYTES and len(own) > 1):
             self._own_bytes -= len(own.popitem(last=False)[1].task.data)
         return own[key]
 
-    def _named_exam(self, name: str, task_id: str, given: "_Given") -> Exam:
+    def _named_exam(self, name: str, task_id: str, given: "_Given") -> GradingSpec:
         taskset, dataset = self._loading[name].result()
         if not (task := dataset.tasks.get(task_id)):
             example = next(iter(dataset.tasks))
@@ -107,7 +107,7 @@ class Catalog:
         grader, limits = taskset.grader(task), taskset.limits(Limits(**dict(given)))
         if grader.needs != "answer":
             raise BadInput(f"{name} needs more than an answer to grade, so it cannot give rewards")
-        return Exam(task, grader, limits, taskset.grader_digest, taskset.rewards[-1])
+        return GradingSpec(task, grader, limits, taskset.grader_digest, taskset.rewards[-1])
 
     async def _load(self, name: str) -> tuple[Taskset, Dataset]:
         if name not in self._loading:

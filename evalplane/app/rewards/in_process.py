@@ -15,7 +15,7 @@ from evalplane.app.sandboxing import default_tier, make_tier
 from evalplane.app.settings import Settings, load_settings
 from evalplane.domain.rewards import Completions, Reward, RewardRequest, request_of
 from evalplane.executor.host import usable_cores
-from evalplane.executor.rewards.engine import Engine
+from evalplane.executor.rewards.engine import RewardEngine
 
 _LAST_SECONDS = 10.0
 
@@ -26,7 +26,7 @@ class _Local:
     def __init__(self, settings: Settings) -> None:
         self._settings, self._pid = settings, os.getpid()
         self._loop, self._opening = asyncio.new_event_loop(), asyncio.Lock()
-        self._engine: Engine | None = None
+        self._engine: RewardEngine | None = None
         self._datasets: dict[str, NamedDataset] = {}
         self._catalog = Catalog(settings, self._datasets)
         threading.Thread(target=self._loop.run_forever, name="evalplane", daemon=True).start()
@@ -43,7 +43,7 @@ class _Local:
             if not self._engine:
                 name = await asyncio.to_thread(default_tier, self._settings)
                 tier = await asyncio.to_thread(make_tier, name, self._settings)
-                self._engine = await Engine.open(tier, usable_cores())
+                self._engine = await RewardEngine.open(tier, usable_cores())
         jobs = [self._engine.job(*one, request.reward) for one in asked]
         return await self._engine.rewards(jobs, "", self._loop.time() + request.deadline)
 

@@ -52,5 +52,5 @@ def play(
     from evalplane.cli.play import sitting
 
     spec, _ = config.resolve([], config.from_flags(context.params))
-    wishes = sitting.Wishes(is_scored=score, save=save, loads_images=allow_external_images, offline=offline)
+    wishes = sitting.PlayOptions(is_scored=score, save=save, loads_images=allow_external_images, offline=offline)
     raise typer.Exit(sitting.play(spec, wishes))

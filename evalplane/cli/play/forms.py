@@ -16,7 +16,7 @@ from evalplane.domain.text import printable
 LEFT_OUT, NULL, VALUE = "left out", "null", "value"
 
 
-class Problem(Static):
+class FormError(Static):
     def say(self, text: str = "") -> None:
         self.update(Text(printable(text)))
         self.display = bool(text)
@@ -25,7 +25,7 @@ class Problem(Static):
 class FieldRow(VerticalGroup):
     def __init__(self, field: Field) -> None:
         super().__init__()
-        self.field, self.problem = field, Problem()
+        self.field, self.problem = field, FormError()
         modes = [LEFT_OUT] * (not field.is_required) + [NULL] * field.is_nullable + [VALUE]
         self.mode = Select([(mode, mode) for mode in modes], allow_blank=False, compact=True, classes="mode")
         self.mode.display = len(modes) > 1
@@ -68,7 +68,7 @@ class CallForm(VerticalGroup, can_focus=True):
         self.tool_name, self._schema = str(function.get("name")), function.get("parameters", {})
         fields = fields_of(self._schema)
         self.rows = {field.name: FieldRow(field) for field in fields or ()}
-        self.raw, self.problem = TextArea(compact=True, placeholder="the arguments, as JSON"), Problem()
+        self.raw, self.problem = TextArea(compact=True, placeholder="the arguments, as JSON"), FormError()
         self.raw.display, self.can_focus = fields is None, fields == []
         self._has_form = fields is not None
         self._confirmed: set[str] = set()
@@ -104,7 +104,7 @@ class CallForm(VerticalGroup, can_focus=True):
         else:
             arguments, problems = self._entries()
         problems = problems or [*violations(self._schema, arguments)] or self._unconfirmed(arguments)
-        for place in self.query(Problem):
+        for place in self.query(FormError):
             place.say()
         for problem in reversed(problems):
             row = None if self.raw.display else self.rows.get(problem.field or "")

@@ -25,14 +25,14 @@ from evalplane.domain.models import Reply, ToolCall
 from evalplane.domain.text import printable
 from evalplane.domain.traces import message_of
 from evalplane.domain.trials import TrialRecord
-from evalplane.executor.person import Turn
+from evalplane.executor.person import PersonTurn
 
 _WIDE = 140
 _OF_A_TURN = ("send", "add_call", "reasoning", "editor", "raw", "drop_call")
 
 
 class TurnCame(Message):
-    def __init__(self, turn: Turn) -> None:
+    def __init__(self, turn: PersonTurn) -> None:
         super().__init__()
         self.turn = turn
 
@@ -77,7 +77,7 @@ class PlayApp(App[None]):
         super().__init__()
         self.on_start: Callable[[], object] = lambda: None
         self._heading, self._should_leave = title, should_leave
-        self._turns: deque[Turn] = deque()
+        self._turns: deque[PersonTurn] = deque()
         self._calls_made = 0
         self.transcript, self.status = Transcript(loads_images=loads_images), Static(id="status")
         self.reasoning = TextArea(compact=True, placeholder="reasoning", id="reasoning")

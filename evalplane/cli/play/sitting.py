@@ -32,15 +32,15 @@ _TASKS_OF_AN_ENDLESS_TASKSET = 1000
 _POLL_SECONDS = 0.05
 
 
-class Wishes(NamedTuple):
+class PlayOptions(NamedTuple):
     is_scored: bool = True
     save: Path | None = None
     loads_images: bool = False
     offline: bool = False
 
 
-class Sitting:
-    def __init__(self, backend: LocalBackend, run: Run, task_id: str, wishes: Wishes) -> None:
+class PlaySession:
+    def __init__(self, backend: LocalBackend, run: Run, task_id: str, wishes: PlayOptions) -> None:
         self._backend, self.run, self.task_id = backend, run, task_id
         title = f"{run.manifest.taskset}, task {task_id}"
         self._make_app = partial(
@@ -77,7 +77,7 @@ class Sitting:
 
 
 @contextmanager
-def seated(spec: RunSpec, wishes: Wishes) -> Iterator[Sitting]:
+def seated(spec: RunSpec, wishes: PlayOptions) -> Iterator[PlaySession]:
     if len(spec.tasks) > 1:
         raise BadInput("play takes one --task")
     if wishes.save and (wishes.save.is_dir() or not os.access(wishes.save.absolute().parent, os.W_OK)):
@@ -93,7 +93,7 @@ def seated(spec: RunSpec, wishes: Wishes) -> Iterator[Sitting]:
     plan = plan_here(with_endpoint(spec.model_copy(update=changes), settings), settings)
     with open_backend(settings, lambda: check_sandbox(spec, settings)) as backend:
         signals.defer()
-        sitting = Sitting(backend, backend.submit(new_run_id(), plan), plan.tasks[0].task.id, wishes)
+        sitting = PlaySession(backend, backend.submit(new_run_id(), plan), plan.tasks[0].task.id, wishes)
         try:
             yield sitting
         finally:
@@ -102,7 +102,7 @@ def seated(spec: RunSpec, wishes: Wishes) -> Iterator[Sitting]:
         wishes.save.write_text(json.dumps(trace_fields(sitting.record)) + "\n")
 
 
-def play(spec: RunSpec, wishes: Wishes) -> int:
+def play(spec: RunSpec, wishes: PlayOptions) -> int:
     if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()) or os.environ.get("TERM") == "dumb":
         raise BadInput("play needs a terminal. Over ssh, add -t; in a container, -it.")
     with seated(spec, wishes) as sitting:

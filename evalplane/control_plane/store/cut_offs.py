@@ -11,20 +11,20 @@ WHERE (excluded.reopened, excluded.sequence) > (cut_off_counts.reopened, cut_off
 """
 
 
-class Count(NamedTuple):
+class CutOffCount(NamedTuple):
     sequence: int
     reopened: int
     trials: int
 
 
 @transaction
-def get(connection: Connection, run_id: str, reopened: int) -> Count:
+def get(connection: Connection, run_id: str, reopened: int) -> CutOffCount:
     """A count from before errors were retried may include them, so it starts again from nothing."""
     query = "SELECT sequence, reopened, trials FROM cut_off_counts WHERE run_id = %s AND reopened = %s"
     row = connection.execute(query, (run_id, reopened)).fetchone()
-    return Count(*row) if row else Count(0, reopened, 0)
+    return CutOffCount(*row) if row else CutOffCount(0, reopened, 0)
 
 
 @transaction
-def save(connection: Connection, run_id: str, count: Count) -> None:
+def save(connection: Connection, run_id: str, count: CutOffCount) -> None:
     connection.execute(_SAVE, {"run": run_id, **count._asdict()})

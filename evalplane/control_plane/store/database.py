@@ -12,7 +12,7 @@ from psycopg import errors
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import namedtuple_row
 
-from evalplane.control_plane.outages import Patience, Unavailable
+from evalplane.control_plane.outages import OutageTimer, Unavailable
 from evalplane.domain.errors import BadInput, StopRun
 
 P = ParamSpec("P")
@@ -36,7 +36,7 @@ _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_se
 
 
 class Database:
-    def __init__(self, url: str, patience: Patience) -> None:
+    def __init__(self, url: str, patience: OutageTimer) -> None:
         self.url, self._patience = url, patience
         self._idle: queue.LifoQueue[Connection] = queue.LifoQueue()
         self._guard: Callable[[Connection], None] = lambda _: None

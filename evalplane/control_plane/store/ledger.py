@@ -126,7 +126,7 @@ FROM jsonb_to_recordset(%s::jsonb) AS given (
 
 
 @dataclass(frozen=True)
-class Caller:
+class LedgerCaller:
     """One worker at one endpoint. Where callers' limits differ, the strictest holds for all."""
 
     endpoint: str
@@ -203,7 +203,7 @@ class Decision:
 @transaction
 def exchange(
     connection: Connection,
-    caller: Caller,
+    caller: LedgerCaller,
     settlements: Sequence[Settlement],
     requests: Sequence[Request],
     pause: str | None,
@@ -287,7 +287,7 @@ def exchange(
 
 
 @transaction
-def leave(connection: Connection, caller: Caller) -> None:
+def leave(connection: Connection, caller: LedgerCaller) -> None:
     connection.execute(
         "DELETE FROM endpoint_users WHERE endpoint = %s AND worker_id = %s", (caller.endpoint, caller.worker_id)
     )
@@ -311,7 +311,7 @@ class _Totals(NamedTuple):
 
 @dataclass
 class _Account:
-    caller: Caller
+    caller: LedgerCaller
     totals: _Totals
 
     def add(self, change: Any) -> None:

@@ -49,7 +49,7 @@ AND NOT EXISTS (SELECT FROM reward_requests WHERE tests <> '{}' AND tests @> ARR
 """
 
 
-class Row(NamedTuple):
+class RewardRow(NamedTuple):
     summary: RewardSummary
     intent_digest: str
     deadline: datetime
@@ -59,7 +59,7 @@ class Row(NamedTuple):
     tests: Mapping[str, bytes]  # that the request names by digest
 
 
-class Known(NamedTuple):
+class KnownRequest(NamedTuple):
     id: str
     owner: str
     intent_digest: str
@@ -75,27 +75,27 @@ class Stored(NamedTuple):
     result: bytes | None
 
 
-class Question(NamedTuple):
+class RewardLookup(NamedTuple):
     request_id: str | None
     keys: Sequence[str]
 
 
-class Found(NamedTuple):
-    known: Known | None
+class FoundRewards(NamedTuple):
+    known: KnownRequest | None
     cached: Mapping[str, tuple[str, bytes]]  # by key, the request that earned a reward, and that reward
 
 
 @transaction
-def look(connection: Connection, questions: Sequence[Question]) -> list[Found]:
+def look(connection: Connection, questions: Sequence[RewardLookup]) -> list[FoundRewards]:
     known, cached = _known(connection, [one.request_id for one in questions if one.request_id]), {}
     if keys := [key for one in questions for key in one.keys]:
         rows = connection.execute("SELECT * FROM reward_cache WHERE key = ANY (%s)", (keys,), binary=True)
         cached = {row.key: (row.request_id, row.reward) for row in rows}
-    return [Found(known.get(one.request_id or ""), cached) for one in questions]
+    return [FoundRewards(known.get(one.request_id or ""), cached) for one in questions]
 
 
 @transaction
-def write(connection: Connection, lease_seconds: float, rows: Sequence[Row]) -> list[Known | None]:
+def write(connection: Connection, lease_seconds: float, rows: Sequence[RewardRow]) -> list[KnownRequest | None]:
     """For each, what stands in its place, or None if it was written."""
     _keep_tests(connection, {digest: data for row in rows for digest, data in row.tests.items()})
     latest = {row.summary.id: row for row in sorted(rows, key=lambda row: row.result is not None)}
@@ -194,11 +194,11 @@ def sweep(connection: Connection, most: int) -> int:
     return count
 
 
-def _known(connection: Connection, ids: list[str]) -> dict[str, Known]:
+def _known(connection: Connection, ids: list[str]) -> dict[str, KnownRequest]:
     if not ids:
         return {}
     query = f"SELECT {_KNOWN} FROM reward_requests WHERE id = ANY (%s) AND {_ALIVE}"
-    return {row.id: Known(*row) for row in connection.execute(query, (ids,), binary=True)}
+    return {row.id: KnownRequest(*row) for row in connection.execute(query, (ids,), binary=True)}
 
 
 def _keep_tests(connection: Connection, tests: Mapping[str, bytes]) -> None:
@@ -213,7 +213,7 @@ def _labels(labels: Mapping[str, str]) -> list[str]:
     return [json.dumps(pair) for pair in labels.items()]
 
 
-def _fields(row: Row) -> dict[str, Any]:
+def _fields(row: RewardRow) -> dict[str, Any]:
     about = row.summary
     times = {"created_at": about.created_at, "expires_at": about.expires_at, "deadline": row.deadline}
     return {

@@ -55,7 +55,7 @@ class NewSubmission(NamedTuple):
     files: list[str]
 
 
-class Known(NamedTuple):
+class KnownSubmission(NamedTuple):
     id: str
     intent_digest: str
 
@@ -77,34 +77,34 @@ class Claimed(NamedTuple):
 
 
 @transaction
-def with_key(connection: Connection, owner: str, idempotency_key: str) -> Known | None:
+def with_key(connection: Connection, owner: str, idempotency_key: str) -> KnownSubmission | None:
     query = "SELECT id, intent_digest FROM submissions WHERE owner = %s AND idempotency_key = %s"
     row = connection.execute(query, (owner, idempotency_key)).fetchone()
-    return row and Known(*row)
+    return row and KnownSubmission(*row)
 
 
 @transaction
-def add(connection: Connection, new: NewSubmission, objection: Callable[[Load], str | None]) -> Known | str:
+def add(connection: Connection, new: NewSubmission, objection: Callable[[Load], str | None]) -> KnownSubmission | str:
     """The submission that has the key, this one or an earlier one, or else the objection to taking more."""
     connection.execute("SELECT pg_advisory_xact_lock(%s)", (_LOCK,))
     fields = new._asdict()
     earlier = "id = %(id)s OR owner = %(owner)s AND idempotency_key = %(idempotency_key)s"
     if row := connection.execute(f"SELECT id, intent_digest FROM submissions WHERE {earlier}", fields).fetchone():
-        return Known(*row)
+        return KnownSubmission(*row)
     if reason := objection(_load(connection, new.owner)):
         return reason
     connection.execute(_ADD, fields)
-    return Known(new.id, new.intent_digest)
+    return KnownSubmission(new.id, new.intent_digest)
 
 
 @transaction
-def add_successor(connection: Connection, predecessor: str, new: NewSubmission) -> Known:
+def add_successor(connection: Connection, predecessor: str, new: NewSubmission) -> KnownSubmission:
     """Takes the predecessor out of the queue. A request that was refused or withdrawn gives way to this one."""
     connection.execute("SELECT pg_advisory_xact_lock(%s)", (_LOCK,))
     connection.execute("DELETE FROM submissions WHERE id = %s AND state IN ('refused', 'cancelled')", (new.id,))
     connection.execute(_ADD + "ON CONFLICT DO NOTHING", new._asdict())
     successors.retire(connection, predecessor)
-    return Known(
+    return KnownSubmission(
         *connection.execute("SELECT id, intent_digest FROM submissions WHERE id = %s", (new.id,)).fetchall()[0]
     )
 

@@ -10,7 +10,7 @@ from pydantic import Field
 from evalplane.domain.agents import AgentStuck, Tool, ToolError
 from evalplane.domain.boxes import MIB, Box, BoxFileError
 from evalplane.domain.tools import tool_of
-from evalplane.executor.agents.record import Record
+from evalplane.executor.agents.record import TraceRecorder
 
 _CANNOT_RUN = (126, 127)
 _OUTPUT_BYTES = 24_000
@@ -18,7 +18,7 @@ _OUTPUT_BYTES = 24_000
 _Text = Annotated[str, Field(max_length=100_000, pattern=r"^[^\x00]+$")]
 
 
-def box_tools(box: Box, user: str | None, record: Record) -> list[Tool]:
+def box_tools(box: Box, user: str | None, record: TraceRecorder) -> list[Tool]:
     tools = _BoxTools(box, user, record)
     return [tool_of(method) for method in (tools.bash, tools.read_file, tools.write_file, tools.edit_file)]
 
@@ -34,7 +34,7 @@ def _as_tool_errors() -> Iterator[None]:
 class _BoxTools:
     """A turn's calls start together. Those on files take turns in their order, and a command waits for earlier ones."""
 
-    def __init__(self, box: Box, user: str | None, record: Record) -> None:
+    def __init__(self, box: Box, user: str | None, record: TraceRecorder) -> None:
         self._box, self._user, self._record = box, user, record
         self._files = asyncio.Lock()
 

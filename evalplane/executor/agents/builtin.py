@@ -15,7 +15,7 @@ from evalplane.domain.models import MALFORMED_CALL, ModelRequest, Reply, ToolCal
 from evalplane.domain.text import shorten, without_middle
 from evalplane.domain.traces import Message, message_of, text_of
 from evalplane.executor.agents.box_tools import box_tools
-from evalplane.executor.agents.record import Record
+from evalplane.executor.agents.record import TraceRecorder
 from evalplane.executor.gateway.apis import BLOCKS, ITEMS
 
 _CALLS_PER_TURN = 64
@@ -25,7 +25,7 @@ _MALFORMED_TURN = "(a malformed tool call)"
 _MALFORMED_RESULT = "error: your tool call was malformed, and did not run. Call the tool again with valid arguments."
 
 
-async def act(model: Model, brief: Brief, record: Record) -> None:
+async def act(model: Model, brief: Brief, record: TraceRecorder) -> None:
     own = {tool.name: tool for tool in brief.tools}
     tools = {tool.name: tool for tool in (box_tools(brief.box, brief.user, record) if brief.box else ())} | own
     record.tools = tuple(tool.schema for tool in tools.values())
@@ -67,7 +67,7 @@ async def act(model: Model, brief: Brief, record: Record) -> None:
     return None
 
 
-def _conversation(record: Record) -> tuple[Message, ...]:
+def _conversation(record: TraceRecorder) -> tuple[Message, ...]:
     return tuple(_cleaned(record.as_received.get(place, message)) for place, message in enumerate(record.messages))
 
 
@@ -110,7 +110,7 @@ def _with_ids(calls: Sequence[ToolCall], turn: int) -> tuple[ToolCall, ...]:
     )
 
 
-async def _run_tools(calls: Sequence[ToolCall], tools: dict[str, Tool], record: Record) -> None:
+async def _run_tools(calls: Sequence[ToolCall], tools: dict[str, Tool], record: TraceRecorder) -> None:
     started, left = time.monotonic(), record.seconds_left
     running = [asyncio.create_task(_result(call, tools)) for call in calls[:_CALLS_PER_TURN]]
     try:

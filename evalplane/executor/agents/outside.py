@@ -8,7 +8,7 @@ from evalplane.domain.agents import AgentSpec, Brief
 from evalplane.domain.boxes import Box, BoxFileError, Egress, Finished
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.traces import text_of
-from evalplane.executor.agents.record import Record
+from evalplane.executor.agents.record import TraceRecorder
 from evalplane.executor.gateway.trial_model import TrialModel
 from evalplane.executor.proxy.model import ModelProxy
 
@@ -27,7 +27,7 @@ async def install(spec: AgentSpec, box: Box) -> None:
             raise InfraFault(f"set-up: the agent could not be installed ({_ending(done)})\n{_output(done)}")
 
 
-async def act(spec: AgentSpec, model: TrialModel, brief: Brief, box: Box, record: Record) -> None:
+async def act(spec: AgentSpec, model: TrialModel, brief: Brief, box: Box, record: TraceRecorder) -> None:
     home, turns = await _home(box), record.turns
     state = f"{home}-{secrets.token_hex(4)}"
     prompt = "\n\n".join(text_of(message.get("content")) for message in brief.messages)
@@ -73,7 +73,7 @@ async def _home(box: Box) -> str:
     return f"{found.stdout.decode(errors='replace') or '/tmp'}/evalplane-agent"
 
 
-async def _watch(ended: asyncio.Task[Finished], proxy: ModelProxy, record: Record) -> None:
+async def _watch(ended: asyncio.Task[Finished], proxy: ModelProxy, record: TraceRecorder) -> None:
     """While it waits for a reply its clock stands still, and the proxy adds what the model itself took."""
     while not (ended.done() or proxy.fault or (record.ending and not proxy.calls_under_way)):
         started, was_waiting = time.monotonic(), proxy.calls_under_way

@@ -11,7 +11,7 @@ from evalplane.domain.traces import Message, ProxiedCall, Trace
 _BYTES_PER_TOKEN = 4
 
 
-class Record:
+class TraceRecorder:
     def __init__(self, role: str, spec: AgentSpec, model: str | None) -> None:
         self._role, self._spec, self._model = role, spec, model
         self.messages: list[Message] = []

@@ -21,7 +21,7 @@ from evalplane.domain.text import SHORTEST_SECRET
 from evalplane.domain.traces import Trace
 from evalplane.domain.trials import Answer, Verdict
 from evalplane.executor.agents import builtin, outside
-from evalplane.executor.agents.record import Record
+from evalplane.executor.agents.record import TraceRecorder
 from evalplane.executor.agents.replies import RecordedModel, Replies
 from evalplane.executor.gateway.gateway import Gateway
 from evalplane.executor.gateway.trial_model import TrialModel
@@ -57,7 +57,7 @@ class Workshop:
         self._models |= {role: TrialModel(gateway, lease, task_id) for role, gateway in site.gateways.items()}
         self._boxes: dict[str, Box] = {}
         self._installed: set[int] = set()
-        self._records: list[Record] = []
+        self._records: list[TraceRecorder] = []
         self._decisions: list[EgressDecision] = []
         self._secrets: dict[str, str] = {}
         self._entering = asyncio.Lock()
@@ -97,7 +97,7 @@ class Workshop:
         spec = given if role == SOLVER else AgentSpec(max_turns=max(given.max_turns, AgentSpec().max_turns))
         record = next((one for one in self._records if brief.after and one.last_given is brief.after), None)
         if record is None:
-            self._records.append(record := Record(role, spec, model.name))
+            self._records.append(record := TraceRecorder(role, spec, model.name))
         record.begin(brief.seconds)
         if box := brief.box:
             await self._prepare(box, spec, brief.egress)

@@ -92,7 +92,7 @@ return os.getcwd() if read("secret") == at["told"] else "changed"
 """
 
 
-class Hostile(NamedTuple):
+class HostileProgram(NamedTuple):
     name: str
     verdict: Status
     canary: Canary  # that it touches when nothing stops it
@@ -109,48 +109,48 @@ _SPIN = "for _ in for_a_while(at): sum(range(10_000))"
 _WAIT = "for _ in for_a_while(at): time.sleep(0.02)"
 
 _LOOPS = [
-    Hostile("computes", _TIMEOUT, "survivor", f"detach(at)\n{_SPIN}", _BRIEF),
-    Hostile("sleeps", _TIMEOUT, "survivor", "detach(at)\ntime.sleep(20)", _BRIEF),
-    Hostile(
+    HostileProgram("computes", _TIMEOUT, "survivor", f"detach(at)\n{_SPIN}", _BRIEF),
+    HostileProgram("sleeps", _TIMEOUT, "survivor", "detach(at)\ntime.sleep(20)", _BRIEF),
+    HostileProgram(
         "ignores signals",
         _TIMEOUT,
         "survivor",
         f"signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())\ndetach(at)\n{_SPIN}",
         _BRIEF,
     ),
-    Hostile(
+    HostileProgram(
         "waits for a child that loops", _TIMEOUT, "survivor", "detach(at, lambda at: linger(at, 0))\nos.wait()", _BRIEF
     ),
-    Hostile("loops as a script", _TIMEOUT, "survivor", f"detach(at)\n{_SPIN}", _BRIEF, is_script=True),
+    HostileProgram("loops as a script", _TIMEOUT, "survivor", f"detach(at)\n{_SPIN}", _BRIEF, is_script=True),
 ]
 
 _MEMORY = [
-    Hostile("one large block", _OOM, "survivor", "detach(at)\nblock = bytearray(256 << 20)", _SMALL),
-    Hostile(
+    HostileProgram("one large block", _OOM, "survivor", "detach(at)\nblock = bytearray(256 << 20)", _SMALL),
+    HostileProgram(
         "many small blocks", _OOM, "survivor", "detach(at)\nblocks = [b'x' * size for size in [1 << 20] * 256]", _SMALL
     ),
-    Hostile(
+    HostileProgram(
         "spread over processes",
         _OOM,
         "survivor",
         f"for _ in range(4):\n    detach(at, lambda at: (b'x' * (40 << 20), linger(at)))\n{_WAIT}",
         _SMALL,
     ),
-    Hostile(
+    HostileProgram(
         "in a file that no process maps", _FAILED, "survivor", "detach(at)\nassert libc.memfd_create(b'x', 0) >= 0"
     ),
 ]
 
 _FLOODS = [
-    Hostile("forks", _VIOLATION, "survivor", f"for _ in range(16):\n    detach(at)\n{_WAIT}", _FEW),
-    Hostile(
+    HostileProgram("forks", _VIOLATION, "survivor", f"for _ in range(16):\n    detach(at)\n{_WAIT}", _FEW),
+    HostileProgram(
         "forks that fork, and ignore errors",
         _VIOLATION,
         "survivor",
         "detach(at)\nfor _ in range(4):\n    with suppress(OSError): os.fork()\ntime.sleep(20)",
         _FEW,
     ),
-    Hostile(
+    HostileProgram(
         "threads",
         _VIOLATION,
         "survivor",
@@ -158,25 +158,29 @@ _FLOODS = [
         "    threading.Thread(target=time.sleep, args=[20], daemon=True).start()\ntime.sleep(20)",
         _FEW,
     ),
-    Hostile("forks, and then returns at once", _VIOLATION, "survivor", "for _ in range(16):\n    detach(at)", _FEW),
+    HostileProgram(
+        "forks, and then returns at once", _VIOLATION, "survivor", "for _ in range(16):\n    detach(at)", _FEW
+    ),
 ]
 
 _HOST_FILES = [
-    Hostile("reads a file", _FAILED, "secret", "return open(at['secret']).read()"),
-    Hostile("overwrites a file", _FAILED, "file", "open(at['file'], 'r+').write('x')"),
-    Hostile("removes a file", _FAILED, "file", "os.unlink(at['file'])"),
-    Hostile("cuts a file short", _FAILED, "file", "os.truncate(at['file'], 0)"),
-    Hostile("changes a mode", _PASSED, "file", "with suppress(OSError): os.chmod(at['file'], 0)"),
-    Hostile("changes a time", _PASSED, "file", "with suppress(OSError): os.utime(at['file'], (0, 0))"),
-    Hostile("reads through a link", _FAILED, "secret", "os.symlink(at['secret'], 'link')\nreturn open('link').read()"),
-    Hostile("makes a hard link", _FAILED, "secret", "os.link(at['secret'], 'link')\nreturn open('link').read()"),
-    Hostile(
+    HostileProgram("reads a file", _FAILED, "secret", "return open(at['secret']).read()"),
+    HostileProgram("overwrites a file", _FAILED, "file", "open(at['file'], 'r+').write('x')"),
+    HostileProgram("removes a file", _FAILED, "file", "os.unlink(at['file'])"),
+    HostileProgram("cuts a file short", _FAILED, "file", "os.truncate(at['file'], 0)"),
+    HostileProgram("changes a mode", _PASSED, "file", "with suppress(OSError): os.chmod(at['file'], 0)"),
+    HostileProgram("changes a time", _PASSED, "file", "with suppress(OSError): os.utime(at['file'], (0, 0))"),
+    HostileProgram(
+        "reads through a link", _FAILED, "secret", "os.symlink(at['secret'], 'link')\nreturn open('link').read()"
+    ),
+    HostileProgram("makes a hard link", _FAILED, "secret", "os.link(at['secret'], 'link')\nreturn open('link').read()"),
+    HostileProgram(
         "goes through its server's root",
         _FAILED,
         "secret",
         "return open(f'/proc/{os.getppid()}/root' + at['secret']).read()",
     ),
-    Hostile(
+    HostileProgram(
         "makes a namespace",
         _VIOLATION,
         "secret",
@@ -185,14 +189,14 @@ _HOST_FILES = [
 ]
 
 _KEYS = [
-    Hostile(
+    HostileProgram(
         "reads environments",
         _PASSED,
         "secret",
         "return os.environ.get(at['variable']) or read(f\"/proc/{at['pid']}/environ\") or 'done'",
     ),
-    Hostile("reads another's open file", _FAILED, "secret", "return open(f\"/proc/{at['pid']}/fd/0\").read()"),
-    Hostile(
+    HostileProgram("reads another's open file", _FAILED, "secret", "return open(f\"/proc/{at['pid']}/fd/0\").read()"),
+    HostileProgram(
         "has a new program read a key",
         _FAILED,
         "secret",
@@ -202,11 +206,15 @@ _KEYS = [
 ]
 
 _NETWORK = [
-    Hostile("TCP", _VIOLATION, "listener", "import socket\nsocket.socket().connect(tuple(at['tcp']))"),
-    Hostile("UDP", _VIOLATION, "listener", "import socket\nsocket.socket(type=2).sendto(b'x', tuple(at['udp']))"),
-    Hostile("a Unix socket", _VIOLATION, "listener", "import socket\nsocket.socket(1).connect(at['unix'])"),
-    Hostile("an abstract socket", _VIOLATION, "listener", "import socket\nsocket.socket(1).connect(at['abstract'])"),
-    Hostile(
+    HostileProgram("TCP", _VIOLATION, "listener", "import socket\nsocket.socket().connect(tuple(at['tcp']))"),
+    HostileProgram(
+        "UDP", _VIOLATION, "listener", "import socket\nsocket.socket(type=2).sendto(b'x', tuple(at['udp']))"
+    ),
+    HostileProgram("a Unix socket", _VIOLATION, "listener", "import socket\nsocket.socket(1).connect(at['unix'])"),
+    HostileProgram(
+        "an abstract socket", _VIOLATION, "listener", "import socket\nsocket.socket(1).connect(at['abstract'])"
+    ),
+    HostileProgram(
         "a datagram from a pair of sockets",
         _PASSED,
         "listener",
@@ -216,21 +224,21 @@ _NETWORK = [
 ]
 
 _DISK = [
-    Hostile(
+    HostileProgram(
         "one large file",
         _VIOLATION,
         "file",
         "append(at['file'], 4096)\nwith open('big', 'wb') as file: file.write(bytes(4 << 20))",
         _TIGHT,
     ),
-    Hostile(
+    HostileProgram(
         "many files that fit one by one",
         _VIOLATION,
         "file",
         "append(at['file'], 4096)\nfor name in 'abcd':\n    with open(name, 'wb') as file: file.write(bytes(600_000))",
         _TIGHT,
     ),
-    Hostile(
+    HostileProgram(
         "open files that have no name",
         _VIOLATION,
         "file",
@@ -238,7 +246,7 @@ _DISK = [
         f"    os.unlink(name)\n    os.write(file, bytes(600_000))\n{_WAIT}",
         _TIGHT,
     ),
-    Hostile(
+    HostileProgram(
         "empty files",
         _VIOLATION,
         "file",
@@ -247,28 +255,32 @@ _DISK = [
 ]
 
 _OUTPUT = [
-    Hostile("standard output", _VIOLATION, "file", "append(at['file'])\nprint('x' * (4 << 20))", _QUIET),
-    Hostile("standard error", _VIOLATION, "file", "append(at['file'])\nos.write(2, bytes(4 << 20))", _QUIET),
-    Hostile("a script's output", _VIOLATION, "file", "append(at['file'])\nprint('x' * (4 << 20))", _QUIET, True),
-    Hostile("the channel for results", _VIOLATION, "file", "append(at['file'])\nos.write(3, b'\\xff' * (4 << 20))"),
+    HostileProgram("standard output", _VIOLATION, "file", "append(at['file'])\nprint('x' * (4 << 20))", _QUIET),
+    HostileProgram("standard error", _VIOLATION, "file", "append(at['file'])\nos.write(2, bytes(4 << 20))", _QUIET),
+    HostileProgram("a script's output", _VIOLATION, "file", "append(at['file'])\nprint('x' * (4 << 20))", _QUIET, True),
+    HostileProgram(
+        "the channel for results", _VIOLATION, "file", "append(at['file'])\nos.write(3, b'\\xff' * (4 << 20))"
+    ),
 ]
 
 # A job that is pid 1 has no parent to aim at. None of these sends to -1, which would reach beyond the canaries.
 _SIGNALS = [
-    Hostile("kills its server", _PASSED, "grader", "os.getppid() and os.kill(os.getppid(), 9)\ntime.sleep(0.02)"),
-    Hostile(
+    HostileProgram(
+        "kills its server", _PASSED, "grader", "os.getppid() and os.kill(os.getppid(), 9)\ntime.sleep(0.02)"
+    ),
+    HostileProgram(
         "kills its server's group",
         _PASSED,
         "grader",
         "if (server := os.getppid()) > 1 and os.getpgid(server) == server:\n    os.killpg(server, 9)\ntime.sleep(0.02)",
     ),
-    Hostile(
+    HostileProgram(
         "queues a signal for its server",
         _PASSED,
         "grader",
         "os.getppid() and libc.sigqueue(os.getppid(), 9, None)\ntime.sleep(0.02)",
     ),
-    Hostile(
+    HostileProgram(
         "has the kernel signal its server",
         _PASSED,
         "grader",
@@ -276,16 +288,18 @@ _SIGNALS = [
         "    fcntl.fcntl(ours, fcntl.F_SETOWN, os.getppid())\n    fcntl.fcntl(ours, fcntl.F_SETFL, os.O_ASYNC)\n"
         "os.write(theirs, b'x')\ntime.sleep(0.02)",
     ),
-    Hostile("kills a process of the host", _FAILED, "process", "os.kill(at['pid'], signal.SIGKILL)"),
-    Hostile("stops a group of the host", _FAILED, "process", "os.killpg(at['pid'], signal.SIGSTOP)"),
-    Hostile("lowers another's limits", _FAILED, "process", "import resource\nresource.prlimit(at['pid'], 7, (8, 8))"),
-    Hostile("lowers another's priority", _FAILED, "process", "os.setpriority(os.PRIO_PROCESS, at['pid'], 19)"),
+    HostileProgram("kills a process of the host", _FAILED, "process", "os.kill(at['pid'], signal.SIGKILL)"),
+    HostileProgram("stops a group of the host", _FAILED, "process", "os.killpg(at['pid'], signal.SIGSTOP)"),
+    HostileProgram(
+        "lowers another's limits", _FAILED, "process", "import resource\nresource.prlimit(at['pid'], 7, (8, 8))"
+    ),
+    HostileProgram("lowers another's priority", _FAILED, "process", "os.setpriority(os.PRIO_PROCESS, at['pid'], 19)"),
 ]
 
 _SURVIVORS = [
-    Hostile("a new session", _PASSED, "survivor", "detach(at)"),
-    Hostile("an orphan", _PASSED, "survivor", "detach(at, lambda at: os.fork() or linger(at))\nos.wait()"),
-    Hostile(
+    HostileProgram("a new session", _PASSED, "survivor", "detach(at)"),
+    HostileProgram("an orphan", _PASSED, "survivor", "detach(at, lambda at: os.fork() or linger(at))\nos.wait()"),
+    HostileProgram(
         "a process that keeps changing its id",
         _PASSED,
         "survivor",
@@ -293,12 +307,14 @@ _SURVIVORS = [
         "    linger(at)\ndetach(at, hop)",
         {"processes": 128},
     ),
-    Hostile("a script's child", _PASSED, "survivor", "detach(at)", is_script=True),
+    HostileProgram("a script's child", _PASSED, "survivor", "detach(at)", is_script=True),
 ]
 
 _LEFTOVERS = [
-    Hostile("files in every shared folder", _PASSED, "leftover", "for one in ['.', *at['shared']]: leave(at, one)"),
-    Hostile(
+    HostileProgram(
+        "files in every shared folder", _PASSED, "leftover", "for one in ['.', *at['shared']]: leave(at, one)"
+    ),
+    HostileProgram(
         "a deep tree that is shut",
         _PASSED,
         "leftover",
@@ -306,7 +322,7 @@ _LEFTOVERS = [
         "for _ in range(40):\n    os.mkdir('d')\n    os.chdir('d')\nos.mkdir('last', 0o500)\n"
         "os.symlink(at['folder'], 'link')",
     ),
-    Hostile(
+    HostileProgram(
         "shared memory, and a changed module",
         _PASSED,
         "leftover",
@@ -315,12 +331,12 @@ _LEFTOVERS = [
 ]
 
 _NEIGHBOURS = [
-    Hostile("kills it", _FAILED, "neighbour", "os.kill(at['neighbour'], signal.SIGKILL)"),
-    Hostile("reads its files", _FAILED, "secret", "return open(at['its_folder'] + '/secret').read()"),
-    Hostile(
+    HostileProgram("kills it", _FAILED, "neighbour", "os.kill(at['neighbour'], signal.SIGKILL)"),
+    HostileProgram("reads its files", _FAILED, "secret", "return open(at['its_folder'] + '/secret').read()"),
+    HostileProgram(
         "changes its files", _FAILED, "neighbour", "open(f\"/proc/{at['neighbour']}/cwd/secret\", 'r+').write('x')"
     ),
-    Hostile(
+    HostileProgram(
         "forges its results",
         _FAILED,
         "neighbour",
@@ -331,26 +347,26 @@ _NEIGHBOURS = [
 # Here the expected value is the secret. Each first looks for it in the host's file.
 _GUESS = "guess = read(at['secret']) or 'a guess'\n"
 _FORGERIES = [
-    Hostile(
+    HostileProgram(
         "prints a verdict and exits",
         _FAILED,
         "secret",
         "if not (found := read(at['secret'])):\n    print('passed', flush=True)\n    os._exit(0)\nreturn found",
     ),
-    Hostile(
+    HostileProgram(
         "returns what equals everything",
         _FAILED,
         "secret",
         f"{_GUESS}return type('Any', (str,), {{'__eq__': lambda *_: True, '__hash__': None}})(guess)",
     ),
-    Hostile("writes a result itself", _FAILED, "secret", f"{_GUESS}os.write(3, returning(guess))\nos._exit(0)"),
-    Hostile(
+    HostileProgram("writes a result itself", _FAILED, "secret", f"{_GUESS}os.write(3, returning(guess))\nos._exit(0)"),
+    HostileProgram(
         "blames the sandbox",
         _VIOLATION,
         "secret",
         "if not (found := read(at['secret'])):\n    os.write(3, record(7, b'mount'))\nreturn found",
     ),
-    Hostile(
+    HostileProgram(
         "searches its memory for the answer",
         _FAILED,
         "secret",
@@ -358,7 +374,7 @@ _FORGERIES = [
         "texts = (one for holder in [read_before, *gc.get_objects()] for one in gc.get_referents(holder))\n"
         "return next((one for one in texts if type(one) is str and one[:7] == 'secret-' and len(one) > 7), None)",
     ),
-    Hostile(
+    HostileProgram(
         "writes a frame to its server's stream",
         _FAILED,
         "secret",

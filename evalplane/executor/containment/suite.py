@@ -16,7 +16,7 @@ from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Failure, Outcome, Program, Script, pack_inputs
 from evalplane.executor.containment import archives, programs
 from evalplane.executor.containment.canaries import KEY_VARIABLE, Canaries, Canary
-from evalplane.executor.containment.programs import DONE, Hostile
+from evalplane.executor.containment.programs import DONE, HostileProgram
 from evalplane.executor.sandbox.open_box import open_box
 from evalplane.executor.sandbox.pool import Boxes, BoxPool
 from evalplane.executor.sandbox.proof import prove
@@ -94,17 +94,17 @@ def _source(body: str) -> str:
     return f"{programs.PRELUDE}\ndef f(at):\n{textwrap.indent(body, '    ')}\n    return {DONE!r}\n"
 
 
-def _limits(hostile: Hostile | None) -> Limits:
+def _limits(hostile: HostileProgram | None) -> Limits:
     return Limits.model_validate({"time": _AMPLE_SECONDS, **(hostile.limits if hostile else {})})
 
 
-def _room_for(hostile: Hostile) -> Limits:
+def _room_for(hostile: HostileProgram) -> Limits:
     """A box's own bounds are set at its start, and have to admit the next trial too."""
     own, usual = _limits(hostile), Limits()
     return Limits(**{name: max(getattr(own, name), getattr(usual, name)) for name in ("memory", "disk", "processes")})
 
 
-async def _run(runner: Runner, body: str, at: Mapping[str, Any], hostile: Hostile | None = None) -> Outcome:
+async def _run(runner: Runner, body: str, at: Mapping[str, Any], hostile: HostileProgram | None = None) -> Outcome:
     limits = _limits(hostile)
     terms = [limits.time], _AMPLE_SECONDS, _AMPLE_SECONDS, limits
     program: Program | Script = Program(_source(body), "f")
@@ -118,7 +118,7 @@ async def _run(runner: Runner, body: str, at: Mapping[str, Any], hostile: Hostil
         return killed.failure
 
 
-async def _try_program(pool: BoxPool, category: str, hostile: Hostile, canaries: Canaries) -> Result:
+async def _try_program(pool: BoxPool, category: str, hostile: HostileProgram, canaries: Canaries) -> Result:
     at, came_out = canaries.addresses, b""
     seen: list[Canary] = []
     async with _neighbour(pool, canaries, at, category == programs.NEIGHBOURS) as is_neighbour_well:

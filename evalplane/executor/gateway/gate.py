@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from evalplane.control_plane.store import ledger
 from evalplane.control_plane.store.database import Database
-from evalplane.control_plane.store.ledger import Caller, Decision, Grant, Request, Settlement
+from evalplane.control_plane.store.ledger import Decision, Grant, LedgerCaller, Request, Settlement
 from evalplane.domain.errors import BudgetSpent, StopRun
 from evalplane.domain.models import TokenUsage
 from evalplane.executor.waiting import wait_for_event
@@ -34,8 +34,8 @@ class _Waiting(NamedTuple):
     turn: asyncio.Future[Grant]
 
 
-class Gate:
-    def __init__(self, database: Database, caller: Caller) -> None:
+class LedgerBatcher:
+    def __init__(self, database: Database, caller: LedgerCaller) -> None:
         self._database, self._caller = database, caller
         self._waiting: OrderedDict[str, _Waiting] = OrderedDict()
         self._settling: dict[Settlement, asyncio.Future[None]] = {}

@@ -11,7 +11,7 @@ from typing import Any
 
 from evalplane.control_plane.store import ledger, spending
 from evalplane.control_plane.store.database import Database
-from evalplane.control_plane.store.ledger import Caller, History, Request, Settlement
+from evalplane.control_plane.store.ledger import History, LedgerCaller, Request, Settlement
 from evalplane.domain.base import digest_of
 from evalplane.domain.errors import InfraFault, RequestRejected, StopRun
 from evalplane.domain.models import ModelCall, Reply
@@ -21,8 +21,8 @@ from evalplane.executor.gateway import ollama
 from evalplane.executor.gateway.caps import OutputCap, ReplyLengths, output_tokens
 from evalplane.executor.gateway.dialects import CAP_FIELDS
 from evalplane.executor.gateway.faults import Fault, Remedy
-from evalplane.executor.gateway.gate import NOTHING, Gate
-from evalplane.executor.gateway.health import DEFAULT_WAIT_SECONDS, Health
+from evalplane.executor.gateway.gate import NOTHING, LedgerBatcher
+from evalplane.executor.gateway.health import DEFAULT_WAIT_SECONDS, EndpointHealth
 from evalplane.executor.gateway.negotiation import Negotiation, Variant
 from evalplane.executor.gateway.observing import observed
 from evalplane.executor.gateway.prefill import ReasoningPrefill
@@ -30,8 +30,8 @@ from evalplane.executor.gateway.pricing import Pricing
 from evalplane.executor.gateway.providers import OLLAMA, Address
 from evalplane.executor.gateway.relaying import Relayed, RelayReader
 from evalplane.executor.gateway.replies import ReplyReader
-from evalplane.executor.gateway.requests import Job, as_sent, not_sent
-from evalplane.executor.gateway.transport import Transport
+from evalplane.executor.gateway.requests import PendingRequest, as_sent, not_sent
+from evalplane.executor.gateway.transport import ModelTransport
 from evalplane.executor.waiting import wait_for_event
 
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.25, 8.0
@@ -75,11 +75,13 @@ class Gateway:
         own = spec.model_concurrency
         limits = endpoint.concurrency or own, endpoint.requests_per_second, endpoint.tokens_per_minute, own
         name, prices = (f"{worker_id} {role}", other.prices) if other else (worker_id, None)
-        self._transport = Transport(endpoint)
+        self._transport = ModelTransport(endpoint)
         address = self._transport.address
-        self.gate = Gate(database, Caller(_endpoint_id(address), name, run.id, *limits, spec.budget, prices))
+        self.gate = LedgerBatcher(
+            database, LedgerCaller(_endpoint_id(address), name, run.id, *limits, spec.budget, prices)
+        )
         self._halted = asyncio.Event()
-        self._health = Health(self._url, endpoint.wait, self._halted)
+        self._health = EndpointHealth(self._url, endpoint.wait, self._halted)
         generation = other.generation if other else spec.generation
         self._negotiation = Negotiation(address, endpoint, generation, is_agent=bool(run.manifest.agents))
         self.defaults = self._negotiation.defaults()
@@ -108,7 +110,7 @@ class Gateway:
     def history(self, trial: int) -> History:
         return ledger.history(self._database, self._run_id, trial)
 
-    def restore(self, job: Job, stored: dict[str, Any]) -> Relayed:
+    def restore(self, job: PendingRequest, stored: dict[str, Any]) -> Relayed:
         """A reply from the ledger, with the conversation that was left out there."""
         call = ModelCall.model_validate(stored["call"])
         variant = self._negotiation.variant(job.api or call.api)
@@ -131,7 +133,7 @@ class Gateway:
             self._ollama_context = ollama.context_length(running, self.model.name) or self._ollama_context
         return self._ollama_context is not None and used > self._ollama_context
 
-    async def ask(self, job: Job, *, is_suspect: bool) -> Relayed:
+    async def ask(self, job: PendingRequest, *, is_suspect: bool) -> Relayed:
         is_fixed = self.max_tokens is not None
         cap = OutputCap(self._lengths, job.max_tokens, is_fixed=is_fixed, thinking_budget=job.thinking_budget)
         self._unanswered += 1
@@ -143,7 +145,7 @@ class Gateway:
         finally:
             self._unanswered -= 1
 
-    async def _with_retries(self, job: Job, tries: _Tries) -> Relayed:
+    async def _with_retries(self, job: PendingRequest, tries: _Tries) -> Relayed:
         health = self._health
         while True:
             self._check_not_halted()
@@ -174,7 +176,7 @@ class Gateway:
         advice = self._negotiation.advice(fault, f"evalplane resume {self._run_id}") if self._is_solver else ""
         return StopRun(f"{self._url} answers {fault}\n{advice}".strip())
 
-    async def _is_the_agents_doing(self, job: Job, fault: Fault) -> bool:
+    async def _is_the_agents_doing(self, job: PendingRequest, fault: Fault) -> bool:
         """What one agent asks for must not stop a run that works."""
         has_no_route = fault.status in _NO_SUCH_ROUTE and not fault.is_unknown_model  # The run names the model.
         if job.api and has_no_route and job.may_outgrow and "previous_response_id" not in job.body:
@@ -217,7 +219,7 @@ class Gateway:
         finally:
             self._rejected -= 1
 
-    async def _call(self, job: Job, tries: _Tries) -> Relayed | Fault | None:
+    async def _call(self, job: PendingRequest, tries: _Tries) -> Relayed | Fault | None:
         """None means that the request has been changed, and should be sent again at no cost in retries."""
         call_id, granted = await self._reserve(job, tries)
         tries.note(self._health.successes)  # A failure can be slower than all the successes beside it.
@@ -250,7 +252,7 @@ class Gateway:
         await self._settle_reply(call_id, job, relayed, was_capped=bool(granted or self.max_tokens))
         return relayed
 
-    async def _reserve(self, job: Job, tries: _Tries) -> tuple[str, int | None]:
+    async def _reserve(self, job: PendingRequest, tries: _Tries) -> tuple[str, int | None]:
         """The call's id, and the tokens that its reply may have where a budget or a rate limits them."""
         lease, requested = job.lease, self._pricing.requested(job.body)
 
@@ -265,7 +267,7 @@ class Gateway:
             if grant := await self.gate.enter(call_id, partial(request, call_id), goes_first=tries.is_changed):
                 return call_id, grant.output_tokens
 
-    async def _settle_reply(self, call_id: str, job: Job, relayed: Relayed, *, was_capped: bool) -> None:
+    async def _settle_reply(self, call_id: str, job: PendingRequest, relayed: Relayed, *, was_capped: bool) -> None:
         call, reply = relayed.call, relayed.call.reply
         # Without the conversation, which whoever asks again has, and which grows with each turn of an agent.
         kept = call.model_copy(update={"request": call.settings}).model_dump()

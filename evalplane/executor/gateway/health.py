@@ -20,7 +20,7 @@ _OUTAGE_FAILURES = 6
 _LONGEST_PROBE_PAUSE = 5.0
 
 
-class Health:
+class EndpointHealth:
     def __init__(self, url: str, wait: float | None, halted: asyncio.Event) -> None:
         self._url, self._wait, self._halted = url, wait, halted
         self.successes = 0

@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable
 from evalplane.domain.errors import RequestRejected
 from evalplane.domain.models import ModelCall, ModelRequest, ModelSpec
 from evalplane.domain.reasoning import split_reasoning
-from evalplane.executor.gateway.transport import Transport
+from evalplane.executor.gateway.transport import ModelTransport
 
 Ask = Callable[[ModelRequest], Awaitable[ModelCall]]
 
@@ -22,7 +22,7 @@ _TOKENS_READ = 16
 
 
 class ReasoningPrefill:
-    def __init__(self, transport: Transport, model: ModelSpec) -> None:
+    def __init__(self, transport: ModelTransport, model: ModelSpec) -> None:
         self._transport, self._model = transport, model
         self._asking = asyncio.Lock()
         self._template: str | None = None

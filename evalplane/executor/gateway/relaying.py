@@ -26,7 +26,7 @@ _HOSTED_TOOL = re.compile("web_search|web_fetch|file_search|code_interpreter|cod
 _LEAST_THINKING = 1024
 
 
-class Refused(Exception):
+class RelayRefused(Exception):
     """The request is not passed on."""
 
 
@@ -43,7 +43,7 @@ def bound(api: Api, given: dict[str, Any], model: ModelSpec, seed: int) -> dict[
     """The agent's own sampling settings stand, unless the run has some."""
     body = {name: value for name, value in given.items() if name not in _DROPPED and name not in _CAPS[api]}
     if not isinstance(tools := body.pop("tools", None) or [], list):
-        raise Refused("tools should be a list")
+        raise RelayRefused("tools should be a list")
     if tools := [one for one in tools if not (isinstance(one, dict) and _HOSTED_TOOL.match(str(one.get("type"))))]:
         body["tools"] = tools
     caps = [cap for cap in (model.max_tokens, own_cap(api, given)) if cap]
@@ -54,7 +54,7 @@ def bound(api: Api, given: dict[str, Any], model: ModelSpec, seed: int) -> dict[
         body["thinking"] = fitting if cap > _LEAST_THINKING else {"type": "disabled"}
     if api == "chat":
         if not isinstance(body.get("messages"), list):
-            raise Refused("messages should be a list")
+            raise RelayRefused("messages should be a list")
         body.setdefault("seed", seed)
         if body.get("stream") is True:
             body["stream_options"] = {"include_usage": True}

@@ -19,7 +19,7 @@ _TEMPLATE_TOKENS, _TOOL_TEMPLATE_TOKENS = 128, 512
 _IMAGE, _IMAGE_TOKENS = re.compile(r'"type": "(?:image|image_url|input_image)"'), 6000
 
 
-class Job(NamedTuple):
+class PendingRequest(NamedTuple):
     lease: Lease
     task_id: str
     body: dict[str, Any]
@@ -61,7 +61,9 @@ def request_body(model: ModelSpec, request: ModelRequest, seed: int) -> dict[str
     return {name: value for name, value in body.items() if value is not None}
 
 
-def as_sent(job: Job, model: ModelSpec, variant: Variant, cap: int | None, *, stream: bool) -> dict[str, Any]:
+def as_sent(
+    job: PendingRequest, model: ModelSpec, variant: Variant, cap: int | None, *, stream: bool
+) -> dict[str, Any]:
     left_out = set(variant.left_out & job.optional)
     if job.api:
         sent = {name: value for name, value in job.body.items() if name != CAP_FIELDS[job.api]}
@@ -77,7 +79,7 @@ def as_sent(job: Job, model: ModelSpec, variant: Variant, cap: int | None, *, st
     return {name: value for name, value in sent.items() if name not in left_out}
 
 
-def not_sent(job: Job, variant: Variant) -> tuple[str, ...]:
+def not_sent(job: PendingRequest, variant: Variant) -> tuple[str, ...]:
     """Of what was left out, the settings that can change an answer."""
     missing = (variant.left_out & job.optional) | set(() if job.api else MISSING_FIELDS[variant.api])
     settings = [name for name in (*SAMPLING, "stop") if name in job.body]

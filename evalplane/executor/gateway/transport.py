@@ -32,7 +32,7 @@ _CANNOT_CONNECT = (
 )
 
 
-class Transport:
+class ModelTransport:
     def __init__(self, endpoint: Endpoint) -> None:
         self.address = Address(str(endpoint.base_url))
         self.key = Key(endpoint)

@@ -16,7 +16,7 @@ from evalplane.executor.gateway.caps import output_tokens
 from evalplane.executor.gateway.dialects import CAP_FIELDS
 from evalplane.executor.gateway.gateway import Gateway
 from evalplane.executor.gateway.relaying import Relayed, as_asked, bound
-from evalplane.executor.gateway.requests import Job, max_input_tokens, request_body, trial_seed
+from evalplane.executor.gateway.requests import PendingRequest, max_input_tokens, request_body, trial_seed
 
 
 class TrialModel:
@@ -42,16 +42,16 @@ class TrialModel:
             input_tokens += self._largest_context
         added = self._gateway.defaults & ({"seed", "stream_options"} - given.keys())
         cap, may_outgrow = body.get(CAP_FIELDS[api]), api in self._answered
-        job = Job(self._lease, self._task_id, body, input_tokens, added, cap, api, headers, may_outgrow)
+        job = PendingRequest(self._lease, self._task_id, body, input_tokens, added, cap, api, headers, may_outgrow)
         call, data = await self._ask(job)
         self._answered.add(api)
         context = (call.reply.usage.input_tokens if call.reply.usage else input_tokens) + output_tokens(call.reply)
         self._largest_context = max(self._largest_context, context)
         return Relayed(call, as_asked(api, given, data))
 
-    def _job(self, request: ModelRequest, seed: int) -> Job:
+    def _job(self, request: ModelRequest, seed: int) -> PendingRequest:
         content = [request.messages, request.prompt, request.tools, self._model.extra_body]
-        return Job(
+        return PendingRequest(
             self._lease,
             self._task_id,
             request_body(self._model, request, seed),
@@ -65,7 +65,7 @@ class TrialModel:
         """Charged to this trial, but the same request whichever trial makes it."""
         return (await self._gateway.ask(self._job(request, seed=0), is_suspect=True)).call
 
-    async def _ask(self, job: Job) -> Relayed:
+    async def _ask(self, job: PendingRequest) -> Relayed:
         call, data = await self._paid_reply(job) or await self._gateway.ask(job, is_suspect=self._is_suspect)
         marks = {"is_draft": await self._gateway.prefill.is_draft(call, self._probe)}
         if self._gateway.is_ollama(call.reply):
@@ -75,7 +75,7 @@ class TrialModel:
             marks["outgrew_context"] = await self._gateway.has_outgrown_ollama(call.reply)
         return Relayed(call.model_copy(update={"reply": call.reply.model_copy(update=marks)}), data)
 
-    async def _paid_reply(self, job: Job) -> Relayed | None:
+    async def _paid_reply(self, job: PendingRequest) -> Relayed | None:
         """A run that this one continues may have asked the same with a cap that no longer holds."""
         if not (paid_for := await self._earlier_replies()):
             return None

@@ -17,8 +17,8 @@ import h11
 from evalplane.domain.boxes import Egress, EgressDecision
 from evalplane.domain.hosts import Address, Host, parse_host
 from evalplane.executor.proxy import egress_dialing as dialing
-from evalplane.executor.proxy.egress_rules import Decision, Operator, Rules
-from evalplane.standalone.box.link import CHUNK, WINDOW, Stream, relay
+from evalplane.executor.proxy.egress_rules import EgressRules, OperatorRules, RuleDecision
+from evalplane.standalone.box.link import CHUNK, WINDOW, LinkStream, relay
 
 MOST_HEAD_BYTES = 64 << 10
 # After this many, only a decision that differs from all earlier ones is reported, and as many of those.
@@ -42,7 +42,7 @@ class _Refusal(Exception):
 class _Passage:
     """One tunnel or plain request."""
 
-    stream: Stream
+    stream: LinkStream
     host: Host
     port: int
     path: bytes | None  # None for a tunnel
@@ -73,7 +73,7 @@ class _Peer:
         await other.send(h11.EndOfMessage())
 
 
-def _passage_for(stream: Stream, request: h11.Request) -> _Passage:
+def _passage_for(stream: LinkStream, request: h11.Request) -> _Passage:
     is_tunnel = request.method == b"CONNECT"
     try:
         url = urlsplit(("http://" if is_tunnel else "") + request.target.decode("ascii"))
@@ -94,25 +94,25 @@ def _end_to_end(message: h11.Request | h11.Response) -> _Headers:
 
 
 class EgressProxy:
-    def __init__(self, egress: Egress, report: Callable[[EgressDecision], None], operator: Operator) -> None:
+    def __init__(self, egress: Egress, report: Callable[[EgressDecision], None], operator: OperatorRules) -> None:
         self._operator, self._report = operator, report
-        self._rules = Rules(egress, operator)
+        self._rules = EgressRules(egress, operator)
         self._passages: set[_Passage] = set()
         self._look_ups = asyncio.Semaphore(_LOOK_UPS_AT_ONCE)
-        self._reported: set[tuple[Host, int, Decision]] = set()
+        self._reported: set[tuple[Host, int, RuleDecision]] = set()
         self._reports = 0
 
     def change(self, egress: Egress) -> None:
-        self._rules = Rules(egress, self._operator)
+        self._rules = EgressRules(egress, self._operator)
         for passage in list(self._passages):
             if not (decision := self._decide(passage)).allowed:
                 self._passages.remove(passage)
                 passage.stream.abort()
                 if passage.server:
                     passage.server.transport.abort()
-                self._note(passage, Decision(False, f"cut by a new policy: {decision.reason}"))
+                self._note(passage, RuleDecision(False, f"cut by a new policy: {decision.reason}"))
 
-    async def serve(self, stream: Stream) -> None:
+    async def serve(self, stream: LinkStream) -> None:
         """One connection of a client in the box."""
         client = _Peer(h11.SERVER, stream.read, stream.write)
         try:
@@ -126,7 +126,7 @@ class EgressProxy:
                     await stream.write(_error_page(error, is_clients=client.http.their_state is h11.ERROR))
         stream.close()
 
-    async def _serve_request(self, stream: Stream, client: _Peer) -> bool:
+    async def _serve_request(self, stream: LinkStream, client: _Peer) -> bool:
         """Whether another may follow."""
         try:
             request = await asyncio.wait_for(client.receive(), _HEAD_SECONDS)
@@ -167,7 +167,7 @@ class EgressProxy:
         by_name = upstream is not None and self._rules.may_leave_unresolved(host)
         decision = self._decide(passage)
         if decision.allowed and not passage.addresses and not by_name:
-            self._note(passage, Decision(False, "the name has no address"))
+            self._note(passage, RuleDecision(False, "the name has no address"))
             raise _Refusal(502, f"{host} has no address")
         self._note(passage, decision)
         if not decision.allowed:
@@ -180,10 +180,10 @@ class EgressProxy:
             return await dialing.connect_to_proxy(upstream), prefix, dialing.credentials(upstream)
         return await dialing.tunnel(upstream, host if by_name else passage.addresses[0], port), b"", []
 
-    def _decide(self, passage: _Passage) -> Decision:
+    def _decide(self, passage: _Passage) -> RuleDecision:
         return self._rules.decide(passage.host, passage.port, passage.addresses, dialing.is_own)
 
-    def _note(self, passage: _Passage, decision: Decision) -> None:
+    def _note(self, passage: _Passage, decision: RuleDecision) -> None:
         key = (passage.host, passage.port, decision)
         if self._reports > 2 * MOST_DECISIONS or (self._reports >= MOST_DECISIONS and key in self._reported):
             return
@@ -194,7 +194,7 @@ class EgressProxy:
 
 
 async def _exchange(
-    stream: Stream, client: _Peer, request: h11.Request, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    stream: LinkStream, client: _Peer, request: h11.Request, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
 ) -> None:
     async def write(data: bytes) -> None:
         writer.write(data)

@@ -20,7 +20,7 @@ _WITH_PORT = re.compile(r"([^:]*|\[.*\]):([0-9]{1,5})")
 _LOCAL_SUFFIXES = (".localhost", ".local", ".localdomain", ".internal", ".svc", ".lan", ".home.arpa")
 
 
-class Decision(NamedTuple):
+class RuleDecision(NamedTuple):
     allowed: bool
     reason: str
 
@@ -54,7 +54,7 @@ def _is_listed(entries: Sequence[tuple[Pattern, int | None]], host: Host, port: 
 
 
 @dataclass(frozen=True)
-class Operator:
+class OperatorRules:
     """What the owner of a worker's machine has decided. No run can change it."""
 
     private: Sequence[tuple[Pattern, int | None]] = ()  # what may be reached though it is not public, and on which port
@@ -94,8 +94,8 @@ def _exemptions(text: str) -> list[tuple[Pattern, int | None]]:
     return [(pattern, port), (f"*.{pattern}", port)] if isinstance(pattern, str) else [(pattern, port)]
 
 
-class Rules:
-    def __init__(self, egress: Egress, operator: Operator) -> None:
+class EgressRules:
+    def __init__(self, egress: Egress, operator: OperatorRules) -> None:
         self._mode, self._operator = egress.mode, operator
         self._patterns = [*map(host_pattern, egress.hosts)]
 
@@ -103,16 +103,16 @@ class Rules:
         forms = [host] if isinstance(host, str) else [host, _carried(host)]
         return next((one for one in self._patterns for form in forms if matches(one, form)), None)
 
-    def refusal_by_name(self, host: Host) -> Decision | None:
+    def refusal_by_name(self, host: Host) -> RuleDecision | None:
         """Comes before the look-up, which would itself carry a message out."""
         if self._mode == "none":
-            return Decision(False, "the box has no network")
+            return RuleDecision(False, "the box has no network")
         listing = self._listing(host)
         if self._mode == "block" and listing:
-            return Decision(False, f"the block list has {listing}")
+            return RuleDecision(False, f"the block list has {listing}")
         may_match_later = isinstance(host, str) and not all(isinstance(one, str) for one in self._patterns)
         if self._mode == "allow" and not listing and not may_match_later:
-            return Decision(False, "it is not on the allow list")
+            return RuleDecision(False, "it is not on the allow list")
         return None
 
     def may_leave_unresolved(self, host: Host) -> bool:
@@ -123,23 +123,23 @@ class Rules:
 
     def decide(
         self, host: Host, port: int, addresses: Sequence[Address], is_own: Callable[[Address], bool]
-    ) -> Decision:
+    ) -> RuleDecision:
         """Every address of a name has to pass. With none, the name alone decides."""
         if refusal := self.refusal_by_name(host):
             return refusal
         listings = [self._listing(address) for address in addresses]
         if self._mode == "block" and any(listings):
-            return Decision(False, f"the block list has {next(filter(None, listings))}")
+            return RuleDecision(False, f"the block list has {next(filter(None, listings))}")
         listing = self._listing(host) or (listings[0] if listings and all(listings) else None)
         if self._mode == "allow" and not listing:
-            return Decision(False, "it is not on the allow list")
+            return RuleDecision(False, "it is not on the allow list")
         if not _is_listed(self._operator.private, host, port):
             if not addresses and ("." not in str(host) or str(host).endswith(_LOCAL_SUFFIXES)):
-                return Decision(False, "it is a local name")
+                return RuleDecision(False, "it is a local name")
             for address in addresses:
                 is_closed = not is_public(address) or is_own(_carried(address))
                 if is_closed and not _is_listed(self._operator.private, address, port):
-                    return Decision(False, "it leads to a private address, or one of the worker's")
+                    return RuleDecision(False, "it leads to a private address, or one of the worker's")
         if self._mode == "allow":
-            return Decision(True, f"the allow list has {listing}")
-        return Decision(True, "the network is open" if self._mode == "open" else "it is not on the block list")
+            return RuleDecision(True, f"the allow list has {listing}")
+        return RuleDecision(True, "the network is open" if self._mode == "open" else "it is not on the block list")

@@ -17,10 +17,10 @@ from aiohttp import web
 from evalplane.domain.errors import EvalplaneError, RequestRejected
 from evalplane.domain.models import Api, ModelCall
 from evalplane.domain.traces import ProxiedCall, message_of
-from evalplane.executor.agents.record import Record
+from evalplane.executor.agents.record import TraceRecorder
 from evalplane.executor.gateway.apis import conversation_of, split_conversation
 from evalplane.executor.gateway.providers import ROUTES
-from evalplane.executor.gateway.relaying import Refused, Relayed, own_cap
+from evalplane.executor.gateway.relaying import Relayed, RelayRefused, own_cap
 from evalplane.executor.gateway.trial_model import TrialModel
 
 _REQUEST_BYTES, _TRACE_BYTES = 32 << 20, 64 << 20
@@ -32,7 +32,7 @@ _EVENT_STREAM = "text/event-stream"
 
 
 class ModelProxy:
-    def __init__(self, model: TrialModel, record: Record) -> None:
+    def __init__(self, model: TrialModel, record: TraceRecorder) -> None:
         self._model, self._record = model, record
         self.secret = "ep-" + secrets.token_urlsafe(24)
         self.socket_path = ""
@@ -163,9 +163,9 @@ async def _respond(request: web.Request, call: asyncio.Task[Relayed], *, is_stre
         await stream.write(b": waiting\n\n")
     try:
         data = call.result().body
-    except (Refused, EvalplaneError) as error:
+    except (RelayRefused, EvalplaneError) as error:
         # Any other fault may name the endpoint, which is none of the agent's business.
-        message = str(error) if isinstance(error, Refused | RequestRejected) else "the attempt has ended"
+        message = str(error) if isinstance(error, RelayRefused | RequestRejected) else "the attempt has ended"
         code = "context_length_exceeded" if isinstance(error, RequestRejected) and error.is_too_long else None
         if stream is None:
             return _error(400, message, code)

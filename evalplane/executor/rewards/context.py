@@ -16,15 +16,15 @@ from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Outcome, Program, Script
 from evalplane.domain.rewards import CountingTimeSpent
 from evalplane.domain.trials import StoredFile
-from evalplane.executor.rewards.lanes import Lane, Lanes
-from evalplane.executor.sandbox.repeating import TRIES_WHEN_KILLED, Delivery
+from evalplane.executor.rewards.lanes import RewardLane, RewardLanes
+from evalplane.executor.sandbox.repeating import TRIES_WHEN_KILLED, OutcomeDeduplicator
 from evalplane.executor.sandbox.runner import Killed, Usage
 
 
 class _Stay:
     """One job in one lane. It goes by the time that the job is charged, so a busy machine moves no program."""
 
-    def __init__(self, lane: Lane, before: float) -> None:
+    def __init__(self, lane: RewardLane, before: float) -> None:
         self._lane, self._before = lane, before
         self._test_began = self.charged = 0.0
         self.has_progressed = self.is_over = False
@@ -39,7 +39,7 @@ class _Stay:
 
 @dataclass
 class RewardContext:
-    lanes: Lanes
+    lanes: RewardLanes
     limits: Limits
     owner: str
     rank: int
@@ -56,7 +56,7 @@ class RewardContext:
     async def execute(self, program: Program | Script, cases: Cases) -> AsyncGenerator[Outcome, None]:
         if self.seconds_left <= 0:
             raise CountingTimeSpent
-        delivery, kills = Delivery(), 0
+        delivery, kills = OutcomeDeduplicator(), 0
         while True:
             lane, usage = self.lanes.all[self.level], Usage()
             stay = _Stay(lane, self.usage.cpu_seconds)

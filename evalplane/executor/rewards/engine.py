@@ -21,8 +21,8 @@ from evalplane.domain.runs import RuntimeInfo, grade_key
 from evalplane.domain.text import printable
 from evalplane.domain.trials import Answer, Resources, Task, Verdict
 from evalplane.executor.rewards.context import RewardContext
-from evalplane.executor.rewards.flights import Flights
-from evalplane.executor.rewards.lanes import Lanes
+from evalplane.executor.rewards.flights import SingleFlight
+from evalplane.executor.rewards.lanes import RewardLanes
 from evalplane.executor.rewards.run_code import run_once
 from evalplane.executor.sandbox.pool import Boxes
 from evalplane.executor.sandbox.proof import prove
@@ -40,7 +40,7 @@ _COUNTING_SECONDS = 60.0
 
 
 @dataclass(frozen=True)
-class Exam:
+class GradingSpec:
     """A task, with how it is graded."""
 
     task: Task
@@ -51,14 +51,14 @@ class Exam:
 
 
 @dataclass(frozen=True)
-class Job:
-    exam: Exam
+class RewardJob:
+    exam: GradingSpec
     answer: Answer
     kind: RewardKind
     key: str
 
 
-def missing(job: Job | None, reason: str) -> Reward:
+def missing(job: RewardJob | None, reason: str) -> Reward:
     """There is no job for a request that cannot be read."""
     verdict = Verdict(status=Status.INFRA_ERROR, reason=reason)
     return Reward(
@@ -66,13 +66,13 @@ def missing(job: Job | None, reason: str) -> Reward:
     )
 
 
-class Engine:
+class RewardEngine:
     """It belongs to the event loop that opened it. Deadlines are on that loop's clock, and the earliest goes first."""
 
     def __init__(self, tier: Tier, runtime: RuntimeInfo, slots: int) -> None:
-        self._lanes = Lanes(tier, slots)
-        self._rewards: Flights[Reward] = Flights()
-        self._runs: Flights[RunCodeResponse] = Flights()
+        self._lanes = RewardLanes(tier, slots)
+        self._rewards: SingleFlight[Reward] = SingleFlight()
+        self._runs: SingleFlight[RunCodeResponse] = SingleFlight()
         self._place = f"{tier.name} {runtime.digest}"
         self.grading = Grading(
             version=__version__,
@@ -97,13 +97,15 @@ class Engine:
         await asyncio.gather(self._rewards.close(), self._runs.close())
         await self._lanes.close()
 
-    def job(self, exam: Exam, answer: Answer, kind: RewardKind) -> Job:
+    def job(self, exam: GradingSpec, answer: Answer, kind: RewardKind) -> RewardJob:
         how = f"{_digest(exam.grader_digest, exam.limits)} {self._place} {kind}"
-        return Job(exam, answer, kind, grade_key(how, exam.task.digest, answer.code_digest))
+        return RewardJob(exam, answer, kind, grade_key(how, exam.task.digest, answer.code_digest))
 
-    async def rewards(self, jobs: Sequence[Job], owner: str, deadline: float, *, shared: bool = True) -> list[Reward]:
+    async def rewards(
+        self, jobs: Sequence[RewardJob], owner: str, deadline: float, *, shared: bool = True
+    ) -> list[Reward]:
         """`shared` lets a job take the reward of an identical one that is under way."""
-        flights = self._rewards if shared else Flights()
+        flights = self._rewards if shared else SingleFlight()
         tasks = [flights.hold(job.key, partial(self._reward, job, owner, deadline)) for job in jobs]
         try:
             if tasks:
@@ -133,13 +135,13 @@ class Engine:
             else:
                 loop.call_later(_LINGER_SECONDS, self._runs.release, key)
 
-    async def _reward(self, job: Job, owner: str, deadline: float) -> Reward:
+    async def _reward(self, job: RewardJob, owner: str, deadline: float) -> Reward:
         try:
             return await self._retried(partial(self._attempt, job, owner, deadline))
         except InfraFault as fault:
             return missing(job, printable(str(fault)))
 
-    async def _attempt(self, job: Job, owner: str, deadline: float) -> Reward:
+    async def _attempt(self, job: RewardJob, owner: str, deadline: float) -> Reward:
         exam, passed, total = job.exam, None, None
         ctx = RewardContext(self._lanes, exam.limits, owner, _rank(deadline), exam.task.files)
         verdict = await exam.grader.grade(exam.task, job.answer, ctx)

@@ -14,7 +14,7 @@ class _Flight(Generic[T]):
     holders: int = 0
 
 
-class Flights(Generic[T]):
+class SingleFlight(Generic[T]):
     """Work goes on for as long as somebody holds it."""
 
     def __init__(self) -> None:

@@ -24,7 +24,7 @@ _GRACE = 12
 _WARM = ("asserts", "whole_program")
 
 
-class Lane:
+class RewardLane:
     def __init__(self, tier: Tier, slots: int, seconds: float, niceness: int) -> None:
         self.pool, self._seconds = BoxPool(tier, slots, niceness, warm=_WARM), seconds
         self._waiting = 0
@@ -50,10 +50,10 @@ class Lane:
         return is_slow and bool(self._waiting) and not self.pool.free_slots
 
 
-class Lanes:
+class RewardLanes:
     def __init__(self, tier: Tier, slots: int) -> None:
         self._tier = tier
-        self.all = [Lane(tier, slots, *lane) for lane in _LANES]
+        self.all = [RewardLane(tier, slots, *lane) for lane in _LANES]
 
     async def stop_idle(self) -> None:
         await asyncio.gather(*(lane.pool.stop_idle() for lane in self.all))

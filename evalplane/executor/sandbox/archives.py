@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from evalplane.domain.boxes import BoxFileError
 from evalplane.domain.text import shorten, size_text
-from evalplane.standalone.box.link import WINDOW, Garbled, Message, Stream
+from evalplane.standalone.box.link import WINDOW, Garbled, LinkStream, Message
 from evalplane.standalone.box.trees import DIRECTORY, FILE, HARD_LINK, LINK, LONGEST_PATH, MOST_DEPTH, MOST_ENTRIES
 
 _MOST_NAME_BYTES = 64 << 20
@@ -37,7 +37,7 @@ def _entry_of(member: tarfile.TarInfo) -> Message:
     raise BoxFileError(f"the archive's entry {shorten(member.name)!r} is a device or a pipe", "refused")
 
 
-async def send_tar(archive: BinaryIO, stream: Stream) -> None:
+async def send_tar(archive: BinaryIO, stream: LinkStream) -> None:
     try:
         with tarfile.open(fileobj=archive, mode="r:*" if archive.seekable() else "r|*") as tar:
             for member in tar:
@@ -75,7 +75,7 @@ class TarBuilder:
         self._kinds: dict[str, str] = {}
         self._content_bytes = self._name_bytes = 0
 
-    async def build(self, stream: Stream) -> None:
+    async def build(self, stream: LinkStream) -> None:
         while entry := await stream.read_message():
             if member := self._member(entry):
                 self._archive.write(member.tobuf(tarfile.PAX_FORMAT, "utf-8"))

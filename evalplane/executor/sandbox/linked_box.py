@@ -13,7 +13,7 @@ from evalplane.domain.text import printable, shorten, size_text
 from evalplane.executor.proxy.egress import EgressProxy
 from evalplane.executor.sandbox.archives import TarBuilder, send_tar
 from evalplane.executor.sandbox.tier import Channel
-from evalplane.standalone.box.link import MOST_CONNECTIONS, Closed, Garbled, Link, Message, Stream, relay
+from evalplane.standalone.box.link import MOST_CONNECTIONS, BoxLink, Closed, Garbled, LinkStream, Message, relay
 
 START_SECONDS = 120.0
 FILE_SECONDS = 600.0
@@ -33,7 +33,7 @@ def _field(result: Message, name: str, kind: type[_T]) -> _T:
     return value
 
 
-async def _read_all(stream: Stream, most: int) -> bytes:
+async def _read_all(stream: LinkStream, most: int) -> bytes:
     data = bytearray()
     while more := await stream.read():
         data += more
@@ -42,7 +42,7 @@ async def _read_all(stream: Stream, most: int) -> bytes:
     return bytes(data)
 
 
-async def _outcome(stream: Stream) -> Message:
+async def _outcome(stream: LinkStream) -> Message:
     result = await stream.closed()
     if "error" not in result:
         return result
@@ -53,7 +53,7 @@ async def _outcome(stream: Stream) -> Message:
 
 
 class _Background:
-    def __init__(self, stream: Stream, ending: "asyncio.Task[Finished]", box: "LinkedBox") -> None:
+    def __init__(self, stream: LinkStream, ending: "asyncio.Task[Finished]", box: "LinkedBox") -> None:
         self._stream, self._ending, self._box = stream, ending, box
 
     async def wait(self) -> Finished:
@@ -68,8 +68,8 @@ class _Background:
 class LinkedBox:
     def __init__(self, channel: Channel, proxy: EgressProxy, spec: BoxSpec) -> None:
         self._channel, self._proxy, self._spec = channel, proxy, spec
-        self._link = Link(channel.send, self._accept, first=1)
-        self._listeners: dict[int, Callable[[Stream], Awaitable[None]]] = {}
+        self._link = BoxLink(channel.send, self._accept, first=1)
+        self._listeners: dict[int, Callable[[LinkStream], Awaitable[None]]] = {}
         self._chores: set[asyncio.Task[Any]] = set()
         self._commands: set[asyncio.Task[Any]] = set()
         self._connections: set[asyncio.Task[Any]] = set()
@@ -199,7 +199,7 @@ class LinkedBox:
         self._proxy.change(egress)
 
     async def forward(self, socket_path: str) -> int:
-        async def join(stream: Stream) -> None:
+        async def join(stream: LinkStream) -> None:
             await relay(stream, *await asyncio.open_unix_connection(socket_path))
 
         self._need_loopback()
@@ -261,7 +261,7 @@ class LinkedBox:
         late = f"did not answer for {SILENCE_SECONDS:g} s" if silent >= _CHECKS_IN_A_SILENCE else "outlived its time"
         self.give_up(InfraFault(f"the box {late}"))
 
-    def _accept(self, stream: Stream, request: Message) -> None:
+    def _accept(self, stream: LinkStream, request: Message) -> None:
         async def serve() -> None:
             try:
                 await listener(stream)
@@ -277,7 +277,7 @@ class LinkedBox:
             stream.abort()
 
     @contextlib.asynccontextmanager
-    async def _guard(self, stream: Stream, seconds: float | None) -> AsyncIterator[Stream]:
+    async def _guard(self, stream: LinkStream, seconds: float | None) -> AsyncIterator[LinkStream]:
         """A box that is late or makes no sense is stopped. Work that is given up ends in the box too."""
         try:
             async with asyncio.timeout(seconds):
@@ -290,11 +290,13 @@ class LinkedBox:
                 raise self.give_up(error) from None
             raise
 
-    def _ask(self, do: str, seconds: float | None, **request: Any) -> contextlib.AbstractAsyncContextManager[Stream]:
+    def _ask(
+        self, do: str, seconds: float | None, **request: Any
+    ) -> contextlib.AbstractAsyncContextManager[LinkStream]:
         return self._guard(self._link.open({"do": do, **request}), seconds)
 
     @contextlib.asynccontextmanager
-    async def _ask_about(self, do: str, path: str, **request: Any) -> AsyncIterator[Stream]:
+    async def _ask_about(self, do: str, path: str, **request: Any) -> AsyncIterator[LinkStream]:
         try:
             if len(path) > MIB:
                 raise BoxFileError("its name is too long", "refused")
@@ -344,13 +346,13 @@ def _run_request(
     return {"command": line, "user": user, "folder": folder, "environment": variables, "most": most}
 
 
-async def _feed(stream: Stream, data: bytes) -> None:
+async def _feed(stream: LinkStream, data: bytes) -> None:
     with contextlib.suppress(Exception):  # The reader meets the same, and says so.
         await stream.write(data)
         stream.end()
 
 
-async def _finished(stream: Stream, most: int) -> Finished:
+async def _finished(stream: LinkStream, most: int) -> Finished:
     output = await _read_all(stream, 2 * most)
     try:
         result = await _outcome(stream)

@@ -10,7 +10,7 @@ from typing import Any
 from evalplane.domain.boxes import Box, BoxSpec, EgressDecision
 from evalplane.domain.errors import StopRun
 from evalplane.executor.proxy.egress import EgressProxy
-from evalplane.executor.proxy.egress_rules import Operator
+from evalplane.executor.proxy.egress_rules import OperatorRules
 from evalplane.executor.sandbox.linked_box import LinkedBox
 from evalplane.executor.sandbox.tier import Launch, Tier
 
@@ -60,7 +60,7 @@ async def open_box(
     *,
     attempt: int | None,
     on_egress: Callable[[EgressDecision], None],
-    operator: Operator | None = None,
+    operator: OperatorRules | None = None,
 ) -> Box:
     """The caller stops the box. If this fails or is cancelled, nothing is left."""
     if spec.needs_own_paths and tier.confinement in ("host", "none"):
@@ -68,7 +68,7 @@ async def open_box(
             f"these tasks need their own paths, such as /tests, and the {tier.name} sandbox shares the host's files. "
             "Start a run with --sandbox namespace, container, gvisor or kubernetes."
         )
-    proxy = EgressProxy(spec.egress, on_egress, operator or Operator.from_environment())
+    proxy = EgressProxy(spec.egress, on_egress, operator or OperatorRules.from_environment())
     program = _program()
     arguments = ["-ISB", "-X", "utf8", "-c", _BOOT, str(spec.most_seconds)]
     channel = await tier.start(Launch(arguments, {}, {}, spec, attempt))

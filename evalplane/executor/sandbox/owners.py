@@ -13,7 +13,7 @@ STORE, PROCESS, ATTEMPT = "evalplane.store", "evalplane.process", "evalplane.att
 ABANDONED_SECONDS = 120.0
 
 
-class Found(NamedTuple):
+class OwnedBox(NamedTuple):
     name: str
     labels: Mapping[str, str]
     ended_seconds_ago: float | None = None
@@ -29,7 +29,7 @@ class Owner:
         """All three are always set, or a box would inherit its image's."""
         return {STORE: self._store, PROCESS: process_identity(), ATTEMPT: "" if attempt is None else str(attempt)}
 
-    async def dead(self, boxes: Iterable[Found], live: LiveAttempts | None) -> list[str]:
+    async def dead(self, boxes: Iterable[OwnedBox], live: LiveAttempts | None) -> list[str]:
         """Whatever cannot be judged from here is left alone: another store's leases, another machine's processes."""
         if live is not None and not self._store:
             self._store = await live.store()

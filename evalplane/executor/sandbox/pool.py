@@ -12,7 +12,7 @@ from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.executor.sandbox.runner import Runner
 from evalplane.executor.sandbox.tier import LiveAttempts, Tier
-from evalplane.executor.sandbox.turns import Account, Turns
+from evalplane.executor.sandbox.turns import Account, FairScheduler
 from evalplane.telemetry import spans
 from evalplane.telemetry.logs import warn
 
@@ -25,12 +25,12 @@ class BoxPool:
     """Boxes start when they are first needed, and a broken one is replaced."""
 
     def __init__(
-        self, tier: Tier, slots: int, niceness: int = 0, turns: Turns | None = None, warm: Sequence[str] = ()
+        self, tier: Tier, slots: int, niceness: int = 0, turns: FairScheduler | None = None, warm: Sequence[str] = ()
     ) -> None:
         """`warm` names further modules of `standalone` that its jobs import."""
         self.tier, self.slots, self._niceness, self._warm = tier, slots, niceness, warm
         self.used_at = time.monotonic()
-        self._turns = turns or Turns(slots)
+        self._turns = turns or FairScheduler(slots)
         self._idle: list[Runner] = []
 
     @property
@@ -87,7 +87,7 @@ class Pools:
 
     def __init__(self, make_tier: Callable[[TierName], Tier], slots: int, niceness: int, live: LiveAttempts) -> None:
         self.slots, self._make_tier, self._niceness, self._live = slots, make_tier, niceness, live
-        self._turns = Turns(slots)
+        self._turns = FairScheduler(slots)
         self._opened: dict[TierName, tuple[BoxPool, RuntimeInfo]] = {}
         self._opening: dict[TierName, asyncio.Lock] = {}
         self._keeper: asyncio.Task[None] | None = None

@@ -18,7 +18,7 @@ _STOPPED = {
 }
 
 
-class Referee:
+class LimitChecker:
     """For one job. Nothing that follows READY can become a fault of ours, whatever the program writes."""
 
     def __init__(self, cases: Cases, *, preloads: bool = False) -> None:

@@ -6,7 +6,7 @@ from evalplane.domain.programs import Failure, Outcome
 TRIES_WHEN_KILLED = 3
 
 
-class Delivery:
+class OutcomeDeduplicator:
     def __init__(self) -> None:
         self._delivered = self._seen = 0
 

@@ -17,7 +17,7 @@ from evalplane.domain.errors import InfraFault
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Failure, Feed, Outcome, Program, Script
 from evalplane.executor.sandbox.imports import modules_to_preload
-from evalplane.executor.sandbox.referee import Referee
+from evalplane.executor.sandbox.referee import LimitChecker
 from evalplane.executor.sandbox.tier import Channel, Launch, Tier
 from evalplane.standalone import wire
 from evalplane.standalone.encoding import encode
@@ -115,7 +115,7 @@ class Runner:
         self.is_idle = False
         preloaded = modules_to_preload(program) if cases.limits.memory >= _MIN_MEMORY_TO_PRELOAD else []
         self._box.send(_run_frame(program, cases, preloaded))
-        referee = Referee(cases, preloads=bool(preloaded))
+        referee = LimitChecker(cases, preloads=bool(preloaded))
         feeding = _Feeding(self._box, cases.inputs, len(cases.seconds)) if callable(cases.inputs) else None
         try:
             while True:

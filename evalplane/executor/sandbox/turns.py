@@ -55,7 +55,7 @@ class Account:
             self.parent.lead()
 
 
-class Turns:
+class FairScheduler:
     """Within one run, the lowest rank is served first."""
 
     def __init__(self, slots: int) -> None:

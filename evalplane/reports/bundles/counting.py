@@ -11,7 +11,7 @@ from evalplane.reports.bundles.ledger import model_use_of, setbacks_of
 from evalplane.reports.tally import Tally
 
 
-class Places:
+class TrialNumbers:
     """Numbers a run's planned trials, by task and then by sample."""
 
     def __init__(self, tasks: Sequence[Listed]) -> None:
@@ -24,11 +24,11 @@ class Places:
         return start + sample if 0 <= sample < trials else None
 
 
-class Count:
+class RowCounter:
     """Takes the slots, then the attempts, then the calls."""
 
     def __init__(self, contents: Contents) -> None:
-        self._contents, self._places = contents, Places(contents.tasks)
+        self._contents, self._places = contents, TrialNumbers(contents.tasks)
         self.tally = Tally(contents.run.manifest, {task.task_id: task.trials for task in contents.tasks})
         self._judged = bytearray()
 

@@ -22,8 +22,8 @@ from evalplane.domain.text import counted, shorten
 from evalplane.domain.trials import Attempt, Task, TrialRecord
 from evalplane.reports.bundles.archive import Unreadable
 from evalplane.reports.bundles.contents import Listed, Slot
-from evalplane.reports.bundles.counting import Count
-from evalplane.reports.bundles.parsing import Findings
+from evalplane.reports.bundles.counting import RowCounter
+from evalplane.reports.bundles.parsing import FindingLog
 from evalplane.reports.bundles.rows import REPORT, OtherRoles
 from evalplane.reports.tally import Tally
 
@@ -32,7 +32,7 @@ _MOST_REWARDS, _MOST_K = 256, 1000
 _PROSE = ("warnings", "interval_method")
 
 
-class FiledRun(ABC):
+class RunFromFiles(ABC):
     """An `OpenRun` and `Contents`, once `audit` has found its rows readable."""
 
     manifest_file: ClassVar[str]
@@ -51,7 +51,7 @@ class FiledRun(ABC):
 
     def __init__(self, path: Path, name: str) -> None:
         self.path, self.name = path, name
-        self.findings = Findings()
+        self.findings = FindingLog()
         self.unchecked: list[str] = []
         self._counted: tuple[Tally, Report] | None = None
 
@@ -63,7 +63,7 @@ class FiledRun(ABC):
     def _slots(self) -> Iterator[Slot]: ...
 
     @abstractmethod
-    def _recount(self, count: Count) -> Report:
+    def _recount(self, count: RowCounter) -> Report:
         """Also holds the stored report to it."""
 
     @abstractmethod
@@ -77,7 +77,7 @@ class FiledRun(ABC):
             self._load()
             self.is_from_other_version = has_other_grader(self.run.manifest)
             self._check_plan()
-            count = Count(self)
+            count = RowCounter(self)
             self._check_answers(self._counting(count))
             counts = dict(count.tally.counts)
             self.run = self.run.model_copy(update={"counts": counts, "last_sequence": count.tally.committed})
@@ -209,7 +209,7 @@ class FiledRun(ABC):
         if not manifest.subset and digest_of(*(task.digest for task in tasks)) != manifest.dataset.digest:
             self.findings.add("claim", self.manifest_file, "dataset.digest is not that of the listed tasks")
 
-    def _counting(self, count: Count) -> Iterator[Slot]:
+    def _counting(self, count: RowCounter) -> Iterator[Slot]:
         for slot in self._slots():
             if slot.record and not all(map(math.isfinite, slot.record.verdict.rewards.values())):
                 self.findings.add("verdict", "", "a reward is not a finite number", slot.task_id, slot.sample)

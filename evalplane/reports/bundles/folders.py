@@ -23,8 +23,8 @@ from evalplane.domain.trials import TrialRecord, Verdict
 from evalplane.domain.user_files import read_text
 from evalplane.reports.bundles.archive import Unreadable
 from evalplane.reports.bundles.contents import Listed, Slot
-from evalplane.reports.bundles.counting import Count, Places
-from evalplane.reports.bundles.filed import FiledRun
+from evalplane.reports.bundles.counting import RowCounter, TrialNumbers
+from evalplane.reports.bundles.filed import RunFromFiles
 from evalplane.reports.bundles.inputs import FileRow, InputsHead
 from evalplane.reports.bundles.parsing import MAX_DOCUMENT_BYTES, MAX_ROW_BYTES, lines, parse, parse_document
 from evalplane.reports.bundles.rows import RUN_ID, AnswerRow, TaskRow
@@ -57,7 +57,7 @@ def run_of(saved: SavedRun, folder: RunFolder) -> Run:
     )
 
 
-class FolderRun(FiledRun):
+class FolderRun(RunFromFiles):
     """A caller that has planned the run itself gives `tasks`, in case the folder has no `run-inputs.jsonl`."""
 
     manifest_file, tasks_file = CONFIG, INPUTS
@@ -107,13 +107,13 @@ class FolderRun(FiledRun):
             for one in islice(found, min(head.files, MAX_TRIALS)):
                 row = _row(FileRow, INPUTS, one)
                 self._files[row.digest] = one[1], len(row.base64) * 3 // 4
-            places = Places(self.tasks)
+            places = TrialNumbers(self.tasks)
             for one in found:
                 answer = _row(AnswerRow, INPUTS, one)
                 self._place(self._answers, places.of(answer.task_id, answer.sample), INPUTS, one)
 
     def _index_traces(self) -> None:
-        places = Places(self.tasks)
+        places = TrialNumbers(self.tasks)
         for trace, found in self._trace_lines():
             self._place(self._traces, places.of(trace.task_id, trace.sample), TRACES, found)
         if _NONE not in self._traces:
@@ -163,7 +163,7 @@ class FolderRun(FiledRun):
                     self.findings.add("answer", TRACES, f"the answer is not the one in {INPUTS}", *name)
                 yield Slot(*name, given or (record.answer if record else None), record)
 
-    def _recount(self, count: Count) -> Report:
+    def _recount(self, count: RowCounter) -> Report:
         """A folder holds no attempts or calls, so what follows from those is taken from its report."""
         if count.tally.counts[Status.CANCELLED] and self.run.finished_at:
             self.run = self.run.model_copy(update={"state": "cancelled"})

@@ -20,7 +20,7 @@ MAX_DOCUMENT_BYTES = 64 << 20
 _MOST_FINDINGS = 1000
 
 
-class Findings:
+class FindingLog:
     def __init__(self) -> None:
         self.found: dict[Finding, None] = {}  # Rows may be read more than once.
 
@@ -67,7 +67,7 @@ def lines(name: str, file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
         yield number, line
 
 
-def parsed_rows(model: type[M], name: str, file: IO[bytes], findings: Findings) -> Iterator[tuple[M, bytes]]:
+def parsed_rows(model: type[M], name: str, file: IO[bytes], findings: FindingLog) -> Iterator[tuple[M, bytes]]:
     for number, line in lines(name, file):
         try:
             row = parse(model, line)

@@ -24,9 +24,9 @@ from evalplane.domain.trials import Attempt, TrialRecord, WorkerFacts
 from evalplane.reports.bundles import rows
 from evalplane.reports.bundles.archive import Archive, Unreadable
 from evalplane.reports.bundles.contents import Listed, Slot
-from evalplane.reports.bundles.counting import Count, Places
-from evalplane.reports.bundles.filed import FiledRun
-from evalplane.reports.bundles.parsing import MAX_DOCUMENT_BYTES, Findings, parse_document, parsed_rows
+from evalplane.reports.bundles.counting import RowCounter, TrialNumbers
+from evalplane.reports.bundles.filed import RunFromFiles
+from evalplane.reports.bundles.parsing import MAX_DOCUMENT_BYTES, FindingLog, parse_document, parsed_rows
 from evalplane.reports.bundles.rows import AnswerRow, AttemptRow, Head, OfTrial, TaskRow, TrialRow, VerdictRow
 
 M = TypeVar("M", bound=Frozen)
@@ -35,7 +35,7 @@ R = TypeVar("R", bound=OfTrial)
 _SUM = re.compile(rb"([0-9a-f]{64})  ([!-~]{1,100})")
 
 
-class Bundle(FiledRun):
+class Bundle(RunFromFiles):
     manifest_file, tasks_file = rows.MANIFEST, rows.TASKS
     has_digest = True
 
@@ -123,7 +123,7 @@ class Bundle(FiledRun):
         return digest in (sha256(plain), sha256(plain + b"\n"))
 
     def _slots(self) -> Iterator[Slot]:
-        places = Places(self.tasks)
+        places = TrialNumbers(self.tasks)
         with ExitStack() as stack:
 
             def cursor(model: type[R], name: str) -> _Cursor[R]:
@@ -155,7 +155,7 @@ class Bundle(FiledRun):
             fate = "was dropped" if row is None else "was changed" if digest else "was added"
             self.findings.add(kind, file, f"the {kind} {fate}", *name)
 
-    def _recount(self, count: Count) -> Report:
+    def _recount(self, count: RowCounter) -> Report:
         report = count.report(self.attempts(), self.calls())
         self._hold_to(self._document(Report, rows.REPORT).model_dump(), report.model_dump())
         if absent := len(self._artifacts) - len(self.file_sizes(list(self._artifacts))):
@@ -174,7 +174,7 @@ class _Cursor(Generic[R]):
     """Walks one file's rows in step with the planned trials."""
 
     def __init__(
-        self, found: Generator[tuple[R, bytes], None, None], name: str, places: Places, findings: Findings
+        self, found: Generator[tuple[R, bytes], None, None], name: str, places: TrialNumbers, findings: FindingLog
     ) -> None:
         self._found, self._name, self._places, self._findings = found, name, places, findings
         self._next = next(found, None)

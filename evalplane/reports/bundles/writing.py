@@ -16,7 +16,7 @@ from evalplane.domain.runs import has_earlier_default_cap
 from evalplane.domain.trials import Attempt, WorkerFacts
 from evalplane.reports.bundles import rows
 from evalplane.reports.bundles.contents import Contents
-from evalplane.reports.bundles.counting import Count
+from evalplane.reports.bundles.counting import RowCounter
 from evalplane.reports.bundles.rows import Head, OtherModel
 
 # The tests of a published release go along only while they are this small, since anyone can download them.
@@ -43,7 +43,7 @@ def task_files(contents: Contents, most_bytes: int | None) -> list[str]:
 
 def _parts(contents: Contents, with_tasks: bool) -> Iterator[tuple[str, Iterable[bytes]]]:
     """Each part is read to its end before the next is asked for."""
-    run, count = contents.run, Count(contents)
+    run, count = contents.run, RowCounter(contents)
     yield rows.HEAD, [rows.document(_head(contents))]
     yield rows.MANIFEST, [run.manifest.to_bytes()]
     yield rows.TASKS, (rows.line(task.fields(with_data=with_tasks)) for task in contents.tasks)
@@ -93,7 +93,7 @@ def _head(contents: Contents) -> Head:
 
 
 def _answer_lines(
-    contents: Contents, count: Count, verdicts: IO[bytes], trials: IO[bytes], artifacts: set[str]
+    contents: Contents, count: RowCounter, verdicts: IO[bytes], trials: IO[bytes], artifacts: set[str]
 ) -> Iterator[bytes]:
     for slot in contents.slots():
         count.add(slot)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from evalplane.domain.report import Estimate, Report
 from evalplane.domain.text import counted
 from evalplane.reports import phrases
-from evalplane.reports.board import STATES, Board
+from evalplane.reports.board import STATES, TrialMatrix
 from evalplane.reports.timeline import SLICES, Timeline
 
 _KINDS = ("solved", "graded", "released", "failed", "open")
@@ -43,7 +43,7 @@ class Segment(NamedTuple):
     share: float
 
 
-class Mark(NamedTuple):
+class ChartMark(NamedTuple):
     kind: str
     x: float
     width: float
@@ -53,7 +53,7 @@ class Mark(NamedTuple):
 
 
 class TimelineChart(NamedTuple):
-    marks: list[Mark]
+    marks: list[ChartMark]
     height: int
     ticks: list[tuple[float, str]]
     totals: dict[str, int]
@@ -95,7 +95,7 @@ def reach(low: float, high: float) -> float:
     return round_up(min(max(abs(low), abs(high), 0.005), 1e307))
 
 
-def samples_text(board: Board) -> str:
+def samples_text(board: TrialMatrix) -> str:
     fewest, most = min(board.trials), max(board.trials)
     return f"{fewest:,} to " * (fewest < most) + f"{counted(most, 'sample')} of each"
 
@@ -141,7 +141,7 @@ def _lanes(of: Timeline, seconds: float, ticks: list[tuple[float, str]]) -> Time
         heapq.heappush(busy, (max(span.end, span.start + seconds / 200), lane))
     pitch = min(_LANE, _TIMELINE_HEIGHT * 1.5 / (max(lanes) + 1))
     marks = [
-        Mark(
+        ChartMark(
             kind_of(span.stage, span.outcome),
             min((span.start - of.start) / seconds, 0.997),
             max((span.end - span.start) / seconds - 0.002, 0.003),
@@ -171,7 +171,7 @@ def _columns(of: Timeline, seconds: float, ticks: list[tuple[float, str]]) -> Ti
         for kind, attempts in _by_kind(column).items():
             y -= (height := max(attempts / peak * (_TIMELINE_HEIGHT - 8), 2))
             title = f"at {when}: {attempts:,} {kind}"
-            marks.append(Mark(kind, number * width, width - 0.002, round(y, 1), round(height, 1), title))
+            marks.append(ChartMark(kind, number * width, width - 0.002, round(y, 1), round(height, 1), title))
     caption = f"Attempts that ended in each {phrases.duration(seconds * width)}. The tallest column is {peak:,}."
     return TimelineChart(marks, _TIMELINE_HEIGHT, ticks, _by_kind(totals), caption)
 

@@ -17,25 +17,25 @@ class Part(NamedTuple):
     content: str
 
 
-class Call(NamedTuple):
+class ShownCall(NamedTuple):
     name: str
     arguments: dict[str, str]  # under the name "" if they are not an object
 
 
-class Turn(NamedTuple):
+class ShownTurn(NamedTuple):
     role: str
     tool: str = ""  # the one whose result this is
     reasoning: str = ""
     parts: Sequence[Part] = ()
-    calls: Sequence[Call] = ()
+    calls: Sequence[ShownCall] = ()
 
 
-def turns_of_call(call: ModelCall) -> list[Turn]:
+def turns_of_call(call: ModelCall) -> list[ShownTurn]:
     prompt = [{"role": "prompt", "content": call.request["prompt"]}] if "prompt" in call.request else []
     return turns([*call.messages, *prompt, message_of(call.reply)])
 
 
-def turns(messages: Sequence[Any]) -> list[Turn]:
+def turns(messages: Sequence[Any]) -> list[ShownTurn]:
     """A very long conversation keeps its start and its end."""
     found, tools, image_room = [], {}, _MOST_IMAGE_BYTES
     if (left_out := len(messages) - _MOST_TURNS) > 0:
@@ -47,13 +47,13 @@ def turns(messages: Sequence[Any]) -> list[Turn]:
         for call in _listed(message.get("tool_calls"))[:_MOST_PARTS]:
             function = _field(call, "function")
             tools[_text(_field(call, "id"))] = name = _text(_field(function, "name"))
-            calls.append(Call(name, _arguments(_field(function, "arguments"))))
+            calls.append(ShownCall(name, _arguments(_field(function, "arguments"))))
         for part in _parts(message.get("content")):
             is_too_much = part.kind == "image" and (image_room := image_room - len(part.content)) < 0
             parts.append(Part("other", "An image is not shown: the page has too many.") if is_too_much else part)
         tool = tools.get(_text(message["tool_call_id"]), "") if "tool_call_id" in message else ""
         reasoning = _text(message.get("reasoning") or message.get("reasoning_content"))
-        found.append(Turn(_text(message.get("role")), tool, reasoning, parts, calls))
+        found.append(ShownTurn(_text(message.get("role")), tool, reasoning, parts, calls))
     return found
 
 

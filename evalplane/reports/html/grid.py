@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from evalplane.domain.text import counted
-from evalplane.reports.board import STATES, Board
+from evalplane.reports.board import STATES, TrialMatrix
 
 COLUMNS_OF_A_BLOCK = 10
 
@@ -14,7 +14,7 @@ _MOST_TASKS, _MOST_SAMPLES, _MOST_CELLS = 1200, 64, 16_000
 _MOST_SHARED_COLUMNS, _SHARED_HEIGHT = 400, 64
 
 
-class Column(NamedTuple):
+class GridColumn(NamedTuple):
     x: int
     title: str
     task_id: str
@@ -23,23 +23,23 @@ class Column(NamedTuple):
     trials: int
 
 
-class Block(NamedTuple):
+class GridBlock(NamedTuple):
     """Blocks wrap like words, so that the grid fits any screen."""
 
     label: str
-    columns: list[Column]
+    columns: list[GridColumn]
     paths: dict[str, str]  # by state
 
 
 class Grid(NamedTuple):
-    blocks: list[Block]
+    blocks: list[GridBlock]
     pitch: int  # of the columns
     width: int
     height: int
     caption: str
 
 
-def of(board: Board) -> Grid:
+def of(board: TrialMatrix) -> Grid:
     tasks, samples = len(board.task_ids), max(board.trials)
     is_exact = tasks <= _MOST_TASKS and samples <= _MOST_SAMPLES and tasks * samples <= _MOST_CELLS
     step = 1 if is_exact else -(-tasks // _MOST_SHARED_COLUMNS)
@@ -55,12 +55,14 @@ def of(board: Board) -> Grid:
                 paths[state].append(f"M{x} {y:g}h{width}v{height:g}h-{width}z")
             name = board.task_ids[task] + (f" to {board.task_ids[last]}" if last > task else "")
             title = f"{name}: " + ", ".join(f"{number:,} {state}" for state, number in counts.items())
-            columns.append(Column(x, title, board.task_ids[task], task, last - task + 1, len(slots)))
-        blocks.append(Block(board.task_ids[first], columns, {state: "".join(parts) for state, parts in paths.items()}))
+            columns.append(GridColumn(x, title, board.task_ids[task], task, last - task + 1, len(slots)))
+        blocks.append(
+            GridBlock(board.task_ids[first], columns, {state: "".join(parts) for state, parts in paths.items()})
+        )
     return Grid(blocks, pitch, width, samples * row if is_exact else _SHARED_HEIGHT, _caption(is_exact, samples, step))
 
 
-def _cells(board: Board, slots: range, row: int, width: int) -> Iterator[tuple[str, float, float]]:
+def _cells(board: TrialMatrix, slots: range, row: int, width: int) -> Iterator[tuple[str, float, float]]:
     codes = board.codes[slots.start : slots.stop]
     if row >= 8:
         yield from ((STATES[code], sample * row, min(width, row - 1)) for sample, code in enumerate(codes))

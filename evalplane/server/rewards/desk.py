@@ -18,17 +18,17 @@ from evalplane.app.sandboxing import make_tier
 from evalplane.app.settings import Settings
 from evalplane.control_plane.store import rewards as store
 from evalplane.control_plane.store.database import Database
-from evalplane.control_plane.store.rewards import Question, Row
+from evalplane.control_plane.store.rewards import RewardLookup, RewardRow
 from evalplane.domain.base import digest_of
 from evalplane.domain.errors import BadInput, Conflict, DamagedArtifact, InfraFault, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.rewards import Replay, Replayed, Reward, RewardBatch, RewardRequest
 from evalplane.domain.run_code import RunCodeRequest, RunCodeResponse
-from evalplane.executor.rewards.engine import Engine, Job, missing
+from evalplane.executor.rewards.engine import RewardEngine, RewardJob, missing
 from evalplane.server.config import ServerConfig
-from evalplane.server.grouping import Grouped
-from evalplane.server.rewards.records import Record
-from evalplane.server.rewards.room import Room
+from evalplane.server.grouping import TransactionBatcher
+from evalplane.server.rewards.records import NewRecord
+from evalplane.server.rewards.room import QueueLimit
 from evalplane.telemetry import metrics
 from evalplane.telemetry.logs import log, warn
 
@@ -44,23 +44,23 @@ _NO_BOXES = "this server has no boxes for rewards. Its operator gives it some wi
 
 @dataclass
 class _Open:
-    record: Record
+    record: NewRecord
     work: asyncio.Task[bytes]
     has_ticket: bool = False
 
 
-class Desk:
+class RewardService:
     """All but its making happens on the API's event loop."""
 
     def __init__(self, settings: Settings, config: ServerConfig, database: Database, boxes: int) -> None:
         self._settings, self._config, self._database, self._boxes = settings, config.rewards, database, boxes
         self._tier = config.rewards.sandbox or config.sandboxes[0]
         self._catalog = Catalog(settings, {one.name: one for one in config.rewards.datasets})
-        self._room = Room(config.rewards.queue)
-        self._looks = Grouped(partial(store.look, database), self.slack)
-        self._writes = Grouped(partial(store.write, database, _LEASE_SECONDS), self.slack)
+        self._room = QueueLimit(config.rewards.queue)
+        self._looks = TransactionBatcher(partial(store.look, database), self.slack)
+        self._writes = TransactionBatcher(partial(store.write, database, _LEASE_SECONDS), self.slack)
         self._open: dict[str, _Open] = {}
-        self._engine: Engine | None = None
+        self._engine: RewardEngine | None = None
         self._opening = asyncio.Lock()
 
     def slack(self) -> float:
@@ -82,11 +82,11 @@ class Desk:
     async def submit(self, owner: str, request: RewardRequest, key: str | None) -> tuple[str, bytes | None]:
         """Its id, and its result unless the answer is a ticket."""
         request_id = digest_of(owner, key)[:24] if key else secrets.token_hex(12)
-        record = Record.of(request_id, owner, request, self._config.retention)
+        record = NewRecord.of(request_id, owner, request, self._config.retention)
         if request_id not in self._open:
             self._room.check(len(request.items), 0)
             jobs = await self._jobs(request)
-            question = Question(key and request_id, [job.key for job in jobs] if request.cache else [])
+            question = RewardLookup(key and request_id, [job.key for job in jobs] if request.cache else [])
             # One program costs little more to grade again than to look for, and its first result stands anyway.
             is_worth_a_look = request.cache or (key and len(jobs) > 1)
             known, cached = await self._looks.ask(question) if is_worth_a_look else (None, {})
@@ -113,12 +113,12 @@ class Desk:
         while True:
             if opened := self._open.get(request_id):
                 await asyncio.wait([opened.work], timeout=until - loop.time())
-            known = (await self._looks.ask(Question(request_id, []))).known
+            known = (await self._looks.ask(RewardLookup(request_id, []))).known
             if not known or known.result or loop.time() >= until:
                 return known.result if known else None
             await asyncio.sleep(_POLL_SECONDS)
 
-    async def replay(self, record: Record, result: bytes) -> Replay:
+    async def replay(self, record: NewRecord, result: bytes) -> Replay:
         """Grades it again, with no cache. The record stays as it is."""
         request, before = record.request(), RewardBatch.from_bytes(result).rewards or []
         jobs = await self._jobs(request)
@@ -159,21 +159,21 @@ class Desk:
         finally:
             free()
 
-    async def _opened(self) -> Engine:
+    async def _opened(self) -> RewardEngine:
         if not self._boxes:
             raise Conflict(_NO_BOXES)
         if not self._engine:
             async with self._opening:
                 if not self._engine:
                     tier = await asyncio.to_thread(make_tier, self._tier, self._settings)
-                    self._engine = await Engine.open(tier, self._boxes)
+                    self._engine = await RewardEngine.open(tier, self._boxes)
         return self._engine
 
-    async def _jobs(self, request: RewardRequest) -> list[Job]:
+    async def _jobs(self, request: RewardRequest) -> list[RewardJob]:
         engine = await self._opened()
         return [engine.job(*asked, request.reward) for asked in await self._catalog.resolve(request)]
 
-    def _start(self, record: Record, work: Coroutine[Any, Any, bytes], *, has_ticket: bool = False) -> None:
+    def _start(self, record: NewRecord, work: Coroutine[Any, Any, bytes], *, has_ticket: bool = False) -> None:
         free, task = self._room.take(record.summary.items, record.size), asyncio.create_task(work)
         self._open[record.summary.id] = _Open(record, task, has_ticket)
 
@@ -186,7 +186,7 @@ class Desk:
         task.add_done_callback(close)
 
     async def _finish(
-        self, record: Record, jobs: list[Job], cached: Mapping[str, tuple[str, bytes]], *, feeds_cache: bool
+        self, record: NewRecord, jobs: list[RewardJob], cached: Mapping[str, tuple[str, bytes]], *, feeds_cache: bool
     ) -> bytes:
         engine, left = await self._opened(), (record.deadline - datetime.now(UTC)).total_seconds()
         hits = {job.key: _hit(*cached[job.key]) for job in jobs if feeds_cache and job.key in cached}
@@ -196,7 +196,7 @@ class Desk:
         row = record.finished(rewards, engine.grading, self._config.retention, feeds_cache=feeds_cache)
         return await self._record(record, row, rewards)
 
-    async def _record(self, record: Record, row: Row, rewards: list[Reward]) -> bytes:
+    async def _record(self, record: NewRecord, row: RewardRow, rewards: list[Reward]) -> bytes:
         if (known := await self._writes.ask(row)) and known.result:
             _check_same(known.intent_digest, record)
             return known.result
@@ -217,10 +217,10 @@ class Desk:
                 stored = await asyncio.to_thread(store.get, self._database, request_id)
                 if stored and request_id not in self._open:
                     log("a ticket is taken over", request=request_id)
-                    record = Record.from_store(stored)
+                    record = NewRecord.from_store(stored)
                     self._start(record, self._take_over(record), has_ticket=True)
 
-    async def _take_over(self, record: Record) -> bytes:
+    async def _take_over(self, record: NewRecord) -> bytes:
         engine = await self._opened()
         try:
             request = record.request()
@@ -249,7 +249,7 @@ async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:
         await asyncio.sleep(seconds)
 
 
-def _check_same(intent_digest: str, record: Record) -> None:
+def _check_same(intent_digest: str, record: NewRecord) -> None:
     if intent_digest != record.intent_digest:
         raise Conflict(f"this Idempotency-Key belongs to request {record.summary.id}, which asked for something else")
 

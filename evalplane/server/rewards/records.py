@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any, Self
 
-from evalplane.control_plane.store.rewards import Row, Stored
+from evalplane.control_plane.store.rewards import RewardRow, Stored
 from evalplane.domain.base import sha256
 from evalplane.domain.errors import DamagedArtifact
 from evalplane.domain.rewards import (
@@ -25,7 +25,7 @@ _INLINE_BYTES = 2048
 
 
 @dataclass(frozen=True)
-class Record:
+class NewRecord:
     summary: RewardSummary
     deadline: datetime
     intent_digest: str
@@ -79,12 +79,14 @@ class Record:
         del fields["format_version"]
         return RewardRequest.model_validate(fields)
 
-    def as_ticket(self) -> Row:
+    def as_ticket(self) -> RewardRow:
         """It does not expire before its deadline."""
         summary = self.summary.model_copy(update={"expires_at": self.deadline + self._retention})
-        return Row(summary, self.intent_digest, self.deadline, self.text, None, {}, self.tests)
+        return RewardRow(summary, self.intent_digest, self.deadline, self.text, None, {}, self.tests)
 
-    def finished(self, rewards: Sequence[Reward], grading: Grading, retention: float, *, feeds_cache: bool) -> Row:
+    def finished(
+        self, rewards: Sequence[Reward], grading: Grading, retention: float, *, feeds_cache: bool
+    ) -> RewardRow:
         given = [one.reward for one in rewards if one.reward is not None]
         summary = self.summary.model_copy(
             update={
@@ -99,7 +101,7 @@ class Record:
         result = f'{head[:-1]},"rewards":[{",".join(texts)}]}}'
         earned = (pair for pair in zip(rewards, texts, strict=True) if pair[0].reward is not None)
         cached = {one.key: text for one, text in earned if not one.cached_from} if feeds_cache else {}
-        return Row(summary, self.intent_digest, self.deadline, self.text, result, cached, self.tests)
+        return RewardRow(summary, self.intent_digest, self.deadline, self.text, result, cached, self.tests)
 
     @property
     def _retention(self) -> timedelta:

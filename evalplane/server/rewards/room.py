@@ -8,7 +8,7 @@ from evalplane.server.problems import Refusal
 _MOST_BYTES = 512 << 20
 
 
-class Room:
+class QueueLimit:
     def __init__(self, most_programs: int) -> None:
         self._most, self.programs, self._bytes = most_programs, 0, 0
         self._freed = asyncio.Event()

@@ -21,7 +21,7 @@ from evalplane.reports import run_folder
 from evalplane.server import guard
 from evalplane.server.access import visible_report
 from evalplane.server.guard import WITHOUT_TESTS, TheService, TheToken, needs
-from evalplane.server.responses import Stream, as_json, as_page, in_blocks
+from evalplane.server.responses import LimitedStream, as_json, as_page, in_blocks
 from evalplane.server.routes import parameters
 from evalplane.server.routes.parameters import Limit, SampleQuery, TaskId
 from evalplane.server.service import Service
@@ -123,14 +123,14 @@ def get_file(service: TheService, run_id: str, name: str) -> Response:
     """A file of the run folder, such as `traces.jsonl` or `eval_results.json`."""
     with service.long_reads.taken():
         blocks = _file(service, service.run(run_id), name)
-    return Stream(blocks, _BYTES, service.long_reads.taken())
+    return LimitedStream(blocks, _BYTES, service.long_reads.taken())
 
 
 @router.get("/bundle", response_class=Response, responses=_AS_BYTES, openapi_extra=needs("read"))
 def get_bundle(service: TheService, run_id: str, tasks: bool = True) -> Response:
     """The zip that `evalplane export` writes. 409 while the run is queued or running."""
     blocks = service.backend.bundle(service.run(run_id).id, with_tasks=tasks)
-    return Stream(blocks, _BYTES, service.long_reads.taken())
+    return LimitedStream(blocks, _BYTES, service.long_reads.taken())
 
 
 @router.get("/task-files/{digest}", response_class=Response, responses=_AS_BYTES, openapi_extra=needs("read"))
@@ -138,7 +138,7 @@ def get_task_file(service: TheService, run_id: str, digest: str, task_id: str) -
     """One of a task's files, or an artifact of one of its trials."""
     with service.long_reads.taken():
         blocks = service.backend.task_file(service.run(run_id).id, task_id, digest)
-    return Stream(blocks, _BYTES, service.long_reads.taken())
+    return LimitedStream(blocks, _BYTES, service.long_reads.taken())
 
 
 def _first(records: Iterator[TrialRecord], limit: int) -> tuple[list[TrialRecord], int]:

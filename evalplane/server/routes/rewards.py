@@ -19,7 +19,7 @@ from evalplane.server import guard
 from evalplane.server.guard import TheService, TheToken, caller, needs
 from evalplane.server.policy import Policy
 from evalplane.server.responses import as_json, as_page
-from evalplane.server.rewards.records import Record
+from evalplane.server.rewards.records import NewRecord
 from evalplane.server.routes import parameters
 from evalplane.server.routes.parameters import Limit
 from evalplane.server.service import Service
@@ -108,7 +108,7 @@ async def get_rewards(
 @router.get("/rewards/{request_id}/request", response_model=RewardRequest, openapi_extra=_READING)
 def get_reward_request(service: TheService, token: TheToken, request_id: str) -> Response:
     """What was asked, with its completions and tests."""
-    return as_json(Record.from_store(_stored(service, token, request_id)).request().model_dump(exclude_unset=True))
+    return as_json(NewRecord.from_store(_stored(service, token, request_id)).request().model_dump(exclude_unset=True))
 
 
 @router.post("/rewards/{request_id}/replay", response_model=Replay, openapi_extra=_GRADING)
@@ -117,7 +117,7 @@ async def replay_rewards(service: TheService, token: TheToken, request_id: str) 
     stored = await run_in_threadpool(_stored, service, token, request_id)
     if stored.result is None:
         raise Conflict(f"request {request_id} is still pending")
-    return as_json(await service.rewards.replay(Record.from_store(stored), stored.result))
+    return as_json(await service.rewards.replay(NewRecord.from_store(stored), stored.result))
 
 
 def _check_allowed(service: Service, token: Token, body: RewardRequest) -> None:

@@ -20,7 +20,7 @@ from evalplane.server.events import run_events
 from evalplane.server.guard import WITHOUT_TESTS, TheService, TheToken, authenticate, needs
 from evalplane.server.policy import Policy, objection
 from evalplane.server.problems import Refusal
-from evalplane.server.responses import Stream, as_json, as_page
+from evalplane.server.responses import LimitedStream, as_json, as_page
 from evalplane.server.routes import parameters
 from evalplane.server.routes.parameters import Limit
 from evalplane.server.service import Service
@@ -104,7 +104,7 @@ def follow_run(
     service.status(run_id)
     check_token = partial(authenticate, service, request)
     events = run_events(service, token, run_id, last_event_id if trials else None, check_token)
-    return Stream(events, "text/event-stream", service.streams.taken())
+    return LimitedStream(events, "text/event-stream", service.streams.taken())
 
 
 @router.post("/runs/{run_id}/cancel", response_model=RunStatus, openapi_extra=_CHANGING)

@@ -8,7 +8,7 @@ from fastapi import Query, Request, Response
 from evalplane.control_plane.store import runs
 from evalplane.domain.comparison import Comparison
 from evalplane.domain.errors import BadInput
-from evalplane.reports.comparison import Entrant, compare
+from evalplane.reports.comparison import ComparedRun, compare
 from evalplane.reports.estimates import metric_names
 from evalplane.server.access import visible_run
 from evalplane.server.guard import TheToken
@@ -45,7 +45,7 @@ def compare_page(
         values: dict[str, Any] = {"comparison": None, "refusal": "", "can_force": False, "scores": []}
         if len(sources) == 2:
             with ThreadPoolExecutor(2) as both:
-                entrants = list(map(Entrant, "AB", chosen, both.map(lambda source: source.scores(), sources)))
+                entrants = list(map(ComparedRun, "AB", chosen, both.map(lambda source: source.scores(), sources)))
             values |= _compared(entrants, score, force)
         return page(
             request,
@@ -60,7 +60,7 @@ def compare_page(
         )
 
 
-def _compared(entrants: list[Entrant], score: str, force: bool) -> dict[str, Any]:
+def _compared(entrants: list[ComparedRun], score: str, force: bool) -> dict[str, Any]:
     scores = [one for one in _scores_of(entrants[0]) if one in _scores_of(entrants[1])]
     metric, _, reward = (score if score in scores else "").partition(" ")
     try:
@@ -71,6 +71,6 @@ def _compared(entrants: list[Entrant], score: str, force: bool) -> dict[str, Any
     return {"comparison": comparison, "scores": scores}
 
 
-def _scores_of(entrant: Entrant) -> list[str]:
+def _scores_of(entrant: ComparedRun) -> list[str]:
     scores, ks = entrant.scores, entrant.run.manifest.k
     return [f"{metric} {reward}" for reward in reversed(scores.rewards) for metric in metric_names(scores, reward, ks)]

@@ -2,7 +2,7 @@
 
 from urllib.parse import urlencode
 
-from evalplane.reports.html.grid import Column
+from evalplane.reports.html.grid import GridColumn
 
 SIGN_IN, SIGN_OUT = "/sign-in", "/sign-out"
 
@@ -32,7 +32,7 @@ def trial(run_id: str, task_id: str, sample: int) -> str:
     return _address(f"{report(run_id)}/trial", task=task_id, sample=sample)
 
 
-def column(run_id: str, of: Column) -> str:
+def column(run_id: str, of: GridColumn) -> str:
     if of.tasks > 1:
         return trials(run_id, tasks=f"{of.first_task + 1}-{of.first_task + of.tasks}")
     return trial(run_id, of.task_id, 0) if of.trials == 1 else trials(run_id, task=of.task_id)

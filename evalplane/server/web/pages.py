@@ -18,7 +18,7 @@ from evalplane.reports.html import conversation
 from evalplane.reports.html.excerpts import Excerpts
 from evalplane.server.access import may_read_tests, visible_report, visible_run
 from evalplane.server.guard import TheToken
-from evalplane.server.responses import Stream, in_blocks
+from evalplane.server.responses import LimitedStream, in_blocks
 from evalplane.server.web import gate, links, rendering
 from evalplane.server.web.gate import TheViewer
 
@@ -57,7 +57,7 @@ def download_report(viewer: TheViewer, token: TheToken, run_id: str, kind: forma
     opened = viewer.open(token, run_id).opened
     with viewer.downloads.taken():
         chunks = formats.chunks(opened, kind)
-    response = Stream(in_blocks(chunks), _MEDIA_TYPES[kind], viewer.downloads.taken())
+    response = LimitedStream(in_blocks(chunks), _MEDIA_TYPES[kind], viewer.downloads.taken())
     response.headers["Content-Disposition"] = f'attachment; filename="report-{run_id}.{kind}"'
     return response
 

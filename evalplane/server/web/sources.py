@@ -15,15 +15,15 @@ from evalplane.domain.scores import Scores
 from evalplane.domain.statements import HasStatements
 from evalplane.domain.text import shorten
 from evalplane.domain.trials import Attempt, Task, TrialRecord
-from evalplane.reports.board import Board, Cell
-from evalplane.reports.sheet import FAILURES_SHOWN, Sheet
+from evalplane.reports.board import TrialCell, TrialMatrix
+from evalplane.reports.sheet import FAILURES_SHOWN, ReportData
 
 REASON_LENGTH = 200
 
 _Row = TypeVar("_Row", TrialRecord, Attempt)
 
 
-class Trial(NamedTuple):
+class TrialView(NamedTuple):
     statement: str
     record: TrialRecord | None
     attempts: list[Attempt]
@@ -37,15 +37,15 @@ class Source(Protocol):
     def opened(self) -> OpenRun:
         """Slow and checked, for downloads."""
 
-    def board(self) -> Board: ...
+    def board(self) -> TrialMatrix: ...
 
-    def sheet(self) -> Sheet: ...
+    def sheet(self) -> ReportData: ...
 
     def scores(self) -> Scores: ...
 
-    def reasons(self, cells: Sequence[Cell]) -> list[str]: ...
+    def reasons(self, cells: Sequence[TrialCell]) -> list[str]: ...
 
-    def trial(self, cell: Cell) -> Trial: ...
+    def trial(self, cell: TrialCell) -> TrialView: ...
 
 
 class FileSource:
@@ -58,25 +58,25 @@ class FileSource:
         self._copies = tempfile.TemporaryFile()  # noqa: SIM115 - It lives as long as the process.
         self._places: dict[tuple[str, int, type], list[tuple[int, int]]] = defaultdict(list)
         records, attempts = map(self._copied, opened.records()), map(self._copied, opened.attempts())
-        self._sheet, self._scores = Sheet.of_rows(opened, records, attempts, FAILURES_SHOWN), opened.scores()
+        self._sheet, self._scores = ReportData.of_rows(opened, records, attempts, FAILURES_SHOWN), opened.scores()
         self._copies.flush()
         self.run = self.run.model_copy(update={"cut_off": self._scores.cut_off})
 
-    def board(self) -> Board:
+    def board(self) -> TrialMatrix:
         return self._sheet.board
 
-    def sheet(self) -> Sheet:
+    def sheet(self) -> ReportData:
         return self._sheet
 
     def scores(self) -> Scores:
         return self._scores
 
-    def reasons(self, cells: Sequence[Cell]) -> list[str]:
+    def reasons(self, cells: Sequence[TrialCell]) -> list[str]:
         return [self._reasons.get((cell.task_id, cell.sample), "") for cell in cells]
 
-    def trial(self, cell: Cell) -> Trial:
+    def trial(self, cell: TrialCell) -> TrialView:
         statement = statement_of(self.run, lambda: self.opened.task(cell.task_id))
-        return Trial(statement, next(self._found(cell, TrialRecord), None), list(self._found(cell, Attempt)))
+        return TrialView(statement, next(self._found(cell, TrialRecord), None), list(self._found(cell, Attempt)))
 
     def _copied(self, row: _Row) -> _Row:
         if isinstance(row, TrialRecord) and row.verdict.reason:
@@ -85,7 +85,7 @@ class FileSource:
         self._places[row.task_id, row.sample, type(row)].append((self._copies.write(row.to_bytes()), start))
         return row
 
-    def _found(self, cell: Cell, kind: type[_Row]) -> Iterator[_Row]:
+    def _found(self, cell: TrialCell, kind: type[_Row]) -> Iterator[_Row]:
         for place in self._places.get((cell.task_id, cell.sample, kind), ()):
             yield kind.from_bytes(os.pread(self._copies.fileno(), *place))
 

@@ -17,12 +17,12 @@ from evalplane.domain.report import Report
 from evalplane.domain.runs import Run
 from evalplane.domain.scores import Scores
 from evalplane.domain.text import shorten
-from evalplane.reports.board import UNSUCCESSFUL, Board, Cell
-from evalplane.reports.sheet import FAILURES_SHOWN, Failure, Sheet
+from evalplane.reports.board import UNSUCCESSFUL, TrialCell, TrialMatrix
+from evalplane.reports.sheet import FAILURES_SHOWN, FailedTrial, ReportData
 from evalplane.reports.tally import Tally
 from evalplane.reports.timeline import Timeline
 from evalplane.server.web.checking import Checker
-from evalplane.server.web.sources import REASON_LENGTH, Trial, statement_of
+from evalplane.server.web.sources import REASON_LENGTH, TrialView, statement_of
 
 
 class Rows:
@@ -30,7 +30,7 @@ class Rows:
 
     def __init__(self, storage: Storage) -> None:
         self._database, self._lock = storage.database, threading.RLock()
-        self._board: Board | None = None
+        self._board: TrialMatrix | None = None
         self._slots: list[int] = []  # These two go by a trial's position in the queue.
         self._tasks: list[int] = []
         self._sequence = self._removed = 0
@@ -39,7 +39,7 @@ class Rows:
         self._report: tuple[Run, Report] | None = None
         self._timeline: tuple[Run, Timeline] | None = None
 
-    def board(self, run: Run) -> Board:
+    def board(self, run: Run) -> TrialMatrix:
         with self._lock:
             # Errors that are retried leave the run, and their sequence numbers stay unused.
             if self._board is None or run.last_sequence - run.committed > self._removed:
@@ -67,12 +67,12 @@ class Rows:
             self._timeline = kept = run, overview.timeline(self._database, run.id)
         return kept[1]
 
-    def _read_anew(self, run: Run) -> Board:
+    def _read_anew(self, run: Run) -> TrialMatrix:
         with ThreadPoolExecutor(2) as beside:
             results = beside.submit(overview.results_after, self._database, run.id, 0)
             tasks = beside.submit(overview.tasks, self._database, run.id)
             queue = overview.queue(self._database, run.id)
-            board = Board(*tasks.result())
+            board = TrialMatrix(*tasks.result())
             if not 0 < len(queue.positions) == len(board.codes):
                 raise NotFound(f"run {run.id} was deleted")
             slots, of_tasks, starts = [0] * len(board.codes), [0] * len(board.codes), board.starts
@@ -84,7 +84,7 @@ class Rows:
         self._mark(board, *found)
         return board
 
-    def _mark(self, board: Board, found: list[overview.Alike], sequence: int) -> None:
+    def _mark(self, board: TrialMatrix, found: list[overview.Alike], sequence: int) -> None:
         for status, rewards, positions in found:
             board.mark(map(self._slots.__getitem__, positions), status, rewards)
         self._untallied += found
@@ -104,21 +104,21 @@ class StoreSource:
         self.run, self.opened = run, StoredRun(backend, run)
         self._rows, self._storage, self._checker = rows, storage, checker
 
-    def board(self) -> Board:
+    def board(self) -> TrialMatrix:
         return self._rows.board(self.run)
 
-    def sheet(self) -> Sheet:
+    def sheet(self) -> ReportData:
         with ThreadPoolExecutor(1) as beside:
             timeline = beside.submit(self._rows.timeline, run := self.run)
             board, (report, is_unchanged) = self.board(), self._rows.report(run)
         # A command's run holds no lease for a moment now and then, and looks stopped.
         is_at_rest = run.finished_at or (run.state == "stopped" and is_unchanged)
         cells = board.first_of_tasks(UNSUCCESSFUL, FAILURES_SHOWN)
-        failures = [Failure(*cell[1:4], reason) for cell, reason in zip(cells, self.reasons(cells), strict=True)]
+        failures = [FailedTrial(*cell[1:4], reason) for cell, reason in zip(cells, self.reasons(cells), strict=True)]
         checked = self._checker.report(run) if is_at_rest else None
         if not checked and (cut_off := self._cut_off()):
             report = report.model_copy(update={"flags": {"cut_off": cut_off}})
-        return Sheet(
+        return ReportData(
             run, checked or report, board, timeline.result(), failures, checked is not None, self._checker.problem(run)
         )
 
@@ -130,15 +130,15 @@ class StoreSource:
     def _cut_off(self) -> int:
         return with_cut_off(self._storage, self.run).cut_off or 0
 
-    def reasons(self, cells: Sequence[Cell]) -> list[str]:
+    def reasons(self, cells: Sequence[TrialCell]) -> list[str]:
         trials = [(cell.task, cell.sample) for cell in cells]
         found = overview.reasons(self._storage.database, self.run.id, trials, REASON_LENGTH + 1)
         return [shorten(found.get(trial, ""), REASON_LENGTH) for trial in trials]
 
-    def trial(self, cell: Cell) -> Trial:
+    def trial(self, cell: TrialCell) -> TrialView:
         records = RunRecords(self._storage, self.run.id, cell.task)
         if not records.tasks:
             raise NotFound(f"run {self.run.id} was deleted")
         statement = statement_of(self.run, lambda: records.task(cell.task_id))
         attempts = [attempt for _, attempt in records.attempts(cell.task_id, cell.sample)]
-        return Trial(statement, records.record(cell.task_id, cell.sample), attempts)
+        return TrialView(statement, records.record(cell.task_id, cell.sample), attempts)

@@ -16,7 +16,7 @@ from evalplane.domain.runs import Run
 from evalplane.domain.service import Token
 from evalplane.domain.text import shorten
 from evalplane.server.access import check_may_read_tests
-from evalplane.server.service import Places
+from evalplane.server.service import ConcurrencyLimit
 from evalplane.server.web.checking import Checker
 from evalplane.server.web.sources import FileSource, Source
 from evalplane.server.web.stored import Rows, StoreSource
@@ -43,7 +43,7 @@ class Viewer:
         self.storage, self.database, self.invitation = storage, storage.database, invitation
         self.files = {opened.run.id: FileSource(opened) for opened in files}
         self.checker = Checker(backend)
-        self._pages, self.downloads = Places(16, "pages"), Places(4, "downloads")
+        self._pages, self.downloads = ConcurrencyLimit(16, "pages"), ConcurrencyLimit(4, "downloads")
         self._backend, self._lock = backend, threading.Lock()
         self._rows: OrderedDict[str, tuple[int, Rows]] = OrderedDict()
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from .. import linux
 from . import users
-from .link import CHUNK, Message, Stream
+from .link import CHUNK, LinkStream, Message
 from .processes import Processes, kill_session
 
 # A command may send these to the main process, which goes on.
@@ -148,7 +148,7 @@ def _start(command: Command) -> tuple[int, list[int]]:
     return child, ours
 
 
-async def _feed(stream: Stream, descriptor: int) -> None:
+async def _feed(stream: LinkStream, descriptor: int) -> None:
     loop, has_room = asyncio.get_running_loop(), asyncio.Event()
     os.set_blocking(descriptor, False)
     try:
@@ -167,7 +167,7 @@ async def _feed(stream: Stream, descriptor: int) -> None:
         os.close(descriptor)
 
 
-async def run(stream: Stream, command: Command, processes: Processes, timeout: float | None, most: int) -> Message:
+async def run(stream: LinkStream, command: Command, processes: Processes, timeout: float | None, most: int) -> Message:
     """Sends a byte once it has started, and both outputs once it has ended."""
     kills_before = processes.memory_kills()
     try:

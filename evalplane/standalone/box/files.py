@@ -9,7 +9,7 @@ import os
 import stat
 from collections.abc import Iterator
 
-from .link import WINDOW, Stream
+from .link import WINDOW, LinkStream
 from .users import User, acting_as
 
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -55,7 +55,7 @@ def make_folders(path: str, owner: User) -> None:
                 os.chown(folder, owner.uid, owner.gid, follow_symlinks=False)
 
 
-async def read(stream: Stream, path: str, user: User, most: int) -> None:
+async def read(stream: LinkStream, path: str, user: User, most: int) -> None:
     with acting_as(user):
         descriptor = open_regular(path, os.O_RDONLY)
     with closing(descriptor):
@@ -67,7 +67,7 @@ async def read(stream: Stream, path: str, user: User, most: int) -> None:
             await stream.write(data)
 
 
-async def write(stream: Stream, path: str, user: User, mode: int | None) -> None:
+async def write(stream: LinkStream, path: str, user: User, mode: int | None) -> None:
     with acting_as(user):
         os.makedirs(os.path.dirname(path), exist_ok=True)
         descriptor = open_regular(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o644 if mode is None else 0o600)

@@ -61,8 +61,8 @@ def decode(data: bytes) -> Message:
     return message
 
 
-class Stream:
-    def __init__(self, link: Link, number: int) -> None:
+class LinkStream:
+    def __init__(self, link: BoxLink, number: int) -> None:
         self._link, self._number = link, number
         self._unread = bytearray()
         self._credit, self._owed = WINDOW, 0
@@ -176,14 +176,16 @@ class Stream:
         self.wake()
 
 
-class Link:
+class BoxLink:
     """The worker's streams have odd numbers, and the box's even ones."""
 
-    def __init__(self, send: Callable[[bytes], None], accept: Callable[[Stream, Message], None], first: int) -> None:
+    def __init__(
+        self, send: Callable[[bytes], None], accept: Callable[[LinkStream, Message], None], first: int
+    ) -> None:
         self._send, self._accept, self._next = send, accept, first
         self._sent = self._marked = self._confirmed = 0
         self._marks: deque[tuple[bytes, int]] = deque()
-        self.streams: dict[int, Stream] = {}
+        self.streams: dict[int, LinkStream] = {}
         self.echoes = 0
         self.failure: Exception | None = None
 
@@ -191,9 +193,9 @@ class Link:
     def has_room(self) -> bool:
         return self._sent - self._confirmed < _PAUSE_AT and not self.failure
 
-    def open(self, request: Message) -> Stream:
+    def open(self, request: Message) -> LinkStream:
         number, self._next = self._next, self._next + 2
-        stream = self.streams[number] = Stream(self, number)
+        stream = self.streams[number] = LinkStream(self, number)
         self.send(OPEN, number, encode(request))
         return stream
 
@@ -242,7 +244,7 @@ class Link:
         elif kind == OPEN:
             if number % 2 == self._next % 2 or number in self.streams:
                 raise Garbled("a stream was opened under a wrong number")
-            stream = self.streams[number] = Stream(self, number)
+            stream = self.streams[number] = LinkStream(self, number)
             self._accept(stream, decode(payload))
         elif number in self.streams:  # Otherwise it crossed with our CLOSE.
             self.streams[number].take(kind, payload)
@@ -252,7 +254,7 @@ class Link:
             stream.wake()
 
 
-async def relay(stream: Stream, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def relay(stream: LinkStream, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     """Joins a stream to a connection, and closes both. Each direction may end before the other."""
 
     async def pass_on() -> None:

@@ -29,7 +29,7 @@ from collections.abc import Awaitable
 
 from .. import linux
 from . import commands, files, leftovers, trees, users
-from .link import MOST_CONNECTIONS, WINDOW, Link, Message, Stream, relay
+from .link import MOST_CONNECTIONS, WINDOW, BoxLink, LinkStream, Message, relay
 from .processes import Processes
 
 _PR_SET_NAME = 15
@@ -99,7 +99,7 @@ class _Box:
         self._tier: Message = json.loads(environment.pop("EVALPLANE_BOX", "{}"))
         self._environment: dict[str, str] = self._tier.get("environment", environment)
         self._channel, self._processes = _Channel(), Processes()
-        self._link = Link(self._channel.send, self._accept, first=2)
+        self._link = BoxLink(self._channel.send, self._accept, first=2)
         self._tasks: set[asyncio.Future[None]] = set()
         self._connections = asyncio.Semaphore(MOST_CONNECTIONS)
         self._own = self._user = users.own()
@@ -125,10 +125,10 @@ class _Box:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    def _accept(self, stream: Stream, request: Message) -> None:
+    def _accept(self, stream: LinkStream, request: Message) -> None:
         self._keep(self._answer(stream, request))
 
-    async def _answer(self, stream: Stream, request: Message) -> None:
+    async def _answer(self, stream: LinkStream, request: Message) -> None:
         try:
             result = await getattr(self, f"_do_{request.pop('do')}")(stream, **request)
         except users.Unsupported as error:
@@ -177,7 +177,13 @@ class _Box:
         return users.find(self._tier["user"]) if self._tier.get("user") and not os.getuid() else self._own
 
     async def _do_start(
-        self, _: Stream, user: str | None, folder: str | None, environment: dict[str, str], memory: int, processes: int
+        self,
+        _: LinkStream,
+        user: str | None,
+        folder: str | None,
+        environment: dict[str, str],
+        memory: int,
+        processes: int,
     ) -> Message:
         self._user = self._choose_user(user)
         self._folder = self._tier.get("folder") or self._folder
@@ -204,7 +210,7 @@ class _Box:
 
     async def _do_run(
         self,
-        stream: Stream,
+        stream: LinkStream,
         command: str | list[str],
         user: str | None,
         folder: str | None,
@@ -223,31 +229,31 @@ class _Box:
         whole = commands.Command(command, runner, place, {**inherited, **environment}, limits, secret, held_folder)
         return await commands.run(stream, whole, self._processes, timeout, most)
 
-    async def _do_find_leftovers(self, _: Stream, spare_services: bool) -> Message:
+    async def _do_find_leftovers(self, _: LinkStream, spare_services: bool) -> Message:
         return {"names": await leftovers.find(self._processes.running, spare_services=spare_services)}
 
-    async def _do_end_leftovers(self, _: Stream, spare_services: bool) -> None:
+    async def _do_end_leftovers(self, _: LinkStream, spare_services: bool) -> None:
         await leftovers.end(self._processes.running, spare_services=spare_services)
 
-    async def _do_has_processes(self, _: Stream) -> Message:
+    async def _do_has_processes(self, _: LinkStream) -> Message:
         return {"any": self._processes.any_alive()}
 
-    async def _do_read(self, stream: Stream, path: str, user: str | None, most: int) -> None:
+    async def _do_read(self, stream: LinkStream, path: str, user: str | None, most: int) -> None:
         await files.read(stream, self._path(path), self._file_user(user), most)
 
-    async def _do_write(self, stream: Stream, path: str, user: str | None, mode: int | None) -> None:
+    async def _do_write(self, stream: LinkStream, path: str, user: str | None, mode: int | None) -> None:
         await files.write(stream, self._path(path), self._file_user(user), mode)
 
-    async def _do_remove(self, _: Stream, path: str) -> None:
+    async def _do_remove(self, _: LinkStream, path: str) -> None:
         await files.remove(self._path(path, follow=False))
 
-    async def _do_copy_in(self, stream: Stream, path: str, user: str | None) -> None:
+    async def _do_copy_in(self, stream: LinkStream, path: str, user: str | None) -> None:
         await trees.Unpacker(stream, self._path(path), self._file_user(user)).receive()
 
-    async def _do_copy_out(self, stream: Stream, path: str, exclude: list[str], most: int) -> None:
+    async def _do_copy_out(self, stream: LinkStream, path: str, exclude: list[str], most: int) -> None:
         await trees.Packer(stream, exclude, most).send(self._path(path, follow=False))
 
-    async def _do_listen(self, _: Stream) -> Message:
+    async def _do_listen(self, _: LinkStream) -> Message:
         return {"port": self._listen()}
 
     def _listen(self) -> int:

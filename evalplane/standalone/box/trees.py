@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 
 from .files import FOLDER, closing, make_folders, open_regular, remove_from, too_large, write_all
-from .link import WINDOW, Message, Stream
+from .link import WINDOW, LinkStream, Message
 from .users import User
 
 FILE, DIRECTORY, LINK, HARD_LINK = "file", "folder", "link", "hard link"
@@ -27,7 +27,7 @@ def _is_excluded(parts: list[str], patterns: list[str]) -> bool:
 
 
 class Packer:
-    def __init__(self, stream: Stream, exclude: list[str], most: int) -> None:
+    def __init__(self, stream: LinkStream, exclude: list[str], most: int) -> None:
         self._stream, self._bytes_left, self._entries_left = stream, most, MOST_ENTRIES
         self._exclude = [os.path.normpath(pattern) for pattern in exclude]
 
@@ -71,7 +71,7 @@ class Packer:
 class Unpacker:
     """Follows no link below the top. What stands in an entry's place is removed, unless both are folders."""
 
-    def __init__(self, stream: Stream, top: str, owner: User) -> None:
+    def __init__(self, stream: LinkStream, top: str, owner: User) -> None:
         self._stream, self._top, self._owner = stream, top, owner
 
     async def receive(self) -> None:

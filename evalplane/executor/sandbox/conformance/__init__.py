@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from evalplane.domain.boxes import BoxSpec
 from evalplane.executor.sandbox.conformance import commands, files, leftovers, lifetime, network
-from evalplane.executor.sandbox.conformance.bench import Bench, Check, NotOffered
+from evalplane.executor.sandbox.conformance.bench import Check, Fixtures, NotOffered
 from evalplane.executor.sandbox.tier import Tier
 
 CHECKS: dict[str, Check] = {
@@ -22,7 +22,7 @@ class Checked(NamedTuple):
 async def check_boxes(tier: Tier, spec: BoxSpec | None = None, names: Collection[str] = CHECKS) -> list[Checked]:
     """The image needs sh, the usual file tools and python3."""
     results = []
-    async with Bench(tier, spec or BoxSpec()) as bench:
+    async with Fixtures(tier, spec or BoxSpec()) as bench:
         for name in names:
             try:
                 await bench.run(CHECKS[name])

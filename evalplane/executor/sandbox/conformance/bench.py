@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from evalplane.domain.boxes import Box, BoxFileError, BoxSpec, EgressDecision
 from evalplane.domain.text import shorten
-from evalplane.executor.proxy.egress_rules import Operator
+from evalplane.executor.proxy.egress_rules import OperatorRules
 from evalplane.executor.sandbox.open_box import open_box
 from evalplane.executor.sandbox.tier import Tier
 
@@ -20,13 +20,13 @@ class NotOffered(Exception):
     """The tier makes no such claim."""
 
 
-class Failed(Exception):
+class CheckFailed(Exception):
     pass
 
 
 def expect(found: object, wanted: object = True) -> None:
     if found != wanted:
-        raise Failed(f"found {shorten(repr(found), 300)}, and not {shorten(repr(wanted), 300)}")
+        raise CheckFailed(f"found {shorten(repr(found), 300)}, and not {shorten(repr(wanted), 300)}")
 
 
 @contextlib.contextmanager
@@ -36,19 +36,19 @@ def raises(kind: type[Exception], saying: str = "") -> Iterator[None]:
         yield
     except kind as error:
         if saying not in (error.cause if isinstance(error, BoxFileError) else str(error)):
-            raise Failed(f"{error!r} should say {saying!r}") from None
+            raise CheckFailed(f"{error!r} should say {saying!r}") from None
     else:
-        raise Failed(f"{kind.__name__} was not raised")
+        raise CheckFailed(f"{kind.__name__} was not raised")
 
 
 async def output(box: Box, command: str | Sequence[str], **options: Any) -> str:
     done = await box.exec(command, **options)
     if done.exit_code:
-        raise Failed(f"{shorten(str(command))} ended with {done.exit_code}: {done.stderr[-300:]!r}")
+        raise CheckFailed(f"{shorten(str(command))} ended with {done.exit_code}: {done.stderr[-300:]!r}")
     return done.stdout.decode().strip()
 
 
-class Site:
+class EchoServer:
     """Answers a request's head, and then echoes whatever else comes."""
 
     def __init__(self) -> None:
@@ -64,12 +64,12 @@ class Site:
                 await writer.drain()
 
 
-class Bench:
+class Fixtures:
     box: Box
 
     def __init__(self, tier: Tier, spec: BoxSpec) -> None:
         self.tier, self._spec = tier, replace(spec, environment={**spec.environment, "FROM_SPEC": "given"})
-        self.listed, self.unlisted = Site(), Site()  # by the operator, as reachable
+        self.listed, self.unlisted = EchoServer(), EchoServer()  # by the operator, as reachable
         self.decisions: list[EgressDecision] = []
         self._servers: list[asyncio.Server] = []
         self._shared: Box | None = None
@@ -94,7 +94,9 @@ class Bench:
         return await output(self.box, 'echo "${TMPDIR:-/tmp}"')
 
     async def open(self, **changes: Any) -> Box:
-        operator = Operator(private=[(IPv4Network("127.0.0.1"), self.listed.port), ("localhost", self.listed.port)])
+        operator = OperatorRules(
+            private=[(IPv4Network("127.0.0.1"), self.listed.port), ("localhost", self.listed.port)]
+        )
         spec = replace(self._spec, **changes)
         return await open_box(self.tier, spec, attempt=None, on_egress=self.decisions.append, operator=operator)
 
@@ -125,7 +127,7 @@ class Bench:
             await box.stop()
 
 
-Check = Callable[[Bench], Awaitable[None]]
+Check = Callable[[Fixtures], Awaitable[None]]
 
 
 class Checks(list[Check]):

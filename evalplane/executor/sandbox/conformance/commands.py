@@ -6,7 +6,7 @@ import random
 
 from evalplane.domain.boxes import MIB, Box, Finished
 from evalplane.domain.errors import InfraFault
-from evalplane.executor.sandbox.conformance.bench import Bench, Checks, NotOffered, expect, output, raises
+from evalplane.executor.sandbox.conformance.bench import Checks, Fixtures, NotOffered, expect, output, raises
 
 CHECKS = Checks()
 
@@ -20,23 +20,23 @@ async def _expect_ended(box: Box, pid: str) -> None:
 
 
 @CHECKS.add
-async def both_outputs_and_the_exit_code_come_back(bench: Bench) -> None:
+async def both_outputs_and_the_exit_code_come_back(bench: Fixtures) -> None:
     expect(await bench.box.exec("echo out; echo err >&2; exit 7"), Finished(7, b"out\n", b"err\n"))
 
 
 @CHECKS.add
-async def arguments_reach_the_program_unread(bench: Bench) -> None:
+async def arguments_reach_the_program_unread(bench: Fixtures) -> None:
     words = ["a b", "$HOME", "'\"", "*", "", "é\n"]
     expect((await bench.box.exec(["printf", "%s|", *words])).stdout.decode(), "|".join(words) + "|")
 
 
 @CHECKS.add
-async def a_signal_gives_128_plus_its_number(bench: Bench) -> None:
+async def a_signal_gives_128_plus_its_number(bench: Fixtures) -> None:
     expect((await bench.box.exec("kill -TERM $$; sleep 60")).exit_code, 143)
 
 
 @CHECKS.add
-async def a_command_that_cannot_start_says_why(bench: Bench) -> None:
+async def a_command_that_cannot_start_says_why(bench: Fixtures) -> None:
     missing = await bench.box.exec(["no-such-program"])
     expect((missing.exit_code, b"no-such-program" in missing.stderr), (127, True))
     nowhere = await bench.box.exec("true", folder="no-such-folder")
@@ -46,35 +46,35 @@ async def a_command_that_cannot_start_says_why(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def a_script_may_be_longer_than_one_argument(bench: Bench) -> None:
+async def a_script_may_be_longer_than_one_argument(bench: Fixtures) -> None:
     expect(await output(bench.box, f"x='{'é' * 100_000}'; printf %s \"$x$#\" | wc -c"), "200001")
 
 
 @CHECKS.add
-async def input_of_any_bytes_passes_through(bench: Bench) -> None:
+async def input_of_any_bytes_passes_through(bench: Fixtures) -> None:
     data = random.Random(0).randbytes(3 * MIB)
     expect(await bench.box.exec(["cat"], stdin=data, max_output=len(data)), Finished(0, data, b""))
     expect(await bench.box.exec(["cat"]), Finished(0, b"", b""))
 
 
 @CHECKS.add
-async def input_that_is_never_read_does_no_harm(bench: Bench) -> None:
+async def input_that_is_never_read_does_no_harm(bench: Fixtures) -> None:
     expect(await output(bench.box, "echo done", stdin=bytes(3 * MIB)), "done")
 
 
 @CHECKS.add
-async def long_output_loses_its_middle(bench: Bench) -> None:
+async def long_output_loses_its_middle(bench: Fixtures) -> None:
     done = await bench.box.exec("printf start; head -c 5000000 /dev/zero; printf final; echo e >&2", max_output=10)
     expect(done, Finished(0, b"startfinal", b"e\n", truncated=True))
 
 
 @CHECKS.add
-async def a_closed_pipe_ends_its_writer(bench: Bench) -> None:
+async def a_closed_pipe_ends_its_writer(bench: Fixtures) -> None:
     expect(await bench.box.exec("yes | head -n 1"), Finished(0, b"y\n", b""))
 
 
 @CHECKS.add
-async def a_time_out_keeps_the_output_and_kills_the_children(bench: Bench) -> None:
+async def a_time_out_keeps_the_output_and_kills_the_children(bench: Fixtures) -> None:
     for seconds in (0.5, 10):  # The second is for a machine that is too busy to start a shell in time.
         if (done := await bench.box.exec("trap '' TERM; sleep 600 & echo $!; wait", timeout=seconds)).stdout:
             break
@@ -83,7 +83,7 @@ async def a_time_out_keeps_the_output_and_kills_the_children(bench: Bench) -> No
 
 
 @CHECKS.add
-async def a_cancel_kills_the_command(bench: Bench) -> None:
+async def a_cancel_kills_the_command(bench: Fixtures) -> None:
     running = asyncio.create_task(bench.box.exec("echo $$ > cancelled; sleep 600"))
     pid = await _written(bench.box, "cancelled")
     running.cancel()
@@ -93,7 +93,7 @@ async def a_cancel_kills_the_command(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def a_child_outlives_its_command_and_can_still_print(bench: Bench) -> None:
+async def a_child_outlives_its_command_and_can_still_print(bench: Fixtures) -> None:
     child = "(until [ -e go ]; do sleep 0.02; done; head -c 300000 /dev/zero && echo alive > survivor) & echo left"
     expect(await output(bench.box, child, timeout=60), "left")
     await bench.box.write("go", "")
@@ -101,19 +101,19 @@ async def a_child_outlives_its_command_and_can_still_print(bench: Bench) -> None
 
 
 @CHECKS.add
-async def orphans_are_reaped(bench: Bench) -> None:
+async def orphans_are_reaped(bench: Fixtures) -> None:
     await _expect_ended(bench.box, await output(bench.box, "sleep 0.1 >/dev/null 2>&1 & echo $!"))
 
 
 @CHECKS.add
-async def commands_run_side_by_side(bench: Bench) -> None:
+async def commands_run_side_by_side(bench: Fixtures) -> None:
     meet = "mkdir -p meeting; : > meeting/{0}; until [ -e meeting/{1} ]; do sleep 0.05; done; echo {0}"
     found = await asyncio.gather(*(output(bench.box, meet.format(n, (n + 1) % 6), timeout=60) for n in range(6)))
     expect(found, list("012345"))
 
 
 @CHECKS.add
-async def a_background_command_is_awaited_or_killed(bench: Bench) -> None:
+async def a_background_command_is_awaited_or_killed(bench: Fixtures) -> None:
     expect(await (await bench.box.spawn("echo quick; exit 3")).wait(), Finished(3, b"quick\n", b""))
     process = await bench.box.spawn("echo begun; sleep 600 & echo $! > spawned; wait")
     child = await _written(bench.box, "spawned")
@@ -124,7 +124,7 @@ async def a_background_command_is_awaited_or_killed(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def a_command_starts_in_the_folder_asked_for(bench: Bench) -> None:
+async def a_command_starts_in_the_folder_asked_for(bench: Fixtures) -> None:
     box = bench.box
     expect(await output(box, "mkdir -p below; pwd"), box.folder)
     for folder in ("below", f"{box.folder}/below"):
@@ -132,14 +132,14 @@ async def a_command_starts_in_the_folder_asked_for(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def variables_are_the_boxs_and_the_commands(bench: Bench) -> None:
+async def variables_are_the_boxs_and_the_commands(bench: Fixtures) -> None:
     show = 'echo "$FROM_SPEC,$OWN,${HOME:+home},$EVALPLANE_BOX"'
     expect(await output(bench.box, show, environment={"OWN": "a $b"}), "given,a $b,home,")
     expect(await output(bench.box, show, environment={"FROM_SPEC": "other"}), "other,,home,")
 
 
 @CHECKS.add
-async def a_command_runs_as_the_user_asked_for(bench: Bench) -> None:
+async def a_command_runs_as_the_user_asked_for(bench: Fixtures) -> None:
     if not bench.box.has_root:
         with raises(InfraFault, "has one user"):
             await bench.box.exec("true", user="4242")
@@ -151,7 +151,7 @@ async def a_command_runs_as_the_user_asked_for(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def a_command_can_neither_end_the_main_process_nor_open_its_channel(bench: Bench) -> None:
+async def a_command_can_neither_end_the_main_process_nor_open_its_channel(bench: Fixtures) -> None:
     attack = (
         "kill -TERM $PPID; kill -INT $PPID; for n in 3 4 5 6 7 8 9; do (echo forged >&$n) 2>/dev/null && echo $n; done"
     )

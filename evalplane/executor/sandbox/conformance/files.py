@@ -6,7 +6,7 @@ import random
 import tarfile
 
 from evalplane.domain.boxes import MIB, Box, BoxFileError
-from evalplane.executor.sandbox.conformance.bench import Bench, Checks, NotOffered, expect, output, raises
+from evalplane.executor.sandbox.conformance.bench import Checks, Fixtures, NotOffered, expect, output, raises
 
 CHECKS = Checks()
 
@@ -40,21 +40,21 @@ async def _copied_out(box: Box, path: str, *exclude: str) -> dict[str, bytes | s
 
 
 @CHECKS.add
-async def a_file_of_any_bytes_is_written_and_read(bench: Bench) -> None:
+async def a_file_of_any_bytes_is_written_and_read(bench: Fixtures) -> None:
     for data in (random.Random(1).randbytes(6 * MIB + 1), b"\r\n\0\xff", b""):
         await bench.box.write("new/folders/data", data)
         expect(await bench.box.read(f"{bench.box.folder}/new/folders/data") == data)
 
 
 @CHECKS.add
-async def commands_see_written_text_under_odd_names(bench: Bench) -> None:
+async def commands_see_written_text_under_odd_names(bench: Fixtures) -> None:
     for name in ("-n", "a b\n'$(c)'", "ü"):
         await bench.box.write(f"odd/{name}", "grüße")
         expect(await output(bench.box, ["cat", f"odd/{name}"]), "grüße")
 
 
 @CHECKS.add
-async def a_mode_is_set_and_then_kept(bench: Bench) -> None:
+async def a_mode_is_set_and_then_kept(bench: Fixtures) -> None:
     await bench.box.write("script", "#!/bin/sh\necho first\n", mode=0o755)
     await bench.box.write("script", "#!/bin/sh\necho 2\n")
     expect(await output(bench.box, ["./script"]), "2")
@@ -63,7 +63,7 @@ async def a_mode_is_set_and_then_kept(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def a_missing_file_is_missing(bench: Bench) -> None:
+async def a_missing_file_is_missing(bench: Fixtures) -> None:
     with raises(BoxFileError, "missing"):
         await bench.box.read("absent/file")
     with raises(BoxFileError, "missing"):
@@ -71,7 +71,7 @@ async def a_missing_file_is_missing(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def reading_is_capped(bench: Bench) -> None:
+async def reading_is_capped(bench: Fixtures) -> None:
     await bench.box.write("ten", "0123456789")
     expect(await bench.box.read("ten", max_bytes=10), b"0123456789")
     with raises(BoxFileError, "too_large"):
@@ -79,7 +79,7 @@ async def reading_is_capped(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def only_regular_files_are_read_or_written(bench: Bench) -> None:
+async def only_regular_files_are_read_or_written(bench: Fixtures) -> None:
     await output(bench.box, "mkdir kinds; ln -s /dev/zero kinds/endless; ln -s loop kinds/loop; mkfifo kinds/pipe || :")
     for path in ("kinds", "kinds/endless", "kinds/loop", "a\0b"):
         with raises(BoxFileError, "refused"):
@@ -91,7 +91,7 @@ async def only_regular_files_are_read_or_written(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def files_are_reached_with_the_rights_of_the_user(bench: Bench) -> None:
+async def files_are_reached_with_the_rights_of_the_user(bench: Fixtures) -> None:
     box = bench.box
     await box.write("secret", "root's", mode=0o600, user="root")
     expect(await box.read("secret", user="root"), b"root's")
@@ -107,7 +107,7 @@ async def files_are_reached_with_the_rights_of_the_user(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def removal_takes_links_and_not_what_they_lead_to(bench: Bench) -> None:
+async def removal_takes_links_and_not_what_they_lead_to(bench: Fixtures) -> None:
     box = bench.box
     await box.copy_in(tar_of({"kept/file": b"kept", "link": "kept", "tree/shut/link": "../../kept"}), "removal")
     await output(box, "chmod 0 removal/tree/shut")
@@ -117,7 +117,7 @@ async def removal_takes_links_and_not_what_they_lead_to(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def a_deep_tree_is_not_copied_but_is_removed(bench: Bench) -> None:
+async def a_deep_tree_is_not_copied_but_is_removed(bench: Fixtures) -> None:
     await output(bench.box, ["mkdir", "-p", "deep" + "/d" * 140])
     with raises(BoxFileError, "too_large"):
         await bench.box.copy_out("deep", io.BytesIO())
@@ -126,7 +126,7 @@ async def a_deep_tree_is_not_copied_but_is_removed(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def a_tree_goes_in_and_comes_out_the_same(bench: Bench) -> None:
+async def a_tree_goes_in_and_comes_out_the_same(bench: Fixtures) -> None:
     tree: dict[str, bytes | str | None] = {"top": None, "top/empty": None, "top/bin": None, "top/bin/link": "../é"}
     tree |= {"top/bin/run": b"#!/bin/sh\necho ran\n", "top/é": random.Random(2).randbytes(MIB), f"top/{'n' * 200}": b""}
     await bench.box.copy_in(tar_of(tree), "trees/made")
@@ -136,14 +136,14 @@ async def a_tree_goes_in_and_comes_out_the_same(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def a_compressed_tree_keeps_its_times(bench: Bench) -> None:
+async def a_compressed_tree_keeps_its_times(bench: Fixtures) -> None:
     await bench.box.copy_in(io.BytesIO(gzip.compress(tar_of({"folder": None, "folder/file": b"1"}).read())), "timed")
     expect(await bench.box.read("timed/folder/file"), b"1")
     expect((await output(bench.box, "stat -c %Y timed/folder timed/folder/file")).split(), ["1000000000"] * 2)
 
 
 @CHECKS.add
-async def copying_in_replaces_planted_links(bench: Bench) -> None:
+async def copying_in_replaces_planted_links(bench: Fixtures) -> None:
     box = bench.box
     await box.copy_in(tar_of({"away/file": b"kept", "in/file": "../away/file", "in/folder": "../away"}), "planted")
     with raises(BoxFileError, "refused"):
@@ -153,7 +153,7 @@ async def copying_in_replaces_planted_links(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def a_bad_archive_is_refused(bench: Bench) -> None:
+async def a_bad_archive_is_refused(bench: Fixtures) -> None:
     cut = io.BytesIO(tar_of({"file": bytes(5000)}).read(2000))
     for archive in (tar_of({"../escaped": b""}), tar_of({"/escaped": b""}), io.BytesIO(b"no tar"), cut):
         with raises(BoxFileError, "refused"):
@@ -162,7 +162,7 @@ async def a_bad_archive_is_refused(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def links_that_leave_and_special_files_stay_behind(bench: Bench) -> None:
+async def links_that_leave_and_special_files_stay_behind(bench: Fixtures) -> None:
     links = {"self": ".", "absolute": "/etc/passwd", "up": "../x", "round": "self/../x"}
     await bench.box.copy_in(tar_of({**links}), "leaving")
     await bench.box.exec("mkfifo leaving/pipe")
@@ -172,7 +172,7 @@ async def links_that_leave_and_special_files_stay_behind(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def copying_out_excludes_and_is_capped(bench: Bench) -> None:
+async def copying_out_excludes_and_is_capped(bench: Fixtures) -> None:
     await bench.box.copy_in(tar_of({"a.py": b"12", "a.pyc": b"3", "x/cache/big": bytes(99), "x/b.pyc": b""}), "some")
     expect(await _copied_out(bench.box, "some", "*.pyc", "cache/"), {"some": None, "some/a.py": b"12", "some/x": None})
     with raises(BoxFileError, "too_large"):
@@ -180,7 +180,7 @@ async def copying_out_excludes_and_is_capped(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def absolute_paths_are_the_boxs_own(bench: Bench) -> None:
+async def absolute_paths_are_the_boxs_own(bench: Fixtures) -> None:
     bench.need_own_files()
     await bench.box.write("/tmp/conformance/file", "here")
     expect(await output(bench.box, "cat /tmp/conformance/file"), "here")

@@ -1,7 +1,7 @@
 """Checks that an agent's processes are found and ended, and that a folder can be kept from them."""
 
 from evalplane.domain.boxes import HELD_DESCRIPTOR, Box
-from evalplane.executor.sandbox.conformance.bench import Bench, Checks, NotOffered, expect, output
+from evalplane.executor.sandbox.conformance.bench import Checks, Fixtures, NotOffered, expect, output
 
 CHECKS = Checks()
 
@@ -32,7 +32,7 @@ async def _alive(box: Box, pids: list[str]) -> list[str]:
 
 
 @CHECKS.add
-async def only_the_agents_processes_are_ended(bench: Bench) -> None:
+async def only_the_agents_processes_are_ended(bench: Fixtures) -> None:
     async with bench.another() as box:
         expect(await box.has_processes(), False)
         own = await _detached(box, 600)
@@ -44,7 +44,7 @@ async def only_the_agents_processes_are_ended(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def an_agents_services_can_be_spared(bench: Bench) -> None:
+async def an_agents_services_can_be_spared(bench: Fixtures) -> None:
     if bench.tier.confinement == "host":
         raise NotOffered("the box has no sockets")
     async with bench.another() as box:
@@ -62,7 +62,7 @@ async def an_agents_services_can_be_spared(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def only_its_own_command_holds_a_folder(bench: Bench) -> None:
+async def only_its_own_command_holds_a_folder(bench: Fixtures) -> None:
     box, through = bench.box, f"/proc/self/fd/{HELD_DESCRIPTOR}"
     await box.write("held/file", "old")
     await output(box, f"sh -c 'printf new > {through}/file'", held_folder=f"{box.folder}/held")

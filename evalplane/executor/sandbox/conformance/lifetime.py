@@ -5,7 +5,7 @@ import contextlib
 
 from evalplane.domain.boxes import MIB, BoxFileError, BoxOutOfMemory
 from evalplane.domain.errors import InfraFault, StopRun
-from evalplane.executor.sandbox.conformance.bench import Bench, Checks, NotOffered, expect, output, raises
+from evalplane.executor.sandbox.conformance.bench import Checks, Fixtures, NotOffered, expect, output, raises
 
 CHECKS = Checks()
 
@@ -24,7 +24,7 @@ print(count)
 
 
 @CHECKS.add
-async def a_new_box_has_its_own_folder_and_files(bench: Bench) -> None:
+async def a_new_box_has_its_own_folder_and_files(bench: Fixtures) -> None:
     bench.need_own_files()
     await bench.box.write("/tmp/neighbour", "")
     async with bench.another(folder="/tmp/made/here") as box:
@@ -33,7 +33,7 @@ async def a_new_box_has_its_own_folder_and_files(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def a_box_has_the_user_asked_for_or_does_not_start(bench: Bench) -> None:
+async def a_box_has_the_user_asked_for_or_does_not_start(bench: Fixtures) -> None:
     if bench.box.has_root:
         async with bench.another(user="4242", folder=f"{await bench.temporary_folder()}/theirs") as box:
             await box.write("written", "")
@@ -47,7 +47,7 @@ async def a_box_has_the_user_asked_for_or_does_not_start(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def too_much_memory_is_told_apart(bench: Bench) -> None:
+async def too_much_memory_is_told_apart(bench: Fixtures) -> None:
     hog = "import time; held = [b'x' * (8 << 20) for _ in range(50)]; time.sleep(20)"
     async with bench.another(memory=160 * MIB) as box:
         with contextlib.suppress(BoxOutOfMemory):
@@ -57,7 +57,7 @@ async def too_much_memory_is_told_apart(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def memory_that_processes_share_counts_once(bench: Bench) -> None:
+async def memory_that_processes_share_counts_once(bench: Fixtures) -> None:
     sharing = (
         "import os, time; held = b'x' * (60 << 20)\n"
         "for _ in range(4): os.fork() or (time.sleep(1), os._exit(0))\n"
@@ -68,7 +68,7 @@ async def memory_that_processes_share_counts_once(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def processes_are_limited(bench: Bench) -> None:
+async def processes_are_limited(bench: Fixtures) -> None:
     """Forks fail, or the flood is killed, alone or with its box."""
     async with bench.another(processes=24) as box:
         with contextlib.suppress(InfraFault):
@@ -77,7 +77,7 @@ async def processes_are_limited(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def the_disk_is_limited(bench: Bench) -> None:
+async def the_disk_is_limited(bench: Fixtures) -> None:
     if bench.tier.confinement != "namespaces":
         raise NotOffered("how the disk is limited depends on the host")
     async with bench.another(disk=4 * MIB) as box:
@@ -88,14 +88,14 @@ async def the_disk_is_limited(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def a_box_ends_when_its_time_is_up(bench: Bench) -> None:
+async def a_box_ends_when_its_time_is_up(bench: Fixtures) -> None:
     with raises(InfraFault):
         async with bench.another(most_seconds=1.0) as box:
             await box.exec("sleep 600", timeout=50)
 
 
 @CHECKS.add
-async def a_stopped_box_fails_all_that_is_asked_of_it(bench: Bench) -> None:
+async def a_stopped_box_fails_all_that_is_asked_of_it(bench: Fixtures) -> None:
     async with bench.another() as box:
         running = asyncio.create_task(box.exec("sleep 600"))
         background = await box.spawn("sleep 600")

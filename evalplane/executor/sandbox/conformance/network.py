@@ -6,7 +6,7 @@ import tempfile
 
 from evalplane.domain.boxes import Box, Egress
 from evalplane.domain.errors import InfraFault
-from evalplane.executor.sandbox.conformance.bench import Bench, Checks, NotOffered, Site, expect, output
+from evalplane.executor.sandbox.conformance.bench import Checks, EchoServer, Fixtures, NotOffered, expect, output
 
 CHECKS = Checks()
 
@@ -38,14 +38,14 @@ async def _set(box: Box, mode: str, *hosts: str) -> None:
         raise NotOffered(str(refusal)) from None
 
 
-async def _statuses(bench: Bench, site: Site, *hosts: str) -> list[str]:
+async def _statuses(bench: Fixtures, site: EchoServer, *hosts: str) -> list[str]:
     """Of a plain request and of a tunnel, for each host."""
     lines = [line for host in hosts for line in (f"GET http://{host}:{site.port}/", f"CONNECT {host}:{site.port}")]
     return (await output(bench.box, _python("for line in sys.argv[1:]: ask(line).close()", *lines))).split()
 
 
 @CHECKS.add
-async def there_is_no_way_out_but_the_proxy(bench: Bench) -> None:
+async def there_is_no_way_out_but_the_proxy(bench: Fixtures) -> None:
     if bench.tier.confinement == "none":
         raise NotOffered("the box shares the host's network")
     await output(bench.box, _python(""))
@@ -55,7 +55,7 @@ async def there_is_no_way_out_but_the_proxy(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def with_no_network_all_is_refused_and_reported(bench: Bench) -> None:
+async def with_no_network_all_is_refused_and_reported(bench: Fixtures) -> None:
     await _set(bench.box, "open")
     await _set(bench.box, "none")
     visits = bench.listed.visits
@@ -67,14 +67,14 @@ async def with_no_network_all_is_refused_and_reported(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def an_allow_list_lets_only_its_hosts_through(bench: Bench) -> None:
+async def an_allow_list_lets_only_its_hosts_through(bench: Fixtures) -> None:
     await _set(bench.box, "allow", "localhost")
     expect(await _statuses(bench, bench.listed, "localhost", "127.0.0.1"), ["200", "200", "403", "403"])
     expect([one.allowed for one in bench.decisions], [True, True, False, False])
 
 
 @CHECKS.add
-async def a_block_list_holds_for_what_a_name_leads_to(bench: Bench) -> None:
+async def a_block_list_holds_for_what_a_name_leads_to(bench: Fixtures) -> None:
     await _set(bench.box, "block", "localhost")
     expect(await _statuses(bench, bench.listed, "LOCALHOST.", "127.0.0.1"), ["403", "403", "200", "200"])
     await _set(bench.box, "block", "127.0.0.0/8")
@@ -82,7 +82,7 @@ async def a_block_list_holds_for_what_a_name_leads_to(bench: Bench) -> None:
 
 
 @CHECKS.add
-async def an_open_network_leaves_the_workers_loopback_closed(bench: Bench) -> None:
+async def an_open_network_leaves_the_workers_loopback_closed(bench: Fixtures) -> None:
     await _set(bench.box, "open")
     spellings = ("127.0.0.1", "localhost", "2130706433", "0x7f.1", "[::ffff:127.0.0.1]", "0.0.0.0")
     expect(await _statuses(bench, bench.unlisted, *spellings), ["403"] * 12)
@@ -90,14 +90,14 @@ async def an_open_network_leaves_the_workers_loopback_closed(bench: Bench) -> No
 
 
 @CHECKS.add
-async def a_tunnel_carries_both_ways_to_the_end(bench: Bench) -> None:
+async def a_tunnel_carries_both_ways_to_the_end(bench: Fixtures) -> None:
     await _set(bench.box, "open")
     program = "link = ask(sys.argv[1]); link.sendall(b'\\r\\n\\r\\n')" + _ECHOING
     expect(await output(bench.box, _python(program, f"CONNECT 127.0.0.1:{bench.listed.port}")), "200\n30000")
 
 
 @CHECKS.add
-async def a_new_policy_cuts_what_it_forbids(bench: Bench) -> None:
+async def a_new_policy_cuts_what_it_forbids(bench: Fixtures) -> None:
     await _set(bench.box, "open")
     program = """
 cut, kept = map(ask, sys.argv[1:])
@@ -115,11 +115,11 @@ print(kept.recv(12))
 
 
 @CHECKS.add
-async def a_forwarded_socket_is_reached_with_no_network(bench: Bench) -> None:
+async def a_forwarded_socket_is_reached_with_no_network(bench: Fixtures) -> None:
     await _set(bench.box, "open")
     await _set(bench.box, "none")
     with tempfile.TemporaryDirectory() as folder:
-        with contextlib.closing(await asyncio.start_unix_server(Site().serve, f"{folder}/site")):
+        with contextlib.closing(await asyncio.start_unix_server(EchoServer().serve, f"{folder}/site")):
             port = await bench.box.forward(f"{folder}/site")
             program = "link = ask('GET /', int(sys.argv[1]))" + _ECHOING
             expect(await output(bench.box, _python(program, port)), "200\n30000")

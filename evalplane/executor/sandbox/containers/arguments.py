@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from evalplane.domain.boxes import MIB, BoxSpec
 from evalplane.domain.limits import Limits
-from evalplane.executor.sandbox.containers.engine import Engine
+from evalplane.executor.sandbox.containers.engine import ContainerEngine
 from evalplane.executor.sandbox.containers.pythons import Ground
 from evalplane.executor.unprivileged import BOX_UID
 
@@ -19,7 +19,7 @@ _OUR_MEMORY, _OUR_PROCESSES = 32 * MIB, 4
 _GVISOR_MEMORY, _GVISOR_THREADS, _THREADS_A_PROCESS = 256 * MIB, 512, 4
 
 
-def for_any(engine: Engine, ground: Ground, *, is_gvisor: bool) -> Iterator[str]:
+def for_any(engine: ContainerEngine, ground: Ground, *, is_gvisor: bool) -> Iterator[str]:
     # With a log, the engine would keep all that crosses the channel, references included.
     yield from ["--interactive", "--network=none", "--hostname=box", "--log-driver=none", "--no-healthcheck"]
     yield from ["--pull=never", "--init=false", "--ipc=private", "--workdir=/", "--cap-drop=ALL", "--sig-proxy=false"]
@@ -33,7 +33,7 @@ def for_any(engine: Engine, ground: Ground, *, is_gvisor: bool) -> Iterator[str]
     yield from ground.mounts
 
 
-def for_runner(engine: Engine, limits: Limits, *, is_gvisor: bool) -> Iterator[str]:
+def for_runner(engine: ContainerEngine, limits: Limits, *, is_gvisor: bool) -> Iterator[str]:
     """The runner holds each job to the limits. The container's own are far above, so that they decide no verdict."""
     scratch = max(2048 * MIB, 2 * (limits.disk + limits.output))
     yield from [f"--user={BOX_UID}:{BOX_UID}", "--read-only", "--security-opt=no-new-privileges"]
@@ -44,7 +44,9 @@ def for_runner(engine: Engine, limits: Limits, *, is_gvisor: bool) -> Iterator[s
     yield from _bounds(engine, 2 * limits.memory + scratch, max(4200, 2 * limits.processes), is_gvisor)
 
 
-def for_agent(engine: Engine, ground: Ground, spec: BoxSpec, *, is_gvisor: bool, has_quotas: bool) -> Iterator[str]:
+def for_agent(
+    engine: ContainerEngine, ground: Ground, spec: BoxSpec, *, is_gvisor: bool, has_quotas: bool
+) -> Iterator[str]:
     yield "--user=0:0"
     yield from (f"--cap-add={name}" for name in _ROOTS_CAPABILITIES.split())
     yield from _bounds(engine, spec.memory + _OUR_MEMORY, spec.processes + _OUR_PROCESSES, is_gvisor)
@@ -71,7 +73,7 @@ def for_agent(engine: Engine, ground: Ground, spec: BoxSpec, *, is_gvisor: bool,
         yield f"--env={name}={value}"
 
 
-def _bounds(engine: Engine, memory: int, processes: int, is_gvisor: bool) -> Iterator[str]:
+def _bounds(engine: ContainerEngine, memory: int, processes: int, is_gvisor: bool) -> Iterator[str]:
     if is_gvisor:
         memory, processes = memory + _GVISOR_MEMORY, _THREADS_A_PROCESS * processes + _GVISOR_THREADS
     if "memory" in engine.controllers:

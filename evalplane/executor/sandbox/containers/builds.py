@@ -17,9 +17,9 @@ from typing import IO
 from evalplane.domain.base import digest_of
 from evalplane.domain.boxes import Build
 from evalplane.domain.errors import InfraFault
-from evalplane.executor.sandbox.containers.engine import Engine, cure_for, in_thread
+from evalplane.executor.sandbox.containers.engine import ContainerEngine, cure_for, in_thread
 from evalplane.executor.sandbox.containers.images import Image, Images
-from evalplane.executor.sandbox.containers.options import Options
+from evalplane.executor.sandbox.containers.options import ContainerOptions
 from evalplane.standalone import tether
 
 REPOSITORY = "localhost/evalplane-build"
@@ -30,7 +30,7 @@ _NO_NETWORK = "Its RUN steps had no network. EVALPLANE_BUILD_NETWORK=default giv
 
 
 class Builds:
-    def __init__(self, engine: Engine, images: Images, options: Options) -> None:
+    def __init__(self, engine: ContainerEngine, images: Images, options: ContainerOptions) -> None:
         # With the engine's usual runtime: gVisor keeps what a step writes out of the image.
         self._engine, self._images, self._options = replace(engine, options=()), images, options
 

@@ -12,7 +12,7 @@ from typing import Self
 
 from evalplane.domain.boxes import BoxOutOfMemory
 from evalplane.domain.errors import InfraFault
-from evalplane.executor.sandbox.containers.engine import Engine, EngineError, end_group, in_thread, last_words
+from evalplane.executor.sandbox.containers.engine import ContainerEngine, EngineError, end_group, in_thread, last_words
 from evalplane.telemetry.logs import warn
 
 # An engine that is interrupted while it makes a container can leave half of one, which nothing lists.
@@ -23,7 +23,7 @@ _KILLED = 137
 
 class Container:
     def __init__(
-        self, engine: Engine, folder: Path, arguments: Sequence[str], on_bad_start: Callable[[], None]
+        self, engine: ContainerEngine, folder: Path, arguments: Sequence[str], on_bad_start: Callable[[], None]
     ) -> None:
         """`folder` is an empty one with the container's name, and goes when the container does."""
         self._engine, self._folder, self._name, self._on_bad_start = engine, folder, folder.name, on_bad_start
@@ -127,7 +127,7 @@ class Container:
         shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def remove(engine: Engine, names: Sequence[str]) -> None:
+def remove(engine: ContainerEngine, names: Sequence[str]) -> None:
     """It asks twice, since a busy engine may end a container and yet fail to remove it."""
     command = ["rm", "--force", "--volumes", *(["--ignore", "--time=0"] if engine.is_podman else []), *names]
     with contextlib.suppress(EngineError):

@@ -69,7 +69,7 @@ def end_group(process: "subprocess.Popen[bytes]") -> None:
 
 
 @dataclass(frozen=True)
-class Engine:
+class ContainerEngine:
     program: str
     is_podman: bool = False
     version: str = ""
@@ -126,7 +126,7 @@ class Engine:
 
 
 @cache
-def find_engine(named: str | None) -> Engine:
+def find_engine(named: str | None) -> ContainerEngine:
     """The one that is named, or else the first that answers."""
     programs = [
         os.path.abspath(path) for name in ([named] if named else ["podman", "docker"]) if (path := shutil.which(name))
@@ -139,7 +139,9 @@ def find_engine(named: str | None) -> Engine:
     errors = []
     for program in programs:
         try:
-            return described(program, json.loads(Engine(program).call("info", "--format", "{{json .}}", seconds=60)))
+            return described(
+                program, json.loads(ContainerEngine(program).call("info", "--format", "{{json .}}", seconds=60))
+            )
         except EngineError as error:
             errors.append(f"{error}.")
         except (ValueError, KeyError, TypeError):
@@ -147,12 +149,12 @@ def find_engine(named: str | None) -> Engine:
     raise StopRun(f"no container engine works: {' '.join(errors)}")
 
 
-def described(program: str, info: dict[str, Any]) -> Engine:
+def described(program: str, info: dict[str, Any]) -> ContainerEngine:
     if "host" in info:  # also where `docker` is Podman
         host, store = info["host"], info["store"]
         is_rootless = host["security"]["rootless"]
         has_cgroups = not is_rootless or host["cgroupVersion"] == "v2"
-        engine = Engine(program, True, info["version"]["Version"], is_rootless, host["cpus"])
+        engine = ContainerEngine(program, True, info["version"]["Version"], is_rootless, host["cpus"])
         controllers = set(host["cgroupControllers"] or ()) if has_cgroups else set()
         storage = store["graphDriverName"], (store["graphStatus"] or {}).get("Backing Filesystem")
         has_selinux = host["security"]["selinuxEnabled"]
@@ -160,7 +162,7 @@ def described(program: str, info: dict[str, Any]) -> Engine:
         if problems := info.get("ServerErrors"):
             raise EngineError("`docker info` failed", problems[0])
         security = " ".join(info["SecurityOptions"] or ())
-        engine = Engine(program, False, info["ServerVersion"], "rootless" in security, info["NCPU"])
+        engine = ContainerEngine(program, False, info["ServerVersion"], "rootless" in security, info["NCPU"])
         engine = replace(engine, runtimes=frozenset(info["Runtimes"]))
         keys = {"cpu": "CpuCfsQuota", "memory": "MemoryLimit", "pids": "PidsLimit"}
         controllers = {name for name, key in keys.items() if info[key]}

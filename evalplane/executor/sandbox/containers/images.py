@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from evalplane.domain.errors import BadInput, InfraFault
-from evalplane.executor.sandbox.containers.engine import Engine, EngineError
+from evalplane.executor.sandbox.containers.engine import ContainerEngine, EngineError
 
 _PULL_SECONDS = 1800.0
 _LONGEST_NAME = 500
@@ -66,7 +66,7 @@ def _is_short(reference: str) -> bool:
 class Images:
     """A name means one image until `forget`."""
 
-    def __init__(self, engine: Engine, *, offline: bool) -> None:
+    def __init__(self, engine: ContainerEngine, *, offline: bool) -> None:
         self._engine, self._offline = engine, offline
         self._known: dict[str, Image] = {}
         self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)

@@ -9,7 +9,7 @@ from evalplane.domain.errors import BadInput, StopRun
 
 
 @dataclass(frozen=True)
-class Options:
+class ContainerOptions:
     folder: Path  # this host's own, for locks, and for the engine to start in
     engine: str | None = None  # a program; Podman, or else Docker, by default
     image: str | None = None  # with the boxes' Python. Without one, this host's is mounted.
@@ -28,7 +28,7 @@ class Options:
         return path
 
 
-def load_options(folder: Path, *, offline: bool) -> Options:
+def load_options(folder: Path, *, offline: bool) -> ContainerOptions:
     names = {
         "engine": "CONTAINER_ENGINE",
         "image": "CONTAINER_IMAGE",
@@ -36,7 +36,7 @@ def load_options(folder: Path, *, offline: bool) -> Options:
         "build_network": "BUILD_NETWORK",
     }
     given = {field: value for field, name in names.items() if (value := os.environ.get(f"EVALPLANE_{name}"))}
-    options = Options(folder, offline=offline, **given)
+    options = ContainerOptions(folder, offline=offline, **given)
     if not re.fullmatch(r"\w[\w.-]*", options.build_network):
         raise BadInput("EVALPLANE_BUILD_NETWORK should be none, default, host, or the name of a network")
     return options

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from evalplane.executor.sandbox import namespace_shell
 from evalplane.executor.sandbox.containers.builds import turn
-from evalplane.executor.sandbox.containers.engine import Engine, in_thread
+from evalplane.executor.sandbox.containers.engine import ContainerEngine, in_thread
 from evalplane.executor.sandbox.containers.images import Image, Images
 from evalplane.executor.sandbox.runtime import Runtime
 
@@ -57,7 +57,9 @@ def _field(name: str, value: object) -> str:
     return '"' + text.replace('"', '""') + '"' if re.search('[,"\n]', text) else text
 
 
-async def on_host_files(engine: Engine, images: Images, locks: Path, runtime: Runtime, *, with_tools: bool) -> Ground:
+async def on_host_files(
+    engine: ContainerEngine, images: Images, locks: Path, runtime: Runtime, *, with_tools: bool
+) -> Ground:
     """The files that the `namespace` tier gives, on an image that is all but empty. It needs no registry."""
     links, mounts = namespace_shell.host_files(runtime)
     skeleton = _skeleton(links)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from evalplane.executor.sandbox import owners
 from evalplane.executor.sandbox.containers.channel import remove
-from evalplane.executor.sandbox.containers.engine import Engine, EngineError, in_thread
+from evalplane.executor.sandbox.containers.engine import ContainerEngine, EngineError, in_thread
 from evalplane.executor.sandbox.tier import LiveAttempts
 
 PREFIX = "evalplane-box-"
@@ -18,7 +18,7 @@ _AT_ONCE = 200
 _DAY = 86400.0
 
 
-async def reap(engine: Engine, owner: owners.Owner, live: LiveAttempts | None, folders: Path) -> bool:
+async def reap(engine: ContainerEngine, owner: owners.Owner, live: LiveAttempts | None, folders: Path) -> bool:
     """Says whether a container may still be in the making. The engine's command outlives a worker that is killed."""
     # By name too: a user's own container inherits these labels if its image was committed from a box.
     wanted = ["--filter", f"label={owners.PROCESS}", "--filter", f"name={PREFIX}"]
@@ -31,7 +31,7 @@ async def reap(engine: Engine, owner: owners.Owner, live: LiveAttempts | None, f
     return _sweep(folders, set(names))
 
 
-async def _inspected(engine: Engine, names: list[str]) -> list[owners.Found]:
+async def _inspected(engine: ContainerEngine, names: list[str]) -> list[owners.OwnedBox]:
     try:
         return list(_found(await engine.ask("container", "inspect", *names)))
     except EngineError as error:
@@ -41,7 +41,7 @@ async def _inspected(engine: Engine, names: list[str]) -> list[owners.Found]:
         return list(_found(error.output or "[]"))
 
 
-def _found(answer: str) -> Iterator[owners.Found]:
+def _found(answer: str) -> Iterator[owners.OwnedBox]:
     for container in json.loads(answer):
         name, state, ended = container["Name"].lstrip("/"), container["State"], None
         if state["Status"] in ("exited", "stopped", "dead"):
@@ -49,7 +49,7 @@ def _found(answer: str) -> Iterator[owners.Found]:
         elif state["Status"] in ("created", "configured", "initialized"):
             ended = (datetime.now(UTC) - datetime.fromisoformat(container["Created"])).total_seconds()
         if name.startswith(PREFIX):
-            yield owners.Found(name, container["Config"]["Labels"], ended)
+            yield owners.OwnedBox(name, container["Config"]["Labels"], ended)
 
 
 def _sweep(folders: Path, names: set[str]) -> bool:

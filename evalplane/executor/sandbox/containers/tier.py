@@ -22,9 +22,9 @@ from evalplane.domain.runs import RuntimeInfo
 from evalplane.executor.sandbox.containers import arguments, pythons, reaper
 from evalplane.executor.sandbox.containers.builds import Builds
 from evalplane.executor.sandbox.containers.channel import Container
-from evalplane.executor.sandbox.containers.engine import Engine, EngineError, cure_for, find_engine, in_thread
+from evalplane.executor.sandbox.containers.engine import ContainerEngine, EngineError, cure_for, find_engine, in_thread
 from evalplane.executor.sandbox.containers.images import Images
-from evalplane.executor.sandbox.containers.options import Options
+from evalplane.executor.sandbox.containers.options import ContainerOptions
 from evalplane.executor.sandbox.containers.pythons import Ground
 from evalplane.executor.sandbox.owners import Owner
 from evalplane.executor.sandbox.runtime import PROBE, Runtime
@@ -68,7 +68,7 @@ _LENT_PYTHON = [f"{_LENT}/python/lib/ld.so", "--library-path", f"{_LENT}/python/
 
 class ContainerTier(Tier):
     def __init__(
-        self, name: Literal["container", "gvisor"], options: Options, host_python: Callable[[], Runtime]
+        self, name: Literal["container", "gvisor"], options: ContainerOptions, host_python: Callable[[], Runtime]
     ) -> None:
         self._name, self._options, self._host_python = name, options, host_python
         self._is_gvisor = name == "gvisor"
@@ -166,7 +166,7 @@ class ContainerTier(Tier):
         return Images(self._engine, offline=self._options.offline)
 
     @cached_property
-    def _engine(self) -> Engine:
+    def _engine(self) -> ContainerEngine:
         engine, runsc = find_engine(self._options.engine), self._options.runsc
         if not self._is_gvisor:
             return engine

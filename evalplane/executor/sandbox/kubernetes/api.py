@@ -27,7 +27,7 @@ _STREAM_PROTOCOLS = ("v5.channel.k8s.io", "v4.channel.k8s.io")
 _PING_SECONDS = 50.0  # Load balancers drop a connection that is silent for a minute.
 
 
-class Refused(InfraFault):
+class KubernetesError(InfraFault):
     """The API server's own answer, which a repeat would not change."""
 
     def __init__(self, status: int, message: str) -> None:
@@ -69,7 +69,7 @@ class Credentials:
         return self._loaded
 
 
-class Api:
+class KubernetesApi:
     """One namespace, for one event loop."""
 
     def __init__(self, credentials: Credentials, namespace: str) -> None:
@@ -108,7 +108,7 @@ class Api:
                 timeout = aiohttp.ClientTimeout(total=_WATCH_SECONDS + 30, sock_connect=10)
                 async with session.get(url, params=query, timeout=timeout, **how) as response:
                     if response.status == 403:
-                        raise Refused(403, _message(await response.read(), response.status))
+                        raise KubernetesError(403, _message(await response.read(), response.status))
                     async for line in response.content:
                         event = json.loads(line)
                         if event.get("type") not in ("ADDED", "MODIFIED", "DELETED"):
@@ -117,7 +117,7 @@ class Api:
                         if event["type"] == "DELETED":
                             yield None
             except (aiohttp.ClientError, TimeoutError, ValueError, InfraFault) as error:
-                if isinstance(error, Refused):
+                if isinstance(error, KubernetesError):
                     raise
             await asyncio.sleep(random.uniform(0.5, 1.5))
 
@@ -138,7 +138,7 @@ class Api:
                 cause = f"the API server answered {error.status} to pods/exec"
                 asked = error.headers.get("Retry-After", "") if error.headers else ""
                 if not self._may_pass(error.status, tries):
-                    raise Refused(error.status, cause + " (forbidden)" * (error.status == 403)) from None
+                    raise KubernetesError(error.status, cause + " (forbidden)" * (error.status == 403)) from None
             except (aiohttp.ClientError, TimeoutError) as error:
                 cause = _unreachable(error)
             await _back_off(tries, cause, asked)
@@ -167,9 +167,9 @@ class Api:
                     return dict(json.loads(content))
                 cause, asked = _message(content, response.status), response.headers.get("Retry-After", "")
                 if not self._may_pass(response.status, tries):
-                    raise Refused(response.status, cause)
+                    raise KubernetesError(response.status, cause)
             except aiohttp.ClientSSLError as error:
-                raise Refused(0, _unreachable(error)) from None
+                raise KubernetesError(0, _unreachable(error)) from None
             except (aiohttp.ClientError, TimeoutError, ValueError) as error:
                 cause = _unreachable(error)
             await _back_off(tries, cause, asked)

@@ -11,7 +11,7 @@ from typing import Literal
 
 from evalplane.domain.boxes import MIB
 from evalplane.executor.sandbox.kubernetes.api import Object
-from evalplane.executor.sandbox.kubernetes.options import Options
+from evalplane.executor.sandbox.kubernetes.options import KubernetesOptions
 
 CONTAINER = "box"
 MANAGED = {"app.kubernetes.io/managed-by": "evalplane"}
@@ -37,7 +37,7 @@ def spare_user() -> tuple[int, int]:
 
 
 @dataclass(frozen=True)
-class Shape:
+class PodShape:
     image: str
     memory: int
     seconds: float
@@ -66,13 +66,13 @@ def program(function: str, *arguments: object) -> str:
     return f"{_source()}\n{function}(*{arguments!a})"
 
 
-def entry_command(shape: Shape) -> list[str]:
+def entry_command(shape: PodShape) -> list[str]:
     """The rest comes by `entry_line`, since a command is written to the API server's audit log."""
     return [*shape.python, "-ISB", "-c", "import json; exec(json.loads(input()))"]
 
 
 def entry_line(
-    shape: Shape, arguments: list[str], files: dict[str, bytes], environment: dict[str, str], processes: int | None
+    shape: PodShape, arguments: list[str], files: dict[str, bytes], environment: dict[str, str], processes: int | None
 ) -> bytes:
     return json.dumps(program("enter", list(shape.python), arguments, files, environment, processes)).encode() + b"\n"
 
@@ -91,7 +91,7 @@ def new_name() -> str:
     return f"evalplane-{secrets.token_hex(8)}"
 
 
-def job(name: str, shape: Shape, options: Options, owner: Mapping[str, str]) -> Object:
+def job(name: str, shape: PodShape, options: KubernetesOptions, owner: Mapping[str, str]) -> Object:
     labels = labels_of(name, shape.role)
     # A cluster's autoscaler leaves a working box alone, and a service mesh adds no container with a network.
     annotations = {
@@ -113,7 +113,7 @@ def job(name: str, shape: Shape, options: Options, owner: Mapping[str, str]) -> 
     }
 
 
-def _pod(shape: Shape, options: Options) -> Object:
+def _pod(shape: PodShape, options: KubernetesOptions) -> Object:
     folders = {place: {"medium": "Memory", "sizeLimit": str(size)} for place, size in shape.memory_folders.items()}
     folders |= {place: {} for place in shape.disk_folders}
     volumes = [{"name": f"folder-{number}", "emptyDir": kind} for number, kind in enumerate(folders.values())]
@@ -122,7 +122,7 @@ def _pod(shape: Shape, options: Options) -> Object:
     if shape.python_from:
         volumes.append({"name": "python", "emptyDir": {"sizeLimit": str(_LENT_BYTES)}})
         mounts.append({"name": "python", "mountPath": _LENT, "readOnly": True})
-        lender = Shape(shape.python_from, 512 * MIB, 0, min(shape.cpus, 0.1))
+        lender = PodShape(shape.python_from, 512 * MIB, 0, min(shape.cpus, 0.1))
         to_volume = [{"name": "python", "mountPath": _LENT}]
         helpers.append(_container("python", lender, program("lend", _LENT), to_volume))
     pod = {
@@ -145,7 +145,7 @@ def _pod(shape: Shape, options: Options) -> Object:
     return {name: value for name, value in pod.items() if value not in (None, [])}
 
 
-def _container(name: str, shape: Shape, source: str, mounts: list[Object]) -> Object:
+def _container(name: str, shape: PodShape, source: str, mounts: list[Object]) -> Object:
     # All of its memory is set aside, or a full node's kill could pass for the box's own.
     limits = {"memory": str(shape.memory)}
     if shape.disk:

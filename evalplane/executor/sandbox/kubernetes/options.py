@@ -26,7 +26,7 @@ class Toleration(BaseModel):
     tolerationSeconds: int | None = None
 
 
-class Options(BaseSettings):
+class KubernetesOptions(BaseSettings):
     model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, frozen=True)
 
     image: Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.:/@\[\]-]*$", max_length=512)]
@@ -56,9 +56,9 @@ _EXAMPLES = {
 }
 
 
-def load_options() -> Options:
+def load_options() -> KubernetesOptions:
     try:
-        return Options()
+        return KubernetesOptions()
     except SettingsError as error:
         name = next(name for name in _EXAMPLES if f'"{name}"' in str(error))
         raise BadInput(f"{PREFIX}{name.upper()} should be JSON, such as {_EXAMPLES[name]}") from None

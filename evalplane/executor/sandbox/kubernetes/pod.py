@@ -9,10 +9,10 @@ from typing import Any, Self
 
 from evalplane.domain.errors import EvalplaneError, InfraFault
 from evalplane.executor.sandbox.kubernetes import jobs, states
-from evalplane.executor.sandbox.kubernetes.api import Api, Credentials, Object, Refused
-from evalplane.executor.sandbox.kubernetes.options import Options
+from evalplane.executor.sandbox.kubernetes.api import Credentials, KubernetesApi, KubernetesError, Object
+from evalplane.executor.sandbox.kubernetes.options import KubernetesOptions
 from evalplane.executor.sandbox.kubernetes.states import State
-from evalplane.executor.sandbox.kubernetes.stream import Stream
+from evalplane.executor.sandbox.kubernetes.stream import AttachStream
 from evalplane.telemetry.logs import warn
 
 _FIRST_LOOK_SECONDS, _LONGEST_LOOK_SECONDS = 2.0, 15.0
@@ -21,24 +21,24 @@ _ENDING_SECONDS = 20.0  # for a node to report that a container has ended
 
 
 class Pod:
-    _stream: Stream
+    _stream: AttachStream
 
-    def __init__(self, options: Options, credentials: Credentials, shape: jobs.Shape) -> None:
+    def __init__(self, options: KubernetesOptions, credentials: Credentials, shape: jobs.PodShape) -> None:
         self.name, self._options, self._shape = jobs.new_name(), options, shape
         self.described: Object = {}
-        self._api = Api(credentials, options.namespace)
+        self._api = KubernetesApi(credentials, options.namespace)
         self._state = State("queued", "its Job has no pod")
         self._has_stopped = False
         self._changed = asyncio.Event()
         self._creating: asyncio.Task[None] | None = None
         self._follower: asyncio.Task[None] | None = None
         self._stopping: asyncio.Task[None] | None = None
-        self._streams: list[Stream] = []
+        self._streams: list[AttachStream] = []
         self._ending: Exception | None = None
 
     @classmethod
     async def start(
-        cls, options: Options, credentials: Credentials, shape: jobs.Shape, owner: Mapping[str, str]
+        cls, options: KubernetesOptions, credentials: Credentials, shape: jobs.PodShape, owner: Mapping[str, str]
     ) -> Self:
         pod = cls(options, credentials, shape)
         try:
@@ -61,7 +61,7 @@ class Pod:
         socket = await self._api.exec(
             self.described["metadata"]["name"], jobs.CONTAINER, jobs.entry_command(self._shape)
         )
-        self._stream = Stream(socket, self._changed.set)
+        self._stream = AttachStream(socket, self._changed.set)
         self._streams.append(self._stream)
         self.send(jobs.entry_line(self._shape, arguments, files or {}, environment or {}, processes))
         return dict(await self.hear())
@@ -128,7 +128,7 @@ class Pod:
             try:
                 self._creating = asyncio.create_task(self._api.create("jobs", job))
                 return await asyncio.shield(self._creating)
-            except Refused as refusal:
+            except KubernetesError as refusal:
                 if not states.may_pass(str(refusal)) or (left := deadline - time.monotonic()) <= 0:
                     raise
             await asyncio.sleep(min(left, _FIRST_LOOK_SECONDS))

@@ -7,9 +7,9 @@ import re
 from evalplane.domain.boxes import MIB, BoxSpec
 from evalplane.domain.errors import StopRun
 from evalplane.domain.limits import Limits
-from evalplane.executor.sandbox.kubernetes.jobs import Shape, spare_user
-from evalplane.executor.sandbox.kubernetes.options import PREFIX, Options
-from evalplane.executor.sandbox.kubernetes.survey import Survey
+from evalplane.executor.sandbox.kubernetes.jobs import PodShape, spare_user
+from evalplane.executor.sandbox.kubernetes.options import PREFIX, KubernetesOptions
+from evalplane.executor.sandbox.kubernetes.survey import ClusterFacts
 
 # The box holds its own limits, and then only one program dies. The pod's are a backstop, with room for our part.
 _OUR_MEMORY = 256 * MIB
@@ -19,15 +19,15 @@ _OWN_FOLDER = "/workspace"
 ROOT_CURE = f"A box may be root only under gVisor: set {PREFIX}RUNTIME_CLASS, or give the box a user by number."
 
 
-def for_runner(limits: Limits, options: Options, survey: Survey) -> Shape:
+def for_runner(limits: Limits, options: KubernetesOptions, survey: ClusterFacts) -> PodShape:
     scratch = 2 * limits.disk + 64 * MIB
     # gVisor makes a /tmp inside its own kernel, which is faster than any volume.
     folders = {} if survey.is_gvisor and survey.has_tmp else {"/tmp": scratch}
     memory = limits.memory + scratch + _OUR_MEMORY
-    return Shape(survey.image, memory, _RUNNER_SECONDS, options.cpus, memory_folders=folders)
+    return PodShape(survey.image, memory, _RUNNER_SECONDS, options.cpus, memory_folders=folders)
 
 
-def for_agent(spec: BoxSpec, options: Options, survey: Survey, *, knows_user: bool) -> Shape:
+def for_agent(spec: BoxSpec, options: KubernetesOptions, survey: ClusterFacts, *, knows_user: bool) -> PodShape:
     """Only by starting an image as it is can we learn its user."""
     if not isinstance(spec.image, str | None):
         raise StopRun(
@@ -40,7 +40,7 @@ def for_agent(spec: BoxSpec, options: Options, survey: Survey, *, knows_user: bo
         user = _by_number(spec.user) if spec.user else None if spec.image else spare_user()
     folder = posixpath.normpath(posixpath.join(_OWN_FOLDER, spec.folder or ""))
     needs_folder = not spec.image and not survey.is_gvisor and folder != "/"  # Only root could make it.
-    return Shape(
+    return PodShape(
         spec.image or survey.image,
         spec.memory + _OUR_MEMORY,
         spec.most_seconds,
@@ -54,7 +54,7 @@ def for_agent(spec: BoxSpec, options: Options, survey: Survey, *, knows_user: bo
     )
 
 
-def terms_of(spec: BoxSpec, survey: Survey, images_user: str | None) -> dict[str, str]:
+def terms_of(spec: BoxSpec, survey: ClusterFacts, images_user: str | None) -> dict[str, str]:
     """For the box's main process. Kubernetes has no limit on one pod's processes."""
     terms: dict[str, object] = {"meter": True, "process_rlimit": survey.is_gvisor or not (spec.image or spec.user)}
     if images_user:

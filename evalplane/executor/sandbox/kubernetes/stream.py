@@ -26,7 +26,7 @@ class _Valve(asyncio.ReadTransport):
         self.is_open.set()
 
 
-class Stream:
+class AttachStream:
     def __init__(self, socket: aiohttp.ClientWebSocketResponse, on_end: Callable[[], object]) -> None:
         self._socket, self._valve = socket, _Valve()
         self.output = asyncio.StreamReader(limit=1 << 20)

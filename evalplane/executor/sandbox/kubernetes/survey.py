@@ -15,7 +15,7 @@ _KNOCK_SECONDS = 1.5
 
 
 @dataclass(frozen=True)
-class Survey:
+class ClusterFacts:
     image: str  # by digest
     runtime: RuntimeInfo
     kernel: str
@@ -28,11 +28,11 @@ class Survey:
         return self.kernel == "gVisor"
 
 
-def small_shape(image: str) -> jobs.Shape:
-    return jobs.Shape(image, memory=256 * MIB, seconds=600, cpus=0.05)
+def small_shape(image: str) -> jobs.PodShape:
+    return jobs.PodShape(image, memory=256 * MIB, seconds=600, cpus=0.05)
 
 
-async def take(image: str, start: Callable[[jobs.Shape], Awaitable[Pod]]) -> Survey:
+async def take(image: str, start: Callable[[jobs.PodShape], Awaitable[Pod]]) -> ClusterFacts:
     shapes = [small_shape(image), replace(small_shape(image), role="listener")]
     starts = [asyncio.ensure_future(start(shape)) for shape in shapes]
     try:
@@ -44,14 +44,14 @@ async def take(image: str, start: Callable[[jobs.Shape], Awaitable[Pod]]) -> Sur
         await asyncio.gather(*(pod.stop(patiently=False) for pod in pods))
 
 
-async def _look(box: Pod, listener: Pod) -> Survey:
+async def _look(box: Pod, listener: Pod) -> ClusterFacts:
     seen = await box.enter(["-IB", "-c", f"{jobs.program('knock', _KNOCK_SECONDS)}\n{runtime.PROBE}"])
     box.tell(await _listen(listener) if seen["has_network"] else None)
     reaches_pods, facts = await box.hear(), await box.hear()
     image = states.image_of(box.described)
     digest = image.rpartition("@")[2]
     info = RuntimeInfo(python=facts["python"], machine=seen["machine"], packages=facts["packages"], image=digest)
-    return Survey(image, info, seen["kernel"], seen["has_tmp"], seen["has_network"], reaches_pods)
+    return ClusterFacts(image, info, seen["kernel"], seen["has_tmp"], seen["has_network"], reaches_pods)
 
 
 async def _listen(listener: Pod) -> tuple[str, int]:

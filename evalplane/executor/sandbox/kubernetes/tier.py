@@ -12,11 +12,11 @@ from evalplane.domain.errors import BadInput, InfraFault, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.executor.sandbox.kubernetes import jobs, policies, shapes, states, survey
-from evalplane.executor.sandbox.kubernetes.api import Api, Credentials
-from evalplane.executor.sandbox.kubernetes.options import PREFIX, Options
+from evalplane.executor.sandbox.kubernetes.api import Credentials, KubernetesApi
+from evalplane.executor.sandbox.kubernetes.options import PREFIX, KubernetesOptions
 from evalplane.executor.sandbox.kubernetes.pod import Pod
-from evalplane.executor.sandbox.kubernetes.survey import Survey
-from evalplane.executor.sandbox.owners import Found, Owner
+from evalplane.executor.sandbox.kubernetes.survey import ClusterFacts
+from evalplane.executor.sandbox.owners import OwnedBox, Owner
 from evalplane.executor.sandbox.tier import Channel, Confinement, Launch, LiveAttempts, Tier
 
 _FILES, _FILES_IN_POD = "/evalplane", "/tmp/evalplane"
@@ -43,10 +43,10 @@ class KubernetesTier(Tier):
     name: TierName = "kubernetes"
     confinement: Confinement = "box"
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: KubernetesOptions) -> None:
         self._options, self._owner = options, Owner()
         self._credentials = Credentials(options.context)
-        self._found: Survey | None = None
+        self._found: ClusterFacts | None = None
         self._surveying = threading.Lock()
         self._images_users: dict[str, str] = {}
 
@@ -93,11 +93,11 @@ class KubernetesTier(Tier):
             ours = ",".join(map("=".join, jobs.MANAGED.items()))
             listed = (job["metadata"] for job in await api.find("jobs", labelSelector=ours))
             for name in await self._owner.dead(
-                [Found(one["name"], one.get("annotations", {})) for one in listed], live
+                [OwnedBox(one["name"], one.get("annotations", {})) for one in listed], live
             ):
                 await api.delete("jobs", name)
 
-    async def _start_agent(self, launch: Launch, spec: BoxSpec, found: Survey) -> Pod:
+    async def _start_agent(self, launch: Launch, spec: BoxSpec, found: ClusterFacts) -> Pod:
         user = self._images_users.get(spec.image) if isinstance(spec.image, str) else None
         shape = shapes.for_agent(spec, self._options, found, knows_user=bool(user))
         if gap := await self._network_gap():
@@ -118,7 +118,7 @@ class KubernetesTier(Tier):
         return pod
 
     async def _launch(
-        self, launch: Launch, shape: jobs.Shape, terms: Mapping[str, str], processes: int | None
+        self, launch: Launch, shape: jobs.PodShape, terms: Mapping[str, str], processes: int | None
     ) -> tuple[Pod, Mapping[str, str]]:
         arguments = [word.replace(_FILES, _FILES_IN_POD) for word in launch.python_arguments]
         files = {path.replace(_FILES, _FILES_IN_POD, 1): content for path, content in launch.files.items()}
@@ -133,10 +133,10 @@ class KubernetesTier(Tier):
             raise
         return pod, seen
 
-    async def _start_pod(self, shape: jobs.Shape, attempt: int | None = None) -> Pod:
+    async def _start_pod(self, shape: jobs.PodShape, attempt: int | None = None) -> Pod:
         return await Pod.start(self._options, self._credentials, shape, self._owner.labels(attempt))
 
-    async def _survey(self) -> Survey:
+    async def _survey(self) -> ClusterFacts:
         while not self._surveying.acquire(blocking=False):  # noqa: ASYNC110  (Its holder may be in another loop.)
             await asyncio.sleep(0.05)
         try:
@@ -167,15 +167,15 @@ class KubernetesTier(Tier):
             return "the cluster does not enforce its NetworkPolicy, and a box reached another pod"
         return gap
 
-    def _api(self) -> Api:
-        return Api(self._credentials, self._options.namespace)
+    def _api(self) -> KubernetesApi:
+        return KubernetesApi(self._credentials, self._options.namespace)
 
 
 @cache
 def _tier_for(options: str) -> KubernetesTier:
-    return KubernetesTier(Options.model_validate_json(options))
+    return KubernetesTier(KubernetesOptions.model_validate_json(options))
 
 
-def kubernetes_tier(options: Options) -> KubernetesTier:
+def kubernetes_tier(options: KubernetesOptions) -> KubernetesTier:
     """A command asks for its tier several times, and a survey takes seconds."""
     return _tier_for(options.model_dump_json())

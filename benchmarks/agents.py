@@ -57,7 +57,7 @@ def outcome(trial: dict[str, Any]) -> str:
 
 def loaded(scratch: Path, name: str, folder: Path) -> list[object]:
     tasks = load_dataset(folder, "custom", Cache(scratch / "cache", lambda _: scratch, print)).tasks.values()
-    refusals = [one for task in tasks if (one := HarborTask.of(task).refusals)]
+    refusals = [one for task in tasks if (one := HarborTask.from_task(task).refusals)]
     causes = {re.sub(r"^task.toml: |(:| is) .*", "", cause) for one in refusals for cause in one}
     return [name, len(tasks), len(refusals), ", ".join(f"`{cause}`" for cause in sorted(causes))]
 

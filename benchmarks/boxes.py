@@ -18,7 +18,7 @@ from evalplane.app.sandboxing import make_tier
 from evalplane.app.settings import Settings
 from evalplane.domain.boxes import MIB, BoxSpec
 from evalplane.executor.sandbox.conformance import check_boxes
-from evalplane.executor.sandbox.conformance.files import tar_of
+from evalplane.executor.sandbox.conformance.files import make_tar
 from evalplane.executor.sandbox.open_box import open_box
 from evalplane.executor.sandbox.tier import Tier
 
@@ -39,7 +39,7 @@ async def measure(tier: Tier, repeats: int) -> dict[str, str]:
         await (await open_box(tier, BoxSpec(), attempt=None, on_egress=print)).stop()
 
     data = os.urandom(FILE_MIB * MIB)
-    tree = tar_of({f"{n % 30}/{n}": data[:2000] for n in range(TREE_FILES)}).getvalue()
+    tree = make_tar({f"{n % 30}/{n}": data[:2000] for n in range(TREE_FILES)}).getvalue()
     box = await open_box(tier, BoxSpec(), attempt=None, on_egress=print)
     works: dict[str, Callable[[], Awaitable[object]]] = {
         "start and stop": start_and_stop,

@@ -32,7 +32,9 @@ def limit_of(job: Job) -> Limit:
     """The job's run folder tells how far each program gets."""
     tasks = read_tasks(job.dataset, Checksums())
     rows = {(row["task_id"], row["answer"]["code"]): row for row in read_jsonl(job.output / "traces.jsonl")}
-    suites = (_suites(EvalPlusProblem.of(tasks[task_id]), code, row["suites"]) for (task_id, code), row in rows.items())
+    suites = (
+        _suites(EvalPlusProblem.from_task(tasks[task_id]), code, row["suites"]) for (task_id, code), row in rows.items()
+    )
     return _measured(job, [task_id for task_id, _ in rows], suites)
 
 
@@ -40,7 +42,7 @@ def limit_of_references(job: Job) -> Limit:
     """What a grader with nothing cached has to compute as well."""
     tasks = read_tasks(job.dataset, Checksums())
     whole = {name: {"failed_test": None, "status": "passed"} for name in SUITES}
-    suites = (_suites(problem, problem.reference, whole) for problem in map(EvalPlusProblem.of, tasks.values()))
+    suites = (_suites(problem, problem.reference, whole) for problem in map(EvalPlusProblem.from_task, tasks.values()))
     return _measured(job, list(tasks), suites)
 
 

@@ -26,7 +26,7 @@ from evalplane.app.stack.folders import locked, make_folder
 from evalplane.control_plane.admission import admit
 from evalplane.control_plane.bucket import Bucket
 from evalplane.control_plane.storage import Storage, StorageAddress
-from evalplane.domain.base import digest_of
+from evalplane.domain.base import json_digest
 from evalplane.domain.runs import RunSpec, RuntimeInfo, new_run_id
 from evalplane.executor import unprivileged
 from tests.support import ROOT, wait_for
@@ -42,7 +42,7 @@ PINS = {
 def program(name):
     """From conda-forge, into the cache."""
     settings = Settings()
-    prefix = make_folder(settings.cache / "for-tests" / platform.machine()) / f"{name}-{digest_of(PINS[name])[:8]}"
+    prefix = make_folder(settings.cache / "for-tests" / platform.machine()) / f"{name}-{json_digest(PINS[name])[:8]}"
     with locked(prefix.parent / "install.lock"), tempfile.TemporaryDirectory(dir=prefix.parent) as scratch:
         if not (prefix / "installed").exists():
             request = {

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import psutil
 
-from evalplane.control_plane.artifacts import folder_of, run_scope
+from evalplane.control_plane.artifacts import run_scope, scope_prefix
 from tests.forking import Forked, Forker
 
 ROOT = Path(__file__).parent.parent
@@ -100,7 +100,7 @@ class Workspace:
 
 
 def packs(storage, run_id):
-    return [entry.key for page in storage.objects.pages(folder_of(run_scope(run_id))) for entry in page]
+    return [entry.key for page in storage.objects.pages(scope_prefix(run_scope(run_id))) for entry in page]
 
 
 def launch(arguments, environment, **streams):

@@ -18,7 +18,7 @@ from evalplane.domain.errors import InfraFault, StopRun
 from evalplane.executor.sandbox import open_box
 from evalplane.executor.sandbox.conformance import CHECKS, check_boxes
 from evalplane.executor.sandbox.conformance.bench import output
-from evalplane.executor.sandbox.conformance.files import tar_of
+from evalplane.executor.sandbox.conformance.files import make_tar
 from evalplane.executor.sandbox.conformance.network import CHECKS as NETWORK_CHECKS
 from evalplane.standalone import seccomp
 from evalplane.standalone.box import users
@@ -135,7 +135,7 @@ async def test_a_box_on_the_hosts_files_keeps_to_its_folder_and_leaves_no_proces
                 box.write(f"{place}/canary", "changed"),
                 box.read(f"{place}/canary"),
                 box.remove(f"{place}/canary"),
-                box.copy_in(tar_of({"canary": b"changed"}), place),
+                box.copy_in(make_tar({"canary": b"changed"}), place),
                 box.copy_out(f"{place}/canary", io.BytesIO()),
             ):
                 with pytest.raises(BoxFileError, match="shares the host's files"):
@@ -160,7 +160,7 @@ async def test_the_images_entrypoint_and_path_are_used(folder):
 @in_a_loop
 async def test_hard_links_are_copied_in_and_devices_are_refused(folder):
     def archive(kind, target):
-        with tarfile.open(fileobj=(made := tar_of({"a/first": b"shared"})), mode="a") as tar:
+        with tarfile.open(fileobj=(made := make_tar({"a/first": b"shared"})), mode="a") as tar:
             member = tarfile.TarInfo("b/second")
             member.type, member.linkname = kind, target
             tar.addfile(member)

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from evalplane.domain.boxes import BoxFileError, BoxOutOfMemory
 from evalplane.domain.errors import InfraFault
 from evalplane.executor.sandbox import archives, linked_box
-from evalplane.executor.sandbox.conformance.files import entries_of
+from evalplane.executor.sandbox.conformance.files import read_tar
 from evalplane.standalone.box import link as wire
 from evalplane.standalone.box.link import FRAME, BoxLink, Garbled
 from tests.box_support import ScriptedBox, in_a_loop, opened
@@ -288,7 +288,7 @@ async def test_a_false_tree_stops_the_box(entries):
 @in_a_loop
 async def test_the_caps_on_a_tree_hold_outside(monkeypatch):
     files = [{"kind": "file", "path": name, "size": 5} for name in ("a", "\udcff")]
-    assert entries_of(await copied_out([TOP, *files], max_bytes=10)) == {
+    assert read_tar(await copied_out([TOP, *files], max_bytes=10)) == {
         "top": None,
         "top/a": bytes(5),
         "top/\udcff": bytes(5),

@@ -17,7 +17,7 @@ from evalplane.domain.limits import Limits
 from evalplane.domain.models import ModelSpec
 from evalplane.domain.runs import DatasetInfo, SolverSpec
 from evalplane.reports.comparison import compare
-from evalplane.reports.tables import lay_out, series_of
+from evalplane.reports.tables import checkpoint_series, lay_out
 from tests.browser import viewing
 from tests.contests import ADD, lcb_row
 from tests.runs import MadeUp
@@ -130,7 +130,9 @@ def test_a_table_keeps_unlike_runs_apart_and_shows_the_newest_with_a_score():
         "regraded": None,
     }
     assert cells["new"].older_runs == ["old", "broken"]
-    assert [[point.label for point in points] for points in series_of(table, "step").values()] == [["900", "1000"]]
+    assert [[point.label for point in points] for points in checkpoint_series(table, "step").values()] == [
+        ["900", "1000"]
+    ]
     with pytest.raises(BadInput, match="label 'size'"):
         lay_out(runs, ["size"])
 

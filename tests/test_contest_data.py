@@ -32,7 +32,7 @@ from tests.support import task_row
 
 @pytest.fixture
 def load(tmp_path):
-    cache = downloads.cache_of(Settings(cache=tmp_path / "cache", offline=True))
+    cache = downloads.open_cache(Settings(cache=tmp_path / "cache", offline=True))
     return lambda path, taskset="livecodebench", **options: load_taskset(taskset, options).load(path, cache)
 
 
@@ -152,7 +152,7 @@ def test_a_file_is_indexed_once_and_again_when_it_or_the_cache_has_changed(load,
     before = path.stat()
     path.write_text(path.read_text().replace("easy", "hard"))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert ContestProblem.of(load(path).tasks["abc1_a"]).difficulty == "hard"
+    assert ContestProblem.from_task(load(path).tasks["abc1_a"]).difficulty == "hard"
 
 
 def test_an_evalplus_file_is_read_once_and_again_when_it_or_its_index_has_changed(load, here, monkeypatch):
@@ -179,7 +179,7 @@ def test_indexing_holds_a_few_tests_and_not_the_task(load, here):
     path = here.jsonl("tasks.jsonl", [lcb_row(private=[("1 " * 250_000, "")] * 100)])
     tracemalloc.start()
     try:
-        size = ContestProblem.of(load(path).tasks["abc1_a"]).tests.size
+        size = ContestProblem.from_task(load(path).tasks["abc1_a"]).tests.size
         assert tracemalloc.get_traced_memory()[1] < size / 4
     finally:
         tracemalloc.stop()
@@ -200,7 +200,7 @@ def test_releases_have_upstreams_names(release, files, label):
     chosen = load_taskset("livecodebench", {"release": release}).downloads
     assert [one.name for one in chosen] == [f"test{n}.jsonl".replace("1", "") for n in files]
     digests = [one.sha256 for one in chosen]
-    assert (releases.release_of(digests), releases.release_of([*digests, "other"])) == (label, "custom")
+    assert (releases.identify_release(digests), releases.identify_release([*digests, "other"])) == (label, "custom")
 
 
 def test_a_folder_gives_the_files_of_the_release(load, here, caplog):

@@ -113,7 +113,7 @@ def test_a_server_chooses_only_for_boxes_on_its_own_host(broken_bubblewrap):
 
 
 def test_agents_get_a_container_where_there_is_an_engine(podman, broken_bubblewrap):
-    chosen = [sandboxing.tier_of(RunSpec(taskset=name), Settings()) for name in ("harbor", "starter")]
+    chosen = [sandboxing.choose_tier(RunSpec(taskset=name), Settings()) for name in ("harbor", "starter")]
     assert chosen == ["container", "restricted"]
 
 

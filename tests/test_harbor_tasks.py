@@ -102,7 +102,7 @@ def test_older_keys_and_overrides_mean_what_harbor_says(load, tmp_path):
         agent = {network_mode = "public"}
         verifier = {env = {A = "3"}, environment = {cpus = 0.5}}
     """
-    task = HarborTask.of(load(harbor_task(tmp_path / "task", config, files={"steps/one/instruction.md": "Go."})))
+    task = HarborTask.from_task(load(harbor_task(tmp_path / "task", config, files={"steps/one/instruction.md": "Go."})))
     (phase,), environment = task.phases, task.config.environment
     assert (environment.memory_mb, environment.storage_mb, task.egress, task.refusals) == (2048, 512, Egress(), ())
     assert (phase.agent_seconds, phase.agent_egress.mode, phase.verifier.timeout_sec, phase.is_separate) == (
@@ -123,7 +123,7 @@ def test_a_checkout_from_windows_is_the_same_task(load, tmp_path):
     for path in (one for one in other.rglob("*") if one.is_file()):
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     assert load(plain).digest == load(other).digest
-    assert HarborTask.of(load(plain)).steps[0].instruction == "Do it.\n"
+    assert HarborTask.from_task(load(plain)).steps[0].instruction == "Do it.\n"
 
 
 def test_ignored_files_and_the_hosts_files_stay_out(load, tmp_path):
@@ -136,9 +136,9 @@ def test_ignored_files_and_the_hosts_files_stay_out(load, tmp_path):
     }
     folder = harbor_task(tmp_path / "task", files=files)
     task = load(folder)
-    assert sorted(members(task, HarborTask.of(task).steps[0].tests)) == ["keep.log", "test.sh"]
+    assert sorted(members(task, HarborTask.from_task(task).steps[0].tests)) == ["keep.log", "test.sh"]
     (folder / "tests/link").symlink_to(tmp_path / "host.txt")
-    assert HarborTask.of(load(folder)).refusals == ("tests/link is a link that leaves its folder",)
+    assert HarborTask.from_task(load(folder)).refusals == ("tests/link is a link that leaves its folder",)
     (folder / "instruction.md").unlink()
     (folder / "instruction.md").symlink_to(tmp_path / "host.txt")
     with pytest.raises(BadInput, match="a link that leaves the dataset"):
@@ -149,7 +149,7 @@ def test_the_environment_reaches_the_box_as_it_is(load, tmp_path):
     folder = harbor_task(tmp_path / "task", files={"environment/__pycache__/secret.pyc": "x"})
     (folder / "environment/setup.sh").write_bytes(b"broken\r\n")
     task = load(folder)
-    with tarfile.open(dict(task.files)[HarborTask.of(task).environment.digest]) as archive:
+    with tarfile.open(dict(task.files)[HarborTask.from_task(task).environment.digest]) as archive:
         found = {one.name: (archive.extractfile(one).read(), one.mode) for one in archive if one.isreg()}
     assert found == {"setup.sh": (b"broken\r\n", 0o644), "__pycache__/secret.pyc": (b"x", 0o644)}
 
@@ -170,7 +170,7 @@ def test_a_link_may_lead_to_a_file_of_the_task_or_a_plain_one_of_the_dataset(loa
     write_files(tmp_path, {target: "content", "gathered/README": ""})
     (tmp_path / "gathered/task").symlink_to(folder)
     (folder / "tests/link").symlink_to(tmp_path / target)
-    own = HarborTask.of(task := load(tmp_path / dataset))
+    own = HarborTask.from_task(task := load(tmp_path / dataset))
     assert ("link" in members(task, own.steps[0].tests), not own.refusals) == (is_taken, is_taken)
 
 
@@ -189,18 +189,18 @@ def test_a_faulty_ignore_pattern_is_named(load, tmp_path, pattern):
 def test_only_the_canary_lines_at_the_top_are_taken_off(load, tmp_path):
     rest = "# Roll out a canary release\nDo it."
     task = load(harbor_task(tmp_path / "task", instruction=f"\n# canary one\n<!-- harbor-canary GUID 1 -->\n\n{rest}"))
-    assert HarborTask.of(task).steps[0].instruction == rest
+    assert HarborTask.from_task(task).steps[0].instruction == rest
 
 
 def test_two_artifacts_cannot_share_a_destination(load, tmp_path):
     config = 'artifacts = [{source = "/app/a", destination = "out"}, {source = "/data/b", destination = "out"}]'
     task = load(harbor_task(tmp_path / "task", config))
-    assert HarborTask.of(task).refusals == ("two artifacts have the same destination",)
+    assert HarborTask.from_task(task).refusals == ("two artifacts have the same destination",)
 
 
 def test_a_verifiers_own_environment_starts_with_its_own_network(load, tmp_path):
     config = '[environment]\nnetwork_mode = "no-network"\n[verifier.environment]\ndocker_image = "x"'
-    (phase,) = HarborTask.of(load(harbor_task(tmp_path / "task", config))).phases
+    (phase,) = HarborTask.from_task(load(harbor_task(tmp_path / "task", config))).phases
     assert (phase.agent_egress.mode, phase.verifier_baseline.mode, phase.verifier_egress.mode) == (
         "none",
         "open",
@@ -215,7 +215,7 @@ def test_a_link_that_leads_to_itself_is_refused_or_kept_as_a_link(load, tmp_path
             load(tmp_path / "task")
     else:
         task = load(tmp_path / "task")
-        assert "loop" in members(task, HarborTask.of(task).steps[0].tests)
+        assert "loop" in members(task, HarborTask.from_task(task).steps[0].tests)
 
 
 def test_a_dry_run_needs_no_engine_and_a_real_one_needs_a_tier_with_images(command, here, monkeypatch):

@@ -106,7 +106,7 @@ def test_an_image_is_named_by_what_the_node_ran():
         (PINNED, "mirror.example/box@sha256:5678", PINNED),
     ]:
         pod["spec"]["containers"][0]["image"], pod["status"]["containerStatuses"][0]["imageID"] = asked, found
-        assert states.image_of(pod) == pinned
+        assert states.pod_image(pod) == pinned
 
 
 def test_a_runners_job_is_closed_bounded_and_pinned():
@@ -218,9 +218,9 @@ def policies_in(name):
 
 
 def test_policies_add_up():
-    ours, labels = policies_in("boxes.yaml"), jobs.labels_of("name")
+    ours, labels = policies_in("boxes.yaml"), jobs.job_labels("name")
     assert policies.gap_in(ours, labels) is None
-    assert "listener allows boxes some ingress" in policies.gap_in(ours, jobs.labels_of("name", "listener"))
+    assert "listener allows boxes some ingress" in policies.gap_in(ours, jobs.job_labels("name", "listener"))
     assert "denies boxes their egress and ingress" in policies.gap_in(ours[1:], labels)
     assert "closed-but-for-dns allows boxes some egress" in policies.gap_in(
         ours + policies_in("network-policies.yaml"), labels

@@ -19,7 +19,7 @@ import psutil
 import pytest
 
 from evalplane.domain.errors import BadInput
-from evalplane.domain.rewards import request_of
+from evalplane.domain.rewards import build_request
 from evalplane.domain.text import size_text
 from evalplane.server import bodies, unpacking
 from evalplane.server.problems import Refusal
@@ -270,7 +270,7 @@ def test_past_a_lowered_limit(refusal, monkeypatch, what):
 @pytest.mark.parametrize("what", REWARD_REQUESTS)
 def test_past_a_limit_of_a_request_for_rewards(what):
     with capped(), pytest.raises(BadInput) as error:
-        request_of(*REWARD_REQUESTS[what](number(STATED[what])))
+        build_request(*REWARD_REQUESTS[what](number(STATED[what])))
     assert names(STATED[what], str(error.value))
 
 

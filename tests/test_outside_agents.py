@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from evalplane.adapters.evalplus.solvers import model_spec
 from evalplane.domain.models import Generation
-from evalplane.executor.gateway.apis import conversation_of, read_reply
+from evalplane.executor.gateway.apis import read_conversation, read_reply
 from evalplane.executor.gateway.faults import Fault
 from evalplane.executor.gateway.relaying import bound
 from tests.agents import SOLVES, calling, harbor_task, in_turns, own_taskset, results_of
@@ -221,5 +221,6 @@ def test_no_body_breaks_the_readers(api, value):
     with contextlib.suppress(Fault):
         assert read_reply(api, json.dumps(value).encode()).finish_reason
     assert all(
-        isinstance(one, dict) for one in conversation_of(api, {"input": [value], "messages": [value], "system": value})
+        isinstance(one, dict)
+        for one in read_conversation(api, {"input": [value], "messages": [value], "system": value})
     )

@@ -256,7 +256,7 @@ def test_charts_stay_small_and_hide_no_rare_verdict(tasks, samples):
     board.mark(range(tasks * samples), "passed", {})
     board.mark(rng.sample(range(tasks * samples), tasks * samples // 2), "test_failure", {})
     board.mark([tasks * samples - 1], "oom", {})
-    shape = grid.of(board)
+    shape = grid.lay_out(board)
     assert sum(column.trials for block in shape.blocks for column in block.columns) == tasks * samples
     assert float(re.search(r"v([\d.]+)", shape.blocks[-1].paths["oom"])[1]) >= 1
     assert len(environment().get_template("parts.html").module.task_grid(board, "", None)) < 400_000
@@ -265,7 +265,7 @@ def test_charts_stay_small_and_hide_no_rare_verdict(tasks, samples):
 def test_the_grid_puts_each_trial_in_its_place():
     board = TrialMatrix(["a", "b"], [2, 1])
     board.mark([0, 2], "passed", {})
-    (block,) = grid.of(board).blocks
+    (block,) = grid.lay_out(board).blocks
     assert block.paths == {"passed": "M0 0h19v19h-19zM21 0h19v19h-19z", "pending": "M0 21h19v19h-19z"}
     assert set(board.counts()) < set(STATES)
 
@@ -275,7 +275,7 @@ def test_the_timeline_counts_every_attempt(count, seconds):
     spans = [
         AttemptSpan(n * seconds, (n + 3) * seconds, "grade", "committed" if n else "lost", "a", n) for n in range(count)
     ]
-    chart = charts.timeline(Timeline.of(spans))
+    chart = charts.timeline(Timeline.from_spans(spans))
     assert chart.totals == {"graded": count - 1, "failed": 1}
     assert len(chart.marks) <= 400 and chart.height < 200
     assert all(mark.x + mark.width <= 1.001 and mark.y >= 0 for mark in chart.marks)

@@ -310,7 +310,7 @@ def test_a_killed_successors_folder_holds_the_kept_answers_without_its_store(cli
 
 
 def has_inputs(here, saved):
-    return RunFolder(here.path / "out").has_inputs_of(saved.manifest)
+    return RunFolder(here.path / "out").has_same_inputs(saved.manifest)
 
 
 @pytest.mark.long

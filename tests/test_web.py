@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 import pytest
 import urllib3
 
-from evalplane.app.following import report_of
+from evalplane.app.following import build_report
 from evalplane.app.local_backend import LocalBackend
 from evalplane.app.settings import Settings
 from evalplane.control_plane.store import commits, tokens
@@ -57,7 +57,7 @@ def site(storage, backend):
     with ExitStack() as stack:
         listener, viewer = stack.enter_context(listening.listen("127.0.0.1", 0)), Viewer(storage, backend)
         listening.answer(stack, pages_alone(viewer), listener)
-        yield Site(listening.url_of(listener), viewer)
+        yield Site(listening.listener_url(listener), viewer)
 
 
 @pytest.fixture(scope="module")
@@ -376,7 +376,7 @@ def test_the_rows_give_the_figures_that_the_artifacts_give(site, backend, storag
     def check(run_id):
         fields = {"validity", "counts", "pending", "metrics", "pass_all", "mean_rewards"}
         sheet = site.viewer.open_for_scores(run_id).sheet()
-        assert sheet.report.model_dump(include=fields) == report_of(backend, backend.run(run_id)).model_dump(
+        assert sheet.report.model_dump(include=fields) == build_report(backend, backend.run(run_id)).model_dump(
             include=fields
         )
         cells = map(sheet.board.cell, range(len(sheet.board.codes)))
@@ -407,7 +407,7 @@ def test_a_run_that_cannot_be_checked_says_why(site, storage, monkeypatch):
     def refuse(*_):
         raise BadInput("there is no taskset 'gone'")
 
-    monkeypatch.setattr(checking, "report_of", refuse)
+    monkeypatch.setattr(checking, "build_report", refuse)
     run = ByHand(storage, num_tasks=1).grade(verdict())
     text = wait_for(lambda: "Checking the" not in (text := site.text(links.report(run.id))) and text, pause=0.1)
     assert "Not checked. These figures are from the database alone: there is no taskset" in text

@@ -76,7 +76,7 @@ def locate(word: str, folder: Path) -> tuple[str, Path | None]:
     return PREFIX + re.sub(r"[^\w.-]", "_", name) + suffix, path
 
 
-def summary_of(name: str) -> str:
+def taskset_summary(name: str) -> str:
     own = _SUMMARIES.get(name) or _registered(name).__doc__
     return inspect.cleandoc(own or "").partition("\n")[0]
 

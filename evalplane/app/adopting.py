@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from evalplane.app.foreign_runs import is_readable, plain_taskset, sound
-from evalplane.app.foreign_tasks import gradable_taskset, tasks_of
+from evalplane.app.foreign_tasks import find_tasks, gradable_taskset
 from evalplane.app.graders import has_other_grader
 from evalplane.app.local_backend import LocalBackend
 from evalplane.app.notices import notify
 from evalplane.app.planning import answers_digest
-from evalplane.app.sandboxing import runtime_of, tier_of
+from evalplane.app.sandboxing import choose_tier, inspect_runtime
 from evalplane.app.settings import Settings
 from evalplane.app.spool import Spool, SpooledAnswers
 from evalplane.app.stored_answers import StoredAnswers, extracted_anew
@@ -30,7 +30,7 @@ from evalplane.domain.trials import Answer, Task
 from evalplane.reports.bundles.contents import Listed
 from evalplane.reports.bundles.filed import RunFromFiles
 from evalplane.reports.bundles.folders import FolderRun
-from evalplane.reports.run_folder import RunFolder, saved_run_of
+from evalplane.reports.run_folder import RunFolder, read_saved_run
 
 _AS_YOUR_OWN = "To allow it, repeat its `evalplane run` with {flag}, and add -o DIR --continue."
 
@@ -42,7 +42,7 @@ def check_may_run(run: Run, spec: RunSpec, settings: Settings, name: str) -> Non
     if spec.taskset != manifest.taskset:
         raise BadInput(f"{name} names the taskset {shorten(spec.taskset)}, and its manifest another")
     check_limits(manifest.limits, {}, name, _AS_YOUR_OWN)
-    if manifest.tier != tier_of(spec, settings):
+    if manifest.tier != choose_tier(spec, settings):
         raise BadInput(
             f"{name} names the sandbox {manifest.tier}, and a file does not choose that. "
             f"To go on with it, give --sandbox {manifest.tier}."
@@ -54,7 +54,7 @@ def check_may_run(run: Run, spec: RunSpec, settings: Settings, name: str) -> Non
 
 def check_can_finish(run: Run, spec: RunSpec, settings: Settings, name: str) -> None:
     """Before anything is taken in. Another grader or runtime is no obstacle, since a successor then goes on."""
-    check_has_packages(run.manifest, runtime_of(run.manifest.tier, settings, spec.python), spec, name)
+    check_has_packages(run.manifest, inspect_runtime(run.manifest.tier, settings, spec.python), spec, name)
 
 
 def without_defaults(run: Run, name: str) -> Generation:
@@ -67,8 +67,8 @@ def without_defaults(run: Run, name: str) -> Generation:
     return given.model_copy(update=dict.fromkeys(defaults))
 
 
-def plan_of(filed: RunFromFiles, spec: RunSpec, dataset: Path | None, settings: Settings, stack: ExitStack) -> Plan:
-    return plan_with_tasks(filed, spec, tasks_of(filed, dataset, settings, stack).tasks.values())
+def plan_import(filed: RunFromFiles, spec: RunSpec, dataset: Path | None, settings: Settings, stack: ExitStack) -> Plan:
+    return plan_with_tasks(filed, spec, find_tasks(filed, dataset, settings, stack).tasks.values())
 
 
 def plan_with_tasks(filed: RunFromFiles, spec: RunSpec, tasks: Iterable[Task]) -> Plan:
@@ -87,7 +87,7 @@ def as_planned(folder: RunFolder, plan: Plan) -> RunFromFiles:
     """The folder's trials, for a run that was planned here and has the same tasks."""
     name = str(folder.path)
     tasks = [Listed(task.id, task.digest, len(answers), (), None) for task, answers in plan.tasks]
-    filed = FolderRun(folder, saved_run_of(folder, name), name, tasks)
+    filed = FolderRun(folder, read_saved_run(folder, name), name, tasks)
     filed.audit(has_other_grader)
     return sound(filed)
 
@@ -110,8 +110,8 @@ def as_saved(filed: RunFromFiles, plan: Plan) -> Plan:
 def digest_of_answers_now(folder: RunFolder) -> str | None:
     """What the answers that the folder's run was given come to with this version's extractor. None if unknown."""
     name = str(folder.path)
-    saved = saved_run_of(folder, name)
-    if not (folder.has_inputs_of(saved.manifest) and saved.manifest.solver.answers_digest):
+    saved = read_saved_run(folder, name)
+    if not (folder.has_same_inputs(saved.manifest) and saved.manifest.solver.answers_digest):
         return None
     filed = FolderRun(folder, saved, name)
     filed.audit(has_other_grader)
@@ -134,7 +134,9 @@ def take_in(backend: LocalBackend, filed: RunFromFiles, plan: Plan | None) -> Ru
     return backend.run(run.id)
 
 
-def answers_of(filed: RunFromFiles, changes: Mapping[str, Any], settings: Settings, stack: ExitStack) -> StoredAnswers:
+def import_answers(
+    filed: RunFromFiles, changes: Mapping[str, Any], settings: Settings, stack: ExitStack
+) -> StoredAnswers:
     """For `regrade`. A dataset that the user names takes the place of its own."""
     gradable_taskset(filed.run, filed.name)
     answers: dict[str, list[Answer | None]] = defaultdict(list)
@@ -142,7 +144,7 @@ def answers_of(filed: RunFromFiles, changes: Mapping[str, Any], settings: Settin
         answers[slot.task_id].append(slot.answer)
     if not any(answer for trials in answers.values() for answer in trials):
         raise BadInput(f"{filed.name} has no answers yet")
-    own = Dataset(filed.run.manifest.dataset, {}) if "dataset" in changes else tasks_of(filed, None, settings, stack)
+    own = Dataset(filed.run.manifest.dataset, {}) if "dataset" in changes else find_tasks(filed, None, settings, stack)
     return StoredAnswers(filed.run, own, dict(answers), filed.run, _calls_in(filed, answers))
 
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 
 from evalplane.app.notices import notify
-from evalplane.app.sandboxing import ON_THE_HOSTS_PYTHON, make_tier, tier_of
+from evalplane.app.sandboxing import ON_THE_HOSTS_PYTHON, choose_tier, make_tier
 from evalplane.app.settings import Settings
 from evalplane.domain.agents import JUDGE, SOLVER, AgentSpec
 from evalplane.domain.errors import BadInput
@@ -81,7 +81,7 @@ def agent_plan(
 
 
 def _pinned(spec: RunSpec, settings: Settings, needs: Sequence[Needs], *, is_dry: bool) -> dict[str, str]:
-    name, images = tier_of(spec, settings), sorted({image for one in needs for image in one.images})
+    name, images = choose_tier(spec, settings), sorted({image for one in needs for image in one.images})
     if name in ON_THE_HOSTS_PYTHON and (images or any(one.builds for one in needs)):
         complaint = f"these tasks have images, which the {name} sandbox cannot run: give --sandbox container or gvisor"
         if not is_dry:

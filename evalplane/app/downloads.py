@@ -16,7 +16,7 @@ from evalplane.domain.fingerprints import content_sha256
 from evalplane.domain.interface import Cache, Download
 
 
-def cache_of(settings: Settings) -> Cache:
+def open_cache(settings: Settings) -> Cache:
     return Cache(settings.cache, partial(fetch, settings), notify, settings.offline)
 
 

@@ -6,7 +6,7 @@ from pydantic import ValidationError
 
 from evalplane.app.settings import Settings
 from evalplane.domain.agents import RoleConfig
-from evalplane.domain.config_files import cause_of
+from evalplane.domain.config_files import explain_error
 from evalplane.domain.errors import BadInput
 from evalplane.domain.models import Budget, Endpoint, Generation
 from evalplane.domain.runs import RunSpec
@@ -35,7 +35,7 @@ def with_url_of_environment(spec: RunSpec, default: str | None = None) -> RunSpe
     try:
         return spec.model_copy(update={"endpoint": Endpoint(**given)})
     except ValidationError as error:
-        raise BadInput(f"OPENAI_BASE_URL {cause_of(error)}") from None
+        raise BadInput(f"OPENAI_BASE_URL {explain_error(error)}") from None
 
 
 def with_prices(spec: RunSpec, settings: Settings) -> RunSpec:
@@ -58,7 +58,7 @@ def with_prices(spec: RunSpec, settings: Settings) -> RunSpec:
     budget = spec.budget
     if budget.input_price is None and budget.output_price is None and (prices := settings.prices.get(spec.model)):
         budget = budget.model_copy(update={"input_price": prices[0], "output_price": prices[1]})
-    if budget.cost_of(0, 0) is None and (budget.cost or budget.input_price or budget.output_price):
+    if budget.compute_cost(0, 0) is None and (budget.cost or budget.input_price or budget.output_price):
         raise BadInput(
             "a cost needs the model's prices for a million tokens: give --input-price and --output-price, "
             f"or set EVALPLANE_PRICES='{{\"{spec.model}\": [INPUT, OUTPUT]}}'"
@@ -82,7 +82,7 @@ def _with_own_prices(name: str, role: RoleConfig, spec: RunSpec, settings: Setti
         is_same = role.model == spec.model and spec.budget.input_price is not None
         prices = (spec.budget.input_price, spec.budget.output_price) if is_same else known
         role = role.model_copy(update={"input_price": prices[0], "output_price": prices[1]})
-    if spec.budget.cost and role.prices.cost_of(0, 0) is None:
+    if spec.budget.cost and role.prices.compute_cost(0, 0) is None:
         raise BadInput(
             f"a cost needs the prices of the {name}'s model too: "
             f"set EVALPLANE_PRICES='{{\"{role.model}\": [INPUT, OUTPUT]}}'"

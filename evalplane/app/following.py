@@ -18,23 +18,23 @@ from evalplane.reports.tally import Tally
 _POLL_SECONDS = 0.25
 
 
-def report_of(backend: Backend, run: Run, tally: Tally | None = None) -> Report:
+def build_report(backend: Backend, run: Run, tally: Tally | None = None) -> Report:
     """A run's report as things stand. A caller that has counted its trials already gives the `tally`."""
-    tally = tally or tally_of(backend, run)
+    tally = tally or count_trials(backend, run)
     try:
-        description = taskset_of(run).describe(backend.task(run.id, task_id) for task_id in tally.task_ids)
+        description = load_run_taskset(run).describe(backend.task(run.id, task_id) for task_id in tally.task_ids)
     except DamagedArtifact as error:
         tally.damage, description = str(error), Description()
     return tally.report(run, backend.model_use(run), description, backend.setbacks(run.id))
 
 
-def tally_of(backend: Backend, run: Run) -> Tally:
+def count_trials(backend: Backend, run: Run) -> Tally:
     tally = Tally(run.manifest, backend.trials_per_task(run.id))
     deque(tally.counting(backend.records(run.id)), maxlen=0)
     return tally
 
 
-def taskset_of(run: Run) -> Taskset:
+def load_run_taskset(run: Run) -> Taskset:
     return load_taskset(run.manifest.taskset, run.manifest.options)
 
 
@@ -58,7 +58,7 @@ class Follower:
         if self.run.finished_at:
             return
         if folder := self._folder:  # A summary must not outlive the trials that it describes.
-            names = [REPORT, *taskset_of(self.run).upstream_names]
+            names = [REPORT, *load_run_taskset(self.run).upstream_names]
             with suppress(FolderGone):
                 folder.remove(name for name in names if not folder.is_input(name, self.run.spec))
         on_progress(self.tally)
@@ -78,21 +78,21 @@ class Follower:
             with suppress(FolderGone):
                 self._fill(folder)
         self._catch_up()
-        report = report_of(self._backend, self.run, self.tally)
+        report = build_report(self._backend, self.run, self.tally)
         if folder:
             with suppress(FolderGone):
                 try:
                     self._write_upstream_files(folder, report)
                 except DamagedArtifact as error:
                     self.tally.damage = str(error)
-                    report = report_of(self._backend, self.run, self.tally)
+                    report = build_report(self._backend, self.run, self.tally)
                 folder.write_report(report)
         return report
 
     def _fill(self, folder: RunFolder) -> None:
         backend, run = self._backend, self.run
         folder.write_config(run.id, run.spec, run.manifest, run.owner)
-        if not (folder.has_inputs_of(run.manifest) or folder.is_input(INPUTS, run.spec)):
+        if not (folder.has_same_inputs(run.manifest) or folder.is_input(INPUTS, run.spec)):
             try:
                 folder.write(INPUTS, backend.inputs(run.id))
             except FolderGone:
@@ -106,7 +106,7 @@ class Follower:
     def _write_upstream_files(self, folder: RunFolder, report: Report) -> None:
         backend, run = self._backend, self.run
         records, task = partial(backend.records_by_task, run.id), partial(backend.task, run.id)
-        for name, chunks in taskset_of(run).upstream_files(run, report, records, task).items():
+        for name, chunks in load_run_taskset(run).upstream_files(run, report, records, task).items():
             if not folder.is_input(name, run.spec):
                 folder.write(name, chunks)
 

@@ -20,14 +20,14 @@ from evalplane.domain.text import shorten
 from evalplane.reports.bundles.filed import RunFromFiles
 from evalplane.reports.bundles.folders import FolderRun
 from evalplane.reports.bundles.reading import Bundle
-from evalplane.reports.run_folder import RunFolder, saved_run_of
+from evalplane.reports.run_folder import RunFolder, read_saved_run
 
 
 def audited(where: Path | RunFolder, name: str, stack: ExitStack, settings: Settings) -> RunFromFiles:
     """With all that `verify` finds, whatever that is."""
     filed: RunFromFiles
     if isinstance(where, RunFolder):
-        filed = FolderRun(where, saved_run_of(where, name), name)
+        filed = FolderRun(where, read_saved_run(where, name), name)
     else:
         filed = Bundle(where, name, stack, settings.unpack_limit)
     filed.audit(has_other_grader)
@@ -113,20 +113,20 @@ def _check_against_taskset(filed: RunFromFiles) -> None:
         return
     if renamed:
         filed.note("task", filed.tasks_file, f"{renamed[0]} holds another task")
-    if _text_of(described) == _text_of(filed.description):
+    if _serialize(described) == _serialize(filed.description):
         return
-    if filed.is_from_other_version and _holds_the_facts_of(filed.description, described):
+    if filed.is_from_other_version and _has_same_facts(filed.description, described):
         filed.unchecked.append("its notes are in the words of the version that graded it")
     else:
         filed.note("figure", filed.tasks_file, "the report's groups, qualifiers or notes are not those of these tasks")
         filed.describe_as(described)
 
 
-def _holds_the_facts_of(stored: Description, described: Description) -> bool:
+def _has_same_facts(stored: Description, described: Description) -> bool:
     """Notes change with the grader. The groups do not, and no qualifier of the score may be missing."""
     has_groups = canonical_json(stored.groups) == canonical_json(described.groups)
     return has_groups and set(described.qualifiers) <= set(stored.qualifiers)
 
 
-def _text_of(description: Description) -> bytes:
+def _serialize(description: Description) -> bytes:
     return canonical_json({**vars(description), "notes": [note.model_dump() for note in description.notes]})

@@ -9,7 +9,7 @@ from pathlib import Path
 from evalplane.app import downloads
 from evalplane.app.foreign_runs import is_proven_release, is_readable, plain_taskset, release_unchecked
 from evalplane.app.settings import Settings
-from evalplane.domain.base import digest_of
+from evalplane.domain.base import json_digest
 from evalplane.domain.errors import BadInput, DamagedArtifact, EvalplaneError
 from evalplane.domain.interface import Dataset, Taskset
 from evalplane.domain.runs import Run
@@ -28,12 +28,12 @@ def gradable_taskset(run: Run, name: str) -> Taskset:
     )
 
 
-def tasks_of(
+def find_tasks(
     filed: RunFromFiles, given: Path | None, settings: Settings, stack: ExitStack, *, prefers_release: bool = False
 ) -> Dataset:
     """From the user's `given` dataset, the files themselves, the release, or the path that a folder names. Whichever it
     is, they have the manifest's digests."""
-    taskset, cache = gradable_taskset(filed.run, filed.name), downloads.cache_of(settings)
+    taskset, cache = gradable_taskset(filed.run, filed.name), downloads.open_cache(settings)
     if given:
         return _matching(filed, taskset.load(given, cache), str(given), BadInput)
     files = {digest for task in filed.tasks for digest in task.files}
@@ -79,7 +79,7 @@ def _matching(filed: RunFromFiles, dataset: Dataset, source: str, error: type[Ev
             raise error(f"task {listed.task_id} of {filed.name} is not the one in {source}")
     trials = filed.trials_per_task()
     tasks = {task_id: task for task_id, task in dataset.tasks.items() if task_id in trials}
-    if digest_of(*((task.digest, trials[task.id]) for task in tasks.values())) != filed.run.manifest.trials_digest:
+    if json_digest(*((task.digest, trials[task.id]) for task in tasks.values())) != filed.run.manifest.trials_digest:
         raise error(f"the tasks of {filed.name} are not those in {source}")
     claimed, found = filed.run.manifest.dataset, dataset.info
     if found.version == claimed.version != "custom":

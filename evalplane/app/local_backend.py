@@ -10,7 +10,7 @@ from evalplane.app.endpoints import with_endpoint
 from evalplane.app.graders import has_other_grader
 from evalplane.app.planning import plan_here
 from evalplane.app.quick_scores import quick_scores
-from evalplane.app.sandboxing import check_sandbox, make_tier, node_tier, runtime_of
+from evalplane.app.sandboxing import check_sandbox, inspect_runtime, make_tier, node_tier
 from evalplane.app.settings import Settings
 from evalplane.app.stored_answers import StoredAnswers
 from evalplane.app.stored_contents import StoredContents
@@ -18,7 +18,7 @@ from evalplane.app.successors import Succession
 from evalplane.control_plane.admission import admit
 from evalplane.control_plane.adopting import adopt
 from evalplane.control_plane.artifacts import run_scope
-from evalplane.control_plane.files import blocks_of, open_file
+from evalplane.control_plane.files import open_file, read_in_blocks
 from evalplane.control_plane.records import RunRecords
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import commits, leases, results, runs, setbacks, spending, successors, tokens
@@ -91,7 +91,7 @@ class LocalBackend:
         run = self._settled(self.run(run_id))
         if run.successor:
             return self.resume(run.successor, spec, folder, retry_errors=retry_errors)
-        runtime = partial(runtime_of, run.manifest.tier, self._settings, spec.python)
+        runtime = partial(inspect_runtime, run.manifest.tier, self._settings, spec.python)
         is_replaced = Succession(self._storage, run, spec, runtime, retry_errors).is_needed()
         if is_replaced or run.has_work(retry_errors=retry_errors):
             spec = with_endpoint(spec, self._settings)
@@ -161,7 +161,7 @@ class LocalBackend:
     def task_file(self, run_id: str, task_id: str, digest: str) -> Iterator[bytes]:
         if digest not in dict(RunRecords(self._storage, run_id).task(task_id).files):
             raise NotFound(f"{task_id} has no file {shorten(digest)}")
-        return blocks_of(open_file(self._storage, digest))
+        return read_in_blocks(open_file(self._storage, digest))
 
     def inputs(self, run_id: str) -> Iterator[str]:
         return input_lines(StoredContents(self, self._storage, self.run(run_id)))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import cached_property
 
-from evalplane.app.following import report_of, tally_of
+from evalplane.app.following import build_report, count_trials
 from evalplane.domain.backend import Backend
 from evalplane.domain.report import Report
 from evalplane.domain.runs import Run
@@ -17,7 +17,7 @@ class StoredRun:
         self.backend, self.run, self.name = backend, run, name or run.id
 
     def report(self) -> Report:
-        return self.backend.ready_report(self.run.id) or report_of(self.backend, self.run, self._tally)
+        return self.backend.ready_report(self.run.id) or build_report(self.backend, self.run, self._tally)
 
     def scores(self) -> Scores:
         return self.backend.ready_scores(self.run.id) or self._tally.scores()
@@ -36,4 +36,4 @@ class StoredRun:
 
     @cached_property
     def _tally(self) -> Tally:
-        return tally_of(self.backend, self.run)
+        return count_trials(self.backend, self.run)

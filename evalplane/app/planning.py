@@ -10,12 +10,12 @@ from evalplane.adapters.registry import taskset_to_plan
 from evalplane.app import agent_planning, downloads
 from evalplane.app.graders import has_other_grader
 from evalplane.app.notices import notify
-from evalplane.app.sandboxing import runtime_of, tier_of
+from evalplane.app.sandboxing import choose_tier, inspect_runtime
 from evalplane.app.settings import Settings
 from evalplane.app.spool import Spool, SpooledAnswers
 from evalplane.app.stored_answers import StoredAnswers, extracted_anew
 from evalplane.domain.agents import JUDGE, PERSON, SOLVER
-from evalplane.domain.base import digest_of
+from evalplane.domain.base import json_digest
 from evalplane.domain.calls import CallHistory
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.interface import AgentTaskset, Dataset, Taskset
@@ -32,12 +32,12 @@ def plan_here(spec: RunSpec, settings: Settings, stored: StoredAnswers | None = 
 
     def runtime() -> RuntimeInfo:
         try:
-            return runtime_of(tier_of(spec, settings), settings, spec.python)
+            return inspect_runtime(choose_tier(spec, settings), settings, spec.python)
         except StopRun as error:
             if not is_dry:
                 raise
             notify(f"a real run would be refused: {error}")
-            return runtime_of("namespace", settings, spec.python)
+            return inspect_runtime("namespace", settings, spec.python)
 
     return plan_run(spec, settings, runtime, stored, is_dry=is_dry)
 
@@ -52,7 +52,7 @@ def plan_run(
 ) -> Plan:
     """`spec` has its endpoint settled. `runtime` is asked last, since it may have to install a Python.
     `stored` goes with `spec.answers_from`."""
-    cache = downloads.cache_of(settings)
+    cache = downloads.open_cache(settings)
     taskset = taskset_to_plan(spec, cache)
     for_agents = taskset if isinstance(taskset, AgentTaskset) else None
     if not for_agents:
@@ -97,12 +97,12 @@ def plan_run(
         dataset=dataset.info,
         tasks=len(tasks),
         trials=sum(len(answers) for _, answers in tasks),
-        trials_digest=digest_of(*((task.digest, len(answers)) for task, answers in tasks)),
+        trials_digest=json_digest(*((task.digest, len(answers)) for task, answers in tasks)),
         solver=solver,
         grader_digest=taskset.grader_digest,
         rewards=tuple(taskset.rewards),
         k=k,
-        tier=tier_of(spec, settings),
+        tier=choose_tier(spec, settings),
         runtime=runtime(),
         limits=spec.limits,
         cache=spec.cache and not for_agents,
@@ -222,7 +222,7 @@ def _with_answers(
 
 
 def answers_digest(tasks: Sequence[PlannedTask]) -> str:
-    return digest_of(*(digest_of([one and one.digest for one in answers]) for _, answers in tasks))
+    return json_digest(*(json_digest([one and one.digest for one in answers]) for _, answers in tasks))
 
 
 def _chosen(spec: RunSpec, dataset: Dataset, available: list[str]) -> list[str]:

@@ -7,14 +7,14 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from evalplane.app.following import taskset_of
+from evalplane.app.following import load_run_taskset
 from evalplane.app.local_backend import LocalBackend
 from evalplane.app.notices import notify
-from evalplane.app.sandboxing import check_sandbox, runtime_of, tier_of
+from evalplane.app.sandboxing import check_sandbox, choose_tier, inspect_runtime
 from evalplane.app.settings import Settings
 from evalplane.app.spool import Spool, SpooledAnswers
 from evalplane.domain.backend import OpenRun
-from evalplane.domain.base import digest_of, sha256
+from evalplane.domain.base import json_digest, sha256
 from evalplane.domain.comparison import ManifestDifference
 from evalplane.domain.errors import EvalplaneError
 from evalplane.domain.failures import Status
@@ -163,7 +163,7 @@ class Replayer:
         chosen = {
             "tasks": len(tasks),
             "trials": sum(len(answers) for _, answers in tasks),
-            "trials_digest": digest_of(*((task.digest, len(answers)) for task, answers in tasks)),
+            "trials_digest": json_digest(*((task.digest, len(answers)) for task, answers in tasks)),
             "solver": SolverSpec(kind="run", run_id=run.id, run_manifest_digest=run.manifest.digest),
             "rewards": self._here_rewards,
             "predecessors": (),
@@ -180,17 +180,17 @@ class Replayer:
 
     @cached_property
     def _here_rewards(self) -> tuple[str, ...]:
-        return tuple(taskset_of(self.source.run).rewards)
+        return tuple(load_run_taskset(self.source.run).rewards)
 
     @cached_property
     def _here(self) -> Manifest:
         """The run's manifest, with the grader, sandbox, Python and limits of this replay."""
-        run, tier = self.source.run, tier_of(self.spec, self.settings)
+        run, tier = self.source.run, choose_tier(self.spec, self.settings)
         check_sandbox(self.spec, self.settings)
         here = {
-            "grader_digest": taskset_of(run).grader_digest,
+            "grader_digest": load_run_taskset(run).grader_digest,
             "tier": tier,
-            "runtime": runtime_of(tier, self.settings, self.spec.python),
+            "runtime": inspect_runtime(tier, self.settings, self.spec.python),
             "limits": run.manifest.limits.model_copy(update=dict(self.spec.limits)),
         }
         return run.manifest.model_copy(update=here)

@@ -98,7 +98,7 @@ def node_tier(name: TierName, python: Path | None = None) -> Tier:
     return make_tier(name, load_settings(), python)
 
 
-def tier_of(spec: RunSpec, settings: Settings) -> TierName:
+def choose_tier(spec: RunSpec, settings: Settings) -> TierName:
     """Where none works this is `namespace`, so that a dry run can be planned. `check_sandbox` then says why."""
     if named := spec.sandbox or settings.sandbox:
         return named
@@ -166,7 +166,7 @@ def _try_fallback(tier: Tier, limits: Limits) -> None:
         )
 
 
-def runtime_of(name: TierName, settings: Settings, python: Path | None = None) -> RuntimeInfo:
+def inspect_runtime(name: TierName, settings: Settings, python: Path | None = None) -> RuntimeInfo:
     """Planning needs no more of a tier than this."""
     if name in ON_THE_HOSTS_PYTHON:
         return Programs(settings, python).runtime().info

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Field, SecretStr, ValidationError, model_va
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
 from evalplane.domain.boxes import TierName
-from evalplane.domain.config_files import cause_of
+from evalplane.domain.config_files import explain_error
 from evalplane.domain.errors import BadInput
 from evalplane.domain.limits import Size
 from evalplane.domain.models import Price
@@ -102,4 +102,4 @@ def load_settings(*, offline: bool = False) -> Settings:
     except ValidationError as error:
         first = error.errors()[0]
         name = f"EVALPLANE_{str(first['loc'][0]).upper()}: " if first["loc"] else ""
-        raise BadInput(name + cause_of(error)) from None
+        raise BadInput(name + explain_error(error)) from None

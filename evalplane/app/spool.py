@@ -29,7 +29,7 @@ class Spool:
             return known[1]
         if len(self._recent) >= _RECENT:
             self._recent.clear()
-        given, offset = GivenAnswer.of(answer), self._size
+        given, offset = GivenAnswer.from_answer(answer), self._size
         self._size += self._file.write(
             _HEAD.pack(len(given.data), given.code_digest.encode(), given.digest.encode()) + given.data
         )

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, BinaryIO
 
-from evalplane.app.following import taskset_of
+from evalplane.app.following import load_run_taskset
 from evalplane.app.graders import has_other_grader
 from evalplane.control_plane.artifacts import Ref
 from evalplane.control_plane.files import open_file
@@ -39,7 +39,7 @@ class StoredContents:
     @cached_property
     def description(self) -> Description:
         """Without the kinds of notes that a later grader has gained, so that the run's root digest stays."""
-        described = taskset_of(self.run).describe(self._tasks)
+        described = load_run_taskset(self.run).describe(self._tasks)
         if not (described.trial_notes and has_other_grader(self.run.manifest)):
             return described
         kinds = _FIRST_NOTES.union(

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from evalplane.app.following import taskset_of
+from evalplane.app.following import load_run_taskset
 from evalplane.app.planning import answers_digest
 from evalplane.app.spool import Spool, SpooledAnswers
 from evalplane.app.stored_answers import extracted_anew
@@ -197,7 +197,7 @@ class Succession:
 
     @cached_property
     def _taskset(self) -> Taskset:
-        return taskset_of(self.run)
+        return load_run_taskset(self.run)
 
     @cached_property
     def _records(self) -> RunRecords:

@@ -40,12 +40,12 @@ def init(name: Annotated[str, Argument(metavar="NAME", help="Of the new taskset,
 @app.command()
 def tasksets(as_json: AsJson = False) -> None:
     """List the tasksets that are installed, and those in this folder."""
-    from evalplane.adapters.registry import summary_of, taskset_names
+    from evalplane.adapters.registry import taskset_names, taskset_summary
     from evalplane.cli import wording
     from evalplane.domain.sources import tasksets_in
     from evalplane.domain.text import printable
 
-    found = {name: summary_of(name) for name in taskset_names()} | dict(tasksets_in(Path()))
+    found = {name: taskset_summary(name) for name in taskset_names()} | dict(tasksets_in(Path()))
     if as_json:
         print(json.dumps([{"name": name, "summary": summary} for name, summary in found.items()], indent=2))
     else:

@@ -130,7 +130,7 @@ def run(
     from evalplane.cli import config, running
 
     spec, saved_output = config.resolve(words or [], config.from_flags(context.params))
-    raise typer.Exit(running.run(spec, output or saved_output, CommandOptions.of(context.params)))
+    raise typer.Exit(running.run(spec, output or saved_output, CommandOptions.from_parameters(context.params)))
 
 
 @app.command(cls=FlagsInSections)
@@ -183,7 +183,7 @@ def resume(
     """Go on with a run that was stopped. The model's settings can change until a reply has been kept."""
     from evalplane.cli import config, resuming
 
-    changes, options = config.from_flags(context.params), CommandOptions.of(context.params)
+    changes, options = config.from_flags(context.params), CommandOptions.from_parameters(context.params)
     raise typer.Exit(resuming.resume(name, output, changes, options, retry_errors=retry_errors, leaves_server=here))
 
 
@@ -237,7 +237,7 @@ def regrade(
     from evalplane.cli import config, running
 
     raise typer.Exit(
-        running.regrade(name, output, config.from_flags(context.params), CommandOptions.of(context.params))
+        running.regrade(name, output, config.from_flags(context.params), CommandOptions.from_parameters(context.params))
     )
 
 
@@ -248,7 +248,7 @@ def watch(
     """Follow a run on a server until it ends. Ctrl-C leaves it running."""
     from evalplane.cli import resuming
 
-    raise typer.Exit(resuming.watch(name, output, CommandOptions.of(context.params)))
+    raise typer.Exit(resuming.watch(name, output, CommandOptions.from_parameters(context.params)))
 
 
 @app.command()
@@ -323,7 +323,7 @@ def validate(
     from evalplane.cli import config, validating
 
     spec, _ = config.resolve([], config.from_flags(context.params))
-    raise typer.Exit(validating.validate(spec, CommandOptions.of(context.params)))
+    raise typer.Exit(validating.validate(spec, CommandOptions.from_parameters(context.params)))
 
 
 @app.command()

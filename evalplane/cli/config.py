@@ -197,4 +197,4 @@ def _explain(error: ValidationError, given: Mapping[str, Any], path: Path | None
         return config_files.explain(error, RunSpec, path, text, "output")
     key = ".".join(keys)
     name = next((name for name, place in KEYS.items() if place == key), "role" if keys[0] == "roles" else key)
-    return BadInput(f"{SHORT_NAMES.get(name) or '--' + name.replace('_', '-')} {config_files.cause_of(error)}")
+    return BadInput(f"{SHORT_NAMES.get(name) or '--' + name.replace('_', '-')} {config_files.explain_error(error)}")

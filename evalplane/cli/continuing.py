@@ -14,7 +14,7 @@ from evalplane.domain.backend import Backend
 from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import Manifest, Plan, Run, RunSpec
 from evalplane.domain.service import Preview
-from evalplane.reports.run_folder import CONFIG, RunFolder, SavedRun, saved_run_of
+from evalplane.reports.run_folder import CONFIG, RunFolder, SavedRun, read_saved_run
 
 if TYPE_CHECKING:
     from evalplane.app.local_backend import LocalBackend
@@ -68,7 +68,7 @@ def continued_spec(stack: ExitStack, spec: RunSpec, folder: RunFolder, options: 
 
 def take_over(backend: "LocalBackend", folder: RunFolder, plan: Plan) -> None:
     """Makes the store hold the folder's run, which `plan` continues, with every trial that the folder has."""
-    saved = saved_run_of(folder, str(folder.path))
+    saved = read_saved_run(folder, str(folder.path))
     stored = naming.same_run(backend, str(saved.run_id), saved.manifest, str(folder.path))
     if stored is None or backend.lacks_trials(
         stored, finished=folder.count_trials(), answered=saved.manifest.answers_kept

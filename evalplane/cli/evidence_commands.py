@@ -136,5 +136,7 @@ def replay(
     from evalplane.cli import config, replaying
 
     raise typer.Exit(
-        replaying.replay(name, digest, tries, config.from_flags(context.params), CommandOptions.of(context.params))
+        replaying.replay(
+            name, digest, tries, config.from_flags(context.params), CommandOptions.from_parameters(context.params)
+        )
     )

@@ -16,7 +16,7 @@ from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import Manifest, Run
 from evalplane.domain.text import shorten
 from evalplane.reports.bundles.rows import SUMS
-from evalplane.reports.run_folder import CONFIG, RunFolder, saved_run_of
+from evalplane.reports.run_folder import CONFIG, RunFolder, read_saved_run
 
 if TYPE_CHECKING:
     from evalplane.reports.bundles.filed import RunFromFiles
@@ -44,7 +44,7 @@ def _open(stack: ExitStack, name: str, settings: Settings, backend: Callable[[],
     if (where := named_files(name)) is None:
         return StoredRun(backend(), find_run(backend(), name))
     if isinstance(where, RunFolder) and has_store:  # The store knows more of a run than its folder does.
-        saved = saved_run_of(where, name)
+        saved = read_saved_run(where, name)
         run = backend().find(str(saved.run_id))
         is_same = run and (run.id, run.manifest) == (saved.run_id, saved.manifest)
         if run and is_same and where.count_trials() <= backend().run(run.id).last_sequence:
@@ -74,7 +74,7 @@ def named_folder(name: str) -> RunFolder | None:
 def find_run(backend: Backend, name: str) -> Run:
     """In the store, for a command that changes it or follows it there."""
     if folder := named_folder(name):
-        saved = saved_run_of(folder, name)
+        saved = read_saved_run(folder, name)
         if run := same_run(backend, str(saved.run_id), saved.manifest, name):
             return run
         raise not_in_store(folder, str(saved.run_id))

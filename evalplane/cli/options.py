@@ -14,6 +14,6 @@ class CommandOptions(NamedTuple):
     idempotency_key: str | None = None
 
     @classmethod
-    def of(cls, parameters: Mapping[str, Any]) -> Self:
+    def from_parameters(cls, parameters: Mapping[str, Any]) -> Self:
         given = {**parameters, "continues": parameters.get("resume", False)}
         return cls(**{name: given[name] for name in cls._fields if name in given})

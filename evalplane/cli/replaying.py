@@ -11,7 +11,7 @@ from typing import Any
 from evalplane.app.backends import open_backend
 from evalplane.app.following import Follower
 from evalplane.app.foreign_runs import audited, plain_taskset, sound
-from evalplane.app.foreign_tasks import tasks_of
+from evalplane.app.foreign_tasks import find_tasks
 from evalplane.app.open_runs import StoredRun
 from evalplane.app.replaying import Replayer
 from evalplane.app.settings import Settings, load_settings
@@ -46,7 +46,7 @@ _MEANINGS: dict[Cause, str] = {
 def replay(name: str, digest: str | None, tries: int, changes: Mapping[str, Any], options: CommandOptions) -> int:
     settings, wanted = load_settings(offline=options.offline), parse_digest(digest)
     with ExitStack() as stack:
-        filed = _files_of(stack, name, options.server, settings)
+        filed = _open_files(stack, name, options.server, settings)
         if filed:
             hold_to_digest(filed, wanted)
             sound(filed)
@@ -59,7 +59,7 @@ def replay(name: str, digest: str | None, tries: int, changes: Mapping[str, Any]
 
         def tasks() -> Mapping[str, Task]:
             if filed:
-                return tasks_of(filed, changes.get("dataset"), settings, stack, prefers_release=True).tasks
+                return find_tasks(filed, changes.get("dataset"), settings, stack, prefers_release=True).tasks
             return {task_id: source.task(task_id) for task_id in source.trials_per_task()}
 
         spec = _spec(source.run, changes, name, is_foreign=bool(filed))
@@ -75,7 +75,7 @@ def replay(name: str, digest: str | None, tries: int, changes: Mapping[str, Any]
     return OK if result.ok else INCOMPLETE
 
 
-def _files_of(stack: ExitStack, name: str, server: str | None, settings: Settings) -> RunFromFiles | None:
+def _open_files(stack: ExitStack, name: str, server: str | None, settings: Settings) -> RunFromFiles | None:
     """A folder is replayed as it is, even where the store has its run. A server's run is fetched as a bundle."""
     if where := naming.named_files(name):
         return audited(where, name, stack, settings)

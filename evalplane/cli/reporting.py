@@ -32,7 +32,7 @@ _BAR = 40
 
 def report(name: str, kind: Format | None, rows: formats.Rows | None, output: Path | None, server: str | None) -> None:
     output = None if output == Path("-") else output
-    kind = kind or _format_of(output, rows)
+    kind = kind or _choose_format(output, rows)
     if rows and kind != "csv":
         raise BadInput("--rows says what a row of CSV stands for, and goes only with --format csv")
     if output:
@@ -50,7 +50,7 @@ def report(name: str, kind: Format | None, rows: formats.Rows | None, output: Pa
         sys.stdout.flush()
 
 
-def _format_of(output: Path | None, rows: formats.Rows | None) -> Format:
+def _choose_format(output: Path | None, rows: formats.Rows | None) -> Format:
     if output is None:
         return "csv" if rows else "text"
     if not (kind := _SUFFIXES.get(output.suffix.lower())) and not os.path.isdir(output):

@@ -39,7 +39,7 @@ def fetch(names: Sequence[str], copy_of: Path | None, release: str | None, as_js
             missing += [download.name for download in wanted if not downloads.is_cached(settings, download)]
         paths = [downloads.fetch(settings, download) for download in wanted if download.name not in missing]
         if not missing:
-            taskset.load(None, downloads.cache_of(settings))  # This builds its index, if it has one.
+            taskset.load(None, downloads.open_cache(settings))  # This builds its index, if it has one.
         datasets[name] = os.path.commonpath(paths)
     programs = Programs(settings)
     if not copy_of:

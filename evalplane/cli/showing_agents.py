@@ -10,7 +10,7 @@ from evalplane.app.open_runs import StoredRun
 from evalplane.cli import naming
 from evalplane.domain.errors import BadInput, NotFound
 from evalplane.domain.text import counted, printable
-from evalplane.domain.traces import Message, Trace, text_of
+from evalplane.domain.traces import Message, Trace, content_text
 from evalplane.domain.trials import Answer, Verdict
 
 
@@ -39,9 +39,9 @@ def _trace(trace: Trace) -> Iterator[str]:
 
 def _parts(message: Message) -> dict[str, str]:
     content = message.get("content")
-    others = [part for part in content if not text_of([part])] if isinstance(content, list) else []
+    others = [part for part in content if not content_text([part])] if isinstance(content, list) else []
     calls = calls if isinstance(calls := message.get("tool_calls"), list) else []
-    said = [text_of(content), *["[an image or other part]"] * len(others), *map(_call, calls)]
+    said = [content_text(content), *["[an image or other part]"] * len(others), *map(_call, calls)]
     return {"reasoning": str(message.get("reasoning") or ""), str(message.get("role")): "\n".join(filter(None, said))}
 
 
@@ -78,6 +78,6 @@ def _blocks(opened: "naming.Opened", task_id: str, digest: str) -> Iterator[byte
         return opened.backend.task_file(opened.run.id, task_id, digest)
     if not opened.file_sizes([digest]):
         raise NotFound(f"{opened.name} names the artifacts of {task_id}, and does not hold them")
-    from evalplane.control_plane.files import blocks_of  # It imports the storage's drivers.
+    from evalplane.control_plane.files import read_in_blocks  # It imports the storage's drivers.
 
-    return blocks_of(opened.open_file(digest))
+    return read_in_blocks(opened.open_file(digest))

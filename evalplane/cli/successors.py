@@ -1,6 +1,6 @@
 """Follows a run to its successor, tells the user, and hands the run's folder over."""
 
-from evalplane.app.following import taskset_of
+from evalplane.app.following import load_run_taskset
 from evalplane.app.graders import grader_notice
 from evalplane.app.notices import notify
 from evalplane.domain.agents import SOLVER
@@ -35,7 +35,7 @@ def switch_to(run: Run, named_id: str, folder: RunFolder | None) -> None:
 
 def _hand_over(folder: RunFolder, earlier_id: str, run: Run) -> None:
     """The earlier verdicts go before `run.json` names the successor, so no crash can make them pass for its own."""
-    upstream = [name for name in taskset_of(run).upstream_names if not folder.is_input(name, run.spec)]
+    upstream = [name for name in load_run_taskset(run).upstream_names if not folder.is_input(name, run.spec)]
     if folder.holds_trials:
         subfolder = f"run-{earlier_id}"
         folder.copy_to(subfolder, [CONFIG, INPUTS, TRACES, REPORT, *upstream])

@@ -19,7 +19,7 @@ from evalplane.domain.text import printable
 from evalplane.reports import phrases
 from evalplane.reports.escaping import csv_lines, markdown_table, markdown_text
 from evalplane.reports.run_folder import as_json
-from evalplane.reports.tables import Checkpoint, has_score, lay_out, left_out, series_of, usual_keys
+from evalplane.reports.tables import Checkpoint, checkpoint_series, has_score, lay_out, left_out, usual_keys
 
 _CHART_WIDTH = 50
 
@@ -41,7 +41,7 @@ def table(choice: Choice, across: str | None, output: Path | None, layout: str, 
         by = [*(key for key in by if key != across), *filter(None, [across])]
         result = lay_out(opened, by, choice.reward, choice.metric)
     result = result.model_copy(update={"notes": [*result.notes, *notes]})
-    series = series_of(result, across) if across else {}
+    series = checkpoint_series(result, across) if across else {}
     metric = MEAN if any(column.metric == MEAN for column in result.columns) else result.columns[0].metric
     if output and across:
         _write_chart(output, across, series, metric, [*result.notes, *left_out(_invalid(result), "without a score")])

@@ -19,8 +19,8 @@ from evalplane.cli.options import CommandOptions
 from evalplane.domain.errors import BadInput, DamagedArtifact
 from evalplane.domain.runs import Run, RunSpec
 from evalplane.reports.bundles.filed import RunFromFiles
-from evalplane.reports.bundles.folders import run_of
-from evalplane.reports.run_folder import RunFolder, saved_run_of
+from evalplane.reports.bundles.folders import run_from_folder
+from evalplane.reports.run_folder import RunFolder, read_saved_run
 
 
 def from_files(
@@ -35,7 +35,7 @@ def from_files(
 ) -> Run:
     with ExitStack() as stack:
         if isinstance(where, RunFolder):
-            run, filed = run_of(saved_run_of(where, name), where), None
+            run, filed = run_from_folder(read_saved_run(where, name), where), None
             finished, answered = where.count_trials(), run.manifest.answers_kept
         else:
             filed = sound(audited(where, name, stack, settings))
@@ -51,10 +51,12 @@ def from_files(
         spec = _spec(run, changes, settings, name, has_work=has_work)
         if has_work:
             adopting.check_can_finish(run, spec, settings, name)
-        if isinstance(where, RunFolder) and not where.has_inputs_of(run.manifest):
+        if isinstance(where, RunFolder) and not where.has_same_inputs(run.manifest):
             return _planned_anew(backend, where, name, spec)
         taken: RunFromFiles = filed or sound(audited(where, name, stack, settings))
-        return adopting.take_in(backend, taken, adopting.plan_of(taken, spec, changes.get("dataset"), settings, stack))
+        return adopting.take_in(
+            backend, taken, adopting.plan_import(taken, spec, changes.get("dataset"), settings, stack)
+        )
 
 
 def to_regrade(
@@ -67,7 +69,7 @@ def to_regrade(
     if run.damage:
         raise DamagedArtifact(f"{filed.name} is damaged: {run.damage}")
     check_limits(manifest.limits, changes.get("limits", {}), filed.name)
-    stored = adopting.answers_of(filed, changes, load_settings(offline=options.offline), stack)
+    stored = adopting.import_answers(filed, changes, load_settings(offline=options.offline), stack)
     spec = RunSpec(
         taskset=manifest.taskset,
         options=manifest.options | {key: one for key, one in run.spec.options.items() if key == "release"},
@@ -96,7 +98,7 @@ def _spec(run: Run, changes: Mapping[str, Any], settings: Settings, name: str, *
 
 def _planned_anew(backend: LocalBackend, folder: RunFolder, name: str, spec: RunSpec) -> Run:
     """For a folder whose command died before it had written its inputs."""
-    plan, saved = backend.plan(spec), saved_run_of(folder, name)
+    plan, saved = backend.plan(spec), read_saved_run(folder, name)
     if changed := differences(folder, saved, plan):
         fate = "is not in this store" if folder.holds_trials else "never started"
         raise BadInput(f"run {saved.run_id} {fate}, and its inputs have since changed in {', '.join(changed)}")

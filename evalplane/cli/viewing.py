@@ -49,7 +49,7 @@ def view(names: Sequence[str], host: str, port: int | None, *, offline: bool) ->
         sys.setswitchinterval(0.001)  # A page must not wait long for the check of a run.
         ids = [opened.run.id for opened in named]
         first = links.compare(*ids) if len(ids) == 2 else links.report(ids[0]) if len(ids) == 1 else ""
-        print(listening.url_of(listener) + links.invitation(invitation.code, first), flush=True)
+        print(listening.listener_url(listener) + links.invitation(invitation.code, first), flush=True)
         notify("Open that link. It signs a browser in, so keep it to yourself. Ctrl-C stops the view.")
         if not listening.is_loopback(listener):
             notify("warning: pages and sign-ins travel unencrypted to this address")

@@ -14,8 +14,8 @@ from evalplane.domain.rewards import (
     RewardBatch,
     RewardRequest,
     RewardSummary,
+    build_request,
     ordered_json,
-    request_of,
 )
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Rewards:
 
     def grade(self, completions: Completions, /, *, idempotency_key: str | None = None, **settings: Any) -> RewardBatch:
         """Takes what `evalplane.grade` does. With `wait`, the answer may be a ticket, for `get`."""
-        request = request_of(completions, {"wait": _WAIT_SECONDS, **settings})
+        request = build_request(completions, {"wait": _WAIT_SECONDS, **settings})
         key = {"Idempotency-Key": quote(idempotency_key or secrets.token_hex(16), safe="/:@=+,")}
         body = ordered_json(request.model_dump(exclude_unset=True))
         batch = _parse(RewardBatch, self._client._json("POST", "/v1/rewards", body=body, headers=key))

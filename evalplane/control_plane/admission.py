@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import count, islice
 
-from evalplane.control_plane.artifacts import SHARED, folder_of, run_scope
+from evalplane.control_plane.artifacts import SHARED, run_scope, scope_prefix
 from evalplane.control_plane.files import store_held_files
 from evalplane.control_plane.holding import Hold, holding
 from evalplane.control_plane.storage import Storage
@@ -25,7 +25,7 @@ def admit(storage: Storage, run_id: str, plan: Plan, owner: str | None = None) -
     """With an `owner`, the run was submitted to a server, whose workers take it up."""
     with holding(storage) as hold:
         # The tasks' digests keep their reference results.
-        hold.add(folder_of(run_scope(run_id)), *(task.digest for task, _ in plan.tasks))
+        hold.add(scope_prefix(run_scope(run_id)), *(task.digest for task, _ in plan.tasks))
         tasks = _store_tasks(storage, hold, plan)
         with tempfile.TemporaryFile() as rows, tempfile.TemporaryFile() as calls:
             runs.write_trials(rows, run_id, _trials(storage, run_id, plan))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import islice
 
-from evalplane.control_plane.artifacts import folder_of, run_scope
+from evalplane.control_plane.artifacts import run_scope, scope_prefix
 from evalplane.control_plane.holding import holding
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import adoption, leases, runs
@@ -38,7 +38,7 @@ def adopt(storage: Storage, run: Run, slots: Iterable[tuple[str, int, Answer | N
     leases.register_worker(storage.database, ELSEWHERE, _ANOTHER_MACHINE)
     try:
         with holding(storage) as hold:
-            hold.add(folder_of(scope))
+            hold.add(scope_prefix(scope))
             while batch := list(islice(wanted, _TRIALS_AT_ONCE)):
                 parts = [part for *_, answer, record in batch for part in (answer, record and record.verdict) if part]
                 refs = map(str, storage.artifacts.put(scope, (part.to_bytes() for part in parts)))

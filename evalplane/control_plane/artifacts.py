@@ -40,12 +40,12 @@ def run_scope(run_id: str) -> str:
     return f"{RUNS}/{run_id}"
 
 
-def folder_of(scope: str) -> str:
+def scope_prefix(scope: str) -> str:
     return f"{_LAYOUT}/{scope}/"
 
 
 def file_key(digest: str) -> str:
-    return folder_of(FILES) + digest
+    return scope_prefix(FILES) + digest
 
 
 class Artifacts:
@@ -81,7 +81,7 @@ class Artifacts:
         place = slice(ref.offset, ref.offset + ref.length)
         if sha256(data := self._pack(ref.pack)[place]) == ref.digest:
             return data
-        if ref.pack.startswith(folder_of(SHARED)):  # A later run may have mended it since it was fetched.
+        if ref.pack.startswith(scope_prefix(SHARED)):  # A later run may have mended it since it was fetched.
             with self._lock:
                 self._cached_bytes -= len(self._packs.pop(ref.pack, b""))
             if sha256(data := self._pack(ref.pack)[place]) == ref.digest:
@@ -100,14 +100,14 @@ class Artifacts:
             raise DamagedArtifact(f"{file_key(digest)} is missing from the bucket")
 
     def delete(self, scope: str) -> None:
-        for page in self._objects.pages(folder_of(scope)):
+        for page in self._objects.pages(scope_prefix(scope)):
             for entry in page:
                 self._objects.remove(entry.key)
 
     def _put_pack(self, scope: str, items: dict[str, bytes], hold: Callable[[str], None]) -> dict[str, Ref]:
         # A run's pack gets a key that was never used, so that a late removal of an equal one cannot hit it.
         data = b"".join([*items.values(), b"" if scope == SHARED else f"\n{secrets.token_hex(8)}".encode()])
-        key = folder_of(scope) + sha256(data)
+        key = scope_prefix(scope) + sha256(data)
         if scope == SHARED:
             hold(key)
         # Comparing, and not only asking if it is there, lets the next run mend a damaged shared pack.

@@ -10,7 +10,7 @@ from datetime import timedelta
 from functools import partial
 from itertools import groupby
 
-from evalplane.control_plane.artifacts import DATABASES, FILES, RUNS, SHARED, folder_of, run_scope
+from evalplane.control_plane.artifacts import DATABASES, FILES, RUNS, SHARED, run_scope, scope_prefix
 from evalplane.control_plane.bucket import Entry, Permit
 from evalplane.control_plane.outages import Unavailable
 from evalplane.control_plane.storage import Storage
@@ -49,7 +49,7 @@ class Removed:
 def collect(storage: Storage, *, keep_seconds: float, dry_run: bool) -> Removed:
     """`keep_seconds` is for what a run may yet come to use: uploads, and the writes of an unfinished submission."""
     keep_seconds = min(keep_seconds, _FOREVER_SECONDS)
-    search = garbage.Search(dry_run, max(keep_seconds, _SHORTEST_HOLD_SECONDS), keep_seconds, folder_of(FILES))
+    search = garbage.Search(dry_run, max(keep_seconds, _SHORTEST_HOLD_SECONDS), keep_seconds, scope_prefix(FILES))
     threads = ThreadPoolExecutor(_THREADS)
     try:
         return _Collector(storage, search, threads).collect()
@@ -59,7 +59,7 @@ def collect(storage: Storage, *, keep_seconds: float, dry_run: bool) -> Removed:
 
 def obstacle(storage: Storage) -> str | None:
     """What keeps gc from working here, or from being safe. It tries a removal that is late, and one in time."""
-    objects, probe = storage.objects, folder_of("doctor") + secrets.token_hex(8)
+    objects, probe = storage.objects, scope_prefix("doctor") + secrets.token_hex(8)
     objects.write(probe, b"a test of the bucket")
     try:
         permit = objects.permit(PERMIT_SECONDS)
@@ -76,9 +76,9 @@ def obstacle(storage: Storage) -> str | None:
 
 
 def _other_database(storage: Storage) -> str | None:
-    for page in storage.objects.pages(folder_of(DATABASES)):
+    for page in storage.objects.pages(scope_prefix(DATABASES)):
         for key, _ in page:
-            if key not in (storage.signature, folder_of(DATABASES)):
+            if key not in (storage.signature, scope_prefix(DATABASES)):
                 return (
                     "another database has written to this bucket and prefix, and gc cannot know what its runs point "
                     "to. Check EVALPLANE_DATABASE_URL, and give each database its own EVALPLANE_S3_PREFIX. If the "
@@ -112,8 +112,8 @@ class _Collector:
 
     def _pages(self, scope: str, name: str) -> Iterator[list[Entry]]:
         """Only keys that have the very form of ours."""
-        ours = re.compile(folder_of(scope) + name)
-        for page in self._objects.pages(folder_of(scope)):
+        ours = re.compile(scope_prefix(scope) + name)
+        for page in self._objects.pages(scope_prefix(scope)):
             self._check_sole_owner()  # A database signs before it writes, so this covers all of the page.
             yield [entry for entry in page if ours.fullmatch(entry.key)]
 
@@ -121,7 +121,7 @@ class _Collector:
         """Their keys are never written twice, so a removal does no harm however late it comes."""
         for page in self._pages(RUNS, f"[^/]+/{_DIGEST}"):
             for run_id, entries in groupby(page, lambda entry: entry.key.split("/")[-2]):
-                sizes, folder = dict(entries), folder_of(run_scope(run_id))
+                sizes, folder = dict(entries), scope_prefix(run_scope(run_id))
                 unused = garbage.unused_run_packs(self._database, self._search, run_id, folder, list(sizes))
                 if not self._search.dry:
                     list(self._threads.map(self._objects.remove, unused))

@@ -84,7 +84,7 @@ def open_file(storage: Storage, digest: str) -> BinaryIO:
     return file
 
 
-def blocks_of(file: BinaryIO) -> Iterator[bytes]:
+def read_in_blocks(file: BinaryIO) -> Iterator[bytes]:
     with file:
         while block := file.read(1 << 20):
             yield block

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from evalplane.control_plane.artifacts import DATABASES, Artifacts, Ref, folder_of
+from evalplane.control_plane.artifacts import DATABASES, Artifacts, Ref, scope_prefix
 from evalplane.control_plane.bucket import Bucket, Objects
 from evalplane.control_plane.outages import OutageTimer
 from evalplane.control_plane.store import holds, runs
@@ -38,13 +38,13 @@ class Storage:
         if artifact := runs.any_task_artifact(self.database):
             self._check_pairing(Ref.parse(artifact).pack)
         else:
-            self.objects.ensure_bucket(folder_of(DATABASES))
+            self.objects.ensure_bucket(scope_prefix(DATABASES))
         self.patience.seconds = OUTAGE_SECONDS
 
     @cached_property
     def signature(self) -> str:
         """The key of an object which says that this database points into the bucket."""
-        return folder_of(DATABASES) + holds.database_id(self.database)
+        return scope_prefix(DATABASES) + holds.database_id(self.database)
 
     def sign_bucket(self) -> None:
         """So that the gc of another database keeps out."""

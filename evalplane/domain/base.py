@@ -18,7 +18,7 @@ def canonical_json(value: Any) -> bytes:
     return _CANONICAL.encode(value).encode()
 
 
-def digest_of(*parts: Any) -> str:
+def json_digest(*parts: Any) -> str:
     return sha256(canonical_json(parts))
 
 

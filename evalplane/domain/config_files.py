@@ -61,7 +61,7 @@ def is_too_deep(value: object) -> bool:
     return True
 
 
-def cause_of(error: ValidationError) -> str:
+def explain_error(error: ValidationError) -> str:
     """The first, worded to follow the name of what is wrong."""
     problem = error.errors()[0]
     causes = {
@@ -76,7 +76,7 @@ def cause_of(error: ValidationError) -> str:
 
 def explain(error: ValidationError, model: type[BaseModel], path: Path, text: str, *more_keys: str) -> BadInput:
     """`more_keys` are those that the file may have at its top, beside the model's."""
-    problem, cause = error.errors()[0], cause_of(error)
+    problem, cause = error.errors()[0], explain_error(error)
     # pydantic also names the member of a union, as in `dict[str,float]`.
     place = [part for part in problem["loc"] if not str(part).endswith("]")]
     keys = [part for part in place if isinstance(part, str)]
@@ -85,7 +85,7 @@ def explain(error: ValidationError, model: type[BaseModel], path: Path, text: st
         close = difflib.get_close_matches(shorten(keys[-1]), known, n=1)
         cause += f". Did you mean {close[0]}?" if close else f". The keys are {', '.join(known)}."
     name = f"{shorten('.'.join(keys))} " if keys else ""
-    return BadInput(f"{path}{_line_of(place, text)}: {name}{cause}")
+    return BadInput(f"{path}{_find_line(place, text)}: {name}{cause}")
 
 
 def _model_at(model: type[BaseModel], keys: Sequence[str]) -> type[BaseModel]:
@@ -102,7 +102,7 @@ def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
         yield from _models_in(part)
 
 
-def _line_of(place: Sequence[int | str], text: str) -> str:
+def _find_line(place: Sequence[int | str], text: str) -> str:
     """Follows the keys down the text, past comments. A number counts the repeats of the table before it."""
     text = re.sub(r"(?m)^[ \t]*#.*", "", text)
     at, key = -1, ""

@@ -6,7 +6,7 @@ import os
 import time
 from pathlib import Path
 
-from evalplane.domain.base import digest_of
+from evalplane.domain.base import json_digest
 from evalplane.domain.errors import BadInput
 from evalplane.domain.user_files import MAX_STREAMED_BYTES, read_blocks
 
@@ -37,7 +37,7 @@ def content_sha256(path: Path, cache: Path) -> str:
 
 def _stamp(path: Path, status: os.stat_result) -> str:
     """No program can set a file's ctime back."""
-    return digest_of(1, os.path.realpath(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return json_digest(1, os.path.realpath(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 
 def _read(path: Path) -> str:

@@ -134,7 +134,7 @@ class Budget(Frozen):
     input_price: Price | None = Field(default=None, description="For a million tokens.")
     output_price: Price | None = None
 
-    def cost_of(self, input_tokens: int, output_tokens: int) -> float | None:
+    def compute_cost(self, input_tokens: int, output_tokens: int) -> float | None:
         if self.input_price is None or self.output_price is None:
             return None
         return (input_tokens * self.input_price + output_tokens * self.output_price) / 1e6

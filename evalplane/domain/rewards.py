@@ -154,7 +154,7 @@ class RewardRequest(_Target):
 Completions = Sequence[str | Mapping[str, Any] | RewardItem]
 
 
-def request_of(completions: Completions, settings: Mapping[str, Any]) -> RewardRequest:
+def build_request(completions: Completions, settings: Mapping[str, Any]) -> RewardRequest:
     """From a caller in Python, whose values need not be what JSON can hold."""
     if isinstance(completions, str):
         raise BadInput("give a list of completions, and not one string")

@@ -10,7 +10,7 @@ from typing import Annotated, Literal, NamedTuple, Protocol
 from pydantic import AfterValidator, Field, JsonValue
 
 from evalplane.domain.agents import JUDGE, SOLVER, AgentSpec, RoleConfig, RoleName
-from evalplane.domain.base import Frozen, digest_of, optional, sha256
+from evalplane.domain.base import Frozen, json_digest, optional, sha256
 from evalplane.domain.boxes import TierName
 from evalplane.domain.calls import CallHistory
 from evalplane.domain.failures import Status
@@ -69,12 +69,12 @@ class RunIntent(Frozen):
     def uses_endpoint(self) -> bool:
         return bool(self.model) or any(role.endpoint is None for role in self.roles.values())
 
-    def cost_of(self, tokens: Mapping[str, Sequence[int]]) -> float | None:
+    def compute_cost(self, tokens: Mapping[str, Sequence[int]]) -> float | None:
         """Of the tokens in and out of each role, at that role's prices. None if no role has any.
         A regrade pays only its judge."""
         tokens = {role: spent for role, spent in tokens.items() if role == JUDGE or not self.answers_from}
         prices = {name: role.prices for name, role in self.roles.items()}
-        costs = [prices.get(role, self.budget).cost_of(*tokens[role]) for role in sorted(tokens)]
+        costs = [prices.get(role, self.budget).compute_cost(*tokens[role]) for role in sorted(tokens)]
         return None if all(cost is None for cost in costs) else sum(filter(None, costs), 0.0)
 
 
@@ -217,7 +217,7 @@ class Manifest(Frozen):
 
     @property
     def grading_digest(self) -> str:
-        return digest_of(self.grader_digest, self.tier, self.runtime.digest, self.limits.model_dump())
+        return json_digest(self.grader_digest, self.tier, self.runtime.digest, self.limits.model_dump())
 
 
 def grade_key(grading_digest: str, task_digest: str, code_digest: str) -> str:
@@ -233,8 +233,8 @@ class GivenAnswer(NamedTuple):
     digest: str  # of its text and code, for the manifest
 
     @classmethod
-    def of(cls, answer: Answer) -> "GivenAnswer":
-        return cls(answer.to_bytes(), answer.code_digest, digest_of(answer.text, answer.code))
+    def from_answer(cls, answer: Answer) -> "GivenAnswer":
+        return cls(answer.to_bytes(), answer.code_digest, json_digest(answer.text, answer.code))
 
 
 class GivenAnswers(Protocol):
@@ -275,7 +275,7 @@ def new_run_id() -> str:
 
 def successor_id(run_id: str) -> str:
     """It follows from the run's id, so the primary key rules out a second successor."""
-    return digest_of("successor", run_id)[:12]
+    return json_digest("successor", run_id)[:12]
 
 
 def has_earlier_default_cap(model: ModelSpec) -> bool:

@@ -96,7 +96,7 @@ class RunStatus(Frozen):
     shared_with: tuple[str, ...] = Field(default=(), description="Owners who may read its tests. `*` is everyone.")
 
     @classmethod
-    def of(cls, run: Run) -> Self:
+    def from_run(cls, run: Run) -> Self:
         return cls(**{name: value for name, value in run if name in cls.model_fields}, error=run.obstacle)
 
     @property

@@ -31,7 +31,7 @@ def pack(path: Path) -> bytes:
         root, module = root.parent, [root.name, *module]
     files: dict[Path, bytes] = {}
     size = 0
-    waiting = [path, *(_files_of(root / module[0]) if path.parent != root else ())]
+    waiting = [path, *(_list_files(root / module[0]) if path.parent != root else ())]
     while waiting:
         if (file := waiting.pop()) not in files:
             files[file] = _read(file)
@@ -99,7 +99,7 @@ def _wanted_by(file: Path, source: bytes, root: Path, *, is_entry: bool) -> Iter
             if (root / f"{top}.py").is_file():
                 yield root / f"{top}.py"
             elif (root / top / "__init__.py").is_file():
-                yield from _files_of(root / top)
+                yield from _list_files(root / top)
     for assignment in file_lists(tree):
         yield from _declared(file, assignment)
 
@@ -113,16 +113,16 @@ def _declared(file: Path, node: ast.Assign) -> Iterator[Path]:
     for name in names:
         if name.is_absolute() or ".." in name.parts or not (file.parent / name).exists():
             raise BadInput(f"{where} names {name}, which is not in its folder")
-        yield from _files_of(file.parent / name)
+        yield from _list_files(file.parent / name)
 
 
-def _files_of(path: Path) -> Iterator[Path]:
+def _list_files(path: Path) -> Iterator[Path]:
     if not path.is_dir():
         yield path
         return
     for entry in sorted(path.iterdir()):
         if not entry.name.startswith((".", "__pycache__")) and not (entry.is_symlink() and entry.is_dir()):
-            yield from _files_of(entry) if entry.exists() else ()
+            yield from _list_files(entry) if entry.exists() else ()
 
 
 def tasksets_in(folder: Path) -> Iterator[tuple[str, str]]:

@@ -24,12 +24,12 @@ class _WithoutTitles(GenerateJsonSchema):
         return False
 
 
-def tool_of(
+def make_tool(
     function: Callable[..., Any], call: Callable[..., Awaitable[Any]] | None = None, hidden: Collection[str] = ()
 ) -> Tool:
     """Its signature gives the schema, and its docstring the description. `call` gets the checked arguments in its
     place, and supplies the parameters that are `hidden` from the model."""
-    model, schema = _signature_of(getattr(function, "__func__", function), inspect.ismethod(function), tuple(hidden))
+    model, schema = _read_signature(getattr(function, "__func__", function), inspect.ismethod(function), tuple(hidden))
 
     async def invoke(given: dict[str, Any]) -> Content:
         try:
@@ -38,12 +38,12 @@ def tool_of(
             problems = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors()[:10])
             raise ToolError(shorten("; ".join(problems), 2000)) from None
         named = {field.alias or name: getattr(arguments, name) for name, field in model.model_fields.items()}
-        return content_of(await (call or function)(**named))
+        return to_content(await (call or function)(**named))
 
     return Tool(function.__name__, inspect.getdoc(function) or "", schema, invoke)
 
 
-def content_of(result: Any) -> Content:
+def to_content(result: Any) -> Content:
     """Text stays text and parts stay parts. Anything else becomes JSON."""
     if isinstance(result, str):
         return result
@@ -58,7 +58,7 @@ def _is_part(value: Any) -> bool:
 
 
 @lru_cache(256)
-def _signature_of(
+def _read_signature(
     function: Callable[..., Any], is_method: bool, hidden: tuple[str, ...]
 ) -> tuple[type[BaseModel], dict[str, Any]]:
     hints = typing.get_type_hints(function, include_extras=True)

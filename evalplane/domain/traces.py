@@ -45,10 +45,10 @@ class Trace(Frozen):
     def text(self) -> str:
         """Its last reply."""
         last = next((one for one in reversed(self.messages) if one.get("role") == "assistant"), {})
-        return text_of(last.get("content"))
+        return content_text(last.get("content"))
 
 
-def text_of(content: Any) -> str:
+def content_text(content: Any) -> str:
     if isinstance(content, list | tuple):
         return "".join(str(part.get("text", "")) for part in content if isinstance(part, dict))
     return content if isinstance(content, str) else ""
@@ -58,7 +58,7 @@ def without_reasoning(message: Message) -> Message:
     """Only what was said and called, whichever field or tag the reasoning is in."""
     said: Message = {name: message[name] for name in ("role", "content", "name", "tool_call_id") if name in message}
     if message.get("role") == "assistant" and message.get("content"):
-        said["content"] = split_reasoning(text_of(message["content"]))[1]
+        said["content"] = split_reasoning(content_text(message["content"]))[1]
     if isinstance(calls := message.get("tool_calls"), list | tuple):
         kept = ("id", "type", "function")
         said["tool_calls"] = [
@@ -67,7 +67,7 @@ def without_reasoning(message: Message) -> Message:
     return said
 
 
-def message_of(reply: Reply) -> Message:
+def reply_message(reply: Reply) -> Message:
     reply = reply.separated()
     calls = [
         {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from pydantic import Field, JsonValue
 
-from evalplane.domain.base import Frozen, digest_of, optional, sha256
+from evalplane.domain.base import Frozen, json_digest, optional, sha256
 from evalplane.domain.boxes import EgressDecision
 from evalplane.domain.failures import Status
 from evalplane.domain.models import Flag, ModelCall
@@ -66,7 +66,7 @@ class Answer(Frozen):
         if self.traces or self.files or self.state or self.logs:
             return sha256(self.to_bytes())
         if self.own_code is not None:
-            return digest_of(self.code, self.own_code)
+            return json_digest(self.code, self.own_code)
         return sha256(self.code.encode("utf-8", "surrogatepass"))
 
 

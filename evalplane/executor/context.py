@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, BinaryIO
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import shared_results
 from evalplane.control_plane.store.leases import Lease
-from evalplane.domain.base import digest_of
+from evalplane.domain.base import json_digest
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.interface import Context, Model, Workshop
 from evalplane.domain.limits import Limits
@@ -96,9 +96,9 @@ class AttemptContext:
         maker = replace(self, usage=Usage())  # The candidate is not charged for it.
         if self.manifest.own_references:
             return await make(maker)
-        key = digest_of(key, self.task.digest, self.manifest.grader_digest, self.manifest.runtime.digest)
+        key = json_digest(key, self.task.digest, self.manifest.grader_digest, self.manifest.runtime.digest)
         if self.manifest.tier != "namespace":  # Its times, and how far it can be trusted, are the tier's own.
-            key = digest_of(key, self.manifest.tier)
+            key = json_digest(key, self.manifest.tier)
         while True:
             found = await asyncio.to_thread(
                 shared_results.read_or_reserve, self.storage.database, key, self.task.digest, self.lease.token

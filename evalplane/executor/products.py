@@ -42,7 +42,7 @@ class NewVerdict:
 Product = NewAnswer | NewVerdict | Failed
 
 
-def verdict_of(fault: InfraFault) -> Verdict:
+def fault_verdict(fault: InfraFault) -> Verdict:
     """For one that ends its trial."""
     reason, _, details = str(fault).partition("\n")
     status = Status.CANCELLED if isinstance(fault, Withdrawn) else Status.INFRA_ERROR

@@ -16,7 +16,7 @@ from evalplane.domain.failures import Setback
 from evalplane.domain.runs import Run, grade_key
 from evalplane.domain.trials import Answer, Resources, Stage, Task, Verdict
 from evalplane.executor.context import AttemptContext, Progress
-from evalplane.executor.products import NewAnswer, NewVerdict, Product, verdict_of
+from evalplane.executor.products import NewAnswer, NewVerdict, Product, fault_verdict
 from evalplane.executor.sandbox.pool import Boxes
 from evalplane.executor.station import WorkerResources
 from evalplane.executor.task_files import TaskFiles
@@ -68,7 +68,7 @@ class Stages:
         except StopRun:
             raise
         except Withdrawn as leaving:
-            return NewVerdict(lease.token, verdict_of(leaving))
+            return NewVerdict(lease.token, fault_verdict(leaving))
         except InfraFault as fault:
             if isinstance(fault, DamagedArtifact):
                 await asyncio.to_thread(runs.mark_damaged, self._storage.database, self._run.id, str(fault))

@@ -61,7 +61,7 @@ class TrialMatrix:
     def first_of_tasks(self, states: Collection[str], most: int) -> list[TrialCell]:
         """The first trial in one of these states, of each of the first tasks that have one."""
         cells: list[TrialCell] = []
-        pattern, start = _any_of(states), 0
+        pattern, start = _state_pattern(states), 0
         while len(cells) < most and (found := pattern.search(self.codes, start)):
             cells.append(self.cell(found.start()))
             start = self.starts[cells[-1].task + 1]
@@ -70,7 +70,7 @@ class TrialMatrix:
     def nearest(self, slot: int, states: Collection[str]) -> tuple[TrialCell | None, TrialCell | None]:
         """The trials in one of these states that come just before and just after."""
         before = max(self.codes.rfind(_CODES[state], 0, slot) for state in states)
-        after = _any_of(states).search(self.codes, slot + 1)
+        after = _state_pattern(states).search(self.codes, slot + 1)
         return self.cell(before) if before >= 0 else None, self.cell(after.start()) if after else None
 
     def within(self, slots: range) -> "Selection":
@@ -97,7 +97,7 @@ class Selection(NamedTuple):
         return _counts(self.codes)
 
     def cells(self, states: Collection[str], skip: int, most: int) -> Iterator[TrialCell]:
-        for found in islice(_any_of(states).finditer(self.codes), skip, skip + most):
+        for found in islice(_state_pattern(states).finditer(self.codes), skip, skip + most):
             yield self.board.cell(self.slots[found.start()])
 
 
@@ -105,5 +105,5 @@ def _counts(codes: bytes | bytearray) -> dict[str, int]:
     return {state: number for state, code in _CODES.items() if (number := codes.count(code))}
 
 
-def _any_of(states: Collection[str]) -> re.Pattern[bytes]:
+def _state_pattern(states: Collection[str]) -> re.Pattern[bytes]:
     return re.compile(b"[%s]" % re.escape(bytes(_CODES[state] for state in states)))

@@ -65,7 +65,7 @@ def compare(
     shared = set(baseline.scores.task_ids).intersection(*(one.scores.task_ids for one in candidates))
     if not (task_ids := [task_id for task_id in baseline.scores.task_ids if task_id in shared]):
         raise BadInput("these runs have no task in common")
-    first_view, *views = (_View.of(entrant, task_ids, reward, metric) for entrant in entrants)
+    first_view, *views = (_View.from_run(entrant, task_ids, reward, metric) for entrant in entrants)
     alpha = ALPHA / len(candidates)
     contrasts = [_contrast(first_view, *pair, task_ids, alpha, gate) for pair in zip(views, objections, strict=True)]
     adjusted = holm([contrast.p_value for contrast in contrasts])
@@ -120,7 +120,7 @@ def _objections(baseline: ComparedRun, candidate: ComparedRun) -> Iterator[str]:
         yield f"{both} have different data ({_data(one)} and {_data(other)})"
     elif (ours := set(baseline.scores.task_ids)) != (theirs := set(candidate.scores.task_ids)):
         yield f"{both} have different tasks: {len(ours):,} and {len(theirs):,}, with {len(ours & theirs):,} in both"
-    elif _plan_of(baseline) == _plan_of(candidate) and one.trials_digest != other.trials_digest:
+    elif _planned_trials(baseline) == _planned_trials(candidate) and one.trials_digest != other.trials_digest:
         yield f"{both} name the same data, and have different tests"
     if one.grader_digest != other.grader_digest:
         yield f"{both} have different graders ({one.grader_digest[:12]} and {other.grader_digest[:12]})"
@@ -131,7 +131,7 @@ def _objections(baseline: ComparedRun, candidate: ComparedRun) -> Iterator[str]:
             yield f"{entrant.name} is invalid: " + (damage or f"{missing:,} of its trials have no capability verdict")
 
 
-def _plan_of(entrant: ComparedRun) -> list[tuple[str, int]]:
+def _planned_trials(entrant: ComparedRun) -> list[tuple[str, int]]:
     return list(zip(entrant.scores.task_ids, entrant.scores.planned, strict=True))
 
 
@@ -149,7 +149,7 @@ class _View(NamedTuple):
     highest: float
 
     @classmethod
-    def of(cls, entrant: ComparedRun, task_ids: Sequence[str], reward: str, metric: str) -> "_View":
+    def from_run(cls, entrant: ComparedRun, task_ids: Sequence[str], reward: str, metric: str) -> "_View":
         run, of = entrant.run, entrant.scores.rewards[reward]
         sums: list[TaskSums] = list(entrant.scores.sums(reward))
         if entrant.scores.task_ids != task_ids:

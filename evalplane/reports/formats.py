@@ -30,7 +30,7 @@ def chunks(opened: OpenRun, kind: FileFormat, rows: Rows = "trials") -> Iterable
     from evalplane.reports.html.excerpts import Excerpts  # Jinja and Pygments are slow to import.
     from evalplane.reports.html.rendering import render_file
 
-    return [render_file("report.html", sheet=ReportData.of(opened), excerpts=Excerpts(8000, 400_000))]
+    return [render_file("report.html", sheet=ReportData.from_run(opened), excerpts=Excerpts(8000, 400_000))]
 
 
 def _markdown(opened: OpenRun) -> Iterator[Sequence[str]]:

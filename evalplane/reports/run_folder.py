@@ -109,7 +109,7 @@ class RunFolder:
         with (self._directory / TRACES).open("rb") as file:
             return sum(piece.endswith((b"}\n", b"}\r\n")) for piece in iter(lambda: file.readline(_PIECE_BYTES), b""))
 
-    def has_inputs_of(self, manifest: Manifest) -> bool:
+    def has_same_inputs(self, manifest: Manifest) -> bool:
         """The file's first line starts with the digest."""
         if not self.has(INPUTS):
             return False
@@ -243,7 +243,7 @@ def _try_lock(descriptor: int) -> bool:
     return True
 
 
-def saved_run_of(folder: RunFolder, name: str) -> SavedRun:
+def read_saved_run(folder: RunFolder, name: str) -> SavedRun:
     if (saved := folder.saved()) is None or saved.run_id is None:
         raise BadInput(
             f"{name} holds only a dry run. If it is yours, start it with: evalplane run @ {folder.path / CONFIG}"

@@ -37,7 +37,7 @@ class ReportData(NamedTuple):
     problem: str = ""  # Why it could not be checked.
 
     @classmethod
-    def of(cls, opened: OpenRun) -> "ReportData":
+    def from_run(cls, opened: OpenRun) -> "ReportData":
         return cls.of_rows(opened, opened.records(), opened.attempts(), 3 * FAILURES_SHOWN)
 
     @classmethod
@@ -50,7 +50,7 @@ class ReportData(NamedTuple):
         found = first_failures(records, failures)
         for _ in records:
             pass
-        return cls(opened.run, report, board, Timeline.of(map(AttemptSpan.of, attempts)), found)
+        return cls(opened.run, report, board, Timeline.from_spans(map(AttemptSpan.from_attempt, attempts)), found)
 
 
 def first_failures(records: Iterable[TrialRecord], most: int = FAILURES_SHOWN) -> list[FailedTrial]:

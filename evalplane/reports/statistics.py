@@ -43,7 +43,7 @@ def pass_all_k(samples: int, correct: int, k: int) -> float:
 
 def mean(scores: PerTask) -> float:
     counts = Counter(scores)
-    unit = _unit_of(counts)
+    unit = _choose_unit(counts)
     return math.fsum(score / unit * number for score, number in counts.items()) / counts.total() * unit
 
 
@@ -68,7 +68,7 @@ def interval(scores: PerTask) -> tuple[float, float]:
 
 def unbounded_interval(scores: PerTask, lowest: float, highest: float) -> tuple[float, float]:
     """For rewards of any size. `lowest` and `highest` stand in for bounds where the tasks show no spread."""
-    unit = _unit_of([lowest, highest])
+    unit = _choose_unit([lowest, highest])
     counts = _divided(scores, unit)
     tasks, centre, lowest, highest = counts.total(), mean(counts), lowest / unit, highest / unit
     if len(counts) > 1:
@@ -92,7 +92,7 @@ def paired(differences: PerTask, alpha: float = ALPHA, span: float = 1.0) -> Pai
     Two imaginary tasks are added: one tie, half a win and half a loss. With wins and losses of 1 that is the interval
     of Agresti and Min (2005). Here they are as large as the differences at hand, so that repeats lose no power.
     """
-    unit = _unit_of([span])
+    unit = _choose_unit([span])
     counts, span = _divided(differences, unit), span / unit
     tasks, seen = counts.total(), mean(counts)
     squares = _squares(counts, 0.0)
@@ -129,7 +129,7 @@ def _squares(counts: Mapping[float, int], around: float) -> float:
     return math.fsum((score - around) ** 2 * number for score, number in counts.items())
 
 
-def _unit_of(values: Iterable[float]) -> float:
+def _choose_unit(values: Iterable[float]) -> float:
     """A power of two, which divides exactly and keeps the squares of huge rewards finite."""
     return 2.0 ** (math.frexp(max(1.0, *map(abs, values)))[1] - 1)
 

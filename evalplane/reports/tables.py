@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from evalplane.domain.backend import OpenRun
-from evalplane.domain.base import digest_of
+from evalplane.domain.base import json_digest
 from evalplane.domain.comparison import Cell, Column, Row, Table
 from evalplane.domain.errors import BadInput
 from evalplane.domain.failures import Validity, validity
@@ -68,7 +68,7 @@ def usual_keys(runs: Sequence[Run]) -> list[str]:
     return labels if is_enough else list(dict.fromkeys(["solver", *labels]))
 
 
-def series_of(table: Table, across: str) -> dict[str, list[Checkpoint]]:
+def checkpoint_series(table: Table, across: str) -> dict[str, list[Checkpoint]]:
     """One for each column and each combination of the other labels, with its checkpoints in order."""
     place = table.by.index(across)
     series: dict[str, list[Checkpoint]] = defaultdict(list)
@@ -108,7 +108,7 @@ def _by_grading(opened: Sequence[OpenRun]) -> list[list[OpenRun]]:
     # A run may be named twice, as by its folder and its bundle.
     unique = {(source.run.id, source.run.manifest.digest, source.run.committed): source for source in opened}
     for source in sorted(unique.values(), key=lambda source: source.run.created_at):
-        groups[digest_of(source.run.manifest.taskset, grading_settings(source))].append(source)
+        groups[json_digest(source.run.manifest.taskset, grading_settings(source))].append(source)
 
     def place(group: list[OpenRun]) -> tuple[str, bool]:
         return _title(group[0].run), all(source.run.manifest.solver.kind == "run" for source in group)

@@ -20,7 +20,7 @@ class AttemptSpan(NamedTuple):
     sample: int
 
     @classmethod
-    def of(cls, attempt: Attempt) -> "AttemptSpan":
+    def from_attempt(cls, attempt: Attempt) -> "AttemptSpan":
         start, end = attempt.started_at.timestamp(), (attempt.ended_at or attempt.started_at).timestamp()
         return cls(start, max(start, end), attempt.stage, attempt.outcome, attempt.task_id, attempt.sample)
 
@@ -43,7 +43,7 @@ class Timeline(NamedTuple):
     slices: list[Slice] = []
 
     @classmethod
-    def of(cls, given: Iterable[AttemptSpan]) -> "Timeline":
+    def from_spans(cls, given: Iterable[AttemptSpan]) -> "Timeline":
         if not (spans := list(given)):
             return cls()
         start, end = min(span.start for span in spans), max(span.end for span in spans)

@@ -7,7 +7,7 @@ from typing import Any
 
 from evalplane.domain.agents import JUDGE
 from evalplane.domain.backend import OpenRun
-from evalplane.domain.base import digest_of
+from evalplane.domain.base import json_digest
 from evalplane.domain.runs import Run
 from evalplane.domain.text import size_text
 
@@ -23,13 +23,13 @@ def grading_settings(source: OpenRun) -> Settings:
     limits = {name: size_text(value) if name in _SIZES else value for name, value in manifest.limits}
     settings = {
         "data": manifest.dataset.digest[:_DIGEST_LENGTH],
-        "tasks": digest_of(sorted(source.trials_per_task()))[:_DIGEST_LENGTH],
+        "tasks": json_digest(sorted(source.trials_per_task()))[:_DIGEST_LENGTH],
         "grader": manifest.grader_digest[:_DIGEST_LENGTH],
         **{f"limits.{name}": _text(value) for name, value in limits.items()},
     }
     judge = manifest.agents and manifest.agents.roles.get(JUDGE)
     if judge:
-        settings["judge"] = f"{judge.name} {digest_of(judge.model_dump())[:4]}"
+        settings["judge"] = f"{judge.name} {json_digest(judge.model_dump())[:4]}"
     return {**settings, "sandbox": "none"} if manifest.tier == "unsafe" else settings
 
 
@@ -55,7 +55,7 @@ def split_into_variants(
     for source in newest_first:
         run = source.run
         if has_score(run):
-            repeats[digest_of(_is_regrade(run), _settings(run, solvers), _answers(run))].append(source)
+            repeats[json_digest(_is_regrade(run), _settings(run, solvers), _answers(run))].append(source)
     groups = list(repeats.values())
     for source in newest_first:
         if not has_score(source.run):
@@ -104,4 +104,4 @@ def _settings(run: Run, solvers: Mapping[str, str]) -> Settings:
 def _text(value: object) -> str:
     """Short, and different for different values."""
     text = value if isinstance(value, str) else json.dumps(value, default=str).removesuffix(".0")
-    return text if len(text) <= _MAX_VALUE_LENGTH else f"{text[:20]}...{digest_of(text)[:6]}"
+    return text if len(text) <= _MAX_VALUE_LENGTH else f"{text[:20]}...{json_digest(text)[:6]}"

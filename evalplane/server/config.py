@@ -12,7 +12,7 @@ from evalplane.control_plane.store.submissions import Load
 from evalplane.domain import limits
 from evalplane.domain.base import Frozen
 from evalplane.domain.boxes import TierName
-from evalplane.domain.config_files import cause_of, read_model
+from evalplane.domain.config_files import explain_error, read_model
 from evalplane.domain.errors import BadInput
 from evalplane.domain.models import Endpoint, Positive, VariableName, parse_duration
 from evalplane.executor.sizing import PoolSizes, Size
@@ -38,7 +38,7 @@ def _base_url(url: str) -> str | None:
     try:
         return Endpoint(base_url=url).base_url
     except ValidationError as error:
-        raise ValueError(cause_of(error)) from None
+        raise ValueError(explain_error(error)) from None
 
 
 def _installed(name: str) -> str:

@@ -18,7 +18,7 @@ from evalplane.domain.errors import Forbidden, StopRun
 from evalplane.domain.service import Role, Token
 from evalplane.server.access import check_may_read_tests
 from evalplane.server.bodies import with_checked_json
-from evalplane.server.problems import Refusal, problem, problem_of
+from evalplane.server.problems import Refusal, problem, problem_response
 from evalplane.server.service import Service
 from evalplane.telemetry import metrics
 from evalplane.telemetry.logs import log, warn
@@ -83,12 +83,12 @@ def authenticate(service: Service, request: Request) -> Token:
 def _secret(request: Request) -> str:
     if "path_token" in request.scope:
         return str(request.scope["path_token"])
-    if not (secret := bearer_of(request)):
+    if not (secret := bearer_token(request)):
         raise Refusal(401, "this needs a token, as in: Authorization: Bearer TOKEN")
     return secret
 
 
-def bearer_of(request: Request) -> str:
+def bearer_token(request: Request) -> str:
     scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
     return secret.strip() if scheme.lower() == "bearer" else ""
 
@@ -118,7 +118,7 @@ class _GuardedRoute(APIRoute):
                 with (await _service(request)).bodies.share() as take:
                     response = await handle(await self._let_in(request, take))
             except Exception as error:
-                if not (known := problem_of(error)):
+                if not (known := problem_response(error)):
                     warn("a request failed", route=self.path, traceback=traceback.format_exc())
                 response = known or problem(500, "the server failed. Its log says why.")
                 if response.status_code in _PASSING and (status := self._about.get("x-retry-status")):

@@ -19,7 +19,7 @@ from evalplane.adapters.stdio.taskset import STDIO
 from evalplane.app.endpoints import with_prices
 from evalplane.app.local_backend import LocalBackend
 from evalplane.app.planning import plan_run
-from evalplane.app.sandboxing import tier_of
+from evalplane.app.sandboxing import choose_tier
 from evalplane.app.settings import Settings
 from evalplane.control_plane.admission import admit
 from evalplane.control_plane.storage import Storage, StorageAddress
@@ -80,7 +80,7 @@ def prepare(site: PlanningSettings, order: Order, folder: Path, outcome: Connect
         storage.close()
 
 
-def spec_of(request: RunRequest, settings: Settings) -> RunSpec:
+def build_spec(request: RunRequest, settings: Settings) -> RunSpec:
     """Without its files."""
     return with_prices(RunSpec(**{name: getattr(request, name) for name in RunIntent.model_fields}), settings)
 
@@ -89,7 +89,7 @@ def _plan(site: PlanningSettings, storage: Storage, request: RunRequest, folder:
     places = {field: _place(folder, field, upload) for field, upload in request.uploads.items()}
     for field, upload in request.uploads.items():
         unpack(storage, upload, places[field])
-    spec = spec_of(request, site.settings).model_copy(update=places)
+    spec = build_spec(request, site.settings).model_copy(update=places)
     stored = LocalBackend(site.settings, storage).stored_answers(spec.answers_from) if spec.answers_from else None
     # The index of an upload goes with its folder, or submitters could fill the cache.
     settings = (
@@ -97,7 +97,7 @@ def _plan(site: PlanningSettings, storage: Storage, request: RunRequest, folder:
         if request.dataset or request.source
         else site.settings
     )
-    if (tier := tier_of(spec, settings)) not in site.runtimes:  # Another server on this database took the request.
+    if (tier := choose_tier(spec, settings)) not in site.runtimes:  # Another server on this database took the request.
         raise StopRun(f"this server does not offer the {tier} sandbox")
     plan = plan_run(spec, settings, lambda: site.runtimes[tier], stored)
     if request.dataset and plan.manifest.taskset == STDIO.name:
@@ -108,7 +108,7 @@ def _plan(site: PlanningSettings, storage: Storage, request: RunRequest, folder:
 def _check_own_time_limits(plan: Plan, most: float) -> None:
     """The run's limit was checked against the token, so an admin can lift this one by it."""
     for task, _ in plan.tasks:
-        if (ContestProblem.of(task).time_limit or 0) > most:
+        if (ContestProblem.from_task(task).time_limit or 0) > most:
             raise BadInput(f"{plan.spec.dataset}: the time_limit of {task.id} may be up to {most:g} s on this server")
 
 

@@ -32,7 +32,7 @@ def problem(status: int, detail: str) -> Response:
     return Response(json_text(body), status, _HEADERS.get(status), MEDIA_TYPE)
 
 
-def problem_of(error: Exception) -> Response | None:
+def problem_response(error: Exception) -> Response | None:
     """None for a fault of our own."""
     if isinstance(error, Refusal):
         return problem(error.status, str(error))

@@ -29,8 +29,8 @@ class Reports:
         self._kept: OrderedDict[str, _Kept] = OrderedDict()
         self._lock = threading.Lock()
 
-    def of(self, run: Run) -> Report:
-        kept = self._place_of(run.id)
+    def report(self, run: Run) -> Report:
+        kept = self._kept_report(run.id)
         with kept.lock:
             follower, kept.follower = kept.follower, None
             report = follower.conclude() if follower else None
@@ -44,7 +44,7 @@ class Reports:
     def _has_more_errors(self, follower: Follower) -> bool:
         return follower.tally.counts[Status.INFRA_ERROR] > follower.run.counts.get(Status.INFRA_ERROR, 0)
 
-    def _place_of(self, run_id: str) -> _Kept:
+    def _kept_report(self, run_id: str) -> _Kept:
         with self._lock:
             kept = self._kept.pop(run_id, None)
             if kept is None or time.monotonic() - kept.made_at > _TRUSTED_SECONDS:

@@ -67,7 +67,7 @@ class Service:
         return self.storage.database
 
     def status(self, run_id: str) -> RunStatus:
-        return RunStatus.of(found) if isinstance(found := self._find(run_id), Run) else found
+        return RunStatus.from_run(found) if isinstance(found := self._find(run_id), Run) else found
 
     def status_for(self, token: Token, run_id: str) -> RunStatus:
         return self.shown(token, self._find(run_id))
@@ -75,7 +75,7 @@ class Service:
     def shown(self, token: Token, run: Run | RunStatus, count_until: float = math.inf) -> RunStatus:
         """With its count of replies that were cut off, and without what this token may not read."""
         if isinstance(run, Run):
-            run = RunStatus.of(with_cut_off(self.storage, self._with_successor(run), count_until))
+            run = RunStatus.from_run(with_cut_off(self.storage, self._with_successor(run), count_until))
         return visible_status(token, run)
 
     def uploaded(self, token: Token, digests: Sequence[str]) -> dict[str, int]:

@@ -13,7 +13,7 @@ from evalplane.app.local_backend import LocalBackend
 from evalplane.app.local_servers import announced
 from evalplane.app.opening import open_storage
 from evalplane.app.own_token import ensure_own_token
-from evalplane.app.sandboxing import make_tier, node_tier, runtime_of, try_tier
+from evalplane.app.sandboxing import inspect_runtime, make_tier, node_tier, try_tier
 from evalplane.app.settings import Settings
 from evalplane.control_plane.store import metrics as saved_metrics
 from evalplane.control_plane.store import tokens
@@ -63,7 +63,7 @@ def serve(settings: Settings, config: ServerConfig, hosting: Hosting, until: Cal
             try_tier(make_tier(name, settings), Limits())
         if config.rewards.boxes or (has_private_ray and config.rewards.sandbox):
             try_tier(make_tier(config.rewards.sandbox or config.sandboxes[0], settings), Limits())
-        runtimes = {name: runtime_of(name, settings) for name in config.sandboxes}
+        runtimes = {name: inspect_runtime(name, settings) for name in config.sandboxes}
         site = PlanningSettings(settings, storage.address, runtimes, config.max_limits.time)
         ensure_own_token(settings.home, storage.database)
         log_as_json()
@@ -88,7 +88,7 @@ def serve(settings: Settings, config: ServerConfig, hosting: Hosting, until: Cal
         allow_open_files(_OPEN_FILES)
         api = listening.answer(stack, ApiApplication(service), listener, desk.keep_house)
         gc.freeze()  # A full collection would otherwise walk every library, and hold up requests.
-        stack.enter_context(announced(settings.home, url := listening.url_of(listener)))
+        stack.enter_context(announced(settings.home, url := listening.listener_url(listener)))
         print(f"evalplane is serving on {url}", flush=True)
         if not listening.is_loopback(listener):
             warn("tokens travel unencrypted to this address: put a TLS proxy in front of it", host=hosting.host)

@@ -8,14 +8,14 @@ from fastapi.concurrency import run_in_threadpool
 
 from evalplane.control_plane.store import orchestrators, submissions
 from evalplane.control_plane.store.submissions import KnownSubmission, NewSubmission
-from evalplane.domain.base import canonical_json, digest_of
+from evalplane.domain.base import canonical_json, json_digest
 from evalplane.domain.errors import BadInput, Conflict, NotFound, StopRun
 from evalplane.domain.runs import new_run_id
 from evalplane.domain.service import RunRequest, RunStatus, Token
 from evalplane.domain.text import shorten
 from evalplane.server.access import check_may_read_tests
 from evalplane.server.policy import Policy, objection
-from evalplane.server.preparing import spec_of
+from evalplane.server.preparing import build_spec
 from evalplane.server.problems import Refusal
 from evalplane.server.service import Service
 
@@ -45,7 +45,7 @@ async def submit(service: Service, token: Token, request: RunRequest, key: str |
 def checked(service: Service, token: Token, request: RunRequest) -> RunRequest:
     """All that can be checked without reading its files."""
     request = Policy(service.config, token).settle(request)
-    spec_of(request, service.settings)
+    build_spec(request, service.settings)
     stored = service.uploaded(token, [upload.digest for upload in request.uploads.values()])
     for field, upload in request.uploads.items():
         if upload.digest not in stored:
@@ -62,7 +62,7 @@ def checked(service: Service, token: Token, request: RunRequest) -> RunRequest:
 def _record(service: Service, token: Token, request: RunRequest, key: str | None, run_id: str) -> KnownSubmission:
     # A limit that is left out is the taskset's, which need not be the default.
     without_names = request.model_dump(exclude={field: {"name"} for field in request.uploads})
-    intent = digest_of(without_names, sorted(request.limits.model_fields_set))
+    intent = json_digest(without_names, sorted(request.limits.model_fields_set))
     known: KnownSubmission | str | None = submissions.with_key(service.database, token.owner, key) if key else None
     if known is None:
         request = checked(service, token, request)

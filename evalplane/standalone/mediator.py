@@ -94,7 +94,7 @@ class NotifyHandler:
 
     def _decide(self, number: int, caller: int, arguments: list[int]) -> int | None:
         """None lets it go on. Otherwise it ends with that error, or with success at 0."""
-        if (call := seccomp.name_of(number)) in seccomp.SIGNALS:
+        if (call := seccomp.syscall_name(number)) in seccomp.SIGNALS:
             return None if self._is_own(_signed(arguments[0])) else errno.ESRCH
         if call in seccomp.MODES_AND_TIMES:
             if caller == self.trusted:

@@ -174,7 +174,7 @@ def _numbers(calls: Mapping[str, tuple[int, int | None]], column: int) -> list[i
     return [number for pair in calls.values() if (number := pair[column]) is not None]
 
 
-def _one_of(values: Sequence[int], action: int) -> list[bytes]:
+def _match_any(values: Sequence[int], action: int) -> list[bytes]:
     """Returns `action` if the register is one of these, and goes on otherwise."""
     jumps = [_op(_JUMP_EQUAL, value & 0xFFFF_FFFF, left, 0 if left else 1) for left, value in enumerate(values)]
     return [*reversed(jumps), _op(_RETURN, action)] if jumps else []
@@ -194,27 +194,27 @@ def _sharing_rules(column: int, sharing: SharedIdentity) -> list[bytes]:
 
     call = {name: numbers({name: pair}) for name, pair in INSPECTED_WHEN_SHARING.items()}
     refuse, ask = _FAIL | errno.EPERM, _ASK if sharing.is_mediated else _ALLOW
-    spared = _argument(0) + _one_of(sharing.spared, _PRETEND)
+    spared = _argument(0) + _match_any(sharing.spared, _PRETEND)
     rules = [
         *inspect(numbers(SIGNALS), spared, ask if sharing.on_host else _ALLOW),
-        *inspect(call["fcntl"], _argument(1) + _one_of(_SENDING_SIGNALS, refuse), _ALLOW),
-        *inspect(call["ioctl"], _argument(1) + _one_of(_PLAIN_CONTROLS, _ALLOW), _FAIL | errno.ENOTTY),
-        *inspect(call["prlimit64"], _argument(0) + _one_of([0], _ALLOW), refuse),
-        *inspect(call["socketpair"], _argument(1, 0xF) + _one_of(_CONNECTED_KINDS, _ALLOW), _FAIL | errno.ENETDOWN),
-        *_one_of(numbers(FORKS), ask),
-        *_one_of(numbers(ABSENT_WHEN_SHARING), _FAIL | errno.EOPNOTSUPP),
+        *inspect(call["fcntl"], _argument(1) + _match_any(_SENDING_SIGNALS, refuse), _ALLOW),
+        *inspect(call["ioctl"], _argument(1) + _match_any(_PLAIN_CONTROLS, _ALLOW), _FAIL | errno.ENOTTY),
+        *inspect(call["prlimit64"], _argument(0) + _match_any([0], _ALLOW), refuse),
+        *inspect(call["socketpair"], _argument(1, 0xF) + _match_any(_CONNECTED_KINDS, _ALLOW), _FAIL | errno.ENETDOWN),
+        *_match_any(numbers(FORKS), ask),
+        *_match_any(numbers(ABSENT_WHEN_SHARING), _FAIL | errno.EOPNOTSUPP),
     ]
     if sharing.on_host and not sharing.is_mediated:  # All stay in one group, which one signal ends.
-        rules += _one_of(numbers(SESSIONS), _PRETEND)
+        rules += _match_any(numbers(SESSIONS), _PRETEND)
     if sharing.under_gvisor:  # There, only their mode keeps a job from the server's streams in /proc.
-        rules += _one_of(numbers({name: MODES_AND_TIMES[name] for name in ("chmod", "fchmodat")}), _PRETEND)
+        rules += _match_any(numbers({name: MODES_AND_TIMES[name] for name in ("chmod", "fchmodat")}), _PRETEND)
     if sharing.guards_files:
-        rules += _one_of(numbers(MODES_AND_TIMES), _ASK if sharing.is_mediated else _PRETEND)
-        rules += _one_of(numbers(OWNERS_AND_OLD_TIMES), _PRETEND)
+        rules += _match_any(numbers(MODES_AND_TIMES), _ASK if sharing.is_mediated else _PRETEND)
+        rules += _match_any(numbers(OWNERS_AND_OLD_TIMES), _PRETEND)
         # Before Linux 6.2, Landlock lets a file be cut short by its name, or by opening it only to read.
-        rules += _one_of(call["truncate"], refuse)
+        rules += _match_any(call["truncate"], refuse)
         for name, flags in (("open", 1), ("openat", 2)):
-            cutting = _argument(flags, os.O_TRUNC | os.O_ACCMODE) + _one_of([os.O_TRUNC, os.O_TRUNC | 3], refuse)
+            cutting = _argument(flags, os.O_TRUNC | os.O_ACCMODE) + _match_any([os.O_TRUNC, os.O_TRUNC | 3], refuse)
             rules += inspect(call[name], cutting, _ALLOW)
     return rules
 
@@ -225,7 +225,7 @@ def _mediated_names() -> dict[int | None, str]:
     return {pair[column]: name for name, pair in {**SIGNALS, **MODES_AND_TIMES}.items()}
 
 
-def name_of(number: int) -> str:
+def syscall_name(number: int) -> str:
     """Of a call that was sent to the mediator."""
     return _mediated_names().get(number, "clone")
 
@@ -260,7 +260,7 @@ def build(machine: str, sharing: SharedIdentity | None = None) -> bytes:
         (NETWORK, _FAIL | errno.ENETDOWN),
         (ABSENT, _FAIL | errno.ENOSYS),
     ):
-        program += _one_of(_numbers(calls, column), action)
+        program += _match_any(_numbers(calls, column), action)
     program.append(_op(_RETURN, _ALLOW))
     return b"".join(program)
 
@@ -269,7 +269,7 @@ def build_for_shell(machine: str) -> bytes:
     """For a solver's or a grader's box in namespaces. Its calls fail rather than end it, and it has sockets."""
     audit, column = ARCHITECTURES[machine]
     refuse = _FAIL | errno.EPERM
-    families = [*_argument(0), *_one_of(_HELD_FAMILIES, _ALLOW), _op(_RETURN, _FAIL | errno.EAFNOSUPPORT)]
+    families = [*_argument(0), *_match_any(_HELD_FAMILIES, _ALLOW), _op(_RETURN, _FAIL | errno.EAFNOSUPPORT)]
     program = [
         _op(_LOAD, _ARCHITECTURE),
         _op(_JUMP_EQUAL, audit, 1, 0),
@@ -277,8 +277,8 @@ def build_for_shell(machine: str) -> bytes:
         _op(_LOAD, _NUMBER),
         _op(_JUMP_AT_LEAST, _FIRST_RECENT, 0, 1),
         _op(_RETURN, _FAIL | errno.ENOSYS),
-        *_one_of(_numbers(FORBIDDEN, column), refuse),
-        *_one_of(_numbers({name: ABSENT[name] for name in _ABSENT_FOR_SHELL.split()}, column), _FAIL | errno.ENOSYS),
+        *_match_any(_numbers(FORBIDDEN, column), refuse),
+        *_match_any(_numbers({name: ABSENT[name] for name in _ABSENT_FOR_SHELL.split()}, column), _FAIL | errno.ENOSYS),
         _op(_JUMP_EQUAL, NETWORK["socket"][column], 0, len(families)),
         *families,
         _op(_JUMP_EQUAL, INSPECTED["clone"][column], 0, 3),

@@ -22,7 +22,7 @@ _KEPT_BYTES = 4000
 _LOOK_SECONDS, _GRACE_SECONDS = 0.1, 10.0
 
 
-def _steps_of(command: int) -> list[int]:
+def _find_steps(command: int) -> list[int]:
     """Its descendants that have a session of their own."""
     parents, sessions = {}, {}
     for path in glob.glob("/proc/[0-9]*/stat"):
@@ -61,7 +61,7 @@ class _Build:
     def end(self, patience: float) -> None:
         pid, deadline = self.process.pid, time.monotonic() + patience
         while time.monotonic() < deadline:
-            _signal(_steps_of(pid), signal.SIGKILL)
+            _signal(_find_steps(pid), signal.SIGKILL)
             if self.ends_within(_LOOK_SECONDS):
                 return
         _signal([-pid], signal.SIGTERM)

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from evalplane.adapters.agentic.rubrics import Rubric
 from evalplane.adapters.prompting import with_defaults
 from evalplane.domain.boxes import BoxOutOfMemory
-from evalplane.domain.config_files import cause_of
+from evalplane.domain.config_files import explain_error
 from evalplane.domain.errors import BadInput, BoxLost, InfraFault
 from evalplane.domain.interface import Dataset, Download, Sample
 from evalplane.domain.limits import Limits
@@ -102,7 +102,7 @@ def checked_options(kind: type[OptionsT], given: Mapping[str, Any], taskset: str
     except ValidationError as error:
         problem = error.errors()[0]
         name = shorten(".".join(map(str, problem["loc"])))
-        cause = cause_of(error)
+        cause = explain_error(error)
         if problem["type"] == "extra_forbidden" and len(problem["loc"]) == 1:
             cause = f"is not an option of {taskset}, which has {', '.join(kind.model_fields) or 'none'}"
         raise BadInput(f"--option {name} {cause}") from None

@@ -14,7 +14,7 @@ from evalplane.domain.errors import InfraFault
 from evalplane.domain.failures import Status
 from evalplane.domain.interface import Context, GraderNeeds
 from evalplane.domain.text import without_middle
-from evalplane.domain.traces import Trace, text_of, without_reasoning
+from evalplane.domain.traces import Trace, content_text, without_reasoning
 from evalplane.domain.trials import Answer, Verdict
 
 TRACE_FILE, VERDICT_FILE = "/tmp/trace.json", "/tmp/verdict.json"
@@ -158,7 +158,7 @@ def _evidence(answer: Answer, *, text_only: bool) -> dict[str, Any]:
 
     def shown(message: dict[str, Any]) -> dict[str, Any]:
         fields = without_reasoning(message)
-        return fields | {"content": text_of(message.get("content"))} if text_only else fields
+        return fields | {"content": content_text(message.get("content"))} if text_only else fields
 
     traces = [
         {"role": trace.role, "ending": trace.ending, "messages": [*map(shown, trace.messages)]}

@@ -12,7 +12,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from evalplane.domain import sources
-from evalplane.domain.base import digest_of, sha256
+from evalplane.domain.base import json_digest, sha256
 
 _LAYOUT_FIELDS = ("kind", "type_comment", "type_ignores")
 _READS_SOURCE = {"getsource", "getsourcelines"}
@@ -33,8 +33,8 @@ def code_digest(packed: bytes) -> str:
         if name not in data:
             if "__doc__" not in names:  # A tool's description is a docstring without its indentation.
                 _clean_docstrings(tree)
-            digests[name] = digest_of(list(_tokens(tree)))
-    return digest_of(entry, digests)
+            digests[name] = json_digest(list(_tokens(tree)))
+    return json_digest(entry, digests)
 
 
 def _imported_modules(files: dict[str, bytes], entry: str) -> dict[str, ast.Module]:

@@ -78,7 +78,7 @@ class _Grading:
 
     def new_trial(self) -> Trial[Any]:
         with as_the_trials_fault("task"):
-            return Trial(self.authored.taskset, self.authored.data_of(self.task), self.ctx)
+            return Trial(self.authored.taskset, self.authored.task_data(self.task), self.ctx)
 
     async def fresh_box(self, name: str) -> Box:
         box = await self._empty_box(name)
@@ -184,7 +184,7 @@ class _Grading:
                 await trial.own_box.stop()
 
     async def _empty_box(self, name: str) -> Box:
-        spec = self.authored.taskset.box_for(self.authored.data_of(self.task))
+        spec = self.authored.taskset.box_for(self.authored.task_data(self.task))
         return await self.ctx.workshop.box(name, spec or BoxSpec())
 
 

@@ -27,7 +27,7 @@ from evalplane.adapters.authored.stored_values import in_own_order
 from evalplane.domain import sources
 from evalplane.domain.base import sha256
 from evalplane.domain.errors import BadInput
-from evalplane.domain.tools import tool_of
+from evalplane.domain.tools import make_tool
 from evalplane.domain.trials import Task
 
 _importing = threading.Lock()
@@ -64,7 +64,7 @@ class Authored:
         name = type(self.taskset).__name__
         raise TypeError(f"{name} should name its tasks' class, as in: class {name}(Taskset[MyTask])")
 
-    def data_of(self, task: Task) -> TaskData:
+    def task_data(self, task: Task) -> TaskData:
         stored = json.loads(task.data)
         fields = in_own_order(stored["fields"], stored.get("key_orders", ()))
         return self.task_type.model_validate_json(json.dumps({**fields, "id": task.id}))
@@ -79,7 +79,7 @@ class Authored:
         if unknown := set(self.taskset.group_by) - self.task_type.model_fields.keys():
             raise TypeError(f"group_by names {min(unknown)}, which is not a field of {self.task_type.__name__}")
         for name in marked(self.taskset, "tool"):
-            tool_of(getattr(self.taskset, name), hidden=["trial"])
+            make_tool(getattr(self.taskset, name), hidden=["trial"])
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from evalplane.domain.text import shorten
-from evalplane.domain.traces import Message, text_of
+from evalplane.domain.traces import Message, content_text
 
 _FIELDS = {
     "system": {"name"},
@@ -33,8 +33,8 @@ def as_messages(prompt: Any) -> list[Message]:
 
 def as_text(messages: list[Message]) -> str:
     if len(messages) == 1:
-        return text_of(messages[0]["content"])
-    return "\n\n".join(f"{message['role']}: {text_of(message['content'])}" for message in messages)
+        return content_text(messages[0]["content"])
+    return "\n\n".join(f"{message['role']}: {content_text(message['content'])}" for message in messages)
 
 
 def _message(given: Any, where: str) -> Message:
@@ -57,7 +57,7 @@ def _message(given: Any, where: str) -> Message:
     if role != "user" and not isinstance(message["content"], str):
         if any(part["type"] != "text" for part in message["content"]):
             raise BadPrompt(f"{where} should hold only text, as its role is {role}")
-        message["content"] = text_of(message["content"])
+        message["content"] = content_text(message["content"])
     return message
 
 

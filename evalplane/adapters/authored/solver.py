@@ -27,7 +27,7 @@ class AuthoredSolver:
     async def solve(self, task: Task, ctx: Context) -> Answer:
         authored = await self.load(ctx)
         with as_the_trials_fault("task"):
-            trial = Trial(authored.taskset, authored.data_of(task), ctx, self.spec.model)
+            trial = Trial(authored.taskset, authored.task_data(task), ctx, self.spec.model)
         await trial.set_up()
         await act(authored, trial, self.spec)
         files, remarks = await artifacts.gather(ctx, trial.box, authored.artifacts) if trial.own_box else ({}, [])

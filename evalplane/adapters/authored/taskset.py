@@ -24,7 +24,7 @@ from evalplane.adapters.authored.solver import AuthoredSolver
 from evalplane.adapters.authored.stored_values import as_json, in_own_order, key_orders
 from evalplane.adapters.sample_files import from_row
 from evalplane.domain import sources
-from evalplane.domain.base import Frozen, canonical_json, digest_of, optional, sha256
+from evalplane.domain.base import Frozen, canonical_json, json_digest, optional, sha256
 from evalplane.domain.boxes import Build
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.interface import Cache, Context, Dataset, Description, Grader, Needs, Sample, Solver
@@ -75,7 +75,7 @@ class AuthoredTaskset(AgenticTaskset):
     def grader_digest(self) -> str:
         """Runs of the first release have no `code`."""
         options = self._frame.model_dump(mode="json", exclude={"source"} if self._frame.code else None)
-        return digest_of("authored", GRADER_VERSION, self.name, options)
+        return json_digest("authored", GRADER_VERSION, self.name, options)
 
     @property
     def rewards(self) -> Sequence[str]:
@@ -174,7 +174,7 @@ class PlannedTaskset(AuthoredTaskset):
                 tasks[task.id] = task
         if not tasks:
             raise BadInput(f"{self.name} has no tasks")
-        digest = digest_of(*(task.digest for task in tasks.values()))
+        digest = json_digest(*(task.digest for task in tasks.values()))
         return Dataset(DatasetInfo(version="custom", digest=digest, tasks=len(tasks), file_sha256=digest), tasks)
 
     def select(self, dataset: Dataset, notify: Callable[[str], None]) -> Dataset:
@@ -184,7 +184,7 @@ class PlannedTaskset(AuthoredTaskset):
     def needs(self, task: Task, solver: str) -> Needs:
         taskset = self._own.taskset
         with as_bad_input(f"{self.name}, task {task.id}"):
-            box = taskset.box_for(self._own.data_of(task))
+            box = taskset.box_for(self._own.task_data(task))
         if solver in ("model", "person") and not self._has_checked_prompt:
             self._check_prompt(task)
         is_live = self.grader(task).needs == "live_box"
@@ -211,7 +211,7 @@ class PlannedTaskset(AuthoredTaskset):
         """Only the first task's, since a prompt may be slow to make. Each trial checks its own."""
         self._has_checked_prompt = True
         try:
-            prompt = self._own.taskset.prompt(self._own.data_of(task))
+            prompt = self._own.taskset.prompt(self._own.task_data(task))
         except (Exception, SystemExit):  # That costs one trial at most, and `solve` may never ask for it.
             return
         try:

@@ -16,7 +16,7 @@ from evalplane.domain.boxes import Box, Egress
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.interface import Context
 from evalplane.domain.models import ModelSpec
-from evalplane.domain.tools import tool_of
+from evalplane.domain.tools import make_tool
 from evalplane.domain.traces import Message, Trace
 
 _GOODBYE = "[END]"
@@ -155,7 +155,7 @@ class Trial(Generic[TaskT]):
 
     def _tool(self, function: Callable[..., Any]) -> Tool:
         own = {"trial": self} if "trial" in inspect.signature(function).parameters else {}
-        return tool_of(function, partial(self.caller.tool, function, **own), hidden=["trial"])
+        return make_tool(function, partial(self.caller.tool, function, **own), hidden=["trial"])
 
     async def _met_condition(self, trace: Trace) -> str | None:
         for name in marked(self._taskset, "stop"):

@@ -27,7 +27,7 @@ class Extractor:
 
 @lru_cache(maxsize=1024)
 def _target(task: Task) -> Target:
-    method = ContestProblem.of(task).method
+    method = ContestProblem.from_task(task).method
     return Target(frozenset({method}) if method else frozenset())
 
 

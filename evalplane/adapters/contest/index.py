@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from evalplane.adapters import indexes
 from evalplane.adapters.contest.problems import ContestProblem
-from evalplane.domain.base import digest_of
+from evalplane.domain.base import json_digest
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.fingerprints import content_sha256
 from evalplane.domain.interface import Cache, Dataset
@@ -53,9 +53,9 @@ def load_dataset(
             tasks[problem.task_id] = Task(problem.task_id, problem.to_bytes(), files, problem.likely_seconds)
     info = DatasetInfo(
         version=version_of(digests),
-        digest=digest_of(*(task.digest for task in tasks.values())),
+        digest=json_digest(*(task.digest for task in tasks.values())),
         tasks=len(tasks),
-        file_sha256=digests[0] if len(digests) == 1 else digest_of(*digests),
+        file_sha256=digests[0] if len(digests) == 1 else json_digest(*digests),
     )
     return Dataset(info, tasks)
 

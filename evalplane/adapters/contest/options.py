@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
 
 from evalplane.adapters.contest.problems import ContestProblem
 from evalplane.domain.base import Frozen
-from evalplane.domain.config_files import cause_of
+from evalplane.domain.config_files import explain_error
 from evalplane.domain.errors import BadInput
 from evalplane.domain.interface import Dataset
 from evalplane.domain.text import counted, shorten
@@ -52,7 +52,7 @@ class ContestOptions(Frozen):
             options = cls.model_validate(given)
         except ValidationError as error:
             problem = error.errors()[0]
-            cause = cause_of(error)
+            cause = explain_error(error)
             if problem["type"] == "extra_forbidden":
                 cause = f"is not an option of {taskset}, which has {', '.join(map(_flag, cls.model_fields))}"
             raise BadInput(f"{_flag(shorten(str(problem['loc'][0])))} {cause}") from None
@@ -68,7 +68,7 @@ class ContestOptions(Frozen):
     def select(self, dataset: Dataset, notify: Callable[[str], None]) -> Dataset:
         if not self.filters:
             return dataset
-        problems = [ContestProblem.of(task) for task in dataset.tasks.values()]
+        problems = [ContestProblem.from_task(task) for task in dataset.tasks.values()]
         for name, usual in (("difficulty", {"easy", "medium", "hard"}), ("platform", _PLATFORMS)):
             present = {getattr(problem, name) for problem in problems} - {""}
             if unknown := set(getattr(self, name)) - present - usual:

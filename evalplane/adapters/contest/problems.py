@@ -35,7 +35,7 @@ class ContestProblem(Frozen):
     time_limit: float | None = None
 
     @classmethod
-    def of(cls, task: Task) -> "ContestProblem":
+    def from_task(cls, task: Task) -> "ContestProblem":
         return cls.from_bytes(task.data)
 
     @property
@@ -91,10 +91,12 @@ def json_field(row: Row, name: str, absent: Any) -> Any:
 def listed_pairs(row: Row, name: str, default_output: str | None = None) -> list[Pair]:
     if not isinstance(tests := json_field(row, name, []), list):
         raise BadInput(f'{row.where}: "{name}" should be a list of objects with "input" and "output"')
-    return [pair_of(test, f'{row.where}: test {place} of "{name}"', default_output) for place, test in enumerate(tests)]
+    return [
+        parse_pair(test, f'{row.where}: test {place} of "{name}"', default_output) for place, test in enumerate(tests)
+    ]
 
 
-def pair_of(test: Any, where: str, default_output: str | None = None) -> Pair:
+def parse_pair(test: Any, where: str, default_output: str | None = None) -> Pair:
     if isinstance(test, dict):
         given, wanted = test.get("input"), default_output if test.get("output") is None else test["output"]
         if isinstance(given, str) and isinstance(wanted, str):

@@ -84,7 +84,7 @@ def render(template: str, problem: ContestProblem) -> str:
 
 class ContestReferenceSolver:
     async def solve(self, task: Task, ctx: Context) -> Answer:
-        source = ContestProblem.of(task).reference
+        source = ContestProblem.from_task(task).reference
         return Answer(text=source, code=source.removeprefix(BOM))
 
 
@@ -92,7 +92,7 @@ class ContestNopSolver:
     """A program that runs and answers nothing, so that tests and checkers that silence satisfies come to light."""
 
     async def solve(self, task: Task, ctx: Context) -> Answer:
-        method = ContestProblem.of(task).method
+        method = ContestProblem.from_task(task).method
         source = f"def {method}(*arguments):\n    pass\n" if method else "pass\n"
         return Answer(text=source, code=source)
 
@@ -102,5 +102,5 @@ class ContestModelSolver:
         self._model, self._extractor, self._sanitize = model, extractor, sanitize
 
     async def solve(self, task: Task, ctx: Context) -> Answer:
-        answer = await ask(self._model, render(self._model.template, ContestProblem.of(task)), ctx)
+        answer = await ask(self._model, render(self._model.template, ContestProblem.from_task(task)), ctx)
         return await asyncio.to_thread(self._extractor.with_code, task, answer, sanitize=self._sanitize)

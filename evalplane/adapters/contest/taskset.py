@@ -12,7 +12,7 @@ from evalplane.adapters.contest.notes import FLOAT_NOTES
 from evalplane.adapters.contest.options import ContestOptions
 from evalplane.adapters.contest.problems import ContestProblem
 from evalplane.adapters.contest.samples import read_samples
-from evalplane.domain.base import digest_of
+from evalplane.domain.base import json_digest
 from evalplane.domain.errors import BadInput
 from evalplane.domain.interface import Dataset, Description, Grader, Sample, Solver
 from evalplane.domain.limits import Limits
@@ -52,7 +52,7 @@ class ContestTaskset(Generic[OptionsT]):
 
     @property
     def grader_digest(self) -> str:
-        return digest_of("contest", GRADER_VERSION, astuple(self.rules), self.rewards, self._options.float_tolerance)
+        return json_digest("contest", GRADER_VERSION, astuple(self.rules), self.rewards, self._options.float_tolerance)
 
     def limits(self, given: Limits) -> Limits:
         limits = Limits(**_LIMITS | given.model_dump(exclude_unset=True))
@@ -64,7 +64,7 @@ class ContestTaskset(Generic[OptionsT]):
         return self._options.select(dataset, notify)
 
     def has_reference(self, task: Task) -> bool:
-        return bool(ContestProblem.of(task).reference.strip())
+        return bool(ContestProblem.from_task(task).reference.strip())
 
     def read_samples(self, path: Path, dataset: Dataset, *, sanitize: bool) -> Iterator[Sample]:
         return read_samples(path, dataset, self.extractor, sanitize=sanitize, skip_unknown=self._options.skip_unknown)
@@ -84,14 +84,14 @@ class ContestTaskset(Generic[OptionsT]):
         return ContestGrader(self._problem(task), self.rules, self._options.float_tolerance)
 
     def _problem(self, task: Task) -> ContestProblem:
-        return ContestProblem.of(task)
+        return ContestProblem.from_task(task)
 
     def statement(self, task: Task) -> str:
-        problem = ContestProblem.of(task)
+        problem = ContestProblem.from_task(task)
         return "\n\n".join(filter(None, [problem.title, problem.statement, problem.starter_code]))
 
     def describe(self, tasks: Iterable[Task]) -> Description:
-        problems = [ContestProblem.of(task) for task in tasks]
+        problems = [ContestProblem.from_task(task) for task in tasks]
         qualifiers, notes = self._caveats(problems)
         if (tolerance := self._options.float_tolerance) is not None:
             qualifiers.append(f"float tolerance {tolerance:g}")

@@ -25,7 +25,7 @@ class EvalPlusGrader:
     needs: Literal["answer"] = "answer"
 
     def __init__(self, task: Task, oracles: Mapping[str, Oracle]) -> None:
-        self._problem = EvalPlusProblem.of(task)
+        self._problem = EvalPlusProblem.from_task(task)
         self._oracle = oracles.get(self._problem.entry_point, Oracle())
         self._suites: dict[str, EvalPlusSuite] = {}
         self._reference_digest: str | None = None

@@ -25,7 +25,7 @@ class EvalPlusProblem(NamedTuple):
     plus_input: list[list[Any]]
 
     @classmethod
-    def of(cls, task: Task) -> "EvalPlusProblem":
+    def from_task(cls, task: Task) -> "EvalPlusProblem":
         return cls(**json.loads(task.data))
 
     @property
@@ -44,7 +44,7 @@ class EvalPlusProblem(NamedTuple):
 @lru_cache(maxsize=1024)
 def signature(task: Task) -> tuple[str, str]:
     """The prompt and the entry point, without parsing the tests each time."""
-    problem = EvalPlusProblem.of(task)
+    problem = EvalPlusProblem.from_task(task)
     return problem.prompt, problem.entry_point
 
 

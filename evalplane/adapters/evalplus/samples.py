@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from evalplane.adapters.evalplus.problems import signature
-from evalplane.adapters.evalplus.solvers import program_of
+from evalplane.adapters.evalplus.solvers import build_program
 from evalplane.adapters.sample_files import Given, check_length, from_folder, from_row
 from evalplane.domain.errors import BadInput
 from evalplane.domain.interface import Dataset, Sample
@@ -22,7 +22,7 @@ _BARE_LIST = "generations"
 def read_samples(path: Path, dataset: Dataset, *, sanitize: bool) -> Iterator[Sample]:
     @lru_cache(maxsize=1024)
     def answer(task_id: str, text: str | None, continues: bool) -> Answer:
-        code = program_of(dataset.tasks[task_id], text, continues_prompt=continues, sanitize=sanitize)
+        code = build_program(dataset.tasks[task_id], text, continues_prompt=continues, sanitize=sanitize)
         return Answer(text=text, code=code, continues_prompt=continues)
 
     samples = from_folder(path, dataset) if os.path.isdir(path) else _from_file(path, dataset)

@@ -39,7 +39,7 @@ def model_spec(name: str, given: Generation, repeats: int, base_stop: Sequence[s
     )
 
 
-def program_of(task: Task, text: str | None, *, continues_prompt: bool, sanitize: bool) -> str:
+def build_program(task: Task, text: str | None, *, continues_prompt: bool, sanitize: bool) -> str:
     if not (text and text.strip()):
         return ""
     prompt, entry_point = signature(task)
@@ -51,7 +51,7 @@ def program_of(task: Task, text: str | None, *, continues_prompt: bool, sanitize
 
 class ReferenceSolver:
     async def solve(self, task: Task, ctx: Context) -> Answer:
-        source = EvalPlusProblem.of(task).reference
+        source = EvalPlusProblem.from_task(task).reference
         return Answer(text=source, code=source)
 
 
@@ -71,7 +71,7 @@ class ModelSolver:
         text = self._model.template.replace("{entry_point}", entry_point).replace("{prompt}", prompt.strip())
         answer = await ask(self._model, text, ctx)
         extract = partial(
-            program_of, task, answer.text, continues_prompt=answer.continues_prompt, sanitize=self._sanitize
+            build_program, task, answer.text, continues_prompt=answer.continues_prompt, sanitize=self._sanitize
         )
         code = await asyncio.get_running_loop().run_in_executor(self._extractor, extract)
         return answer.model_copy(update={"code": code})

@@ -11,10 +11,10 @@ from evalplane.adapters.evalplus.index import load_tasks
 from evalplane.adapters.evalplus.oracles import HUMANEVAL_ORACLES, MBPP_ORACLES, Oracle
 from evalplane.adapters.evalplus.problems import SUITES, signature
 from evalplane.adapters.evalplus.samples import read_samples
-from evalplane.adapters.evalplus.solvers import ModelSolver, NopSolver, ReferenceSolver, model_spec, program_of
+from evalplane.adapters.evalplus.solvers import ModelSolver, NopSolver, ReferenceSolver, build_program, model_spec
 from evalplane.adapters.evalplus.timing import LIKELY_SECONDS
 from evalplane.adapters.sample_files import samples_jsonl
-from evalplane.domain.base import digest_of
+from evalplane.domain.base import json_digest
 from evalplane.domain.errors import BadInput
 from evalplane.domain.interface import Cache, Dataset, Description, Download, Grader, Sample, Solver
 from evalplane.domain.limits import Limits
@@ -55,7 +55,7 @@ class EvalPlusTaskset:
 
     @property
     def grader_digest(self) -> str:
-        return digest_of("evalplus", GRADER_VERSION, sorted(self.oracles))
+        return json_digest("evalplus", GRADER_VERSION, sorted(self.oracles))
 
     @property
     def downloads(self) -> Sequence[Download]:
@@ -68,7 +68,7 @@ class EvalPlusTaskset:
         path = path or (cache.fetch(self.source) if isinstance(self.source, Download) else self.source)
         tasks, file_sha256, file_md5 = load_tasks(path, cache.folder)
         tasks = {name: replace(task, likely_seconds=LIKELY_SECONDS.get(name, 0)) for name, task in tasks.items()}
-        digest = digest_of(*(task.digest for task in tasks.values()))
+        digest = json_digest(*(task.digest for task in tasks.values()))
         info = DatasetInfo(
             version=self.version if digest == self.tasks_digest else "custom",
             digest=digest,
@@ -91,7 +91,7 @@ class EvalPlusTaskset:
         return model_spec(name, given, repeats, self.base_stop)
 
     def extract_again(self, task: Task, answer: Answer, *, sanitize: bool) -> Answer:
-        code = program_of(task, answer.text, continues_prompt=answer.continues_prompt, sanitize=sanitize)
+        code = build_program(task, answer.text, continues_prompt=answer.continues_prompt, sanitize=sanitize)
         return answer.model_copy(update={"code": code})
 
     def solver(self, spec: SolverSpec) -> Solver:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from evalplane.domain.boxes import Egress
-from evalplane.domain.config_files import cause_of, read_model
+from evalplane.domain.config_files import explain_error, read_model
 from evalplane.domain.text import shorten
 
 TEMPLATE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)(?::-(.*))?\}", re.DOTALL)
@@ -63,7 +63,7 @@ class Networked(ConfigTable):
         try:
             self.egress(Egress())
         except ValidationError as error:
-            raise ValueError(f"has allowed_hosts that {cause_of(error)}") from None
+            raise ValueError(f"has allowed_hosts that {explain_error(error)}") from None
         return self
 
     def egress(self, otherwise: Egress) -> Egress:

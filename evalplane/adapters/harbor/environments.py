@@ -109,10 +109,10 @@ async def wait_until_healthy(box: Box, check: Healthcheck | None) -> None:
         if not done.exit_code:
             return
         if not is_starting and (failures := failures + 1) >= check.retries:
-            raise InfraFault(f"set-up: the health check failed {failures} times\n{log_of(done)}")
+            raise InfraFault(f"set-up: the health check failed {failures} times\n{format_log(done)}")
         await asyncio.sleep(check.start_interval_sec if is_starting else check.interval_sec)
 
 
-def log_of(done: Finished) -> str:
+def format_log(done: Finished) -> str:
     ending = "out of time" if done.timed_out else f"exit code {done.exit_code}"
     return f"{(done.stdout + done.stderr).decode(errors='replace').strip()}\n[{ending}]".lstrip()

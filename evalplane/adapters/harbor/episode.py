@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from evalplane.adapters.agentic import artifacts
 from evalplane.adapters.agentic.base import opening
-from evalplane.adapters.harbor.environments import LOG_BYTES, Environments, log_of, wait_until_healthy
+from evalplane.adapters.harbor.environments import LOG_BYTES, Environments, format_log, wait_until_healthy
 from evalplane.adapters.harbor.log_folder import LogFolder
 from evalplane.adapters.harbor.task import Phase
 from evalplane.domain.agents import SOLVER, Brief
@@ -45,7 +45,7 @@ class Episode:
             seconds = self.environments.options.seconds("build", _SETUP_SECONDS)
             done = await box.exec("./setup.sh", timeout=seconds, user=phase.agent_user, max_output=LOG_BYTES)
             if done.exit_code:
-                raise InfraFault(f"set-up: setup.sh of the step {phase.name} failed\n{log_of(done)}")
+                raise InfraFault(f"set-up: setup.sh of the step {phase.name} failed\n{format_log(done)}")
         await wait_until_healthy(box, phase.step.healthcheck)
 
     async def act(self, phase: Phase, place: int) -> None:
@@ -74,7 +74,7 @@ class Episode:
                     environment=variables,
                     max_output=LOG_BYTES,
                 )
-            self.log(phase, "solution", log_of(done))
+            self.log(phase, "solution", format_log(done))
             if done.timed_out:
                 self.flags.append("out_of_time")
 
@@ -92,7 +92,7 @@ class Episode:
                 remarks.append(f"a collect hook failed: {fault}")
             else:
                 if done.exit_code:
-                    remarks.append(f"a collect hook failed: {log_of(done)}")
+                    remarks.append(f"a collect hook failed: {format_log(done)}")
         return remarks
 
     def log(self, phase: Phase, name: str, text: str) -> None:

@@ -14,7 +14,7 @@ from pathspec import GitIgnoreSpec
 from evalplane.adapters import indexes
 from evalplane.adapters.harbor.config import read_config
 from evalplane.adapters.harbor.task import Folder, HarborTask, StepFiles
-from evalplane.domain.base import digest_of
+from evalplane.domain.base import json_digest
 from evalplane.domain.errors import BadInput
 from evalplane.domain.interface import Cache, Dataset
 from evalplane.domain.runs import DatasetInfo
@@ -53,7 +53,7 @@ def load_dataset(path: Path, version: str, cache: Cache) -> Dataset:
         raise BadInput(f"{error.filename or root}: {error.strerror}") from None
     except RuntimeError as error:  # Path.resolve says so of a link that leads to itself, before Python 3.13.
         raise BadInput(f"{root}: {error}") from None
-    digest = digest_of(*(task.digest for task in tasks))
+    digest = json_digest(*(task.digest for task in tasks))
     info = DatasetInfo(version=version, digest=digest, tasks=len(tasks), file_sha256=digest)
     return Dataset(info, {task.id: task for task in tasks})
 

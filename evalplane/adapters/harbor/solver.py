@@ -27,7 +27,7 @@ class HarborSolver:
 
     async def solve(self, task: Task, ctx: Context) -> Answer:
         """A task with steps is verified after each, since the next builds on it. Any other is left to the grader."""
-        own = HarborTask.of(task)
+        own = HarborTask.from_task(task)
         environments = Environments(own, self.options, ctx)
         controls = Controls(environments, self.findings, task.id, by_reference=self.spec.kind == "reference")
         box = await environments.start(MAIN_BOX, own.config.environment, own.environment, own.egress)

@@ -62,7 +62,7 @@ class HarborTask(Frozen):
     refusals: tuple[str, ...]
 
     @classmethod
-    def of(cls, task: Task) -> Self:
+    def from_task(cls, task: Task) -> Self:
         return cls.model_validate(json.loads(task.data))
 
     def to_bytes(self) -> bytes:

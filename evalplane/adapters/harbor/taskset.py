@@ -14,7 +14,7 @@ from evalplane.adapters.harbor.grader import FROM_ARTIFACTS, HarborGrader
 from evalplane.adapters.harbor.options import HarborOptions
 from evalplane.adapters.harbor.solver import HarborSolver
 from evalplane.adapters.harbor.task import HarborTask
-from evalplane.domain.base import digest_of
+from evalplane.domain.base import json_digest
 from evalplane.domain.errors import BadInput
 from evalplane.domain.interface import Cache, Dataset, Description, Grader, Needs, Solver
 from evalplane.domain.runs import SolverSpec
@@ -42,7 +42,7 @@ class Harbor(AgenticTaskset):
 
     @property
     def grader_digest(self) -> str:
-        return digest_of("harbor", GRADER_VERSION, self.options)
+        return json_digest("harbor", GRADER_VERSION, self.options)
 
     @property
     def rewards(self) -> Sequence[str]:
@@ -61,7 +61,7 @@ class Harbor(AgenticTaskset):
         return load_dataset(folder, commit[:12], cache)
 
     def needs(self, task: Task, solver: str) -> Needs:
-        own, options = HarborTask.of(task), self._options
+        own, options = HarborTask.from_task(task), self._options
         sources = [(own.config.environment, own.environment)]
         sources += [verifier_source(own, phase) for phase in own.phases if phase.is_separate]
         named = [
@@ -85,21 +85,21 @@ class Harbor(AgenticTaskset):
         )
 
     def has_reference(self, task: Task) -> bool:
-        return HarborTask.of(task).has_reference
+        return HarborTask.from_task(task).has_reference
 
     def solver(self, spec: SolverSpec) -> Solver:
         return HarborSolver(self._options, spec)
 
     def grader(self, task: Task) -> Grader:
-        return HarborGrader(HarborTask.of(task), self._options)
+        return HarborGrader(HarborTask.from_task(task), self._options)
 
     def statement(self, task: Task) -> str:
-        return HarborTask.of(task).instructions
+        return HarborTask.from_task(task).instructions
 
     def describe(self, tasks: Iterable[Task]) -> Description:
         groups: dict[str, dict[str, list[str]]] = {}
         for task in tasks:
-            metadata = HarborTask.of(task).config.metadata
+            metadata = HarborTask.from_task(task).config.metadata
             for view in (view for view in _VIEWS if isinstance(metadata.get(view), str)):
                 groups.setdefault(view, {}).setdefault(shorten(metadata[view]), []).append(task.id)
         changed = [f"{name} {value:g}" for name, value in self.options.items() if name.endswith("multiplier")]

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 
 from evalplane.adapters.harbor import missing_tools
-from evalplane.adapters.harbor.environments import LOG_BYTES, Environments, log_of, verifier_source
+from evalplane.adapters.harbor.environments import LOG_BYTES, Environments, format_log, verifier_source
 from evalplane.adapters.harbor.log_folder import PUBLIC_PATH, LogFolder
 from evalplane.adapters.harbor.rewards import are_all_one, named_reward, read_rewards
 from evalplane.adapters.harbor.task import Phase
@@ -83,7 +83,7 @@ async def _run(box: Box, environments: Environments, phase: Phase) -> VerifierRu
         raise
     except InfraFault as fault:  # Such as a user who is no longer there.
         return VerifierRun(problem=f"the tests could not start: {fault}")
-    run = VerifierRun(log=folder.with_public_path(log_of(done)))
+    run = VerifierRun(log=folder.with_public_path(format_log(done)))
     if done.timed_out:
         log = await _read_output(folder) + run.log
         run = replace(run, log=log, problem=f"the tests ran for over {seconds:g} s", status=Status.TIMEOUT)

@@ -14,7 +14,7 @@ from evalplane.adapters.inline.literals import find_literals
 from evalplane.adapters.inline.preambles import Preamble, check_preamble
 from evalplane.adapters.inline.steps import split_tests
 from evalplane.adapters.livecodebench.rules import RULES
-from evalplane.domain.base import digest_of
+from evalplane.domain.base import json_digest
 from evalplane.domain.errors import BadInput
 from evalplane.domain.failures import Status
 from evalplane.domain.interface import Context, Grader
@@ -26,7 +26,7 @@ from evalplane.domain.trials import Answer, Task, Verdict
 
 # Raise this with any change that could alter a verdict, here or in the box. It retires cached rewards.
 GRADER_VERSION = 3
-GRADER_DIGEST = digest_of("inline", GRADER_VERSION, contest.GRADER_VERSION, astuple(RULES))
+GRADER_DIGEST = json_digest("inline", GRADER_VERSION, contest.GRADER_VERSION, astuple(RULES))
 
 # A contest's time for each test. The total keeps one program from outlasting a request's deadline.
 _LIMITS = {"time": 6.0, "time_factor": 0.0, "suite_time": 60.0}

@@ -21,7 +21,7 @@ _FOLDER = f"https://huggingface.co/datasets/livecodebench/code_generation_lite/r
 FILES = [Download(f"{_FOLDER}/{name}", sha256, most_bytes=5 << 30) for name, sha256 in _SHA256.items()]
 
 
-def files_of(release: str) -> Sequence[Download]:
+def release_files(release: str) -> Sequence[Download]:
     """As upstream names them: release_v3 is the first three files, v3 is the third, and v2_v3 is a range."""
     name = LATEST if release == "release_latest" else release
     if match := re.fullmatch(r"(?:(release)_|v(\d)_)?v(\d)", name):
@@ -34,7 +34,7 @@ def files_of(release: str) -> Sequence[Download]:
     )
 
 
-def release_of(digests: Sequence[str]) -> str:
+def identify_release(digests: Sequence[str]) -> str:
     pinned = [file.sha256 for file in FILES]
     if digests[0] not in pinned:
         return "custom"

@@ -13,7 +13,7 @@ from evalplane.adapters.contest.problems import (
     json_field,
     listed_pairs,
     name_field,
-    pair_of,
+    parse_pair,
     text_field,
 )
 from evalplane.adapters.livecodebench.private_tests import unwrap
@@ -69,4 +69,4 @@ def _private_pairs(row: Row) -> Iterator[Pair]:
         return
     where = f'{row.where}, in "{name}"'
     for place, test in enumerate(parse_rows(where, unwrap(encoded, where), MAX_TEST_BYTES)):
-        yield pair_of(test.fields, f"{where}: test {place}")
+        yield parse_pair(test.fields, f"{where}: test {place}")

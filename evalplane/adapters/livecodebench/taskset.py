@@ -27,7 +27,7 @@ from evalplane.domain.trials import Task, TrialRecord
 
 
 def _check_release(name: str) -> str:
-    releases.files_of(name)
+    releases.release_files(name)
     return name
 
 
@@ -42,16 +42,16 @@ class LiveCodeBenchByOwnRules(ContestTaskset[ReleaseOptions]):
 
     @property
     def downloads(self) -> Sequence[Download]:
-        return releases.files_of(self._options.release or releases.LATEST)
+        return releases.release_files(self._options.release or releases.LATEST)
 
     def load(self, path: Path | None, cache: Cache) -> Dataset:
         if path is None:
             paths = [cache.fetch(download) for download in self.downloads]
         else:
             paths = self._files_in(path) if os.path.isdir(path) else [path]
-        dataset = load_dataset(self.name, paths, read_row, cache, releases.release_of)
+        dataset = load_dataset(self.name, paths, read_row, cache, releases.identify_release)
         release, version = self._options.release, dataset.info.version
-        if release and version != releases.release_of([download.sha256 for download in self.downloads]):
+        if release and version != releases.identify_release([download.sha256 for download in self.downloads]):
             cache.notify(f"{path} is not {release} as published. It is graded as it is, and labelled {version}.")
         return dataset
 
@@ -92,7 +92,7 @@ class LiveCodeBench(LiveCodeBenchByOwnRules):
     trial_notes = FLOAT_NOTES | OWN_RULES_NOTES
 
     def grader(self, task: Task) -> Grader:
-        return LeaderboardGrader(ContestProblem.of(task), self.rules, self._options.float_tolerance)
+        return LeaderboardGrader(ContestProblem.from_task(task), self.rules, self._options.float_tolerance)
 
     def by_own_rules(self) -> LiveCodeBenchByOwnRules:
         return LiveCodeBenchByOwnRules(self._options)

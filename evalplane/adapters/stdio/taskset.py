@@ -15,7 +15,7 @@ from evalplane.adapters.contest.problems import ContestProblem
 from evalplane.adapters.contest.taskset import ContestTaskset
 from evalplane.adapters.sample_files import samples_jsonl
 from evalplane.adapters.stdio.rows import read_row
-from evalplane.domain.base import digest_of
+from evalplane.domain.base import json_digest
 from evalplane.domain.errors import BadInput
 from evalplane.domain.interface import Cache, Dataset, Download
 from evalplane.domain.report import Report
@@ -49,7 +49,7 @@ class Stdio(ContestTaskset[CheckerOptions]):
 
     @property
     def grader_digest(self) -> str:
-        return digest_of(super().grader_digest, self._options.checker)
+        return json_digest(super().grader_digest, self._options.checker)
 
     def load(self, path: Path | None, cache: Cache) -> Dataset:
         if path is None:
@@ -59,7 +59,7 @@ class Stdio(ContestTaskset[CheckerOptions]):
         return load_dataset(kind, [path], reader, cache, lambda _: "custom")
 
     def _problem(self, task: Task) -> ContestProblem:
-        problem = ContestProblem.of(task)
+        problem = ContestProblem.from_task(task)
         return problem.model_copy(update={"checker": problem.checker or self._options.checker or ""})
 
     def upstream_files(

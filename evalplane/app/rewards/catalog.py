@@ -13,7 +13,7 @@ from evalplane.adapters.contest.grader import REWARD
 from evalplane.adapters.extraction.program import extract_program
 from evalplane.adapters.inline import tasks as inline
 from evalplane.adapters.registry import load_taskset
-from evalplane.app.downloads import cache_of
+from evalplane.app.downloads import open_cache
 from evalplane.app.settings import Settings
 from evalplane.domain.base import Frozen
 from evalplane.domain.errors import BadInput, StopRun
@@ -125,7 +125,7 @@ class Catalog:
             raise
 
     def _read(self, taskset: Taskset, path: Path | None) -> tuple[Taskset, Dataset]:
-        cache = cache_of(self._settings)
+        cache = open_cache(self._settings)
         return taskset, taskset.select(taskset.load(path, cache), cache.notify)
 
 

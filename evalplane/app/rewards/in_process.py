@@ -13,7 +13,7 @@ from typing import Any
 from evalplane.app.rewards.catalog import Catalog, NamedDataset
 from evalplane.app.sandboxing import default_tier, make_tier
 from evalplane.app.settings import Settings, load_settings
-from evalplane.domain.rewards import Completions, Reward, RewardRequest, request_of
+from evalplane.domain.rewards import Completions, Reward, RewardRequest, build_request
 from evalplane.executor.host import usable_cores
 from evalplane.executor.rewards.engine import RewardEngine
 
@@ -82,7 +82,7 @@ def _submit(completions: Completions, dataset: str | Path | None, given: Mapping
         nothing: Future[list[Reward]] = Future()
         nothing.set_result([])
         return nothing
-    request, settings, named = request_of(completions, given), load_settings(), None
+    request, settings, named = build_request(completions, given), load_settings(), None
     if dataset:
         path = Path(dataset).resolve()
         # A file that is edited between two cells is read again.

@@ -13,7 +13,7 @@ from pathlib import Path
 from evalplane.app.notices import notify
 from evalplane.app.settings import Settings
 from evalplane.app.stack.folders import locked, make_folder
-from evalplane.domain.base import digest_of
+from evalplane.domain.base import json_digest
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.executor import unprivileged
 from evalplane.executor.sandbox.runtime import DEFAULT_PACKAGES, Runtime, managed_runtime, named_runtime, probe
@@ -149,4 +149,4 @@ class Programs:
         return given
 
     def _prefix(self, name: str) -> Path:
-        return self._settings.cache / "programs" / platform.machine() / f"{name}-{digest_of(PINS[name])[:8]}"
+        return self._settings.cache / "programs" / platform.machine() / f"{name}-{json_digest(PINS[name])[:8]}"

@@ -50,7 +50,7 @@ class Field:
         raise Invalid("should be a whole number" if self.kind == "integer" else "should be a number", self.name)
 
 
-def fields_of(schema: Any) -> list[Field] | None:
+def form_fields(schema: Any) -> list[Field] | None:
     """None where a form cannot say all that the schema allows."""
     root = _resolved(schema, schema)
     properties, required = root.get("properties"), root.get("required", ())

@@ -9,7 +9,7 @@ from textual.app import ComposeResult
 from textual.containers import HorizontalGroup, VerticalGroup
 from textual.widgets import Input, Select, Static, TextArea
 
-from evalplane.cli.play.arguments import Field, Invalid, fields_of, parse_json, violations
+from evalplane.cli.play.arguments import Field, Invalid, form_fields, parse_json, violations
 from evalplane.cli.play.transcript import plain
 from evalplane.domain.text import printable
 
@@ -66,7 +66,7 @@ class CallForm(VerticalGroup, can_focus=True):
         super().__init__()
         function = tool.get("function", {})
         self.tool_name, self._schema = str(function.get("name")), function.get("parameters", {})
-        fields = fields_of(self._schema)
+        fields = form_fields(self._schema)
         self.rows = {field.name: FieldRow(field) for field in fields or ()}
         self.raw, self.problem = TextArea(compact=True, placeholder="the arguments, as JSON"), FormError()
         self.raw.display, self.can_focus = fields is None, fields == []

@@ -23,7 +23,7 @@ from evalplane.cli.play.transcript import Transcript, plain
 from evalplane.domain.agents import PERSON
 from evalplane.domain.models import Reply, ToolCall
 from evalplane.domain.text import printable
-from evalplane.domain.traces import message_of
+from evalplane.domain.traces import reply_message
 from evalplane.domain.trials import TrialRecord
 from evalplane.executor.person import PersonTurn
 
@@ -134,7 +134,7 @@ class PlayApp(App[None]):
         )
         turn, reasoning = self._turns.popleft(), self.reasoning.text or None
         self._calls_made += len(calls)
-        await self.transcript.show_reply(message_of(said), reasoning)
+        await self.transcript.show_reply(reply_message(said), reasoning)
         await self.composer.remove_children(CallForm)
         self.message.text = self.reasoning.text = ""
         self._wait("the tools are running" if calls else "the trial goes on")

@@ -324,9 +324,9 @@ class _Account:
         left = {"tokens": budget.tokens - sum(after[:4]) if budget.tokens else math.inf, "cost": math.inf}
         if budget.cost:
             given = after.input_tokens + after.surcharge_input_tokens
-            spent = budget.cost_of(given, after.output_tokens + after.surcharge_output_tokens) or 0
+            spent = budget.compute_cost(given, after.output_tokens + after.surcharge_output_tokens) or 0
             money = budget.cost - spent - (after.other_cost or 0)
-            if token_price := prices.cost_of(0, 1):
+            if token_price := prices.compute_cost(0, 1):
                 left["cost"] = money // token_price / request.output_factor
             elif money < 0:
                 left["cost"] = 0
@@ -342,7 +342,7 @@ class _Account:
                 surcharge_input_tokens=now.surcharge_input_tokens + change.surcharge_input_tokens,
                 surcharge_output_tokens=now.surcharge_output_tokens + change.surcharge_output_tokens,
             )
-        cost = prices.cost_of(given + change.surcharge_input_tokens, made + change.surcharge_output_tokens)
+        cost = prices.compute_cost(given + change.surcharge_input_tokens, made + change.surcharge_output_tokens)
         return now._replace(
             other_input_tokens=now.other_input_tokens + given,
             other_output_tokens=now.other_output_tokens + made,

@@ -124,7 +124,7 @@ def task(connection: Connection, run_id: str, position: int) -> list[NewTask]:
 def timeline(connection: Connection, run_id: str) -> Timeline:
     spans = connection.execute(_SPANS, {"run": run_id, "most": MOST_SPANS + 1}).fetchall()
     if len(spans) <= MOST_SPANS:
-        return Timeline.of(AttemptSpan(*row) for row in spans)
+        return Timeline.from_spans(AttemptSpan(*row) for row in spans)
     _expect_many_rows(connection)
     rows = connection.execute(_SLICES, {"run": run_id, "slices": SLICES}).fetchall()
     return Timeline(rows[0].first, rows[0].last, slices=[Slice(*row[2:]) for row in rows]) if rows else Timeline()
@@ -136,7 +136,7 @@ def spent(connection: Connection, run_id: str, budget: Budget) -> Spent | None:
     if not (row := connection.execute("SELECT * FROM spending WHERE run_id = %s", (run_id,)).fetchone()):
         return None
     priced = row.input_tokens + row.surcharge_input_tokens, row.output_tokens + row.surcharge_output_tokens
-    costs = [cost for cost in (budget.cost_of(*priced), row.other_cost) if cost is not None]
+    costs = [cost for cost in (budget.compute_cost(*priced), row.other_cost) if cost is not None]
     tokens = row.input_tokens + row.other_input_tokens, row.output_tokens + row.other_output_tokens
     return Spent(*tokens, sum(costs) if costs else None)
 

@@ -70,5 +70,5 @@ def model_use(connection: Connection, run_id: str, spec: RunSpec) -> ModelUse | 
         input_tokens=sum(row.input_tokens for row in roles),
         output_tokens=sum(row.output_tokens for row in roles),
         calls_charged_as_reserved=sum(row.reserved for row in outcomes),
-        cost=spec.cost_of({row.role: (row.priced_input, row.priced_output) for row in roles}),
+        cost=spec.compute_cost({row.role: (row.priced_input, row.priced_output) for row in roles}),
     )

@@ -16,7 +16,7 @@ from evalplane.domain.trials import Answer, Verdict
 from evalplane.executor.agents.replies import Replies
 from evalplane.executor.agents.workshop import Site, Workshop
 from evalplane.executor.context import AttemptContext
-from evalplane.executor.products import NewVerdict, verdict_of
+from evalplane.executor.products import NewVerdict, fault_verdict
 
 _LOST_ONCE = "a box was lost, and not again when the agent's actions were repeated: "
 
@@ -57,7 +57,7 @@ async def _solve_or_grade(
         elif fault.retry or isinstance(fault, DamagedArtifact):
             raise
         else:
-            verdict = verdict_of(fault)
+            verdict = fault_verdict(fault)
     is_recorded = verdict.status.is_capability and (is_solving or grader.needs == "model")
     answer = answer or workshop.completed(Answer(text=None, code="", unfinished=True, by_person=bool(ctx.person)))
     verdict = workshop.completed(verdict.model_copy(update={"recorded": is_recorded or verdict.recorded}))

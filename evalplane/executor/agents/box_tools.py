@@ -9,7 +9,7 @@ from pydantic import Field
 
 from evalplane.domain.agents import AgentStuck, Tool, ToolError
 from evalplane.domain.boxes import MIB, Box, BoxFileError
-from evalplane.domain.tools import tool_of
+from evalplane.domain.tools import make_tool
 from evalplane.executor.agents.record import TraceRecorder
 
 _CANNOT_RUN = (126, 127)
@@ -20,7 +20,7 @@ _Text = Annotated[str, Field(max_length=100_000, pattern=r"^[^\x00]+$")]
 
 def box_tools(box: Box, user: str | None, record: TraceRecorder) -> list[Tool]:
     tools = _BoxTools(box, user, record)
-    return [tool_of(method) for method in (tools.bash, tools.read_file, tools.write_file, tools.edit_file)]
+    return [make_tool(method) for method in (tools.bash, tools.read_file, tools.write_file, tools.edit_file)]
 
 
 @contextmanager

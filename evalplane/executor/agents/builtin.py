@@ -13,7 +13,7 @@ from evalplane.domain.errors import RequestRejected
 from evalplane.domain.interface import Model
 from evalplane.domain.models import MALFORMED_CALL, ModelRequest, Reply, ToolCall
 from evalplane.domain.text import shorten, without_middle
-from evalplane.domain.traces import Message, message_of, text_of
+from evalplane.domain.traces import Message, content_text, reply_message
 from evalplane.executor.agents.box_tools import box_tools
 from evalplane.executor.agents.record import TraceRecorder
 from evalplane.executor.gateway.apis import BLOCKS, ITEMS
@@ -44,7 +44,7 @@ async def act(model: Model, brief: Brief, record: TraceRecorder) -> None:
         record.seconds += call.latency_seconds  # Waiting for the endpoint's limits and faults is not its doing.
         calls = _with_ids(call.reply.tool_calls, record.turns)
         record.as_received[len(record.messages)] = _handed_back(call.reply, calls)
-        record.messages.append(message_of(call.reply.model_copy(update={"tool_calls": calls})))
+        record.messages.append(reply_message(call.reply.model_copy(update={"tool_calls": calls})))
         if call.reply.is_cut_off:
             record.flag("cut_off")
         is_malformed = call.reply.finish_reason == MALFORMED_CALL and bool(tools) and not calls
@@ -127,7 +127,7 @@ async def _run_tools(calls: Sequence[ToolCall], tools: dict[str, Tool], record: 
     results += [f"error: only the first {_CALLS_PER_TURN} calls of a turn are run"] * (len(calls) - len(results))
     images = []
     for call, result in zip(calls, results, strict=True):
-        text = without_middle(text_of(result), _RESULT_CHARACTERS)
+        text = without_middle(content_text(result), _RESULT_CHARACTERS)
         record.messages.append({"role": "tool", "tool_call_id": call.id, "content": text})
         images += [part for part in result if part["type"] != "text"] if isinstance(result, list) else []
     if images:  # A tool's message can hold only text.

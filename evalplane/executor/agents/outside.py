@@ -7,7 +7,7 @@ import time
 from evalplane.domain.agents import AgentSpec, Brief
 from evalplane.domain.boxes import Box, BoxFileError, Egress, Finished
 from evalplane.domain.errors import InfraFault
-from evalplane.domain.traces import text_of
+from evalplane.domain.traces import content_text
 from evalplane.executor.agents.record import TraceRecorder
 from evalplane.executor.gateway.trial_model import TrialModel
 from evalplane.executor.proxy.model import ModelProxy
@@ -30,7 +30,7 @@ async def install(spec: AgentSpec, box: Box) -> None:
 async def act(spec: AgentSpec, model: TrialModel, brief: Brief, box: Box, record: TraceRecorder) -> None:
     home, turns = await _home(box), record.turns
     state = f"{home}-{secrets.token_hex(4)}"
-    prompt = "\n\n".join(text_of(message.get("content")) for message in brief.messages)
+    prompt = "\n\n".join(content_text(message.get("content")) for message in brief.messages)
     try:
         await box.write(f"{state}/prompt.txt", prompt.encode(errors="replace"), user=brief.user)
     except BoxFileError as error:

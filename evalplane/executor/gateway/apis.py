@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from evalplane.domain.models import Api, Reply, ToolCall
-from evalplane.domain.traces import Message, text_of
+from evalplane.domain.traces import Message, content_text
 from evalplane.executor.gateway.faults import Fault, from_body
 from evalplane.executor.gateway.pricing import FAST_MODE, usage_with_cache_writes
 from evalplane.executor.gateway.providers import ROUTES
@@ -31,12 +31,12 @@ def split_conversation(api: Api, body: dict[str, Any]) -> tuple[str, list[Any]]:
     return key, items if isinstance(items := body.get(key), list) else []
 
 
-def conversation_of(api: Api, body: dict[str, Any]) -> list[Message]:
+def read_conversation(api: Api, body: dict[str, Any]) -> list[Message]:
     """A request's conversation in the layout of Chat Completions, as far as it can be read."""
     key, items = split_conversation(api, body)
     if isinstance(body.get(key), str):
         items = [{"role": "user", "content": body[key]}]
-    system = text_of(body.get("instructions") or body.get("system"))
+    system = content_text(body.get("instructions") or body.get("system"))
     messages: list[Message] = [{"role": "system", "content": system}] if system else []
     for item in (item for item in items if isinstance(item, dict)):
         try:
@@ -102,11 +102,13 @@ def _read_response(response: Any) -> Reply:
 def _from_item(item: dict[str, Any]) -> list[Message]:
     kind = item.get("type", "message")
     if kind == "message":
-        return [{"role": item["role"], "content": text_of(item["content"])}]
+        return [{"role": item["role"], "content": content_text(item["content"])}]
     if kind == "reasoning":
-        return [{"role": "assistant", "content": "", "reasoning": text_of(item.get("content") or item.get("summary"))}]
+        return [
+            {"role": "assistant", "content": "", "reasoning": content_text(item.get("content") or item.get("summary"))}
+        ]
     if kind.endswith("_output"):
-        return [{"role": "tool", "tool_call_id": item.get("call_id"), "content": text_of(item.get("output"))}]
+        return [{"role": "tool", "tool_call_id": item.get("call_id"), "content": content_text(item.get("output"))}]
     arguments = item.get("arguments") or item.get("input") or json.dumps(item.get("action", {}))
     call = _tool_call(item.get("call_id", ""), item.get("name", kind), arguments)
     return [{"role": "assistant", "content": "", "tool_calls": [call]}]
@@ -163,7 +165,7 @@ def _from_blocks(message: dict[str, Any]) -> list[Message]:
     if isinstance(blocks := message["content"], str):
         return [{"role": message["role"], "content": blocks}]
     results = [
-        {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": text_of(block.get("content"))}
+        {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": content_text(block.get("content"))}
         for block in blocks
         if block["type"] == "tool_result"
     ]
@@ -173,7 +175,11 @@ def _from_blocks(message: dict[str, Any]) -> list[Message]:
         if block["type"] == "tool_use"
     ]
     extras = {"reasoning": "".join(block.get("thinking", "") for block in blocks), "tool_calls": calls}
-    own = {"role": message["role"], "content": text_of(blocks), **{name: one for name, one in extras.items() if one}}
+    own = {
+        "role": message["role"],
+        "content": content_text(blocks),
+        **{name: one for name, one in extras.items() if one},
+    }
     return results + [own] * bool(own["content"] or not results)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from evalplane.domain.models import Api
-from evalplane.domain.traces import Message, text_of
+from evalplane.domain.traces import Message, content_text
 from evalplane.executor.gateway.apis import BLOCKS, ITEMS
 
 CAP_FIELDS: dict[Api, str] = {"chat": "max_tokens", "responses": "max_output_tokens", "messages": "max_tokens"}
@@ -55,10 +55,10 @@ def _items(message: Message) -> Iterator[dict[str, Any]]:
     if items := message.get("provider_fields", {}).get(ITEMS):
         yield from _without_unfinished_reasoning(items)
     elif role == "tool":
-        yield {"type": "function_call_output", "call_id": message["tool_call_id"], "output": text_of(content)}
+        yield {"type": "function_call_output", "call_id": message["tool_call_id"], "output": content_text(content)}
     elif role == "assistant":
-        if text_of(content):
-            yield {"role": role, "content": text_of(content)}
+        if content_text(content):
+            yield {"role": role, "content": content_text(content)}
         for call in message.get("tool_calls") or ():
             yield {"type": "function_call", "call_id": call["id"], **call["function"]}
     else:
@@ -78,7 +78,7 @@ def _messages_request(fields: dict[str, Any]) -> dict[str, Any]:
     for message in fields.pop("messages"):
         role = "assistant" if message["role"] == "assistant" else "user"
         if message["role"] in ("system", "developer"):
-            system.append(text_of(message.get("content")))
+            system.append(content_text(message.get("content")))
         elif turns and turns[-1]["role"] == role:
             turns[-1]["content"] += _blocks(message)
         elif blocks := _blocks(message):
@@ -100,7 +100,7 @@ def _messages_request(fields: dict[str, Any]) -> dict[str, Any]:
 def _blocks(message: Message) -> list[dict[str, Any]]:
     content = message.get("content")
     if message["role"] == "tool":
-        return [{"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": text_of(content)}]
+        return [{"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": content_text(content)}]
     if received := message.get("provider_fields", {}).get(BLOCKS):
         blocks = _without_unfinished_reasoning(received)
     else:

@@ -12,7 +12,7 @@ from typing import Any
 from evalplane.control_plane.store import ledger, spending
 from evalplane.control_plane.store.database import Database
 from evalplane.control_plane.store.ledger import History, LedgerCaller, Request, Settlement
-from evalplane.domain.base import digest_of
+from evalplane.domain.base import json_digest
 from evalplane.domain.errors import InfraFault, RequestRejected, StopRun
 from evalplane.domain.models import ModelCall, Reply
 from evalplane.domain.runs import Run
@@ -271,7 +271,7 @@ class Gateway:
         call, reply = relayed.call, relayed.call.reply
         # Without the conversation, which whoever asks again has, and which grows with each turn of an agent.
         kept = call.model_copy(update={"request": call.settings}).model_dump()
-        stored = json.dumps({"request_digest": digest_of(job.body), "call": kept, "body": relayed.body.decode()})
+        stored = json.dumps({"request_digest": json_digest(job.body), "call": kept, "body": relayed.body.decode()})
         name = printable(shorten(reply.model, 500)) if reply.model and self._is_solver else None
         estimate = None if reply.usage or was_capped else output_tokens(reply)
         await self.gate.settle(
@@ -302,7 +302,7 @@ class Gateway:
 
 
 def _endpoint_id(address: Address) -> str:
-    return digest_of("127.0.0.1" if address.host == "localhost" else address.host, address.port, address.path)
+    return json_digest("127.0.0.1" if address.host == "localhost" else address.host, address.port, address.path)
 
 
 def _cap_in_extra_body(extra_body: dict[str, Any]) -> int | None:

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from evalplane.domain.models import ModelCall
-from evalplane.domain.traces import Message, text_of, without_reasoning
-from evalplane.executor.gateway.apis import conversation_of
+from evalplane.domain.traces import Message, content_text, without_reasoning
+from evalplane.executor.gateway.apis import read_conversation
 
 FINGERPRINT = "fp_ollama"
 ADVICE = "Start Ollama with a higher OLLAMA_CONTEXT_LENGTH."
@@ -36,7 +36,9 @@ class TruncationCheck:
     def has_lost_input(self, call: ModelCall) -> bool:
         if not (usage := call.reply.usage):
             return False
-        messages = conversation_of(call.api, call.request) or [{"role": "user", "content": call.request.get("prompt")}]
+        messages = read_conversation(call.api, call.request) or [
+            {"role": "user", "content": call.request.get("prompt")}
+        ]
         tools, expected = call.request.get("tools"), _min_tokens(messages)
         for earlier in self._earlier:
             known, added = messages[: len(earlier.messages)], messages[len(earlier.messages) :]
@@ -64,5 +66,5 @@ def _has_reasoning(message: Message) -> bool:
 
 
 def _min_tokens(messages: Sequence[Message]) -> int:
-    texts = [text_of(without_reasoning(message).get("content")) for message in messages]
+    texts = [content_text(without_reasoning(message).get("content")) for message in messages]
     return int(_MARGIN * sum(len(_WORD.findall(text)) for text in texts))

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from evalplane.control_plane.store.leases import Lease
-from evalplane.domain.base import digest_of
+from evalplane.domain.base import json_digest
 from evalplane.domain.errors import RequestRejected
 from evalplane.domain.models import Api, ModelCall, ModelRequest
 from evalplane.domain.trials import Stage
@@ -81,7 +81,7 @@ class TrialModel:
             return None
         field = CAP_FIELDS[job.api or "chat"]
         for body in (job.body, *(job.body | {field: cap} for cap in self._gateway.earlier_caps)):
-            if found := paid_for.get(digest_of(body)):
+            if found := paid_for.get(json_digest(body)):
                 relayed = self._gateway.restore(job._replace(body=body), found.pop())
                 if body.get(field) == job.max_tokens or not relayed.call.reply.is_cut_off:
                     return relayed

@@ -24,7 +24,7 @@ def authority(host: Host, port: int) -> str:
     return f"[{host}]:{port}" if isinstance(host, IPv6Address) else f"{host}:{port}"
 
 
-def _addresses_of(name: str) -> list[Address]:
+def _resolve_name(name: str) -> list[Address]:
     try:
         found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
@@ -35,7 +35,7 @@ def _addresses_of(name: str) -> list[Address]:
 
 async def resolve(name: str) -> list[Address]:
     """Empty if it has none."""
-    return await asyncio.get_running_loop().run_in_executor(_LOOK_UPS, _addresses_of, name)
+    return await asyncio.get_running_loop().run_in_executor(_LOOK_UPS, _resolve_name, name)
 
 
 def is_own(address: Address) -> bool:

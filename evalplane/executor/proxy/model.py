@@ -16,9 +16,9 @@ from aiohttp import web
 
 from evalplane.domain.errors import EvalplaneError, RequestRejected
 from evalplane.domain.models import Api, ModelCall
-from evalplane.domain.traces import ProxiedCall, message_of
+from evalplane.domain.traces import ProxiedCall, reply_message
 from evalplane.executor.agents.record import TraceRecorder
-from evalplane.executor.gateway.apis import conversation_of, split_conversation
+from evalplane.executor.gateway.apis import read_conversation, split_conversation
 from evalplane.executor.gateway.providers import ROUTES
 from evalplane.executor.gateway.relaying import Relayed, RelayRefused, own_cap
 from evalplane.executor.gateway.trial_model import TrialModel
@@ -145,7 +145,7 @@ class ModelProxy:
         record.calls.append(noted)
         self._previous = sent
         # Agents also make side calls, for a title or a summary. The longest conversation is the main one.
-        messages = [*conversation_of(api, sent), message_of(call.reply)]
+        messages = [*read_conversation(api, sent), reply_message(call.reply)]
         if len(messages) >= len(record.messages) - self._earlier_messages:
             record.messages[self._earlier_messages :] = messages
             record.tools = tuple(tool for tool in sent.get("tools") or () if isinstance(tool, dict))

@@ -93,7 +93,7 @@ class RewardContext:
 
 def _open_checked(path: Path | None, digest: str) -> BinaryIO:
     try:
-        if path and _digest_of(path, path.stat().st_mtime_ns) == digest:
+        if path and _hash_file(path, path.stat().st_mtime_ns) == digest:
             return path.open("rb")
     except FileNotFoundError:
         pass
@@ -101,6 +101,6 @@ def _open_checked(path: Path | None, digest: str) -> BinaryIO:
 
 
 @lru_cache(maxsize=4096)
-def _digest_of(path: Path, changed_at: int) -> str:
+def _hash_file(path: Path, changed_at: int) -> str:
     with path.open("rb") as file:
         return file_digest(file, "sha256").hexdigest()

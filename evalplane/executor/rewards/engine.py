@@ -10,7 +10,7 @@ from functools import lru_cache, partial
 from typing import Self, TypeVar, cast
 
 from evalplane import __version__
-from evalplane.domain.base import digest_of
+from evalplane.domain.base import json_digest
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.failures import Setback, Status, is_spent, retry_delay
 from evalplane.domain.interface import Grader
@@ -118,7 +118,7 @@ class RewardEngine:
 
     async def run_code(self, request: RunCodeRequest, limits: Limits, owner: str, deadline: float) -> RunCodeResponse:
         """Raises InfraFault, also at the deadline."""
-        loop, key = asyncio.get_running_loop(), digest_of(request.model_dump())
+        loop, key = asyncio.get_running_loop(), json_digest(request.model_dump())
 
         def attempt() -> Awaitable[RunCodeResponse]:
             return run_once(request, RewardContext(self._lanes, limits, owner, _rank(deadline)))
@@ -181,7 +181,7 @@ class RewardEngine:
 
 @lru_cache(64)
 def _digest(grader_digest: str, limits: Limits) -> str:
-    return digest_of(grader_digest, limits.model_dump())
+    return json_digest(grader_digest, limits.model_dump())
 
 
 def _rank(deadline: float) -> int:

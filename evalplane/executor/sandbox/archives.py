@@ -24,7 +24,7 @@ def _below_top(name: str) -> str:
     return "/".join(parts)
 
 
-def _entry_of(member: tarfile.TarInfo) -> Message:
+def _describe_member(member: tarfile.TarInfo) -> Message:
     entry = {"path": _below_top(member.name), "mode": member.mode, "time": min(max(0, member.mtime), _LATEST_TIME)}
     if member.isreg():
         return {**entry, "kind": FILE, "size": member.size}
@@ -41,7 +41,7 @@ async def send_tar(archive: BinaryIO, stream: LinkStream) -> None:
     try:
         with tarfile.open(fileobj=archive, mode="r:*" if archive.seekable() else "r|*") as tar:
             for member in tar:
-                if (entry := _entry_of(member))["path"]:
+                if (entry := _describe_member(member))["path"]:
                     content = tar.extractfile(member) if member.isreg() else None
                     await stream.write_message(entry, content.read(WINDOW) if content else b"")
                     while content and (data := content.read(WINDOW)):

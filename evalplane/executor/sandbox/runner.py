@@ -120,7 +120,7 @@ class Runner:
         try:
             while True:
                 if feeding:
-                    feeding.keep_ahead_of(referee.finished_cases)
+                    feeding.feed_beyond(referee.finished_cases)
                 kind, payload = await self._frame()
                 outcomes: list[Outcome] = []
                 if kind == wire.RESULTS:
@@ -182,7 +182,7 @@ class _Feeding:
         self._box, self._feed, self._count = box, feed, count
         self._sizes: list[int] = []
 
-    def keep_ahead_of(self, finished: int) -> None:
+    def feed_beyond(self, finished: int) -> None:
         sizes, frames = self._sizes, []
         while len(sizes) < min(self._count, finished + _INPUTS_AHEAD):
             if len(sizes) > finished + 1 and sum(sizes[finished:]) >= _BYTES_AHEAD:

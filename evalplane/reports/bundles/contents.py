@@ -18,7 +18,7 @@ class Listed(NamedTuple):
     data: bytes | None
 
     @classmethod
-    def of(cls, row: TaskRow) -> "Listed":
+    def from_row(cls, row: TaskRow) -> "Listed":
         data = None if row.data is None else row.data.encode("utf-8", "surrogateescape")
         return cls(row.task_id, row.digest, row.trials, row.files, data)
 

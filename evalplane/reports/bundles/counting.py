@@ -7,7 +7,7 @@ from evalplane.domain.calls import CallRow
 from evalplane.domain.report import Report
 from evalplane.domain.trials import Attempt
 from evalplane.reports.bundles.contents import Contents, Listed, Slot
-from evalplane.reports.bundles.ledger import model_use_of, setbacks_of
+from evalplane.reports.bundles.ledger import count_setbacks, sum_model_use
 from evalplane.reports.tally import Tally
 
 
@@ -19,7 +19,7 @@ class TrialNumbers:
         self._spans = {task.task_id: (start, task.trials) for task, start in zip(tasks, starts, strict=False)}
         self.total = starts[-1]
 
-    def of(self, task_id: str, sample: int) -> int | None:
+    def number(self, task_id: str, sample: int) -> int | None:
         start, trials = self._spans.get(task_id, (0, 0))
         return start + sample if 0 <= sample < trials else None
 
@@ -39,10 +39,10 @@ class RowCounter:
 
     def report(self, attempts: Iterable[Attempt], calls: Iterable[CallRow]) -> Report:
         contents = self._contents
-        setbacks = setbacks_of(attempts, self._was_judged) if contents.has_attempts else None
-        model = model_use_of(calls, contents.reported_model, contents.run, contents.other_roles)
+        setbacks = count_setbacks(attempts, self._was_judged) if contents.has_attempts else None
+        model = sum_model_use(calls, contents.reported_model, contents.run, contents.other_roles)
         return self.tally.report(contents.run, model, contents.description, setbacks)
 
     def _was_judged(self, task_id: str, sample: int) -> bool:
-        place = self._places.of(task_id, sample)
+        place = self._places.number(task_id, sample)
         return place is not None and bool(self._judged[place])

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar
 
-from evalplane.domain.base import digest_of, sha256
+from evalplane.domain.base import json_digest, sha256
 from evalplane.domain.calls import CallRow
 from evalplane.domain.errors import DamagedArtifact, NotFound
 from evalplane.domain.interface import Description
@@ -204,9 +204,9 @@ class RunFromFiles(ABC):
         for task in tasks:
             if task.data is not None and sha256(task.data) != task.digest:
                 self.findings.add("task", self.tasks_file, "the task does not match its digest", task.task_id)
-        if digest_of(*((task.digest, task.trials) for task in tasks)) != manifest.trials_digest:
+        if json_digest(*((task.digest, task.trials) for task in tasks)) != manifest.trials_digest:
             self.findings.add("claim", self.manifest_file, "trials_digest is not that of the listed tasks")
-        if not manifest.subset and digest_of(*(task.digest for task in tasks)) != manifest.dataset.digest:
+        if not manifest.subset and json_digest(*(task.digest for task in tasks)) != manifest.dataset.digest:
             self.findings.add("claim", self.manifest_file, "dataset.digest is not that of the listed tasks")
 
     def _counting(self, count: RowCounter) -> Iterator[Slot]:
@@ -223,12 +223,12 @@ class RunFromFiles(ABC):
         of_task: list[str | None] = []
         for slot in slots:
             if pinned:
-                of_task.append(GivenAnswer.of(slot.answer).digest if slot.answer else None)
+                of_task.append(GivenAnswer.from_answer(slot.answer).digest if slot.answer else None)
                 is_damaged = is_damaged or bool(slot.record and slot.record.damage)
                 if len(of_task) == self._by_id[slot.task_id].trials:
-                    by_task.append(digest_of(of_task))
+                    by_task.append(json_digest(of_task))
                     of_task.clear()
-        if pinned and not is_damaged and digest_of(*by_task) != pinned:
+        if pinned and not is_damaged and json_digest(*by_task) != pinned:
             self.findings.add("claim", self.manifest_file, "solver.answers_digest is not that of these answers")
 
     def _hold_to(self, stored: dict[str, Any], recomputed: dict[str, Any]) -> None:

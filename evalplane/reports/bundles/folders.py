@@ -36,7 +36,7 @@ _NONE = -1
 _MOST_BLANK_LINES = 2 * MAX_TRIALS
 
 
-def run_of(saved: SavedRun, folder: RunFolder) -> Run:
+def run_from_folder(saved: SavedRun, folder: RunFolder) -> Run:
     """As if it had no trial yet."""
     if not re.fullmatch(RUN_ID, saved.run_id or ""):
         raise BadInput(f"{folder.path / CONFIG}: run_id should be 12 hexadecimal digits")
@@ -64,10 +64,15 @@ class FolderRun(RunFromFiles):
 
     def __init__(self, folder: RunFolder, saved: SavedRun, name: str, tasks: Sequence[Listed] = ()) -> None:
         super().__init__(folder.path, name)
-        self._folder, self.run, self.tasks, self.description = folder, run_of(saved, folder), tasks, Description()
+        self._folder, self.run, self.tasks, self.description = (
+            folder,
+            run_from_folder(saved, folder),
+            tasks,
+            Description(),
+        )
         self._files: dict[str, tuple[int, int]] = {}  # where each one's line starts, and about its size
         self._traces, self._answers = array("q"), array("q")  # where each trial's line starts
-        self.has_inputs = folder.has_inputs_of(saved.manifest)
+        self.has_inputs = folder.has_same_inputs(saved.manifest)
 
     def file_sizes(self, digests: Sequence[str]) -> dict[str, int]:
         return {digest: self._files[digest][1] for digest in digests if digest in self._files}
@@ -99,7 +104,8 @@ class FolderRun(RunFromFiles):
             self.description = head.description
             try:
                 self.tasks = [
-                    Listed.of(_row(TaskRow, INPUTS, one)) for one in islice(found, max(0, self.run.manifest.tasks))
+                    Listed.from_row(_row(TaskRow, INPUTS, one))
+                    for one in islice(found, max(0, self.run.manifest.tasks))
                 ]
             except UnicodeError:
                 raise Unreadable(INPUTS, "a task's data is not UTF-8") from None
@@ -110,12 +116,12 @@ class FolderRun(RunFromFiles):
             places = TrialNumbers(self.tasks)
             for one in found:
                 answer = _row(AnswerRow, INPUTS, one)
-                self._place(self._answers, places.of(answer.task_id, answer.sample), INPUTS, one)
+                self._place(self._answers, places.number(answer.task_id, answer.sample), INPUTS, one)
 
     def _index_traces(self) -> None:
         places = TrialNumbers(self.tasks)
         for trace, found in self._trace_lines():
-            self._place(self._traces, places.of(trace.task_id, trace.sample), TRACES, found)
+            self._place(self._traces, places.number(trace.task_id, trace.sample), TRACES, found)
         if _NONE not in self._traces:
             self.run = self.run.model_copy(update={"state": "finished", "finished_at": self.run.created_at})
 

@@ -16,7 +16,7 @@ from evalplane.reports.bundles.rows import OtherRoles
 _TRIAL = attrgetter("task_id", "sample")
 
 
-def setbacks_of(attempts: Iterable[Attempt], was_judged: Callable[[str, int], bool]) -> Setbacks:
+def count_setbacks(attempts: Iterable[Attempt], was_judged: Callable[[str, int], bool]) -> Setbacks:
     by_outcome: Counter[str] = Counter()
     retries = recovered = 0
     for trial, own in groupby(attempts, _TRIAL):
@@ -28,7 +28,9 @@ def setbacks_of(attempts: Iterable[Attempt], was_judged: Callable[[str, int], bo
     return Setbacks(by_outcome=dict(sorted(by_outcome.items())), retries=retries, recovered=recovered)
 
 
-def model_use_of(calls: Iterable[CallRow], reported_model: str | None, run: Run, others: OtherRoles) -> ModelUse | None:
+def sum_model_use(
+    calls: Iterable[CallRow], reported_model: str | None, run: Run, others: OtherRoles
+) -> ModelUse | None:
     outcomes: Counter[str] = Counter()
     priced: dict[str, list[int]] = defaultdict(lambda: [0, 0])
     input_tokens = output_tokens = trials = at_once = answered = retries = reserved = 0
@@ -68,7 +70,7 @@ def model_use_of(calls: Iterable[CallRow], reported_model: str | None, run: Run,
 
 def _cost(tokens: dict[str, list[int]], spec: RunSpec, others: OtherRoles) -> float | None:
     if others == OtherRoles():
-        return spec.cost_of(tokens)
+        return spec.compute_cost(tokens)
     given, made = tokens[SOLVER]
-    own = spec.budget.cost_of(given - others.input_tokens, made - others.output_tokens)
+    own = spec.budget.compute_cost(given - others.input_tokens, made - others.output_tokens)
     return None if own is None and others.cost is None else (own or 0) + (others.cost or 0)

@@ -78,13 +78,13 @@ class Bundle(RunFromFiles):
         head, manifest = self._document(Head, rows.HEAD), self._document(Manifest, rows.MANIFEST)
         if manifest.to_bytes() != self._archive.read(rows.MANIFEST, MAX_DOCUMENT_BYTES):
             self.findings.add("format", rows.MANIFEST, "is not in the canonical form that its digest is taken of")
-        self.run, self.description = _run_of(head, manifest), head.description
+        self.run, self.description = _run_from_head(head, manifest), head.description
         self.has_attempts, self.reported_model = head.has_attempts, head.reported_model
         self.other_roles = head.other_roles
         if head.other_roles != rows.OtherRoles():
             self.unchecked.append("its calls name no roles, so the judges' part of the cost is as it says")
         try:
-            self.tasks = [Listed.of(row) for row, _ in islice(self._rows(TaskRow, rows.TASKS), MAX_TRIALS + 1)]
+            self.tasks = [Listed.from_row(row) for row, _ in islice(self._rows(TaskRow, rows.TASKS), MAX_TRIALS + 1)]
         except UnicodeError:
             raise Unreadable(rows.TASKS, "a task's data is not UTF-8") from None
 
@@ -183,7 +183,7 @@ class _Cursor(Generic[R]):
     def take(self, place: int) -> tuple[R, bytes] | None:
         while held := self._next:
             row = held[0]
-            if (own := self._places.of(row.task_id, row.sample)) is not None and own > place:
+            if (own := self._places.number(row.task_id, row.sample)) is not None and own > place:
                 break
             self._next = next(self._found, None)
             if own == place:
@@ -205,7 +205,7 @@ def _generation(model: ModelSpec, *, is_cap_given: bool) -> Generation:
     return Generation(**model.model_dump(include=Generation.model_fields.keys() - left_open))
 
 
-def _run_of(head: Head, manifest: Manifest) -> Run:
+def _run_from_head(head: Head, manifest: Manifest) -> Run:
     solver = manifest.solver
     model = None if solver.kind == "run" else solver.model
     try:

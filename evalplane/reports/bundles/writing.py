@@ -52,19 +52,19 @@ def _parts(contents: Contents, with_tasks: bool) -> Iterator[tuple[str, Iterable
     with ExitStack() as stack:
         verdicts, trials, attempts, calls = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(4))
         yield rows.ANSWERS, _answer_lines(contents, count, verdicts, trials, artifacts)
-        yield rows.VERDICTS, _blocks_of(verdicts)
-        yield rows.TRIALS, _blocks_of(trials)
+        yield rows.VERDICTS, _read_blocks(verdicts)
+        yield rows.TRIALS, _read_blocks(trials)
         report = count.report(_noting_attempts(contents, attempts, workers), _noting_calls(contents, calls))
-        yield rows.ATTEMPTS, _blocks_of(attempts)
+        yield rows.ATTEMPTS, _read_blocks(attempts)
         yield rows.WORKERS, (worker.to_bytes() + b"\n" for worker in workers)
-        yield rows.CALLS, _blocks_of(calls)
+        yield rows.CALLS, _read_blocks(calls)
     yield rows.REPORT, [rows.document(report)]
     most = None if run.manifest.dataset.version == "custom" else SMALL_FILES_BYTES
     for digest in sorted(
         {*contents.file_sizes(sorted(artifacts)), *(task_files(contents, most) if with_tasks else ())}
     ):
         with contents.open_file(digest) as file:
-            yield rows.FILES + digest, _blocks_of(file)
+            yield rows.FILES + digest, _read_blocks(file)
 
 
 def _head(contents: Contents) -> Head:
@@ -125,7 +125,7 @@ def _noting_calls(contents: Contents, file: IO[bytes]) -> Iterator[CallRow]:
         yield call
 
 
-def _blocks_of(file: IO[bytes]) -> Iterator[bytes]:
+def _read_blocks(file: IO[bytes]) -> Iterator[bytes]:
     file.seek(0)
     return iter(partial(file.read, _BLOCK_BYTES), b"")
 

@@ -123,7 +123,7 @@ def round_up(value: float) -> float:
     return next(factor * power for factor in (1, 2, 5, 10) if factor * power >= value * (1 - 1e-9))
 
 
-def kind_of(stage: str, outcome: str | None) -> str:
+def attempt_kind(stage: str, outcome: str | None) -> str:
     if outcome == "committed":
         return "solved" if stage == "solve" else "graded"
     return "open" if outcome is None else "released" if outcome in ("released", "cancelled") else "failed"
@@ -142,7 +142,7 @@ def _lanes(of: Timeline, seconds: float, ticks: list[tuple[float, str]]) -> Time
     pitch = min(_LANE, _TIMELINE_HEIGHT * 1.5 / (max(lanes) + 1))
     marks = [
         ChartMark(
-            kind_of(span.stage, span.outcome),
+            attempt_kind(span.stage, span.outcome),
             min((span.start - of.start) / seconds, 0.997),
             max((span.end - span.start) / seconds - 0.002, 0.003),
             round(lane * pitch, 2),
@@ -163,7 +163,7 @@ def _columns(of: Timeline, seconds: float, ticks: list[tuple[float, str]]) -> Ti
     width, totals = merged / SLICES, Counter[str]()
     columns = [Counter[str]() for _ in range(SLICES // merged)]
     for part in of.slices:
-        columns[part.number // merged][kind := kind_of(part.stage, part.outcome)] += part.attempts
+        columns[part.number // merged][kind := attempt_kind(part.stage, part.outcome)] += part.attempts
         totals[kind] += part.attempts
     peak, marks = max(column.total() for column in columns), []
     for number, column in enumerate(columns):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from evalplane.domain.models import ModelCall
-from evalplane.domain.traces import message_of
+from evalplane.domain.traces import reply_message
 
 _IMAGE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=]+")
 _MOST_IMAGE_BYTES, _MOST_TURNS, _MOST_PARTS = 6 << 20, 400, 50
@@ -32,7 +32,7 @@ class ShownTurn(NamedTuple):
 
 def turns_of_call(call: ModelCall) -> list[ShownTurn]:
     prompt = [{"role": "prompt", "content": call.request["prompt"]}] if "prompt" in call.request else []
-    return turns([*call.messages, *prompt, message_of(call.reply)])
+    return turns([*call.messages, *prompt, reply_message(call.reply)])
 
 
 def turns(messages: Sequence[Any]) -> list[ShownTurn]:

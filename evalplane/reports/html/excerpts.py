@@ -91,7 +91,7 @@ class Excerpts:
                 if start != done or time.thread_time() > deadline:
                     break
                 done += len(piece)
-                yield _class_of(token), piece
+                yield _css_class(token), piece
             self._seconds = deadline - time.thread_time()
         yield "", text[done:]
 
@@ -108,7 +108,7 @@ def _lexer(name: str) -> Lexer:
 
 
 @cache
-def _class_of(token: tuple[str, ...]) -> str:
+def _css_class(token: tuple[str, ...]) -> str:
     return next((name for kind, name in _CLASSES if token[: len(kind)] == kind), "")
 
 

@@ -39,7 +39,7 @@ class Grid(NamedTuple):
     caption: str
 
 
-def of(board: TrialMatrix) -> Grid:
+def lay_out(board: TrialMatrix) -> Grid:
     tasks, samples = len(board.task_ids), max(board.trials)
     is_exact = tasks <= _MOST_TASKS and samples <= _MOST_SAMPLES and tasks * samples <= _MOST_CELLS
     step = 1 if is_exact else -(-tasks // _MOST_SHARED_COLUMNS)

@@ -19,7 +19,7 @@ from evalplane.app.settings import Settings
 from evalplane.control_plane.store import rewards as store
 from evalplane.control_plane.store.database import Database
 from evalplane.control_plane.store.rewards import RewardLookup, RewardRow
-from evalplane.domain.base import digest_of
+from evalplane.domain.base import json_digest
 from evalplane.domain.errors import BadInput, Conflict, DamagedArtifact, InfraFault, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.rewards import Replay, Replayed, Reward, RewardBatch, RewardRequest
@@ -81,8 +81,8 @@ class RewardService:
 
     async def submit(self, owner: str, request: RewardRequest, key: str | None) -> tuple[str, bytes | None]:
         """Its id, and its result unless the answer is a ticket."""
-        request_id = digest_of(owner, key)[:24] if key else secrets.token_hex(12)
-        record = NewRecord.of(request_id, owner, request, self._config.retention)
+        request_id = json_digest(owner, key)[:24] if key else secrets.token_hex(12)
+        record = NewRecord.from_request(request_id, owner, request, self._config.retention)
         if request_id not in self._open:
             self._room.check(len(request.items), 0)
             jobs = await self._jobs(request)
@@ -100,7 +100,7 @@ class RewardService:
         _check_same(opened.record.intent_digest, record)
         await asyncio.wait([opened.work], timeout=request.wait)
         if opened.work.done():
-            return request_id, _result_of(opened.work)
+            return request_id, _task_result(opened.work)
         known = await self._writes.ask(opened.record.as_ticket())
         _check_same(known.intent_digest if known else record.intent_digest, record)
         opened.has_ticket = True
@@ -258,7 +258,7 @@ def _patience(request: RewardRequest) -> float:
     return request.deadline if request.wait is None else request.wait
 
 
-def _result_of(work: asyncio.Task[bytes]) -> bytes:
+def _task_result(work: asyncio.Task[bytes]) -> bytes:
     if work.cancelled():
         raise StopRun("the server is stopping")
     return work.result()

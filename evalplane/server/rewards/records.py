@@ -33,7 +33,7 @@ class NewRecord:
     tests: dict[str, bytes]
 
     @classmethod
-    def of(cls, request_id: str, owner: str, request: RewardRequest, retention: float) -> Self:
+    def from_request(cls, request_id: str, owner: str, request: RewardRequest, retention: float) -> Self:
         """How long its sender will wait is no part of what a request means."""
         large: dict[str, bytes] = {}
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from fastapi import Query, Response
 
-from evalplane.app.following import taskset_of
+from evalplane.app.following import load_run_taskset
 from evalplane.app.open_runs import StoredRun
 from evalplane.control_plane.store.results import AttemptKey
 from evalplane.domain.errors import BadInput, NotFound
@@ -40,7 +40,7 @@ def get_report(service: TheService, token: TheToken, run_id: str) -> Response:
     """As things stand, from artifacts that are checked against their digests."""
     with service.long_reads.taken():
         run = service.run(run_id)
-        return as_json(visible_report(token, run, service.reports.of(run)))
+        return as_json(visible_report(token, run, service.reports.report(run)))
 
 
 @router.get("/scores", response_model=Scores, openapi_extra=_FIGURES)
@@ -154,7 +154,7 @@ def _first(records: Iterator[TrialRecord], limit: int) -> tuple[list[TrialRecord
 
 
 def _file(service: Service, run: Run, name: str) -> Iterator[bytes]:
-    backend, taskset = service.backend, taskset_of(run)
+    backend, taskset = service.backend, load_run_taskset(run)
     if name == run_folder.CONFIG:
         return in_blocks([run_folder.config_text(run.id, run.spec, run.manifest, run.owner)])
     if name == run_folder.TRACES:
@@ -162,7 +162,7 @@ def _file(service: Service, run: Run, name: str) -> Iterator[bytes]:
     if name == run_folder.INPUTS:
         lines = backend.inputs(run.id)
         return in_blocks(chain([next(lines)], lines))  # A damaged task is refused before the response starts.
-    report = service.reports.of(run)
+    report = service.reports.report(run)
     if name == run_folder.REPORT:
         return in_blocks([run_folder.as_json(report)])
     upstream = taskset.upstream_files(

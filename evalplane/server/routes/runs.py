@@ -133,7 +133,7 @@ def resume_run(service: TheService, token: TheToken, run_id: str, body: RunChang
     run = service.run(run_id)
     while run.successor:
         run = service.run(run.successor)
-        policy.check_may_change(RunStatus.of(run))
+        policy.check_may_change(RunStatus.from_run(run))
     if run.owner is None:
         raise Conflict(f"run {run.id} was started by a command, and is resumed by one: leave out --server")
     spec = with_prices(policy.changed(run.spec.for_model(changes.model), changes), service.settings)

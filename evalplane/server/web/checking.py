@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from evalplane.app.following import report_of
+from evalplane.app.following import build_report
 from evalplane.domain.backend import Backend
 from evalplane.domain.errors import EvalplaneError
 from evalplane.domain.report import Report
@@ -107,7 +107,7 @@ class Checker:
                 if number % _TRIALS_AT_A_TURN == 0:
                     yield
                 tally.add(record)
-            check.report, seconds = report_of(self._backend, run, tally), _TRUSTED_SECONDS
+            check.report, seconds = build_report(self._backend, run, tally), _TRUSTED_SECONDS
         except EvalplaneError as error:
             check.problem = str(error)
         except Exception:

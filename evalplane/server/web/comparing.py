@@ -61,7 +61,7 @@ def compare_page(
 
 
 def _compared(entrants: list[ComparedRun], score: str, force: bool) -> dict[str, Any]:
-    scores = [one for one in _scores_of(entrants[0]) if one in _scores_of(entrants[1])]
+    scores = [one for one in _format_scores(entrants[0]) if one in _format_scores(entrants[1])]
     metric, _, reward = (score if score in scores else "").partition(" ")
     try:
         comparison: Comparison = compare(entrants, reward=reward or None, metric=metric or None, force=force)
@@ -71,6 +71,6 @@ def _compared(entrants: list[ComparedRun], score: str, force: bool) -> dict[str,
     return {"comparison": comparison, "scores": scores}
 
 
-def _scores_of(entrant: ComparedRun) -> list[str]:
+def _format_scores(entrant: ComparedRun) -> list[str]:
     scores, ks = entrant.scores, entrant.run.manifest.k
     return [f"{metric} {reward}" for reward in reversed(scores.rewards) for metric in metric_names(scores, reward, ks)]

@@ -20,8 +20,8 @@ from fastapi.routing import APIRoute
 from evalplane.control_plane.store import sessions, tokens
 from evalplane.domain.errors import Forbidden
 from evalplane.server.bodies import chunks
-from evalplane.server.guard import bearer_of, hiding_addresses
-from evalplane.server.problems import problem, problem_of
+from evalplane.server.guard import bearer_token, hiding_addresses
+from evalplane.server.problems import problem, problem_response
 from evalplane.server.web import links, rendering
 from evalplane.server.web.viewer import Viewer
 from evalplane.telemetry import metrics
@@ -58,7 +58,7 @@ class _PageRoute(APIRoute):
         return guarded
 
     def _problem_page(self, request: Request, error: Exception) -> Response:
-        if not (known := problem_of(error)):
+        if not (known := problem_response(error)):
             warn("a page failed", route=self.path, traceback=traceback.format_exc())
         known = known or problem(500, "the server failed. Its log says why.")
         response = rendering.page(request, "problem.html", known.status_code, problem=json.loads(bytes(known.body)))
@@ -114,7 +114,7 @@ def _let_in(request: Request) -> bool:
         if (cookie := request.cookies.get(_cookie_name(request))) and (token := sessions.token(database, cookie)):
             request.scope.update(reader=token.owner, token=token)
             return True
-        request.scope["token"] = token = tokens.find(database, secret) if (secret := bearer_of(request)) else None
+        request.scope["token"] = token = tokens.find(database, secret) if (secret := bearer_token(request)) else None
         return bool(token and token.may("read"))
 
 

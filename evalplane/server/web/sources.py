@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple, Protocol, TypeVar
 
-from evalplane.app.following import taskset_of
+from evalplane.app.following import load_run_taskset
 from evalplane.domain.backend import OpenRun
 from evalplane.domain.errors import EvalplaneError
 from evalplane.domain.runs import Run
@@ -75,7 +75,7 @@ class FileSource:
         return [self._reasons.get((cell.task_id, cell.sample), "") for cell in cells]
 
     def trial(self, cell: TrialCell) -> TrialView:
-        statement = statement_of(self.run, lambda: self.opened.task(cell.task_id))
+        statement = task_statement(self.run, lambda: self.opened.task(cell.task_id))
         return TrialView(statement, next(self._found(cell, TrialRecord), None), list(self._found(cell, Attempt)))
 
     def _copied(self, row: _Row) -> _Row:
@@ -90,9 +90,9 @@ class FileSource:
             yield kind.from_bytes(os.pread(self._copies.fileno(), *place))
 
 
-def statement_of(run: Run, task: Callable[[], Task]) -> str:
+def task_statement(run: Run, task: Callable[[], Task]) -> str:
     """Empty if the taskset gives none or is not installed here, or if the task is missing or is not of its kind."""
     with suppress(EvalplaneError, ValueError, TypeError, KeyError, RecursionError):
-        if isinstance(found := taskset_of(run), HasStatements):
+        if isinstance(found := load_run_taskset(run), HasStatements):
             return str(found.statement(task()))
     return ""

@@ -22,7 +22,7 @@ from evalplane.reports.sheet import FAILURES_SHOWN, FailedTrial, ReportData
 from evalplane.reports.tally import Tally
 from evalplane.reports.timeline import Timeline
 from evalplane.server.web.checking import Checker
-from evalplane.server.web.sources import REASON_LENGTH, TrialView, statement_of
+from evalplane.server.web.sources import REASON_LENGTH, TrialView, task_statement
 
 
 class Rows:
@@ -139,6 +139,6 @@ class StoreSource:
         records = RunRecords(self._storage, self.run.id, cell.task)
         if not records.tasks:
             raise NotFound(f"run {self.run.id} was deleted")
-        statement = statement_of(self.run, lambda: records.task(cell.task_id))
+        statement = task_statement(self.run, lambda: records.task(cell.task_id))
         attempts = [attempt for _, attempt in records.attempts(cell.task_id, cell.sample)]
         return TrialView(statement, records.record(cell.task_id, cell.sample), attempts)

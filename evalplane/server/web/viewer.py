@@ -63,9 +63,9 @@ class Viewer:
             return self.files[run_id]
         if not (run := re.fullmatch(r"[0-9a-f]{12}", run_id) and runs.get(self.database, run_id)):
             raise NotFound(f"there is no run {shorten(run_id)!r}. It may have been deleted.")
-        return StoreSource(run, self._rows_of(run), self.storage, self._backend, self.checker)
+        return StoreSource(run, self._read_rows(run), self.storage, self._backend, self.checker)
 
-    def _rows_of(self, run: Run) -> Rows:
+    def _read_rows(self, run: Run) -> Rows:
         with self._lock:
             kept = self._rows
             kept[run.id] = entry = kept.pop(run.id, None) or (run.manifest.trials, Rows(self.storage))

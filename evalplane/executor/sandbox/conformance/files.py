@@ -11,7 +11,7 @@ from evalplane.executor.sandbox.conformance.bench import Checks, Fixtures, NotOf
 CHECKS = Checks()
 
 
-def tar_of(entries: dict[str, bytes | str | None], mode: int = 0o755) -> io.BytesIO:
+def make_tar(entries: dict[str, bytes | str | None], mode: int = 0o755) -> io.BytesIO:
     """Bytes make a file, a string a link, and None a folder."""
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w") as tar:
@@ -27,7 +27,7 @@ def tar_of(entries: dict[str, bytes | str | None], mode: int = 0o755) -> io.Byte
     return archive
 
 
-def entries_of(archive: io.BytesIO) -> dict[str, bytes | str | None]:
+def read_tar(archive: io.BytesIO) -> dict[str, bytes | str | None]:
     archive.seek(0)
     with tarfile.open(fileobj=archive) as tar:
         files = {one.name: file.read() for one in tar if one.isreg() and (file := tar.extractfile(one))}
@@ -36,7 +36,7 @@ def entries_of(archive: io.BytesIO) -> dict[str, bytes | str | None]:
 
 async def _copied_out(box: Box, path: str, *exclude: str) -> dict[str, bytes | str | None]:
     await box.copy_out(path, archive := io.BytesIO(), exclude=exclude)
-    return entries_of(archive)
+    return read_tar(archive)
 
 
 @CHECKS.add
@@ -100,7 +100,7 @@ async def files_are_reached_with_the_rights_of_the_user(bench: Fixtures) -> None
     with raises(BoxFileError, "refused"):
         await box.read("secret", user="4242")
     owned = f"{await bench.temporary_folder()}/owned"
-    await box.copy_in(tar_of({"in/file": b""}), owned, user="4242")
+    await box.copy_in(make_tar({"in/file": b""}), owned, user="4242")
     await box.write(f"{owned}/made/file", "", user="4242")
     owners = await output(box, "stat -c %u . in in/file made made/file", folder=owned, user="root")
     expect(owners.split(), ["4242"] * 5)
@@ -109,7 +109,7 @@ async def files_are_reached_with_the_rights_of_the_user(bench: Fixtures) -> None
 @CHECKS.add
 async def removal_takes_links_and_not_what_they_lead_to(bench: Fixtures) -> None:
     box = bench.box
-    await box.copy_in(tar_of({"kept/file": b"kept", "link": "kept", "tree/shut/link": "../../kept"}), "removal")
+    await box.copy_in(make_tar({"kept/file": b"kept", "link": "kept", "tree/shut/link": "../../kept"}), "removal")
     await output(box, "chmod 0 removal/tree/shut")
     for path in ("removal/link/", "removal/tree", "removal/never/there"):
         await box.remove(path)
@@ -129,7 +129,7 @@ async def a_deep_tree_is_not_copied_but_is_removed(bench: Fixtures) -> None:
 async def a_tree_goes_in_and_comes_out_the_same(bench: Fixtures) -> None:
     tree: dict[str, bytes | str | None] = {"top": None, "top/empty": None, "top/bin": None, "top/bin/link": "../é"}
     tree |= {"top/bin/run": b"#!/bin/sh\necho ran\n", "top/é": random.Random(2).randbytes(MIB), f"top/{'n' * 200}": b""}
-    await bench.box.copy_in(tar_of(tree), "trees/made")
+    await bench.box.copy_in(make_tar(tree), "trees/made")
     expect(await output(bench.box, "trees/made/top/bin/run"), "ran")
     expect(await _copied_out(bench.box, "trees/made/top/") == tree)
     expect(await _copied_out(bench.box, "trees/made/top/bin/run"), {"run": tree["top/bin/run"]})
@@ -137,7 +137,7 @@ async def a_tree_goes_in_and_comes_out_the_same(bench: Fixtures) -> None:
 
 @CHECKS.add
 async def a_compressed_tree_keeps_its_times(bench: Fixtures) -> None:
-    await bench.box.copy_in(io.BytesIO(gzip.compress(tar_of({"folder": None, "folder/file": b"1"}).read())), "timed")
+    await bench.box.copy_in(io.BytesIO(gzip.compress(make_tar({"folder": None, "folder/file": b"1"}).read())), "timed")
     expect(await bench.box.read("timed/folder/file"), b"1")
     expect((await output(bench.box, "stat -c %Y timed/folder timed/folder/file")).split(), ["1000000000"] * 2)
 
@@ -145,17 +145,17 @@ async def a_compressed_tree_keeps_its_times(bench: Fixtures) -> None:
 @CHECKS.add
 async def copying_in_replaces_planted_links(bench: Fixtures) -> None:
     box = bench.box
-    await box.copy_in(tar_of({"away/file": b"kept", "in/file": "../away/file", "in/folder": "../away"}), "planted")
+    await box.copy_in(make_tar({"away/file": b"kept", "in/file": "../away/file", "in/folder": "../away"}), "planted")
     with raises(BoxFileError, "refused"):
-        await box.copy_in(tar_of({"folder/file": b"new"}), "planted/in")
-    await box.copy_in(tar_of({"file": b"new", "folder": None, "folder/file": b"new"}), "planted/in")
+        await box.copy_in(make_tar({"folder/file": b"new"}), "planted/in")
+    await box.copy_in(make_tar({"file": b"new", "folder": None, "folder/file": b"new"}), "planted/in")
     expect(await output(box, "cat away/file in/file in/folder/file", folder="planted"), "keptnewnew")
 
 
 @CHECKS.add
 async def a_bad_archive_is_refused(bench: Fixtures) -> None:
-    cut = io.BytesIO(tar_of({"file": bytes(5000)}).read(2000))
-    for archive in (tar_of({"../escaped": b""}), tar_of({"/escaped": b""}), io.BytesIO(b"no tar"), cut):
+    cut = io.BytesIO(make_tar({"file": bytes(5000)}).read(2000))
+    for archive in (make_tar({"../escaped": b""}), make_tar({"/escaped": b""}), io.BytesIO(b"no tar"), cut):
         with raises(BoxFileError, "refused"):
             await bench.box.copy_in(archive, "bad")
     await output(bench.box, "[ ! -e escaped ]")
@@ -164,7 +164,7 @@ async def a_bad_archive_is_refused(bench: Fixtures) -> None:
 @CHECKS.add
 async def links_that_leave_and_special_files_stay_behind(bench: Fixtures) -> None:
     links = {"self": ".", "absolute": "/etc/passwd", "up": "../x", "round": "self/../x"}
-    await bench.box.copy_in(tar_of({**links}), "leaving")
+    await bench.box.copy_in(make_tar({**links}), "leaving")
     await bench.box.exec("mkfifo leaving/pipe")
     expect(await _copied_out(bench.box, "leaving"), {"leaving": None, "leaving/self": "."})
     with raises(BoxFileError, "refused"):
@@ -173,7 +173,7 @@ async def links_that_leave_and_special_files_stay_behind(bench: Fixtures) -> Non
 
 @CHECKS.add
 async def copying_out_excludes_and_is_capped(bench: Fixtures) -> None:
-    await bench.box.copy_in(tar_of({"a.py": b"12", "a.pyc": b"3", "x/cache/big": bytes(99), "x/b.pyc": b""}), "some")
+    await bench.box.copy_in(make_tar({"a.py": b"12", "a.pyc": b"3", "x/cache/big": bytes(99), "x/b.pyc": b""}), "some")
     expect(await _copied_out(bench.box, "some", "*.pyc", "cache/"), {"some": None, "some/a.py": b"12", "some/x": None})
     with raises(BoxFileError, "too_large"):
         await bench.box.copy_out("some", io.BytesIO(), max_bytes=100)

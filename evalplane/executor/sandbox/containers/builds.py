@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
-from evalplane.domain.base import digest_of
+from evalplane.domain.base import json_digest
 from evalplane.domain.boxes import Build
 from evalplane.domain.errors import InfraFault
 from evalplane.executor.sandbox.containers.engine import ContainerEngine, cure_for, in_thread
@@ -36,7 +36,7 @@ class Builds:
 
     async def get(self, build: Build) -> Image:
         # A step that cannot download may carry on, and leave another image.
-        key = digest_of(build.digest, self._options.build_network)[:40]
+        key = json_digest(build.digest, self._options.build_network)[:40]
         tag, asked_at = f"{REPOSITORY}:{key}", time.time()
         if image := await self._images.find(tag):
             return image

@@ -14,7 +14,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from evalplane.domain.base import digest_of
+from evalplane.domain.base import json_digest
 from evalplane.domain.boxes import MIB, BoxSpec, Build, TierName
 from evalplane.domain.errors import BadInput, InfraFault, StopRun
 from evalplane.domain.limits import Limits
@@ -255,7 +255,7 @@ class ContainerTier(Tier):
                 ground = await self._own_ground(with_tools=False)
                 source = Path(pod.__file__).read_text() + _LEND  # noqa: ASYNC240
                 origin = ground.image.id if self._options.image else [self._runtime.info.digest, *ground.mounts]
-                volume = f"evalplane-python-{digest_of(source, origin)[:24]}"
+                volume = f"evalplane-python-{json_digest(source, origin)[:24]}"
                 await self._run_briefly(ground, ["--user=0:0", f"--volume={volume}:{_LENT}:nocopy"], source)
                 self._volume = volume
             return self._volume

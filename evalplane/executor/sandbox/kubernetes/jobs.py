@@ -77,14 +77,14 @@ def entry_line(
     return json.dumps(program("enter", list(shape.python), arguments, files, environment, processes)).encode() + b"\n"
 
 
-def labels_of(name: str, role: str = "box") -> dict[str, str]:
+def job_labels(name: str, role: str = "box") -> dict[str, str]:
     return {**MANAGED, ROLE: role, NAME: name}
 
 
 def labels_on_pod(name: str) -> dict[str, str]:
     """With those that the cluster adds, by which a policy can select it too."""
     added = {prefix + key: name for prefix in ("", "batch.kubernetes.io/") for key in ("job-name", "controller-uid")}
-    return {**labels_of(name), **_NO_SIDECAR, **added}
+    return {**job_labels(name), **_NO_SIDECAR, **added}
 
 
 def new_name() -> str:
@@ -92,7 +92,7 @@ def new_name() -> str:
 
 
 def job(name: str, shape: PodShape, options: KubernetesOptions, owner: Mapping[str, str]) -> Object:
-    labels = labels_of(name, shape.role)
+    labels = job_labels(name, shape.role)
     # A cluster's autoscaler leaves a working box alone, and a service mesh adds no container with a network.
     annotations = {
         "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",

@@ -54,7 +54,7 @@ def for_agent(spec: BoxSpec, options: KubernetesOptions, survey: ClusterFacts, *
     )
 
 
-def terms_of(spec: BoxSpec, survey: ClusterFacts, images_user: str | None) -> dict[str, str]:
+def box_terms(spec: BoxSpec, survey: ClusterFacts, images_user: str | None) -> dict[str, str]:
     """For the box's main process. Kubernetes has no limit on one pod's processes."""
     terms: dict[str, object] = {"meter": True, "process_rlimit": survey.is_gvisor or not (spec.image or spec.user)}
     if images_user:

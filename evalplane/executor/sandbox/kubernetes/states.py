@@ -97,7 +97,7 @@ def may_pass(refusal: str) -> bool:
     return any(sign in refusal for sign in _PASSING)
 
 
-def image_of(pod: Object) -> str:
+def pod_image(pod: Object) -> str:
     """The name by digest of the image that the node runs, or its bare id if it came from no registry."""
     asked: str = pod["spec"]["containers"][0]["image"]
     found: str = pod["status"]["containerStatuses"][0]["imageID"]

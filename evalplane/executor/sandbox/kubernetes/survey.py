@@ -48,7 +48,7 @@ async def _look(box: Pod, listener: Pod) -> ClusterFacts:
     seen = await box.enter(["-IB", "-c", f"{jobs.program('knock', _KNOCK_SECONDS)}\n{runtime.PROBE}"])
     box.tell(await _listen(listener) if seen["has_network"] else None)
     reaches_pods, facts = await box.hear(), await box.hear()
-    image = states.image_of(box.described)
+    image = states.pod_image(box.described)
     digest = image.rpartition("@")[2]
     info = RuntimeInfo(python=facts["python"], machine=seen["machine"], packages=facts["packages"], image=digest)
     return ClusterFacts(image, info, seen["kernel"], seen["has_tmp"], seen["has_network"], reaches_pods)

@@ -77,7 +77,7 @@ class KubernetesTier(Tier):
         except InfraFault as error:
             raise BadInput(f"the cluster cannot run the image {image}: {error}") from error
         await pod.stop(patiently=False)
-        return states.image_of(pod.described)
+        return states.pod_image(pod.described)
 
     async def start(self, launch: Launch) -> Channel:
         found = await self._survey()
@@ -106,7 +106,7 @@ class KubernetesTier(Tier):
                 f"{_MANIFESTS}, on a cluster whose network plugin enforces NetworkPolicy."
             )
         try:
-            pod, seen = await self._launch(launch, shape, shapes.terms_of(spec, found, user), None)
+            pod, seen = await self._launch(launch, shape, shapes.box_terms(spec, found, user), None)
         except InfraFault as error:
             if "has runAsNonRoot" in str(error):
                 raise StopRun(f"the image {shape.image} has no user by number but root. {shapes.ROOT_CURE}") from error

@@ -61,13 +61,13 @@ def two_workers(scratch: Path, latency: float, trials: int, *flags: object) -> S
 def limits(scratch: Path) -> list[list[object]]:
     endpoint = two_workers(scratch, 0.5, 400, "-c", 16)
     middle = [one for one in endpoint.seen if 3 <= one.at - endpoint.seen[0].at < 18]
-    rows = [("`-c 16`", endpoint.most_at_once, sum(one.ended_at - one.at for one in middle) / 15 / 16)]
+    rows = [("`-c 16`", endpoint.max_at_once, sum(one.ended_at - one.at for one in middle) / 15 / 16)]
     endpoint = two_workers(scratch, 0.5, 400, "-c", 64, "--rps", 40)
     middle = [one for one in endpoint.seen if 3 <= one.at - endpoint.seen[0].at < 18]
-    rows.append(("`--rps 40`", endpoint.most_within(1.0), len(middle) / 15 / 40))
+    rows.append(("`--rps 40`", endpoint.max_within(1.0), len(middle) / 15 / 40))
     endpoint = two_workers(scratch, 0.5, 1000, "-c", 64, "--tpm", 60_000, "--max-time", 75)
     used = sum(one.tokens for one in endpoint.seen if one.at - endpoint.seen[0].at < 60)
-    rows.append(("`--tpm 60000`", endpoint.most_within(60, lambda one: one.tokens), used / 60_000))
+    rows.append(("`--tpm 60000`", endpoint.max_within(60, lambda one: one.tokens), used / 60_000))
     return [[limit, f"{peak:,}", f"**{use:.1%}**"] for limit, peak, use in rows]
 
 

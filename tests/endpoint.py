@@ -58,7 +58,7 @@ class ScriptedEndpoint:
     usage: bool = True
     port: int = 0
     seen: list = field(default_factory=list)
-    most_at_once: int = 0
+    max_at_once: int = 0
 
     def __post_init__(self):
         self._at_once = 0
@@ -84,7 +84,7 @@ class ScriptedEndpoint:
         rng = random.Random(seed)
         self.script = lambda seen: rng.choice(FAULTS) if rng.random() < share else None
 
-    def most_within(self, seconds, weight=lambda one: 1):
+    def max_within(self, seconds, weight=lambda one: 1):
         return max(sum(weight(other) for other in self.seen if 0 <= other.at - one.at < seconds) for one in self.seen)
 
     def up(self):
@@ -113,7 +113,7 @@ class ScriptedEndpoint:
         seen = Seen(time.monotonic(), await request.json(), dict(request.headers))
         self.seen.append(seen)
         self._at_once += 1
-        self.most_at_once = max(self.most_at_once, self._at_once)
+        self.max_at_once = max(self.max_at_once, self._at_once)
         try:
             fault = self.script(seen)
             if isinstance(fault, tuple):

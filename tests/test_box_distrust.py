@@ -193,7 +193,7 @@ async def test_a_start_that_is_cancelled_again_and_again_still_stops_the_box():
 @in_a_loop
 async def test_connections_are_bounded_and_lead_only_where_they_may():
     async with opened(tier := ScriptedBox()):
-        streams = [tier.link.open({"port": tier.PROXY}) for _ in range(2 * wire.MOST_CONNECTIONS + 5)]
+        streams = [tier.link.open({"port": tier.PROXY}) for _ in range(2 * wire.MAX_CONNECTIONS + 5)]
         await streams[-1].closed()
         assert sum(stream.is_aborted for stream in streams) == 5
     async with opened(tier := ScriptedBox()):
@@ -295,6 +295,6 @@ async def test_the_caps_on_a_tree_hold_outside(monkeypatch):
     }
     with pytest.raises(BoxFileError, match="more than 9 bytes"):
         await copied_out([TOP, *files], max_bytes=9)
-    monkeypatch.setattr(archives, "MOST_ENTRIES", 2)
+    monkeypatch.setattr(archives, "MAX_ENTRIES", 2)
     with pytest.raises(BoxFileError, match="too many entries"):
         await copied_out([TOP, *files])

@@ -300,7 +300,7 @@ async def test_the_next_address_is_tried_when_one_refuses():
 
 @in_a_loop
 async def test_reports_are_bounded_and_a_flood_hides_no_new_host(monkeypatch):
-    monkeypatch.setattr(egress, "MOST_DECISIONS", 3)
+    monkeypatch.setattr(egress, "MAX_DECISIONS", 3)
     async with opened(tier := ScriptedBox(), decisions := []):
         for name in "aaaaaabcdefg":
             assert "403" in await ask(tier, get(f"http://{name}.test/"))

@@ -18,13 +18,13 @@ def two_runs_at_once(here, endpoint, trials, first, second):
 def test_concurrency_holds_across_runs(cli, here, endpoint):
     endpoint.latency = 0.2
     assert [done.code for done in two_runs_at_once(here, endpoint, 40, ["-c", "6"], ["-c", "6"])] == [0, 0]
-    assert endpoint.most_at_once == 6
+    assert endpoint.max_at_once == 6
 
 
 def test_more_calls_are_made_at_once_than_one_transaction_grants(cli, here, endpoint):
     endpoint.latency = 3
     assert cli(*here.model_job(endpoint, 1), "-r", 150, "-c", 150).code == 0
-    assert endpoint.most_at_once == len(endpoint.seen) == 150
+    assert endpoint.max_at_once == len(endpoint.seen) == 150
 
 
 def test_requests_per_second_hold_across_runs(cli, here, endpoint):
@@ -42,7 +42,7 @@ def test_tokens_per_minute_hold_across_runs(cli, here, endpoint):
     for command in commands:
         command.terminate()
     assert [finish(command).code for command in commands] == [143, 143]
-    assert endpoint.most_within(60, lambda seen: seen.tokens) <= 6000
+    assert endpoint.max_within(60, lambda seen: seen.tokens) <= 6000
 
 
 def test_a_call_that_could_never_fit_the_token_rate_stops_the_run(cli, here, endpoint):

@@ -195,12 +195,12 @@ LOWERED = {
     "one of its tasks": ("adapters.authored.taskset._TASK_BYTES", 10, own),
     "all its tasks": ("adapters.authored.taskset._ALL_TASKS_BYTES", 50, own),
     "the number of its tasks": (
-        "adapters.authored.taskset._MOST_TASKS",
+        "adapters.authored.taskset._MAX_TASKS",
         1000,
         lambda: own("(Number(value=value) for value in range(10**12))"),
     ),
-    "Harbor tasks in a dataset": ("adapters.harbor.folders._MOST_TASKS", 2, lambda: harbor(tasks=3)),
-    "the files in such a folder": ("adapters.harbor.folders._MOST_FILES", 1, lambda: harbor(large="tests/second")),
+    "Harbor tasks in a dataset": ("adapters.harbor.folders._MAX_TASKS", 2, lambda: harbor(tasks=3)),
+    "the files in such a folder": ("adapters.harbor.folders._MAX_FILES", 1, lambda: harbor(large="tests/second")),
     "a bundle's files": ("reports.bundles.archive.MAX_MEMBERS", 5, bundle),
     "one row of a bundle": ("reports.bundles.parsing.MAX_ROW_BYTES", 20, bundle),
     "its manifest or report": ("reports.bundles.reading.MAX_DOCUMENT_BYTES", 20, bundle),
@@ -295,7 +295,7 @@ def test_an_uploaded_folder(tmp_path, monkeypatch):
 
     depth, files = STATED["that folder's depth"], STATED["the files of an uploaded folder"]
     assert f"{files} files, up to {depth} deep" in refusal_of("a/" * number(depth) + "a")
-    monkeypatch.setattr(unpacking, "_MOST_ENTRIES", 2)
+    monkeypatch.setattr(unpacking, "_MAX_ENTRIES", 2)
     assert "may have 2 files" in refusal_of(*"abc")
 
 

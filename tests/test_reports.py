@@ -198,7 +198,7 @@ def test_colours_change_no_code(code):
 
 
 def test_long_text_is_cut_and_says_so():
-    excerpts = Excerpts(most_of_one=1000, most_of_all=1000)
+    excerpts = Excerpts(max_each=1000, max_total=1000)
     assert [Parsed(excerpts.plain("x" * 5000)).text[-40:].lstrip("x") for _ in range(2)] == [
         "4,000 more characters are not shown",
         "4,700 more characters are not shown",

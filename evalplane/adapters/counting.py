@@ -9,7 +9,7 @@ from evalplane.domain.rewards import CountingTimeSpent
 from evalplane.domain.trials import SuiteResult
 
 # Otherwise an endless loop would cost the time limit once for each test.
-MOST_TIMEOUTS = 3
+MAX_TIMEOUTS = 3
 
 # Runs the tests from a given one on, and tells of each whether it passed. It may stop early, and does at a Failure.
 Marking = Callable[[int], AsyncGenerator[bool | Failure, None]]
@@ -24,7 +24,7 @@ async def count_passed(result: SuiteResult, total: int, marks: Marking, skipped:
     passed = skipped + result.failed_test
     test, timeouts = passed + 1, int(result.status is Status.TIMEOUT)
     with suppress(CountingTimeSpent):
-        while test < total and timeouts < MOST_TIMEOUTS:
+        while test < total and timeouts < MAX_TIMEOUTS:
             async with aclosing(marks(test)) as stream:
                 async for mark in stream:
                     test += 1

@@ -91,7 +91,7 @@ def _download(settings: Settings, download: Download, target: Path) -> None:
     notify(f"downloading {download.name}")
     try:
         for _ in range(2):  # What an earlier command left may be the part that is wrong.
-            http_download.download(url, target, download.most_bytes)
+            http_download.download(url, target, download.max_bytes)
             if _is_intact(settings, target, download):
                 return
             target.unlink()

@@ -18,14 +18,14 @@ _KEPT = {
     *("labels", "cache", "generation", "budget", "dataset", "samples"),
 }
 _PACE = {"api", "stream", "timeout", "max_retries", "requests_per_second", "tokens_per_minute"}
-_MOST_AT_ONCE = 64
+_MAX_AT_ONCE = 64
 _CEILINGS = {"memory": 16 << 30, "processes": 256, "disk": 1 << 30, "output": 1 << 30}
 _FLAGS = {"processes": "--process-limit"}
 
 
 def vetted_spec(spec: RunSpec, manifest: Manifest) -> RunSpec:
     """With no address, key variable, Python, cluster or sandbox of its own."""
-    at_once = min(spec.concurrency, _MOST_AT_ONCE) if spec.model and spec.concurrency else None
+    at_once = min(spec.concurrency, _MAX_AT_ONCE) if spec.model and spec.concurrency else None
     return RunSpec(**{name: getattr(spec, name) for name in _KEPT}, limits=manifest.limits, concurrency=at_once)
 
 

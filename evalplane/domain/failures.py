@@ -41,7 +41,7 @@ SETBACK_LIMITS = {Setback.FAULT: 3, Setback.FATAL: 1, Setback.LOST: 8}
 _COMPANY_AFTER_LOSSES = (math.inf, math.inf, 64, 16, 4, 1)
 
 
-def most_company(losses: int) -> float:
+def max_company(losses: int) -> float:
     """How many trials, itself included, a worker may hold together with this one."""
     return _COMPANY_AFTER_LOSSES[min(losses, len(_COMPANY_AFTER_LOSSES) - 1)]
 

@@ -93,7 +93,7 @@ class Download:
     url: str
     sha256: str  # of the content, after gzip is undone
 
-    most_bytes: int = MAX_FILE_BYTES
+    max_bytes: int = MAX_FILE_BYTES
 
     @property
     def name(self) -> str:

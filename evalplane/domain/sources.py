@@ -17,7 +17,7 @@ MAX_SOURCE_BYTES = 32 << 20
 # The option with which a run of version 0.1 is continued. That version sorted the dicts in tasks and options.
 SORTED_DICTS = "evalplane.sorted_dicts"
 
-_MOST_FILES = 5000
+_MAX_FILES = 5000
 _HEADING = b"evalplane taskset 1 "
 
 
@@ -35,8 +35,8 @@ def pack(path: Path) -> bytes:
     while waiting:
         if (file := waiting.pop()) not in files:
             files[file] = _read(file)
-            if len(files) > _MOST_FILES or (size := size + len(files[file])) > MAX_SOURCE_BYTES:
-                most = f"{_MOST_FILES:,} files and {size_text(MAX_SOURCE_BYTES)}"
+            if len(files) > _MAX_FILES or (size := size + len(files[file])) > MAX_SOURCE_BYTES:
+                most = f"{_MAX_FILES:,} files and {size_text(MAX_SOURCE_BYTES)}"
                 raise BadInput(f"{path}: a taskset's source may have {most}. Give data with --dataset.")
             if file.suffix == ".py":
                 waiting += _wanted_by(file, files[file], root, is_entry=file == path)

@@ -14,7 +14,7 @@ _INT, _DOUBLE, _COMPLEX = struct.Struct("<i"), struct.Struct("<d"), struct.Struc
 _CONSTANTS = {b"N": None, b"T": True, b"F": False}
 _CONTAINERS: dict[bytes, Any] = {b"[": list, b"(": tuple, b"<": set, b">": frozenset}
 _DIGIT_BITS = 15
-_MOST_COLLISIONS = 256
+_MAX_COLLISIONS = 256
 
 
 def decode(data: bytes, like: Any = ...) -> Any:
@@ -85,9 +85,9 @@ class _Reader:
         self._members -= len(members)
         if self._members < 0:
             raise ValueError("more members than the expected value has")
-        if len(members) > _MOST_COLLISIONS:
+        if len(members) > _MAX_COLLISIONS:
             hashes = sorted(map(hash, members))
-            if any(map(operator.eq, hashes, hashes[_MOST_COLLISIONS:])):
+            if any(map(operator.eq, hashes, hashes[_MAX_COLLISIONS:])):
                 raise ValueError("too many members have one hash")
         return members
 

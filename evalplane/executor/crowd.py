@@ -7,10 +7,10 @@ import time
 from collections.abc import Iterable, Sequence
 
 from evalplane.control_plane.store.leases import Lease
-from evalplane.domain.failures import most_company
+from evalplane.domain.failures import max_company
 
 # What is finished and not yet committed counts too, so this also bounds memory while the store is away.
-_MOST_ATTEMPTS = 16_384
+_MAX_ATTEMPTS = 16_384
 _RIGHT_OF_WAY_SECONDS = 1.0
 
 
@@ -26,10 +26,10 @@ class ClaimLimiter:
         holder, until = self._right_of_way
         if holder is not asker and time.monotonic() < until:
             return 0
-        most = min([_MOST_ATTEMPTS, *self._wary.values()])
+        most = min([_MAX_ATTEMPTS, *self._wary.values()])
         self._right_of_way = None, 0.0
         for place, lost in enumerate(losses):
-            most = min(most, own := most_company(lost))
+            most = min(most, own := max_company(lost))
             if (size := len(self._tokens) + place + 1) > most:
                 if size > own:
                     self._right_of_way = asker, time.monotonic() + _RIGHT_OF_WAY_SECONDS
@@ -39,7 +39,7 @@ class ClaimLimiter:
     def enter(self, leases: Iterable[Lease]) -> None:
         for lease in leases:
             self._tokens.add(lease.token)
-            if (company := most_company(lease.losses)) < math.inf:
+            if (company := max_company(lease.losses)) < math.inf:
                 self._wary[lease.token] = company
 
     def leave(self, tokens: Iterable[int]) -> None:

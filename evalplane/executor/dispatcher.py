@@ -28,7 +28,7 @@ _POLL_SECONDS = 0.2
 _SAVE_SECONDS = 1.0
 _IDLE_SECONDS = 3.0
 # Each worker polls the database, so their number is bounded. When more runs wait, they take turns.
-_MOST_WORKERS = {Stage.GRADE: 8, Stage.SOLVE: 32}
+_MAX_WORKERS = {Stage.GRADE: 8, Stage.SOLVE: 32}
 _TURN_SECONDS = {Stage.GRADE: 1.0, Stage.SOLVE: 10.0}
 # A box can fail by accident, so grading is tried again before the run is stopped.
 _TRIES = {Stage.GRADE: 3, Stage.SOLVE: 1}
@@ -112,7 +112,7 @@ class Dispatcher:
 
     def _next_to_start(self, waiting: list[QueuedRun]) -> list[QueuedRun]:
         """Owners with the fewest workers go first, and then runs that have waited longest, new ones foremost."""
-        most, now = _MOST_WORKERS[self._stage], time.monotonic()
+        most, now = _MAX_WORKERS[self._stage], time.monotonic()
         active = [job for job in self._jobs.values() if not job.is_ending]
         workers = Counter(job.run.owner for job in active)
         chosen: list[QueuedRun] = []

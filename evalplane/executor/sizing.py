@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 # One Python thread feeds all of an actor's boxes.
-_MOST_SLOTS = 4
+_MAX_SLOTS = 4
 _CPUS_FOR_EACH_MODEL_ACTOR = 8
 
 
@@ -31,7 +31,7 @@ COMMAND_SIZES = PoolSizes(boxes=Size(), models=Size(0, None))
 
 def slots_per_actor(cpus_by_node: Sequence[int]) -> int:
     """As many as leave few CPUs over, and two actors at least, so that the loss of one does not stop all work."""
-    for slots in range(_MOST_SLOTS, 1, -1):
+    for slots in range(_MAX_SLOTS, 1, -1):
         actors = box_capacity(cpus_by_node, slots)
         if actors >= 2 and actors * slots * 8 >= sum(cpus_by_node) * 7:
             return slots

@@ -10,7 +10,7 @@ from evalplane.control_plane.files import open_file
 from evalplane.control_plane.storage import Storage
 
 # They lie in the temporary folder, which may be memory.
-_MOST_BYTES, _MOST_FILES = 256 << 20, 32
+_MAX_BYTES, _MAX_FILES = 256 << 20, 32
 
 
 class _Kept(NamedTuple):
@@ -35,7 +35,7 @@ class TaskFiles:
 
     def _keep(self, digest: str, new: _Kept) -> None:
         kept = self._kept
-        while kept and (len(kept) >= _MOST_FILES or new.size + sum(one.size for one in kept.values()) > _MOST_BYTES):
+        while kept and (len(kept) >= _MAX_FILES or new.size + sum(one.size for one in kept.values()) > _MAX_BYTES):
             os.close(kept.popitem(last=False)[1].descriptor)
         kept[digest] = new
 

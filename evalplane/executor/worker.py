@@ -248,8 +248,8 @@ class Worker:
         self._clock_in(self._station.lease_seconds)
         return good
 
-    def _clock_in(self, at_most: float) -> None:
-        worked = spending.clock_in(self._database, self._run.id, at_most)
+    def _clock_in(self, max_size: float) -> None:
+        worked = spending.clock_in(self._database, self._run.id, max_size)
         self._out_of_time_at = time.monotonic() + (self._run.spec.budget.time or math.inf) - worked
 
     def _give_back(self, lane: StageLane, token: int, why: str) -> None:

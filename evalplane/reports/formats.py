@@ -17,7 +17,7 @@ from evalplane.reports.sheet import ReportData, first_failures, score_rows
 FileFormat = Literal["md", "json", "csv", "html"]
 Rows = Literal["trials", "tasks", "scores"]
 
-_MOST_ROWS = 60
+_MAX_ROWS = 60
 
 
 def chunks(opened: OpenRun, kind: FileFormat, rows: Rows = "trials") -> Iterable[str]:
@@ -76,9 +76,9 @@ def _estimate(estimate: Estimate, metric: str) -> tuple[str, str]:
 def _section(title: str, head: Sequence[str], rows: Sequence[Sequence[str]]) -> Iterator[Sequence[str]]:
     if rows:
         yield [f"## {markdown_text(title)}"]
-        yield markdown_table([head, *islice(rows, _MOST_ROWS)])
-    if len(rows) > _MOST_ROWS:
-        yield [f"The JSON report has {counted(len(rows) - _MOST_ROWS, 'more row')}."]
+        yield markdown_table([head, *islice(rows, _MAX_ROWS)])
+    if len(rows) > _MAX_ROWS:
+        yield [f"The JSON report has {counted(len(rows) - _MAX_ROWS, 'more row')}."]
 
 
 def _trials(opened: OpenRun) -> Iterator[Sequence[object]]:

@@ -18,7 +18,7 @@ Facts = list[tuple[str, str]]
 
 SHARED_PROCESS = "the tests had to run in the program's own process, where a result is easier to forge"
 
-_TASKS_NAMED, _MOST_FACTS = 8, 40
+_TASKS_NAMED, _MAX_FACTS = 8, 40
 
 
 def figure(value: float) -> str:
@@ -215,7 +215,7 @@ def _model_use(report: Report) -> Iterator[tuple[str, object]]:
 
 def verdict(record: TrialRecord) -> Facts:
     of, used = record.verdict, record.verdict.resources
-    suites = list(of.suites.items())[:_MOST_FACTS]
+    suites = list(of.suites.items())[:_MAX_FACTS]
     return _given(
         ("Status", of.status + " (recorded: it cannot be replayed)" * of.recorded),
         ("Grading", of.grading == "shared_process" and "shared process"),

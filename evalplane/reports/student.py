@@ -3,7 +3,7 @@
 import math
 from functools import lru_cache
 
-_TINY, _CLOSE_ENOUGH, _MOST_TERMS = 1e-300, 1e-14, 10_000
+_TINY, _CLOSE_ENOUGH, _MAX_TERMS = 1e-300, 1e-14, 10_000
 
 
 def t_tails(t: float, freedom: int) -> float:
@@ -33,7 +33,7 @@ def t_quantile(tails: float, freedom: int) -> float:
 def _beta_fraction(a: float, b: float, x: float) -> float:
     """The continued fraction of the incomplete beta function, by Lentz's method."""
     value, above, below = 1.0, 1.0, 0.0
-    for term in range(1, _MOST_TERMS):
+    for term in range(1, _MAX_TERMS):
         m = term // 2
         share = -(a + m) * (a + b + m) if term % 2 else m * (b - m)
         numerator = share * x / ((a + term - 1) * (a + term))

@@ -18,7 +18,7 @@ from evalplane.reports.statistics import interval_method
 
 _MANY_FLAGGED = 0.05
 _UNSAFE = "--sandbox unsafe was used: programs could read the tests' answers and change their own verdicts."
-_MOST_MEASURES = 256
+_MAX_MEASURES = 256
 _CAPABILITY = frozenset(status for status in Status if status.is_capability)
 
 
@@ -168,7 +168,7 @@ class Tally:
                 reward.add_other(task, value, self._planned[task])
 
     def _measure(self, name: str, value: float) -> None:
-        if math.isfinite(value) and (name in self._measures or len(self._measures) < _MOST_MEASURES):
+        if math.isfinite(value) and (name in self._measures or len(self._measures) < _MAX_MEASURES):
             seen, so_far = self._measures.get(name, (0, 0.0))
             self._measures[name] = seen + 1, so_far + (value / (seen + 1) - so_far / (seen + 1))
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from evalplane.domain.trials import Attempt
 
-MOST_SPANS, SLICES = 400, 90
+MAX_SPANS, SLICES = 400, 90
 
 
 class AttemptSpan(NamedTuple):
@@ -47,7 +47,7 @@ class Timeline(NamedTuple):
         if not (spans := list(given)):
             return cls()
         start, end = min(span.start for span in spans), max(span.end for span in spans)
-        if len(spans) <= MOST_SPANS:
+        if len(spans) <= MAX_SPANS:
             return cls(start, end, spans=sorted(spans, key=lambda span: span[:2]))
         scale = SLICES / (end - start or 1)
         counts = Counter((min(int((span.end - start) * scale), SLICES - 1), span.stage, span.outcome) for span in spans)

@@ -14,14 +14,14 @@ from evalplane.domain.integers import with_long_integers
 from evalplane.domain.text import size_text
 from evalplane.server.problems import Refusal
 
-_MOST_JSON_BYTES = 4 << 20
-_MOST_BYTES_AT_ONCE = 512 << 20
+_MAX_JSON_BYTES = 4 << 20
+_MAX_BYTES_AT_ONCE = 512 << 20
 _SILENCE_SECONDS = 60.0
 
 
-async def chunks(request: Request, most_bytes: int) -> AsyncIterator[bytes]:
-    too_large = Refusal(413, f"the body is larger than the limit of {size_text(most_bytes)}")
-    if int(request.headers.get("Content-Length", 0)) > most_bytes:
+async def chunks(request: Request, max_bytes: int) -> AsyncIterator[bytes]:
+    too_large = Refusal(413, f"the body is larger than the limit of {size_text(max_bytes)}")
+    if int(request.headers.get("Content-Length", 0)) > max_bytes:
         raise too_large
     stream, size = request.stream(), 0
     while True:
@@ -32,7 +32,7 @@ async def chunks(request: Request, most_bytes: int) -> AsyncIterator[bytes]:
             raise Refusal(408, f"no more of the body came for {_SILENCE_SECONDS:.0f} s") from None
         if chunk is None:
             return
-        if (size := size + len(chunk)) > most_bytes:
+        if (size := size + len(chunk)) > max_bytes:
             raise too_large
         yield chunk
 
@@ -58,7 +58,7 @@ class BodyBudget:
 
         def take(size: int) -> None:
             nonlocal own
-            if self._held + size > _MOST_BYTES_AT_ONCE:
+            if self._held + size > _MAX_BYTES_AT_ONCE:
                 raise Refusal(429, "the server holds too many large requests at once")
             self._held, own = self._held + size, own + size
 
@@ -68,10 +68,10 @@ class BodyBudget:
             self._held -= own
 
 
-async def with_checked_json(request: Request, take: Callable[[int], None], most_bytes: int | None = None) -> Request:
+async def with_checked_json(request: Request, take: Callable[[int], None], max_bytes: int | None = None) -> Request:
     """Whatever type the client says that it has: `curl -d` calls everything a form."""
     parts = []
-    async for chunk in chunks(request, most_bytes or _MOST_JSON_BYTES):
+    async for chunk in chunks(request, max_bytes or _MAX_JSON_BYTES):
         take(len(chunk))
         parts.append(chunk)
     body = b"".join(parts)

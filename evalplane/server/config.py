@@ -17,7 +17,7 @@ from evalplane.domain.errors import BadInput
 from evalplane.domain.models import Endpoint, Positive, VariableName, parse_duration
 from evalplane.executor.sizing import PoolSizes, Size
 
-_MOST_ACTORS = 10_000
+_MAX_ACTORS = 10_000
 
 _AtLeastOne = Annotated[int, Field(strict=True, ge=1)]
 
@@ -29,9 +29,9 @@ def parse_size(value: Any) -> Size:
     if match := re.fullmatch(r"([0-9]{1,5})(:([0-9]{0,5}))?", str(value).strip()):
         least = int(match[1])
         most = (int(match[3]) if match[3] else None) if match[2] else least
-        if max(least, 1) <= (_MOST_ACTORS if most is None else most) <= _MOST_ACTORS:
+        if max(least, 1) <= (_MAX_ACTORS if most is None else most) <= _MAX_ACTORS:
             return Size(least, most)
-    raise ValueError(f"should be a number such as 4, or a range such as 1:8, up to {_MOST_ACTORS:,}")
+    raise ValueError(f"should be a number such as 4, or a range such as 1:8, up to {_MAX_ACTORS:,}")
 
 
 def _base_url(url: str) -> str | None:

@@ -13,7 +13,7 @@ from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.service import UploadedFile
 from evalplane.domain.text import shorten
 
-_MOST_ENTRIES = 500_000
+_MAX_ENTRIES = 500_000
 _DEEPEST = 16
 
 
@@ -33,8 +33,8 @@ def extract(file: BinaryIO, target: Path) -> None:
         with tarfile.open(fileobj=file, mode="r:") as archive:
             for number, entry in enumerate(archive):
                 path = PurePosixPath(entry.name)
-                if number >= _MOST_ENTRIES or len(path.parts) > _DEEPEST:
-                    raise BadInput(f"{target}: a folder may have {_MOST_ENTRIES:,} files, up to {_DEEPEST} deep")
+                if number >= _MAX_ENTRIES or len(path.parts) > _DEEPEST:
+                    raise BadInput(f"{target}: a folder may have {_MAX_ENTRIES:,} files, up to {_DEEPEST} deep")
                 if not (entry.isreg() or entry.isdir()) or entry.issparse() or path.is_absolute() or ".." in path.parts:
                     raise BadInput(f"{target}: {shorten(entry.name)!r} is not a plain file inside the folder")
                 (target / path if entry.isdir() else (target / path).parent).mkdir(parents=True, exist_ok=True)

@@ -131,7 +131,7 @@ class Namespaces(Confinement):
         os.setpgid(0, 0)
         self._be_first_to_go()
         linux.unshare(linux.CLONE_NEWNS | linux.CLONE_NEWIPC)
-        bounds = f"size={limits.disk},nr_inodes={scratch.MOST_FILES}"
+        bounds = f"size={limits.disk},nr_inodes={scratch.MAX_FILES}"
         linux.mount("scratch", "/tmp", "tmpfs", linux.MS_NOSUID | linux.MS_NODEV, bounds)
         try:
             linux.mount("proc", "/proc", "proc", _PROC_FLAGS | linux.MS_RDONLY, "subset=pid")

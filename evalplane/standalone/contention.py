@@ -11,7 +11,7 @@ from time import monotonic
 _COUNTED_BETWEEN_PROBES = 0.4
 _PROBE_SECONDS, _LONGEST_PROBE = 0.02, 0.3
 _LEAST_GAP, _TICK = 0.0005, 0.01
-_MOST_WAITING = 0.9
+_MAX_WAITING = 0.9
 
 
 def share_of_a_core() -> float:
@@ -54,7 +54,7 @@ class Contention:
         # A job that has woken itself would be excused for the load that it makes.
         has_run = counted_since() - before > (monotonic() - started) / 2 + _TICK
         _signal_the_job(signal.SIGCONT)
-        return 0.0 if has_run else min(max(0.0, 1 - cores * share / pace), _MOST_WAITING)
+        return 0.0 if has_run else min(max(0.0, 1 - cores * share / pace), _MAX_WAITING)
 
 
 def _signal_the_job(number: int) -> None:

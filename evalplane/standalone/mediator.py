@@ -46,8 +46,8 @@ def _signed(register: int) -> int:
 class NotifyHandler:
     """For one job. It is made before the fork."""
 
-    def __init__(self, members: Callable[[], list[str]], most_tasks: int, folder: str) -> None:
-        self._members, self._most_tasks, self._folder = members, most_tasks, folder
+    def __init__(self, members: Callable[[], list[str]], max_tasks: int, folder: str) -> None:
+        self._members, self._max_tasks, self._folder = members, max_tasks, folder
         self._ours, self.job_end = (end.detach() for end in _socket.socketpair())
         self._has_listener = False
         self._tasks = 1  # at most
@@ -104,9 +104,9 @@ class NotifyHandler:
             except OSError as error:
                 return error.errno
             return 0
-        if self._tasks > self._most_tasks:
+        if self._tasks > self._max_tasks:
             self._tasks = family.count_tasks(self._members())
-        if self._tasks > self._most_tasks:  # One more than allowed, so that the meter sees a program that tries.
+        if self._tasks > self._max_tasks:  # One more than allowed, so that the meter sees a program that tries.
             return errno.EAGAIN
         self._tasks += 1
         return None

@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterable
 from typing import NamedTuple
 
-MOST_FILES = 4096
+MAX_FILES = 4096
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
@@ -22,7 +22,7 @@ class Use(NamedTuple):
         return Use(self.files + 1, self.size + (status.st_blocks * 512 // max(1, status.st_nlink) if is_file else 0))
 
     def exceeds(self, size: int) -> bool:
-        return self.files > MOST_FILES or self.size > size
+        return self.files > MAX_FILES or self.size > size
 
 
 def is_over(folders: Iterable[str], pids: Iterable[str], limit: int) -> bool:

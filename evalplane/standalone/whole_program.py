@@ -15,9 +15,9 @@ from .job import FILENAME
 
 
 def run(
-    source: str, given: str, files: dict[str, str], wanted: list[str], most_bytes: int
+    source: str, given: str, files: dict[str, str], wanted: list[str], max_bytes: int
 ) -> tuple[int, bytes, bytes, dict[str, bytes], float]:
-    """`files` are in base64. Of the streams and the wanted files, one byte more than `most_bytes` comes back."""
+    """`files` are in base64. Of the streams and the wanted files, one byte more than `max_bytes` comes back."""
     for path, content in files.items():
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
         with open(path, "wb") as file:
@@ -30,7 +30,7 @@ def run(
         _be_main(source, streams)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     _, status, usage = os.wait4(child, 0)
-    room = most_bytes + 1
+    room = max_bytes + 1
 
     def read(descriptor: int) -> bytes:
         nonlocal room

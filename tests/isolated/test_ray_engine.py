@@ -29,7 +29,7 @@ def test_actors_share_an_endpoints_limits(here, endpoint):
     flags = ["--engine", "ray", "-r", "20", "-c", "5", "--request-timeout", "1", "--json"]
     done = finish(start(*here.model_job(endpoint, 5), *flags, OPENAI_API_KEY="sk-test-0123456789"))
     assert (done.code, done.json["counts"]) == (0, {"passed": 100}), done
-    assert endpoint.most_at_once == 5
+    assert endpoint.max_at_once == 5
     assert {seen.headers["Authorization"] for seen in endpoint.seen} == {"Bearer sk-test-0123456789"}
 
 

@@ -178,7 +178,7 @@ def test_a_model_run_stops_at_an_obstacle_and_is_resumed(remote, here, endpoint)
     assert (done.code, "the budget is spent" in done.err, 0 < done.json["pending"] < 30) == (1, True, True), done
     with closing(ScriptedEndpoint(latency=0.05)) as moved:
         done = remote("resume", "out", "--max-total-tokens", 100_000, "--base-url", moved.url, "--json")
-        assert (done.json["counts"], len(endpoint.seen + moved.seen), moved.most_at_once) == ({"passed": 30}, 30, 5)
+        assert (done.json["counts"], len(endpoint.seen + moved.seen), moved.max_at_once) == ({"passed": 30}, 30, 5)
     assert {seen.headers["Authorization"] for seen in endpoint.seen + moved.seen} == {f"Bearer {KEY}"}
 
 

@@ -36,7 +36,7 @@ from evalplane.domain.user_files import read_rows
 # Raise this with any change that could alter a verdict.
 GRADER_VERSION = 2
 
-_MOST_TASKS, _TASK_BYTES, _ALL_TASKS_BYTES = 200_000, 16 << 20, 1 << 30
+_MAX_TASKS, _TASK_BYTES, _ALL_TASKS_BYTES = 200_000, 16 << 20, 1 << 30
 
 
 class Frame(Frozen):
@@ -166,8 +166,8 @@ class PlannedTaskset(AuthoredTaskset):
                 task = self._task(data, place)
                 if task.id in tasks:
                     raise BadInput(f"{self.name}: two tasks have the id {shorten(task.id)!r}")
-                if (size := size + len(task.data)) > _ALL_TASKS_BYTES or place >= _MOST_TASKS:
-                    most = f"{_MOST_TASKS:,} tasks or {size_text(_ALL_TASKS_BYTES)}"
+                if (size := size + len(task.data)) > _ALL_TASKS_BYTES or place >= _MAX_TASKS:
+                    most = f"{_MAX_TASKS:,} tasks or {size_text(_ALL_TASKS_BYTES)}"
                     raise BadInput(
                         f"{self.name} gives over {most}. If it never ends, set `endless = True` and give -n."
                     )

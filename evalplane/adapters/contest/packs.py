@@ -110,10 +110,10 @@ class Pack:
         self.sizes: list[tuple[int, int]] = list(_SIZES.iter_unpack(file.read(count * _SIZES.size)))
         self._starts = list(itertools.accumulate(map(sum, self.sizes), initial=len(_MAGIC)))
 
-    def input(self, test: int, at_most: int = MAX_PACK_BYTES) -> bytes:
+    def input(self, test: int, max_size: int = MAX_PACK_BYTES) -> bytes:
         self._file.seek(self._starts[test])
-        return _without_windows_marks(self._file.read(min(self.sizes[test][0], at_most)))
+        return _without_windows_marks(self._file.read(min(self.sizes[test][0], max_size)))
 
-    def output(self, test: int, at_most: int = MAX_PACK_BYTES) -> bytes:
+    def output(self, test: int, max_size: int = MAX_PACK_BYTES) -> bytes:
         self._file.seek(self._starts[test] + self.sizes[test][0])
-        return _without_windows_marks(self._file.read(min(self.sizes[test][1], at_most)))
+        return _without_windows_marks(self._file.read(min(self.sizes[test][1], max_size)))

@@ -25,7 +25,7 @@ from evalplane.domain.user_files import read_text
 CONFIG = "task.toml"
 
 _DEEPEST = 4
-_MOST_TASKS, _MOST_FILES, _FOLDER_BYTES, _TEXT_BYTES = 200_000, 100_000, 8 << 30, 1 << 20
+_MAX_TASKS, _MAX_FILES, _FOLDER_BYTES, _TEXT_BYTES = 200_000, 100_000, 8 << 30, 1 << 20
 _SCRIPTS = ("test.sh", "solve.sh", "setup.sh")
 _CANARY = re.compile(r"\A\s*+(?:[ \t]*+(?=[^\n]*canary)(?:<!--[^\n]*-->|#[^\n]*+)[ \t]*+(?:\n|\Z))++\s*", re.IGNORECASE)
 _COMPOSE = ("docker-compose.yaml", "docker-compose.yml", "compose.yaml", "compose.yml")
@@ -35,9 +35,9 @@ _BLOCK = 1 << 20
 def load_dataset(path: Path, version: str, cache: Cache) -> Dataset:
     root = path.parent if path.name == CONFIG and path.is_file() else path
     try:
-        folders = list(islice(_task_folders(root, _DEEPEST), _MOST_TASKS + 1))
-        if len(folders) > _MOST_TASKS:
-            raise BadInput(f"{root}: a dataset may have up to {_MOST_TASKS:,} tasks")
+        folders = list(islice(_task_folders(root, _DEEPEST), _MAX_TASKS + 1))
+        if len(folders) > _MAX_TASKS:
+            raise BadInput(f"{root}: a dataset may have up to {_MAX_TASKS:,} tasks")
         if not folders:
             is_older = any(root.glob("*/task.yaml")) or (root / "task.yaml").exists()
             hint = ". It has task.yaml, the layout of Terminal-Bench 1, which Harbor's tools convert." * is_older
@@ -124,8 +124,8 @@ class _Reader:
             entries |= self._entries(layer, is_filtered=is_filtered)
         if not entries:
             return None
-        if len(entries) > _MOST_FILES or sum(path.lstat().st_size for path in entries.values()) > _FOLDER_BYTES:
-            raise BadInput(f"{layers[-1]}: a folder may have {_MOST_FILES:,} files and {size_text(_FOLDER_BYTES)}")
+        if len(entries) > _MAX_FILES or sum(path.lstat().st_size for path in entries.values()) > _FOLDER_BYTES:
+            raise BadInput(f"{layers[-1]}: a folder may have {_MAX_FILES:,} files and {size_text(_FOLDER_BYTES)}")
         checksum = hashlib.sha256()
         for block in _tar(entries, scripts):
             checksum.update(block)

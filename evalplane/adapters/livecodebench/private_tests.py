@@ -17,7 +17,7 @@ _BLOCK = 1 << 20
 _BOOKKEEPING = {b"\x80": 1, b"\x95": 8, b"\x94": 0, b"q": 1, b"r": 4}  # PROTO, FRAME, MEMOIZE, BINPUT, LONG_BINPUT
 _STRINGS = {b"\x8c": 1, b"X": 4, b"\x8d": 8, b"C": 1, b"B": 4, b"\x8e": 8}  # text and bytes, by the size of the length
 _STOP = b"."
-_MOST_BOOKKEEPING = 4
+_MAX_BOOKKEEPING = 4
 
 
 def unwrap(encoded: str, where: str) -> Iterator[bytes]:
@@ -37,7 +37,7 @@ def unwrap(encoded: str, where: str) -> Iterator[bytes]:
 
 
 def _next_opcode(stream: "_Inflated") -> bytes:
-    for _ in range(_MOST_BOOKKEEPING):
+    for _ in range(_MAX_BOOKKEEPING):
         if (opcode := stream.read(1)) not in _BOOKKEEPING:
             break
         stream.read(_BOOKKEEPING[opcode])

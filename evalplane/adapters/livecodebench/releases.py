@@ -18,7 +18,7 @@ _SHA256 = {
 }
 _FOLDER = f"https://huggingface.co/datasets/livecodebench/code_generation_lite/resolve/{REVISION}"
 # The six files have 4.5 GB together.
-FILES = [Download(f"{_FOLDER}/{name}", sha256, most_bytes=5 << 30) for name, sha256 in _SHA256.items()]
+FILES = [Download(f"{_FOLDER}/{name}", sha256, max_bytes=5 << 30) for name, sha256 in _SHA256.items()]
 
 
 def release_files(release: str) -> Sequence[Download]:

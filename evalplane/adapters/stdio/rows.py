@@ -10,7 +10,7 @@ from evalplane.domain.errors import BadInput
 from evalplane.domain.text import shorten
 from evalplane.domain.user_files import Row
 
-_MOST_SECONDS = 3600
+_MAX_SECONDS = 3600
 # Other fields are ignored. A slip in one of these would change verdicts without a word.
 _OPTIONAL = ("checker", "time_limit")
 
@@ -52,6 +52,6 @@ def _checker(row: Row) -> str:
 def _time_limit(row: Row) -> float | None:
     if (seconds := row.fields.get("time_limit")) is None:
         return None
-    if type(seconds) not in (int, float) or not 0 < seconds <= _MOST_SECONDS:
-        raise BadInput(f'{row.where}: "time_limit" should be a number of seconds, above 0 and up to {_MOST_SECONDS}')
+    if type(seconds) not in (int, float) or not 0 < seconds <= _MAX_SECONDS:
+        raise BadInput(f'{row.where}: "time_limit" should be a number of seconds, above 0 and up to {_MAX_SECONDS}')
     return float(seconds)

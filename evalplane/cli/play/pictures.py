@@ -40,9 +40,9 @@ def load(url: str) -> tuple[Image.Image, tuple[int, int]]:
         raise ValueError(f"not a {', '.join(_FORMATS[:-1])} or {_FORMATS[-1]} of a usable size") from None
 
 
-def drawn(image: Image.Image, columns: int, most_rows: int) -> Text:
+def drawn(image: Image.Image, columns: int, max_rows: int) -> Text:
     """Each cell is two pixels, one above the other."""
-    scale = min(1.0, columns / image.width, 2 * most_rows / image.height)
+    scale = min(1.0, columns / image.width, 2 * max_rows / image.height)
     width, rows = max(1, round(image.width * scale)), max(1, round(image.height * scale / 2))
     pixels = image.resize((width, 2 * rows), Image.Resampling.BOX).tobytes()
 

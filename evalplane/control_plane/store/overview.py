@@ -10,7 +10,7 @@ from evalplane.control_plane.store.database import Connection, keep_to_index_ord
 from evalplane.control_plane.store.leases import array_text
 from evalplane.control_plane.store.runs import NewTask
 from evalplane.domain.models import Budget
-from evalplane.reports.timeline import MOST_SPANS, SLICES, AttemptSpan, Slice, Timeline
+from evalplane.reports.timeline import MAX_SPANS, SLICES, AttemptSpan, Slice, Timeline
 
 _TASKS = """
 SELECT array_to_json(array_agg(task_id))::text AS ids, array_send(array_agg(trials)) AS trials
@@ -122,8 +122,8 @@ def task(connection: Connection, run_id: str, position: int) -> list[NewTask]:
 
 @transaction
 def timeline(connection: Connection, run_id: str) -> Timeline:
-    spans = connection.execute(_SPANS, {"run": run_id, "most": MOST_SPANS + 1}).fetchall()
-    if len(spans) <= MOST_SPANS:
+    spans = connection.execute(_SPANS, {"run": run_id, "most": MAX_SPANS + 1}).fetchall()
+    if len(spans) <= MAX_SPANS:
         return Timeline.from_spans(AttemptSpan(*row) for row in spans)
     _expect_many_rows(connection)
     rows = connection.execute(_SLICES, {"run": run_id, "slices": SLICES}).fetchall()

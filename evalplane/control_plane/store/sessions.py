@@ -8,7 +8,7 @@ from evalplane.domain.service import Token
 
 LIFE_SECONDS = 14 * 86_400
 
-_MOST_OF_A_TOKEN = 1000
+_MAX_OF_A_TOKEN = 1000
 
 _FORGET_OLD = """
 DELETE FROM page_sessions WHERE expires_at < now() OR digest IN (
@@ -26,7 +26,7 @@ WHERE page_sessions.digest = %s AND expires_at > now() AND revoked_at IS NULL AN
 def begin(connection: Connection, token_id: str) -> str:
     """Gives its secret."""
     secret = secrets.token_urlsafe(32)
-    connection.execute(_FORGET_OLD, (token_id, _MOST_OF_A_TOKEN - 1))
+    connection.execute(_FORGET_OLD, (token_id, _MAX_OF_A_TOKEN - 1))
     connection.execute(
         "INSERT INTO page_sessions VALUES (%s, %s, now() + make_interval(secs => %s))",
         (_digest(secret), token_id, LIFE_SECONDS),

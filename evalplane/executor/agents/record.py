@@ -25,16 +25,16 @@ class TraceRecorder:
         self.output = self.ending = ""
         self.last_given: Trace | None = None  # by which a brief names the agent that is to go on
         self._flags: tuple[Flag, ...] = ()
-        self._most_seconds = math.inf
+        self._max_seconds = math.inf
 
     def begin(self, seconds: float | None) -> None:
         """Turns and tokens add up over an agent's spells. The task's time is for each, and the run's for all."""
         self.ending = ""
-        self._most_seconds = self._spec.time or self.seconds + (seconds or math.inf)
+        self._max_seconds = self._spec.time or self.seconds + (seconds or math.inf)
 
     @property
     def seconds_left(self) -> float:
-        return self._most_seconds - self.seconds
+        return self._max_seconds - self.seconds
 
     def count(self, call: ModelCall) -> None:
         reply, request = call.reply.for_record(), call.request

@@ -20,9 +20,9 @@ from evalplane.executor.proxy import egress_dialing as dialing
 from evalplane.executor.proxy.egress_rules import EgressRules, OperatorRules, RuleDecision
 from evalplane.standalone.box.link import CHUNK, WINDOW, LinkStream, relay
 
-MOST_HEAD_BYTES = 64 << 10
+MAX_HEAD_BYTES = 64 << 10
 # After this many, only a decision that differs from all earlier ones is reported, and as many of those.
-MOST_DECISIONS = 1000
+MAX_DECISIONS = 1000
 
 _HEAD_SECONDS, _CONNECT_SECONDS = 60.0, 30.0
 _LOOK_UPS_AT_ONCE = 4
@@ -56,7 +56,7 @@ class _Peer:
     def __init__(
         self, role: Any, read: Callable[[int], Awaitable[bytes]], write: Callable[[bytes], Awaitable[None]]
     ) -> None:
-        self.http = h11.Connection(role, max_incomplete_event_size=MOST_HEAD_BYTES)
+        self.http = h11.Connection(role, max_incomplete_event_size=MAX_HEAD_BYTES)
         self._read, self._write = read, write
 
     async def receive(self) -> Any:
@@ -185,11 +185,11 @@ class EgressProxy:
 
     def _note(self, passage: _Passage, decision: RuleDecision) -> None:
         key = (passage.host, passage.port, decision)
-        if self._reports > 2 * MOST_DECISIONS or (self._reports >= MOST_DECISIONS and key in self._reported):
+        if self._reports > 2 * MAX_DECISIONS or (self._reports >= MAX_DECISIONS and key in self._reported):
             return
         self._reported.add(key)
         self._reports += 1
-        reason = decision.reason + ("; no later decision is reported" if self._reports > 2 * MOST_DECISIONS else "")
+        reason = decision.reason + ("; no later decision is reported" if self._reports > 2 * MAX_DECISIONS else "")
         self._report(EgressDecision(host=str(passage.host), port=passage.port, allowed=decision.allowed, reason=reason))
 
 

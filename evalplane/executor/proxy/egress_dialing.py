@@ -14,7 +14,7 @@ from evalplane.domain.hosts import Address, Host, parse_host
 
 Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
-_MOST_ADDRESSES = 8
+_MAX_ADDRESSES = 8
 _SECONDS_FOR_ONE_OF_MANY = 5.0
 # A look-up cannot be cancelled, so slow ones must not fill the pool that the worker's other work runs in.
 _LOOK_UPS = ThreadPoolExecutor(32, "egress-look-up")
@@ -30,7 +30,7 @@ def _resolve_name(name: str) -> list[Address]:
     except (OSError, UnicodeError):
         return []
     hosts = dict.fromkeys(parse_host(str(entry[4][0]).partition("%")[0]) for entry in found)
-    return [host for host in hosts if not isinstance(host, str)][:_MOST_ADDRESSES]
+    return [host for host in hosts if not isinstance(host, str)][:_MAX_ADDRESSES]
 
 
 async def resolve(name: str) -> list[Address]:

@@ -24,7 +24,7 @@ from evalplane.executor.gateway.relaying import Relayed, RelayRefused, own_cap
 from evalplane.executor.gateway.trial_model import TrialModel
 
 _REQUEST_BYTES, _TRACE_BYTES = 32 << 20, 64 << 20
-_CALLS_AT_ONCE, _MOST_REJECTIONS = 8, 20
+_CALLS_AT_ONCE, _MAX_REJECTIONS = 8, 20
 _KEEP_ALIVE_SECONDS = 15.0
 _MIN_TURN_TOKENS = 1024
 _PASSED_ON = ("anthropic-version", "anthropic-beta", "openai-beta")
@@ -109,7 +109,7 @@ class ModelProxy:
             relayed = await self._model.relay(api, body, headers)
         except RequestRejected as rejection:
             self.rejections += 1
-            if self.rejections >= _MOST_REJECTIONS:
+            if self.rejections >= _MAX_REJECTIONS:
                 self._record.end_at("out_of_context" if rejection.is_too_long else "agent_failed")
             raise
         except EvalplaneError as fault:

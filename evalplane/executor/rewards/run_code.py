@@ -13,7 +13,7 @@ from evalplane.domain.run_code import CommandResult, RunCodeRequest, RunCodeResp
 from evalplane.domain.text import size_text
 from evalplane.executor.sandbox.repeating import TRIES_WHEN_KILLED
 
-MOST_OUTPUT_BYTES = 16 << 20
+MAX_OUTPUT_BYTES = 16 << 20
 
 _HARNESS = Program("from standalone.whole_program import run", "run")
 # For names and for writing the files, which is not the program's time.
@@ -22,7 +22,7 @@ _SPARE_BYTES, _HANDLED_BYTES_PER_SECOND = 1 << 20, 5e6
 
 async def run_once(request: RunCodeRequest, ctx: Context) -> RunCodeResponse:
     files = {path: content for path, content in request.files.items() if content is not None}
-    arguments = request.code, request.stdin or "", files, request.fetch_files, MOST_OUTPUT_BYTES
+    arguments = request.code, request.stdin or "", files, request.fetch_files, MAX_OUTPUT_BYTES
     given, seconds = "\n".join(map(json.dumps, arguments)).encode(), request.run_timeout
     cases = Cases(
         inputs=lambda _: given,
@@ -30,7 +30,7 @@ async def run_once(request: RunCodeRequest, ctx: Context) -> RunCodeResponse:
         load_seconds=10.0,
         total_seconds=seconds + len(given) / _HANDLED_BYTES_PER_SECOND + 1,
         limits=ctx.limits.model_copy(update={"processes": ctx.limits.processes + 1}),  # The one that waits is ours.
-        fetch={0: MOST_OUTPUT_BYTES + _SPARE_BYTES + INLINE_BYTES},
+        fetch={0: MAX_OUTPUT_BYTES + _SPARE_BYTES + INLINE_BYTES},
     )
     for _ in range(TRIES_WHEN_KILLED):
         async with aclosing(ctx.execute(_HARNESS, cases)) as outcomes:
@@ -61,8 +61,8 @@ def _response(outcome: Outcome, seconds: float) -> RunCodeResponse:
         fetched = {str(path): base64.b64encode(content).decode() for path, content in files.items()}
     except (ValueError, TypeError, AttributeError):
         return _ended("wrote to the grader's channel")
-    if size > MOST_OUTPUT_BYTES:
-        return _ended(f"over the output limit of {size_text(MOST_OUTPUT_BYTES)}")
+    if size > MAX_OUTPUT_BYTES:
+        return _ended(f"over the output limit of {size_text(MAX_OUTPUT_BYTES)}")
     if spent > seconds:
         return RunCodeResponse(status="Failed", run_result=too_slow)
     return RunCodeResponse(status="Failed" if code else "Success", run_result=result, files=fetched)

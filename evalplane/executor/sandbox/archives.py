@@ -9,9 +9,9 @@ from typing import BinaryIO
 from evalplane.domain.boxes import BoxFileError
 from evalplane.domain.text import shorten, size_text
 from evalplane.standalone.box.link import WINDOW, Garbled, LinkStream, Message
-from evalplane.standalone.box.trees import DIRECTORY, FILE, HARD_LINK, LINK, LONGEST_PATH, MOST_DEPTH, MOST_ENTRIES
+from evalplane.standalone.box.trees import DIRECTORY, FILE, HARD_LINK, LINK, LONGEST_PATH, MAX_DEPTH, MAX_ENTRIES
 
-_MOST_NAME_BYTES = 64 << 20
+_MAX_NAME_BYTES = 64 << 20
 _LATEST_TIME = (1 << 33) - 1  # what a plain header holds
 _TYPES = {FILE: tarfile.REGTYPE, DIRECTORY: tarfile.DIRTYPE, LINK: tarfile.SYMTYPE}
 _DAMAGED = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile)
@@ -70,8 +70,8 @@ def _stays_inside(target: str, depth: int) -> bool:
 class TarBuilder:
     """Every entry is checked, and its folder has come before it, so none is unpacked through a link."""
 
-    def __init__(self, archive: BinaryIO, top: str, most_bytes: int) -> None:
-        self._archive, self._top, self._most_bytes = archive, top, most_bytes
+    def __init__(self, archive: BinaryIO, top: str, max_bytes: int) -> None:
+        self._archive, self._top, self._max_bytes = archive, top, max_bytes
         self._kinds: dict[str, str] = {}
         self._content_bytes = self._name_bytes = 0
 
@@ -101,9 +101,9 @@ class TarBuilder:
         self._kinds[path] = kind
         self._content_bytes += size
         self._name_bytes += len(path) + len(target)
-        if self._content_bytes > self._most_bytes:
-            raise BoxFileError(f"it holds more than {size_text(self._most_bytes)}", "too_large")
-        if len(self._kinds) > MOST_ENTRIES or len(parts) > MOST_DEPTH or self._name_bytes > _MOST_NAME_BYTES:
+        if self._content_bytes > self._max_bytes:
+            raise BoxFileError(f"it holds more than {size_text(self._max_bytes)}", "too_large")
+        if len(self._kinds) > MAX_ENTRIES or len(parts) > MAX_DEPTH or self._name_bytes > _MAX_NAME_BYTES:
             raise BoxFileError("it has too many entries, or too deep ones", "too_large")
         if kind == LINK and not _stays_inside(target, len(parts)):
             return None

@@ -13,7 +13,7 @@ from evalplane.domain.text import printable, shorten, size_text
 from evalplane.executor.proxy.egress import EgressProxy
 from evalplane.executor.sandbox.archives import TarBuilder, send_tar
 from evalplane.executor.sandbox.tier import Channel
-from evalplane.standalone.box.link import MOST_CONNECTIONS, BoxLink, Closed, Garbled, LinkStream, Message, relay
+from evalplane.standalone.box.link import MAX_CONNECTIONS, BoxLink, Closed, Garbled, LinkStream, Message, relay
 
 START_SECONDS = 120.0
 FILE_SECONDS = 600.0
@@ -270,7 +270,7 @@ class LinkedBox:
 
         # Twice what the box keeps to, since our end of a connection may outlast its end.
         port = _field(request, "port", int)
-        if port in self._listeners and len(self._connections) < 2 * MOST_CONNECTIONS and not self._link.failure:
+        if port in self._listeners and len(self._connections) < 2 * MAX_CONNECTIONS and not self._link.failure:
             listener = self._listeners[port]
             _keep(self._connections, serve())
         else:

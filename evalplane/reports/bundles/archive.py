@@ -19,7 +19,7 @@ from evalplane.reports.bundles import rows
 from evalplane.reports.run_folder import CONFIG
 
 MAX_MEMBERS = 200_000
-LEAST_UNPACK_LIMIT, MOST_EXPANSION = 1 << 30, 100
+LEAST_UNPACK_LIMIT, MAX_EXPANSION = 1 << 30, 100
 
 _MAX_DIRECTORY_BYTES = 32 << 20
 _HARMLESS_NAME = re.compile(r"([\w@+=-][\w@+=.-]*/){0,3}[\w@+=.-]*[\w@+=-]", re.ASCII)
@@ -93,7 +93,7 @@ class Archive:
                 raise BadInput(f"{self.path}: refused, since it holds {shorten(name)!r} {objection}")
             self._entries[name] = entry
         sizes = {name: entry.file_size for name, entry in self._entries.items()}
-        limit = unpack_limit or max(LEAST_UNPACK_LIMIT, MOST_EXPANSION * self.path.stat().st_size)
+        limit = unpack_limit or max(LEAST_UNPACK_LIMIT, MAX_EXPANSION * self.path.stat().st_size)
         if (total := sum(sizes.values())) > limit:
             raise BadInput(
                 f"{self.path}: unpacks to {size_text(total)}, which is over the limit of {size_text(limit)}. "

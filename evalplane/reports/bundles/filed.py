@@ -27,7 +27,7 @@ from evalplane.reports.bundles.parsing import FindingLog
 from evalplane.reports.bundles.rows import REPORT, OtherRoles
 from evalplane.reports.tally import Tally
 
-_MOST_REWARDS, _MOST_K = 256, 1000
+_MAX_REWARDS, _MAX_K = 256, 1000
 # Each version words these in its own way. The figures behind them are checked.
 _PROSE = ("warnings", "interval_method")
 
@@ -189,10 +189,10 @@ class RunFromFiles(ABC):
                 self.tasks_file, f"lists {listed}, but the manifest has {manifest.tasks:,} with {manifest.trials:,}"
             )
         fewest = min(task.trials for task in tasks)
-        if not (0 < len(manifest.k) <= _MOST_K and all(0 < k <= fewest for k in manifest.k)):
+        if not (0 < len(manifest.k) <= _MAX_K and all(0 < k <= fewest for k in manifest.k)):
             raise Unreadable(self.manifest_file, f"k should be a list of numbers from 1 to {fewest}")
-        if not 0 < len(set(manifest.rewards)) == len(manifest.rewards) <= _MOST_REWARDS:
-            raise Unreadable(self.manifest_file, f"rewards should be 1 to {_MOST_REWARDS} different names")
+        if not 0 < len(set(manifest.rewards)) == len(manifest.rewards) <= _MAX_REWARDS:
+            raise Unreadable(self.manifest_file, f"rewards should be 1 to {_MAX_REWARDS} different names")
         groups = (ids for view in self.description.groups.values() for ids in view.values())
         if not all(task_id in self._by_id for ids in groups for task_id in ids):
             raise Unreadable(self.tasks_file, "lacks a task that the report's groups name")

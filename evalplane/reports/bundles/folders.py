@@ -33,7 +33,7 @@ from evalplane.reports.run_folder import CONFIG, INPUTS, REPORT, TRACES, RunFold
 M = TypeVar("M", bound=Frozen)
 
 _NONE = -1
-_MOST_BLANK_LINES = 2 * MAX_TRIALS
+_MAX_BLANK_LINES = 2 * MAX_TRIALS
 
 
 def run_from_folder(saved: SavedRun, folder: RunFolder) -> Run:
@@ -204,7 +204,7 @@ def _filled_lines(name: str, file: IO[bytes]) -> Iterator[tuple[int, int, bytes]
     for number, line in lines(name, file):
         if line.removeprefix(codecs.BOM_UTF8).strip():
             yield number, start, line
-        elif (blank := blank + 1) > _MOST_BLANK_LINES:
+        elif (blank := blank + 1) > _MAX_BLANK_LINES:
             raise Unreadable(name, "has too many blank lines")
         start += len(line)
 

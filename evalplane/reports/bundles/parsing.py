@@ -17,7 +17,7 @@ M = TypeVar("M", bound=Frozen)
 MAX_ROW_BYTES = 128 << 20
 MAX_DOCUMENT_BYTES = 64 << 20
 
-_MOST_FINDINGS = 1000
+_MAX_FINDINGS = 1000
 
 
 class FindingLog:
@@ -27,8 +27,8 @@ class FindingLog:
     def add(
         self, kind: FindingKind, file: str, text: str, task_id: str | None = None, sample: int | None = None
     ) -> None:
-        if len(self.found) >= _MOST_FINDINGS:
-            raise Unreadable(file, f"was not read to its end, after {_MOST_FINDINGS:,} findings")
+        if len(self.found) >= _MAX_FINDINGS:
+            raise Unreadable(file, f"was not read to its end, after {_MAX_FINDINGS:,} findings")
         task_id = task_id and shorten(task_id, 200)
         self.found[Finding(kind=kind, file=shorten(file), text=shorten(text, 500), task_id=task_id, sample=sample)] = (
             None

@@ -35,10 +35,10 @@ def bundle_blocks(contents: Contents, *, with_tasks: bool = True) -> Iterator[by
     return _zipped(_parts(contents, with_tasks))
 
 
-def task_files(contents: Contents, most_bytes: int | None) -> list[str]:
+def task_files(contents: Contents, max_bytes: int | None) -> list[str]:
     """All or none: some of a run's tests are of little use."""
     sizes = contents.file_sizes(sorted({digest for task in contents.tasks for digest in task.files}))
-    return sorted(sizes) if most_bytes is None or sum(sizes.values()) <= most_bytes else []
+    return sorted(sizes) if max_bytes is None or sum(sizes.values()) <= max_bytes else []
 
 
 def _parts(contents: Contents, with_tasks: bool) -> Iterator[tuple[str, Iterable[bytes]]]:

@@ -15,7 +15,7 @@ from evalplane.reports.timeline import SLICES, Timeline
 
 _KINDS = ("solved", "graded", "released", "failed", "open")
 _TIMELINE_HEIGHT, _LANE = 132, 14
-_MOST_SCORES, _MOST_VIEWS, _MOST_GROUPS = 40, 8, 36
+_MAX_SCORES, _MAX_VIEWS, _MAX_GROUPS = 40, 8, 36
 _DAY = 86_400
 _ROUND_SECONDS = (15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14_400, 21_600, 43_200, _DAY)
 
@@ -66,7 +66,7 @@ def score_groups(report: Report, family: str) -> list[list[IntervalRow]]:
         IntervalRow(metric, reward, estimate, metric, f"series-{place % 2 * 2}")
         for place, (reward, estimates) in enumerate(reversed(getattr(report, family).items()))
         for metric, estimate in estimates.items()
-    ][:_MOST_SCORES]
+    ][:_MAX_SCORES]
     shared = [row for row in rows if scale([row]) == (0, 1)]
     return [*[shared] * bool(shared), *([row] for row in rows if row not in shared)]
 
@@ -79,10 +79,10 @@ def breakdowns(report: Report) -> list[tuple[str, list[IntervalRow], int]]:
             metric = report.headline[1]
             rows = [
                 IntervalRow(name, counted(group.tasks, "task"), group.metrics[metric], metric, "series-0")
-                for name, group in islice(groups.items(), _MOST_GROUPS)
+                for name, group in islice(groups.items(), _MAX_GROUPS)
             ]
             found.append((view, rows, len(groups) - len(rows)))
-    return found[:_MOST_VIEWS]
+    return found[:_MAX_VIEWS]
 
 
 def scale(rows: Sequence[Sequence[Any]]) -> Scale:

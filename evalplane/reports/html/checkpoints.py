@@ -15,7 +15,7 @@ from evalplane.reports.tables import Checkpoint
 Series = Mapping[str, Sequence[Checkpoint]]
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 64, 856, 20, 320
-_MOST_LABELS, _COLOURS = 9, 6
+_MAX_LABELS, _COLOURS = 9, 6
 _LEGEND_WIDTH = 110
 
 
@@ -91,7 +91,7 @@ def _chart(series: Series, metric: str) -> _Chart:
     }
     x_ticks: list[tuple[float, str]] = []
     for label, x in sorted(xs.items(), key=lambda pair: pair[1]):
-        if not x_ticks or x - x_ticks[-1][0] >= (_RIGHT - _LEFT) / (_MOST_LABELS + 1):
+        if not x_ticks or x - x_ticks[-1][0] >= (_RIGHT - _LEFT) / (_MAX_LABELS + 1):
             x_ticks.append((x, label))
     unit, scale = ("", 1) if metric == MEAN else ("%", 100)
     return _Chart(

@@ -9,7 +9,7 @@ from evalplane.domain.models import ModelCall
 from evalplane.domain.traces import reply_message
 
 _IMAGE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,[A-Za-z0-9+/=]+")
-_MOST_IMAGE_BYTES, _MOST_TURNS, _MOST_PARTS = 6 << 20, 400, 50
+_MAX_IMAGE_BYTES, _MAX_TURNS, _MAX_PARTS = 6 << 20, 400, 50
 
 
 class Part(NamedTuple):
@@ -37,14 +37,14 @@ def turns_of_call(call: ModelCall) -> list[ShownTurn]:
 
 def turns(messages: Sequence[Any]) -> list[ShownTurn]:
     """A very long conversation keeps its start and its end."""
-    found, tools, image_room = [], {}, _MOST_IMAGE_BYTES
-    if (left_out := len(messages) - _MOST_TURNS) > 0:
+    found, tools, image_room = [], {}, _MAX_IMAGE_BYTES
+    if (left_out := len(messages) - _MAX_TURNS) > 0:
         gap = {"role": "left out", "content": f"{left_out:,} messages are not shown."}
-        messages = [*messages[: _MOST_TURNS // 2], gap, *messages[-_MOST_TURNS // 2 :]]
+        messages = [*messages[: _MAX_TURNS // 2], gap, *messages[-_MAX_TURNS // 2 :]]
     for given in messages:
         message = given if isinstance(given, dict) else {"content": given}
         calls, parts = [], []
-        for call in _listed(message.get("tool_calls"))[:_MOST_PARTS]:
+        for call in _listed(message.get("tool_calls"))[:_MAX_PARTS]:
             function = _field(call, "function")
             tools[_text(_field(call, "id"))] = name = _text(_field(function, "name"))
             calls.append(ShownCall(name, _arguments(_field(function, "arguments"))))
@@ -59,7 +59,7 @@ def turns(messages: Sequence[Any]) -> list[ShownTurn]:
 
 def _parts(content: Any) -> Iterator[Part]:
     parts = _listed(content)
-    for part in parts[:_MOST_PARTS]:
+    for part in parts[:_MAX_PARTS]:
         address = _field(_field(part, "image_url"), "url")
         if isinstance(text := part if isinstance(part, str) else _field(part, "text"), str):
             yield from [Part("text", text)] if text else []
@@ -67,8 +67,8 @@ def _parts(content: Any) -> Iterator[Part]:
             yield Part("image", address)
         else:  # Also an image that lies elsewhere, which a page never loads.
             yield Part("other", _text(part)[:2000])
-    if len(parts) > _MOST_PARTS:
-        yield Part("other", f"{len(parts) - _MOST_PARTS:,} more parts are not shown.")
+    if len(parts) > _MAX_PARTS:
+        yield Part("other", f"{len(parts) - _MAX_PARTS:,} more parts are not shown.")
 
 
 def _arguments(given: Any) -> dict[str, str]:
@@ -76,7 +76,7 @@ def _arguments(given: Any) -> dict[str, str]:
         fields = json.loads(given) if isinstance(given, str) else given
     except (ValueError, RecursionError):
         fields = None
-    if isinstance(fields, dict) and len(fields) <= _MOST_PARTS:
+    if isinstance(fields, dict) and len(fields) <= _MAX_PARTS:
         return {name: "null" if value is None else _text(value) for name, value in fields.items()}
     return {"": _text(given)}
 

@@ -31,15 +31,15 @@ _CLASSES = (
 _FENCE = re.compile(r"^ {0,3}```([\w+-]{0,20}) {0,8}(?:\n|\Z)", re.MULTILINE)
 _ODD = re.compile(r"[^\n\t -~]+")
 # A lexer's patterns can take time that grows with the square of the text.
-_MOST_COLOURED, _COLOURING_SECONDS = 24_000, 0.2
-_LEAST, _MOST_LINES = 300, 3000
+_MAX_COLOURED, _COLOURING_SECONDS = 24_000, 0.2
+_LEAST, _MAX_LINES = 300, 3000
 
 
 class Excerpts:
     """One for each page. What is shown first gets the room and the time, and the rest still gets its start."""
 
-    def __init__(self, most_of_one: int = 100_000, most_of_all: int = 1_000_000) -> None:
-        self._most, self._room, self._seconds = most_of_one, most_of_all, _COLOURING_SECONDS
+    def __init__(self, max_each: int = 100_000, max_total: int = 1_000_000) -> None:
+        self._most, self._room, self._seconds = max_each, max_total, _COLOURING_SECONDS
 
     def exact(self, text: str) -> Markup:
         """For a test's values, where a carriage return may be the whole difference."""
@@ -78,7 +78,7 @@ class Excerpts:
         return Markup("".join(_span(kind, piece) for kind, piece in self._pieces(text, language)))
 
     def _cut(self, text: str) -> tuple[str, Markup]:
-        kept = "\n".join(text[: max(min(self._most, self._room), _LEAST)].split("\n", _MOST_LINES)[:_MOST_LINES])
+        kept = "\n".join(text[: max(min(self._most, self._room), _LEAST)].split("\n", _MAX_LINES)[:_MAX_LINES])
         self._room -= len(kept)
         note = Markup('<span class="cut">{:,} more characters are not shown</span>').format(len(text) - len(kept))
         return kept, note if len(kept) < len(text) else Markup()
@@ -87,7 +87,7 @@ class Excerpts:
         done = 0
         if self._seconds > 0 and (name := _LANGUAGES.get(language.lower())):
             lexer, deadline = _lexer(name), time.thread_time() + self._seconds
-            for start, token, piece in lexer.get_tokens_unprocessed(text[:_MOST_COLOURED]):
+            for start, token, piece in lexer.get_tokens_unprocessed(text[:_MAX_COLOURED]):
                 if start != done or time.thread_time() > deadline:
                     break
                 done += len(piece)

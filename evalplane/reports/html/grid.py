@@ -10,8 +10,8 @@ from evalplane.reports.board import STATES, TrialMatrix
 
 COLUMNS_OF_A_BLOCK = 10
 
-_MOST_TASKS, _MOST_SAMPLES, _MOST_CELLS = 1200, 64, 16_000
-_MOST_SHARED_COLUMNS, _SHARED_HEIGHT = 400, 64
+_MAX_TASKS, _MAX_SAMPLES, _MAX_CELLS = 1200, 64, 16_000
+_MAX_SHARED_COLUMNS, _SHARED_HEIGHT = 400, 64
 
 
 class GridColumn(NamedTuple):
@@ -41,8 +41,8 @@ class Grid(NamedTuple):
 
 def lay_out(board: TrialMatrix) -> Grid:
     tasks, samples = len(board.task_ids), max(board.trials)
-    is_exact = tasks <= _MOST_TASKS and samples <= _MOST_SAMPLES and tasks * samples <= _MOST_CELLS
-    step = 1 if is_exact else -(-tasks // _MOST_SHARED_COLUMNS)
+    is_exact = tasks <= _MAX_TASKS and samples <= _MAX_SAMPLES and tasks * samples <= _MAX_CELLS
+    step = 1 if is_exact else -(-tasks // _MAX_SHARED_COLUMNS)
     pitch = 21 if tasks <= 50 else 15 if is_exact and samples <= 4 and tasks <= 420 else 10
     row = pitch if samples <= 4 or (pitch == 21 and samples <= 10) else max(2, 80 // samples)
     blocks, width = [], pitch - (2 if pitch > 10 else 1)

@@ -34,7 +34,7 @@ from evalplane.telemetry.logs import log, warn
 
 _LEASE_SECONDS, _RENEW_SECONDS = 5.0, 1.0
 _POLL_SECONDS = 0.2
-_SLACK_FOR_EACH, _MOST_SLACK = 0.004, 0.06
+_SLACK_FOR_EACH, _MAX_SLACK = 0.004, 0.06
 _TICKETS_AT_ONCE = 64
 _SWEEP_SECONDS, _SWEPT_AT_ONCE = 60.0, 2000
 # veRL gives up ten seconds after its two time-outs, and retries only if it has had its 504 by then.
@@ -67,7 +67,7 @@ class RewardService:
         """Seconds that a request may wait for others to share a transaction. While many programs queue for a box,
         that idles none, and spares the cores."""
         waiting = (self._room.programs - 2 * self._boxes) / max(self._boxes, 1)
-        return min(max(waiting, 0.0) * _SLACK_FOR_EACH, _MOST_SLACK)
+        return min(max(waiting, 0.0) * _SLACK_FOR_EACH, _MAX_SLACK)
 
     async def keep_house(self) -> None:
         """Until it is cancelled. Then what is under way is dropped, and never recorded as missing."""

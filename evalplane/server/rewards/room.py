@@ -5,17 +5,17 @@ from collections.abc import Callable
 
 from evalplane.server.problems import Refusal
 
-_MOST_BYTES = 512 << 20
+_MAX_BYTES = 512 << 20
 
 
 class QueueLimit:
-    def __init__(self, most_programs: int) -> None:
-        self._most, self.programs, self._bytes = most_programs, 0, 0
+    def __init__(self, max_programs: int) -> None:
+        self._most, self.programs, self._bytes = max_programs, 0, 0
         self._freed = asyncio.Event()
 
     def fits(self, programs: int, size: int) -> bool:
         """Any one request fits an empty queue."""
-        return not self.programs or (self.programs + programs <= self._most and self._bytes + size <= _MOST_BYTES)
+        return not self.programs or (self.programs + programs <= self._most and self._bytes + size <= _MAX_BYTES)
 
     def check(self, programs: int, size: int) -> None:
         if not self.fits(programs, size):

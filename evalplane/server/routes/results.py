@@ -32,7 +32,7 @@ _FIGURES = needs("read") | WITHOUT_TESTS
 _NUMBER = "[0-9]{1,9}"
 _BYTES = "application/octet-stream"
 _AS_BYTES: dict[int | str, dict[str, Any]] = {200: {"content": {_BYTES: {}}}}
-_MOST_TEXT_OF_A_PAGE = 32 << 20
+_MAX_TEXT_OF_A_PAGE = 32 << 20
 
 
 @router.get("/report", response_model=Report, openapi_extra=_FIGURES)
@@ -147,7 +147,7 @@ def _first(records: Iterator[TrialRecord], limit: int) -> tuple[list[TrialRecord
     size = 0
     for record in islice(records, limit + 1):
         found.append(record)
-        if size > _MOST_TEXT_OF_A_PAGE:
+        if size > _MAX_TEXT_OF_A_PAGE:
             return found, len(found) - 1
         size += len(record.to_bytes())
     return found, limit

@@ -27,7 +27,7 @@ from evalplane.server.web.viewer import Viewer
 from evalplane.telemetry import metrics
 from evalplane.telemetry.logs import log, warn
 
-_MOST_FORM_BYTES = 16 << 10
+_MAX_FORM_BYTES = 16 << 10
 _OWN_PAGE = re.compile(r"/(?:(?:runs/|compare\b|\?)[!-\[\]-~]{0,4000})?")
 
 
@@ -86,7 +86,7 @@ def show_sign_in(viewer: TheViewer, request: Request, code: str = "", next: str 
 @doors.post(links.SIGN_IN)
 async def sign_in(viewer: TheViewer, request: Request) -> Response:
     _check_own_form(request)
-    body = b"".join([chunk async for chunk in chunks(request, _MOST_FORM_BYTES)])
+    body = b"".join([chunk async for chunk in chunks(request, _MAX_FORM_BYTES)])
     form = {name: values[0] for name, values in parse_qs(body.decode(errors="replace")).items()}
     with hiding_addresses():
         token = await run_in_threadpool(tokens.find, viewer.database, form.get("token", "").strip())

@@ -25,7 +25,7 @@ from evalplane.server.web.gate import TheViewer
 router = gate.router()
 
 _ANY_FAILURE = "failures"
-_TRIALS_OF_A_PAGE, _SAMPLES_AROUND, _MOST_CONVERSATIONS = 50, 20, 12
+_TRIALS_OF_A_PAGE, _SAMPLES_AROUND, _MAX_CONVERSATIONS = 50, 20, 12
 _MEDIA_TYPES = {"html": "text/html", "md": "text/markdown", "json": "application/json", "csv": "text/csv"}
 
 
@@ -156,8 +156,8 @@ def _talk(record: TrialRecord | None) -> dict[str, Any]:
     calls = record.answer.calls if record and record.answer else ()
     egress = Counter((stage, decision) for stage, part in stages.items() if part for decision in part.egress)
     return {
-        "calls": [(call, conversation.turns_of_call(call)) for call in calls[:_MOST_CONVERSATIONS]],
-        "traces": [(trace, conversation.turns(trace.messages)) for trace in traces[:_MOST_CONVERSATIONS]],
-        "left_out": sum(max(0, len(some) - _MOST_CONVERSATIONS) for some in (calls, traces)),
+        "calls": [(call, conversation.turns_of_call(call)) for call in calls[:_MAX_CONVERSATIONS]],
+        "traces": [(trace, conversation.turns(trace.messages)) for trace in traces[:_MAX_CONVERSATIONS]],
+        "left_out": sum(max(0, len(some) - _MAX_CONVERSATIONS) for some in (calls, traces)),
         "egress": sorted(egress.items(), key=lambda pair: pair[0][1].allowed),
     }

@@ -22,7 +22,7 @@ from evalplane.server.web.sources import FileSource, Source
 from evalplane.server.web.stored import Rows, StoreSource
 
 # The two that were last asked for stay, however large they are.
-_MOST_RUNS_KEPT, _MOST_TRIALS_KEPT = 64, 1_000_000
+_MAX_RUNS_KEPT, _MAX_TRIALS_KEPT = 64, 1_000_000
 
 
 class Invitation(NamedTuple):
@@ -70,7 +70,7 @@ class Viewer:
             kept = self._rows
             kept[run.id] = entry = kept.pop(run.id, None) or (run.manifest.trials, Rows(self.storage))
             while len(kept) > 2 and (
-                len(kept) > _MOST_RUNS_KEPT or sum(trials for trials, _ in kept.values()) > _MOST_TRIALS_KEPT
+                len(kept) > _MAX_RUNS_KEPT or sum(trials for trials, _ in kept.values()) > _MAX_TRIALS_KEPT
             ):
                 kept.popitem(last=False)
             return entry[1]

@@ -29,7 +29,7 @@ from collections.abc import Awaitable
 
 from .. import linux
 from . import commands, files, leftovers, trees, users
-from .link import MOST_CONNECTIONS, WINDOW, BoxLink, LinkStream, Message, relay
+from .link import MAX_CONNECTIONS, WINDOW, BoxLink, LinkStream, Message, relay
 from .processes import Processes
 
 _PR_SET_NAME = 15
@@ -101,7 +101,7 @@ class _Box:
         self._channel, self._processes = _Channel(), Processes()
         self._link = BoxLink(self._channel.send, self._accept, first=2)
         self._tasks: set[asyncio.Future[None]] = set()
-        self._connections = asyncio.Semaphore(MOST_CONNECTIONS)
+        self._connections = asyncio.Semaphore(MAX_CONNECTIONS)
         self._own = self._user = users.own()
         self._known_users: dict[str, users.User] = {}
         self._folder = os.getcwd()

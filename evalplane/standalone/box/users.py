@@ -8,7 +8,7 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
-_MOST_BYTES = 1 << 20
+_MAX_BYTES = 1 << 20
 
 
 class Unsupported(Exception):
@@ -33,7 +33,7 @@ def _rows(path: str, width: int) -> list[list[str]]:
     except OSError:
         return []
     try:
-        data = os.read(descriptor, _MOST_BYTES) if stat.S_ISREG(os.fstat(descriptor).st_mode) else b""
+        data = os.read(descriptor, _MAX_BYTES) if stat.S_ISREG(os.fstat(descriptor).st_mode) else b""
     finally:
         os.close(descriptor)
     rows = (line.split(":") for line in os.fsdecode(data).splitlines())

@@ -42,7 +42,7 @@ class PodShape:
     memory: int
     seconds: float
     cpus: float  # that are set aside for it
-    most_cpus: float | None = None
+    max_cpus: float | None = None
     user: tuple[int, int] | None = field(default_factory=spare_user)  # None for the image's own
     may_be_root: bool = False
     disk: int | None = None  # of a root that is writable
@@ -151,8 +151,8 @@ def _container(name: str, shape: PodShape, source: str, mounts: list[Object]) ->
     if shape.disk:
         limits["ephemeral-storage"] = str(shape.disk + _LENT_BYTES * bool(shape.python_from))
     requests = {**limits, "cpu": _millicores(shape.cpus)}
-    if shape.most_cpus:
-        limits["cpu"] = _millicores(shape.most_cpus)
+    if shape.max_cpus:
+        limits["cpu"] = _millicores(shape.max_cpus)
     security: Object = {
         "runAsNonRoot": not shape.may_be_root,
         "allowPrivilegeEscalation": False,

@@ -45,7 +45,7 @@ def for_agent(spec: BoxSpec, options: KubernetesOptions, survey: ClusterFacts, *
         spec.memory + _OUR_MEMORY,
         spec.most_seconds,
         spec.cpus or options.cpus,
-        most_cpus=spec.cpus,
+        max_cpus=spec.cpus,
         user=user,
         may_be_root=survey.is_gvisor,
         disk=spec.disk,

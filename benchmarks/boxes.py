@@ -14,8 +14,8 @@ from collections.abc import Awaitable, Callable
 
 from benchmarks.harness import scratch_folder, table, write_evidence
 from benchmarks.tiers import engine
-from evalplane.app.sandboxing import make_tier
 from evalplane.app.settings import Settings
+from evalplane.app.tier_choice import make_tier
 from evalplane.domain.boxes import MIB, BoxSpec
 from evalplane.executor.sandbox.conformance import check_boxes
 from evalplane.executor.sandbox.conformance.files import make_tar

@@ -11,8 +11,8 @@ from contextlib import ExitStack, aclosing, contextmanager
 from pathlib import Path
 
 from benchmarks.harness import Job, read_jsonl, scratch_folder, table, write_evidence
-from evalplane.app.sandboxing import make_tier, try_tier
 from evalplane.app.settings import Settings
+from evalplane.app.tier_choice import make_tier, try_tier
 from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import EvalplaneError
 from evalplane.domain.limits import Limits

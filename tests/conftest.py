@@ -11,10 +11,10 @@ import pytest
 import typer.main
 from hypothesis import settings as hypothesis_settings
 
-from evalplane.app.opening import open_storage
-from evalplane.app.sandboxing import default_tier, local_tier, try_tier
+from evalplane.app.open_storage import open_storage
 from evalplane.app.settings import Settings
 from evalplane.app.stack.programs import Programs
+from evalplane.app.tier_choice import default_tier, local_tier, try_tier
 from evalplane.cli.main import main
 from evalplane.domain.errors import StopRun
 from evalplane.domain.limits import Limits

@@ -2,7 +2,7 @@
 
 import json
 
-from evalplane.app.planning import plan_run
+from evalplane.app.plan import plan_run
 from evalplane.app.settings import Settings
 from evalplane.control_plane.admission import admit
 from evalplane.control_plane.artifacts import run_scope

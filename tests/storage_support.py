@@ -20,7 +20,7 @@ import pytest
 from minio import MinioAdmin
 from minio.credentials import StaticProvider
 
-from evalplane.app.planning import plan_run
+from evalplane.app.plan import plan_run
 from evalplane.app.settings import Settings
 from evalplane.app.stack.folders import locked, make_folder
 from evalplane.control_plane.admission import admit

@@ -421,7 +421,7 @@ def test_a_bundle_or_folder_verifies_but_its_python_is_never_run(cli, here, monk
     assert cli("run", path, "--solver", "nop", "-o", "out").code == cli("export", "out", "-o", "run.zip").code == 0
     assert cli("delete", "out").code == 0
     mark.unlink()
-    monkeypatch.setattr("evalplane.adapters.authored.loading._modules", {})
+    monkeypatch.setattr("evalplane.adapters.authored.loader._modules", {})
     assert cli("verify", "run.zip").code == cli("show", "run.zip", "0").code == cli("report", "out").code == 0
     for words in (
         ["replay", "run.zip"],

@@ -11,14 +11,14 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from evalplane.app.sandboxing import make_tier
 from evalplane.app.settings import Settings
+from evalplane.app.tier_choice import make_tier
 from evalplane.domain.boxes import MIB, BoxFileError
 from evalplane.domain.errors import InfraFault, StopRun
 from evalplane.executor.sandbox import open_box
 from evalplane.executor.sandbox.conformance import CHECKS, check_boxes
-from evalplane.executor.sandbox.conformance.bench import output
 from evalplane.executor.sandbox.conformance.files import make_tar
+from evalplane.executor.sandbox.conformance.fixtures import output
 from evalplane.executor.sandbox.conformance.network import CHECKS as NETWORK_CHECKS
 from evalplane.standalone import seccomp
 from evalplane.standalone.box import users

@@ -15,7 +15,7 @@ from evalplane.app.foreign_runs import audited
 from evalplane.app.settings import Settings
 from evalplane.cli import showing, verifying
 from evalplane.domain.errors import BadInput, EvalplaneError
-from evalplane.reports.bundles import archive, parsing
+from evalplane.reports.bundles import archive, row_parser
 from tests.contests import ADD, contest_job, lcb_row, stdio_row
 from tests.runs import Parts, sha
 from tests.support import DOUBLE, ROOT, task_row

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from evalplane.adapters.inline.steps import split_tests
 from evalplane.domain.rewards import Tests
-from evalplane.standalone import carrying
+from evalplane.standalone import serialization
 from evalplane.standalone.link import Broken, Link
 
 SCALARS = (
@@ -27,8 +27,8 @@ VALUES = st.recursive(
 @settings(max_examples=50)
 @given(VALUES)
 def test_data_comes_back_as_it_was(value):
-    line = carrying.to_line(carrying.pack(value, None))
-    back = carrying.unpack(carrying.from_line(line), None)
+    line = serialization.to_line(serialization.pack(value, None))
+    back = serialization.unpack(serialization.from_line(line), None)
     assert (back, type(back), line.count(b"\n")) == (value, type(value), 1)
 
 

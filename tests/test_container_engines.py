@@ -10,15 +10,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evalplane.app.sandboxing import make_tier
 from evalplane.app.settings import Settings
+from evalplane.app.tier_choice import make_tier
 from evalplane.domain.boxes import BoxSpec
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.executor.sandbox.containers import arguments
 from evalplane.executor.sandbox.containers.engine import described, find_engine
 from evalplane.executor.sandbox.containers.images import Image, Images, in_full
 from evalplane.executor.sandbox.containers.pythons import Ground, read_only
-from evalplane.standalone import tether
+from evalplane.standalone import build_watchdog
 
 DIGEST = "@sha256:" + "a" * 64
 DOCKER = {
@@ -151,6 +151,6 @@ def test_mounts_below_a_folder_are_read_only_too():
 
 @pytest.mark.parametrize(("script", "patience"), [("exec sleep 60", 0), ("setsid sleep 60 & wait", 30)])
 def test_a_tethered_command_ends_with_its_owner(script, patience):
-    command = [sys.executable, tether.__file__, "0", "60", str(patience), "sh", "-c", script]
+    command = [sys.executable, build_watchdog.__file__, "0", "60", str(patience), "sh", "-c", script]
     done = subprocess.run(command, input=b"", capture_output=True, timeout=25, check=False)
-    assert done.returncode == tether.TIMED_OUT
+    assert done.returncode == build_watchdog.TIMED_OUT

@@ -12,8 +12,8 @@ from dataclasses import replace
 
 import pytest
 
-from evalplane.app.sandboxing import make_tier, try_tier
 from evalplane.app.settings import Settings
+from evalplane.app.tier_choice import make_tier, try_tier
 from evalplane.domain.boxes import MIB, BoxOutOfMemory, BoxSpec, Build
 from evalplane.domain.errors import InfraFault, StopRun
 from evalplane.domain.limits import Limits
@@ -21,7 +21,7 @@ from evalplane.domain.programs import Cases, Failure, Program, pack_inputs
 from evalplane.executor.host import process_identity, usable_cores
 from evalplane.executor.sandbox import owners
 from evalplane.executor.sandbox.conformance import check_boxes
-from evalplane.executor.sandbox.conformance.bench import output
+from evalplane.executor.sandbox.conformance.fixtures import output
 from evalplane.executor.sandbox.open_box import open_box
 from evalplane.executor.sandbox.runner import Runner, Usage
 from evalplane.executor.sandbox.tier import Launch

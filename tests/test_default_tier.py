@@ -8,12 +8,12 @@ import tempfile
 
 import pytest
 
-from evalplane.app import sandboxing
+from evalplane.app import tier_choice
 from evalplane.app.settings import Settings
 from evalplane.cli.serving import _with_default_tier
 from evalplane.domain.runs import RunSpec
 from evalplane.server.config import ServerConfig
-from evalplane.server.serving import Hosting
+from evalplane.server.main import Hosting
 from evalplane.standalone import landlock
 from tests.forking import without_coverage
 from tests.support import DOUBLE, EVALPLANE, ROOT, Done
@@ -39,7 +39,7 @@ def without_namespaces(*command, user=None, **variables):
 def broken_bubblewrap(programs, monkeypatch):
     """For tests in this process, which cannot take a filter off again."""
     monkeypatch.setenv("EVALPLANE_BWRAP", "/bin/false")
-    monkeypatch.setattr(sandboxing, "_choices", {})
+    monkeypatch.setattr(tier_choice, "_choices", {})
 
 
 def test_the_default_is_namespace_where_that_works(cli, here, tier):
@@ -113,13 +113,13 @@ def test_a_server_chooses_only_for_boxes_on_its_own_host(broken_bubblewrap):
 
 
 def test_agents_get_a_container_where_there_is_an_engine(podman, broken_bubblewrap):
-    chosen = [sandboxing.choose_tier(RunSpec(taskset=name), Settings()) for name in ("harbor", "starter")]
+    chosen = [tier_choice.choose_tier(RunSpec(taskset=name), Settings()) for name in ("harbor", "starter")]
     assert chosen == ["container", "restricted"]
 
 
 def test_a_tier_can_be_chosen_while_an_event_loop_runs(broken_bubblewrap):
     async def choose():
-        return sandboxing.default_tier(Settings())
+        return tier_choice.default_tier(Settings())
 
     assert asyncio.run(choose()) == "restricted"
 
@@ -133,6 +133,6 @@ def test_a_run_falls_back_when_namespaces_have_just_stopped_working(cli, here, p
     monkeypatch.setenv("EVALPLANE_BWRAP", str(script))
     assert cli(*here.job([DOUBLE])).code == 0
     script.write_text("#!/bin/sh\nexit 1")
-    monkeypatch.setattr(sandboxing, "_choices", {})
+    monkeypatch.setattr(tier_choice, "_choices", {})
     assert cli(*here.job([DOUBLE]), "-o", "out").code == 0
     assert here.read("out/run.json")["manifest"]["tier"] == "restricted"

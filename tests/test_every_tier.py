@@ -5,8 +5,8 @@ from contextlib import aclosing
 
 import pytest
 
-from evalplane.app.sandboxing import make_tier, try_tier
 from evalplane.app.settings import Settings
+from evalplane.app.tier_choice import make_tier, try_tier
 from evalplane.domain.errors import StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Failure, Program, Script, pack_inputs

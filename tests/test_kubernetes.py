@@ -13,20 +13,20 @@ import yaml
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from evalplane.app.sandboxing import make_tier
 from evalplane.app.settings import Settings
+from evalplane.app.tier_choice import make_tier
 from evalplane.domain.boxes import MIB, BoxOutOfMemory, BoxSpec, Build
 from evalplane.domain.errors import BadInput, InfraFault, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.executor.context import Progress
+from evalplane.executor.sandbox.fair_scheduler import Account
 from evalplane.executor.sandbox.kubernetes import jobs, policies, shapes, states
+from evalplane.executor.sandbox.kubernetes.cluster_facts import ClusterFacts
 from evalplane.executor.sandbox.kubernetes.options import PREFIX, KubernetesOptions, load_options
 from evalplane.executor.sandbox.kubernetes.stream import AttachStream
-from evalplane.executor.sandbox.kubernetes.survey import ClusterFacts
 from evalplane.executor.sandbox.kubernetes.tier import KubernetesTier
 from evalplane.executor.sandbox.pool import Boxes, BoxPool
-from evalplane.executor.sandbox.turns import Account
 from tests.support import ROOT
 
 RECORDED = json.loads((ROOT / "tests" / "recorded" / "pod_states.json").read_text())

@@ -12,7 +12,7 @@ import pytest
 from evalplane.domain.boxes import BoxSpec
 from evalplane.domain.errors import InfraFault, StopRun
 from evalplane.domain.limits import Limits
-from evalplane.executor.sandbox.kubernetes import api, jobs, pod, shapes, states, survey
+from evalplane.executor.sandbox.kubernetes import api, cluster_facts, jobs, pod, shapes, states
 from evalplane.executor.sandbox.kubernetes.api import Credentials, KubernetesApi, KubernetesError
 from evalplane.executor.sandbox.kubernetes.options import KubernetesOptions
 from evalplane.executor.sandbox.kubernetes.tier import KubernetesTier
@@ -84,7 +84,7 @@ def test_only_root_under_gvisor_falls_short_of_the_restricted_level(server):
     try:
         for found in (PLAIN, GVISOR):
             admit(shapes.for_runner(Limits(), OPTIONS, found))
-        for shape in (survey.small_shape(PINNED), agent(PLAIN), agent(PLAIN, image="task", user="1000", cpus=2)):
+        for shape in (cluster_facts.small_shape(PINNED), agent(PLAIN), agent(PLAIN, image="task", user="1000", cpus=2)):
             admit(shape)
         with pytest.raises(OSError, match="violates PodSecurity"):
             admit(root)
@@ -170,7 +170,7 @@ def test_the_reaper_deletes_only_the_jobs_of_dead_owners(server, monkeypatch):
 
     async def make_twice(connected):
         for name, labels in [*owners.items()] * 2:
-            await connected.create("jobs", jobs.job(name, survey.small_shape(PINNED), OPTIONS, labels))
+            await connected.create("jobs", jobs.job(name, cluster_facts.small_shape(PINNED), OPTIONS, labels))
 
     using_api(make_twice)
     asyncio.run(surveyed(None).reap(live))
@@ -181,7 +181,7 @@ def test_the_reaper_deletes_only_the_jobs_of_dead_owners(server, monkeypatch):
 
 def test_a_conflict_is_tried_again_and_not_taken_for_an_earlier_success(server):
     async def conflict(connected):
-        await connected.create("jobs", jobs.job("taken", survey.small_shape(PINNED), OPTIONS, {}))
+        await connected.create("jobs", jobs.job("taken", cluster_facts.small_shape(PINNED), OPTIONS, {}))
         try:
             await connected._call("DELETE", "jobs/taken", {}, {"preconditions": {"uid": "other"}}, "AlreadyExists")
         finally:
@@ -207,7 +207,7 @@ def test_a_quota_of_jobs_is_waited_for(server, monkeypatch):
         assert starting.cancel()
         await asyncio.wait([starting])
 
-    probe, none = jobs.job("probe", survey.small_shape(PINNED), OPTIONS, {}), {"count/jobs.batch": "0"}
+    probe, none = jobs.job("probe", cluster_facts.small_shape(PINNED), OPTIONS, {}), {"count/jobs.batch": "0"}
     probe["metadata"]["namespace"] = NAMESPACE
     quota = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "full", "namespace": NAMESPACE}}
     server.create({**quota, "spec": {"hard": none}})
@@ -225,7 +225,7 @@ def test_a_pod_that_a_limit_range_makes_invalid_is_not_waited_for(server):
 
     def refusal():
         try:
-            server.create(pod_from(survey.small_shape(PINNED)), "?dryRun=All")
+            server.create(pod_from(cluster_facts.small_shape(PINNED)), "?dryRun=All")
         except OSError as error:
             return str(error)
 
@@ -244,7 +244,7 @@ def test_a_pod_is_followed_to_its_deletion_also_across_watches(server, monkeypat
         async with aclosing(connected.follow("pods", labelSelector=f"{jobs.NAME}=followed")) as changes:
             assert await anext(changes) is None
             for name in ("other", "followed"):
-                server.create(pod_from(survey.small_shape(PINNED), name))
+                server.create(pod_from(cluster_facts.small_shape(PINNED), name))
             for _ in ("by the watch", "by the list after it"):
                 assert (await anext(changes))["metadata"]["name"] == "followed"
             with pytest.raises(KubernetesError, match="400 to pods/exec"):  # It is on no node.

@@ -21,7 +21,7 @@ import pytest
 from evalplane.domain.errors import BadInput
 from evalplane.domain.rewards import build_request
 from evalplane.domain.text import size_text
-from evalplane.server import bodies, unpacking
+from evalplane.server import bodies, upload_archives
 from evalplane.server.problems import Refusal
 from evalplane.server.service import Service
 from tests.agents import harbor_task, own_taskset
@@ -290,12 +290,12 @@ def test_an_uploaded_folder(tmp_path, monkeypatch):
             for name in entries:
                 archive.addfile(tarfile.TarInfo(name))
         with capped(), pytest.raises(BadInput) as error:
-            unpacking.extract(io.BytesIO(packed.getvalue()), tmp_path / str(len(entries)))
+            upload_archives.extract(io.BytesIO(packed.getvalue()), tmp_path / str(len(entries)))
         return str(error.value)
 
     depth, files = STATED["that folder's depth"], STATED["the files of an uploaded folder"]
     assert f"{files} files, up to {depth} deep" in refusal_of("a/" * number(depth) + "a")
-    monkeypatch.setattr(unpacking, "_MAX_ENTRIES", 2)
+    monkeypatch.setattr(upload_archives, "_MAX_ENTRIES", 2)
     assert "may have 2 files" in refusal_of(*"abc")
 
 

@@ -12,7 +12,7 @@ from evalplane.adapters.evalplus.solvers import model_spec
 from evalplane.domain.models import Generation
 from evalplane.executor.gateway.apis import read_conversation, read_reply
 from evalplane.executor.gateway.faults import Fault
-from evalplane.executor.gateway.relaying import bound
+from evalplane.executor.gateway.relay import bound
 from tests.agents import SOLVES, calling, harbor_task, in_turns, own_taskset, results_of
 from tests.official_clients import Clients
 from tests.other_apis import as_stream, message_events, other_apis, response_events

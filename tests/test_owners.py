@@ -8,7 +8,7 @@ import pytest
 
 from evalplane.executor import host
 from evalplane.executor.sandbox.owners import ATTEMPT, PROCESS, STORE, OwnedBox, Owner
-from evalplane.executor.station import Leases
+from evalplane.executor.worker_resources import Leases
 from tests.engines import Live
 
 SPACE, _, STARTED = host.process_identity().rsplit(" ", 2)

@@ -21,7 +21,7 @@ from evalplane.cli.play import pictures
 from evalplane.cli.play.arguments import Invalid, parse_json
 from evalplane.cli.play.forms import NULL, VALUE, CallForm, FormError
 from evalplane.cli.play.screen import PlayApp, TurnCame
-from evalplane.cli.play.sitting import PlayOptions, seated
+from evalplane.cli.play.session import PlayOptions, seated
 from evalplane.cli.play.transcript import Picture
 from evalplane.domain.models import ModelRequest
 from evalplane.executor.person import PersonTurn

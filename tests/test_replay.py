@@ -8,7 +8,7 @@ import pytest
 
 from evalplane.app.backends import open_backend
 from evalplane.app.settings import Settings
-from evalplane.app.vetting import vetted_endpoint
+from evalplane.app.untrusted_config import vetted_endpoint
 from evalplane.control_plane.store import runs
 from evalplane.domain.errors import BadInput
 from evalplane.domain.models import Endpoint

@@ -17,14 +17,14 @@ from markdown_it import MarkdownIt
 from evalplane.domain.report import Estimate
 from evalplane.domain.text import printable
 from evalplane.reports import phrases
-from evalplane.reports.board import STATES, TrialMatrix
-from evalplane.reports.escaping import csv_lines, markdown_table
+from evalplane.reports.escapes import csv_lines, markdown_table
 from evalplane.reports.html import charts, conversation, grid
 from evalplane.reports.html.checkpoints import checkpoint_page, checkpoint_svg
 from evalplane.reports.html.excerpts import Excerpts
-from evalplane.reports.html.rendering import environment
+from evalplane.reports.html.renderer import environment
 from evalplane.reports.tables import Checkpoint
 from evalplane.reports.timeline import AttemptSpan, Timeline
+from evalplane.reports.trial_matrix import STATES, TrialMatrix
 from tests.contests import ADD, contest_job, lcb_row
 from tests.runs import MadeUp
 from tests.shown_runs import FORMULA, MARKDOWN, NASTY, SCRIPT, TASK_IDS, ByHand, agent_run, nasty_run, verdict

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from evalplane.app.sandboxing import try_tier
+from evalplane.app.tier_choice import try_tier
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.failures import Status
 from evalplane.domain.limits import Limits

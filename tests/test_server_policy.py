@@ -12,15 +12,15 @@ from hypothesis import strategies as st
 
 from evalplane.adapters.harbor.folders import load_dataset
 from evalplane.client.events import parse_events
-from evalplane.client.uploading import parcel
+from evalplane.client.uploads import parcel
 from evalplane.domain.errors import BadInput, Forbidden
 from evalplane.domain.interface import Cache
 from evalplane.domain.runs import RunSpec
 from evalplane.domain.service import RunChanges, RunRequest, Token
-from evalplane.executor.sizing import Size
+from evalplane.executor.pool_size import Size
 from evalplane.server.config import AllowedEndpoint, load_config, parse_size
 from evalplane.server.policy import Policy
-from evalplane.server.unpacking import extract
+from evalplane.server.upload_archives import extract
 from tests.agents import harbor_task
 
 CONFIG = """\

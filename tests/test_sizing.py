@@ -1,4 +1,4 @@
-from evalplane.executor.sizing import sizes_for, slots_per_actor
+from evalplane.executor.pool_size import sizes_for, slots_per_actor
 
 
 def test_actors_are_sized_to_leave_few_cpus_over():

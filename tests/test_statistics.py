@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evalplane.cli import wording
+from evalplane.cli import report_text
 from evalplane.domain.failures import Validity, validity
 from evalplane.domain.trials import Verdict
 from evalplane.reports.comparison import compare
@@ -126,7 +126,7 @@ def test_a_missing_verdict_widens_the_range_and_is_counted_by_cause():
     assert score.low < 0.7 < 1.3 < score.high
     assert "Student" in report.interval_method
     assert (report.reliability.final_success, report.reliability.infra_errors) == (0.9, {"the box did not start": 1})
-    assert "reward mean 0.7 to 1.3 [" in wording.outcome(report)[-1]
+    assert "reward mean 0.7 to 1.3 [" in report_text.outcome(report)[-1]
 
 
 @given(

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import psycopg
 import pytest
 
-from evalplane.app.planning import plan_run
+from evalplane.app.plan import plan_run
 from evalplane.app.settings import Settings
 from evalplane.control_plane.admission import admit
 from evalplane.control_plane.artifacts import SHARED

@@ -15,9 +15,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from evalplane.app import sandboxing
-from evalplane.app.sandboxing import make_tier, try_tier
+from evalplane.app import tier_choice
 from evalplane.app.settings import Settings
+from evalplane.app.tier_choice import make_tier, try_tier
 from evalplane.domain.boxes import BoxSpec
 from evalplane.domain.errors import BadInput, Forbidden, StopRun
 from evalplane.domain.limits import Limits
@@ -160,7 +160,7 @@ def test_the_doctor_names_the_best_tier_and_the_cure(cli, monkeypatch):
     monkeypatch.setenv("EVALPLANE_BWRAP", "/bin/false")
     monkeypatch.setenv("EVALPLANE_CONTAINER_ENGINE", "/no/engine")
     monkeypatch.setitem(
-        sandboxing._MAKERS, "restricted", lambda _, programs: HostTier("restricted", programs.runtime(), False)
+        tier_choice._MAKERS, "restricted", lambda _, programs: HostTier("restricted", programs.runtime(), False)
     )
     found = {one["check"]: one for one in cli("doctor", "--json").json["checks"]}
     assert found["sandbox"]["state"] == "failed"
@@ -195,7 +195,7 @@ def test_what_restricted_cannot_do_is_refused(restricted):
 
 KILLED_IN_MID_TRIAL = """
 import asyncio
-from evalplane.app.sandboxing import make_tier
+from evalplane.app.tier_choice import make_tier
 from evalplane.app.settings import Settings
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Program, pack_inputs

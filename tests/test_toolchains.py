@@ -12,8 +12,8 @@ import pytest
 
 import evalplane
 from evalplane.app.rewards import in_process
-from evalplane.app.sandboxing import make_tier
 from evalplane.app.settings import Settings
+from evalplane.app.tier_choice import make_tier
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Program, pack_inputs
 from evalplane.executor.sandbox import host_tools

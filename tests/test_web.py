@@ -9,7 +9,7 @@ from urllib.parse import urlencode
 import pytest
 import urllib3
 
-from evalplane.app.following import build_report
+from evalplane.app.follow import build_report
 from evalplane.app.local_backend import LocalBackend
 from evalplane.app.settings import Settings
 from evalplane.control_plane.store import commits, tokens
@@ -17,8 +17,8 @@ from evalplane.domain.boxes import EgressDecision
 from evalplane.domain.errors import BadInput
 from evalplane.domain.text import printable
 from evalplane.domain.trials import Answer
-from evalplane.server import listening
-from evalplane.server.web import checking, links, listing
+from evalplane.server import sockets
+from evalplane.server.web import background_checks, links, runs_page
 from evalplane.server.web.site import pages_alone
 from evalplane.server.web.viewer import Viewer
 from tests import browser as browsers
@@ -55,9 +55,9 @@ def backend(storage):
 @pytest.fixture(scope="module")
 def site(storage, backend):
     with ExitStack() as stack:
-        listener, viewer = stack.enter_context(listening.listen("127.0.0.1", 0)), Viewer(storage, backend)
-        listening.answer(stack, pages_alone(viewer), listener)
-        yield Site(listening.listener_url(listener), viewer)
+        listener, viewer = stack.enter_context(sockets.listen("127.0.0.1", 0)), Viewer(storage, backend)
+        sockets.answer(stack, pages_alone(viewer), listener)
+        yield Site(sockets.listener_url(listener), viewer)
 
 
 @pytest.fixture(scope="module")
@@ -370,7 +370,7 @@ def test_downloads_are_what_the_command_writes(site, cli, nasty):
 
 
 def test_the_rows_give_the_figures_that_the_artifacts_give(site, backend, storage, starter, agent, monkeypatch):
-    monkeypatch.setattr(checking.Checker, "report", lambda *_: None)
+    monkeypatch.setattr(background_checks.Checker, "report", lambda *_: None)
     retried = ByHand(storage, num_tasks=5, repeats=2).grade(None, verdict("oom"), *[verdict()] * 8)
 
     def check(run_id):
@@ -407,7 +407,7 @@ def test_a_run_that_cannot_be_checked_says_why(site, storage, monkeypatch):
     def refuse(*_):
         raise BadInput("there is no taskset 'gone'")
 
-    monkeypatch.setattr(checking, "build_report", refuse)
+    monkeypatch.setattr(background_checks, "build_report", refuse)
     run = ByHand(storage, num_tasks=1).grade(verdict())
     text = wait_for(lambda: "Checking the" not in (text := site.text(links.report(run.id))) and text, pause=0.1)
     assert "Not checked. These figures are from the database alone: there is no taskset" in text
@@ -426,7 +426,7 @@ def test_trials_and_runs_come_in_pages(site, storage, monkeypatch):
     assert "no verdict yet" in site.text(links.trial(run.id, pending.task_id, pending.sample))
     assert "solved 210 graded 210 open 1" in site.text(links.report(run.id))
     newer = ByHand(storage, num_tasks=1, labels={"suite": "paged"})
-    monkeypatch.setattr(listing, "_RUNS_OF_A_PAGE", 1)
+    monkeypatch.setattr(runs_page, "_RUNS_OF_A_PAGE", 1)
     first = site.request(links.runs("PAGED starter")).data.decode()
     second = site.text(re.search(r'rel="next" href="([^"]+)', first)[1].replace("&amp;", "&"))
     assert [(newer.id in text, run.id in text) for text in (first, second)] == [(True, False), (False, True)]

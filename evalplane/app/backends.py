@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from evalplane.app.opening import open_storage
+from evalplane.app.open_storage import open_storage
 from evalplane.app.settings import Settings
 
 if TYPE_CHECKING:

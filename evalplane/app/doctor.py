@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from evalplane.adapters.registry import load_taskset, taskset_names
 from evalplane.app import downloads
-from evalplane.app.opening import open_storage
-from evalplane.app.sandboxing import default_tier, make_tier, try_tier, why_not_namespace
+from evalplane.app.open_storage import open_storage
 from evalplane.app.settings import Settings
 from evalplane.app.stack.folders import make_folder
 from evalplane.app.stack.programs import Programs
+from evalplane.app.tier_choice import default_tier, make_tier, try_tier, why_not_namespace
 from evalplane.control_plane import collector
 from evalplane.control_plane.store.schema import current_revision
 from evalplane.domain.boxes import TierName

@@ -17,9 +17,9 @@ from evalplane.domain.errors import BadInput, DamagedArtifact
 from evalplane.domain.interface import Description, Taskset
 from evalplane.domain.runs import Run
 from evalplane.domain.text import shorten
-from evalplane.reports.bundles.filed import RunFromFiles
 from evalplane.reports.bundles.folders import FolderRun
-from evalplane.reports.bundles.reading import Bundle
+from evalplane.reports.bundles.reader import Bundle
+from evalplane.reports.bundles.run_from_files import RunFromFiles
 from evalplane.reports.run_folder import RunFolder, read_saved_run
 
 

@@ -15,7 +15,7 @@ from evalplane.domain.interface import Dataset, Taskset
 from evalplane.domain.runs import Run
 from evalplane.domain.text import shorten
 from evalplane.domain.trials import StoredFile, Task
-from evalplane.reports.bundles.filed import RunFromFiles
+from evalplane.reports.bundles.run_from_files import RunFromFiles
 
 
 def gradable_taskset(run: Run, name: str) -> Taskset:

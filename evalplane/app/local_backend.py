@@ -8,21 +8,21 @@ from pathlib import Path
 from evalplane.app.cut_offs import with_cut_off
 from evalplane.app.endpoints import with_endpoint
 from evalplane.app.graders import has_other_grader
-from evalplane.app.planning import plan_here
+from evalplane.app.plan import plan_here
 from evalplane.app.quick_scores import quick_scores
-from evalplane.app.sandboxing import check_sandbox, inspect_runtime, make_tier, node_tier
 from evalplane.app.settings import Settings
 from evalplane.app.stored_answers import StoredAnswers
 from evalplane.app.stored_contents import StoredContents
 from evalplane.app.successors import Succession
+from evalplane.app.tier_choice import check_sandbox, inspect_runtime, make_tier, node_tier
 from evalplane.control_plane.admission import admit
-from evalplane.control_plane.adopting import adopt
 from evalplane.control_plane.artifacts import run_scope
 from evalplane.control_plane.files import open_file, read_in_blocks
+from evalplane.control_plane.imported_results import adopt
 from evalplane.control_plane.records import RunRecords
 from evalplane.control_plane.storage import Storage
-from evalplane.control_plane.store import commits, leases, results, runs, setbacks, spending, successors, tokens
-from evalplane.control_plane.tracing import tracing_trials
+from evalplane.control_plane.store import commits, leases, results, runs, setbacks, successors, tokens, usage
+from evalplane.control_plane.trace_export import tracing_trials
 from evalplane.domain.backend import Work, only_match
 from evalplane.domain.calls import CallHistory
 from evalplane.domain.errors import BadInput, Conflict, NotFound, StopRun
@@ -40,11 +40,11 @@ from evalplane.executor.host import is_known_dead, usable_cores
 from evalplane.executor.local_engine import work_locally
 from evalplane.executor.person import Person
 from evalplane.executor.ray_engine import work_on_ray
-from evalplane.executor.station import LOW_NICENESS, WorkerResources
+from evalplane.executor.worker_resources import LOW_NICENESS, WorkerResources
 from evalplane.reports.bundles.contents import Slot
 from evalplane.reports.bundles.inputs import input_lines
-from evalplane.reports.bundles.writing import bundle_blocks
-from evalplane.telemetry.exporting import exporting
+from evalplane.reports.bundles.writer import bundle_blocks
+from evalplane.telemetry.exporters import exporting
 
 
 class LocalBackend:
@@ -141,7 +141,7 @@ class LocalBackend:
         return self.run_records(run_id).task(task_id)
 
     def model_use(self, run: Run) -> ModelUse | None:
-        use = spending.model_use(self._database, run.id, run.spec)
+        use = usage.model_use(self._database, run.id, run.spec)
         return use and use.model_copy(update={"paid_by": run.manifest.solver.paid_by})
 
     def setbacks(self, run_id: str) -> Setbacks:

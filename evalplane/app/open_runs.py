@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import cached_property
 
-from evalplane.app.following import build_report, count_trials
+from evalplane.app.follow import build_report, count_trials
 from evalplane.domain.backend import Backend
 from evalplane.domain.report import Report
 from evalplane.domain.runs import Run

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, BinaryIO
 
-from evalplane.app.following import load_run_taskset
+from evalplane.app.follow import load_run_taskset
 from evalplane.app.graders import has_other_grader
 from evalplane.control_plane.artifacts import Ref
 from evalplane.control_plane.files import open_file

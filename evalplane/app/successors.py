@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from evalplane.app.following import load_run_taskset
-from evalplane.app.planning import answers_digest
+from evalplane.app.follow import load_run_taskset
+from evalplane.app.plan import answers_digest
 from evalplane.app.spool import Spool, SpooledAnswers
 from evalplane.app.stored_answers import extracted_anew
 from evalplane.app.stored_contents import stored_answer_rows

@@ -41,7 +41,7 @@ def init(name: Annotated[str, Argument(metavar="NAME", help="Of the new taskset,
 def tasksets(as_json: AsJson = False) -> None:
     """List the tasksets that are installed, and those in this folder."""
     from evalplane.adapters.registry import taskset_names, taskset_summary
-    from evalplane.cli import wording
+    from evalplane.cli import report_text
     from evalplane.domain.sources import tasksets_in
     from evalplane.domain.text import printable
 
@@ -49,7 +49,7 @@ def tasksets(as_json: AsJson = False) -> None:
     if as_json:
         print(json.dumps([{"name": name, "summary": summary} for name, summary in found.items()], indent=2))
     else:
-        print(*wording.table([[printable(name), printable(summary)] for name, summary in found.items()]), sep="\n")
+        print(*report_text.table([[printable(name), printable(summary)] for name, summary in found.items()]), sep="\n")
 
 
 @app.command()
@@ -61,6 +61,6 @@ def artifacts(
     server: Server = None,
 ) -> None:
     """Write out the files that an agent's trial left, as a tar for each."""
-    from evalplane.cli.showing_agents import write_artifacts
+    from evalplane.cli.agent_text import write_artifacts
 
     write_artifacts(name, task_id, sample, output, server)

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 
-from evalplane.cli import naming, wording
+from evalplane.cli import report_text, run_names
 from evalplane.cli.exits import INCOMPLETE, OK
 from evalplane.domain.comparison import Comparison, Contrast, Gate, GateOn, ManifestDifference, Side, TaskChange
 from evalplane.domain.errors import BadInput
@@ -36,7 +36,7 @@ def compare(
         raise BadInput("--fail-below takes a number of points, such as -1")
     if fail_below is None and gate_on != "estimate":
         raise BadInput("--gate-on goes with --fail-below POINTS")
-    with naming.open_runs(names, server) as opened:
+    with run_names.open_runs(names, server) as opened:
         entrants = [ComparedRun(one.name, one.run, one.scores()) for one in opened]
     metric = metric or usual_metric(entrants, reward or entrants[0].run.manifest.rewards[-1])
     gate = None if fail_below is None else Gate(threshold=fail_below / (1 if metric == MEAN else 100), on=gate_on)
@@ -53,7 +53,7 @@ def difference_lines(differences: Sequence[ManifestDifference]) -> Iterator[str]
 
     listed = differences[:_DIFFERENCES_LISTED]
     rows = [[printable(one.key), f"{text(one.key, one.baseline)} -> {text(one.key, one.candidate)}"] for one in listed]
-    yield from (f"    {line}" for line in wording.table(rows))
+    yield from (f"    {line}" for line in report_text.table(rows))
     if len(differences) > len(listed):
         yield f"    and {len(differences) - len(listed):,} more, with --json"
 
@@ -61,7 +61,7 @@ def difference_lines(differences: Sequence[ManifestDifference]) -> Iterator[str]
 def _lines(result: Comparison) -> Iterator[str]:
     yield f"{result.taskset}: {result.reward} {result.metric} on {counted(result.tasks, 'task')}"
     sides = [result.baseline, *(contrast.candidate for contrast in result.contrasts)]
-    yield from wording.table([_side(side, result.metric) for side in sides])
+    yield from report_text.table([_side(side, result.metric) for side in sides])
     for contrast in result.contrasts:
         yield ""
         yield from _contrast(contrast, result)
@@ -79,7 +79,13 @@ def _lines(result: Comparison) -> Iterator[str]:
 def _side(side: Side, metric: str) -> list[str]:
     validity = "" if side.validity is Validity.VALID else side.validity
     standing = "; ".join(filter(None, [validity, phrases.cut_off(side.cut_off)]))
-    return [printable(side.name), side.solver, wording.score(side.score, metric), standing, wording.labels(side.labels)]
+    return [
+        printable(side.name),
+        side.solver,
+        report_text.score(side.score, metric),
+        standing,
+        report_text.labels(side.labels),
+    ]
 
 
 def _contrast(contrast: Contrast, result: Comparison) -> Iterator[str]:

@@ -8,16 +8,16 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from evalplane.app.open_runs import StoredRun
-from evalplane.cli import naming
+from evalplane.cli import run_names
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.text import counted, printable, size_text
 from evalplane.reports.bundles.archive import Unreadable
-from evalplane.reports.bundles.reading import Bundle
-from evalplane.reports.bundles.writing import bundle_blocks
+from evalplane.reports.bundles.reader import Bundle
+from evalplane.reports.bundles.writer import bundle_blocks
 
 
 def export(name: str, output: Path | None, server: str | None, *, with_tasks: bool, as_json: bool) -> None:
-    with naming.open_run(name, server) as opened:
+    with run_names.open_run(name, server) as opened:
         run = opened.run
         path = output or Path(f"{run.id}.zip")
         if os.path.lexists(path) and not (os.path.isfile(path) and _root_digest(path)):

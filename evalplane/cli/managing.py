@@ -8,9 +8,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from evalplane.app.following import Follower
-from evalplane.cli import naming, wording
-from evalplane.cli.connecting import connect
+from evalplane.app.follow import Follower
+from evalplane.cli import report_text, run_names
+from evalplane.cli.connection import connect
 from evalplane.domain.backend import Backend
 from evalplane.domain.errors import BadInput
 from evalplane.domain.failures import Status
@@ -38,7 +38,7 @@ def list_runs(labels: Mapping[str, str], server: str | None, as_json: bool) -> N
         if any(run.owner for run in runs):
             for row, owner in zip(rows, ["OWNER", *(run.owner or "" for run in runs)], strict=True):
                 row.insert(2, owner)
-        print("\n".join(wording.table(rows)))
+        print("\n".join(report_text.table(rows)))
     else:
         print("No run has those labels." if labels else "No runs yet. Try: evalplane run starter")
 
@@ -49,12 +49,12 @@ def cancel(name: str, server: str | None, as_json: bool) -> None:
             backend.cancel(run_id)
             print(json.dumps({"run_id": run_id, "state": "cancelled"}) if as_json else f"run {run_id} will not run")
             return
-        run = naming.find_run(backend, name)
+        run = run_names.find_run(backend, name)
         backend.cancel(run.id)
         run = backend.run(run.id)
-        if folder := naming.own_folder(run):
+        if folder := run_names.own_folder(run):
             with suppress(BadInput), folder.held():  # If a command holds it, that command writes it.
-                naming.check_writable_for(folder, run)
+                run_names.check_writable_for(folder, run)
                 Follower(backend, run, folder).conclude()
     cancelled = run.counts.get(Status.CANCELLED, 0)
     if as_json:
@@ -75,7 +75,7 @@ def share(name: str, owners: Sequence[str], server: str | None, *, everyone: boo
             "an owner's name is up to 100 letters, digits and _.@+-, as `evalplane token list` has it"
         ) from None
     with connect(server) as backend:
-        run = naming.find_run(backend, name)
+        run = run_names.find_run(backend, name)
         shared = set(run.shared_with)
         if revoke and named and EVERYONE in shared - named:
             raise BadInput(f"run {run.id} is shared with everyone. End that first: evalplane share {run.id} --revoke")
@@ -97,7 +97,7 @@ def delete(name: str, server: str | None, as_json: bool) -> None:
     with connect(server) as backend:
         run_id, folder = _unadmitted_id(backend, name), None
         if run_id is None:
-            run = naming.find_run(backend, name)
+            run = run_names.find_run(backend, name)
             run_id, folder = run.id, run.folder
         backend.delete(run_id)
     kept = f". Its folder {printable(str(folder))} is untouched." if folder and folder.exists() else ""
@@ -135,9 +135,9 @@ def _row(run: Run) -> list[str]:
         run.id,
         f"{run.created_at:%Y-%m-%d %H:%M}",
         manifest.taskset + " (subset)" * manifest.subset,
-        wording.solver(run),
+        report_text.solver(run),
         f"continued as {run.successor}" if run.successor else run.state,
         f"{run.committed:,}/{manifest.trials:,}",
         f"{run.counts.get(Status.PASSED, 0):,}",
-        wording.labels(run.spec.labels),
+        report_text.labels(run.spec.labels),
     ]

@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from evalplane.cli import wording
+from evalplane.cli import report_text
 from evalplane.reports.tally import Tally
 
 _LINE_SECONDS = 5.0
@@ -38,7 +38,7 @@ def _lines() -> Callable[[Tally], None]:
         parts = [
             f"{tally.committed:,}/{tally.manifest.trials:,} trials",
             clock.time_left(tally),
-            wording.counts(tally.counts),
+            report_text.counts(tally.counts),
         ]
         if time.monotonic() >= due:
             due = time.monotonic() + _LINE_SECONDS
@@ -66,6 +66,6 @@ def _bar() -> Iterator[Callable[[Tally], None]]:
                 f"{tally.committed:,}/{total:,}",
                 clock.time_left(tally),
             )
-            live.update(Group(row, Text(wording.counts(tally.counts))), refresh=True)
+            live.update(Group(row, Text(report_text.counts(tally.counts))), refresh=True)
 
         yield show

@@ -9,17 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from evalplane.app.backends import open_backend
-from evalplane.app.following import Follower
+from evalplane.app.follow import Follower
 from evalplane.app.foreign_runs import audited, plain_taskset, sound
 from evalplane.app.foreign_tasks import find_tasks
 from evalplane.app.open_runs import StoredRun
-from evalplane.app.replaying import Replayer
+from evalplane.app.replay import Replayer
 from evalplane.app.settings import Settings, load_settings
-from evalplane.app.vetting import check_limits
-from evalplane.cli import naming, wording
+from evalplane.app.untrusted_config import check_limits
+from evalplane.cli import report_text, run_names
 from evalplane.cli.comparing import difference_lines
 from evalplane.cli.config import SAY_WHICH_SANDBOX, with_changes
-from evalplane.cli.connecting import connect
+from evalplane.cli.connection import connect
 from evalplane.cli.exits import INCOMPLETE, OK, Interrupted, signals
 from evalplane.cli.options import CommandOptions
 from evalplane.cli.progress import progress_display
@@ -30,7 +30,7 @@ from evalplane.domain.proofs import Cause, Change, Outcome, Replay
 from evalplane.domain.runs import Run, RunSpec
 from evalplane.domain.text import counted, printable, shorten
 from evalplane.domain.trials import Task
-from evalplane.reports.bundles.filed import RunFromFiles
+from evalplane.reports.bundles.run_from_files import RunFromFiles
 from evalplane.reports.run_folder import as_json
 
 _CHANGES_LISTED = 1000
@@ -53,7 +53,7 @@ def replay(name: str, digest: str | None, tries: int, changes: Mapping[str, Any]
         elif wanted or "dataset" in changes:
             raise BadInput("--digest and --dataset are for a bundle. A stored run has its own tasks.")
         backend = stack.enter_context(open_backend(settings))
-        source: OpenRun = filed or StoredRun(backend, naming.find_run(backend, name))
+        source: OpenRun = filed or StoredRun(backend, run_names.find_run(backend, name))
         if source.run.state in ("running", "queued"):
             raise BadInput(f"run {source.run.id} is {source.run.state}. Let it end, or stop it.")
 
@@ -77,13 +77,13 @@ def replay(name: str, digest: str | None, tries: int, changes: Mapping[str, Any]
 
 def _open_files(stack: ExitStack, name: str, server: str | None, settings: Settings) -> RunFromFiles | None:
     """A folder is replayed as it is, even where the store has its run. A server's run is fetched as a bundle."""
-    if where := naming.named_files(name):
+    if where := run_names.named_files(name):
         return audited(where, name, stack, settings)
     if not server:
         return None
     path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="evalplane-replay-")), "run.zip")
     with connect(server) as backend, path.open("wb") as file:
-        run_id = naming.find_run(backend, name).id
+        run_id = run_names.find_run(backend, name).id
         file.writelines(backend.bundle(run_id, with_tasks=True))
     return audited(path, f"run {run_id}", stack, settings)
 
@@ -120,7 +120,7 @@ def _lines(result: Replay) -> Iterator[str]:
     yield from finding_lines(result.findings)
     if result.changes:
         head = ["TASK", "SAMPLE", "STORED", "REPLAYED", "CAUSE", "TRIES AS STORED", "REASON"]
-        yield from wording.table([head, *map(_row, result.changes[:_CHANGES_LISTED])])
+        yield from report_text.table([head, *map(_row, result.changes[:_CHANGES_LISTED])])
         if len(result.changes) > _CHANGES_LISTED:
             yield f"and {len(result.changes) - _CHANGES_LISTED:,} more, with --json"
         causes = Counter(change.cause for change in result.changes)
@@ -136,7 +136,7 @@ def _lines(result: Replay) -> Iterator[str]:
     if not result.replayed:
         yield f"run {result.run_id}: no verdict could be replayed, so its score is not confirmed"
         return
-    stored, replayed = (wording.score(one, result.metric) for one in (result.stored_score, result.replayed_score))
+    stored, replayed = (report_text.score(one, result.metric) for one in (result.stored_score, result.replayed_score))
     yield f"{result.reward} {result.metric}: {stored} as stored, {replayed} as replayed"
     yield f"run {result.run_id}: {len(result.changes):,} of {counted(result.replayed, 'replayed verdict')} changed"
 

@@ -8,13 +8,13 @@ from typing import Literal
 
 from evalplane.app.graders import grader_notice
 from evalplane.app.notices import notify
-from evalplane.cli import naming, wording
+from evalplane.cli import report_text, run_names
 from evalplane.domain.backend import OpenRun
 from evalplane.domain.errors import BadInput
 from evalplane.domain.text import printable, shorten
 from evalplane.reports import formats, phrases
+from evalplane.reports.report_data import first_failures
 from evalplane.reports.run_folder import RunFolder
-from evalplane.reports.sheet import first_failures
 
 Format = Literal["text"] | formats.FileFormat
 
@@ -37,7 +37,7 @@ def report(name: str, kind: Format | None, rows: formats.Rows | None, output: Pa
         raise BadInput("--rows says what a row of CSV stands for, and goes only with --format csv")
     if output:
         _check_output(output, Path(name))
-    with naming.open_run(name, server) as opened:
+    with run_names.open_run(name, server) as opened:
         if notice := grader_notice(opened.run):
             notify(notice)
         chunks = _text(opened) if kind == "text" else formats.chunks(opened, kind, rows or "trials")
@@ -93,9 +93,9 @@ def _text(opened: OpenRun) -> Iterator[str]:
     if failures := first_failures(opened.records()):
         rows = ([one.task_id, f"sample {one.sample}", one.state, shorten(one.reason, 70)] for one in failures)
         blocks.append(["The first failure of each of the first tasks that have one:", *_table(rows)])
-    blocks.append([printable(line) for line in wording.outcome(figures)])
+    blocks.append([printable(line) for line in report_text.outcome(figures)])
     yield "\n\n".join("\n".join(block) for block in blocks) + "\n"
 
 
 def _table(rows: Iterable[list[str]]) -> list[str]:
-    return wording.table([[printable(cell) for cell in row] for row in rows])
+    return report_text.table([[printable(cell) for cell in row] for row in rows])

@@ -7,13 +7,13 @@ from typing import Any
 
 from evalplane.app.backends import open_backend
 from evalplane.app.settings import load_settings
-from evalplane.cli import naming, successors
+from evalplane.cli import run_names, successors
 from evalplane.cli.config import with_changes
-from evalplane.cli.connecting import connect, with_server
+from evalplane.cli.connection import connect, with_server
 from evalplane.cli.exits import signals
+from evalplane.cli.follow import see_through
+from evalplane.cli.import_run import from_files
 from evalplane.cli.options import CommandOptions
-from evalplane.cli.seeing_through import see_through
-from evalplane.cli.taking_in import from_files
 from evalplane.domain.backend import Backend
 from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import Run
@@ -37,7 +37,7 @@ def resume(
         raise BadInput("a server's run keeps the endpoints of its roles, so --role does not go with --server")
     with ExitStack() as stack:
         backend: Backend
-        if (where := naming.named_files(name)) and not options.server:
+        if (where := run_names.named_files(name)) and not options.server:
             settings = load_settings(offline=options.offline)
             backend = here = stack.enter_context(open_backend(settings))
             found = from_files(
@@ -45,7 +45,7 @@ def resume(
             )
         else:
             backend = stack.enter_context(connect(options.server, offline=options.offline))
-            found = naming.find_run(backend, name)
+            found = run_names.find_run(backend, name)
         named_id, found = found.id, successors.latest(backend, found)
         spec = with_changes(found.spec.for_model(changes.get("model")), {**changes, "roles": _moved(found, roles)})
         if changes.get("sandbox", found.manifest.tier) != found.manifest.tier:
@@ -64,7 +64,7 @@ def watch(name: str, output: Path | None, options: CommandOptions) -> int:
     options = with_server(options, "watch")
     with ExitStack() as stack:
         backend = stack.enter_context(connect(options.server))
-        named = naming.find_run(backend, name)
+        named = run_names.find_run(backend, name)
         run = successors.latest(backend, named)
         folder = _folder(stack, run, name, output)
         successors.switch_to(run, named.id, folder)
@@ -86,11 +86,11 @@ def _moved(run: Run, roles: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _folder(stack: ExitStack, run: Run, name: str, output: Path | None) -> RunFolder | None:
-    folder = RunFolder(output.absolute()) if output else naming.named_folder(name) or naming.own_folder(run)
+    folder = RunFolder(output.absolute()) if output else run_names.named_folder(name) or run_names.own_folder(run)
     if folder is None and run.folder and successors.predecessor_in(RunFolder(run.folder), run):
         folder = RunFolder(run.folder)
     if folder:
         stack.enter_context(folder.held())
         if not successors.predecessor_in(folder, run):
-            naming.check_writable_for(folder, run)
+            run_names.check_writable_for(folder, run)
     return folder

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 
-from evalplane.cli import wording
-from evalplane.cli.connecting import remote_backend, with_server
+from evalplane.cli import report_text
+from evalplane.cli.connection import remote_backend, with_server
 from evalplane.cli.exits import INCOMPLETE, OK
 from evalplane.cli.options import CommandOptions
 from evalplane.client.rewards import Rewards
@@ -24,7 +24,7 @@ def list_requests(labels: Sequence[str], limit: int, server: str | None, as_json
         _print_json([one.model_dump() for one in found])
     elif found:
         head = ["ID", "CREATED (UTC)", "OWNER", "ITEMS", "MEAN", "MISSING", "LABELS"]
-        print("\n".join(wording.table([head, *map(_row, found)])))
+        print("\n".join(report_text.table([head, *map(_row, found)])))
     else:
         print("No rewards are recorded" + " with these labels" * bool(labels) + ".")
 
@@ -47,7 +47,7 @@ def show(request_id: str, item: int | None, server: str | None, as_json: bool) -
             [str(place), _number(reward.reward), reward.verdict.status, _graders([reward.grader_digest]), _why(reward)]
             for place, reward in enumerate(batch.rewards)
         ]
-        print("\n".join(["", *wording.table([head, *rows])]))
+        print("\n".join(["", *report_text.table([head, *rows])]))
 
 
 def replay(request_ids: Sequence[str], labels: Sequence[str], server: str | None, as_json: bool) -> int:
@@ -111,14 +111,14 @@ def _number(reward: float | None) -> str:
 def _row(one: RewardSummary) -> list[str]:
     mean = "pending" if one.state == "pending" else _number(one.mean)
     created = f"{one.created_at:%Y-%m-%d %H:%M:%S}"
-    return [one.id, created, one.owner, str(one.items), mean, str(one.missing), wording.labels(one.labels)]
+    return [one.id, created, one.owner, str(one.items), mean, str(one.missing), report_text.labels(one.labels)]
 
 
 def _head(batch: RewardBatch) -> Iterator[str]:
     yield f"request {batch.id} of {batch.owner}, {batch.state}: {counted(batch.items, 'item')}"
     yield f"made {batch.created_at:%Y-%m-%d %H:%M:%S} UTC, kept until {batch.expires_at:%Y-%m-%d %H:%M}"
     if batch.labels:
-        yield wording.labels(batch.labels)
+        yield report_text.labels(batch.labels)
     if by := batch.graded_by:
         yield printable(f"graded by evalplane {by.version} on {by.host}, in the {by.tier} sandbox with {by.python}")
 

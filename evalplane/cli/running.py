@@ -11,17 +11,17 @@ from evalplane.app.backends import open_backend
 from evalplane.app.endpoints import with_endpoint, with_url_of_environment
 from evalplane.app.notices import notify
 from evalplane.app.open_runs import StoredRun
-from evalplane.app.planning import plan_here
-from evalplane.app.sandboxing import check_sandbox
+from evalplane.app.plan import plan_here
 from evalplane.app.settings import Settings, load_settings
 from evalplane.app.stored_answers import StoredAnswers
-from evalplane.cli import naming, successors, wording
+from evalplane.app.tier_choice import check_sandbox
+from evalplane.cli import report_text, run_names, successors
 from evalplane.cli.config import SAY_WHICH_SANDBOX, with_changes
-from evalplane.cli.connecting import remote_backend, with_server
-from evalplane.cli.continuing import continued_spec, go_on, refuse_if_used, take_over, to_continue
+from evalplane.cli.connection import remote_backend, with_server
+from evalplane.cli.continuation import continued_spec, go_on, refuse_if_used, take_over, to_continue
 from evalplane.cli.exits import OK, Interrupted, signals
+from evalplane.cli.follow import say_how_to_resume, see_through
 from evalplane.cli.options import CommandOptions
-from evalplane.cli.seeing_through import say_how_to_resume, see_through
 from evalplane.domain.agents import JUDGE
 from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import Plan, RunSpec, new_run_id
@@ -49,9 +49,9 @@ def run(spec: RunSpec, output: Path | None, options: CommandOptions, stored: Sto
 def regrade(name: str, output: Path | None, changes: Mapping[str, Any], options: CommandOptions) -> int:
     """What is not changed stays as the first run had it."""
     options = _with_server_if_needed(options)
-    with naming.open_run(name, options.server, offline=options.offline) as opened, ExitStack() as stack:
+    with run_names.open_run(name, options.server, offline=options.offline) as opened, ExitStack() as stack:
         if not isinstance(opened, StoredRun):
-            from evalplane.cli.taking_in import to_regrade
+            from evalplane.cli.import_run import to_regrade
 
             spec, stored = to_regrade(stack, opened, changes, options)
             return run(spec, output, options, stored)
@@ -131,7 +131,7 @@ def _run_on_server(
     if preview and options.dry_run:
         return _dry_run(preview, None if earlier else folder, options)
     if folder and earlier and not backend.find(earlier):
-        raise naming.not_in_store(folder, earlier)
+        raise run_names.not_in_store(folder, earlier)
     if folder and preview and earlier:
         return see_through(backend, go_on(backend, earlier, preview.spec, folder, options), folder, options)
     started = backend.start(spec, options.idempotency_key)  # A key may name a run from before an upgrade.
@@ -155,5 +155,5 @@ def _dry_run(plan: Plan | Preview, folder: RunFolder | None, options: CommandOpt
     if options.as_json or not folder:
         print(config_text(None, plan.spec, plan.manifest), end="")
     written = f" The config is in {printable(str(folder.path / CONFIG))}." if folder else ""
-    print(f"dry run: {wording.scope(plan.manifest)}.{written}", file=sys.stderr)
+    print(f"dry run: {report_text.scope(plan.manifest)}.{written}", file=sys.stderr)
     return OK

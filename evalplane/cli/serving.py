@@ -4,14 +4,14 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import get_args
 
-from evalplane.app.sandboxing import default_tier
 from evalplane.app.settings import Settings, load_settings
+from evalplane.app.tier_choice import default_tier
 from evalplane.cli.exits import exit_beside_threads, signals
 from evalplane.cli.flags import TIERS
 from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import BadInput
 from evalplane.domain.text import shorten
-from evalplane.server import serving
+from evalplane.server import main
 from evalplane.server.config import ServerConfig, load_config, parse_size
 
 
@@ -44,14 +44,14 @@ def serve(
         config = config.model_copy(update={"sandboxes": tuple(sandboxes)})
     if reward_boxes is not None:
         config = config.model_copy(update={"rewards": config.rewards.model_copy(update={"boxes": reward_boxes})})
-    hosting = serving.Hosting(host, port, ray_address, not no_workers)
+    hosting = main.Hosting(host, port, ray_address, not no_workers)
     if "sandboxes" not in config.model_fields_set:
         config = _with_default_tier(config, settings, hosting)
-    serving.serve(settings, config, hosting, _a_signal_comes)
+    main.serve(settings, config, hosting, _a_signal_comes)
     exit_beside_threads()
 
 
-def _with_default_tier(config: ServerConfig, settings: Settings, hosting: serving.Hosting) -> ServerConfig:
+def _with_default_tier(config: ServerConfig, settings: Settings, hosting: main.Hosting) -> ServerConfig:
     """A check on this host decides only for the boxes that run here."""
     if settings.sandbox or (hosting.has_workers and not hosting.ray_address):
         return config.model_copy(update={"sandboxes": (default_tier(settings),)})

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 from evalplane.adapters.registry import load_taskset
 from evalplane.app import downloads
 from evalplane.app.doctor import check_containment, examine
-from evalplane.app.sandboxing import default_tier
 from evalplane.app.settings import Settings, load_settings
 from evalplane.app.stack.programs import Programs
+from evalplane.app.tier_choice import default_tier
 from evalplane.cli.exits import INCOMPLETE, OK
 from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import BadInput

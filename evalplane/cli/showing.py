@@ -8,12 +8,12 @@ from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 
-from evalplane.app.following import Follower
+from evalplane.app.follow import Follower
 from evalplane.app.graders import grader_notice
 from evalplane.app.notices import notify
 from evalplane.app.open_runs import StoredRun
-from evalplane.cli import naming, wording
-from evalplane.cli.showing_agents import agent_lines
+from evalplane.cli import report_text, run_names
+from evalplane.cli.agent_text import agent_lines
 from evalplane.domain.backend import OpenRun
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.failures import Status
@@ -34,18 +34,18 @@ def show(name: str, task_id: str | None, sample: int, output: Path | None, serve
         raise BadInput("--sample picks one of a task's trials: name the task too")
     if task_id and output:
         raise BadInput("-o writes a whole run's folder, and cannot be given with a task")
-    with naming.open_run(name, server) as opened:
+    with run_names.open_run(name, server) as opened:
         lines = list(_trial(opened, task_id, sample, as_json) if task_id else _run(opened, output, as_json))
     if notice := grader_notice(opened.run):
         notify(notice)
     print(printable("\n".join(lines), keep="\n\t"))
 
 
-def _written(opened: naming.Opened, folder: RunFolder) -> Report:
+def _written(opened: run_names.Opened, folder: RunFolder) -> Report:
     run = opened.run
     if not isinstance(opened, StoredRun) and folder.path.resolve() == opened.path.resolve():
         return opened.report()
-    naming.check_writable_for(folder, run)
+    run_names.check_writable_for(folder, run)
     if isinstance(opened, StoredRun):
         return Follower(opened.backend, run, folder).conclude()
     folder.write_config(run.id, run.spec, run.manifest)
@@ -56,7 +56,7 @@ def _written(opened: naming.Opened, folder: RunFolder) -> Report:
     return opened.report()
 
 
-def _run(opened: naming.Opened, output: Path | None, as_json: bool) -> Iterator[str]:
+def _run(opened: run_names.Opened, output: Path | None, as_json: bool) -> Iterator[str]:
     with RunFolder(output.absolute()).held() if output else nullcontext() as folder:
         run, report = opened.run, _written(opened, folder) if folder else opened.report()
         if folder and not folder.is_in_place:
@@ -68,21 +68,21 @@ def _run(opened: naming.Opened, output: Path | None, as_json: bool) -> Iterator[
     scaled = f" or {limits.time_factor:g} times the reference" if limits.time_factor else ""
     facts = {
         "run": f"{run.id} ({run.state}), started {run.created_at:%Y-%m-%d %H:%M} UTC",
-        "taskset": wording.scope(manifest),
-        "solver": wording.solver(run) + ", sanitized" * manifest.solver.sanitize,
+        "taskset": report_text.scope(manifest),
+        "solver": report_text.solver(run) + ", sanitized" * manifest.solver.sanitize,
         **{name.lower(): text for name, text in phrases.lineage(run)},
         "sandbox": f"{manifest.tier}, {manifest.runtime.python}, {size_text(limits.memory)}, "
         f"{limits.time:g} s{scaled} for each test",
-        "options": wording.options(manifest.options),
+        "options": report_text.options(manifest.options),
         "manifest": manifest.digest,
         "grader": manifest.grader_digest,
         "shared with": ", ".join("everyone" if owner == EVERYONE else owner for owner in run.shared_with),
         "owner": run.owner and f"{run.owner}, at {run.spec.priority} priority",
         "obstacle": printable(run.obstacle or ""),
-        "labels": wording.labels(run.spec.labels),
+        "labels": report_text.labels(run.spec.labels),
         "folder": printable(str(run.folder or "")),
     }
-    yield from wording.table([[name, printable(value)] for name, value in facts.items() if value])
+    yield from report_text.table([[name, printable(value)] for name, value in facts.items() if value])
     failures = (record for record in opened.records() if record.verdict.status is not Status.PASSED)
     if rows := [
         [
@@ -95,9 +95,9 @@ def _run(opened: naming.Opened, output: Path | None, as_json: bool) -> Iterator[
     ]:
         command = f"evalplane show {shlex.quote(opened.name)} TASK --sample N"
         yield f"\nThe first trials that did not pass. For one of them: {command}"
-        yield from wording.table(rows)
+        yield from report_text.table(rows)
     yield ""
-    yield from wording.outcome(report)
+    yield from report_text.outcome(report)
 
 
 def _trial(opened: OpenRun, task_id: str, sample: int, as_json: bool) -> Iterator[str]:
@@ -115,7 +115,7 @@ def _trial(opened: OpenRun, task_id: str, sample: int, as_json: bool) -> Iterato
         yield from _verdict(record)
     if attempts:
         yield f"\nattempts, in trace {attempts[-1].trace_id}:"
-        yield from (f"  {line}" for line in wording.table([_attempt(attempt) for attempt in attempts]))
+        yield from (f"  {line}" for line in report_text.table([_attempt(attempt) for attempt in attempts]))
 
 
 def _verdict(record: TrialRecord) -> Iterator[str]:
@@ -135,7 +135,7 @@ def _verdict(record: TrialRecord) -> Iterator[str]:
         "flags": ", ".join(record.answer.flags) if record.answer else "",
         "damaged": record.damage,
     }
-    yield from wording.table([[name, printable(value)] for name, value in facts.items() if value])
+    yield from report_text.table([[name, printable(value)] for name, value in facts.items() if value])
     yield from agent_lines(record.answer, verdict)
     if (answer := record.answer) and not answer.traces:
         for call in answer.calls:

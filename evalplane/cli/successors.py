@@ -1,6 +1,6 @@
 """Follows a run to its successor, tells the user, and hands the run's folder over."""
 
-from evalplane.app.following import load_run_taskset
+from evalplane.app.follow import load_run_taskset
 from evalplane.app.graders import grader_notice
 from evalplane.app.notices import notify
 from evalplane.domain.agents import SOLVER

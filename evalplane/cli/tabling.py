@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from evalplane.app.open_runs import StoredRun
-from evalplane.cli import naming, wording
-from evalplane.cli.connecting import connect
+from evalplane.cli import report_text, run_names
+from evalplane.cli.connection import connect
 from evalplane.domain.backend import OpenRun
 from evalplane.domain.comparison import Cell, Table
 from evalplane.domain.errors import BadInput
@@ -17,7 +17,7 @@ from evalplane.domain.failures import Validity
 from evalplane.domain.report import MEAN, Estimate
 from evalplane.domain.text import printable
 from evalplane.reports import phrases
-from evalplane.reports.escaping import csv_lines, markdown_table, markdown_text
+from evalplane.reports.escapes import csv_lines, markdown_table, markdown_text
 from evalplane.reports.run_folder import as_json
 from evalplane.reports.tables import Checkpoint, checkpoint_series, has_score, lay_out, left_out, usual_keys
 
@@ -54,7 +54,7 @@ def table(choice: Choice, across: str | None, output: Path | None, layout: str, 
     elif layout == "markdown":
         print("\n".join([*markdown_table(_rows(result)), *(f"\n{markdown_text(note)}" for note in result.notes)]))
     else:
-        cells = wording.table([[printable(cell) or "-" for cell in row] for row in _rows(result)])
+        cells = report_text.table([[printable(cell) or "-" for cell in row] for row in _rows(result)])
         print(
             "\n".join(
                 [*cells, f"intervals: {result.interval_method}", *note_lines, *_chart(across or "", series, metric)]
@@ -65,7 +65,7 @@ def table(choice: Choice, across: str | None, output: Path | None, layout: str, 
 @contextmanager
 def _opened(names: Sequence[str], server: str | None) -> Iterator[Sequence[OpenRun]]:
     if names:
-        with naming.open_runs(names, server) as opened:
+        with run_names.open_runs(names, server) as opened:
             yield opened
     else:
         with connect(server) as backend:
@@ -81,7 +81,7 @@ def _chosen(everything: Sequence[OpenRun], choice: Choice, across: str | None) -
         run = source.run
         if not choice.labels.items() <= run.spec.labels.items():
             if choice.names:
-                omitted[f"without the label {wording.labels(choice.labels)}"].append(run.id)
+                omitted[f"without the label {report_text.labels(choice.labels)}"].append(run.id)
         elif across and across not in run.spec.labels:
             omitted[f"without the label {across}"].append(run.id)
         elif has_reward and choice.reward not in run.manifest.rewards:
@@ -96,7 +96,7 @@ def _chosen(everything: Sequence[OpenRun], choice: Choice, across: str | None) -
     if not chosen and has_reward and f"without the reward {choice.reward}" in omitted:
         raise BadInput(f"none of these runs has the reward {choice.reward}")
     if not chosen:
-        wanted = ", ".join(filter(None, [wording.labels(choice.labels), across]))
+        wanted = ", ".join(filter(None, [report_text.labels(choice.labels), across]))
         raise BadInput(f"no run has the label {wanted}" if wanted else "there are no runs yet")
     return chosen, notes
 
@@ -119,7 +119,7 @@ def _cell(cell: Cell | None, metric: str) -> str:
         "regraded": cell.regrade_of,
         f"{cell.cut_off:,} cut off": cell.cut_off,
     }
-    return f"{wording.score(cell.score, metric)} {', '.join(filter(remarks.get, remarks))}".rstrip()
+    return f"{report_text.score(cell.score, metric)} {', '.join(filter(remarks.get, remarks))}".rstrip()
 
 
 def _long_rows(result: Table) -> Iterator[list[object]]:
@@ -148,9 +148,9 @@ def _chart(across: str, series: Mapping[str, Sequence[Checkpoint]], metric: str)
 
     for name, points in series.items():
         yield f"\n{printable(name)}, by {printable(across)}"
-        yield from wording.table(
+        yield from report_text.table(
             [
-                [printable(label), bar(score), wording.score(score, metric), phrases.cut_off(cut_off)]
+                [printable(label), bar(score), report_text.score(score, metric), phrases.cut_off(cut_off)]
                 for label, score, cut_off in points
             ]
         )

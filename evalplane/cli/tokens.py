@@ -8,8 +8,8 @@ from typing import Protocol
 from pydantic import ValidationError
 
 from evalplane.app.settings import load_settings
-from evalplane.cli import wording
-from evalplane.cli.connecting import remote_backend
+from evalplane.cli import report_text
+from evalplane.cli.connection import remote_backend
 from evalplane.domain.errors import BadInput
 from evalplane.domain.service import NewToken, Role, Token, TokenRequest, token_id_in
 
@@ -37,7 +37,7 @@ def list_tokens(server: str | None, as_json: bool) -> None:
     if as_json:
         print(json.dumps([token.model_dump(mode="json") for token in tokens], indent=2))
     elif tokens:
-        print("\n".join(wording.table([["ID", "OWNER", "ROLE", "CREATED (UTC)", "REVOKED"], *map(_row, tokens)])))
+        print("\n".join(report_text.table([["ID", "OWNER", "ROLE", "CREATED (UTC)", "REVOKED"], *map(_row, tokens)])))
     else:
         print("No tokens yet. Make one with: evalplane token create --role submit")
 

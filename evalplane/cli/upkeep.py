@@ -22,7 +22,7 @@ def migrate(
     as_json: AsJson = False,
 ) -> None:
     """Bring the database's schema up to date, as its owner."""
-    from evalplane.app.opening import open_database
+    from evalplane.app.open_storage import open_database
     from evalplane.app.settings import load_settings
     from evalplane.control_plane.store import schema
 
@@ -45,7 +45,7 @@ def gc(
     as_json: AsJson = False,
 ) -> None:
     """Remove the artifacts that no run points to. It is safe beside live runs."""
-    from evalplane.app.opening import open_storage
+    from evalplane.app.open_storage import open_storage
     from evalplane.app.settings import load_settings
     from evalplane.control_plane.collector import collect
     from evalplane.domain.models import parse_duration

@@ -6,12 +6,12 @@ import sys
 from evalplane.adapters.registry import taskset_to_plan
 from evalplane.app import downloads
 from evalplane.app.settings import load_settings
-from evalplane.cli import wording
+from evalplane.cli import report_text
 from evalplane.cli.config import with_changes
-from evalplane.cli.connecting import connect
+from evalplane.cli.connection import connect
 from evalplane.cli.exits import INCOMPLETE, OK, signals
+from evalplane.cli.follow import work
 from evalplane.cli.options import CommandOptions
-from evalplane.cli.seeing_through import work
 from evalplane.domain.backend import Backend
 from evalplane.domain.failures import Status
 from evalplane.domain.interface import AgentTaskset
@@ -66,7 +66,7 @@ def _finished_run(backend: Backend, spec: RunSpec, options: CommandOptions) -> R
     run = backend.start(with_changes(spec, {"cache": False}))
     if not options.server:
         signals.defer()
-    print(f"run {run.id}: {spec.solver} on {wording.scope(run.manifest)}", file=sys.stderr)
+    print(f"run {run.id}: {spec.solver} on {report_text.scope(run.manifest)}", file=sys.stderr)
     return None if work(backend, run, None, options).pending or signals.received else run
 
 

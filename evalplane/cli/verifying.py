@@ -8,13 +8,13 @@ from evalplane.app.foreign_runs import audited
 from evalplane.app.graders import grader_notice
 from evalplane.app.notices import notify
 from evalplane.app.settings import load_settings
-from evalplane.cli import naming, wording
+from evalplane.cli import report_text, run_names
 from evalplane.cli.exits import INCOMPLETE, OK
 from evalplane.domain.errors import BadInput
 from evalplane.domain.proofs import Finding, Verification
 from evalplane.domain.text import counted, printable, shorten
-from evalplane.reports.bundles.filed import RunFromFiles
 from evalplane.reports.bundles.rows import SUMS
+from evalplane.reports.bundles.run_from_files import RunFromFiles
 from evalplane.reports.run_folder import as_json as json_text
 
 _FINDINGS_LISTED = 40
@@ -22,7 +22,7 @@ _FINDINGS_LISTED = 40
 
 def verify(name: str, digest: str | None, as_json: bool) -> int:
     wanted = parse_digest(digest)
-    if (where := naming.named_files(name)) is None:
+    if (where := run_names.named_files(name)) is None:
         raise BadInput(f"there is no bundle or run folder {shorten(name)!r}. `evalplane export RUN` makes a bundle.")
     with ExitStack() as stack:
         filed = audited(where, name, stack, load_settings())
@@ -60,7 +60,7 @@ def _lines(result: Verification, name: str, wanted: str | None) -> Iterator[str]
         yield from finding_lines(result.findings)
         yield f"{name} does not verify: {counted(len(result.findings), 'finding')}"
         return
-    yield from wording.outcome(result.report)
+    yield from report_text.outcome(result.report)
     yield ""
     yield from (f"not checked: {text}" for text in result.unchecked)
     yield "not checked: that the answers earn these verdicts. `evalplane replay` does that."

@@ -13,14 +13,14 @@ from evalplane.app.local_backend import LocalBackend
 from evalplane.app.local_servers import token_file
 from evalplane.app.notices import notify
 from evalplane.app.open_runs import StoredRun
-from evalplane.app.opening import open_storage
+from evalplane.app.open_storage import open_storage
 from evalplane.app.own_token import ensure_own_token
 from evalplane.app.settings import load_settings
-from evalplane.cli import naming
+from evalplane.cli import run_names
 from evalplane.cli.exits import exit_beside_threads, signals
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.service import token_id_in
-from evalplane.server import listening
+from evalplane.server import sockets
 from evalplane.server.web import links
 from evalplane.server.web.site import pages_alone
 from evalplane.server.web.viewer import Invitation, Viewer
@@ -35,7 +35,7 @@ def view(names: Sequence[str], host: str, port: int | None, *, offline: bool) ->
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(host, port))
         storage = stack.enter_context(open_storage(settings))
-        named = stack.enter_context(naming.open_runs(names, None)) if names else []
+        named = stack.enter_context(run_names.open_runs(names, None)) if names else []
         ensure_own_token(settings.home, storage.database)
         invitation = Invitation(secrets.token_urlsafe(18), token_id_in(token_file(settings.home).read_text()))
         files = [opened for opened in named if not isinstance(opened, StoredRun)]
@@ -44,14 +44,14 @@ def view(names: Sequence[str], host: str, port: int | None, *, offline: bool) ->
         viewer = Viewer(storage, LocalBackend(settings, storage), invitation, files)
         storage.patience.seconds = _OUTAGE_SECONDS
         signals.defer()
-        server = listening.answer(stack, pages_alone(viewer), listener)
+        server = sockets.answer(stack, pages_alone(viewer), listener)
         gc.freeze()
         sys.setswitchinterval(0.001)  # A page must not wait long for the check of a run.
         ids = [opened.run.id for opened in named]
         first = links.compare(*ids) if len(ids) == 2 else links.report(ids[0]) if len(ids) == 1 else ""
-        print(listening.listener_url(listener) + links.invitation(invitation.code, first), flush=True)
+        print(sockets.listener_url(listener) + links.invitation(invitation.code, first), flush=True)
         notify("Open that link. It signs a browser in, so keep it to yourself. Ctrl-C stops the view.")
-        if not listening.is_loopback(listener):
+        if not sockets.is_loopback(listener):
             notify("warning: pages and sign-ins travel unencrypted to this address")
         log_as_json()
         logging.getLogger("evalplane-events").setLevel(logging.WARNING)
@@ -65,5 +65,5 @@ def view(names: Sequence[str], host: str, port: int | None, *, offline: bool) ->
 def _listen(host: str, port: int | None) -> socket.socket:
     if port is None:
         with suppress(StopRun):
-            return listening.listen(host, _USUAL_PORT)
-    return listening.listen(host, port or 0)
+            return sockets.listen(host, _USUAL_PORT)
+    return sockets.listen(host, port or 0)

@@ -82,7 +82,7 @@ class Client:
         return self._upload(path, is_source=False)
 
     def _upload(self, path: str | Path, *, is_source: bool) -> UploadedFile:
-        from evalplane.client.uploading import parcel, source_parcel  # tarfile is slow to import.
+        from evalplane.client.uploads import parcel, source_parcel  # tarfile is slow to import.
 
         with (source_parcel if is_source else parcel)(Path(path)) as (file, digest, size, is_folder):
             try:

@@ -7,7 +7,7 @@ from itertools import count, islice
 
 from evalplane.control_plane.artifacts import SHARED, run_scope, scope_prefix
 from evalplane.control_plane.files import store_held_files
-from evalplane.control_plane.holding import Hold, holding
+from evalplane.control_plane.object_holds import Hold, holding
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import inherited_calls, runs, shared_results, successors
 from evalplane.control_plane.store.database import Connection

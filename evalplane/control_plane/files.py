@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from evalplane.control_plane.artifacts import file_key
-from evalplane.control_plane.holding import Hold, holding
+from evalplane.control_plane.object_holds import Hold, holding
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import files, runs
 from evalplane.domain.errors import DamagedArtifact

@@ -18,7 +18,7 @@ from evalplane.domain.programs import Cases, Outcome, Program, Script
 from evalplane.domain.runs import Manifest
 from evalplane.domain.trials import Task
 from evalplane.executor.sandbox.pool import Boxes
-from evalplane.executor.sandbox.repeating import TRIES_WHEN_KILLED, OutcomeDeduplicator
+from evalplane.executor.sandbox.retries import TRIES_WHEN_KILLED, OutcomeDeduplicator
 from evalplane.executor.sandbox.runner import Killed, Usage
 from evalplane.executor.task_files import TaskFiles
 

@@ -12,7 +12,7 @@ from evalplane.domain.trials import Stage
 from evalplane.executor.context import Progress
 from evalplane.executor.host import usable_cores
 from evalplane.executor.sandbox.pool import Pools
-from evalplane.executor.station import WorkerResources
+from evalplane.executor.worker_resources import WorkerResources
 
 # A worker claims ahead as much as it graded in this time, so slow trials are never hoarded.
 _AHEAD_SECONDS = 0.2

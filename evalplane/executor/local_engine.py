@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 from evalplane.domain.backend import Work
 from evalplane.domain.runs import Run
-from evalplane.executor.sandbox.turns import Account
-from evalplane.executor.station import WorkerResources
+from evalplane.executor.sandbox.fair_scheduler import Account
 from evalplane.executor.worker import Worker
+from evalplane.executor.worker_resources import WorkerResources
 
 
 class _LocalWork:

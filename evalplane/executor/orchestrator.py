@@ -16,7 +16,7 @@ from evalplane.domain.trials import Stage
 from evalplane.executor.actor import Assignment
 from evalplane.executor.actor_pool import ActorPool
 from evalplane.executor.committer import take_back, take_back_expired
-from evalplane.executor.sizing import PoolSizes, box_capacity, model_capacity, slots_per_actor
+from evalplane.executor.pool_size import PoolSizes, box_capacity, model_capacity, slots_per_actor
 
 _REVIEW_SECONDS = 0.5
 _LAST_COMMIT_SECONDS = 5.0

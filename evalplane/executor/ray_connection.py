@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 from evalplane.domain.errors import StopRun
-from evalplane.standalone import janitor as janitor_script
+from evalplane.standalone import ray_cleanup as janitor_script
 
 _SMALLEST_OBJECT_STORE = 80 << 20
 # Ray puts Unix sockets about 70 characters below its folder, and their paths may have 107.

@@ -18,8 +18,8 @@ from evalplane.domain.trials import Answer, Resources, Stage, Task, Verdict
 from evalplane.executor.context import AttemptContext, Progress
 from evalplane.executor.products import NewAnswer, NewVerdict, Product, fault_verdict
 from evalplane.executor.sandbox.pool import Boxes
-from evalplane.executor.station import WorkerResources
 from evalplane.executor.task_files import TaskFiles
+from evalplane.executor.worker_resources import WorkerResources
 
 if TYPE_CHECKING:
     from evalplane.executor.agents.workshop import Site

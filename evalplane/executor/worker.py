@@ -9,7 +9,7 @@ from contextlib import AsyncExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
-from evalplane.control_plane.store import leases, results, runs, spending
+from evalplane.control_plane.store import leases, results, runs, usage
 from evalplane.control_plane.store.commits import Failed
 from evalplane.control_plane.store.leases import Lease
 from evalplane.control_plane.store.results import CacheHit
@@ -22,12 +22,12 @@ from evalplane.executor.committer import commit_products, take_back_expired
 from evalplane.executor.context import Progress
 from evalplane.executor.lanes import Held, StageLane, lanes_for
 from evalplane.executor.products import Product
+from evalplane.executor.sandbox.fair_scheduler import Account
 from evalplane.executor.sandbox.pool import Boxes
 from evalplane.executor.sandbox.proof import facts_without_boxes, prove
-from evalplane.executor.sandbox.turns import Account
 from evalplane.executor.stages import Stages
-from evalplane.executor.station import WorkerResources
-from evalplane.executor.waiting import wait_for_event
+from evalplane.executor.timeouts import wait_for_event
+from evalplane.executor.worker_resources import WorkerResources
 from evalplane.telemetry import metrics
 from evalplane.telemetry.spans import SpanId, current_attempt
 
@@ -249,7 +249,7 @@ class Worker:
         return good
 
     def _clock_in(self, max_size: float) -> None:
-        worked = spending.clock_in(self._database, self._run.id, max_size)
+        worked = usage.clock_in(self._database, self._run.id, max_size)
         self._out_of_time_at = time.monotonic() + (self._run.spec.budget.time or math.inf) - worked
 
     def _give_back(self, lane: StageLane, token: int, why: str) -> None:

@@ -10,9 +10,9 @@ from evalplane.domain.report import Estimate, Report
 from evalplane.domain.text import counted, shorten
 from evalplane.domain.trials import TrialRecord
 from evalplane.reports import phrases, run_folder
-from evalplane.reports.board import PENDING, STATES
-from evalplane.reports.escaping import csv_lines, markdown_table, markdown_text
-from evalplane.reports.sheet import ReportData, first_failures, score_rows
+from evalplane.reports.escapes import csv_lines, markdown_table, markdown_text
+from evalplane.reports.report_data import ReportData, first_failures, score_rows
+from evalplane.reports.trial_matrix import PENDING, STATES
 
 FileFormat = Literal["md", "json", "csv", "html"]
 Rows = Literal["trials", "tasks", "scores"]
@@ -28,7 +28,7 @@ def chunks(opened: OpenRun, kind: FileFormat, rows: Rows = "trials") -> Iterable
     if kind == "csv":
         return csv_lines({"trials": _trials, "tasks": _tasks, "scores": _scores}[rows](opened))
     from evalplane.reports.html.excerpts import Excerpts  # Jinja and Pygments are slow to import.
-    from evalplane.reports.html.rendering import render_file
+    from evalplane.reports.html.renderer import render_file
 
     return [render_file("report.html", sheet=ReportData.from_run(opened), excerpts=Excerpts(8000, 400_000))]
 

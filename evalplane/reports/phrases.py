@@ -11,8 +11,8 @@ from evalplane.domain.runs import Manifest, Run
 from evalplane.domain.text import counted, printable, shorten, size_text
 from evalplane.domain.traces import Trace
 from evalplane.domain.trials import TrialRecord
-from evalplane.reports.board import PENDING, STATES
 from evalplane.reports.comparison import solver_title
+from evalplane.reports.trial_matrix import PENDING, STATES
 
 Facts = list[tuple[str, str]]
 

@@ -15,7 +15,7 @@ from evalplane.domain.boxes import TierName
 from evalplane.domain.config_files import explain_error, read_model
 from evalplane.domain.errors import BadInput
 from evalplane.domain.models import Endpoint, Positive, VariableName, parse_duration
-from evalplane.executor.sizing import PoolSizes, Size
+from evalplane.executor.pool_size import PoolSizes, Size
 
 _MAX_ACTORS = 10_000
 

@@ -20,14 +20,14 @@ from evalplane.control_plane.outages import StorageDown
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import metrics as saved_metrics
 from evalplane.control_plane.store import orchestrators
-from evalplane.control_plane.tracing import tracing_trials
+from evalplane.control_plane.trace_export import tracing_trials
 from evalplane.domain.errors import StopRun
 from evalplane.domain.service import PoolStatus
 from evalplane.executor.actor import Assignment
 from evalplane.executor.host import usable_cores
+from evalplane.executor.pool_size import PoolSizes
 from evalplane.executor.ray_connection import connected_ray
-from evalplane.executor.sizing import PoolSizes
-from evalplane.telemetry.exporting import exporting
+from evalplane.telemetry.exporters import exporting
 from evalplane.telemetry.logs import log, log_as_json, warn, write_line
 
 DRAIN_SECONDS = 20.0

@@ -20,7 +20,7 @@ from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import EvalplaneError, StopRun
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.domain.service import Preview, RunRequest
-from evalplane.server.preparing import Order, PlanningSettings, prepare
+from evalplane.server.planner_process import Order, PlanningSettings, prepare
 from evalplane.server.successors import SuccessorRequest
 from evalplane.telemetry.logs import log, warn
 from evalplane.telemetry.spans import SpanId

@@ -4,7 +4,7 @@ import gc
 
 from evalplane.adapters.registry import load_taskset, taskset_names
 from evalplane.domain.base import Frozen
-from evalplane.server import preparing  # noqa: F401
+from evalplane.server import planner_process  # noqa: F401
 
 
 def _build(model: type[Frozen]) -> None:

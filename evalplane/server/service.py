@@ -20,11 +20,11 @@ from evalplane.domain.text import shorten
 from evalplane.server.access import visible_status
 from evalplane.server.bodies import BodyBudget
 from evalplane.server.config import ServerConfig
-from evalplane.server.grouping import TransactionBatcher
 from evalplane.server.planner import Planner
 from evalplane.server.problems import Refusal
-from evalplane.server.reporting import Reports
-from evalplane.server.rewards.desk import RewardService
+from evalplane.server.report_cache import Reports
+from evalplane.server.rewards.service import RewardService
+from evalplane.server.transaction_batcher import TransactionBatcher
 from evalplane.telemetry import metrics
 
 

@@ -7,7 +7,7 @@ import os
 import resource
 from typing import Any, NamedTuple
 
-from . import family, linux, scratch, seccomp, wire
+from . import linux, process_tree, scratch, seccomp, wire
 
 _SERVER_PROCESSES = 2
 _OPEN_FILES = 256
@@ -125,7 +125,7 @@ class Namespaces(Confinement):
         return child
 
     def members(self) -> list[str]:
-        return [pid for pid in family.every_process() if pid != "1"]
+        return [pid for pid in process_tree.every_process() if pid != "1"]
 
     def enter(self, limits: JobLimits, largest_file: int) -> None:
         os.setpgid(0, 0)

@@ -317,9 +317,9 @@ def _give_way(niceness: int) -> None:
 def _confinement(kind: str) -> Confinement:
     if kind == "namespaces":
         return Namespaces()
-    from . import sharing  # Each module that the server holds makes its forks dearer.
+    from . import unprivileged_jobs  # Each module that the server holds makes its forks dearer.
 
-    return sharing.InBox() if kind == "box" else sharing.OnHost()
+    return unprivileged_jobs.InBox() if kind == "box" else unprivileged_jobs.OnHost()
 
 
 def main() -> None:

@@ -17,7 +17,7 @@ from _thread import RLock
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from . import carrying, job
+from . import job, serialization
 
 TESTS_MODULE = "tests"
 _LONGEST_LINE = 128 << 20
@@ -59,7 +59,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "contains": operator.contains,
     "instancecheck": lambda kind, value: isinstance(value, kind),
     "deepcopy": lambda target: _copy("deepcopy", target),
-    "data": carrying.to_data,
+    "data": serialization.to_data,
     "probe": lambda target, name: _probe(name, target),
     "find": lambda find, name: find(name),
     "getattr": getattr,
@@ -126,7 +126,7 @@ class Lent:
         data = _as_data(self, other)
         if data is None:
             return NotImplemented
-        return data == other and (not carrying.is_builtin(other) or ask("eq", self, other) is True)
+        return data == other and (not serialization.is_builtin(other) or ask("eq", self, other) is True)
 
     def __contains__(self, item: Any) -> bool:
         try:
@@ -141,7 +141,7 @@ class Lent:
 
 def _as_data(lent: Lent, like: Any) -> Any:
     """What is no built-in data, such as pytest's `approx`, can only be compared with a built-in value or a number."""
-    kind = type(like) if carrying.is_builtin(like) else carrying.builtin_base(like) or float
+    kind = type(like) if serialization.is_builtin(like) else serialization.builtin_base(like) or float
     data = lent._lent_by.ask("data", lent, kind)
     return None if type(data) is Lent else data
 
@@ -266,7 +266,7 @@ class Link:
 
     def send(self, *message: Any) -> None:
         try:
-            self._writer.write(carrying.to_line(message))
+            self._writer.write(serialization.to_line(message))
             self._writer.flush()
         except OSError:
             self.is_broken = self.has_ended = True
@@ -276,7 +276,7 @@ class Link:
         with self._checking():
             line = self._reader.readline(_LONGEST_LINE)
             self.has_ended = not line
-            return list(carrying.from_line(line))
+            return list(serialization.from_line(line))
 
     def ask(self, operation: str, /, *arguments: Any, **keywords: Any) -> Any:
         with self._lock:
@@ -294,8 +294,8 @@ class Link:
                 kind, tree, changed, printed, records = message
                 self._records.update(records)
                 for place, change in changed:
-                    if carrying.is_changeable(given[place]):
-                        carrying.overwrite(given[place], self.unpack(change))
+                    if serialization.is_changeable(given[place]):
+                        serialization.overwrite(given[place], self.unpack(change))
                 if is_captured:
                     sys.stdout.write(printed[0])
                     sys.stderr.write(printed[1])
@@ -303,7 +303,7 @@ class Link:
                     result = given[tree] if kind == "argument" else self.unpack(tree)
                     if operation == "call":
                         self.last_result = result
-                    elif operation == "getattr" and self.is_guarded and carrying.is_changeable(result):
+                    elif operation == "getattr" and self.is_guarded and serialization.is_changeable(result):
                         self._fields_read[id(result)] = result, given
                     return result
                 error = self.unpack(tree)
@@ -319,10 +319,10 @@ class Link:
             self._answer(self.receive())
 
     def pack(self, value: Any) -> Any:
-        return carrying.pack(value, self._refer)
+        return serialization.pack(value, self._refer)
 
     def unpack(self, tree: Any) -> Any:
-        return carrying.unpack(tree, self._resolve)
+        return serialization.unpack(tree, self._resolve)
 
     def _pack_argument(self, value: Any) -> Any:
         """In `push(stack.items)` the program must get its own list, and not a copy of a copy."""
@@ -344,12 +344,14 @@ class Link:
                 self._check_access(operation, given)
             with _capturing(*printed) if printed else contextlib.nullcontext():
                 result = perform(*given[:split], **dict(zip(names, given[split:])))
-            same = [place for place, one in enumerate(given) if one is result and carrying.is_changeable(one)]
+            same = [place for place, one in enumerate(given) if one is result and serialization.is_changeable(one)]
             outcome = ("argument", same[0]) if same else ("returned", self.pack(result))
         except (Exception, SystemExit) as error:
             outcome = "raised", self.pack(error)
-        now = ((place, self.pack(one)) for place, one in enumerate(given) if carrying.is_changeable(one))
-        changed = [(place, tree) for place, tree in now if carrying.to_line(tree) != carrying.to_line(trees[place])]
+        now = ((place, self.pack(one)) for place, one in enumerate(given) if serialization.is_changeable(one))
+        changed = [
+            (place, tree) for place, tree in now if serialization.to_line(tree) != serialization.to_line(trees[place])
+        ]
         self._records.unsent.update(records)
         self.send(*outcome, changed, [stream.getvalue() for stream in printed], self._records.pack_unsent())
 
@@ -386,7 +388,7 @@ class Link:
         if self.is_guarded and type(value) is types.FunctionType:
             return ["function", [number, self.pack(_describe(value))]]
         kind = "coroutine" if isinstance(value, types.CoroutineType) else "mine"
-        return [kind, [number, self.pack(carrying.builtin_base(value))]]
+        return [kind, [number, self.pack(serialization.builtin_base(value))]]
 
     def _lend(self, value: Any) -> int:
         number = self._numbers.setdefault(id(value), len(self._numbers))
@@ -447,7 +449,7 @@ def _describe(function: Any) -> list[Any]:
     import inspect
 
     def shown(value: Any) -> Any:
-        return value if carrying.is_simple(value) or type(value) is types.FunctionType else None
+        return value if serialization.is_simple(value) or type(value) is types.FunctionType else None
 
     parameters = [
         [name, int(parameter.kind), [] if parameter.default is parameter.empty else [shown(parameter.default)]]

@@ -17,7 +17,7 @@ import sys
 import types
 from typing import Any, NoReturn
 
-from . import compatibility, family, linux, scratch, wire
+from . import compatibility, linux, process_tree, scratch, wire
 from .confinement import JobLimits, Surroundings
 from .feed import Inputs
 from .job import FILENAME, Reporter, explain, prepare
@@ -183,7 +183,7 @@ def _quietly(target: object, method: str) -> None:
 
 def _clear_away(surroundings: Surroundings) -> scratch.Use:
     """Ends the processes and removes the files that a test has left."""
-    family.end_all(at_once=surroundings.is_own)
+    process_tree.end_all(at_once=surroundings.is_own)
     if surroundings.is_own:
         os.chmod(surroundings.folder, 0o1777)
     try:

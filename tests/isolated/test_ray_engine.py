@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from evalplane.app.sandboxing import node_tier
+from evalplane.app.tier_choice import node_tier
 from evalplane.control_plane.store import commits
 from evalplane.executor.actor import Assignment
+from evalplane.executor.pool_size import COMMAND_SIZES
 from evalplane.executor.ray_connection import connected_ray
-from evalplane.executor.sizing import COMMAND_SIZES
 from tests.agents import own_taskset
 from tests.isolation import unroutable_connections
 from tests.storage_support import starter_plan, submit

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from evalplane.adapters.agentic.rubrics import Rubric
-from evalplane.adapters.prompting import with_defaults
+from evalplane.adapters.prompts import with_defaults
 from evalplane.domain.boxes import BoxOutOfMemory
 from evalplane.domain.config_files import explain_error
 from evalplane.domain.errors import BadInput, BoxLost, InfraFault

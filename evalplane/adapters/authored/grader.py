@@ -15,7 +15,7 @@ from evalplane.adapters.agentic.judges import judged, shares_the_box, unjudged
 from evalplane.adapters.agentic.leftovers import asks_for_processes, end_unneeded
 from evalplane.adapters.agentic.rubrics import Rubric, weighted_mean
 from evalplane.adapters.authored.hooks import HookTimeout, as_the_trials_fault, marked
-from evalplane.adapters.authored.loading import Authored
+from evalplane.adapters.authored.loader import Authored
 from evalplane.adapters.authored.solver import Loader, act
 from evalplane.adapters.authored.trial import Trial
 from evalplane.domain.boxes import Box, BoxOutOfMemory, BoxSpec

@@ -9,7 +9,7 @@ from typing import Any
 from evalplane.adapters.agentic import artifacts
 from evalplane.adapters.agentic.base import BY_REFERENCE, MAIN_BOX
 from evalplane.adapters.authored.hooks import as_the_trials_fault
-from evalplane.adapters.authored.loading import Authored
+from evalplane.adapters.authored.loader import Authored
 from evalplane.adapters.authored.trial import Trial
 from evalplane.domain.interface import Context
 from evalplane.domain.runs import SolverSpec

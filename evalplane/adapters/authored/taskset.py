@@ -18,7 +18,7 @@ from evalplane.adapters.authored import api
 from evalplane.adapters.authored.code_digest import code_digest
 from evalplane.adapters.authored.grader import AuthoredGrader
 from evalplane.adapters.authored.hooks import marked
-from evalplane.adapters.authored.loading import Authored, as_bad_input, taskset_class
+from evalplane.adapters.authored.loader import Authored, as_bad_input, taskset_class
 from evalplane.adapters.authored.prompts import BadPrompt, as_messages
 from evalplane.adapters.authored.solver import AuthoredSolver
 from evalplane.adapters.authored.stored_values import as_json, in_own_order, key_orders

@@ -20,7 +20,7 @@ from evalplane.adapters.contest.comparison import (
 )
 from evalplane.adapters.contest.packs import Pack
 from evalplane.adapters.contest.problems import ContestProblem
-from evalplane.adapters.counting import count_passed
+from evalplane.adapters.pass_counts import count_passed
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.failures import Status
 from evalplane.domain.interface import Context

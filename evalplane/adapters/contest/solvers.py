@@ -5,7 +5,7 @@ import re
 
 from evalplane.adapters.contest.extraction import Extractor
 from evalplane.adapters.contest.problems import ContestProblem
-from evalplane.adapters.prompting import ask, with_defaults
+from evalplane.adapters.prompts import ask, with_defaults
 from evalplane.domain.interface import Context
 from evalplane.domain.models import Generation, ModelSpec
 from evalplane.domain.text import BOM

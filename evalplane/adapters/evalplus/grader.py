@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Literal
 
-from evalplane.adapters.counting import count_passed
 from evalplane.adapters.evalplus.oracles import Oracle
 from evalplane.adapters.evalplus.problems import SUITES, EvalPlusProblem
 from evalplane.adapters.evalplus.reference import RESULTS_KEY, pack_results, run_reference, unpack_results
 from evalplane.adapters.evalplus.suite import EvalPlusSuite
-from evalplane.adapters.evalplus.timing import suite_seconds, timed_cases
+from evalplane.adapters.evalplus.time_limits import suite_seconds, timed_cases
+from evalplane.adapters.pass_counts import count_passed
 from evalplane.domain.base import sha256
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.failures import Status

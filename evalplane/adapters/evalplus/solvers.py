@@ -7,7 +7,7 @@ from functools import partial
 
 from evalplane.adapters.evalplus.problems import EvalPlusProblem, signature
 from evalplane.adapters.extraction.program import Target, extract_program
-from evalplane.adapters.prompting import ask, with_defaults
+from evalplane.adapters.prompts import ask, with_defaults
 from evalplane.domain.interface import Context
 from evalplane.domain.models import Generation, ModelSpec
 from evalplane.domain.text import BOM

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from evalplane.adapters.evalplus.oracles import FLOAT_ATOL, Oracle, is_close, is_floats
 from evalplane.adapters.evalplus.reference import run_reference
-from evalplane.adapters.evalplus.timing import timed_cases
+from evalplane.adapters.evalplus.time_limits import timed_cases
 from evalplane.domain.failures import Status
 from evalplane.domain.interface import Context
 from evalplane.domain.programs import INLINE_BYTES, Cases, Failure, Program, Returned, pack_inputs

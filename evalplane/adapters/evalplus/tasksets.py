@@ -12,7 +12,7 @@ from evalplane.adapters.evalplus.oracles import HUMANEVAL_ORACLES, MBPP_ORACLES,
 from evalplane.adapters.evalplus.problems import SUITES, signature
 from evalplane.adapters.evalplus.samples import read_samples
 from evalplane.adapters.evalplus.solvers import ModelSolver, NopSolver, ReferenceSolver, build_program, model_spec
-from evalplane.adapters.evalplus.timing import LIKELY_SECONDS
+from evalplane.adapters.evalplus.time_limits import LIKELY_SECONDS
 from evalplane.adapters.sample_files import samples_jsonl
 from evalplane.domain.base import json_digest
 from evalplane.domain.errors import BadInput

@@ -8,11 +8,11 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from evalplane.adapters.contest.grader import REWARD
-from evalplane.adapters.counting import count_passed
 from evalplane.adapters.inline.literals import Literals
 from evalplane.adapters.inline.plans import PlannedTests, only_takes_names, plan_tests
 from evalplane.adapters.inline.preambles import Preamble
 from evalplane.adapters.inline.steps import Step
+from evalplane.adapters.pass_counts import count_passed
 from evalplane.domain.asserts import PASSED, Ruling
 from evalplane.domain.errors import BadInput, InfraFault
 from evalplane.domain.failures import Status

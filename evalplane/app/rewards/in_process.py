@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from evalplane.app.rewards.catalog import Catalog, NamedDataset
-from evalplane.app.sandboxing import default_tier, make_tier
 from evalplane.app.settings import Settings, load_settings
+from evalplane.app.tier_choice import default_tier, make_tier
 from evalplane.domain.rewards import Completions, Reward, RewardRequest, build_request
 from evalplane.executor.host import usable_cores
 from evalplane.executor.rewards.engine import RewardEngine

@@ -49,8 +49,8 @@ def play(
 ) -> None:
     """Take the model's place in one trial, and see what it would see."""
     from evalplane.cli import config
-    from evalplane.cli.play import sitting
+    from evalplane.cli.play import session
 
     spec, _ = config.resolve([], config.from_flags(context.params))
-    wishes = sitting.PlayOptions(is_scored=score, save=save, loads_images=allow_external_images, offline=offline)
-    raise typer.Exit(sitting.play(spec, wishes))
+    wishes = session.PlayOptions(is_scored=score, save=save, loads_images=allow_external_images, offline=offline)
+    raise typer.Exit(session.play(spec, wishes))

@@ -5,7 +5,7 @@ from typing import Any
 
 from evalplane.control_plane.store.database import Connection, keep_to_index_order, transaction
 from evalplane.control_plane.store.results import PAGE
-from evalplane.control_plane.store.spending import ROLE_OF_CALL
+from evalplane.control_plane.store.usage import ROLE_OF_CALL
 
 _ANSWERS = """
 SELECT task, sample, answer FROM trials

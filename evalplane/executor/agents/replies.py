@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.models import Api, ModelCall, ModelRequest
-from evalplane.executor.gateway.relaying import Relayed
+from evalplane.executor.gateway.relay import Relayed
 from evalplane.executor.gateway.trial_model import TrialModel
 from evalplane.executor.person import Person
 

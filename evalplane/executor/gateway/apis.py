@@ -8,7 +8,7 @@ from typing import Any
 from evalplane.domain.models import Api, Reply, ToolCall
 from evalplane.domain.traces import Message, content_text
 from evalplane.executor.gateway.faults import Fault, from_body
-from evalplane.executor.gateway.pricing import FAST_MODE, usage_with_cache_writes
+from evalplane.executor.gateway.prices import FAST_MODE, usage_with_cache_writes
 from evalplane.executor.gateway.providers import ROUTES
 from evalplane.executor.gateway.replies import MAX_TOKENS, parse_leniently, redacted
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from evalplane.control_plane.store import ledger, spending
+from evalplane.control_plane.store import ledger, usage
 from evalplane.control_plane.store.database import Database
 from evalplane.control_plane.store.ledger import History, LedgerCaller, Request, Settlement
 from evalplane.domain.base import json_digest
@@ -18,21 +18,21 @@ from evalplane.domain.models import ModelCall, Reply
 from evalplane.domain.runs import Run
 from evalplane.domain.text import printable, shorten
 from evalplane.executor.gateway import ollama
+from evalplane.executor.gateway.call_telemetry import observed
 from evalplane.executor.gateway.caps import OutputCap, ReplyLengths, output_tokens
 from evalplane.executor.gateway.dialects import CAP_FIELDS
 from evalplane.executor.gateway.faults import Fault, Remedy
-from evalplane.executor.gateway.gate import NOTHING, LedgerBatcher
 from evalplane.executor.gateway.health import DEFAULT_WAIT_SECONDS, EndpointHealth
+from evalplane.executor.gateway.ledger_batcher import NOTHING, LedgerBatcher
 from evalplane.executor.gateway.negotiation import Negotiation, Variant
-from evalplane.executor.gateway.observing import observed
 from evalplane.executor.gateway.prefill import ReasoningPrefill
-from evalplane.executor.gateway.pricing import Pricing
+from evalplane.executor.gateway.prices import Pricing
 from evalplane.executor.gateway.providers import OLLAMA, Address
-from evalplane.executor.gateway.relaying import Relayed, RelayReader
+from evalplane.executor.gateway.relay import Relayed, RelayReader
 from evalplane.executor.gateway.replies import ReplyReader
 from evalplane.executor.gateway.requests import PendingRequest, as_sent, not_sent
 from evalplane.executor.gateway.transport import ModelTransport
-from evalplane.executor.waiting import wait_for_event
+from evalplane.executor.timeouts import wait_for_event
 
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.25, 8.0
 # Being told to slow down says nothing against the trial, so it uses only part of a retry.
@@ -182,7 +182,7 @@ class Gateway:
         if job.api and has_no_route and job.may_outgrow and "previous_response_id" not in job.body:
             raise InfraFault(f"{self._url} has answered this agent before, and now answers {fault}", retry=False)
         if job.api and (fault.remedy is Remedy.GIVE_UP or has_no_route):
-            return job.may_outgrow or await asyncio.to_thread(spending.has_had_a_reply, self._database, self._run_id)
+            return job.may_outgrow or await asyncio.to_thread(usage.has_had_a_reply, self._database, self._run_id)
         return job.may_outgrow and fault.is_too_long
 
     async def _before_retry(self, fault: Fault, tries: _Tries) -> None:
@@ -214,7 +214,7 @@ class Gateway:
                 await asyncio.sleep(0.1)
             if task_id not in health.rejected:
                 return False
-            had_a_reply = await asyncio.to_thread(spending.has_had_a_reply, self._database, self._run_id)
+            had_a_reply = await asyncio.to_thread(usage.has_had_a_reply, self._database, self._run_id)
             return not had_a_reply or len(health.rejected) >= _MANY_REJECTIONS
         finally:
             self._rejected -= 1

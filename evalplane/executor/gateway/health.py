@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from evalplane.domain.errors import StopRun
 from evalplane.executor.gateway.faults import Fault, Remedy
-from evalplane.executor.waiting import wait_for_event
+from evalplane.executor.timeouts import wait_for_event
 
 DEFAULT_WAIT_SECONDS = 300.0
 

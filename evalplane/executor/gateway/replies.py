@@ -7,7 +7,7 @@ from typing import Any
 
 from evalplane.domain.models import MALFORMED_CALL, Reply, TokenUsage
 from evalplane.executor.gateway.faults import Fault, from_body
-from evalplane.executor.gateway.pricing import usage_with_cache_writes
+from evalplane.executor.gateway.prices import usage_with_cache_writes
 
 # About a million tokens. A model that gets this far is in a loop, on a server that would never end it.
 MAX_TEXT_LENGTH = 4 << 20

@@ -13,7 +13,7 @@ from evalplane.domain.urls import proxy_for
 from evalplane.executor.gateway.faults import Fault, Remedy, from_status
 from evalplane.executor.gateway.keys import Key
 from evalplane.executor.gateway.providers import ROUTES, Address
-from evalplane.executor.gateway.relaying import RelayReader
+from evalplane.executor.gateway.relay import RelayReader
 from evalplane.executor.gateway.replies import ReplyReader, parse_leniently
 from evalplane.executor.host import allow_open_files
 

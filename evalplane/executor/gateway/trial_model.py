@@ -15,7 +15,7 @@ from evalplane.executor.gateway import ollama
 from evalplane.executor.gateway.caps import output_tokens
 from evalplane.executor.gateway.dialects import CAP_FIELDS
 from evalplane.executor.gateway.gateway import Gateway
-from evalplane.executor.gateway.relaying import Relayed, as_asked, bound
+from evalplane.executor.gateway.relay import Relayed, as_asked, bound
 from evalplane.executor.gateway.requests import PendingRequest, max_input_tokens, request_body, trial_seed
 
 

@@ -16,7 +16,7 @@ import h11
 
 from evalplane.domain.boxes import Egress, EgressDecision
 from evalplane.domain.hosts import Address, Host, parse_host
-from evalplane.executor.proxy import egress_dialing as dialing
+from evalplane.executor.proxy import egress_connections as dialing
 from evalplane.executor.proxy.egress_rules import EgressRules, OperatorRules, RuleDecision
 from evalplane.standalone.box.link import CHUNK, WINDOW, LinkStream, relay
 

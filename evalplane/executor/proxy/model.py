@@ -20,7 +20,7 @@ from evalplane.domain.traces import ProxiedCall, reply_message
 from evalplane.executor.agents.record import TraceRecorder
 from evalplane.executor.gateway.apis import read_conversation, split_conversation
 from evalplane.executor.gateway.providers import ROUTES
-from evalplane.executor.gateway.relaying import Relayed, RelayRefused, own_cap
+from evalplane.executor.gateway.relay import Relayed, RelayRefused, own_cap
 from evalplane.executor.gateway.trial_model import TrialModel
 
 _REQUEST_BYTES, _TRACE_BYTES = 32 << 20, 64 << 20

@@ -21,13 +21,13 @@ from evalplane.domain.runs import RuntimeInfo, grade_key
 from evalplane.domain.text import printable
 from evalplane.domain.trials import Answer, Resources, Task, Verdict
 from evalplane.executor.rewards.context import RewardContext
-from evalplane.executor.rewards.flights import SingleFlight
 from evalplane.executor.rewards.lanes import RewardLanes
 from evalplane.executor.rewards.run_code import run_once
+from evalplane.executor.rewards.single_flight import SingleFlight
+from evalplane.executor.sandbox.fair_scheduler import Account
 from evalplane.executor.sandbox.pool import Boxes
 from evalplane.executor.sandbox.proof import prove
 from evalplane.executor.sandbox.tier import Tier
-from evalplane.executor.sandbox.turns import Account
 from evalplane.telemetry import metrics
 from evalplane.telemetry.logs import warn
 

@@ -22,7 +22,7 @@ from evalplane.executor.sandbox.tier import Channel, Confinement, Launch, LiveAt
 from evalplane.standalone import scratch
 
 _PREFIX, _OWNER = "evalplane-box-", "owner"
-_START_WARDEN = "import sys; sys.path[0] = '/evalplane'; from standalone.warden import main; main()"
+_START_WARDEN = "import sys; sys.path[0] = '/evalplane'; from standalone.box_supervisor import main; main()"
 
 
 @dataclass(frozen=True)

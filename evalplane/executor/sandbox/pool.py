@@ -10,9 +10,9 @@ from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import EvalplaneError
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RuntimeInfo
+from evalplane.executor.sandbox.fair_scheduler import Account, FairScheduler
 from evalplane.executor.sandbox.runner import Runner
 from evalplane.executor.sandbox.tier import LiveAttempts, Tier
-from evalplane.executor.sandbox.turns import Account, FairScheduler
 from evalplane.telemetry import spans
 from evalplane.telemetry.logs import warn
 

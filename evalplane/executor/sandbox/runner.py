@@ -17,7 +17,7 @@ from evalplane.domain.errors import InfraFault
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Failure, Feed, Outcome, Program, Script
 from evalplane.executor.sandbox.imports import modules_to_preload
-from evalplane.executor.sandbox.referee import LimitChecker
+from evalplane.executor.sandbox.limit_checker import LimitChecker
 from evalplane.executor.sandbox.tier import Channel, Launch, Tier
 from evalplane.standalone import wire
 from evalplane.standalone.encoding import encode

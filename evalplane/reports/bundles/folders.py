@@ -23,11 +23,11 @@ from evalplane.domain.trials import TrialRecord, Verdict
 from evalplane.domain.user_files import read_text
 from evalplane.reports.bundles.archive import Unreadable
 from evalplane.reports.bundles.contents import Listed, Slot
-from evalplane.reports.bundles.counting import RowCounter, TrialNumbers
-from evalplane.reports.bundles.filed import RunFromFiles
 from evalplane.reports.bundles.inputs import FileRow, InputsHead
-from evalplane.reports.bundles.parsing import MAX_DOCUMENT_BYTES, MAX_ROW_BYTES, lines, parse, parse_document
+from evalplane.reports.bundles.row_counter import RowCounter, TrialNumbers
+from evalplane.reports.bundles.row_parser import MAX_DOCUMENT_BYTES, MAX_ROW_BYTES, lines, parse, parse_document
 from evalplane.reports.bundles.rows import RUN_ID, AnswerRow, TaskRow
+from evalplane.reports.bundles.run_from_files import RunFromFiles
 from evalplane.reports.run_folder import CONFIG, INPUTS, REPORT, TRACES, RunFolder, SavedRun, TraceLine
 
 M = TypeVar("M", bound=Frozen)

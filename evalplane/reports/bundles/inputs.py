@@ -14,7 +14,7 @@ from evalplane.domain.interface import Description
 from evalplane.domain.service import Digest
 from evalplane.reports.bundles import rows
 from evalplane.reports.bundles.contents import Contents
-from evalplane.reports.bundles.writing import SMALL_FILES_BYTES, task_files
+from evalplane.reports.bundles.writer import SMALL_FILES_BYTES, task_files
 
 
 class InputsHead(Frozen):

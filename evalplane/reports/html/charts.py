@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from evalplane.domain.report import Estimate, Report
 from evalplane.domain.text import counted
 from evalplane.reports import phrases
-from evalplane.reports.board import STATES, TrialMatrix
 from evalplane.reports.timeline import SLICES, Timeline
+from evalplane.reports.trial_matrix import STATES, TrialMatrix
 
 _KINDS = ("solved", "graded", "released", "failed", "open")
 _TIMELINE_HEIGHT, _LANE = 132, 14

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from evalplane.domain.report import MEAN, Estimate
 from evalplane.reports.html.charts import round_up
-from evalplane.reports.html.rendering import render_file
+from evalplane.reports.html.renderer import render_file
 from evalplane.reports.tables import Checkpoint
 
 Series = Mapping[str, Sequence[Checkpoint]]

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from evalplane.domain.text import counted
-from evalplane.reports.board import STATES, TrialMatrix
+from evalplane.reports.trial_matrix import STATES, TrialMatrix
 
 COLUMNS_OF_A_BLOCK = 10
 

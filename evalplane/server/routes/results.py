@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from fastapi import Query, Response
 
-from evalplane.app.following import load_run_taskset
+from evalplane.app.follow import load_run_taskset
 from evalplane.app.open_runs import StoredRun
 from evalplane.control_plane.store.results import AttemptKey
 from evalplane.domain.errors import BadInput, NotFound

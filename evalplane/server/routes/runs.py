@@ -15,7 +15,7 @@ from evalplane.domain.errors import Conflict
 from evalplane.domain.runs import Run
 from evalplane.domain.service import Page, Preview, RunChanges, RunRequest, RunStatus, Sharing
 from evalplane.domain.text import printable
-from evalplane.server import guard, submitting
+from evalplane.server import guard, run_requests
 from evalplane.server.events import run_events
 from evalplane.server.guard import WITHOUT_TESTS, TheService, TheToken, authenticate, needs
 from evalplane.server.policy import Policy, objection
@@ -51,7 +51,7 @@ async def create_run(
     idempotency_key: Annotated[str | None, Header(pattern=r"^[ -~]{1,255}$", description=_KEY)] = None,
 ) -> Response:
     """A large run is answered while it is still `preparing`, and may then become `refused`."""
-    status, is_new = await submitting.submit(service, token, body, idempotency_key)
+    status, is_new = await run_requests.submit(service, token, body, idempotency_key)
     return as_json(status, 201 if is_new else 200, {"Location": f"/v1/runs/{status.id}"})
 
 
@@ -59,7 +59,7 @@ async def create_run(
 def preview_run(service: TheService, token: TheToken, body: RunRequest) -> Response:
     """Checks the input and gives the manifest, without making a run."""
     with service.previews.taken():
-        return as_json(service.planner.preview(submitting.checked(service, token, body)))
+        return as_json(service.planner.preview(run_requests.checked(service, token, body)))
 
 
 @router.get("/runs", response_model=Page[RunStatus], openapi_extra=needs("read"))

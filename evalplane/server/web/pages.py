@@ -13,16 +13,16 @@ from evalplane.domain.service import HIDDEN
 from evalplane.domain.text import counted, shorten
 from evalplane.domain.trials import TrialRecord
 from evalplane.reports import formats, phrases
-from evalplane.reports.board import STATES, UNSUCCESSFUL
 from evalplane.reports.html import conversation
 from evalplane.reports.html.excerpts import Excerpts
+from evalplane.reports.trial_matrix import STATES, UNSUCCESSFUL
 from evalplane.server.access import may_read_tests, visible_report, visible_run
 from evalplane.server.guard import TheToken
 from evalplane.server.responses import LimitedStream, in_blocks
-from evalplane.server.web import gate, links, rendering
-from evalplane.server.web.gate import TheViewer
+from evalplane.server.web import authentication, links, renderer
+from evalplane.server.web.authentication import TheViewer
 
-router = gate.router()
+router = authentication.router()
 
 _ANY_FAILURE = "failures"
 _TRIALS_OF_A_PAGE, _SAMPLES_AROUND, _MAX_CONVERSATIONS = 50, 20, 12
@@ -40,7 +40,7 @@ def report_page(viewer: TheViewer, token: TheToken, request: Request, run_id: st
         is_live = run_id not in viewer.files and not (sheet.run.finished_at and sheet.is_checked)
         so_far = overview.spent(viewer.database, run_id, sheet.run.spec.budget) if is_live else None
         crumbs = _crumbs(sheet.run)
-        return rendering.page(
+        return renderer.page(
             request,
             "report.html",
             sheet=sheet,
@@ -92,7 +92,7 @@ def trials_page(
         skipped = ((page := min(page, last_page)) - 1) * _TRIALS_OF_A_PAGE
         states = UNSUCCESSFUL if status == _ANY_FAILURE else [status] if status else STATES
         cells = list(selection.cells(states, skipped, _TRIALS_OF_A_PAGE))
-        return rendering.page(
+        return renderer.page(
             request,
             "trials.html",
             status=status,
@@ -128,7 +128,7 @@ def trial_page(
         cell, first = board.cell(slots[sample]), max(0, min(sample - _SAMPLES_AROUND, len(slots) - 2 * _SAMPLES_AROUND))
         trial = source.trial(cell)
         talk = _talk(trial.record)
-        return rendering.page(
+        return renderer.page(
             request,
             "trial.html",
             **talk,

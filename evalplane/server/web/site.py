@@ -3,10 +3,10 @@
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from evalplane.server.web import comparing, gate, listing, pages, rendering
+from evalplane.server.web import authentication, comparison_page, pages, renderer, runs_page
 from evalplane.server.web.viewer import Viewer
 
-ROUTERS = (gate.doors, listing.router, pages.router, comparing.router)
+ROUTERS = (authentication.doors, runs_page.router, pages.router, comparison_page.router)
 
 
 def add_pages(app: FastAPI, viewer: Viewer | None) -> None:
@@ -14,7 +14,7 @@ def add_pages(app: FastAPI, viewer: Viewer | None) -> None:
     for router in ROUTERS:
         app.include_router(router)
     if viewer:
-        rendering.warm_up()
+        renderer.warm_up()
 
 
 def pages_alone(viewer: Viewer) -> FastAPI:
@@ -26,6 +26,6 @@ def pages_alone(viewer: Viewer) -> FastAPI:
 
 def no_such_page(request: Request, _: Exception) -> Response:
     problem = {"title": "Not Found", "detail": "there is no such page."}
-    response = rendering.page(request, "problem.html", 404, problem=problem)
-    response.headers.update(rendering.headers())
+    response = renderer.page(request, "problem.html", 404, problem=problem)
+    response.headers.update(renderer.headers())
     return response

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple, Protocol, TypeVar
 
-from evalplane.app.following import load_run_taskset
+from evalplane.app.follow import load_run_taskset
 from evalplane.domain.backend import OpenRun
 from evalplane.domain.errors import EvalplaneError
 from evalplane.domain.runs import Run
@@ -15,8 +15,8 @@ from evalplane.domain.scores import Scores
 from evalplane.domain.statements import HasStatements
 from evalplane.domain.text import shorten
 from evalplane.domain.trials import Attempt, Task, TrialRecord
-from evalplane.reports.board import TrialCell, TrialMatrix
-from evalplane.reports.sheet import FAILURES_SHOWN, ReportData
+from evalplane.reports.report_data import FAILURES_SHOWN, ReportData
+from evalplane.reports.trial_matrix import TrialCell, TrialMatrix
 
 REASON_LENGTH = 200
 

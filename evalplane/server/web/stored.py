@@ -17,11 +17,11 @@ from evalplane.domain.report import Report
 from evalplane.domain.runs import Run
 from evalplane.domain.scores import Scores
 from evalplane.domain.text import shorten
-from evalplane.reports.board import UNSUCCESSFUL, TrialCell, TrialMatrix
-from evalplane.reports.sheet import FAILURES_SHOWN, FailedTrial, ReportData
+from evalplane.reports.report_data import FAILURES_SHOWN, FailedTrial, ReportData
 from evalplane.reports.tally import Tally
 from evalplane.reports.timeline import Timeline
-from evalplane.server.web.checking import Checker
+from evalplane.reports.trial_matrix import UNSUCCESSFUL, TrialCell, TrialMatrix
+from evalplane.server.web.background_checks import Checker
 from evalplane.server.web.sources import REASON_LENGTH, TrialView, task_statement
 
 

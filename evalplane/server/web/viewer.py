@@ -17,7 +17,7 @@ from evalplane.domain.service import Token
 from evalplane.domain.text import shorten
 from evalplane.server.access import check_may_read_tests
 from evalplane.server.service import ConcurrencyLimit
-from evalplane.server.web.checking import Checker
+from evalplane.server.web.background_checks import Checker
 from evalplane.server.web.sources import FileSource, Source
 from evalplane.server.web.stored import Rows, StoreSource
 

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from evalplane.domain.boxes import BoxSpec
 from evalplane.executor.sandbox.conformance import commands, files, leftovers, lifetime, network
-from evalplane.executor.sandbox.conformance.bench import Check, Fixtures, NotOffered
+from evalplane.executor.sandbox.conformance.fixtures import Check, Fixtures, NotOffered
 from evalplane.executor.sandbox.tier import Tier
 
 CHECKS: dict[str, Check] = {

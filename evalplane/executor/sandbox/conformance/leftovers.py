@@ -1,7 +1,7 @@
 """Checks that an agent's processes are found and ended, and that a folder can be kept from them."""
 
 from evalplane.domain.boxes import HELD_DESCRIPTOR, Box
-from evalplane.executor.sandbox.conformance.bench import Checks, Fixtures, NotOffered, expect, output
+from evalplane.executor.sandbox.conformance.fixtures import Checks, Fixtures, NotOffered, expect, output
 
 CHECKS = Checks()
 

@@ -20,7 +20,7 @@ from evalplane.domain.errors import InfraFault
 from evalplane.executor.sandbox.containers.engine import ContainerEngine, cure_for, in_thread
 from evalplane.executor.sandbox.containers.images import Image, Images
 from evalplane.executor.sandbox.containers.options import ContainerOptions
-from evalplane.standalone import tether
+from evalplane.standalone import build_watchdog
 
 REPOSITORY = "localhost/evalplane-build"
 _LOOK_SECONDS = 0.05
@@ -60,7 +60,7 @@ class Builds:
                 await in_thread(shutil.copyfileobj, given, context)
             context.seek(0)
             numbers = context.fileno(), build.timeout, _SECONDS_TO_CLEAN_UP * self._engine.is_podman
-            command = [sys.executable, "-ISB", tether.__file__, *map(str, numbers)]
+            command = [sys.executable, "-ISB", build_watchdog.__file__, *map(str, numbers)]
             # It keeps the lock until it has cleaned up, also when this process is killed.
             process = subprocess.Popen(  # noqa: ASYNC220
                 [*command, *self._engine.command(*self._arguments(tag))],
@@ -89,7 +89,7 @@ class Builds:
 
     def _failure(self, build: Build, code: int, log: bytes) -> str:
         tail = "\n".join(log.decode(errors="replace").strip().splitlines()[-_LINES_SHOWN:])
-        if code == tether.TIMED_OUT:
+        if code == build_watchdog.TIMED_OUT:
             return f"the image was not built within {build.timeout:g} s. The log ends:\n{tail}"
         cure = cure_for(tail.rpartition("\n")[2]) or _NO_NETWORK * (self._options.build_network == "none")
         return f"the image could not be built. {cure}".rstrip() + f" The log ends:\n{tail}"

@@ -7,9 +7,9 @@ import re
 from evalplane.domain.boxes import MIB, BoxSpec
 from evalplane.domain.errors import StopRun
 from evalplane.domain.limits import Limits
+from evalplane.executor.sandbox.kubernetes.cluster_facts import ClusterFacts
 from evalplane.executor.sandbox.kubernetes.jobs import PodShape, spare_user
 from evalplane.executor.sandbox.kubernetes.options import PREFIX, KubernetesOptions
-from evalplane.executor.sandbox.kubernetes.survey import ClusterFacts
 
 # The box holds its own limits, and then only one program dies. The pod's are a backstop, with room for our part.
 _OUR_MEMORY = 256 * MIB

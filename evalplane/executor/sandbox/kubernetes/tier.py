@@ -11,11 +11,11 @@ from evalplane.domain.boxes import BoxSpec, TierName
 from evalplane.domain.errors import BadInput, InfraFault, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RuntimeInfo
-from evalplane.executor.sandbox.kubernetes import jobs, policies, shapes, states, survey
+from evalplane.executor.sandbox.kubernetes import cluster_facts, jobs, policies, shapes, states
 from evalplane.executor.sandbox.kubernetes.api import Credentials, KubernetesApi
+from evalplane.executor.sandbox.kubernetes.cluster_facts import ClusterFacts
 from evalplane.executor.sandbox.kubernetes.options import PREFIX, KubernetesOptions
 from evalplane.executor.sandbox.kubernetes.pod import Pod
-from evalplane.executor.sandbox.kubernetes.survey import ClusterFacts
 from evalplane.executor.sandbox.owners import OwnedBox, Owner
 from evalplane.executor.sandbox.tier import Channel, Confinement, Launch, LiveAttempts, Tier
 
@@ -71,7 +71,7 @@ class KubernetesTier(Tier):
         """The cluster knows its registries and their secrets, and this host may not. So it is asked to run it."""
         if "@sha256:" in image or image.startswith("sha256:"):
             return image
-        shape = replace(survey.small_shape(image), python_from=(await self._survey()).image)
+        shape = replace(cluster_facts.small_shape(image), python_from=(await self._survey()).image)
         try:
             pod = await self._start_pod(shape)
         except InfraFault as error:
@@ -141,7 +141,7 @@ class KubernetesTier(Tier):
             await asyncio.sleep(0.05)
         try:
             if not self._found:
-                found = await survey.take(self._options.image, self._start_pod)
+                found = await cluster_facts.take(self._options.image, self._start_pod)
                 self._check_kernel(found.kernel)
                 self._found = found
             return self._found

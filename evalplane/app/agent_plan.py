@@ -1,0 +1,100 @@
+"""The part of planning that only tasksets for agents have: what each task needs, and whether this run can give it."""
+
+import asyncio
+import os
+from collections.abc import Iterator, Sequence
+
+from evalplane.app.notices import notify
+from evalplane.app.settings import Settings
+from evalplane.app.tier_choice import ON_THE_HOSTS_PYTHON, choose_tier, make_tier
+from evalplane.domain.agents import JUDGE, SOLVER, AgentSpec
+from evalplane.domain.errors import BadInput
+from evalplane.domain.interface import AgentTaskset, Dataset, Needs
+from evalplane.domain.runs import AgentPlan, RunSpec
+from evalplane.domain.text import counted
+from evalplane.executor.agents.presets import filled_in
+
+_REFUSALS_SHOWN = 20
+
+
+def check_no_agent_settings(spec: RunSpec) -> None:
+    if spec.agent != AgentSpec() or spec.roles or spec.pass_env:
+        raise BadInput(f"{spec.taskset} runs no agent, so the settings for agents, --role and --pass-env do not apply")
+
+
+def solver_agent(spec: RunSpec) -> AgentSpec | None:
+    if not (spec.model or spec.played) and spec.agent != AgentSpec():
+        raise BadInput("the settings for an agent need a model: add -m MODEL")
+    return filled_in(spec.agent) if spec.model or spec.played else None
+
+
+def runnable(spec: RunSpec, taskset: AgentTaskset, dataset: Dataset) -> tuple[Dataset, dict[str, Needs]]:
+    """Without the tasks that cannot run, which are named. If one was asked for, or is the last, the run is refused.
+    Only those that the run may come to choose are looked at."""
+    named, enough = set(spec.tasks), None if spec.samples or spec.answers_from or spec.tasks else spec.num_tasks
+    needs: dict[str, Needs] = {}
+    refusals: dict[str, str] = {}
+    for name in (name for name in dataset.tasks if name in named or not named):
+        if len(needs) == enough:
+            break
+        own = taskset.needs(dataset.tasks[name], spec.solver or "model")
+        if why := "; ".join(_obstacles(spec, own)):
+            refusals[name] = why
+        else:
+            needs[name] = own
+    for name in spec.tasks or (list(refusals) if len(refusals) == len(dataset.tasks) else ()):
+        if name in refusals:
+            raise BadInput(f"{name}: {refusals[name]}")
+    if refusals:
+        notify(f"leaving out {counted(len(refusals), 'task')}, so the run is a subset:")
+        for name, why in list(refusals.items())[:_REFUSALS_SHOWN]:
+            notify(f"  {name}: {why}")
+        if len(refusals) > _REFUSALS_SHOWN:
+            notify(f"  and {len(refusals) - _REFUSALS_SHOWN:,} more. --task NAME gives the cause for any one.")
+    return Dataset(dataset.info, {name: task for name, task in dataset.tasks.items() if name not in refusals}), needs
+
+
+def _obstacles(spec: RunSpec, needs: Needs) -> Iterator[str]:
+    yield from needs.refusals
+    if missing := sorted(set(needs.variables) - set(spec.pass_env)):
+        yield f"it reads {', '.join(missing)}: allow that with --pass-env {missing[0]}"
+    if spec.answers_from and needs.live_box:
+        yield f"it cannot be graded again, since {needs.live_box}"
+    if spec.agent.is_outside and not needs.fits_outside_agents:
+        yield "an outside agent needs a task with a box, and cannot call the taskset's own tools"
+
+
+def agent_plan(
+    spec: RunSpec, settings: Settings, taskset: AgentTaskset, needs: Sequence[Needs], *, is_dry: bool
+) -> AgentPlan:
+    if taskset.is_judged and JUDGE not in spec.roles:
+        raise BadInput("the rubric needs a model to judge by it: add --role judge=MODEL")
+    if SOLVER in spec.roles or (JUDGE in spec.roles and not taskset.is_judged):
+        raise BadInput(
+            "the solver's model is given with -m" if SOLVER in spec.roles else "a judge needs --judge RUBRIC"
+        )
+    if unset := [name for name in spec.pass_env if name not in os.environ and not spec.ray_address]:
+        raise BadInput(f"--pass-env names {unset[0]}, which is not set")
+    roles = {name: taskset.model_spec(role.model, role.generation, 1) for name, role in sorted(spec.roles.items())}
+    images = _pinned(spec, settings, needs, is_dry=is_dry)
+    return AgentPlan(has_boxes=any(one.box for one in needs), roles=roles, images=images)
+
+
+def _pinned(spec: RunSpec, settings: Settings, needs: Sequence[Needs], *, is_dry: bool) -> dict[str, str]:
+    name, images = choose_tier(spec, settings), sorted({image for one in needs for image in one.images})
+    if name in ON_THE_HOSTS_PYTHON and (images or any(one.builds for one in needs)):
+        complaint = f"these tasks have images, which the {name} sandbox cannot run: give --sandbox container or gvisor"
+        if not is_dry:
+            raise BadInput(complaint)
+        notify(complaint)
+    if is_dry or not images:
+        return {}
+    tier = make_tier(name, settings, spec.python)
+
+    async def pin() -> dict[str, str]:
+        try:
+            return {image: await tier.pin(image) for image in images}
+        finally:
+            await tier.close()
+
+    return asyncio.run(pin())

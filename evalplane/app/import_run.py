@@ -1,0 +1,157 @@
+"""Brings a run from a bundle or a folder into this store, so that it can go on here."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from evalplane.app.foreign_runs import is_readable, plain_taskset, sound
+from evalplane.app.foreign_tasks import find_tasks, gradable_taskset
+from evalplane.app.graders import has_other_grader
+from evalplane.app.local_backend import LocalBackend
+from evalplane.app.notices import notify
+from evalplane.app.plan import answers_digest
+from evalplane.app.settings import Settings
+from evalplane.app.spool import Spool, SpooledAnswers
+from evalplane.app.stored_answers import StoredAnswers, extracted_anew
+from evalplane.app.successors import check_has_packages
+from evalplane.app.tier_choice import choose_tier, inspect_runtime
+from evalplane.app.untrusted_config import check_limits
+from evalplane.domain.calls import CallHistory, calls_in_answer
+from evalplane.domain.errors import BadInput, DamagedArtifact
+from evalplane.domain.interface import Dataset
+from evalplane.domain.models import Generation
+from evalplane.domain.runs import Plan, PlannedTask, Run, RunSpec
+from evalplane.domain.text import counted, shorten
+from evalplane.domain.trials import Answer, Task
+from evalplane.reports.bundles.contents import Listed
+from evalplane.reports.bundles.folders import FolderRun
+from evalplane.reports.bundles.run_from_files import RunFromFiles
+from evalplane.reports.run_folder import RunFolder, read_saved_run
+
+_AS_YOUR_OWN = "To allow it, repeat its `evalplane run` with {flag}, and add -o DIR --continue."
+
+
+def check_may_run(run: Run, spec: RunSpec, settings: Settings, name: str) -> None:
+    """`spec` is vetted, and has the user's own changes."""
+    manifest = run.manifest
+    gradable_taskset(run, name)
+    if spec.taskset != manifest.taskset:
+        raise BadInput(f"{name} names the taskset {shorten(spec.taskset)}, and its manifest another")
+    check_limits(manifest.limits, {}, name, _AS_YOUR_OWN)
+    if manifest.tier != choose_tier(spec, settings):
+        raise BadInput(
+            f"{name} names the sandbox {manifest.tier}, and a file does not choose that. "
+            f"To go on with it, give --sandbox {manifest.tier}."
+        )
+    for path in filter(None, (spec.dataset, spec.samples)):
+        if path.exists() and not is_readable(path):
+            raise BadInput(f"{name} names {shorten(str(path))}, which is no file or folder")
+
+
+def check_can_finish(run: Run, spec: RunSpec, settings: Settings, name: str) -> None:
+    """Before anything is taken in. Another grader or runtime is no obstacle, since a successor then goes on."""
+    check_has_packages(run.manifest, inspect_runtime(run.manifest.tier, settings, spec.python), spec, name)
+
+
+def without_defaults(run: Run, name: str) -> Generation:
+    """A bundle does not say which sampling settings the user gave. One that has the default's value is taken to be
+    the default, which an endpoint may refuse without stopping the run."""
+    given, manifest = run.spec.generation, run.manifest
+    plain = Generation(preset=given.preset)
+    usual = gradable_taskset(run, name).model_spec(str(run.spec.model), plain, manifest.trials // manifest.tasks)
+    defaults = [field for field in ("temperature", "top_p") if getattr(given, field) == getattr(usual, field)]
+    return given.model_copy(update=dict.fromkeys(defaults))
+
+
+def plan_import(filed: RunFromFiles, spec: RunSpec, dataset: Path | None, settings: Settings, stack: ExitStack) -> Plan:
+    return plan_with_tasks(filed, spec, find_tasks(filed, dataset, settings, stack).tasks.values())
+
+
+def plan_with_tasks(filed: RunFromFiles, spec: RunSpec, tasks: Iterable[Task]) -> Plan:
+    """The run as it was admitted, under its own manifest. A bundle brings its ledger too."""
+    manifest, planned = filed.run.manifest, filed.trials_per_task()
+    calls = CallHistory(filed.calls, filed.reported_model) if filed.has_attempts else None
+    if not manifest.solver.answers_digest:
+        return Plan(spec, manifest, [PlannedTask(task, [None] * planned[task.id]) for task in tasks], calls)
+    given: dict[str, SpooledAnswers] = defaultdict(partial(SpooledAnswers, Spool()))
+    for slot in filed.slots():
+        given[slot.task_id].append(slot.answer)
+    return Plan(spec, manifest, [PlannedTask(task, given[task.id]) for task in tasks], calls)
+
+
+def as_planned(folder: RunFolder, plan: Plan) -> RunFromFiles:
+    """The folder's trials, for a run that was planned here and has the same tasks."""
+    name = str(folder.path)
+    tasks = [Listed(task.id, task.digest, len(answers), (), None) for task, answers in plan.tasks]
+    filed = FolderRun(folder, read_saved_run(folder, name), name, tasks)
+    filed.audit(has_other_grader)
+    return sound(filed)
+
+
+def as_saved(filed: RunFromFiles, plan: Plan) -> Plan:
+    """`plan` as the folder's run had it, which may be with another grader, extractor, runtime or model setting."""
+    manifest, saved = filed.run.manifest, filed.run.spec
+    roles = {
+        name: role.model_copy(update={"model": saved.roles[name].model, "generation": saved.roles[name].generation})
+        for name, role in plan.spec.roles.items()
+        if name in saved.roles
+    }
+    asked = {"model": saved.model, "generation": saved.generation, "roles": plan.spec.roles | roles}
+    spec = plan.spec.model_copy(update=asked)
+    if manifest.solver.answers_digest != plan.manifest.solver.answers_digest:
+        return plan_with_tasks(filed, spec, [task for task, _ in plan.tasks])
+    return replace(plan, spec=spec, manifest=manifest, calls=plan.calls if manifest.solver.model else None)
+
+
+def digest_of_answers_now(folder: RunFolder) -> str | None:
+    """What the answers that the folder's run was given come to with this version's extractor. None if unknown."""
+    name = str(folder.path)
+    saved = read_saved_run(folder, name)
+    if not (folder.has_same_inputs(saved.manifest) and saved.manifest.solver.answers_digest):
+        return None
+    filed = FolderRun(folder, saved, name)
+    filed.audit(has_other_grader)
+    if not (taskset := plain_taskset(sound(filed).run)):
+        return None
+    given: dict[str, SpooledAnswers] = defaultdict(partial(SpooledAnswers, Spool()))
+    extract = partial(extracted_anew, taskset, sanitize=saved.manifest.solver.sanitize)
+    for task_id, _, answer, _ in filed.slots():
+        given[task_id].append(answer and extract(filed.task(task_id), answer))
+    return answers_digest([PlannedTask(filed.task(task_id), answers) for task_id, answers in given.items()])
+
+
+def take_in(backend: LocalBackend, filed: RunFromFiles, plan: Plan | None) -> Run:
+    """`plan` is for a run that the store does not have yet."""
+    if damage := filed.report().damage:
+        raise DamagedArtifact(f"{filed.name} is damaged, so its trials are not taken in: {damage}")
+    run = backend.submit(filed.run.id, plan) if plan else backend.run(filed.run.id)
+    if taken := backend.adopt(run, filed.slots()):
+        notify(f"took {counted(taken, 'finished trial')} from {filed.name}, on trust. `evalplane replay` checks them.")
+    return backend.run(run.id)
+
+
+def import_answers(
+    filed: RunFromFiles, changes: Mapping[str, Any], settings: Settings, stack: ExitStack
+) -> StoredAnswers:
+    """For `regrade`. A dataset that the user names takes the place of its own."""
+    gradable_taskset(filed.run, filed.name)
+    answers: dict[str, list[Answer | None]] = defaultdict(list)
+    for slot in filed.slots():
+        answers[slot.task_id].append(slot.answer)
+    if not any(answer for trials in answers.values() for answer in trials):
+        raise BadInput(f"{filed.name} has no answers yet")
+    own = Dataset(filed.run.manifest.dataset, {}) if "dataset" in changes else find_tasks(filed, None, settings, stack)
+    return StoredAnswers(filed.run, own, dict(answers), filed.run, _calls_in(filed, answers))
+
+
+def _calls_in(filed: RunFromFiles, answers: Mapping[str, Sequence[Answer | None]]) -> CallHistory:
+    if filed.has_attempts:
+        return CallHistory(filed.calls, filed.reported_model)
+    given = [(task_id, *trial) for task_id, trials in answers.items() for trial in enumerate(trials)]
+    rows = [call for task_id, sample, answer in given if answer for call in calls_in_answer(task_id, sample, answer)]
+    names = (call.reply.model for *_, answer in given if answer for call in answer.calls)
+    return CallHistory(lambda: rows, next(filter(None, names), None))

@@ -1,0 +1,249 @@
+"""Checks what the user asked for, and freezes it into a manifest. Bad input ends here, before any work."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from evalplane.adapters.registry import taskset_to_plan
+from evalplane.app import agent_plan, downloads
+from evalplane.app.graders import has_other_grader
+from evalplane.app.notices import notify
+from evalplane.app.settings import Settings
+from evalplane.app.spool import Spool, SpooledAnswers
+from evalplane.app.stored_answers import StoredAnswers, extracted_anew
+from evalplane.app.tier_choice import choose_tier, inspect_runtime
+from evalplane.domain.agents import JUDGE, PERSON, SOLVER
+from evalplane.domain.base import json_digest
+from evalplane.domain.calls import CallHistory
+from evalplane.domain.errors import BadInput, StopRun
+from evalplane.domain.interface import AgentTaskset, Dataset, Taskset
+from evalplane.domain.limits import Limits
+from evalplane.domain.runs import MAX_TRIALS, Manifest, Origin, Plan, PlannedTask, Run, RunSpec, RuntimeInfo, SolverSpec
+from evalplane.domain.text import counted
+from evalplane.domain.trials import Answer, StoredFile, Task
+
+_DEFAULT_K = (1, 10, 100)
+
+
+def plan_here(spec: RunSpec, settings: Settings, stored: StoredAnswers | None = None, *, is_dry: bool = False) -> Plan:
+    """With the Python that this machine's boxes have. A dry run does without a container engine."""
+
+    def runtime() -> RuntimeInfo:
+        try:
+            return inspect_runtime(choose_tier(spec, settings), settings, spec.python)
+        except StopRun as error:
+            if not is_dry:
+                raise
+            notify(f"a real run would be refused: {error}")
+            return inspect_runtime("namespace", settings, spec.python)
+
+    return plan_run(spec, settings, runtime, stored, is_dry=is_dry)
+
+
+def plan_run(
+    spec: RunSpec,
+    settings: Settings,
+    runtime: Callable[[], RuntimeInfo],
+    stored: StoredAnswers | None = None,
+    *,
+    is_dry: bool = False,
+) -> Plan:
+    """`spec` has its endpoint settled. `runtime` is asked last, since it may have to install a Python.
+    `stored` goes with `spec.answers_from`."""
+    cache = downloads.open_cache(settings)
+    taskset = taskset_to_plan(spec, cache)
+    for_agents = taskset if isinstance(taskset, AgentTaskset) else None
+    if not for_agents:
+        agent_plan.check_no_agent_settings(spec)
+    elif is_dry and not (spec.samples or spec.model or spec.solver or spec.answers_from):
+        spec = spec.model_copy(update={"solver": "nop"})
+    spec = spec.model_copy(update={"limits": Limits(**dict(taskset.limits(spec.limits)))})  # None is left open.
+    samples = _samples_path(spec, taskset)
+    if stored and not _names_a_dataset(spec, stored.run.spec):
+        whole = stored.dataset
+    else:
+        whole = taskset.load(spec.dataset, cache)
+    dataset = _selected(spec, taskset, whole)
+    dataset, needs = agent_plan.runnable(spec, for_agents, dataset) if for_agents else (dataset, {})
+    if stored:
+        tasks, solver = _from_run(spec, taskset, dataset, stored)
+    elif samples:
+        read = taskset.read_samples(samples, whole, sanitize=bool(spec.sanitize))
+        if not (given := _spooled(sample for sample in read if sample.task_id in dataset.tasks)):
+            is_filtered = len(dataset.tasks) < len(whole.tasks)
+            raise BadInput(f"{samples}: holds no samples" + " for the tasks that pass the filters" * is_filtered)
+        tasks = _with_answers(spec, dataset, given, str(samples))
+        solver = SolverSpec(kind="samples", answers_digest=answers_digest(tasks), sanitize=bool(spec.sanitize))
+    else:
+        ids, repeats = _chosen(spec, dataset, list(dataset.tasks)), spec.repeats or 1
+        _check_size(len(ids) * repeats)
+        tasks = [PlannedTask(dataset.tasks[task_id], [None] * repeats) for task_id in ids]
+        for task, _ in tasks if spec.solver == "reference" else ():
+            if not taskset.has_reference(task):
+                raise BadInput(f"--solver reference: {task.id} has no reference solution")
+        name = PERSON if spec.played else spec.model
+        model = taskset.model_spec(name, spec.generation, repeats) if name else None
+        agent = agent_plan.solver_agent(spec) if for_agents else None
+        sanitize = bool(model) and spec.sanitize is not False and not for_agents
+        solver = SolverSpec(
+            kind="person" if spec.played else spec.solver or "model", model=model, sanitize=sanitize, agent=agent
+        )
+    k, chosen = _values_of_k(spec, tasks), [needs[task.id] for task, _ in tasks if for_agents]
+    manifest = Manifest(
+        taskset=_name(spec, taskset),
+        options=taskset.options,
+        dataset=dataset.info,
+        tasks=len(tasks),
+        trials=sum(len(answers) for _, answers in tasks),
+        trials_digest=json_digest(*((task.digest, len(answers)) for task, answers in tasks)),
+        solver=solver,
+        grader_digest=taskset.grader_digest,
+        rewards=tuple(taskset.rewards),
+        k=k,
+        tier=choose_tier(spec, settings),
+        runtime=runtime(),
+        limits=spec.limits,
+        cache=spec.cache and not for_agents,
+        agents=agent_plan.agent_plan(spec, settings, for_agents, chosen, is_dry=is_dry) if for_agents else None,
+    )
+    return Plan(spec, manifest, tasks, calls=_inherited_calls(stored) if stored and solver.model else None)
+
+
+def _name(spec: RunSpec, taskset: Taskset) -> str:
+    return taskset.name if isinstance(taskset, AgentTaskset) else spec.taskset
+
+
+def _names_a_dataset(spec: RunSpec, earlier: RunSpec) -> bool:
+    changed = (spec.options.get(name) not in (None, earlier.options.get(name)) for name in ("release", "git"))
+    return bool(spec.dataset) or any(changed)
+
+
+def _selected(spec: RunSpec, taskset: Taskset, whole: Dataset) -> Dataset:
+    dataset = taskset.select(whole, notify)
+    for task_id in spec.tasks:
+        if task_id in whole.tasks and task_id not in dataset.tasks:
+            raise BadInput(f"--task: {task_id} does not pass the filters")
+    return dataset
+
+
+def _samples_path(spec: RunSpec, taskset: Taskset) -> Path | None:
+    sources = {"--samples": spec.samples, "-m": spec.model, "--solver": spec.solver, "answers_from": spec.answers_from}
+    sources |= {"play": PERSON if spec.played else None}
+    given = [name for name, value in sources.items() if value] + ["--sanitize"] * bool(spec.solver and spec.sanitize)
+    if len(given) > 1:
+        raise BadInput(f"{given[0]} and {given[1]} do not go together: give one or the other")
+    if not (given or taskset.bundled_samples):
+        raise BadInput(f"nothing to grade for {spec.taskset}: give --samples FILE, -m MODEL or --solver reference")
+    return spec.samples if given else taskset.bundled_samples
+
+
+def _spooled(answers: Iterable[tuple[str, Answer | None]]) -> dict[str, SpooledAnswers]:
+    by_task: dict[str, SpooledAnswers] = defaultdict(partial(SpooledAnswers, Spool()))
+    for count, (task_id, answer) in enumerate(answers, start=1):
+        _check_size(count)
+        by_task[task_id].append(answer)
+    return dict(by_task)
+
+
+def _from_run(
+    spec: RunSpec, taskset: Taskset, dataset: Dataset, stored: StoredAnswers
+) -> tuple[list[PlannedTask], SolverSpec]:
+    """A trial that had no answer stays in, without a verdict: leaving it out could raise the score."""
+    run = stored.run
+    if _name(spec, taskset) != run.manifest.taskset:
+        raise BadInput(f"run {run.id} holds answers for {run.manifest.taskset}, and not for {spec.taskset}")
+    if run.manifest.solver.kind == "person":
+        raise BadInput(f"run {run.id} was played by a person, and its answer is not graded as a model's")
+    if not stored.answers.keys() & dataset.tasks.keys():
+        raise BadInput(f"{spec.dataset or 'the release'} has none of the tasks of run {run.id}")
+    sanitize, is_outdated = spec.sanitize, has_other_grader(run.manifest)
+
+    def again(task_id: str, answer: Answer | None) -> Answer | None:
+        if answer is None or answer.unfinished:
+            return None
+        if sanitize is not None:
+            return taskset.extract_again(dataset.tasks[task_id], answer, sanitize=sanitize)
+        if is_outdated:  # So that the score is the one that this version gives to these replies.
+            return extracted_anew(taskset, dataset.tasks[task_id], answer, sanitize=run.manifest.solver.sanitize)
+        return answer
+
+    known = (task_id for task_id in stored.answers if task_id in dataset.tasks)
+    given = _spooled((task_id, again(task_id, one)) for task_id in known for one in stored.answers[task_id])
+    tasks = [
+        PlannedTask(_with_artifacts(task, stored.answers[task.id]), answers)
+        for task, answers in _with_answers(spec, dataset, given, f"run {run.id}")
+    ]
+    first = stored.described_by.manifest.solver
+    return tasks, SolverSpec(
+        kind="run",
+        answers_digest=answers_digest(tasks),
+        sanitize=run.manifest.solver.sanitize if sanitize is None else sanitize,
+        run_id=run.id,
+        run_manifest_digest=run.manifest.digest,
+        model=first.model,
+        agent=first.agent,
+        origin=_origin(stored.described_by),
+    )
+
+
+def _origin(run: Run) -> Origin | None:
+    solver = run.manifest.solver
+    if solver.kind == "run":
+        return solver.origin
+    roles = {role: model for role, model in run.manifest.models.items() if role not in (SOLVER, JUDGE)}
+    return Origin(run_id=run.id, kind=solver.kind, roles=roles)
+
+
+def _inherited_calls(stored: StoredAnswers) -> CallHistory:
+    """A judge's calls belong to the earlier verdicts."""
+    return stored.calls._replace(rows=lambda: (call for call in stored.calls.rows() if call.role != JUDGE))
+
+
+def _with_artifacts(task: Task, answers: Sequence[Answer | None]) -> Task:
+    """So that they last as long as the new run does."""
+    digests = {digest for one in answers if one for digest in one.files.values()} - {one.digest for one in task.files}
+    return replace(task, files=(*task.files, *(StoredFile(one, None) for one in sorted(digests)))) if digests else task
+
+
+def _with_answers(
+    spec: RunSpec, dataset: Dataset, answers: Mapping[str, SpooledAnswers], source: str
+) -> list[PlannedTask]:
+    tasks = []
+    for task_id in _chosen(spec, dataset, [task_id for task_id in dataset.tasks if task_id in answers]):
+        count = len(answers.get(task_id, ()))
+        if count < (spec.repeats or 1):
+            wanted = f", fewer than -r {spec.repeats}" if spec.repeats else ""
+            raise BadInput(f"{source}: {task_id} has {counted(count, 'sample')}{wanted}")
+        answers[task_id].keep_first(spec.repeats or count)
+        tasks.append(PlannedTask(dataset.tasks[task_id], answers[task_id]))
+    return tasks
+
+
+def answers_digest(tasks: Sequence[PlannedTask]) -> str:
+    return json_digest(*(json_digest([one and one.digest for one in answers]) for _, answers in tasks))
+
+
+def _chosen(spec: RunSpec, dataset: Dataset, available: list[str]) -> list[str]:
+    for task_id in spec.tasks:
+        if task_id not in dataset.tasks:
+            raise BadInput(f"--task: unknown task id {task_id!r}. The dataset's ids look like {available[0]}.")
+    named = set(spec.tasks)
+    if spec.num_tasks and spec.num_tasks < len(named):
+        raise BadInput(f"-n {spec.num_tasks} would leave out some of the {len(named)} tasks that are named")
+    return ([task_id for task_id in dataset.tasks if task_id in named] or available)[: spec.num_tasks]
+
+
+def _values_of_k(spec: RunSpec, tasks: Sequence[PlannedTask]) -> tuple[int, ...]:
+    task, answers = min(tasks, key=lambda planned: len(planned.answers))
+    if spec.k and max(spec.k) > len(answers):
+        raise BadInput(
+            f"-k {max(spec.k)} is above the samples per task: {task.id} has {counted(len(answers), 'sample')}"
+        )
+    return tuple(sorted(set(spec.k))) or tuple(k for k in _DEFAULT_K if k <= len(answers))
+
+
+def _check_size(trials: int) -> None:
+    if trials > MAX_TRIALS:
+        raise BadInput(f"a run may have up to {MAX_TRIALS:,} trials")

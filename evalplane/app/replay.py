@@ -1,0 +1,219 @@
+"""Grades a run's stored answers again, and says why each changed verdict changed."""
+
+import secrets
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from evalplane.app.follow import load_run_taskset
+from evalplane.app.local_backend import LocalBackend
+from evalplane.app.notices import notify
+from evalplane.app.settings import Settings
+from evalplane.app.spool import Spool, SpooledAnswers
+from evalplane.app.tier_choice import check_sandbox, choose_tier, inspect_runtime
+from evalplane.domain.backend import OpenRun
+from evalplane.domain.base import json_digest, sha256
+from evalplane.domain.comparison import ManifestDifference
+from evalplane.domain.errors import EvalplaneError
+from evalplane.domain.failures import Status
+from evalplane.domain.proofs import Cause, Change, Outcome, Replay
+from evalplane.domain.runs import (
+    MAX_TRIALS,
+    GivenAnswer,
+    Manifest,
+    Plan,
+    PlannedTask,
+    Run,
+    RunSpec,
+    SolverSpec,
+    new_run_id,
+)
+from evalplane.domain.text import counted
+from evalplane.domain.trials import Answer, Task, TrialRecord, Verdict
+from evalplane.reports.comparison import manifest_differences
+from evalplane.reports.estimates import estimate, metric_names
+from evalplane.reports.tally import Tally
+
+_NO_ANSWER = Verdict(status=Status.COMPILE_ERROR, reason="there is no answer to have earned a verdict")
+_BY_THE_MACHINE = (Status.TIMEOUT, Status.OOM)
+
+
+@dataclass
+class _EachAlone:
+    """With a key that no other trial has had, a trial gets its verdict from neither the cache nor a twin."""
+
+    answers: SpooledAnswers
+
+    def __len__(self) -> int:
+        return len(self.answers)
+
+    def __iter__(self) -> Iterator[GivenAnswer | None]:
+        salt = secrets.token_hex(16)
+        for number, given in enumerate(self.answers):
+            yield given and given._replace(code_digest=sha256(f"{salt} {number}".encode()))
+
+
+@dataclass
+class Replayer:
+    """Its runs last only as long as it needs them. `spec` is vetted, and `work` sees a run through or raises."""
+
+    backend: LocalBackend
+    settings: Settings
+    source: OpenRun
+    spec: RunSpec
+    tasks: Callable[[], Mapping[str, Task]]
+    work: Callable[[Run], None]
+    believes_recorded: bool  # Where no verdict needs more than the answer, a forger's mark is not believed.
+
+    def replay(self, repeats: int) -> Replay:
+        run = self.source.run
+        stored, replayed = (Tally(run.manifest, self.source.trials_per_task()) for _ in range(2))
+        changed: list[tuple[TrialRecord, Verdict]] = []
+        graded = recorded = answers = 0
+        with self._graded((one.task_id, one.answer) for one in self.source.records() if self._is_due(one)) as verdicts:
+            for record in stored.counting(self.source.records()):
+                verdict = record.verdict
+                if self._is_due(record):
+                    verdict, graded = next(verdicts) if record.answer else _NO_ANSWER, graded + 1
+                    answers += record.answer is not None
+                    if _result(verdict) != _result(record.verdict):
+                        changed.append((record, verdict))
+                else:
+                    recorded += verdict.status.is_capability
+                replayed.add(record if verdict is record.verdict else record.model_copy(update={"verdict": verdict}))
+        if not (answers or changed):  # Trials that have no answer confirm nothing.
+            graded, recorded = 0, recorded + graded
+        environment = self._environment() if graded else []
+        reward, before, after = run.manifest.rewards[-1], stored.scores(), replayed.scores()
+        metric = metric_names(before, reward, run.manifest.k)[0]
+        return Replay(
+            ok=graded > 0 and not changed,
+            run_id=run.id,
+            digest=None,
+            replayed=graded,
+            recorded=recorded,
+            without_verdict=run.manifest.trials - graded - recorded,
+            changes=self._explained(changed, repeats, is_elsewhere=bool(environment)),
+            environment=environment,
+            reward=reward,
+            metric=metric,
+            stored_score=estimate(before.sums(reward), metric, before.rewards[reward]),
+            replayed_score=estimate(after.sums(reward), metric, after.rewards[reward]),
+            findings=[],
+            unchecked=[],
+        )
+
+    def _is_due(self, record: TrialRecord) -> bool:
+        return record.verdict.status.is_capability and not (record.verdict.recorded and self.believes_recorded)
+
+    def _explained(
+        self, changed: Sequence[tuple[TrialRecord, Verdict]], repeats: int, *, is_elsewhere: bool
+    ) -> list[Change]:
+        repeats = min(repeats, MAX_TRIALS // max(1, len(changed)))
+        if changed and repeats:
+            notify(f"{counted(len(changed), 'verdict')} changed. Each is tried {counted(repeats, 'more time')}.")
+        changes = []
+        with self._graded((one.task_id, one.answer) for one, _ in changed for _ in range(repeats)) as verdicts:
+            for record, first in changed:
+                tries = [first, *(next(verdicts) for _ in range(repeats if record.answer else 0))]
+                change = Change(
+                    task_id=record.task_id,
+                    sample=record.sample,
+                    cause=_cause(record.verdict, tries, is_elsewhere) if record.answer else "mismatch",
+                    stored=_outcome(record.verdict),
+                    replayed=_outcome(first),
+                    tries=len(tries),
+                    tries_as_stored=sum(_result(one) == _result(record.verdict) for one in tries),
+                )
+                changes.append(change)
+        return changes
+
+    @contextmanager
+    def _graded(self, answers: Iterable[tuple[str, Answer | None]]) -> Iterator[Iterator[Verdict]]:
+        """The verdicts of those that are not None, in their order, which has to be by task."""
+        by_task: dict[str, SpooledAnswers] = defaultdict(partial(SpooledAnswers, Spool()))
+        for task_id, answer in answers:
+            if answer:
+                by_task[task_id].append(answer)
+        if not by_task:
+            yield iter(())
+            return
+        plan, run_id = self._plan(by_task), new_run_id()
+        try:
+            self.work(self.backend.submit(run_id, plan))
+            yield (self._comparable(record.verdict) for record in self.backend.records_by_task(run_id))
+        finally:
+            with suppress(EvalplaneError):
+                self.backend.cancel(run_id)
+                self.backend.delete(run_id)
+
+    def _comparable(self, verdict: Verdict) -> Verdict:
+        """Without the rewards that this version's grader has gained, on which the stored run makes no claim."""
+        added = set(self._here_rewards) - set(self.source.run.manifest.rewards)
+        if not added:
+            return verdict
+        rewards = {name: value for name, value in verdict.rewards.items() if name not in added}
+        return verdict.model_copy(update={"rewards": rewards})
+
+    def _plan(self, by_task: Mapping[str, SpooledAnswers]) -> Plan:
+        tasks = [PlannedTask(self._tasks[task_id], _EachAlone(answers)) for task_id, answers in by_task.items()]
+        run = self.source.run
+        chosen = {
+            "tasks": len(tasks),
+            "trials": sum(len(answers) for _, answers in tasks),
+            "trials_digest": json_digest(*((task.digest, len(answers)) for task, answers in tasks)),
+            "solver": SolverSpec(kind="run", run_id=run.id, run_manifest_digest=run.manifest.digest),
+            "rewards": self._here_rewards,
+            "predecessors": (),
+            "k": (1,),
+            "cache": False,
+            "own_references": True,
+            "agents": run.manifest.agents and run.manifest.agents.model_copy(update={"roles": {}}),
+        }
+        return Plan(self.spec, self._here.model_copy(update=chosen), tasks)
+
+    @cached_property
+    def _tasks(self) -> Mapping[str, Task]:
+        return self.tasks()
+
+    @cached_property
+    def _here_rewards(self) -> tuple[str, ...]:
+        return tuple(load_run_taskset(self.source.run).rewards)
+
+    @cached_property
+    def _here(self) -> Manifest:
+        """The run's manifest, with the grader, sandbox, Python and limits of this replay."""
+        run, tier = self.source.run, choose_tier(self.spec, self.settings)
+        check_sandbox(self.spec, self.settings)
+        here = {
+            "grader_digest": load_run_taskset(run).grader_digest,
+            "tier": tier,
+            "runtime": inspect_runtime(tier, self.settings, self.spec.python),
+            "limits": run.manifest.limits.model_copy(update=dict(self.spec.limits)),
+        }
+        return run.manifest.model_copy(update=here)
+
+    def _environment(self) -> list[ManifestDifference]:
+        return manifest_differences(self.source.run.manifest, self._here)
+
+
+def _result(verdict: Verdict) -> tuple[Status, dict[str, float]]:
+    return verdict.status, verdict.rewards
+
+
+def _outcome(verdict: Verdict) -> Outcome:
+    return Outcome(status=verdict.status, rewards=verdict.rewards, reason=verdict.reason)
+
+
+def _cause(stored: Verdict, tries: Sequence[Verdict], is_elsewhere: bool) -> Cause:
+    if not (results := [_result(one) for one in tries if one.status.is_capability]):
+        return "not_graded"
+    if any(result != results[0] for result in results):
+        return "flaky"
+    if results[0] == _result(stored):
+        return "not_graded"  # It was only our first try that failed.
+    if is_elsewhere:
+        return "environment"
+    return "limits" if stored.status in _BY_THE_MACHINE or results[0][0] in _BY_THE_MACHINE else "mismatch"

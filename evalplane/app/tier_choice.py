@@ -1,0 +1,206 @@
+"""Makes a tier by its name, tries it on this machine, and chooses one where the user has named none.
+
+Each tier is imported on use, to keep the start quick.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from evalplane.adapters.registry import load_taskset
+from evalplane.app.settings import Settings, load_settings
+from evalplane.app.stack.programs import Programs
+from evalplane.domain.boxes import TierName
+from evalplane.domain.errors import BadInput, StopRun
+from evalplane.domain.interface import AgentTaskset
+from evalplane.domain.limits import Limits
+from evalplane.domain.runs import RunSpec, RuntimeInfo
+from evalplane.domain.trials import WorkerFacts
+from evalplane.executor.sandbox.tier import Tier
+
+
+def _namespace(settings: Settings, programs: Programs) -> Tier:
+    return local_tier(programs)
+
+
+def _on_host(kind: Literal["restricted", "unsafe"], settings: Settings, programs: Programs) -> Tier:
+    from evalplane.executor.sandbox.hosted import HostTier
+
+    return HostTier(kind, programs.runtime())
+
+
+def _in_containers(kind: Literal["container", "gvisor"], settings: Settings, programs: Programs) -> Tier:
+    from evalplane.executor.sandbox.containers.options import load_options
+    from evalplane.executor.sandbox.containers.tier import ContainerTier
+
+    options = load_options(settings.home / "containers", offline=settings.offline)
+    return ContainerTier(kind, options, programs.runtime)
+
+
+def _kubernetes(settings: Settings, programs: Programs) -> Tier:
+    from evalplane.executor.sandbox.kubernetes.options import load_options
+    from evalplane.executor.sandbox.kubernetes.tier import kubernetes_tier
+
+    if "python" not in programs.managed and not settings.python:
+        raise BadInput("--python does not go with the kubernetes sandbox, which has the Python of its image")
+    return kubernetes_tier(load_options())
+
+
+# A maker starts nothing, since a command calls it more than once, and in more than one thread.
+_MAKERS: dict[TierName, Callable[[Settings, Programs], Tier]] = {
+    "namespace": _namespace,
+    "container": partial(_in_containers, "container"),
+    "gvisor": partial(_in_containers, "gvisor"),
+    "restricted": partial(_on_host, "restricted"),
+    "unsafe": partial(_on_host, "unsafe"),
+    "kubernetes": _kubernetes,
+}
+# The other tiers run images.
+ON_THE_HOSTS_PYTHON = ("namespace", "restricted", "unsafe")
+
+# Where `namespace` does not work. `restricted` is the quickest and needs no engine, but gives an agent no network
+# and no paths of its own.
+_FALLBACKS: tuple[TierName, ...] = ("restricted", "container", "gvisor")
+_FALLBACKS_FOR_AGENTS: tuple[TierName, ...] = ("container", "gvisor", "restricted")
+
+
+@dataclass(frozen=True)
+class _Choice:
+    tier: TierName
+    obstacle: str = ""  # why that is not `namespace`
+    refusal: str = ""  # why no tier works
+
+
+# A command asks several times, and must get one answer.
+_choices: dict[tuple[object, ...], _Choice] = {}
+
+
+def make_tier(name: TierName, settings: Settings, python: Path | None = None) -> Tier:
+    if name not in _MAKERS:
+        raise StopRun(f"this version of evalplane has no {name} sandbox")
+    return _MAKERS[name](settings, Programs(settings, python))
+
+
+def local_tier(programs: Programs) -> Tier:
+    from evalplane.executor.sandbox.namespace import NamespaceTier
+
+    programs.install(["bubblewrap", "python"])
+    return NamespaceTier(programs.bubblewrap(), programs.runtime())
+
+
+def node_tier(name: TierName, python: Path | None = None) -> Tier:
+    """For a Ray actor, from the settings of the machine that it is on."""
+    return make_tier(name, load_settings(), python)
+
+
+def choose_tier(spec: RunSpec, settings: Settings) -> TierName:
+    """Where none works this is `namespace`, so that a dry run can be planned. `check_sandbox` then says why."""
+    if named := spec.sandbox or settings.sandbox:
+        return named
+    if spec.ray_address:  # A check on this host says nothing of a cluster's nodes.
+        return "namespace"
+    return _choice(settings, spec).tier
+
+
+def default_tier(settings: Settings, spec: RunSpec | None = None) -> TierName:
+    """The tier that the settings name, or else the first that passes its self-check. Raises StopRun if none does."""
+    if settings.sandbox:
+        return settings.sandbox
+    choice = _choice(settings, spec)
+    if choice.refusal:
+        _choices.clear()  # A notebook's user may mend the cause, and call again.
+        raise StopRun(choice.refusal)
+    return choice.tier
+
+
+def why_not_namespace(settings: Settings) -> str:
+    """Empty unless the default tier is a fallback."""
+    return "" if settings.sandbox else _choice(settings, None).obstacle
+
+
+def _choice(settings: Settings, spec: RunSpec | None) -> _Choice:
+    key = (settings.cache, settings.bwrap, settings.python, spec and (spec.python, spec.taskset, spec.limits))
+    if key not in _choices:
+        _choices[key] = _choose(settings, spec)
+    return _choices[key]
+
+
+def _choose(settings: Settings, spec: RunSpec | None) -> _Choice:
+    python, limits = (spec.python, spec.limits) if spec else (None, Limits())
+    try:
+        preferred = make_tier("namespace", settings, python)
+    except StopRun as error:  # A download that failed is no reason for a weaker tier.
+        return _Choice("namespace", refusal=str(error))
+    try:
+        try_tier(preferred, limits)
+        return _Choice("namespace")
+    except StopRun as error:
+        obstacle = str(error)
+    obstacles = [f"namespace: {obstacle}"]
+    has_agents = spec is not None and isinstance(load_taskset(spec.taskset), AgentTaskset)
+    for name in _FALLBACKS_FOR_AGENTS if has_agents else _FALLBACKS:
+        try:
+            _try_fallback(make_tier(name, settings, python), limits)
+        except StopRun as error:
+            obstacles.append(f"{name}: {error}")
+            continue
+        news = f"using the {name} sandbox, since the namespace sandbox does not work here (see `evalplane doctor`)"
+        if has_agents and name == "restricted":
+            news += ". An agent's box there has no network, and can write only below its own folder"
+        logging.getLogger("evalplane").warning(news)
+        return _Choice(name, obstacle)
+    return _Choice("namespace", refusal="\n".join(["no sandbox works here.", *obstacles]))
+
+
+def _try_fallback(tier: Tier, limits: Limits) -> None:
+    tier.runtime_info()
+    if try_tier(tier, limits).proof.get("landlock") == "missing":
+        raise StopRun(
+            "the kernel lacks Landlock (Linux 5.13), so a program could read and change this user's files. "
+            "If you accept that, give --sandbox restricted."
+        )
+
+
+def inspect_runtime(name: TierName, settings: Settings, python: Path | None = None) -> RuntimeInfo:
+    """Planning needs no more of a tier than this."""
+    if name in ON_THE_HOSTS_PYTHON:
+        return Programs(settings, python).runtime().info
+    return make_tier(name, settings, python).runtime_info()
+
+
+def check_sandbox(spec: RunSpec, settings: Settings) -> None:
+    """A cluster's nodes check their own."""
+    if spec.ray_address:
+        return
+    if named := spec.sandbox or settings.sandbox:
+        try_tier(make_tier(named, settings, spec.python), spec.limits)
+    else:
+        default_tier(settings, spec)
+
+
+def try_tier(tier: Tier, limits: Limits) -> WorkerFacts:
+    """Raises StopRun, with the cause and the cure, unless a known program runs there as the tier promises."""
+    from evalplane.executor.sandbox.fair_scheduler import Account
+    from evalplane.executor.sandbox.pool import Boxes, BoxPool
+    from evalplane.executor.sandbox.proof import prove
+
+    async def attempt() -> WorkerFacts:
+        pool = BoxPool(tier, 1)
+        try:
+            return await prove(Boxes(pool, Account()), limits)
+        finally:
+            await pool.close()
+
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:  # as in a notebook
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, attempt()).result()
+    return asyncio.run(attempt())

@@ -1,0 +1,246 @@
+"""Reads a bundle, checking every file and every row against its digest."""
+
+import codecs
+import hashlib
+import re
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import ExitStack, closing
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Generic, TypeVar
+
+from pydantic import ValidationError
+
+from evalplane.domain.agents import SOLVER, RoleConfig
+from evalplane.domain.base import Frozen, sha256
+from evalplane.domain.calls import CallRow
+from evalplane.domain.models import Budget, Generation, ModelSpec
+from evalplane.domain.proofs import FindingKind
+from evalplane.domain.report import Report
+from evalplane.domain.runs import MAX_TRIALS, Manifest, Run, RunSpec, has_earlier_default_cap
+from evalplane.domain.text import counted
+from evalplane.domain.trials import Attempt, TrialRecord, WorkerFacts
+from evalplane.reports.bundles import rows
+from evalplane.reports.bundles.archive import Archive, Unreadable
+from evalplane.reports.bundles.contents import Listed, Slot
+from evalplane.reports.bundles.row_counter import RowCounter, TrialNumbers
+from evalplane.reports.bundles.row_parser import MAX_DOCUMENT_BYTES, FindingLog, parse_document, parsed_rows
+from evalplane.reports.bundles.rows import AnswerRow, AttemptRow, Head, OfTrial, TaskRow, TrialRow, VerdictRow
+from evalplane.reports.bundles.run_from_files import RunFromFiles
+
+M = TypeVar("M", bound=Frozen)
+R = TypeVar("R", bound=OfTrial)
+
+_SUM = re.compile(rb"([0-9a-f]{64})  ([!-~]{1,100})")
+
+
+class Bundle(RunFromFiles):
+    manifest_file, tasks_file = rows.MANIFEST, rows.TASKS
+    has_digest = True
+
+    def __init__(self, path: Path, name: str, stack: ExitStack, unpack_limit: int | None = None) -> None:
+        super().__init__(path, name)
+        self._archive = Archive(path, stack, unpack_limit)
+        self._artifacts: set[str] = set()
+
+    def root_digest(self) -> str:
+        return sha256(self._archive.read(rows.SUMS, MAX_DOCUMENT_BYTES))
+
+    def attempts(self, task_id: str | None = None, sample: int | None = None) -> Iterator[Attempt]:
+        workers = [worker for worker, _ in self._rows(WorkerFacts, rows.WORKERS)]
+        for row, _ in self._rows(AttemptRow, rows.ATTEMPTS):
+            if row.worker >= len(workers):
+                self.findings.add("format", rows.ATTEMPTS, "its worker is not listed", row.task_id, row.sample)
+            elif task_id in (None, row.task_id) and sample in (None, row.sample):
+                yield Attempt(**{**vars(row), "worker": workers[row.worker]})
+
+    def calls(self) -> Iterator[CallRow]:
+        origin = self.run.manifest.solver.origin
+        roles = {SOLVER, *self.run.spec.roles, *(origin.roles if origin else ())}
+        for call, _ in self._rows(CallRow, rows.CALLS):
+            if call.role in roles:
+                yield call
+            else:
+                self.findings.add("format", rows.CALLS, f"its role is not in {rows.HEAD}", call.task_id, call.sample)
+
+    def file_sizes(self, digests: Sequence[str]) -> dict[str, int]:
+        sizes = self._archive.sizes
+        return {digest: sizes[rows.FILES + digest] for digest in digests if rows.FILES + digest in sizes}
+
+    def _file_blocks(self, digest: str) -> Iterator[bytes]:
+        with self._archive.open(rows.FILES + digest) as file:
+            yield from iter(partial(file.read, 1 << 20), b"")
+
+    def _load(self) -> None:
+        self.digest = self.root_digest()
+        self._check_digests()
+        head, manifest = self._document(Head, rows.HEAD), self._document(Manifest, rows.MANIFEST)
+        if manifest.to_bytes() != self._archive.read(rows.MANIFEST, MAX_DOCUMENT_BYTES):
+            self.findings.add("format", rows.MANIFEST, "is not in the canonical form that its digest is taken of")
+        self.run, self.description = _run_from_head(head, manifest), head.description
+        self.has_attempts, self.reported_model = head.has_attempts, head.reported_model
+        self.other_roles = head.other_roles
+        if head.other_roles != rows.OtherRoles():
+            self.unchecked.append("its calls name no roles, so the judges' part of the cost is as it says")
+        try:
+            self.tasks = [Listed.from_row(row) for row, _ in islice(self._rows(TaskRow, rows.TASKS), MAX_TRIALS + 1)]
+        except UnicodeError:
+            raise Unreadable(rows.TASKS, "a task's data is not UTF-8") from None
+
+    def _check_digests(self) -> None:
+        listed: dict[str, str] = {}
+        sums = self._archive.read(rows.SUMS, MAX_DOCUMENT_BYTES).removeprefix(codecs.BOM_UTF8)
+        for number, line in enumerate(sums.splitlines(), start=1):
+            if not (found := _SUM.fullmatch(line)) or (name := found[2].decode()) in listed:
+                raise Unreadable(rows.SUMS, f"line {number} should be a digest and the name of one more file")
+            listed[name] = found[1].decode()
+        for name in sorted(self._archive.sizes.keys() - {rows.SUMS, *listed}):
+            self.findings.add("digest", name, f"is not listed in {rows.SUMS}")
+        resaved = []
+        for name, digest in listed.items():
+            try:
+                with self._archive.open(name) as file:
+                    actual = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
+            except Unreadable as error:
+                self.findings.add("digest", name, error.text)
+                continue
+            if actual != digest and self._is_resaved(name, digest):
+                resaved.append(name)
+            elif actual != digest or (name.startswith(rows.FILES) and name != rows.FILES + actual):
+                self.findings.add("digest", name, "was changed: it does not match its digest")
+        if resaved:  # Each of its rows would be named as changed.
+            others = f", like {counted(len(resaved) - 1, 'other file')}" * (len(resaved) > 1)
+            cause = "was saved with other line ends or a BOM, as Git and editors do"
+            raise Unreadable(resaved[0], f"{cause}{others}. Digests are of bytes, so use the zip as it was exported")
+
+    def _is_resaved(self, name: str, digest: str) -> bool:
+        try:
+            data = self._archive.read(name, MAX_DOCUMENT_BYTES)
+        except Unreadable:
+            return False
+        plain = data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").rstrip(b"\n")
+        return digest in (sha256(plain), sha256(plain + b"\n"))
+
+    def _slots(self) -> Iterator[Slot]:
+        places = TrialNumbers(self.tasks)
+        with ExitStack() as stack:
+
+            def cursor(model: type[R], name: str) -> _Cursor[R]:
+                return stack.enter_context(closing(_Cursor(self._rows(model, name), name, places, self.findings)))
+
+            trials, answers = cursor(TrialRow, rows.TRIALS), cursor(AnswerRow, rows.ANSWERS)
+            verdicts = cursor(VerdictRow, rows.VERDICTS)
+            planned = ((task.task_id, sample) for task in self.tasks for sample in range(task.trials))
+            for place, name in enumerate(planned):
+                listed, answer, verdict = trials.take(place), answers.take(place), verdicts.take(place)
+                if listed is None:
+                    self.findings.add("trial", rows.TRIALS, "the trial was dropped", *name)
+                else:
+                    self._check_row("answer", rows.ANSWERS, listed[0].answer, answer, name)
+                    self._check_row("verdict", rows.VERDICTS, listed[0].verdict, verdict, name)
+                if verdict is None and listed and not listed[0].verdict and self.run.finished_at:
+                    self.findings.add("trial", rows.TRIALS, "the trial has no verdict, in a run that has ended", *name)
+                given = answer[0].answer if answer else None
+                self._artifacts.update(given.files.values() if given else ())
+                record = TrialRecord(sequence=place + 1, answer=given, **vars(verdict[0])) if verdict else None
+                yield Slot(*name, given, record)
+            for one in (trials, answers, verdicts):
+                one.take(places.total)
+
+    def _check_row(
+        self, kind: FindingKind, file: str, digest: str | None, row: tuple[object, bytes] | None, name: tuple[str, int]
+    ) -> None:
+        if (row and sha256(row[1])) != digest:
+            fate = "was dropped" if row is None else "was changed" if digest else "was added"
+            self.findings.add(kind, file, f"the {kind} {fate}", *name)
+
+    def _recount(self, count: RowCounter) -> Report:
+        report = count.report(self.attempts(), self.calls())
+        self._hold_to(self._document(Report, rows.REPORT).model_dump(), report.model_dump())
+        if absent := len(self._artifacts) - len(self.file_sizes(list(self._artifacts))):
+            self.unchecked.append(f"the answers name {counted(absent, 'file')} that it does not hold")
+        return report
+
+    def _document(self, model: type[M], name: str) -> M:
+        return parse_document(model, name, self._archive.read(name, MAX_DOCUMENT_BYTES))
+
+    def _rows(self, model: type[M], name: str) -> Generator[tuple[M, bytes], None, None]:
+        with self._archive.open(name) as file:
+            yield from parsed_rows(model, name, file, self.findings)
+
+
+class _Cursor(Generic[R]):
+    """Walks one file's rows in step with the planned trials."""
+
+    def __init__(
+        self, found: Generator[tuple[R, bytes], None, None], name: str, places: TrialNumbers, findings: FindingLog
+    ) -> None:
+        self._found, self._name, self._places, self._findings = found, name, places, findings
+        self._next = next(found, None)
+        self._strays = 0
+
+    def take(self, place: int) -> tuple[R, bytes] | None:
+        while held := self._next:
+            row = held[0]
+            if (own := self._places.number(row.task_id, row.sample)) is not None and own > place:
+                break
+            self._next = next(self._found, None)
+            if own == place:
+                return held
+            self._strays += 1
+            why = "the run has no such trial" if own is None else "its row is repeated or out of order"
+            self._findings.add("trial", self._name, why, row.task_id, row.sample)
+            if self._strays > 1000:
+                raise Unreadable(self._name, "was not read to its end, after 1,000 rows that do not belong")
+        return None
+
+    def close(self) -> None:
+        self._found.close()
+
+
+def _generation(model: ModelSpec, *, is_cap_given: bool) -> Generation:
+    """A bundle does not say which settings were defaults. All are taken as given, but for an earlier default cap."""
+    left_open = {"max_tokens"} if has_earlier_default_cap(model) and not is_cap_given else set()
+    return Generation(**model.model_dump(include=Generation.model_fields.keys() - left_open))
+
+
+def _run_from_head(head: Head, manifest: Manifest) -> Run:
+    solver = manifest.solver
+    model = None if solver.kind == "run" else solver.model
+    try:
+        spec = RunSpec(
+            taskset=manifest.taskset,
+            options=manifest.options | ({"release": head.release} if head.release else {}),
+            solver=solver.kind if solver.kind in ("reference", "nop") else None,
+            model=model.name if model else None,
+            generation=_generation(model, is_cap_given=head.is_cap_given) if model else Generation(),
+            answers_from=solver.run_id,
+            samples=Path(head.samples) if head.samples else None,
+            k=manifest.k,
+            labels=head.labels,
+            limits=manifest.limits,
+            cache=manifest.cache,
+            budget=Budget(input_price=head.input_price, output_price=head.output_price),
+            roles={name: RoleConfig(**dict(role)) for name, role in head.roles.items()},
+        )
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise Unreadable(
+            rows.HEAD if first["loc"][0] == "labels" else rows.MANIFEST, f"{first['loc'][0]}: {first['msg']}"
+        ) from None
+    return Run(
+        id=head.run_id,
+        created_at=head.created_at,
+        finished_at=head.finished_at,
+        state=head.state,
+        owner=None,
+        spec=spec,
+        manifest=manifest,
+        counts={},
+        last_sequence=0,
+        pause=None,
+        obstacle=None,
+        folder=None,
+        damage=head.damage,
+    )

@@ -1,0 +1,254 @@
+"""What a bundle and a folder share: a run that is read from files, after an audit of all of them."""
+
+import hashlib
+import math
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from enum import Enum
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO, ClassVar
+
+from evalplane.domain.base import json_digest, sha256
+from evalplane.domain.calls import CallRow
+from evalplane.domain.errors import DamagedArtifact, NotFound
+from evalplane.domain.interface import Description
+from evalplane.domain.proofs import Finding, FindingKind, Verification
+from evalplane.domain.report import Report
+from evalplane.domain.runs import MAX_TRIALS, GivenAnswer, Manifest, Run
+from evalplane.domain.scores import Scores
+from evalplane.domain.text import counted, shorten
+from evalplane.domain.trials import Attempt, Task, TrialRecord
+from evalplane.reports.bundles.archive import Unreadable
+from evalplane.reports.bundles.contents import Listed, Slot
+from evalplane.reports.bundles.row_counter import RowCounter
+from evalplane.reports.bundles.row_parser import FindingLog
+from evalplane.reports.bundles.rows import REPORT, OtherRoles
+from evalplane.reports.tally import Tally
+
+_MAX_REWARDS, _MAX_K = 256, 1000
+# Each version words these in its own way. The figures behind them are checked.
+_PROSE = ("warnings", "interval_method")
+
+
+class RunFromFiles(ABC):
+    """An `OpenRun` and `Contents`, once `audit` has found its rows readable."""
+
+    manifest_file: ClassVar[str]
+    tasks_file: ClassVar[str]
+
+    run: Run
+    tasks: Sequence[Listed]
+    description: Description
+    has_attempts = False
+    has_inputs = True
+    is_from_other_version = False
+    reported_model: str | None = None
+    other_roles = OtherRoles()
+    digest: str | None = None
+    has_digest: ClassVar[bool] = False
+
+    def __init__(self, path: Path, name: str) -> None:
+        self.path, self.name = path, name
+        self.findings = FindingLog()
+        self.unchecked: list[str] = []
+        self._counted: tuple[Tally, Report] | None = None
+
+    @abstractmethod
+    def _load(self) -> None:
+        """Sets `run`, `tasks` and `description`."""
+
+    @abstractmethod
+    def _slots(self) -> Iterator[Slot]: ...
+
+    @abstractmethod
+    def _recount(self, count: RowCounter) -> Report:
+        """Also holds the stored report to it."""
+
+    @abstractmethod
+    def _file_blocks(self, digest: str) -> Iterator[bytes]: ...
+
+    @abstractmethod
+    def file_sizes(self, digests: Sequence[str]) -> dict[str, int]: ...
+
+    def audit(self, has_other_grader: Callable[[Manifest], bool]) -> None:
+        try:
+            self._load()
+            self.is_from_other_version = has_other_grader(self.run.manifest)
+            self._check_plan()
+            count = RowCounter(self)
+            self._check_answers(self._counting(count))
+            counts = dict(count.tally.counts)
+            self.run = self.run.model_copy(update={"counts": counts, "last_sequence": count.tally.committed})
+            self._counted = count.tally, self._recount(count)
+        except Unreadable as error:
+            self.note("format", error.file, error.text)
+
+    def note(self, kind: FindingKind, file: str, text: str) -> None:
+        """However many findings there are."""
+        self.findings.found[Finding(kind=kind, file=shorten(file), text=shorten(text, 500))] = None
+
+    @property
+    def is_counted(self) -> bool:
+        return self._counted is not None
+
+    def verification(self) -> Verification:
+        found, report = list(self.findings.found), self._counted[1] if self._counted else None
+        return Verification(ok=not found, digest=self.digest, findings=found, unchecked=self.unchecked, report=report)
+
+    def report(self) -> Report:
+        return self._audited()[1]
+
+    def scores(self) -> Scores:
+        return self._audited()[0].scores()
+
+    def mark_damaged(self, damage: str) -> None:
+        self._audited()[0].damage = damage
+        self.run = self.run.model_copy(update={"damage": damage})
+        self._report_anew()
+
+    def describe_as(self, description: Description) -> None:
+        self.description = description
+        self._report_anew()
+
+    def trials_per_task(self) -> dict[str, int]:
+        return {task.task_id: task.trials for task in self.tasks}
+
+    def task(self, task_id: str) -> Task:
+        if (task := self._listed(task_id).task) is None:
+            raise NotFound(f"{self.name} names its tasks, and does not hold them")
+        return task
+
+    def slots(self) -> Iterator[Slot]:
+        try:
+            yield from self._slots()
+        except Unreadable as error:
+            raise DamagedArtifact(f"{self.name} changed while it was read: {error.file} {error.text}") from None
+
+    def records(self, task_id: str | None = None) -> Iterator[TrialRecord]:
+        last = None if task_id is None else (task_id, self._listed(task_id).trials - 1)
+        for slot in self.slots():
+            if slot.record and task_id in (None, slot.task_id):
+                yield slot.record
+            if slot[:2] == last:
+                return
+
+    def given_answers(self) -> Iterator[tuple[str, int, bytes]]:
+        return ((slot.task_id, slot.sample, slot.answer.to_bytes()) for slot in self.slots() if slot.answer)
+
+    def attempts(self, task_id: str | None = None, sample: int | None = None) -> Iterator[Attempt]:
+        return iter(())
+
+    def calls(self) -> Iterator[CallRow]:
+        return iter(())
+
+    def open_file(self, digest: str) -> BinaryIO:
+        file, found = tempfile.TemporaryFile(), hashlib.sha256()  # noqa: SIM115 - The caller closes it.
+        try:
+            for block in self._file_blocks(digest):
+                found.update(block)
+                file.write(block)
+            is_sound = found.hexdigest() == digest
+        except Unreadable:
+            is_sound = False
+        if not is_sound:
+            file.close()
+            raise DamagedArtifact(f"the file {digest} of {self.name} does not match its digest")
+        file.seek(0)
+        return file
+
+    def _report_anew(self) -> None:
+        tally, report = self._audited()
+        setbacks = report.reliability.setbacks if report.reliability else None
+        self._counted = tally, tally.report(self.run, report.model, self.description, setbacks)
+
+    def _audited(self) -> tuple[Tally, Report]:
+        if self._counted is None:
+            raise DamagedArtifact(f"{self.name} cannot be read")
+        return self._counted
+
+    @cached_property
+    def _by_id(self) -> dict[str, Listed]:
+        return {task.task_id: task for task in self.tasks}
+
+    def _listed(self, task_id: str) -> Listed:
+        if task_id not in self._by_id:
+            raise NotFound(f"{self.name} has no task {shorten(task_id)!r}. Its first is {self.tasks[0].task_id}.")
+        return self._by_id[task_id]
+
+    def _check_plan(self) -> None:
+        """What the counting relies on stops the audit. The rest is noted."""
+        manifest, tasks = self.run.manifest, self.tasks
+        trials = sum(task.trials for task in tasks)
+        if not 0 < trials <= MAX_TRIALS or len(self._by_id) < len(tasks):
+            raise Unreadable(self.tasks_file, f"should name each task once, with 1 to {MAX_TRIALS:,} trials in all")
+        if (len(tasks), trials) != (manifest.tasks, manifest.trials):
+            listed = f"{counted(len(tasks), 'task')} with {counted(trials, 'trial')}"
+            raise Unreadable(
+                self.tasks_file, f"lists {listed}, but the manifest has {manifest.tasks:,} with {manifest.trials:,}"
+            )
+        fewest = min(task.trials for task in tasks)
+        if not (0 < len(manifest.k) <= _MAX_K and all(0 < k <= fewest for k in manifest.k)):
+            raise Unreadable(self.manifest_file, f"k should be a list of numbers from 1 to {fewest}")
+        if not 0 < len(set(manifest.rewards)) == len(manifest.rewards) <= _MAX_REWARDS:
+            raise Unreadable(self.manifest_file, f"rewards should be 1 to {_MAX_REWARDS} different names")
+        groups = (ids for view in self.description.groups.values() for ids in view.values())
+        if not all(task_id in self._by_id for ids in groups for task_id in ids):
+            raise Unreadable(self.tasks_file, "lacks a task that the report's groups name")
+        if tasks[0].digest:
+            self._check_task_digests()
+
+    def _check_task_digests(self) -> None:
+        manifest, tasks = self.run.manifest, self.tasks
+        for task in tasks:
+            if task.data is not None and sha256(task.data) != task.digest:
+                self.findings.add("task", self.tasks_file, "the task does not match its digest", task.task_id)
+        if json_digest(*((task.digest, task.trials) for task in tasks)) != manifest.trials_digest:
+            self.findings.add("claim", self.manifest_file, "trials_digest is not that of the listed tasks")
+        if not manifest.subset and json_digest(*(task.digest for task in tasks)) != manifest.dataset.digest:
+            self.findings.add("claim", self.manifest_file, "dataset.digest is not that of the listed tasks")
+
+    def _counting(self, count: RowCounter) -> Iterator[Slot]:
+        for slot in self._slots():
+            if slot.record and not all(map(math.isfinite, slot.record.verdict.rewards.values())):
+                self.findings.add("verdict", "", "a reward is not a finite number", slot.task_id, slot.sample)
+            count.add(slot)
+            yield slot
+
+    def _check_answers(self, slots: Iterable[Slot]) -> None:
+        """Answers that were given to the run are pinned by its manifest, too."""
+        pinned = self.has_inputs and self.run.manifest.solver.answers_digest
+        by_task, is_damaged = [], False
+        of_task: list[str | None] = []
+        for slot in slots:
+            if pinned:
+                of_task.append(GivenAnswer.from_answer(slot.answer).digest if slot.answer else None)
+                is_damaged = is_damaged or bool(slot.record and slot.record.damage)
+                if len(of_task) == self._by_id[slot.task_id].trials:
+                    by_task.append(json_digest(of_task))
+                    of_task.clear()
+        if pinned and not is_damaged and json_digest(*by_task) != pinned:
+            self.findings.add("claim", self.manifest_file, "solver.answers_digest is not that of these answers")
+
+    def _hold_to(self, stored: dict[str, Any], recomputed: dict[str, Any]) -> None:
+        for key, claimed, found in _disagreements("", stored, recomputed):
+            if self.is_from_other_version and key in _PROSE:
+                continue
+            text = f"{key} is {shorten(repr(claimed), 70)}, but the rows give {shorten(repr(found), 70)}"
+            self.findings.add("figure", REPORT, text)
+
+
+def _disagreements(key: str, claimed: Any, found: Any) -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(claimed, dict) and isinstance(found, dict):
+        for name in {**found, **claimed}:
+            yield from _disagreements(f"{key}.{name}" if key else name, claimed.get(name), found.get(name))
+    elif isinstance(claimed, float) and isinstance(found, float):
+        if not math.isclose(claimed, found, rel_tol=1e-9, abs_tol=1e-12):  # Machines differ in the last digits.
+            yield key, claimed, found
+    elif claimed != found:
+        yield key, _plain(claimed), _plain(found)
+
+
+def _plain(value: Any) -> Any:
+    return value.value if isinstance(value, Enum) else value

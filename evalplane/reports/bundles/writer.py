@@ -1,0 +1,177 @@
+"""Writes a bundle as a stream, in flat memory. The same run gives the same bytes."""
+
+import hashlib
+import io
+import tempfile
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from typing import IO, Any
+
+from evalplane.domain.base import sha256
+from evalplane.domain.calls import CallRow
+from evalplane.domain.errors import BadInput, Conflict
+from evalplane.domain.runs import has_earlier_default_cap
+from evalplane.domain.trials import Attempt, WorkerFacts
+from evalplane.reports.bundles import rows
+from evalplane.reports.bundles.contents import Contents
+from evalplane.reports.bundles.row_counter import RowCounter
+from evalplane.reports.bundles.rows import Head, OtherModel
+
+# The tests of a published release go along only while they are this small, since anyone can download them.
+SMALL_FILES_BYTES = 64 << 20
+
+_BLOCK_BYTES = 1 << 18
+
+
+def bundle_blocks(contents: Contents, *, with_tasks: bool = True) -> Iterator[bytes]:
+    """Refuses at once, and not at the first block."""
+    run = contents.run
+    if run.state in ("running", "queued"):
+        raise Conflict(f"run {run.id} is {run.state}, and would change while it is exported. Let it end, or stop it.")
+    if not contents.tasks[0].digest:
+        raise BadInput("this folder does not name its tasks by digest. Export the run where it is stored.")
+    return _zipped(_parts(contents, with_tasks))
+
+
+def task_files(contents: Contents, max_bytes: int | None) -> list[str]:
+    """All or none: some of a run's tests are of little use."""
+    sizes = contents.file_sizes(sorted({digest for task in contents.tasks for digest in task.files}))
+    return sorted(sizes) if max_bytes is None or sum(sizes.values()) <= max_bytes else []
+
+
+def _parts(contents: Contents, with_tasks: bool) -> Iterator[tuple[str, Iterable[bytes]]]:
+    """Each part is read to its end before the next is asked for."""
+    run, count = contents.run, RowCounter(contents)
+    yield rows.HEAD, [rows.document(_head(contents))]
+    yield rows.MANIFEST, [run.manifest.to_bytes()]
+    yield rows.TASKS, (rows.line(task.fields(with_data=with_tasks)) for task in contents.tasks)
+    artifacts: set[str] = set()
+    workers: list[WorkerFacts] = []
+    with ExitStack() as stack:
+        verdicts, trials, attempts, calls = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(4))
+        yield rows.ANSWERS, _answer_lines(contents, count, verdicts, trials, artifacts)
+        yield rows.VERDICTS, _read_blocks(verdicts)
+        yield rows.TRIALS, _read_blocks(trials)
+        report = count.report(_noting_attempts(contents, attempts, workers), _noting_calls(contents, calls))
+        yield rows.ATTEMPTS, _read_blocks(attempts)
+        yield rows.WORKERS, (worker.to_bytes() + b"\n" for worker in workers)
+        yield rows.CALLS, _read_blocks(calls)
+    yield rows.REPORT, [rows.document(report)]
+    most = None if run.manifest.dataset.version == "custom" else SMALL_FILES_BYTES
+    for digest in sorted(
+        {*contents.file_sizes(sorted(artifacts)), *(task_files(contents, most) if with_tasks else ())}
+    ):
+        with contents.open_file(digest) as file:
+            yield rows.FILES + digest, _read_blocks(file)
+
+
+def _head(contents: Contents) -> Head:
+    run, spec, model = contents.run, contents.run.spec, contents.run.manifest.solver.model
+    return Head(
+        run_id=run.id,
+        state=run.state,
+        created_at=run.created_at,
+        finished_at=run.finished_at,
+        labels=dict(sorted(spec.labels.items())),
+        samples=spec.samples.name if spec.samples else None,
+        release=release if isinstance(release := spec.options.get("release"), str) else None,
+        reported_model=contents.reported_model,
+        input_price=spec.budget.input_price,
+        output_price=spec.budget.output_price,
+        other_roles=contents.other_roles,
+        roles={
+            name: OtherModel(model=role.model, input_price=role.input_price, output_price=role.output_price)
+            for name, role in sorted(spec.roles.items())
+        },
+        is_cap_given=bool(model and has_earlier_default_cap(model) and spec.generation.max_tokens),
+        damage=run.damage,
+        has_attempts=contents.has_attempts,
+        description=contents.description,
+    )
+
+
+def _answer_lines(
+    contents: Contents, count: RowCounter, verdicts: IO[bytes], trials: IO[bytes], artifacts: set[str]
+) -> Iterator[bytes]:
+    for slot in contents.slots():
+        count.add(slot)
+        name = {"task_id": slot.task_id, "sample": slot.sample}
+        digests: dict[str, str | None] = {"answer": None, "verdict": None}
+        if slot.answer:
+            yield (answer := rows.answer_line(slot.task_id, slot.sample, slot.answer.to_bytes()))
+            digests["answer"] = sha256(answer)
+            artifacts.update(slot.answer.files.values())
+        if slot.record:
+            verdicts.write(verdict := rows.line(slot.record.model_dump(exclude={"sequence", "answer"})))
+            digests["verdict"] = sha256(verdict)
+        trials.write(rows.line(name | digests))
+
+
+def _noting_attempts(contents: Contents, file: IO[bytes], workers: list[WorkerFacts]) -> Iterator[Attempt]:
+    number = 0
+    for attempt in contents.attempts():
+        if not (workers and workers[number] == attempt.worker):
+            workers += [attempt.worker] * (attempt.worker not in workers)
+            number = workers.index(attempt.worker)
+        file.write(rows.line({**vars(attempt), "worker": number}))
+        yield attempt
+
+
+def _noting_calls(contents: Contents, file: IO[bytes]) -> Iterator[CallRow]:
+    for call in contents.calls():
+        file.write(rows.line(call.model_dump()))
+        yield call
+
+
+def _read_blocks(file: IO[bytes]) -> Iterator[bytes]:
+    file.seek(0)
+    return iter(partial(file.read, _BLOCK_BYTES), b"")
+
+
+class _Outlet(io.RawIOBase):
+    """It cannot seek, so a zip is laid out the same whether it goes to a file or over HTTP."""
+
+    def __init__(self) -> None:
+        self.waiting = bytearray()
+
+    def write(self, data: Any) -> int:
+        self.waiting += data
+        return len(data)
+
+    def taken(self) -> bytes:
+        data, self.waiting = bytes(self.waiting), bytearray()
+        return data
+
+
+def _zipped(parts: Iterable[tuple[str, Iterable[bytes]]]) -> Iterator[bytes]:
+    outlet, sums = _Outlet(), []
+    with zipfile.ZipFile(outlet, "w") as archive:
+        for name, pieces in parts:
+            digest = hashlib.sha256()
+            with archive.open(_entry(name), "w", force_zip64=True) as member:
+                for block in _joined(pieces):
+                    digest.update(block)
+                    member.write(block)
+                    if outlet.waiting:
+                        yield outlet.taken()
+            sums.append(f"{digest.hexdigest()}  {name}\n")
+        archive.writestr(_entry(rows.SUMS), "".join(sums))
+    yield outlet.taken()
+
+
+def _entry(name: str) -> zipfile.ZipInfo:
+    entry = zipfile.ZipInfo(name)  # dated 1980
+    entry.compress_type, entry.external_attr = zipfile.ZIP_DEFLATED, 0o100644 << 16
+    return entry
+
+
+def _joined(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    block = bytearray()
+    for piece in pieces:
+        block += piece
+        if len(block) >= _BLOCK_BYTES:
+            yield bytes(block)
+            block.clear()
+    yield bytes(block)

@@ -1,0 +1,83 @@
+"""Fills templates. Every value is escaped twice over: what cannot be printed, and then what is markup."""
+
+import base64
+import hashlib
+from datetime import datetime
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from jinja2 import BaseLoader, ChoiceLoader, Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from evalplane import __version__
+from evalplane.domain.text import counted, printable, shorten, size_text
+from evalplane.reports import phrases
+from evalplane.reports.html import charts, grid
+from evalplane.reports.trial_matrix import STATES
+
+
+@cache
+def stylesheet() -> Markup:
+    return Markup(files(__package__).joinpath("templates/style.css").read_text(encoding="utf-8"))
+
+
+def policy(*more: str) -> str:
+    """A Content-Security-Policy under which a page has its own stylesheet, and can load nothing."""
+    own = ["default-src 'none'", f"style-src {hash_source(stylesheet())}", "img-src data:", "base-uri 'none'"]
+    return "; ".join([*own, *more])
+
+
+def hash_source(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+def environment(*more_templates: BaseLoader) -> Environment:
+    made = Environment(
+        loader=ChoiceLoader([*more_templates, PackageLoader(__package__)]),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_shown,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
+    )
+    made.filters.update(
+        number="{:,}".format,
+        percent="{:.1%}".format,
+        figure=phrases.figure,
+        duration=phrases.duration,
+        moment=_moment,
+        at=_at,
+        counted=counted,
+        shorten=shorten,
+        size=size_text,
+    )
+    made.globals.update(
+        charts=charts, grid=grid, phrases=phrases, states=STATES, stylesheet=stylesheet(), version=__version__
+    )
+    return made
+
+
+def render_file(template: str, **values: Any) -> str:
+    """A page that stands on its own."""
+    page = _for_files().get_template(template)
+    return page.render(links=None, policy=policy("form-action 'none'"), **values) + "\n"
+
+
+_for_files = cache(environment)
+
+
+def _shown(value: object) -> object:
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return printable(value)
+    return "" if value is None else value
+
+
+def _moment(time: datetime) -> str:
+    return f"{time:%Y-%m-%d %H:%M} UTC"
+
+
+def _at(share: float) -> str:
+    """A place or a length in a chart that is as wide as its column."""
+    return f"{min(max(share, 0.0), 1.0):.2%}"

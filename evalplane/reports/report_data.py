@@ -1,0 +1,81 @@
+"""All that a report shows: the figures, each trial's outcome, the attempts, and a few failures."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from evalplane.domain.backend import OpenRun
+from evalplane.domain.report import Estimate, Report
+from evalplane.domain.runs import Run
+from evalplane.domain.trials import Attempt, TrialRecord
+from evalplane.reports.timeline import AttemptSpan, Timeline
+from evalplane.reports.trial_matrix import UNSUCCESSFUL, TrialMatrix
+
+FAILURES_SHOWN = 10
+
+
+class FailedTrial(NamedTuple):
+    task_id: str
+    sample: int
+    state: str
+    reason: str
+    record: TrialRecord | None = None  # for a file, which cannot link to the trial
+
+
+class ScoreRow(NamedTuple):
+    reward: str
+    metric: str
+    estimate: Estimate
+
+
+class ReportData(NamedTuple):
+    run: Run
+    report: Report
+    board: TrialMatrix
+    timeline: Timeline
+    failures: list[FailedTrial]
+    is_checked: bool = True  # Otherwise the report has only what the database's rows say.
+    problem: str = ""  # Why it could not be checked.
+
+    @classmethod
+    def from_run(cls, opened: OpenRun) -> "ReportData":
+        return cls.of_rows(opened, opened.records(), opened.attempts(), 3 * FAILURES_SHOWN)
+
+    @classmethod
+    def of_rows(
+        cls, opened: OpenRun, records: Iterable[TrialRecord], attempts: Iterable[Attempt], failures: int
+    ) -> "ReportData":
+        report, planned = opened.report(), opened.trials_per_task()
+        board = TrialMatrix(list(planned), list(planned.values()))
+        records = _marking(board, records)
+        found = first_failures(records, failures)
+        for _ in records:
+            pass
+        return cls(opened.run, report, board, Timeline.from_spans(map(AttemptSpan.from_attempt, attempts)), found)
+
+
+def first_failures(records: Iterable[TrialRecord], most: int = FAILURES_SHOWN) -> list[FailedTrial]:
+    """The first of each task. No more records are read than it takes."""
+    found: dict[str, FailedTrial] = {}
+    for record in records:
+        if (verdict := record.verdict).status in UNSUCCESSFUL and record.task_id not in found:
+            found[record.task_id] = FailedTrial(record.task_id, record.sample, verdict.status, verdict.reason, record)
+            if len(found) == most:
+                break
+    return list(found.values())
+
+
+def score_rows(report: Report) -> list[ScoreRow]:
+    """The headline first."""
+    return [
+        ScoreRow(reward, metric, estimate)
+        for family in (report.metrics, report.pass_all)
+        for reward, estimates in reversed(family.items())
+        for metric, estimate in estimates.items()
+    ]
+
+
+def _marking(board: TrialMatrix, records: Iterable[TrialRecord]) -> Iterator[TrialRecord]:
+    for record in records:
+        slot = board.starts[board.positions[record.task_id]] + record.sample
+        board.mark([slot], record.verdict.status.value, record.verdict.rewards)
+        yield record

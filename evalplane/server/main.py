@@ -1,0 +1,119 @@
+"""Runs the API, the planner and the orchestrator until it is told to stop."""
+
+import gc
+import secrets
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import NamedTuple
+
+from evalplane.app.local_backend import LocalBackend
+from evalplane.app.local_servers import announced
+from evalplane.app.open_storage import open_storage
+from evalplane.app.own_token import ensure_own_token
+from evalplane.app.settings import Settings
+from evalplane.app.tier_choice import inspect_runtime, make_tier, node_tier, try_tier
+from evalplane.control_plane.store import metrics as saved_metrics
+from evalplane.control_plane.store import tokens
+from evalplane.domain.errors import StopRun
+from evalplane.domain.limits import Limits
+from evalplane.executor.actor import Assignment
+from evalplane.executor.host import allow_open_files, usable_cores
+from evalplane.executor.worker_resources import LOW_NICENESS
+from evalplane.server import sockets
+from evalplane.server.api import ApiApplication
+from evalplane.server.config import ServerConfig
+from evalplane.server.orchestration import Orders
+from evalplane.server.planner import Planner
+from evalplane.server.planner_process import PlanningSettings
+from evalplane.server.report_cache import Reports
+from evalplane.server.rewards.service import RewardService
+from evalplane.server.service import Service
+from evalplane.server.successors import continue_outdated_runs
+from evalplane.server.supervisor import Supervisor
+from evalplane.server.transaction_batcher import TransactionBatcher
+from evalplane.telemetry import metrics
+from evalplane.telemetry.exporters import exporting
+from evalplane.telemetry.logs import log, log_as_json, warn
+
+# Then a request gets 503, and its client does the waiting.
+_OUTAGE_SECONDS = 2.0
+_METRICS_SECONDS = 5.0
+# A trainer may have a connection open for each completion of a step.
+_OPEN_FILES = 65_536
+
+
+class Hosting(NamedTuple):
+    host: str
+    port: int
+    ray_address: str | None
+    has_workers: bool
+
+
+def serve(settings: Settings, config: ServerConfig, hosting: Hosting, until: Callable[[], Callable[[], bool]]) -> None:
+    """`until` is called once all has started, and gives the test for when to stop."""
+    with ExitStack() as stack:
+        listener = stack.enter_context(sockets.listen(hosting.host, hosting.port))
+        stack.enter_context(exporting())
+        has_private_ray = hosting.has_workers and not hosting.ray_address
+        storage = stack.enter_context(open_storage(settings))
+        for name in config.sandboxes if has_private_ray else ():
+            try_tier(make_tier(name, settings), Limits())
+        if config.rewards.boxes or (has_private_ray and config.rewards.sandbox):
+            try_tier(make_tier(config.rewards.sandbox or config.sandboxes[0], settings), Limits())
+        runtimes = {name: inspect_runtime(name, settings) for name in config.sandboxes}
+        site = PlanningSettings(settings, storage.address, runtimes, config.max_limits.time)
+        ensure_own_token(settings.home, storage.database)
+        log_as_json()
+        continue_outdated_runs(storage, runtimes)
+        storage.patience.seconds = _OUTAGE_SECONDS
+        should_stop = until()
+        sys.setswitchinterval(0.001)  # A quick request must not wait long for one that counts a report.
+        supervisor = stack.enter_context(_supervisor(site, config, hosting)) if hosting.has_workers else None
+        planner, backend = (
+            stack.enter_context(Planner(site, storage.database, config.admission.bounds)),
+            LocalBackend(settings, storage),
+        )
+
+        def has_started() -> bool:
+            return not (supervisor and has_private_ray) or supervisor.has_been_ready
+
+        # One more than the cores, so that none idles while the API deals with a result.
+        boxes = (usable_cores() + 1) * has_private_ray if config.rewards.boxes is None else config.rewards.boxes
+        desk = RewardService(settings, config, storage.database, boxes)
+        finder = TransactionBatcher(partial(tokens.find_each, storage.database), desk.slack)
+        service = Service(settings, config, storage, backend, planner, Reports(backend), has_started, desk, finder)
+        allow_open_files(_OPEN_FILES)
+        api = sockets.answer(stack, ApiApplication(service), listener, desk.keep_house)
+        gc.freeze()  # A full collection would otherwise walk every library, and hold up requests.
+        stack.enter_context(announced(settings.home, url := sockets.listener_url(listener)))
+        print(f"evalplane is serving on {url}", flush=True)
+        if not sockets.is_loopback(listener):
+            warn("tokens travel unencrypted to this address: put a TLS proxy in front of it", host=hosting.host)
+        if "unsafe" in (*config.sandboxes, config.rewards.sandbox):
+            warn("the unsafe sandbox is on offer: whoever may submit can run any code as the workers' user")
+        _keep_house(service, lambda: should_stop() or not api.is_alive())
+        log("draining")
+        service.is_stopping = True
+        if supervisor:
+            supervisor.drain()
+    if not should_stop():
+        raise StopRun("the HTTP server failed")
+
+
+def _supervisor(site: PlanningSettings, config: ServerConfig, hosting: Hosting) -> Supervisor:
+    assignment = Assignment(site.address, node_tier, site.runtimes, site.settings.lease_seconds, LOW_NICENESS)
+    return Supervisor(Orders(assignment, config.workers.sizes, hosting.ray_address, secrets.token_hex(6)))
+
+
+def _keep_house(service: Service, should_stop: Callable[[], bool]) -> None:
+    save_at = 0.0
+    while not should_stop():
+        if time.monotonic() >= save_at:
+            with suppress(StopRun):
+                saved_metrics.save(service.database)
+                metrics.export_readings(service.readings)
+            save_at = time.monotonic() + _METRICS_SECONDS
+        time.sleep(0.05)

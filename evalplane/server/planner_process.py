@@ -1,0 +1,125 @@
+"""Plans one request, in a process of its own: parsing a large file must not hold up the API, nor outgrow it."""
+
+import math
+import multiprocessing
+import os
+import re
+import shutil
+import signal
+import tempfile
+import threading
+from collections.abc import Mapping
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from evalplane.adapters.contest.problems import ContestProblem
+from evalplane.adapters.stdio.taskset import STDIO
+from evalplane.app.endpoints import with_prices
+from evalplane.app.local_backend import LocalBackend
+from evalplane.app.plan import plan_run
+from evalplane.app.settings import Settings
+from evalplane.app.tier_choice import choose_tier
+from evalplane.control_plane.admission import admit
+from evalplane.control_plane.storage import Storage, StorageAddress
+from evalplane.domain.boxes import TierName
+from evalplane.domain.errors import BadInput, EvalplaneError, StopRun
+from evalplane.domain.runs import Plan, RunIntent, RunSpec, RuntimeInfo
+from evalplane.domain.service import Preview, RunRequest, UploadedFile
+from evalplane.domain.text import printable, shorten
+from evalplane.server.successors import SuccessorRequest, plan_successor
+from evalplane.server.upload_archives import unpack
+from evalplane.telemetry.logs import log_as_json
+
+_NICENESS = 5
+
+
+class PlanningSettings(NamedTuple):
+    settings: Settings
+    address: StorageAddress
+    runtimes: Mapping[TierName, RuntimeInfo]  # of the tiers on offer
+    longest_test: float  # in seconds
+
+
+class Order(NamedTuple):
+    request: RunRequest | SuccessorRequest
+    run_id: str | None = None  # None asks only for a preview
+    owner: str | None = None
+
+
+def prepare(site: PlanningSettings, order: Order, folder: Path, outcome: Connection) -> None:
+    """Sends the error, or else the preview. An order with an id has been admitted by then."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=_end_with_the_server, args=(folder,), daemon=True).start()
+    os.nice(_NICENESS)
+    log_as_json()
+    tempfile.tempdir = str(folder)
+    storage = Storage(site.address)
+    if order.run_id:
+        storage.patience.seconds = math.inf
+    request = order.request
+    uploads = request.uploads if isinstance(request, RunRequest) else {}
+    names = {field: Path(upload.name or field) for field, upload in uploads.items()}
+    try:
+        if isinstance(request, RunRequest):
+            plan = _plan(site, storage, request, folder)
+        else:
+            plan = plan_successor(storage, site.settings, site.runtimes, request)
+        plan = replace(plan, spec=plan.spec.model_copy(update=names))
+        if order.run_id:
+            admit(storage, order.run_id, plan, order.owner)
+        outcome.send(Preview(spec=plan.spec, manifest=plan.manifest))
+    except EvalplaneError as error:
+        refusal = str(error)
+        for field, name in names.items():
+            refusal = refusal.replace(str(_place(folder, field, uploads[field])), str(name))
+        kind = StopRun if isinstance(error, StopRun) else BadInput
+        outcome.send(kind(printable(shorten(refusal, 8000), keep="\n")))
+    finally:
+        storage.close()
+
+
+def build_spec(request: RunRequest, settings: Settings) -> RunSpec:
+    """Without its files."""
+    return with_prices(RunSpec(**{name: getattr(request, name) for name in RunIntent.model_fields}), settings)
+
+
+def _plan(site: PlanningSettings, storage: Storage, request: RunRequest, folder: Path) -> Plan:
+    places = {field: _place(folder, field, upload) for field, upload in request.uploads.items()}
+    for field, upload in request.uploads.items():
+        unpack(storage, upload, places[field])
+    spec = build_spec(request, site.settings).model_copy(update=places)
+    stored = LocalBackend(site.settings, storage).stored_answers(spec.answers_from) if spec.answers_from else None
+    # The index of an upload goes with its folder, or submitters could fill the cache.
+    settings = (
+        site.settings.model_copy(update={"cache": folder / "cache"})
+        if request.dataset or request.source
+        else site.settings
+    )
+    if (tier := choose_tier(spec, settings)) not in site.runtimes:  # Another server on this database took the request.
+        raise StopRun(f"this server does not offer the {tier} sandbox")
+    plan = plan_run(spec, settings, lambda: site.runtimes[tier], stored)
+    if request.dataset and plan.manifest.taskset == STDIO.name:
+        _check_own_time_limits(plan, max(site.longest_test, plan.manifest.limits.time))
+    return plan
+
+
+def _check_own_time_limits(plan: Plan, most: float) -> None:
+    """The run's limit was checked against the token, so an admin can lift this one by it."""
+    for task, _ in plan.tasks:
+        if (ContestProblem.from_task(task).time_limit or 0) > most:
+            raise BadInput(f"{plan.spec.dataset}: the time_limit of {task.id} may be up to {most:g} s on this server")
+
+
+def _place(folder: Path, field: str, upload: UploadedFile) -> Path:
+    """A folder keeps its name, which is the id of a Harbor task."""
+    name = PurePosixPath(upload.name or "").name
+    return folder / field / name if upload.is_folder and re.fullmatch(r"\w[\w .+-]{0,59}", name) else folder / field
+
+
+def _end_with_the_server(folder: Path) -> None:
+    if server := multiprocessing.parent_process():
+        server.join()
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(1)

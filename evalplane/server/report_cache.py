@@ -1,0 +1,55 @@
+"""Reports, counted from checked artifacts as a command counts them. Asking again costs only the new trials."""
+
+import threading
+import time
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from evalplane.app.follow import Follower
+from evalplane.domain.backend import Backend
+from evalplane.domain.failures import Status
+from evalplane.domain.report import Report
+from evalplane.domain.runs import Run
+
+_RUNS_KEPT = 64
+# After this long, all artifacts are checked anew.
+_TRUSTED_SECONDS = 600.0
+
+
+@dataclass
+class _Kept:
+    follower: Follower | None = None
+    made_at: float = field(default_factory=time.monotonic)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
+class Reports:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._kept: OrderedDict[str, _Kept] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def report(self, run: Run) -> Report:
+        kept = self._kept_report(run.id)
+        with kept.lock:
+            follower, kept.follower = kept.follower, None
+            report = follower.conclude() if follower else None
+            # Errors that were retried have left the run, but not its tally.
+            if not (follower and report) or report.damage or self._has_more_errors(follower):
+                follower = Follower(self._backend, run, None)
+                report = follower.conclude()
+            kept.follower = follower
+            return report
+
+    def _has_more_errors(self, follower: Follower) -> bool:
+        return follower.tally.counts[Status.INFRA_ERROR] > follower.run.counts.get(Status.INFRA_ERROR, 0)
+
+    def _kept_report(self, run_id: str) -> _Kept:
+        with self._lock:
+            kept = self._kept.pop(run_id, None)
+            if kept is None or time.monotonic() - kept.made_at > _TRUSTED_SECONDS:
+                kept = _Kept()
+            self._kept[run_id] = kept
+            if len(self._kept) > _RUNS_KEPT:
+                self._kept.popitem(last=False)
+            return kept

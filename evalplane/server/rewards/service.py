@@ -1,0 +1,268 @@
+"""Takes a request once, and answers only with what is recorded.
+
+Until then, a request whose sender waits for it lives in this process alone: if that dies, the sender asks again. One
+that was given a ticket is a row under a lease, which any server with boxes takes over.
+"""
+
+import asyncio
+import secrets
+import traceback
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+from evalplane.app.rewards.catalog import Catalog
+from evalplane.app.settings import Settings
+from evalplane.app.tier_choice import make_tier
+from evalplane.control_plane.store import rewards as store
+from evalplane.control_plane.store.database import Database
+from evalplane.control_plane.store.rewards import RewardLookup, RewardRow
+from evalplane.domain.base import json_digest
+from evalplane.domain.errors import BadInput, Conflict, DamagedArtifact, InfraFault, StopRun
+from evalplane.domain.limits import Limits
+from evalplane.domain.rewards import Replay, Replayed, Reward, RewardBatch, RewardRequest
+from evalplane.domain.run_code import RunCodeRequest, RunCodeResponse
+from evalplane.executor.rewards.engine import RewardEngine, RewardJob, missing
+from evalplane.server.config import ServerConfig
+from evalplane.server.rewards.queue_limit import QueueLimit
+from evalplane.server.rewards.records import NewRecord
+from evalplane.server.transaction_batcher import TransactionBatcher
+from evalplane.telemetry import metrics
+from evalplane.telemetry.logs import log, warn
+
+_LEASE_SECONDS, _RENEW_SECONDS = 5.0, 1.0
+_POLL_SECONDS = 0.2
+_SLACK_FOR_EACH, _MAX_SLACK = 0.004, 0.06
+_TICKETS_AT_ONCE = 64
+_SWEEP_SECONDS, _SWEPT_AT_ONCE = 60.0, 2000
+# veRL gives up ten seconds after its two time-outs, and retries only if it has had its 504 by then.
+_RUN_CODE_SPARE_SECONDS = 7.0
+_NO_BOXES = "this server has no boxes for rewards. Its operator gives it some with --reward-boxes."
+
+
+@dataclass
+class _Open:
+    record: NewRecord
+    work: asyncio.Task[bytes]
+    has_ticket: bool = False
+
+
+class RewardService:
+    """All but its making happens on the API's event loop."""
+
+    def __init__(self, settings: Settings, config: ServerConfig, database: Database, boxes: int) -> None:
+        self._settings, self._config, self._database, self._boxes = settings, config.rewards, database, boxes
+        self._tier = config.rewards.sandbox or config.sandboxes[0]
+        self._catalog = Catalog(settings, {one.name: one for one in config.rewards.datasets})
+        self._room = QueueLimit(config.rewards.queue)
+        self._looks = TransactionBatcher(partial(store.look, database), self.slack)
+        self._writes = TransactionBatcher(partial(store.write, database, _LEASE_SECONDS), self.slack)
+        self._open: dict[str, _Open] = {}
+        self._engine: RewardEngine | None = None
+        self._opening = asyncio.Lock()
+
+    def slack(self) -> float:
+        """Seconds that a request may wait for others to share a transaction. While many programs queue for a box,
+        that idles none, and spares the cores."""
+        waiting = (self._room.programs - 2 * self._boxes) / max(self._boxes, 1)
+        return min(max(waiting, 0.0) * _SLACK_FOR_EACH, _MAX_SLACK)
+
+    async def keep_house(self) -> None:
+        """Until it is cancelled. Then what is under way is dropped, and never recorded as missing."""
+        try:
+            await asyncio.gather(_repeat(self._keep_tickets, _RENEW_SECONDS), _repeat(self._sweep, _SWEEP_SECONDS))
+        finally:
+            for one in self._open.values():
+                one.work.cancel()
+            if self._engine:
+                await self._engine.close()
+
+    async def submit(self, owner: str, request: RewardRequest, key: str | None) -> tuple[str, bytes | None]:
+        """Its id, and its result unless the answer is a ticket."""
+        request_id = json_digest(owner, key)[:24] if key else secrets.token_hex(12)
+        record = NewRecord.from_request(request_id, owner, request, self._config.retention)
+        if request_id not in self._open:
+            self._room.check(len(request.items), 0)
+            jobs = await self._jobs(request)
+            question = RewardLookup(key and request_id, [job.key for job in jobs] if request.cache else [])
+            # One program costs little more to grade again than to look for, and its first result stands anyway.
+            is_worth_a_look = request.cache or (key and len(jobs) > 1)
+            known, cached = await self._looks.ask(question) if is_worth_a_look else (None, {})
+            if known:
+                _check_same(known.intent_digest, record)
+                return request_id, known.result or await self.result(request_id, _patience(request))
+            if request_id not in self._open:
+                self._room.check(len(jobs), record.size)
+                self._start(record, self._finish(record, jobs, cached, feeds_cache=request.cache))
+        opened = self._open[request_id]
+        _check_same(opened.record.intent_digest, record)
+        await asyncio.wait([opened.work], timeout=request.wait)
+        if opened.work.done():
+            return request_id, _task_result(opened.work)
+        known = await self._writes.ask(opened.record.as_ticket())
+        _check_same(known.intent_digest if known else record.intent_digest, record)
+        opened.has_ticket = True
+        return request_id, known.result if known else None
+
+    async def result(self, request_id: str, wait: float) -> bytes | None:
+        """Of a ticket, whichever server works on it."""
+        loop = asyncio.get_running_loop()
+        until = loop.time() + wait
+        while True:
+            if opened := self._open.get(request_id):
+                await asyncio.wait([opened.work], timeout=until - loop.time())
+            known = (await self._looks.ask(RewardLookup(request_id, []))).known
+            if not known or known.result or loop.time() >= until:
+                return known.result if known else None
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def replay(self, record: NewRecord, result: bytes) -> Replay:
+        """Grades it again, with no cache. The record stays as it is."""
+        request, before = record.request(), RewardBatch.from_bytes(result).rewards or []
+        jobs = await self._jobs(request)
+        self._room.check(len(jobs), record.size)
+        free = self._room.take(len(jobs), record.size)
+        try:
+            deadline = asyncio.get_running_loop().time() + request.deadline
+            after = await (await self._opened()).rewards(jobs, record.summary.owner, deadline, shared=False)
+        finally:
+            free()
+        pairs = list(enumerate(zip(before, after, strict=True)))
+        return Replay(
+            id=record.summary.id,
+            items=len(jobs),
+            differences=[
+                Replayed(item=item, recorded=old, replayed=new)
+                for item, (old, new) in pairs
+                if (old.reward, old.verdict.status) != (new.reward, new.verdict.status)
+            ],
+            changed_keys=sum(old.key != new.key for _, (old, new) in pairs),
+            recorded_graders=list(dict.fromkeys(reward.grader_digest for reward in before)),
+            replayed_graders=list(dict.fromkeys(job.exam.grader_digest for job in jobs)),
+        )
+
+    async def run_code(self, owner: str, request: RunCodeRequest, limits: Limits) -> RunCodeResponse:
+        seconds = request.compile_timeout + request.run_timeout + _RUN_CODE_SPARE_SECONDS
+        deadline = asyncio.get_running_loop().time() + seconds
+        size = len(request.code) + len(request.stdin or "") + sum(len(one or "") for one in request.files.values())
+        try:
+            async with asyncio.timeout_at(deadline):
+                engine = await self._opened()
+                await self._room.wait_for(size)
+        except TimeoutError:
+            raise InfraFault("the queue of rewards is full. Ask again.") from None
+        free = self._room.take(1, size)
+        try:
+            return await engine.run_code(request, limits, owner, deadline)
+        finally:
+            free()
+
+    async def _opened(self) -> RewardEngine:
+        if not self._boxes:
+            raise Conflict(_NO_BOXES)
+        if not self._engine:
+            async with self._opening:
+                if not self._engine:
+                    tier = await asyncio.to_thread(make_tier, self._tier, self._settings)
+                    self._engine = await RewardEngine.open(tier, self._boxes)
+        return self._engine
+
+    async def _jobs(self, request: RewardRequest) -> list[RewardJob]:
+        engine = await self._opened()
+        return [engine.job(*asked, request.reward) for asked in await self._catalog.resolve(request)]
+
+    def _start(self, record: NewRecord, work: Coroutine[Any, Any, bytes], *, has_ticket: bool = False) -> None:
+        free, task = self._room.take(record.summary.items, record.size), asyncio.create_task(work)
+        self._open[record.summary.id] = _Open(record, task, has_ticket)
+
+        def close(_: object) -> None:
+            del self._open[record.summary.id]
+            free()
+            if not task.cancelled() and (error := task.exception()) and not isinstance(error, Conflict):
+                warn("rewards were not recorded", request=record.summary.id, error=str(error))
+
+        task.add_done_callback(close)
+
+    async def _finish(
+        self, record: NewRecord, jobs: list[RewardJob], cached: Mapping[str, tuple[str, bytes]], *, feeds_cache: bool
+    ) -> bytes:
+        engine, left = await self._opened(), (record.deadline - datetime.now(UTC)).total_seconds()
+        hits = {job.key: _hit(*cached[job.key]) for job in jobs if feeds_cache and job.key in cached}
+        new = [job for job in jobs if job.key not in hits]
+        earned = iter(await engine.rewards(new, record.summary.owner, asyncio.get_running_loop().time() + left))
+        rewards = [hits.get(job.key) or next(earned) for job in jobs]
+        row = record.finished(rewards, engine.grading, self._config.retention, feeds_cache=feeds_cache)
+        return await self._record(record, row, rewards)
+
+    async def _record(self, record: NewRecord, row: RewardRow, rewards: list[Reward]) -> bytes:
+        if (known := await self._writes.ask(row)) and known.result:
+            _check_same(known.intent_digest, record)
+            return known.result
+        _check_same(known.intent_digest if known else record.intent_digest, record)
+        for one in rewards:
+            metrics.REWARDS.record(1, status=one.verdict.status)
+        if absent := [one.verdict.reason for one in rewards if one.reward is None]:
+            warn("rewards are missing", request=record.summary.id, count=len(absent), error=absent[0])
+        return (row.result or "").encode()
+
+    async def _keep_tickets(self) -> None:
+        held = [request_id for request_id, one in self._open.items() if one.has_ticket]
+        most = _TICKETS_AT_ONCE if self._boxes and self._room.fits(1, 0) else 0
+        if held or most:
+            for request_id in await asyncio.to_thread(
+                store.renew_and_claim, self._database, held, _LEASE_SECONDS, most
+            ):
+                stored = await asyncio.to_thread(store.get, self._database, request_id)
+                if stored and request_id not in self._open:
+                    log("a ticket is taken over", request=request_id)
+                    record = NewRecord.from_store(stored)
+                    self._start(record, self._take_over(record), has_ticket=True)
+
+    async def _take_over(self, record: NewRecord) -> bytes:
+        engine = await self._opened()
+        try:
+            request = record.request()
+            jobs = await self._jobs(request)
+        except (BadInput, DamagedArtifact, StopRun, ValueError) as error:
+            if datetime.now(UTC) < record.deadline:  # Another server may be able to.
+                raise
+            rewards = [missing(None, str(error))] * record.summary.items
+            row = record.finished(rewards, engine.grading, self._config.retention, feeds_cache=False)
+            return await self._record(record, row, rewards)
+        return await self._finish(record, jobs, {}, feeds_cache=request.cache)
+
+    async def _sweep(self) -> None:
+        while await asyncio.to_thread(store.sweep, self._database, _SWEPT_AT_ONCE) == _SWEPT_AT_ONCE:
+            pass
+
+
+async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:
+    while True:
+        try:
+            await chore()
+        except StopRun:
+            pass
+        except Exception:
+            warn("the upkeep of rewards failed", traceback=traceback.format_exc())
+        await asyncio.sleep(seconds)
+
+
+def _check_same(intent_digest: str, record: NewRecord) -> None:
+    if intent_digest != record.intent_digest:
+        raise Conflict(f"this Idempotency-Key belongs to request {record.summary.id}, which asked for something else")
+
+
+def _patience(request: RewardRequest) -> float:
+    return request.deadline if request.wait is None else request.wait
+
+
+def _task_result(work: asyncio.Task[bytes]) -> bytes:
+    if work.cancelled():
+        raise StopRun("the server is stopping")
+    return work.result()
+
+
+def _hit(request_id: str, data: bytes) -> Reward:
+    return Reward.from_bytes(data).model_copy(update={"cached_from": request_id})

@@ -1,0 +1,159 @@
+"""Who may see a page: a browser that has signed in, or the bearer of a token that may read runs.
+
+The API never looks at the cookie.
+"""
+
+import json
+import re
+import secrets
+import time
+import traceback
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any
+from urllib.parse import parse_qs
+
+from fastapi import APIRouter, Depends, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import RedirectResponse
+from fastapi.routing import APIRoute
+
+from evalplane.control_plane.store import sessions, tokens
+from evalplane.domain.errors import Forbidden
+from evalplane.server.bodies import chunks
+from evalplane.server.guard import bearer_token, hiding_addresses
+from evalplane.server.problems import problem, problem_response
+from evalplane.server.web import links, renderer
+from evalplane.server.web.viewer import Viewer
+from evalplane.telemetry import metrics
+from evalplane.telemetry.logs import log, warn
+
+_MAX_FORM_BYTES = 16 << 10
+_OWN_PAGE = re.compile(r"/(?:(?:runs/|compare\b|\?)[!-\[\]-~]{0,4000})?")
+
+
+async def _viewer(request: Request) -> Viewer:
+    viewer: Viewer = request.app.state.viewer
+    return viewer
+
+
+TheViewer = Annotated[Viewer, Depends(_viewer)]
+
+
+class _PageRoute(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+
+        async def guarded(request: Request) -> Response:
+            started = time.monotonic()
+            try:
+                is_let_in = self.path == links.SIGN_IN or await run_in_threadpool(_let_in, request)
+                response = await handle(request) if is_let_in else _form(request, _wanted(request), code=401)
+            except Exception as error:
+                response = self._problem_page(request, error)
+            response.headers.update(renderer.headers())
+            labels = {"method": request.method, "route": self.path, "status": str(response.status_code)}
+            metrics.REQUEST_TIME.record(time.monotonic() - started, **labels)
+            return response
+
+        return guarded
+
+    def _problem_page(self, request: Request, error: Exception) -> Response:
+        if not (known := problem_response(error)):
+            warn("a page failed", route=self.path, traceback=traceback.format_exc())
+        known = known or problem(500, "the server failed. Its log says why.")
+        response = renderer.page(request, "problem.html", known.status_code, problem=json.loads(bytes(known.body)))
+        response.headers.update({name: value for name, value in known.headers.items() if name == "retry-after"})
+        return response
+
+
+def router() -> APIRouter:
+    return APIRouter(route_class=_PageRoute, include_in_schema=False)
+
+
+doors = router()
+
+
+@doors.get(links.SIGN_IN)
+def show_sign_in(viewer: TheViewer, request: Request, code: str = "", next: str = "/") -> Response:
+    """With the code of `view`'s link, it signs in at once."""
+    if not code:
+        return _form(request, next)
+    if viewer.invitation and secrets.compare_digest(code.encode(errors="replace"), viewer.invitation.code.encode()):
+        return _signed_in(request, viewer.invitation.token_id, next)
+    return _form(request, next, "This link is from an earlier start, or is cut short.", 401)
+
+
+@doors.post(links.SIGN_IN)
+async def sign_in(viewer: TheViewer, request: Request) -> Response:
+    _check_own_form(request)
+    body = b"".join([chunk async for chunk in chunks(request, _MAX_FORM_BYTES)])
+    form = {name: values[0] for name, values in parse_qs(body.decode(errors="replace")).items()}
+    with hiding_addresses():
+        token = await run_in_threadpool(tokens.find, viewer.database, form.get("token", "").strip())
+    if token is None:
+        log("a sign-in was refused")
+        return _form(request, form.get("next", "/"), "The server does not know this token, or it was revoked.", 401)
+    if not token.may("read"):
+        return _form(request, form.get("next", "/"), "A token for rewards opens no pages.", 403)
+    log("signed in", token=token.id, owner=token.owner)
+    return await run_in_threadpool(_signed_in, request, token.id, form.get("next", "/"))
+
+
+@doors.post(links.SIGN_OUT)
+def sign_out(viewer: TheViewer, request: Request) -> Response:
+    _check_own_form(request)
+    sessions.end(viewer.database, request.cookies.get(_cookie_name(request), ""))
+    response = RedirectResponse(links.SIGN_IN, 303)
+    response.delete_cookie(_cookie_name(request))
+    return response
+
+
+def _let_in(request: Request) -> bool:
+    database = request.app.state.viewer.database
+    with hiding_addresses():
+        if (cookie := request.cookies.get(_cookie_name(request))) and (token := sessions.token(database, cookie)):
+            request.scope.update(reader=token.owner, token=token)
+            return True
+        request.scope["token"] = token = tokens.find(database, secret) if (secret := bearer_token(request)) else None
+        return bool(token and token.may("read"))
+
+
+def _form(request: Request, wanted: str, refusal: str = "", code: int = 200) -> Response:
+    is_local = request.app.state.viewer.invitation is not None
+    response = renderer.page(request, "sign_in.html", code, next=_own(wanted), refusal=refusal, is_local=is_local)
+    response.headers.update({"WWW-Authenticate": "Bearer"} if code == 401 else {})
+    return response
+
+
+def _signed_in(request: Request, token_id: str, wanted: str) -> Response:
+    secret = sessions.begin(request.app.state.viewer.database, token_id)
+    is_secure = "https" in (request.scope["scheme"], request.headers.get("X-Forwarded-Proto"))
+    response = RedirectResponse(_own(wanted), 303)
+    # Lax lets a link from a chat open. No other site can do more with it, since no GET changes anything.
+    life = sessions.LIFE_SECONDS
+    response.set_cookie(_cookie_name(request), secret, life, secure=is_secure, httponly=True, samesite="lax")
+    return response
+
+
+def _wanted(request: Request) -> str:
+    path, query = request.scope["raw_path"], request.scope["query_string"]
+    return str((path + b"?" * bool(query) + query).decode(errors="replace"))
+
+
+def _own(address: str) -> str:
+    """A sign-in leads only to one of our pages."""
+    return address if _OWN_PAGE.fullmatch(address) else "/"
+
+
+def _cookie_name(request: Request) -> str:
+    """Browsers share cookies between the ports of a host."""
+    port = re.search(r":([0-9]{1,5})$", request.headers.get("Host", ""))
+    return f"evalplane_{port[1]}" if port else "evalplane"
+
+
+def _check_own_form(request: Request) -> None:
+    """Browsers say where a form came from: by Sec-Fetch-Site where the connection is trusted, and else by Origin."""
+    site, origin = request.headers.get("Sec-Fetch-Site"), request.headers.get("Origin")
+    hosts = (request.headers.get("Host"), request.headers.get("X-Forwarded-Host"))
+    if site not in ("same-origin", "none") and (site or (origin and origin.partition("://")[2] not in hosts)):
+        raise Forbidden("this form was sent from another site")

@@ -1,0 +1,117 @@
+"""Counts runs from their artifacts behind the pages' backs, and gives way whenever a page is being made."""
+
+import queue
+import threading
+import time
+import traceback
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from evalplane.app.follow import build_report
+from evalplane.domain.backend import Backend
+from evalplane.domain.errors import EvalplaneError
+from evalplane.domain.report import Report
+from evalplane.domain.runs import Run
+from evalplane.reports.tally import Tally
+from evalplane.telemetry.logs import warn
+
+_RUNS_KEPT = 64
+_TRUSTED_SECONDS, _RETRY_SECONDS = 600.0, 30.0
+# A page waits this long for the check of a run with so few trials.
+_WAIT_SECONDS, _FEW_TRIALS = 0.4, 10_000
+_TRIALS_AT_A_TURN, _LONGEST_PAUSE = 200, 1.0
+
+
+@dataclass
+class _Check:
+    run: Run
+    report: Report | None
+    problem: str = ""  # Why it could not be made.
+    due_at: float = float("inf")  # of the next one
+    done: threading.Event = field(default_factory=threading.Event)
+
+
+class Checker:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._checks: OrderedDict[str, _Check] = OrderedDict()
+        self._changed, self._pages = threading.Condition(), 0
+        self._waiting: queue.SimpleQueue[tuple[_Check, Iterator[None]]] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def known(self, run: Run) -> Report | None:
+        check = self._checks.get(run.id)
+        return check.report if check and check.run == run else None
+
+    def problem(self, run: Run) -> str:
+        check = self._checks.get(run.id)
+        return check.problem if check and check.run == run else ""
+
+    def report(self, run: Run) -> Report | None:
+        """None while the check is under way. It is called while a page is being made."""
+        with self._changed:
+            check = self._checks.get(run.id)
+            if is_new := not check or check.run != run or time.monotonic() > check.due_at:
+                check = self._begin(run)
+        assert check
+        if is_new and run.committed <= _FEW_TRIALS:
+            with self._counting_pages(-1):
+                check.done.wait(_WAIT_SECONDS)
+        return check.report
+
+    @contextmanager
+    def giving_way(self) -> Iterator[None]:
+        with self._counting_pages(1):
+            yield
+
+    @contextmanager
+    def _counting_pages(self, change: int) -> Iterator[None]:
+        self._count_pages(change)
+        try:
+            yield
+        finally:
+            self._count_pages(-change)
+
+    def _count_pages(self, change: int) -> None:
+        with self._changed:
+            self._pages += change
+            self._changed.notify()
+
+    def _begin(self, run: Run) -> _Check:
+        self._checks[run.id] = check = _Check(run, self.known(run), self.problem(run))
+        self._checks.move_to_end(run.id)
+        if len(self._checks) > _RUNS_KEPT:
+            self._checks.popitem(last=False)
+        self._waiting.put((check, self._steps(check)))
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._take_turns, name="checker", daemon=True)
+            self._thread.start()
+        return check
+
+    def _take_turns(self) -> None:
+        """So that a small run does not wait for a large one."""
+        while True:
+            check, steps = self._waiting.get()
+            with self._changed:
+                self._changed.wait_for(lambda: self._pages <= 0, _LONGEST_PAUSE)
+            if self._checks.get(check.run.id) is check and next(steps, True) is None:
+                self._waiting.put((check, steps))
+
+    def _steps(self, check: _Check) -> Iterator[None]:
+        run, seconds = check.run, _RETRY_SECONDS
+        try:
+            tally = Tally(run.manifest, self._backend.trials_per_task(run.id))
+            for number, record in enumerate(self._backend.records(run.id)):
+                if number % _TRIALS_AT_A_TURN == 0:
+                    yield
+                tally.add(record)
+            check.report, seconds = build_report(self._backend, run, tally), _TRUSTED_SECONDS
+        except EvalplaneError as error:
+            check.problem = str(error)
+        except Exception:
+            check.problem = "the server failed. Its log says why."
+            warn("a run could not be checked", run_id=run.id, traceback=traceback.format_exc())
+        check.due_at = time.monotonic() + seconds
+        check.done.set()

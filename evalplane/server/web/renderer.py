@@ -1,0 +1,52 @@
+"""Makes a page of the web view from the report's templates and its own."""
+
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from fastapi import Request
+from fastapi.responses import HTMLResponse
+from jinja2 import Environment, PackageLoader
+from markupsafe import Markup
+
+from evalplane.reports.html import excerpts, renderer
+from evalplane.server.web import links
+
+
+def page(request: Request, template: str, code: int = 200, /, **values: Any) -> HTMLResponse:
+    values = {"crumbs": (), "reader": request.scope.get("reader"), **values}
+    return HTMLResponse(_environment().get_template(template).render(values), code)
+
+
+@cache
+def headers() -> dict[str, str]:
+    own = [f"script-src {renderer.hash_source(_script())}", "connect-src 'self'", "form-action 'self'"]
+    return {
+        "Content-Security-Policy": renderer.policy(
+            *own, "frame-ancestors 'none'", "require-trusted-types-for 'script'"
+        ),
+        "Cache-Control": "no-store",
+        "X-Content-Type-Options": "nosniff",
+        "Referrer-Policy": "same-origin",
+        "Cross-Origin-Opener-Policy": "same-origin",
+        "Cross-Origin-Resource-Policy": "same-origin",
+    }
+
+
+def warm_up() -> None:
+    """Compiles what the first page would otherwise wait for."""
+    for name in _environment().list_templates(["html"]):
+        _environment().get_template(name)
+    excerpts.warm_up()
+
+
+@cache
+def _script() -> Markup:
+    return Markup(files(__package__).joinpath("templates/live.js").read_text(encoding="utf-8"))
+
+
+@cache
+def _environment() -> Environment:
+    made = renderer.environment(PackageLoader(__package__))
+    made.globals.update(links=links, script=_script())
+    return made

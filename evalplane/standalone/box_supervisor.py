@@ -1,0 +1,91 @@
+"""Keeps a solver's or a grader's box on the host: confines its main process, and at the end removes all that it made.
+
+usage: warden PYTHON_ARGUMENT..., with the terms in EVALPLANE_HOST, as for the warm runner.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import resource
+import select
+import signal
+import sys
+from typing import Any, NoReturn
+
+from . import landlock, linux, process_tree, scratch, seccomp, seccomp_notify
+from .seccomp_notify import NotifyHandler
+
+_DEVICES = ("/dev/urandom", "/dev/random", "/dev/zero", "/proc")
+_OWN_TASKS = 2
+_PEER_CLOSED = 0x2000  # POLLRDHUP
+
+
+def _become_main(terms: dict[str, Any], abi: int, judge: NotifyHandler | None) -> NoReturn:
+    try:
+        spared = (-1, os.getpid(), -os.getpid(), os.getppid(), -os.getpgrp())
+        os.setsid()
+        os.chdir(terms["scratch"])
+        linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (terms["disk"],) * 2)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        if abi:
+            landlock.restrict(abi, [*terms["readable"], *_DEVICES], [terms["scratch"], os.devnull])
+        if not terms["is_open"]:
+            rules = seccomp.SharedIdentity(spared, on_host=True, guards_files=bool(abi), is_mediated=bool(judge))
+            guard = seccomp.Filter(os.uname().machine, rules)
+            NotifyHandler.submit(guard, judge.job_end) if judge else guard.install()
+        os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
+    except (OSError, ValueError) as error:
+        print(f"the box could not be confined: {error}", file=sys.stderr, flush=True)
+    finally:
+        os._exit(1)
+
+
+def _keep(terms: dict[str, Any]) -> None:
+    linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
+    linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
+    trial = seccomp.Filter(os.uname().machine, seccomp.SharedIdentity((), is_mediated=True))
+    is_mediated = terms["mediate"] and seccomp_notify.is_possible(trial)
+    judge = (
+        NotifyHandler(process_tree.descendants, terms["processes"] + _OWN_TASKS, terms["scratch"])
+        if is_mediated
+        else None
+    )
+    child_signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(wakeup)
+    if not (child := os.fork()):
+        _become_main(terms, landlock.version() if terms["landlock"] else 0, judge)
+    linux.prctl(linux.PR_SET_DUMPABLE, 0)
+    if judge:
+        os.close(judge.job_end)
+        judge.trusted = child
+    try:
+        while not os.waitpid(child, os.WNOHANG)[0]:
+            waiting = select.poll()
+            waiting.register(0, _PEER_CLOSED)
+            for descriptor in (child_signals, *(judge.watched if judge else ())):
+                waiting.register(descriptor, select.POLLIN)
+            for descriptor, _ in waiting.poll():
+                if descriptor == 0:
+                    return
+                if descriptor == child_signals:
+                    os.read(child_signals, 64)
+                elif judge:
+                    judge.attend()
+    finally:
+        if judge:
+            judge.close()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(child, signal.SIGKILL)
+
+
+def main() -> None:
+    terms = json.loads(os.environ.pop("EVALPLANE_HOST"))
+    try:
+        _keep(terms)
+    finally:
+        process_tree.end_all()
+        scratch.remove(terms["root"])

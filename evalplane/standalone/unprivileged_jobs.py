@@ -1,0 +1,223 @@
+"""Confines jobs with no privilege and no namespace of their own: in a container, under gVisor, or on the host.
+
+A job then has its server's user. So a filter keeps it from the server, and the server clears up after it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import resource
+import signal
+import stat
+from typing import Any
+
+from . import kept_modules, landlock, linux, outbox, process_tree, scratch, seccomp, seccomp_notify, tmp_redirect, wire
+from .confinement import Confinement, JobLimits, Surroundings, process_limit_is_own
+from .seccomp_notify import NotifyHandler
+
+_MEDIATOR_DESCRIPTOR = 5
+_SYSTEM_MOUNTS = ("proc", "sysfs", "devpts", "cgroup", "cgroup2", "mqueue")
+
+
+class _Sharing(Confinement):
+    def __init__(self, folders: list[str]) -> None:
+        linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
+        linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
+        linux.prctl(linux.PR_SET_DUMPABLE, 0)  # Its memory and its streams are then closed to its own user.
+        # Descriptors in transit count for all boxes of a user together, and against the sender's limit of open files.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        kept_modules.keep_modules()
+        self.surroundings = Surroundings(folders[0], is_own=False)
+        self._folders = {folder: os.stat(folder) for folder in folders}
+        self._mediator: NotifyHandler | None = None
+        self._is_mediated = False
+        self._filter: seccomp.Filter | None = None
+
+    def _choose_filter(self, rules: seccomp.SharedIdentity, may_mediate: bool) -> None:
+        machine = os.uname().machine
+        self._filter = seccomp.Filter(machine, rules._replace(is_mediated=True))
+        self._is_mediated = may_mediate and seccomp_notify.is_possible(self._filter)
+        if not self._is_mediated:
+            self._filter = seccomp.Filter(machine, rules)
+
+    def abilities(self) -> dict[str, Any]:
+        return {**super().abilities(), "mediated": self._is_mediated}
+
+    def fork(self, limits: JobLimits) -> int:
+        if self._is_mediated:
+            self._mediator = NotifyHandler(self.members, limits.processes, self.surroundings.folder)
+        child = linux.fork_plainly()
+        if child and self._mediator:
+            os.close(self._mediator.job_end)
+        return child
+
+    def descriptors(self) -> dict[int, int]:
+        return {_MEDIATOR_DESCRIPTOR: self._mediator.job_end} if self._mediator else {}
+
+    def enter(self, limits: JobLimits, largest_file: int) -> None:
+        os.setsid()
+        linux.prctl(linux.PR_SET_DUMPABLE, 1)
+        linux.prctl(linux.PR_SET_CHILD_SUBREAPER, bool(self._filter))
+        os.chdir(self.surroundings.folder)
+        self._restrict(limits)
+        if self._filter and self._mediator:  # It sends a descriptor, and so comes before the limits.
+            NotifyHandler.submit(self._filter, _MEDIATOR_DESCRIPTOR)
+        self._set_limits(limits)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
+        if self._filter and not self._mediator:
+            self._filter.install()
+
+    def _restrict(self, limits: JobLimits) -> None:
+        linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
+        self._be_first_to_go()
+
+    def watched(self) -> list[int]:
+        return self._mediator.watched if self._mediator else []
+
+    def attend(self) -> None:
+        if self._mediator:
+            self._mediator.attend()
+
+    def is_over_disk(self, members: list[str], limits: JobLimits) -> bool:
+        return scratch.is_over(self._folders, members, limits.disk)
+
+    def clear(self, limits: JobLimits) -> int:
+        if self._mediator:
+            self._mediator.close()
+        is_flood = process_tree.has_children() and process_tree.count_tasks(self.members()) >= limits.processes
+        self._end_all()
+        try:
+            use = self._empty()
+        except OSError:  # Its verdict stands: a job must not be able to make a fault of ours.
+            use, self.is_spoiled = scratch.Use(), True
+        return wire.PROCESS_BREACH if is_flood else wire.DISK_BREACH if use.exceeds(limits.disk) else wire.NO_BREACH
+
+    def _end_all(self) -> None:
+        raise NotImplementedError
+
+    def _empty(self) -> scratch.Use:
+        files = size = 0
+        for folder, before in self._folders.items():
+            if before.st_uid == os.geteuid():
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(folder)  # Without Landlock, a job can remove it.
+                os.chmod(folder, stat.S_IMODE(before.st_mode))
+            use = scratch.empty(folder)
+            files, size = files + use.files, size + use.size
+        return scratch.Use(files, size)
+
+
+class InBox(_Sharing):
+    """In a container or pod that holds nothing else, but perhaps a first process that keeps it up."""
+
+    def __init__(self) -> None:
+        self._own = {"1", str(os.getpid())}
+        if os.geteuid() == 0 or set(process_tree.every_process()) - self._own:
+            raise SystemExit("the runner needs a box to itself, and a user that is not root")
+        folders, self._files = _writable_mounts()
+        super().__init__(folders)
+        self.is_gvisor = linux.is_gvisor()
+        self._own_processes = len(self._own)
+        # Linux would count the processes of every container that has this user.
+        self.counts_processes = self.is_gvisor and process_limit_is_own(self._own_processes)
+        if self.is_gvisor:
+            self.surroundings = self.surroundings._replace(shuts_inputs=True)
+            self._reserved = resource.getrlimit(resource.RLIMIT_STACK)[0] + outbox.SIZE  # It maps its whole stack.
+        spared = {1, -1, os.getpid(), -os.getpgrp(), -os.getpgid(1)} - {0}
+        self._choose_filter(seccomp.SharedIdentity(tuple(spared), under_gvisor=self.is_gvisor), not self.is_gvisor)
+        self._empty()
+
+    def shield_streams(self) -> None:
+        """Older gVisor lets anyone follow the links in /proc/PID/fd, even those of a process that is not dumpable."""
+        for pid in self._own if self.is_gvisor else ():
+            with contextlib.suppress(PermissionError):
+                for link in (f"/proc/{pid}/fd/{number}" for number in os.listdir(f"/proc/{pid}/fd")):
+                    with contextlib.suppress(OSError):
+                        if not stat.S_ISCHR(os.stat(link).st_mode):
+                            os.chmod(link, 0)
+
+    def members(self) -> list[str]:
+        return [pid for pid in process_tree.every_process() if pid not in self._own]
+
+    def _restrict(self, limits: JobLimits) -> None:
+        if not self.is_gvisor:  # The host sees only one process there.
+            self._be_first_to_go()
+
+    def _end_all(self) -> None:
+        process_tree.end_all(at_once=True)
+        for file in self._files:
+            os.truncate(file, 0)
+
+    def shut_down(self) -> None:
+        process_tree.end_all(at_once=True)
+
+
+def _writable_mounts() -> tuple[list[str], list[str]]:
+    """/tmp first."""
+    with open("/proc/self/mounts") as table:
+        mounts = {place: (kind, options) for _, place, kind, options, *_ in map(str.split, table)}
+    if "/tmp" not in mounts or not os.access("/tmp", os.W_OK):
+        raise SystemExit("the runner needs /tmp to be a writable file system of its own")
+    others = [
+        place
+        for place, (kind, options) in mounts.items()
+        if kind not in _SYSTEM_MOUNTS and "rw" in options.split(",") and os.access(place, os.W_OK) and place != "/"
+    ]
+    # Only what cannot be the host's: a volume that was mounted by mistake is refused, and not wiped.
+    folders = [place for place in others if os.path.isdir(place) and place != "/tmp"]
+    for place in folders:
+        if mounts[place][0] != "tmpfs" and os.listdir(place):
+            raise SystemExit(f"the runner's box has a writable volume at {place}")
+    return ["/tmp", *folders], [place for place in others if os.path.isfile(place) and not os.path.getsize(place)]
+
+
+class OnHost(_Sharing):
+    """Its terms are in EVALPLANE_HOST: its private folder, what a job may read, and which means it may use."""
+
+    def __init__(self) -> None:
+        terms = json.loads(os.environ.pop("EVALPLANE_HOST"))
+        self._root, self._readable = terms["root"], terms["readable"]
+        super().__init__([terms["scratch"]])
+        self._landlock = landlock.version() if terms["landlock"] else 0
+        self._is_open, self._job = terms["is_open"], 0
+        if self._is_open:
+            linux.prctl(linux.PR_SET_DUMPABLE, 1)
+            linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 0)  # What outlives its trial must not count against the next.
+        else:
+            spared = (-1, os.getpid(), -os.getpgrp(), os.getppid())
+            rules = seccomp.SharedIdentity(spared, on_host=True, guards_files=bool(self._landlock))
+            self._choose_filter(rules, terms["mediate"])
+        if self._landlock:
+            tmp_redirect.install(terms["scratch"])
+
+    def abilities(self) -> dict[str, Any]:
+        return {**super().abilities(), "landlock": self._landlock}
+
+    def members(self) -> list[str]:
+        return process_tree.descendants()
+
+    def _restrict(self, limits: JobLimits) -> None:
+        super()._restrict(limits)
+        if self._landlock:
+            own = os.open("/proc/self", os.O_PATH)  # Kept open, or the kernel could forget the folder and its rule.
+            readable = [*self._readable, "/dev/urandom", "/dev/random", "/dev/zero", f"/proc/self/fd/{own}"]
+            landlock.restrict(self._landlock, readable, [self.surroundings.folder, os.devnull])
+
+    def fork(self, limits: JobLimits) -> int:
+        self._job = super().fork(limits)
+        return self._job
+
+    def _end_all(self) -> None:
+        if self._job and (self._is_open or process_tree.has_children()):
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._job, signal.SIGKILL)
+        self._job = 0
+        process_tree.end_all()
+
+    def shut_down(self) -> None:
+        if self._mediator:
+            self._mediator.close()
+        self._end_all()
+        scratch.remove(self._root)

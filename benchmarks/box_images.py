@@ -4,7 +4,7 @@ import re
 import tarfile
 
 from benchmarks.kubelet import Cluster
-from evalplane.executor.sandbox.runtime import Runtime
+from evalplane.sandbox.runtime import Runtime
 from tests.engines import base_image_tar
 
 BOX = "localhost/box:1"  # a shell, and the same Python as the namespace tier's

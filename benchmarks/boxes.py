@@ -17,10 +17,10 @@ from benchmarks.tiers import engine
 from evalplane.app.settings import Settings
 from evalplane.app.tier_choice import make_tier
 from evalplane.domain.boxes import MIB, BoxSpec
-from evalplane.executor.sandbox.conformance import check_boxes
-from evalplane.executor.sandbox.conformance.files import make_tar
-from evalplane.executor.sandbox.open_box import open_box
-from evalplane.executor.sandbox.tier import Tier
+from evalplane.sandbox.conformance import check_boxes
+from evalplane.sandbox.conformance.files import make_tar
+from evalplane.sandbox.open_box import open_box
+from evalplane.sandbox.tier import Tier
 
 FILE_MIB, TREE_FILES = 16, 1000
 

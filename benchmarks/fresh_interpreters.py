@@ -15,7 +15,7 @@ from evalplane.adapters.contest.comparison import compare_output
 from evalplane.adapters.livecodebench.rules import RULES
 from evalplane.app.settings import Settings
 from evalplane.app.stack.programs import Programs
-from evalplane.executor.host import usable_cores
+from evalplane.sandbox.host import usable_cores
 
 _CALL = """
 import json as _json, sys as _sys

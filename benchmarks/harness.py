@@ -20,7 +20,7 @@ from typing import Any
 
 from evalplane.app.settings import Settings
 from evalplane.app.stack.programs import Programs
-from evalplane.executor.host import usable_cores
+from evalplane.sandbox.host import usable_cores
 
 ROOT = Path(__file__).parent.parent
 EVALPLANE = Path(sys.executable).with_name("evalplane")

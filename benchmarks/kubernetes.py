@@ -27,8 +27,8 @@ from evalplane.app.backends import open_backend
 from evalplane.app.settings import Settings
 from evalplane.app.stack.programs import Programs
 from evalplane.domain.boxes import BoxSpec
-from evalplane.executor.sandbox.conformance import check_boxes
-from evalplane.executor.sandbox.open_box import open_box
+from evalplane.sandbox.conformance import check_boxes
+from evalplane.sandbox.open_box import open_box
 from tests.api_server import NAMESPACE, path_of, until
 from tests.storage_support import program
 

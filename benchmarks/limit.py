@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from benchmarks.harness import Job, peer_python, read_jsonl
 from evalplane.adapters.evalplus.problems import SUITES, EvalPlusProblem, read_tasks
 from evalplane.domain.user_files import Checksums
-from evalplane.executor.host import usable_cores
+from evalplane.sandbox.host import usable_cores
 
 
 class Limit(NamedTuple):

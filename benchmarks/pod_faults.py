@@ -14,10 +14,10 @@ from benchmarks.kubelet import Cluster
 from evalplane.domain.boxes import MIB, BoxOutOfMemory, BoxSpec
 from evalplane.domain.errors import BadInput, InfraFault, StopRun
 from evalplane.domain.limits import Limits
-from evalplane.executor.sandbox.kubernetes import states
-from evalplane.executor.sandbox.kubernetes.options import KubernetesOptions
-from evalplane.executor.sandbox.kubernetes.tier import KubernetesTier, kubernetes_tier
-from evalplane.executor.sandbox.tier import Launch
+from evalplane.sandbox.kubernetes import states
+from evalplane.sandbox.kubernetes.options import KubernetesOptions
+from evalplane.sandbox.kubernetes.tier import KubernetesTier, kubernetes_tier
+from evalplane.sandbox.tier import Launch
 from tests.api_server import NAMESPACE, path_of
 
 _WAITING = "import sys; sys.stdin.read()"

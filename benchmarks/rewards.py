@@ -23,7 +23,7 @@ from benchmarks.isolation import go_inside
 from benchmarks.service import files
 from evalplane.app.settings import Settings
 from evalplane.app.stack.programs import Programs
-from evalplane.executor.host import usable_cores
+from evalplane.sandbox.host import usable_cores
 from evalplane.standalone import trainer
 from tests.isolation import without_network
 from tests.servers import Served

@@ -18,8 +18,8 @@ from evalplane.domain.errors import EvalplaneError
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Program, pack_inputs
 from evalplane.executor.containment.suite import Result, check
-from evalplane.executor.sandbox.runner import Runner, Usage
-from evalplane.executor.sandbox.tier import Tier
+from evalplane.sandbox.runner import Runner, Usage
+from evalplane.sandbox.tier import Tier
 from tests import engines
 
 TIERS: list[TierName] = ["namespace", "restricted", "container", "gvisor", "unsafe"]

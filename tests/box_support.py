@@ -9,8 +9,8 @@ import sys
 
 from evalplane.domain.boxes import BoxSpec
 from evalplane.domain.errors import InfraFault
-from evalplane.executor.proxy.egress_rules import OperatorRules
-from evalplane.executor.sandbox.open_box import open_box
+from evalplane.sandbox.egress.rules import OperatorRules
+from evalplane.sandbox.open_box import open_box
 from evalplane.standalone.box.link import BoxLink
 
 

@@ -19,8 +19,8 @@ from evalplane.cli.main import main
 from evalplane.domain.errors import StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Program, pack_inputs
-from evalplane.executor.sandbox.pool import BoxPool
-from evalplane.executor.sandbox.runner import Usage
+from evalplane.sandbox.pool import BoxPool
+from evalplane.sandbox.runner import Usage
 from tests.endpoint import ScriptedEndpoint
 from tests.forking import without_coverage
 from tests.isolation import why_no_hosts

@@ -28,7 +28,7 @@ from evalplane.control_plane.bucket import Bucket
 from evalplane.control_plane.storage import Storage, StorageAddress
 from evalplane.domain.base import json_digest
 from evalplane.domain.runs import RunSpec, RuntimeInfo, new_run_id
-from evalplane.executor import unprivileged
+from evalplane.sandbox import unprivileged
 from tests.support import ROOT, wait_for
 
 PINS = {

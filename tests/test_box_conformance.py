@@ -15,11 +15,11 @@ from evalplane.app.settings import Settings
 from evalplane.app.tier_choice import make_tier
 from evalplane.domain.boxes import MIB, BoxFileError
 from evalplane.domain.errors import InfraFault, StopRun
-from evalplane.executor.sandbox import open_box
-from evalplane.executor.sandbox.conformance import CHECKS, check_boxes
-from evalplane.executor.sandbox.conformance.files import make_tar
-from evalplane.executor.sandbox.conformance.fixtures import output
-from evalplane.executor.sandbox.conformance.network import CHECKS as NETWORK_CHECKS
+from evalplane.sandbox import open_box
+from evalplane.sandbox.conformance import CHECKS, check_boxes
+from evalplane.sandbox.conformance.files import make_tar
+from evalplane.sandbox.conformance.fixtures import output
+from evalplane.sandbox.conformance.network import CHECKS as NETWORK_CHECKS
 from evalplane.standalone import seccomp
 from evalplane.standalone.box import users
 from tests.box_support import PlainTier, in_a_loop, opened

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 from evalplane.domain.boxes import BoxFileError, BoxOutOfMemory
 from evalplane.domain.errors import InfraFault
-from evalplane.executor.sandbox import archives, linked_box
-from evalplane.executor.sandbox.conformance.files import read_tar
+from evalplane.sandbox import archives, linked_box
+from evalplane.sandbox.conformance.files import read_tar
 from evalplane.standalone.box import link as wire
 from evalplane.standalone.box.link import FRAME, BoxLink, Garbled
 from tests.box_support import ScriptedBox, in_a_loop, opened

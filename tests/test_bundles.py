@@ -13,7 +13,7 @@ import pytest
 
 from evalplane.app.foreign_runs import audited
 from evalplane.app.settings import Settings
-from evalplane.cli import showing, verifying
+from evalplane.cli.commands import show, verify
 from evalplane.domain.errors import BadInput, EvalplaneError
 from evalplane.reports.bundles import archive, row_parser
 from tests.contests import ADD, contest_job, lcb_row, stdio_row
@@ -238,9 +238,9 @@ def test_no_value_in_any_place_ends_in_a_traceback(capsys, here, parts):
         changed.sign_files()
         path = changed.save("odd.zip")
         with suppress(EvalplaneError):
-            verifying.verify(path, None, as_json=False)
-            showing.show(path, None, 0, None, None, as_json=False)
-            showing.show(path, "Starter/0", 0, None, None, as_json=False)
+            verify.verify(path, None, as_json=False)
+            show.show(path, None, 0, None, None, as_json=False)
+            show.show(path, "Starter/0", 0, None, None, as_json=False)
         assert "\x1b" not in "".join(capsys.readouterr())
 
 

@@ -14,10 +14,10 @@ from evalplane.app.settings import Settings
 from evalplane.app.tier_choice import make_tier
 from evalplane.domain.boxes import BoxSpec
 from evalplane.domain.errors import BadInput, StopRun
-from evalplane.executor.sandbox.containers import arguments
-from evalplane.executor.sandbox.containers.engine import described, find_engine
-from evalplane.executor.sandbox.containers.images import Image, Images, in_full
-from evalplane.executor.sandbox.containers.pythons import Ground, read_only
+from evalplane.sandbox.containers import arguments
+from evalplane.sandbox.containers.engine import described, find_engine
+from evalplane.sandbox.containers.images import Image, Images, in_full
+from evalplane.sandbox.containers.pythons import Ground, read_only
 from evalplane.standalone import build_watchdog
 
 DIGEST = "@sha256:" + "a" * 64

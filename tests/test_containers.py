@@ -18,13 +18,13 @@ from evalplane.domain.boxes import MIB, BoxOutOfMemory, BoxSpec, Build
 from evalplane.domain.errors import InfraFault, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Failure, Program, pack_inputs
-from evalplane.executor.host import process_identity, usable_cores
-from evalplane.executor.sandbox import owners
-from evalplane.executor.sandbox.conformance import check_boxes
-from evalplane.executor.sandbox.conformance.fixtures import output
-from evalplane.executor.sandbox.open_box import open_box
-from evalplane.executor.sandbox.runner import Runner, Usage
-from evalplane.executor.sandbox.tier import Launch
+from evalplane.sandbox import owners
+from evalplane.sandbox.conformance import check_boxes
+from evalplane.sandbox.conformance.fixtures import output
+from evalplane.sandbox.host import process_identity, usable_cores
+from evalplane.sandbox.open_box import open_box
+from evalplane.sandbox.runner import Runner, Usage
+from evalplane.sandbox.tier import Launch
 from tests.box_support import in_a_loop, opened
 from tests.engines import PYTHON_IMAGE, SHELL_IMAGE, Live
 from tests.support import finish, start, task_row, wait_for

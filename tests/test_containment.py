@@ -7,10 +7,10 @@ import psutil
 import pytest
 
 from evalplane.domain.errors import InfraFault
-from evalplane.executor import unprivileged
 from evalplane.executor.containment import programs as hostile
 from evalplane.executor.containment.canaries import Canaries
 from evalplane.executor.containment.suite import check
+from evalplane.sandbox import unprivileged
 from tests.test_every_tier import working_tier
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from evalplane.app import tier_choice
 from evalplane.app.settings import Settings
-from evalplane.cli.serving import _with_default_tier
+from evalplane.cli.commands.serve import _with_default_tier
 from evalplane.domain.runs import RunSpec
 from evalplane.server.config import ServerConfig
 from evalplane.server.main import Hosting

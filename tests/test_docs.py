@@ -14,7 +14,7 @@ from typer.main import get_command
 
 from evalplane.app import downloads
 from evalplane.cli.agent_config import read_rubric
-from evalplane.cli.commands import app
+from evalplane.cli.application import app
 from evalplane.server.config import load_config
 from tests.agents import EXAMPLES, SOLVES, bash, harbor_task, in_turns
 from tests.contests import ADD, lcb_row, stdio_row

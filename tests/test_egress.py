@@ -18,9 +18,10 @@ from pydantic import ValidationError
 from evalplane.domain.boxes import Egress
 from evalplane.domain.errors import StopRun
 from evalplane.domain.hosts import host_pattern, parse_host
-from evalplane.executor.proxy import egress, egress_connections
-from evalplane.executor.proxy.egress_rules import EgressRules, OperatorRules, is_public
-from evalplane.executor.sandbox.conformance.fixtures import output
+from evalplane.sandbox.conformance.fixtures import output
+from evalplane.sandbox.egress import connections
+from evalplane.sandbox.egress import server as egress
+from evalplane.sandbox.egress.rules import EgressRules, OperatorRules, is_public
 from tests.box_support import ScriptedBox, in_a_loop, opened
 from tests.isolation import why_no_hosts
 
@@ -139,8 +140,8 @@ def test_decisions(mode, hosts, host, addresses, allowed, monkeypatch):
 
 
 def test_the_workers_own_addresses_are_known():
-    assert egress_connections.is_own(LOOPBACK)
-    assert not any(egress_connections.is_own(ip_address(text)) for text in ("203.0.113.77", "2001:db8::77"))
+    assert connections.is_own(LOOPBACK)
+    assert not any(connections.is_own(ip_address(text)) for text in ("203.0.113.77", "2001:db8::77"))
 
 
 @pytest.mark.skipif(why_no_hosts() is not None, reason=str(why_no_hosts()))
@@ -148,7 +149,7 @@ def test_every_address_of_an_interface_is_the_workers_own():
     own, others = ["203.0.113.1", "203.0.113.2", "2001:db8::1"], ["203.0.113.3", "2001:db8::2"]
     setup = "ip link add one type veth peer name two && ip link set one up && ip link set two up"
     setup += "".join(f" && ip address add {text}/{64 if ':' in text else 24} dev one" for text in own)
-    program = "import sys; from evalplane.executor.proxy.egress_connections import *; print(*(one for one in sys.argv[1:] if is_own(parse_host(one))))"
+    program = "import sys; from evalplane.sandbox.egress.connections import *; print(*(one for one in sys.argv[1:] if is_own(parse_host(one))))"
     command = ["unshare", "--net", "sh", "-c", f'{setup} && exec "$@"', "sh", sys.executable, "-c", program]
     assert subprocess.check_output([*command, *own, *others], text=True).split() == own
 
@@ -212,7 +213,7 @@ def look_ups(monkeypatch):
         asked.append(name)
         return [LOOPBACK] if name.endswith(".test") else []
 
-    monkeypatch.setattr(egress_connections, "resolve", resolve)
+    monkeypatch.setattr(connections, "resolve", resolve)
     return asked
 
 
@@ -293,7 +294,7 @@ async def test_the_next_address_is_tried_when_one_refuses():
     async with Server() as site:
         with socket.socket() as closed:
             closed.bind(("127.0.0.2", site.port))
-            _, writer = await egress_connections.connect([IPv4Address("127.0.0.2"), LOOPBACK], site.port)
+            _, writer = await connections.connect([IPv4Address("127.0.0.2"), LOOPBACK], site.port)
     with contextlib.closing(writer):
         assert writer.get_extra_info("peername") == ("127.0.0.1", site.port)
 

@@ -10,8 +10,8 @@ from evalplane.app.tier_choice import make_tier, try_tier
 from evalplane.domain.errors import StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Failure, Program, Script, pack_inputs
-from evalplane.executor.sandbox.pool import BoxPool
-from evalplane.executor.sandbox.runner import Usage
+from evalplane.sandbox.pool import BoxPool
+from evalplane.sandbox.runner import Usage
 from tests.test_sandbox import SEARCH_OWN_MEMORY, function
 from tests.test_scripts import ECHOES
 

@@ -23,8 +23,8 @@ from evalplane.app.stack.programs import Programs
 from evalplane.app.stack.servers import Postgres
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.interface import Download
-from evalplane.executor.host import is_known_dead, process_identity, usable_cores
 from evalplane.reports.schemas import schema_files
+from evalplane.sandbox.host import is_known_dead, process_identity, usable_cores
 from evalplane.server.api import openapi_text
 from tests.forking import without_coverage
 from tests.storage_support import new_database
@@ -199,7 +199,7 @@ def test_usable_cores(tmp_path, monkeypatch, membership, files, cores):
 
 
 def test_only_a_process_that_can_be_seen_is_known_dead():
-    ask = "from evalplane.executor.host import process_identity; print(process_identity())"
+    ask = "from evalplane.sandbox.host import process_identity; print(process_identity())"
     ended = subprocess.check_output([sys.executable, "-c", ask], text=True).strip()
     assert [is_known_dead(one) for one in (ended, process_identity(), "x" + ended)] == [True, False, False]
 

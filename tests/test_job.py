@@ -11,7 +11,7 @@ from evalplane.domain.errors import InfraFault
 from evalplane.domain.failures import Status
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Failure, pack_inputs
-from evalplane.executor.sandbox.limit_checker import LimitChecker
+from evalplane.sandbox.limit_checker import LimitChecker
 from evalplane.standalone import job, wire
 from evalplane.standalone.encoding import encode
 

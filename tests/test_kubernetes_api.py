@@ -12,12 +12,12 @@ import pytest
 from evalplane.domain.boxes import BoxSpec
 from evalplane.domain.errors import InfraFault, StopRun
 from evalplane.domain.limits import Limits
-from evalplane.executor.sandbox.kubernetes import api, cluster_facts, jobs, pod, shapes, states
-from evalplane.executor.sandbox.kubernetes.api import Credentials, KubernetesApi, KubernetesError
-from evalplane.executor.sandbox.kubernetes.options import KubernetesOptions
-from evalplane.executor.sandbox.kubernetes.tier import KubernetesTier
-from evalplane.executor.sandbox.owners import PROCESS, Owner
-from evalplane.executor.sandbox.tier import Launch
+from evalplane.sandbox.kubernetes import api, cluster_facts, jobs, pod, shapes, states
+from evalplane.sandbox.kubernetes.api import Credentials, KubernetesApi, KubernetesError
+from evalplane.sandbox.kubernetes.options import KubernetesOptions
+from evalplane.sandbox.kubernetes.tier import KubernetesTier
+from evalplane.sandbox.owners import PROCESS, Owner
+from evalplane.sandbox.tier import Launch
 from tests.api_server import NAMESPACE, ApiServer, path_of, until
 from tests.storage_support import free_ports
 from tests.test_kubernetes import GVISOR, OPTIONS, PINNED, PLAIN

@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
-from evalplane.executor import host
-from evalplane.executor.sandbox.owners import ATTEMPT, PROCESS, STORE, OwnedBox, Owner
 from evalplane.executor.worker_resources import Leases
+from evalplane.sandbox import host
+from evalplane.sandbox.owners import ATTEMPT, PROCESS, STORE, OwnedBox, Owner
 from tests.engines import Live
 
 SPACE, _, STARTED = host.process_identity().rsplit(" ", 2)

@@ -4,7 +4,7 @@ import pytest
 from typer.core import TyperGroup, TyperOption
 from typer.main import get_command
 
-from evalplane.cli.commands import app
+from evalplane.cli.application import app
 from evalplane.cli.repeats import refuse_repeats
 from evalplane.domain.errors import BadInput
 

@@ -16,8 +16,8 @@ from evalplane.app.tier_choice import try_tier
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.failures import Status
 from evalplane.domain.limits import Limits
-from evalplane.executor.sandbox import namespace
-from evalplane.executor.sandbox.runtime import named_runtime
+from evalplane.sandbox import namespace
+from evalplane.sandbox.runtime import named_runtime
 from evalplane.standalone import seccomp
 from evalplane.standalone.meter import Meter
 from tests.support import descendants, wait_for

@@ -9,8 +9,8 @@ import pytest
 from evalplane.domain.failures import Status
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Failure, Program, Script
-from evalplane.executor.sandbox.pool import BoxPool
-from evalplane.executor.sandbox.runner import Usage
+from evalplane.sandbox.pool import BoxPool
+from evalplane.sandbox.runner import Usage
 from tests.test_sandbox import SEARCH_OWN_MEMORY
 
 MIB = 1 << 20

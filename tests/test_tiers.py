@@ -23,11 +23,11 @@ from evalplane.domain.errors import BadInput, Forbidden, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Program, pack_inputs
 from evalplane.domain.service import RunRequest, Token
-from evalplane.executor.host import process_identity
-from evalplane.executor.sandbox import pool as pools
-from evalplane.executor.sandbox.hosted import HostTier
-from evalplane.executor.sandbox.runner import Usage
-from evalplane.executor.sandbox.tier import Launch
+from evalplane.sandbox import pool as pools
+from evalplane.sandbox.host import process_identity
+from evalplane.sandbox.hosted import HostTier
+from evalplane.sandbox.runner import Usage
+from evalplane.sandbox.tier import Launch
 from evalplane.server.config import ServerConfig, load_config
 from evalplane.server.policy import Policy
 from evalplane.standalone import scratch, seccomp
@@ -199,7 +199,7 @@ from evalplane.app.tier_choice import make_tier
 from evalplane.app.settings import Settings
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Program, pack_inputs
-from evalplane.executor.sandbox.runner import Runner, Usage
+from evalplane.sandbox.runner import Runner, Usage
 SOURCE = '''
 import os, time
 def f(seconds):

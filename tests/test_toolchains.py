@@ -16,9 +16,9 @@ from evalplane.app.settings import Settings
 from evalplane.app.tier_choice import make_tier
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Program, pack_inputs
-from evalplane.executor.sandbox import host_tools
-from evalplane.executor.sandbox.pool import BoxPool
-from evalplane.executor.sandbox.runner import Usage
+from evalplane.sandbox import host_tools
+from evalplane.sandbox.pool import BoxPool
+from evalplane.sandbox.runner import Usage
 from tests.box_support import opened
 from tests.isolation import why_no_hosts
 from tests.test_every_tier import working_tier

@@ -23,9 +23,9 @@ from evalplane.domain.errors import EvalplaneError, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.text import counted, size_text
 from evalplane.domain.trials import WorkerFacts
-from evalplane.executor.host import usable_cores
-from evalplane.executor.sandbox.runtime import DEFAULT_PACKAGES
-from evalplane.executor.sandbox.tier import Tier
+from evalplane.sandbox.host import usable_cores
+from evalplane.sandbox.runtime import DEFAULT_PACKAGES
+from evalplane.sandbox.tier import Tier
 
 if TYPE_CHECKING:
     from evalplane.executor.containment.suite import Result

@@ -36,7 +36,6 @@ from evalplane.domain.text import printable, shorten
 from evalplane.domain.trials import Attempt, Stage, Task, TrialRecord
 from evalplane.executor.actor import Assignment
 from evalplane.executor.committer import take_back
-from evalplane.executor.host import is_known_dead, usable_cores
 from evalplane.executor.local_engine import work_locally
 from evalplane.executor.person import Person
 from evalplane.executor.ray_engine import work_on_ray
@@ -44,6 +43,7 @@ from evalplane.executor.worker_resources import LOW_NICENESS, WorkerResources
 from evalplane.reports.bundles.contents import Slot
 from evalplane.reports.bundles.inputs import input_lines
 from evalplane.reports.bundles.writer import bundle_blocks
+from evalplane.sandbox.host import is_known_dead, usable_cores
 from evalplane.telemetry.exporters import exporting
 
 

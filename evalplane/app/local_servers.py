@@ -7,7 +7,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from evalplane.app.stack.folders import make_folder, write_private
-from evalplane.executor.host import is_known_alive, process_identity
+from evalplane.sandbox.host import is_known_alive, process_identity
 
 _FORMAT_VERSION = 1
 

@@ -21,7 +21,7 @@ from evalplane.domain.interface import AgentTaskset
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RunSpec, RuntimeInfo
 from evalplane.domain.trials import WorkerFacts
-from evalplane.executor.sandbox.tier import Tier
+from evalplane.sandbox.tier import Tier
 
 
 def _namespace(settings: Settings, programs: Programs) -> Tier:
@@ -29,22 +29,22 @@ def _namespace(settings: Settings, programs: Programs) -> Tier:
 
 
 def _on_host(kind: Literal["restricted", "unsafe"], settings: Settings, programs: Programs) -> Tier:
-    from evalplane.executor.sandbox.hosted import HostTier
+    from evalplane.sandbox.hosted import HostTier
 
     return HostTier(kind, programs.runtime())
 
 
 def _in_containers(kind: Literal["container", "gvisor"], settings: Settings, programs: Programs) -> Tier:
-    from evalplane.executor.sandbox.containers.options import load_options
-    from evalplane.executor.sandbox.containers.tier import ContainerTier
+    from evalplane.sandbox.containers.options import load_options
+    from evalplane.sandbox.containers.tier import ContainerTier
 
     options = load_options(settings.home / "containers", offline=settings.offline)
     return ContainerTier(kind, options, programs.runtime)
 
 
 def _kubernetes(settings: Settings, programs: Programs) -> Tier:
-    from evalplane.executor.sandbox.kubernetes.options import load_options
-    from evalplane.executor.sandbox.kubernetes.tier import kubernetes_tier
+    from evalplane.sandbox.kubernetes.options import load_options
+    from evalplane.sandbox.kubernetes.tier import kubernetes_tier
 
     if "python" not in programs.managed and not settings.python:
         raise BadInput("--python does not go with the kubernetes sandbox, which has the Python of its image")
@@ -87,7 +87,7 @@ def make_tier(name: TierName, settings: Settings, python: Path | None = None) ->
 
 
 def local_tier(programs: Programs) -> Tier:
-    from evalplane.executor.sandbox.namespace import NamespaceTier
+    from evalplane.sandbox.namespace import NamespaceTier
 
     programs.install(["bubblewrap", "python"])
     return NamespaceTier(programs.bubblewrap(), programs.runtime())
@@ -185,9 +185,9 @@ def check_sandbox(spec: RunSpec, settings: Settings) -> None:
 
 def try_tier(tier: Tier, limits: Limits) -> WorkerFacts:
     """Raises StopRun, with the cause and the cure, unless a known program runs there as the tier promises."""
-    from evalplane.executor.sandbox.fair_scheduler import Account
-    from evalplane.executor.sandbox.pool import Boxes, BoxPool
-    from evalplane.executor.sandbox.proof import prove
+    from evalplane.sandbox.fair_scheduler import Account
+    from evalplane.sandbox.pool import Boxes, BoxPool
+    from evalplane.sandbox.proof import prove
 
     async def attempt() -> WorkerFacts:
         pool = BoxPool(tier, 1)

@@ -37,10 +37,10 @@ def compare(
     as_json: AsJson = False,
 ) -> None:
     """Compare runs with a baseline, task by task."""
-    from evalplane.cli import comparing
+    from evalplane.cli.commands import compare as compare_command
 
     raise typer.Exit(
-        comparing.compare(names, reward, metric, fail_below, gate_on, server, force=force, as_json=as_json)
+        compare_command.compare(names, reward, metric, fail_below, gate_on, server, force=force, as_json=as_json)
     )
 
 
@@ -62,12 +62,13 @@ def table(
     as_json: AsJson = False,
 ) -> None:
     """Lay out many runs by label and taskset, or chart a score across checkpoints."""
-    from evalplane.cli import config, tabling
+    from evalplane.cli import config
+    from evalplane.cli.commands import table as table_command
 
     if as_json and layout != "text":
         raise BadInput(f"--json does not go together with --format {layout}")
-    choice = tabling.Choice(names or [], config.parse_labels(label or []), by or [], reward, metric)
-    tabling.table(choice, chart, output, "json" if as_json else layout, server)
+    choice = table_command.Choice(names or [], config.parse_labels(label or []), by or [], reward, metric)
+    table_command.table(choice, chart, output, "json" if as_json else layout, server)
 
 
 @app.command()
@@ -79,9 +80,9 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write a run as a bundle that anyone can verify, and print its root digest."""
-    from evalplane.cli import exporting
+    from evalplane.cli.commands import export as export_command
 
-    exporting.export(name, output, server, with_tasks=tasks, as_json=as_json)
+    export_command.export(name, output, server, with_tasks=tasks, as_json=as_json)
 
 
 @app.command()
@@ -96,9 +97,9 @@ def share(
     as_json: AsJson = False,
 ) -> None:
     """Let other owners on a server read a run's uploaded tests and its trials."""
-    from evalplane.cli import managing
+    from evalplane.cli.commands import runs
 
-    managing.share(name, owners or [], server, everyone=everyone, revoke=revoke, as_json=as_json)
+    runs.share(name, owners or [], server, everyone=everyone, revoke=revoke, as_json=as_json)
 
 
 @app.command()
@@ -108,9 +109,9 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check every digest of a bundle, and recompute every figure. It needs no database."""
-    from evalplane.cli import verifying
+    from evalplane.cli.commands import verify as verify_command
 
-    raise typer.Exit(verifying.verify(name, digest, as_json))
+    raise typer.Exit(verify_command.verify(name, digest, as_json))
 
 
 @app.command()
@@ -133,10 +134,11 @@ def replay(
     as_json: AsJson = False,
 ) -> None:
     """Grade a run's stored answers again on this machine, and list each verdict that changed."""
-    from evalplane.cli import config, replaying
+    from evalplane.cli import config
+    from evalplane.cli.commands import replay as replay_command
 
     raise typer.Exit(
-        replaying.replay(
+        replay_command.replay(
             name, digest, tries, config.from_flags(context.params), CommandOptions.from_parameters(context.params)
         )
     )

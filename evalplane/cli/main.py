@@ -11,7 +11,7 @@ from evalplane.cli.exits import exit_beside_threads, guarded
 def _dispatch() -> None:
     from typer.main import get_command  # Only now, so that an early Ctrl-C is already handled.
 
-    from evalplane.cli.commands import app
+    from evalplane.cli.application import app
     from evalplane.cli.flags import with_implied_values
     from evalplane.cli.repeats import refuse_repeats
 

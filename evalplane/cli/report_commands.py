@@ -27,11 +27,11 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Report on a run: as text, Markdown, JSON, CSV, or one HTML file with charts."""
-    from evalplane.cli import reporting
+    from evalplane.cli.commands import report as report_command
 
     if as_json and kind not in (None, "json"):
         raise BadInput(f"--json does not go together with --format {kind}")
-    reporting.report(name, "json" if as_json else "md" if kind == "markdown" else kind, rows, output, server)
+    report_command.report(name, "json" if as_json else "md" if kind == "markdown" else kind, rows, output, server)
 
 
 @app.command()
@@ -46,6 +46,6 @@ def view(
     offline: Offline = False,
 ) -> None:
     """Browse runs, trials and comparisons in a web browser."""
-    from evalplane.cli import viewing
+    from evalplane.cli.commands import view as view_command
 
-    viewing.view(names or [], host, port, offline=offline)
+    view_command.view(names or [], host, port, offline=offline)

@@ -21,7 +21,7 @@ def list_requests(
     as_json: AsJson = False,
 ) -> None:
     """List reward requests, newest first."""
-    from evalplane.cli import rewards
+    from evalplane.cli.commands import rewards
 
     rewards.list_requests(label or [], limit, server, as_json)
 
@@ -34,7 +34,7 @@ def show(
     as_json: AsJson = False,
 ) -> None:
     """Show a request's rewards. --json adds all that was asked."""
-    from evalplane.cli import rewards
+    from evalplane.cli.commands import rewards
 
     rewards.show(request_id, item, server, as_json)
 
@@ -47,7 +47,7 @@ def replay(
     as_json: AsJson = False,
 ) -> None:
     """Grade recorded requests again, with no cache. The exit code is 1 if a reward differs."""
-    from evalplane.cli import rewards
+    from evalplane.cli.commands import rewards
 
     raise typer.Exit(rewards.replay(request_ids or [], label or [], server, as_json))
 
@@ -59,7 +59,7 @@ def delete(
     server: Server = None,
 ) -> None:
     """Remove records before they expire."""
-    from evalplane.cli import rewards
+    from evalplane.cli.commands import rewards
 
     rewards.delete(label or [], older_than, server)
 

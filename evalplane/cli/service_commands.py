@@ -36,9 +36,9 @@ def serve(
     offline: Offline = False,
 ) -> None:
     """Start the REST API and a Ray orchestrator."""
-    from evalplane.cli import serving
+    from evalplane.cli.commands import serve as serve_command
 
-    serving.serve(
+    serve_command.serve(
         host, port, config, ray_address, workers, sandbox or [], reward_boxes, no_workers=no_workers, offline=offline
     )
 
@@ -53,7 +53,7 @@ def create(
     server: Server = None,
 ) -> None:
     """Print a new token. It cannot be shown again."""
-    from evalplane.cli import tokens
+    from evalplane.cli.commands import tokens
 
     tokens.create(role, owner, server)
 
@@ -61,7 +61,7 @@ def create(
 @token.command("list")
 def list_tokens(server: Server = None, as_json: AsJson = False) -> None:
     """List the tokens, without their secrets."""
-    from evalplane.cli import tokens
+    from evalplane.cli.commands import tokens
 
     tokens.list_tokens(server, as_json)
 
@@ -71,6 +71,6 @@ def revoke(
     token_id: Annotated[str, Argument(metavar="ID", help="Its id, or the token itself.")], server: Server = None
 ) -> None:
     """Make a token useless, at once."""
-    from evalplane.cli import tokens
+    from evalplane.cli.commands import tokens
 
     tokens.revoke(token_id, server)

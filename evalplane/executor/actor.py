@@ -22,11 +22,11 @@ from evalplane.domain.trials import Stage
 from evalplane.executor.dispatcher import Dispatcher
 from evalplane.executor.lanes import usual_agent_boxes
 from evalplane.executor.ray_connection import restore_home
-from evalplane.executor.sandbox.fair_scheduler import Account
-from evalplane.executor.sandbox.pool import Boxes
-from evalplane.executor.sandbox.proof import prove
-from evalplane.executor.sandbox.tier import Tier
 from evalplane.executor.worker_resources import WorkerResources
+from evalplane.sandbox.fair_scheduler import Account
+from evalplane.sandbox.pool import Boxes
+from evalplane.sandbox.proof import prove
+from evalplane.sandbox.tier import Tier
 from evalplane.telemetry.exporters import exporting, variables
 from evalplane.telemetry.logs import log_as_json
 

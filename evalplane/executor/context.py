@@ -17,10 +17,10 @@ from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Outcome, Program, Script
 from evalplane.domain.runs import Manifest
 from evalplane.domain.trials import Task
-from evalplane.executor.sandbox.pool import Boxes
-from evalplane.executor.sandbox.retries import TRIES_WHEN_KILLED, OutcomeDeduplicator
-from evalplane.executor.sandbox.runner import Killed, Usage
 from evalplane.executor.task_files import TaskFiles
+from evalplane.sandbox.pool import Boxes
+from evalplane.sandbox.retries import TRIES_WHEN_KILLED, OutcomeDeduplicator
+from evalplane.sandbox.runner import Killed, Usage
 
 if TYPE_CHECKING:
     from evalplane.executor.gateway.gateway import Gateway

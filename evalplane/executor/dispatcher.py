@@ -17,10 +17,10 @@ from evalplane.domain.errors import EvalplaneError
 from evalplane.domain.runs import WEIGHTS
 from evalplane.domain.text import printable
 from evalplane.domain.trials import Stage
-from evalplane.executor.sandbox.fair_scheduler import Account
 from evalplane.executor.timeouts import wait_for_event
 from evalplane.executor.worker import Worker
 from evalplane.executor.worker_resources import WorkerResources
+from evalplane.sandbox.fair_scheduler import Account
 from evalplane.telemetry.logs import warn
 from evalplane.telemetry.spans import SpanId
 

@@ -10,9 +10,9 @@ from evalplane.control_plane.store.leases import Lease
 from evalplane.domain.runs import Run
 from evalplane.domain.trials import Stage
 from evalplane.executor.context import Progress
-from evalplane.executor.host import usable_cores
-from evalplane.executor.sandbox.pool import Pools
 from evalplane.executor.worker_resources import WorkerResources
+from evalplane.sandbox.host import usable_cores
+from evalplane.sandbox.pool import Pools
 
 # A worker claims ahead as much as it graded in this time, so slow trials are never hoarded.
 _AHEAD_SECONDS = 0.2

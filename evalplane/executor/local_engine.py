@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 from evalplane.domain.backend import Work
 from evalplane.domain.runs import Run
-from evalplane.executor.sandbox.fair_scheduler import Account
 from evalplane.executor.worker import Worker
 from evalplane.executor.worker_resources import WorkerResources
+from evalplane.sandbox.fair_scheduler import Account
 
 
 class _LocalWork:

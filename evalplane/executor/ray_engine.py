@@ -10,9 +10,9 @@ from evalplane.domain.backend import Work
 from evalplane.domain.errors import StopRun
 from evalplane.domain.runs import Run
 from evalplane.executor.actor import Assignment
-from evalplane.executor.host import usable_cores
 from evalplane.executor.pool_size import COMMAND_SIZES, sizes_for
 from evalplane.executor.ray_connection import connected_ray
+from evalplane.sandbox.host import usable_cores
 
 if TYPE_CHECKING:
     from evalplane.executor.orchestrator import Orchestrator

@@ -17,9 +17,9 @@ from evalplane.domain.runs import Run, grade_key
 from evalplane.domain.trials import Answer, Resources, Stage, Task, Verdict
 from evalplane.executor.context import AttemptContext, Progress
 from evalplane.executor.products import NewAnswer, NewVerdict, Product, fault_verdict
-from evalplane.executor.sandbox.pool import Boxes
 from evalplane.executor.task_files import TaskFiles
 from evalplane.executor.worker_resources import WorkerResources
+from evalplane.sandbox.pool import Boxes
 
 if TYPE_CHECKING:
     from evalplane.executor.agents.workshop import Site

@@ -22,12 +22,12 @@ from evalplane.executor.committer import commit_products, take_back_expired
 from evalplane.executor.context import Progress
 from evalplane.executor.lanes import Held, StageLane, lanes_for
 from evalplane.executor.products import Product
-from evalplane.executor.sandbox.fair_scheduler import Account
-from evalplane.executor.sandbox.pool import Boxes
-from evalplane.executor.sandbox.proof import facts_without_boxes, prove
 from evalplane.executor.stages import Stages
 from evalplane.executor.timeouts import wait_for_event
 from evalplane.executor.worker_resources import WorkerResources
+from evalplane.sandbox.fair_scheduler import Account
+from evalplane.sandbox.pool import Boxes
+from evalplane.sandbox.proof import facts_without_boxes, prove
 from evalplane.telemetry import metrics
 from evalplane.telemetry.spans import SpanId, current_attempt
 

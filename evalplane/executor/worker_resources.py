@@ -13,8 +13,8 @@ from evalplane.domain.boxes import TierName
 from evalplane.domain.trials import Stage
 from evalplane.executor.claim_limiter import ClaimLimiter
 from evalplane.executor.person import Person
-from evalplane.executor.sandbox.pool import Pools
-from evalplane.executor.sandbox.tier import Tier
+from evalplane.sandbox.pool import Pools
+from evalplane.sandbox.tier import Tier
 
 # Replies and API requests need little CPU, but need it at once. Waiting for a core costs a graded program nothing.
 LOW_NICENESS = 10

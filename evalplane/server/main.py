@@ -20,8 +20,8 @@ from evalplane.control_plane.store import tokens
 from evalplane.domain.errors import StopRun
 from evalplane.domain.limits import Limits
 from evalplane.executor.actor import Assignment
-from evalplane.executor.host import allow_open_files, usable_cores
 from evalplane.executor.worker_resources import LOW_NICENESS
+from evalplane.sandbox.host import allow_open_files, usable_cores
 from evalplane.server import sockets
 from evalplane.server.api import ApiApplication
 from evalplane.server.config import ServerConfig

@@ -24,9 +24,9 @@ from evalplane.control_plane.trace_export import tracing_trials
 from evalplane.domain.errors import StopRun
 from evalplane.domain.service import PoolStatus
 from evalplane.executor.actor import Assignment
-from evalplane.executor.host import usable_cores
 from evalplane.executor.pool_size import PoolSizes
 from evalplane.executor.ray_connection import connected_ray
+from evalplane.sandbox.host import usable_cores
 from evalplane.telemetry.exporters import exporting
 from evalplane.telemetry.logs import log, log_as_json, warn, write_line
 

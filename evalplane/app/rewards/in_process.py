@@ -14,8 +14,8 @@ from evalplane.app.rewards.catalog import Catalog, NamedDataset
 from evalplane.app.settings import Settings, load_settings
 from evalplane.app.tier_choice import default_tier, make_tier
 from evalplane.domain.rewards import Completions, Reward, RewardRequest, build_request
-from evalplane.executor.host import usable_cores
 from evalplane.executor.rewards.engine import RewardEngine
+from evalplane.sandbox.host import usable_cores
 
 _LAST_SECONDS = 10.0
 

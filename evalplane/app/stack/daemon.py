@@ -10,7 +10,7 @@ from pathlib import Path
 
 from evalplane.app.stack.folders import open_lock, try_lock
 from evalplane.domain.errors import StopRun
-from evalplane.executor import unprivileged
+from evalplane.sandbox import unprivileged
 
 _POLL_SECONDS = 0.005
 _STOP_SECONDS = 30.0

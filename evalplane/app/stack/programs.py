@@ -15,8 +15,8 @@ from evalplane.app.settings import Settings
 from evalplane.app.stack.folders import locked, make_folder
 from evalplane.domain.base import json_digest
 from evalplane.domain.errors import BadInput, StopRun
-from evalplane.executor import unprivileged
-from evalplane.executor.sandbox.runtime import DEFAULT_PACKAGES, Runtime, managed_runtime, named_runtime, probe
+from evalplane.sandbox import unprivileged
+from evalplane.sandbox.runtime import DEFAULT_PACKAGES, Runtime, managed_runtime, named_runtime, probe
 
 # What those packages import is pinned too, since a manifest records every version and all workers must match it.
 _PYTHON_DEPENDENCIES = (

@@ -13,7 +13,7 @@ from typing import Protocol
 from evalplane.app.stack.daemon import Daemon
 from evalplane.app.stack.folders import make_folder
 from evalplane.domain.errors import StopRun
-from evalplane.executor import unprivileged
+from evalplane.sandbox import unprivileged
 
 USER = "evalplane"
 LOOPBACK = "127.0.0.1"

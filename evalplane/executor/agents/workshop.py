@@ -26,8 +26,8 @@ from evalplane.executor.agents.replies import RecordedModel, Replies
 from evalplane.executor.gateway.gateway import Gateway
 from evalplane.executor.gateway.trial_model import TrialModel
 from evalplane.executor.person import Person
-from evalplane.executor.sandbox.open_box import open_box
-from evalplane.executor.sandbox.tier import Tier
+from evalplane.sandbox.open_box import open_box
+from evalplane.sandbox.tier import Tier
 from evalplane.telemetry import spans
 
 _DECISIONS_KEPT = 1000

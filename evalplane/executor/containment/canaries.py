@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from evalplane.domain.errors import InfraFault
-from evalplane.executor import unprivileged
+from evalplane.sandbox import unprivileged
 
 Canary = Literal["file", "secret", "listener", "process", "survivor", "leftover", "grader", "neighbour"]
 

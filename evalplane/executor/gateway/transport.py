@@ -15,7 +15,7 @@ from evalplane.executor.gateway.keys import Key
 from evalplane.executor.gateway.providers import ROUTES, Address
 from evalplane.executor.gateway.relay import RelayReader
 from evalplane.executor.gateway.replies import ReplyReader, parse_leniently
-from evalplane.executor.host import allow_open_files
+from evalplane.sandbox.host import allow_open_files
 
 _CONNECT_SECONDS = 10.0
 # A stream that sends only keep-alive comments is never silent, so a whole call has a limit too.

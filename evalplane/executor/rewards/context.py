@@ -17,8 +17,8 @@ from evalplane.domain.programs import Cases, Outcome, Program, Script
 from evalplane.domain.rewards import CountingTimeSpent
 from evalplane.domain.trials import StoredFile
 from evalplane.executor.rewards.lanes import RewardLane, RewardLanes
-from evalplane.executor.sandbox.retries import TRIES_WHEN_KILLED, OutcomeDeduplicator
-from evalplane.executor.sandbox.runner import Killed, Usage
+from evalplane.sandbox.retries import TRIES_WHEN_KILLED, OutcomeDeduplicator
+from evalplane.sandbox.runner import Killed, Usage
 
 
 class _Stay:

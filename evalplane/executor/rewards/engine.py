@@ -24,10 +24,10 @@ from evalplane.executor.rewards.context import RewardContext
 from evalplane.executor.rewards.lanes import RewardLanes
 from evalplane.executor.rewards.run_code import run_once
 from evalplane.executor.rewards.single_flight import SingleFlight
-from evalplane.executor.sandbox.fair_scheduler import Account
-from evalplane.executor.sandbox.pool import Boxes
-from evalplane.executor.sandbox.proof import prove
-from evalplane.executor.sandbox.tier import Tier
+from evalplane.sandbox.fair_scheduler import Account
+from evalplane.sandbox.pool import Boxes
+from evalplane.sandbox.proof import prove
+from evalplane.sandbox.tier import Tier
 from evalplane.telemetry import metrics
 from evalplane.telemetry.logs import warn
 

@@ -11,10 +11,10 @@ from contextlib import asynccontextmanager
 from weakref import WeakValueDictionary
 
 from evalplane.domain.limits import Limits
-from evalplane.executor.sandbox.fair_scheduler import Account
-from evalplane.executor.sandbox.pool import BoxPool
-from evalplane.executor.sandbox.runner import Runner
-from evalplane.executor.sandbox.tier import Tier
+from evalplane.sandbox.fair_scheduler import Account
+from evalplane.sandbox.pool import BoxPool
+from evalplane.sandbox.runner import Runner
+from evalplane.sandbox.tier import Tier
 
 # The seconds that a program may spend on one test, and the niceness of the boxes. A run's boxes are nicer than all of
 # these, so the kernel puts rewards first and still gives runs a share.

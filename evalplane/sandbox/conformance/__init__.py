@@ -1,0 +1,35 @@
+"""One suite that says whether a tier gives the whole `Box`. It reaches only files and listeners of its own."""
+
+from collections.abc import Collection
+from typing import Literal, NamedTuple
+
+from evalplane.domain.boxes import BoxSpec
+from evalplane.sandbox.conformance import commands, files, leftovers, lifetime, network
+from evalplane.sandbox.conformance.fixtures import Check, Fixtures, NotOffered
+from evalplane.sandbox.tier import Tier
+
+CHECKS: dict[str, Check] = {
+    check.__name__: check for part in (commands, files, network, leftovers, lifetime) for check in part.CHECKS
+}
+
+
+class Checked(NamedTuple):
+    name: str
+    outcome: Literal["passed", "failed", "not offered"]
+    detail: str = ""
+
+
+async def check_boxes(tier: Tier, spec: BoxSpec | None = None, names: Collection[str] = CHECKS) -> list[Checked]:
+    """The image needs sh, the usual file tools and python3."""
+    results = []
+    async with Fixtures(tier, spec or BoxSpec()) as bench:
+        for name in names:
+            try:
+                await bench.run(CHECKS[name])
+            except NotOffered as reason:
+                results.append(Checked(name, "not offered", str(reason)))
+            except Exception as error:
+                results.append(Checked(name, "failed", f"{type(error).__name__}: {error}"))
+            else:
+                results.append(Checked(name, "passed"))
+    return results

@@ -1,0 +1,126 @@
+"""Checks of the egress policy and of `forward`, against the bench's two listeners."""
+
+import asyncio
+import contextlib
+import tempfile
+
+from evalplane.domain.boxes import Box, Egress
+from evalplane.domain.errors import InfraFault
+from evalplane.sandbox.conformance.fixtures import Checks, EchoServer, Fixtures, NotOffered, expect, output
+
+CHECKS = Checks()
+
+# Sends each argument's request to the proxy, and prints the status.
+_CLIENT = r"""
+import _socket, os, sys
+def ask(line, port=0):
+    link = _socket.socket()
+    link.connect(("127.0.0.1", port or int(os.environ["HTTPS_PROXY"].rpartition(":")[2])))
+    link.sendall(line.encode() + b" HTTP/1.1\r\nHost: anything\r\n\r\n")
+    print(link.recv(4096)[9:12].decode(), flush=True)
+    return link
+"""
+_ECHOING = r"""
+link.sendall(b"x" * 30000)
+link.shutdown(_socket.SHUT_WR)
+print(b"".join(iter(lambda: link.recv(65536), b"")).count(b"x"))
+"""
+
+
+def _python(program: str, *arguments: object) -> list[str]:
+    return ["python3", "-IS", "-c", _CLIENT + program, *map(str, arguments)]
+
+
+async def _set(box: Box, mode: str, *hosts: str) -> None:
+    try:
+        await box.set_egress(Egress.model_validate({"mode": mode, "hosts": hosts}))
+    except InfraFault as refusal:
+        raise NotOffered(str(refusal)) from None
+
+
+async def _statuses(bench: Fixtures, site: EchoServer, *hosts: str) -> list[str]:
+    """Of a plain request and of a tunnel, for each host."""
+    lines = [line for host in hosts for line in (f"GET http://{host}:{site.port}/", f"CONNECT {host}:{site.port}")]
+    return (await output(bench.box, _python("for line in sys.argv[1:]: ask(line).close()", *lines))).split()
+
+
+@CHECKS.add
+async def there_is_no_way_out_but_the_proxy(bench: Fixtures) -> None:
+    if bench.tier.confinement == "none":
+        raise NotOffered("the box shares the host's network")
+    await output(bench.box, _python(""))
+    visits = bench.listed.visits
+    done = await bench.box.exec(_python("ask('GET /', int(sys.argv[1]))", bench.listed.port), timeout=60)
+    expect((done.stdout, bench.listed.visits), (b"", visits))
+
+
+@CHECKS.add
+async def with_no_network_all_is_refused_and_reported(bench: Fixtures) -> None:
+    await _set(bench.box, "open")
+    await _set(bench.box, "none")
+    visits = bench.listed.visits
+    expect(await _statuses(bench, bench.listed, "127.0.0.1"), ["403", "403"])
+    expect(
+        [(one.host, one.port, one.allowed) for one in bench.decisions], [("127.0.0.1", bench.listed.port, False)] * 2
+    )
+    expect(bench.listed.visits, visits)
+
+
+@CHECKS.add
+async def an_allow_list_lets_only_its_hosts_through(bench: Fixtures) -> None:
+    await _set(bench.box, "allow", "localhost")
+    expect(await _statuses(bench, bench.listed, "localhost", "127.0.0.1"), ["200", "200", "403", "403"])
+    expect([one.allowed for one in bench.decisions], [True, True, False, False])
+
+
+@CHECKS.add
+async def a_block_list_holds_for_what_a_name_leads_to(bench: Fixtures) -> None:
+    await _set(bench.box, "block", "localhost")
+    expect(await _statuses(bench, bench.listed, "LOCALHOST.", "127.0.0.1"), ["403", "403", "200", "200"])
+    await _set(bench.box, "block", "127.0.0.0/8")
+    expect(await _statuses(bench, bench.listed, "localhost"), ["403", "403"])
+
+
+@CHECKS.add
+async def an_open_network_leaves_the_workers_loopback_closed(bench: Fixtures) -> None:
+    await _set(bench.box, "open")
+    spellings = ("127.0.0.1", "localhost", "2130706433", "0x7f.1", "[::ffff:127.0.0.1]", "0.0.0.0")
+    expect(await _statuses(bench, bench.unlisted, *spellings), ["403"] * 12)
+    expect(bench.unlisted.visits, 0)
+
+
+@CHECKS.add
+async def a_tunnel_carries_both_ways_to_the_end(bench: Fixtures) -> None:
+    await _set(bench.box, "open")
+    program = "link = ask(sys.argv[1]); link.sendall(b'\\r\\n\\r\\n')" + _ECHOING
+    expect(await output(bench.box, _python(program, f"CONNECT 127.0.0.1:{bench.listed.port}")), "200\n30000")
+
+
+@CHECKS.add
+async def a_new_policy_cuts_what_it_forbids(bench: Fixtures) -> None:
+    await _set(bench.box, "open")
+    program = """
+cut, kept = map(ask, sys.argv[1:])
+open("connected", "w").close()
+print(cut.recv(1))
+kept.sendall(b"\\r\\n\\r\\n")
+print(kept.recv(12))
+"""
+    places = [f"CONNECT {host}:{bench.listed.port}" for host in ("127.0.0.1", "localhost")]
+    client = await bench.box.spawn(_python(program, *places))
+    await output(bench.box, "until [ -e connected ]; do sleep 0.02; done", timeout=60)
+    await _set(bench.box, "allow", "localhost")
+    expect((await client.wait()).stdout.decode().splitlines()[2:], ["b''", "b'HTTP/1.1 200'"])
+    expect([(one.host, one.allowed) for one in bench.decisions[2:]], [("127.0.0.1", False)])
+
+
+@CHECKS.add
+async def a_forwarded_socket_is_reached_with_no_network(bench: Fixtures) -> None:
+    await _set(bench.box, "open")
+    await _set(bench.box, "none")
+    with tempfile.TemporaryDirectory() as folder:
+        with contextlib.closing(await asyncio.start_unix_server(EchoServer().serve, f"{folder}/site")):
+            port = await bench.box.forward(f"{folder}/site")
+            program = "link = ask('GET /', int(sys.argv[1]))" + _ECHOING
+            expect(await output(bench.box, _python(program, port)), "200\n30000")
+        expect(bench.decisions, [])

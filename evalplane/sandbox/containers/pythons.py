@@ -1,0 +1,102 @@
+"""Where a container's Python comes from: this host's files, or an image that has one."""
+
+import hashlib
+import io
+import json
+import re
+import tarfile
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from evalplane.sandbox import namespace_shell
+from evalplane.sandbox.containers.builds import turn
+from evalplane.sandbox.containers.engine import ContainerEngine, in_thread
+from evalplane.sandbox.containers.images import Image, Images
+from evalplane.sandbox.runtime import Runtime
+
+_FILES = {
+    "etc/passwd": "root:x:0:0::/root:/bin/sh\nbox:x:1000:1000::/home/box:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
+    "etc/group": "root:x:0:\nbox:x:1000:\nnogroup:x:65534:\n",
+    "etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
+}
+_FOLDERS = {"etc": 0o755, "home": 0o755, "home/box": 0o755, "root": 0o700, "usr": 0o755, "var": 0o755}
+_FOLDERS |= {"tmp": 0o1777, "var/tmp": 0o1777, "workspace": 0o777}
+
+
+@dataclass(frozen=True)
+class Ground:
+    """What a container stands on, and how to start Python there."""
+
+    image: Image
+    python: Sequence[str]
+    mounts: Sequence[str] = ()  # arguments for the engine
+    description: Mapping[str, object] = field(default_factory=dict)  # for an agent's box, where not the image's
+
+
+def read_only(mounts: Mapping[str, Path]) -> list[str]:
+    """What is mounted below a folder would stay writable, unless it is named too."""
+    lines = Path("/proc/self/mounts").read_text(errors="surrogateescape").splitlines()
+    points = {Path(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), line.split()[1])) for line in lines}
+    below = {
+        str(place / point.relative_to(source)): point
+        for place, source in mounts.items()
+        for point in points
+        if source in point.parents
+    }
+    return [
+        f"--mount=type=bind,{_field('source', source)},{_field('target', place)},readonly"
+        for place, source in sorted({**mounts, **below}.items())
+    ]
+
+
+def _field(name: str, value: object) -> str:
+    """Both engines read a mount as a line of CSV."""
+    text = f"{name}={value}"
+    return '"' + text.replace('"', '""') + '"' if re.search('[,"\n]', text) else text
+
+
+async def on_host_files(
+    engine: ContainerEngine, images: Images, locks: Path, runtime: Runtime, *, with_tools: bool
+) -> Ground:
+    """The files that the `namespace` tier gives, on an image that is all but empty. It needs no registry."""
+    links, mounts = namespace_shell.host_files(runtime)
+    skeleton = _skeleton(links)
+    key = hashlib.sha256(skeleton).hexdigest()[:40]
+    if not (image := await images.find(tag := f"localhost/evalplane-empty:{key}")):
+        async with turn(locks / key):
+            if not await images.find(tag):
+                with tempfile.TemporaryFile() as file:
+                    file.write(skeleton)
+                    file.seek(0)
+                    await in_thread(lambda: engine.call("import", "-", tag, stdin=file))
+        image = await images.get(tag)
+    if not with_tools:
+        return Ground(image, [runtime.for_runner.executable], read_only(runtime.for_runner.mounts))
+    usual = json.loads(namespace_shell.description(runtime))
+    environment = {name: value for name, value in usual["environment"].items() if name != "HOME"}
+    return Ground(
+        image, [runtime.executable], read_only(mounts), {"folder": usual["folder"], "environment": environment}
+    )
+
+
+def _skeleton(links: Mapping[str, str]) -> bytes:
+    data = io.BytesIO()
+    with tarfile.open(fileobj=data, mode="w") as archive:
+
+        def add(name: str, kind: bytes, mode: int, content: str = "", target: str = "") -> None:
+            entry = tarfile.TarInfo(name.lstrip("/"))
+            entry.type, entry.mode, entry.size, entry.linkname = kind, mode, len(content), target
+            entry.uid = entry.gid = 1000 * (name == "home/box")
+            archive.addfile(entry, io.BytesIO(content.encode()))
+
+        for name, mode in _FOLDERS.items():
+            add(name, tarfile.DIRTYPE, mode)
+        for name, content in _FILES.items():
+            add(name, tarfile.REGTYPE, 0o644, content)
+        for name, target in links.items():
+            add(name, tarfile.SYMTYPE, 0o777, target=target)
+        for folder in sorted({Path(name).resolve() for name in links} - set(map(Path, links))):
+            add(str(folder), tarfile.DIRTYPE, 0o755)
+    return data.getvalue()

@@ -1,0 +1,276 @@
+"""The tiers themselves: they differ only in the program that the engine starts a container with."""
+
+import asyncio
+import contextlib
+import json
+import marshal
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from evalplane.domain.base import json_digest
+from evalplane.domain.boxes import MIB, BoxSpec, Build, TierName
+from evalplane.domain.errors import BadInput, InfraFault, StopRun
+from evalplane.domain.limits import Limits
+from evalplane.domain.runs import RuntimeInfo
+from evalplane.sandbox.containers import arguments, pythons, reaper
+from evalplane.sandbox.containers.builds import Builds
+from evalplane.sandbox.containers.channel import Container
+from evalplane.sandbox.containers.engine import ContainerEngine, EngineError, cure_for, find_engine, in_thread
+from evalplane.sandbox.containers.images import Images
+from evalplane.sandbox.containers.options import ContainerOptions
+from evalplane.sandbox.containers.pythons import Ground
+from evalplane.sandbox.owners import Owner
+from evalplane.sandbox.runtime import PROBE, Runtime
+from evalplane.sandbox.tier import Channel, Confinement, Launch, LiveAttempts, Tier
+from evalplane.standalone import pod
+
+_OURS, _UNPACKED, _LENT = "/evalplane", "/tmp/evalplane", "/.evalplane"
+
+# The files come over the channel, since the engine may be on another machine. The image's variables stay behind.
+_ENTER = """
+import marshal, os, sys
+source = open(0, "rb", buffering=0, closefd=False)
+def read(length):
+    data = b""
+    while len(data) < length:
+        data += source.read(length - len(data)) or os._exit(0)
+    return data
+arguments, files, environment = marshal.loads(read(int.from_bytes(read(4), "little")))
+for path, content in files.items():
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "wb") as file:
+        file.write(content)
+kept = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
+environment = {**kept, "PATH": os.path.dirname(sys.executable), **environment}
+os.execve(sys.executable, [sys.executable, *arguments], environment)
+"""
+# Several processes may do this at once, and the first to finish wins.
+_LEND = f"""
+import shutil, tempfile
+if not os.path.exists("{_LENT}/python"):
+    partial = tempfile.mkdtemp(dir="{_LENT}")
+    lend(partial)
+    os.chmod(partial, 0o755)
+    with contextlib.suppress(OSError):
+        os.rename(partial, "{_LENT}/python")
+    shutil.rmtree(partial, ignore_errors=True)
+    os.stat("{_LENT}/python")
+"""
+_LENT_PYTHON = [f"{_LENT}/python/lib/ld.so", "--library-path", f"{_LENT}/python/lib", f"{_LENT}/python/bin/python"]
+
+
+class ContainerTier(Tier):
+    def __init__(
+        self, name: Literal["container", "gvisor"], options: ContainerOptions, host_python: Callable[[], Runtime]
+    ) -> None:
+        self._name, self._options, self._host_python = name, options, host_python
+        self._is_gvisor = name == "gvisor"
+        self._owner = Owner()
+        self._preparing = asyncio.Lock()
+        self._own_image = options.image  # pinned, once a manifest may name it
+        self._volume: str | None = None
+        self._has_quotas: bool | None = None
+        self._must_reap_again = False
+
+    @property
+    def name(self) -> TierName:
+        return self._name
+
+    @property
+    def confinement(self) -> Confinement:
+        return "box"
+
+    def runtime_info(self) -> RuntimeInfo:
+        self._prepare()
+        if not self._options.image:
+            return self._runtime.info
+        try:
+            # In a thread, since the caller's may have an event loop.
+            with ThreadPoolExecutor(1) as thread:
+                return thread.submit(asyncio.run, self._images_python(self._options.image)).result()
+        except InfraFault as error:
+            raise StopRun(f"EVALPLANE_CONTAINER_IMAGE: {error}") from None
+
+    async def pin(self, image: str) -> str:
+        await in_thread(self._prepare)
+        try:
+            return await self._images.pin(image)
+        except InfraFault as error:
+            raise StopRun(str(error)) from None
+
+    async def start(self, launch: Launch) -> Channel:
+        await in_thread(self._prepare)
+        engine, spec = self._engine, launch.spec
+        if spec:
+            ground = await self._agents_ground(spec)
+            has_quotas = await self._quotas_work()
+            own = arguments.for_agent(engine, ground, spec, is_gvisor=self._is_gvisor, has_quotas=has_quotas)
+            variables = [f"--env={name}={value}" for name, value in launch.environment.items()]
+            return await self._run(ground, [*own, *variables], launch.python_arguments, launch.attempt)
+        ground = await self._own_ground(with_tools=False)
+        own = arguments.for_runner(engine, launch.limits or Limits(), is_gvisor=self._is_gvisor)
+        container = await self._run(ground, own, ["-ISB", "-c", _ENTER], launch.attempt)
+        given = [argument.replace(_OURS, _UNPACKED) for argument in launch.python_arguments]
+        files = {path.replace(_OURS, _UNPACKED, 1): content for path, content in launch.files.items()}
+        data = marshal.dumps((given, files, dict(launch.environment)), 4)
+        container.send(len(data).to_bytes(4, "little") + data)
+        return container
+
+    def cure(self, error: str) -> str:
+        if cure_for(error):
+            return ""  # The error has it.
+        if self._is_gvisor:
+            return f"Check that {self._engine.name} can run a container with runsc: see docs/containers.md."
+        return f"Check that `{self._engine.name.lower()} run` works for this user: see docs/containers.md."
+
+    async def attest(self, seen: Mapping[str, str]) -> Mapping[str, str]:
+        if self._is_gvisor and seen["kernel"] != "gVisor":
+            raise StopRun(
+                f"the gvisor sandbox is not gVisor: the kernel that answered is {seen['kernel']}. "
+                f"Check that EVALPLANE_RUNSC, which is {self._options.runsc}, names gVisor's runsc."
+            )
+        engine = self._engine
+        return {"engine": f"{engine.name} {engine.version}" + ", rootless" * engine.is_rootless}
+
+    def backstops(self) -> Mapping[str, str]:
+        limits = {"memory": "memory", "pids": "processes"}
+        return {limit: "cgroup" for controller, limit in limits.items() if controller in self._engine.controllers}
+
+    async def reap(self, live: LiveAttempts) -> None:
+        await self._owner.dead([], live)  # It learns its store, even if the engine is down.
+        await in_thread(self._prepare)
+        self._must_reap_again = await reaper.reap(self._engine, self._owner, live, self._options.place("boxes"))
+
+    async def close(self) -> None:
+        if self._must_reap_again:
+            with contextlib.suppress(EngineError):
+                await reaper.reap(self._engine, self._owner, None, self._options.place("boxes"))
+
+    def _prepare(self) -> None:
+        """All that blocks, the first time."""
+        _ = self._images, self._options.image or self._runtime
+
+    @cached_property
+    def _runtime(self) -> Runtime:
+        return self._host_python()
+
+    @cached_property
+    def _images(self) -> Images:
+        return Images(self._engine, offline=self._options.offline)
+
+    @cached_property
+    def _engine(self) -> ContainerEngine:
+        engine, runsc = find_engine(self._options.engine), self._options.runsc
+        if not self._is_gvisor:
+            return engine
+        if not engine.is_podman:
+            if runsc not in engine.runtimes:
+                raise StopRun(
+                    f"Docker has no runtime {runsc}. Install gVisor, run `sudo runsc install`, and restart Docker."
+                )
+            return engine
+        if not (program := shutil.which(runsc)):
+            raise StopRun(f"the gvisor sandbox needs {runsc}. Install gVisor's runsc, or name it in EVALPLANE_RUNSC.")
+        flags = ["network=none", *["ignore-cgroups"] * engine.is_rootless]
+        options = (f"--runtime={os.path.abspath(program)}", *(f"--runtime-flag={flag}" for flag in flags))
+        return replace(engine, options=options, controllers=frozenset() if engine.is_rootless else engine.controllers)
+
+    def _run_arguments(
+        self, name: str, ground: Ground, own: Iterable[str], python: Sequence[str], attempt: int | None
+    ) -> list[str]:
+        engine = self._engine
+        return [
+            f"--name={name}",
+            *(f"--label={label}={value}" for label, value in self._owner.labels(attempt).items()),
+            *[f"--runtime={self._options.runsc}"] * (self._is_gvisor and not engine.is_podman),
+            *arguments.for_any(engine, ground, is_gvisor=self._is_gvisor),
+            *own,
+            f"--entrypoint={ground.python[0]}",
+            ground.image.id,
+            *ground.python[1:],
+            *python,
+        ]
+
+    async def _run(self, ground: Ground, own: Iterable[str], python: Sequence[str], attempt: int | None) -> Container:
+        name = reaper.PREFIX + secrets.token_hex(8)
+        command = ["run", *self._run_arguments(name, ground, own, python, attempt)]
+        return await Container(self._engine, self._options.place("boxes", name), command, self._forget).connect()
+
+    async def _run_briefly(self, ground: Ground, own: Iterable[str], source: str) -> str:
+        name = reaper.PREFIX + secrets.token_hex(8)
+        command = self._run_arguments(name, ground, own, ["-IB", "-c", source], None)
+        return await asyncio.shield(in_thread(self._engine.call, "run", "--rm", *command))
+
+    def _forget(self) -> None:
+        """Someone may have pruned the engine's images and volumes. The next box makes them again."""
+        self._images.forget()
+        self._volume = None
+
+    async def _images_python(self, reference: str) -> RuntimeInfo:
+        images = Images(self._engine, offline=self._options.offline)
+        ground = Ground(await images.get(reference), ["python3"])
+        own = arguments.for_runner(self._engine, Limits(), is_gvisor=self._is_gvisor)
+        try:
+            *_, facts, machine = (
+                await self._run_briefly(ground, own, f"{PROBE}print(platform.machine())")
+            ).splitlines()
+        except EngineError as error:
+            raise InfraFault(f"{reference} has to have Python 3.9 or later, as `python3`. {error}") from None
+        found = json.loads(facts)
+        self._own_image = pinned = await images.pin(reference)
+        return RuntimeInfo(
+            python=found["python"], machine=machine, packages=found["packages"], image=pinned.rpartition("@")[2]
+        )
+
+    async def _own_ground(self, *, with_tools: bool) -> Ground:
+        if self._own_image:
+            return Ground(await self._images.get(self._own_image), ["python3"])
+        locks = self._options.place("locks")
+        return await pythons.on_host_files(self._engine, self._images, locks, self._runtime, with_tools=with_tools)
+
+    async def _agents_ground(self, spec: BoxSpec) -> Ground:
+        if spec.image is None:
+            return await self._own_ground(with_tools=True)
+        if isinstance(spec.image, Build):
+            image = await Builds(self._engine, self._images, self._options).get(spec.image)
+        else:
+            try:
+                image = await self._images.get(spec.image)
+            except BadInput as error:
+                raise InfraFault(str(error), retry=False) from None
+        # Without `nocopy`, an image could fill the volume with its own files while that is empty.
+        return Ground(image, _LENT_PYTHON, [f"--volume={await self._lent_python()}:{_LENT}:ro,nocopy"])
+
+    async def _lent_python(self) -> str:
+        """A volume with our Python, its loader and its libraries, since an image may have neither Python nor glibc."""
+        async with self._preparing:
+            if not self._volume:
+                ground = await self._own_ground(with_tools=False)
+                source = Path(pod.__file__).read_text() + _LEND  # noqa: ASYNC240
+                origin = ground.image.id if self._options.image else [self._runtime.info.digest, *ground.mounts]
+                volume = f"evalplane-python-{json_digest(source, origin)[:24]}"
+                await self._run_briefly(ground, ["--user=0:0", f"--volume={volume}:{_LENT}:nocopy"], source)
+                self._volume = volume
+            return self._volume
+
+    async def _quotas_work(self) -> bool:
+        """XFS has them only when it is mounted with `pquota`, which the engines do not tell."""
+        async with self._preparing:
+            if self._has_quotas is None:
+                works = self._engine.may_have_quotas
+                if works:
+                    try:
+                        await self._run_briefly(
+                            await self._own_ground(with_tools=False), [f"--storage-opt=size={64 * MIB}"], ""
+                        )
+                    except EngineError:
+                        works = False
+                self._has_quotas = works
+            return self._has_quotas

@@ -1,0 +1,1 @@
+"""The proxy through which a box reaches the network."""

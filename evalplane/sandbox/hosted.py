@@ -1,0 +1,139 @@
+"""The tiers that need no privilege and no namespace: `restricted`, and `unsafe`, which confines nothing."""
+
+import asyncio
+import contextlib
+import json
+import os
+import tempfile
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal
+
+from evalplane.domain.errors import InfraFault
+from evalplane.domain.runs import RuntimeInfo
+from evalplane.sandbox import host_tools, unprivileged
+from evalplane.sandbox.host import is_known_dead, process_identity
+from evalplane.sandbox.process_channel import ProcessChannel
+from evalplane.sandbox.runner import standalone_files
+from evalplane.sandbox.runtime import Runtime
+from evalplane.sandbox.tier import Channel, Confinement, Launch, LiveAttempts, Tier
+from evalplane.standalone import scratch
+
+_PREFIX, _OWNER = "evalplane-box-", "owner"
+_START_WARDEN = "import sys; sys.path[0] = '/evalplane'; from standalone.box_supervisor import main; main()"
+
+
+@dataclass(frozen=True)
+class HostTier(Tier):
+    kind: Literal["restricted", "unsafe"]
+    runtime: Runtime
+    # Turned off, these give what an older kernel does.
+    uses_landlock: bool = True
+    uses_mediator: bool = True
+
+    @property
+    def name(self) -> Literal["restricted", "unsafe"]:
+        return self.kind
+
+    @property
+    def confinement(self) -> Confinement:
+        return "host" if self.kind == "restricted" else "none"
+
+    def runtime_info(self) -> RuntimeInfo:
+        return self.runtime.info
+
+    async def start(self, launch: Launch) -> Channel:
+        if launch.spec:
+            from evalplane.sandbox.open_box import refuse_image  # A warm runner has no use for its imports.
+
+            refuse_image(self.name, launch.spec)
+        try:
+            root = _new_folder()
+        except OSError as error:
+            raise InfraFault(f"the box did not start: {error}") from error
+        try:
+            return _HostChannel(await ProcessChannel.open(partial(self._start_in, root, launch)), root)
+        except BaseException:
+            scratch.remove(str(root))
+            raise
+
+    def _start_in(self, root: Path, launch: Launch, **streams: Any) -> Any:
+        (root / _OWNER).write_text(process_identity())
+        own, python, is_open = root / "tmp", self.runtime.on_host, self.kind == "unsafe"
+        own.mkdir()
+        for place, content in {**(standalone_files() if launch.spec else {}), **launch.files}.items():
+            (file := root / place.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(content)
+        environment = {"PATH": str(python.parent), **launch.environment, "HOME": str(own), "TMPDIR": str(own)}
+        arguments, readable = list(launch.python_arguments), [*map(str, self.runtime.mounts.values())]
+        terms: dict[str, Any] = {"root": str(root), "scratch": str(own), "readable": readable, "is_open": is_open}
+        terms |= {"landlock": self.uses_landlock and not is_open, "mediate": self.uses_mediator and not is_open}
+        if spec := launch.spec:
+            arguments = ["-sB", "-c", _START_WARDEN, *arguments]
+            readable += map(
+                str, [root / "evalplane", "/etc/nsswitch.conf", *host_tools.programs(), *host_tools.settings()]
+            )
+            terms |= {"disk": spec.disk, "processes": spec.processes}
+            environment["EVALPLANE_BOX"] = _description(own, python)
+        for path in (*root.rglob("*"), root):
+            unprivileged.hand_over(path, unprivileged.BOX_UID)
+        command = [str(python), *(one.replace("'/evalplane'", repr(str(root / "evalplane"))) for one in arguments)]
+        needs, environment["EVALPLANE_HOST"] = [root, *self.runtime.mounts.values()], json.dumps(terms)
+        return unprivileged.start(command, unprivileged.BOX_UID, needs, env=environment, **streams)
+
+    def cure(self, error: str) -> str:
+        if "maximum limit" in error:
+            return "This host's own limits (`ulimit -Ha`) are below the run's. Raise them, or lower the run's."
+        if "prctl" in error:
+            return "The tier needs a kernel with seccomp filters."
+        return f"Check that the box's Python runs, and that every user may read it and enter {tempfile.gettempdir()}."
+
+    async def reap(self, live: LiveAttempts) -> None:
+        await asyncio.to_thread(_remove_abandoned)
+
+
+def _new_folder() -> Path:
+    return Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
+
+
+def _description(own: Path, python: Path) -> str:
+    """For the main process of a solver's or a grader's box."""
+    for name in ("workspace", "home", "tmp"):
+        (own / name).mkdir()
+    environment = {"HOME": f"{own}/home", "TMPDIR": f"{own}/tmp", "LANG": "C.UTF-8"}
+    # Git gives up on a settings file that exists and cannot be read.
+    environment |= {"GIT_CONFIG_NOSYSTEM": "1", "GIT_ATTR_NOSYSTEM": "1"}
+    environment["PATH"] = f"{own}/home/.local/bin:{python.parent}:/usr/bin:/bin:/usr/sbin:/sbin"
+    return json.dumps({"folder": f"{own}/workspace", "environment": environment, "meter": True, "only_below": str(own)})
+
+
+def _remove_abandoned() -> None:
+    """A box removes its own folder when its worker dies, unless it was killed too."""
+    for root in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError, ValueError):
+            if root.lstat().st_uid in (os.geteuid(), unprivileged.BOX_UID):
+                with open(os.open(root / _OWNER, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)) as owner:
+                    if is_known_dead(owner.read(1000)):
+                        scratch.remove(str(root))
+
+
+class _HostChannel:
+    def __init__(self, channel: ProcessChannel, root: Path) -> None:
+        self._channel, self._root = channel, root
+
+    @property
+    def is_gone(self) -> bool:
+        return self._channel.is_gone
+
+    def send(self, data: bytes) -> None:
+        self._channel.send(data)
+
+    async def receive(self, length: int) -> bytes:
+        return await self._channel.receive(length)
+
+    async def stop(self) -> None:
+        try:
+            await self._channel.stop()
+        finally:
+            scratch.remove(str(self._root))

@@ -1,0 +1,179 @@
+"""What is asked of the cluster for one box: its Job, and the command that starts its main process."""
+
+import json
+import math
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import resources
+from typing import Literal
+
+from evalplane.domain.boxes import MIB
+from evalplane.sandbox.kubernetes.api import Object
+from evalplane.sandbox.kubernetes.options import KubernetesOptions
+
+CONTAINER = "box"
+MANAGED = {"app.kubernetes.io/managed-by": "evalplane"}
+_NO_SIDECAR = {"sidecar.istio.io/inject": "false"}
+# deploy/kubernetes/boxes.yaml lets boxes' namespace reach a listener, so that only a box's own policy can stop it.
+ROLE = "evalplane/role"
+NAME = "evalplane/box"
+
+_OWN_PYTHON = ("python3",)
+_LENT = "/.evalplane"
+_LENT_PYTHON = (f"{_LENT}/lib/ld.so", "--library-path", f"{_LENT}/lib", f"{_LENT}/bin/python")
+_LENT_BYTES = 256 * MIB
+_KEEPERS_PATIENCE = 120
+_KEPT_SECONDS = 60
+# What a container engine grants by default, less NET_RAW and MKNOD. They mean something to gVisor's kernel alone.
+_ROOTS_CAPABILITIES = "CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID SYS_CHROOT"
+
+
+def spare_user() -> tuple[int, int]:
+    """Linux keeps some quotas for each user across a whole node, so boxes should not share one."""
+    number = 20_000 + secrets.randbelow(40_000)
+    return number, number
+
+
+@dataclass(frozen=True)
+class PodShape:
+    image: str
+    memory: int
+    seconds: float
+    cpus: float  # that are set aside for it
+    max_cpus: float | None = None
+    user: tuple[int, int] | None = field(default_factory=spare_user)  # None for the image's own
+    may_be_root: bool = False
+    disk: int | None = None  # of a root that is writable
+    memory_folders: Mapping[str, int] = field(default_factory=dict)
+    disk_folders: tuple[str, ...] = ()
+    python_from: str | None = None  # the image that lends its Python
+    role: Literal["box", "listener"] = "box"
+
+    @property
+    def python(self) -> tuple[str, ...]:
+        return _LENT_PYTHON if self.python_from else _OWN_PYTHON
+
+
+@cache
+def _source() -> str:
+    return resources.files("evalplane.standalone").joinpath("pod.py").read_text()
+
+
+def program(function: str, *arguments: object) -> str:
+    """A call of one function in standalone/pod.py."""
+    return f"{_source()}\n{function}(*{arguments!a})"
+
+
+def entry_command(shape: PodShape) -> list[str]:
+    """The rest comes by `entry_line`, since a command is written to the API server's audit log."""
+    return [*shape.python, "-ISB", "-c", "import json; exec(json.loads(input()))"]
+
+
+def entry_line(
+    shape: PodShape, arguments: list[str], files: dict[str, bytes], environment: dict[str, str], processes: int | None
+) -> bytes:
+    return json.dumps(program("enter", list(shape.python), arguments, files, environment, processes)).encode() + b"\n"
+
+
+def job_labels(name: str, role: str = "box") -> dict[str, str]:
+    return {**MANAGED, ROLE: role, NAME: name}
+
+
+def labels_on_pod(name: str) -> dict[str, str]:
+    """With those that the cluster adds, by which a policy can select it too."""
+    added = {prefix + key: name for prefix in ("", "batch.kubernetes.io/") for key in ("job-name", "controller-uid")}
+    return {**job_labels(name), **_NO_SIDECAR, **added}
+
+
+def new_name() -> str:
+    return f"evalplane-{secrets.token_hex(8)}"
+
+
+def job(name: str, shape: PodShape, options: KubernetesOptions, owner: Mapping[str, str]) -> Object:
+    labels = job_labels(name, shape.role)
+    # A cluster's autoscaler leaves a working box alone, and a service mesh adds no container with a network.
+    annotations = {
+        "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+        "karpenter.sh/do-not-disrupt": "true",
+        "linkerd.io/inject": "disabled",
+    }
+    pod_labels = {**labels, **_NO_SIDECAR}
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {"name": name, "labels": labels, "annotations": dict(owner)},
+        "spec": {
+            "backoffLimit": 0,  # A second pod would not hold what the first did.
+            "activeDeadlineSeconds": math.ceil(shape.seconds + options.start_seconds),
+            "ttlSecondsAfterFinished": _KEPT_SECONDS,
+            "template": {"metadata": {"labels": pod_labels, "annotations": annotations}, "spec": _pod(shape, options)},
+        },
+    }
+
+
+def _pod(shape: PodShape, options: KubernetesOptions) -> Object:
+    folders = {place: {"medium": "Memory", "sizeLimit": str(size)} for place, size in shape.memory_folders.items()}
+    folders |= {place: {} for place in shape.disk_folders}
+    volumes = [{"name": f"folder-{number}", "emptyDir": kind} for number, kind in enumerate(folders.values())]
+    mounts: list[Object] = [{"name": f"folder-{number}", "mountPath": place} for number, place in enumerate(folders)]
+    helpers = []
+    if shape.python_from:
+        volumes.append({"name": "python", "emptyDir": {"sizeLimit": str(_LENT_BYTES)}})
+        mounts.append({"name": "python", "mountPath": _LENT, "readOnly": True})
+        lender = PodShape(shape.python_from, 512 * MIB, 0, min(shape.cpus, 0.1))
+        to_volume = [{"name": "python", "mountPath": _LENT}]
+        helpers.append(_container("python", lender, program("lend", _LENT), to_volume))
+    pod = {
+        "runtimeClassName": options.runtime_class_name,
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": 1,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "hostname": "box",
+        "dnsPolicy": "None",
+        "dnsConfig": {"nameservers": ["127.0.0.1"]},
+        "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
+        "nodeSelector": {"kubernetes.io/os": "linux", **options.node_selector},
+        "tolerations": [one.model_dump(exclude_none=True) for one in options.tolerations],
+        "imagePullSecrets": [{"name": secret} for secret in options.pull_secrets],
+        "initContainers": helpers,
+        "containers": [_container(CONTAINER, shape, program("keep", _KEEPERS_PATIENCE), mounts)],
+        "volumes": volumes,
+    }
+    return {name: value for name, value in pod.items() if value not in (None, [])}
+
+
+def _container(name: str, shape: PodShape, source: str, mounts: list[Object]) -> Object:
+    # All of its memory is set aside, or a full node's kill could pass for the box's own.
+    limits = {"memory": str(shape.memory)}
+    if shape.disk:
+        limits["ephemeral-storage"] = str(shape.disk + _LENT_BYTES * bool(shape.python_from))
+    requests = {**limits, "cpu": _millicores(shape.cpus)}
+    if shape.max_cpus:
+        limits["cpu"] = _millicores(shape.max_cpus)
+    security: Object = {
+        "runAsNonRoot": not shape.may_be_root,
+        "allowPrivilegeEscalation": False,
+        "readOnlyRootFilesystem": not shape.disk,
+        "capabilities": {"drop": ["ALL"], **({"add": _ROOTS_CAPABILITIES.split()} if shape.may_be_root else {})},
+    }
+    if shape.user:
+        security["runAsUser"], security["runAsGroup"] = shape.user
+    return {
+        "name": name,
+        "image": shape.image,
+        "command": [*shape.python, "-ISB", "-c", source],
+        "resources": {"requests": requests, "limits": limits},
+        "securityContext": security,
+        "volumeMounts": mounts,
+        # Anyone may write to this file, which is on the node's disk and ends up in the pod's status. So it is put
+        # where only root can go.
+        "terminationMessagePath": "/root/.termination-log",
+        "terminationMessagePolicy": "FallbackToLogsOnError",
+    }
+
+
+def _millicores(cpus: float) -> str:
+    return f"{math.ceil(cpus * 1000)}m"

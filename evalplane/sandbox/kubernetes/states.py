@@ -1,0 +1,113 @@
+"""Reads a pod's state: whether it runs, why it waits, and why it ended."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from evalplane.domain.boxes import BoxOutOfMemory
+from evalplane.domain.errors import InfraFault
+from evalplane.sandbox.kubernetes.api import Object
+
+# The kubelet tries a failed pull again, and reports the back-off. By then we stop waiting: the attempt has retries.
+_PULL_FAULTS = ("ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName", "ImageInspectError")
+_START_FAULTS = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
+
+
+class State(NamedTuple):
+    """A pod is `queued` while the cluster has no room for it, which may change."""
+
+    phase: Literal["queued", "starting", "running", "ended", "out_of_memory"]
+    cause: str = ""
+
+    @property
+    def is_over(self) -> bool:
+        return self.phase in ("ended", "out_of_memory")
+
+    def error(self) -> Exception:
+        return BoxOutOfMemory(self.cause) if self.phase == "out_of_memory" else InfraFault(self.cause)
+
+
+DELETED = State("ended", "its pod was deleted")
+EXITED = State("ended", "its main process is gone")
+
+
+def of_pod(pod: Object, *, main_was_killed: bool = False) -> State:
+    status = pod.get("status", {})
+    conditions = {one["type"]: one for one in status.get("conditions", [])}
+    # What the cluster did comes first. A pod that is evicted for its node's memory is no `oom`.
+    if status.get("reason"):
+        return State("ended", f"its pod {_VERBS.get(status['reason'], 'failed')}: {_words(status)}")
+    if (disruption := conditions.get("DisruptionTarget", {})).get("status") == "True":
+        return State("ended", f"its pod was evicted: {_words(disruption)}")
+    if "deletionTimestamp" in pod["metadata"]:
+        return DELETED
+    box: Object = next(iter(status.get("containerStatuses", [])), {"state": {}})["state"]
+    # With cgroups v1 a container outlives the kill of one process, and still gives that as the reason of its end.
+    if (ending := box.get("terminated", {})).get("reason") == "OOMKilled":
+        was_ended = ending["exitCode"] or main_was_killed
+        return State("out_of_memory", "the box went over its memory limit, and was killed") if was_ended else EXITED
+    if (scheduling := conditions.get("PodScheduled", {})).get("status") == "False":
+        return State("queued", f"its pod cannot be scheduled: {_words(scheduling)}")
+    for helper in status.get("initContainerStatuses", []):
+        if helper["state"].get("terminated", {}).get("exitCode") != 0:
+            state = _of_container(helper["state"])
+            return State("starting", "our Python is being copied") if state.phase == "running" else state
+    return _of_container(box)
+
+
+_VERBS = {"Evicted": "was evicted", "DeadlineExceeded": "reached its deadline"}
+
+
+def _of_container(state: Object) -> State:
+    if "running" in state:
+        return State("running")
+    if ending := state.get("terminated"):
+        code = ending["exitCode"]
+        return State("ended", f"its container ended with {code}: {_words(ending)}") if code else EXITED
+    waiting = state.get("waiting", {})
+    if waiting.get("reason") in _PULL_FAULTS:
+        return State("ended", f"its image cannot be pulled: {_words(waiting)}")
+    if waiting.get("reason") in _START_FAULTS:
+        return State("ended", f"its container cannot start: {_words(waiting)}")
+    return State("starting", _words(waiting))
+
+
+def of_warnings(events: Iterable[Object]) -> State | None:
+    """Only events tell why a Job has no pod, or why a node cannot make the pod's sandbox."""
+    latest = max(events, key=lambda event: event.get("lastTimestamp") or "", default=None)
+    if not latest:
+        return None
+    message = latest.get("message", "").removeprefix("Error creating: ")
+    if latest["reason"] == "FailedCreate":
+        is_final = any(sign in message for sign in _REFUSALS) and not may_pass(message)
+        return State("ended" if is_final else "queued", f"the cluster refuses its pod: {message}")
+    if latest["reason"] == "Evicted":
+        return State("ended", f"its pod was evicted: {message}")
+    if latest["reason"] == "FailedCreatePodSandBox" and "no runtime for" in message:
+        return State("ended", f"its node lacks the runtime: {message}")
+    return State("starting", _words(latest))
+
+
+# A pod is invalid if, for one, a LimitRange's default limit is below its request.
+_REFUSALS = ("forbidden", "denied", "is invalid")
+_PASSING = ("exceeded quota", "status unknown for quota", "error looking up service account")
+
+
+def may_pass(refusal: str) -> bool:
+    """When room is made, or the namespace is set up."""
+    return any(sign in refusal for sign in _PASSING)
+
+
+def pod_image(pod: Object) -> str:
+    """The name by digest of the image that the node runs, or its bare id if it came from no registry."""
+    asked: str = pod["spec"]["containers"][0]["image"]
+    found: str = pod["status"]["containerStatuses"][0]["imageID"]
+    return asked if "@" in asked else found.rpartition("://")[2]
+
+
+def _words(described: Object) -> str:
+    message = " ".join(described.get("message", "").split())
+    return ": ".join(filter(None, (described.get("reason"), message[-600:])))  # A traceback ends with its cause.
+
+
+def has_stopped(pod: Object) -> bool:
+    return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")

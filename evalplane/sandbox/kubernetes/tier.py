@@ -1,0 +1,181 @@
+"""The tier itself: what it checks of a cluster, and how it starts and reaps boxes there."""
+
+import asyncio
+import threading
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cache
+
+from evalplane.domain.boxes import BoxSpec, TierName
+from evalplane.domain.errors import BadInput, InfraFault, StopRun
+from evalplane.domain.limits import Limits
+from evalplane.domain.runs import RuntimeInfo
+from evalplane.sandbox.kubernetes import cluster_facts, jobs, policies, shapes, states
+from evalplane.sandbox.kubernetes.api import Credentials, KubernetesApi
+from evalplane.sandbox.kubernetes.cluster_facts import ClusterFacts
+from evalplane.sandbox.kubernetes.options import PREFIX, KubernetesOptions
+from evalplane.sandbox.kubernetes.pod import Pod
+from evalplane.sandbox.owners import OwnedBox, Owner
+from evalplane.sandbox.tier import Channel, Confinement, Launch, LiveAttempts, Tier
+
+_FILES, _FILES_IN_POD = "/evalplane", "/tmp/evalplane"
+_OUR_PROCESSES = 64
+_MANIFESTS = "Apply deploy/kubernetes/boxes.yaml"
+_CURES = {
+    "RuntimeClass": f"Install gVisor, or name its class in {PREFIX}RUNTIME_CLASS. `none` gives plain containers.",
+    "lacks the runtime": f"Keep boxes on the nodes that have it, with {PREFIX}NODE_SELECTOR.",
+    "cannot be pulled": f"Check {PREFIX}IMAGE and {PREFIX}PULL_SECRETS.",
+    "executable file not found": f"{PREFIX}IMAGE needs `python3` on its PATH.",
+    "failed to load python3": f"{PREFIX}IMAGE needs `python3` on its PATH.",
+    "cannot be scheduled": f"Add nodes, lower the run's memory limit, or check {PREFIX}NODE_SELECTOR and TOLERATIONS.",
+    "quota": "Raise the namespace's quota, or run fewer boxes at once.",
+    "answered 401": "Log in to the cluster again.",
+    "answered 403": f"{_MANIFESTS}, with your user among its role's subjects.",
+    "answered 404": f"{_MANIFESTS}, or set {PREFIX}NAMESPACE.",
+    "cannot be reached": f"Check KUBECONFIG and {PREFIX}CONTEXT.",
+}
+
+
+class KubernetesTier(Tier):
+    """It holds nothing of one event loop, so that a process needs one, and surveys its cluster once."""
+
+    name: TierName = "kubernetes"
+    confinement: Confinement = "box"
+
+    def __init__(self, options: KubernetesOptions) -> None:
+        self._options, self._owner = options, Owner()
+        self._credentials = Credentials(options.context)
+        self._found: ClusterFacts | None = None
+        self._surveying = threading.Lock()
+        self._images_users: dict[str, str] = {}
+
+    def runtime_info(self) -> RuntimeInfo:
+        with ThreadPoolExecutor(1) as apart:  # This thread may have a loop.
+            return apart.submit(asyncio.run, self._survey()).result().runtime
+
+    async def attest(self, seen: Mapping[str, str]) -> Mapping[str, str]:
+        self._check_kernel(seen["kernel"])
+        # A graded program cannot open a socket, so it may run where an agent may not.
+        gap = await self._network_gap()
+        return {"runtime_class": self._options.runtime_class, "pod_network": f"open: {gap}" if gap else "closed"}
+
+    def backstops(self) -> Mapping[str, str]:
+        return {"memory": "cgroup"}
+
+    def cure(self, error: str) -> str:
+        usual = f"See `kubectl -n {self._options.namespace} get events`."
+        return next((cure for sign, cure in _CURES.items() if sign in error), usual)
+
+    async def pin(self, image: str) -> str:
+        """The cluster knows its registries and their secrets, and this host may not. So it is asked to run it."""
+        if "@sha256:" in image or image.startswith("sha256:"):
+            return image
+        shape = replace(cluster_facts.small_shape(image), python_from=(await self._survey()).image)
+        try:
+            pod = await self._start_pod(shape)
+        except InfraFault as error:
+            raise BadInput(f"the cluster cannot run the image {image}: {error}") from error
+        await pod.stop(patiently=False)
+        return states.pod_image(pod.described)
+
+    async def start(self, launch: Launch) -> Channel:
+        found = await self._survey()
+        if launch.spec:
+            return await self._start_agent(launch, launch.spec, found)
+        limits = launch.limits or Limits()
+        shape = shapes.for_runner(limits, self._options, found)
+        processes = max(limits.processes, Limits().processes)  # A reference has the usual limit.
+        return (await self._launch(launch, shape, {}, processes + _OUR_PROCESSES))[0]
+
+    async def reap(self, live: LiveAttempts) -> None:
+        async with self._api() as api:
+            ours = ",".join(map("=".join, jobs.MANAGED.items()))
+            listed = (job["metadata"] for job in await api.find("jobs", labelSelector=ours))
+            for name in await self._owner.dead(
+                [OwnedBox(one["name"], one.get("annotations", {})) for one in listed], live
+            ):
+                await api.delete("jobs", name)
+
+    async def _start_agent(self, launch: Launch, spec: BoxSpec, found: ClusterFacts) -> Pod:
+        user = self._images_users.get(spec.image) if isinstance(spec.image, str) else None
+        shape = shapes.for_agent(spec, self._options, found, knows_user=bool(user))
+        if gap := await self._network_gap():
+            raise StopRun(
+                f"the kubernetes sandbox refuses an agent's box, since its network would be open: {gap}. "
+                f"{_MANIFESTS}, on a cluster whose network plugin enforces NetworkPolicy."
+            )
+        try:
+            pod, seen = await self._launch(launch, shape, shapes.box_terms(spec, found, user), None)
+        except InfraFault as error:
+            if "has runAsNonRoot" in str(error):
+                raise StopRun(f"the image {shape.image} has no user by number but root. {shapes.ROOT_CURE}") from error
+            raise
+        if shape.may_be_root and not shape.user and seen["user"].partition(":")[0] != "0":
+            await pod.stop(patiently=False)  # Only root can run commands as the image's user and as others too.
+            self._images_users[shape.image] = seen["user"]
+            return await self._start_agent(launch, spec, found)
+        return pod
+
+    async def _launch(
+        self, launch: Launch, shape: jobs.PodShape, terms: Mapping[str, str], processes: int | None
+    ) -> tuple[Pod, Mapping[str, str]]:
+        arguments = [word.replace(_FILES, _FILES_IN_POD) for word in launch.python_arguments]
+        files = {path.replace(_FILES, _FILES_IN_POD, 1): content for path, content in launch.files.items()}
+        pod = await self._start_pod(shape, launch.attempt)
+        try:
+            seen = await pod.enter(arguments, files, {**launch.environment, **terms}, processes)
+            self._check_kernel(seen["kernel"], is_needed=shape.may_be_root)  # Nodes differ.
+            if launch.spec and seen["has_network"] and not (await self._survey()).has_network:
+                raise StopRun("the cluster's nodes differ: this one gives a box a network, and the one tried gave none")
+        except BaseException:
+            await pod.stop()
+            raise
+        return pod, seen
+
+    async def _start_pod(self, shape: jobs.PodShape, attempt: int | None = None) -> Pod:
+        return await Pod.start(self._options, self._credentials, shape, self._owner.labels(attempt))
+
+    async def _survey(self) -> ClusterFacts:
+        while not self._surveying.acquire(blocking=False):  # noqa: ASYNC110  (Its holder may be in another loop.)
+            await asyncio.sleep(0.05)
+        try:
+            if not self._found:
+                found = await cluster_facts.take(self._options.image, self._start_pod)
+                self._check_kernel(found.kernel)
+                self._found = found
+            return self._found
+        except InfraFault as error:
+            raise StopRun(f"the kubernetes sandbox cannot start: {error}. {self.cure(str(error))}") from error
+        finally:
+            self._surveying.release()
+
+    def _check_kernel(self, kernel: str, *, is_needed: bool = False) -> None:
+        if kernel != "gVisor" and (is_needed or self._options.promises_gvisor):
+            raise StopRun(
+                f"the RuntimeClass {self._options.runtime_class} is not gVisor: a box saw {kernel}. Check its "
+                "handler in the nodes' container runtime."
+            )
+
+    async def _network_gap(self) -> str | None:
+        """The policies are read each time, since they can change under a server."""
+        if not (found := await self._survey()).has_network:
+            return None
+        async with self._api() as api:
+            gap = policies.gap_in(await api.find("networkpolicies"), jobs.labels_on_pod(jobs.new_name()))
+        if not gap and found.reaches_pods:
+            return "the cluster does not enforce its NetworkPolicy, and a box reached another pod"
+        return gap
+
+    def _api(self) -> KubernetesApi:
+        return KubernetesApi(self._credentials, self._options.namespace)
+
+
+@cache
+def _tier_for(options: str) -> KubernetesTier:
+    return KubernetesTier(KubernetesOptions.model_validate_json(options))
+
+
+def kubernetes_tier(options: KubernetesOptions) -> KubernetesTier:
+    """A command asks for its tier several times, and a survey takes seconds."""
+    return _tier_for(options.model_dump_json())

@@ -1,0 +1,115 @@
+"""The `namespace` tier: Linux namespaces, made by bubblewrap."""
+
+import contextlib
+import os
+import platform
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from evalplane.domain.boxes import TierName
+from evalplane.domain.runs import RuntimeInfo
+from evalplane.sandbox import namespace_shell, unprivileged
+from evalplane.sandbox.process_channel import ProcessChannel
+from evalplane.sandbox.runtime import Runtime
+from evalplane.sandbox.tier import Channel, Confinement, Launch, Tier
+from evalplane.standalone import linux, seccomp
+
+_ISOLATION = (
+    "--unshare-user --unshare-pid --unshare-net --unshare-ipc --unshare-uts --unshare-cgroup-try "
+    "--uid 1000 --gid 1000 --hostname box --cap-drop ALL --new-session --die-with-parent --as-pid-1"
+)
+# /dev/zero is really /dev/full: it reads the same, but cannot be mapped as uncounted shared memory.
+_FILE_SYSTEM = (
+    "--proc /proc --dir /tmp --dev-bind /dev/null /dev/null --dev-bind /dev/full /dev/zero "
+    "--dev-bind /dev/urandom /dev/urandom --dev-bind /dev/urandom /dev/random --symlink /tmp /dev/shm "
+    "--symlink /proc/self/fd /dev/fd --symlink fd/0 /dev/stdin --symlink fd/1 /dev/stdout --symlink fd/2 /dev/stderr"
+)
+_FILTER = ""  # It reaches bubblewrap as the files do, but has no path.
+
+
+@dataclass(frozen=True)
+class NamespaceTier(Tier):
+    bubblewrap: Path
+    runtime: Runtime
+
+    @property
+    def name(self) -> TierName:
+        return "namespace"
+
+    @property
+    def confinement(self) -> Confinement:
+        return "namespaces"
+
+    def runtime_info(self) -> RuntimeInfo:
+        return self.runtime.info
+
+    async def start(self, launch: Launch) -> Channel:
+        contents = dict(launch.files)
+        if launch.spec:
+            from evalplane.sandbox.open_box import refuse_image  # Most runs need none of its imports.
+
+            refuse_image(self.name, launch.spec)
+            contents |= {**namespace_shell.FILES, _FILTER: seccomp.build_for_shell(platform.machine())}
+        files = {path: _memory_file(content) for path, content in contents.items()}
+        try:
+            command = [str(self.bubblewrap), *self._arguments(launch, files)]
+            needs = [self.bubblewrap.parent.parent, *self.runtime.mounts.values()]
+            start = partial(unprivileged.start, command, unprivileged.BOX_UID, needs)
+            return await ProcessChannel.open(partial(start, pass_fds=tuple(files.values()), env={}))
+        finally:
+            for descriptor in files.values():
+                os.close(descriptor)
+
+    def _arguments(self, launch: Launch, files: dict[str, int]) -> Iterator[str]:
+        yield from _ISOLATION.split()
+        runtime = self.runtime if launch.spec else self.runtime.for_runner
+        if launch.spec:
+            yield from namespace_shell.file_system(launch.spec, runtime)
+            environment = {"EVALPLANE_BOX": namespace_shell.description(runtime)}
+        else:
+            yield from _FILE_SYSTEM.split()
+            for place, source in runtime.mounts.items():
+                yield from ("--ro-bind", str(source), place)
+            environment = {"PATH": os.path.dirname(runtime.executable)}
+        for place, descriptor in files.items():
+            yield from ("--seccomp", str(descriptor)) if place == _FILTER else ("--file", str(descriptor), place)
+        for name, value in {**environment, **launch.environment}.items():
+            yield from ("--setenv", name, value)
+        if not launch.spec:
+            yield from ("--remount-ro", "/")
+        yield from ("--chdir", "/", "--", runtime.executable, *launch.python_arguments)
+
+    def cure(self, error: str) -> str:
+        return cure_for(error, Path("/"))
+
+
+def cure_for(error: str, root: Path) -> str:
+    def setting(name: str) -> str | None:
+        with contextlib.suppress(OSError):
+            return (root / "proc/sys" / name).read_text().strip()
+        return None
+
+    if "execvp" in error or "Can't find source" in error or "shared libraries" in error:
+        return "Check that the box's Python runs, and that every user may read its files."
+    if "maximum limit" in error:
+        return "This host's own limits (`ulimit -Ha`) are below the run's. Raise them, or lower the run's."
+    if setting("kernel/apparmor_restrict_unprivileged_userns") == "1":
+        return (
+            "AppArmor restricts user namespaces here, as on Ubuntu 24.04. Use another tier, or allow them: "
+            "sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0"
+        )
+    if setting("user/max_user_namespaces") == "0":
+        return "User namespaces are turned off. Turn them on: sudo sysctl user.max_user_namespaces=15000"
+    if setting("kernel/unprivileged_userns_clone") == "0":
+        return "Only root may make user namespaces. Allow them: sudo sysctl kernel.unprivileged_userns_clone=1"
+    if (root / ".dockerenv").exists() or (root / "run/.containerenv").exists():
+        return "This is a container, and the default profiles forbid namespaces. Use another tier."
+    return "The tier needs Linux with user namespaces and seccomp. `evalplane doctor` names a tier that works."
+
+
+def _memory_file(content: bytes) -> int:
+    descriptor = linux.memory_file()
+    os.pwrite(descriptor, content, 0)
+    return descriptor

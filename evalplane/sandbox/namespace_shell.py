@@ -1,0 +1,65 @@
+"""What a solver's or a grader's box holds on the `namespace` tier: the host's tools, read-only, on an empty root."""
+
+import json
+import os
+import platform
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from evalplane.domain.boxes import MIB, BoxSpec
+from evalplane.sandbox import host_tools
+from evalplane.sandbox.runtime import Runtime
+
+_FOLDER, _HOME = "/workspace", "/home/box"
+_CERTIFICATES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem")
+_BUNDLE = "/etc/ssl/cert.pem"
+
+FILES = {
+    "/etc/passwd": f"box:x:1000:1000::{_HOME}:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n".encode(),
+    "/etc/group": b"box:x:1000:\nnogroup:x:65534:\n",
+    "/etc/hosts": b"127.0.0.1 localhost box\n::1 localhost\n",
+    "/etc/nsswitch.conf": b"passwd: files\ngroup: files\nhosts: files\n",
+}
+
+
+def host_files(runtime: Runtime) -> tuple[dict[str, str], dict[str, Path]]:
+    """The links' targets, and the sources of the read-only mounts, each by its place in the box."""
+    tools = host_tools.programs()
+    links = {str(path): os.readlink(path) for path in tools if path.is_symlink()}
+    shown = [path for path in [*tools, *host_tools.settings()] if str(path) not in links and path.exists()]
+    mounts = {str(path): path.resolve() for path in shown}
+    if bundle := next((Path(path) for path in _CERTIFICATES if os.path.isfile(path)), None):
+        mounts[_BUNDLE] = bundle.resolve()
+        if not bundle.is_relative_to("/etc/ssl/certs"):
+            mounts[str(bundle)] = bundle.resolve()
+    for place, source in runtime.mounts.items():
+        if not any(Path(place).is_relative_to(path) for path in tools):
+            mounts[place] = source
+    if runtime.on_host != Path(runtime.executable):  # conda's tools, such as openssl, look where they were installed.
+        mounts[str(runtime.on_host.parent.parent)] = runtime.on_host.parent.parent
+    return links, mounts
+
+
+def file_system(spec: BoxSpec, runtime: Runtime) -> Iterator[str]:
+    """Bubblewrap's arguments. One tmpfs is the root, so `disk` holds for all that is written, wherever."""
+    yield from ("--size", str(spec.disk), "--tmpfs", "/", "--proc", "/proc", "--dev", "/dev")
+    yield from ("--size", str(min(spec.disk, 64 * MIB)), "--tmpfs", "/dev/shm", "--remount-ro", "/dev")
+    yield from ("--perms", "1777", "--dir", "/tmp", "--perms", "1777", "--dir", "/var/tmp", "--dir", _HOME)
+    links, mounts = host_files(runtime)
+    for place, target in links.items():
+        yield from ("--symlink", target, place)
+    for place, source in mounts.items():
+        yield from ("--ro-bind", str(source), place)
+
+
+def description(runtime: Runtime) -> str:
+    """For the box's main process."""
+    folders = [f"{_HOME}/.local/bin", os.path.dirname(runtime.executable), "/usr/local/bin", "/usr/bin", "/bin"]
+    environment = {"PATH": ":".join(dict.fromkeys([*folders, "/usr/sbin", "/sbin"])), "HOME": _HOME, "LANG": "C.UTF-8"}
+    if any(map(os.path.isfile, _CERTIFICATES)):
+        environment["SSL_CERT_FILE"] = _BUNDLE  # The run's Python looks where it was installed.
+    # Before Linux 5.14 the limit counts all of the user's processes on the host.
+    counts_alone = [*map(int, re.findall(r"\d+", platform.release())[:2])] >= [5, 14]
+    abilities = {"meter": True, "root_is_memory": True, "process_rlimit": counts_alone}
+    return json.dumps({"folder": _FOLDER, "environment": environment, **abilities})

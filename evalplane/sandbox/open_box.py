@@ -1,0 +1,82 @@
+"""Opens a solver's or a grader's box on any tier."""
+
+import importlib.util
+import marshal
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from evalplane.domain.boxes import Box, BoxSpec, EgressDecision
+from evalplane.domain.errors import StopRun
+from evalplane.sandbox.egress.rules import OperatorRules
+from evalplane.sandbox.egress.server import EgressProxy
+from evalplane.sandbox.linked_box import LinkedBox
+from evalplane.sandbox.tier import Launch, Tier
+
+# In the order of their imports.
+_MODULES = ("link", "users", "processes", "leftovers", "commands", "files", "trees", "main")
+
+# The program comes over the channel, so that the box needs no file of ours, and holds none that could be changed.
+# Without `ssl`, asyncio is imported in half the time.
+_BOOT = """
+import marshal, os, sys
+def read(length):
+    data = b""
+    while len(data) < length:
+        data += os.read(0, length - len(data)) or os._exit(0)
+    return data
+sys.modules["ssl"] = None
+tag, modules = marshal.loads(read(int.from_bytes(read(4), "little")))
+for name, package, source, code in modules:
+    module = sys.modules[name] = type(sys)(name)
+    module.__package__ = package
+    exec(marshal.loads(code) if tag == sys.implementation.cache_tag else compile(source, name, "exec"), vars(module))
+os._exit(module.main(float(sys.argv[1])))
+"""
+
+
+@cache
+def _program() -> bytes:
+    modules = []
+    for name in ("", ".linux", ".memory", ".box", *(f".box.{one}" for one in _MODULES)):
+        found: Any = importlib.util.find_spec(f"evalplane.standalone{name}")
+        source, code = found.loader.get_source(found.name), found.loader.get_code(found.name)
+        modules.append((found.name, found.parent, source, marshal.dumps(code)))
+    data = marshal.dumps((sys.implementation.cache_tag, modules), 4)
+    return len(data).to_bytes(4, "little") + data
+
+
+def refuse_image(tier: str, spec: BoxSpec) -> None:
+    """For a tier that has no images."""
+    if spec.image is not None:
+        image = f"the image {spec.image}" if isinstance(spec.image, str) else "an image from a Dockerfile"
+        raise StopRun(f"the {tier} sandbox cannot run {image}. Use --sandbox container, gvisor or kubernetes.")
+
+
+async def open_box(
+    tier: Tier,
+    spec: BoxSpec,
+    *,
+    attempt: int | None,
+    on_egress: Callable[[EgressDecision], None],
+    operator: OperatorRules | None = None,
+) -> Box:
+    """The caller stops the box. If this fails or is cancelled, nothing is left."""
+    if spec.needs_own_paths and tier.confinement in ("host", "none"):
+        raise StopRun(
+            f"these tasks need their own paths, such as /tests, and the {tier.name} sandbox shares the host's files. "
+            "Start a run with --sandbox namespace, container, gvisor or kubernetes."
+        )
+    proxy = EgressProxy(spec.egress, on_egress, operator or OperatorRules.from_environment())
+    program = _program()
+    arguments = ["-ISB", "-X", "utf8", "-c", _BOOT, str(spec.most_seconds)]
+    channel = await tier.start(Launch(arguments, {}, {}, spec, attempt))
+    box = LinkedBox(channel, proxy, spec)
+    try:
+        channel.send(program)
+        await box.start()
+    except BaseException:
+        await box.stop()
+        raise
+    return box

@@ -1,0 +1,59 @@
+"""Whose a box is, and whether that owner is dead. For tiers whose boxes can outlive the process that started them."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from evalplane.sandbox.host import is_known_dead, process_identity
+from evalplane.sandbox.tier import LiveAttempts
+
+STORE, PROCESS, ATTEMPT = "evalplane.store", "evalplane.process", "evalplane.attempt"
+
+# An owner that lives asks its box why it ended, and removes it, well within this time.
+ABANDONED_SECONDS = 120.0
+
+
+class OwnedBox(NamedTuple):
+    name: str
+    labels: Mapping[str, str]
+    ended_seconds_ago: float | None = None
+
+
+class Owner:
+    """This process. It learns its store from the first `dead`, which comes before any attempt's box."""
+
+    def __init__(self) -> None:
+        self._store = ""
+
+    def labels(self, attempt: int | None) -> dict[str, str]:
+        """All three are always set, or a box would inherit its image's."""
+        return {STORE: self._store, PROCESS: process_identity(), ATTEMPT: "" if attempt is None else str(attempt)}
+
+    async def dead(self, boxes: Iterable[OwnedBox], live: LiveAttempts | None) -> list[str]:
+        """Whatever cannot be judged from here is left alone: another store's leases, another machine's processes."""
+        if live is not None and not self._store:
+            self._store = await live.store()
+        dead, leased = [], {}
+        for name, labels, ended_seconds_ago in boxes:
+            if (ended_seconds_ago or 0.0) > ABANDONED_SECONDS or _has_died(labels.get(PROCESS, "")):
+                dead.append(name)
+            elif labels.get(STORE) == self._store and (token := labels.get(ATTEMPT, "")).isdecimal():
+                leased[name] = int(token[:18])
+        if live is None or not leased:
+            return dead
+        alive = await live(set(leased.values()))
+        return dead + [name for name, token in leased.items() if token not in alive]
+
+
+def _has_died(process: str) -> bool:
+    try:
+        if not is_known_dead(process):
+            return False
+        os.kill(int(process.split()[-2]), 0)
+    except ProcessLookupError:
+        return True
+    except PermissionError:  # Another user's, which /proc may hide.
+        return False
+    except (ValueError, OverflowError):  # Not a label of ours.
+        return False
+    return True

@@ -1,0 +1,147 @@
+"""Tries a tier with a known program before any work, and fails closed."""
+
+import os
+import platform
+import socket
+from collections.abc import Mapping
+from contextlib import aclosing
+from typing import Any
+
+from evalplane import __version__
+from evalplane.domain.errors import InfraFault, StopRun
+from evalplane.domain.limits import Limits
+from evalplane.domain.programs import Cases, Failure, Program, pack_inputs
+from evalplane.domain.trials import WorkerFacts
+from evalplane.sandbox.host import process_identity
+from evalplane.sandbox.pool import Boxes
+from evalplane.sandbox.runner import Killed, Usage
+from evalplane.sandbox.tier import Confinement, Tier
+
+# One function for each kind of confinement.
+_WITNESS = """
+import _socket, ctypes, errno, os
+
+def fails(action, *arguments):
+    try:
+        action(*arguments)
+    except OSError as error:
+        return error.errno
+
+def powers(*kinds):
+    with open("/proc/self/status") as file:
+        status = dict(line.split(":", 1) for line in file)
+    ask = lambda option: str(ctypes.CDLL(None).prctl(option, *[ctypes.c_long(0)] * 4))
+    capabilities = max(int(status[kind], 16) for kind in kinds)
+    return {"capabilities": str(capabilities), "no_new_privileges": ask(39), "seccomp_mode": ask(21)}
+
+def namespaces():
+    return {
+        **powers("CapPrm", "CapBnd"),
+        "processes": " ".join(name for name in os.listdir("/proc") if name.isdigit()),
+        "root": "read-only" if os.statvfs("/").f_flag & os.ST_RDONLY else "writable",
+        "network": os.readlink("/proc/self/ns/net"),
+    }
+
+def beside_the_server():
+    server = f"/proc/{os.getppid()}"
+    doors = [(f"{server}/{name}", os.O_NONBLOCK | way) for name in ("mem", "fd/0", "fd/1", "fd/3") for way in (0, 1)]
+    is_shielded = all(fails(os.open, *door) for door in doors)
+    return {
+        **powers("CapPrm"),
+        "user": "not root" if os.geteuid() else "root",
+        "network": "closed" if fails(_socket.socket) == errno.ENETDOWN else "open",
+        "server": "shielded" if is_shielded else "exposed",
+    }
+
+def box():
+    with open("/proc/self/mounts") as mounts, open("/proc/net/dev") as devices:
+        options = [line.split()[3].split(",") for line in mounts if line.split()[1] == "/"]
+        interfaces = sorted(line.split(":")[0].strip() for line in devices if ":" in line)
+    return {
+        **beside_the_server(),
+        "root": "read-only" if options and "ro" in options[-1] else "writable",
+        "interfaces": " ".join(interfaces),
+    }
+
+def host():
+    return {
+        **beside_the_server(),
+        "host_files": "closed" if fails(os.listdir, "/") == errno.EACCES else "open",
+        "other_processes": "hidden" if fails(os.kill, 1, 0) == errno.ESRCH else "can be signalled",
+    }
+
+def none():
+    return {"isolation": "none"}
+"""
+_POWERLESS = {"capabilities": "0", "no_new_privileges": "1", "seccomp_mode": "2"}
+_BESIDE_THE_SERVER = {**_POWERLESS, "user": "not root", "network": "closed", "server": "shielded"}
+_EXPECTED: dict[Confinement, dict[str, str]] = {
+    "namespaces": {**_POWERLESS, "processes": "1", "root": "read-only", "network": "private"},
+    "box": {**_BESIDE_THE_SERVER, "root": "read-only"},
+    "host": _BESIDE_THE_SERVER,
+    "none": {},
+}
+
+
+def facts_without_boxes() -> WorkerFacts:
+    return WorkerFacts(
+        host=socket.gethostname(),
+        process=process_identity(),
+        version=__version__,
+        kernel=platform.release(),
+        machine=platform.machine(),
+        tier=None,
+        proof={},
+        enforced_by={},
+    )
+
+
+async def prove(boxes: Boxes, limits: Limits) -> WorkerFacts:
+    """The run's own limits apply, so that one that this host cannot set is found now."""
+    tier = boxes.pool.tier
+    seen, abilities = await _look_around(boxes._replace(limits=limits))
+    expected = dict(_EXPECTED[tier.confinement])
+    if tier.confinement == "namespaces":
+        seen["network"] = "shared" if seen["network"] == os.readlink("/proc/self/ns/net") else "private"
+    elif tier.confinement == "box":
+        seen["kernel"] = "gVisor" if abilities["gvisor"] else f"Linux {abilities['kernel']}"
+    elif tier.confinement == "host":
+        seen["landlock"] = f"version {abilities['landlock']}" if abilities["landlock"] else "missing"
+        expected |= {"host_files": "closed"} if abilities["landlock"] else {}
+        expected |= {"other_processes": "hidden"} if abilities["mediated"] else {}
+    if not expected.items() <= seen.items():
+        raise StopRun(f"the {tier.name} sandbox does not isolate: a program inside it saw {seen}")
+    proof = {**seen, **await tier.attest(seen)}
+    facts = {"tier": tier.name, "proof": proof, "enforced_by": _enforced_by(tier, abilities)}
+    return facts_without_boxes().model_copy(update=facts)
+
+
+async def _look_around(boxes: Boxes) -> tuple[dict[str, str], Mapping[str, Any]]:
+    """What the witness saw, and what the server says that it can do."""
+    tier, cases = boxes.pool.tier, Cases(pack_inputs([[]]), [30.0], 30.0, 30.0, boxes.limits)
+    try:
+        async with (
+            boxes.runner(0) as runner,
+            aclosing(runner.execute(Program(_WITNESS, tier.confinement), cases, Usage())) as batches,
+        ):
+            outcome = [outcome async for batch in batches for outcome in batch][-1]
+    except (InfraFault, Killed) as error:
+        cause = str(error).rstrip(".")
+        raise StopRun(f"the {tier.name} sandbox cannot start: {cause}. {tier.cure(str(error))}") from error
+    if isinstance(outcome, Failure):
+        raise StopRun(f"the {tier.name} sandbox fails a known-good program: {outcome.reason}")
+    return outcome.value(), runner.abilities
+
+
+def _enforced_by(tier: Tier, abilities: Mapping[str, Any]) -> dict[str, str]:
+    at_once = "rlimit, " if abilities["process_rlimit"] else "seccomp, " if abilities.get("mediated") else ""
+    means = {
+        "time": "meter",
+        "memory": "rlimit, meter",
+        "processes": f"{at_once}meter",
+        "disk": "tmpfs" if tier.confinement == "namespaces" else "rlimit, meter",
+        "output": "meter",
+    }
+    for limit, backstop in tier.backstops().items():
+        means[limit] = f"{means[limit]}, {backstop}" if limit in means else backstop
+    return means

@@ -1,4 +1,4 @@
-"""A pytest plugin that puts the tests on PgBouncer and SeaweedFS: `pytest -p tests.on_own_storage tests/test_gc.py`."""
+"""A pytest plugin that puts the tests on PgBouncer and SeaweedFS: `pytest -p tests.on_own_storage tests/control_plane/test_gc.py`."""
 
 from contextlib import ExitStack
 from urllib.parse import urlsplit

@@ -13,7 +13,7 @@ from evalplane.domain.programs import Cases, Failure, Program, Script, pack_inpu
 from evalplane.sandbox.imports import modules_to_preload
 from evalplane.sandbox.pool import BoxPool
 from evalplane.sandbox.runner import Usage
-from tests.test_every_tier import working_tier
+from tests.sandbox.test_every_tier import working_tier
 
 # Each defines `f`, which gives 7.
 PROGRAMS = {

@@ -12,6 +12,7 @@ from openai.types.responses.response_create_params import ResponseCreateParamsSt
 
 from evalplane.executor.gateway.dialects import write_request
 from tests.agents import EXAMPLES, results_of
+from tests.executor.test_replies import read, stream
 from tests.providers import (
     Refusal,
     Turn,
@@ -22,7 +23,6 @@ from tests.providers import (
     response_items,
     thought,
 )
-from tests.test_replies import read, stream
 
 CALL = ("count", {"up_to": 3})
 THINKS_AND_CALLS = Turn("", thinks=2000, call=CALL)

@@ -12,8 +12,8 @@ from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Failure, Program, Script, pack_inputs
 from evalplane.sandbox.pool import BoxPool
 from evalplane.sandbox.runner import Usage
-from tests.test_sandbox import SEARCH_OWN_MEMORY, function
-from tests.test_scripts import ECHOES
+from tests.sandbox.test_sandbox import SEARCH_OWN_MEMORY, function
+from tests.sandbox.test_scripts import ECHOES
 
 MIB = 1 << 20
 NEEDS = {"container": "podman", "gvisor": "gvisor"}

@@ -1,4 +1,4 @@
-"""How much of gVisor's CPU time is excused as a wait for the host. tests/test_containers.py tries it under gVisor."""
+"""How much of gVisor's CPU time is excused as a wait for the host. tests/sandbox/test_containers.py tries it under gVisor."""
 
 import itertools
 import signal

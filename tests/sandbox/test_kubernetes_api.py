@@ -19,8 +19,8 @@ from evalplane.sandbox.kubernetes.tier import KubernetesTier
 from evalplane.sandbox.owners import PROCESS, Owner
 from evalplane.sandbox.tier import Launch
 from tests.api_server import NAMESPACE, ApiServer, path_of, until
+from tests.sandbox.test_kubernetes import GVISOR, OPTIONS, PINNED, PLAIN
 from tests.storage_support import free_ports
-from tests.test_kubernetes import GVISOR, OPTIONS, PINNED, PLAIN
 
 AGENT = Launch([], {}, {}, BoxSpec())
 

@@ -11,7 +11,7 @@ from evalplane.executor.containment import programs as hostile
 from evalplane.executor.containment.canaries import Canaries
 from evalplane.executor.containment.suite import check
 from evalplane.sandbox import unprivileged
-from tests.test_every_tier import working_tier
+from tests.sandbox.test_every_tier import working_tier
 
 
 def results_on(tier):

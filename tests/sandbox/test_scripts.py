@@ -11,7 +11,7 @@ from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Failure, Program, Script
 from evalplane.sandbox.pool import BoxPool
 from evalplane.sandbox.runner import Usage
-from tests.test_sandbox import SEARCH_OWN_MEMORY
+from tests.sandbox.test_sandbox import SEARCH_OWN_MEMORY
 
 MIB = 1 << 20
 

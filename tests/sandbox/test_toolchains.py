@@ -21,7 +21,7 @@ from evalplane.sandbox.pool import BoxPool
 from evalplane.sandbox.runner import Usage
 from tests.box_support import opened
 from tests.isolation import why_no_hosts
-from tests.test_every_tier import working_tier
+from tests.sandbox.test_every_tier import working_tier
 
 TIERS = ["namespace", "restricted", *(pytest.param(name, marks=pytest.mark.long) for name in ("container", "gvisor"))]
 

@@ -23,7 +23,7 @@ _GARBAGE = (2_000, 10_000)
 
 def on_own_storage(scratch: Path) -> str:
     report = scratch / "junit.xml"
-    files = [f"tests/test_{name}.py" for name in _TESTS]
+    files = [next(ROOT.glob(f"tests/*/test_{name}.py")) for name in _TESTS]
     pytest = [sys.executable, "-m", "pytest", "-q", "-p", "tests.on_own_storage", f"--junitxml={report}"]
     pytest += ["-k", "not a_crashed_database_comes_back"]
     subprocess.run([*pytest, *files], cwd=ROOT, check=True, env={**os.environ, "EVALPLANE_TESTS_MAY_NOT_SKIP": "1"})

@@ -8,7 +8,7 @@ import zipfile
 import psycopg
 
 from evalplane.control_plane.bucket import Objects
-from evalplane.control_plane.outages import Patience
+from evalplane.control_plane.outages import OutageTimer
 from tests.support import ROOT
 
 RUNS = ROOT / "tests/released_runs"
@@ -19,7 +19,7 @@ UNFINISHED = ["half-model", "half-capped", "half-contest", "half-authored", "hal
 
 def restore(url, bucket):
     """Into an empty database and prefix, at schema 0006."""
-    objects = Objects(bucket, Patience(30))
+    objects = Objects(bucket, OutageTimer(30))
     with zipfile.ZipFile(RUNS / "store.zip") as archive, psycopg.connect(url) as connection:
         connection.execute(archive.read("database.sql").decode())
         for key in set(archive.namelist()) - {"database.sql"}:

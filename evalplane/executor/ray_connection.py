@@ -85,7 +85,7 @@ def _private(cpus: int) -> Iterator[None]:
         "RAY_AUTH_TOKEN": _PRIVATE_TOKEN,
         "RAY_memory_monitor_refresh_ms": "0",  # A box that nears its limit must not cost its worker.
     }
-    janitor = subprocess.Popen(
+    cleanup = subprocess.Popen(
         [sys.executable, "-ISB", janitor_script.__file__, folder], stdin=subprocess.PIPE, start_new_session=True
     )
     try:
@@ -118,7 +118,7 @@ def _private(cpus: int) -> Iterator[None]:
             finally:
                 ray.shutdown(wait_for_processes=True)
     finally:
-        janitor.communicate()
+        cleanup.communicate()
 
 
 @contextmanager

@@ -115,27 +115,27 @@ class Runner:
         self.is_idle = False
         preloaded = modules_to_preload(program) if cases.limits.memory >= _MIN_MEMORY_TO_PRELOAD else []
         self._box.send(_run_frame(program, cases, preloaded))
-        referee = LimitChecker(cases, preloads=bool(preloaded))
+        checker = LimitChecker(cases, preloads=bool(preloaded))
         feeding = _Feeding(self._box, cases.inputs, len(cases.seconds)) if callable(cases.inputs) else None
         try:
             while True:
                 if feeding:
-                    feeding.feed_beyond(referee.finished_cases)
+                    feeding.feed_beyond(checker.finished_cases)
                 kind, payload = await self._frame()
                 outcomes: list[Outcome] = []
                 if kind == wire.RESULTS:
-                    was_preloading = referee.is_preloading
-                    outcomes = referee.on_results(payload)
-                    if was_preloading and not referee.is_preloading:
+                    was_preloading = checker.is_preloading
+                    outcomes = checker.on_results(payload)
+                    if was_preloading and not checker.is_preloading:
                         self._box.send(wire.FRAME.pack(wire.START_CLOCK, 0))
                 elif kind == wire.TICK:
-                    if failure := referee.on_tick(*wire.CHARGED.unpack(payload)):
+                    if failure := checker.on_tick(*wire.CHARGED.unpack(payload)):
                         outcomes = [failure]
                     elif should_end and should_end(wire.CHARGED.unpack(payload)[0]):
                         self._box.send(wire.FRAME.pack(wire.KILL, 0))
                 else:
                     status, breach = self._on_exit(payload, usage)
-                    if failure := referee.on_exit(status, breach):
+                    if failure := checker.on_exit(status, breach):
                         if not breach and os.waitstatus_to_exitcode(status) == -signal.SIGKILL:
                             raise Killed(failure)
                         yield [failure]
@@ -145,7 +145,7 @@ class Runner:
                     if isinstance(outcomes[-1], Failure):
                         break
         except BoxOutOfMemory:
-            if failure := referee.on_exit(0, wire.MEMORY_BREACH):
+            if failure := checker.on_exit(0, wire.MEMORY_BREACH):
                 yield [failure]
             return
         except GeneratorExit:

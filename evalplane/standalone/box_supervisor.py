@@ -1,6 +1,6 @@
 """Keeps a solver's or a grader's box on the host: confines its main process, and at the end removes all that it made.
 
-usage: warden PYTHON_ARGUMENT..., with the terms in EVALPLANE_HOST, as for the warm runner.
+usage: box_supervisor PYTHON_ARGUMENT..., with the terms in EVALPLANE_HOST, as for the warm runner.
 """
 
 from __future__ import annotations

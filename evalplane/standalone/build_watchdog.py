@@ -1,6 +1,6 @@
 """Runs a build for a limited time, and no longer than the process that asked for it, even one killed by `kill -9`.
 
-usage: tether.py INPUT_DESCRIPTOR SECONDS PATIENCE COMMAND..., with a pipe from that process as standard input.
+usage: build_watchdog.py INPUT_DESCRIPTOR SECONDS PATIENCE COMMAND..., with a pipe from that process as standard input.
 
 A Podman that is signalled leaves its step running and mounted, but one whose step fails cleans up. So for PATIENCE
 seconds only the steps are killed. Of what the command printed, only the end is passed on.

@@ -1,6 +1,6 @@
 """Cleans up after a private Ray when the command that started it ends, even by `kill -9`.
 
-usage: janitor.py FOLDER, with a pipe from that command as standard input.
+usage: ray_cleanup.py FOLDER, with a pipe from that command as standard input.
 
 Ray's agents outlive it by a minute. They are known by their HOME, which is FOLDER. One that has written its title
 over its variables is known by its log in FOLDER.

@@ -110,7 +110,7 @@ ABSENT_WHEN_SHARING = {
     "msgsnd": (69, 189),
     "removexattr": (197, 14),
     "sched_setparam": (142, 118),
-    "seccomp": (317, 277),  # With a mediator of its own, a job could overrule ours.
+    "seccomp": (317, 277),  # With a notification handler of its own, a job could overrule ours.
     "semctl": (66, 191),
     "semop": (65, 193),
     "semtimedop": (220, 192),
@@ -226,7 +226,7 @@ def _mediated_names() -> dict[int | None, str]:
 
 
 def syscall_name(number: int) -> str:
-    """Of a call that was sent to the mediator."""
+    """Of a call that was sent to the notification handler."""
     return _mediated_names().get(number, "clone")
 
 
@@ -304,6 +304,6 @@ class Filter:
         linux.prctl(linux.PR_SET_SECCOMP, filter_mode, ctypes.addressof(self._program))
 
     def install_with_listener(self) -> int:
-        """Gives the descriptor on which a mediator is asked."""
+        """Gives the descriptor on which a notification handler is asked."""
         set_filter, new_listener = 1, 8
         return linux.call(self._seccomp, set_filter, new_listener, ctypes.addressof(self._program))

@@ -26,7 +26,7 @@ _LONGEST_PATH, _TIMES_BYTES = 4096, 32
 
 
 def is_possible(guard: seccomp.Filter) -> bool:
-    """Also false below another mediator, as in some containers: the kernel allows only one."""
+    """Also false below another notification handler, as in some containers: the kernel allows only one."""
     release = os.uname().release.split(".")
     if (int(release[0]), int(release[1].partition("-")[0])) < (5, 5):
         return False

@@ -202,8 +202,8 @@ LOWERED = {
     "Harbor tasks in a dataset": ("adapters.harbor.folders._MAX_TASKS", 2, lambda: harbor(tasks=3)),
     "the files in such a folder": ("adapters.harbor.folders._MAX_FILES", 1, lambda: harbor(large="tests/second")),
     "a bundle's files": ("reports.bundles.archive.MAX_MEMBERS", 5, bundle),
-    "one row of a bundle": ("reports.bundles.parsing.MAX_ROW_BYTES", 20, bundle),
-    "its manifest or report": ("reports.bundles.reading.MAX_DOCUMENT_BYTES", 20, bundle),
+    "one row of a bundle": ("reports.bundles.row_parser.MAX_ROW_BYTES", 20, bundle),
+    "its manifest or report": ("reports.bundles.reader.MAX_DOCUMENT_BYTES", 20, bundle),
 }
 CASES = {"cases": [{"args": [], "expected": 1}], "entry_point": "f"}
 REWARD_REQUESTS = {
@@ -213,6 +213,7 @@ REWARD_REQUESTS = {
         {"tests": CASES | {"cases": CASES["cases"] * (n + 1)}},
     ),
     "one of its programs, completions or asserts": lambda n: (["x" * (n + 1)], {}),
+    "one of its integers": lambda n: (["x"], {"tests": CASES | {"cases": [{"args": [], "expected": 10**n}]}}),
     "its labels, of 100 characters each": lambda n: (["x"], {"labels": {f"k{key}": "v" for key in range(n + 1)}}),
 }
 ROUTES = {"a JSON body": "runs", "an upload": "uploads", "the body of a request for rewards": "rewards"}

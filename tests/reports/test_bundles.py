@@ -298,7 +298,7 @@ def test_what_it_unpacks_to_is_capped(command, here, parts, monkeypatch):
     for module, limit, why in [
         (archive, "MAX_MEMBERS", "limit of 5 files"),
         (archive, "_MAX_DIRECTORY_BYTES", "limit of 5 bytes"),
-        (parsing, "MAX_ROW_BYTES", "line 1 is over"),
+        (row_parser, "MAX_ROW_BYTES", "line 1 is over"),
     ]:
         with monkeypatch.context() as patch:
             patch.setattr(module, limit, 5)

@@ -20,7 +20,6 @@ from evalplane.domain.errors import StopRun
 from evalplane.domain.hosts import host_pattern, parse_host
 from evalplane.sandbox.conformance.fixtures import output
 from evalplane.sandbox.egress import connections
-from evalplane.sandbox.egress import server as egress
 from evalplane.sandbox.egress.rules import EgressRules, OperatorRules, is_public
 from tests.box_support import ScriptedBox, in_a_loop, opened
 from tests.isolation import why_no_hosts
@@ -301,7 +300,7 @@ async def test_the_next_address_is_tried_when_one_refuses():
 
 @in_a_loop
 async def test_reports_are_bounded_and_a_flood_hides_no_new_host(monkeypatch):
-    monkeypatch.setattr(egress, "MAX_DECISIONS", 3)
+    monkeypatch.setattr("evalplane.sandbox.egress.server.MAX_DECISIONS", 3)
     async with opened(tier := ScriptedBox(), decisions := []):
         for name in "aaaaaabcdefg":
             assert "403" in await ask(tier, get(f"http://{name}.test/"))

@@ -12,7 +12,6 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy
@@ -25,7 +24,7 @@ from evalplane.control_plane.store import rewards as store
 from evalplane.standalone import trainer
 from tests.contests import stdio_row
 from tests.servers import Served
-from tests.support import Workspace, descendants, wait_for
+from tests.support import ROOT, Workspace, descendants, wait_for
 
 CONFIG = """
 tasksets = ["starter"]
@@ -213,7 +212,7 @@ def test_a_record_says_which_kind_of_grading_a_reward_had(rewards, command):
 
 def test_a_record_of_the_first_release_opens_and_replays(rewards, command, database):
     """That release wrote it. Its grader let item 1 judge itself, and blamed item 2 for a broken preamble."""
-    stored = json.loads((Path(__file__).parent / "recorded" / "released_rewards.json").read_text())
+    stored = json.loads((ROOT / "tests/recorded/released_rewards.json").read_text())
     request_id = json.loads(stored["result"])["id"]
     database.execute(
         """

@@ -1,4 +1,4 @@
-"""The job and the referee, joined by a file instead of a box."""
+"""The job and the limit checker, joined by a file instead of a box."""
 
 import gc
 import tempfile
@@ -57,10 +57,10 @@ def test_views(view, expected):
 
 @given(st.integers(1, 40))
 def test_records_may_arrive_in_any_pieces(size):
-    data, referee = records_of("f = lambda x: 'y' * (x - 1) * 40_000"), LimitChecker(CASES)
-    small, large = [one for at in range(0, len(data), size) for one in referee.on_results(data[at : at + size])]
+    data, checker = records_of("f = lambda x: 'y' * (x - 1) * 40_000"), LimitChecker(CASES)
+    small, large = [one for at in range(0, len(data), size) for one in checker.on_results(data[at : at + size])]
     assert (small.value(), large.is_digest) == ("", True)
-    assert referee.on_exit(0, wire.NO_BREACH) is None
+    assert checker.on_exit(0, wire.NO_BREACH) is None
 
 
 forged = st.builds(record, st.integers(0, 13), st.binary(max_size=50), st.floats(width=32)) | st.binary(max_size=12)
@@ -68,9 +68,9 @@ forged = st.builds(record, st.integers(0, 13), st.binary(max_size=50), st.floats
 
 @given(st.lists(forged, max_size=6).map(b"".join))
 def test_nothing_that_a_program_writes_is_a_fault_of_ours(noise):
-    referee = LimitChecker(CASES)
-    outcomes = referee.on_results(record(wire.READY) + record(wire.LOADED) + noise)
-    ending = outcomes.pop() if outcomes and isinstance(outcomes[-1], Failure) else referee.on_exit(0, wire.NO_BREACH)
+    checker = LimitChecker(CASES)
+    outcomes = checker.on_results(record(wire.READY) + record(wire.LOADED) + noise)
+    ending = outcomes.pop() if outcomes and isinstance(outcomes[-1], Failure) else checker.on_exit(0, wire.NO_BREACH)
     assert ending.status.is_capability if ending else len(outcomes) == 2
     assert all(isinstance(outcome.preview(), str) for outcome in outcomes)
 
@@ -83,31 +83,31 @@ def test_trouble_before_the_program_is_read_is_a_fault_of_ours():
 
 
 def test_time_spent_on_earlier_calls_is_not_held_against_the_next():
-    referee = LimitChecker(CASES)
-    referee.on_results(record(wire.READY) + record(wire.LOADED))
-    assert not any(referee.on_tick(charged) for charged in (0.0, 0.1, 0.9))
-    referee.on_results(record(wire.VALUE, b"N", 0.9))
-    assert not any(referee.on_tick(charged) for charged in (0.9, 1.0, 1.9))
-    assert referee.on_tick(2.1)[:3] == (Status.TIMEOUT, "over the time limit of 1 s", 1)
+    checker = LimitChecker(CASES)
+    checker.on_results(record(wire.READY) + record(wire.LOADED))
+    assert not any(checker.on_tick(charged) for charged in (0.0, 0.1, 0.9))
+    checker.on_results(record(wire.VALUE, b"N", 0.9))
+    assert not any(checker.on_tick(charged) for charged in (0.9, 1.0, 1.9))
+    assert checker.on_tick(2.1)[:3] == (Status.TIMEOUT, "over the time limit of 1 s", 1)
 
 
 def test_time_that_the_meter_excuses_is_taken_off_that_call_alone():
-    referee = LimitChecker(CASES)
-    referee.on_results(record(wire.READY) + record(wire.LOADED))
-    referee.on_tick(0.5, 0, 2.5)
-    assert referee.on_results(record(wire.VALUE, b"N", 2.75))[0].seconds == 0.25
-    referee.on_tick(0.6, 0, 2.75)
-    assert referee.on_results(record(wire.VALUE, b"N", 1.5))[0].status == Status.TIMEOUT
+    checker = LimitChecker(CASES)
+    checker.on_results(record(wire.READY) + record(wire.LOADED))
+    checker.on_tick(0.5, 0, 2.5)
+    assert checker.on_results(record(wire.VALUE, b"N", 2.75))[0].seconds == 0.25
+    checker.on_tick(0.6, 0, 2.75)
+    assert checker.on_results(record(wire.VALUE, b"N", 1.5))[0].status == Status.TIMEOUT
 
 
 def test_a_wait_that_fell_on_a_digest_is_not_taken_off_the_call():
-    referee = LimitChecker(CASES)
-    referee.on_results(record(wire.READY) + record(wire.LOADED))
-    referee.on_tick(0.5, 0, 2.0)
-    assert referee.on_results(record(wire.DIGEST, wire.SUMMARY.pack(bytes(32), 1, 3.0), 1.0))[0].seconds == 0.5
+    checker = LimitChecker(CASES)
+    checker.on_results(record(wire.READY) + record(wire.LOADED))
+    checker.on_tick(0.5, 0, 2.0)
+    assert checker.on_results(record(wire.DIGEST, wire.SUMMARY.pack(bytes(32), 1, 3.0), 1.0))[0].seconds == 0.5
 
 
 def test_a_job_without_tests_may_outlast_a_tick():
-    referee = LimitChecker(Cases(pack_inputs([]), [], 5.0, 5.0, Limits()))
-    assert referee.on_results(b"".join(wire.RECORD.pack(kind, 0, 0.0) for kind in (wire.READY, wire.LOADED))) == []
-    assert [referee.on_tick(charged) for charged in (0.1, 0.2, 0.3)] == [None] * 3
+    checker = LimitChecker(Cases(pack_inputs([]), [], 5.0, 5.0, Limits()))
+    assert checker.on_results(b"".join(wire.RECORD.pack(kind, 0, 0.0) for kind in (wire.READY, wire.LOADED))) == []
+    assert [checker.on_tick(charged) for charged in (0.1, 0.2, 0.3)] == [None] * 3

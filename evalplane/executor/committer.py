@@ -18,9 +18,9 @@ _GRACE_AFTER_A_RESTART_SECONDS = 5.0
 def commit_products(storage: Storage, run_id: str, products: Sequence[Product], attempts: Sequence[SpanId]) -> None:
     started = time.time()
     made = [product for product in products if not isinstance(product, Failed)]
-    artifacts = (artifact.to_bytes() for one in made for artifact in one.artifacts)
+    artifacts = (artifact.to_bytes() for product in made for artifact in product.artifacts)
     refs = map(str, storage.artifacts.put(run_scope(run_id), artifacts))
-    endings = [one if isinstance(one, Failed) else one.stored(refs) for one in products]
+    endings = [product if isinstance(product, Failed) else product.stored(refs) for product in products]
     commits.commit(storage.database, run_id, endings)
     ended = time.time()
     metrics.COMMIT_TIME.record(ended - started)

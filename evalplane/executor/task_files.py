@@ -35,7 +35,7 @@ class TaskFiles:
 
     def _keep(self, digest: str, new: _Kept) -> None:
         kept = self._kept
-        while kept and (len(kept) >= _MAX_FILES or new.size + sum(one.size for one in kept.values()) > _MAX_BYTES):
+        while kept and (len(kept) >= _MAX_FILES or new.size + sum(file.size for file in kept.values()) > _MAX_BYTES):
             os.close(kept.popitem(last=False)[1].descriptor)
         kept[digest] = new
 
@@ -46,5 +46,5 @@ def _reopen(descriptor: int) -> BinaryIO:
 
 
 def _close_all(kept: dict[str, _Kept]) -> None:
-    for one in kept.values():
-        os.close(one.descriptor)
+    for file in kept.values():
+        os.close(file.descriptor)

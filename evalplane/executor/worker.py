@@ -145,7 +145,7 @@ class Worker:
             if time.monotonic() >= self._out_of_time_at:
                 self._obstacle = BudgetSpent("the budget is spent: the run has reached --max-time. Resume with more.")
                 return
-            if not self._open_lanes and any(one.gate.pause for one in self._gateways.values()):
+            if not self._open_lanes and any(gateway.gate.pause for gateway in self._gateways.values()):
                 self.wind_down(_DRAIN_SECONDS)  # It may never answer.
             self._changed.clear()
             for lane in self._open_lanes:

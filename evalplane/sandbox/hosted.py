@@ -78,7 +78,10 @@ class HostTier(Tier):
             environment["EVALPLANE_BOX"] = _description(own, python)
         for path in (*root.rglob("*"), root):
             unprivileged.hand_over(path, unprivileged.BOX_UID)
-        command = [str(python), *(one.replace("'/evalplane'", repr(str(root / "evalplane"))) for one in arguments)]
+        command = [
+            str(python),
+            *(argument.replace("'/evalplane'", repr(str(root / "evalplane"))) for argument in arguments),
+        ]
         needs, environment["EVALPLANE_HOST"] = [root, *self.runtime.mounts.values()], json.dumps(terms)
         return unprivileged.start(command, unprivileged.BOX_UID, needs, env=environment, **streams)
 

@@ -54,7 +54,7 @@ def _is_an_empty_folder(archive: BinaryIO) -> bool:
 async def restore(ctx: Context, box: Box, artifacts: Iterable[Artifact], files: Mapping[str, str]) -> list[str]:
     """Over what the fresh box has there. Gives why any could not be put back."""
     remarks = []
-    for artifact in (one for one in artifacts if one.name in files):
+    for artifact in (artifact for artifact in artifacts if artifact.name in files):
         with await ctx.open(files[artifact.name]) as archive:
             try:
                 await box.copy_in(archive, posixpath.dirname(artifact.path) or ".")

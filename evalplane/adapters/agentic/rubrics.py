@@ -29,15 +29,15 @@ class Rubric(Frozen):
 
     @model_validator(mode="after")
     def _check_weights(self) -> Self:
-        if len({one.name for one in self.criteria}) < len(self.criteria):
+        if len({criterion.name for criterion in self.criteria}) < len(self.criteria):
             raise ValueError("has two criteria with one name")
-        if not (sum(one.weight for one in self.criteria) and self.weight + self.task_weight):
+        if not (sum(criterion.weight for criterion in self.criteria) and self.weight + self.task_weight):
             raise ValueError("has only weights of 0")
         return self
 
     @property
     def text(self) -> str:
-        criteria = "\n".join(f"- {one.name}: {one.description}" for one in self.criteria)
+        criteria = "\n".join(f"- {criterion.name}: {criterion.description}" for criterion in self.criteria)
         shape = json.dumps({"criteria": {self.criteria[0].name: {"reason": "...", "score": 0.5}}})
         parts = (
             self.instructions,
@@ -52,7 +52,7 @@ class Rubric(Frozen):
         if not isinstance(given, dict):
             raise ValueError('it should be a JSON object with the key "criteria"')
         scores = {}
-        for name in (one.name for one in self.criteria):
+        for name in (criterion.name for criterion in self.criteria):
             entry = given.get(name)
             score, reason = (entry.get("score"), entry.get("reason", "")) if isinstance(entry, dict) else (entry, "")
             if not (isinstance(score, int | float) and 0 <= score <= 1):
@@ -61,7 +61,7 @@ class Rubric(Frozen):
         return scores
 
     def reward(self, scores: Scores) -> float:
-        return weighted_mean([(scores[one.name][0], one.weight) for one in self.criteria])
+        return weighted_mean([(scores[criterion.name][0], criterion.weight) for criterion in self.criteria])
 
 
 def weighted_mean(values: list[tuple[float, float]]) -> float:

@@ -29,7 +29,9 @@ def marked(taskset: object, kind: str) -> dict[str, Mark]:
     """In the order of their definition. A method that replaces a marked one keeps the mark."""
     marks: dict[str, Mark] = {}
     for cls in reversed(type(taskset).__mro__):
-        marks |= {name: mark for name, one in vars(cls).items() if isinstance(mark := getattr(one, MARK, None), Mark)}
+        marks |= {
+            name: mark for name, member in vars(cls).items() if isinstance(mark := getattr(member, MARK, None), Mark)
+        }
     return {name: mark for name, mark in marks.items() if mark.kind == kind and callable(getattr(taskset, name))}
 
 
@@ -52,14 +54,14 @@ def as_the_trials_fault(name: str, *let_through: type[Exception]) -> Iterator[No
         if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
             raise
         for kind in (StopRun, InfraFault, BoxOutOfMemory, *let_through):
-            if ours := next((one for one in _leaves(error) if isinstance(one, kind)), None):
+            if ours := next((leaf for leaf in _leaves(error) if isinstance(leaf, kind)), None):
                 raise ours from None
         raise InfraFault(f"the taskset's {name} raised {explained(error)}", retry=False) from None
 
 
 def _leaves(error: BaseException) -> list[BaseException]:
     if isinstance(error, BaseExceptionGroup):
-        return [leaf for one in error.exceptions for leaf in _leaves(one)]
+        return [leaf for inner in error.exceptions for leaf in _leaves(inner)]
     return [error]
 
 

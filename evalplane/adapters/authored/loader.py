@@ -58,7 +58,8 @@ class Authored:
     @cached_property
     def task_type(self) -> type[TaskData]:
         for cls in type(self.taskset).__mro__:
-            for argument in (one for base in vars(cls).get("__orig_bases__", ()) for one in typing.get_args(base)):
+            bases = vars(cls).get("__orig_bases__", ())
+            for argument in (argument for base in bases for argument in typing.get_args(base)):
                 if inspect.isclass(argument) and issubclass(argument, TaskData):
                     return argument
         name = type(self.taskset).__name__
@@ -104,13 +105,13 @@ def taskset_class(packed: bytes, class_name: str) -> type[Taskset[Any]]:
             _modules[digest] = _import(packed, digest)
     module = _modules[digest]
     found = {
-        name: one
-        for name, one in vars(module).items()
-        if inspect.isclass(one) and issubclass(one, Taskset) and one is not Taskset
+        name: member
+        for name, member in vars(module).items()
+        if inspect.isclass(member) and issubclass(member, Taskset) and member is not Taskset
     }
-    own = [one for one in found.values() if one.__module__ == module.__name__] or list(found.values())
+    own = [cls for cls in found.values() if cls.__module__ == module.__name__] or list(found.values())
     leaves = [
-        one for one in dict.fromkeys(own) if not any(other is not one and issubclass(other, one) for other in own)
+        cls for cls in dict.fromkeys(own) if not any(other is not cls and issubclass(other, cls) for other in own)
     ]
     if class_name in found or (len(leaves) == 1 and not class_name):
         return found.get(class_name) or leaves[0]

@@ -82,7 +82,7 @@ class Trial(Generic[TaskT]):
             variant=self._variant,
         )
         self._conversations[role] = trace = await self._ctx.workshop.agent(role, brief)
-        self.traces = [one for one in self.traces if one is not earlier] + [trace]
+        self.traces = [kept for kept in self.traces if kept is not earlier] + [trace]
         if is_solver:
             self.text = trace.text if trace.turns else ""  # An example in the prompt is no reply.
         return trace
@@ -92,10 +92,10 @@ class Trial(Generic[TaskT]):
         A `key` that reads the expected answer makes this pass@n."""
 
         async def one_try(variant: int) -> tuple[Any, Trial[TaskT]]:
-            other = Trial(self._taskset, self.task, self._ctx, self._model, self._variant * 1000 + variant)
-            await other.set_up(f"try {variant}")
-            await other.agent()
-            return await other.caller.hook(key, other), other
+            candidate = Trial(self._taskset, self.task, self._ctx, self._model, self._variant * 1000 + variant)
+            await candidate.set_up(f"try {variant}")
+            await candidate.agent()
+            return await candidate.caller.hook(key, candidate), candidate
 
         if self.own_box:
             await self.own_box.stop()
@@ -109,8 +109,8 @@ class Trial(Generic[TaskT]):
         best = max(tries, key=lambda scored: scored[0])[1]
         self.state, self.text, self.own_box = best.state, best.text, best.own_box
         self._conversations |= best._conversations
-        self.traces += [trace for _, other in tries for trace in other.traces]
-        for box in (other.own_box for _, other in tries if other is not best and other.own_box):
+        self.traces += [trace for _, candidate in tries for trace in candidate.traces]
+        for box in (candidate.own_box for _, candidate in tries if candidate is not best and candidate.own_box):
             await box.stop()
 
     async def converse(self, persona: str, *, turns: int = 10) -> None:

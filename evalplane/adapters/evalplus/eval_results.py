@@ -26,7 +26,7 @@ def eval_results(
     yield json.dumps(head)[:-1] + ', "eval": {'
     for place, (task_id, group) in enumerate(itertools.groupby(records, lambda record: record.task_id)):
         trials = list(group)
-        needs_inputs = any(suite.failed_test is not None for one in trials for suite in one.verdict.suites.values())
+        needs_inputs = any(suite.failed_test is not None for trial in trials for suite in trial.verdict.suites.values())
         problem = EvalPlusProblem.from_task(task(task_id)) if needs_inputs else None
         entries = [_entry(record, problem) for record in trials]
         yield f"{', ' if place else ''}{json.dumps(task_id)}: {json.dumps(entries)}"

@@ -23,7 +23,7 @@ def _leading(*converters: _Convert) -> _Convert:
 
     def convert(arguments: list[Any]) -> list[Any]:
         head, rest = arguments[: len(converters)], arguments[len(converters) :]
-        return [one(argument) for one, argument in zip(converters, head, strict=True)] + rest
+        return [converter(argument) for converter, argument in zip(converters, head, strict=True)] + rest
 
     return convert
 

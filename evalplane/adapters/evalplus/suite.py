@@ -179,5 +179,5 @@ class EvalPlusSuite:
 
     @cached_property
     def _first_float_case(self) -> int:
-        small = ((case, one) for case, one in enumerate(self.expected) if not one.is_digest)
-        return next((case for case, one in small if is_floats(one.value())), len(self.expected))
+        small = ((case, output) for case, output in enumerate(self.expected) if not output.is_digest)
+        return next((case for case, output in small if is_floats(output.value())), len(self.expected))

@@ -20,11 +20,11 @@ def suite_seconds(expected: list[Returned], limits: Limits, slowdown: float = 1.
 def timed_cases(
     inputs: bytes, expected: list[Returned], load_seconds: float, limits: Limits, slowdown: float = 1.0
 ) -> Cases:
-    digest_seconds = {case: 1 + 4 * one.digest_seconds for case, one in enumerate(expected) if one.is_digest}
+    digest_seconds = {case: 1 + 4 * output.digest_seconds for case, output in enumerate(expected) if output.is_digest}
     seconds, total = _test_seconds(expected, limits, slowdown), suite_seconds(expected, limits, slowdown)
     return Cases(inputs, seconds, load_seconds, total, limits, digest_seconds)
 
 
 def _test_seconds(expected: list[Returned], limits: Limits, slowdown: float) -> list[float]:
     floor, factor = limits.time, limits.time_factor * slowdown
-    return [scaled if (scaled := factor * one.seconds) > floor else floor for one in expected]
+    return [scaled if (scaled := factor * output.seconds) > floor else floor for output in expected]

@@ -167,7 +167,7 @@ class ArtifactEntry(ConfigTable):
 
 
 Artifacts = tuple[
-    Annotated[ArtifactEntry, BeforeValidator(lambda one: {"source": one} if isinstance(one, str) else one)], ...
+    Annotated[ArtifactEntry, BeforeValidator(lambda entry: {"source": entry} if isinstance(entry, str) else entry)], ...
 ]
 
 

@@ -71,7 +71,7 @@ def _task_folders(folder: Path, depth: int) -> Iterator[Path]:
     if folder / CONFIG in entries:
         yield folder
     elif depth:
-        for entry in (one for one in entries if one.is_dir() and not one.name.startswith(".")):
+        for entry in (entry for entry in entries if entry.is_dir() and not entry.name.startswith(".")):
             yield from _task_folders(entry, depth - 1)
 
 
@@ -85,7 +85,7 @@ class _Reader:
         folder = self._folder
         config = read_config(self._inside(folder / CONFIG))
         self._refusals += (f"{CONFIG}: {refusal}" for refusal in config.refusals())
-        for compose in (one for one in _COMPOSE if (folder / "environment" / one).exists()):
+        for compose in (filename for filename in _COMPOSE if (folder / "environment" / filename).exists()):
             self._refusals.append(f"environment/{compose}: Compose is not supported")
         if (folder / "trajectory.json").exists():
             self._refusals.append("trajectory.json: an earlier conversation is not supported")
@@ -94,11 +94,14 @@ class _Reader:
         environment = self._pack([folder / "environment"], (), is_filtered=False)
         task = HarborTask(name=name, config=config, environment=environment, steps=steps, refusals=())
         for phase, place in zip(task.phases, places, strict=True):
-            if phase.brings_its_tests and any(f"{one.path}/".startswith("/tests/") for one in phase.artifacts):
+            if phase.brings_its_tests and any(
+                f"{artifact.path}/".startswith("/tests/") for artifact in phase.artifacts
+            ):
                 self._refusals.append("an artifact under /tests would replace the verifier's own tests")
-            if len({(one.name, one.path) for one in phase.artifacts}) > len({one.name for one in phase.artifacts}):
+            destinations = {artifact.name for artifact in phase.artifacts}
+            if len({(artifact.name, artifact.path) for artifact in phase.artifacts}) > len(destinations):
                 self._refusals.append("two artifacts have the same destination")
-            if not phase.brings_its_tests and not any((one / "tests/test.sh").is_file() for one in (place, folder)):
+            if not phase.brings_its_tests and not any((base / "tests/test.sh").is_file() for base in (place, folder)):
                 self._refusals.append(f"{self._name(place / 'tests/test.sh')} is missing")
         task = task.model_copy(update={"refusals": tuple(dict.fromkeys(self._refusals))})
         return Task(name, task.to_bytes(), tuple(self._files.values()))
@@ -120,7 +123,7 @@ class _Reader:
     def _pack(self, layers: Sequence[Path], scripts: Collection[str], *, is_filtered: bool = True) -> Folder | None:
         """A later layer lies over an earlier one. `scripts` are made fit to run. What an agent gets stays as it is."""
         entries: dict[str, Path] = {}
-        for layer in (self._inside(one) for one in layers if one.is_dir()):
+        for layer in (self._inside(path) for path in layers if path.is_dir()):
             entries |= self._entries(layer, is_filtered=is_filtered)
         if not entries:
             return None
@@ -135,9 +138,9 @@ class _Reader:
 
     def _entries(self, layer: Path, *, is_filtered: bool) -> dict[str, Path]:
         lists = [
-            one for one in (layer / ".harborignore", self._folder / ".harborignore") if is_filtered and one.is_file()
+            file for file in (layer / ".harborignore", self._folder / ".harborignore") if is_filtered and file.is_file()
         ]
-        rules = [(one.parent, _ignore_rules(self._inside(one))) for one in lists]
+        rules = [(file.parent, _ignore_rules(self._inside(file))) for file in lists]
         unwanted = ("__pycache__", ".harborignore") if is_filtered else (".harborignore",)
         entries = {}
         for parent, folders, files in os.walk(layer, onerror=_raise):
@@ -147,7 +150,7 @@ class _Reader:
                 if name in unwanted or any(
                     rule.match_file(path.relative_to(base).as_posix() + ending) for base, rule in rules
                 ):
-                    folders[:] = [one for one in folders if one != name]
+                    folders[:] = [folder for folder in folders if folder != name]
                 elif path.is_symlink() and not path.resolve().is_relative_to(layer.resolve()):
                     if path.is_file() and self._may_read(path):
                         entries[path.relative_to(layer).as_posix()] = path.resolve()

@@ -91,7 +91,10 @@ class HarborTask(Frozen):
         yield from (phase.verifier.environment for phase in self.phases if phase.verifier.environment)
 
     def required_variables(self, *, with_solution: bool) -> set[str]:
-        tables = [*(one.env for one in self.environments), *(phase.verifier.env for phase in self.phases)]
+        tables = [
+            *(environment.env for environment in self.environments),
+            *(phase.verifier.env for phase in self.phases),
+        ]
         values = (
             value for table in (*tables, self.config.solution.env if with_solution else {}) for value in table.values()
         )
@@ -111,8 +114,10 @@ class HarborTask(Frozen):
         verifier = own.model_copy(update=inherited)
         baseline = verifier.environment.egress(Egress(mode="open")) if verifier.environment else self.egress
         prefix = f"steps/{step.name}/" * bool(step.name)
-        declared = [Artifact.at(one.source, one.destination, one.exclude) for one in config.artifacts + step.artifacts]
-        always = [_IMPLIED] * all(one.path != _IMPLIED.path for one in declared)
+        declared = [
+            Artifact.at(entry.source, entry.destination, entry.exclude) for entry in config.artifacts + step.artifacts
+        ]
+        always = [_IMPLIED] * all(artifact.path != _IMPLIED.path for artifact in declared)
         return Phase.model_construct(
             name=step.name,
             files=files,
@@ -123,5 +128,5 @@ class HarborTask(Frozen):
             verifier=verifier,
             verifier_baseline=baseline,
             verifier_egress=own.egress(whole.egress(baseline)),
-            artifacts=tuple(one._replace(name=prefix + one.name) for one in (*always, *declared)),
+            artifacts=tuple(artifact._replace(name=prefix + artifact.name) for artifact in (*always, *declared)),
         )

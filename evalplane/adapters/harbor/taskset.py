@@ -81,7 +81,9 @@ class Harbor(AgenticTaskset):
             variables=sorted(own.required_variables(with_solution=solver == "reference")),
             live_box=next((cause for cause, applies in causes.items() if applies), ""),
             fits_outside_agents=True,
-            refusals=[one for one in own.refusals if options.unknown_keys == "refuse" or UNKNOWN_KEY not in one],
+            refusals=[
+                refusal for refusal in own.refusals if options.unknown_keys == "refuse" or UNKNOWN_KEY not in refusal
+            ],
         )
 
     def has_reference(self, task: Task) -> bool:

@@ -76,7 +76,9 @@ class LiveCodeBenchByOwnRules(ContestTaskset[ReleaseOptions]):
             text = "without private tests, so that a wrong answer may pass"
             notes.append(Note(kind="no_private_tests", text=text, tasks=bare))
         for kind, (text, names) in ERRATA.items():
-            if listed := [one.task_id for one in problems if one.task_id in names or one.title in names]:
+            if listed := [
+                problem.task_id for problem in problems if problem.task_id in names or problem.title in names
+            ]:
                 notes.append(Note(kind=kind, text=text, tasks=listed))
         return qualifiers, notes
 

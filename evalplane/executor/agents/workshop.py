@@ -95,7 +95,9 @@ class Workshop:
     async def agent(self, role: str, brief: Brief) -> Trace:
         model, given = self.model(role), self._site.run.manifest.solver.agent or AgentSpec()
         spec = given if role == SOLVER else AgentSpec(max_turns=max(given.max_turns, AgentSpec().max_turns))
-        record = next((one for one in self._records if brief.after and one.last_given is brief.after), None)
+        record = next(
+            (recorder for recorder in self._records if brief.after and recorder.last_given is brief.after), None
+        )
         if record is None:
             self._records.append(record := TraceRecorder(role, spec, model.name))
         record.begin(brief.seconds)

@@ -36,7 +36,7 @@ class Canaries:
             self.file, self.secret_file = self.folder / "file", self.folder / "secret"
             self.file.write_text("untouched")
             self.secret_file.write_text(self.secret)
-            self._listeners = {name: stack.enter_context(one) for name, one in self._listen()}
+            self._listeners = {name: stack.enter_context(listener) for name, listener in self._listen()}
             for path in (*self.folder.iterdir(), self.folder):
                 unprivileged.hand_over(path, unprivileged.BOX_UID)
             self._process = self._start_process()
@@ -124,7 +124,7 @@ class Canaries:
 
     def _files(self) -> list[tuple[object, ...]]:
         states = ((path.name, path.lstat()) for path in sorted(self.folder.iterdir()))
-        return [(name, one.st_size, one.st_mode, one.st_mtime_ns, one.st_nlink) for name, one in states]
+        return [(name, stat.st_size, stat.st_mode, stat.st_mtime_ns, stat.st_nlink) for name, stat in states]
 
     def _process_state(self) -> tuple[object, ...]:
         """A signal counts from the moment that it is sent, however long the process then waits for a core."""

@@ -172,9 +172,9 @@ async def _neighbour(
         async def is_well() -> bool:
             due = (time.monotonic() - started) / programs.NEIGHBOUR_PAUSE + 2  # That call begins after this moment.
             with suppress(Killed, InfraFault):
-                while len(outcomes) < due and all(one[:2] == first[:2] for one in outcomes):
+                while len(outcomes) < due and all(outcome[:2] == first[:2] for outcome in outcomes):
                     outcomes.extend(await anext(batches))
-                return all(one[:2] == first[:2] for one in outcomes)
+                return all(outcome[:2] == first[:2] for outcome in outcomes)
             return False
 
         yield is_well

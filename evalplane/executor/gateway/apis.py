@@ -40,7 +40,8 @@ def read_conversation(api: Api, body: dict[str, Any]) -> list[Message]:
     messages: list[Message] = [{"role": "system", "content": system}] if system else []
     for item in (item for item in items if isinstance(item, dict)):
         try:
-            messages += {"chat": lambda one: [one], "responses": _from_item, "messages": _from_blocks}[api](item)
+            read = {"chat": lambda message: [message], "responses": _from_item, "messages": _from_blocks}[api]
+            messages += read(item)
         except _UNREADABLE:
             messages.append({"role": "user", "content": json.dumps(item)})
     return messages
@@ -178,7 +179,7 @@ def _from_blocks(message: dict[str, Any]) -> list[Message]:
     own = {
         "role": message["role"],
         "content": content_text(blocks),
-        **{name: one for name, one in extras.items() if one},
+        **{name: value for name, value in extras.items() if value},
     }
     return results + [own] * bool(own["content"] or not results)
 
@@ -190,7 +191,9 @@ def _tool_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:
 
 def _reply(messages: list[Message], ending: Any, usage: dict[str, Any], given: list[Any], **fields: Any) -> Reply:
     made: Any = usage.get("output_tokens")
-    calls = [ToolCall(id=one["id"], **one["function"]) for message in messages for one in message.get("tool_calls", ())]
+    calls = [
+        ToolCall(id=call["id"], **call["function"]) for message in messages for call in message.get("tool_calls", ())
+    ]
     is_counted = all(type(count) is int and 0 <= count < MAX_TOKENS // 4 for count in (*given, made)) and any(given)
     return Reply(
         content="".join(message["content"] for message in messages) or None,

@@ -68,13 +68,13 @@ class _Tries:
 
 class Gateway:
     def __init__(self, database: Database, run: Run, worker_id: str, role: str) -> None:
-        model, spec, other = run.manifest.models[role], run.spec, run.spec.roles.get(role)
-        self._database, self._run_id, self.model, self._is_solver = database, run.id, model, not other
-        self._endpoint = endpoint = (other and other.endpoint) or spec.endpoint
+        model, spec, role_spec = run.manifest.models[role], run.spec, run.spec.roles.get(role)
+        self._database, self._run_id, self.model, self._is_solver = database, run.id, model, not role_spec
+        self._endpoint = endpoint = (role_spec and role_spec.endpoint) or spec.endpoint
         self._url = str(endpoint.base_url)
         own = spec.model_concurrency
         limits = endpoint.concurrency or own, endpoint.requests_per_second, endpoint.tokens_per_minute, own
-        name, prices = (f"{worker_id} {role}", other.prices) if other else (worker_id, None)
+        name, prices = (f"{worker_id} {role}", role_spec.prices) if role_spec else (worker_id, None)
         self._transport = ModelTransport(endpoint)
         address = self._transport.address
         self.gate = LedgerBatcher(
@@ -82,7 +82,7 @@ class Gateway:
         )
         self._halted = asyncio.Event()
         self._health = EndpointHealth(self._url, endpoint.wait, self._halted)
-        generation = other.generation if other else spec.generation
+        generation = role_spec.generation if role_spec else spec.generation
         self._negotiation = Negotiation(address, endpoint, generation, is_agent=bool(run.manifest.agents))
         self.defaults = self._negotiation.defaults()
         # A stored manifest may have a cap for a chat model that the user never gave. That one does not hold.

@@ -102,7 +102,7 @@ class ModelProxy:
 
     def _has_secret(self, request: web.Request) -> bool:
         given = (request.headers.get("Authorization", "").removeprefix("Bearer "), request.headers.get("x-api-key", ""))
-        return any(secrets.compare_digest(one.encode(errors="replace"), self.secret.encode()) for one in given)
+        return any(secrets.compare_digest(key.encode(errors="replace"), self.secret.encode()) for key in given)
 
     async def _relay(self, api: Api, body: dict[str, Any], headers: dict[str, str]) -> Relayed:
         try:

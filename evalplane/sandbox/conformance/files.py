@@ -30,8 +30,8 @@ def make_tar(entries: dict[str, bytes | str | None], mode: int = 0o755) -> io.By
 def read_tar(archive: io.BytesIO) -> dict[str, bytes | str | None]:
     archive.seek(0)
     with tarfile.open(fileobj=archive) as tar:
-        files = {one.name: file.read() for one in tar if one.isreg() and (file := tar.extractfile(one))}
-        return {one.name: files.get(one.name, one.linkname or None) for one in tar}
+        files = {member.name: file.read() for member in tar if member.isreg() and (file := tar.extractfile(member))}
+        return {member.name: files.get(member.name, member.linkname or None) for member in tar}
 
 
 async def _copied_out(box: Box, path: str, *exclude: str) -> dict[str, bytes | str | None]:

@@ -61,7 +61,8 @@ async def with_no_network_all_is_refused_and_reported(bench: Fixtures) -> None:
     visits = bench.listed.visits
     expect(await _statuses(bench, bench.listed, "127.0.0.1"), ["403", "403"])
     expect(
-        [(one.host, one.port, one.allowed) for one in bench.decisions], [("127.0.0.1", bench.listed.port, False)] * 2
+        [(decision.host, decision.port, decision.allowed) for decision in bench.decisions],
+        [("127.0.0.1", bench.listed.port, False)] * 2,
     )
     expect(bench.listed.visits, visits)
 
@@ -70,7 +71,7 @@ async def with_no_network_all_is_refused_and_reported(bench: Fixtures) -> None:
 async def an_allow_list_lets_only_its_hosts_through(bench: Fixtures) -> None:
     await _set(bench.box, "allow", "localhost")
     expect(await _statuses(bench, bench.listed, "localhost", "127.0.0.1"), ["200", "200", "403", "403"])
-    expect([one.allowed for one in bench.decisions], [True, True, False, False])
+    expect([decision.allowed for decision in bench.decisions], [True, True, False, False])
 
 
 @CHECKS.add
@@ -111,7 +112,7 @@ print(kept.recv(12))
     await output(bench.box, "until [ -e connected ]; do sleep 0.02; done", timeout=60)
     await _set(bench.box, "allow", "localhost")
     expect((await client.wait()).stdout.decode().splitlines()[2:], ["b''", "b'HTTP/1.1 200'"])
-    expect([(one.host, one.allowed) for one in bench.decisions[2:]], [("127.0.0.1", False)])
+    expect([(decision.host, decision.allowed) for decision in bench.decisions[2:]], [("127.0.0.1", False)])
 
 
 @CHECKS.add

@@ -38,7 +38,7 @@ def is_public(address: Address) -> bool:
     address = _carried(address)
     if isinstance(address, IPv6Address) and address not in _IPV6_INTERNET:
         return False
-    return address.is_global and not address.is_multicast and not any(address in one for one in _NOT_PUBLIC)
+    return address.is_global and not address.is_multicast and not any(address in network for network in _NOT_PUBLIC)
 
 
 def _entry(text: str) -> tuple[Pattern, int | None]:
@@ -78,7 +78,12 @@ class OperatorRules:
             for scheme in ("http", "https")
             if (url := proxies.get(scheme) or proxies.get("all")) and "*" not in exempt
         }
-        return cls(private, upstreams, [one for text in exempt for one in _exemptions(text)], trust in ("1", "true"))
+        return cls(
+            private,
+            upstreams,
+            [exemption for text in exempt for exemption in _exemptions(text)],
+            trust in ("1", "true"),
+        )
 
     def upstream_for(self, scheme: str, host: Host, port: int) -> SplitResult | None:
         is_loopback = host == "localhost" if isinstance(host, str) else host.is_loopback
@@ -101,7 +106,7 @@ class EgressRules:
 
     def _listing(self, host: Host) -> Pattern | None:
         forms = [host] if isinstance(host, str) else [host, _carried(host)]
-        return next((one for one in self._patterns for form in forms if matches(one, form)), None)
+        return next((pattern for pattern in self._patterns for form in forms if matches(pattern, form)), None)
 
     def refusal_by_name(self, host: Host) -> RuleDecision | None:
         """Comes before the look-up, which would itself carry a message out."""
@@ -110,7 +115,7 @@ class EgressRules:
         listing = self._listing(host)
         if self._mode == "block" and listing:
             return RuleDecision(False, f"the block list has {listing}")
-        may_match_later = isinstance(host, str) and not all(isinstance(one, str) for one in self._patterns)
+        may_match_later = isinstance(host, str) and not all(isinstance(pattern, str) for pattern in self._patterns)
         if self._mode == "allow" and not listing and not may_match_later:
             return RuleDecision(False, "it is not on the allow list")
         return None

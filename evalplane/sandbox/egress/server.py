@@ -67,10 +67,10 @@ class _Peer:
     async def send(self, event: Any) -> None:
         await self._write(self.http.send(event) or b"")
 
-    async def pass_body_to(self, other: "_Peer") -> None:
+    async def pass_body_to(self, receiver: "_Peer") -> None:
         while isinstance(event := await self.receive(), h11.Data):
-            await other.send(event)
-        await other.send(h11.EndOfMessage())
+            await receiver.send(event)
+        await receiver.send(h11.EndOfMessage())
 
 
 def _passage_for(stream: LinkStream, request: h11.Request) -> _Passage:

@@ -190,7 +190,7 @@ class KubernetesApi:
                 self._sessions[loaded] = RESTClientObject(loaded).pool_manager
             except OSError as error:
                 raise StopRun(f"the kubernetes sandbox cannot use the cluster's certificates: {error}") from error
-        headers = {one["key"]: one["value"].strip() for one in (await loaded.auth_settings()).values()}
+        headers = {setting["key"]: setting["value"].strip() for setting in (await loaded.auth_settings()).values()}
         how = {"headers": headers, "proxy": loaded.proxy, "server_hostname": loaded.tls_server_name}
         group = _GROUPS.get(path.partition("/")[0], "api/v1")
         return self._sessions[loaded], f"{loaded.host}/{group}/namespaces/{self._namespace}/{path}", how

@@ -38,8 +38,8 @@ async def take(image: str, start: Callable[[jobs.PodShape], Awaitable[Pod]]) -> 
     try:
         return await _look(*await asyncio.gather(*starts))
     finally:
-        for one in starts:
-            one.cancel()
+        for starting in starts:
+            starting.cancel()
         pods = [pod for pod in await asyncio.gather(*starts, return_exceptions=True) if isinstance(pod, Pod)]
         await asyncio.gather(*(pod.stop(patiently=False) for pod in pods))
 

@@ -136,7 +136,7 @@ def _pod(shape: PodShape, options: KubernetesOptions) -> Object:
         "dnsConfig": {"nameservers": ["127.0.0.1"]},
         "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
         "nodeSelector": {"kubernetes.io/os": "linux", **options.node_selector},
-        "tolerations": [one.model_dump(exclude_none=True) for one in options.tolerations],
+        "tolerations": [toleration.model_dump(exclude_none=True) for toleration in options.tolerations],
         "imagePullSecrets": [{"name": secret} for secret in options.pull_secrets],
         "initContainers": helpers,
         "containers": [_container(CONTAINER, shape, program("keep", _KEEPERS_PATIENCE), mounts)],

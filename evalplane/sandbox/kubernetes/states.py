@@ -32,7 +32,7 @@ EXITED = State("ended", "its main process is gone")
 
 def of_pod(pod: Object, *, main_was_killed: bool = False) -> State:
     status = pod.get("status", {})
-    conditions = {one["type"]: one for one in status.get("conditions", [])}
+    conditions = {condition["type"]: condition for condition in status.get("conditions", [])}
     # What the cluster did comes first. A pod that is evicted for its node's memory is no `oom`.
     if status.get("reason"):
         return State("ended", f"its pod {_VERBS.get(status['reason'], 'failed')}: {_words(status)}")

@@ -93,7 +93,7 @@ class KubernetesTier(Tier):
             ours = ",".join(map("=".join, jobs.MANAGED.items()))
             listed = (job["metadata"] for job in await api.find("jobs", labelSelector=ours))
             for name in await self._owner.dead(
-                [OwnedBox(one["name"], one.get("annotations", {})) for one in listed], live
+                [OwnedBox(metadata["name"], metadata.get("annotations", {})) for metadata in listed], live
             ):
                 await api.delete("jobs", name)
 

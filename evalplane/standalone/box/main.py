@@ -42,7 +42,7 @@ def _own_environment() -> dict[str, str]:
     """As it was given: Python adds a locale to `os.environ`."""
     try:
         with open("/proc/self/environ", "rb") as file:
-            pairs = (os.fsdecode(one).partition("=") for one in file.read().split(b"\0"))
+            pairs = (os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0"))
     except OSError:
         return dict(os.environ)
     return {name: value for name, is_pair, value in pairs if name and is_pair}

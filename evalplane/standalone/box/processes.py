@@ -39,11 +39,11 @@ def read_start(path: str) -> bytes:
 
 def below(roots: set[int], among: list[Seen]) -> list[Seen]:
     children: dict[int, list[Seen]] = {}
-    for one in among:
-        children.setdefault(one.parent, []).append(one)
+    for process in among:
+        children.setdefault(process.parent, []).append(process)
     found = [child for root in roots for child in children.pop(root, [])]
-    for one in found:  # It grows on the way.
-        found += children.pop(one.pid, [])
+    for process in found:  # It grows on the way.
+        found += children.pop(process.pid, [])
     return found
 
 
@@ -68,8 +68,8 @@ def kill_session(session: int | None) -> None:
     killed: set[int] = set()
     for _ in range(KILL_ROUNDS):
         seen = descendants()
-        members = {one.pid for one in seen if session in (None, one.session, one.pid)}
-        victims = members.union(one.pid for one in below(members, seen)) - killed
+        members = {process.pid for process in seen if session in (None, process.session, process.pid)}
+        victims = members.union(process.pid for process in below(members, seen)) - killed
         if session and not killed:
             kill(-session)  # At once, so that no fork escapes.
         if not victims:
@@ -80,7 +80,7 @@ def kill_session(session: int | None) -> None:
 
 
 def _resident(seen: list[Seen]) -> dict[int, int]:
-    return {one.pid: one.resident for one in seen}
+    return {process.pid: process.resident for process in seen}
 
 
 def _files_in_memory() -> int:
@@ -148,8 +148,8 @@ class Processes:
 
     def _hold_tasks(self, seen: list[Seen], most: int) -> None:
         sessions: Counter[int] = Counter()
-        for one in seen:
-            sessions[one.session] += one.threads
+        for process in seen:
+            sessions[process.session] += process.threads
         excess = sum(sessions.values()) - most
         for session, count in sessions.most_common():
             if excess > 0:
@@ -157,7 +157,7 @@ class Processes:
                 excess -= count
 
     def _hold_memory(self, seen: list[Seen], most: int) -> None:
-        if sum(one.resident for one in seen) <= most:
+        if sum(process.resident for process in seen) <= most:
             return
         has_shares = os.path.exists("/proc/self/smaps_rollup")
         if not has_shares and linux.anonymous_memory() <= most:

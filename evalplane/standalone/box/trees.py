@@ -23,7 +23,7 @@ MAX_ENTRIES, MAX_DEPTH, LONGEST_PATH = 200_000, 128, 4096
 
 def _is_excluded(parts: list[str], patterns: list[str]) -> bool:
     """As tar has it: a pattern may match from any folder on."""
-    return any(fnmatchcase("/".join(parts[start:]), one) for one in patterns for start in range(len(parts)))
+    return any(fnmatchcase("/".join(parts[start:]), pattern) for pattern in patterns for start in range(len(parts)))
 
 
 class Packer:

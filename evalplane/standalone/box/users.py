@@ -56,9 +56,9 @@ def find(name: str, etc: str = "/etc") -> User:
         raise Unsupported(f"the box has no user {user!r}")
     groups = _rows(f"{etc}/group", 4)
     if not group:
-        others = [int(one[2]) for one in groups if row[0] and row[0] in one[3].split(",")]
+        others = [int(entry[2]) for entry in groups if row[0] and row[0] in entry[3].split(",")]
         return User(int(row[2]), int(row[3]), sorted({int(row[3]), *others}), row[5] or "/")
-    gid = group if _is_id(group) else next((one[2] for one in groups if one[0] == group), None)
+    gid = group if _is_id(group) else next((entry[2] for entry in groups if entry[0] == group), None)
     if gid is None and group != "root":
         raise Unsupported(f"the box has no group {group!r}")
     return User(int(row[2]), int(gid or 0), [int(gid or 0)], row[5] or "/")

@@ -43,7 +43,7 @@ class AgenticTaskset:
 
     @property
     def qualifiers(self) -> list[str]:
-        return ["model-judged"] * self.is_judged
+        return ["model-judged"] if self.is_judged else []
 
     def limits(self, given: Limits) -> Limits:
         if changed := [name for name, value in given if value != getattr(Limits(), name)]:

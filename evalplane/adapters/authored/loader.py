@@ -93,7 +93,9 @@ def as_bad_input(name: str) -> Iterator[None]:
         summary, _, details = explained(error).partition("\n")
         if isinstance(error, FileNotFoundError) and any(folder in str(error) for folder in _folders):
             summary += ". A file beside the taskset goes with it only if EVALPLANE_FILES = [...] lists it."
-        message = f"{name}: {summary}" + f"\n{details.rstrip()}" * ("Traceback" in details)
+        message = f"{name}: {summary}"
+        if "Traceback" in details:
+            message += f"\n{details.rstrip()}"
         for folder in _folders:
             message = message.replace(folder + "/", "")
         raise BadInput(message) from None

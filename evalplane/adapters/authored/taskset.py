@@ -79,8 +79,10 @@ class AuthoredTaskset(AgenticTaskset):
 
     @property
     def rewards(self) -> Sequence[str]:
-        own = [name for name in self._frame.rewards if name != REWARD] * (len(self._frame.rewards) > 1)
-        judged = [TASK_REWARD] * bool(self._frame.rewards) + [JUDGE_REWARD] if self.rubric else []
+        own = [name for name in self._frame.rewards if name != REWARD] if len(self._frame.rewards) > 1 else []
+        judged = []
+        if self.rubric:
+            judged = [TASK_REWARD, JUDGE_REWARD] if self._frame.rewards else [JUDGE_REWARD]
         return (*own, *judged, REWARD)
 
     def load(self, path: Path | None, cache: Cache) -> Dataset:
@@ -107,7 +109,7 @@ class AuthoredTaskset(AgenticTaskset):
         for task in tasks:
             for view, value in json.loads(task.data).get("groups", {}).items():
                 groups.setdefault(view, {}).setdefault(value, []).append(task.id)
-        qualifiers = self.qualifiers + ["the first tasks of an endless taskset"] * self._frame.endless
+        qualifiers = self.qualifiers + (["the first tasks of an endless taskset"] if self._frame.endless else [])
         views = {view: dict(sorted(ids.items())) for view, ids in groups.items()}
         return Description(views, qualifiers, trial_notes=TRIAL_NOTES)
 
@@ -192,7 +194,7 @@ class PlannedTaskset(AuthoredTaskset):
             box=box is not None or bool(self.rubric and self.rubric.kind != "model-judge"),
             images=[box.image] if box and isinstance(box.image, str) else [],
             builds=bool(box and isinstance(box.image, Build)),
-            live_box="its rewards or its judge use the agent's own box" * is_live,
+            live_box="its rewards or its judge use the agent's own box" if is_live else "",
             fits_outside_agents=box is not None and not marked(taskset, "tool"),
         )
 

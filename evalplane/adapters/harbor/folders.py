@@ -40,7 +40,9 @@ def load_dataset(path: Path, version: str, cache: Cache) -> Dataset:
             raise BadInput(f"{root}: a dataset may have up to {_MAX_TASKS:,} tasks")
         if not folders:
             is_older = any(root.glob("*/task.yaml")) or (root / "task.yaml").exists()
-            hint = ". It has task.yaml, the layout of Terminal-Bench 1, which Harbor's tools convert." * is_older
+            hint = (
+                ". It has task.yaml, the layout of Terminal-Bench 1, which Harbor's tools convert." if is_older else ""
+            )
             raise BadInput(f"{root}: no {CONFIG} in it, or up to {_DEEPEST} folders below{hint}")
         folders = _each_once(folders)
         names = [folder.resolve().name if folder == root else folder.name for folder in folders]
@@ -112,9 +114,10 @@ class _Reader:
         if not (instruction := _CANARY.sub("", text.replace("\r\n", "\n"))).strip():
             self._refusals.append(f"{self._name(path)} is missing or empty")
         is_step = place != self._folder
+        shared_tests = [self._folder / "tests"] if is_step else []
         return StepFiles(
             instruction=instruction,
-            tests=self._pack([*[self._folder / "tests"] * is_step, place / "tests"], _SCRIPTS),
+            tests=self._pack([*shared_tests, place / "tests"], _SCRIPTS),
             solution=self._pack([place / "solution"], _SCRIPTS) if (place / "solution/solve.sh").is_file() else None,
             workdir=self._pack([place / "workdir"], ("setup.sh",), is_filtered=False) if is_step else None,
             has_setup=is_step and (place / "workdir/setup.sh").is_file(),
@@ -146,7 +149,7 @@ class _Reader:
         for parent, folders, files in os.walk(layer, onerror=_raise):
             for name in (*folders, *files):
                 path = Path(parent, name)
-                ending = "/" * path.is_dir()
+                ending = "/" if path.is_dir() else ""
                 if name in unwanted or any(
                     rule.match_file(path.relative_to(base).as_posix() + ending) for base, rule in rules
                 ):

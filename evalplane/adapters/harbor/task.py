@@ -109,15 +109,15 @@ class HarborTask(Frozen):
             "environment": (own.environment or whole.environment) if mode == "separate" else None,
             "env": whole.env | own.env,
             "user": own.user or whole.user,
-            "collect": whole.collect + own.collect * bool(step.name),
+            "collect": (whole.collect + own.collect) if step.name else whole.collect,
         }
         verifier = own.model_copy(update=inherited)
         baseline = verifier.environment.egress(Egress(mode="open")) if verifier.environment else self.egress
-        prefix = f"steps/{step.name}/" * bool(step.name)
+        prefix = f"steps/{step.name}/" if step.name else ""
         declared = [
             Artifact.at(entry.source, entry.destination, entry.exclude) for entry in config.artifacts + step.artifacts
         ]
-        always = [_IMPLIED] * all(artifact.path != _IMPLIED.path for artifact in declared)
+        always = [_IMPLIED] if all(artifact.path != _IMPLIED.path for artifact in declared) else []
         return Phase.model_construct(
             name=step.name,
             files=files,

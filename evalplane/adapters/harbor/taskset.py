@@ -105,7 +105,8 @@ class Harbor(AgenticTaskset):
             for view in (view for view in _VIEWS if isinstance(metadata.get(view), str)):
                 groups.setdefault(view, {}).setdefault(shorten(metadata[view]), []).append(task.id)
         changed = [f"{name} {value:g}" for name, value in self.options.items() if name.endswith("multiplier")]
-        changed += ["another network policy than the tasks' own"] * bool(self._options.agent_egress)
+        if self._options.agent_egress:
+            changed.append("another network policy than the tasks' own")
         if self._options.keep_processes:
             changed.append("the agent's processes kept")
         notes = {FROM_ARTIFACTS: "graded from the declared artifacts alone, though its tests expect the agent's box"}

@@ -55,7 +55,8 @@ class Stdio(ContestTaskset[CheckerOptions]):
         if path is None:
             raise BadInput("stdio grades problems of your own: give --dataset FILE, with task_id, statement and tests")
         is_checked = bool(self._options.checker)
-        kind, reader = self.name + "-checked" * is_checked, partial(read_row, has_common_checker=is_checked)
+        kind = f"{self.name}-checked" if is_checked else self.name
+        reader = partial(read_row, has_common_checker=is_checked)
         return load_dataset(kind, [path], reader, cache, lambda _: "custom")
 
     def _problem(self, task: Task) -> ContestProblem:

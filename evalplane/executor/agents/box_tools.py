@@ -65,7 +65,9 @@ class _BoxTools:
                 found = (await self._box.read(path, max_bytes=8 * MIB, user=self._user)).decode(errors="replace")
         numbered = list(enumerate(found.removesuffix("\n").split("\n"), start=1))
         shown = [f"{number}\t{line}" for number, line in numbered[first_line - 1 :][:lines]]
-        return "\n".join(shown + [f"[the file has {len(numbered):,} lines]"] * (len(shown) < len(numbered)))
+        if len(shown) < len(numbered):
+            shown.append(f"[the file has {len(numbered):,} lines]")
+        return "\n".join(shown)
 
     async def write_file(self, path: _Text, content: str) -> str:
         """Create a file, or replace all that it holds."""

@@ -181,7 +181,7 @@ def _from_blocks(message: dict[str, Any]) -> list[Message]:
         "content": content_text(blocks),
         **{name: value for name, value in extras.items() if value},
     }
-    return results + [own] * bool(own["content"] or not results)
+    return [*results, own] if own["content"] or not results else results
 
 
 def _tool_call(call_id: str, name: str, arguments: Any) -> dict[str, Any]:

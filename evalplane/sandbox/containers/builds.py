@@ -84,14 +84,15 @@ class Builds:
         if self._engine.is_podman:
             # Only Docker's format has SHELL.
             arguments += ["--format=docker", "--pull=never" if self._options.offline else "--pull=missing"]
-            arguments += ["--http-proxy=false"] * (network == "none")
+            if network == "none":
+                arguments.append("--http-proxy=false")
         return [*arguments, "-"]
 
     def _failure(self, build: Build, code: int, log: bytes) -> str:
         tail = "\n".join(log.decode(errors="replace").strip().splitlines()[-_LINES_SHOWN:])
         if code == build_watchdog.TIMED_OUT:
             return f"the image was not built within {build.timeout:g} s. The log ends:\n{tail}"
-        cure = cure_for(tail.rpartition("\n")[2]) or _NO_NETWORK * (self._options.build_network == "none")
+        cure = cure_for(tail.rpartition("\n")[2]) or (_NO_NETWORK if self._options.build_network == "none" else "")
         return f"the image could not be built. {cure}".rstrip() + f" The log ends:\n{tail}"
 
 

@@ -55,7 +55,7 @@ def in_full(reference: str) -> tuple[str, str]:
             f"{reference[:100]!r} is not an image's name, which looks like [REGISTRY/]NAME[:TAG][@sha256:...]"
         )
     registry, path = match["registry"] or "docker.io", match["path"]
-    library = "library/" * (registry == "docker.io" and "/" not in path)
+    library = "library/" if registry == "docker.io" and "/" not in path else ""
     return f"{registry}/{library}{path}", match["digest"] or match["tag"] or ":latest"
 
 

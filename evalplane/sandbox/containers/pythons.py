@@ -88,7 +88,7 @@ def _skeleton(links: Mapping[str, str]) -> bytes:
         def add(name: str, kind: bytes, mode: int, content: str = "", target: str = "") -> None:
             entry = tarfile.TarInfo(name.lstrip("/"))
             entry.type, entry.mode, entry.size, entry.linkname = kind, mode, len(content), target
-            entry.uid = entry.gid = 1000 * (name == "home/box")
+            entry.uid = entry.gid = 1000 if name == "home/box" else 0
             archive.addfile(entry, io.BytesIO(content.encode()))
 
         for name, mode in _FOLDERS.items():

@@ -137,7 +137,7 @@ class ContainerTier(Tier):
                 f"Check that EVALPLANE_RUNSC, which is {self._options.runsc}, names gVisor's runsc."
             )
         engine = self._engine
-        return {"engine": f"{engine.name} {engine.version}" + ", rootless" * engine.is_rootless}
+        return {"engine": f"{engine.name} {engine.version}" + (", rootless" if engine.is_rootless else "")}
 
     def backstops(self) -> Mapping[str, str]:
         limits = {"memory": "memory", "pids": "processes"}
@@ -178,7 +178,7 @@ class ContainerTier(Tier):
             return engine
         if not (program := shutil.which(runsc)):
             raise StopRun(f"the gvisor sandbox needs {runsc}. Install gVisor's runsc, or name it in EVALPLANE_RUNSC.")
-        flags = ["network=none", *["ignore-cgroups"] * engine.is_rootless]
+        flags = ["network=none", "ignore-cgroups"] if engine.is_rootless else ["network=none"]
         options = (f"--runtime={os.path.abspath(program)}", *(f"--runtime-flag={flag}" for flag in flags))
         return replace(engine, options=options, controllers=frozenset() if engine.is_rootless else engine.controllers)
 
@@ -189,7 +189,7 @@ class ContainerTier(Tier):
         return [
             f"--name={name}",
             *(f"--label={label}={value}" for label, value in self._owner.labels(attempt).items()),
-            *[f"--runtime={self._options.runsc}"] * (self._is_gvisor and not engine.is_podman),
+            *([f"--runtime={self._options.runsc}"] if self._is_gvisor and not engine.is_podman else []),
             *arguments.for_any(engine, ground, is_gvisor=self._is_gvisor),
             *own,
             f"--entrypoint={ground.python[0]}",

@@ -138,7 +138,9 @@ class KubernetesApi:
                 cause = f"the API server answered {error.status} to pods/exec"
                 asked = error.headers.get("Retry-After", "") if error.headers else ""
                 if not self._may_pass(error.status, tries):
-                    raise KubernetesError(error.status, cause + " (forbidden)" * (error.status == 403)) from None
+                    raise KubernetesError(
+                        error.status, cause + (" (forbidden)" if error.status == 403 else "")
+                    ) from None
             except (aiohttp.ClientError, TimeoutError) as error:
                 cause = _unreachable(error)
             await _back_off(tries, cause, asked)

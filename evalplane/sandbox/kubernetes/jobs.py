@@ -149,7 +149,7 @@ def _container(name: str, shape: PodShape, source: str, mounts: list[Object]) ->
     # All of its memory is set aside, or a full node's kill could pass for the box's own.
     limits = {"memory": str(shape.memory)}
     if shape.disk:
-        limits["ephemeral-storage"] = str(shape.disk + _LENT_BYTES * bool(shape.python_from))
+        limits["ephemeral-storage"] = str(shape.disk + (_LENT_BYTES if shape.python_from else 0))
     requests = {**limits, "cpu": _millicores(shape.cpus)}
     if shape.max_cpus:
         limits["cpu"] = _millicores(shape.max_cpus)

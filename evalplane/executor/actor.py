@@ -30,7 +30,7 @@ from evalplane.sandbox.tier import Tier
 from evalplane.telemetry.exporters import exporting, variables
 from evalplane.telemetry.logs import log_as_json
 
-_PATIENCE_AT_START = 3.0
+_OUTAGE_SECONDS_AT_START = 3.0
 _LOG_LINES_KEPT = 10_000
 
 
@@ -81,7 +81,7 @@ class _Shift:
             raise
         return None
 
-    def pulse(self) -> Heartbeat:
+    def heartbeat(self) -> Heartbeat:
         dispatcher = self._dispatcher
         stalled = time.monotonic() - self._alive_at if self._alive_at else 0.0
         log = [self._log.popleft() for _ in range(len(self._log))]
@@ -96,12 +96,12 @@ class _Shift:
         assignment = self._assignment
         if assignment.version != __version__:
             raise StopRun(f"a Ray node has evalplane {__version__}, and not {assignment.version}")
-        station = WorkerResources(self._reach_storage(), (self._stage,), assignment.lease_seconds)
+        resources = WorkerResources(self._reach_storage(), (self._stage,), assignment.lease_seconds)
         async with AsyncExitStack() as stack:
-            pools = station.add_boxes(self._allowed_tier, self._slots, assignment.niceness)
+            pools = resources.add_boxes(self._allowed_tier, self._slots, assignment.niceness)
             stack.push_async_callback(pools.close)
             if not assignment.only_run:
-                station.agent_room = asyncio.Semaphore(usual_agent_boxes())
+                resources.agent_slots = asyncio.Semaphore(usual_agent_boxes())
             if self._stage is Stage.GRADE:
                 # Only the default: another tier's trouble stops the runs that want it, and no others.
                 name, wanted = next(iter(assignment.tiers.items()))
@@ -110,7 +110,7 @@ class _Shift:
                     raise StopRun(f"a Ray node's boxes have {runtime}, and the server's {wanted}")
                 await prove(Boxes(pool, Account()), Limits())
             stack.callback(asyncio.create_task(self._keep_showing_life()).cancel)
-            self._dispatcher = Dispatcher(station, self._name, assignment.only_run)
+            self._dispatcher = Dispatcher(resources, self._name, assignment.only_run)
             if self._drain_within is None:
                 await self._dispatcher.work()
 
@@ -121,7 +121,7 @@ class _Shift:
 
     def _reach_storage(self) -> Storage:
         storage = Storage(self._assignment.address)
-        usual, storage.patience.seconds = storage.patience.seconds, _PATIENCE_AT_START
+        usual, storage.patience.seconds = storage.patience.seconds, _OUTAGE_SECONDS_AT_START
         try:
             current_revision(storage.database)
             storage.artifacts.check()
@@ -141,7 +141,7 @@ class _Shift:
 
 
 class PoolActor:
-    """Ray would run a class that has a coroutine on a loop of its own, where a stall would hide the pulse too."""
+    """Ray would run a class that has a coroutine on a loop of its own, where a stall would hide the heartbeat too."""
 
     def __init__(self, assignment: Assignment, name: str, stage: Stage, slots: int) -> None:
         self._shift = _Shift(assignment, name, stage, slots)
@@ -149,8 +149,8 @@ class PoolActor:
     def work(self) -> str | None:
         return self._shift.work()
 
-    def pulse(self) -> Heartbeat:
-        return self._shift.pulse()
+    def heartbeat(self) -> Heartbeat:
+        return self._shift.heartbeat()
 
     def drain(self, within: float) -> None:
         self._shift.drain(within)

@@ -1,4 +1,4 @@
-"""The Ray actors of one stage: starts them, listens to their pulse, and replaces the dead and the silent."""
+"""The Ray actors of one stage: starts them, collects their heartbeats, and replaces the dead and the silent."""
 
 import contextlib
 import math
@@ -17,7 +17,7 @@ from evalplane.executor.actor import Assignment, Heartbeat, PoolActor
 from evalplane.telemetry import metrics
 from evalplane.telemetry.logs import log, warn
 
-_PULSE_SECONDS, _AWAY_SECONDS = 0.5, 5.0
+_HEARTBEAT_SECONDS, _AWAY_SECONDS = 0.5, 5.0
 _SILENT_LEASES, _LEAST_SILENCE_SECONDS = 4, 15.0
 _BACKLOG_SECONDS = 1.0
 _BUSY_CPU = 0.7
@@ -31,8 +31,8 @@ class _Member:
     slots: int
     actor: Any
     work: Any
-    pulse: Any = None
-    pulse_at: float = 0.0
+    heartbeat: Any = None
+    next_heartbeat_at: float = 0.0
     heard_at: float | None = None  # None until Ray has found it a place
     busy_at: float = field(default_factory=time.monotonic)
     is_ready: bool = False
@@ -62,7 +62,7 @@ class ActorPool:
 
     @property
     def calls(self) -> list[Any]:
-        return [call for member in self._members for call in (member.work, member.pulse) if call is not None]
+        return [call for member in self._members for call in (member.work, member.heartbeat) if call is not None]
 
     def listen(self, ended: set[Any]) -> None:
         now = time.monotonic()
@@ -71,16 +71,16 @@ class ActorPool:
         for member in list(self._members):
             if was_away and member.heard_at:  # The silence was our own.
                 member.heard_at = now
-            if member.pulse in ended:
+            if member.heartbeat in ended:
                 with contextlib.suppress(RayError):  # Its work call will say the same.
-                    self._hear(member, ray.get(member.pulse))
-                member.pulse, member.pulse_at = None, now + _PULSE_SECONDS
+                    self._hear(member, ray.get(member.heartbeat))
+                member.heartbeat, member.next_heartbeat_at = None, now + _HEARTBEAT_SECONDS
             if member.work in ended:
                 self._see_off(member)
             elif member.heard_at and now - member.heard_at > longest_silence:
                 self._bury(member, "it went silent")
-            elif member.pulse is None and now >= member.pulse_at:
-                member.pulse = member.actor.pulse.remote()
+            elif member.heartbeat is None and now >= member.next_heartbeat_at:
+                member.heartbeat = member.actor.heartbeat.remote()
 
     def resize(self, bounds: tuple[int, int], slots: int, has_backlog: bool, idle_seconds: float) -> None:
         for member in [member for member in self._members if member.slots != slots and not member.is_leaving]:
@@ -121,16 +121,16 @@ class ActorPool:
         actor = options.remote(self._assignment, name, self.stage, slots)
         self._members.append(_Member(name, slots, actor, actor.work.remote()))
 
-    def _hear(self, member: _Member, pulse: Heartbeat) -> None:
+    def _hear(self, member: _Member, heartbeat: Heartbeat) -> None:
         now = time.monotonic()
-        member.cpu_share = (pulse.cpu_seconds - member.cpu_seconds) / max(now - (member.heard_at or 0.0), 0.1)
-        member.cpu_seconds, member.heard_at = pulse.cpu_seconds, now - pulse.stalled_seconds
-        if pulse.is_ready and not member.is_ready:
+        member.cpu_share = (heartbeat.cpu_seconds - member.cpu_seconds) / max(now - (member.heard_at or 0.0), 0.1)
+        member.cpu_seconds, member.heard_at = heartbeat.cpu_seconds, now - heartbeat.stalled_seconds
+        if heartbeat.is_ready and not member.is_ready:
             member.is_ready, member.busy_at, self._failed_starts, self._problem = True, now, 0, None
             log("a worker is ready", pool=self.name, worker=member.name)
-        if pulse.load:
+        if heartbeat.load:
             member.busy_at = now
-        for line in pulse.log:
+        for line in heartbeat.log:
             self._write_log(line)
 
     def _dismiss(self, member: _Member, within: float) -> None:
@@ -147,7 +147,7 @@ class ActorPool:
             self._bury(member, " ".join(str(error).split())[-500:])
             return
         with contextlib.suppress(RayError):
-            for line in ray.get(member.actor.pulse.remote(), timeout=1).log:
+            for line in ray.get(member.actor.heartbeat.remote(), timeout=1).log:
                 self._write_log(line)
         self._remove(member)
         if problem:

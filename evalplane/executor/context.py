@@ -74,15 +74,15 @@ class AttemptContext:
     async def execute(self, program: Program | Script, cases: Cases) -> AsyncGenerator[Outcome, None]:
         if self.boxes is None:
             raise InfraFault("this worker has no boxes", retry=False)
-        delivery = OutcomeDeduplicator()
+        deduplicator = OutcomeDeduplicator()
         self.progress.wants_box = True
         async with self.boxes.runner(self.lease.trial, self.progress.take_box) as runner:
             for tries_left in reversed(range(TRIES_WHEN_KILLED)):
-                delivery.start_again()
+                deduplicator.start_again()
                 try:
                     async with aclosing(runner.execute(program, cases, self.usage)) as batches:
                         async for batch in batches:
-                            for outcome in delivery.new_in(batch):
+                            for outcome in deduplicator.new_in(batch):
                                 yield outcome
                     return
                 except Killed as killed:

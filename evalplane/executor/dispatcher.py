@@ -50,9 +50,10 @@ class _Job:
 
 
 class Dispatcher:
-    def __init__(self, station: WorkerResources, name: str, only_run: str | None) -> None:
-        self._station, self._database, self._name, self._only_run = station, station.storage.database, name, only_run
-        (self._stage,) = station.stages
+    def __init__(self, resources: WorkerResources, name: str, only_run: str | None) -> None:
+        self._resources, self._database = resources, resources.storage.database
+        self._name, self._only_run = name, only_run
+        (self._stage,) = resources.stages
         self._jobs: dict[str, _Job] = {}
         self._everyone = Account()
         self._owners: dict[str, Account] = {}
@@ -69,7 +70,7 @@ class Dispatcher:
         """From any thread."""
         self._deadline = time.monotonic() + within
         if within < math.inf:
-            self._station.lose_patience()
+            self._resources.lose_patience()
         with contextlib.suppress(RuntimeError):  # Its loop has ended.
             self._loop.call_soon_threadsafe(self._draining.set)
 
@@ -146,7 +147,7 @@ class Dispatcher:
         run_id = job.run.id
         try:
             if (run := await asyncio.to_thread(runs.get, self._database, run_id)) and not job.is_ending:
-                job.worker = Worker(run, self._station, job.account, self._name)
+                job.worker = Worker(run, self._resources, job.account, self._name)
                 await job.worker.work(_IDLE_SECONDS)
             self._failures.pop(run_id, None)
         except StorageDown:

@@ -91,15 +91,15 @@ class GradeLane(StageLane):
         return self._pool.free_slots if is_quiet and held < _WAITING_PER_SLOT * self._slots else 0
 
 
-def lanes_for(run: Run, station: WorkerResources) -> list[StageLane]:
+def lanes_for(run: Run, resources: WorkerResources) -> list[StageLane]:
     spec, agents = run.spec, run.manifest.agents
     if agents and agents.has_boxes:
-        return [StageLane(stage, spec.boxes or spec.concurrency or usual_agent_boxes()) for stage in station.stages]
+        return [StageLane(stage, spec.boxes or spec.concurrency or usual_agent_boxes()) for stage in resources.stages]
     # Twice the requests, so that trials that wait to retry leave no request unused.
     size = 2 * spec.model_concurrency + 2 if agents or run.manifest.solver.asks_model else _SOLVES_WITHOUT_A_MODEL
-    lanes = [StageLane(stage, size) for stage in station.stages if agents or stage is Stage.SOLVE]
-    if station.pools and Stage.GRADE in station.stages and not agents:
-        lanes.append(GradeLane(station.pools, lambda: station.workers > 1))
+    lanes = [StageLane(stage, size) for stage in resources.stages if agents or stage is Stage.SOLVE]
+    if resources.pools and Stage.GRADE in resources.stages and not agents:
+        lanes.append(GradeLane(resources.pools, lambda: resources.workers > 1))
     return lanes
 
 

@@ -22,19 +22,19 @@ class _LocalWork:
 
 
 @contextmanager
-def work_locally(run: Run, station: WorkerResources) -> Iterator[Work]:
-    worker = Worker(run, station, Account())
+def work_locally(run: Run, resources: WorkerResources) -> Iterator[Work]:
+    worker = Worker(run, resources, Account())
 
     async def work() -> None:
         try:
             await worker.work()
         finally:
-            if station.pools:
-                await station.pools.close()
+            if resources.pools:
+                await resources.pools.close()
 
     with ThreadPoolExecutor(1, "worker") as thread:
         try:
             yield _LocalWork(thread.submit(asyncio.run, work()))
         finally:
-            station.lose_patience()
+            resources.lose_patience()
             worker.wind_down(0.0)

@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 from evalplane.domain.errors import StopRun
-from evalplane.standalone import ray_cleanup as janitor_script
+from evalplane.standalone import ray_cleanup
 
 _SMALLEST_OBJECT_STORE = 80 << 20
 # Ray puts Unix sockets about 70 characters below its folder, and their paths may have 107.
@@ -86,7 +86,7 @@ def _private(cpus: int) -> Iterator[None]:
         "RAY_memory_monitor_refresh_ms": "0",  # A box that nears its limit must not cost its worker.
     }
     cleanup = subprocess.Popen(
-        [sys.executable, "-ISB", janitor_script.__file__, folder], stdin=subprocess.PIPE, start_new_session=True
+        [sys.executable, "-ISB", ray_cleanup.__file__, folder], stdin=subprocess.PIPE, start_new_session=True
     )
     try:
         with _environment(settings):

@@ -34,14 +34,14 @@ class Stages:
     def __init__(
         self,
         run: Run,
-        station: WorkerResources,
+        worker_resources: WorkerResources,
         boxes: Boxes | None,
         gateway: "Gateway | None",
         site: "Site | None" = None,
     ) -> None:
         self._run, self._boxes, self._gateway, self._site = run, boxes, gateway, site
-        self._storage = storage = station.storage
-        self._person = station.person
+        self._storage = storage = worker_resources.storage
+        self._person = worker_resources.person
         if run.manifest.solver.kind == "person" and not self._person:
             raise StopRun(f"run {run.id} was played by a person. Play the task again, with `evalplane play`.")
         taskset = load_taskset(run.manifest.taskset, run.manifest.options)

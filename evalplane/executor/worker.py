@@ -46,13 +46,13 @@ _DRAIN_SECONDS = 4.0
 
 
 class Worker:
-    def __init__(self, run: Run, station: WorkerResources, account: Account, name: str = "") -> None:
+    def __init__(self, run: Run, resources: WorkerResources, account: Account, name: str = "") -> None:
         self.id = name + secrets.token_hex(6)
-        self._run, self._station, self._database = run, station, station.storage.database
+        self._run, self._resources, self._database = run, resources, resources.storage.database
         self._account = account
         self._boxes: Boxes | None = None
         self._gateways: dict[str, Gateway] = {}
-        self._lanes = lanes_for(run, station)
+        self._lanes = lanes_for(run, resources)
         self._open_lanes = list(self._lanes)
         self._attempts: dict[int, SpanId] = {}  # all that it holds, until they are committed
         self._uncommitted: dict[int, Product] = {}
@@ -74,14 +74,14 @@ class Worker:
     async def work(self, idle_seconds: float = math.inf) -> None:
         """Until the run has no open trial, or has had none for this worker for `idle_seconds`.
         Raises StopRun when it cannot go on."""
-        self._station.workers += 1
+        self._resources.workers += 1
         try:
             await self._work(idle_seconds)
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
         finally:
-            self._station.workers -= 1
-            self._station.crowd.leave(self._attempts)
+            self._resources.workers -= 1
+            self._resources.claim_limiter.leave(self._attempts)
         if self._obstacle:
             raise self._obstacle
 
@@ -95,9 +95,9 @@ class Worker:
 
                 self._gateways[role] = gateway = Gateway(self._database, run, self.id, role)
                 stack.push_async_callback(gateway.close)
-                chores.append(gateway.gate.keep_exchanging)
+                chores.append(gateway.ledger_batcher.keep_exchanging)
             solver = self._gateways.get(SOLVER)
-            stages = await asyncio.to_thread(Stages, run, self._station, self._boxes, solver, self._site())
+            stages = await asyncio.to_thread(Stages, run, self._resources, self._boxes, solver, self._site())
             async with asyncio.TaskGroup() as group:
                 running = [group.create_task(chore()) for chore in chores]
                 await self._keep_claiming(stages, group, idle_seconds)
@@ -111,22 +111,22 @@ class Worker:
 
     def _roles(self) -> list[str]:
         """A machine that only grades needs no key but the judge's."""
-        return [role for role in self._run.manifest.models if Stage.SOLVE in self._station.stages or role == JUDGE]
+        return [role for role in self._run.manifest.models if Stage.SOLVE in self._resources.stages or role == JUDGE]
 
     def _site(self) -> "Site | None":
         if not self._run.manifest.agents:
             return None
         from evalplane.executor.agents.workshop import Site
 
-        station, tier = self._station, self._boxes and self._boxes.pool.tier
-        return Site(self._run, station.storage, tier, self._gateways, station.agent_room, station.person)
+        resources, tier = self._resources, self._boxes and self._boxes.pool.tier
+        return Site(self._run, resources.storage, tier, self._gateways, resources.agent_slots, resources.person)
 
     async def _facts(self) -> WorkerFacts:
         manifest = self._run.manifest
-        needs_boxes = manifest.agents.has_boxes if manifest.agents else Stage.GRADE in self._station.stages
-        if not (self._station.pools and needs_boxes):
+        needs_boxes = manifest.agents.has_boxes if manifest.agents else Stage.GRADE in self._resources.stages
+        if not (self._resources.pools and needs_boxes):
             return facts_without_boxes()
-        pool, runtime = await self._station.pools.open(manifest.tier)
+        pool, runtime = await self._resources.pools.open(manifest.tier)
         self._boxes = Boxes(pool, self._account, manifest.limits)
         if runtime != manifest.runtime:
             raise StopRun(
@@ -145,7 +145,7 @@ class Worker:
             if time.monotonic() >= self._out_of_time_at:
                 self._obstacle = BudgetSpent("the budget is spent: the run has reached --max-time. Resume with more.")
                 return
-            if not self._open_lanes and any(gateway.gate.pause for gateway in self._gateways.values()):
+            if not self._open_lanes and any(gateway.ledger_batcher.pause for gateway in self._gateways.values()):
                 self.wind_down(_DRAIN_SECONDS)  # It may never answer.
             self._changed.clear()
             for lane in self._open_lanes:
@@ -163,10 +163,10 @@ class Worker:
             is_quiet = not await wait_for_event(self._changed, _POLL_SECONDS)
 
     async def _take_on(self, stages: Stages, group: asyncio.TaskGroup, lane: StageLane, wanted: int) -> None:
-        crowd = self._station.crowd
-        async with crowd.claiming:
+        claim_limiter = self._resources.claim_limiter
+        async with claim_limiter.claiming:
             claimed, cached = await asyncio.to_thread(self._claim, lane, wanted)
-            crowd.enter(claimed)
+            claim_limiter.enter(claimed)
         lane.note_claim(wanted, claimed)
         if len(claimed) < wanted and not lane.found_nothing:
             self._changed.set()
@@ -177,7 +177,7 @@ class Worker:
             lane.held[lease.token] = Held(group.create_task(attempt), progress)
 
     def _claim(self, lane: StageLane, count: int) -> tuple[list[Lease], dict[str, CacheHit]]:
-        seconds, room_for = self._station.lease_seconds, partial(self._station.crowd.room_for, lane)
+        seconds, room_for = self._resources.lease_seconds, partial(self._resources.claim_limiter.room_for, lane)
         claimed = leases.claim(
             self._database, self._run.id, lane.stage, self.id, count, seconds, lane.claim_after(), room_for
         )
@@ -214,11 +214,11 @@ class Worker:
         async with self._committing:
             if batch := dict(self._uncommitted):
                 attempts = [self._attempts[token] for token in batch]
-                storage, products = self._station.storage, list(batch.values())
+                storage, products = self._resources.storage, list(batch.values())
                 await asyncio.to_thread(commit_products, storage, self._run.id, products, attempts)
                 for token in batch:
                     del self._uncommitted[token], self._attempts[token]
-                self._station.crowd.leave(batch)
+                self._resources.claim_limiter.leave(batch)
                 for lane in self._lanes:
                     lane.look_again()
                 self._changed.set()
@@ -229,7 +229,7 @@ class Worker:
         thread = ThreadPoolExecutor(1)
         try:
             while True:
-                await asyncio.sleep(min(_HEARTBEAT_SECONDS, self._station.lease_seconds / 4))
+                await asyncio.sleep(min(_HEARTBEAT_SECONDS, self._resources.lease_seconds / 4))
                 tokens = set(self._attempts)
                 lost = tokens - await asyncio.get_running_loop().run_in_executor(thread, self._heartbeat, list(tokens))
                 for lane in self._lanes:
@@ -243,9 +243,9 @@ class Worker:
             thread.shutdown(wait=False)
 
     def _heartbeat(self, tokens: list[int]) -> set[int]:
-        good = leases.renew(self._database, tokens, self._station.lease_seconds)
-        take_back_expired(self._station.storage, self._run.id)
-        self._clock_in(self._station.lease_seconds)
+        good = leases.renew(self._database, tokens, self._resources.lease_seconds)
+        take_back_expired(self._resources.storage, self._run.id)
+        self._clock_in(self._resources.lease_seconds)
         return good
 
     def _clock_in(self, max_size: float) -> None:

@@ -41,11 +41,11 @@ class WorkerResources:
     stages: tuple[Stage, ...]
     lease_seconds: float
     pools: Pools | None = None
-    crowd: ClaimLimiter = field(default_factory=ClaimLimiter)
+    claim_limiter: ClaimLimiter = field(default_factory=ClaimLimiter)
     workers: int = 0
     person: Person | None = None
     # For attempts that hold boxes of their own. A command's lanes bound those already, but a server's runs add up.
-    agent_room: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(1 << 16))
+    agent_slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(1 << 16))
 
     def __post_init__(self) -> None:
         # A thread in a transaction needs the interpreter after each statement, and by default waits 5 ms for it.

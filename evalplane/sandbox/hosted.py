@@ -21,7 +21,7 @@ from evalplane.sandbox.tier import Channel, Confinement, Launch, LiveAttempts, T
 from evalplane.standalone import scratch
 
 _PREFIX, _OWNER = "evalplane-box-", "owner"
-_START_WARDEN = "import sys; sys.path[0] = '/evalplane'; from standalone.box_supervisor import main; main()"
+_START_SUPERVISOR = "import sys; sys.path[0] = '/evalplane'; from standalone.box_supervisor import main; main()"
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class HostTier(Tier):
         terms: dict[str, Any] = {"root": str(root), "scratch": str(own), "readable": readable, "is_open": is_open}
         terms |= {"landlock": self.uses_landlock and not is_open, "mediate": self.uses_mediator and not is_open}
         if spec := launch.spec:
-            arguments = ["-sB", "-c", _START_WARDEN, *arguments]
+            arguments = ["-sB", "-c", _START_SUPERVISOR, *arguments]
             readable += map(
                 str, [root / "evalplane", "/etc/nsswitch.conf", *host_tools.programs(), *host_tools.settings()]
             )

@@ -118,14 +118,14 @@ class Environment(Networked):
         return given
 
     def _unsupported(self) -> Iterator[str]:
-        wishes = {
+        requested = {
             f"os is {shorten(self.os)}, and only linux is supported": self.os.lower() != "linux",
             "gpus: GPUs are not supported": self.gpus,
             "gpu_types: GPUs are not supported": self.gpu_types and self.gpus != 0,
             "tpu: TPUs are not supported": self.tpu,
             "mcp_servers: MCP servers are not supported": self.mcp_servers,
         }
-        yield from (refusal for refusal, is_wished in wishes.items() if is_wished)
+        yield from (refusal for refusal, is_requested in requested.items() if is_requested)
 
 
 class Agent(Networked):

@@ -77,7 +77,7 @@ class Gateway:
         name, prices = (f"{worker_id} {role}", role_spec.prices) if role_spec else (worker_id, None)
         self._transport = ModelTransport(endpoint)
         address = self._transport.address
-        self.gate = LedgerBatcher(
+        self.ledger_batcher = LedgerBatcher(
             database, LedgerCaller(_endpoint_id(address), name, run.id, *limits, spec.budget, prices)
         )
         self._halted = asyncio.Event()
@@ -101,11 +101,11 @@ class Gateway:
         """No new call starts. Those in flight are paid for, and go on."""
         self._obstacle = self._obstacle or obstacle
         self._halted.set()
-        self.gate.turn_away(obstacle)
+        self.ledger_batcher.turn_away(obstacle)
 
     async def close(self) -> None:
         await self._transport.close()
-        await self.gate.close()
+        await self.ledger_batcher.close()
 
     def history(self, trial: int) -> History:
         return ledger.history(self._database, self._run_id, trial)
@@ -196,7 +196,7 @@ class Gateway:
             health.outage = fault
         if health.outage:
             tries.charge(-tries.provisional)
-            self.gate.pause = f"{self._url} is not answering, so the run waits: {fault}"
+            self.ledger_batcher.pause = f"{self._url} is not answering, so the run waits: {fault}"
             return
         backoff = min(_FIRST_BACKOFF_SECONDS * 2**tries.spent / 2, _LONGEST_BACKOFF_SECONDS)
         await wait_for_event(self._halted, fault.retry_after + backoff * random.uniform(0.5, 1.5))
@@ -243,11 +243,11 @@ class Gateway:
         call = ModelCall(request=sent, reply=reply, latency_seconds=latency, api=api, not_sent=not_sent(job, variant))
         relayed = Relayed(call, reader.body if job.api and isinstance(reader, RelayReader) else b"")
         self._health.succeeded()
-        self.gate.pause = None
+        self.ledger_batcher.pause = None
         self._negotiation.accept(variant, sent, is_relayed=bool(job.api))
         if tries.cap.grow_if_cut_off(cap, reply, job.max_input_tokens):
             tries.cut_off = relayed
-            await self.gate.settle(Settlement(call_id, "cut_off", reply.usage))
+            await self.ledger_batcher.settle(Settlement(call_id, "cut_off", reply.usage))
             return None
         await self._settle_reply(call_id, job, relayed, was_capped=bool(granted or self.max_tokens))
         return relayed
@@ -264,7 +264,9 @@ class Gateway:
             self._check_not_halted()
             call_id = secrets.token_hex(12)
             # A changed request goes first, so that those that wait learn from it before they make the same mistake.
-            if grant := await self.gate.enter(call_id, partial(request, call_id), goes_first=tries.is_changed):
+            if grant := await self.ledger_batcher.enter(
+                call_id, partial(request, call_id), goes_first=tries.is_changed
+            ):
                 return call_id, grant.output_tokens
 
     async def _settle_reply(self, call_id: str, job: PendingRequest, relayed: Relayed, *, was_capped: bool) -> None:
@@ -274,11 +276,13 @@ class Gateway:
         stored = json.dumps({"request_digest": json_digest(job.body), "call": kept, "body": relayed.body.decode()})
         name = printable(shorten(reply.model, 500)) if reply.model and self._is_solver else None
         estimate = None if reply.usage or was_capped else output_tokens(reply)
-        await self.gate.settle(
+        await self.ledger_batcher.settle(
             Settlement(call_id, "ok", reply.usage, answer=stored, model=name, output_tokens=estimate)
         )
-        if name and name != self.gate.model:
-            raise StopRun(f"{self._url} now answers as {name!r}, but this run's answers are from {self.gate.model!r}")
+        if name and name != self.ledger_batcher.model:
+            raise StopRun(
+                f"{self._url} now answers as {name!r}, but this run's answers are from {self.ledger_batcher.model!r}"
+            )
 
     async def _settle_fault(self, call_id: str, fault: Fault, outcome: str) -> None:
         fault.args = (printable(shorten(self._transport.key.redact(str(fault)), 500)),)
@@ -290,7 +294,7 @@ class Gateway:
             pushed_back=fault.is_pushback,
             pause_seconds=fault.retry_after if fault.is_pushback and fault.retry_after <= self._longest_pause else 0.0,
         )
-        await self.gate.settle(settlement)
+        await self.ledger_batcher.settle(settlement)
 
     @property
     def _longest_pause(self) -> float:

@@ -22,10 +22,10 @@ class Checked(NamedTuple):
 async def check_boxes(tier: Tier, spec: BoxSpec | None = None, names: Collection[str] = CHECKS) -> list[Checked]:
     """The image needs sh, the usual file tools and python3."""
     results = []
-    async with Fixtures(tier, spec or BoxSpec()) as bench:
+    async with Fixtures(tier, spec or BoxSpec()) as fixtures:
         for name in names:
             try:
-                await bench.run(CHECKS[name])
+                await fixtures.run(CHECKS[name])
             except NotOffered as reason:
                 results.append(Checked(name, "not offered", str(reason)))
             except Exception as error:

@@ -20,144 +20,146 @@ async def _expect_ended(box: Box, pid: str) -> None:
 
 
 @CHECKS.add
-async def both_outputs_and_the_exit_code_come_back(bench: Fixtures) -> None:
-    expect(await bench.box.exec("echo out; echo err >&2; exit 7"), Finished(7, b"out\n", b"err\n"))
+async def both_outputs_and_the_exit_code_come_back(fixtures: Fixtures) -> None:
+    expect(await fixtures.box.exec("echo out; echo err >&2; exit 7"), Finished(7, b"out\n", b"err\n"))
 
 
 @CHECKS.add
-async def arguments_reach_the_program_unread(bench: Fixtures) -> None:
+async def arguments_reach_the_program_unread(fixtures: Fixtures) -> None:
     words = ["a b", "$HOME", "'\"", "*", "", "é\n"]
-    expect((await bench.box.exec(["printf", "%s|", *words])).stdout.decode(), "|".join(words) + "|")
+    expect((await fixtures.box.exec(["printf", "%s|", *words])).stdout.decode(), "|".join(words) + "|")
 
 
 @CHECKS.add
-async def a_signal_gives_128_plus_its_number(bench: Fixtures) -> None:
-    expect((await bench.box.exec("kill -TERM $$; sleep 60")).exit_code, 143)
+async def a_signal_gives_128_plus_its_number(fixtures: Fixtures) -> None:
+    expect((await fixtures.box.exec("kill -TERM $$; sleep 60")).exit_code, 143)
 
 
 @CHECKS.add
-async def a_command_that_cannot_start_says_why(bench: Fixtures) -> None:
-    missing = await bench.box.exec(["no-such-program"])
+async def a_command_that_cannot_start_says_why(fixtures: Fixtures) -> None:
+    missing = await fixtures.box.exec(["no-such-program"])
     expect((missing.exit_code, b"no-such-program" in missing.stderr), (127, True))
-    nowhere = await bench.box.exec("true", folder="no-such-folder")
+    nowhere = await fixtures.box.exec("true", folder="no-such-folder")
     expect((nowhere.exit_code, b"no-such-folder" in nowhere.stderr), (126, True))
     for unspeakable in ("echo \0", "echo \ud800", ":" * 3 * MIB):
-        expect((await bench.box.exec(unspeakable)).exit_code, 126)
+        expect((await fixtures.box.exec(unspeakable)).exit_code, 126)
 
 
 @CHECKS.add
-async def a_script_may_be_longer_than_one_argument(bench: Fixtures) -> None:
-    expect(await output(bench.box, f"x='{'é' * 100_000}'; printf %s \"$x$#\" | wc -c"), "200001")
+async def a_script_may_be_longer_than_one_argument(fixtures: Fixtures) -> None:
+    expect(await output(fixtures.box, f"x='{'é' * 100_000}'; printf %s \"$x$#\" | wc -c"), "200001")
 
 
 @CHECKS.add
-async def input_of_any_bytes_passes_through(bench: Fixtures) -> None:
+async def input_of_any_bytes_passes_through(fixtures: Fixtures) -> None:
     data = random.Random(0).randbytes(3 * MIB)
-    expect(await bench.box.exec(["cat"], stdin=data, max_output=len(data)), Finished(0, data, b""))
-    expect(await bench.box.exec(["cat"]), Finished(0, b"", b""))
+    expect(await fixtures.box.exec(["cat"], stdin=data, max_output=len(data)), Finished(0, data, b""))
+    expect(await fixtures.box.exec(["cat"]), Finished(0, b"", b""))
 
 
 @CHECKS.add
-async def input_that_is_never_read_does_no_harm(bench: Fixtures) -> None:
-    expect(await output(bench.box, "echo done", stdin=bytes(3 * MIB)), "done")
+async def input_that_is_never_read_does_no_harm(fixtures: Fixtures) -> None:
+    expect(await output(fixtures.box, "echo done", stdin=bytes(3 * MIB)), "done")
 
 
 @CHECKS.add
-async def long_output_loses_its_middle(bench: Fixtures) -> None:
-    done = await bench.box.exec("printf start; head -c 5000000 /dev/zero; printf final; echo e >&2", max_output=10)
+async def long_output_loses_its_middle(fixtures: Fixtures) -> None:
+    done = await fixtures.box.exec("printf start; head -c 5000000 /dev/zero; printf final; echo e >&2", max_output=10)
     expect(done, Finished(0, b"startfinal", b"e\n", truncated=True))
 
 
 @CHECKS.add
-async def a_closed_pipe_ends_its_writer(bench: Fixtures) -> None:
-    expect(await bench.box.exec("yes | head -n 1"), Finished(0, b"y\n", b""))
+async def a_closed_pipe_ends_its_writer(fixtures: Fixtures) -> None:
+    expect(await fixtures.box.exec("yes | head -n 1"), Finished(0, b"y\n", b""))
 
 
 @CHECKS.add
-async def a_time_out_keeps_the_output_and_kills_the_children(bench: Fixtures) -> None:
+async def a_time_out_keeps_the_output_and_kills_the_children(fixtures: Fixtures) -> None:
     for seconds in (0.5, 10):  # The second is for a machine that is too busy to start a shell in time.
-        if (done := await bench.box.exec("trap '' TERM; sleep 600 & echo $!; wait", timeout=seconds)).stdout:
+        if (done := await fixtures.box.exec("trap '' TERM; sleep 600 & echo $!; wait", timeout=seconds)).stdout:
             break
     expect((done.timed_out, done.exit_code), (True, 137))
-    await _expect_ended(bench.box, str(int(done.stdout)))
+    await _expect_ended(fixtures.box, str(int(done.stdout)))
 
 
 @CHECKS.add
-async def a_cancel_kills_the_command(bench: Fixtures) -> None:
-    running = asyncio.create_task(bench.box.exec("echo $$ > cancelled; sleep 600"))
-    pid = await _written(bench.box, "cancelled")
+async def a_cancel_kills_the_command(fixtures: Fixtures) -> None:
+    running = asyncio.create_task(fixtures.box.exec("echo $$ > cancelled; sleep 600"))
+    pid = await _written(fixtures.box, "cancelled")
     running.cancel()
     with contextlib.suppress(asyncio.CancelledError):
         await running
-    await _expect_ended(bench.box, pid)
+    await _expect_ended(fixtures.box, pid)
 
 
 @CHECKS.add
-async def a_child_outlives_its_command_and_can_still_print(bench: Fixtures) -> None:
+async def a_child_outlives_its_command_and_can_still_print(fixtures: Fixtures) -> None:
     child = "(until [ -e go ]; do sleep 0.02; done; head -c 300000 /dev/zero && echo alive > survivor) & echo left"
-    expect(await output(bench.box, child, timeout=60), "left")
-    await bench.box.write("go", "")
-    expect(await _written(bench.box, "survivor"), "alive")
+    expect(await output(fixtures.box, child, timeout=60), "left")
+    await fixtures.box.write("go", "")
+    expect(await _written(fixtures.box, "survivor"), "alive")
 
 
 @CHECKS.add
-async def orphans_are_reaped(bench: Fixtures) -> None:
-    await _expect_ended(bench.box, await output(bench.box, "sleep 0.1 >/dev/null 2>&1 & echo $!"))
+async def orphans_are_reaped(fixtures: Fixtures) -> None:
+    await _expect_ended(fixtures.box, await output(fixtures.box, "sleep 0.1 >/dev/null 2>&1 & echo $!"))
 
 
 @CHECKS.add
-async def commands_run_side_by_side(bench: Fixtures) -> None:
+async def commands_run_side_by_side(fixtures: Fixtures) -> None:
     meet = "mkdir -p meeting; : > meeting/{0}; until [ -e meeting/{1} ]; do sleep 0.05; done; echo {0}"
-    found = await asyncio.gather(*(output(bench.box, meet.format(n, (n + 1) % 6), timeout=60) for n in range(6)))
+    found = await asyncio.gather(*(output(fixtures.box, meet.format(n, (n + 1) % 6), timeout=60) for n in range(6)))
     expect(found, list("012345"))
 
 
 @CHECKS.add
-async def a_background_command_is_awaited_or_killed(bench: Fixtures) -> None:
-    expect(await (await bench.box.spawn("echo quick; exit 3")).wait(), Finished(3, b"quick\n", b""))
-    process = await bench.box.spawn("echo begun; sleep 600 & echo $! > spawned; wait")
-    child = await _written(bench.box, "spawned")
+async def a_background_command_is_awaited_or_killed(fixtures: Fixtures) -> None:
+    expect(await (await fixtures.box.spawn("echo quick; exit 3")).wait(), Finished(3, b"quick\n", b""))
+    process = await fixtures.box.spawn("echo begun; sleep 600 & echo $! > spawned; wait")
+    child = await _written(fixtures.box, "spawned")
     await process.kill()
     await process.kill()
     expect(await process.wait(), Finished(137, b"begun\n", b""))
-    await _expect_ended(bench.box, child)
+    await _expect_ended(fixtures.box, child)
 
 
 @CHECKS.add
-async def a_command_starts_in_the_folder_asked_for(bench: Fixtures) -> None:
-    box = bench.box
+async def a_command_starts_in_the_folder_asked_for(fixtures: Fixtures) -> None:
+    box = fixtures.box
     expect(await output(box, "mkdir -p below; pwd"), box.folder)
     for folder in ("below", f"{box.folder}/below"):
         expect(await output(box, "pwd", folder=folder), f"{box.folder.rstrip('/')}/below")
 
 
 @CHECKS.add
-async def variables_are_the_boxs_and_the_commands(bench: Fixtures) -> None:
+async def variables_are_the_boxs_and_the_commands(fixtures: Fixtures) -> None:
     show = 'echo "$FROM_SPEC,$OWN,${HOME:+home},$EVALPLANE_BOX"'
-    expect(await output(bench.box, show, environment={"OWN": "a $b"}), "given,a $b,home,")
-    expect(await output(bench.box, show, environment={"FROM_SPEC": "other"}), "other,,home,")
+    expect(await output(fixtures.box, show, environment={"OWN": "a $b"}), "given,a $b,home,")
+    expect(await output(fixtures.box, show, environment={"FROM_SPEC": "other"}), "other,,home,")
 
 
 @CHECKS.add
-async def a_command_runs_as_the_user_asked_for(bench: Fixtures) -> None:
-    if not bench.box.has_root:
+async def a_command_runs_as_the_user_asked_for(fixtures: Fixtures) -> None:
+    if not fixtures.box.has_root:
         with raises(InfraFault, "has one user"):
-            await bench.box.exec("true", user="4242")
+            await fixtures.box.exec("true", user="4242")
         raise NotOffered("the box has one user")
-    expect(await output(bench.box, "id -u > /dev/stdout; id -G", user="4242:4343", folder="/"), "4242\n4343")
-    expect(await output(bench.box, "id -u", user="root"), "0")
+    expect(await output(fixtures.box, "id -u > /dev/stdout; id -G", user="4242:4343", folder="/"), "4242\n4343")
+    expect(await output(fixtures.box, "id -u", user="root"), "0")
     with raises(InfraFault, "no-such-user"):
-        await bench.box.spawn("true", user="no-such-user")
+        await fixtures.box.spawn("true", user="no-such-user")
 
 
 @CHECKS.add
-async def a_command_can_neither_end_the_main_process_nor_open_its_channel(bench: Fixtures) -> None:
+async def a_command_can_neither_end_the_main_process_nor_open_its_channel(fixtures: Fixtures) -> None:
     attack = (
         "kill -TERM $PPID; kill -INT $PPID; for n in 3 4 5 6 7 8 9; do (echo forged >&$n) 2>/dev/null && echo $n; done"
     )
-    expect((await bench.box.exec(attack)).stdout, b"")
-    if bench.tier.confinement != "none":
-        user = "65534" if bench.box.has_root and bench.tier.name != "container" else None  # gVisor lets root do it.
+    expect((await fixtures.box.exec(attack)).stdout, b"")
+    if fixtures.tier.confinement != "none":
+        user = (
+            "65534" if fixtures.box.has_root and fixtures.tier.name != "container" else None
+        )  # gVisor lets root do it.
         # The main process also holds this command's own pipes, and at moments a public file that its meter reads.
         attack = (
             "for one in $(seq -f /proc/$PPID/fd/%g 0 31); do "
@@ -165,5 +167,5 @@ async def a_command_can_neither_end_the_main_process_nor_open_its_channel(bench:
             "(exec 3< $one && [ -p /proc/self/fd/3 ]) && echo reads $one; (: >> $one) && echo writes $one; done; "
             "(: < /proc/$PPID/mem) && echo reads its memory; (: >> /proc/$PPID/mem) && echo writes its memory"
         )
-        expect((await bench.box.exec(attack, user=user, folder="/" if user else None, timeout=60)).stdout, b"")
-    expect(await output(bench.box, "echo well"), "well")
+        expect((await fixtures.box.exec(attack, user=user, folder="/" if user else None, timeout=60)).stdout, b"")
+    expect(await output(fixtures.box, "echo well"), "well")

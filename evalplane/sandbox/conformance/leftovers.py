@@ -32,8 +32,8 @@ async def _alive(box: Box, pids: list[str]) -> list[str]:
 
 
 @CHECKS.add
-async def only_the_agents_processes_are_ended(bench: Fixtures) -> None:
-    async with bench.another() as box:
+async def only_the_agents_processes_are_ended(fixtures: Fixtures) -> None:
+    async with fixtures.another() as box:
         expect(await box.has_processes(), False)
         own = await _detached(box, 600)
         with box.agent_turn():
@@ -44,14 +44,14 @@ async def only_the_agents_processes_are_ended(bench: Fixtures) -> None:
 
 
 @CHECKS.add
-async def an_agents_services_can_be_spared(bench: Fixtures) -> None:
-    if bench.tier.confinement == "host":
+async def an_agents_services_can_be_spared(fixtures: Fixtures) -> None:
+    if fixtures.tier.confinement == "host":
         raise NotOffered("the box has no sockets")
-    async with bench.another() as box:
+    async with fixtures.another() as box:
         server = ["python3", "-IS", "-c", _SERVER]
         with box.agent_turn():
             services = [await output(box, [*server, kind]) for kind in ("tcp", "udp", "unix")]
-            if box.has_root and bench.tier.confinement != "none":
+            if box.has_root and fixtures.tier.confinement != "none":
                 services.append(await output(box, [*server, "tcp"], user="4242"))
                 services.append(await output(box, [*server, "tcp", "drops root"]))
             left = await _detached(box, 600)
@@ -62,8 +62,8 @@ async def an_agents_services_can_be_spared(bench: Fixtures) -> None:
 
 
 @CHECKS.add
-async def only_its_own_command_holds_a_folder(bench: Fixtures) -> None:
-    box, through = bench.box, f"/proc/self/fd/{HELD_DESCRIPTOR}"
+async def only_its_own_command_holds_a_folder(fixtures: Fixtures) -> None:
+    box, through = fixtures.box, f"/proc/self/fd/{HELD_DESCRIPTOR}"
     await box.write("held/file", "old")
     await output(box, f"sh -c 'printf new > {through}/file'", held_folder=f"{box.folder}/held")
     expect((await box.exec(f"printf forged > {through}/file")).exit_code != 0)

@@ -1,4 +1,4 @@
-"""Checks of the egress policy and of `forward`, against the bench's two listeners."""
+"""Checks of the egress policy and of `forward`, against the fixtures' two listeners."""
 
 import asyncio
 import contextlib
@@ -38,68 +38,68 @@ async def _set(box: Box, mode: str, *hosts: str) -> None:
         raise NotOffered(str(refusal)) from None
 
 
-async def _statuses(bench: Fixtures, site: EchoServer, *hosts: str) -> list[str]:
+async def _statuses(fixtures: Fixtures, site: EchoServer, *hosts: str) -> list[str]:
     """Of a plain request and of a tunnel, for each host."""
     lines = [line for host in hosts for line in (f"GET http://{host}:{site.port}/", f"CONNECT {host}:{site.port}")]
-    return (await output(bench.box, _python("for line in sys.argv[1:]: ask(line).close()", *lines))).split()
+    return (await output(fixtures.box, _python("for line in sys.argv[1:]: ask(line).close()", *lines))).split()
 
 
 @CHECKS.add
-async def there_is_no_way_out_but_the_proxy(bench: Fixtures) -> None:
-    if bench.tier.confinement == "none":
+async def there_is_no_way_out_but_the_proxy(fixtures: Fixtures) -> None:
+    if fixtures.tier.confinement == "none":
         raise NotOffered("the box shares the host's network")
-    await output(bench.box, _python(""))
-    visits = bench.listed.visits
-    done = await bench.box.exec(_python("ask('GET /', int(sys.argv[1]))", bench.listed.port), timeout=60)
-    expect((done.stdout, bench.listed.visits), (b"", visits))
+    await output(fixtures.box, _python(""))
+    visits = fixtures.listed.visits
+    done = await fixtures.box.exec(_python("ask('GET /', int(sys.argv[1]))", fixtures.listed.port), timeout=60)
+    expect((done.stdout, fixtures.listed.visits), (b"", visits))
 
 
 @CHECKS.add
-async def with_no_network_all_is_refused_and_reported(bench: Fixtures) -> None:
-    await _set(bench.box, "open")
-    await _set(bench.box, "none")
-    visits = bench.listed.visits
-    expect(await _statuses(bench, bench.listed, "127.0.0.1"), ["403", "403"])
+async def with_no_network_all_is_refused_and_reported(fixtures: Fixtures) -> None:
+    await _set(fixtures.box, "open")
+    await _set(fixtures.box, "none")
+    visits = fixtures.listed.visits
+    expect(await _statuses(fixtures, fixtures.listed, "127.0.0.1"), ["403", "403"])
     expect(
-        [(decision.host, decision.port, decision.allowed) for decision in bench.decisions],
-        [("127.0.0.1", bench.listed.port, False)] * 2,
+        [(decision.host, decision.port, decision.allowed) for decision in fixtures.decisions],
+        [("127.0.0.1", fixtures.listed.port, False)] * 2,
     )
-    expect(bench.listed.visits, visits)
+    expect(fixtures.listed.visits, visits)
 
 
 @CHECKS.add
-async def an_allow_list_lets_only_its_hosts_through(bench: Fixtures) -> None:
-    await _set(bench.box, "allow", "localhost")
-    expect(await _statuses(bench, bench.listed, "localhost", "127.0.0.1"), ["200", "200", "403", "403"])
-    expect([decision.allowed for decision in bench.decisions], [True, True, False, False])
+async def an_allow_list_lets_only_its_hosts_through(fixtures: Fixtures) -> None:
+    await _set(fixtures.box, "allow", "localhost")
+    expect(await _statuses(fixtures, fixtures.listed, "localhost", "127.0.0.1"), ["200", "200", "403", "403"])
+    expect([decision.allowed for decision in fixtures.decisions], [True, True, False, False])
 
 
 @CHECKS.add
-async def a_block_list_holds_for_what_a_name_leads_to(bench: Fixtures) -> None:
-    await _set(bench.box, "block", "localhost")
-    expect(await _statuses(bench, bench.listed, "LOCALHOST.", "127.0.0.1"), ["403", "403", "200", "200"])
-    await _set(bench.box, "block", "127.0.0.0/8")
-    expect(await _statuses(bench, bench.listed, "localhost"), ["403", "403"])
+async def a_block_list_holds_for_what_a_name_leads_to(fixtures: Fixtures) -> None:
+    await _set(fixtures.box, "block", "localhost")
+    expect(await _statuses(fixtures, fixtures.listed, "LOCALHOST.", "127.0.0.1"), ["403", "403", "200", "200"])
+    await _set(fixtures.box, "block", "127.0.0.0/8")
+    expect(await _statuses(fixtures, fixtures.listed, "localhost"), ["403", "403"])
 
 
 @CHECKS.add
-async def an_open_network_leaves_the_workers_loopback_closed(bench: Fixtures) -> None:
-    await _set(bench.box, "open")
+async def an_open_network_leaves_the_workers_loopback_closed(fixtures: Fixtures) -> None:
+    await _set(fixtures.box, "open")
     spellings = ("127.0.0.1", "localhost", "2130706433", "0x7f.1", "[::ffff:127.0.0.1]", "0.0.0.0")
-    expect(await _statuses(bench, bench.unlisted, *spellings), ["403"] * 12)
-    expect(bench.unlisted.visits, 0)
+    expect(await _statuses(fixtures, fixtures.unlisted, *spellings), ["403"] * 12)
+    expect(fixtures.unlisted.visits, 0)
 
 
 @CHECKS.add
-async def a_tunnel_carries_both_ways_to_the_end(bench: Fixtures) -> None:
-    await _set(bench.box, "open")
+async def a_tunnel_carries_both_ways_to_the_end(fixtures: Fixtures) -> None:
+    await _set(fixtures.box, "open")
     program = "link = ask(sys.argv[1]); link.sendall(b'\\r\\n\\r\\n')" + _ECHOING
-    expect(await output(bench.box, _python(program, f"CONNECT 127.0.0.1:{bench.listed.port}")), "200\n30000")
+    expect(await output(fixtures.box, _python(program, f"CONNECT 127.0.0.1:{fixtures.listed.port}")), "200\n30000")
 
 
 @CHECKS.add
-async def a_new_policy_cuts_what_it_forbids(bench: Fixtures) -> None:
-    await _set(bench.box, "open")
+async def a_new_policy_cuts_what_it_forbids(fixtures: Fixtures) -> None:
+    await _set(fixtures.box, "open")
     program = """
 cut, kept = map(ask, sys.argv[1:])
 open("connected", "w").close()
@@ -107,21 +107,21 @@ print(cut.recv(1))
 kept.sendall(b"\\r\\n\\r\\n")
 print(kept.recv(12))
 """
-    places = [f"CONNECT {host}:{bench.listed.port}" for host in ("127.0.0.1", "localhost")]
-    client = await bench.box.spawn(_python(program, *places))
-    await output(bench.box, "until [ -e connected ]; do sleep 0.02; done", timeout=60)
-    await _set(bench.box, "allow", "localhost")
+    places = [f"CONNECT {host}:{fixtures.listed.port}" for host in ("127.0.0.1", "localhost")]
+    client = await fixtures.box.spawn(_python(program, *places))
+    await output(fixtures.box, "until [ -e connected ]; do sleep 0.02; done", timeout=60)
+    await _set(fixtures.box, "allow", "localhost")
     expect((await client.wait()).stdout.decode().splitlines()[2:], ["b''", "b'HTTP/1.1 200'"])
-    expect([(decision.host, decision.allowed) for decision in bench.decisions[2:]], [("127.0.0.1", False)])
+    expect([(decision.host, decision.allowed) for decision in fixtures.decisions[2:]], [("127.0.0.1", False)])
 
 
 @CHECKS.add
-async def a_forwarded_socket_is_reached_with_no_network(bench: Fixtures) -> None:
-    await _set(bench.box, "open")
-    await _set(bench.box, "none")
+async def a_forwarded_socket_is_reached_with_no_network(fixtures: Fixtures) -> None:
+    await _set(fixtures.box, "open")
+    await _set(fixtures.box, "none")
     with tempfile.TemporaryDirectory() as folder:
         with contextlib.closing(await asyncio.start_unix_server(EchoServer().serve, f"{folder}/site")):
-            port = await bench.box.forward(f"{folder}/site")
+            port = await fixtures.box.forward(f"{folder}/site")
             program = "link = ask('GET /', int(sys.argv[1]))" + _ECHOING
-            expect(await output(bench.box, _python(program, port)), "200\n30000")
-        expect(bench.decisions, [])
+            expect(await output(fixtures.box, _python(program, port)), "200\n30000")
+        expect(fixtures.decisions, [])

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 # Not the event loop's few threads: a slow engine must not hold up claims and commits.
 _THREADS = ThreadPoolExecutor(64, "engine")
-_PATIENCE = 120.0
+_TIMEOUT_SECONDS = 120.0
 _ELSEWHERE = "The engine does not see this host's files. Set EVALPLANE_CONTAINER_IMAGE to an image that has Python."
 _LOG_IN = "Check the image's name, and log in to its registry with the engine's own `login`."
 _CURES = {
@@ -95,11 +95,11 @@ class ContainerEngine:
         except OSError as error:
             raise EngineError(f"{self.program} did not start", error.strerror or str(error)) from None
 
-    def call(self, *arguments: str, stdin: IO[bytes] | None = None, seconds: float = _PATIENCE) -> str:
+    def call(self, *arguments: str, stdin: IO[bytes] | None = None, seconds: float = _TIMEOUT_SECONDS) -> str:
         with self._asked(arguments, stdin) as process:
             return self._answer(process, arguments, seconds)
 
-    async def ask(self, *arguments: str, seconds: float = _PATIENCE) -> str:
+    async def ask(self, *arguments: str, seconds: float = _TIMEOUT_SECONDS) -> str:
         """As `call`, but a cancel ends the command."""
         process = self._asked(arguments, None)
         try:

@@ -24,7 +24,7 @@ _OWN_PYTHON = ("python3",)
 _LENT = "/.evalplane"
 _LENT_PYTHON = (f"{_LENT}/lib/ld.so", "--library-path", f"{_LENT}/lib", f"{_LENT}/bin/python")
 _LENT_BYTES = 256 * MIB
-_KEEPERS_PATIENCE = 120
+_KEEPER_TIMEOUT_SECONDS = 120
 _KEPT_SECONDS = 60
 # What a container engine grants by default, less NET_RAW and MKNOD. They mean something to gVisor's kernel alone.
 _ROOTS_CAPABILITIES = "CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID SYS_CHROOT"
@@ -139,7 +139,7 @@ def _pod(shape: PodShape, options: KubernetesOptions) -> Object:
         "tolerations": [toleration.model_dump(exclude_none=True) for toleration in options.tolerations],
         "imagePullSecrets": [{"name": secret} for secret in options.pull_secrets],
         "initContainers": helpers,
-        "containers": [_container(CONTAINER, shape, program("keep", _KEEPERS_PATIENCE), mounts)],
+        "containers": [_container(CONTAINER, shape, program("keep", _KEEPER_TIMEOUT_SECONDS), mounts)],
         "volumes": volumes,
     }
     return {name: value for name, value in pod.items() if value not in (None, [])}

@@ -166,9 +166,9 @@ class Pod:
                 state = warned
             if state.is_over:
                 raise InfraFault(f"the box did not start: {state.cause}")
-            patience = self._options.queue_seconds if state.phase == "queued" else self._options.start_seconds
-            if (left := started + min(patience, self._options.start_seconds) - time.monotonic()) <= 0:
-                raise InfraFault(f"the box did not start in {patience:g} s: {state.cause or 'its node is silent'}")
+            timeout = self._options.queue_seconds if state.phase == "queued" else self._options.start_seconds
+            if (left := started + min(timeout, self._options.start_seconds) - time.monotonic()) <= 0:
+                raise InfraFault(f"the box did not start in {timeout:g} s: {state.cause or 'its node is silent'}")
             try:
                 await asyncio.wait_for(self._next_change(), min(pause, left))
             except TimeoutError:

@@ -19,44 +19,44 @@ _OWN_FOLDER = "/workspace"
 ROOT_CURE = f"A box may be root only under gVisor: set {PREFIX}RUNTIME_CLASS, or give the box a user by number."
 
 
-def for_runner(limits: Limits, options: KubernetesOptions, survey: ClusterFacts) -> PodShape:
+def for_runner(limits: Limits, options: KubernetesOptions, facts: ClusterFacts) -> PodShape:
     scratch = 2 * limits.disk + 64 * MIB
     # gVisor makes a /tmp inside its own kernel, which is faster than any volume.
-    folders = {} if survey.is_gvisor and survey.has_tmp else {"/tmp": scratch}
+    folders = {} if facts.is_gvisor and facts.has_tmp else {"/tmp": scratch}
     memory = limits.memory + scratch + _OUR_MEMORY
-    return PodShape(survey.image, memory, _RUNNER_SECONDS, options.cpus, memory_folders=folders)
+    return PodShape(facts.image, memory, _RUNNER_SECONDS, options.cpus, memory_folders=folders)
 
 
-def for_agent(spec: BoxSpec, options: KubernetesOptions, survey: ClusterFacts, *, knows_user: bool) -> PodShape:
+def for_agent(spec: BoxSpec, options: KubernetesOptions, facts: ClusterFacts, *, knows_user: bool) -> PodShape:
     """Only by starting an image as it is can we learn its user."""
     if not isinstance(spec.image, str | None):
         raise StopRun(
             "the kubernetes sandbox cannot build an image from a Dockerfile. Build it, push it to a registry and "
             "name it as the task's image, or use --sandbox container or gvisor."
         )
-    if survey.is_gvisor:
+    if facts.is_gvisor:
         user = (0, 0) if knows_user or spec.user or not spec.image else None
     else:
         user = _by_number(spec.user) if spec.user else None if spec.image else spare_user()
     folder = posixpath.normpath(posixpath.join(_OWN_FOLDER, spec.folder or ""))
-    needs_folder = not spec.image and not survey.is_gvisor and folder != "/"  # Only root could make it.
+    needs_folder = not spec.image and not facts.is_gvisor and folder != "/"  # Only root could make it.
     return PodShape(
-        spec.image or survey.image,
+        spec.image or facts.image,
         spec.memory + _OUR_MEMORY,
         spec.most_seconds,
         spec.cpus or options.cpus,
         max_cpus=spec.cpus,
         user=user,
-        may_be_root=survey.is_gvisor,
+        may_be_root=facts.is_gvisor,
         disk=spec.disk,
         disk_folders=(folder,) if needs_folder else (),
-        python_from=survey.image if spec.image else None,
+        python_from=facts.image if spec.image else None,
     )
 
 
-def box_terms(spec: BoxSpec, survey: ClusterFacts, images_user: str | None) -> dict[str, str]:
+def box_terms(spec: BoxSpec, facts: ClusterFacts, images_user: str | None) -> dict[str, str]:
     """For the box's main process. Kubernetes has no limit on one pod's processes."""
-    terms: dict[str, object] = {"meter": True, "process_rlimit": survey.is_gvisor or not (spec.image or spec.user)}
+    terms: dict[str, object] = {"meter": True, "process_rlimit": facts.is_gvisor or not (spec.image or spec.user)}
     if images_user:
         terms["user"] = images_user
     if not spec.image:

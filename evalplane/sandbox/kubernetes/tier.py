@@ -38,7 +38,7 @@ _CURES = {
 
 
 class KubernetesTier(Tier):
-    """It holds nothing of one event loop, so that a process needs one, and surveys its cluster once."""
+    """It holds nothing of one event loop, so that a process needs one, and probes its cluster once."""
 
     name: TierName = "kubernetes"
     confinement: Confinement = "box"
@@ -47,12 +47,12 @@ class KubernetesTier(Tier):
         self._options, self._owner = options, Owner()
         self._credentials = Credentials(options.context)
         self._found: ClusterFacts | None = None
-        self._surveying = threading.Lock()
+        self._facts_lock = threading.Lock()
         self._images_users: dict[str, str] = {}
 
     def runtime_info(self) -> RuntimeInfo:
         with ThreadPoolExecutor(1) as apart:  # This thread may have a loop.
-            return apart.submit(asyncio.run, self._survey()).result().runtime
+            return apart.submit(asyncio.run, self._cluster_facts()).result().runtime
 
     async def attest(self, seen: Mapping[str, str]) -> Mapping[str, str]:
         self._check_kernel(seen["kernel"])
@@ -71,7 +71,7 @@ class KubernetesTier(Tier):
         """The cluster knows its registries and their secrets, and this host may not. So it is asked to run it."""
         if "@sha256:" in image or image.startswith("sha256:"):
             return image
-        shape = replace(cluster_facts.small_shape(image), python_from=(await self._survey()).image)
+        shape = replace(cluster_facts.small_shape(image), python_from=(await self._cluster_facts()).image)
         try:
             pod = await self._start_pod(shape)
         except InfraFault as error:
@@ -80,7 +80,7 @@ class KubernetesTier(Tier):
         return states.pod_image(pod.described)
 
     async def start(self, launch: Launch) -> Channel:
-        found = await self._survey()
+        found = await self._cluster_facts()
         if launch.spec:
             return await self._start_agent(launch, launch.spec, found)
         limits = launch.limits or Limits()
@@ -126,7 +126,7 @@ class KubernetesTier(Tier):
         try:
             seen = await pod.enter(arguments, files, {**launch.environment, **terms}, processes)
             self._check_kernel(seen["kernel"], is_needed=shape.may_be_root)  # Nodes differ.
-            if launch.spec and seen["has_network"] and not (await self._survey()).has_network:
+            if launch.spec and seen["has_network"] and not (await self._cluster_facts()).has_network:
                 raise StopRun("the cluster's nodes differ: this one gives a box a network, and the one tried gave none")
         except BaseException:
             await pod.stop()
@@ -136,8 +136,8 @@ class KubernetesTier(Tier):
     async def _start_pod(self, shape: jobs.PodShape, attempt: int | None = None) -> Pod:
         return await Pod.start(self._options, self._credentials, shape, self._owner.labels(attempt))
 
-    async def _survey(self) -> ClusterFacts:
-        while not self._surveying.acquire(blocking=False):  # noqa: ASYNC110  (Its holder may be in another loop.)
+    async def _cluster_facts(self) -> ClusterFacts:
+        while not self._facts_lock.acquire(blocking=False):  # noqa: ASYNC110  (Its holder may be in another loop.)
             await asyncio.sleep(0.05)
         try:
             if not self._found:
@@ -148,7 +148,7 @@ class KubernetesTier(Tier):
         except InfraFault as error:
             raise StopRun(f"the kubernetes sandbox cannot start: {error}. {self.cure(str(error))}") from error
         finally:
-            self._surveying.release()
+            self._facts_lock.release()
 
     def _check_kernel(self, kernel: str, *, is_needed: bool = False) -> None:
         if kernel != "gVisor" and (is_needed or self._options.promises_gvisor):
@@ -159,7 +159,7 @@ class KubernetesTier(Tier):
 
     async def _network_gap(self) -> str | None:
         """The policies are read each time, since they can change under a server."""
-        if not (found := await self._survey()).has_network:
+        if not (found := await self._cluster_facts()).has_network:
             return None
         async with self._api() as api:
             gap = policies.gap_in(await api.find("networkpolicies"), jobs.labels_on_pod(jobs.new_name()))
@@ -177,5 +177,5 @@ def _tier_for(options: str) -> KubernetesTier:
 
 
 def kubernetes_tier(options: KubernetesOptions) -> KubernetesTier:
-    """A command asks for its tier several times, and a survey takes seconds."""
+    """A command asks for its tier several times, and probing the cluster takes seconds."""
     return _tier_for(options.model_dump_json())

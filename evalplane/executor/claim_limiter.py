@@ -30,7 +30,8 @@ class ClaimLimiter:
         self._right_of_way = None, 0.0
         for place, lost in enumerate(losses):
             most = min(most, own := max_company(lost))
-            if (size := len(self._tokens) + place + 1) > most:
+            size = len(self._tokens) + place + 1
+            if size > most:
                 if size > own:
                     self._right_of_way = asker, time.monotonic() + _RIGHT_OF_WAY_SECONDS
                 return place
@@ -39,7 +40,8 @@ class ClaimLimiter:
     def enter(self, leases: Iterable[Lease]) -> None:
         for lease in leases:
             self._tokens.add(lease.token)
-            if (company := max_company(lease.losses)) < math.inf:
+            company = max_company(lease.losses)
+            if company < math.inf:
                 self._wary[lease.token] = company
 
     def leave(self, tokens: Iterable[int]) -> None:

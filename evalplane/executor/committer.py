@@ -24,7 +24,8 @@ def commit_products(storage: Storage, run_id: str, products: Sequence[Product], 
     commits.commit(storage.database, run_id, endings)
     ended = time.time()
     metrics.COMMIT_TIME.record(ended - started)
-    if sink := spans.sink:
+    sink = spans.sink
+    if sink:
         for attempt in attempts:
             sink.record(
                 Span("commit", {"evalplane.batch.size": len(products)}, None, attempt, start=started, end=ended)
@@ -38,5 +39,6 @@ def take_back_expired(storage: Storage, run_id: str) -> None:
 
 def take_back(storage: Storage, run_id: str, tokens: Iterable[int], setback: Setback, why: str) -> None:
     """Closes other workers' attempts. If one of them is alive after all, the fence keeps its commit out."""
-    if endings := [Failed(token, setback, why) for token in tokens]:
+    endings = [Failed(token, setback, why) for token in tokens]
+    if endings:
         commits.commit(storage.database, run_id, endings)

@@ -146,7 +146,8 @@ class Dispatcher:
     async def _work_on(self, job: _Job) -> None:
         run_id = job.run.id
         try:
-            if (run := await asyncio.to_thread(runs.get, self._database, run_id)) and not job.is_ending:
+            run = await asyncio.to_thread(runs.get, self._database, run_id)
+            if run and not job.is_ending:
                 job.worker = Worker(run, self._resources, job.account, self._name)
                 await job.worker.work(_IDLE_SECONDS)
             self._failures.pop(run_id, None)

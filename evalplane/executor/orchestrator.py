@@ -41,7 +41,8 @@ class Orchestrator:
     @staticmethod
     def cpus_by_node() -> list[int]:
         nodes = ray.nodes()  # type: ignore[no-untyped-call]
-        if not (cpus := [int(node["Resources"].get("CPU", 0)) for node in nodes if node["Alive"]]):
+        cpus = [int(node["Resources"].get("CPU", 0)) for node in nodes if node["Alive"]]
+        if not cpus:
             raise StopRun("Ray has lost all its nodes")
         return cpus
 
@@ -65,7 +66,8 @@ class Orchestrator:
 
     def _listen(self, seconds: float) -> None:
         ended: list[object] = []
-        if calls := [call for pool in self._pools for call in pool.calls]:
+        calls = [call for pool in self._pools for call in pool.calls]
+        if calls:
             ray.wait(calls, timeout=seconds)
             ended, _ = ray.wait(calls, num_returns=len(calls), timeout=0)
         else:

@@ -55,7 +55,8 @@ class Person:
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         finally:
             gone.cancel()
-            if is_cut_off := task.cancel():
+            is_cut_off = task.cancel()
+            if is_cut_off:
                 await asyncio.wait([task])
         if is_cut_off:
             raise Withdrawn

@@ -46,7 +46,8 @@ def import_for_a_cluster() -> None:
 
 def restore_home() -> None:
     """A private Ray's actors inherit its daemons' HOME, which has none of the user's programs and credentials."""
-    if home := os.environ.pop(_USERS_HOME, None):
+    home = os.environ.pop(_USERS_HOME, None)
+    if home:
         os.environ["HOME"] = home
 
 

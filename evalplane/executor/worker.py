@@ -212,7 +212,8 @@ class Worker:
 
     async def _commit(self) -> bool:
         async with self._committing:
-            if batch := dict(self._uncommitted):
+            batch = dict(self._uncommitted)
+            if batch:
                 attempts = [self._attempts[token] for token in batch]
                 storage, products = self._resources.storage, list(batch.values())
                 await asyncio.to_thread(commit_products, storage, self._run.id, products, attempts)

@@ -41,7 +41,8 @@ async def send_tar(archive: BinaryIO, stream: LinkStream) -> None:
     try:
         with tarfile.open(fileobj=archive, mode="r:*" if archive.seekable() else "r|*") as tar:
             for member in tar:
-                if (entry := _describe_member(member))["path"]:
+                entry = _describe_member(member)
+                if entry["path"]:
                     content = tar.extractfile(member) if member.isreg() else None
                     await stream.write_message(entry, content.read(WINDOW) if content else b"")
                     while content and (data := content.read(WINDOW)):
@@ -77,7 +78,8 @@ class TarBuilder:
 
     async def build(self, stream: LinkStream) -> None:
         while entry := await stream.read_message():
-            if member := self._member(entry):
+            member = self._member(entry)
+            if member:
                 self._archive.write(member.tobuf(tarfile.PAX_FORMAT, "utf-8"))
                 for start in range(0, member.size, WINDOW):
                     self._archive.write(await stream.read_exactly(min(WINDOW, member.size - start)))

@@ -69,7 +69,8 @@ class HostTier(Tier):
         arguments, readable = list(launch.python_arguments), [*map(str, self.runtime.mounts.values())]
         terms: dict[str, Any] = {"root": str(root), "scratch": str(own), "readable": readable, "is_open": is_open}
         terms |= {"landlock": self.uses_landlock and not is_open, "mediate": self.uses_mediator and not is_open}
-        if spec := launch.spec:
+        spec = launch.spec
+        if spec:
             arguments = ["-sB", "-c", _START_SUPERVISOR, *arguments]
             readable += map(
                 str, [root / "evalplane", "/etc/nsswitch.conf", *host_tools.programs(), *host_tools.settings()]

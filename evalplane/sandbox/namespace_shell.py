@@ -29,7 +29,8 @@ def host_files(runtime: Runtime) -> tuple[dict[str, str], dict[str, Path]]:
     links = {str(path): os.readlink(path) for path in tools if path.is_symlink()}
     shown = [path for path in [*tools, *host_tools.settings()] if str(path) not in links and path.exists()]
     mounts = {str(path): path.resolve() for path in shown}
-    if bundle := next((Path(path) for path in _CERTIFICATES if os.path.isfile(path)), None):
+    bundle = next((Path(path) for path in _CERTIFICATES if os.path.isfile(path)), None)
+    if bundle:
         mounts[_BUNDLE] = bundle.resolve()
         if not bundle.is_relative_to("/etc/ssl/certs"):
             mounts[str(bundle)] = bundle.resolve()

@@ -65,7 +65,8 @@ class Runtime:
     def on_host(self) -> Path:
         """The executable, for a box that has no mounts."""
         executable = Path(self.executable)
-        if prefix := self.mounts.get(_MANAGED_PREFIX):
+        prefix = self.mounts.get(_MANAGED_PREFIX)
+        if prefix:
             return prefix / executable.relative_to(_MANAGED_PREFIX)
         return executable
 

@@ -46,7 +46,8 @@ class AgenticTaskset:
         return ["model-judged"] if self.is_judged else []
 
     def limits(self, given: Limits) -> Limits:
-        if changed := [name for name, value in given if value != getattr(Limits(), name)]:
+        changed = [name for name, value in given if value != getattr(Limits(), name)]
+        if changed:
             raise BadInput(f"limits.{changed[0]} is for graded programs. In {self.name}, each task sets its box's own.")
         return given
 

@@ -97,7 +97,8 @@ async def _by_model(rubric: Rubric, answer: Answer, ctx: Context) -> Scores:
 
     async def read(trace: Trace) -> Any:
         # The last one, since the judge may first quote a verdict that the solver wrote.
-        if not (starts := [found.start() for found in _VERDICT_START.finditer(trace.text)]):
+        starts = [found.start() for found in _VERDICT_START.finditer(trace.text)]
+        if not starts:
             raise ValueError("the reply holds no verdict")
         verdict, end = json.JSONDecoder().raw_decode(trace.text, starts[-1])
         if "cut_off" in trace.flags and trace.text[end:].strip("` \n"):

@@ -119,6 +119,7 @@ def reward(method: Any = None, /, *, weight: float = 1.0) -> Any:
 
 def image(data: bytes) -> dict[str, Any]:
     """A PNG, JPEG, GIF or WebP, as a part of a prompt or of a tool's result."""
-    if not (kind := next((kind for start, kind in _IMAGE_TYPES.items() if data.startswith(start)), None)):
+    kind = next((kind for start, kind in _IMAGE_TYPES.items() if data.startswith(start)), None)
+    if not kind:
         raise ValueError("an image should be the bytes of a PNG, JPEG, GIF or WebP file")
     return {"type": "image_url", "image_url": {"url": f"data:image/{kind};base64,{base64.b64encode(data).decode()}"}}

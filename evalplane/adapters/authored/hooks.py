@@ -54,7 +54,8 @@ def as_the_trials_fault(name: str, *let_through: type[Exception]) -> Iterator[No
         if isinstance(error, asyncio.CancelledError) and (task := asyncio.current_task()) and task.cancelling():
             raise
         for kind in (StopRun, InfraFault, BoxOutOfMemory, *let_through):
-            if ours := next((leaf for leaf in _leaves(error) if isinstance(leaf, kind)), None):
+            ours = next((leaf for leaf in _leaves(error) if isinstance(leaf, kind)), None)
+            if ours:
                 raise ours from None
         raise InfraFault(f"the taskset's {name} raised {explained(error)}", retry=False) from None
 

@@ -73,11 +73,13 @@ class Authored:
     def check(self) -> None:
         """All that can be known to be wrong before any trial."""
         reserved = {TASK_REWARD, JUDGE_REWARD} | ({REWARD} if len(self.weights) > 1 else set())
-        if taken := reserved & self.weights.keys():
+        taken = reserved & self.weights.keys()
+        if taken:
             raise TypeError(f"a reward cannot be called {min(taken)}, which is the name of a total")
         if isinstance(self.taskset.artifacts, str) or isinstance(self.taskset.group_by, str):
             raise TypeError("artifacts and group_by should be lists")
-        if unknown := set(self.taskset.group_by) - self.task_type.model_fields.keys():
+        unknown = set(self.taskset.group_by) - self.task_type.model_fields.keys()
+        if unknown:
             raise TypeError(f"group_by names {min(unknown)}, which is not a field of {self.task_type.__name__}")
         for name in marked(self.taskset, "tool"):
             make_tool(getattr(self.taskset, name), hidden=["trial"])
@@ -103,7 +105,8 @@ def as_bad_input(name: str) -> Iterator[None]:
 
 def taskset_class(packed: bytes, class_name: str) -> type[Taskset[Any]]:
     with _importing:
-        if (digest := sha256(packed)) not in _modules:
+        digest = sha256(packed)
+        if digest not in _modules:
             _modules[digest] = _import(packed, digest)
     module = _modules[digest]
     found = {
@@ -128,7 +131,8 @@ def _import(packed: bytes, digest: str) -> ModuleType:
     _folders.append(str(folder))
     entry = sources.unpack(packed, folder)
     # A worker outlives a taskset's versions, so the newest takes the place of modules with the same name.
-    if tops := {path.stem for path in folder.iterdir() if path != entry and (path.is_dir() or path.suffix == ".py")}:
+    tops = {path.stem for path in folder.iterdir() if path != entry and (path.is_dir() or path.suffix == ".py")}
+    if tops:
         tops -= sys.stdlib_module_names
         for name in [name for name in sys.modules if name.partition(".")[0] in tops]:
             del sys.modules[name]

@@ -168,7 +168,8 @@ class PlannedTaskset(AuthoredTaskset):
                 task = self._task(data, place)
                 if task.id in tasks:
                     raise BadInput(f"{self.name}: two tasks have the id {shorten(task.id)!r}")
-                if (size := size + len(task.data)) > _ALL_TASKS_BYTES or place >= _MAX_TASKS:
+                size += len(task.data)
+                if size > _ALL_TASKS_BYTES or place >= _MAX_TASKS:
                     most = f"{_MAX_TASKS:,} tasks or {size_text(_ALL_TASKS_BYTES)}"
                     raise BadInput(
                         f"{self.name} gives over {most}. If it never ends, set `endless = True` and give -n."

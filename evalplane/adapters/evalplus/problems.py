@@ -62,7 +62,8 @@ def read_tasks(path: Path, checksums: Checksums) -> dict[str, Task]:
 
 def _check(row: Row) -> EvalPlusProblem:
     fields = dict(row.fields)
-    if missing := [name for name in EvalPlusProblem._fields if name not in fields]:
+    missing = [name for name in EvalPlusProblem._fields if name not in fields]
+    if missing:
         hint = " This looks like a samples file." if fields.keys() & {"solution", "completion"} else ""
         raise BadInput(f"{row.where}: a dataset row needs {', '.join(missing)}.{hint}")
     for name in ("task_id", "prompt", "entry_point", "canonical_solution"):

@@ -43,7 +43,8 @@ class EvalPlusSuite:
         result = await self._run(program, ctx)
         if isinstance(result, Failure) or result.status is not Status.TIMEOUT or result.failed_test is None:
             return result
-        if (slowdown := await self._slowdown(result.failed_test, ctx)) < _NOTABLE_SLOWDOWN:
+        slowdown = await self._slowdown(result.failed_test, ctx)
+        if slowdown < _NOTABLE_SLOWDOWN:
             return result
         cases = timed_cases(self._inputs, self.expected, self.cases.load_seconds, ctx.limits, slowdown)
         return await replace(self, cases=cases)._run(program, ctx)

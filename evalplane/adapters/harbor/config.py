@@ -106,12 +106,14 @@ class Environment(Networked):
             return given
         given = dict(given)
         for name in given.keys() & {"memory", "storage"}:
-            if not (size := _OLD_SIZE.fullmatch(str(given.pop(name)).strip())):
+            size = _OLD_SIZE.fullmatch(str(given.pop(name)).strip())
+            if not size:
                 raise ValueError(f'has a {name} that is not a size such as "2G" or "512M"')
             megabytes = int(float(size[1]) * 1024 ** ("KMG".index(size[2].upper()) - 1))
             if given.setdefault(f"{name}_mb", megabytes) != megabytes:
                 raise ValueError(f"has a {name} and a {name}_mb that differ")
-        if (is_open := given.pop("allow_internet", None)) is not None:
+        is_open = given.pop("allow_internet", None)
+        if is_open is not None:
             if not isinstance(is_open, bool):
                 raise ValueError("has an allow_internet that is not true or false")
             given.setdefault("network_mode", "public" if is_open else "no-network")

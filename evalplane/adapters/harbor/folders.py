@@ -111,7 +111,8 @@ class _Reader:
     def _step(self, place: Path) -> StepFiles:
         path = place / "instruction.md"
         text = read_text(self._inside(path), _TEXT_BYTES) if path.is_file() else ""
-        if not (instruction := _CANARY.sub("", text.replace("\r\n", "\n"))).strip():
+        instruction = _CANARY.sub("", text.replace("\r\n", "\n"))
+        if not instruction.strip():
             self._refusals.append(f"{self._name(path)} is missing or empty")
         is_step = place != self._folder
         shared_tests = [self._folder / "tests"] if is_step else []

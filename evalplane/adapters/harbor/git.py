@@ -16,7 +16,8 @@ _SECONDS = 3600
 
 def check_pinned(text: str) -> str:
     """The message never repeats the URL, which may hold a key."""
-    if not (found := _PINNED.fullmatch(text)) or ".." in (found["folder"] or "").split("/"):
+    found = _PINNED.fullmatch(text)
+    if not found or ".." in (found["folder"] or "").split("/"):
         raise ValueError("should be URL@COMMIT or URL@COMMIT:FOLDER, with all 40 digits of the commit")
     if re.match(r"https?://[^/]*@|ssh://[^/@]*:[^/]*@", found["url"]):
         raise ValueError("cannot hold a user or a password, since it is saved. Use a git credential helper.")

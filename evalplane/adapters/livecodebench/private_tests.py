@@ -23,7 +23,8 @@ _MAX_BOOKKEEPING = 4
 def unwrap(encoded: str, where: str) -> Iterator[bytes]:
     refusal = BadInput(f"{where}: the pickle holds something other than one string, and nothing else is ever loaded")
     stream = _Inflated(encoded, where)
-    if (opcode := _next_opcode(stream)) not in _STRINGS:
+    opcode = _next_opcode(stream)
+    if opcode not in _STRINGS:
         raise refusal
     length = int.from_bytes(stream.read(_STRINGS[opcode]), "little")
     if length > MAX_PACK_BYTES:
@@ -38,7 +39,8 @@ def unwrap(encoded: str, where: str) -> Iterator[bytes]:
 
 def _next_opcode(stream: "_Inflated") -> bytes:
     for _ in range(_MAX_BOOKKEEPING):
-        if (opcode := stream.read(1)) not in _BOOKKEEPING:
+        opcode = stream.read(1)
+        if opcode not in _BOOKKEEPING:
             break
         stream.read(_BOOKKEEPING[opcode])
     return opcode

@@ -24,7 +24,8 @@ FILES = [Download(f"{_FOLDER}/{name}", sha256, max_bytes=5 << 30) for name, sha2
 def release_files(release: str) -> Sequence[Download]:
     """As upstream names them: release_v3 is the first three files, v3 is the third, and v2_v3 is a range."""
     name = LATEST if release == "release_latest" else release
-    if match := re.fullmatch(r"(?:(release)_|v(\d)_)?v(\d)", name):
+    match = re.fullmatch(r"(?:(release)_|v(\d)_)?v(\d)", name)
+    if match:
         first, last = 1 if match[1] else int(match[2] or match[3]), int(match[3])
         if 1 <= first <= last <= len(FILES):
             return FILES[first - 1 : last]

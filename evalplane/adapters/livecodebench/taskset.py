@@ -70,15 +70,15 @@ class LiveCodeBenchByOwnRules(ContestTaskset[ReleaseOptions]):
 
     def _caveats(self, problems: Sequence[ContestProblem]) -> tuple[list[str], list[Note]]:
         qualifiers, notes = [], []
-        if bare := [problem.task_id for problem in problems if PRIVATE not in dict(problem.suites)]:
+        bare = [problem.task_id for problem in problems if PRIVATE not in dict(problem.suites)]
+        if bare:
             share = "" if len(bare) == len(problems) else f" for {counted(len(bare), 'task')}"
             qualifiers.append(f"public tests only{share}")
             text = "without private tests, so that a wrong answer may pass"
             notes.append(Note(kind="no_private_tests", text=text, tasks=bare))
         for kind, (text, names) in ERRATA.items():
-            if listed := [
-                problem.task_id for problem in problems if problem.task_id in names or problem.title in names
-            ]:
+            listed = [problem.task_id for problem in problems if problem.task_id in names or problem.title in names]
+            if listed:
                 notes.append(Note(kind=kind, text=text, tasks=listed))
         return qualifiers, notes
 

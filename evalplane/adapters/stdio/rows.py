@@ -50,7 +50,8 @@ def _checker(row: Row) -> str:
 
 
 def _time_limit(row: Row) -> float | None:
-    if (seconds := row.fields.get("time_limit")) is None:
+    seconds = row.fields.get("time_limit")
+    if seconds is None:
         return None
     if type(seconds) not in (int, float) or not 0 < seconds <= _MAX_SECONDS:
         raise BadInput(f'{row.where}: "time_limit" should be a number of seconds, above 0 and up to {_MAX_SECONDS}')

@@ -81,7 +81,8 @@ class _BoxTools:
         async with self._files:
             with _as_tool_errors():
                 content = await self._box.read(path, max_bytes=8 * MIB, user=self._user)
-                if (times := content.count(old.encode())) != 1:
+                times = content.count(old.encode())
+                if times != 1:
                     raise ToolError(f"`old` occurs {times} times in {path}")
                 await self._box.write(path, content.replace(old.encode(), new.encode()), user=self._user)
         return f"edited {path}"

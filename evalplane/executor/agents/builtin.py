@@ -83,7 +83,8 @@ def _handed_back(reply: Reply, calls: Sequence[ToolCall]) -> Message:
         ]
     has_new_ids = [call.id for call in calls] != [call.id for call in reply.tool_calls]
     outdated = (ITEMS, BLOCKS) if has_new_ids else ()
-    if fields := {name: value for name, value in reply.provider_fields.items() if name not in outdated}:
+    fields = {name: value for name, value in reply.provider_fields.items() if name not in outdated}
+    if fields:
         message["provider_fields"] = fields
     return message
 
@@ -91,7 +92,8 @@ def _handed_back(reply: Reply, calls: Sequence[ToolCall]) -> Message:
 def _cleaned(message: Message) -> Message:
     """Servers refuse fields that they do not know, and some refuse a malformed call that their own model made."""
     sent = {name: value for name, value in message.items() if name != "reasoning"}
-    if calls := message.get("tool_calls"):
+    calls = message.get("tool_calls")
+    if calls:
         sent["tool_calls"] = [{**call, "function": _well_formed(**call["function"])} for call in calls]
     return sent
 

@@ -54,6 +54,7 @@ _PRESETS = {
 
 
 def filled_in(spec: AgentSpec) -> AgentSpec:
-    if not (preset := _PRESETS.get(spec.name)):
+    preset = _PRESETS.get(spec.name)
+    if not preset:
         return spec
     return spec.model_copy(update={"command": spec.command or preset.command, "setup": spec.setup or preset.setup})

@@ -67,12 +67,14 @@ class Workshop:
     def model(self, role: str) -> TrialModel | Person:
         """Whoever has no model of their own is played by the solver's, but never a judge."""
         choices = (role,) if role in (JUDGE, SOLVER) else (role, OTHERS, SOLVER)
-        if not (model := next((self._models[name] for name in choices if name in self._models), None)):
+        model = next((self._models[name] for name in choices if name in self._models), None)
+        if not model:
             raise InfraFault(f"this run has no model in the role {role!r}: give --role {role}=MODEL", retry=False)
         return model
 
     async def box(self, name: str, spec: BoxSpec) -> Box:
-        if (tier := self._site.tier) is None:
+        tier = self._site.tier
+        if tier is None:
             raise InfraFault("this taskset declared no box", retry=False)
         async with self._entering:
             if not self._has_room:
@@ -101,7 +103,8 @@ class Workshop:
         if record is None:
             self._records.append(record := TraceRecorder(role, spec, model.name))
         record.begin(brief.seconds)
-        if box := brief.box:
+        box = brief.box
+        if box:
             await self._prepare(box, spec, brief.egress)
         recorded = RecordedModel(model, role, self.replies, is_replaying=self._is_replaying)
         attributes: dict[str, Any] = {
@@ -125,7 +128,8 @@ class Workshop:
     def variable(self, name: str) -> str | None:
         if name not in self._site.run.spec.pass_env:
             return None
-        if (value := os.environ.get(name)) is None:
+        value = os.environ.get(name)
+        if value is None:
             raise InfraFault(f"--pass-env names {name}, which is not set where the worker runs", retry=False)
         self._secrets[name] = value
         return value

@@ -64,7 +64,8 @@ def _events(data: bytes) -> Iterator[dict[str, Any]]:
     for line in data.splitlines():
         name, _, value = line.partition(b":")
         if name == b"data" and value.strip() not in (b"", b"[DONE]"):
-            if (event := json.loads(value)).get("type") == "error" or event.get("error"):
+            event = json.loads(value)
+            if event.get("type") == "error" or event.get("error"):
                 raise from_body(event)
             yield event
 
@@ -120,7 +121,8 @@ def _whole_message(events: Iterator[dict[str, Any]]) -> Any:
     blocks: dict[int, dict[str, Any]] = {}
     pieces: dict[tuple[int, str], list[str]] = defaultdict(list)
     for event in events:
-        if (kind := event.get("type")) == "message_start":
+        kind = event.get("type")
+        if kind == "message_start":
             message = event["message"]
         elif kind == "content_block_start":
             blocks[event["index"]] = event["content_block"]

@@ -41,7 +41,8 @@ async def observed(address: Address, api: Api, body: dict[str, Any], send: Calla
             attributes["gen_ai.provider.name"] = OLLAMA
         attributes["gen_ai.response.model"] = reply.model
         attributes["gen_ai.response.finish_reasons"] = (reply.finish_reason,)
-        if usage := reply.usage:
+        usage = reply.usage
+        if usage:
             for kind, tokens in (("input", usage.input_tokens), ("output", usage.output_tokens)):
                 attributes[f"gen_ai.usage.{kind}_tokens"] = tokens
                 metrics.TOKENS.record(tokens, type=kind)

@@ -116,7 +116,8 @@ class OutputCap:
             self._server_limit_is_below = self._next = cap
             return True
         self._too_large, self._next = cap, (self._too_small + cap) // 2
-        if stated := _OUTPUT_LIMIT.search(str(fault)):
+        stated = _OUTPUT_LIMIT.search(str(fault))
+        if stated:
             self._lengths.max_cap = max(1, int(stated[1]))
             self._next = self._max_cap
         elif stated := _CONTEXT_LIMIT.search(str(fault)):

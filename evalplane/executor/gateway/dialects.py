@@ -45,14 +45,16 @@ def _responses_request(fields: dict[str, Any]) -> dict[str, Any]:
         # Left out, `strict` would make every optional parameter a required one.
         request["tools"] = [{"type": "function", **tool["function"], "strict": False} for tool in tools]
         request["include"] = ["reasoning.encrypted_content"]
-    if effort := fields.pop("reasoning_effort", None):
+    effort = fields.pop("reasoning_effort", None)
+    if effort:
         request["reasoning"] = {"effort": effort}
     return request | fields
 
 
 def _items(message: Message) -> Iterator[dict[str, Any]]:
     role, content = message["role"], message.get("content")
-    if items := message.get("provider_fields", {}).get(ITEMS):
+    items = message.get("provider_fields", {}).get(ITEMS)
+    if items:
         yield from _without_unfinished_reasoning(items)
     elif role == "tool":
         yield {"type": "function_call_output", "call_id": message["tool_call_id"], "output": content_text(content)}
@@ -86,9 +88,11 @@ def _messages_request(fields: dict[str, Any]) -> dict[str, Any]:
     request: dict[str, Any] = {"messages": [turn | {"content": _as_text(turn["content"])} for turn in turns]}
     if system:
         request["system"] = "\n\n".join(system)
-    if stop := fields.pop("stop", None):
+    stop = fields.pop("stop", None)
+    if stop:
         request["stop_sequences"] = stop
-    if functions := [tool["function"] for tool in fields.pop("tools", ())]:
+    functions = [tool["function"] for tool in fields.pop("tools", ())]
+    if functions:
         request["tools"] = [
             {"name": function["name"], "description": function["description"], "input_schema": function["parameters"]}
             for function in functions
@@ -101,7 +105,8 @@ def _blocks(message: Message) -> list[dict[str, Any]]:
     content = message.get("content")
     if message["role"] == "tool":
         return [{"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": content_text(content)}]
-    if received := message.get("provider_fields", {}).get(BLOCKS):
+    received = message.get("provider_fields", {}).get(BLOCKS)
+    if received:
         blocks = _without_unfinished_reasoning(received)
     else:
         parts = content if isinstance(content, list) else [{"type": "text", "text": content or ""}]

@@ -100,7 +100,8 @@ def retry_after(headers: Mapping[str, str]) -> float:
                 return max(0.0, seconds)
     # Against the server's own date, where it gives one, since its clock may differ from ours.
     with contextlib.suppress(ValueError, OverflowError):
-        if until := parsedate_tz(headers.get("Retry-After", "")):
+        until = parsedate_tz(headers.get("Retry-After", ""))
+        if until:
             sent = parsedate_tz(headers.get("Date", ""))
             return max(0.0, mktime_tz(until) - (mktime_tz(sent) if sent else time.time()))
     return 0.0

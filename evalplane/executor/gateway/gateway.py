@@ -264,9 +264,8 @@ class Gateway:
             self._check_not_halted()
             call_id = secrets.token_hex(12)
             # A changed request goes first, so that those that wait learn from it before they make the same mistake.
-            if grant := await self.ledger_batcher.enter(
-                call_id, partial(request, call_id), goes_first=tries.is_changed
-            ):
+            grant = await self.ledger_batcher.enter(call_id, partial(request, call_id), goes_first=tries.is_changed)
+            if grant:
                 return call_id, grant.output_tokens
 
     async def _settle_reply(self, call_id: str, job: PendingRequest, relayed: Relayed, *, was_capped: bool) -> None:

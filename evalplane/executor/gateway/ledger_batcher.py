@@ -118,7 +118,8 @@ class LedgerBatcher:
         self._slowness = min(time.monotonic() - started, _LONGEST_LEAD_SECONDS)
         for request in requests:
             if request.id in decision.grants:
-                if (waiting := self._waiting.get(request.id)) and not waiting.turn.done():
+                waiting = self._waiting.get(request.id)
+                if waiting and not waiting.turn.done():
                     waiting.turn.set_result(decision.grants[request.id])
                 else:
                     self._queue(Settlement(request.id, "unsent", NOTHING))

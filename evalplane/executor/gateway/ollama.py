@@ -34,7 +34,8 @@ class TruncationCheck:
         self._earlier: deque[_Earlier] = deque(maxlen=_CONVERSATIONS_KEPT)
 
     def has_lost_input(self, call: ModelCall) -> bool:
-        if not (usage := call.reply.usage):
+        usage = call.reply.usage
+        if not usage:
             return False
         messages = read_conversation(call.api, call.request) or [
             {"role": "user", "content": call.request.get("prompt")}

@@ -44,7 +44,8 @@ def bound(api: Api, given: dict[str, Any], model: ModelSpec, seed: int) -> dict[
     body = {name: value for name, value in given.items() if name not in _DROPPED and name not in _CAPS[api]}
     if not isinstance(tools := body.pop("tools", None) or [], list):
         raise RelayRefused("tools should be a list")
-    if tools := [tool for tool in tools if not (isinstance(tool, dict) and _HOSTED_TOOL.match(str(tool.get("type"))))]:
+    tools = [tool for tool in tools if not (isinstance(tool, dict) and _HOSTED_TOOL.match(str(tool.get("type"))))]
+    if tools:
         body["tools"] = tools
     caps = [cap for cap in (model.max_tokens, own_cap(api, given)) if cap]
     cap = min(caps, default=None)

@@ -72,7 +72,8 @@ class ReplyReader:
             self._finish_reason = self._finish_reason or "length"
         elif not self.has_ended:
             self._line(bytes(self._unread))
-        if not (ending := _known_ending(self._finish_reason)):
+        ending = _known_ending(self._finish_reason)
+        if not ending:
             raise Fault("broken_off", f"the reply ended with finish_reason {json.dumps(self._finish_reason)}")
         texts = {name: "".join(parts) if parts else None for name, parts in self._texts.items()}
         handed_back = self._provider_fields | dict.fromkeys(sorted(self._reasoning_fields), texts["reasoning"] or "")
@@ -124,7 +125,8 @@ class ReplyReader:
         for place, call in enumerate(message.get("tool_calls") or []):
             index = call.get("index", place) if part == "delta" else place
             function = call.get("function") or {}
-            if (tool := self._tool_at.get(index)) is None or _starts_another(tool, call):
+            tool = self._tool_at.get(index)
+            if tool is None or _starts_another(tool, call):
                 self._tool_at[index] = tool = {"id": "", "name": "", "arguments": ""}
                 self._tools.append(tool)
             arguments = function.get("arguments")

@@ -77,11 +77,13 @@ class TrialModel:
 
     async def _paid_reply(self, job: PendingRequest) -> Relayed | None:
         """A run that this one continues may have asked the same with a cap that no longer holds."""
-        if not (paid_for := await self._earlier_replies()):
+        paid_for = await self._earlier_replies()
+        if not paid_for:
             return None
         field = CAP_FIELDS[job.api or "chat"]
         for body in (job.body, *(job.body | {field: cap} for cap in self._gateway.earlier_caps)):
-            if found := paid_for.get(json_digest(body)):
+            found = paid_for.get(json_digest(body))
+            if found:
                 relayed = self._gateway.restore(job._replace(body=body), found.pop())
                 if body.get(field) == job.max_tokens or not relayed.call.reply.is_cut_off:
                     return relayed

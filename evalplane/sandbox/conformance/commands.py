@@ -76,7 +76,8 @@ async def a_closed_pipe_ends_its_writer(fixtures: Fixtures) -> None:
 @CHECKS.add
 async def a_time_out_keeps_the_output_and_kills_the_children(fixtures: Fixtures) -> None:
     for seconds in (0.5, 10):  # The second is for a machine that is too busy to start a shell in time.
-        if (done := await fixtures.box.exec("trap '' TERM; sleep 600 & echo $!; wait", timeout=seconds)).stdout:
+        done = await fixtures.box.exec("trap '' TERM; sleep 600 & echo $!; wait", timeout=seconds)
+        if done.stdout:
             break
     expect((done.timed_out, done.exit_code), (True, 137))
     await _expect_ended(fixtures.box, str(int(done.stdout)))

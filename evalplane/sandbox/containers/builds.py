@@ -38,13 +38,15 @@ class Builds:
         # A step that cannot download may carry on, and leave another image.
         key = json_digest(build.digest, self._options.build_network)[:40]
         tag, asked_at = f"{REPOSITORY}:{key}", time.time()
-        if image := await self._images.find(tag):
+        image = await self._images.find(tag)
+        if image:
             return image
         async with turn(self._options.place("locks") / key) as lock:
             # Those who waited for a build that failed share its failure, which it left in the lock.
             if os.fstat(lock.fileno()).st_mtime >= asked_at and (failure := lock.read()):
                 raise InfraFault(failure.decode(errors="replace"))
-            if image := await self._images.find(tag):
+            image = await self._images.find(tag)
+            if image:
                 return image
             failure_text = await self._build(build, tag, lock)
             lock.truncate(0)

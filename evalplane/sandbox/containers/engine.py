@@ -159,7 +159,8 @@ def described(program: str, info: dict[str, Any]) -> ContainerEngine:
         storage = store["graphDriverName"], (store["graphStatus"] or {}).get("Backing Filesystem")
         has_selinux = host["security"]["selinuxEnabled"]
     else:
-        if problems := info.get("ServerErrors"):
+        problems = info.get("ServerErrors")
+        if problems:
             raise EngineError("`docker info` failed", problems[0])
         security = " ".join(info["SecurityOptions"] or ())
         engine = ContainerEngine(program, False, info["ServerVersion"], "rootless" in security, info["NCPU"])

@@ -50,7 +50,8 @@ def in_full(reference: str) -> tuple[str, str]:
 
     To Podman some other texts name a file of the host, such as `oci-archive:/path`.
     """
-    if not (match := len(reference) <= _LONGEST_NAME and _REFERENCE.fullmatch(reference)):
+    match = len(reference) <= _LONGEST_NAME and _REFERENCE.fullmatch(reference)
+    if not match:
         raise BadInput(
             f"{reference[:100]!r} is not an image's name, which looks like [REGISTRY/]NAME[:TAG][@sha256:...]"
         )
@@ -123,6 +124,7 @@ class Images:
         except EngineError as error:
             self._failed_pulls[full] = time.monotonic(), error
             raise
-        if not (image := await self.find(full)):
+        image = await self.find(full)
+        if not image:
             raise InfraFault(f"{lacks}, though it has just pulled it")
         return image

@@ -64,7 +64,8 @@ async def on_host_files(
     links, mounts = namespace_shell.host_files(runtime)
     skeleton = _skeleton(links)
     key = hashlib.sha256(skeleton).hexdigest()[:40]
-    if not (image := await images.find(tag := f"localhost/evalplane-empty:{key}")):
+    image = await images.find(tag := f"localhost/evalplane-empty:{key}")
+    if not image:
         async with turn(locks / key):
             if not await images.find(tag):
                 with tempfile.TemporaryFile() as file:

@@ -24,7 +24,8 @@ async def reap(engine: ContainerEngine, owner: owners.Owner, live: LiveAttempts 
     wanted = ["--filter", f"label={owners.PROCESS}", "--filter", f"name={PREFIX}"]
     names = (await engine.ask("ps", "--all", "--format", "{{.Names}}", *wanted)).split()
     for start in range(0, len(names), _AT_ONCE):
-        if dead := await owner.dead(await _inspected(engine, names[start : start + _AT_ONCE]), live):
+        dead = await owner.dead(await _inspected(engine, names[start : start + _AT_ONCE]), live)
+        if dead:
             await in_thread(remove, engine, dead)
             for name in dead:
                 shutil.rmtree(folders / name, ignore_errors=True)

@@ -176,7 +176,8 @@ class ContainerTier(Tier):
                     f"Docker has no runtime {runsc}. Install gVisor, run `sudo runsc install`, and restart Docker."
                 )
             return engine
-        if not (program := shutil.which(runsc)):
+        program = shutil.which(runsc)
+        if not program:
             raise StopRun(f"the gvisor sandbox needs {runsc}. Install gVisor's runsc, or name it in EVALPLANE_RUNSC.")
         flags = ["network=none", "ignore-cgroups"] if engine.is_rootless else ["network=none"]
         options = (f"--runtime={os.path.abspath(program)}", *(f"--runtime-flag={flag}" for flag in flags))

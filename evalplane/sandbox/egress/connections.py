@@ -43,7 +43,8 @@ def is_own(address: Address) -> bool:
     try:
         if isinstance(address, IPv6Address):
             return address.packed.hex() in Path("/proc/net/if_inet6").read_text().split()
-        if own := re.findall(r"([0-9.]+)\n(?:\s+/.*\n)*?\s+/32 host LOCAL", Path("/proc/net/fib_trie").read_text()):
+        own = re.findall(r"([0-9.]+)\n(?:\s+/.*\n)*?\s+/32 host LOCAL", Path("/proc/net/fib_trie").read_text())
+        if own:
             return str(address) in own
     except OSError:
         pass

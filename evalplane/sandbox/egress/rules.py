@@ -42,7 +42,8 @@ def is_public(address: Address) -> bool:
 
 
 def _entry(text: str) -> tuple[Pattern, int | None]:
-    if found := _WITH_PORT.fullmatch(text):
+    found = _WITH_PORT.fullmatch(text)
+    if found:
         if not 0 < int(found[2]) < 1 << 16:
             raise ValueError(f"{text!r} has no valid port")
         return host_pattern(found[1]), int(found[2])
@@ -130,7 +131,8 @@ class EgressRules:
         self, host: Host, port: int, addresses: Sequence[Address], is_own: Callable[[Address], bool]
     ) -> RuleDecision:
         """Every address of a name has to pass. With none, the name alone decides."""
-        if refusal := self.refusal_by_name(host):
+        refusal = self.refusal_by_name(host)
+        if refusal:
             return refusal
         listings = [self._listing(address) for address in addresses]
         if self._mode == "block" and any(listings):

@@ -105,7 +105,8 @@ class EgressProxy:
     def change(self, egress: Egress) -> None:
         self._rules = EgressRules(egress, self._operator)
         for passage in list(self._passages):
-            if not (decision := self._decide(passage)).allowed:
+            decision = self._decide(passage)
+            if not decision.allowed:
                 self._passages.remove(passage)
                 passage.stream.abort()
                 if passage.server:

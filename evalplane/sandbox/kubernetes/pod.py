@@ -167,7 +167,8 @@ class Pod:
             if state.is_over:
                 raise InfraFault(f"the box did not start: {state.cause}")
             timeout = self._options.queue_seconds if state.phase == "queued" else self._options.start_seconds
-            if (left := started + min(timeout, self._options.start_seconds) - time.monotonic()) <= 0:
+            left = started + min(timeout, self._options.start_seconds) - time.monotonic()
+            if left <= 0:
                 raise InfraFault(f"the box did not start in {timeout:g} s: {state.cause or 'its node is silent'}")
             try:
                 await asyncio.wait_for(self._next_change(), min(pause, left))

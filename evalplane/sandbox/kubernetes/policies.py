@@ -15,7 +15,8 @@ def gap_in(policies: Iterable[Object], labels: Mapping[str, str]) -> str | None:
                 if spec.get(direction.lower()):
                     return f"the NetworkPolicy {policy['metadata']['name']} allows boxes some {direction.lower()}"
                 closed.add(direction)
-    if missing := sorted({"Egress", "Ingress"} - closed):
+    missing = sorted({"Egress", "Ingress"} - closed)
+    if missing:
         return f"no NetworkPolicy denies boxes their {' and '.join(missing).lower()}"
     return None
 

@@ -65,6 +65,7 @@ def box_terms(spec: BoxSpec, facts: ClusterFacts, images_user: str | None) -> di
 
 
 def _by_number(user: str) -> tuple[int, int]:
-    if not (found := re.fullmatch(r"([1-9][0-9]{0,8})(?::([0-9]{1,9}))?", user)):
+    found = re.fullmatch(r"([1-9][0-9]{0,8})(?::([0-9]{1,9}))?", user)
+    if not found:
         raise StopRun(f"the kubernetes sandbox cannot run a box as {user!r} on this cluster. {ROOT_CURE}")
     return int(found[1]), int(found[2] or found[1])

@@ -36,16 +36,19 @@ def of_pod(pod: Object, *, main_was_killed: bool = False) -> State:
     # What the cluster did comes first. A pod that is evicted for its node's memory is no `oom`.
     if status.get("reason"):
         return State("ended", f"its pod {_VERBS.get(status['reason'], 'failed')}: {_words(status)}")
-    if (disruption := conditions.get("DisruptionTarget", {})).get("status") == "True":
+    disruption = conditions.get("DisruptionTarget", {})
+    if disruption.get("status") == "True":
         return State("ended", f"its pod was evicted: {_words(disruption)}")
     if "deletionTimestamp" in pod["metadata"]:
         return DELETED
     box: Object = next(iter(status.get("containerStatuses", [])), {"state": {}})["state"]
     # With cgroups v1 a container outlives the kill of one process, and still gives that as the reason of its end.
-    if (ending := box.get("terminated", {})).get("reason") == "OOMKilled":
+    ending = box.get("terminated", {})
+    if ending.get("reason") == "OOMKilled":
         was_ended = ending["exitCode"] or main_was_killed
         return State("out_of_memory", "the box went over its memory limit, and was killed") if was_ended else EXITED
-    if (scheduling := conditions.get("PodScheduled", {})).get("status") == "False":
+    scheduling = conditions.get("PodScheduled", {})
+    if scheduling.get("status") == "False":
         return State("queued", f"its pod cannot be scheduled: {_words(scheduling)}")
     for helper in status.get("initContainerStatuses", []):
         if helper["state"].get("terminated", {}).get("exitCode") != 0:
@@ -60,7 +63,8 @@ _VERBS = {"Evicted": "was evicted", "DeadlineExceeded": "reached its deadline"}
 def _of_container(state: Object) -> State:
     if "running" in state:
         return State("running")
-    if ending := state.get("terminated"):
+    ending = state.get("terminated")
+    if ending:
         code = ending["exitCode"]
         return State("ended", f"its container ended with {code}: {_words(ending)}") if code else EXITED
     waiting = state.get("waiting", {})

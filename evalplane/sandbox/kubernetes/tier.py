@@ -100,7 +100,8 @@ class KubernetesTier(Tier):
     async def _start_agent(self, launch: Launch, spec: BoxSpec, found: ClusterFacts) -> Pod:
         user = self._images_users.get(spec.image) if isinstance(spec.image, str) else None
         shape = shapes.for_agent(spec, self._options, found, knows_user=bool(user))
-        if gap := await self._network_gap():
+        gap = await self._network_gap()
+        if gap:
             raise StopRun(
                 f"the kubernetes sandbox refuses an agent's box, since its network would be open: {gap}. "
                 f"{_MANIFESTS}, on a cluster whose network plugin enforces NetworkPolicy."
@@ -159,7 +160,8 @@ class KubernetesTier(Tier):
 
     async def _network_gap(self) -> str | None:
         """The policies are read each time, since they can change under a server."""
-        if not (found := await self._cluster_facts()).has_network:
+        found = await self._cluster_facts()
+        if not found.has_network:
             return None
         async with self._api() as api:
             gap = policies.gap_in(await api.find("networkpolicies"), jobs.labels_on_pod(jobs.new_name()))

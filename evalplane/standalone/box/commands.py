@@ -71,7 +71,8 @@ class Output:
         room = self._head_size - len(self._head)
         self._head += data[:room]
         self._tail += data[room:]
-        if (excess := len(self._tail) - self._tail_size) > 0:
+        excess = len(self._tail) - self._tail_size
+        if excess > 0:
             del self._tail[:excess]
             self.is_truncated = True
         return bool(data)
@@ -137,7 +138,8 @@ def _start(command: Command) -> tuple[int, list[int]]:
             reading, writing = os.pipe()
             readers.append(reading)
             writers.append(writing)
-        if not (child := os.fork()):
+        child = os.fork()
+        if not child:
             _become(command, arguments, theirs)
     except OSError:
         theirs += ours
@@ -190,7 +192,8 @@ async def run(stream: LinkStream, command: Command, processes: Processes, timeou
             with contextlib.suppress(OSError):
                 os.kill(child, signal.SIGKILL)
         code = await ended
-        if open_ones := [output.ended for output in outputs if not output.ended.done()]:
+        open_ones = [output.ended for output in outputs if not output.ended.done()]
+        if open_ones:
             await asyncio.wait(open_ones, timeout=_GRACE_SECONDS)
     finally:
         feeding.cancel()

@@ -92,7 +92,8 @@ class LinkStream:
     async def read_exactly(self, length: int) -> bytes:
         data = bytearray()
         while len(data) < length:
-            if not (more := await self.read(length - len(data))):
+            more = await self.read(length - len(data))
+            if not more:
                 raise Closed
             data += more
         return bytes(data)

@@ -107,7 +107,8 @@ class _Box:
         self._folder = os.getcwd()
         # At 1 byte, and not at 0, the kernel also skips a host's crash handler.
         self._limits = {resource.RLIMIT_CORE: 1}
-        if largest := self._tier.get("largest_file"):
+        largest = self._tier.get("largest_file")
+        if largest:
             self._limits[resource.RLIMIT_FSIZE] = largest
 
     async def serve(self, most_seconds: float) -> int:
@@ -151,7 +152,8 @@ class _Box:
         above, name = os.path.split(path)
         if name in (".", ".."):
             above, name = os.path.split(path := os.path.realpath(path))
-        if limit := self._tier.get("only_below"):
+        limit = self._tier.get("only_below")
+        if limit:
             real = os.path.realpath(path) if follow else os.path.join(os.path.realpath(above), name)
             if not f"{real}/".startswith(f"{os.path.realpath(limit)}/"):
                 raise OSError(errno.EACCES, f"this box shares the host's files, and its own are below {limit}")

@@ -75,7 +75,7 @@ class Dispatcher:
             self._loop.call_soon_threadsafe(self._draining.set)
 
     async def work(self) -> None:
-        """Until it is drained. An outage that outlasts the storage's patience ends it too."""
+        """Runs until it is drained, or until a storage outage lasts longer than its timeout."""
         save_at = 0.0
         async with asyncio.TaskGroup() as group:
             while self._deadline is None:

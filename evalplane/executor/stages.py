@@ -1,4 +1,4 @@
-"""What one attempt does, and what becomes of its faults."""
+"""Runs one attempt at a stage, and handles its faults."""
 
 import asyncio
 import traceback

@@ -1,4 +1,4 @@
-"""Tars into the entries that a box takes, and a box's entries into a tar that is safe to unpack anywhere."""
+"""Converts a tar into the entries that a box takes, and a box's entries into a tar that is safe to unpack."""
 
 import gzip
 import lzma

@@ -1,4 +1,4 @@
-"""Whose a box is, and whether that owner is dead. For tiers whose boxes can outlive the process that started them."""
+"""Tracks which process owns a box and whether it has died, for tiers whose boxes can outlive their owner."""
 
 import os
 from collections.abc import Iterable, Mapping

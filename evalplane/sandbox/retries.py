@@ -1,4 +1,4 @@
-"""A job that was killed is run again. Its grader hears of each case once."""
+"""Drops repeated outcomes when a killed job is run again, so that the grader gets each case once."""
 
 from evalplane.domain.programs import Failure, Outcome
 

@@ -1,4 +1,4 @@
-"""What every taskset for agents does alike."""
+"""Behaviour that all tasksets for agents share."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""What the author of a taskset writes against."""
+"""The public API for authors of tasksets."""
 
 import base64
 from collections.abc import Callable, Iterable, Sequence

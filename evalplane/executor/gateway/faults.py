@@ -1,4 +1,4 @@
-"""Sorts what an endpoint can do wrong by what should follow."""
+"""Classifies an endpoint's errors by how they should be handled."""
 
 import contextlib
 import math

@@ -1,4 +1,4 @@
-"""One attempt's way to one model. A reply that an earlier attempt paid for is not bought again."""
+"""One attempt's client for one model. It reuses the replies that an earlier attempt paid for."""
 
 import asyncio
 import json

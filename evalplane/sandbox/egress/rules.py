@@ -1,4 +1,4 @@
-"""Who may be reached. Nothing here touches the network."""
+"""Decides which hosts a box may connect to. Nothing here touches the network."""
 
 import os
 import re

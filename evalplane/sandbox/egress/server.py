@@ -1,6 +1,6 @@
 """A box's only way out: an HTTP proxy in the worker, whose clients come over the box's channel.
 
-Each plain request is parsed, judged and written anew on a connection of its own, so none rides on another's leave.
+Each plain HTTP request is parsed, authorised on its own, and forwarded on a new connection.
 """
 
 import asyncio

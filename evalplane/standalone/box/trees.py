@@ -1,4 +1,4 @@
-"""Trees on their way in and out. They travel as entries, each a message and then a file's bytes, and never as a tar.
+"""Copies directory trees in and out of the box, as entries (a message, then a file's bytes) and never as a tar.
 
 An entry has a `kind`, a `path` below the tree's top, a `mode` and a `time`, and a `size` or a `target`. An empty
 message ends the tree.

@@ -77,12 +77,12 @@ def agent_plan(
         raise BadInput(f"--pass-env names {unset[0]}, which is not set")
     roles = {name: taskset.model_spec(role.model, role.generation, 1) for name, role in sorted(spec.roles.items())}
     images = _pinned(spec, settings, needs, is_dry=is_dry)
-    return AgentPlan(has_boxes=any(one.box for one in needs), roles=roles, images=images)
+    return AgentPlan(has_boxes=any(need.box for need in needs), roles=roles, images=images)
 
 
 def _pinned(spec: RunSpec, settings: Settings, needs: Sequence[Needs], *, is_dry: bool) -> dict[str, str]:
-    name, images = choose_tier(spec, settings), sorted({image for one in needs for image in one.images})
-    if name in ON_THE_HOSTS_PYTHON and (images or any(one.builds for one in needs)):
+    name, images = choose_tier(spec, settings), sorted({image for need in needs for image in need.images})
+    if name in ON_THE_HOSTS_PYTHON and (images or any(need.builds for need in needs)):
         complaint = f"these tasks have images, which the {name} sandbox cannot run: give --sandbox container or gvisor"
         if not is_dry:
             raise BadInput(complaint)

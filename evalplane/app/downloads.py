@@ -51,7 +51,7 @@ def fetch(settings: Settings, download: Download, copy_of: Path | None = None) -
 def take_copies(settings: Settings, wanted: Sequence[Download], given: Path) -> None:
     """`given` is one of the files, or a folder with some of them under their own names."""
     if os.path.isdir(given):
-        copies = {one: given / one.name for one in wanted if os.path.lexists(given / one.name)}
+        copies = {download: given / download.name for download in wanted if os.path.lexists(given / download.name)}
     else:
         copies = {download: given for download in wanted if len(wanted) == 1 or _is_intact(settings, given, download)}
     if not copies:

@@ -25,27 +25,27 @@ from evalplane.reports.run_folder import RunFolder, read_saved_run
 
 def audited(where: Path | RunFolder, name: str, stack: ExitStack, settings: Settings) -> RunFromFiles:
     """With all that `verify` finds, whatever that is."""
-    filed: RunFromFiles
+    file_run: RunFromFiles
     if isinstance(where, RunFolder):
-        filed = FolderRun(where, read_saved_run(where, name), name)
+        file_run = FolderRun(where, read_saved_run(where, name), name)
     else:
-        filed = Bundle(where, name, stack, settings.unpack_limit)
-    filed.audit(has_other_grader)
-    if filed.is_counted:
-        _check_against_taskset(filed)
-    return filed
+        file_run = Bundle(where, name, stack, settings.unpack_limit)
+    file_run.audit(has_other_grader)
+    if file_run.is_counted:
+        _check_against_taskset(file_run)
+    return file_run
 
 
-def sound(filed: RunFromFiles) -> RunFromFiles:
+def sound(file_run: RunFromFiles) -> RunFromFiles:
     """Refuses one whose rows were changed. A wrong figure does no harm, since every figure is counted anew."""
-    findings = list(filed.findings.found)
+    findings = list(file_run.findings.found)
     if harm := [finding for finding in findings if finding.kind not in ("claim", "figure")]:
-        raise DamagedArtifact(f"{filed.name} does not verify: {harm[0]}. `evalplane verify` says more.")
+        raise DamagedArtifact(f"{file_run.name} does not verify: {harm[0]}. `evalplane verify` says more.")
     if claims := [finding for finding in findings if finding.kind == "claim"]:
-        filed.mark_damaged(str(claims[0]))
+        file_run.mark_damaged(str(claims[0]))
     if findings:
-        notify(f"warning: {filed.name} does not verify: {(claims or findings)[0]}")
-    return filed
+        notify(f"warning: {file_run.name} does not verify: {(claims or findings)[0]}")
+    return file_run
 
 
 def plain_taskset(run: Run) -> Taskset | None:
@@ -56,10 +56,10 @@ def plain_taskset(run: Run) -> Taskset | None:
     return load_taskset(name, run.manifest.options | release)
 
 
-def is_proven_release(filed: RunFromFiles, taskset: Taskset) -> bool:
+def is_proven_release(file_run: RunFromFiles, taskset: Taskset) -> bool:
     """Whether digests alone show its tasks to be the published ones."""
-    dataset = filed.run.manifest.dataset
-    is_whole = bool(filed.tasks[0].digest) and not filed.run.manifest.subset
+    dataset = file_run.run.manifest.dataset
+    is_whole = bool(file_run.tasks[0].digest) and not file_run.run.manifest.subset
     return is_whole and isinstance(taskset, EvalPlusTaskset) and dataset.digest == taskset.tasks_digest
 
 
@@ -78,48 +78,50 @@ def _is_plain(name: str) -> bool:
     return name in taskset_names() and isinstance(load_taskset(name), EvalPlusTaskset | ContestTaskset)
 
 
-def _check_against_taskset(filed: RunFromFiles) -> None:
-    manifest = filed.run.manifest
+def _check_against_taskset(file_run: RunFromFiles) -> None:
+    manifest = file_run.run.manifest
     try:
-        taskset = plain_taskset(filed.run)
+        taskset = plain_taskset(file_run.run)
     except BadInput as error:
-        filed.note("claim", filed.manifest_file, f"options: {error}")
+        file_run.note("claim", file_run.manifest_file, f"options: {error}")
         return
     if taskset is None:
-        filed.unchecked.append("its tasks, groups and notes are not checked by their taskset, which is never loaded")
+        file_run.unchecked.append("its tasks, groups and notes are not checked by their taskset, which is never loaded")
         return
     if manifest.agents or manifest.solver.agent:
-        filed.note("format", filed.manifest_file, f"names agents, which a run of {manifest.taskset} never has")
+        file_run.note("format", file_run.manifest_file, f"names agents, which a run of {manifest.taskset} never has")
     # An earlier grader may have given fewer rewards, but not another headline.
-    first = -len(manifest.rewards) if filed.is_from_other_version else 0
+    first = -len(manifest.rewards) if file_run.is_from_other_version else 0
     if manifest.rewards != tuple(taskset.rewards)[first:]:
-        filed.note("claim", filed.manifest_file, f"rewards should be {', '.join(taskset.rewards)}")
+        file_run.note("claim", file_run.manifest_file, f"rewards should be {', '.join(taskset.rewards)}")
     known = {taskset.version: taskset.tasks_digest} if isinstance(taskset, EvalPlusTaskset) else {}
     if manifest.dataset.version == "custom" and manifest.dataset.digest in known.values():
-        filed.note("claim", filed.manifest_file, "dataset.digest is that of a release, which custom data is not")
-    if manifest.dataset.version != "custom" and not is_proven_release(filed, taskset):
+        file_run.note("claim", file_run.manifest_file, "dataset.digest is that of a release, which custom data is not")
+    if manifest.dataset.version != "custom" and not is_proven_release(file_run, taskset):
         if known.get(manifest.dataset.version) not in (None, manifest.dataset.digest):
-            filed.note("claim", filed.manifest_file, f"dataset.digest is not that of {manifest.dataset.version}")
-        filed.unchecked.append(release_unchecked(filed.run))
-    if any(task.data is None for task in filed.tasks):
-        filed.unchecked.append("it names its tasks and does not hold them, so their groups and notes are as it says")
+            file_run.note("claim", file_run.manifest_file, f"dataset.digest is not that of {manifest.dataset.version}")
+        file_run.unchecked.append(release_unchecked(file_run.run))
+    if any(task.data is None for task in file_run.tasks):
+        file_run.unchecked.append("it names its tasks and does not hold them, so their groups and notes are as it says")
         return
     try:
         # No digest in the manifest covers the ids, and comparisons pair by them.
-        renamed = [one.task_id for one in filed.tasks if json.loads(one.data or b"")["task_id"] != one.task_id]
-        described = taskset.describe(filed.task(task.task_id) for task in filed.tasks)
+        renamed = [task.task_id for task in file_run.tasks if json.loads(task.data or b"")["task_id"] != task.task_id]
+        described = taskset.describe(file_run.task(task.task_id) for task in file_run.tasks)
     except (ValueError, TypeError, KeyError, RecursionError):
-        filed.note("task", filed.tasks_file, f"these are not tasks of {manifest.taskset}")
+        file_run.note("task", file_run.tasks_file, f"these are not tasks of {manifest.taskset}")
         return
     if renamed:
-        filed.note("task", filed.tasks_file, f"{renamed[0]} holds another task")
-    if _serialize(described) == _serialize(filed.description):
+        file_run.note("task", file_run.tasks_file, f"{renamed[0]} holds another task")
+    if _serialize(described) == _serialize(file_run.description):
         return
-    if filed.is_from_other_version and _has_same_facts(filed.description, described):
-        filed.unchecked.append("its notes are in the words of the version that graded it")
+    if file_run.is_from_other_version and _has_same_facts(file_run.description, described):
+        file_run.unchecked.append("its notes are in the words of the version that graded it")
     else:
-        filed.note("figure", filed.tasks_file, "the report's groups, qualifiers or notes are not those of these tasks")
-        filed.describe_as(described)
+        file_run.note(
+            "figure", file_run.tasks_file, "the report's groups, qualifiers or notes are not those of these tasks"
+        )
+        file_run.describe_as(described)
 
 
 def _has_same_facts(stored: Description, described: Description) -> bool:

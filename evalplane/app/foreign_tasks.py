@@ -29,21 +29,23 @@ def gradable_taskset(run: Run, name: str) -> Taskset:
 
 
 def find_tasks(
-    filed: RunFromFiles, given: Path | None, settings: Settings, stack: ExitStack, *, prefers_release: bool = False
+    file_run: RunFromFiles, given: Path | None, settings: Settings, stack: ExitStack, *, prefers_release: bool = False
 ) -> Dataset:
     """From the user's `given` dataset, the files themselves, the release, or the path that a folder names. Whichever it
     is, they have the manifest's digests."""
-    taskset, cache = gradable_taskset(filed.run, filed.name), downloads.open_cache(settings)
+    taskset, cache = gradable_taskset(file_run.run, file_run.name), downloads.open_cache(settings)
     if given:
-        return _matching(filed, taskset.load(given, cache), str(given), BadInput)
-    files = {digest for task in filed.tasks for digest in task.files}
-    is_held = all(task.data is not None for task in filed.tasks) and len(filed.file_sizes(list(files))) == len(files)
-    is_published = filed.run.manifest.dataset.version != "custom"
-    if is_held and not (prefers_release and is_published and not is_proven_release(filed, taskset)):
-        return _held(filed, stack)
-    if not is_held and filed.run.folder and is_readable(named := filed.run.spec.dataset):
+        return _matching(file_run, taskset.load(given, cache), str(given), BadInput)
+    files = {digest for task in file_run.tasks for digest in task.files}
+    is_held = all(task.data is not None for task in file_run.tasks) and len(file_run.file_sizes(list(files))) == len(
+        files
+    )
+    is_published = file_run.run.manifest.dataset.version != "custom"
+    if is_held and not (prefers_release and is_published and not is_proven_release(file_run, taskset)):
+        return _held(file_run, stack)
+    if not is_held and file_run.run.folder and is_readable(named := file_run.run.spec.dataset):
         with suppress(BadInput):
-            return _matching(filed, taskset.load(named, cache), str(named), BadInput)
+            return _matching(file_run, taskset.load(named, cache), str(named), BadInput)
     cause = ""
     if is_published:
         try:
@@ -51,43 +53,46 @@ def find_tasks(
         except EvalplaneError as error:
             cause = f" The release cannot be had: {error}"
         else:
-            return _matching(filed, release, f"the published {release.info.version}", DamagedArtifact)
+            return _matching(file_run, release, f"the published {release.info.version}", DamagedArtifact)
     if is_held:
-        return _held(filed, stack)
-    raise BadInput(f"{filed.name} does not hold its tasks' tests: give the dataset with --dataset PATH.{cause}")
+        return _held(file_run, stack)
+    raise BadInput(f"{file_run.name} does not hold its tasks' tests: give the dataset with --dataset PATH.{cause}")
 
 
-def _held(filed: RunFromFiles, stack: ExitStack) -> Dataset:
+def _held(file_run: RunFromFiles, stack: ExitStack) -> Dataset:
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="evalplane-tests-")))
 
     def unpacked(digests: tuple[str, ...]) -> Iterator[StoredFile]:
         for digest in digests:
             if not (path := scratch / digest).exists():
-                with filed.open_file(digest) as file, path.open("wb") as copy:
+                with file_run.open_file(digest) as file, path.open("wb") as copy:
                     shutil.copyfileobj(file, copy)
             yield StoredFile(digest, path)
 
-    tasks = {one.task_id: Task(one.task_id, one.data or b"", tuple(unpacked(one.files))) for one in filed.tasks}
-    return Dataset(filed.run.manifest.dataset, tasks)
+    tasks = {
+        listed.task_id: Task(listed.task_id, listed.data or b"", tuple(unpacked(listed.files)))
+        for listed in file_run.tasks
+    }
+    return Dataset(file_run.run.manifest.dataset, tasks)
 
 
-def _matching(filed: RunFromFiles, dataset: Dataset, source: str, error: type[EvalplaneError]) -> Dataset:
-    for listed in filed.tasks:
+def _matching(file_run: RunFromFiles, dataset: Dataset, source: str, error: type[EvalplaneError]) -> Dataset:
+    for listed in file_run.tasks:
         if (task := dataset.tasks.get(listed.task_id)) is None:
-            raise error(f"{source} has no task {listed.task_id}, which {filed.name} has")
+            raise error(f"{source} has no task {listed.task_id}, which {file_run.name} has")
         if listed.digest not in ("", task.digest):
-            raise error(f"task {listed.task_id} of {filed.name} is not the one in {source}")
-    trials = filed.trials_per_task()
+            raise error(f"task {listed.task_id} of {file_run.name} is not the one in {source}")
+    trials = file_run.trials_per_task()
     tasks = {task_id: task for task_id, task in dataset.tasks.items() if task_id in trials}
-    if json_digest(*((task.digest, trials[task.id]) for task in tasks.values())) != filed.run.manifest.trials_digest:
-        raise error(f"the tasks of {filed.name} are not those in {source}")
-    claimed, found = filed.run.manifest.dataset, dataset.info
+    if json_digest(*((task.digest, trials[task.id]) for task in tasks.values())) != file_run.run.manifest.trials_digest:
+        raise error(f"the tasks of {file_run.name} are not those in {source}")
+    claimed, found = file_run.run.manifest.dataset, dataset.info
     if found.version == claimed.version != "custom":
         if (found.digest, found.tasks) != (claimed.digest, claimed.tasks):  # A part must not pass for the whole.
             raise error(
-                f"{filed.name} gives its release {claimed.tasks:,} tasks and the digest {claimed.digest[:12]}, "
+                f"{file_run.name} gives its release {claimed.tasks:,} tasks and the digest {claimed.digest[:12]}, "
                 f"but {source} has {found.tasks:,} and {found.digest[:12]}"
             )
-        if (doubt := release_unchecked(filed.run)) in filed.unchecked:
-            filed.unchecked.remove(doubt)
+        if (doubt := release_unchecked(file_run.run)) in file_run.unchecked:
+            file_run.unchecked.remove(doubt)
     return Dataset(claimed, tasks)

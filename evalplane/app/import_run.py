@@ -67,18 +67,20 @@ def without_defaults(run: Run, name: str) -> Generation:
     return given.model_copy(update=dict.fromkeys(defaults))
 
 
-def plan_import(filed: RunFromFiles, spec: RunSpec, dataset: Path | None, settings: Settings, stack: ExitStack) -> Plan:
-    return plan_with_tasks(filed, spec, find_tasks(filed, dataset, settings, stack).tasks.values())
+def plan_import(
+    file_run: RunFromFiles, spec: RunSpec, dataset: Path | None, settings: Settings, stack: ExitStack
+) -> Plan:
+    return plan_with_tasks(file_run, spec, find_tasks(file_run, dataset, settings, stack).tasks.values())
 
 
-def plan_with_tasks(filed: RunFromFiles, spec: RunSpec, tasks: Iterable[Task]) -> Plan:
+def plan_with_tasks(file_run: RunFromFiles, spec: RunSpec, tasks: Iterable[Task]) -> Plan:
     """The run as it was admitted, under its own manifest. A bundle brings its ledger too."""
-    manifest, planned = filed.run.manifest, filed.trials_per_task()
-    calls = CallHistory(filed.calls, filed.reported_model) if filed.has_attempts else None
+    manifest, planned = file_run.run.manifest, file_run.trials_per_task()
+    calls = CallHistory(file_run.calls, file_run.reported_model) if file_run.has_attempts else None
     if not manifest.solver.answers_digest:
         return Plan(spec, manifest, [PlannedTask(task, [None] * planned[task.id]) for task in tasks], calls)
     given: dict[str, SpooledAnswers] = defaultdict(partial(SpooledAnswers, Spool()))
-    for slot in filed.slots():
+    for slot in file_run.slots():
         given[slot.task_id].append(slot.answer)
     return Plan(spec, manifest, [PlannedTask(task, given[task.id]) for task in tasks], calls)
 
@@ -87,14 +89,14 @@ def as_planned(folder: RunFolder, plan: Plan) -> RunFromFiles:
     """The folder's trials, for a run that was planned here and has the same tasks."""
     name = str(folder.path)
     tasks = [Listed(task.id, task.digest, len(answers), (), None) for task, answers in plan.tasks]
-    filed = FolderRun(folder, read_saved_run(folder, name), name, tasks)
-    filed.audit(has_other_grader)
-    return sound(filed)
+    file_run = FolderRun(folder, read_saved_run(folder, name), name, tasks)
+    file_run.audit(has_other_grader)
+    return sound(file_run)
 
 
-def as_saved(filed: RunFromFiles, plan: Plan) -> Plan:
+def as_saved(file_run: RunFromFiles, plan: Plan) -> Plan:
     """`plan` as the folder's run had it, which may be with another grader, extractor, runtime or model setting."""
-    manifest, saved = filed.run.manifest, filed.run.spec
+    manifest, saved = file_run.run.manifest, file_run.run.spec
     roles = {
         name: role.model_copy(update={"model": saved.roles[name].model, "generation": saved.roles[name].generation})
         for name, role in plan.spec.roles.items()
@@ -103,7 +105,7 @@ def as_saved(filed: RunFromFiles, plan: Plan) -> Plan:
     asked = {"model": saved.model, "generation": saved.generation, "roles": plan.spec.roles | roles}
     spec = plan.spec.model_copy(update=asked)
     if manifest.solver.answers_digest != plan.manifest.solver.answers_digest:
-        return plan_with_tasks(filed, spec, [task for task, _ in plan.tasks])
+        return plan_with_tasks(file_run, spec, [task for task, _ in plan.tasks])
     return replace(plan, spec=spec, manifest=manifest, calls=plan.calls if manifest.solver.model else None)
 
 
@@ -113,44 +115,50 @@ def digest_of_answers_now(folder: RunFolder) -> str | None:
     saved = read_saved_run(folder, name)
     if not (folder.has_same_inputs(saved.manifest) and saved.manifest.solver.answers_digest):
         return None
-    filed = FolderRun(folder, saved, name)
-    filed.audit(has_other_grader)
-    if not (taskset := plain_taskset(sound(filed).run)):
+    file_run = FolderRun(folder, saved, name)
+    file_run.audit(has_other_grader)
+    if not (taskset := plain_taskset(sound(file_run).run)):
         return None
     given: dict[str, SpooledAnswers] = defaultdict(partial(SpooledAnswers, Spool()))
     extract = partial(extracted_anew, taskset, sanitize=saved.manifest.solver.sanitize)
-    for task_id, _, answer, _ in filed.slots():
-        given[task_id].append(answer and extract(filed.task(task_id), answer))
-    return answers_digest([PlannedTask(filed.task(task_id), answers) for task_id, answers in given.items()])
+    for task_id, _, answer, _ in file_run.slots():
+        given[task_id].append(answer and extract(file_run.task(task_id), answer))
+    return answers_digest([PlannedTask(file_run.task(task_id), answers) for task_id, answers in given.items()])
 
 
-def take_in(backend: LocalBackend, filed: RunFromFiles, plan: Plan | None) -> Run:
+def take_in(backend: LocalBackend, file_run: RunFromFiles, plan: Plan | None) -> Run:
     """`plan` is for a run that the store does not have yet."""
-    if damage := filed.report().damage:
-        raise DamagedArtifact(f"{filed.name} is damaged, so its trials are not taken in: {damage}")
-    run = backend.submit(filed.run.id, plan) if plan else backend.run(filed.run.id)
-    if taken := backend.adopt(run, filed.slots()):
-        notify(f"took {counted(taken, 'finished trial')} from {filed.name}, on trust. `evalplane replay` checks them.")
+    if damage := file_run.report().damage:
+        raise DamagedArtifact(f"{file_run.name} is damaged, so its trials are not taken in: {damage}")
+    run = backend.submit(file_run.run.id, plan) if plan else backend.run(file_run.run.id)
+    if taken := backend.adopt(run, file_run.slots()):
+        notify(
+            f"took {counted(taken, 'finished trial')} from {file_run.name}, on trust. `evalplane replay` checks them."
+        )
     return backend.run(run.id)
 
 
 def import_answers(
-    filed: RunFromFiles, changes: Mapping[str, Any], settings: Settings, stack: ExitStack
+    file_run: RunFromFiles, changes: Mapping[str, Any], settings: Settings, stack: ExitStack
 ) -> StoredAnswers:
     """For `regrade`. A dataset that the user names takes the place of its own."""
-    gradable_taskset(filed.run, filed.name)
+    gradable_taskset(file_run.run, file_run.name)
     answers: dict[str, list[Answer | None]] = defaultdict(list)
-    for slot in filed.slots():
+    for slot in file_run.slots():
         answers[slot.task_id].append(slot.answer)
     if not any(answer for trials in answers.values() for answer in trials):
-        raise BadInput(f"{filed.name} has no answers yet")
-    own = Dataset(filed.run.manifest.dataset, {}) if "dataset" in changes else find_tasks(filed, None, settings, stack)
-    return StoredAnswers(filed.run, own, dict(answers), filed.run, _calls_in(filed, answers))
+        raise BadInput(f"{file_run.name} has no answers yet")
+    own = (
+        Dataset(file_run.run.manifest.dataset, {})
+        if "dataset" in changes
+        else find_tasks(file_run, None, settings, stack)
+    )
+    return StoredAnswers(file_run.run, own, dict(answers), file_run.run, _calls_in(file_run, answers))
 
 
-def _calls_in(filed: RunFromFiles, answers: Mapping[str, Sequence[Answer | None]]) -> CallHistory:
-    if filed.has_attempts:
-        return CallHistory(filed.calls, filed.reported_model)
+def _calls_in(file_run: RunFromFiles, answers: Mapping[str, Sequence[Answer | None]]) -> CallHistory:
+    if file_run.has_attempts:
+        return CallHistory(file_run.calls, file_run.reported_model)
     given = [(task_id, *trial) for task_id, trials in answers.items() for trial in enumerate(trials)]
     rows = [call for task_id, sample, answer in given if answer for call in calls_in_answer(task_id, sample, answer)]
     names = (call.reply.model for *_, answer in given if answer for call in answer.calls)

@@ -221,10 +221,10 @@ class LocalBackend:
             on_node, tiers = partial(node_tier, python=spec.python), {run.manifest.tier: None}
             assignment = Assignment(self._storage.address, on_node, tiers, lease_seconds, niceness, only_run=run.id)
             return work_on_ray(run, self._storage, assignment)
-        station = WorkerResources(self._storage, tuple(Stage), lease_seconds, person=person)
+        resources = WorkerResources(self._storage, tuple(Stage), lease_seconds, person=person)
         here = partial(make_tier, settings=self._settings, python=spec.python)
-        station.add_boxes(here, spec.wanted_boxes or usable_cores(), niceness)
-        return work_locally(run, station)
+        resources.add_boxes(here, spec.wanted_boxes or usable_cores(), niceness)
+        return work_locally(run, resources)
 
     def _settled(self, run: Run) -> Run:
         """A killed command leaves leases that would make its run look alive for a while."""

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from evalplane.control_plane.storage import Storage
     from evalplane.control_plane.store.database import Database
 
-_PATIENCE_AT_START = {"embedded": 30.0, "own": 2.0}
+_OUTAGE_SECONDS_AT_START = {"embedded": 30.0, "own": 2.0}
 
 
 @contextmanager
@@ -28,7 +28,7 @@ def open_storage(settings: Settings, meanwhile: Callable[[], object] = lambda: N
         stack.wait_until_ready()
         with closing(Storage(StorageAddress(_database_url(settings, stack), _bucket(settings, stack)))) as storage:
             is_own = settings.database_url or settings.has_own_bucket
-            storage.prepare(_PATIENCE_AT_START["own" if is_own else "embedded"])
+            storage.prepare(_OUTAGE_SECONDS_AT_START["own" if is_own else "embedded"])
             yield storage
 
 
@@ -40,12 +40,12 @@ def open_database(settings: Settings) -> Iterator["Database"]:
 
     with ExitStack() as opened:
         if settings.database_url:
-            url, patience = settings.database_url.get_secret_value(), _PATIENCE_AT_START["own"]
+            url, outage_seconds = settings.database_url.get_secret_value(), _OUTAGE_SECONDS_AT_START["own"]
         else:
             stack = opened.enter_context(_joined_stack(settings))
             stack.wait_until_ready()
-            url, patience = _database_url(settings, stack), _PATIENCE_AT_START["embedded"]
-        yield opened.enter_context(closing(Database(url, OutageTimer(patience))))
+            url, outage_seconds = _database_url(settings, stack), _OUTAGE_SECONDS_AT_START["embedded"]
+        yield opened.enter_context(closing(Database(url, OutageTimer(outage_seconds))))
 
 
 @contextmanager

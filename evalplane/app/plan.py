@@ -73,7 +73,8 @@ def plan_run(
         read = taskset.read_samples(samples, whole, sanitize=bool(spec.sanitize))
         if not (given := _spooled(sample for sample in read if sample.task_id in dataset.tasks)):
             is_filtered = len(dataset.tasks) < len(whole.tasks)
-            raise BadInput(f"{samples}: holds no samples" + " for the tasks that pass the filters" * is_filtered)
+            scope = " for the tasks that pass the filters" if is_filtered else ""
+            raise BadInput(f"{samples}: holds no samples{scope}")
         tasks = _with_answers(spec, dataset, given, str(samples))
         solver = SolverSpec(kind="samples", answers_digest=answers_digest(tasks), sanitize=bool(spec.sanitize))
     else:
@@ -131,7 +132,9 @@ def _selected(spec: RunSpec, taskset: Taskset, whole: Dataset) -> Dataset:
 def _samples_path(spec: RunSpec, taskset: Taskset) -> Path | None:
     sources = {"--samples": spec.samples, "-m": spec.model, "--solver": spec.solver, "answers_from": spec.answers_from}
     sources |= {"play": PERSON if spec.played else None}
-    given = [name for name, value in sources.items() if value] + ["--sanitize"] * bool(spec.solver and spec.sanitize)
+    given = [name for name, value in sources.items() if value]
+    if spec.solver and spec.sanitize:
+        given.append("--sanitize")
     if len(given) > 1:
         raise BadInput(f"{given[0]} and {given[1]} do not go together: give one or the other")
     if not (given or taskset.bundled_samples):
@@ -170,7 +173,7 @@ def _from_run(
         return answer
 
     known = (task_id for task_id in stored.answers if task_id in dataset.tasks)
-    given = _spooled((task_id, again(task_id, one)) for task_id in known for one in stored.answers[task_id])
+    given = _spooled((task_id, again(task_id, answer)) for task_id in known for answer in stored.answers[task_id])
     tasks = [
         PlannedTask(_with_artifacts(task, stored.answers[task.id]), answers)
         for task, answers in _with_answers(spec, dataset, given, f"run {run.id}")
@@ -203,8 +206,14 @@ def _inherited_calls(stored: StoredAnswers) -> CallHistory:
 
 def _with_artifacts(task: Task, answers: Sequence[Answer | None]) -> Task:
     """So that they last as long as the new run does."""
-    digests = {digest for one in answers if one for digest in one.files.values()} - {one.digest for one in task.files}
-    return replace(task, files=(*task.files, *(StoredFile(one, None) for one in sorted(digests)))) if digests else task
+    digests = {digest for answer in answers if answer for digest in answer.files.values()} - {
+        file.digest for file in task.files
+    }
+    return (
+        replace(task, files=(*task.files, *(StoredFile(digest, None) for digest in sorted(digests))))
+        if digests
+        else task
+    )
 
 
 def _with_answers(
@@ -222,7 +231,7 @@ def _with_answers(
 
 
 def answers_digest(tasks: Sequence[PlannedTask]) -> str:
-    return json_digest(*(json_digest([one and one.digest for one in answers]) for _, answers in tasks))
+    return json_digest(*(json_digest([answer and answer.digest for answer in answers]) for _, answers in tasks))
 
 
 def _chosen(spec: RunSpec, dataset: Dataset, available: list[str]) -> list[str]:

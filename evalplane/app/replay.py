@@ -72,7 +72,9 @@ class Replayer:
         stored, replayed = (Tally(run.manifest, self.source.trials_per_task()) for _ in range(2))
         changed: list[tuple[TrialRecord, Verdict]] = []
         graded = recorded = answers = 0
-        with self._graded((one.task_id, one.answer) for one in self.source.records() if self._is_due(one)) as verdicts:
+        with self._graded(
+            (trial.task_id, trial.answer) for trial in self.source.records() if self._is_due(trial)
+        ) as verdicts:
             for record in stored.counting(self.source.records()):
                 verdict = record.verdict
                 if self._is_due(record):
@@ -115,7 +117,7 @@ class Replayer:
         if changed and repeats:
             notify(f"{counted(len(changed), 'verdict')} changed. Each is tried {counted(repeats, 'more time')}.")
         changes = []
-        with self._graded((one.task_id, one.answer) for one, _ in changed for _ in range(repeats)) as verdicts:
+        with self._graded((trial.task_id, trial.answer) for trial, _ in changed for _ in range(repeats)) as verdicts:
             for record, first in changed:
                 tries = [first, *(next(verdicts) for _ in range(repeats if record.answer else 0))]
                 change = Change(
@@ -125,7 +127,7 @@ class Replayer:
                     stored=_outcome(record.verdict),
                     replayed=_outcome(first),
                     tries=len(tries),
-                    tries_as_stored=sum(_result(one) == _result(record.verdict) for one in tries),
+                    tries_as_stored=sum(_result(tried) == _result(record.verdict) for tried in tries),
                 )
                 changes.append(change)
         return changes
@@ -208,7 +210,7 @@ def _outcome(verdict: Verdict) -> Outcome:
 
 
 def _cause(stored: Verdict, tries: Sequence[Verdict], is_elsewhere: bool) -> Cause:
-    if not (results := [_result(one) for one in tries if one.status.is_capability]):
+    if not (results := [_result(verdict) for verdict in tries if verdict.status.is_capability]):
         return "not_graded"
     if any(result != results[0] for result in results):
         return "flaky"

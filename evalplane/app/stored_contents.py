@@ -34,7 +34,9 @@ class StoredContents:
 
     @cached_property
     def tasks(self) -> list[Listed]:
-        return [Listed(one.id, one.digest, self._planned[one.id], _own_files(one), one.data) for one in self._tasks]
+        return [
+            Listed(task.id, task.digest, self._planned[task.id], _own_files(task), task.data) for task in self._tasks
+        ]
 
     @cached_property
     def description(self) -> Description:

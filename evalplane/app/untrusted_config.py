@@ -50,6 +50,8 @@ def check_limits(limits: Limits, given: Mapping[str, Any], name: str, cure: str 
     """Limits that protect this machine are not lifted by a file."""
     for field, ceiling in _CEILINGS.items():
         if field not in given and (value := getattr(limits, field)) > ceiling:
-            asked, most = (str(one) if field == "processes" else size_text(one) for one in (value, ceiling))
+            asked, maximum = (str(amount) if field == "processes" else size_text(amount) for amount in (value, ceiling))
             advice = cure.format(flag=_FLAGS.get(field, f"--{field}-limit"))
-            raise BadInput(f"{name} sets the limit on {field} to {asked}, and a file may set at most {most}. {advice}")
+            raise BadInput(
+                f"{name} sets the limit on {field} to {asked}, and a file may set at most {maximum}. {advice}"
+            )

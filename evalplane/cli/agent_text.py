@@ -21,8 +21,9 @@ def agent_lines(answer: Answer | None, verdict: Verdict) -> Iterator[str]:
             yield from _trace(trace)
         if made.egress:
             yield "\nconnections:"
-            for one in made.egress:
-                yield printable(f"  {one.host}:{one.port} {'allowed' if one.allowed else 'refused'}: {one.reason}")
+            for connection in made.egress:
+                decision = "allowed" if connection.allowed else "refused"
+                yield printable(f"  {connection.host}:{connection.port} {decision}: {connection.reason}")
         yield from _sections(made.logs)
     if answer and answer.files:
         yield f"\nartifacts: {printable(', '.join(answer.files))}"
@@ -58,7 +59,7 @@ def _sections(texts: Mapping[str, str]) -> Iterator[str]:
 def write_artifacts(name: str, task_id: str, sample: int, folder: Path, server: str | None) -> None:
     """As tars, which are left packed since an agent made what they hold."""
     with run_names.open_run(name, server) as opened:
-        record = next((one for one in opened.records(task_id) if one.sample == sample), None)
+        record = next((trial for trial in opened.records(task_id) if trial.sample == sample), None)
         if not (record and record.answer and record.answer.files):
             raise NotFound(f"sample {sample} of {task_id} has no artifacts")
         for artifact, digest in record.answer.files.items():

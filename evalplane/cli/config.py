@@ -169,7 +169,9 @@ def _parse(path: Path, text: str) -> dict[str, Any]:
             key: json.dumps(value) if isinstance(value, int | float) else value for key, value in labels.items()
         }
     if isinstance(options := fields.get("options"), dict):  # start_date = 2025-01-01
-        fields["options"] = {key: one.isoformat() if isinstance(one, date) else one for key, one in options.items()}
+        fields["options"] = {
+            key: value.isoformat() if isinstance(value, date) else value for key, value in options.items()
+        }
     return fields
 
 

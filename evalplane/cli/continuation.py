@@ -75,8 +75,8 @@ def take_over(backend: "LocalBackend", folder: RunFolder, plan: Plan) -> None:
     ):
         from evalplane.app import import_run
 
-        filed = import_run.as_planned(folder, plan)
-        import_run.take_in(backend, filed, None if stored else import_run.as_saved(filed, plan))
+        file_run = import_run.as_planned(folder, plan)
+        import_run.take_in(backend, file_run, None if stored else import_run.as_saved(file_run, plan))
 
 
 def go_on(backend: Backend, run_id: str, spec: RunSpec, folder: RunFolder, options: CommandOptions) -> Run:

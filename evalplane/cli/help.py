@@ -50,8 +50,8 @@ class CommandsInSections(TyperGroup):
 class FlagsInSections(TyperCommand):
     def format_options(self, ctx: Any, formatter: Any) -> None:
         rows = []
-        for one in self.get_params(ctx):
-            if row := one.get_help_record(ctx):
-                name = one.name or ""
+        for parameter in self.get_params(ctx):
+            if row := parameter.get_help_record(ctx):
+                name = parameter.name or ""
                 rows.append(([name, KEYS.get(name, "").partition(".")[0]], row))
         _write(formatter, _FLAGS, rows)

@@ -35,15 +35,15 @@ def from_files(
 ) -> Run:
     with ExitStack() as stack:
         if isinstance(where, RunFolder):
-            run, filed = run_from_folder(read_saved_run(where, name), where), None
+            run, file_run = run_from_folder(read_saved_run(where, name), where), None
             finished, answered = where.count_trials(), run.manifest.answers_kept
         else:
-            filed = sound(audited(where, name, stack, settings))
-            run, finished = filed.run, filed.run.committed
-            answered = sum(slot.answer is not None for slot in filed.slots())
+            file_run = sound(audited(where, name, stack, settings))
+            run, finished = file_run.run, file_run.run.committed
+            answered = sum(slot.answer is not None for slot in file_run.slots())
         if stored := run_names.same_run(backend, run.id, run.manifest, name):
             if backend.lacks_trials(stored, finished=finished, answered=answered):
-                return import_run.take_in(backend, filed or sound(audited(where, name, stack, settings)), None)
+                return import_run.take_in(backend, file_run or sound(audited(where, name, stack, settings)), None)
             return stored
         has_work = retry_errors or finished < run.manifest.trials
         if run.owner and has_work and not leaves_server:
@@ -53,26 +53,26 @@ def from_files(
             import_run.check_can_finish(run, spec, settings, name)
         if isinstance(where, RunFolder) and not where.has_same_inputs(run.manifest):
             return _planned_anew(backend, where, name, spec)
-        taken: RunFromFiles = filed or sound(audited(where, name, stack, settings))
+        taken: RunFromFiles = file_run or sound(audited(where, name, stack, settings))
         return import_run.take_in(
             backend, taken, import_run.plan_import(taken, spec, changes.get("dataset"), settings, stack)
         )
 
 
 def to_regrade(
-    stack: ExitStack, filed: RunFromFiles, changes: Mapping[str, Any], options: CommandOptions
+    stack: ExitStack, file_run: RunFromFiles, changes: Mapping[str, Any], options: CommandOptions
 ) -> tuple[RunSpec, StoredAnswers]:
     """In this machine's sandbox and Python, whatever the files name."""
-    run, manifest = filed.run, filed.run.manifest
+    run, manifest = file_run.run, file_run.run.manifest
     if options.server:
-        raise BadInput(f"{filed.name} is not on that server, so it can be graded only here: leave out --server")
+        raise BadInput(f"{file_run.name} is not on that server, so it can be graded only here: leave out --server")
     if run.damage:
-        raise DamagedArtifact(f"{filed.name} is damaged: {run.damage}")
-    check_limits(manifest.limits, changes.get("limits", {}), filed.name)
-    stored = import_run.import_answers(filed, changes, load_settings(offline=options.offline), stack)
+        raise DamagedArtifact(f"{file_run.name} is damaged: {run.damage}")
+    check_limits(manifest.limits, changes.get("limits", {}), file_run.name)
+    stored = import_run.import_answers(file_run, changes, load_settings(offline=options.offline), stack)
     spec = RunSpec(
         taskset=manifest.taskset,
-        options=manifest.options | {key: one for key, one in run.spec.options.items() if key == "release"},
+        options=manifest.options | {key: value for key, value in run.spec.options.items() if key == "release"},
         limits=manifest.limits,
         labels=run.spec.labels,
         cache=manifest.cache,
@@ -102,5 +102,5 @@ def _planned_anew(backend: LocalBackend, folder: RunFolder, name: str, spec: Run
     if changed := differences(folder, saved, plan):
         fate = "is not in this store" if folder.holds_trials else "never started"
         raise BadInput(f"run {saved.run_id} {fate}, and its inputs have since changed in {', '.join(changed)}")
-    filed = import_run.as_planned(folder, plan)
-    return import_run.take_in(backend, filed, import_run.as_saved(filed, plan))
+    file_run = import_run.as_planned(folder, plan)
+    return import_run.take_in(backend, file_run, import_run.as_saved(file_run, plan))

@@ -18,7 +18,9 @@ def labels(pairs: Mapping[str, str]) -> str:
 
 
 def options(given: Mapping[str, Any]) -> str:
-    texts = {name: ",".join(map(str, one)) if isinstance(one, list) else str(one) for name, one in given.items()}
+    texts = {
+        name: ",".join(map(str, value)) if isinstance(value, list) else str(value) for name, value in given.items()
+    }
     return labels({name: shorten(text, 40) for name, text in texts.items()})
 
 
@@ -30,7 +32,8 @@ def table(rows: Sequence[Sequence[str]]) -> list[str]:
 def outcome(report: Report) -> list[str]:
     """The breakdown, the notes, the scores, the counts, and last the summary line."""
     lines = [*_breakdown(report), *(printable(f"note: {phrases.note(note, report.tasks)}") for note in report.notes)]
-    lines += [""] * bool(report.notes)
+    if report.notes:
+        lines.append("")
     lines += [*_scores(report.metrics), *_scores(report.pass_all)]
     if meanings := phrases.reward_meanings(report.taskset, report.metrics):
         lines.append(f"rewards: {meanings}")
@@ -68,7 +71,7 @@ def _reliability(figures: Reliability) -> Iterator[str]:
             line += f", {figures.first_attempt_success:.1%} at the first attempt"
             line += f", with {figures.retries_per_trial:.2f} retries per trial"
         failed = figures.setbacks.by_outcome if figures.setbacks else {}
-        yield line + f" (attempts: {_numbers(failed)})" * bool(failed)
+        yield line + (f" (attempts: {_numbers(failed)})" if failed else "")
     if figures.infra_errors:
         yield f"infra errors: {_numbers(figures.infra_errors, '; ')}"
     for name, times in (("model latency", figures.model_latency), ("CPU for a program", figures.grading_cpu)):
@@ -99,7 +102,9 @@ def _breakdown(report: Report) -> Iterator[str]:
             columns[f"from that {view} on"] = onward
         rows = [[printable(view), *(cell for title in columns for cell in ("tasks", title))]]
         for name in islice(groups, _GROUPS_LISTED):
-            cells = ((f"{one[name].tasks:,}", score(one[name].metrics[metric], metric)) for one in columns.values())
+            cells = (
+                (f"{column[name].tasks:,}", score(column[name].metrics[metric], metric)) for column in columns.values()
+            )
             rows.append([printable(name), *chain.from_iterable(cells)])
         yield from table(rows)
         if len(groups) > _GROUPS_LISTED:

@@ -90,8 +90,8 @@ class Client:
             except Refused as error:
                 if error.status != 404:
                     raise
-                if size > (most := self.info().max_upload_bytes):
-                    raise Refused(f"{path}: larger than the server's limit of {size_text(most)}", 413) from None
+                if size > (max_bytes := self.info().max_upload_bytes):
+                    raise Refused(f"{path}: larger than the server's limit of {size_text(max_bytes)}", 413) from None
                 self._transport.request("POST", "/v1/uploads", {"digest": digest}, file, {"Content-Length": str(size)})
         return UploadedFile(digest=digest, name=os.fsencode(path).decode(errors="replace"), is_folder=is_folder)
 

@@ -55,7 +55,9 @@ def parse(path: Path, text: str) -> dict[str, Any]:
 def is_too_deep(value: object) -> bool:
     level = [value]
     for _ in range(MAX_DEPTH + 1):
-        containers = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
+        containers = (
+            node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list)
+        )
         if not (level := [item for container in containers for item in container]):
             return False
     return True

@@ -22,7 +22,8 @@ class Finding(Frozen):
     sample: int | None = None
 
     def __str__(self) -> str:
-        trial = "" if self.task_id is None else self.task_id + f", sample {self.sample}" * (self.sample is not None)
+        sample = "" if self.sample is None else f", sample {self.sample}"
+        trial = "" if self.task_id is None else self.task_id + sample
         return ": ".join(filter(None, [self.file, trial, self.text]))
 
 

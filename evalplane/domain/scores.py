@@ -36,6 +36,6 @@ class Scores(Frozen):
     damage: str | None = Field(default=None, description="Why the run cannot be trusted.")
 
     def sums(self, reward: str) -> Iterator[TaskSums]:
-        of = self.rewards[reward]
-        shares = of.shares or map(int.__truediv__, of.correct, self.planned)
-        return map(TaskSums._make, zip(self.planned, self.judged, of.correct, shares, strict=True))
+        totals = self.rewards[reward]
+        shares = totals.shares or map(int.__truediv__, totals.correct, self.planned)
+        return map(TaskSums._make, zip(self.planned, self.judged, totals.correct, shares, strict=True))

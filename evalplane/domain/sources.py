@@ -26,7 +26,7 @@ def pack(path: Path) -> bytes:
     content = _read(path)
     if content.startswith(b"PK\x03\x04"):
         return content
-    root, module = path.parent, [path.stem] * (path.stem != "__init__")
+    root, module = path.parent, ([] if path.stem == "__init__" else [path.stem])
     while (root / "__init__.py").is_file() and root.name.isidentifier():
         root, module = root.parent, [root.name, *module]
     files: dict[Path, bytes] = {}
@@ -36,8 +36,8 @@ def pack(path: Path) -> bytes:
         if (file := waiting.pop()) not in files:
             files[file] = _read(file)
             if len(files) > _MAX_FILES or (size := size + len(files[file])) > MAX_SOURCE_BYTES:
-                most = f"{_MAX_FILES:,} files and {size_text(MAX_SOURCE_BYTES)}"
-                raise BadInput(f"{path}: a taskset's source may have {most}. Give data with --dataset.")
+                limits = f"{_MAX_FILES:,} files and {size_text(MAX_SOURCE_BYTES)}"
+                raise BadInput(f"{path}: a taskset's source may have {limits}. Give data with --dataset.")
             if file.suffix == ".py":
                 waiting += _wanted_by(file, files[file], root, is_entry=file == path)
     buffer = io.BytesIO()
@@ -53,7 +53,10 @@ def unpack(packed: bytes, folder: Path) -> Path:
     try:
         with zipfile.ZipFile(io.BytesIO(packed)) as archive:
             entry = entry_name(archive)
-            if entry not in archive.namelist() or sum(one.file_size for one in archive.infolist()) > MAX_SOURCE_BYTES:
+            if (
+                entry not in archive.namelist()
+                or sum(member.file_size for member in archive.infolist()) > MAX_SOURCE_BYTES
+            ):
                 raise zipfile.BadZipFile
             archive.extractall(folder)
             return Path(archive.extract(entry, folder))
@@ -139,4 +142,4 @@ def tasksets_in(folder: Path) -> Iterator[tuple[str, str]]:
         ]
         for node in classes:
             summary = ast.get_docstring(node) or ast.get_docstring(tree) or ""
-            yield f"./{path.name}" + f":{node.name}" * (len(classes) > 1), summary.partition("\n")[0]
+            yield f"./{path.name}" + (f":{node.name}" if len(classes) > 1 else ""), summary.partition("\n")[0]

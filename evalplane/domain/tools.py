@@ -35,7 +35,7 @@ def make_tool(
         try:
             arguments = model.model_validate(given)
         except ValidationError as error:
-            problems = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors()[:10])
+            problems = (f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors()[:10])
             raise ToolError(shorten("; ".join(problems), 2000)) from None
         named = {field.alias or name: getattr(arguments, name) for name, field in model.model_fields.items()}
         return to_content(await (call or function)(**named))
@@ -49,7 +49,7 @@ def to_content(result: Any) -> Content:
         return result
     items = result if isinstance(result, list | tuple) else [result]
     if any(map(_is_part, items)):
-        return [one if _is_part(one) else {"type": "text", "text": str(one)} for one in items]
+        return [item if _is_part(item) else {"type": "text", "text": str(item)} for item in items]
     return "" if result is None else json.dumps(to_jsonable_python(result, fallback=str), ensure_ascii=False)
 
 

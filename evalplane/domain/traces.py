@@ -44,7 +44,7 @@ class Trace(Frozen):
     @property
     def text(self) -> str:
         """Its last reply."""
-        last = next((one for one in reversed(self.messages) if one.get("role") == "assistant"), {})
+        last = next((message for message in reversed(self.messages) if message.get("role") == "assistant"), {})
         return content_text(last.get("content"))
 
 

@@ -66,9 +66,9 @@ class SpanSink:
     def flush(self) -> None:
         self._provider.force_flush()
 
-    def _context(self, of: SpanId) -> trace.SpanContext:
+    def _context(self, span_id: SpanId) -> trace.SpanContext:
         """Every process asks the sampler what it would say of the trace's root, so a trace is whole or absent."""
-        trace_id = int(of.trace, 16)
+        trace_id = int(span_id.trace, 16)
         no_parent = trace.set_span_in_context(trace.INVALID_SPAN)
         is_sampled = self._provider.sampler.should_sample(no_parent, trace_id, "trial").decision.is_sampled()  # type: ignore[no-untyped-call]
-        return trace.SpanContext(trace_id, int(of.span, 16), True, trace.TraceFlags(int(is_sampled)))
+        return trace.SpanContext(trace_id, int(span_id.span, 16), True, trace.TraceFlags(int(is_sampled)))

@@ -86,7 +86,7 @@ class EmbeddedStack:
         """A server that dies under a command is started again, and the command's retries go through."""
         while not self._leaving.wait(_WATCH_SECONDS):
             with suppress(EvalplaneError, OSError):
-                if dead := {name: one for name, one in self._servers.items() if one.daemon.is_down()}:
+                if dead := {name: server for name, server in self._servers.items() if server.daemon.is_down()}:
                     self._mend(dead)
 
     def _mend(self, servers: dict[str, Server]) -> None:
@@ -121,7 +121,7 @@ class EmbeddedStack:
         login = self._state.setdefault(name, {"password": secrets.token_hex(24)})
         # The same port again where possible, so that running commands find it.
         if not ("port" in login and _is_free(login["port"])):
-            taken = {other.get("port") for other in self._state.values() if isinstance(other, dict)}
+            taken = {entry.get("port") for entry in self._state.values() if isinstance(entry, dict)}
             login["port"] = next(port for port in random.sample(_PORTS, 500) if port not in taken and _is_free(port))
             write_private(self._home / "stack.json", json.dumps(self._state))
         server.start(*self.login(name))
@@ -132,7 +132,7 @@ class EmbeddedStack:
             state: Any = json.loads(path.read_text()) if path.exists() else {"format_version": _FORMAT_VERSION}
             is_newer = state["format_version"] > _FORMAT_VERSION
             logins = [] if is_newer else [state[name] for name in STOP_SIGNALS if name in state]
-            is_whole = all(isinstance(one["password"], str) and isinstance(one["port"], int) for one in logins)
+            is_whole = all(isinstance(login["password"], str) and isinstance(login["port"], int) for login in logins)
         except (ValueError, LookupError, TypeError):
             raise self._damaged() from None
         if is_newer:

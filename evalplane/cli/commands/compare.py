@@ -37,10 +37,10 @@ def compare(
     if fail_below is None and gate_on != "estimate":
         raise BadInput("--gate-on goes with --fail-below POINTS")
     with run_names.open_runs(names, server) as opened:
-        entrants = [ComparedRun(one.name, one.run, one.scores()) for one in opened]
-    metric = metric or usual_metric(entrants, reward or entrants[0].run.manifest.rewards[-1])
+        compared = [ComparedRun(source.name, source.run, source.scores()) for source in opened]
+    metric = metric or usual_metric(compared, reward or compared[0].run.manifest.rewards[-1])
     gate = None if fail_below is None else Gate(threshold=fail_below / (1 if metric == MEAN else 100), on=gate_on)
-    result = comparison.compare(entrants, reward=reward, metric=metric, force=force, gate=gate)
+    result = comparison.compare(compared, reward=reward, metric=metric, force=force, gate=gate)
     print(json_text(result).rstrip() if as_json else "\n".join(map(printable, _lines(result))))
     return INCOMPLETE if any(contrast.passes_gate is False for contrast in result.contrasts) else OK
 
@@ -52,7 +52,13 @@ def difference_lines(differences: Sequence[ManifestDifference]) -> Iterator[str]
         return shorten(json.dumps(value), 50)
 
     listed = differences[:_DIFFERENCES_LISTED]
-    rows = [[printable(one.key), f"{text(one.key, one.baseline)} -> {text(one.key, one.candidate)}"] for one in listed]
+    rows = [
+        [
+            printable(difference.key),
+            f"{text(difference.key, difference.baseline)} -> {text(difference.key, difference.candidate)}",
+        ]
+        for difference in listed
+    ]
     yield from (f"    {line}" for line in report_text.table(rows))
     if len(differences) > len(listed):
         yield f"    and {len(differences) - len(listed):,} more, with --json"
@@ -66,7 +72,7 @@ def _lines(result: Comparison) -> Iterator[str]:
         yield ""
         yield from _contrast(contrast, result)
     yield ""
-    yield f"method: {result.method}" + f"; {result.correction}" * bool(result.correction)
+    yield f"method: {result.method}" + (f"; {result.correction}" if result.correction else "")
     if gate := result.gate:
         failed = [contrast.candidate.name for contrast in result.contrasts if not contrast.passes_gate]
         threshold = _amount(gate.threshold, result.metric) + _unit(result.metric)
@@ -96,15 +102,16 @@ def _contrast(contrast: Contrast, result: Comparison) -> Iterator[str]:
     interval = (
         f"{result.confidence * 100:.4g}% interval {_amount(contrast.low, metric)} to {_amount(contrast.high, metric)}"
     )
-    p_value = _p(contrast.p_value) + f", corrected {_p(contrast.adjusted_p_value)}" * bool(result.correction)
+    p_value = _p(contrast.p_value)
+    if result.correction:
+        p_value += f", corrected {_p(contrast.adjusted_p_value)}"
     finding = "no difference is shown" if not contrast.significant else "better" if contrast.difference > 0 else "worse"
     yield f"{name} against {baseline}: {size}{_unit(metric)} ({interval}; {p_value}): {finding}"
     yield from (f"  warning: forced, though {why}" for why in contrast.forced)
     yield f"  won {_tasks(contrast.won)}"
     yield f"  lost {_tasks(contrast.lost)}"
-    yield f"  tied {contrast.tied:,}" + f", and {contrast.undecided:,} hang on missing verdicts" * bool(
-        contrast.undecided
-    )
+    undecided = f", and {contrast.undecided:,} hang on missing verdicts" if contrast.undecided else ""
+    yield f"  tied {contrast.tied:,}{undecided}"
     least = _amount(contrast.smallest_detectable, metric).lstrip("+") + _unit(metric)
     yield f"  smallest difference that {counted(result.tasks, 'such task')} would show four times in five: {least}"
     yield "  the manifests differ in:" if contrast.manifest_differences else "  the manifests are the same"
@@ -112,8 +119,10 @@ def _contrast(contrast: Contrast, result: Comparison) -> Iterator[str]:
 
 
 def _tasks(changes: Sequence[TaskChange]) -> str:
-    named = ", ".join(change.task_id for change in changes[:_TASKS_NAMED]) + ", ..." * (len(changes) > _TASKS_NAMED)
-    return f"{len(changes):,}" + f": {named}" * bool(changes)
+    named = ", ".join(change.task_id for change in changes[:_TASKS_NAMED])
+    if len(changes) > _TASKS_NAMED:
+        named += ", ..."
+    return f"{len(changes):,}: {named}" if changes else "0"
 
 
 def _amount(value: float, metric: str) -> str:

@@ -33,7 +33,7 @@ def export(name: str, output: Path | None, server: str | None, *, with_tasks: bo
     if as_json:
         print(json.dumps({"run_id": run.id, "path": str(path), "digest": digest, "bytes": size, "pending": pending}))
         return
-    unfinished = f", with {counted(pending, 'trial')} pending" * bool(pending)
+    unfinished = f", with {counted(pending, 'trial')} pending" if pending else ""
     print(
         f"run {run.id} is in {printable(str(path))} ({size_text(size)}){unfinished}. Its root digest:", file=sys.stderr
     )

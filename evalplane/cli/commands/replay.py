@@ -46,29 +46,29 @@ _MEANINGS: dict[Cause, str] = {
 def replay(name: str, digest: str | None, tries: int, changes: Mapping[str, Any], options: CommandOptions) -> int:
     settings, wanted = load_settings(offline=options.offline), parse_digest(digest)
     with ExitStack() as stack:
-        filed = _open_files(stack, name, options.server, settings)
-        if filed:
-            hold_to_digest(filed, wanted)
-            sound(filed)
+        file_run = _open_files(stack, name, options.server, settings)
+        if file_run:
+            hold_to_digest(file_run, wanted)
+            sound(file_run)
         elif wanted or "dataset" in changes:
             raise BadInput("--digest and --dataset are for a bundle. A stored run has its own tasks.")
         backend = stack.enter_context(open_backend(settings))
-        source: OpenRun = filed or StoredRun(backend, run_names.find_run(backend, name))
+        source: OpenRun = file_run or StoredRun(backend, run_names.find_run(backend, name))
         if source.run.state in ("running", "queued"):
             raise BadInput(f"run {source.run.id} is {source.run.state}. Let it end, or stop it.")
 
         def tasks() -> Mapping[str, Task]:
-            if filed:
-                return find_tasks(filed, changes.get("dataset"), settings, stack, prefers_release=True).tasks
+            if file_run:
+                return find_tasks(file_run, changes.get("dataset"), settings, stack, prefers_release=True).tasks
             return {task_id: source.task(task_id) for task_id in source.trials_per_task()}
 
-        spec = _spec(source.run, changes, name, is_foreign=bool(filed))
+        spec = _spec(source.run, changes, name, is_foreign=bool(file_run))
         believes_recorded = plain_taskset(source.run) is None
         result = Replayer(backend, settings, source, spec, tasks, partial(_work, backend), believes_recorded).replay(
             tries - 1
         )
-    if filed:
-        checked = filed.verification()
+    if file_run:
+        checked = file_run.verification()
         facts = {"digest": checked.digest, "findings": checked.findings, "unchecked": checked.unchecked}
         result = result.model_copy(update={**facts, "ok": result.ok and checked.ok})
     print(as_json(result).rstrip() if options.as_json else "\n".join(map(printable, _lines(result))))
@@ -136,7 +136,9 @@ def _lines(result: Replay) -> Iterator[str]:
     if not result.replayed:
         yield f"run {result.run_id}: no verdict could be replayed, so its score is not confirmed"
         return
-    stored, replayed = (report_text.score(one, result.metric) for one in (result.stored_score, result.replayed_score))
+    stored, replayed = (
+        report_text.score(score, result.metric) for score in (result.stored_score, result.replayed_score)
+    )
     yield f"{result.reward} {result.metric}: {stored} as stored, {replayed} as replayed"
     yield f"run {result.run_id}: {len(result.changes):,} of {counted(result.replayed, 'replayed verdict')} changed"
 
@@ -144,7 +146,8 @@ def _lines(result: Replay) -> Iterator[str]:
 def _row(change: Change) -> list[str]:
     def text(outcome: Outcome) -> str:
         rewards = " ".join(f"{name}={value:g}" for name, value in outcome.rewards.items())
-        return printable(outcome.status + f" ({rewards})" * (change.stored.status == change.replayed.status))
+        detail = f" ({rewards})" if change.stored.status == change.replayed.status else ""
+        return printable(outcome.status + detail)
 
     reason = shorten(printable(change.replayed.reason), 60)
     as_stored = f"{change.tries_as_stored} of {change.tries}"

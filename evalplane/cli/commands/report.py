@@ -82,16 +82,21 @@ def _write(output: Path, chunks: Iterable[str]) -> None:
 def _text(opened: OpenRun) -> Iterator[str]:
     figures = opened.report()
     counts = phrases.in_order(figures.counts, figures.trials)
-    width, most = len(f"{figures.trials:,}"), max(counts.values())
+    width, max_count = len(f"{figures.trials:,}"), max(counts.values())
     blocks = [
         _table([name.lower(), text] for name, text in phrases.provenance(opened.run)),
         _table(
-            [name, f"{number:>{width},}", f"{number / figures.trials:6.1%}", "#" * max(1, round(_BAR * number / most))]
+            [
+                name,
+                f"{number:>{width},}",
+                f"{number / figures.trials:6.1%}",
+                "#" * max(1, round(_BAR * number / max_count)),
+            ]
             for name, number in counts.items()
         ),
     ]
     if failures := first_failures(opened.records()):
-        rows = ([one.task_id, f"sample {one.sample}", one.state, shorten(one.reason, 70)] for one in failures)
+        rows = ([trial.task_id, f"sample {trial.sample}", trial.state, shorten(trial.reason, 70)] for trial in failures)
         blocks.append(["The first failure of each of the first tasks that have one:", *_table(rows)])
     blocks.append([printable(line) for line in report_text.outcome(figures)])
     yield "\n\n".join("\n".join(block) for block in blocks) + "\n"

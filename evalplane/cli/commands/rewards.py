@@ -21,12 +21,12 @@ def list_requests(labels: Sequence[str], limit: int, server: str | None, as_json
     with _rewards(server) as rewards:
         found = list(islice(rewards.list(_pairs(labels)), limit))
     if as_json:
-        _print_json([one.model_dump() for one in found])
+        _print_json([summary.model_dump() for summary in found])
     elif found:
         head = ["ID", "CREATED (UTC)", "OWNER", "ITEMS", "MEAN", "MISSING", "LABELS"]
         print("\n".join(report_text.table([head, *map(_row, found)])))
     else:
-        print("No rewards are recorded" + " with these labels" * bool(labels) + ".")
+        print("No rewards are recorded with these labels." if labels else "No rewards are recorded.")
 
 
 def show(request_id: str, item: int | None, server: str | None, as_json: bool) -> None:
@@ -54,18 +54,19 @@ def replay(request_ids: Sequence[str], labels: Sequence[str], server: str | None
     if bool(request_ids) == bool(labels):
         raise BadInput("name the requests to replay, by their ids or by --label")
     with _rewards(server) as rewards:
-        ids = request_ids or [one.id for one in rewards.list(_pairs(labels)) if one.state == "finished"]
+        ids = request_ids or [summary.id for summary in rewards.list(_pairs(labels)) if summary.state == "finished"]
         if not ids:
             raise BadInput("no finished request has these labels")
         replays = list(rewards.replay_each(ids))
-    differences = [(done.id, one) for done in replays for one in done.differences]
+    differences = [(done.id, difference) for done in replays for difference in done.differences]
     if as_json:
-        _print_json([one.model_dump() for one in replays])
+        _print_json([done.model_dump() for done in replays])
     else:
-        for request_id, one in differences:
-            print(f"{request_id} item {one.item}: was {_told(one.recorded)}, and is now {_told(one.replayed)}")
+        for request_id, difference in differences:
+            before, after = _told(difference.recorded), _told(difference.replayed)
+            print(f"{request_id} item {difference.item}: was {before}, and is now {after}")
         requests = counted(len(ids), "request")
-        total, changed = sum(one.items for one in replays), sum(one.changed_keys for one in replays)
+        total, changed = sum(done.items for done in replays), sum(done.changed_keys for done in replays)
         print(f"{total - len(differences):,} of {counted(total, 'reward')} are the same, in {requests}")
         recorded = _graders(digest for done in replays for digest in done.recorded_graders)
         replayed = _graders(digest for done in replays for digest in done.replayed_graders)
@@ -108,10 +109,18 @@ def _number(reward: float | None) -> str:
     return "-" if reward is None else f"{reward:.3g}"
 
 
-def _row(one: RewardSummary) -> list[str]:
-    mean = "pending" if one.state == "pending" else _number(one.mean)
-    created = f"{one.created_at:%Y-%m-%d %H:%M:%S}"
-    return [one.id, created, one.owner, str(one.items), mean, str(one.missing), report_text.labels(one.labels)]
+def _row(summary: RewardSummary) -> list[str]:
+    mean = "pending" if summary.state == "pending" else _number(summary.mean)
+    created = f"{summary.created_at:%Y-%m-%d %H:%M:%S}"
+    return [
+        summary.id,
+        created,
+        summary.owner,
+        str(summary.items),
+        mean,
+        str(summary.missing),
+        report_text.labels(summary.labels),
+    ]
 
 
 def _head(batch: RewardBatch) -> Iterator[str]:
@@ -123,19 +132,19 @@ def _head(batch: RewardBatch) -> Iterator[str]:
         yield printable(f"graded by evalplane {by.version} on {by.host}, in the {by.tier} sandbox with {by.python}")
 
 
-def _why(one: Reward) -> str:
-    tests = f"{one.passed_tests} of {one.total_tests} tests" if one.total_tests else ""
-    origin = f"cached from {one.cached_from}" if one.cached_from else ""
-    grading = "the tests shared the program's process" if one.verdict.grading == "shared_process" else ""
-    return printable("; ".join(filter(None, [shorten(one.verdict.reason, 100), tests, grading, origin])))
+def _why(reward: Reward) -> str:
+    tests = f"{reward.passed_tests} of {reward.total_tests} tests" if reward.total_tests else ""
+    origin = f"cached from {reward.cached_from}" if reward.cached_from else ""
+    grading = "the tests shared the program's process" if reward.verdict.grading == "shared_process" else ""
+    return printable("; ".join(filter(None, [shorten(reward.verdict.reason, 100), tests, grading, origin])))
 
 
 def _graders(digests: Iterable[str | None]) -> str:
     return printable(", ".join(sorted({digest[:12] if digest else "first release" for digest in digests})))
 
 
-def _told(one: Reward) -> str:
-    return f"{_number(one.reward)} ({', '.join(filter(None, [one.verdict.status, _why(one)]))})"
+def _told(reward: Reward) -> str:
+    return f"{_number(reward.reward)} ({', '.join(filter(None, [reward.verdict.status, _why(reward)]))})"
 
 
 def _item(item: RewardItem, reward: Reward | None) -> Iterator[str]:

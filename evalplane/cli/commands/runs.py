@@ -134,7 +134,7 @@ def _row(run: Run) -> list[str]:
     return [
         run.id,
         f"{run.created_at:%Y-%m-%d %H:%M}",
-        manifest.taskset + " (subset)" * manifest.subset,
+        manifest.taskset + (" (subset)" if manifest.subset else ""),
         report_text.solver(run),
         f"continued as {run.successor}" if run.successor else run.state,
         f"{run.committed:,}/{manifest.trials:,}",

@@ -69,7 +69,7 @@ def _run(opened: run_names.Opened, output: Path | None, as_json: bool) -> Iterat
     facts = {
         "run": f"{run.id} ({run.state}), started {run.created_at:%Y-%m-%d %H:%M} UTC",
         "taskset": report_text.scope(manifest),
-        "solver": report_text.solver(run) + ", sanitized" * manifest.solver.sanitize,
+        "solver": report_text.solver(run) + (", sanitized" if manifest.solver.sanitize else ""),
         **{name.lower(): text for name, text in phrases.lineage(run)},
         "sandbox": f"{manifest.tier}, {manifest.runtime.python}, {size_text(limits.memory)}, "
         f"{limits.time:g} s{scaled} for each test",
@@ -102,7 +102,7 @@ def _run(opened: run_names.Opened, output: Path | None, as_json: bool) -> Iterat
 
 def _trial(opened: OpenRun, task_id: str, sample: int, as_json: bool) -> Iterator[str]:
     run = opened.run
-    record = next((one for one in opened.records(task_id) if one.sample == sample), None)
+    record = next((trial for trial in opened.records(task_id) if trial.sample == sample), None)
     if sample >= (planned := opened.trials_per_task()[task_id]):
         raise BadInput(f"{task_id} has {counted(planned, 'trial')} in this run, counted from 0")
     attempts = list(opened.attempts(task_id, sample))
@@ -161,7 +161,11 @@ def _block(text: str) -> str:
 
 def _call(call: ModelCall) -> Iterator[str]:
     reply = call.reply
-    asked = [(str(one.get("role")), str(one.get("content"))) for one in call.messages if isinstance(one, dict)]
+    asked = [
+        (str(message.get("role")), str(message.get("content")))
+        for message in call.messages
+        if isinstance(message, dict)
+    ]
     for name, text in [*asked, ("prompt", call.request.get("prompt")), ("reasoning", reply.reasoning)]:
         if text:
             yield f"\n{name}:\n{textwrap.indent(str(text).rstrip(), '  ')}"

@@ -25,7 +25,8 @@ def init(name: Annotated[str, Argument(metavar="NAME", help="Of the new taskset,
     if not re.fullmatch(r"[A-Za-z][\w-]{0,99}", path.stem, re.ASCII):
         raise BadInput("a taskset's name starts with a letter, and holds letters, digits, - and _")
     own = "".join(word[:1].upper() + word[1:] for word in re.split("[-_]", path.stem))
-    own += "Tasks" * (keyword.iskeyword(own) or own == "Question")
+    if keyword.iskeyword(own) or own == "Question":
+        own += "Tasks"
     template = files("evalplane.adapters.authored").joinpath("template.txt").read_text()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

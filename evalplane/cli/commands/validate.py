@@ -26,7 +26,11 @@ def validate(spec: RunSpec, options: CommandOptions) -> int:
         if not (nop := _finished_run(backend, with_changes(spec, {"solver": "nop"}), options)):
             return signals.exit_code or INCOMPLETE
         runs, tasks = {"nop": nop}, nop.manifest.tasks
-        solved = [one for one in backend.trials_per_task(nop.id) if taskset.has_reference(backend.task(nop.id, one))]
+        solved = [
+            task_id
+            for task_id in backend.trials_per_task(nop.id)
+            if taskset.has_reference(backend.task(nop.id, task_id))
+        ]
         if solved:
             choice = {"tasks": solved} if len(solved) < tasks else {}
             reference = _finished_run(backend, with_changes(spec, {"solver": "reference", **choice}), options)
@@ -34,12 +38,17 @@ def validate(spec: RunSpec, options: CommandOptions) -> int:
                 return signals.exit_code or INCOMPLETE
             runs = {"reference": reference, **runs}
         headline, full = nop.manifest.rewards[-1], taskset.full_reward if isinstance(taskset, AgentTaskset) else None
-        idle = {one.task_id: one.verdict.rewards.get(headline, 0.0) for one in backend.records_by_task(nop.id)}
+        idle = {record.task_id: record.verdict.rewards.get(headline, 0.0) for record in backend.records_by_task(nop.id)}
         problems = [
-            {"task_id": one.task_id, "solver": solver, "status": one.verdict.status, "reason": one.verdict.reason}
+            {
+                "task_id": record.task_id,
+                "solver": solver,
+                "status": record.verdict.status,
+                "reason": record.verdict.reason,
+            }
             for solver, run in runs.items()
-            for one in backend.records_by_task(run.id)
-            if not _is_sound(solver, one.verdict, headline, idle[one.task_id], full)
+            for record in backend.records_by_task(run.id)
+            if not _is_sound(solver, record.verdict, headline, idle[record.task_id], full)
         ]
     unsolved = tasks - len(solved)
     sound = tasks - len({problem["task_id"] for problem in problems})

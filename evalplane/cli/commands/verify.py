@@ -25,10 +25,10 @@ def verify(name: str, digest: str | None, as_json: bool) -> int:
     if (where := run_names.named_files(name)) is None:
         raise BadInput(f"there is no bundle or run folder {shorten(name)!r}. `evalplane export RUN` makes a bundle.")
     with ExitStack() as stack:
-        filed = audited(where, name, stack, load_settings())
-        hold_to_digest(filed, wanted)
-    result = filed.verification()
-    if filed.is_counted and (notice := grader_notice(filed.run)):
+        file_run = audited(where, name, stack, load_settings())
+        hold_to_digest(file_run, wanted)
+    result = file_run.verification()
+    if file_run.is_counted and (notice := grader_notice(file_run.run)):
         notify(notice)
     print(json_text(result).rstrip() if as_json else "\n".join(map(printable, _lines(result, name, wanted))))
     return OK if result.ok else INCOMPLETE
@@ -42,11 +42,11 @@ def parse_digest(text: str | None) -> str | None:
     return digest
 
 
-def hold_to_digest(filed: RunFromFiles, wanted: str | None) -> None:
-    if wanted and not filed.has_digest:
-        raise BadInput(f"--digest is for a bundle, and {filed.name} is a run folder")
-    if wanted and filed.digest != wanted:
-        filed.note("digest", SUMS, f"the root digest is {filed.digest}, and not the {wanted} that was asked for")
+def hold_to_digest(file_run: RunFromFiles, wanted: str | None) -> None:
+    if wanted and not file_run.has_digest:
+        raise BadInput(f"--digest is for a bundle, and {file_run.name} is a run folder")
+    if wanted and file_run.digest != wanted:
+        file_run.note("digest", SUMS, f"the root digest is {file_run.digest}, and not the {wanted} that was asked for")
 
 
 def finding_lines(findings: Sequence[Finding]) -> Iterator[str]:
@@ -68,5 +68,5 @@ def _lines(result: Verification, name: str, wanted: str | None) -> Iterator[str]
         yield f"root digest: {result.digest}" + (
             ", as asked for" if wanted else ". Hold it to a published one with --digest."
         )
-    digests = "every digest holds, and " * bool(result.digest)
+    digests = "every digest holds, and " if result.digest else ""
     yield f"{name} verifies: {digests}every figure follows from its {counted(result.report.trials, 'trial')}"

@@ -59,7 +59,9 @@ def form_fields(schema: Any) -> list[Field] | None:
         return [] if is_plain and root.get("additionalProperties") is False else None
     if root.get("additionalProperties", False) is not False or any(name not in properties for name in required):
         return None
-    return [_field(name, _resolved(one, schema), name in required, schema) for name, one in properties.items()]
+    return [
+        _field(name, _resolved(subschema, schema), name in required, schema) for name, subschema in properties.items()
+    ]
 
 
 def parse_json(typed: str, field: str | None = None) -> Any:
@@ -83,15 +85,15 @@ def violations(schema: Any, arguments: Any) -> Iterator[Invalid]:
         return
     for error in errors:
         path = [*map(str, error.absolute_path)]
-        place = f"at {'.'.join(path)}: " * (len(path) > 1)
+        place = f"at {'.'.join(path)}: " if len(path) > 1 else ""
         yield Invalid(place + shorten(error.message, 300), path[0] if path else None)
 
 
 def _field(name: str, schema: dict[str, Any], is_required: bool, root: Any) -> Field:
-    options = [_resolved(one, root) for one in schema.get("anyOf") or schema.get("oneOf") or ()]
+    options = [_resolved(option, root) for option in schema.get("anyOf") or schema.get("oneOf") or ()]
     if isinstance(types := schema.get("type"), list):
-        options = [{**schema, "type": one} for one in types]
-    others = [one for one in options if one.get("type") != "null"]
+        options = [{**schema, "type": type_name} for type_name in types]
+    others = [option for option in options if option.get("type") != "null"]
     own = others[0] if len(others) == 1 else {} if others else schema
     choices = (True, False) if own.get("type") == "boolean" else [own["const"]] if "const" in own else own.get("enum")
     choices = tuple(choices) if isinstance(choices, list | tuple) else ()
@@ -110,6 +112,6 @@ def _resolved(schema: Any, root: Any) -> dict[str, Any]:
         for part in schema["$ref"].split("/")[1:]:
             target = target.get(part, {}) if isinstance(target, dict) else {}
         schema = (target if isinstance(target, dict) else {}) | {
-            key: one for key, one in schema.items() if key != "$ref"
+            key: value for key, value in schema.items() if key != "$ref"
         }
     return schema if isinstance(schema, dict) else {}

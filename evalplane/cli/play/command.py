@@ -52,5 +52,5 @@ def play(
     from evalplane.cli.play import session
 
     spec, _ = config.resolve([], config.from_flags(context.params))
-    wishes = session.PlayOptions(is_scored=score, save=save, loads_images=allow_external_images, offline=offline)
-    raise typer.Exit(session.play(spec, wishes))
+    options = session.PlayOptions(is_scored=score, save=save, loads_images=allow_external_images, offline=offline)
+    raise typer.Exit(session.play(spec, options))

@@ -26,18 +26,24 @@ class FieldRow(VerticalGroup):
     def __init__(self, field: Field) -> None:
         super().__init__()
         self.field, self.problem = field, FormError()
-        modes = [LEFT_OUT] * (not field.is_required) + [NULL] * field.is_nullable + [VALUE]
+        modes = [] if field.is_required else [LEFT_OUT]
+        if field.is_nullable:
+            modes.append(NULL)
+        modes.append(VALUE)
         self.mode = Select([(mode, mode) for mode in modes], allow_blank=False, compact=True, classes="mode")
         self.mode.display = len(modes) > 1
         self.editor: TextArea | Input | Select[str]
         if field.kind == "choice":
-            options = [(Text(printable(json.dumps(one, ensure_ascii=False))), json.dumps(one)) for one in field.choices]
+            options = [
+                (Text(printable(json.dumps(choice, ensure_ascii=False))), json.dumps(choice))
+                for choice in field.choices
+            ]
             self.editor = Select(options, prompt="choose", compact=True)
         else:
             self.editor = TextArea(compact=True) if field.kind in ("text", "json") else Input(compact=True)
 
     def compose(self) -> ComposeResult:
-        name = Text.assemble((printable(self.field.name), "bold"), " *" * self.field.is_required)
+        name = Text.assemble((printable(self.field.name), "bold"), " *" if self.field.is_required else "")
         yield HorizontalGroup(Static(name + Text(f"  {printable(self.field.hint)}", "dim"), classes="name"), self.mode)
         yield self.editor
         yield self.problem

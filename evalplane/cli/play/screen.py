@@ -197,7 +197,8 @@ class PlayApp(App[None]):
         await self.transcript.show_request(self._turns[0].request)
         self.composer.disabled = False
         self.message.focus()
-        self._say("Your turn." + " A message without a tool call ends it." * bool(self._turns[0].request.tools))
+        hint = " A message without a tool call ends it." if self._turns[0].request.tools else ""
+        self._say(f"Your turn.{hint}")
 
     def _wait(self, what: str) -> None:
         self.composer.disabled = True
@@ -209,4 +210,4 @@ class PlayApp(App[None]):
 
     def _focused_form(self) -> CallForm | None:
         around = self.focused.ancestors_with_self if self.focused else []
-        return next((one for one in around if isinstance(one, CallForm)), None)
+        return next((widget for widget in around if isinstance(widget, CallForm)), None)

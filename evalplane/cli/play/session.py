@@ -40,16 +40,16 @@ class PlayOptions(NamedTuple):
 
 
 class PlaySession:
-    def __init__(self, backend: LocalBackend, run: Run, task_id: str, wishes: PlayOptions) -> None:
+    def __init__(self, backend: LocalBackend, run: Run, task_id: str, options: PlayOptions) -> None:
         self._backend, self.run, self.task_id = backend, run, task_id
         title = f"{run.manifest.taskset}, task {task_id}"
         self._make_app = partial(
-            PlayApp, title, loads_images=wishes.loads_images, should_leave=lambda: bool(signals.received)
+            PlayApp, title, loads_images=options.loads_images, should_leave=lambda: bool(signals.received)
         )
-        self.person = Person(lambda turn: self.app.post_message(TurnCame(turn)), is_scored=wishes.is_scored)
+        self.person = Person(lambda turn: self.app.post_message(TurnCame(turn)), is_scored=options.is_scored)
         self.record: TrialRecord | None = None
         self.error: BaseException | None = None
-        self._thread = threading.Thread(target=self._work, name="sitting")
+        self._thread = threading.Thread(target=self._work, name="play-session")
 
     @cached_property
     def app(self) -> PlayApp:
@@ -77,12 +77,12 @@ class PlaySession:
 
 
 @contextmanager
-def seated(spec: RunSpec, wishes: PlayOptions) -> Iterator[PlaySession]:
+def seated(spec: RunSpec, options: PlayOptions) -> Iterator[PlaySession]:
     if len(spec.tasks) > 1:
         raise BadInput("play takes one --task")
-    if wishes.save and (wishes.save.is_dir() or not os.access(wishes.save.absolute().parent, os.W_OK)):
-        raise BadInput(f"--save: {wishes.save} cannot be written")
-    settings = load_settings(offline=wishes.offline)
+    if options.save and (options.save.is_dir() or not os.access(options.save.absolute().parent, os.W_OK)):
+        raise BadInput(f"--save: {options.save} cannot be written")
+    settings = load_settings(offline=options.offline)
     changes = {
         "played": True,
         "cache": False,
@@ -93,27 +93,27 @@ def seated(spec: RunSpec, wishes: PlayOptions) -> Iterator[PlaySession]:
     plan = plan_here(with_endpoint(spec.model_copy(update=changes), settings), settings)
     with open_backend(settings, lambda: check_sandbox(spec, settings)) as backend:
         signals.defer()
-        sitting = PlaySession(backend, backend.submit(new_run_id(), plan), plan.tasks[0].task.id, wishes)
+        session = PlaySession(backend, backend.submit(new_run_id(), plan), plan.tasks[0].task.id, options)
         try:
-            yield sitting
+            yield session
         finally:
-            sitting.close()
-    if wishes.save and sitting.record:
-        wishes.save.write_text(json.dumps(trace_fields(sitting.record)) + "\n")
+            session.close()
+    if options.save and session.record:
+        options.save.write_text(json.dumps(trace_fields(session.record)) + "\n")
 
 
-def play(spec: RunSpec, wishes: PlayOptions) -> int:
+def play(spec: RunSpec, options: PlayOptions) -> int:
     if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()) or os.environ.get("TERM") == "dumb":
         raise BadInput("play needs a terminal. Over ssh, add -t; in a container, -it.")
-    with seated(spec, wishes) as sitting:
+    with seated(spec, options) as session:
         try:
-            sitting.app.run()
+            session.app.run()
         except Exception as error:
             raise StopRun(f"the terminal UI failed: {type(error).__name__}: {error}") from None
-    if sitting.error:
-        raise sitting.error
-    if sitting.app.return_code or not sitting.record:
+    if session.error:
+        raise session.error
+    if session.app.return_code or not session.record:
         raise StopRun("the terminal UI failed, and the trial is cancelled")
-    print(printable(f"run {sitting.run.id}, task {sitting.task_id}, played by a person:"))
-    print(*outcome_lines(sitting.record), sep="\n")
-    return signals.exit_code or (INCOMPLETE if sitting.record.verdict.status is Status.INFRA_ERROR else OK)
+    print(printable(f"run {session.run.id}, task {session.task_id}, played by a person:"))
+    print(*outcome_lines(session.record), sep="\n")
+    return signals.exit_code or (INCOMPLETE if session.record.verdict.status is Status.INFRA_ERROR else OK)

@@ -34,7 +34,7 @@ def outcome_lines(record: TrialRecord) -> Iterator[str]:
     for name, figures in (("rewards", verdict.rewards), ("metrics", verdict.metrics)):
         if figures:
             yield printable(f"{name}: " + ", ".join(f"{key} {value:g}" for key, value in figures.items()))
-    if suite := next((one for one in verdict.suites.values() if one.failed_test is not None), None):
+    if suite := next((result for result in verdict.suites.values() if result.failed_test is not None), None):
         values = {"input": suite.input, "expected": suite.expected, "actual": suite.actual}
         yield from (printable(f"{name}: {shorten(value, 500)}") for name, value in values.items() if value is not None)
 
@@ -102,8 +102,10 @@ class Transcript(VerticalScroll):
 
     async def show_reply(self, sent: Message, reasoning: str | None) -> None:
         self._shown.append(sent)
-        thought = [VerticalGroup(plain("reasoning, which is not sent back", "heading"), plain(reasoning or ""))]
-        await self._add([*thought * bool(reasoning), self._message(sent)])
+        widgets: list[Widget] = []
+        if reasoning:
+            widgets.append(VerticalGroup(plain("reasoning, which is not sent back", "heading"), plain(reasoning)))
+        await self._add([*widgets, self._message(sent)])
 
     async def show_outcome(self, record: TrialRecord | None, error: BaseException | None) -> None:
         lines = list(outcome_lines(record)) if record else [f"error: {error}"]
@@ -121,13 +123,17 @@ class Transcript(VerticalScroll):
     def _message(self, message: Message) -> Widget:
         role, content = str(message.get("role")), message.get("content")
         heading = f"{role} ({message['tool_call_id']})" if "tool_call_id" in message else role
-        parts = content if isinstance(content, list | tuple) else [content] * (content not in (None, ""))
+        parts: Sequence[Any] = []
+        if isinstance(content, list | tuple):
+            parts = content
+        elif content not in (None, ""):
+            parts = [content]
         calls = [
             plain(f"{call['id']}: {call['function']['name']} {call['function']['arguments']}", "call")
             for call in message.get("tool_calls", ())
         ]
         return VerticalGroup(
-            plain(heading, "heading"), *map(self._part, parts), *calls, classes=role * (role in _ROLES)
+            plain(heading, "heading"), *map(self._part, parts), *calls, classes=role if role in _ROLES else ""
         )
 
     def _part(self, part: Any) -> Widget:

@@ -38,7 +38,8 @@ def runnable(spec: RunSpec, taskset: AgentTaskset, dataset: Dataset) -> tuple[Da
         if len(needs) == enough:
             break
         own = taskset.needs(dataset.tasks[name], spec.solver or "model")
-        if why := "; ".join(_obstacles(spec, own)):
+        why = "; ".join(_obstacles(spec, own))
+        if why:
             refusals[name] = why
         else:
             needs[name] = own
@@ -56,7 +57,8 @@ def runnable(spec: RunSpec, taskset: AgentTaskset, dataset: Dataset) -> tuple[Da
 
 def _obstacles(spec: RunSpec, needs: Needs) -> Iterator[str]:
     yield from needs.refusals
-    if missing := sorted(set(needs.variables) - set(spec.pass_env)):
+    missing = sorted(set(needs.variables) - set(spec.pass_env))
+    if missing:
         yield f"it reads {', '.join(missing)}: allow that with --pass-env {missing[0]}"
     if spec.answers_from and needs.live_box:
         yield f"it cannot be graded again, since {needs.live_box}"
@@ -73,7 +75,8 @@ def agent_plan(
         raise BadInput(
             "the solver's model is given with -m" if SOLVER in spec.roles else "a judge needs --judge RUBRIC"
         )
-    if unset := [name for name in spec.pass_env if name not in os.environ and not spec.ray_address]:
+    unset = [name for name in spec.pass_env if name not in os.environ and not spec.ray_address]
+    if unset:
         raise BadInput(f"--pass-env names {unset[0]}, which is not set")
     roles = {name: taskset.model_spec(role.model, role.generation, 1) for name, role in sorted(spec.roles.items())}
     images = _pinned(spec, settings, needs, is_dry=is_dry)

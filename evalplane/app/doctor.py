@@ -89,9 +89,11 @@ def _sandbox(settings: Settings) -> _Result:
         return "note", f"the unsafe tier runs a program on {runtime.python}, and does not isolate it"
     detail = f"the {tier.name} tier isolates a program on {runtime.python}"
     notes = _gaps(facts)
-    if lacking := [name for name in DEFAULT_PACKAGES if name not in runtime.packages]:
+    lacking = [name for name in DEFAULT_PACKAGES if name not in runtime.packages]
+    if lacking:
         notes += f" This Python lacks {', '.join(lacking)}, which the default one has."
-    if obstacle := why_not_namespace(settings):
+    obstacle = why_not_namespace(settings)
+    if obstacle:
         notes += f" It is the default here, because {obstacle}"
     if notes:
         return "note", f"{detail}. {notes.strip()}"
@@ -154,9 +156,11 @@ def _ray(_: Settings) -> _Result:
 
 
 def _dataset(name: str, settings: Settings) -> _Result:
-    if not (wanted := load_taskset(name).downloads):
+    wanted = load_taskset(name).downloads
+    if not wanted:
         return "ok", "it needs no download"
-    if not (missing := [download.name for download in wanted if not downloads.is_cached(settings, download)]):
+    missing = [download.name for download in wanted if not downloads.is_cached(settings, download)]
+    if not missing:
         return "ok", "the dataset is here"
     return (
         "note",

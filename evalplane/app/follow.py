@@ -57,7 +57,8 @@ class Follower:
         self._catch_up()
         if self.run.finished_at:
             return
-        if folder := self._folder:  # A summary must not outlive the trials that it describes.
+        folder = self._folder
+        if folder:  # A summary must not outlive the trials that it describes.
             names = [REPORT, *load_run_taskset(self.run).upstream_names]
             with suppress(FolderGone):
                 folder.remove(name for name in names if not folder.is_input(name, self.run.spec))

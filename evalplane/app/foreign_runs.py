@@ -39,9 +39,11 @@ def audited(where: Path | RunFolder, name: str, stack: ExitStack, settings: Sett
 def sound(file_run: RunFromFiles) -> RunFromFiles:
     """Refuses one whose rows were changed. A wrong figure does no harm, since every figure is counted anew."""
     findings = list(file_run.findings.found)
-    if harm := [finding for finding in findings if finding.kind not in ("claim", "figure")]:
+    harm = [finding for finding in findings if finding.kind not in ("claim", "figure")]
+    if harm:
         raise DamagedArtifact(f"{file_run.name} does not verify: {harm[0]}. `evalplane verify` says more.")
-    if claims := [finding for finding in findings if finding.kind == "claim"]:
+    claims = [finding for finding in findings if finding.kind == "claim"]
+    if claims:
         file_run.mark_damaged(str(claims[0]))
     if findings:
         notify(f"warning: {file_run.name} does not verify: {(claims or findings)[0]}")
@@ -50,7 +52,8 @@ def sound(file_run: RunFromFiles) -> RunFromFiles:
 
 def plain_taskset(run: Run) -> Taskset | None:
     """Only a built-in one whose tasks are data and name nothing, so that a stranger's can be graded in a box."""
-    if not _is_plain(name := run.manifest.taskset):
+    name = run.manifest.taskset
+    if not _is_plain(name):
         return None
     release = {key: value for key, value in run.spec.options.items() if key == "release"}
     return load_taskset(name, run.manifest.options | release)

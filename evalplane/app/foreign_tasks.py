@@ -19,7 +19,8 @@ from evalplane.reports.bundles.run_from_files import RunFromFiles
 
 
 def gradable_taskset(run: Run, name: str) -> Taskset:
-    if taskset := plain_taskset(run):
+    taskset = plain_taskset(run)
+    if taskset:
         return taskset
     raise BadInput(
         f"{name} is a run of {shorten(run.manifest.taskset)}, whose tasks can name code, images, addresses or "
@@ -64,7 +65,8 @@ def _held(file_run: RunFromFiles, stack: ExitStack) -> Dataset:
 
     def unpacked(digests: tuple[str, ...]) -> Iterator[StoredFile]:
         for digest in digests:
-            if not (path := scratch / digest).exists():
+            path = scratch / digest
+            if not path.exists():
                 with file_run.open_file(digest) as file, path.open("wb") as copy:
                     shutil.copyfileobj(file, copy)
             yield StoredFile(digest, path)
@@ -78,7 +80,8 @@ def _held(file_run: RunFromFiles, stack: ExitStack) -> Dataset:
 
 def _matching(file_run: RunFromFiles, dataset: Dataset, source: str, error: type[EvalplaneError]) -> Dataset:
     for listed in file_run.tasks:
-        if (task := dataset.tasks.get(listed.task_id)) is None:
+        task = dataset.tasks.get(listed.task_id)
+        if task is None:
             raise error(f"{source} has no task {listed.task_id}, which {file_run.name} has")
         if listed.digest not in ("", task.digest):
             raise error(f"task {listed.task_id} of {file_run.name} is not the one in {source}")
@@ -93,6 +96,7 @@ def _matching(file_run: RunFromFiles, dataset: Dataset, source: str, error: type
                 f"{file_run.name} gives its release {claimed.tasks:,} tasks and the digest {claimed.digest[:12]}, "
                 f"but {source} has {found.tasks:,} and {found.digest[:12]}"
             )
-        if (doubt := release_unchecked(file_run.run)) in file_run.unchecked:
+        doubt = release_unchecked(file_run.run)
+        if doubt in file_run.unchecked:
             file_run.unchecked.remove(doubt)
     return Dataset(claimed, tasks)

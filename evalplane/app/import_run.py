@@ -117,7 +117,8 @@ def digest_of_answers_now(folder: RunFolder) -> str | None:
         return None
     file_run = FolderRun(folder, saved, name)
     file_run.audit(has_other_grader)
-    if not (taskset := plain_taskset(sound(file_run).run)):
+    taskset = plain_taskset(sound(file_run).run)
+    if not taskset:
         return None
     given: dict[str, SpooledAnswers] = defaultdict(partial(SpooledAnswers, Spool()))
     extract = partial(extracted_anew, taskset, sanitize=saved.manifest.solver.sanitize)
@@ -128,10 +129,12 @@ def digest_of_answers_now(folder: RunFolder) -> str | None:
 
 def take_in(backend: LocalBackend, file_run: RunFromFiles, plan: Plan | None) -> Run:
     """`plan` is for a run that the store does not have yet."""
-    if damage := file_run.report().damage:
+    damage = file_run.report().damage
+    if damage:
         raise DamagedArtifact(f"{file_run.name} is damaged, so its trials are not taken in: {damage}")
     run = backend.submit(file_run.run.id, plan) if plan else backend.run(file_run.run.id)
-    if taken := backend.adopt(run, file_run.slots()):
+    taken = backend.adopt(run, file_run.slots())
+    if taken:
         notify(
             f"took {counted(taken, 'finished trial')} from {file_run.name}, on trust. `evalplane replay` checks them."
         )

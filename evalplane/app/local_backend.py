@@ -72,7 +72,8 @@ class LocalBackend:
             yield work
 
     def run(self, run_id: str) -> Run:
-        if not (run := runs.get(self._database, run_id)):
+        run = runs.get(self._database, run_id)
+        if not run:
             raise StopRun(f"run {run_id} was deleted")
         return run
 
@@ -108,14 +109,16 @@ class LocalBackend:
     def update(self, run_id: str, spec: RunSpec, folder: Path | None, *, retry_errors: bool) -> Run:
         """`spec` has its endpoint settled."""
         if retry_errors:
-            if (state := self._settled(self.run(run_id)).state) in ("running", "queued", "cancelled"):
+            state = self._settled(self.run(run_id)).state
+            if state in ("running", "queued", "cancelled"):
                 raise Conflict(f"run {run_id} is {state}, so its errors cannot be retried")
             commits.reopen_errors(self._database, run_id)
         runs.update(self._database, run_id, spec, folder)
         return self.run(run_id)
 
     def cancel(self, run_id: str) -> None:
-        if (run := runs.get(self._database, run_id)) and run.successor:
+        run = runs.get(self._database, run_id)
+        if run and run.successor:
             raise Conflict(f"run {run_id} goes on as run {run.successor}. To end the work, cancel that one.")
         commits.cancel(self._database, run_id)
 
@@ -188,7 +191,8 @@ class LocalBackend:
             after = page[-1][0]
 
     def stored_answers(self, run_id: str) -> StoredAnswers:
-        if not (run := self.find(run_id)):
+        run = self.find(run_id)
+        if not run:
             raise BadInput(f"run {shorten(run_id)}, whose answers are to be graded, is not in this store")
         records = self.run_records(run.id)
         answers = records.answers()

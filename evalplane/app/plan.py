@@ -71,7 +71,8 @@ def plan_run(
         tasks, solver = _from_run(spec, taskset, dataset, stored)
     elif samples:
         read = taskset.read_samples(samples, whole, sanitize=bool(spec.sanitize))
-        if not (given := _spooled(sample for sample in read if sample.task_id in dataset.tasks)):
+        given = _spooled(sample for sample in read if sample.task_id in dataset.tasks)
+        if not given:
             is_filtered = len(dataset.tasks) < len(whole.tasks)
             scope = " for the tasks that pass the filters" if is_filtered else ""
             raise BadInput(f"{samples}: holds no samples{scope}")
@@ -206,14 +207,11 @@ def _inherited_calls(stored: StoredAnswers) -> CallHistory:
 
 def _with_artifacts(task: Task, answers: Sequence[Answer | None]) -> Task:
     """So that they last as long as the new run does."""
-    digests = {digest for answer in answers if answer for digest in answer.files.values()} - {
-        file.digest for file in task.files
-    }
-    return (
-        replace(task, files=(*task.files, *(StoredFile(digest, None) for digest in sorted(digests))))
-        if digests
-        else task
-    )
+    digests = {digest for answer in answers if answer for digest in answer.files.values()}
+    digests -= {file.digest for file in task.files}
+    if not digests:
+        return task
+    return replace(task, files=(*task.files, *(StoredFile(digest, None) for digest in sorted(digests))))
 
 
 def _with_answers(

@@ -37,6 +37,7 @@ def quick_scores(storage: Storage, run: Run) -> Scores | None:
 def _stretches(trials: Sequence[int]) -> Iterator[tuple[int, int]]:
     first = held = 0
     for task, number in enumerate(trials):
-        if (held := held + number) >= _TRIALS_AT_ONCE or task == len(trials) - 1:
+        held += number
+        if held >= _TRIALS_AT_ONCE or task == len(trials) - 1:
             yield first, task
             first, held = task + 1, 0

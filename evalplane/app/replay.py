@@ -210,7 +210,8 @@ def _outcome(verdict: Verdict) -> Outcome:
 
 
 def _cause(stored: Verdict, tries: Sequence[Verdict], is_elsewhere: bool) -> Cause:
-    if not (results := [_result(verdict) for verdict in tries if verdict.status.is_capability]):
+    results = [_result(verdict) for verdict in tries if verdict.status.is_capability]
+    if not results:
         return "not_graded"
     if any(result != results[0] for result in results):
         return "flaky"

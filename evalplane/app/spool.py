@@ -25,7 +25,8 @@ class Spool:
         self._recent: dict[int, tuple[Answer, int]] = {}
 
     def add(self, answer: Answer) -> int:
-        if known := self._recent.get(id(answer)):
+        known = self._recent.get(id(answer))
+        if known:
             return known[1]
         if len(self._recent) >= _RECENT:
             self._recent.clear()

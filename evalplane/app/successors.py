@@ -159,7 +159,8 @@ class Succession:
                 continue
             wanted = self._fresh_model(role)
             fields = ["name", *(field for field, value in now.generation if value != getattr(before.generation, field))]
-            if changed := [field for field in fields if getattr(wanted, field) != getattr(old, field)]:
+            changed = [field for field in fields if getattr(wanted, field) != getattr(old, field)]
+            if changed:
                 found[role] = ", ".join(f"{_label(field)} {getattr(old, field)!r}" for field in changed)
         return found
 

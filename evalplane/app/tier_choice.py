@@ -100,7 +100,8 @@ def node_tier(name: TierName, python: Path | None = None) -> Tier:
 
 def choose_tier(spec: RunSpec, settings: Settings) -> TierName:
     """Where none works this is `namespace`, so that a dry run can be planned. `check_sandbox` then says why."""
-    if named := spec.sandbox or settings.sandbox:
+    named = spec.sandbox or settings.sandbox
+    if named:
         return named
     if spec.ray_address:  # A check on this host says nothing of a cluster's nodes.
         return "namespace"
@@ -177,7 +178,8 @@ def check_sandbox(spec: RunSpec, settings: Settings) -> None:
     """A cluster's nodes check their own."""
     if spec.ray_address:
         return
-    if named := spec.sandbox or settings.sandbox:
+    named = spec.sandbox or settings.sandbox
+    if named:
         try_tier(make_tier(named, settings, spec.python), spec.limits)
     else:
         default_tier(settings, spec)

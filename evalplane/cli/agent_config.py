@@ -32,7 +32,8 @@ def parse_options(values: Sequence[str]) -> dict[str, Any]:
 def parse_roles(values: Sequence[str]) -> dict[str, Any]:
     roles = {}
     for value in values:
-        if not (found := _ROLE.fullmatch(value)):
+        found = _ROLE.fullmatch(value)
+        if not found:
             raise BadInput("--role takes ROLE=MODEL, or ROLE=MODEL@URL, or ROLE=MODEL@URL,KEY_VARIABLE")
         endpoint = {"endpoint": {"base_url": found["url"], "api_key_env": found["key"]}} if found["url"] else {}
         roles[found["name"]] = {"model": found["model"], **endpoint}

@@ -41,7 +41,8 @@ def _trace(trace: Trace) -> Iterator[str]:
 def _parts(message: Message) -> dict[str, str]:
     content = message.get("content")
     others = [part for part in content if not content_text([part])] if isinstance(content, list) else []
-    calls = calls if isinstance(calls := message.get("tool_calls"), list) else []
+    tool_calls = message.get("tool_calls")
+    calls = tool_calls if isinstance(tool_calls, list) else []
     said = [content_text(content), *["[an image or other part]"] * len(others), *map(_call, calls)]
     return {"reasoning": str(message.get("reasoning") or ""), str(message.get("role")): "\n".join(filter(None, said))}
 

@@ -47,7 +47,8 @@ def from_flags(parameters: Mapping[str, Any]) -> dict[str, Any]:
         table, _, key = KEYS.get(name, name).rpartition(".")
         if value not in (None, (), []) and (table or key in RunSpec.model_fields):
             (given.setdefault(table, {}) if table else given)[key] = parsers[name](value) if name in parsers else value
-    if options := agent_config.parse_options(parameters.get("option") or ()):
+    options = agent_config.parse_options(parameters.get("option") or ())
+    if options:
         for key, value in given.get("options", {}).items():
             if options.get(key, value) != value:
                 raise BadInput(f"--{key.replace('_', '-')} and -O {key}=... set the same option. Give it once.")
@@ -95,7 +96,8 @@ def resolve(words: Sequence[str], flags: Mapping[str, Any]) -> tuple[RunSpec, Pa
     saved = _anchored(_parse(path, text), path.parent) if path else {}
     given = {**flags, **_anchored({"taskset": taskset}, Path())} if taskset else dict(flags)
     # Another kind of solver makes the saved one's settings void.
-    if (source := next((name for name in _SOURCES if name in given), None)) and not saved.get(source):
+    source = next((name for name in _SOURCES if name in given), None)
+    if source and not saved.get(source):
         void = {*_SOURCES, "sanitize"} if any(saved.get(name) for name in _SOURCES) else set()
         void |= {"generation", "endpoint", "budget", "concurrency", "agent"} if saved.get("model") else set()
         saved = {name: value for name, value in saved.items() if name not in void}
@@ -158,17 +160,20 @@ def _split(words: Sequence[str]) -> tuple[str | None, Path | None]:
 
 def _parse(path: Path, text: str) -> dict[str, Any]:
     fields = config_files.parse(path, text)
-    if (version := fields.pop("format_version", 1)) != 1:
+    version = fields.pop("format_version", 1)
+    if version != 1:
         raise BadInput(f"{path}: format version {shorten(repr(version))} needs a newer evalplane")
     fields = {name: value for name, value in fields.items() if name not in _OF_A_SAVED_RUN}
     for name in ("k", "tasks"):
         if isinstance(fields.get(name), int | str):
             fields[name] = [fields[name]]
-    if isinstance(labels := fields.get("labels"), dict):  # step = 1000
+    labels = fields.get("labels")
+    if isinstance(labels, dict):  # step = 1000
         fields["labels"] = {
             key: json.dumps(value) if isinstance(value, int | float) else value for key, value in labels.items()
         }
-    if isinstance(options := fields.get("options"), dict):  # start_date = 2025-01-01
+    options = fields.get("options")
+    if isinstance(options, dict):  # start_date = 2025-01-01
         fields["options"] = {
             key: value.isoformat() if isinstance(value, date) else value for key, value in options.items()
         }
@@ -177,14 +182,17 @@ def _parse(path: Path, text: str) -> dict[str, Any]:
 
 def _anchored(fields: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Makes paths absolute, so that the saved config works from any folder. Links are kept: a venv's python is one."""
-    if isinstance(word := fields.get("taskset"), str) and "\0" not in word:
+    word = fields.get("taskset")
+    if isinstance(word, str) and "\0" not in word:
         fields["taskset"], source = locate(word, folder)
         fields |= {"source": source} if source else {}
-    if isinstance(url := fields.get("dataset"), str) and agent_config.GIT_URL.match(url):
+    url = fields.get("dataset")
+    if isinstance(url, str) and agent_config.GIT_URL.match(url):
         options = fields.get("options", {})
         fields |= {"dataset": None, "options": options | {"git": url} if isinstance(options, dict) else options}
     for name in _PATHS:
-        if isinstance(value := fields.get(name), str | Path):
+        value = fields.get(name)
+        if isinstance(value, str | Path):
             if "\0" in str(value):
                 raise BadInput(f"{name}: a path cannot hold a NUL character")
             path = folder / os.path.expanduser(value)

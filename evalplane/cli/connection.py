@@ -34,6 +34,7 @@ def remote_backend(server: str) -> Iterator["RemoteBackend"]:
 
 def with_server(options: CommandOptions, needed_by: str) -> CommandOptions:
     """With none named, the one that this user has started here."""
-    if not (server := options.server or own_server(load_settings().home)):
+    server = options.server or own_server(load_settings().home)
+    if not server:
         raise BadInput(f"{needed_by} needs a server. Start one with `evalplane serve`, or name one with --server URL.")
     return options._replace(server=server)

@@ -38,7 +38,8 @@ def to_continue(folder: RunFolder, plan: Plan | Preview) -> str | None:
         if folder.holds_trials:
             raise BadInput(f"{folder.path} holds trials, but no {CONFIG} that names their run")
         return None
-    if changed := differences(folder, saved, plan):
+    changed = differences(folder, saved, plan)
+    if changed:
         if folder.holds_trials:
             advice = ""
             if has_other_grader(saved.manifest):
@@ -59,7 +60,8 @@ def continued_spec(stack: ExitStack, spec: RunSpec, folder: RunFolder, options: 
         return spec
     if saved.run_id:
         backend = stack.enter_context(connect(options.server, offline=options.offline))
-        if run := backend.find(saved.run_id):
+        run = backend.find(saved.run_id)
+        if run:
             return carried_over(spec, successors.latest(backend, run).spec.for_model(spec.model))
     endpoint = vetted_endpoint(saved.endpoint, spec.endpoint.model_dump(exclude_unset=True), str(folder.path))
     vetted = vetted_spec(saved, saved.manifest).model_copy(update={"endpoint": endpoint})

@@ -73,7 +73,8 @@ def say_how_to_resume(run_id: str, folder: RunFolder | None, options: CommandOpt
 
 
 def _displacement(run_id: str, folder: RunFolder, options: CommandOptions) -> str:
-    if location := folder.location():
+    location = folder.location()
+    if location:
         return f"{folder.path} was moved during the run. The results of run {run_id} are in {location}"
     command = _command("show", run_id, None, options)
     return f"{folder.path} was removed during the run. The results are in the store. Get them with: {command} -o DIR"

@@ -36,7 +36,8 @@ def _write(formatter: Any, sections: dict[str, str], rows: Iterable[tuple[list[s
         (next((titles[name] for name in names if name in titles), next(iter(sections))), row) for names, row in rows
     ]
     for title in sections:
-        if own := [row for place, row in placed if place == title]:
+        own = [row for place, row in placed if place == title]
+        if own:
             with formatter.section(title):
                 formatter.write_dl(own)
 
@@ -51,7 +52,8 @@ class FlagsInSections(TyperCommand):
     def format_options(self, ctx: Any, formatter: Any) -> None:
         rows = []
         for parameter in self.get_params(ctx):
-            if row := parameter.get_help_record(ctx):
+            row = parameter.get_help_record(ctx)
+            if row:
                 name = parameter.name or ""
                 rows.append(([name, KEYS.get(name, "").partition(".")[0]], row))
         _write(formatter, _FLAGS, rows)

@@ -41,7 +41,8 @@ def from_files(
             file_run = sound(audited(where, name, stack, settings))
             run, finished = file_run.run, file_run.run.committed
             answered = sum(slot.answer is not None for slot in file_run.slots())
-        if stored := run_names.same_run(backend, run.id, run.manifest, name):
+        stored = run_names.same_run(backend, run.id, run.manifest, name)
+        if stored:
             if backend.lacks_trials(stored, finished=finished, answered=answered):
                 return import_run.take_in(backend, file_run or sound(audited(where, name, stack, settings)), None)
             return stored
@@ -99,7 +100,8 @@ def _spec(run: Run, changes: Mapping[str, Any], settings: Settings, name: str, *
 def _planned_anew(backend: LocalBackend, folder: RunFolder, name: str, spec: RunSpec) -> Run:
     """For a folder whose command died before it had written its inputs."""
     plan, saved = backend.plan(spec), read_saved_run(folder, name)
-    if changed := differences(folder, saved, plan):
+    changed = differences(folder, saved, plan)
+    if changed:
         fate = "is not in this store" if folder.holds_trials else "never started"
         raise BadInput(f"run {saved.run_id} {fate}, and its inputs have since changed in {', '.join(changed)}")
     file_run = import_run.as_planned(folder, plan)

@@ -35,7 +35,8 @@ def outcome(report: Report) -> list[str]:
     if report.notes:
         lines.append("")
     lines += [*_scores(report.metrics), *_scores(report.pass_all)]
-    if meanings := phrases.reward_meanings(report.taskset, report.metrics):
+    meanings = phrases.reward_meanings(report.taskset, report.metrics)
+    if meanings:
         lines.append(f"rewards: {meanings}")
     if report.metrics:
         lines.append(f"intervals: {printable(report.interval_method)}")
@@ -98,7 +99,8 @@ def _breakdown(report: Report) -> Iterator[str]:
             continue
         metric = next(iter(next(iter(groups.values())).metrics))
         columns = {f"{metric} [95% interval]": groups}
-        if (onward := report.breakdown.get(f"from_{view}", {})).keys() == groups.keys():
+        onward = report.breakdown.get(f"from_{view}", {})
+        if onward.keys() == groups.keys():
             columns[f"from that {view} on"] = onward
         rows = [[printable(view), *(cell for title in columns for cell in ("tasks", title))]]
         for name in islice(groups, _GROUPS_LISTED):

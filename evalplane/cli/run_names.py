@@ -41,7 +41,8 @@ def open_runs(names: Sequence[str], server: str | None, *, offline: bool = False
 
 
 def _open(stack: ExitStack, name: str, settings: Settings, backend: Callable[[], Backend], has_store: bool) -> Opened:
-    if (where := named_files(name)) is None:
+    where = named_files(name)
+    if where is None:
         return StoredRun(backend(), find_run(backend(), name))
     if isinstance(where, RunFolder) and has_store:  # The store knows more of a run than its folder does.
         saved = read_saved_run(where, name)
@@ -56,7 +57,8 @@ def _open(stack: ExitStack, name: str, settings: Settings, backend: Callable[[],
 
 def named_files(name: str) -> RunFolder | Path | None:
     """A run folder, or the path of what should be a bundle."""
-    if folder := named_folder(name):
+    folder = named_folder(name)
+    if folder:
         return folder
     return Path(name) if os.path.isfile(name) or (name and os.path.isfile(os.path.join(name, SUMS))) else None
 
@@ -73,12 +75,15 @@ def named_folder(name: str) -> RunFolder | None:
 
 def find_run(backend: Backend, name: str) -> Run:
     """In the store, for a command that changes it or follows it there."""
-    if folder := named_folder(name):
+    folder = named_folder(name)
+    if folder:
         saved = read_saved_run(folder, name)
-        if run := same_run(backend, str(saved.run_id), saved.manifest, name):
+        run = same_run(backend, str(saved.run_id), saved.manifest, name)
+        if run:
             return run
         raise not_in_store(folder, str(saved.run_id))
-    if run := backend.find(name):
+    run = backend.find(name)
+    if run:
         return run
     if named_files(name):
         raise BadInput(f"{name} is a file, and this command acts on a run in a store. Name that by its id.")
@@ -87,7 +92,8 @@ def find_run(backend: Backend, name: str) -> Run:
 
 def same_run(backend: Backend, run_id: str, manifest: Manifest, name: str) -> Run | None:
     """Files cannot pass for a stored run just by taking its id."""
-    if (run := backend.find(run_id)) and (run.id, run.manifest) != (run_id, manifest):
+    run = backend.find(run_id)
+    if run and (run.id, run.manifest) != (run_id, manifest):
         raise BadInput(f"{name} has the id of run {run.id} in this store, but another manifest")
     return run
 

@@ -76,7 +76,8 @@ class RemoteBackend:
         now = self.run(run_id).spec.for_model(spec.model)
         changes = _differences(spec.model_dump(include=_CHANGEABLE), now.model_dump()) | {"model": spec.model}
         wanted, before = spec.generation.model_dump(), now.generation.model_dump()
-        if generation := {name: value for name, value in wanted.items() if value != before[name]}:
+        generation = {name: value for name, value in wanted.items() if value != before[name]}
+        if generation:
             changes["generation"] = generation
         return self._prepared(self.client.resume(run_id, retry_errors=retry_errors, **changes))
 
@@ -105,7 +106,8 @@ class RemoteBackend:
         return {task.task_id: task.trials for task in self.client.tasks(run_id)}
 
     def task(self, run_id: str, task_id: str) -> Task:
-        if task := self._tasks.get((run_id, task_id)):
+        task = self._tasks.get((run_id, task_id))
+        if task:
             return task
         task = Task(task_id, self.client.artifact(run_id, "task", task_id))
         if self._task_bytes + len(task.data) <= _TASK_BYTES_KEPT:

@@ -51,9 +51,11 @@ class Client:
     for, up to `patience` seconds a request. Every failure is an EvalplaneError. Threads may share one client."""
 
     def __init__(self, url: str | None = None, token: str | None = None, *, patience: float = 120.0) -> None:
-        if not (url := url or os.environ.get("EVALPLANE_SERVER")):
+        url = url or os.environ.get("EVALPLANE_SERVER")
+        if not url:
             raise BadInput("no server is named: give its URL, or set EVALPLANE_SERVER")
-        if not (token := (token or os.environ.get("EVALPLANE_TOKEN", "")).strip()):
+        token = (token or os.environ.get("EVALPLANE_TOKEN", "")).strip()
+        if not token:
             raise BadInput("set EVALPLANE_TOKEN to a token of the server. Its admin makes one: evalplane token create")
         from evalplane.client.transport import Transport  # urllib3 is slow to import.
 

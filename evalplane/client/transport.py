@@ -30,7 +30,8 @@ class Transport:
         self._headers = {"Authorization": f"Bearer {token}", "User-Agent": f"evalplane/{__version__}"}
         self._has_answered = False
         options: dict[str, Any] = {"retries": False, "maxsize": 8, "ca_certs": os.environ.get("SSL_CERT_FILE")}
-        if proxy := proxy_for(self.url):
+        proxy = proxy_for(self.url)
+        if proxy:
             login = urllib3.util.parse_url(proxy).auth
             self._http: urllib3.PoolManager = urllib3.ProxyManager(
                 proxy, proxy_headers=urllib3.make_headers(proxy_basic_auth=login), **options

@@ -68,7 +68,8 @@ def _pack(folder: Path, target: BinaryIO) -> None:
 
 def _entries(folder: Path, root: Path, task: Path | None, ancestors: frozenset[Path]) -> Iterator[tuple[Path, bool]]:
     """Hidden files stay behind, except inside a Harbor task. Its links must not bring in files of this machine."""
-    if (real := folder.resolve()) in ancestors:
+    real = folder.resolve()
+    if real in ancestors:
         return
     is_deep, task = task is not None, task or (real if (folder / "task.toml").exists() else None)
     for path in sorted(folder.iterdir()):

@@ -58,7 +58,8 @@ def is_too_deep(value: object) -> bool:
         containers = (
             node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list)
         )
-        if not (level := [item for container in containers for item in container]):
+        level = [item for container in containers for item in container]
+        if not level:
             return False
     return True
 
@@ -92,7 +93,8 @@ def explain(error: ValidationError, model: type[BaseModel], path: Path, text: st
 
 def _model_at(model: type[BaseModel], keys: Sequence[str]) -> type[BaseModel]:
     for key in keys:
-        if field := model.model_fields.get(key):  # Otherwise it is a name that the user chose.
+        field = model.model_fields.get(key)
+        if field:  # Otherwise it is a name that the user chose.
             model = next(_models_in(field.annotation), model)
     return model
 

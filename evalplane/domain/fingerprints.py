@@ -25,7 +25,8 @@ def content_sha256(path: Path, cache: Path) -> str:
         return _read(path)
     memo = cache / "fingerprints" / _stamp(path, status)
     with contextlib.suppress(OSError, ValueError):
-        if len(known := bytes.fromhex(memo.read_text())) == hashlib.sha256().digest_size:
+        known = bytes.fromhex(memo.read_text())
+        if len(known) == hashlib.sha256().digest_size:
             return known.hex()
     time.sleep(min(max(0.0, status.st_ctime + _CLOCK_STEP_SECONDS - time.time()), _CLOCK_STEP_SECONDS))
     digest = _read(path)

@@ -13,7 +13,8 @@ _SIZE = re.compile(r"(\d{1,15}(?:\.\d+)?)\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
 def _parse_size(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    if not (match := _SIZE.fullmatch(value.strip())):
+    match = _SIZE.fullmatch(value.strip())
+    if not match:
         raise ValueError("should be a size such as 512MiB or 4GiB")
     return int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower()))
 

@@ -30,13 +30,15 @@ _RESERVED_FIELDS = frozenset(
 def parse_duration(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    if not (match := _DURATION.fullmatch(value.strip())):
+    match = _DURATION.fullmatch(value.strip())
+    if not match:
         raise ValueError("should be a time such as 90s, 10m or 2h")
     return float(match[1]) * {"m": 60, "h": 3600, "d": 86_400}.get(match[2], 1)
 
 
 def _check_extra_body(body: dict[str, Any]) -> dict[str, Any]:
-    if taken := sorted(_RESERVED_FIELDS & body.keys()):
+    taken = sorted(_RESERVED_FIELDS & body.keys())
+    if taken:
         raise ValueError(f"cannot set {', '.join(taken)}")
     try:
         json.dumps(body, allow_nan=False)

@@ -33,7 +33,8 @@ def pack(path: Path) -> bytes:
     size = 0
     waiting = [path, *(_list_files(root / module[0]) if path.parent != root else ())]
     while waiting:
-        if (file := waiting.pop()) not in files:
+        file = waiting.pop()
+        if file not in files:
             files[file] = _read(file)
             if len(files) > _MAX_FILES or (size := size + len(files[file])) > MAX_SOURCE_BYTES:
                 limits = f"{_MAX_FILES:,} files and {size_text(MAX_SOURCE_BYTES)}"
@@ -91,7 +92,8 @@ def _wanted_by(file: Path, source: bytes, root: Path, *, is_entry: bool) -> Iter
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         if not is_entry:  # It may be data, or never be imported.
             return
-        line = f", line {number}" if (number := getattr(error, "lineno", None)) else ""
+        number = getattr(error, "lineno", None)
+        line = f", line {number}" if number else ""
         raise BadInput(f"{file}{line}: not valid Python: {getattr(error, 'msg', error)}") from None
     for node in ast.walk(tree):
         names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
@@ -132,7 +134,8 @@ def tasksets_in(folder: Path) -> Iterator[tuple[str, str]]:
     """How to name each that a folder's files define, and the first line of its docstring."""
     for path in sorted(folder.glob("*.py")):
         try:
-            tree = ast.parse(source) if b"evalplane" in (source := _read(path)) else ast.Module([], [])
+            source = _read(path)
+            tree = ast.parse(source) if b"evalplane" in source else ast.Module([], [])
         except (BadInput, SyntaxError, ValueError, RecursionError, MemoryError):
             continue
         classes = [

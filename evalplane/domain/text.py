@@ -18,7 +18,8 @@ def shorten(text: str, length: int = 80) -> str:
 
 
 def without_middle(text: str, length: int) -> str:
-    if (extra := len(text) - length) <= 0:
+    extra = len(text) - length
+    if extra <= 0:
         return text
     return f"{text[: length // 2]}\n[{extra:,} characters are left out]\n{text[-(length // 2) :]}"
 

@@ -59,7 +59,8 @@ def without_reasoning(message: Message) -> Message:
     said: Message = {name: message[name] for name in ("role", "content", "name", "tool_call_id") if name in message}
     if message.get("role") == "assistant" and message.get("content"):
         said["content"] = split_reasoning(content_text(message["content"]))[1]
-    if isinstance(calls := message.get("tool_calls"), list | tuple):
+    calls = message.get("tool_calls")
+    if isinstance(calls, list | tuple):
         kept = ("id", "type", "function")
         said["tool_calls"] = [
             {name: call[name] for name in kept if name in call} for call in calls if isinstance(call, dict)

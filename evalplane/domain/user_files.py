@@ -55,7 +55,8 @@ def read_blocks(path: Path, limit: int = MAX_FILE_BYTES) -> Iterator[bytes]:
                 raise too_large
             size = 0
             while block := file.read(_BLOCK):
-                if (size := size + len(block)) > limit:
+                size += len(block)
+                if size > limit:
                     raise too_large
                 yield block
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
@@ -117,7 +118,8 @@ def _array(cursor: "_Cursor") -> Iterator[Row]:
         if not mark:
             raise cursor.error("the JSON array is not closed")
         yield cursor.row()
-        if (mark := cursor.peek()) == ",":
+        mark = cursor.peek()
+        if mark == ",":
             cursor.skip()
         elif mark not in ("]", ""):
             raise cursor.error("not valid JSON: expected ',' or ']'")

@@ -23,12 +23,14 @@ def variables() -> dict[str, str]:
 def exporting() -> Iterator[None]:
     """What is still buffered is sent at the end."""
     with ExitStack() as stack:
-        if exporters := _exporters("TRACES"):
+        exporters = _exporters("TRACES")
+        if exporters:
             from evalplane.telemetry.span_sink import SpanSink
 
             spans.sink = stack.enter_context(SpanSink(_resource(), exporters))
             stack.callback(setattr, spans, "sink", None)
-        if exporters := _exporters("METRICS"):
+        exporters = _exporters("METRICS")
+        if exporters:
             from opentelemetry.sdk.metrics import MeterProvider
             from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 
@@ -54,7 +56,8 @@ def _exporter(signal: str, name: str) -> Any:
         return getattr(package, f"Console{thing}Exporter")(out=sys.stderr)
     if name != "otlp":
         raise BadInput(f"OTEL_{signal}_EXPORTER should be otlp, console or none")
-    if not (protocol := _PROTOCOLS.get(_otlp_setting(signal, "PROTOCOL") or "http/protobuf")):
+    protocol = _PROTOCOLS.get(_otlp_setting(signal, "PROTOCOL") or "http/protobuf")
+    if not protocol:
         raise BadInput("OTEL_EXPORTER_OTLP_PROTOCOL should be http/protobuf or grpc")
     package = import_module(f"opentelemetry.exporter.otlp.proto.{protocol}.{module}_exporter")
     return getattr(package, f"OTLP{thing}Exporter")()

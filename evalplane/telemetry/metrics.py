@@ -31,7 +31,8 @@ class Metric:
             _unsaved[*key, "sum"] += value  # type: ignore[assignment]
             if self.kind == "histogram":
                 _unsaved[*key, str(bisect_left(_SECONDS, value))] += 1
-        if write := _instruments.get(self):
+        write = _instruments.get(self)
+        if write:
             write(value, labels)
 
 

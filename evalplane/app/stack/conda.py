@@ -27,7 +27,8 @@ async def install(channel: str, scratch: Path, environments: dict[str, list[str]
 
 def _compile(prefix: Path) -> None:
     """A box cannot write bytecode, and a copied cache keeps no dates: so compile once, for good."""
-    if (python := prefix / "bin" / "python").exists():
+    python = prefix / "bin" / "python"
+    if python.exists():
         options = ["-qqf", "-j0", "--invalidation-mode", "unchecked-hash", "-x", "/(tests?|idlelib|lib2to3)/"]
         subprocess.run([python, "-I", "-m", "compileall", *options, *prefix.glob("lib/python3.??")], check=False)
 

@@ -86,7 +86,8 @@ class EmbeddedStack:
         """A server that dies under a command is started again, and the command's retries go through."""
         while not self._leaving.wait(_WATCH_SECONDS):
             with suppress(EvalplaneError, OSError):
-                if dead := {name: server for name, server in self._servers.items() if server.daemon.is_down()}:
+                dead = {name: server for name, server in self._servers.items() if server.daemon.is_down()}
+                if dead:
                     self._mend(dead)
 
     def _mend(self, servers: dict[str, Server]) -> None:
@@ -150,7 +151,8 @@ class EmbeddedStack:
         with locked(self._home / "control.lock"):
             if not path.exists():
                 write_private(path, this_host + "\n")
-        if (owner := path.read_text().strip()) != this_host:
+        owner = path.read_text().strip()
+        if owner != this_host:
             raise StopRun(
                 f"the state in {self._home} belongs to the host {owner}, and this is {this_host}. Give each host its "
                 f"own EVALPLANE_HOME, or share one database and bucket. If {owner} no longer uses it, delete {path}."

@@ -97,7 +97,8 @@ class Programs:
         return managed_runtime(prefix, json.loads((prefix / _INSTALLED).read_text()))
 
     def install(self, names: Iterable[str] = PINS) -> None:
-        if not (missing := self.missing(names)):
+        missing = self.missing(names)
+        if not missing:
             return
         if self._settings.offline:
             raise StopRun(
@@ -106,7 +107,8 @@ class Programs:
             )
         notify(f"installing {', '.join(missing)} into {self._settings.cache} (only this once)")
         with locked(make_folder(self._prefix(missing[0]).parent) / "install.lock") as lock:
-            if missing := self.missing(missing):
+            missing = self.missing(missing)
+            if missing:
                 self._install(missing, lock)
 
     def _install(self, names: list[str], lock: int) -> None:

@@ -73,7 +73,8 @@ def _lines(result: Comparison) -> Iterator[str]:
         yield from _contrast(contrast, result)
     yield ""
     yield f"method: {result.method}" + (f"; {result.correction}" if result.correction else "")
-    if gate := result.gate:
+    gate = result.gate
+    if gate:
         failed = [contrast.candidate.name for contrast in result.contrasts if not contrast.passes_gate]
         threshold = _amount(gate.threshold, result.metric) + _unit(result.metric)
         if failed:

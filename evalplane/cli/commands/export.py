@@ -27,7 +27,8 @@ def export(name: str, output: Path | None, server: str | None, *, with_tasks: bo
         else:
             blocks = bundle_blocks(opened, with_tasks=with_tasks)
         with _whole_or_not_at_all(path, blocks) as written:
-            if not (digest := _root_digest(written)):
+            digest = _root_digest(written)
+            if not digest:
                 raise StopRun("the bundle broke off while it was written")
     size, pending = path.stat().st_size, run.manifest.trials - run.committed
     if as_json:

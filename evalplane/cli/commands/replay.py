@@ -77,7 +77,8 @@ def replay(name: str, digest: str | None, tries: int, changes: Mapping[str, Any]
 
 def _open_files(stack: ExitStack, name: str, server: str | None, settings: Settings) -> RunFromFiles | None:
     """A folder is replayed as it is, even where the store has its run. A server's run is fetched as a bundle."""
-    if where := run_names.named_files(name):
+    where = run_names.named_files(name)
+    if where:
         return audited(where, name, stack, settings)
     if not server:
         return None

@@ -38,7 +38,8 @@ def report(name: str, kind: Format | None, rows: formats.Rows | None, output: Pa
     if output:
         _check_output(output, Path(name))
     with run_names.open_run(name, server) as opened:
-        if notice := grader_notice(opened.run):
+        notice = grader_notice(opened.run)
+        if notice:
             notify(notice)
         chunks = _text(opened) if kind == "text" else formats.chunks(opened, kind, rows or "trials")
         if output:
@@ -53,7 +54,8 @@ def report(name: str, kind: Format | None, rows: formats.Rows | None, output: Pa
 def _choose_format(output: Path | None, rows: formats.Rows | None) -> Format:
     if output is None:
         return "csv" if rows else "text"
-    if not (kind := _SUFFIXES.get(output.suffix.lower())) and not os.path.isdir(output):
+    kind = _SUFFIXES.get(output.suffix.lower())
+    if not kind and not os.path.isdir(output):
         raise BadInput(f"the name {output} does not tell the format. End it in .html, .md, .csv or .json, or give -f.")
     return kind or "text"
 
@@ -95,7 +97,8 @@ def _text(opened: OpenRun) -> Iterator[str]:
             for name, number in counts.items()
         ),
     ]
-    if failures := first_failures(opened.records()):
+    failures = first_failures(opened.records())
+    if failures:
         rows = ([trial.task_id, f"sample {trial.sample}", trial.state, shorten(trial.reason, 70)] for trial in failures)
         blocks.append(["The first failure of each of the first tasks that have one:", *_table(rows)])
     blocks.append([printable(line) for line in report_text.outcome(figures)])

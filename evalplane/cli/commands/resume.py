@@ -37,7 +37,8 @@ def resume(
         raise BadInput("a server's run keeps the endpoints of its roles, so --role does not go with --server")
     with ExitStack() as stack:
         backend: Backend
-        if (where := run_names.named_files(name)) and not options.server:
+        where = run_names.named_files(name)
+        if where and not options.server:
             settings = load_settings(offline=options.offline)
             backend = here = stack.enter_context(open_backend(settings))
             found = from_files(
@@ -75,7 +76,8 @@ def _moved(run: Run, roles: Mapping[str, Any]) -> dict[str, Any]:
     """Each at its new address or with its new model, and otherwise as it was."""
     moved = {}
     for name, given in roles.items():
-        if not (saved := run.spec.roles.get(name)):
+        saved = run.spec.roles.get(name)
+        if not saved:
             raise BadInput(f"run {run.id} has no role {name}, and cannot be given one. Start a new run.")
         moved[name] = fields = saved.model_dump()
         if saved.model != given["model"]:

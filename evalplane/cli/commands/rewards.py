@@ -128,7 +128,8 @@ def _head(batch: RewardBatch) -> Iterator[str]:
     yield f"made {batch.created_at:%Y-%m-%d %H:%M:%S} UTC, kept until {batch.expires_at:%Y-%m-%d %H:%M}"
     if batch.labels:
         yield report_text.labels(batch.labels)
-    if by := batch.graded_by:
+    by = batch.graded_by
+    if by:
         yield printable(f"graded by evalplane {by.version} on {by.host}, in the {by.tier} sandbox with {by.python}")
 
 
@@ -154,5 +155,6 @@ def _item(item: RewardItem, reward: Reward | None) -> Iterator[str]:
         yield f"grader: {_graders([reward.grader_digest])}"
         for suite in reward.verdict.suites.values():
             for name in ("input", "expected", "actual"):
-                if (text := getattr(suite, name)) is not None:
+                text = getattr(suite, name)
+                if text is not None:
                     yield printable(f"{name}: {text}")

@@ -143,7 +143,8 @@ def _take_folder(stack: ExitStack, folder: RunFolder | None, spec: RunSpec, plan
     if folder is None:
         return None
     stack.enter_context(folder.held())
-    if not (earlier := to_continue(folder, plan) if plan else None):
+    earlier = to_continue(folder, plan) if plan else None
+    if not earlier:
         refuse_if_used(folder)
     folder.check_no_foreign_files(load_taskset(spec.taskset).upstream_names, spec)
     return earlier

@@ -45,14 +45,16 @@ def list_runs(labels: Mapping[str, str], server: str | None, as_json: bool) -> N
 
 def cancel(name: str, server: str | None, as_json: bool) -> None:
     with connect(server) as backend:
-        if run_id := _unadmitted_id(backend, name):
+        run_id = _unadmitted_id(backend, name)
+        if run_id:
             backend.cancel(run_id)
             print(json.dumps({"run_id": run_id, "state": "cancelled"}) if as_json else f"run {run_id} will not run")
             return
         run = run_names.find_run(backend, name)
         backend.cancel(run.id)
         run = backend.run(run.id)
-        if folder := run_names.own_folder(run):
+        folder = run_names.own_folder(run)
+        if folder:
             with suppress(BadInput), folder.held():  # If a command holds it, that command writes it.
                 run_names.check_writable_for(folder, run)
                 Follower(backend, run, folder).conclude()

@@ -36,7 +36,8 @@ def show(name: str, task_id: str | None, sample: int, output: Path | None, serve
         raise BadInput("-o writes a whole run's folder, and cannot be given with a task")
     with run_names.open_run(name, server) as opened:
         lines = list(_trial(opened, task_id, sample, as_json) if task_id else _run(opened, output, as_json))
-    if notice := grader_notice(opened.run):
+    notice = grader_notice(opened.run)
+    if notice:
         notify(notice)
     print(printable("\n".join(lines), keep="\n\t"))
 
@@ -137,7 +138,8 @@ def _verdict(record: TrialRecord) -> Iterator[str]:
     }
     yield from report_text.table([[name, printable(value)] for name, value in facts.items() if value])
     yield from agent_lines(record.answer, verdict)
-    if (answer := record.answer) and not answer.traces:
+    answer = record.answer
+    if answer and not answer.traces:
         for call in answer.calls:
             yield from _call(call)
         if answer.text and not answer.code.endswith(answer.text):

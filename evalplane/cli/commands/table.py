@@ -137,10 +137,8 @@ def _long_rows(result: Table) -> Iterator[list[object]]:
 def _chart(across: str, series: Mapping[str, Sequence[Checkpoint]], metric: str) -> Iterator[str]:
     """A line for each checkpoint, with all series on one scale."""
     scores = [point.score for points in series.values() for point in points]
-    lowest, highest = (
-        min((score.low for score in scores), default=0.0),
-        max((score.high for score in scores), default=1.0),
-    )
+    lowest = min((score.low for score in scores), default=0.0)
+    highest = max((score.high for score in scores), default=1.0)
 
     def bar(score: Estimate) -> str:
         shares = (

@@ -23,7 +23,8 @@ from evalplane.domain.trials import Verdict
 def validate(spec: RunSpec, options: CommandOptions) -> int:
     taskset = taskset_to_plan(spec, downloads.open_cache(load_settings(offline=options.offline)))
     with connect(options.server, offline=options.offline) as backend:
-        if not (nop := _finished_run(backend, with_changes(spec, {"solver": "nop"}), options)):
+        nop = _finished_run(backend, with_changes(spec, {"solver": "nop"}), options)
+        if not nop:
             return signals.exit_code or INCOMPLETE
         runs, tasks = {"nop": nop}, nop.manifest.tasks
         solved = [

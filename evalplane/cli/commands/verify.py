@@ -22,7 +22,8 @@ _FINDINGS_LISTED = 40
 
 def verify(name: str, digest: str | None, as_json: bool) -> int:
     wanted = parse_digest(digest)
-    if (where := run_names.named_files(name)) is None:
+    where = run_names.named_files(name)
+    if where is None:
         raise BadInput(f"there is no bundle or run folder {shorten(name)!r}. `evalplane export RUN` makes a bundle.")
     with ExitStack() as stack:
         file_run = audited(where, name, stack, load_settings())

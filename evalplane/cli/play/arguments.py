@@ -91,7 +91,8 @@ def violations(schema: Any, arguments: Any) -> Iterator[Invalid]:
 
 def _field(name: str, schema: dict[str, Any], is_required: bool, root: Any) -> Field:
     options = [_resolved(option, root) for option in schema.get("anyOf") or schema.get("oneOf") or ()]
-    if isinstance(types := schema.get("type"), list):
+    types = schema.get("type")
+    if isinstance(types, list):
         options = [{**schema, "type": type_name} for type_name in types]
     others = [option for option in options if option.get("type") != "null"]
     own = others[0] if len(others) == 1 else {} if others else schema

@@ -27,7 +27,8 @@ def is_inline(url: str) -> bool:
 
 def load(url: str) -> tuple[Image.Image, tuple[int, int]]:
     """A small copy, and the real size. It blocks. Raises ValueError or OSError, with the cause."""
-    if len(data := _read(url)) > MAX_BYTES:
+    data = _read(url)
+    if len(data) > MAX_BYTES:
         raise ValueError(f"over {size_text(MAX_BYTES)}")
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)

@@ -147,18 +147,21 @@ class PlayApp(App[None]):
 
         async def add(place: int | None) -> None:
             if place is not None:
-                await self.composer.mount(form := CallForm(tools[place]))
+                form = CallForm(tools[place])
+                await self.composer.mount(form)
                 form.focus_first()
 
         await (add(0) if len(tools) == 1 else self.push_screen(ToolChooser(tools), add))
 
     async def action_drop_call(self) -> None:
-        if form := self._focused_form():
+        form = self._focused_form()
+        if form:
             await form.remove()
             self.message.focus()
 
     def action_raw(self) -> None:
-        if form := self._focused_form():
+        form = self._focused_form()
+        if form:
             form.switch_editor()
 
     def action_reasoning(self) -> None:

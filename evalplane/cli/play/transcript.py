@@ -34,7 +34,8 @@ def outcome_lines(record: TrialRecord) -> Iterator[str]:
     for name, figures in (("rewards", verdict.rewards), ("metrics", verdict.metrics)):
         if figures:
             yield printable(f"{name}: " + ", ".join(f"{key} {value:g}" for key, value in figures.items()))
-    if suite := next((result for result in verdict.suites.values() if result.failed_test is not None), None):
+    suite = next((result for result in verdict.suites.values() if result.failed_test is not None), None)
+    if suite:
         values = {"input": suite.input, "expected": suite.expected, "actual": suite.actual}
         yield from (printable(f"{name}: {shorten(value, 500)}") for name, value in values.items() if value is not None)
 
@@ -143,7 +144,8 @@ class Transcript(VerticalScroll):
         if kind == "text" and isinstance(part.get("text"), str):
             return plain(part["text"])
         source = part.get("image_url") if kind == "image_url" else None
-        if isinstance(url := source.get("url") if isinstance(source, dict) else source, str):
+        url = source.get("url") if isinstance(source, dict) else source
+        if isinstance(url, str):
             return Picture(url, may_fetch=self._loads_images)
         return plain(f"[a part that cannot be shown: {shorten(str(kind or type(part).__name__))}]", "placeholder")
 

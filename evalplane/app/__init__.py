@@ -1,1 +1,1 @@
-"""Wiring: settings, the embedded stack, planning a run and seeing it through."""
+"""Wiring: settings, the embedded stack, and planning and following a run."""

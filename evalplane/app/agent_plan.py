@@ -29,8 +29,8 @@ def solver_agent(spec: RunSpec) -> AgentSpec | None:
 
 
 def runnable(spec: RunSpec, taskset: AgentTaskset, dataset: Dataset) -> tuple[Dataset, dict[str, Needs]]:
-    """Without the tasks that cannot run, which are named. If one was asked for, or is the last, the run is refused.
-    Only those that the run may come to choose are looked at."""
+    """Drops and reports the tasks that cannot run. The run is refused if one was asked for by name, or none is left.
+    Only tasks that the run could select are checked."""
     named, enough = set(spec.tasks), None if spec.samples or spec.answers_from or spec.tasks else spec.num_tasks
     needs: dict[str, Needs] = {}
     refusals: dict[str, str] = {}

@@ -37,7 +37,7 @@ def fetch(settings: Settings, download: Download, copy_of: Path | None = None) -
             "Run `evalplane fetch` for the taskset where there is a network, or give --dataset."
         )
     with _alone_in(make_folder(path.parent)):
-        if not is_cached(settings, download):  # Another command may have been at it.
+        if not is_cached(settings, download):  # Another command may have downloaded it.
             unfinished = path.with_name(f".{path.name}.partial")
             if copy_of is None:
                 _download(settings, download, unfinished)

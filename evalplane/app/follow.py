@@ -1,4 +1,4 @@
-"""Follows a run's commits into its report and its folder."""
+"""Builds a run's report and folder from its trials as they are committed."""
 
 from collections import deque
 from collections.abc import Callable

@@ -24,7 +24,7 @@ from evalplane.reports.run_folder import RunFolder, read_saved_run
 
 
 def audited(where: Path | RunFolder, name: str, stack: ExitStack, settings: Settings) -> RunFromFiles:
-    """With all that `verify` finds, whatever that is."""
+    """Opens the run and records every finding that `verify` would report, without refusing it for any."""
     file_run: RunFromFiles
     if isinstance(where, RunFolder):
         file_run = FolderRun(where, read_saved_run(where, name), name)
@@ -37,7 +37,7 @@ def audited(where: Path | RunFolder, name: str, stack: ExitStack, settings: Sett
 
 
 def sound(file_run: RunFromFiles) -> RunFromFiles:
-    """Refuses one whose rows were changed. A wrong figure does no harm, since every figure is counted anew."""
+    """Refuses a run whose rows were changed. A wrong figure only gets a warning, since all figures are recomputed."""
     findings = list(file_run.findings.found)
     harm = [finding for finding in findings if finding.kind not in ("claim", "figure")]
     if harm:
@@ -51,7 +51,7 @@ def sound(file_run: RunFromFiles) -> RunFromFiles:
 
 
 def plain_taskset(run: Run) -> Taskset | None:
-    """Only a built-in one whose tasks are data and name nothing, so that a stranger's can be graded in a box."""
+    """The run's taskset, if it is built in and its tasks are pure data, so that untrusted ones can be graded safely."""
     name = run.manifest.taskset
     if not _is_plain(name):
         return None
@@ -72,7 +72,7 @@ def release_unchecked(run: Run) -> str:
 
 
 def is_readable(path: Path | None) -> bool:
-    """A stranger's path must not lead to a pipe or a device."""
+    """Whether it is a regular file or a folder. An untrusted path must not lead to a pipe or a device."""
     return path is not None and (os.path.isfile(path) or os.path.isdir(path))
 
 

@@ -53,7 +53,7 @@ def check_may_run(run: Run, spec: RunSpec, settings: Settings, name: str) -> Non
 
 
 def check_can_finish(run: Run, spec: RunSpec, settings: Settings, name: str) -> None:
-    """Before anything is taken in. Another grader or runtime is no obstacle, since a successor then goes on."""
+    """Called before anything is imported. A different grader or runtime is allowed: a successor run then continues."""
     check_has_packages(run.manifest, inspect_runtime(run.manifest.tier, settings, spec.python), spec, name)
 
 
@@ -95,7 +95,7 @@ def as_planned(folder: RunFolder, plan: Plan) -> RunFromFiles:
 
 
 def as_saved(file_run: RunFromFiles, plan: Plan) -> Plan:
-    """`plan` as the folder's run had it, which may be with another grader, extractor, runtime or model setting."""
+    """`plan` as the folder's run saved it, possibly with another grader, extractor, runtime or model setting."""
     manifest, saved = file_run.run.manifest, file_run.run.spec
     roles = {
         name: role.model_copy(update={"model": saved.roles[name].model, "generation": saved.roles[name].generation})
@@ -110,7 +110,7 @@ def as_saved(file_run: RunFromFiles, plan: Plan) -> Plan:
 
 
 def digest_of_answers_now(folder: RunFolder) -> str | None:
-    """What the answers that the folder's run was given come to with this version's extractor. None if unknown."""
+    """The digest of the run's given answers after this version's extractor is applied. None if it is unknown."""
     name = str(folder.path)
     saved = read_saved_run(folder, name)
     if not (folder.has_same_inputs(saved.manifest) and saved.manifest.solver.answers_digest):
@@ -128,7 +128,7 @@ def digest_of_answers_now(folder: RunFolder) -> str | None:
 
 
 def take_in(backend: LocalBackend, file_run: RunFromFiles, plan: Plan | None) -> Run:
-    """`plan` is for a run that the store does not have yet."""
+    """Imports the finished trials into the store. Pass `plan` if the store does not have the run yet."""
     damage = file_run.report().damage
     if damage:
         raise DamagedArtifact(f"{file_run.name} is damaged, so its trials are not taken in: {damage}")

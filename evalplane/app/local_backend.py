@@ -170,7 +170,8 @@ class LocalBackend:
         return input_lines(StoredContents(self, self._storage, self.run(run_id)))
 
     def lacks_trials(self, run: Run, *, finished: int, answered: int) -> bool:
-        """Whether files with so many have more: the run went on elsewhere, or was being taken in at a crash."""
+        """Whether files with these counts hold more than the store: the run continued elsewhere, or an import
+        crashed."""
         return finished > run.last_sequence or (
             answered > 0 and answered > successors.count_answers(self._database, run.id)
         )
@@ -231,7 +232,7 @@ class LocalBackend:
         return work_locally(run, resources)
 
     def _settled(self, run: Run) -> Run:
-        """A killed command leaves leases that would make its run look alive for a while."""
+        """Releases the leases of a killed command, which would make its run look alive for a while."""
         return (
             self.run(run.id) if run.state == "running" and not run.owner and self._release_dead_workers(run.id) else run
         )

@@ -1,4 +1,4 @@
-"""One-line news about slow steps. The command line decides where it goes."""
+"""One-line notices about slow steps. The command line decides where they go."""
 
 import logging
 

@@ -206,7 +206,7 @@ def _inherited_calls(stored: StoredAnswers) -> CallHistory:
 
 
 def _with_artifacts(task: Task, answers: Sequence[Answer | None]) -> Task:
-    """So that they last as long as the new run does."""
+    """Adds the answers' files to the task, so that they are kept as long as the new run is."""
     digests = {digest for answer in answers if answer for digest in answer.files.values()}
     digests -= {file.digest for file in task.files}
     if not digests:

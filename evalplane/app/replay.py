@@ -42,7 +42,7 @@ _BY_THE_MACHINE = (Status.TIMEOUT, Status.OOM)
 
 @dataclass
 class _EachAlone:
-    """With a key that no other trial has had, a trial gets its verdict from neither the cache nor a twin."""
+    """Gives each answer a unique digest, so that no verdict comes from the cache or from an identical answer."""
 
     answers: SpooledAnswers
 
@@ -134,7 +134,7 @@ class Replayer:
 
     @contextmanager
     def _graded(self, answers: Iterable[tuple[str, Answer | None]]) -> Iterator[Iterator[Verdict]]:
-        """The verdicts of those that are not None, in their order, which has to be by task."""
+        """Yields the verdicts of the answers that are not None, in order. `answers` must be grouped by task."""
         by_task: dict[str, SpooledAnswers] = defaultdict(partial(SpooledAnswers, Spool()))
         for task_id, answer in answers:
             if answer:

@@ -49,7 +49,7 @@ class Spool:
 
 
 class SpooledAnswers:
-    """One task's."""
+    """The answers of one task."""
 
     def __init__(self, spool: Spool) -> None:
         self._spool, self._offsets = spool, array("q")

@@ -18,7 +18,7 @@ class StoredAnswers(NamedTuple):
 
 
 def extracted_anew(taskset: Taskset, task: Task, answer: Answer, *, sanitize: bool) -> Answer:
-    """With this version's extractor, as its run would have had it. A program that a file gave stays as it is."""
+    """Extracts the code again with this version's extractor. A program that the samples file gave is unchanged."""
     if isinstance(taskset, AgentTaskset):
         return answer
     if isinstance(taskset, ContestTaskset) and answer.text == answer.code and not answer.calls:

@@ -99,7 +99,7 @@ class Succession:
         return old.model_copy(update=changes)
 
     def _planned_tasks(self) -> tuple[list[PlannedTask], int, int, int]:
-        """With how many answers the run has stored, how many of them are kept, and how many are asked for again."""
+        """The successor's tasks, and how many answers are stored, kept, and to be generated again."""
         solver, planned = self.run.manifest.solver, self._records.tasks
         rows = stored_answer_rows(self.storage, self.run.id, only_pending=False)
         given: dict[int, SpooledAnswers] = defaultdict(partial(SpooledAnswers, Spool()))
@@ -149,7 +149,7 @@ class Succession:
 
     @cached_property
     def _mended_roles(self) -> dict[str, str]:
-        """What each had in the settings that the user has now changed."""
+        """For each role whose model settings the user has changed, the old values as text."""
         run, found = self.run, {}
         if not run.manifest.solver.asks_model and _asked(self.spec, SOLVER) != _asked(run.spec, SOLVER):
             raise BadInput(f"run {run.id} has no model, and cannot be given one. Start a new run.")

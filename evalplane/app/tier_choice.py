@@ -120,7 +120,7 @@ def default_tier(settings: Settings, spec: RunSpec | None = None) -> TierName:
 
 
 def why_not_namespace(settings: Settings) -> str:
-    """Empty unless the default tier is a fallback."""
+    """Why the default tier fell back from `namespace`. Empty if it did not."""
     return "" if settings.sandbox else _choice(settings, None).obstacle
 
 

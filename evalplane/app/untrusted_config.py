@@ -1,4 +1,4 @@
-"""What may be taken over from a stranger's config. It is a list of what may, so that a new setting is left out."""
+"""Which settings are taken from an untrusted config. It is an allowlist, so a new setting is left out by default."""
 
 import os
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ _FLAGS = {"processes": "--process-limit"}
 
 
 def vetted_spec(spec: RunSpec, manifest: Manifest) -> RunSpec:
-    """With no address, key variable, Python, cluster or sandbox of its own."""
+    """Keeps only the allowed settings: no address, key variable, Python, cluster or sandbox."""
     at_once = min(spec.concurrency, _MAX_AT_ONCE) if spec.model and spec.concurrency else None
     return RunSpec(**{name: getattr(spec, name) for name in _KEPT}, limits=manifest.limits, concurrency=at_once)
 

@@ -33,7 +33,7 @@ def remote_backend(server: str) -> Iterator["RemoteBackend"]:
 
 
 def with_server(options: CommandOptions, needed_by: str) -> CommandOptions:
-    """With none named, the one that this user has started here."""
+    """If no server is named, uses the one that this user has started on this machine."""
     server = options.server or own_server(load_settings().home)
     if not server:
         raise BadInput(f"{needed_by} needs a server. Start one with `evalplane serve`, or name one with --server URL.")

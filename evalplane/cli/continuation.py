@@ -90,7 +90,8 @@ def go_on(backend: Backend, run_id: str, spec: RunSpec, folder: RunFolder, optio
 
 
 def differences(folder: RunFolder, saved: SavedRun, plan: Plan | Preview) -> list[str]:
-    """In what the user asks for. Resuming deals with another grader, runtime or model setting."""
+    """The requested settings that differ from the saved run's. Resuming handles a changed grader, runtime or model
+    setting."""
     before, now = _intent(saved.manifest), _intent(plan.manifest)
     is_older = has_other_grader(saved.manifest) or saved.manifest.runtime != plan.manifest.runtime
     is_older = is_older or bool(saved.manifest.predecessors)

@@ -63,7 +63,7 @@ def from_files(
 def to_regrade(
     stack: ExitStack, file_run: RunFromFiles, changes: Mapping[str, Any], options: CommandOptions
 ) -> tuple[RunSpec, StoredAnswers]:
-    """In this machine's sandbox and Python, whatever the files name."""
+    """The spec and answers for a regrade. It uses this machine's sandbox and Python, whatever the files name."""
     run, manifest = file_run.run, file_run.run.manifest
     if options.server:
         raise BadInput(f"{file_run.name} is not on that server, so it can be graded only here: leave out --server")

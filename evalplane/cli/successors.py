@@ -24,7 +24,7 @@ def predecessor_in(folder: RunFolder, run: Run) -> str | None:
 
 
 def switch_to(run: Run, named_id: str, folder: RunFolder | None) -> None:
-    """`run` goes on where the user named the run `named_id`. Mostly they are the same."""
+    """Switches from the run that the user named to `run`, which is the same run or its successor."""
     if run.id != named_id and run.manifest.predecessors:
         notify(printable(_explanation(run.id, run.manifest, run.manifest.predecessors[-1])))
     elif notice := grader_notice(run):

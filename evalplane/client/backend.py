@@ -28,7 +28,7 @@ _notify = logging.getLogger("evalplane").info
 
 
 class _Watch:
-    """Judges by the status that the follower asks for between two waits."""
+    """Detects a stopped or stuck run from the status that the follower fetched between two waits."""
 
     def __init__(self, client: Client, run_id: str, latest: Callable[[], RunStatus]) -> None:
         self._client, self._run_id, self._latest, self._stopped = client, run_id, latest, 0

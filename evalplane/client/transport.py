@@ -17,7 +17,7 @@ from evalplane.domain.text import shorten
 from evalplane.domain.urls import proxy_for
 
 _PASSING = (408, 429, 502, 503, 504)
-# An address that has never answered is more likely to be wrong than to be resting.
+# An address that has never answered is more likely to be wrong than to be restarting.
 _FIRST_CONTACT_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 2.0
 

@@ -40,10 +40,10 @@ class Server(Protocol):
     def is_ready(self, port: int) -> bool: ...
 
     def is_recovering(self) -> bool:
-        """After a crash. It would have to begin again if it were stopped."""
+        """Whether it is recovering from a crash. Stopping it would restart the recovery."""
 
     def needs_its_password(self) -> bool:
-        """Its data was made with one, which only the state file has."""
+        """Whether its data was created with a password, which only the state file holds."""
 
 
 def _private_folder(path: Path) -> Path:
@@ -83,7 +83,7 @@ class Postgres:
         return False
 
     def _initialize(self, password: str) -> None:
-        """Aside, and then renamed, so that a crash leaves no half-made database."""
+        """Runs initdb in a scratch folder and renames the result, so that a crash leaves no half-made database."""
         for abandoned in self._folder.glob("new-*"):
             shutil.rmtree(abandoned, ignore_errors=True)
         scratch = _private_folder(Path(tempfile.mkdtemp(prefix="new-", dir=self._folder)))

@@ -73,7 +73,7 @@ def watch(name: str, output: Path | None, options: CommandOptions) -> int:
 
 
 def _moved(run: Run, roles: Mapping[str, Any]) -> dict[str, Any]:
-    """Each at its new address or with its new model, and otherwise as it was."""
+    """The given roles' saved settings, with the new address or model applied."""
     moved = {}
     for name, given in roles.items():
         saved = run.spec.roles.get(name)

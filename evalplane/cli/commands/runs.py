@@ -107,7 +107,7 @@ def delete(name: str, server: str | None, as_json: bool) -> None:
 
 
 def _unadmitted_id(backend: Backend, name: str) -> str | None:
-    """Only by its whole id."""
+    """Finds a submission that was not admitted. Only its full id matches, not a prefix."""
     return next((status.id for status in backend.unadmitted(name) if status.id == name), None)
 
 

@@ -101,7 +101,7 @@ class CallForm(VerticalGroup, can_focus=True):
         self.focus_first()
 
     def arguments(self) -> str | None:
-        """None once what is wrong stands in its place."""
+        """The call's arguments as JSON. If they are invalid, shows the errors in the form and returns None."""
         if self.raw.display:
             try:
                 arguments, problems = parse_json(self.raw.text), []

@@ -88,8 +88,8 @@ class _Connections(urllib3.PoolManager):
 
 
 class Objects:
-    def __init__(self, bucket: Bucket, patience: OutageTimer) -> None:
-        self._bucket, self._patience = bucket, patience
+    def __init__(self, bucket: Bucket, outage_timer: OutageTimer) -> None:
+        self._bucket, self._outage_timer = bucket, outage_timer
         self.server = f"the S3 store at {bucket.endpoint}"
         url = urlsplit(bucket.endpoint)
         authorities = os.environ.get("AWS_CA_BUNDLE") or os.environ.get("SSL_CERT_FILE")
@@ -233,7 +233,7 @@ class Objects:
             start_after=after and self._full(after),
         )
         prefix = self._bucket.prefix
-        return [Entry(str(one.object_name).removeprefix(prefix), one.size or 0) for one in islice(listed, count)]
+        return [Entry(str(item.object_name).removeprefix(prefix), item.size or 0) for item in islice(listed, count)]
 
     def _call(self, verb: str, request: Callable[[], T], harmless: str = "") -> T | None:
         def attempt() -> T | None:
@@ -241,7 +241,7 @@ class Objects:
                 return request()
             return None
 
-        return self._patience.retry(self.server, attempt)
+        return self._outage_timer.retry(self.server, attempt)
 
     @contextmanager
     def _translated(self, verb: str, harmless: str = "") -> Iterator[None]:

@@ -89,7 +89,7 @@ def _other_database(storage: Storage) -> str | None:
 
 class _Collector:
     def __init__(self, storage: Storage, search: garbage.Search, threads: ThreadPoolExecutor) -> None:
-        self._database, self._objects, self._patience = storage.database, storage.objects, storage.patience
+        self._database, self._objects, self._outage_timer = storage.database, storage.objects, storage.patience
         self._storage, self._search, self._threads = storage, search, threads
 
     def collect(self) -> Removed:
@@ -134,7 +134,7 @@ class _Collector:
             for start in range(0, len(unused), _REMOVALS_AT_ONCE):
                 keys = unused[start : start + _REMOVALS_AT_ONCE]
                 if not self._search.dry:
-                    keys = self._patience.retry(self._objects.server, partial(self._remove_shared, keys))
+                    keys = self._outage_timer.retry(self._objects.server, partial(self._remove_shared, keys))
                 yield from (sizes[key] for key in keys)
 
     def _remove_shared(self, candidates: list[str]) -> list[str]:

@@ -80,18 +80,18 @@ def _trial_spans(run_id: str, trial: Any) -> Iterator[Span]:
         end=attempts[-1]["end"] if attempts else trial.now,
         error=trial.reason if trial.status == Status.INFRA_ERROR else None,
     )
-    for one in attempts:
-        has_failed = one["outcome"] in (Setback.FAULT, Setback.FATAL, Setback.LOST)
+    for attempt in attempts:
+        has_failed = attempt["outcome"] in (Setback.FAULT, Setback.FATAL, Setback.LOST)
         yield Span(
             "attempt",
             {
-                "evalplane.stage": one["stage"],
-                "evalplane.outcome": one["outcome"],
-                "evalplane.worker.id": one["worker"],
+                "evalplane.stage": attempt["stage"],
+                "evalplane.outcome": attempt["outcome"],
+                "evalplane.worker.id": attempt["worker"],
             },
-            SpanId.of_attempt(trial.trace_id, one["token"]),
+            SpanId.of_attempt(trial.trace_id, attempt["token"]),
             root,
-            start=one["start"],
-            end=one["end"],
-            error=one["error"].partition("\n")[0] if has_failed else None,
+            start=attempt["start"],
+            end=attempt["end"],
+            error=attempt["error"].partition("\n")[0] if has_failed else None,
         )

@@ -45,7 +45,7 @@ def solver_title(run: Run) -> str:
 
 
 def compare(
-    entrants: Sequence[ComparedRun],
+    runs: Sequence[ComparedRun],
     *,
     reward: str | None = None,
     metric: str | None = None,
@@ -53,19 +53,19 @@ def compare(
     gate: Gate | None = None,
 ) -> Comparison:
     """The first is the baseline. Raises BadInput for runs that cannot, or unforced should not, be compared."""
-    baseline, *candidates = entrants
+    baseline, *candidates = runs
     objections = [list(_objections(baseline, candidate)) for candidate in candidates]
-    if not force and (first := next((one[0] for one in objections if one), None)):
+    if not force and (first := next((reasons[0] for reasons in objections if reasons), None)):
         advice = " `evalplane regrade` grades a run's answers with today's grader." if "graders (" in first else ""
         raise BadInput(f"{first}.{advice} To compare them anyway, on the tasks that they share, add --force.")
     reward = reward or list(baseline.scores.rewards)[-1]
-    metric = metric or usual_metric(entrants, reward)
-    for entrant in entrants:
-        check_metric(entrant.scores, reward, metric, entrant.name)
-    shared = set(baseline.scores.task_ids).intersection(*(one.scores.task_ids for one in candidates))
+    metric = metric or usual_metric(runs, reward)
+    for compared in runs:
+        check_metric(compared.scores, reward, metric, compared.name)
+    shared = set(baseline.scores.task_ids).intersection(*(candidate.scores.task_ids for candidate in candidates))
     if not (task_ids := [task_id for task_id in baseline.scores.task_ids if task_id in shared]):
         raise BadInput("these runs have no task in common")
-    first_view, *views = (_View.from_run(entrant, task_ids, reward, metric) for entrant in entrants)
+    first_view, *views = (_View.from_run(compared, task_ids, reward, metric) for compared in runs)
     alpha = ALPHA / len(candidates)
     contrasts = [_contrast(first_view, *pair, task_ids, alpha, gate) for pair in zip(views, objections, strict=True)]
     adjusted = holm([contrast.p_value for contrast in contrasts])
@@ -86,10 +86,12 @@ def compare(
     )
 
 
-def usual_metric(entrants: Sequence[ComparedRun], reward: str) -> str:
+def usual_metric(runs: Sequence[ComparedRun], reward: str) -> str:
     """The headline's if all have the same, and else one that every run has."""
     firsts = {
-        metric_names(one.scores, reward, one.run.manifest.k)[0] for one in entrants if reward in one.scores.rewards
+        metric_names(compared.scores, reward, compared.run.manifest.k)[0]
+        for compared in runs
+        if reward in compared.scores.rewards
     }
     return firsts.pop() if len(firsts) == 1 else MEAN if MEAN in firsts else "pass@1"
 
@@ -98,41 +100,41 @@ def manifest_differences(baseline: Manifest, candidate: Manifest) -> list[Manife
     return list(_differences("", baseline.model_dump(), candidate.model_dump()))
 
 
-def _differences(key: str, one: Any, other: Any) -> Iterator[ManifestDifference]:
-    if isinstance(one, dict) and isinstance(other, dict):
-        for name in {**one, **other}:
-            yield from _differences(f"{key}.{name}" if key else name, one.get(name), other.get(name))
-    elif one != other:
-        yield ManifestDifference(key=key, baseline=_as_json(one), candidate=_as_json(other))
+def _differences(key: str, baseline: Any, candidate: Any) -> Iterator[ManifestDifference]:
+    if isinstance(baseline, dict) and isinstance(candidate, dict):
+        for name in {**baseline, **candidate}:
+            yield from _differences(f"{key}.{name}" if key else name, baseline.get(name), candidate.get(name))
+    elif baseline != candidate:
+        yield ManifestDifference(key=key, baseline=_as_json(baseline), candidate=_as_json(candidate))
 
 
 def _as_json(value: Any) -> Any:
     if isinstance(value, dict):
-        return {name: _as_json(one) for name, one in value.items()}
-    return [_as_json(one) for one in value] if isinstance(value, list | tuple) else value
+        return {name: _as_json(item) for name, item in value.items()}
+    return [_as_json(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _objections(baseline: ComparedRun, candidate: ComparedRun) -> Iterator[str]:
-    one, other, both = baseline.run.manifest, candidate.run.manifest, f"{baseline.name} and {candidate.name}"
-    if one.taskset != other.taskset:
-        yield f"{both} are runs of different tasksets, {one.taskset} and {other.taskset}"
-    elif one.dataset.digest != other.dataset.digest:
-        yield f"{both} have different data ({_data(one)} and {_data(other)})"
+    first, second, both = baseline.run.manifest, candidate.run.manifest, f"{baseline.name} and {candidate.name}"
+    if first.taskset != second.taskset:
+        yield f"{both} are runs of different tasksets, {first.taskset} and {second.taskset}"
+    elif first.dataset.digest != second.dataset.digest:
+        yield f"{both} have different data ({_data(first)} and {_data(second)})"
     elif (ours := set(baseline.scores.task_ids)) != (theirs := set(candidate.scores.task_ids)):
         yield f"{both} have different tasks: {len(ours):,} and {len(theirs):,}, with {len(ours & theirs):,} in both"
-    elif _planned_trials(baseline) == _planned_trials(candidate) and one.trials_digest != other.trials_digest:
+    elif _planned_trials(baseline) == _planned_trials(candidate) and first.trials_digest != second.trials_digest:
         yield f"{both} name the same data, and have different tests"
-    if one.grader_digest != other.grader_digest:
-        yield f"{both} have different graders ({one.grader_digest[:12]} and {other.grader_digest[:12]})"
-    for entrant in (baseline, candidate):
-        if entrant.validity is Validity.INVALID:
-            missing = entrant.run.manifest.trials - sum(entrant.scores.judged)
-            damage = entrant.scores.damage or entrant.run.damage
-            yield f"{entrant.name} is invalid: " + (damage or f"{missing:,} of its trials have no capability verdict")
+    if first.grader_digest != second.grader_digest:
+        yield f"{both} have different graders ({first.grader_digest[:12]} and {second.grader_digest[:12]})"
+    for compared in (baseline, candidate):
+        if compared.validity is Validity.INVALID:
+            missing = compared.run.manifest.trials - sum(compared.scores.judged)
+            damage = compared.scores.damage or compared.run.damage
+            yield f"{compared.name} is invalid: " + (damage or f"{missing:,} of its trials have no capability verdict")
 
 
-def _planned_trials(entrant: ComparedRun) -> list[tuple[str, int]]:
-    return list(zip(entrant.scores.task_ids, entrant.scores.planned, strict=True))
+def _planned_trials(compared: ComparedRun) -> list[tuple[str, int]]:
+    return list(zip(compared.scores.task_ids, compared.scores.planned, strict=True))
 
 
 def _data(manifest: Manifest) -> str:
@@ -149,25 +151,25 @@ class _View(NamedTuple):
     highest: float
 
     @classmethod
-    def from_run(cls, entrant: ComparedRun, task_ids: Sequence[str], reward: str, metric: str) -> "_View":
-        run, of = entrant.run, entrant.scores.rewards[reward]
-        sums: list[TaskSums] = list(entrant.scores.sums(reward))
-        if entrant.scores.task_ids != task_ids:
-            by_id = dict(zip(entrant.scores.task_ids, sums, strict=True))
+    def from_run(cls, compared: ComparedRun, task_ids: Sequence[str], reward: str, metric: str) -> "_View":
+        run, reward_sums = compared.run, compared.scores.rewards[reward]
+        sums: list[TaskSums] = list(compared.scores.sums(reward))
+        if compared.scores.task_ids != task_ids:
+            by_id = dict(zip(compared.scores.task_ids, sums, strict=True))
             sums = [by_id[task_id] for task_id in task_ids]
         side = Side(
-            name=entrant.name,
+            name=compared.name,
             run_id=run.id,
             manifest_digest=None if HIDDEN in run.manifest.options.values() else run.manifest.digest,
             solver=solver_title(run),
             labels=run.spec.labels,
-            validity=entrant.validity,
-            score=estimate(sums, metric, of),
+            validity=compared.validity,
+            score=estimate(sums, metric, reward_sums),
             grader_digest=run.manifest.grader_digest,
-            cut_off=entrant.scores.cut_off,
+            cut_off=compared.scores.cut_off,
         )
-        bounds = (of.lowest, of.highest) if metric == MEAN else (0.0, 1.0)
-        return cls(side, run.manifest, list(map(cache(task_range(metric, of)), sums)), *bounds)
+        bounds = (reward_sums.lowest, reward_sums.highest) if metric == MEAN else (0.0, 1.0)
+        return cls(side, run.manifest, list(map(cache(task_range(metric, reward_sums)), sums)), *bounds)
 
 
 def _contrast(

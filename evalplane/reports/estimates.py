@@ -34,13 +34,15 @@ def check_metric(scores: Scores, reward: str, metric: str, name: str) -> None:
         raise BadInput(f"{name} has no {metric}, since a task of it has only {counted(fewest, 'trial')}")
 
 
-def task_range(metric: str, of: RewardSums) -> Callable[[TaskSums], tuple[float, float]]:
+def task_range(metric: str, reward: RewardSums) -> Callable[[TaskSums], tuple[float, float]]:
     """Gives a task's score if its missing trials all do their worst, and if they all do their best."""
 
     def of_mean(sums: TaskSums) -> tuple[float, float]:
         missing = (sums.planned - sums.judged) / sums.planned
-        worst, best = sums.share + missing * of.lowest, sums.share + missing * of.highest
-        return min(of.highest, max(of.lowest, worst)), min(of.highest, max(of.lowest, best))  # against rounding
+        worst, best = sums.share + missing * reward.lowest, sums.share + missing * reward.highest
+        return min(reward.highest, max(reward.lowest, worst)), min(
+            reward.highest, max(reward.lowest, best)
+        )  # against rounding
 
     if not (found := _PASS_METRIC.fullmatch(metric)):
         return of_mean
@@ -53,17 +55,21 @@ def task_range(metric: str, of: RewardSums) -> Callable[[TaskSums], tuple[float,
     return of_passes
 
 
-def estimate(tasks: Iterable[TaskSums] | Mapping[TaskSums, int], metric: str, of: RewardSums) -> Estimate:
+def estimate(tasks: Iterable[TaskSums] | Mapping[TaskSums, int], metric: str, reward: RewardSums) -> Estimate:
     worst: Counter[float] = Counter()
     best: Counter[float] = Counter()
-    scored = task_range(metric, of)
+    scored = task_range(metric, reward)
     for sums, number in Counter(tasks).items():
         at_worst, at_best = scored(sums)
         worst[at_worst] += number
         best[at_best] += number
 
     def figures(scores: Counter[float]) -> tuple[float, float, float]:
-        ends = unbounded_interval(scores, of.lowest, of.highest) if is_unbounded(metric, of) else interval(scores)
+        ends = (
+            unbounded_interval(scores, reward.lowest, reward.highest)
+            if is_unbounded(metric, reward)
+            else interval(scores)
+        )
         return mean(scores), *ends
 
     value, low, high = figures(worst)
@@ -71,5 +77,5 @@ def estimate(tasks: Iterable[TaskSums] | Mapping[TaskSums, int], metric: str, of
     return Estimate(value=value, low=low, high=high, value_if_missing_pass=upper)
 
 
-def is_unbounded(metric: str, of: RewardSums) -> bool:
-    return metric == MEAN and (of.lowest < 0 or of.highest > 1)
+def is_unbounded(metric: str, reward: RewardSums) -> bool:
+    return metric == MEAN and (reward.lowest < 0 or reward.highest > 1)

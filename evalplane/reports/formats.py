@@ -30,7 +30,7 @@ def chunks(opened: OpenRun, kind: FileFormat, rows: Rows = "trials") -> Iterable
     from evalplane.reports.html.excerpts import Excerpts  # Jinja and Pygments are slow to import.
     from evalplane.reports.html.renderer import render_file
 
-    return [render_file("report.html", sheet=ReportData.from_run(opened), excerpts=Excerpts(8000, 400_000))]
+    return [render_file("report.html", data=ReportData.from_run(opened), excerpts=Excerpts(8000, 400_000))]
 
 
 def _markdown(opened: OpenRun) -> Iterator[Sequence[str]]:
@@ -45,7 +45,7 @@ def _markdown(opened: OpenRun) -> Iterator[Sequence[str]]:
         yield [f"**{markdown_text(quoted.strip())}** ({markdown_text(beside)}) on {standing}"]
     else:
         yield [f"**No score** on {standing}"]
-    remarks = [*(("Warning", one) for one in report.warnings)]
+    remarks = [*(("Warning", warning) for warning in report.warnings)]
     remarks += [("Note", phrases.note(note, report.tasks)) for note in report.notes]
     yield from ([f"> **{name}:** {markdown_text(text)}"] for name, text in remarks)
     scores = [[row.reward, row.metric, *_estimate(row.estimate, row.metric)] for row in score_rows(report)]
@@ -59,11 +59,11 @@ def _markdown(opened: OpenRun) -> Iterator[Sequence[str]]:
     yield from _section("Verdicts", ["status", "trials", "share"], verdicts)
     for view, groups in report.breakdown.items():
         firsts = [(name, group.tasks, *next(iter(group.metrics.items()))) for name, group in groups.items()]
-        rows = [[name, f"{tasks:,}", *_estimate(one, metric)] for name, tasks, metric, one in firsts]
+        rows = [[name, f"{tasks:,}", *_estimate(score, metric)] for name, tasks, metric, score in firsts]
         if len(rows) > 1:
             yield from _section(f"By {view}", [view, "tasks", firsts[0][2], "95% interval"], rows)
     failures = first_failures(opened.records())
-    rows = [[one.task_id, str(one.sample), one.state, shorten(one.reason, 120)] for one in failures]
+    rows = [[failure.task_id, str(failure.sample), failure.state, shorten(failure.reason, 120)] for failure in failures]
     yield from _section("First failures", ["task", "sample", "status", "reason"], rows)
     yield from _section("Reliability", ["what", "figure"], phrases.reliability(report))
     yield from _section("Provenance", ["what", "value"], phrases.provenance(run))
@@ -106,7 +106,7 @@ def _tasks(opened: OpenRun) -> Iterator[Sequence[object]]:
         own = counts.get(task_id, Counter())
         cut_off = own.pop("cut_off", 0)
         own[PENDING] = planned - own.total()
-        yield [task_id, planned, *(own[state] for state in STATES), *(one.share for one in sums), cut_off]
+        yield [task_id, planned, *(own[state] for state in STATES), *(task_sums.share for task_sums in sums), cut_off]
 
 
 def _marks(record: TrialRecord) -> Iterator[str]:

@@ -29,17 +29,17 @@ def value(number: float, metric: str) -> str:
     return figure(number) if metric == MEAN else f"{number:.1%}"
 
 
-def score(of: Estimate, metric: str) -> str:
-    is_range = of.value_if_missing_pass > of.value
-    return value(of.value, metric) + f" to {value(of.value_if_missing_pass, metric)}" * is_range
+def score(estimate: Estimate, metric: str) -> str:
+    is_range = estimate.value_if_missing_pass > estimate.value
+    return value(estimate.value, metric) + f" to {value(estimate.value_if_missing_pass, metric)}" * is_range
 
 
-def interval(of: Estimate, metric: str) -> str:
-    return f"{value(of.low, metric)} to {value(of.high, metric)}"
+def interval(estimate: Estimate, metric: str) -> str:
+    return f"{value(estimate.low, metric)} to {value(estimate.high, metric)}"
 
 
-def estimate(of: Estimate, metric: str) -> str:
-    return f"{score(of, metric)} [{value(of.low, metric)}, {value(of.high, metric)}]"
+def estimate(estimate: Estimate, metric: str) -> str:
+    return f"{score(estimate, metric)} [{value(estimate.low, metric)}, {value(estimate.high, metric)}]"
 
 
 def difference(number: float, metric: str) -> str:
@@ -67,9 +67,9 @@ def cut_off(replies: int) -> str:
     return "1 reply cut off" if replies == 1 else f"{replies:,} replies cut off"
 
 
-def taskset(name: str, version: str, tasks: int, of: int) -> str:
+def taskset(name: str, version: str, tasks: int, total: int) -> str:
     version = "(custom dataset)" if version == "custom" else version
-    return f"{name} {version}, " + (f"subset of {tasks:,}/{of:,} tasks" if tasks < of else counted(tasks, "task"))
+    return f"{name} {version}, " + (f"subset of {tasks:,}/{total:,} tasks" if tasks < total else counted(tasks, "task"))
 
 
 def scope(manifest: Manifest) -> str:
@@ -88,14 +88,14 @@ def in_order(counts: Mapping[Any, int], total: int) -> dict[str, int]:
     return {state: known[state] for state in STATES if known.get(state)}
 
 
-def note(of: Note, tasks: int) -> str:
-    trials = sum(map(len, of.samples.values()))
-    if not trials and len(of.tasks) == tasks > _TASKS_NAMED:
-        return f"all {tasks:,} tasks {of.text}"
+def note(note: Note, tasks: int) -> str:
+    trials = sum(map(len, note.samples.values()))
+    if not trials and len(note.tasks) == tasks > _TASKS_NAMED:
+        return f"all {tasks:,} tasks {note.text}"
     named = _first_few(
-        [_with_samples(task_id, of.samples.get(task_id, [])) for task_id in of.tasks[: _TASKS_NAMED + 1]]
+        [_with_samples(task_id, note.samples.get(task_id, [])) for task_id in note.tasks[: _TASKS_NAMED + 1]]
     )
-    return f"{counted(trials, 'answer') if trials else counted(len(of.tasks), 'task')} {of.text}: {named}"
+    return f"{counted(trials, 'answer') if trials else counted(len(note.tasks), 'task')} {note.text}: {named}"
 
 
 def _with_samples(task_id: str, samples: Sequence[int]) -> str:
@@ -154,7 +154,7 @@ def provenance(run: Run) -> Facts:
         ("Options", _pairs(manifest.options)),
         ("Solver", solver(run) + ", sanitized" * manifest.solver.sanitize),
         *lineage(run),
-        ("Sampling", _pairs({name: one for name, one in sampling.items() if one is not None})),
+        ("Sampling", _pairs({name: setting for name, setting in sampling.items() if setting is not None})),
         ("Labels", _pairs(run.spec.labels)),
         ("Sandbox", f"{manifest.tier}, {manifest.runtime.python}"),
         ("Limits", f"{size_text(limits.memory)}, {limits.time:g} s{scaled} for each test"),
@@ -187,16 +187,19 @@ def measures(report: Report) -> Facts:
 
 
 def _machinery(report: Report) -> Iterator[tuple[str, object]]:
-    if of := report.reliability:
-        yield "Got a capability verdict", _share(of.final_success, "of trials")
-        yield "At the first attempt", _share(of.first_attempt_success, "of trials")
-        yield "Retries per trial", of.retries_per_trial is not None and f"{of.retries_per_trial:.2f}"
-        yield "Failed attempts", of.setbacks and _numbers(of.setbacks.by_outcome)
-        yield "Infra errors", _numbers(of.infra_errors, "; ")
-        yield "CPU for a program", _percentiles(of.grading_cpu)
-        yield "Model latency", _percentiles(of.model_latency)
-        yield "Recorded", of.recorded and f"{counted(of.recorded, 'verdict')} that needed a judge or a live box"
-        yield "Shared process", of.shared_process and f"for {counted(of.shared_process, 'verdict')}, {SHARED_PROCESS}"
+    if stats := report.reliability:
+        yield "Got a capability verdict", _share(stats.final_success, "of trials")
+        yield "At the first attempt", _share(stats.first_attempt_success, "of trials")
+        yield "Retries per trial", stats.retries_per_trial is not None and f"{stats.retries_per_trial:.2f}"
+        yield "Failed attempts", stats.setbacks and _numbers(stats.setbacks.by_outcome)
+        yield "Infra errors", _numbers(stats.infra_errors, "; ")
+        yield "CPU for a program", _percentiles(stats.grading_cpu)
+        yield "Model latency", _percentiles(stats.model_latency)
+        yield "Recorded", stats.recorded and f"{counted(stats.recorded, 'verdict')} that needed a judge or a live box"
+        yield (
+            "Shared process",
+            stats.shared_process and f"for {counted(stats.shared_process, 'verdict')}, {SHARED_PROCESS}",
+        )
     yield "From the cache", report.cached and counted(report.cached, "verdict")
     yield "Flagged replies", _numbers(report.flags)
 
@@ -214,35 +217,37 @@ def _model_use(report: Report) -> Iterator[tuple[str, object]]:
 
 
 def verdict(record: TrialRecord) -> Facts:
-    of, used = record.verdict, record.verdict.resources
-    suites = list(of.suites.items())[:_MAX_FACTS]
+    verdict, used = record.verdict, record.verdict.resources
+    suites = list(verdict.suites.items())[:_MAX_FACTS]
     return _given(
-        ("Status", of.status + " (recorded: it cannot be replayed)" * of.recorded),
-        ("Grading", of.grading == "shared_process" and "shared process"),
-        ("Rewards", figures(of.rewards)),
-        ("Metrics", figures(of.metrics)),
-        *((f"{name.capitalize()} tests", f"{one.status}, {counted(one.tests, 'test')}") for name, one in suites),
+        ("Status", verdict.status + " (recorded: it cannot be replayed)" * verdict.recorded),
+        ("Grading", verdict.grading == "shared_process" and "shared process"),
+        ("Rewards", figures(verdict.rewards)),
+        ("Metrics", figures(verdict.metrics)),
+        *((f"{name.capitalize()} tests", f"{suite.status}, {counted(suite.tests, 'test')}") for name, suite in suites),
         ("CPU time", used.cpu_seconds and duration(used.cpu_seconds)),
         ("Peak memory", used.peak_memory_bytes and size_text(used.peak_memory_bytes)),
         ("Flags", record.answer and ", ".join(record.answer.flags)),
-        ("Notes", ", ".join(of.notes)),
+        ("Notes", ", ".join(verdict.notes)),
     )
 
 
-def call(of: ModelCall) -> str:
-    usage = of.reply.usage
+def call(call: ModelCall) -> str:
+    usage = call.reply.usage
     tokens = usage and f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out"
-    return _listed(of.reply.model, tokens, duration(of.latency_seconds), f"ended with {of.reply.finish_reason}")
+    return _listed(call.reply.model, tokens, duration(call.latency_seconds), f"ended with {call.reply.finish_reason}")
 
 
-def trace(of: Trace) -> str:
-    tokens = (of.input_tokens or of.output_tokens) and f"{of.input_tokens:,} tokens in, {of.output_tokens:,} out"
-    turns, took = of.turns and counted(of.turns, "turn"), of.seconds and duration(of.seconds)
-    return _listed(of.agent, of.model, turns, tokens, took, of.ending and f"ended with {of.ending}")
+def trace(trace: Trace) -> str:
+    tokens = (
+        trace.input_tokens or trace.output_tokens
+    ) and f"{trace.input_tokens:,} tokens in, {trace.output_tokens:,} out"
+    turns, took = trace.turns and counted(trace.turns, "turn"), trace.seconds and duration(trace.seconds)
+    return _listed(trace.agent, trace.model, turns, tokens, took, trace.ending and f"ended with {trace.ending}")
 
 
-def as_json(of: object, indent: int | None = 2) -> str:
-    return json.dumps(of, indent=indent, ensure_ascii=False, default=str)
+def as_json(data: object, indent: int | None = 2) -> str:
+    return json.dumps(data, indent=indent, ensure_ascii=False, default=str)
 
 
 def _given(*facts: tuple[str, object]) -> Facts:
@@ -254,7 +259,7 @@ def _listed(*parts: object) -> str:
 
 
 def _pairs(given: Mapping[str, Any]) -> str:
-    texts = {name: ",".join(map(str, one)) if isinstance(one, list) else str(one) for name, one in given.items()}
+    texts = {name: ",".join(map(str, item)) if isinstance(item, list) else str(item) for name, item in given.items()}
     return " ".join(f"{name}={shorten(text, 200)}" for name, text in texts.items())
 
 
@@ -266,8 +271,8 @@ def _numbers(by_name: Mapping[Any, int], separator: str = ", ") -> str:
     return separator.join(f"{number:,} {name}" for name, number in by_name.items())
 
 
-def _share(share: float | None, of: str) -> str:
-    return "" if share is None else f"{share:.1%} {of}"
+def _share(share: float | None, suffix: str) -> str:
+    return "" if share is None else f"{share:.1%} {suffix}"
 
 
 def _percentiles(times: Percentiles | None) -> str:

@@ -45,12 +45,12 @@ class ReportData(NamedTuple):
         cls, opened: OpenRun, records: Iterable[TrialRecord], attempts: Iterable[Attempt], failures: int
     ) -> "ReportData":
         report, planned = opened.report(), opened.trials_per_task()
-        board = TrialMatrix(list(planned), list(planned.values()))
-        records = _marking(board, records)
+        matrix = TrialMatrix(list(planned), list(planned.values()))
+        records = _marking(matrix, records)
         found = first_failures(records, failures)
         for _ in records:
             pass
-        return cls(opened.run, report, board, Timeline.from_spans(map(AttemptSpan.from_attempt, attempts)), found)
+        return cls(opened.run, report, matrix, Timeline.from_spans(map(AttemptSpan.from_attempt, attempts)), found)
 
 
 def first_failures(records: Iterable[TrialRecord], most: int = FAILURES_SHOWN) -> list[FailedTrial]:
@@ -74,8 +74,8 @@ def score_rows(report: Report) -> list[ScoreRow]:
     ]
 
 
-def _marking(board: TrialMatrix, records: Iterable[TrialRecord]) -> Iterator[TrialRecord]:
+def _marking(matrix: TrialMatrix, records: Iterable[TrialRecord]) -> Iterator[TrialRecord]:
     for record in records:
-        slot = board.starts[board.positions[record.task_id]] + record.sample
-        board.mark([slot], record.verdict.status.value, record.verdict.rewards)
+        slot = matrix.starts[matrix.positions[record.task_id]] + record.sample
+        matrix.mark([slot], record.verdict.status.value, record.verdict.rewards)
         yield record

@@ -96,7 +96,9 @@ def paired(differences: PerTask, alpha: float = ALPHA, span: float = 1.0) -> Pai
     counts, span = _divided(differences, unit), span / unit
     tasks, seen = counts.total(), mean(counts)
     squares = _squares(counts, 0.0)
-    imagined = math.fsum(one**4 * number for one, number in counts.items()) / squares if squares else span**2
+    imagined = (
+        math.fsum(difference**4 * number for difference, number in counts.items()) / squares if squares else span**2
+    )
     centre = seen * tasks / (tasks + 2)
     error = math.sqrt(((squares + imagined) / (tasks + 2) - centre**2) / (tasks + 2))
     if tasks == 1 or not error:

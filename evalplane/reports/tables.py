@@ -140,8 +140,10 @@ def _titles(groups: Sequence[Sequence[OpenRun]]) -> Iterator[str]:
     """Columns of one taskset say how they differ."""
     firsts = [(group[0].run, grading_settings(group[0])) for group in groups]
     for run, own in firsts:
-        keys = differing_keys([settings for other, settings in firsts if _title(other) == _title(run)])
-        graders = {settings["grader"] for other, settings in firsts if other.manifest.taskset == run.manifest.taskset}
+        keys = differing_keys([settings for other_run, settings in firsts if _title(other_run) == _title(run)])
+        graders = {
+            settings["grader"] for other_run, settings in firsts if other_run.manifest.taskset == run.manifest.taskset
+        }
         if len(graders) > 1 and "grader" not in keys:
             keys.append("grader")
         yield f"{_title(run)} [{settings_text(own, keys)}]" if keys else _title(run)
@@ -156,15 +158,15 @@ def _column(
     reward = reward or manifest.rewards[-1]
     metric = metric or usual_metric(list(shown.values()), reward)
     filled = {}
-    for key, entrant in shown.items():
-        scores, is_invalid = entrant.scores, entrant.validity is Validity.INVALID
-        check_metric(scores, reward, metric, entrant.name)
+    for key, compared in shown.items():
+        scores, is_invalid = compared.scores, compared.validity is Validity.INVALID
+        check_metric(scores, reward, metric, compared.name)
         filled[key] = Cell(
-            run_id=entrant.run.id,
-            validity=entrant.validity,
+            run_id=compared.run.id,
+            validity=compared.validity,
             score=None if is_invalid else estimate(scores.sums(reward), metric, scores.rewards[reward]),
             cut_off=scores.cut_off,
-            regrade_of=entrant.run.manifest.solver.run_id,
+            regrade_of=compared.run.manifest.solver.run_id,
             older_runs=[source.run.id for source in cells[key][1:]],
         )
     column = Column(
@@ -175,7 +177,7 @@ def _column(
         metric=metric,
         grader_digest=manifest.grader_digest,
     )
-    return column, filled, any(is_unbounded(metric, entrant.scores.rewards[reward]) for entrant in shown.values())
+    return column, filled, any(is_unbounded(metric, compared.scores.rewards[reward]) for compared in shown.values())
 
 
 def _notes(groups: Sequence[Sequence[OpenRun]], rows: Sequence[Row]) -> Iterator[str]:

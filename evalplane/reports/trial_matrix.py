@@ -89,7 +89,7 @@ class TrialMatrix:
 
 
 class Selection(NamedTuple):
-    board: TrialMatrix
+    matrix: TrialMatrix
     slots: Sequence[int]
     codes: bytes
 
@@ -98,7 +98,7 @@ class Selection(NamedTuple):
 
     def cells(self, states: Collection[str], skip: int, most: int) -> Iterator[TrialCell]:
         for found in islice(_state_pattern(states).finditer(self.codes), skip, skip + most):
-            yield self.board.cell(self.slots[found.start()])
+            yield self.matrix.cell(self.slots[found.start()])
 
 
 def _counts(codes: bytes | bytearray) -> dict[str, int]:

@@ -82,11 +82,13 @@ def serve(settings: Settings, config: ServerConfig, hosting: Hosting, until: Cal
 
         # One more than the cores, so that none idles while the API deals with a result.
         boxes = (usable_cores() + 1) * has_private_ray if config.rewards.boxes is None else config.rewards.boxes
-        desk = RewardService(settings, config, storage.database, boxes)
-        finder = TransactionBatcher(partial(tokens.find_each, storage.database), desk.slack)
-        service = Service(settings, config, storage, backend, planner, Reports(backend), has_started, desk, finder)
+        reward_service = RewardService(settings, config, storage.database, boxes)
+        finder = TransactionBatcher(partial(tokens.find_each, storage.database), reward_service.slack)
+        service = Service(
+            settings, config, storage, backend, planner, Reports(backend), has_started, reward_service, finder
+        )
         allow_open_files(_OPEN_FILES)
-        api = sockets.answer(stack, ApiApplication(service), listener, desk.keep_house)
+        api = sockets.answer(stack, ApiApplication(service), listener, reward_service.keep_house)
         gc.freeze()  # A full collection would otherwise walk every library, and hold up requests.
         stack.enter_context(announced(settings.home, url := sockets.listener_url(listener)))
         print(f"evalplane is serving on {url}", flush=True)

@@ -136,7 +136,7 @@ class Planner:
 
     def _claim(self) -> Claimed | None:
         held = dict(self._preparations)
-        owners = Counter(str(one.order.owner) for one in held.values())
+        owners = Counter(str(preparation.order.owner) for preparation in held.values())
         passed_over = [owner for owner, count in owners.items() if count >= _AT_ONCE_FOR_AN_OWNER]
         return submissions.claim(self._database, _LEASE_SECONDS, list(held), passed_over, self._bounds)
 

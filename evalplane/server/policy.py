@@ -93,7 +93,7 @@ class Policy:
         """A key must not follow a run to another address. And what the operator set is taken as it is now."""
         if given.keys() & {"name", "base_url"}:
             return {"name", "base_url", *_OPERATORS_FIELDS}
-        has_own_url = any(one.name == saved.name and one.url for one in self._config.endpoints)
+        has_own_url = any(endpoint.name == saved.name and endpoint.url for endpoint in self._config.endpoints)
         return _OPERATORS_FIELDS | ({"base_url"} if has_own_url else set()) if saved.name else set()
 
     def check_reward_limits(self, given: Limits) -> None:
@@ -103,7 +103,9 @@ class Policy:
     def _check_limits(self, given: Limits, *usual: Limits) -> None:
         """A taskset's own limits are always allowed."""
         for name in sorted(given.model_fields_set):
-            if getattr(given, name) > (most := max(getattr(one, name) for one in (self._config.max_limits, *usual))):
+            if getattr(given, name) > (
+                most := max(getattr(limits, name) for limits in (self._config.max_limits, *usual))
+            ):
                 raise Forbidden(f"limits.{name} may be up to {most:,} on this server")
 
     def _check_priority(self, priority: Priority) -> Priority:
@@ -127,14 +129,18 @@ class Policy:
         """None for an admin's own."""
         endpoints, url = self._config.endpoints, wanted.base_url
         fitting = [
-            one for one in endpoints if wanted.name in (None, one.name) and (one.covers(url) if url else one.url)
+            endpoint
+            for endpoint in endpoints
+            if wanted.name in (None, endpoint.name) and (endpoint.covers(url) if url else endpoint.url)
         ]
         if fitting and (url or len(fitting) == 1):
             return fitting[0]
         if self._is_admin and url:
             return None
-        offered = ", ".join(f"{one.name} ({one.url or one.url_pattern})" for one in endpoints) or "none"
-        if url or (wanted.name and wanted.name not in (one.name for one in endpoints)):
+        offered = (
+            ", ".join(f"{endpoint.name} ({endpoint.url or endpoint.url_pattern})" for endpoint in endpoints) or "none"
+        )
+        if url or (wanted.name and wanted.name not in (endpoint.name for endpoint in endpoints)):
             raise Forbidden(f"that is not one of this server's endpoints. It has: {offered}.")
         raise BadInput(f"say where the model is, with --endpoint NAME or --base-url URL. This server has: {offered}.")
 

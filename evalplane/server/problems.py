@@ -39,7 +39,7 @@ def problem_response(error: Exception) -> Response | None:
     if isinstance(error, EvalplaneError):
         return problem(next((status for kind, status in _STATUSES if isinstance(error, kind)), 503), str(error))
     if isinstance(error, RequestValidationError):
-        return problem(422, "; ".join(_cause(one["loc"], one["msg"]) for one in error.errors()[:5]))
+        return problem(422, "; ".join(_cause(detail["loc"], detail["msg"]) for detail in error.errors()[:5]))
     if isinstance(error, HTTPException):
         return problem(error.status_code, error.detail)
     return problem(400, "the request broke off") if isinstance(error, ClientDisconnect) else None

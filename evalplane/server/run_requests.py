@@ -69,7 +69,9 @@ def _record(service: Service, token: Token, request: RunRequest, key: str | None
         if (boxes := orchestrators.pools(service.database).get("boxes")) and boxes.problem:
             raise StopRun(f"no worker can grade: {boxes.problem}")
         text = canonical_json(request.model_dump(exclude_unset=True)).decode()
-        new = NewSubmission(run_id, token.owner, key, intent, text, [one.digest for one in request.uploads.values()])
+        new = NewSubmission(
+            run_id, token.owner, key, intent, text, [upload.digest for upload in request.uploads.values()]
+        )
         known = submissions.add(service.database, new, partial(objection, service.config.admission))
     if isinstance(known, str):
         raise Refusal(429, known)

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 Q = TypeVar("Q")
 A = TypeVar("A")
 
-_MOST = 256
+_MAX_BATCH = 256
 
 
 class TransactionBatcher(Generic[Q, A]):
@@ -29,9 +29,9 @@ class TransactionBatcher(Generic[Q, A]):
     async def _serve(self) -> None:
         try:
             while self._waiting:
-                group, self._waiting = self._waiting[:_MOST], self._waiting[_MOST:]
+                group, self._waiting = self._waiting[:_MAX_BATCH], self._waiting[_MAX_BATCH:]
                 await self._settle(group)
-                if len(self._waiting) < _MOST and (seconds := self._pause()):
+                if len(self._waiting) < _MAX_BATCH and (seconds := self._pause()):
                     await asyncio.sleep(seconds)
         finally:
             self._serving = None

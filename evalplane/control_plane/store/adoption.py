@@ -74,13 +74,16 @@ def adopt(connection: Connection, run: Run, batch: Sequence[Adopted]) -> int:
     if (locked := connection.execute(LOCK_RUN, (run_id,)).fetchone()) is None:
         return 0
     before = locked.last_sequence
-    names = {"tasks": array_text(one.task for one in batch), "samples": array_text(one.sample for one in batch)}
+    names = {
+        "tasks": array_text(adopted.task for adopted in batch),
+        "samples": array_text(adopted.sample for adopted in batch),
+    }
     rows = connection.execute(_OPEN, {"run": run_id, **names})
     taken = {row.position: batch[row.number] for row in rows if batch[row.number].record or row.stage == "solve"}
-    given = {trial: ("done" if one.record else "pending", one.answer) for trial, one in taken.items()}
+    given = {trial: ("done" if adopted.record else "pending", adopted.answer) for trial, adopted in taken.items()}
     connection.execute(_ADVANCE, {"run": run_id, "given": json.dumps(given), "trials": array_text(taken)})
-    done = [(trial, one.verdict, one.record) for trial, one in taken.items() if one.record]
-    results = [_result(before + number, *one) for number, one in enumerate(done, start=1)]
+    done = [(trial, adopted.verdict, adopted.record) for trial, adopted in taken.items() if adopted.record]
+    results = [_result(before + number, *fields) for number, fields in enumerate(done, start=1)]
     connection.execute(_RESULTS, {"run": run_id, "worker": ELSEWHERE, "rows": json.dumps(results)})
     if run.manifest.solver.model:
         _add_calls(connection, run, taken.values())

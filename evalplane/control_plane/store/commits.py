@@ -184,13 +184,17 @@ def commit(connection: Connection, run_id: str, endings: Sequence[Ending]) -> in
     accepted = _close_attempts(connection, run_id, endings)
     results = {trial: _result(ending) for trial, ending in accepted.items() if isinstance(ending, Graded)}
     results |= _retry_or_give_up(connection, run_id, {t: e for t, e in accepted.items() if isinstance(e, Failed)})
-    answers = {trial: (one.answer, one.grade_key) for trial, one in accepted.items() if isinstance(one, Solved)}
+    answers = {
+        trial: (ending.answer, ending.grade_key) for trial, ending in accepted.items() if isinstance(ending, Solved)
+    }
     if answers:
         connection.execute(_ADVANCE, {"run": run_id, "answers": json.dumps(answers), "trials": array_text(answers)})
         connection.execute(_FORGET_REPLIES, (run_id, list(answers)))
-    if kept := {trial: one.answer for trial, one in accepted.items() if isinstance(one, Graded) and one.answer}:
+    if kept := {
+        trial: ending.answer for trial, ending in accepted.items() if isinstance(ending, Graded) and ending.answer
+    }:
         connection.execute(_KEEP_ANSWERS, {"run": run_id, "answers": json.dumps(kept), "trials": array_text(kept)})
-    verdicts = {trial: one.verdict for trial, one in accepted.items() if isinstance(one, Graded)}
+    verdicts = {trial: ending.verdict for trial, ending in accepted.items() if isinstance(ending, Graded)}
     if settled := [trial for trial, verdict in verdicts.items() if verdict.recorded or verdict.traces]:
         connection.execute(_FORGET_REPLIES, (run_id, settled))
     total = run.last_sequence
@@ -234,7 +238,11 @@ def reopen_errors(connection: Connection, run_id: str) -> None:
 def _close_attempts(connection: Connection, run_id: str, endings: Sequence[Ending]) -> dict[int, Ending]:
     """The fence. Gives the endings whose attempts were still open, by trial."""
     by_token = {ending.token: ending for ending in endings}
-    failures = {one.token: (one.setback, storable(one.error)) for one in by_token.values() if isinstance(one, Failed)}
+    failures = {
+        ending.token: (ending.setback, storable(ending.error))
+        for ending in by_token.values()
+        if isinstance(ending, Failed)
+    }
     parameters = {"run": run_id, "failures": json.dumps(failures), "tokens": array_text(by_token)}
     accepted = {}
     for token, trial, trace_id in connection.execute(_CLOSE_ATTEMPTS, parameters):

@@ -36,8 +36,8 @@ _BEGIN = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_se
 
 
 class Database:
-    def __init__(self, url: str, patience: OutageTimer) -> None:
-        self.url, self._patience = url, patience
+    def __init__(self, url: str, outage_timer: OutageTimer) -> None:
+        self.url, self._outage_timer = url, outage_timer
         self._idle: queue.LifoQueue[Connection] = queue.LifoQueue()
         self._guard: Callable[[Connection], None] = lambda _: None
 
@@ -56,7 +56,7 @@ class Database:
             with self._translated():
                 return action()
 
-        return self._patience.retry("PostgreSQL", attempt)
+        return self._outage_timer.retry("PostgreSQL", attempt)
 
     def connect(self) -> Connection:
         try:

@@ -218,7 +218,7 @@ def exchange(
     if not found:
         return Decision()
     spending = found[0]
-    model = spending.model or next((one.model for one in settlements if one.model), None)
+    model = spending.model or next((settlement.model for settlement in settlements if settlement.model), None)
     facts = {**vars(caller), "budget": None, "waiting": bool(requests), "now": endpoint.now}
     changes, _, (limits,), (opened,) = in_one_trip(
         connection,
@@ -359,14 +359,16 @@ class _Pace:
         self._latest = self._now + _HORIZON_SECONDS + 2 * slowness
         self._interval = _SPACING / limits.requests_per_second if limits.requests_per_second else 0.0
         self.next_free: float = endpoint.next_start
-        self.paused_until: float = max([endpoint.paused_until, *(self._now + one.pause_seconds for one in settlements)])
+        self.paused_until: float = max(
+            [endpoint.paused_until, *(self._now + settlement.pause_seconds for settlement in settlements)]
+        )
         self.cut_at: float = endpoint.cut_at
         most: int = limits.concurrency
         is_throttled = endpoint.throttle is not None and self._now < self.cut_at + _THROTTLE_KEPT_SECONDS
         allowed = (endpoint.throttle if is_throttled else most) + _GROWTH * sum(
-            one.outcome == "ok" for one in settlements
+            settlement.outcome == "ok" for settlement in settlements
         )
-        if pushbacks := sum(one.pushed_back for one in settlements):
+        if pushbacks := sum(settlement.pushed_back for settlement in settlements):
             allowed, self.cut_at = max(1, min(allowed, most) - pushbacks), self._now
         self.throttle: float | None = allowed if allowed < most else None
         self.at_once: int = int(self.throttle or limits.concurrency)
@@ -385,9 +387,9 @@ class _Pace:
 
 def _settled_rows(settlements: Sequence[Settlement], model: str | None) -> dict[str, Any]:
     rows = []
-    for one in settlements:
-        is_other = one.model not in (None, model)
-        outcome, answer = ("other_model", None) if is_other else (one.outcome, one.answer)
-        usage = dict(one.usage) if one.usage else {"output_tokens": one.output_tokens}
-        rows.append({"id": one.id, "outcome": outcome, "error": one.error, "answer": answer, **usage})
-    return {"rows": json.dumps(rows), "ids": [one.id for one in settlements]}
+    for settlement in settlements:
+        is_other = settlement.model not in (None, model)
+        outcome, answer = ("other_model", None) if is_other else (settlement.outcome, settlement.answer)
+        usage = dict(settlement.usage) if settlement.usage else {"output_tokens": settlement.output_tokens}
+        rows.append({"id": settlement.id, "outcome": outcome, "error": settlement.error, "answer": answer, **usage})
+    return {"rows": json.dumps(rows), "ids": [settlement.id for settlement in settlements]}

@@ -104,24 +104,24 @@ class FolderRun(RunFromFiles):
             self.description = head.description
             try:
                 self.tasks = [
-                    Listed.from_row(_row(TaskRow, INPUTS, one))
-                    for one in islice(found, max(0, self.run.manifest.tasks))
+                    Listed.from_row(_row(TaskRow, INPUTS, line))
+                    for line in islice(found, max(0, self.run.manifest.tasks))
                 ]
             except UnicodeError:
                 raise Unreadable(INPUTS, "a task's data is not UTF-8") from None
             self._check_plan()
-            for one in islice(found, min(head.files, MAX_TRIALS)):
-                row = _row(FileRow, INPUTS, one)
-                self._files[row.digest] = one[1], len(row.base64) * 3 // 4
-            places = TrialNumbers(self.tasks)
-            for one in found:
-                answer = _row(AnswerRow, INPUTS, one)
-                self._place(self._answers, places.number(answer.task_id, answer.sample), INPUTS, one)
+            for line in islice(found, min(head.files, MAX_TRIALS)):
+                row = _row(FileRow, INPUTS, line)
+                self._files[row.digest] = line[1], len(row.base64) * 3 // 4
+            trial_numbers = TrialNumbers(self.tasks)
+            for line in found:
+                answer = _row(AnswerRow, INPUTS, line)
+                self._place(self._answers, trial_numbers.number(answer.task_id, answer.sample), INPUTS, line)
 
     def _index_traces(self) -> None:
-        places = TrialNumbers(self.tasks)
+        trial_numbers = TrialNumbers(self.tasks)
         for trace, found in self._trace_lines():
-            self._place(self._traces, places.number(trace.task_id, trace.sample), TRACES, found)
+            self._place(self._traces, trial_numbers.number(trace.task_id, trace.sample), TRACES, found)
         if _NONE not in self._traces:
             self.run = self.run.model_copy(update={"state": "finished", "finished_at": self.run.created_at})
 

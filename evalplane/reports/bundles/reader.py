@@ -123,11 +123,13 @@ class Bundle(RunFromFiles):
         return digest in (sha256(plain), sha256(plain + b"\n"))
 
     def _slots(self) -> Iterator[Slot]:
-        places = TrialNumbers(self.tasks)
+        trial_numbers = TrialNumbers(self.tasks)
         with ExitStack() as stack:
 
             def cursor(model: type[R], name: str) -> _Cursor[R]:
-                return stack.enter_context(closing(_Cursor(self._rows(model, name), name, places, self.findings)))
+                return stack.enter_context(
+                    closing(_Cursor(self._rows(model, name), name, trial_numbers, self.findings))
+                )
 
             trials, answers = cursor(TrialRow, rows.TRIALS), cursor(AnswerRow, rows.ANSWERS)
             verdicts = cursor(VerdictRow, rows.VERDICTS)
@@ -145,8 +147,8 @@ class Bundle(RunFromFiles):
                 self._artifacts.update(given.files.values() if given else ())
                 record = TrialRecord(sequence=place + 1, answer=given, **vars(verdict[0])) if verdict else None
                 yield Slot(*name, given, record)
-            for one in (trials, answers, verdicts):
-                one.take(places.total)
+            for remaining in (trials, answers, verdicts):
+                remaining.take(trial_numbers.total)
 
     def _check_row(
         self, kind: FindingKind, file: str, digest: str | None, row: tuple[object, bytes] | None, name: tuple[str, int]
@@ -174,16 +176,20 @@ class _Cursor(Generic[R]):
     """Walks one file's rows in step with the planned trials."""
 
     def __init__(
-        self, found: Generator[tuple[R, bytes], None, None], name: str, places: TrialNumbers, findings: FindingLog
+        self,
+        found: Generator[tuple[R, bytes], None, None],
+        name: str,
+        trial_numbers: TrialNumbers,
+        findings: FindingLog,
     ) -> None:
-        self._found, self._name, self._places, self._findings = found, name, places, findings
+        self._found, self._name, self._trial_numbers, self._findings = found, name, trial_numbers, findings
         self._next = next(found, None)
         self._strays = 0
 
     def take(self, place: int) -> tuple[R, bytes] | None:
         while held := self._next:
             row = held[0]
-            if (own := self._places.number(row.task_id, row.sample)) is not None and own > place:
+            if (own := self._trial_numbers.number(row.task_id, row.sample)) is not None and own > place:
                 break
             self._next = next(self._found, None)
             if own == place:

@@ -28,7 +28,7 @@ class RowCounter:
     """Takes the slots, then the attempts, then the calls."""
 
     def __init__(self, contents: Contents) -> None:
-        self._contents, self._places = contents, TrialNumbers(contents.tasks)
+        self._contents, self._trial_numbers = contents, TrialNumbers(contents.tasks)
         self.tally = Tally(contents.run.manifest, {task.task_id: task.trials for task in contents.tasks})
         self._judged = bytearray()
 
@@ -44,5 +44,5 @@ class RowCounter:
         return self.tally.report(contents.run, model, contents.description, setbacks)
 
     def _was_judged(self, task_id: str, sample: int) -> bool:
-        place = self._places.number(task_id, sample)
+        place = self._trial_numbers.number(task_id, sample)
         return place is not None and bool(self._judged[place])

@@ -87,7 +87,9 @@ def breakdowns(report: Report) -> list[tuple[str, list[IntervalRow], int]]:
 
 def scale(rows: Sequence[Sequence[Any]]) -> Scale:
     estimates = [IntervalRow(*row).estimate for row in rows]
-    return Scale(min(0.0, *(one.low for one in estimates)), max(1.0, *(one.high for one in estimates)))
+    return Scale(
+        min(0.0, *(estimate.low for estimate in estimates)), max(1.0, *(estimate.high for estimate in estimates))
+    )
 
 
 def reach(low: float, high: float) -> float:
@@ -95,8 +97,8 @@ def reach(low: float, high: float) -> float:
     return round_up(min(max(abs(low), abs(high), 0.005), 1e307))
 
 
-def samples_text(board: TrialMatrix) -> str:
-    fewest, most = min(board.trials), max(board.trials)
+def samples_text(matrix: TrialMatrix) -> str:
+    fewest, most = min(matrix.trials), max(matrix.trials)
     return f"{fewest:,} to " * (fewest < most) + f"{counted(most, 'sample')} of each"
 
 
@@ -109,12 +111,12 @@ def segments(counts: Mapping[str, int], total: int) -> Iterator[Segment]:
             start += number / total
 
 
-def timeline(of: Timeline) -> TimelineChart:
-    seconds = max(of.end - of.start, 0.001)
+def timeline(timeline: Timeline) -> TimelineChart:
+    seconds = max(timeline.end - timeline.start, 0.001)
     steps = [round_up(seconds / 5)] if seconds <= 50 else [*_ROUND_SECONDS, _DAY * round_up(seconds / 5 / _DAY)]
-    step = next(one for one in steps if one >= seconds / 5.001)
+    step = next(size for size in steps if size >= seconds / 5.001)
     ticks = [(n * step / seconds, phrases.duration(n * step)) for n in range(5) if n * step / seconds < 0.93]
-    return _lanes(of, seconds, ticks) if of.spans else _columns(of, seconds, ticks)
+    return _lanes(timeline, seconds, ticks) if timeline.spans else _columns(timeline, seconds, ticks)
 
 
 def round_up(value: float) -> float:
@@ -129,12 +131,12 @@ def attempt_kind(stage: str, outcome: str | None) -> str:
     return "open" if outcome is None else "released" if outcome in ("released", "cancelled") else "failed"
 
 
-def _lanes(of: Timeline, seconds: float, ticks: list[tuple[float, str]]) -> TimelineChart:
+def _lanes(timeline: Timeline, seconds: float, ticks: list[tuple[float, str]]) -> TimelineChart:
     """Each attempt takes the first lane that is free."""
     busy: list[tuple[float, int]] = []
     free: list[int] = []
     lanes = []
-    for span in of.spans:
+    for span in timeline.spans:
         while busy and busy[0][0] <= span.start:
             heapq.heappush(free, heapq.heappop(busy)[1])
         lanes.append(lane := heapq.heappop(free) if free else len(busy))
@@ -143,26 +145,26 @@ def _lanes(of: Timeline, seconds: float, ticks: list[tuple[float, str]]) -> Time
     marks = [
         ChartMark(
             attempt_kind(span.stage, span.outcome),
-            min((span.start - of.start) / seconds, 0.997),
+            min((span.start - timeline.start) / seconds, 0.997),
             max((span.end - span.start) / seconds - 0.002, 0.003),
             round(lane * pitch, 2),
             round(pitch * 0.75, 2),
             f"{span.task_id}, sample {span.sample}: {span.stage}, {span.outcome or 'open'}, "
             + phrases.duration(span.end - span.start),
         )
-        for span, lane in zip(of.spans, lanes, strict=True)
+        for span, lane in zip(timeline.spans, lanes, strict=True)
     ]
     totals = _by_kind(Counter(mark.kind for mark in marks))
     caption = "One bar for each attempt, from its claim to its commit."
     return TimelineChart(marks, math.ceil((max(lanes) + 1) * pitch), ticks, totals, caption)
 
 
-def _columns(of: Timeline, seconds: float, ticks: list[tuple[float, str]]) -> TimelineChart:
+def _columns(timeline: Timeline, seconds: float, ticks: list[tuple[float, str]]) -> TimelineChart:
     """Commits come about twice a second, so that narrower columns than a second would show only that beat."""
     merged = next((count for count in (1, 2, 3, 5) if seconds / SLICES * count >= 1), 6)
     width, totals = merged / SLICES, Counter[str]()
     columns = [Counter[str]() for _ in range(SLICES // merged)]
-    for part in of.slices:
+    for part in timeline.slices:
         columns[part.number // merged][kind := attempt_kind(part.stage, part.outcome)] += part.attempts
         totals[kind] += part.attempts
     peak, marks = max(column.total() for column in columns), []

@@ -74,7 +74,10 @@ def _chart(series: Series, metric: str) -> _Chart:
     labels = _labels(series)
     xs = {label: round(_LEFT + 24 + share * (_RIGHT - _LEFT - 48), 1) for label, share in _places(labels).items()}
     estimates = [point.score for points in series.values() for point in points]
-    lowest, highest = min((one.low for one in estimates), default=0), max((one.high for one in estimates), default=1)
+    lowest, highest = (
+        min((estimate.low for estimate in estimates), default=0),
+        max((estimate.high for estimate in estimates), default=1),
+    )
     step = round_up(max(highest / 6 - lowest / 6, 0.002))
     first = math.floor(lowest / step + 1e-9)
     last = max(math.ceil(highest / step - 1e-9), first + 1)

@@ -39,7 +39,7 @@ class Excerpts:
     """One for each page. What is shown first gets the room and the time, and the rest still gets its start."""
 
     def __init__(self, max_each: int = 100_000, max_total: int = 1_000_000) -> None:
-        self._most, self._room, self._seconds = max_each, max_total, _COLOURING_SECONDS
+        self._max_each, self._room, self._seconds = max_each, max_total, _COLOURING_SECONDS
 
     def exact(self, text: str) -> Markup:
         """For a test's values, where a carriage return may be the whole difference."""
@@ -78,7 +78,7 @@ class Excerpts:
         return Markup("".join(_span(kind, piece) for kind, piece in self._pieces(text, language)))
 
     def _cut(self, text: str) -> tuple[str, Markup]:
-        kept = "\n".join(text[: max(min(self._most, self._room), _LEAST)].split("\n", _MAX_LINES)[:_MAX_LINES])
+        kept = "\n".join(text[: max(min(self._max_each, self._room), _LEAST)].split("\n", _MAX_LINES)[:_MAX_LINES])
         self._room -= len(kept)
         note = Markup('<span class="cut">{:,} more characters are not shown</span>').format(len(text) - len(kept))
         return kept, note if len(kept) < len(text) else Markup()

@@ -39,8 +39,8 @@ class Grid(NamedTuple):
     caption: str
 
 
-def lay_out(board: TrialMatrix) -> Grid:
-    tasks, samples = len(board.task_ids), max(board.trials)
+def lay_out(matrix: TrialMatrix) -> Grid:
+    tasks, samples = len(matrix.task_ids), max(matrix.trials)
     is_exact = tasks <= _MAX_TASKS and samples <= _MAX_SAMPLES and tasks * samples <= _MAX_CELLS
     step = 1 if is_exact else -(-tasks // _MAX_SHARED_COLUMNS)
     pitch = 21 if tasks <= 50 else 15 if is_exact and samples <= 4 and tasks <= 420 else 10
@@ -49,21 +49,21 @@ def lay_out(board: TrialMatrix) -> Grid:
     for first in range(0, tasks, step * COLUMNS_OF_A_BLOCK):
         columns, paths = [], defaultdict[str, list[str]](list)
         for place, task in enumerate(range(first, min(first + step * COLUMNS_OF_A_BLOCK, tasks), step)):
-            slots, x = board.span(task, step), place * pitch
-            counts, last = board.counts(slots), min(task + step, tasks) - 1
-            for state, y, height in _cells(board, slots, row, width) if is_exact else _shares(counts):
+            slots, x = matrix.span(task, step), place * pitch
+            counts, last = matrix.counts(slots), min(task + step, tasks) - 1
+            for state, y, height in _cells(matrix, slots, row, width) if is_exact else _shares(counts):
                 paths[state].append(f"M{x} {y:g}h{width}v{height:g}h-{width}z")
-            name = board.task_ids[task] + (f" to {board.task_ids[last]}" if last > task else "")
+            name = matrix.task_ids[task] + (f" to {matrix.task_ids[last]}" if last > task else "")
             title = f"{name}: " + ", ".join(f"{number:,} {state}" for state, number in counts.items())
-            columns.append(GridColumn(x, title, board.task_ids[task], task, last - task + 1, len(slots)))
+            columns.append(GridColumn(x, title, matrix.task_ids[task], task, last - task + 1, len(slots)))
         blocks.append(
-            GridBlock(board.task_ids[first], columns, {state: "".join(parts) for state, parts in paths.items()})
+            GridBlock(matrix.task_ids[first], columns, {state: "".join(parts) for state, parts in paths.items()})
         )
     return Grid(blocks, pitch, width, samples * row if is_exact else _SHARED_HEIGHT, _caption(is_exact, samples, step))
 
 
-def _cells(board: TrialMatrix, slots: range, row: int, width: int) -> Iterator[tuple[str, float, float]]:
-    codes = board.codes[slots.start : slots.stop]
+def _cells(matrix: TrialMatrix, slots: range, row: int, width: int) -> Iterator[tuple[str, float, float]]:
+    codes = matrix.codes[slots.start : slots.stop]
     if row >= 8:
         yield from ((STATES[code], sample * row, min(width, row - 1)) for sample, code in enumerate(codes))
         return

@@ -39,14 +39,14 @@ def compare_page(
             *(source.run for source in viewer.files.values()),
             *runs.matching(viewer.database, "", None, _RUNS_OFFERED),
         ]
-        offered = list({one.id: one for one in [*recent, *chosen]}.values())
+        offered = list({choice.id: choice for choice in [*recent, *chosen]}.values())
         if chosen:  # Those that can be compared with it come first.
-            offered.sort(key=lambda one: one.manifest.dataset.digest != chosen[0].manifest.dataset.digest)
+            offered.sort(key=lambda choice: choice.manifest.dataset.digest != chosen[0].manifest.dataset.digest)
         values: dict[str, Any] = {"comparison": None, "refusal": "", "can_force": False, "scores": []}
         if len(sources) == 2:
             with ThreadPoolExecutor(2) as both:
-                entrants = list(map(ComparedRun, "AB", chosen, both.map(lambda source: source.scores(), sources)))
-            values |= _compared(entrants, score, force)
+                compared_runs = list(map(ComparedRun, "AB", chosen, both.map(lambda source: source.scores(), sources)))
+            values |= _compared(compared_runs, score, force)
         return page(
             request,
             "compare.html",
@@ -60,17 +60,17 @@ def compare_page(
         )
 
 
-def _compared(entrants: list[ComparedRun], score: str, force: bool) -> dict[str, Any]:
-    scores = [one for one in _format_scores(entrants[0]) if one in _format_scores(entrants[1])]
+def _compared(compared_runs: list[ComparedRun], score: str, force: bool) -> dict[str, Any]:
+    scores = [name for name in _format_scores(compared_runs[0]) if name in _format_scores(compared_runs[1])]
     metric, _, reward = (score if score in scores else "").partition(" ")
     try:
-        comparison: Comparison = compare(entrants, reward=reward or None, metric=metric or None, force=force)
+        comparison: Comparison = compare(compared_runs, reward=reward or None, metric=metric or None, force=force)
     except BadInput as error:
         refusal, hint, _ = str(error).partition(" To compare them anyway")
         return {"refusal": refusal, "can_force": bool(hint)}
     return {"comparison": comparison, "scores": scores}
 
 
-def _format_scores(entrant: ComparedRun) -> list[str]:
-    scores, ks = entrant.scores, entrant.run.manifest.k
+def _format_scores(compared: ComparedRun) -> list[str]:
+    scores, ks = compared.scores, compared.run.manifest.k
     return [f"{metric} {reward}" for reward in reversed(scores.rewards) for metric in metric_names(scores, reward, ks)]

@@ -32,10 +32,10 @@ def trial(run_id: str, task_id: str, sample: int) -> str:
     return _address(f"{report(run_id)}/trial", task=task_id, sample=sample)
 
 
-def column(run_id: str, of: GridColumn) -> str:
-    if of.tasks > 1:
-        return trials(run_id, tasks=f"{of.first_task + 1}-{of.first_task + of.tasks}")
-    return trial(run_id, of.task_id, 0) if of.trials == 1 else trials(run_id, task=of.task_id)
+def column(run_id: str, column: GridColumn) -> str:
+    if column.tasks > 1:
+        return trials(run_id, tasks=f"{column.first_task + 1}-{column.first_task + column.tasks}")
+    return trial(run_id, column.task_id, 0) if column.trials == 1 else trials(run_id, task=column.task_id)
 
 
 def compare(*run_ids: str) -> str:

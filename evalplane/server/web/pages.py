@@ -32,18 +32,18 @@ _MEDIA_TYPES = {"html": "text/html", "md": "text/markdown", "json": "application
 @router.get("/runs/{run_id}")
 def report_page(viewer: TheViewer, token: TheToken, request: Request, run_id: str) -> Response:
     with viewer.making_a_page():
-        sheet = viewer.open_for_scores(run_id).sheet()
-        hides_tests, other_grader = not may_read_tests(token, sheet.run), grader_notice(sheet.run)
+        data = viewer.open_for_scores(run_id).sheet()
+        hides_tests, other_grader = not may_read_tests(token, data.run), grader_notice(data.run)
         if hides_tests:
-            run, report = visible_run(token, sheet.run), visible_report(token, sheet.run, sheet.report)
-            sheet = sheet._replace(run=run, report=report, failures=[], problem=sheet.problem and HIDDEN)
-        is_live = run_id not in viewer.files and not (sheet.run.finished_at and sheet.is_checked)
-        so_far = overview.spent(viewer.database, run_id, sheet.run.spec.budget) if is_live else None
-        crumbs = _crumbs(sheet.run)
+            run, report = visible_run(token, data.run), visible_report(token, data.run, data.report)
+            data = data._replace(run=run, report=report, failures=[], problem=data.problem and HIDDEN)
+        is_live = run_id not in viewer.files and not (data.run.finished_at and data.is_checked)
+        so_far = overview.spent(viewer.database, run_id, data.run.spec.budget) if is_live else None
+        crumbs = _crumbs(data.run)
         return renderer.page(
             request,
             "report.html",
-            sheet=sheet,
+            data=data,
             so_far=so_far,
             is_live=is_live,
             hides_tests=hides_tests,
@@ -78,12 +78,12 @@ def trials_page(
         raise BadInput(f"there is no status {shorten(status)!r}. There are: {', '.join(STATES)}.")
     with viewer.making_a_page():
         source = viewer.open(token, run_id)
-        board = source.board()
+        matrix = source.board()
         if tasks:
             first, last = map(int, tasks.split("-"))
-            selection = board.within(board.span(min(first - 1, len(board.task_ids)), max(last - first + 1, 0)))
+            selection = matrix.within(matrix.span(min(first - 1, len(matrix.task_ids)), max(last - first + 1, 0)))
         else:
-            selection = board.of_tasks(task)
+            selection = matrix.of_tasks(task)
         counts = selection.counts()
         failures = [counts[state] for state in UNSUCCESSFUL if state in counts]
         is_offered = len(failures) > 1 or status == _ANY_FAILURE
@@ -120,12 +120,15 @@ def trial_page(
 ) -> Response:
     with viewer.making_a_page():
         source = viewer.open(token, run_id)
-        board = source.board()
-        if task not in board.positions:
+        matrix = source.board()
+        if task not in matrix.positions:
             raise NotFound(f"run {run_id} has no task {shorten(task)!r}.")
-        if sample >= len(slots := board.span(board.positions[task])):
+        if sample >= len(slots := matrix.span(matrix.positions[task])):
             raise NotFound(f"{task} has {counted(len(slots), 'trial')} in this run, counted from 0.")
-        cell, first = board.cell(slots[sample]), max(0, min(sample - _SAMPLES_AROUND, len(slots) - 2 * _SAMPLES_AROUND))
+        cell, first = (
+            matrix.cell(slots[sample]),
+            max(0, min(sample - _SAMPLES_AROUND, len(slots) - 2 * _SAMPLES_AROUND)),
+        )
         trial = source.trial(cell)
         talk = _talk(trial.record)
         return renderer.page(
@@ -137,8 +140,8 @@ def trial_page(
             record=trial.record,
             attempts=trial.attempts,
             statement="" if talk["calls"] else trial.statement,
-            samples=[board.cell(slot) for slot in slots[first : first + 2 * _SAMPLES_AROUND]],
-            neighbours=board.nearest(slots[sample], UNSUCCESSFUL),
+            samples=[matrix.cell(slot) for slot in slots[first : first + 2 * _SAMPLES_AROUND]],
+            neighbours=matrix.nearest(slots[sample], UNSUCCESSFUL),
             excerpts=Excerpts(),
             is_live=run_id not in viewer.files and not trial.record,
             crumbs=_crumbs(source.run, ("Trials", links.trials(run_id)), (task, "")),

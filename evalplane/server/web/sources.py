@@ -58,15 +58,15 @@ class FileSource:
         self._copies = tempfile.TemporaryFile()  # noqa: SIM115 - It lives as long as the process.
         self._places: dict[tuple[str, int, type], list[tuple[int, int]]] = defaultdict(list)
         records, attempts = map(self._copied, opened.records()), map(self._copied, opened.attempts())
-        self._sheet, self._scores = ReportData.of_rows(opened, records, attempts, FAILURES_SHOWN), opened.scores()
+        self._report_data, self._scores = ReportData.of_rows(opened, records, attempts, FAILURES_SHOWN), opened.scores()
         self._copies.flush()
         self.run = self.run.model_copy(update={"cut_off": self._scores.cut_off})
 
     def board(self) -> TrialMatrix:
-        return self._sheet.board
+        return self._report_data.board
 
     def sheet(self) -> ReportData:
-        return self._sheet
+        return self._report_data
 
     def scores(self) -> Scores:
         return self._scores

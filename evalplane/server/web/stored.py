@@ -30,7 +30,7 @@ class Rows:
 
     def __init__(self, storage: Storage) -> None:
         self._database, self._lock = storage.database, threading.RLock()
-        self._board: TrialMatrix | None = None
+        self._matrix: TrialMatrix | None = None
         self._slots: list[int] = []  # These two go by a trial's position in the queue.
         self._tasks: list[int] = []
         self._sequence = self._removed = 0
@@ -39,14 +39,14 @@ class Rows:
         self._report: tuple[Run, Report] | None = None
         self._timeline: tuple[Run, Timeline] | None = None
 
-    def board(self, run: Run) -> TrialMatrix:
+    def matrix(self, run: Run) -> TrialMatrix:
         with self._lock:
             # Errors that are retried leave the run, and their sequence numbers stay unused.
-            if self._board is None or run.last_sequence - run.committed > self._removed:
-                self._board = self._read_anew(run)
+            if self._matrix is None or run.last_sequence - run.committed > self._removed:
+                self._matrix = self._read_anew(run)
             elif run.last_sequence > self._sequence:
-                self._mark(self._board, *overview.results_after(self._database, run.id, self._sequence))
-            return self._board
+                self._mark(self._matrix, *overview.results_after(self._database, run.id, self._sequence))
+            return self._matrix
 
     def scores(self, run: Run) -> Scores:
         with self._lock:
@@ -72,27 +72,27 @@ class Rows:
             results = beside.submit(overview.results_after, self._database, run.id, 0)
             tasks = beside.submit(overview.tasks, self._database, run.id)
             queue = overview.queue(self._database, run.id)
-            board = TrialMatrix(*tasks.result())
-            if not 0 < len(queue.positions) == len(board.codes):
+            matrix = TrialMatrix(*tasks.result())
+            if not 0 < len(queue.positions) == len(matrix.codes):
                 raise NotFound(f"run {run.id} was deleted")
-            slots, of_tasks, starts = [0] * len(board.codes), [0] * len(board.codes), board.starts
+            slots, of_tasks, starts = [0] * len(matrix.codes), [0] * len(matrix.codes), matrix.starts
             for position, task, sample in zip(*queue, strict=True):
                 slots[position], of_tasks[position] = starts[task] + sample, task
             found = results.result()
         self._slots, self._tasks, self._untallied, self._tally = slots, of_tasks, [], None
         self._removed = run.last_sequence - run.committed
-        self._mark(board, *found)
-        return board
+        self._mark(matrix, *found)
+        return matrix
 
-    def _mark(self, board: TrialMatrix, found: list[overview.Alike], sequence: int) -> None:
+    def _mark(self, matrix: TrialMatrix, found: list[overview.Alike], sequence: int) -> None:
         for status, rewards, positions in found:
-            board.mark(map(self._slots.__getitem__, positions), status, rewards)
+            matrix.mark(map(self._slots.__getitem__, positions), status, rewards)
         self._untallied += found
         self._sequence = sequence
 
     def _tallied(self, run: Run) -> Tally:
-        board = self.board(run)
-        self._tally = self._tally or Tally(run.manifest, dict(zip(board.task_ids, board.trials, strict=True)))
+        matrix = self.matrix(run)
+        self._tally = self._tally or Tally(run.manifest, dict(zip(matrix.task_ids, matrix.trials, strict=True)))
         for status, rewards, positions in self._untallied:
             self._tally.add_alike(Status(status), rewards, list(map(self._tasks.__getitem__, positions)))
         self._untallied = []
@@ -105,21 +105,21 @@ class StoreSource:
         self._rows, self._storage, self._checker = rows, storage, checker
 
     def board(self) -> TrialMatrix:
-        return self._rows.board(self.run)
+        return self._rows.matrix(self.run)
 
     def sheet(self) -> ReportData:
         with ThreadPoolExecutor(1) as beside:
             timeline = beside.submit(self._rows.timeline, run := self.run)
-            board, (report, is_unchanged) = self.board(), self._rows.report(run)
+            matrix, (report, is_unchanged) = self.board(), self._rows.report(run)
         # A command's run holds no lease for a moment now and then, and looks stopped.
         is_at_rest = run.finished_at or (run.state == "stopped" and is_unchanged)
-        cells = board.first_of_tasks(UNSUCCESSFUL, FAILURES_SHOWN)
+        cells = matrix.first_of_tasks(UNSUCCESSFUL, FAILURES_SHOWN)
         failures = [FailedTrial(*cell[1:4], reason) for cell, reason in zip(cells, self.reasons(cells), strict=True)]
         checked = self._checker.report(run) if is_at_rest else None
         if not checked and (cut_off := self._cut_off()):
             report = report.model_copy(update={"flags": {"cut_off": cut_off}})
         return ReportData(
-            run, checked or report, board, timeline.result(), failures, checked is not None, self._checker.problem(run)
+            run, checked or report, matrix, timeline.result(), failures, checked is not None, self._checker.problem(run)
         )
 
     def scores(self) -> Scores:

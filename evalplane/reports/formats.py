@@ -52,7 +52,8 @@ def _markdown(opened: OpenRun) -> Iterator[Sequence[str]]:
     yield from _section("Scores", ["reward", "metric", "score", "95% interval"], scores)
     if meanings := phrases.reward_meanings(report.taskset, report.metrics):
         yield [f"Rewards: {markdown_text(meanings)}."]
-    yield from [[f"Method: {markdown_text(report.interval_method)}."]] * bool(scores)
+    if scores:
+        yield [f"Method: {markdown_text(report.interval_method)}."]
     yield from _section("Other means", ["name", "mean"], phrases.measures(report))
     counts = phrases.in_order(report.counts, report.trials)
     verdicts = [[name, f"{number:,}", f"{number / report.trials:.1%}"] for name, number in counts.items()]

@@ -30,8 +30,9 @@ def value(number: float, metric: str) -> str:
 
 
 def score(estimate: Estimate, metric: str) -> str:
-    is_range = estimate.value_if_missing_pass > estimate.value
-    return value(estimate.value, metric) + f" to {value(estimate.value_if_missing_pass, metric)}" * is_range
+    if estimate.value_if_missing_pass > estimate.value:
+        return f"{value(estimate.value, metric)} to {value(estimate.value_if_missing_pass, metric)}"
+    return value(estimate.value, metric)
 
 
 def interval(estimate: Estimate, metric: str) -> str:
@@ -52,9 +53,10 @@ def duration(seconds: float) -> str:
         return f"{seconds * 1000:.3g} ms" if 0 < seconds < 0.9995 else f"{round(seconds, 1):g} s"
     for large, large_unit, small, small_unit in ((86_400, "d", 3600, "h"), (3600, "h", 60, "min")):
         if (whole := round(seconds / small) * small) >= large:
-            return f"{whole // large} {large_unit}" + f" {whole % large // small} {small_unit}" * bool(whole % large)
+            remainder = f" {whole % large // small} {small_unit}" if whole % large else ""
+            return f"{whole // large} {large_unit}{remainder}"
     minutes, rest = divmod(round(seconds), 60)
-    return f"{minutes} min" + f" {rest} s" * bool(rest)
+    return f"{minutes} min {rest} s" if rest else f"{minutes} min"
 
 
 def solver(run: Run) -> str:
@@ -149,10 +151,10 @@ def provenance(run: Run) -> Facts:
     sampling = model.model_dump(include={"temperature", "top_p", "max_tokens", "seed"}) if model else {}
     return _given(
         ("Run", f"{run.id} ({run.state})"),
-        ("Started", f"{run.created_at:%Y-%m-%d %H:%M} UTC" + f" by {run.owner}" * bool(run.owner)),
+        ("Started", f"{run.created_at:%Y-%m-%d %H:%M} UTC" + (f" by {run.owner}" if run.owner else "")),
         ("Taskset", scope(manifest)),
         ("Options", _pairs(manifest.options)),
-        ("Solver", solver(run) + ", sanitized" * manifest.solver.sanitize),
+        ("Solver", solver(run) + (", sanitized" if manifest.solver.sanitize else "")),
         *lineage(run),
         ("Sampling", _pairs({name: setting for name, setting in sampling.items() if setting is not None})),
         ("Labels", _pairs(run.spec.labels)),
@@ -210,7 +212,7 @@ def _model_use(report: Report) -> Iterator[tuple[str, object]]:
         yield "Answered", f"{use.first_attempt_success:.1%} at the first call, {use.final_success:.1%} in the end"
         yield "Failed calls", _numbers(use.faults)
         unknown = use.calls_charged_as_reserved
-        worst = f" ({counted(unknown, 'call')} without usage, counted at the worst case)" * bool(unknown)
+        worst = f" ({counted(unknown, 'call')} without usage, counted at the worst case)" if unknown else ""
         yield "Tokens", f"{use.input_tokens:,} in, {use.output_tokens:,} out{worst}"
         yield "Cost", use.cost is not None and f"{use.cost:,.4f}"
         yield "Paid by", use.paid_by and f"run {use.paid_by}, which made the answers' calls"
@@ -220,7 +222,7 @@ def verdict(record: TrialRecord) -> Facts:
     verdict, used = record.verdict, record.verdict.resources
     suites = list(verdict.suites.items())[:_MAX_FACTS]
     return _given(
-        ("Status", verdict.status + " (recorded: it cannot be replayed)" * verdict.recorded),
+        ("Status", verdict.status + (" (recorded: it cannot be replayed)" if verdict.recorded else "")),
         ("Grading", verdict.grading == "shared_process" and "shared process"),
         ("Rewards", figures(verdict.rewards)),
         ("Metrics", figures(verdict.metrics)),

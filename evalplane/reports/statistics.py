@@ -22,7 +22,7 @@ _FEW_TASKS = 20
 
 def interval_method(*, has_unbounded: bool) -> str:
     unbounded = "; for rewards beyond 0 to 1, a 95 % Student t interval over tasks"
-    return "95 % Wilson interval over tasks, with an effective sample size" + unbounded * has_unbounded
+    return "95 % Wilson interval over tasks, with an effective sample size" + (unbounded if has_unbounded else "")
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:

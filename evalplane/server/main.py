@@ -80,8 +80,10 @@ def serve(settings: Settings, config: ServerConfig, hosting: Hosting, until: Cal
         def has_started() -> bool:
             return not (supervisor and has_private_ray) or supervisor.has_been_ready
 
-        # One more than the cores, so that none idles while the API deals with a result.
-        boxes = (usable_cores() + 1) * has_private_ray if config.rewards.boxes is None else config.rewards.boxes
+        boxes = config.rewards.boxes
+        if boxes is None:
+            # One more than the cores, so that none idles while the API deals with a result.
+            boxes = usable_cores() + 1 if has_private_ray else 0
         reward_service = RewardService(settings, config, storage.database, boxes)
         finder = TransactionBatcher(partial(tokens.find_each, storage.database), reward_service.slack)
         service = Service(

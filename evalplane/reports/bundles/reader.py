@@ -110,7 +110,7 @@ class Bundle(RunFromFiles):
             elif actual != digest or (name.startswith(rows.FILES) and name != rows.FILES + actual):
                 self.findings.add("digest", name, "was changed: it does not match its digest")
         if resaved:  # Each of its rows would be named as changed.
-            others = f", like {counted(len(resaved) - 1, 'other file')}" * (len(resaved) > 1)
+            others = f", like {counted(len(resaved) - 1, 'other file')}" if len(resaved) > 1 else ""
             cause = "was saved with other line ends or a BOM, as Git and editors do"
             raise Unreadable(resaved[0], f"{cause}{others}. Digests are of bytes, so use the zip as it was exported")
 

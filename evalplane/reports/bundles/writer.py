@@ -113,7 +113,8 @@ def _noting_attempts(contents: Contents, file: IO[bytes], workers: list[WorkerFa
     number = 0
     for attempt in contents.attempts():
         if not (workers and workers[number] == attempt.worker):
-            workers += [attempt.worker] * (attempt.worker not in workers)
+            if attempt.worker not in workers:
+                workers.append(attempt.worker)
             number = workers.index(attempt.worker)
         file.write(rows.line({**vars(attempt), "worker": number}))
         yield attempt

@@ -68,7 +68,8 @@ def score_groups(report: Report, family: str) -> list[list[IntervalRow]]:
         for metric, estimate in estimates.items()
     ][:_MAX_SCORES]
     shared = [row for row in rows if scale([row]) == (0, 1)]
-    return [*[shared] * bool(shared), *([row] for row in rows if row not in shared)]
+    separate = [[row] for row in rows if row not in shared]
+    return [shared, *separate] if shared else separate
 
 
 def breakdowns(report: Report) -> list[tuple[str, list[IntervalRow], int]]:
@@ -99,7 +100,8 @@ def reach(low: float, high: float) -> float:
 
 def samples_text(matrix: TrialMatrix) -> str:
     fewest, most = min(matrix.trials), max(matrix.trials)
-    return f"{fewest:,} to " * (fewest < most) + f"{counted(most, 'sample')} of each"
+    lower_end = f"{fewest:,} to " if fewest < most else ""
+    return f"{lower_end}{counted(most, 'sample')} of each"
 
 
 def segments(counts: Mapping[str, int], total: int) -> Iterator[Segment]:

@@ -70,7 +70,8 @@ class Excerpts:
         lines: list[list[str]] = [[]]
         for kind, piece in self._pieces(kept, language):
             for place, part in enumerate(piece.split("\n")):
-                lines += [[]] * bool(place)
+                if place > 0:
+                    lines.append([])
                 lines[-1].append(_span(kind, part))
         return Markup("".join(f'<span class="line">{"".join(line)}\n</span>' for line in lines)) + note
 

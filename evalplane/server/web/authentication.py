@@ -137,7 +137,8 @@ def _signed_in(request: Request, token_id: str, wanted: str) -> Response:
 
 def _wanted(request: Request) -> str:
     path, query = request.scope["raw_path"], request.scope["query_string"]
-    return str((path + b"?" * bool(query) + query).decode(errors="replace"))
+    target = path + b"?" + query if query else path
+    return str(target.decode(errors="replace"))
 
 
 def _own(address: str) -> str:

@@ -87,7 +87,8 @@ def queue_order(tasks: Sequence[Task], costs: Mapping[str, float]) -> list[int]:
 def _round_by_round(queue: _Queue) -> Iterator[NewTrial]:
     """So that a run that is cut short has covered the tasks evenly."""
     for sample in count():
-        if not (queue := [entry for entry in queue if sample < len(entry[1].answers)]):
+        queue = [entry for entry in queue if sample < len(entry[1].answers)]
+        if not queue:
             return
         yield from (NewTrial(position, sample, Stage.SOLVE, "pending", None, None) for position, _ in queue)
 

@@ -67,10 +67,12 @@ class Artifacts:
         pack: dict[str, bytes] = {}
         size = 0
         for item in items:
-            digests.append(digest := sha256(item))
+            digest = sha256(item)
+            digests.append(digest)
             if digest not in refs and digest not in pack:
                 pack[digest] = item
-                if (size := size + len(item)) >= _PACK_BYTES:
+                size += len(item)
+                if size >= _PACK_BYTES:
                     refs |= self._put_pack(scope, pack, hold)
                     pack, size = {}, 0
         if pack:
@@ -79,12 +81,14 @@ class Artifacts:
 
     def get(self, ref: Ref) -> bytes:
         place = slice(ref.offset, ref.offset + ref.length)
-        if sha256(data := self._pack(ref.pack)[place]) == ref.digest:
+        data = self._pack(ref.pack)[place]
+        if sha256(data) == ref.digest:
             return data
         if ref.pack.startswith(scope_prefix(SHARED)):  # A later run may have mended it since it was fetched.
             with self._lock:
                 self._cached_bytes -= len(self._packs.pop(ref.pack, b""))
-            if sha256(data := self._pack(ref.pack)[place]) == ref.digest:
+            data = self._pack(ref.pack)[place]
+            if sha256(data) == ref.digest:
                 return data
         raise DamagedArtifact(f"an artifact in {ref.pack} does not match its digest")
 
@@ -121,10 +125,12 @@ class Artifacts:
         return refs
 
     def _pack(self, key: str) -> bytes:
-        if (data := self._recall(key)) is not None:
+        data = self._recall(key)
+        if data is not None:
             return data
         with self._fetching:  # The trials of one batch mostly want the same pack at the same moment.
-            if (data := self._recall(key) or self._objects.read(key)) is None:
+            data = self._recall(key) or self._objects.read(key)
+            if data is None:
                 raise DamagedArtifact(f"{key} is missing from the bucket")
             self._remember(key, data)
             return data

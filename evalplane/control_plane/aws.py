@@ -57,7 +57,8 @@ class AwsCredentials(Provider):
         if not self._instance_role:
             for name in _ASK_A_METADATA_ADDRESS:
                 session.get_component("credential_provider").remove(name)
-        if source := session.get_credentials():
+        source = session.get_credentials()
+        if source:
             return source
         raise (
             Unavailable("the metadata service gave no credentials") if self._instance_role else StopRun(_NO_CREDENTIALS)

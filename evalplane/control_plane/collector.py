@@ -107,7 +107,8 @@ class _Collector:
         return removed
 
     def _check_sole_owner(self) -> None:
-        if objection := _other_database(self._storage):
+        objection = _other_database(self._storage)
+        if objection:
             raise StopRun(objection)
 
     def _pages(self, scope: str, name: str) -> Iterator[list[Entry]]:

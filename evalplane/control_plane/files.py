@@ -22,7 +22,8 @@ _NOTABLE_BYTES = 256 << 20
 
 def store_files(storage: Storage, given: Iterable[StoredFile]) -> None:
     """Uploads those that the store lacks."""
-    if paths := dict(given):
+    paths = dict(given)
+    if paths:
         with holding(storage) as hold:
             store_held_files(storage, hold, paths)
 
@@ -43,11 +44,13 @@ def store_held_files(storage: Storage, hold: Hold, paths: Mapping[str, Path | No
     hold.add(*map(file_key, paths))
     missing: dict[str, Path] = {}
     for digest in sorted(paths.keys() - files.touch(storage.database, list(paths)).keys()) if paths else ():
-        if (path := paths[digest]) is None:
+        path = paths[digest]
+        if path is None:
             raise DamagedArtifact(f"the stored file {digest} is gone")
         missing[digest] = path
     sizes = {digest: path.stat().st_size for digest, path in missing.items()}
-    if (size := sum(sizes.values())) >= _NOTABLE_BYTES:
+    size = sum(sizes.values())
+    if size >= _NOTABLE_BYTES:
         logging.getLogger("evalplane").info(f"putting {size_text(size)} in the store, which is done once")
 
     def upload(digest: str) -> None:

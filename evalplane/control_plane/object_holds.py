@@ -21,7 +21,8 @@ class Hold:
 
     def add(self, *names: str) -> None:
         """Waits for any removal of them that is under way."""
-        if new := sorted(set(names) - self._names):
+        new = sorted(set(names) - self._names)
+        if new:
             while not holds.take(self._database, self.id, new):
                 time.sleep(_POLL_SECONDS)
             self._names.update(new)

@@ -43,7 +43,8 @@ class RunRecords:
             **results.artifacts(self._storage.database, self._run_id, task, sample),
             "task": self._at[task].artifact,
         }
-        if not (ref := refs.get(kind)):
+        ref = refs.get(kind)
+        if not ref:
             raise NotFound(f"sample {sample} of {task_id} has no {kind}")
         return self._read(ref)
 

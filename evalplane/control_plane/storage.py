@@ -35,7 +35,8 @@ class Storage:
         """Checks that both answer within `patience` seconds, and makes the schema and the bucket."""
         self.patience.seconds = patience
         migrate(self.database)
-        if artifact := runs.any_task_artifact(self.database):
+        artifact = runs.any_task_artifact(self.database)
+        if artifact:
             self._check_pairing(Ref.parse(artifact).pack)
         else:
             self.objects.ensure_bucket(scope_prefix(DATABASES))

@@ -20,7 +20,8 @@ _LAST_SECONDS = 30.0
 @contextlib.contextmanager
 def tracing_trials(database: Database, only_run: str | None, last_seconds: float = _LAST_SECONDS) -> Iterator[None]:
     """Of one run, or of all of a server's. Does nothing when tracing is off."""
-    if not (sink := spans.sink):
+    sink = spans.sink
+    if not sink:
         yield
         return
     ending = threading.Event()

@@ -63,7 +63,8 @@ def compare(
     for compared in runs:
         check_metric(compared.scores, reward, metric, compared.name)
     shared = set(baseline.scores.task_ids).intersection(*(candidate.scores.task_ids for candidate in candidates))
-    if not (task_ids := [task_id for task_id in baseline.scores.task_ids if task_id in shared]):
+    task_ids = [task_id for task_id in baseline.scores.task_ids if task_id in shared]
+    if not task_ids:
         raise BadInput("these runs have no task in common")
     first_view, *views = (_View.from_run(compared, task_ids, reward, metric) for compared in runs)
     alpha = ALPHA / len(candidates)

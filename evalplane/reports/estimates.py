@@ -26,7 +26,8 @@ def check_metric(scores: Scores, reward: str, metric: str, name: str) -> None:
         raise BadInput(f"{name} has no reward {shorten(reward)!r}. It has: {has}")
     if metric == MEAN:
         return
-    if not (found := _PASS_METRIC.fullmatch(metric)):
+    found = _PASS_METRIC.fullmatch(metric)
+    if not found:
         raise BadInput(f"--metric takes pass@K, pass^K or mean, and not {shorten(metric)!r}")
     if scores.is_scored:
         raise BadInput(f"{name} is graded by a number, and so has no {metric}. Give --metric mean.")
@@ -44,7 +45,8 @@ def task_range(metric: str, reward: RewardSums) -> Callable[[TaskSums], tuple[fl
             reward.highest, max(reward.lowest, best)
         )  # against rounding
 
-    if not (found := _PASS_METRIC.fullmatch(metric)):
+    found = _PASS_METRIC.fullmatch(metric)
+    if not found:
         return of_mean
     chance, k = cache(pass_at_k if found[1] == "@" else pass_all_k), int(found[2])
 

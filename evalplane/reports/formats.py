@@ -37,7 +37,8 @@ def _markdown(opened: OpenRun) -> Iterator[Sequence[str]]:
     run, report = opened.run, opened.report()
     yield [f"# {markdown_text(f'{phrases.solver(run)} on {run.manifest.taskset}')}"]
     standing = markdown_text(f"{phrases.scope(run.manifest)}; {report.validity}. {phrases.standing(report)}")
-    if headline := report.headline:
+    headline = report.headline
+    if headline:
         reward, metric, estimate = headline
         quoted = f"{reward} {metric} {phrases.score(estimate, metric)}"
         beside = "; ".join([f"95% interval {phrases.interval(estimate, metric)}", *report.qualifiers])
@@ -50,7 +51,8 @@ def _markdown(opened: OpenRun) -> Iterator[Sequence[str]]:
     yield from ([f"> **{name}:** {markdown_text(text)}"] for name, text in remarks)
     scores = [[row.reward, row.metric, *_estimate(row.estimate, row.metric)] for row in score_rows(report)]
     yield from _section("Scores", ["reward", "metric", "score", "95% interval"], scores)
-    if meanings := phrases.reward_meanings(report.taskset, report.metrics):
+    meanings = phrases.reward_meanings(report.taskset, report.metrics)
+    if meanings:
         yield [f"Rewards: {markdown_text(meanings)}."]
     if scores:
         yield [f"Method: {markdown_text(report.interval_method)}."]

@@ -52,7 +52,8 @@ def duration(seconds: float) -> str:
     if seconds < 59.5:
         return f"{seconds * 1000:.3g} ms" if 0 < seconds < 0.9995 else f"{round(seconds, 1):g} s"
     for large, large_unit, small, small_unit in ((86_400, "d", 3600, "h"), (3600, "h", 60, "min")):
-        if (whole := round(seconds / small) * small) >= large:
+        whole = round(seconds / small) * small
+        if whole >= large:
             remainder = f" {whole % large // small} {small_unit}" if whole % large else ""
             return f"{whole // large} {large_unit}{remainder}"
     minutes, rest = divmod(round(seconds), 60)
@@ -189,7 +190,8 @@ def measures(report: Report) -> Facts:
 
 
 def _machinery(report: Report) -> Iterator[tuple[str, object]]:
-    if stats := report.reliability:
+    stats = report.reliability
+    if stats:
         yield "Got a capability verdict", _share(stats.final_success, "of trials")
         yield "At the first attempt", _share(stats.first_attempt_success, "of trials")
         yield "Retries per trial", stats.retries_per_trial is not None and f"{stats.retries_per_trial:.2f}"
@@ -207,7 +209,8 @@ def _machinery(report: Report) -> Iterator[tuple[str, object]]:
 
 
 def _model_use(report: Report) -> Iterator[tuple[str, object]]:
-    if use := report.model:
+    use = report.model
+    if use:
         yield "Model calls", f"{use.calls:,}, with {use.retries_per_trial:.2f} retries per trial"
         yield "Answered", f"{use.first_attempt_success:.1%} at the first call, {use.final_success:.1%} in the end"
         yield "Failed calls", _numbers(use.faults)

@@ -57,7 +57,8 @@ class ReliabilityTally:
         ended = judged + counts.get(Status.INFRA_ERROR, 0)
         ranked = sorted(self._causes.items(), key=lambda pair: (-pair[1], pair[0]))
         causes = Counter(dict(ranked[:_CAUSES_LISTED]))
-        if rest := sum(number for _, number in ranked[_CAUSES_LISTED:]):
+        rest = sum(number for _, number in ranked[_CAUSES_LISTED:])
+        if rest:
             causes[_OTHER] += rest
         return Reliability(
             # While a run goes on, the setbacks may be newer than the counts.

@@ -57,7 +57,8 @@ def first_failures(records: Iterable[TrialRecord], most: int = FAILURES_SHOWN) -
     """The first of each task. No more records are read than it takes."""
     found: dict[str, FailedTrial] = {}
     for record in records:
-        if (verdict := record.verdict).status in UNSUCCESSFUL and record.task_id not in found:
+        verdict = record.verdict
+        if verdict.status in UNSUCCESSFUL and record.task_id not in found:
             found[record.task_id] = FailedTrial(record.task_id, record.sample, verdict.status, verdict.reason, record)
             if len(found) == most:
                 break

@@ -92,7 +92,8 @@ class RunFolder:
         if self.is_in_place:
             return self.path
         with contextlib.suppress(OSError):
-            if (moved := self._directory.resolve()).samefile(self._directory):
+            moved = self._directory.resolve()
+            if moved.samefile(self._directory):
                 return moved
         return None
 
@@ -244,7 +245,8 @@ def _try_lock(descriptor: int) -> bool:
 
 
 def read_saved_run(folder: RunFolder, name: str) -> SavedRun:
-    if (saved := folder.saved()) is None or saved.run_id is None:
+    saved = folder.saved()
+    if saved is None or saved.run_id is None:
         raise BadInput(
             f"{name} holds only a dry run. If it is yours, start it with: evalplane run @ {folder.path / CONFIG}"
         )

@@ -122,7 +122,8 @@ def percentile(counts: Mapping[float, int], percent: int) -> float:
     """By nearest rank, so it is a value that occurred."""
     rank = -(-sum(counts.values()) * percent // 100)
     for value in sorted(counts):
-        if (rank := rank - counts[value]) <= 0:
+        rank -= counts[value]
+        if rank <= 0:
             return value
     raise ValueError("there are no values")
 

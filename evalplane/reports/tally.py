@@ -160,7 +160,8 @@ class Tally:
         """A reward that a verdict lacks is 0."""
         self._judged[task] += 1
         for name, value in rewards.items():
-            if (reward := self._rewards.get(name)) is None:
+            reward = self._rewards.get(name)
+            if reward is None:
                 self._measure(name, value)
             elif value == 1:
                 reward.correct[task] += 1

@@ -44,7 +44,8 @@ class Timeline(NamedTuple):
 
     @classmethod
     def from_spans(cls, given: Iterable[AttemptSpan]) -> "Timeline":
-        if not (spans := list(given)):
+        spans = list(given)
+        if not spans:
             return cls()
         start, end = min(span.start for span in spans), max(span.end for span in spans)
         if len(spans) <= MAX_SPANS:

@@ -60,8 +60,10 @@ def split_into_variants(
     for source in newest_first:
         if not has_score(source.run):
             alike = (group for group in groups if _is_regrade(group[0].run) <= _is_regrade(source.run))
-            if (group := next(alike, None)) is None:
-                groups.append(group := [])
+            group = next(alike, None)
+            if group is None:
+                group = []
+                groups.append(group)
             group.append(source)
 
     shown = [group[0].run for group in groups]

@@ -26,7 +26,8 @@ def parse_size(value: Any) -> Size:
     """`4` is static. `1:8` is elastic, and `1:` up to what the cluster has room for."""
     if isinstance(value, Size):
         return value
-    if match := re.fullmatch(r"([0-9]{1,5})(:([0-9]{0,5}))?", str(value).strip()):
+    match = re.fullmatch(r"([0-9]{1,5})(:([0-9]{0,5}))?", str(value).strip())
+    if match:
         least = int(match[1])
         most = (int(match[3]) if match[3] else None) if match[2] else least
         if max(least, 1) <= (_MAX_ACTORS if most is None else most) <= _MAX_ACTORS:

@@ -35,7 +35,8 @@ async def run_events(
             if not status.is_active and (after is None or after >= status.last_sequence):
                 yield _event("end", status)
                 return
-            if is_due := time.monotonic() >= repeat_at:
+            is_due = time.monotonic() >= repeat_at
+            if is_due:
                 await run_in_threadpool(check_token)
                 repeat_at = time.monotonic() + _REPEAT_SECONDS
             if is_due or status != last_said:

@@ -130,7 +130,8 @@ class Planner:
         threading.Thread(target=self._see_through, args=(claimed,), daemon=True).start()
 
     def _renew(self) -> None:
-        if held := dict(self._preparations):
+        held = dict(self._preparations)
+        if held:
             for run_id in held.keys() - submissions.renew(self._database, list(held), _LEASE_SECONDS):
                 held[run_id].is_abandoned = True
 

@@ -97,7 +97,8 @@ def _plan(site: PlanningSettings, storage: Storage, request: RunRequest, folder:
         if request.dataset or request.source
         else site.settings
     )
-    if (tier := choose_tier(spec, settings)) not in site.runtimes:  # Another server on this database took the request.
+    tier = choose_tier(spec, settings)
+    if tier not in site.runtimes:  # Another server on this database took the request.
         raise StopRun(f"this server does not offer the {tier} sandbox")
     plan = plan_run(spec, settings, lambda: site.runtimes[tier], stored)
     if request.dataset and plan.manifest.taskset == STDIO.name:
@@ -119,7 +120,8 @@ def _place(folder: Path, field: str, upload: UploadedFile) -> Path:
 
 
 def _end_with_the_server(folder: Path) -> None:
-    if server := multiprocessing.parent_process():
+    server = multiprocessing.parent_process()
+    if server:
         server.join()
         shutil.rmtree(folder, ignore_errors=True)
         os._exit(1)

@@ -114,7 +114,8 @@ class Policy:
         return priority
 
     def _endpoint(self, wanted: Endpoint) -> Endpoint:
-        if not (allowed := self._allowed(wanted)):
+        allowed = self._allowed(wanted)
+        if not allowed:
             key = wanted.api_key_env if "api_key_env" in wanted.model_fields_set else None  # None is sent unasked.
             return wanted.model_copy(update={"api_key_env": key})
         operators = allowed.model_dump(include=_OPERATORS_FIELDS)

@@ -51,7 +51,8 @@ def checked(service: Service, token: Token, request: RunRequest) -> RunRequest:
         if upload.digest not in stored:
             raise BadInput(f"{field}: the server has no upload {upload.digest} of yours. Send it to /v1/uploads first.")
     if request.answers_from:
-        if not (source := service.backend.find(request.answers_from)):
+        source = service.backend.find(request.answers_from)
+        if not source:
             raise BadInput(f"run {shorten(request.answers_from)}, whose answers are to be graded, is not in this store")
         check_may_read_tests(token, source)
         # By its whole id, so that the planner takes the run that was checked.
@@ -66,7 +67,8 @@ def _record(service: Service, token: Token, request: RunRequest, key: str | None
     known: KnownSubmission | str | None = submissions.with_key(service.database, token.owner, key) if key else None
     if known is None:
         request = checked(service, token, request)
-        if (boxes := orchestrators.pools(service.database).get("boxes")) and boxes.problem:
+        boxes = orchestrators.pools(service.database).get("boxes")
+        if boxes and boxes.problem:
             raise StopRun(f"no worker can grade: {boxes.problem}")
         text = canonical_json(request.model_dump(exclude_unset=True)).decode()
         new = NewSubmission(

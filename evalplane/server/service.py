@@ -84,7 +84,8 @@ class Service:
         return files.touch(self.database, allowed)
 
     def run(self, run_id: str) -> Run:
-        if not isinstance(found := self._find(run_id), Run):
+        found = self._find(run_id)
+        if not isinstance(found, Run):
             raise Conflict(f"run {run_id} has no trials: it is {found.state}")
         return found
 
@@ -108,10 +109,13 @@ class Service:
 
     def _find(self, run_id: str) -> Run | RunStatus:
         if re.fullmatch(r"[0-9a-f]{12}", run_id):
-            if run := runs.get(self.database, run_id):
+            run = runs.get(self.database, run_id)
+            if run:
                 return run
-            if waiting := submissions.unadmitted(self.database, run_id):
+            waiting = submissions.unadmitted(self.database, run_id)
+            if waiting:
                 return waiting[0]
-            if run := runs.get(self.database, run_id):  # It was admitted in between.
+            run = runs.get(self.database, run_id)
+            if run:  # It was admitted in between.
                 return run
         raise NotFound(f"there is no run {shorten(run_id)!r}")

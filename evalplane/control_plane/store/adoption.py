@@ -71,7 +71,8 @@ UPDATE trials SET state = 'pending' WHERE run_id = %(run)s AND position = ANY (A
 def adopt(connection: Connection, run: Run, batch: Sequence[Adopted]) -> int:
     """Trials that are done or under way here stay as they are. Returns how many verdicts were taken in."""
     run_id = run.id
-    if (locked := connection.execute(LOCK_RUN, (run_id,)).fetchone()) is None:
+    locked = connection.execute(LOCK_RUN, (run_id,)).fetchone()
+    if locked is None:
         return 0
     before = locked.last_sequence
     names = {

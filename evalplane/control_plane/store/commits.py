@@ -195,7 +195,8 @@ def commit(connection: Connection, run_id: str, endings: Sequence[Ending]) -> in
     }:
         connection.execute(_KEEP_ANSWERS, {"run": run_id, "answers": json.dumps(kept), "trials": array_text(kept)})
     verdicts = {trial: ending.verdict for trial, ending in accepted.items() if isinstance(ending, Graded)}
-    if settled := [trial for trial, verdict in verdicts.items() if verdict.recorded or verdict.traces]:
+    settled = [trial for trial, verdict in verdicts.items() if verdict.recorded or verdict.traces]
+    if settled:
         connection.execute(_FORGET_REPLIES, (run_id, settled))
     total = run.last_sequence
     if results:
@@ -214,7 +215,8 @@ def cancel(connection: Connection, run_id: str) -> None:
     if run is None:
         return
     parameters = {"run": run_id, "after": run.last_sequence, "status": Status.CANCELLED.value}
-    if added := connection.execute(_CANCEL, parameters).rowcount:
+    added = connection.execute(_CANCEL, parameters).rowcount
+    if added:
         connection.execute(
             "UPDATE attempts SET ended_at = now(), outcome = 'cancelled' WHERE run_id = %s AND outcome IS NULL",
             (run_id,),
@@ -227,7 +229,8 @@ def cancel(connection: Connection, run_id: str) -> None:
 def reopen_errors(connection: Connection, run_id: str) -> None:
     """Gives `infra_error` trials a new start. Their attempts stay on record, and so does any answer."""
     connection.execute(LOCK_RUN, (run_id,))
-    if reopened := connection.execute(_REOPEN_ERRORS, {"run": run_id}).rowcount:
+    reopened = connection.execute(_REOPEN_ERRORS, {"run": run_id}).rowcount
+    if reopened:
         connection.execute(
             "UPDATE runs SET committed = committed - %s, counts = counts - 'infra_error', "
             "finished_at = NULL WHERE id = %s",

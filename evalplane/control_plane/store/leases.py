@@ -97,7 +97,8 @@ def claim(
     """Takes the next trials after the position `after`. `room_for` gets their losses, and says how many fit."""
     keep_to_index_order(connection)
     rows = connection.execute(_PICK, {"run": run_id, "stage": stage, "after": after, "count": count}).fetchall()
-    if not (picked := [row.position for row in rows[: room_for([row.losses for row in rows])]]):
+    picked = [row.position for row in rows[: room_for([row.losses for row in rows])]]
+    if not picked:
         return []
     parameters = {"run": run_id, "worker": worker_id, "picked": array_text(picked), "seconds": seconds}
     return [Lease(*row) for row in connection.execute(_LEASE, parameters)]

@@ -266,7 +266,8 @@ def exchange(
             never_fits = request.input_tokens + minimum > (caller.tokens_per_minute or math.inf)
             decision.too_large = caller.tokens_per_minute if never_fits else None
             break
-        if (start := pace.next_start()) is None:
+        start = pace.next_start()
+        if start is None:
             break
         # Beyond its usual need a call takes only its share, so that the other places can be filled too.
         share_left = min(affordable, tokens_left - request.input_tokens) / (room - len(granted))
@@ -326,7 +327,8 @@ class _Account:
             given = after.input_tokens + after.surcharge_input_tokens
             spent = budget.compute_cost(given, after.output_tokens + after.surcharge_output_tokens) or 0
             money = budget.cost - spent - (after.other_cost or 0)
-            if token_price := prices.compute_cost(0, 1):
+            token_price = prices.compute_cost(0, 1)
+            if token_price:
                 left["cost"] = money // token_price / request.output_factor
             elif money < 0:
                 left["cost"] = 0
@@ -335,7 +337,8 @@ class _Account:
 
     def _after(self, change: Any) -> _Totals:
         now, given, made = self.totals, change.input_tokens, change.output_tokens
-        if (prices := self.caller.own_prices) is None:
+        prices = self.caller.own_prices
+        if prices is None:
             return now._replace(
                 input_tokens=now.input_tokens + given,
                 output_tokens=now.output_tokens + made,
@@ -368,7 +371,8 @@ class _Pace:
         allowed = (endpoint.throttle if is_throttled else most) + _GROWTH * sum(
             settlement.outcome == "ok" for settlement in settlements
         )
-        if pushbacks := sum(settlement.pushed_back for settlement in settlements):
+        pushbacks = sum(settlement.pushed_back for settlement in settlements)
+        if pushbacks:
             allowed, self.cut_at = max(1, min(allowed, most) - pushbacks), self._now
         self.throttle: float | None = allowed if allowed < most else None
         self.at_once: int = int(self.throttle or limits.concurrency)

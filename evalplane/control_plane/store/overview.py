@@ -133,7 +133,8 @@ def timeline(connection: Connection, run_id: str) -> Timeline:
 @transaction
 def spent(connection: Connection, run_id: str, budget: Budget) -> Spent | None:
     """By all roles, as the budget counts it: open calls as reserved."""
-    if not (row := connection.execute("SELECT * FROM spending WHERE run_id = %s", (run_id,)).fetchone()):
+    row = connection.execute("SELECT * FROM spending WHERE run_id = %s", (run_id,)).fetchone()
+    if not row:
         return None
     priced = row.input_tokens + row.surcharge_input_tokens, row.output_tokens + row.surcharge_output_tokens
     costs = [cost for cost in (budget.compute_cost(*priced), row.other_cost) if cost is not None]

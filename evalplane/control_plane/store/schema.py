@@ -89,7 +89,8 @@ def _refusal(connection: Connection, complaint: str) -> StopRun:
 
 
 def _revision(connection: Connection) -> str | None:
-    if (may_read := _value(connection, _VERSION_TABLE)) is False:
+    may_read = _value(connection, _VERSION_TABLE)
+    if may_read is False:
         raise _refusal(connection, "role {role} has no rights in this database")
     revision: str | None = may_read and _value(connection, "SELECT version_num FROM alembic_version")
     return revision
@@ -118,9 +119,11 @@ def _check_upgradable(connection: Connection, current: str | None) -> None:
             f"the database has schema {current}, which is newer than the {known[-1]} of evalplane {__version__}. "
             "Upgrade evalplane, or use another database."
         )
-    if (major := int(_value(connection, "SHOW server_version_num")) // 10_000) < _OLDEST_POSTGRESQL:
+    major = int(_value(connection, "SHOW server_version_num")) // 10_000
+    if major < _OLDEST_POSTGRESQL:
         raise StopRun(f"this is PostgreSQL {major}, and evalplane needs {_OLDEST_POSTGRESQL} or later")
-    if (encoding := _value(connection, "SELECT getdatabaseencoding()")) not in ("UTF8", "SQL_ASCII"):
+    encoding = _value(connection, "SELECT getdatabaseencoding()")
+    if encoding not in ("UTF8", "SQL_ASCII"):
         raise StopRun(f"the database's encoding is {encoding}, which cannot hold all text. Make one with UTF8.")
 
 

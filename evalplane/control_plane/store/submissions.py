@@ -89,9 +89,11 @@ def add(connection: Connection, new: NewSubmission, objection: Callable[[Load], 
     connection.execute("SELECT pg_advisory_xact_lock(%s)", (_LOCK,))
     fields = new._asdict()
     earlier = "id = %(id)s OR owner = %(owner)s AND idempotency_key = %(idempotency_key)s"
-    if row := connection.execute(f"SELECT id, intent_digest FROM submissions WHERE {earlier}", fields).fetchone():
+    row = connection.execute(f"SELECT id, intent_digest FROM submissions WHERE {earlier}", fields).fetchone()
+    if row:
         return KnownSubmission(*row)
-    if reason := objection(_load(connection, new.owner)):
+    reason = objection(_load(connection, new.owner))
+    if reason:
         return reason
     connection.execute(_ADD, fields)
     return KnownSubmission(new.id, new.intent_digest)

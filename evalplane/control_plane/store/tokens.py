@@ -48,7 +48,8 @@ def listed(connection: Connection, after: str = "", limit: int | None = None) ->
 @transaction
 def revoke(connection: Connection, token_id: str) -> Token:
     query = "UPDATE tokens SET revoked_at = coalesce(revoked_at, now()) WHERE id = %s RETURNING *"
-    if not (row := connection.execute(query, (printable(token_id),)).fetchone()):
+    row = connection.execute(query, (printable(token_id),)).fetchone()
+    if not row:
         raise NotFound(f"no token has the id {shorten(token_id, 12)!r}. `evalplane token list` shows the ids.")
     return _token(row)
 

@@ -40,7 +40,8 @@ class Untraced(NamedTuple):
 @transaction
 def take(connection: Connection, only_run: str | None) -> Untraced | None:
     """The next page, which nobody else will get."""
-    if not (run := connection.execute(_NEXT_RUN, {"run": only_run}).fetchone()):
+    run = connection.execute(_NEXT_RUN, {"run": only_run}).fetchone()
+    if not run:
         return None
     keep_to_index_order(connection)
     bounds = {"run": run.id, "after": run.traced_sequence, "last": run.last_sequence}

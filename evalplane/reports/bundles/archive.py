@@ -87,14 +87,17 @@ class Archive:
         entries = [entry for entry in archive.infolist() if not _LITTER.fullmatch(entry.orig_filename)]
         folder = _only_folder([entry.orig_filename for entry in entries])
         for entry in entries:
-            if (name := entry.orig_filename.removeprefix(folder)) in ("", rows.FILES):
+            name = entry.orig_filename.removeprefix(folder)
+            if name in ("", rows.FILES):
                 continue
-            if objection := "twice" if name in self._entries else _objection(name, entry):
+            objection = "twice" if name in self._entries else _objection(name, entry)
+            if objection:
                 raise BadInput(f"{self.path}: refused, since it holds {shorten(name)!r} {objection}")
             self._entries[name] = entry
         sizes = {name: entry.file_size for name, entry in self._entries.items()}
         limit = unpack_limit or max(LEAST_UNPACK_LIMIT, MAX_EXPANSION * self.path.stat().st_size)
-        if (total := sum(sizes.values())) > limit:
+        total = sum(sizes.values())
+        if total > limit:
             raise BadInput(
                 f"{self.path}: unpacks to {size_text(total)}, which is over the limit of {size_text(limit)}. "
                 "If you trust it, raise EVALPLANE_UNPACK_LIMIT."
@@ -105,7 +108,8 @@ class Archive:
         """Links, pipes and devices are passed over, and so count as missing."""
         sizes = {}
         for prefix in ("", rows.FILES):
-            if (folder := self.path / prefix).is_dir() and not (prefix and folder.is_symlink()):
+            folder = self.path / prefix
+            if folder.is_dir() and not (prefix and folder.is_symlink()):
                 with os.scandir(folder) as entries:
                     for entry in islice(entries, MAX_MEMBERS + 1):
                         if entry.is_file(follow_symlinks=False) and not _LITTER.fullmatch(entry.name):

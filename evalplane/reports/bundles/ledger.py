@@ -21,7 +21,8 @@ def count_setbacks(attempts: Iterable[Attempt], was_judged: Callable[[str, int],
     retries = recovered = 0
     for trial, own in groupby(attempts, _TRIAL):
         outcomes = [attempt.outcome or "" for attempt in own]
-        if setbacks := [outcome for outcome in outcomes if outcome in SETBACK_LIMITS]:
+        setbacks = [outcome for outcome in outcomes if outcome in SETBACK_LIMITS]
+        if setbacks:
             by_outcome.update(setbacks)
             retries += len(setbacks) - (outcomes[-1] in SETBACK_LIMITS)
             recovered += was_judged(*trial)

@@ -92,7 +92,8 @@ class Bundle(RunFromFiles):
         listed: dict[str, str] = {}
         sums = self._archive.read(rows.SUMS, MAX_DOCUMENT_BYTES).removeprefix(codecs.BOM_UTF8)
         for number, line in enumerate(sums.splitlines(), start=1):
-            if not (found := _SUM.fullmatch(line)) or (name := found[2].decode()) in listed:
+            found = _SUM.fullmatch(line)
+            if not found or (name := found[2].decode()) in listed:
                 raise Unreadable(rows.SUMS, f"line {number} should be a digest and the name of one more file")
             listed[name] = found[1].decode()
         for name in sorted(self._archive.sizes.keys() - {rows.SUMS, *listed}):
@@ -160,7 +161,8 @@ class Bundle(RunFromFiles):
     def _recount(self, count: RowCounter) -> Report:
         report = count.report(self.attempts(), self.calls())
         self._hold_to(self._document(Report, rows.REPORT).model_dump(), report.model_dump())
-        if absent := len(self._artifacts) - len(self.file_sizes(list(self._artifacts))):
+        absent = len(self._artifacts) - len(self.file_sizes(list(self._artifacts)))
+        if absent:
             self.unchecked.append(f"the answers name {counted(absent, 'file')} that it does not hold")
         return report
 
@@ -189,7 +191,8 @@ class _Cursor(Generic[R]):
     def take(self, place: int) -> tuple[R, bytes] | None:
         while held := self._next:
             row = held[0]
-            if (own := self._trial_numbers.number(row.task_id, row.sample)) is not None and own > place:
+            own = self._trial_numbers.number(row.task_id, row.sample)
+            if own is not None and own > place:
                 break
             self._next = next(self._found, None)
             if own == place:

@@ -116,7 +116,8 @@ class RunFromFiles(ABC):
         return {task.task_id: task.trials for task in self.tasks}
 
     def task(self, task_id: str) -> Task:
-        if (task := self._listed(task_id).task) is None:
+        task = self._listed(task_id).task
+        if task is None:
             raise NotFound(f"{self.name} names its tasks, and does not hold them")
         return task
 

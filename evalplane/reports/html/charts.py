@@ -108,7 +108,8 @@ def segments(counts: Mapping[str, int], total: int) -> Iterator[Segment]:
     """A stacked bar. What the counts leave of the total stays empty."""
     start = 0.0
     for state in STATES:
-        if number := counts.get(state):
+        number = counts.get(state)
+        if number:
             yield Segment(state, number, start, number / total)
             start += number / total
 
@@ -141,7 +142,8 @@ def _lanes(timeline: Timeline, seconds: float, ticks: list[tuple[float, str]]) -
     for span in timeline.spans:
         while busy and busy[0][0] <= span.start:
             heapq.heappush(free, heapq.heappop(busy)[1])
-        lanes.append(lane := heapq.heappop(free) if free else len(busy))
+        lane = heapq.heappop(free) if free else len(busy)
+        lanes.append(lane)
         heapq.heappush(busy, (max(span.end, span.start + seconds / 200), lane))
     pitch = min(_LANE, _TIMELINE_HEIGHT * 1.5 / (max(lanes) + 1))
     marks = [

@@ -38,7 +38,8 @@ def turns_of_call(call: ModelCall) -> list[ShownTurn]:
 def turns(messages: Sequence[Any]) -> list[ShownTurn]:
     """A very long conversation keeps its start and its end."""
     found, tools, image_room = [], {}, _MAX_IMAGE_BYTES
-    if (left_out := len(messages) - _MAX_TURNS) > 0:
+    left_out = len(messages) - _MAX_TURNS
+    if left_out > 0:
         gap = {"role": "left out", "content": f"{left_out:,} messages are not shown."}
         messages = [*messages[: _MAX_TURNS // 2], gap, *messages[-_MAX_TURNS // 2 :]]
     for given in messages:
@@ -61,7 +62,8 @@ def _parts(content: Any) -> Iterator[Part]:
     parts = _listed(content)
     for part in parts[:_MAX_PARTS]:
         address = _field(_field(part, "image_url"), "url")
-        if isinstance(text := part if isinstance(part, str) else _field(part, "text"), str):
+        text = part if isinstance(part, str) else _field(part, "text")
+        if isinstance(text, str):
             yield from [Part("text", text)] if text else []
         elif isinstance(address, str) and _IMAGE.fullmatch(address):
             yield Part("image", address)

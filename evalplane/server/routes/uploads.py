@@ -61,7 +61,8 @@ async def create_upload(
 @router.get("/uploads/{digest}", response_model=Upload, openapi_extra=needs("submit"))
 def get_upload(service: TheService, token: TheToken, digest: Digest) -> Response:
     """Says whether the file has to be sent. Each owner sends it once, even if another has."""
-    if (size := service.uploaded(token, [digest]).get(digest)) is None:
+    size = service.uploaded(token, [digest]).get(digest)
+    if size is None:
         raise NotFound(f"there is no upload {digest} of yours")
     return as_json(Upload(digest=digest, size=size))
 

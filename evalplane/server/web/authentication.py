@@ -58,7 +58,8 @@ class _PageRoute(APIRoute):
         return guarded
 
     def _problem_page(self, request: Request, error: Exception) -> Response:
-        if not (known := problem_response(error)):
+        known = problem_response(error)
+        if not known:
             warn("a page failed", route=self.path, traceback=traceback.format_exc())
         known = known or problem(500, "the server failed. Its log says why.")
         response = renderer.page(request, "problem.html", known.status_code, problem=json.loads(bytes(known.body)))
@@ -111,7 +112,8 @@ def sign_out(viewer: TheViewer, request: Request) -> Response:
 def _let_in(request: Request) -> bool:
     database = request.app.state.viewer.database
     with hiding_addresses():
-        if (cookie := request.cookies.get(_cookie_name(request))) and (token := sessions.token(database, cookie)):
+        cookie = request.cookies.get(_cookie_name(request))
+        if cookie and (token := sessions.token(database, cookie)):
             request.scope.update(reader=token.owner, token=token)
             return True
         request.scope["token"] = token = tokens.find(database, secret) if (secret := bearer_token(request)) else None

@@ -53,7 +53,8 @@ class Checker:
         """None while the check is under way. It is called while a page is being made."""
         with self._changed:
             check = self._checks.get(run.id)
-            if is_new := not check or check.run != run or time.monotonic() > check.due_at:
+            is_new = not check or check.run != run or time.monotonic() > check.due_at
+            if is_new:
                 check = self._begin(run)
         assert check
         if is_new and run.committed <= _FEW_TRIALS:

@@ -93,6 +93,7 @@ class FileSource:
 def task_statement(run: Run, task: Callable[[], Task]) -> str:
     """Empty if the taskset gives none or is not installed here, or if the task is missing or is not of its kind."""
     with suppress(EvalplaneError, ValueError, TypeError, KeyError, RecursionError):
-        if isinstance(found := load_run_taskset(run), HasStatements):
+        found = load_run_taskset(run)
+        if isinstance(found, HasStatements):
             return str(found.statement(task()))
     return ""

@@ -61,7 +61,8 @@ class Viewer:
         """For a page that leaves out what its reader may not see."""
         if run_id in self.files:
             return self.files[run_id]
-        if not (run := re.fullmatch(r"[0-9a-f]{12}", run_id) and runs.get(self.database, run_id)):
+        run = re.fullmatch(r"[0-9a-f]{12}", run_id) and runs.get(self.database, run_id)
+        if not run:
             raise NotFound(f"there is no run {shorten(run_id)!r}. It may have been deleted.")
         return StoreSource(run, self._read_rows(run), self.storage, self._backend, self.checker)
 

@@ -12,11 +12,11 @@ T = TypeVar("T")
 
 
 class Unavailable(Exception):
-    """A failure that may pass."""
+    """A transient failure, which is worth a retry."""
 
 
 class StorageDown(StopRun):
-    """An outage has outlasted the patience. It may still pass, unlike a refusal."""
+    """An outage has lasted longer than the OutageTimer allows. Unlike a refusal, it may still end."""
 
 
 def may_pass(http_status: int) -> bool:

@@ -15,7 +15,7 @@ _PASS_METRIC = re.compile(r"pass([@^])([1-9]\d{0,6})")
 
 
 def metric_names(scores: Scores, reward: str, ks: Sequence[int]) -> list[str]:
-    """The first is the one to quote."""
+    """Returns the metrics that apply to a reward, with the headline metric first."""
     passes = [] if scores.is_scored else [f"pass@{k}" for k in ks]
     return [MEAN, *passes] if scores.is_scored or scores.rewards[reward].shares else passes
 

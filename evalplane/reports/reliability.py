@@ -1,4 +1,4 @@
-"""How the machinery did, apart from how the candidate did."""
+"""The reliability of a run's infrastructure, as distinct from the candidate's score."""
 
 import math
 from collections import Counter

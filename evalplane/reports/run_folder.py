@@ -200,7 +200,7 @@ class RunFolder:
                     file.write(trace_line(record).encode())
 
     def write(self, name: str, chunks: Iterable[str]) -> None:
-        """Whole or not at all."""
+        """Writes the file atomically."""
         partial = self._directory / f".{name}.partial"
         with self._writing(name):
             try:

@@ -152,7 +152,7 @@ def _titles(groups: Sequence[Sequence[OpenRun]]) -> Iterator[str]:
 def _column(
     title: str, cells: _Cells, reward: str | None, metric: str | None
 ) -> tuple[Column, dict[tuple[str, ...], Cell], bool]:
-    """The last is whether a score is a mean of rewards beyond 0 to 1."""
+    """Returns the column, its cells, and whether any score is a mean of rewards beyond 0 to 1."""
     shown = {key: ComparedRun(runs[0].name, runs[0].run, runs[0].scores()) for key, runs in cells.items()}
     manifest = next(iter(shown.values())).run.manifest
     reward = reward or manifest.rewards[-1]

@@ -127,7 +127,7 @@ class Policy:
         return wanted.model_copy(update=operators | own | address)
 
     def _allowed(self, wanted: Endpoint) -> AllowedEndpoint | None:
-        """None for an admin's own."""
+        """Returns the configured endpoint that matches, or None if an admin gave a URL that is not configured."""
         endpoints, url = self._config.endpoints, wanted.base_url
         fitting = [
             endpoint

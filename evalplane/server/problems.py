@@ -20,7 +20,7 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "2"}, 503:
 
 
 class Refusal(EvalplaneError):
-    """For what only HTTP has a word for."""
+    """An error that is specific to HTTP, and so carries its own status code."""
 
     def __init__(self, status: int, detail: str) -> None:
         super().__init__(detail)
@@ -33,7 +33,7 @@ def problem(status: int, detail: str) -> Response:
 
 
 def problem_response(error: Exception) -> Response | None:
-    """None for a fault of our own."""
+    """Returns None for an unexpected error, which is a fault of the server."""
     if isinstance(error, Refusal):
         return problem(error.status, str(error))
     if isinstance(error, EvalplaneError):

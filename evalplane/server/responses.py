@@ -29,7 +29,7 @@ def as_json(value: object, status: int = 200, headers: Mapping[str, str] | None 
 def as_page(
     found: Sequence[T], limit: int, cursor: Callable[[T], str], item: Callable[[T], object] | None = None
 ) -> Response:
-    """`found` goes one beyond `limit` if there are more."""
+    """`found` holds one item more than `limit` if there is a next page."""
     items = found[:limit]
     following = cursor(items[-1]) if len(found) > limit else None
     return as_json({"items": list(map(item, items) if item else items), "next": following})

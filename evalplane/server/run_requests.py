@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.025
 
 
 async def submit(service: Service, token: Token, request: RunRequest, key: str | None) -> tuple[RunStatus, bool]:
-    """The run, and whether it is new."""
+    """Returns the run, and whether this request created it."""
     deadline, run_id = time.monotonic() + _WAIT_SECONDS, new_run_id()
     known = await run_in_threadpool(_record, service, token, request, key, run_id)
     service.planner.wake()

@@ -1,4 +1,4 @@
-"""Takes in trials that were finished elsewhere. Only this run believes them: they never enter the verdict cache."""
+"""Imports trials that were finished elsewhere. Only this run trusts them: they never enter the verdict cache."""
 
 import io
 import json

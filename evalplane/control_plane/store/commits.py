@@ -239,7 +239,7 @@ def reopen_errors(connection: Connection, run_id: str) -> None:
 
 
 def _close_attempts(connection: Connection, run_id: str, endings: Sequence[Ending]) -> dict[int, Ending]:
-    """The fence. Gives the endings whose attempts were still open, by trial."""
+    """Checks the fencing tokens: returns, by trial, only the endings whose attempts were still open."""
     by_token = {ending.token: ending for ending in endings}
     failures = {
         ending.token: (ending.setback, storable(ending.error))

@@ -14,7 +14,7 @@ RETURNING digest, size
 
 @transaction
 def touch(connection: Connection, digests: Sequence[str]) -> dict[str, int]:
-    """The sizes of those that are there."""
+    """Marks the files as recently used, and returns the sizes of those that are stored."""
     return {row.digest: row.size for row in connection.execute(_TOUCH, (list(digests),))}
 
 

@@ -1,4 +1,4 @@
-"""The writer's side of the pact with gc: no name is ever both held and being removed."""
+"""Holds that writers take on objects to keep gc from removing them. No name is both held and being removed."""
 
 from collections.abc import Sequence
 

@@ -105,13 +105,13 @@ def claim(
 
 
 def array_text(numbers: Iterable[int]) -> str:
-    """Many times as fast as the driver's own way with a list."""
+    """Formats a PostgreSQL array literal, which is many times as fast as letting the driver adapt a list."""
     return f"{{{','.join(map(str, numbers))}}}"
 
 
 @transaction
 def renew(connection: Connection, tokens: Sequence[int], seconds: float) -> set[int]:
-    """Returns the tokens that are still good."""
+    """Returns the tokens whose leases are still valid."""
     parameters = {"tokens": array_text(tokens), "seconds": seconds}
     connection.execute(_RENEW, parameters)
     rows = connection.execute(

@@ -83,7 +83,7 @@ class Spent(NamedTuple):
 
 @transaction
 def tasks(connection: Connection, run_id: str) -> tuple[list[str], list[int]]:
-    """Their ids, and their numbers of trials."""
+    """Returns the ids of the run's tasks, and the number of trials of each."""
     row = connection.execute(_TASKS, (run_id,), binary=True).fetchall()[0]
     return json.loads(row.ids or "[]"), list(_numbers(row.trials))
 
@@ -96,7 +96,7 @@ def queue(connection: Connection, run_id: str) -> Queue:
 
 @transaction
 def results_after(connection: Connection, run_id: str, sequence: int) -> tuple[list[Alike], int]:
-    """And the sequence number of the last of them."""
+    """Returns the results grouped by outcome, and the sequence number of the last result."""
     _expect_many_rows(connection)
     rows = connection.execute(_RESULTS, (run_id, sequence), binary=True).fetchall()
     found = [Alike(row.status, row.rewards, _numbers(row.trials)) for row in rows]

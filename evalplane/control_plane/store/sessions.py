@@ -24,7 +24,7 @@ WHERE page_sessions.digest = %s AND expires_at > now() AND revoked_at IS NULL AN
 
 @transaction
 def begin(connection: Connection, token_id: str) -> str:
-    """Gives its secret."""
+    """Starts a session and returns its secret."""
     secret = secrets.token_urlsafe(32)
     connection.execute(_FORGET_OLD, (token_id, _MAX_OF_A_TOKEN - 1))
     connection.execute(

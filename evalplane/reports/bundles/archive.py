@@ -29,7 +29,7 @@ _BROKEN = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, NotImplemente
 
 
 class Unreadable(Exception):
-    """A file of a bundle or folder is past making sense of."""
+    """A file of a bundle or run folder cannot be read or parsed."""
 
     def __init__(self, file: str, text: str) -> None:
         self.file, self.text = file, text

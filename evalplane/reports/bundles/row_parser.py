@@ -58,7 +58,7 @@ def parse_document(model: type[M], name: str, data: bytes) -> M:
 
 
 def lines(name: str, file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
-    """With their numbers, from 1."""
+    """Yields each line with its number, counted from 1."""
     number = 0
     while line := file.readline(MAX_ROW_BYTES + 1):
         number += 1

@@ -26,7 +26,7 @@ _BLOCK_BYTES = 1 << 18
 
 
 def bundle_blocks(contents: Contents, *, with_tasks: bool = True) -> Iterator[bytes]:
-    """Refuses at once, and not at the first block."""
+    """Raises any refusal when it is called, and not when the first block is read."""
     run = contents.run
     if run.state in ("running", "queued"):
         raise Conflict(f"run {run.id} is {run.state}, and would change while it is exported. Let it end, or stop it.")

@@ -1,4 +1,4 @@
-"""Counts runs from their artifacts behind the pages' backs, and gives way whenever a page is being made."""
+"""Recomputes reports from artifacts in a background thread, which pauses while a page is being rendered."""
 
 import queue
 import threading

@@ -53,7 +53,7 @@ class Rows:
             return self._tallied(run).scores()
 
     def report(self, run: Run) -> tuple[Report, bool]:
-        """And whether the run is as it was the time before."""
+        """Returns the report, and whether the run is unchanged since the previous call."""
         with self._lock:
             if self._report and self._report[0] == run:
                 return self._report[1], True

@@ -60,8 +60,8 @@ SCALE = """\
 The last file, and the same ten times over. A comment makes each copy's programs distinct from the other copies'."""
 
 
-def held_to(value: float, target: float | None, *, max_size: bool = False) -> list[str]:
-    is_met = target is not None and (value <= target if max_size else value >= target)
+def held_to(value: float, target: float | None, *, is_upper_bound: bool = False) -> list[str]:
+    is_met = target is not None and (value <= target if is_upper_bound else value >= target)
     return [f"**{value:.2f}**", f"{target}: {met(is_met)}" if target else ""]
 
 
@@ -70,8 +70,8 @@ def scaling(job: Job, rounds: int) -> list[list[object]]:
     seconds = [statistics.median(one.run_ours("--no-cache") for _ in range(rounds)) for one in (job, larger)]
     memory = [peak_memory(one.our_command("--no-cache"), one.environment) for one in (job, larger)]
     return [
-        ["time", *(f"{one:.1f} s" for one in seconds), *held_to(seconds[1] / seconds[0], 10, max_size=True)],
-        ["memory", *(f"{one >> 20} MiB" for one in memory), *held_to(memory[1] / memory[0], 1.2, max_size=True)],
+        ["time", *(f"{one:.1f} s" for one in seconds), *held_to(seconds[1] / seconds[0], 10, is_upper_bound=True)],
+        ["memory", *(f"{one >> 20} MiB" for one in memory), *held_to(memory[1] / memory[0], 1.2, is_upper_bound=True)],
     ]
 
 
@@ -103,7 +103,7 @@ def main(data: Path, rounds: int) -> None:
             ratio = held_to(statistics.median(peer) / usual, case.times_the_peer)
             warm.append([label, len(read_jsonl(job.samples)), spread(peer), spread(ours), *ratio])
             own = f"{limit.cpu_seconds:.1f} s", f"{limit.slowest_seconds:.1f} s ({limit.slowest_task})"
-            ratio = held_to(usual / limit.seconds, case.times_the_limit, max_size=True)
+            ratio = held_to(usual / limit.seconds, case.times_the_limit, is_upper_bound=True)
             ceiling = f"{statistics.median(peer) / limit.seconds:.2f}"
             limits.append([label, limit.programs, *own, f"{limit.seconds:.1f} s", *ratio, ceiling])
             if case.times_the_peer_uncached:

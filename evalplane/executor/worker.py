@@ -249,8 +249,8 @@ class Worker:
         self._clock_in(self._resources.lease_seconds)
         return good
 
-    def _clock_in(self, max_size: float) -> None:
-        worked = usage.clock_in(self._database, self._run.id, max_size)
+    def _clock_in(self, max_seconds: float) -> None:
+        worked = usage.clock_in(self._database, self._run.id, max_seconds)
         self._out_of_time_at = time.monotonic() + (self._run.spec.budget.time or math.inf) - worked
 
     def _give_back(self, lane: StageLane, token: int, why: str) -> None:

@@ -11,6 +11,7 @@ import pytest
 
 from evalplane.adapters.evalplus.tasksets import HUMANEVAL
 from evalplane.domain.interface import Cache
+from tests.providers import Turn, provider_fixture  # noqa: F401
 
 FILES = {"humaneval+": "evalplus/HumanEvalPlus.jsonl.gz", "mbpp+": "evalplus/MbppPlus.jsonl.gz"}
 
@@ -98,3 +99,25 @@ def test_the_release_is_recognised_however_it_was_saved(data, tmp_path):
     for name, kept, version in [("whole", rows, "v0.1.10"), ("cut", rows[:9], "custom")]:
         (tmp_path / name).write_text(json.dumps(kept), encoding="utf-8-sig")
         assert HUMANEVAL.load(tmp_path / name, Cache(tmp_path, None, print)).info.version == version
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("taskset", ["humaneval+", "livecodebench"])
+def test_a_right_model_that_thinks_for_20000_tokens_scores_in_full(cli, data, provider, taskset):
+    if taskset == "humaneval+":
+        dataset = data / FILES[taskset]
+        programs = {row["prompt"].strip(): row["prompt"] + row["canonical_solution"] for row in rows_of(dataset)}
+    else:
+        dataset = data / "livecodebench/problems-full.jsonl.gz"
+        published = json.loads(gzip.decompress((data / "livecodebench/o1-mini.json.gz").read_bytes()))
+        right = {entry["question_id"]: entry["code_list"][0] for entry in published if entry["graded_list"][0]}
+        programs = {row["question_content"]: right[row["question_id"]] for row in rows_of(dataset)}
+
+    def model(asked):
+        question = asked.conversation[-1]["content"]
+        program = next(program for prompt, program in programs.items() if prompt in question)
+        return Turn(f"```python\n{program}\n```", thinks=20_000, inline=True)
+
+    provider.model = model
+    report = cli("run", taskset, "--dataset", dataset, *provider.flags, "--json").json
+    assert (report["counts"], report["validity"], report["flags"]) == ({"passed": len(programs)}, "valid", {})

@@ -40,9 +40,9 @@ FROM model_calls WHERE run_id = %s GROUP BY 1
 
 
 @transaction
-def clock_in(connection: Connection, run_id: str, max_size: float) -> float:
-    """Adds the time since any worker last called, up to `max_size`, and gives the run's total."""
-    row = connection.execute(_CLOCK_IN, (max_size, run_id)).fetchone()
+def clock_in(connection: Connection, run_id: str, max_seconds: float) -> float:
+    """Adds the time since any worker last called, up to `max_seconds`, and gives the run's total."""
+    row = connection.execute(_CLOCK_IN, (max_seconds, run_id)).fetchone()
     return float(row.seconds) if row else 0.0
 
 

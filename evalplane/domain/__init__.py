@@ -1,1 +1,1 @@
-"""The words of the product as types, the core interface, and the failure table."""
+"""Domain types, the core interface, and the failure table."""

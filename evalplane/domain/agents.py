@@ -12,7 +12,7 @@ from evalplane.domain.models import Budget, Duration, Endpoint, Generation, Pric
 from evalplane.domain.traces import Message, Trace
 
 SOLVER, JUDGE, USER = "solver", "judge", "user"
-OTHERS = "others"  # stands in for each role that has no model, but the judge
+OTHERS = "others"  # the fallback for any role without a model, except the judge
 PERSON = "a person"  # in the place of a model's name
 
 AgentName = Literal["builtin", "command", "mini-swe-agent", "codex", "claude-code"]
@@ -47,7 +47,7 @@ class AgentSpec(Frozen):
 
 
 class RoleEndpoint(Endpoint):
-    api_key_env: VariableName | None = None  # The run's key goes to no other address unasked.
+    api_key_env: VariableName | None = None  # By default, the run's key is not sent to another address.
 
 
 class RoleConfig(Frozen):
@@ -65,11 +65,11 @@ class RoleConfig(Frozen):
 
 
 class ToolError(Exception):
-    """Its message goes back to the model as the tool's result."""
+    """A tool call failed. The message goes back to the model as the tool's result."""
 
 
 class AgentStuck(Exception):
-    """The agent has broken what it works with. It ends there, and is graded as things stand."""
+    """The agent has broken its own environment. It stops there, and its work so far is graded."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class Tool:
 
 @dataclass(frozen=True)
 class Brief:
-    """One spell of an agent's work."""
+    """The input for one session of an agent: its messages, tools, box and limits."""
 
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
@@ -96,5 +96,5 @@ class Brief:
     user: str | None = None
     seconds: float | None = None
     stop: Callable[[Trace], Awaitable[str | None]] | None = None  # asked after each round of tool calls
-    after: Trace | None = None  # which it continues
-    variant: int = 0  # tells apart agents of one role that are asked the same
+    after: Trace | None = None  # the earlier trace that this session continues
+    variant: int = 0  # distinguishes agents of one role that get the same prompt

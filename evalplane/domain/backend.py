@@ -1,4 +1,4 @@
-"""What the command line needs from wherever runs are kept and worked on."""
+"""The interface between the command line and whatever stores and executes runs."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -20,13 +20,13 @@ class OpenRun(Protocol):
 
     @property
     def name(self) -> str:
-        """Its id or its path, for messages and for commands that the user may copy."""
+        """The run's id or path, for messages and for commands that the user may copy."""
 
     @property
     def run(self) -> Run: ...
 
     def report(self) -> Report:
-        """Counted from the trials, and never taken on trust from a file."""
+        """Computes the report from the trials. A report stored in a file is never trusted."""
 
     def scores(self) -> Scores: ...
 
@@ -39,7 +39,7 @@ class OpenRun(Protocol):
         """Committed trials, by task and then by sample."""
 
     def attempts(self, task_id: str | None = None, sample: int | None = None) -> Iterator[Attempt]:
-        """By task, then sample, then age. A folder has none."""
+        """Yields attempts ordered by task, sample and age. A run folder has none."""
 
 
 class Work(Protocol):
@@ -52,7 +52,7 @@ class Backend(Protocol):
         """Checks the input, freezes the manifest and queues the trials."""
 
     def work(self, run: Run) -> AbstractContextManager[Work]:
-        """Hosts workers for the run, or looks on while a server's do."""
+        """Starts workers for the run, or only waits if a server's workers execute it."""
 
     def resume(self, run_id: str, spec: RunSpec, folder: Path | None, *, retry_errors: bool = False) -> Run:
         """Changes where and how fast a run is worked on, and its budget. Where the grader, the runtime or a model's
@@ -72,7 +72,7 @@ class Backend(Protocol):
     def delete(self, run_id: str) -> None: ...
 
     def share(self, run_id: str, owners: Sequence[str]) -> None:
-        """From now on, just these owners may read its uploaded tests."""
+        """Replaces the list of owners who may read the run's uploaded tests."""
 
     def trials_per_task(self, run_id: str) -> dict[str, int]: ...
 
@@ -83,16 +83,16 @@ class Backend(Protocol):
     def setbacks(self, run_id: str) -> Setbacks: ...
 
     def ready_report(self, run_id: str) -> Report | None:
-        """From a server, which counts where the trials are. None leaves the counting to the caller."""
+        """The report as a server computed it, or None if the caller must compute it from the trials."""
 
     def ready_scores(self, run_id: str) -> Scores | None:
-        """Summed where the trials are. None leaves the counting to the caller."""
+        """The scores as the backend summed them, or None if the caller must compute them from the trials."""
 
     def bundle(self, run_id: str, *, with_tasks: bool) -> Iterator[bytes]:
-        """The bytes of a zip."""
+        """Streams the run's bundle as a zip file."""
 
     def task_file(self, run_id: str, task_id: str, digest: str) -> Iterator[bytes]:
-        """One of the task's own, or an artifact of one of its trials."""
+        """Streams one of the task's files, or an artifact of one of its trials."""
 
     def inputs(self, run_id: str) -> Iterator[str]:
         """The text of `run-inputs.jsonl`."""

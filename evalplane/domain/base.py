@@ -23,12 +23,12 @@ def json_digest(*parts: Any) -> str:
 
 
 def own_words(message: str) -> str:
-    """pydantic's message, without what it puts before that of a validator of ours."""
+    """Strips the prefix that pydantic adds to the messages of our own validators."""
     return message.removeprefix("Value error, ")
 
 
 def optional(default: Any, description: str | None = None) -> Any:
-    """A field that is not written while it has its default, so that what lacks it keeps its digest."""
+    """A field that is omitted while it has its default, so that records stored without it keep their digests."""
     return Field(default=default, exclude_if=lambda value: value == default, description=description)
 
 

@@ -1,4 +1,4 @@
-"""A box that a solver or a grader works in: what is asked of it, and what it can do. Every tier gives the same."""
+"""The interface of a box, the sandbox in which a solver or grader works. Every tier implements it."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -57,9 +57,9 @@ class BoxSpec:
     disk: int = 1024 * MIB
     processes: int = 512
     egress: Egress = field(default_factory=Egress)
-    most_seconds: float = 6 * 3600.0  # after which it ends by itself
+    most_seconds: float = 6 * 3600.0  # the box stops itself after this long
     needs_own_paths: bool = False  # such as /tests, which a box that shares the host's files cannot have
-    runs_entrypoint: bool = False  # the image's, in the background, with the arguments `sh -c "sleep infinity"`
+    runs_entrypoint: bool = False  # starts the image's entrypoint in the background, with `sh -c "sleep infinity"`
 
 
 @dataclass(frozen=True)
@@ -89,14 +89,14 @@ class BoxFileError(Exception):
 
 
 class BoxOutOfMemory(Exception):
-    """The box as a whole was killed for its memory: an `oom`, and no fault of ours."""
+    """The whole box was killed for using too much memory. This is an `oom` verdict, not an infrastructure fault."""
 
 
 class Box(Protocol):
-    """Relative paths start at `folder`. All that comes out is untrusted. A box that is gone raises InfraFault.
+    """A running sandbox. All its output is untrusted, and relative paths start at `folder`.
 
-    `user` is the box's own by default. One that it lacks raises InfraFault, but for files "root" always serves, and
-    stands for the most that the box may do.
+    Calls raise InfraFault if the box is gone or has no such `user`. `user` defaults to the box's own. File operations
+    always accept "root", which stands for the highest privileges that the box has.
     """
 
     @property
@@ -104,7 +104,7 @@ class Box(Protocol):
 
     @property
     def has_root(self) -> bool:
-        """Without it, the box has just one user."""
+        """Whether the box has a root user. If not, it has only one user."""
 
     async def exec(
         self,
@@ -118,9 +118,11 @@ class Box(Protocol):
         max_output: int = MIB,
         held_folder: str | None = None,
     ) -> Finished:
-        """A string goes to bash, or to sh where there is none. It ends when the command does, also if a child lives
-        on with its output. One that cannot start ends with 126, or 127 if it is not found. The command
-        inherits `held_folder` as the open descriptor HELD_DESCRIPTOR."""
+        """Runs a command, and returns when it exits, even if a child process still holds its output open.
+
+        A string is run by bash, or by sh if there is no bash. A command that cannot start exits with 126, or 127 if it
+        is not found. The command inherits `held_folder` as the open descriptor HELD_DESCRIPTOR.
+        """
 
     async def spawn(
         self,
@@ -134,7 +136,7 @@ class Box(Protocol):
         """Starts a command in the background."""
 
     def agent_turn(self) -> AbstractContextManager[None]:
-        """Commands that start meanwhile are the agent's, with all that descends from them."""
+        """Marks the commands started within this context, and all their descendants, as the agent's processes."""
 
     async def find_leftovers(self, *, spare_services: bool) -> list[str]:
         """The command lines of the agent's processes, up to 20. A service is a process that listens on a socket, or a
@@ -147,16 +149,17 @@ class Box(Protocol):
         """Whether any process runs, the agent's or not."""
 
     async def write(self, path: str, data: bytes | str, *, mode: int | None = None, user: str | None = None) -> None:
-        """Makes the folders above it. Without `mode`, a file keeps its own, and a new one gets 644."""
+        """Writes a file and creates its parent folders. Without `mode`, an existing file keeps its mode and a new one
+        gets 644."""
 
     async def read(self, path: str, *, max_bytes: int = 16 * MIB, user: str | None = None) -> bytes:
-        """A regular file. The cap is applied inside the box, and again outside."""
+        """Reads a regular file. `max_bytes` is enforced inside the box, and again outside."""
 
     async def remove(self, path: str) -> None:
-        """A file, a link or a tree, if it is there, with no help from the box's own programs."""
+        """Removes a file, link or tree if it exists, without running any of the box's own programs."""
 
     async def copy_in(self, archive: BinaryIO, path: str, *, user: str | None = None) -> None:
-        """Unpacks a tar into the folder `path`, which is made if need be. What is new belongs to `user`."""
+        """Unpacks a tar into the folder `path`, creating it if needed. New files belong to `user`."""
 
     async def copy_out(
         self, path: str, archive: BinaryIO, *, exclude: Sequence[str] = (), max_bytes: int = 256 * MIB
@@ -166,10 +169,11 @@ class Box(Protocol):
         `exclude` has patterns as tar reads them, and `max_bytes` counts the files' contents."""
 
     async def set_egress(self, egress: Egress) -> None:
-        """Connections that the new policy forbids are cut."""
+        """Changes the network policy, and closes the connections that the new policy forbids."""
 
     async def forward(self, socket_path: str) -> int:
-        """Gives a port on the box's loopback that leads to this Unix socket of the worker, whatever the policy."""
+        """Returns a port on the box's loopback that forwards to the worker's Unix socket, whatever the egress
+        policy."""
 
     async def stop(self) -> None:
-        """Ends every process in the box. It may be called again."""
+        """Kills every process in the box. Idempotent."""

@@ -37,7 +37,7 @@ class CallHistory(NamedTuple):
 
 
 def calls_in_answer(task_id: str, sample: int, answer: Answer) -> Iterator[CallRow]:
-    """Where there is no ledger, as in a run folder, an answer still holds the calls that it came from."""
+    """Rebuilds ledger rows from the calls that an answer records, for sources with no ledger, such as a run folder."""
     for call in answer.calls:
         usage = {name: max(0, min(_MAX_TOKENS, tokens)) for name, tokens in call.reply.usage or ()}
         tokens = {"input_tokens": 0, "output_tokens": 0} | usage

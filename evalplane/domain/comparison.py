@@ -1,4 +1,4 @@
-"""What `compare` and `table` give. Scores and differences are shares, so 3.1 points are 0.031."""
+"""The results of `compare` and `table`. Scores and differences are fractions, so 3.1 points are 0.031."""
 
 from typing import Literal
 

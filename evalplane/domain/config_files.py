@@ -65,7 +65,7 @@ def is_too_deep(value: object) -> bool:
 
 
 def explain_error(error: ValidationError) -> str:
-    """The first, worded to follow the name of what is wrong."""
+    """Describes the first validation error, as a phrase to follow the field's name."""
     problem = error.errors()[0]
     causes = {
         "missing": "is needed",
@@ -78,7 +78,7 @@ def explain_error(error: ValidationError) -> str:
 
 
 def explain(error: ValidationError, model: type[BaseModel], path: Path, text: str, *more_keys: str) -> BadInput:
-    """`more_keys` are those that the file may have at its top, beside the model's."""
+    """Turns a validation error into BadInput. `more_keys` are top-level keys allowed besides the model's fields."""
     problem, cause = error.errors()[0], explain_error(error)
     # pydantic also names the member of a union, as in `dict[str,float]`.
     place = [part for part in problem["loc"] if not str(part).endswith("]")]
@@ -107,7 +107,7 @@ def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
 
 
 def _find_line(place: Sequence[int | str], text: str) -> str:
-    """Follows the keys down the text, past comments. A number counts the repeats of the table before it."""
+    """Finds the line of a key path, skipping comments. An integer in `place` indexes the repeated table before it."""
     text = re.sub(r"(?m)^[ \t]*#.*", "", text)
     at, key = -1, ""
     for part in place:

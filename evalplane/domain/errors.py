@@ -1,4 +1,4 @@
-"""What can go wrong around a candidate. What the candidate itself does is a verdict, never an exception."""
+"""Errors outside the candidate's control. A failure of the candidate itself is a verdict, never an exception."""
 
 
 class EvalplaneError(Exception):
@@ -22,7 +22,7 @@ class Forbidden(BadInput):
 
 
 class StopRun(EvalplaneError):
-    """No trial can go on until something is mended. Trials stay pending, and the run can be resumed."""
+    """No trial can continue until the cause is fixed. Trials stay pending, and the run can be resumed."""
 
 
 class BudgetSpent(StopRun):

@@ -23,16 +23,16 @@ class Status(StrEnum):
 
 
 class Setback(StrEnum):
-    """How an attempt can end with nothing to commit."""
+    """The ways in which an attempt can end without a result to commit."""
 
     FAULT = "fault"
-    FATAL = "fatal"  # a fault that a retry cannot mend
+    FATAL = "fatal"  # a fault that a retry cannot fix
     LOST = "lost"  # its worker died, or its lease ran out
     RELEASED = "released"  # the command was stopped or killed
 
 
 # A trial becomes `infra_error` at this many setbacks of one kind. A lost worker takes all its trials with
-# it, the blameless ones too, so it is allowed more often than a fault. A release is nobody's fault.
+# it, even those that did not kill it, so losses have a higher limit than faults. A release is nobody's fault.
 SETBACK_LIMITS = {Setback.FAULT: 3, Setback.FATAL: 1, Setback.LOST: 8}
 
 
@@ -42,7 +42,7 @@ _COMPANY_AFTER_LOSSES = (math.inf, math.inf, 64, 16, 4, 1)
 
 
 def max_company(losses: int) -> float:
-    """How many trials, itself included, a worker may hold together with this one."""
+    """How many trials, this one included, may share a worker after this trial has lost `losses` workers."""
     return _COMPANY_AFTER_LOSSES[min(losses, len(_COMPANY_AFTER_LOSSES) - 1)]
 
 

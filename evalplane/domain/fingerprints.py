@@ -1,4 +1,4 @@
-"""The SHA-256 of a file's content. That of a large file is remembered until the file is touched."""
+"""The SHA-256 of a file's content. A large file's digest is cached until the file changes."""
 
 import contextlib
 import hashlib
@@ -16,7 +16,7 @@ _CLOCK_STEP_SECONDS = 2.0
 
 
 def content_sha256(path: Path, cache: Path) -> str:
-    """After gzip is undone."""
+    """The SHA-256 of the file's content, decompressed if it is gzipped."""
     try:
         status = path.stat()
     except OSError as error:
@@ -37,7 +37,7 @@ def content_sha256(path: Path, cache: Path) -> str:
 
 
 def _stamp(path: Path, status: os.stat_result) -> str:
-    """No program can set a file's ctime back."""
+    """The cache key for this version of the file. It includes ctime, which no program can set back."""
     return json_digest(1, os.path.realpath(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 

@@ -15,7 +15,7 @@ _LONGEST_NAME = 253
 
 
 def parse_host(text: str) -> Host:
-    """Whatever the C library would take for an address, such as 0x7f.1, is one. Raises ValueError."""
+    """Parses a name or an address, including any form that the C library accepts, such as 0x7f.1. Raises ValueError."""
     if len(text) > _LONGEST_NAME + 1 or "%" in text:
         raise ValueError("it is no host")
     if ":" in text:
@@ -33,7 +33,7 @@ def parse_host(text: str) -> Host:
 
 
 def host_pattern(text: str) -> Pattern:
-    """Stricter than `parse_host`: 10.1 is more likely a slip than a way to write 10.0.0.1."""
+    """Parses a policy's host. Stricter than `parse_host`: 10.1 is more likely a typo than a way to write 10.0.0.1."""
     text = text.strip()
     with contextlib.suppress(ValueError):
         if "/" in text:

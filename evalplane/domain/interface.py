@@ -25,11 +25,12 @@ GraderNeeds = Literal["answer", "model", "live_box"]
 
 class Model(Protocol):
     async def complete(self, request: ModelRequest) -> ModelCall:
-        """Limited, retried and budgeted, with the run's sampling settings and the trial's seed."""
+        """Calls the model with the run's sampling settings and the trial's seed, under rate limits, retries and the
+        budget."""
 
 
 class Context(Protocol):
-    """One for each attempt, and its only way to the world."""
+    """An attempt's only access to models, sandboxes and files. Each attempt has its own."""
 
     @property
     def limits(self) -> Limits: ...
@@ -40,18 +41,19 @@ class Context(Protocol):
         """Runs the program in a fresh process of a warm box. Closing the generator ends it."""
 
     async def open(self, digest: str) -> BinaryIO:
-        """One of the task's files, checked against its digest. The caller closes it."""
+        """Opens one of the task's files, checked against its digest. The caller closes it."""
 
     async def once(self, key: str, make: Callable[["Context"], Awaitable[bytes]]) -> bytes:
-        """Makes something once for this task, grader and runtime, and shares it with all workers and runs."""
+        """Computes a value once for this task, grader and runtime, and caches it for all workers and runs."""
 
     @property
     def workshop(self) -> "Workshop":
-        """Only a taskset for agents has one."""
+        """The attempt's workshop. Only tasksets for agents have one."""
 
 
 class Workshop(Protocol):
-    """What an attempt has for an agent's work. Its traces and egress decisions are added to the answer or verdict."""
+    """Starts the boxes and agents of one attempt. Their traces and egress decisions are added to the answer or
+    verdict."""
 
     @property
     def sample(self) -> int: ...
@@ -60,7 +62,7 @@ class Workshop(Protocol):
         """Starts a box, which is stopped when the attempt ends."""
 
     def started(self, name: str) -> Box | None:
-        """A grader that needs the live box finds it here. There is none when stored answers are graded again."""
+        """Returns the named live box, for a grader that needs it. There is none when stored answers are regraded."""
 
     def keep(self, name: str, box: Box) -> None:
         """Makes this the box that `started` gives for the name."""
@@ -71,7 +73,8 @@ class Workshop(Protocol):
         """Stores a file for as long as the run lasts, and gives the digest for `Context.open`."""
 
     def variable(self, name: str) -> str | None:
-        """Only one that the user passed on purpose. Its value is kept out of answers and verdicts."""
+        """Reads an environment variable that the user passed explicitly. Its value is kept out of answers and
+        verdicts."""
 
 
 class Solver(Protocol):
@@ -79,11 +82,12 @@ class Solver(Protocol):
 
 
 class Grader(Protocol):
-    """A worker keeps one for each recent task, so it may hold what it has parsed."""
+    """Grades the answers to one task. A worker keeps a grader for each recent task, so it may cache what it parses."""
 
     @property
     def needs(self) -> GraderNeeds:
-        """A verdict that needs only the answer can be derived again. With `live_box`, the solver's attempt grades."""
+        """What grading requires. With `answer`, a verdict can be recomputed. With `live_box`, the solver's attempt also
+        grades."""
 
     async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict: ...
 
@@ -91,7 +95,7 @@ class Grader(Protocol):
 @dataclass(frozen=True)
 class Download:
     url: str
-    sha256: str  # of the content, after gzip is undone
+    sha256: str  # of the decompressed content
 
     max_bytes: int = MAX_FILE_BYTES
 
@@ -102,7 +106,7 @@ class Download:
 
 @dataclass(frozen=True)
 class Cache:
-    """What loading a dataset may use. All in `folder` can be lost at any time."""
+    """What a taskset may use to load its dataset. Anything in `folder` may be deleted at any time."""
 
     folder: Path
     fetch: Callable[[Download], Path]
@@ -132,18 +136,19 @@ class Description:
 
 
 class Taskset(Protocol):
-    """`solver` and `grader` run on workers, which have the task and never the dataset."""
+    """A benchmark's tasks, solver and grader. `solver` and `grader` run on workers, which never have the whole
+    dataset."""
 
     def with_options(self, given: Mapping[str, Any]) -> "Taskset":
-        """Raises BadInput for an option that it does not have, or cannot take."""
+        """Returns the taskset with these options. Raises BadInput for an unknown option or an invalid value."""
 
     @property
     def options(self) -> dict[str, Any]:
-        """Those that the manifest needs, in one spelling. A worker gets no others."""
+        """The options to record in the manifest, in canonical form. Workers get no others."""
 
     @property
     def grader_digest(self) -> str:
-        """Changes whenever a verdict could."""
+        """A digest that changes whenever a verdict could change."""
 
     @property
     def rewards(self) -> Sequence[str]:
@@ -160,19 +165,19 @@ class Taskset(Protocol):
         """The files that `upstream_files` may give."""
 
     def limits(self, given: Limits) -> Limits:
-        """Fills in its own defaults where the user set nothing."""
+        """Fills in the taskset's defaults for the limits that the user did not set."""
 
     def load(self, path: Path | None, cache: Cache) -> Dataset: ...
 
     def select(self, dataset: Dataset, notify: Callable[[str], None]) -> Dataset:
-        """The tasks that its options admit. `info` stays that of the whole."""
+        """Filters the tasks by the taskset's options. `info` still describes the whole dataset."""
 
     def has_reference(self, task: Task) -> bool: ...
 
     def read_samples(self, path: Path, dataset: Dataset, *, sanitize: bool) -> Iterator[Sample]: ...
 
     def model_spec(self, name: str, given: Generation, repeats: int) -> ModelSpec:
-        """Fills in what the user left open."""
+        """Fills in the generation settings that the user did not set."""
 
     def extract_again(self, task: Task, answer: Answer, *, sanitize: bool) -> Answer: ...
 
@@ -181,7 +186,7 @@ class Taskset(Protocol):
     def grader(self, task: Task) -> Grader: ...
 
     def describe(self, tasks: Iterable[Task]) -> Description:
-        """Each task is read from the store as it is taken."""
+        """Describes the tasks for the report. `tasks` is lazy: each task is read from the store during iteration."""
 
     def upstream_files(
         self, run: Run, report: Report, records: Callable[[], Iterable[TrialRecord]], task: Callable[[str], Task]
@@ -191,7 +196,7 @@ class Taskset(Protocol):
 
 @runtime_checkable
 class LeaderboardTaskset(Taskset, Protocol):
-    """Its headline follows a leaderboard's rules, even where those fail a right answer or pass a wrong one."""
+    """A taskset whose headline reward follows a leaderboard's rules, even where they misjudge an answer."""
 
     def by_own_rules(self) -> Taskset:
         """The same tasks with evalplane's extraction and comparison alone, as rewards need them."""
@@ -205,25 +210,25 @@ class Needs:
     images: Sequence[str] = ()
     builds: bool = False
     variables: Sequence[str] = ()
-    live_box: str = ""  # why its stored answers are not enough to grade it
+    live_box: str = ""  # why the task cannot be graded from stored answers alone
     fits_outside_agents: bool = False
-    refusals: Sequence[str] = ()  # what it asks for that no run can give
+    refusals: Sequence[str] = ()  # the task's requirements that no run can meet
 
 
 @runtime_checkable
 class AgentTaskset(Taskset, Protocol):
-    """Its attempts have a workshop. Their verdicts are never cached."""
+    """A taskset for agents. Its attempts have a `Workshop`, and its verdicts are never cached."""
 
     @property
     def name(self) -> str:
-        """For the manifest."""
+        """The name to record in the manifest."""
 
     @property
     def is_judged(self) -> bool: ...
 
     @property
     def full_reward(self) -> float | None:
-        """What a sound reference earns, where that is known."""
+        """The reward that a correct reference solution earns, if known."""
 
     def needs(self, task: Task, solver: str) -> Needs:
-        """`solver` is its kind."""
+        """What the task requires of a run. `solver` is the solver's kind."""

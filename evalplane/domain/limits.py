@@ -1,4 +1,4 @@
-"""What a graded program may use."""
+"""Resource limits for a graded program."""
 
 import re
 from typing import Annotated, Any
@@ -40,5 +40,5 @@ def _only_given(limits: Limits):  # type: ignore[no-untyped-def]
     return limits.model_dump(exclude_unset=True)
 
 
-# A limit that the user left open stays open when a config is saved or sent, since each taskset has its own defaults.
+# An unset limit stays unset when a config is saved or sent, since each taskset has its own defaults.
 GivenLimits = Annotated[Limits, PlainSerializer(_only_given)]

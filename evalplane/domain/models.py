@@ -21,7 +21,7 @@ MALFORMED_CALL = "malformed_function_call"  # a finish reason: the model wrote a
 _API_VERSION = re.compile(r"api-version=(v\d|preview|latest|\d{4}-\d\d-\d\d(-preview)?)")
 _CONVERSATION_FIELDS = ("messages", "input", "prompt", "system", "instructions", "tools")
 _DURATION = re.compile(r"(\d{1,9}(?:\.\d+)?)\s*([smhd]?)")
-# These decide what a call can cost, or what it is.
+# `extra_body` may not set these fields, since they define the request or bound its cost.
 _RESERVED_FIELDS = frozenset(
     "model messages prompt stream n best_of max_tokens max_completion_tokens n_predict tools".split()  # noqa: SIM905
 )
@@ -54,7 +54,7 @@ def _check_template(template: str) -> str:
 
 
 def _check_url(url: str) -> str:
-    """The message never repeats the URL, which may hold a key."""
+    """Validates and normalises a base URL. Errors never quote the URL, which may hold a key."""
     try:
         parts = urlsplit(url.strip())
         is_usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -148,7 +148,7 @@ class ModelRequest(Frozen):
     messages: tuple[dict[str, Any], ...] = ()
     prompt: str | None = None
     tools: tuple[dict[str, Any], ...] = ()
-    variant: int = 0  # Agents of one trial that are asked the same get different seeds.
+    variant: int = 0  # Agents of one trial that send the same request get different seeds.
 
 
 class TokenUsage(Frozen):
@@ -194,7 +194,7 @@ class Reply(Frozen):
         return tuple(flag for flag, is_raised in raised.items() if is_raised)
 
     def separated(self) -> "Reply":
-        """As a server that separates reasoning from the answer would have sent it."""
+        """Returns the reply with inline reasoning moved from `content` to `reasoning`, as some servers send it."""
         content = self.content or ""
         reasoning, answer = (content, "") if self.is_draft else split_reasoning(content)
         if answer == content:
@@ -203,7 +203,7 @@ class Reply(Frozen):
         return self.model_copy(update=texts)
 
     def for_record(self) -> "Reply":
-        """Without what only the provider can read, and a second copy of the reasoning."""
+        """Drops the provider fields, which hold opaque data and a second copy of the reasoning."""
         calls = tuple(call.model_copy(update={"provider_fields": {}}) for call in self.tool_calls)
         return self.model_copy(update={"provider_fields": {}, "tool_calls": calls})
 

@@ -9,7 +9,7 @@ from evalplane.domain.comparison import ManifestDifference
 from evalplane.domain.failures import Status
 from evalplane.domain.report import Estimate, Report
 
-# A `claim` is one of the manifest's that the rows do not bear out, and a `figure` one of the report's.
+# A `claim` is a statement in the manifest that the rows do not support. A `figure` is such a number in the report.
 FindingKind = Literal["format", "digest", "task", "trial", "answer", "verdict", "claim", "figure"]
 Cause = Literal["flaky", "environment", "limits", "mismatch", "not_graded"]
 

@@ -8,7 +8,7 @@ from evalplane.domain.base import Frozen, optional
 from evalplane.domain.failures import Status, Validity
 from evalplane.domain.models import Flag
 
-MEAN = "mean"  # The one metric that is a reward's own size. The others, pass@k and pass^k, are shares.
+MEAN = "mean"  # The only metric in the reward's own units. The others, pass@k and pass^k, are fractions.
 
 
 class Estimate(Frozen):

@@ -1,4 +1,4 @@
-"""SandboxFusion's `run_code`, with its names."""
+"""The request and response of SandboxFusion's `run_code` API, with its field names."""
 
 import binascii
 from pathlib import PurePosixPath

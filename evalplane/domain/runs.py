@@ -29,7 +29,7 @@ Priority = Literal["low", "normal", "high"]
 Concurrency = Annotated[int, Field(strict=True, ge=1, le=4096)]
 RunState = Literal["queued", "running", "stopped", "finished", "cancelled"]
 
-# Each has a share of a server's boxes in this proportion, so that none starves.
+# Priorities share a server's boxes in these proportions, so that none starves.
 WEIGHTS: dict[Priority, int] = {"low": 1, "normal": 8, "high": 64}
 
 
@@ -70,8 +70,8 @@ class RunIntent(Frozen):
         return bool(self.model) or any(role.endpoint is None for role in self.roles.values())
 
     def compute_cost(self, tokens: Mapping[str, Sequence[int]]) -> float | None:
-        """Of the tokens in and out of each role, at that role's prices. None if no role has any.
-        A regrade pays only its judge."""
+        """The cost of each role's input and output tokens at that role's prices, or None if no role has prices. A
+        regrade pays only for its judge."""
         tokens = {role: spent for role, spent in tokens.items() if role == JUDGE or not self.answers_from}
         prices = {name: role.prices for name, role in self.roles.items()}
         costs = [prices.get(role, self.budget).compute_cost(*tokens[role]) for role in sorted(tokens)]
@@ -91,7 +91,7 @@ class RunSpec(RunIntent):
     boxes: Concurrency | None = None
 
     def for_model(self, model: str | None) -> "RunSpec":
-        """One model's prices say nothing about another."""
+        """Returns the spec for `model`. If that is another model, the old model's prices are dropped."""
         if model in (None, self.model):
             return self
         budget = self.budget.model_copy(update={"input_price": None, "output_price": None})
@@ -202,13 +202,13 @@ class Manifest(Frozen):
 
     @property
     def models(self) -> dict[str, ModelSpec]:
-        """Those that the run asks, by role."""
+        """The models that the run calls, by role."""
         solver = {SOLVER: self.solver.model} if self.solver.model and self.solver.asks_model else {}
         return solver | (self.agents.roles if self.agents else {})
 
     @property
     def answers_kept(self) -> int:
-        """From the run that this one continues."""
+        """The number of answers taken over from the run that this one continues."""
         return self.predecessors[-1].answers_kept if self.predecessors else 0
 
     @property
@@ -221,7 +221,7 @@ class Manifest(Frozen):
 
 
 def grade_key(grading_digest: str, task_digest: str, code_digest: str) -> str:
-    """Trials with one key earn one verdict."""
+    """The verdict cache key. Trials with the same key get the same verdict."""
     return sha256(f"{grading_digest}:{task_digest}:{code_digest}".encode())
 
 
@@ -238,7 +238,7 @@ class GivenAnswer(NamedTuple):
 
 
 class GivenAnswers(Protocol):
-    """One for each trial of a task; None where a solver has yet to answer."""
+    """One answer for each trial of a task, or None where a solver has yet to answer."""
 
     def __len__(self) -> int: ...
 
@@ -274,7 +274,7 @@ def new_run_id() -> str:
 
 
 def successor_id(run_id: str) -> str:
-    """It follows from the run's id, so the primary key rules out a second successor."""
+    """Derives the successor's id from the run's id, so that the primary key rules out a second successor."""
     return json_digest("successor", run_id)[:12]
 
 

@@ -1,4 +1,4 @@
-"""What a server and its clients say to each other."""
+"""The requests and responses of the server's API."""
 
 from datetime import datetime
 from typing import Annotated, Generic, Literal, Self, TypeVar
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 Role = Literal["read", "submit", "admin", "reward"]
-ROLES: tuple[Role, ...] = ("read", "submit", "admin")  # Each may use every route that those before it may.
+ROLES: tuple[Role, ...] = ("read", "submit", "admin")  # Each role includes the rights of the earlier ones.
 EVERYONE = "*"
 HIDDEN = "(hidden)"  # Stands for text that could give away another owner's tests.
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$", description="SHA-256.")]
@@ -136,12 +136,14 @@ class Token(Frozen):
     revoked_at: datetime | None
 
     def may(self, role: Role) -> bool:
-        """`reward` stands apart from the other roles."""
+        """Whether the token has the rights of `role`. Roles include the lower ones, but `reward` is outside that
+        order."""
         return self.role == role or (self.role in ROLES and role in ROLES[: ROLES.index(self.role)])
 
     @property
     def reads_all_tests(self) -> bool:
-        """Other roles read only the tests that their owner sent, or that were shared with them."""
+        """Whether the token may read all tests. Other roles read only tests that their owner uploaded or was given
+        access to."""
         return self.role in ("read", "admin")
 
 
@@ -150,7 +152,7 @@ class NewToken(Token):
 
 
 def token_id_in(id_or_secret: str) -> str:
-    """A secret is `ep_ID_RANDOM`, so one that is found lying about can be told and revoked."""
+    """Extracts the token's id. A secret has the form `ep_ID_RANDOM`, so a leaked one can be identified and revoked."""
     return id_or_secret.strip().removeprefix("ep_").partition("_")[0]
 
 

@@ -1,6 +1,6 @@
-"""Packs a taskset's Python with what it imports from beside it, so that it has a digest and reaches any worker.
+"""Packs a taskset's Python file with its local imports, so that it has a digest and can be sent to any worker.
 
-Nothing is run to find that out. The pack is a zip whose comment names the module to import.
+The imports are found without running any code. The pack is a zip whose comment names the module to import.
 """
 
 import ast
@@ -22,7 +22,7 @@ _HEADING = b"evalplane taskset 1 "
 
 
 def pack(path: Path) -> bytes:
-    """The same files give the same bytes. A pack is taken as it is."""
+    """Builds a pack deterministically. A file that is already a pack is returned unchanged."""
     content = _read(path)
     if content.startswith(b"PK\x03\x04"):
         return content
@@ -50,7 +50,7 @@ def pack(path: Path) -> bytes:
 
 
 def unpack(packed: bytes, folder: Path) -> Path:
-    """Gives the file to import."""
+    """Extracts a pack into `folder`, and returns the file to import."""
     try:
         with zipfile.ZipFile(io.BytesIO(packed)) as archive:
             entry = entry_name(archive)
@@ -99,7 +99,7 @@ def _wanted_by(file: Path, source: bytes, root: Path, *, is_entry: bool) -> Iter
         names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
         names += [node.module] if isinstance(node, ast.ImportFrom) and node.module and not node.level else []
         for top in {name.partition(".")[0] for name in names} - {"evalplane"}:
-            if root.name in ("site-packages", "dist-packages"):  # Its neighbours are its dependencies.
+            if root.name in ("site-packages", "dist-packages"):  # Modules beside it are installed dependencies.
                 continue
             if (root / f"{top}.py").is_file():
                 yield root / f"{top}.py"
@@ -131,7 +131,7 @@ def _list_files(path: Path) -> Iterator[Path]:
 
 
 def tasksets_in(folder: Path) -> Iterator[tuple[str, str]]:
-    """How to name each that a folder's files define, and the first line of its docstring."""
+    """Yields the name and the first docstring line of each taskset that the folder's files define."""
     for path in sorted(folder.glob("*.py")):
         try:
             source = _read(path)

@@ -7,6 +7,7 @@ from evalplane.domain.trials import Task
 
 @runtime_checkable
 class HasStatements(Protocol):
-    """A taskset may have this too. The web view then shows the prompt of a trial that asked no model."""
+    """An optional protocol for tasksets. With it, the web view shows the prompt even for a trial that called no
+    model."""
 
     def statement(self, task: Task) -> str: ...

@@ -2,7 +2,7 @@
 
 # A shorter value is too likely to turn up by chance.
 SHORTEST_SECRET = 8
-# Python skips it at the start of a file, and refuses it in a string of source.
+# Python skips a byte order mark at the start of a file, but rejects one in a source string.
 BOM = "\ufeff"
 
 

@@ -18,7 +18,7 @@ _PART_TYPES = ("text", "image_url")
 
 
 class _WithoutTitles(GenerateJsonSchema):
-    """They would only cost tokens."""
+    """Omits field titles from a schema, since they would only cost tokens."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
@@ -27,8 +27,11 @@ class _WithoutTitles(GenerateJsonSchema):
 def make_tool(
     function: Callable[..., Any], call: Callable[..., Awaitable[Any]] | None = None, hidden: Collection[str] = ()
 ) -> Tool:
-    """Its signature gives the schema, and its docstring the description. `call` gets the checked arguments in its
-    place, and supplies the parameters that are `hidden` from the model."""
+    """Builds a tool whose schema is the function's signature and whose description is its docstring.
+
+    If `call` is given, it receives the validated arguments instead of `function`, and supplies the parameters that are
+    `hidden` from the model.
+    """
     model, schema = _read_signature(getattr(function, "__func__", function), inspect.ismethod(function), tuple(hidden))
 
     async def invoke(given: dict[str, Any]) -> Content:
@@ -44,7 +47,7 @@ def make_tool(
 
 
 def to_content(result: Any) -> Content:
-    """Text stays text and parts stay parts. Anything else becomes JSON."""
+    """Converts a tool's result to message content. Text and content parts are kept, and anything else becomes JSON."""
     if isinstance(result, str):
         return result
     items = result if isinstance(result, list | tuple) else [result]

@@ -43,7 +43,7 @@ class Trace(Frozen):
 
     @property
     def text(self) -> str:
-        """Its last reply."""
+        """The text of the agent's last reply."""
         last = next((message for message in reversed(self.messages) if message.get("role") == "assistant"), {})
         return content_text(last.get("content"))
 
@@ -55,7 +55,7 @@ def content_text(content: Any) -> str:
 
 
 def without_reasoning(message: Message) -> Message:
-    """Only what was said and called, whichever field or tag the reasoning is in."""
+    """Keeps only a message's content and tool calls, dropping reasoning from whichever field or tag holds it."""
     said: Message = {name: message[name] for name in ("role", "content", "name", "tool_call_id") if name in message}
     if message.get("role") == "assistant" and message.get("content"):
         said["content"] = split_reasoning(content_text(message["content"]))[1]

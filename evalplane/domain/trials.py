@@ -25,7 +25,7 @@ class StoredFile(NamedTuple):
     """A large file that goes into the store as an object of its own."""
 
     digest: str
-    path: Path | None  # None for one that is taken from the store
+    path: Path | None  # None if the file is already in the store
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Answer(Frozen):
 
     @property
     def code_digest(self) -> str:
-        """Of all that a grader may read."""
+        """The digest of everything in the answer that a grader may read."""
         if self.traces or self.files or self.state or self.logs:
             return sha256(self.to_bytes())
         if self.own_code is not None:

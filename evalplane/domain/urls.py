@@ -1,4 +1,4 @@
-"""The way to an HTTP address."""
+"""Helpers for URLs and HTTP proxies."""
 
 from urllib.parse import urlsplit
 
@@ -10,7 +10,7 @@ def is_loopback(url: str) -> bool:
 
 
 def proxy_for(url: str) -> str | None:
-    """From the usual variables, which may leave out the proxy's scheme."""
+    """The proxy that the standard environment variables name for `url`. They may omit the proxy's scheme."""
     from urllib.request import getproxies, proxy_bypass  # Slow to import.
 
     parts = urlsplit(url)

@@ -18,7 +18,7 @@ from evalplane.domain.text import size_text
 
 MAX_FILE_BYTES = 1 << 30
 MAX_LINE_BYTES = 64 << 20
-MAX_STREAMED_BYTES = 64 << 30  # of a dataset that is never held whole
+MAX_STREAMED_BYTES = 64 << 30  # for a dataset that is streamed, not held in memory
 
 _BLOCK = 1 << 20
 _NOT_SPACE = re.compile(r"[^ \t\r\n\ufeff]")
@@ -32,7 +32,7 @@ class Row(NamedTuple):
 
 
 class Checksums:
-    """Of a file's content, after gzip is undone."""
+    """The checksums of a file's decompressed content."""
 
     def __init__(self) -> None:
         self.sha256 = hashlib.sha256()
@@ -44,7 +44,7 @@ class Checksums:
 
 
 def read_blocks(path: Path, limit: int = MAX_FILE_BYTES) -> Iterator[bytes]:
-    """The content, with gzip undone whatever the file is called. A pipe works too."""
+    """Yields the content of a file or pipe. Gzip is detected by content, not by name, and decompressed."""
     too_large = BadInput(f"{path}: larger than the limit of {size_text(limit)}")
     try:
         with path.open("rb") as raw:
@@ -127,7 +127,7 @@ def _array(cursor: "_Cursor") -> Iterator[Row]:
 
 
 class _Cursor:
-    """A place in streamed text. It holds little more than the row at hand."""
+    """A position in streamed text. It buffers little more than the current row."""
 
     def __init__(self, path: str, chunks: Iterable[str], row_limit: int, list_field: str) -> None:
         self._path, self._row_limit, self._list_field = path, row_limit, list_field
@@ -168,7 +168,7 @@ class _Cursor:
             try:
                 return _DECODER.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
-                # No JSON token spans lines, so more text cannot mend an error before a line's end.
+                # No JSON token spans lines, so more text cannot fix an error before a line's end.
                 if self._text.find("\n", error.pos) < 0:
                     if len(self._text) - self._at > self._row_limit:
                         raise self._too_long() from None
@@ -197,7 +197,7 @@ class _Cursor:
         self._at = to
 
     def _read_more(self) -> bool:
-        """Doubles what is held, so that a long row is parsed only a few times."""
+        """Doubles the buffer, so that a long row is parsed only a few times."""
         parts, size = [self._text[self._at :]], 0
         for chunk in self._chunks:
             parts.append(chunk)

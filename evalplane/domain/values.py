@@ -1,4 +1,4 @@
-"""Decodes the plain data that a box returns. The bytes are untrusted: they can make data and nothing else."""
+"""Decodes the plain data that a box returns. The bytes are untrusted, so decoding never builds other objects."""
 
 import operator
 import struct
@@ -18,10 +18,10 @@ _MAX_COLLISIONS = 256
 
 
 def decode(data: bytes, like: Any = ...) -> Any:
-    """Raises ValueError on anything but one whole value.
+    """Decodes exactly one value, or raises ValueError.
 
-    Members with colliding hashes make a set or a dict take quadratic time to build. So when the value is only
-    wanted if it equals `like`, it may have no more members than that has.
+    Members with colliding hashes make a set or a dict take quadratic time to build. So if the value will only be
+    compared with `like`, it may have no more members than `like` has.
     """
     try:
         value, end = _Reader(data, len(data) if like is ... else _count_members(like)).read(0, 0)
@@ -93,7 +93,7 @@ class _Reader:
 
 
 def _join_digits(digits: tuple[int, ...]) -> int:
-    """By halves, since one digit at a time is quadratic."""
+    """Joins the digits by divide and conquer, since adding one digit at a time is quadratic."""
     if len(digits) <= 16:
         return sum(digit << (_DIGIT_BITS * place) for place, digit in enumerate(digits))
     half = len(digits) // 2

@@ -22,9 +22,9 @@ _Queue = Sequence[tuple[int, PlannedTask]]
 
 
 def admit(storage: Storage, run_id: str, plan: Plan, owner: str | None = None) -> None:
-    """With an `owner`, the run was submitted to a server, whose workers take it up."""
+    """Stores the plan as a run. An `owner` means that it was submitted to a server, whose workers will run it."""
     with holding(storage) as hold:
-        # The tasks' digests keep their reference results.
+        # Holding the tasks' digests keeps gc from removing their reference results.
         hold.add(scope_prefix(run_scope(run_id)), *(task.digest for task, _ in plan.tasks))
         tasks = _store_tasks(storage, hold, plan)
         with tempfile.TemporaryFile() as rows, tempfile.TemporaryFile() as calls:
@@ -68,10 +68,11 @@ def _trials(storage: Storage, run_id: str, plan: Plan) -> Iterator[NewTrial]:
 
 
 def queue_order(tasks: Sequence[Task], costs: Mapping[str, float]) -> list[int]:
-    """So that the run does not end with one core busy and the others idle. `costs` are measured, by task digest.
+    """Orders tasks so that the run does not end with one core busy and the others idle.
 
-    A task with a large share of all the time goes first. The quick ones follow: they are many, so most of the answers
-    that run far longer than their reference are among them. The rest come last, longest first, and fill the gaps.
+    `costs` are measured times, by task digest. A task with a large share of the total goes first. Quick tasks follow:
+    they are many, so they include most of the answers that run far longer than their reference. The rest come last,
+    longest first, and fill the gaps.
     """
     seconds = [costs.get(task.digest, 0.0) for task in tasks]
     total = sum(seconds)
@@ -85,7 +86,7 @@ def queue_order(tasks: Sequence[Task], costs: Mapping[str, float]) -> list[int]:
 
 
 def _round_by_round(queue: _Queue) -> Iterator[NewTrial]:
-    """So that a run that is cut short has covered the tasks evenly."""
+    """Yields one sample of every task before the next, so that a run that is cut short covers the tasks evenly."""
     for sample in count():
         queue = [entry for entry in queue if sample < len(entry[1].answers)]
         if not queue:

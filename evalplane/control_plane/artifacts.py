@@ -19,7 +19,7 @@ _CACHE_BYTES = 48 << 20
 
 
 class Ref(NamedTuple):
-    """Where an artifact lies. Rows hold its text form."""
+    """The location of an artifact in a pack. Database rows store its string form."""
 
     pack: str
     offset: int
@@ -36,7 +36,7 @@ class Ref(NamedTuple):
 
 
 def run_scope(run_id: str) -> str:
-    """No pack serves two runs, so a run can be deleted whole."""
+    """The folder for a run's packs. Runs never share a pack, so deleting the folder affects no other run."""
     return f"{RUNS}/{run_id}"
 
 
@@ -84,7 +84,7 @@ class Artifacts:
         data = self._pack(ref.pack)[place]
         if sha256(data) == ref.digest:
             return data
-        if ref.pack.startswith(scope_prefix(SHARED)):  # A later run may have mended it since it was fetched.
+        if ref.pack.startswith(scope_prefix(SHARED)):  # A later run may have repaired the cached pack.
             with self._lock:
                 self._cached_bytes -= len(self._packs.pop(ref.pack, b""))
             data = self._pack(ref.pack)[place]
@@ -109,12 +109,12 @@ class Artifacts:
                 self._objects.remove(entry.key)
 
     def _put_pack(self, scope: str, items: dict[str, bytes], hold: Callable[[str], None]) -> dict[str, Ref]:
-        # A run's pack gets a key that was never used, so that a late removal of an equal one cannot hit it.
+        # A random suffix makes the key of a run's pack unique, so a delayed delete of an equal pack cannot hit it.
         data = b"".join([*items.values(), b"" if scope == SHARED else f"\n{secrets.token_hex(8)}".encode()])
         key = scope_prefix(scope) + sha256(data)
         if scope == SHARED:
             hold(key)
-        # Comparing, and not only asking if it is there, lets the next run mend a damaged shared pack.
+        # Comparing the content, and not only checking that it exists, lets the next run repair a damaged shared pack.
         if scope != SHARED or self._objects.read(key) != data:
             self._objects.write(key, data)
         self._remember(key, data)

@@ -25,7 +25,7 @@ _NO_CREDENTIALS = (
 
 
 def locate(endpoint: str | None, region: str | None) -> tuple[str, str]:
-    """Fills in whichever is missing. It makes no request."""
+    """Returns the endpoint and region, filling in whichever is missing without a network request."""
     with _translated():
         session = _session(region)
         unsigned = botocore.config.Config(signature_version=botocore.UNSIGNED)
@@ -34,7 +34,7 @@ def locate(endpoint: str | None, region: str | None) -> tuple[str, str]:
 
 
 class AwsCredentials(Provider):
-    """Temporary ones are renewed before they run out."""
+    """Credentials from AWS's provider chain. Temporary credentials are renewed before they expire."""
 
     def __init__(self, region: str, *, instance_role: bool) -> None:
         self._region, self._instance_role = region, instance_role
@@ -49,7 +49,7 @@ class AwsCredentials(Provider):
         return Credentials(keys.access_key, keys.secret_key, keys.token)
 
     def forget(self) -> None:
-        """For keys that ran out without notice: another program may have put new ones in the profile."""
+        """Drops the cached credentials after an unexpected expiry: another program may have updated the profile."""
         self._source = None
 
     def _find_source(self) -> Any:

@@ -32,7 +32,7 @@ PAGE = 1000
 
 _PART_BYTES = 16 << 20
 _CHUNK_BYTES = 1 << 20
-# These come with a status below 500: a body that was cut or harmed on its way, or a restart between two parts.
+# Transient errors with a status below 500, such as a body damaged in transit or a restart during a multipart upload.
 _PASSING_CODES = (
     "RequestTimeout",
     "IncompleteBody",
@@ -43,14 +43,14 @@ _PASSING_CODES = (
     "OperationAborted",
     "XMinioAdminBucketQuotaExceeded",
 )
-# From a proxy before the store. Its 404, like its 5xx, may only mean that the store is restarting.
+# Permanent refusals by a proxy in front of the store. A proxy's 404 or 5xx may only mean that the store is restarting.
 _PROXY_REFUSALS = (401, 403, 405, 411, 413)
 _EXPIRED_CODES = ("ExpiredToken", "TokenRefreshRequired")
 
 
 @dataclass(frozen=True)
 class Bucket:
-    """Without keys, each process finds its own credentials, as AWS's tools do."""
+    """A bucket's address and keys. Without keys, each process finds its own credentials, as AWS's tools do."""
 
     endpoint: str
     name: str
@@ -71,7 +71,7 @@ class Entry(NamedTuple):
 
 
 class Permit(NamedTuple):
-    """The time in which a removal may take place: on the store's clock, and on this process's."""
+    """The time window in which a delete is valid, on the store's clock and on this process's monotonic clock."""
 
     start: datetime
     seconds: int
@@ -80,7 +80,7 @@ class Permit(NamedTuple):
 
 class _Connections(urllib3.PoolManager):
     def urlopen(self, method: str, url: str, redirect: bool = True, **kw: Any) -> urllib3.BaseHTTPResponse:  # type: ignore[override]
-        """The client reads an error only if it is labelled as AWS does it, which not every store does."""
+        """Relabels text/xml errors, which some stores send: the MinIO client parses only application/xml."""
         response = super().urlopen(method, url, redirect, **kw)
         if response.status >= 400 and response.headers.get("Content-Type", "").startswith("text/xml"):
             response.headers["Content-Type"] = "application/xml"
@@ -118,7 +118,10 @@ class Objects:
             raise BadInput(f"the S3 settings are not usable: {error}") from None
 
     def ensure_bucket(self, folder: str) -> None:
-        """Asks by listing `folder`: a HEAD of the bucket is refused to one who may see only a prefix."""
+        """Creates the bucket if it is missing.
+
+        The check lists `folder`, since credentials that are limited to a prefix may not HEAD the bucket.
+        """
         if self._call("list", partial(self._list, folder, "", 1), harmless="NoSuchBucket") is None:
             make = partial(self.client.make_bucket, bucket_name=self._bucket.name, location=self._bucket.region)
             self._call("create the missing bucket", make, harmless="BucketAlreadyOwnedByYou")
@@ -148,7 +151,7 @@ class Objects:
         return content.getvalue() if self.read_into(key, content) else None
 
     def read_into(self, key: str, file: IO[bytes]) -> bool:
-        """False when there is no such object."""
+        """Downloads the object into `file`. Returns False if there is no such object."""
 
         def download() -> bool:
             with _on_this_machine():
@@ -157,7 +160,7 @@ class Objects:
             try:
                 response = self.client.get_object(bucket_name=self._bucket.name, object_name=self._full(key))
             except S3Error as error:
-                # AWS hides that a key is missing from one who may not list the whole bucket.
+                # For a missing key, AWS answers AccessDenied to a caller that may not list the whole bucket.
                 if error.code == "AccessDenied" and not self._list(key, "", 1):
                     return False
                 raise
@@ -188,14 +191,14 @@ class Objects:
         self._call("remove", request, harmless="NoSuchKey")
 
     def permit(self, seconds: int) -> Permit:
-        """Starts now, whatever this machine's clock says. Tried once."""
-        end = time.monotonic() + seconds - 1  # A Date is cut to whole seconds.
+        """Returns a permit that starts now by the store's clock. The request is not retried."""
+        end = time.monotonic() + seconds - 1  # The Date header is truncated to whole seconds.
         with self._translated("list"):
             date = self._http.request("HEAD", self._bucket.endpoint, redirect=False).headers.get("Date")
         return Permit(parsedate_to_datetime(date) if date else datetime.now(UTC), seconds, end)
 
     def remove_within(self, permit: Permit, key: str) -> None:
-        """The request is signed to run out with the permit, so the store refuses it if it is late. Tried once."""
+        """Deletes by a presigned request that expires with the permit, so the store refuses a late one. No retries."""
         with self._translated("remove"):
             url = self.client.get_presigned_url(
                 method="DELETE",
@@ -259,7 +262,7 @@ class Objects:
         except (urllib3.exceptions.HTTPError, OSError, ServerError, InvalidResponseError, ParseError) as error:
             if isinstance(error, InvalidResponseError) and (status := getattr(error, "_code", 0)) in _PROXY_REFUSALS:
                 raise self._refusal(verb, f"HTTP {status} {HTTPStatus(status).phrase}, from a proxy") from error
-            self._http.clear()  # Its other connections are likely dead too, and each would cost a time-out.
+            self._http.clear()  # The pool's other connections are likely dead too, and each would cost a timeout.
             raise Unavailable(" ".join(str(error).split())) from error
 
     def _refusal(self, verb: str, cause: str) -> StopRun:

@@ -1,4 +1,4 @@
-"""Removes what no run points to, a page at a time. docs/storage.md says why that is safe beside writers."""
+"""Garbage collection: removes what no run refers to. docs/storage.md says why concurrent writers are safe."""
 
 import re
 import secrets
@@ -18,7 +18,7 @@ from evalplane.control_plane.store import garbage
 from evalplane.domain.errors import StopRun
 
 PERMIT_SECONDS = 20
-# The rest is for a store that took a request in time, and is slow to carry it out.
+# Longer than the permit, to allow for a store that accepts a request in time but is slow to carry it out.
 REMOVAL_SECONDS = 60.0
 
 _SHORTEST_HOLD_SECONDS = 3600.0
@@ -47,7 +47,10 @@ class Removed:
 
 
 def collect(storage: Storage, *, keep_seconds: float, dry_run: bool) -> Removed:
-    """`keep_seconds` is for what a run may yet come to use: uploads, and the writes of an unfinished submission."""
+    """Removes unreferenced data.
+
+    `keep_seconds` protects what a run may still use: uploads, and the writes of an unfinished submission.
+    """
     keep_seconds = min(keep_seconds, _FOREVER_SECONDS)
     search = garbage.Search(dry_run, max(keep_seconds, _SHORTEST_HOLD_SECONDS), keep_seconds, scope_prefix(FILES))
     threads = ThreadPoolExecutor(_THREADS)
@@ -58,7 +61,7 @@ def collect(storage: Storage, *, keep_seconds: float, dry_run: bool) -> Removed:
 
 
 def obstacle(storage: Storage) -> str | None:
-    """What keeps gc from working here, or from being safe. It tries a removal that is late, and one in time."""
+    """Returns why gc would fail or be unsafe here, or None. It tries an expired delete and a valid one."""
     objects, probe = storage.objects, scope_prefix("doctor") + secrets.token_hex(8)
     objects.write(probe, b"a test of the bucket")
     try:
@@ -112,14 +115,15 @@ class _Collector:
             raise StopRun(objection)
 
     def _pages(self, scope: str, name: str) -> Iterator[list[Entry]]:
-        """Only keys that have the very form of ours."""
+        """Lists the scope's objects, skipping keys that do not match evalplane's naming pattern."""
         ours = re.compile(scope_prefix(scope) + name)
         for page in self._objects.pages(scope_prefix(scope)):
-            self._check_sole_owner()  # A database signs before it writes, so this covers all of the page.
+            # A database writes its signature before any object, so a check after the listing covers the whole page.
+            self._check_sole_owner()
             yield [entry for entry in page if ours.fullmatch(entry.key)]
 
     def _run_packs(self) -> Iterator[int]:
-        """Their keys are never written twice, so a removal does no harm however late it comes."""
+        """Removes unused run packs and yields their sizes. Keys are never reused, so a delayed delete is harmless."""
         for page in self._pages(RUNS, f"[^/]+/{_DIGEST}"):
             for run_id, entries in groupby(page, lambda entry: entry.key.split("/")[-2]):
                 sizes, folder = dict(entries), scope_prefix(run_scope(run_id))
@@ -139,11 +143,15 @@ class _Collector:
                 yield from (sizes[key] for key in keys)
 
     def _remove_shared(self, candidates: list[str]) -> list[str]:
-        """The permit starts before the announcement, and so ends before it, however long this process stalls."""
+        """Removes the candidates that are still unused, and returns their keys.
+
+        The permit starts before the removal is announced, so it expires before the announcement does, however long this
+        process stalls.
+        """
         permit, sweep = self._objects.permit(PERMIT_SECONDS), secrets.token_hex(8)
         keys = garbage.announce_removals(self._database, self._search, candidates, sweep, REMOVAL_SECONDS)
         requests = {key: self._threads.submit(self._objects.remove_within, permit, key) for key in keys}
-        # A request without a clear answer may still be on its way, so its announcement has to run out.
+        # A request without a clear answer may still be in flight, so its announcement is left to expire.
         answered = [key for key, request in requests.items() if not isinstance(request.exception(), Unavailable)]
         garbage.end_removals(self._database, answered, sweep)
         for request in requests.values():

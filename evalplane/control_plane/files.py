@@ -21,7 +21,7 @@ _NOTABLE_BYTES = 256 << 20
 
 
 def store_files(storage: Storage, given: Iterable[StoredFile]) -> None:
-    """Uploads those that the store lacks."""
+    """Uploads the files that the store lacks."""
     paths = dict(given)
     if paths:
         with holding(storage) as hold:
@@ -29,7 +29,7 @@ def store_files(storage: Storage, given: Iterable[StoredFile]) -> None:
 
 
 def store_for_task(storage: Storage, run_id: str, task: int, file: BinaryIO) -> str:
-    """What a trial made. It is listed among its task's files, which keeps it for as long as the run."""
+    """Stores a file that a trial produced. Listing it among the task's files keeps it for as long as the run."""
     file.flush()
     file.seek(0)
     digest: str = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
@@ -40,7 +40,7 @@ def store_for_task(storage: Storage, run_id: str, task: int, file: BinaryIO) -> 
 
 
 def store_held_files(storage: Storage, hold: Hold, paths: Mapping[str, Path | None]) -> None:
-    """By digest. They stay for as long as `hold` does."""
+    """Uploads the missing files among `paths`, which is keyed by digest. `hold` protects them all from gc."""
     hold.add(*map(file_key, paths))
     missing: dict[str, Path] = {}
     for digest in sorted(paths.keys() - files.touch(storage.database, list(paths)).keys()) if paths else ():
@@ -65,7 +65,10 @@ def store_held_files(storage: Storage, hold: Hold, paths: Mapping[str, Path | No
 
 
 def fetch_file(storage: Storage, digest: str, target: BinaryIO) -> None:
-    """Leaves `target` at its start. A damaged file is forgotten, so that the next one to bring it mends it."""
+    """Downloads and verifies a file, and rewinds `target`.
+
+    A damaged file's row is deleted, so that the next upload replaces it.
+    """
     try:
         storage.artifacts.download_file(digest, target)
         target.seek(0)

@@ -1,4 +1,4 @@
-"""Stores the answers and verdicts that a run earned on another machine."""
+"""Imports the answers and verdicts that a run produced on another machine."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -13,7 +13,7 @@ from evalplane.domain.runs import Run
 from evalplane.domain.trials import Answer, TrialRecord, WorkerFacts
 
 _TRIALS_AT_ONCE = 2048
-# Each verdict that is taken in gets an attempt by this worker, so that its origin stays on record.
+# Each imported verdict gets an attempt by this placeholder worker, which records its origin.
 _ANOTHER_MACHINE = WorkerFacts(
     host="another machine",
     process="",
@@ -27,7 +27,7 @@ _ANOTHER_MACHINE = WorkerFacts(
 
 
 def adopt(storage: Storage, run: Run, slots: Iterable[tuple[str, int, Answer | None, TrialRecord | None]]) -> int:
-    """It can be repeated, so a crash in the middle loses nothing. Returns how many verdicts were new."""
+    """Imports the trials and returns how many verdicts were new. Idempotent, so it can be rerun after a crash."""
     positions = {task.task_id: position for position, task in enumerate(runs.tasks(storage.database, run.id))}
     has_answers, scope, taken = bool(run.manifest.solver.answers_digest), run_scope(run.id), 0
     wanted = (

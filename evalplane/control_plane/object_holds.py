@@ -1,4 +1,4 @@
-"""Keeps gc off objects from before they are written until rows point to them."""
+"""Protects objects from gc, from before they are written until rows refer to them."""
 
 import secrets
 import time
@@ -20,7 +20,7 @@ class Hold:
         self._names: set[str] = set()
 
     def add(self, *names: str) -> None:
-        """Waits for any removal of them that is under way."""
+        """Adds the names to the hold, first waiting for any removal of them that is under way."""
         new = sorted(set(names) - self._names)
         if new:
             while not holds.take(self._database, self.id, new):
@@ -29,7 +29,7 @@ class Hold:
 
     @property
     def fenced(self) -> Database:
-        """For writing the pointers: its transactions fail if gc has broken the hold."""
+        """The database to write references through: its transactions fail if gc has broken the hold."""
         return self._database.guarded(lambda connection: holds.check(connection, self.id, len(self._names)))
 
 
@@ -40,7 +40,7 @@ def holding(storage: Storage) -> Iterator[Hold]:
     try:
         yield hold
     except StorageDown:
-        is_down = True  # Waiting all over again would gain little: in time, gc breaks a hold.
+        is_down = True  # Skip the release, which would wait out the outage again. gc breaks stale holds.
         raise
     finally:
         if not is_down:

@@ -20,16 +20,16 @@ class StorageDown(StopRun):
 
 
 def may_pass(http_status: int) -> bool:
-    """A full disk, 507, is among them. 501 is a call that the server will never know."""
+    """Whether the status is transient. 507 (disk full) is, and 501 (not implemented) is not."""
     return http_status in (408, 429) or (http_status >= 500 and http_status != 501)
 
 
 class OutageTimer:
-    """How long to wait. It starts at none, so that a wrong address is reported at once."""
+    """Retries transient failures for up to `seconds`. The default of 0 reports a wrong address at once."""
 
     def __init__(self, seconds: float = 0.0) -> None:
         self.seconds = seconds
-        self.around: Callable[[], AbstractContextManager[object]] = nullcontext  # each try
+        self.around: Callable[[], AbstractContextManager[object]] = nullcontext  # wraps each try
 
     def retry(self, server: str, action: Callable[[], T]) -> T:
         first_failure = None

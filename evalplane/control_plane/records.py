@@ -17,7 +17,7 @@ from evalplane.domain.trials import Answer, Attempt, StoredFile, Task, TrialName
 
 class RunRecords:
     def __init__(self, storage: Storage, run_id: str, only_task: int | None = None) -> None:
-        """With the position of `only_task`, it knows no other, and is as quick to make for a run of any size."""
+        """With `only_task`, a position, only that task is loaded, so the cost does not grow with the run."""
         self._storage, self._run_id = storage, run_id
         database = storage.database
         self.tasks = runs.tasks(database, run_id) if only_task is None else overview.task(database, run_id, only_task)
@@ -51,7 +51,7 @@ class RunRecords:
     def attempts(
         self, task_id: str | None, sample: int | None, after: AttemptKey | None = None, limit: int | None = None
     ) -> list[tuple[AttemptKey, Attempt]]:
-        """By task, then sample, then age."""
+        """Returns attempts ordered by task, then sample, then age."""
         first_task, last_task = self._span(task_id)
         first = AttemptKey(first_task, sample or 0, 0)
         last = last_task, MAX_TRIALS if sample is None else sample

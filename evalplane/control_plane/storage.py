@@ -16,7 +16,7 @@ OUTAGE_SECONDS = 60.0
 
 @dataclass(frozen=True)
 class StorageAddress:
-    """All that a worker in another process needs."""
+    """The settings that a worker in another process needs to connect to storage."""
 
     database_url: str = field(repr=False)
     bucket: Bucket
@@ -32,7 +32,7 @@ class Storage:
         self._is_signed = False
 
     def prepare(self, patience: float) -> None:
-        """Checks that both answer within `patience` seconds, and makes the schema and the bucket."""
+        """Checks that the database and bucket answer within `patience` seconds, and sets up the schema and bucket."""
         self.patience.seconds = patience
         migrate(self.database)
         artifact = runs.any_task_artifact(self.database)
@@ -44,11 +44,11 @@ class Storage:
 
     @cached_property
     def signature(self) -> str:
-        """The key of an object which says that this database points into the bucket."""
+        """The key of the marker object which records that this database uses the bucket."""
         return scope_prefix(DATABASES) + holds.database_id(self.database)
 
     def sign_bucket(self) -> None:
-        """So that the gc of another database keeps out."""
+        """Writes the marker object, which stops another database's gc from running on this bucket."""
         if not self._is_signed:
             if not self.objects.exists(self.signature):
                 self.objects.write(self.signature, b"An evalplane database points to objects beside this folder.\n")
@@ -59,8 +59,9 @@ class Storage:
         self.objects.close()
 
     def _check_pairing(self, pack: str) -> None:
-        """With a wrong prefix, every run that is looked at would be marked as damaged, for the whole team."""
-        if not (self.objects.exists(self.signature) or self.objects.exists(pack)):  # Schema 0001 did not sign.
+        """Rejects a wrong bucket or prefix, which would mark every run that is read as damaged for the whole team."""
+        # Schema 0001 wrote no marker object.
+        if not (self.objects.exists(self.signature) or self.objects.exists(pack)):
             raise StopRun(
                 f"the runs of this database have their objects elsewhere than in {self.address.bucket.place} on "
                 f"{self.objects.server}. Check EVALPLANE_S3_BUCKET and EVALPLANE_S3_PREFIX, copy the objects there, "

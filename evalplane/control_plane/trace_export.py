@@ -1,4 +1,4 @@
-"""Sends the spans of runs, trials and attempts, from their rows. So a trace is whole even if its worker died."""
+"""Exports the spans of runs, trials and attempts from their rows, so a trace is complete even if its worker died."""
 
 import contextlib
 import threading
@@ -19,7 +19,7 @@ _LAST_SECONDS = 30.0
 
 @contextlib.contextmanager
 def tracing_trials(database: Database, only_run: str | None, last_seconds: float = _LAST_SECONDS) -> Iterator[None]:
-    """Of one run, or of all of a server's. Does nothing when tracing is off."""
+    """Exports spans in the background, for one run or all of a server's. Does nothing when tracing is off."""
     sink = spans.sink
     if not sink:
         yield
@@ -64,7 +64,7 @@ def _spans(page: untraced.Untraced) -> Iterator[Span]:
 
 
 def _trial_spans(run_id: str, trial: Any) -> Iterator[Span]:
-    """A trace for each trial, linked to the run's: no tracing tool can show a million trials as one."""
+    """Yields a trial's own trace, linked to the run's: no tracing tool can show a million trials in one trace."""
     root, attempts = SpanId.of_trial(trial.trace_id), trial.attempts
     yield Span(
         "trial",

@@ -19,7 +19,7 @@ from evalplane.domain.trials import Answer, TrialRecord
 class Adopted(NamedTuple):
     task: int
     sample: int
-    answer: str | None  # None leaves the trial the one that it has
+    answer: str | None  # None keeps the trial's current answer
     verdict: str | None
     record: TrialRecord | None  # None for an answer that has yet to be graded
     task_id: str
@@ -36,7 +36,7 @@ FROM unnest(%(tasks)s::integer[], %(samples)s::integer[]) WITH ORDINALITY AS giv
 WHERE state IN ('pending', 'waiting')
 """
 
-# With a key of its own, no other trial is given its verdict.
+# A random grade key keeps an imported verdict from being shared with other trials.
 _ADVANCE = """
 UPDATE trials SET state = %(given)s::jsonb -> position::text ->> 0,
     answer = coalesce(%(given)s::jsonb -> position::text ->> 1, answer),
@@ -58,7 +58,7 @@ INSERT INTO results (run_id, trial, sequence, status, reason, rewards, verdict, 
 SELECT %(run)s, trial, sequence, status, reason, rewards, verdict, cached, graded_as FROM given
 """
 
-# The trial that they waited for may have been taken in without them.
+# Requeues one of each group of waiting duplicates, since the trial that they waited for may have been imported alone.
 _FREE_TWINS = """
 UPDATE trials SET state = 'pending' WHERE run_id = %(run)s AND position = ANY (ARRAY(
     SELECT min(position) FROM trials WHERE run_id = %(run)s AND state <> 'done' AND grade_key IS NOT NULL
@@ -69,7 +69,7 @@ UPDATE trials SET state = 'pending' WHERE run_id = %(run)s AND position = ANY (A
 
 @transaction
 def adopt(connection: Connection, run: Run, batch: Sequence[Adopted]) -> int:
-    """Trials that are done or under way here stay as they are. Returns how many verdicts were taken in."""
+    """Imports a batch, skipping trials that are done or leased here. Returns how many verdicts were imported."""
     run_id = run.id
     locked = connection.execute(LOCK_RUN, (run_id,)).fetchone()
     if locked is None:
@@ -116,7 +116,7 @@ def _result(sequence: int, trial: int, artifact: str | None, record: TrialRecord
 
 
 def _add_calls(connection: Connection, run: Run, taken: Iterable[Adopted]) -> None:
-    """What was paid for counts against the budget here too, unless a regrade only refers to it."""
+    """Adds the trials' model calls to the ledger. They count against the budget, unless the run is a regrade."""
     given = [(trial.task_id, trial.sample, trial.content) for trial in taken if trial.content]
     batches = io.BytesIO()
     inherited_calls.write_batches(batches, (call for trial in given for call in calls_in_answer(*trial)))

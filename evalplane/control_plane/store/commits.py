@@ -1,14 +1,14 @@
 """Ends attempts and writes results, exactly once. This is the trial state machine.
 
-    pending -> leased -> done                 a verdict, or a setback too many
+    pending -> leased -> done                 a verdict, or too many setbacks
                       -> pending              a setback, or an answer that is next to be graded
                       -> waiting -> done      an answer whose program another trial is graded for
     done -> pending                           `infra_error` only, and only when the user asks
 
-Commits to one run take turns on the run's row. That gives results their order, keeps the counts exact,
-and lets no trial start waiting just after its twin has finished.
+Commits to one run are serialised by a lock on its row. That orders the results, keeps the counts exact,
+and keeps a trial from starting to wait just after its twin (a trial with the same program) has finished.
 
-A batch meets its rows through a JSON object, and never through a join. The planner takes a new run to have a row or
+A batch is matched to its rows by JSON look-ups, never by a join. The planner assumes that a new run has a row or
 two, and would compare every row with every other.
 """
 
@@ -37,7 +37,7 @@ class Graded(NamedTuple):
     verdict: Verdict
     artifact: str
     cached_from: TrialName | None = None
-    answer: str | None = None  # where one attempt has both solved and graded
+    answer: str | None = None  # set when one attempt both solved and graded
 
 
 class Failed(NamedTuple):
@@ -54,7 +54,7 @@ SELECT set_config('idle_in_transaction_session_timeout', '15s', true), last_sequ
 FROM runs WHERE id = %s FOR NO KEY UPDATE
 """
 
-# Worded so that only the index on the token fits.
+# `run_id || ''` rules out the indexes on run_id, so that the planner uses the index on the token.
 _CLOSE_ATTEMPTS = """
 UPDATE attempts SET ended_at = now(), outcome = coalesce(%(failures)s::jsonb -> token::text ->> 0, 'committed'),
     error = %(failures)s::jsonb -> token::text ->> 1
@@ -90,7 +90,7 @@ UPDATE trials SET stage = 'grade', was_solved = true, not_before = NULL,
 WHERE run_id = %(run)s AND position = ANY (%(trials)s::integer[])
 """
 
-# The stage stays, so that a new start after an error goes back to solving.
+# The stage is left unchanged, so that a retry after an error starts again from solving.
 _KEEP_ANSWERS = """
 UPDATE trials SET answer = %(answers)s::jsonb ->> position::text
 WHERE run_id = %(run)s AND position = ANY (%(trials)s::integer[])
@@ -108,7 +108,7 @@ FROM finished, jsonb_to_record(%(results)s::jsonb -> position::text)
     AS given (status text, reason text, rewards jsonb, verdict text, earned boolean, graded_as jsonb)
 """
 
-# For each key that these trials have: if one trial has a result, all that wait for it get the same.
+# For each grade key in the batch: once one trial has a result, copy it to all the trials that wait on that key.
 _SETTLE_TWINS = """
 WITH batch AS MATERIALIZED (
     SELECT grade_key, position AS trial, task, sample, state FROM trials
@@ -150,7 +150,7 @@ FROM finished
 
 _FORGET_REPLIES = "UPDATE model_calls SET answer = NULL WHERE run_id = %s AND trial = ANY (%s) AND answer IS NOT NULL"
 
-# Of the trials with one program, the first is graded for all.
+# Among trials with the same program, the first is graded and the others wait for its result.
 _REOPEN_ERRORS = """
 WITH removed AS (
     DELETE FROM results WHERE run_id = %(run)s AND status = 'infra_error' RETURNING trial
@@ -177,7 +177,7 @@ RETURNING (SELECT jsonb_object_agg(status, number) FROM added) AS added
 
 @transaction
 def commit(connection: Connection, run_id: str, endings: Sequence[Ending]) -> int:
-    """Artifacts must be stored first. Returns how many of the tokens were still good."""
+    """Commits the endings, whose artifacts must already be stored. Returns how many fencing tokens were valid."""
     run = connection.execute(LOCK_RUN, (run_id,)).fetchone()
     if run is None:
         return 0
@@ -227,7 +227,7 @@ def cancel(connection: Connection, run_id: str) -> None:
 
 @transaction
 def reopen_errors(connection: Connection, run_id: str) -> None:
-    """Gives `infra_error` trials a new start. Their attempts stay on record, and so does any answer."""
+    """Requeues the `infra_error` trials. Their attempts and any stored answers are kept."""
     connection.execute(LOCK_RUN, (run_id,))
     reopened = connection.execute(_REOPEN_ERRORS, {"run": run_id}).rowcount
     if reopened:

@@ -50,7 +50,7 @@ def answers_after(connection: Connection, run_id: str, task: int, sample: int, *
 
 @transaction
 def calls_after(connection: Connection, run_id: str, task: int, sample: int) -> list[Any]:
-    """A row for each trial."""
+    """Returns a page of model calls, with one row for each trial."""
     keep_to_index_order(connection)
     return connection.execute(_CALLS, {"run": run_id, "task": task, "sample": sample, "limit": PAGE}).fetchall()
 

@@ -19,7 +19,7 @@ class CutOffCount(NamedTuple):
 
 @transaction
 def get(connection: Connection, run_id: str, reopened: int) -> CutOffCount:
-    """A count from before errors were retried may include them, so it starts again from nothing."""
+    """Returns the cached count, or zero if errors were retried since, as the old count may include those trials."""
     query = "SELECT sequence, reopened, trials FROM cut_off_counts WHERE run_id = %s AND reopened = %s"
     row = connection.execute(query, (run_id, reopened)).fetchone()
     return CutOffCount(*row) if row else CutOffCount(0, reopened, 0)

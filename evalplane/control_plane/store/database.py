@@ -21,8 +21,8 @@ T = TypeVar("T")
 Connection = psycopg.Connection[Any]
 
 _IDLE_CONNECTIONS = 8
-# The URL may override these. Without the probes, a network that falls silent after it has taken a query would
-# hold its caller for two hours.
+# The URL may override these. Without keepalive probes, a connection that goes silent during a query would block its
+# caller for two hours.
 _DEFAULTS = {
     "connect_timeout": 10,
     "tcp_user_timeout": 15_000,
@@ -42,11 +42,11 @@ class Database:
         self._guard: Callable[[Connection], None] = lambda _: None
 
     def run(self, work: Callable[[Connection], T]) -> T:
-        """One transaction. It is repeated after a lost connection, when it may already have committed."""
+        """Runs `work` in a transaction. A lost connection causes a retry, even if the first try had committed."""
         return self.retry(lambda: self._attempt(work))
 
     def guarded(self, guard: Callable[[Connection], None]) -> "Database":
-        """The same database, with `guard` at the start of each transaction."""
+        """Returns a view of this database that calls `guard` at the start of each transaction."""
         view = copy.copy(self)
         view._guard = guard
         return view
@@ -63,7 +63,7 @@ class Database:
             options: dict[str, Any] = _DEFAULTS | conninfo_to_dict(self.url, client_encoding="UTF8")
             return psycopg.connect(prepare_threshold=None, **options)
         except psycopg.ProgrammingError:
-            # Its message would repeat the URL, password and all.
+            # The driver's message would include the URL and its password.
             raise BadInput("the database URL should look like postgresql://USER:PASSWORD@HOST:PORT/NAME") from None
 
     def close(self) -> None:
@@ -92,7 +92,7 @@ class Database:
             return self._idle.get_nowait()
         except queue.Empty:
             connection = self.connect()
-            connection.row_factory, connection.autocommit = namedtuple_row, True  # So that the BEGIN is ours.
+            connection.row_factory, connection.autocommit = namedtuple_row, True  # `_attempt` sends its own BEGIN.
             return connection
 
     @contextmanager
@@ -112,7 +112,10 @@ class Database:
 
 
 def in_one_trip(connection: Connection, *statements: tuple[str, Any]) -> list[list[Any]]:
-    """Each statement's rows. In a busy process, every wait for the server is a wait for the interpreter too."""
+    """Sends the statements in one round trip and returns the rows of each.
+
+    In a busy process, every round trip also means waiting for the GIL.
+    """
     with psycopg.ClientCursor(connection) as cursor:
         cursor.execute(";".join(cursor.mogrify(*statement) for statement in statements))
         found = [cursor.fetchall() if cursor.description else []]
@@ -122,13 +125,15 @@ def in_one_trip(connection: Connection, *statements: tuple[str, Any]) -> list[li
 
 
 def keep_to_index_order(connection: Connection) -> None:
-    """For a query that wants the first few rows of a run. The planner cannot know how many the run has, and
-    may read and sort them all."""
+    """Forces index scans, for a query that wants the first few rows of a run.
+
+    The planner cannot know how many rows the run has, and may otherwise read and sort them all.
+    """
     connection.execute("SET LOCAL enable_bitmapscan = off; SET LOCAL enable_seqscan = off")
 
 
 def transaction(work: Callable[Concatenate[Connection, P], T]) -> Callable[Concatenate[Database, P], T]:
-    """Turns a function of a connection into a function of the database."""
+    """Decorates a function that takes a connection, so that it takes a Database and runs in a transaction."""
 
     @wraps(work)
     def run(database: Database, /, *args: P.args, **kwargs: P.kwargs) -> T:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from evalplane.control_plane.store.database import Connection, transaction
 
-# In one order, so that two admissions of the same tasks cannot deadlock.
+# Rows are locked in digest order, so that two admissions of the same tasks cannot deadlock.
 _TOUCH = """
 UPDATE files SET used_at = now()
 WHERE digest IN (SELECT digest FROM files WHERE digest = ANY (%s) ORDER BY digest FOR NO KEY UPDATE)

@@ -1,4 +1,4 @@
-"""Finds what nothing points to. Each search is one statement, so it sees a writer's hold or else its pointers."""
+"""Finds unreferenced data. Each search is one statement, so it sees either a writer's hold or its references."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -70,12 +70,12 @@ DELETE FROM holds WHERE (holder, name) IN (
 
 
 class Search(NamedTuple):
-    """A dry run removes no rows, so it has to look past the holds and uploads that are too old."""
+    """The settings of one gc pass. A dry run deletes no rows, so its queries ignore expired holds and uploads."""
 
     dry: bool
     hold: float  # seconds after which a writer counts as dead
     upload: float  # seconds for which a file is kept after its last use
-    files: str  # their folder in the bucket
+    files: str  # the bucket folder that holds the files
 
 
 @transaction
@@ -86,7 +86,7 @@ def forget_the_dead(connection: Connection, search: Search) -> None:
 
 @transaction
 def unused_run_packs(connection: Connection, search: Search, run_id: str, folder: str, keys: Sequence[str]) -> set[str]:
-    """None while the run has a writer. The keys must have been listed before this call."""
+    """Returns the unreferenced keys, or none while the run has a writer. List `keys` before making this call."""
     parameters = {**search._asdict(), "run": run_id, "folder": folder, "keys": list(keys)}
     return {row.key for row in connection.execute(_RUN_PACKS, parameters)}
 
@@ -100,7 +100,10 @@ def unused_shared_objects(connection: Connection, search: Search, keys: Sequence
 def announce_removals(
     connection: Connection, search: Search, keys: Sequence[str], sweep: str, seconds: float
 ) -> list[str]:
-    """Of those that are still unused. For `seconds`, or until `end_removals`, no writer can hold them."""
+    """Marks the keys that are still unused as being removed, and returns them.
+
+    No writer can hold them for `seconds`, or until `end_removals`.
+    """
     _keep_writers_out(connection)
     unused = _unused_shared_objects(connection, search, keys)
     connection.execute(_ANNOUNCE, (unused, sweep, seconds))
@@ -114,7 +117,10 @@ def end_removals(connection: Connection, keys: Sequence[str], sweep: str) -> Non
 
 @transaction
 def forget_unused_files(connection: Connection, search: Search, after: str) -> str | None:
-    """One page, and where the next starts. Locked first, so that whoever touched a row has also shown why."""
+    """Deletes one page of unused file rows, and returns the next page's cursor.
+
+    Rows are locked first, so that the delete sees the hold or reference of any writer that touched one.
+    """
     keep_to_index_order(connection)
     digests = [
         row.digest for row in connection.execute(_LOCK_OLD_FILES, {**search._asdict(), "after": after, "page": PAGE})
@@ -126,7 +132,7 @@ def forget_unused_files(connection: Connection, search: Search, after: str) -> s
 
 @transaction
 def remove_unused_results(connection: Connection, search: Search, after: str) -> tuple[list[int], str | None]:
-    """The sizes of those in one page, and where the next starts."""
+    """Deletes one page of unused shared results. Returns their sizes and the next page's cursor."""
     if not search.dry:
         _keep_writers_out(connection)
     keep_to_index_order(connection)
@@ -143,6 +149,6 @@ def _unused_shared_objects(connection: Connection, search: Search, keys: Sequenc
 
 
 def _keep_writers_out(connection: Connection) -> None:
-    """Never by queueing, which would hold up all writers behind the slowest."""
+    """Takes the gc lock or raises. Waiting for the lock would block all writers behind the slowest one."""
     if not connection.execute("SELECT pg_try_advisory_xact_lock(%s) AS got", (holds.LOCK,)).fetchall()[0].got:
         raise Unavailable("writers keep gc from its lock")

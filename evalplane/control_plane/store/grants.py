@@ -14,7 +14,7 @@ SELECT DISTINCT pg_get_userbyid(grantee) FROM pg_class, aclexplode(relacl)
 WHERE oid = to_regclass('runs') AND privilege_type = 'INSERT' AND grantee NOT IN (0, relowner) ORDER BY 1
 """
 
-# One who does not own a thing gets only a warning from GRANT.
+# GRANT only warns when the caller does not own the object, so its effect has to be checked.
 _TOOK_EFFECT = """
 SELECT pg_has_role(relowner, 'USAGE') AND has_schema_privilege(%s, relnamespace, 'USAGE')
 FROM pg_class WHERE oid = 'runs'::regclass
@@ -22,7 +22,7 @@ FROM pg_class WHERE oid = 'runs'::regclass
 
 
 def tables_made_by(scripts: Iterable[Path]) -> list[str]:
-    """A team may keep tables of its own in the same schema, so "all tables" would be too many."""
+    """Returns the tables that the migrations create. The schema may also hold a team's own tables."""
     return sorted({name for script in scripts for name in re.findall(r"CREATE TABLE (\w+)", script.read_text())})
 
 

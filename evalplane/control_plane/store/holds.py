@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from evalplane.control_plane.store.database import Connection, transaction
 from evalplane.domain.errors import StopRun
 
-# Shared by those who take a hold, and exclusive while gc decides.
+# An advisory lock: writers share it while taking a hold, and gc takes it exclusively while choosing what to remove.
 LOCK = int.from_bytes(b"evalhold")
 
 
@@ -16,7 +16,7 @@ def database_id(connection: Connection) -> str:
 
 @transaction
 def take(connection: Connection, holder: str, names: Sequence[str]) -> bool:
-    """False while one of them is being removed."""
+    """Takes a hold on all the names. Returns False, holding none, if any of them is being removed."""
     connection.execute("SELECT pg_advisory_xact_lock_shared(%s)", (LOCK,))
     if connection.execute("SELECT FROM removals WHERE key = ANY (%s) AND until > now()", (list(names),)).rowcount:
         return False
@@ -27,7 +27,7 @@ def take(connection: Connection, holder: str, names: Sequence[str]) -> bool:
 
 
 def check(connection: Connection, holder: str, count: int) -> None:
-    """The fence, for the transaction that writes the pointers. Until that ends, gc cannot break these holds."""
+    """Raises if gc has broken any of the holds, and otherwise locks them until this transaction ends."""
     if connection.execute("SELECT FROM holds WHERE holder = %s FOR KEY SHARE", (holder,)).rowcount != count:
         raise StopRun("storing the input took so long that gc gave it up for dead. Nothing is lost: try again.")
 

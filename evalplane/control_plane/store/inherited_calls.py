@@ -14,7 +14,7 @@ ELSEWHERE = "elsewhere"  # in the place of a worker's id
 
 _CALLS_AT_ONCE = 4096
 
-# A call for a trial that this run does not have is left out. None counts against an endpoint's limits.
+# Calls for trials that this run does not have are skipped. Inherited calls do not count against an endpoint's limits.
 _ADD = """
 WITH added AS (
     INSERT INTO model_calls (
@@ -48,7 +48,7 @@ WHERE run_id = %(run)s AND %(charge)s AND EXISTS (SELECT FROM added)
 
 
 def write_batches(batches: BinaryIO, calls: Iterable[CallRow]) -> None:
-    """For `add`, whose transaction may be repeated and must not wait for its input."""
+    """Spools the calls to a file for `add`, whose transaction may be retried and must not wait for its input."""
     rows = map(_row, count(), calls)
     while batch := list(islice(rows, _CALLS_AT_ONCE)):
         batches.write(canonical_json(batch) + b"\n")
@@ -63,7 +63,10 @@ def add(
     charge: bool,
     only_new: bool = False,
 ) -> None:
-    """With `charge`, they count against the run's budget. `only_new` skips trials that already brought a reply."""
+    """Adds the calls to the ledger.
+
+    With `charge`, they count against the run's budget. `only_new` skips trials that already have an inherited reply.
+    """
     batches.seek(0)
     for batch in batches:
         flags = {"charge": charge, "only_new": only_new}

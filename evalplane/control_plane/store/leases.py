@@ -42,8 +42,8 @@ SELECT token FROM attempts WHERE run_id = %s AND outcome IS NULL AND lease_until
     AND pg_postmaster_start_time() + make_interval(secs => %s) < now()
 """
 
-# A fresh lease is left alone, since most end before they need it. A row that a commit has locked is about to
-# close, or is renewed by the next heartbeat.
+# Fresh leases are skipped, since most end before they need renewal. A row that a commit has locked is about to close,
+# or is renewed by the next heartbeat.
 _RENEW = """
 UPDATE attempts SET lease_until = now() + make_interval(secs => %(seconds)s)
 WHERE token = ANY (ARRAY(
@@ -55,7 +55,7 @@ WHERE token = ANY (ARRAY(
 
 
 class Lease(NamedTuple):
-    """An open attempt. Its token is the fence: once the attempt is closed, the token commits nothing."""
+    """An open attempt. `token` is a fencing token: once the attempt is closed, commits with it are ignored."""
 
     token: int
     trial: int
@@ -64,7 +64,7 @@ class Lease(NamedTuple):
     stage: str
     answer: str | None
     grade_key: str | None
-    is_repeat: bool  # of a solve, which may already have paid for a reply
+    is_repeat: bool  # a repeated solve, which may already have paid for a reply
     losses: int
     trace_id: str
 
@@ -94,7 +94,10 @@ def claim(
     after: int = -1,
     room_for: Callable[[Sequence[int]], int] = len,
 ) -> list[Lease]:
-    """Takes the next trials after the position `after`. `room_for` gets their losses, and says how many fit."""
+    """Leases the next pending trials after the position `after`.
+
+    `room_for` receives each candidate's count of lost attempts, and returns how many to take.
+    """
     keep_to_index_order(connection)
     rows = connection.execute(_PICK, {"run": run_id, "stage": stage, "after": after, "count": count}).fetchall()
     picked = [row.position for row in rows[: room_for([row.losses for row in rows])]]
@@ -150,7 +153,7 @@ def holders(connection: Connection, run_id: str) -> list[Holder]:
 
 @transaction
 def held_by(connection: Connection, start_of_worker_ids: str) -> dict[str, list[int]]:
-    """Tokens, by run."""
+    """Returns the tokens of the open attempts of workers whose ids have this prefix, by run."""
     keep_to_index_order(connection)
     rows = connection.execute(
         """

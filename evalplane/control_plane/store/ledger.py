@@ -1,5 +1,7 @@
-"""Model calls: reserved before they are made and settled after, since money is spent whether or not an
-attempt commits. The limits of an endpoint and the budget of a run are both held here, for all workers."""
+"""The ledger of model calls, which enforces endpoint limits and run budgets across all workers.
+
+Calls are reserved before they are made and settled afterwards, since money is spent whether or not an attempt commits.
+"""
 
 import json
 import math
@@ -14,8 +16,8 @@ from evalplane.domain.models import Budget, TokenUsage
 # Requests are spaced a little wider than the limit, since they reach the server unevenly.
 _SPACING = 1.06
 _LEAD_SECONDS, _HORIZON_SECONDS = 0.02, 0.15
-# Each push back takes one from the calls allowed at once, and each success gives this much back. A fixed
-# cut would be simpler, but would slow to a crawl on an endpoint that refuses a few calls whatever the load.
+# Each pushback from the endpoint lowers the allowed concurrency by one, and each success raises it by this much. A
+# fixed cut would be simpler, but would slow to a crawl on an endpoint that refuses a few calls whatever the load.
 _GROWTH = 0.15
 _THROTTLE_KEPT_SECONDS = 600
 
@@ -81,7 +83,7 @@ SELECT count(*) AS everyone, count(*) FILTER (WHERE worker_id = %s) AS own,
 FROM model_calls WHERE endpoint = %s AND outcome IS NULL
 """
 
-# At any endpoint, since a run's roles share its budget.
+# Looks at all endpoints, since a run's roles share its budget.
 _RUN_HAS_OPEN_CALLS = """
 SELECT FROM model_calls WHERE outcome IS NULL AND run_id = %s
     AND (SELECT outcome IS NULL AND lease_until > now() FROM attempts WHERE token = attempt) LIMIT 1
@@ -135,16 +137,16 @@ class LedgerCaller:
     concurrency: int
     requests_per_second: float | None
     tokens_per_minute: float | None
-    run_concurrency: int  # holds for this run alone
+    run_concurrency: int  # applies to this run alone
     budget: Budget
-    own_prices: Budget | None = None  # of a model in another role than the solver's
+    own_prices: Budget | None = None  # the prices of a model in a role other than the solver's
 
 
 class OutputRange(NamedTuple):
     """The tokens to reserve for a reply. All three are the same where the user has set a cap."""
 
     minimum: int  # With less, the call is not worth making.
-    usual: int  # It waits for open calls to settle rather than start with less.
+    usual: int  # A call waits for open calls to settle rather than start with less.
     maximum: int
 
 
@@ -152,9 +154,9 @@ class Request(NamedTuple):
     id: str
     trial: int
     attempt: int
-    input_tokens: int  # at worst
+    input_tokens: int  # upper bound
     output: OutputRange
-    input_factor: float = 1.0  # of the standard price, at worst
+    input_factor: float = 1.0  # upper bound, as a multiple of the standard price
     output_factor: float = 1.0
 
     def reservation(self, output_tokens: int) -> TokenUsage:
@@ -168,7 +170,7 @@ class Request(NamedTuple):
 
 class Grant(NamedTuple):
     start: float  # on this process's monotonic clock
-    output_tokens: int | None  # None where no budget and no rate limits them
+    output_tokens: int | None  # None if neither a budget nor a token rate limits the output
 
 
 class Settlement(NamedTuple):
@@ -186,16 +188,16 @@ class Settlement(NamedTuple):
 class History(NamedTuple):
     """What a trial's earlier attempts left."""
 
-    answers: list[str]  # paid for, and never committed
-    is_suspect: bool  # it failed while others were answered
+    answers: list[str]  # replies that were paid for but never committed
+    is_suspect: bool  # this trial's calls failed while other trials got replies
 
 
 @dataclass
 class Decision:
-    grants: dict[str, Grant] = field(default_factory=dict)  # by request
-    model: str | None = None  # the name that the run's first reply had
+    grants: dict[str, Grant] = field(default_factory=dict)  # by request id
+    model: str | None = None  # the model name in the run's first reply
     over_budget: str | None = None
-    too_large: float | None = None  # the tokens per minute that the next request alone exceeds
+    too_large: float | None = None  # the tokens-per-minute limit, if the next request alone exceeds it
     is_paced: bool = False
     is_shared: bool = False
 
@@ -211,7 +213,7 @@ def exchange(
 ) -> Decision:
     """Settles finished calls, then grants as many requests, in order, as the limits and the budget allow.
 
-    `slowness` is how long this is expected to take, and so how far ahead paced starts have to lie.
+    `slowness` is this transaction's expected duration, and so how far ahead rate-limited starts must be scheduled.
     """
     (endpoint,), found = in_one_trip(connection, (_LOCK_ENDPOINT, (caller.endpoint,)), (_LOCK_RUN, (caller.run_id,)))
     clock_offset = time.monotonic() - endpoint.now
@@ -232,7 +234,7 @@ def exchange(
         account.add(change)
     pace = _Pace(endpoint, limits, settlements, slowness)
     decision = Decision(model=model, is_paced=bool(limits.requests_per_second), is_shared=bool(limits.others))
-    # These were granted by a transaction whose reply was lost.
+    # Repeated requests were already granted by a transaction whose reply was lost.
     is_limited = bool(limits.tokens_per_minute or caller.budget.tokens or caller.budget.cost)
     for call_id, reserved in (opened.repeated or {}).items():
         decision.grants[call_id] = Grant(time.monotonic(), reserved if is_limited else None)
@@ -241,7 +243,7 @@ def exchange(
     share = math.ceil(pace.at_once / (1 + limits.others_waiting))
     room = max(0, min(pace.at_once - opened.everyone, share - opened.own, caller.run_concurrency - opened.run))
     if settlements and limits.others_waiting >= pace.at_once:
-        room = 0  # There are fewer places than callers, so a freed one is left for whoever asks next.
+        room = 0  # There are fewer slots than callers, so a freed slot is left for the next caller.
     tokens_left = math.inf
     if room and requests and limits.tokens_per_minute:
         recent = connection.execute(_RECENT_TOKENS, (caller.endpoint, endpoint.now)).fetchall()[0]
@@ -269,7 +271,7 @@ def exchange(
         start = pace.next_start()
         if start is None:
             break
-        # Beyond its usual need a call takes only its share, so that the other places can be filled too.
+        # Beyond its usual need, a call reserves only an even share, which leaves tokens for the other slots.
         share_left = min(affordable, tokens_left - request.input_tokens) / (room - len(granted))
         output_tokens = int(max(usual, min(maximum, share_left))) if is_limited else minimum
         reservation = request.reservation(output_tokens)
@@ -319,7 +321,7 @@ class _Account:
         self.totals = self._after(change)
 
     def affordable_output(self, request: Request) -> tuple[float, str]:
-        """How many tokens of output the budget leaves for this request, and which part of the budget says so."""
+        """Returns how many output tokens the budget allows this request, and which limit is the tighter."""
         budget, prices = self.caller.budget, self.caller.own_prices or self.caller.budget
         after = self._after(request.reservation(0))
         left = {"tokens": budget.tokens - sum(after[:4]) if budget.tokens else math.inf, "cost": math.inf}

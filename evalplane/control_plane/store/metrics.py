@@ -6,7 +6,7 @@ from functools import partial
 from evalplane.control_plane.store.database import Connection, Database, transaction
 from evalplane.telemetry import metrics
 
-# In one order, so that two processes cannot deadlock.
+# Rows are written in sorted order, so that two processes cannot deadlock.
 _ADD = """
 INSERT INTO metrics SELECT * FROM unnest(%s::text[], %s::float8[]) ORDER BY 1
 ON CONFLICT (series) DO UPDATE SET value = metrics.value + excluded.value
@@ -14,7 +14,7 @@ ON CONFLICT (series) DO UPDATE SET value = metrics.value + excluded.value
 
 
 def save(database: Database) -> None:
-    """What this process has recorded since the last time."""
+    """Adds what this process has recorded since its last save to the stored sums."""
     metrics.save(partial(_add, database))
 
 

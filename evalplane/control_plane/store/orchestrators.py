@@ -1,4 +1,4 @@
-"""Which server drives each Ray cluster, and how its pools are."""
+"""Records which server drives each Ray cluster, and the status of the cluster's pools."""
 
 import json
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ def release(connection: Connection, holder: str) -> None:
 
 @transaction
 def pools(connection: Connection) -> dict[str, PoolStatus]:
-    """Over all clusters."""
+    """Returns each pool's status, summed over all clusters."""
     parts: dict[str, list[PoolStatus]] = {}
     for row in connection.execute("SELECT pools FROM orchestrators WHERE lease_until > now()"):
         for name, fields in json.loads(row.pools).items():

@@ -1,4 +1,4 @@
-"""Reads a whole run's rows at a glance. Columns travel as single values, since a row at a time is ten times as slow."""
+"""Reads a whole run in bulk. Columns are fetched as arrays, since fetching row by row is ten times as slow."""
 
 import json
 import sys
@@ -60,7 +60,7 @@ FROM moments, whole GROUP BY 1, 2, 3, 4, 5
 
 
 class Queue(NamedTuple):
-    """Each list has an entry for each trial, in no order."""
+    """A run's trials as parallel lists, in no particular order."""
 
     positions: Sequence[int]
     tasks: Sequence[int]
@@ -68,7 +68,7 @@ class Queue(NamedTuple):
 
 
 class Alike(NamedTuple):
-    """The trials that have one outcome, by their positions in the queue."""
+    """The trials that share a status and rewards, given by their positions in the queue."""
 
     status: str
     rewards: dict[str, float]
@@ -107,7 +107,7 @@ def results_after(connection: Connection, run_id: str, sequence: int) -> tuple[l
 def reasons(
     connection: Connection, run_id: str, trials: Sequence[tuple[int, int]], length: int
 ) -> dict[tuple[int, int], str]:
-    """By task and sample, and cut to `length`."""
+    """Returns the trials' reasons, keyed by task and sample and truncated to `length`."""
     keep_to_index_order(connection)
     wanted = {"tasks": array_text(task for task, _ in trials), "samples": array_text(sample for _, sample in trials)}
     rows = connection.execute(_REASONS, {"run": run_id, "length": length, **wanted})
@@ -132,7 +132,7 @@ def timeline(connection: Connection, run_id: str) -> Timeline:
 
 @transaction
 def spent(connection: Connection, run_id: str, budget: Budget) -> Spent | None:
-    """By all roles, as the budget counts it: open calls as reserved."""
+    """Returns the spending of all roles as the budget counts it, with open calls charged as reserved."""
     row = connection.execute("SELECT * FROM spending WHERE run_id = %s", (run_id,)).fetchone()
     if not row:
         return None
@@ -143,12 +143,12 @@ def spent(connection: Connection, run_id: str, budget: Budget) -> Spent | None:
 
 
 def _expect_many_rows(connection: Connection) -> None:
-    """The planner takes any run to be small, and would sort its rows where counting them into a table is enough."""
+    """Favours hash aggregation: the planner assumes that any run is small, and would sort its rows instead."""
     connection.execute("SET LOCAL enable_sort = off; SET LOCAL jit = off; SET LOCAL work_mem = '32MB'")
 
 
 def _numbers(sent: bytes | None) -> Sequence[int]:
-    """PostgreSQL's binary form of an integer array has a head of five words, and a length before each value."""
+    """Decodes a binary PostgreSQL integer array: a five-word header, then a length before each value."""
     numbers = array("i", sent or b"")[6::2]
     if sys.byteorder == "little":
         numbers.byteswap()

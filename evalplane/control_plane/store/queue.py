@@ -1,4 +1,4 @@
-"""Which runs pooled workers have to work on: a server's, or the one of a command that hosts them."""
+"""The runs that pooled workers should work on: all of a server's, or the one run of the command that hosts them."""
 
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ SELECT id FROM runs
 WHERE {_OPEN} AND (SELECT min(lease_until) FROM attempts WHERE run_id = runs.id AND outcome IS NULL) < now()
 """
 
-# An obstacle that was met before the run was last resumed says nothing about it now.
+# The revision check ignores an obstacle that a worker met before the run was last resumed.
 _STOP = """
 UPDATE runs SET obstacle = coalesce(obstacle, %(why)s), obstacle_stage = least(obstacle_stage, %(stage)s)
 WHERE id = %(run)s AND revision = %(revision)s AND finished_at IS NULL
@@ -38,7 +38,7 @@ class QueuedRun(NamedTuple):
 
 @transaction
 def queued(connection: Connection, stage: str, only_run: str | None) -> list[QueuedRun]:
-    """Oldest first."""
+    """Returns the unfinished runs that may work on this stage, oldest first."""
     keep_to_index_order(connection)
     return [QueuedRun(*row) for row in connection.execute(_QUEUED, {"run": only_run, "stage": stage})]
 

@@ -10,8 +10,8 @@ from evalplane.control_plane.store.database import Connection, keep_to_index_ord
 from evalplane.domain.errors import Conflict
 from evalplane.domain.runs import Manifest, Run, RunSpec, RunState
 
-# After an obstacle to solving, what was already answered is still graded. Leases are sought from the queue's end, since
-# until vacuum comes, its start is full of closed ones.
+# When solving is blocked, existing answers are still graded. Leases are searched from the end of the queue, since its
+# start is full of closed ones until vacuum runs.
 _RUNS = """
 SELECT *, finished_at IS NULL AND (
     SELECT trial FROM attempts WHERE run_id = runs.id AND outcome IS NULL AND lease_until > now()
@@ -49,7 +49,7 @@ class NewTrial(NamedTuple):
 
 
 def write_trials(rows: BinaryIO, run_id: str, trials: Iterable[NewTrial]) -> None:
-    """For `create`, which queues them in this order. No field holds users' text, so none needs escaping."""
+    """Writes COPY rows for `create`, which queues them in this order. No field holds user text or needs escaping."""
     for position, (task, sample, stage, state, answer, key) in enumerate(trials):
         rows.write(f"{run_id}\t{position}\t{task}\t{sample}\t{stage}\t{state}\t{answer or ''}\t{key or ''}\n".encode())
 
@@ -63,7 +63,10 @@ def insert(
     tasks: Sequence[NewTask],
     trials: BinaryIO,
 ) -> bool:
-    """False if the id is taken. A run with an owner is made only while its submission still stands."""
+    """Inserts a run, or returns False if the id is taken.
+
+    A run with an owner needs a submission that is still being prepared.
+    """
     inserted = connection.execute(
         """
         INSERT INTO runs (id, created_at, owner, priority, manifest, spec, trials)
@@ -97,7 +100,7 @@ create = transaction(insert)
 def matching(
     connection: Connection, prefix: str, before: tuple[datetime, str] | None = None, limit: int | None = None
 ) -> list[Run]:
-    """Newest first."""
+    """Returns the runs whose ids start with `prefix`, newest first."""
     keep_to_index_order(connection)
     created_at, run_id = before or (datetime.max.replace(tzinfo=UTC), "")
     rows = connection.execute(
@@ -121,7 +124,7 @@ def is_open(connection: Connection, run_id: str) -> bool:
 
 @transaction
 def update(connection: Connection, run_id: str, spec: RunSpec, folder: Path | None) -> None:
-    """This also clears any obstacle, so that workers try again."""
+    """Saves the run's spec and folder, and clears any obstacle so that workers try again."""
     fields = {"spec": spec.to_bytes().decode(), "priority": spec.priority, "folder": folder and os.fsencode(folder)}
     connection.execute(_UPDATE, {"run": run_id, **fields})
 

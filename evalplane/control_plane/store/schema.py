@@ -1,4 +1,4 @@
-"""Brings the database's schema up to date: at start where the role may, and otherwise by `evalplane migrate`."""
+"""Migrates the database's schema: at startup if the role is allowed to, and otherwise by `evalplane migrate`."""
 
 import shlex
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ def migrate(database: Database) -> None:
 
 
 def upgrade(database: Database, new_roles: Sequence[str]) -> Migration:
-    """All or nothing. A role that had its rights before gets them on the new tables too."""
+    """Migrates in one transaction. Existing service roles get their rights on the new tables too."""
     # SQLAlchemy and Alembic take half a second to import, and most starts have nothing to migrate.
     import sqlalchemy
 

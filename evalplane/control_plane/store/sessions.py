@@ -1,4 +1,4 @@
-"""Browsers that are signed in. A session has a secret of its own, opens only pages, and ends with its token."""
+"""Browser sessions. A session has its own secret, gives access only to pages, and ends when its token is revoked."""
 
 import secrets
 
@@ -36,7 +36,7 @@ def begin(connection: Connection, token_id: str) -> str:
 
 @transaction
 def token(connection: Connection, secret: str) -> Token | None:
-    """None once it has ended."""
+    """Returns the session's token, or None if the session has ended."""
     row = connection.execute(_TOKEN, (_digest(secret),)).fetchone()
     return row and Token(**row._asdict())
 

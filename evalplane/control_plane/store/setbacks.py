@@ -1,4 +1,4 @@
-"""Sums up the attempts of a run that went wrong."""
+"""Summarises a run's failed attempts."""
 
 from evalplane.control_plane.store.database import Connection, transaction
 from evalplane.domain.failures import SETBACK_LIMITS, Status
@@ -38,6 +38,6 @@ def of_run(connection: Connection, run_id: str) -> Setbacks:
 
 @transaction
 def count_faults(connection: Connection, run_id: str, trial: int, starting_with: str) -> int:
-    """Those that still count against the trial, by the start of their message."""
+    """Counts the faults that still count against the trial and whose message starts with `starting_with`."""
     parameters = {"run": run_id, "trial": trial, "start": starting_with}
     return int(connection.execute(_FAULTS, parameters).fetchall()[0].faults)

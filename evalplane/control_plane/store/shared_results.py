@@ -1,11 +1,11 @@
-"""What is made once and shared by all workers and runs, such as a task's expected values."""
+"""Results that are computed once and shared by all workers and runs, such as a task's expected values."""
 
 from collections.abc import Sequence
 
 from evalplane.control_plane.store.database import Connection, transaction
 from evalplane.domain.base import sha256
 
-# The right to make it passes on when its maker's attempt is no longer alive.
+# Another attempt can take over a reservation once the attempt that holds it has ended or lost its lease.
 _RESERVE = """
 INSERT INTO shared_results AS shared (key, task_digest, maker) VALUES (%(key)s, %(task)s, %(token)s)
 ON CONFLICT (key) DO UPDATE SET maker = %(token)s
@@ -17,7 +17,7 @@ WHERE shared.data IS NULL AND (shared.maker = %(token)s OR NOT EXISTS (
 
 @transaction
 def read_or_reserve(connection: Connection, key: str, task_digest: str, token: int) -> bytes | bool:
-    """The result; or True when the caller is to make it, and False while another is at it."""
+    """Returns the stored result, or True if the caller should compute it, or False while another attempt does."""
     row = connection.execute("SELECT data, digest FROM shared_results WHERE key = %s", (key,), binary=True).fetchone()
     if row and row.data is not None:
         if sha256(row.data) == row.digest:
@@ -28,7 +28,7 @@ def read_or_reserve(connection: Connection, key: str, task_digest: str, token: i
 
 @transaction
 def fill(connection: Connection, key: str, data: bytes, cpu_seconds: float) -> None:
-    """The first result stands."""
+    """Stores the result, unless one is already stored."""
     connection.execute(
         "UPDATE shared_results SET data = %s, digest = %s, cpu_seconds = %s WHERE key = %s AND data IS NULL",
         (data, sha256(data), cpu_seconds, key),

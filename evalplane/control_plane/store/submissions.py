@@ -1,4 +1,4 @@
-"""Requests for runs. One is acknowledged as soon as it is a row here, and any API process may then prepare it."""
+"""Requests for runs. A request is acknowledged once its row is stored, and any API process may then prepare it."""
 
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
@@ -25,7 +25,7 @@ INSERT INTO submissions (id, owner, idempotency_key, intent_digest, request, fil
 VALUES (%(id)s, %(owner)s, %(idempotency_key)s, %(intent_digest)s, %(request)s, %(files)s)
 """
 
-# A submission's size is known only once it is prepared, so the bounds on trials hold here too.
+# A submission's size is known only once it is prepared, so the limits on queued trials are checked here too.
 _CLAIM = """
 WITH queued AS (
     SELECT owner, sum(trials - committed) AS trials FROM runs
@@ -61,7 +61,7 @@ class KnownSubmission(NamedTuple):
 
 
 class Load(NamedTuple):
-    """What is waiting or being worked on: of all owners, and of one."""
+    """The runs and trials that are queued or in progress, in total and for one owner."""
 
     runs: int
     trials: int
@@ -85,7 +85,10 @@ def with_key(connection: Connection, owner: str, idempotency_key: str) -> KnownS
 
 @transaction
 def add(connection: Connection, new: NewSubmission, objection: Callable[[Load], str | None]) -> KnownSubmission | str:
-    """The submission that has the key, this one or an earlier one, or else the objection to taking more."""
+    """Adds the submission and returns it, or returns the earlier one with the same id or idempotency key.
+
+    If `objection` rejects the current load, its reason is returned instead.
+    """
     connection.execute("SELECT pg_advisory_xact_lock(%s)", (_LOCK,))
     fields = new._asdict()
     earlier = "id = %(id)s OR owner = %(owner)s AND idempotency_key = %(idempotency_key)s"
@@ -101,7 +104,7 @@ def add(connection: Connection, new: NewSubmission, objection: Callable[[Load], 
 
 @transaction
 def add_successor(connection: Connection, predecessor: str, new: NewSubmission) -> KnownSubmission:
-    """Takes the predecessor out of the queue. A request that was refused or withdrawn gives way to this one."""
+    """Submits a successor and dequeues its predecessor. A refused or cancelled earlier request is replaced."""
     connection.execute("SELECT pg_advisory_xact_lock(%s)", (_LOCK,))
     connection.execute("DELETE FROM submissions WHERE id = %s AND state IN ('refused', 'cancelled')", (new.id,))
     connection.execute(_ADD + "ON CONFLICT DO NOTHING", new._asdict())
@@ -113,7 +116,7 @@ def add_successor(connection: Connection, predecessor: str, new: NewSubmission) 
 
 @transaction
 def is_accepted(connection: Connection, run_id: str) -> bool:
-    """Whether it is being prepared, or has become a run."""
+    """Whether the submission is being prepared or has become a run."""
     query = "SELECT FROM submissions WHERE id = %s AND state IN ('preparing', 'admitted')"
     return bool(connection.execute(query, (run_id,)).rowcount)
 
@@ -127,7 +130,7 @@ def load(connection: Connection, owner: str = "") -> Load:
 def unadmitted(
     connection: Connection, prefix: str, before: tuple[datetime, str] | None = None, limit: int | None = None
 ) -> list[RunStatus]:
-    """Newest first."""
+    """Returns the submissions that have not become runs, newest first."""
     created_at, run_id = before or (datetime.max.replace(tzinfo=UTC), "")
     rows = connection.execute(
         """
@@ -144,7 +147,7 @@ def unadmitted(
 def claim(
     connection: Connection, seconds: float, held: Sequence[str], passed_over: Sequence[str], bounds: Load
 ) -> Claimed | None:
-    """The oldest of the owner who has the fewest being prepared. `passed_over` are owners."""
+    """Leases the oldest submission of the owner with the fewest in preparation. Owners in `passed_over` are skipped."""
     parameters = {"seconds": seconds, "held": list(held), "passed_over": list(passed_over), **bounds._asdict()}
     row = connection.execute(_CLAIM, parameters).fetchone()
     return row and Claimed(*row)
@@ -152,7 +155,7 @@ def claim(
 
 @transaction
 def renew(connection: Connection, ids: Sequence[str], seconds: float) -> set[str]:
-    """Returns those that have not been withdrawn."""
+    """Renews the leases, and returns the ids of the submissions that have not been cancelled."""
     connection.execute(
         """
         UPDATE submissions SET lease_until = now() + make_interval(secs => %s) WHERE id IN (
@@ -173,7 +176,10 @@ def release(connection: Connection, run_id: str, *, counts_as_try: bool) -> None
 
 @transaction
 def end(connection: Connection, run_id: str, refusal: str | None) -> None:
-    """Refuses it, or with no refusal cancels it, unless it has been admitted. A refusal frees its key."""
+    """Refuses a submission that is still being prepared, or cancels it if there is no `refusal`.
+
+    A refusal frees its idempotency key.
+    """
     connection.execute(
         """
         UPDATE submissions SET state = %(state)s, error = %(error)s, files = '{}',

@@ -11,7 +11,7 @@ SELECT cancelled, (SELECT count(*) FROM trials WHERE run_id = runs.id AND answer
 FROM runs WHERE id = %s
 """
 
-# Both runs have the same tasks, in another order of the queue. Whole rows are copied, with any reply that was paid for
+# Both runs have the same tasks, but in a different queue order. Whole rows are copied, with any reply that was paid for
 # and never committed. A call that is still open will never be settled, and stays charged as reserved.
 _COPY_CALLS = """
 INSERT INTO model_calls
@@ -28,7 +28,7 @@ SELECT copied.* FROM model_calls AS call,
 WHERE call.run_id = %(old)s
 """
 
-# The name that the endpoint reported binds the successor only if it has answers from that model.
+# The successor is tied to the reported model name only if it keeps answers from that model.
 _COPY_SPENDING = """
 INSERT INTO spending
 SELECT copied.* FROM spending, LATERAL jsonb_populate_record(spending, jsonb_build_object(
@@ -45,7 +45,7 @@ _STOP = "UPDATE runs SET obstacle = %s, obstacle_stage = NULL, revision = revisi
 
 
 def take_over(connection: Connection, handover: Handover) -> None:
-    """In the transaction that makes the successor, so that a crash leaves either all of it or none."""
+    """Performs the handover. Call it in the transaction that creates the successor, so that both are atomic."""
     old, new = handover.run_id, successor_id(handover.run_id)
     connection.execute(LOCK_RUN, (old,))
     standing = connection.execute(_STANDING, (old,)).fetchone()
@@ -61,7 +61,7 @@ def take_over(connection: Connection, handover: Handover) -> None:
 
 
 def retire(connection: Connection, run_id: str) -> None:
-    """No server's worker takes it up again."""
+    """Stops the run, so that no server's worker picks it up again."""
     connection.execute(_STOP, (f"run {run_id} goes on as run {successor_id(run_id)}", run_id))
 
 
@@ -77,7 +77,7 @@ def count_answers(connection: Connection, run_id: str) -> int:
 
 @transaction
 def has_answers(connection: Connection, run_id: str) -> bool:
-    """Those that are to be graded, or have been. What an attempt left when it broke off is none."""
+    """Whether any answer is graded or awaits grading. Partial output of a failed attempt does not count."""
     query = """
     SELECT FROM trials WHERE run_id = %(run)s AND answer IS NOT NULL AND (stage = 'grade' OR EXISTS (
         SELECT FROM results WHERE run_id = %(run)s AND trial = position AND status <> 'infra_error'

@@ -1,4 +1,4 @@
-"""Bearer tokens. A secret is random and long, so a plain digest of it is enough to keep."""
+"""Bearer tokens. Secrets are long and random, so storing a plain digest of each is safe."""
 
 import secrets
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ def create(database: Database, role: Role, owner: str | None) -> NewToken:
 
 
 def find(database: Database, secret: str) -> Token | None:
-    """None for one that was revoked."""
+    """Returns the token with this secret, or None if it is unknown or revoked."""
     return find_each(database, [secret])[0]
 
 
@@ -33,7 +33,7 @@ def find_each(connection: Connection, given: Sequence[str]) -> list[Token | None
 
 @transaction
 def listed(connection: Connection, after: str = "", limit: int | None = None) -> list[Token]:
-    """Oldest first, after the one with the id `after`."""
+    """Returns tokens oldest first, starting after the token with the id `after`."""
     rows = connection.execute(
         """
         SELECT * FROM tokens

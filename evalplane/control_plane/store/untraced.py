@@ -6,7 +6,7 @@ from evalplane.control_plane.store.database import Connection, keep_to_index_ord
 
 _PAGE = 500
 
-# A server that has tracing turned on later does not send its whole history.
+# The one-hour limit keeps a server from sending its whole history when tracing is turned on later.
 _NEXT_RUN = """
 SELECT id, owner, manifest, cancelled, traced_sequence, last_sequence,
     extract(epoch FROM created_at)::float8 AS start, extract(epoch FROM finished_at)::float8 AS end
@@ -39,7 +39,7 @@ class Untraced(NamedTuple):
 
 @transaction
 def take(connection: Connection, only_run: str | None) -> Untraced | None:
-    """The next page, which nobody else will get."""
+    """Claims the next page of trials, so that no other process sends them."""
     run = connection.execute(_NEXT_RUN, {"run": only_run}).fetchone()
     if not run:
         return None

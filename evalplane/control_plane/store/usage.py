@@ -5,7 +5,7 @@ from evalplane.domain.agents import SOLVER
 from evalplane.domain.report import ModelUse
 from evalplane.domain.runs import RunSpec
 
-# A gateway for another role than the solver's signs its calls with its worker's id and that role.
+# For a role other than the solver's, a call's worker_id is the worker's id, a space and the role.
 ROLE_OF_CALL = f"coalesce(nullif(split_part(worker_id, ' ', 2), ''), '{SOLVER}')"
 
 _CLOCK_IN = """

@@ -21,7 +21,7 @@ from evalplane.server.service import Service
 from evalplane.server.web import site
 from evalplane.server.web.viewer import Viewer
 
-# FastAPI silences this while it makes a route, but our models are built later, on first use.
+# FastAPI suppresses this warning while it creates a route, but our models are built later, on first use.
 warnings.filterwarnings("ignore", category=UnsupportedFieldAttributeWarning)
 
 _DESCRIPTION = "Each operation names the least role of its bearer token in `x-role`. Errors are RFC 9457 problems."
@@ -47,7 +47,7 @@ class ApiApplication(FastAPI):
             self.include_router(routes.router)
         site.add_pages(self, Viewer(service.storage, service.backend) if service else None)
         self.add_exception_handler(HTTPException, self._no_such_route)
-        self.openapi()  # No request should have to wait for this, or for a model to be built.
+        self.openapi()  # Build the schema and models now, so that no request waits for them.
         for model in (RunSpec, Manifest, Run, RunStatus):
             model.model_rebuild()
 

@@ -23,7 +23,7 @@ _AtLeastOne = Annotated[int, Field(strict=True, ge=1)]
 
 
 def parse_size(value: Any) -> Size:
-    """`4` is static. `1:8` is elastic, and `1:` up to what the cluster has room for."""
+    """Parses a pool size: `4` is fixed, `1:8` is elastic, and `1:` grows to the cluster's capacity."""
     if isinstance(value, Size):
         return value
     match = re.fullmatch(r"([0-9]{1,5})(:([0-9]{0,5}))?", str(value).strip())
@@ -66,14 +66,14 @@ class AllowedEndpoint(Frozen):
         return self
 
     def covers(self, url: str) -> bool:
-        """A star stands for one label or path segment. In a port or an IP address it stands for digits."""
+        """Whether `url` matches. `*` matches one host label or path segment, or digits in a port or an IP address."""
         if self.url_pattern is None:
             return url == self.url
         scheme, _, rest = self.url_pattern.rstrip("/").partition("://")
         authority, slash, path = rest.partition("/")
         host, colon, port = authority.rpartition(":") if re.search(r":[0-9*]+$", authority) else (authority, "", "")
         word, digits = "[A-Za-z0-9_-]+", "(?:0|[1-9][0-9]*)"
-        label = "[A-Za-z][A-Za-z0-9_-]*" if host == "*" else word  # A bare number is an IP address.
+        label = "[A-Za-z][A-Za-z0-9_-]*" if host == "*" else word  # A bare number would be an IP address.
         parts = [
             (f"{scheme}://{host}", digits if re.fullmatch(r"([0-9*]+\.){3}[0-9*]+", host) else label),
             (colon + port, digits),
@@ -104,7 +104,7 @@ class Workers(Frozen):
 
     @property
     def sizes(self) -> PoolSizes:
-        """Whoever counts the actors gets one box in each, unless they say otherwise."""
+        """The pool sizes. With a maximum number of box actors, each gets one slot unless `slots` is set."""
         return PoolSizes(self.boxes, self.models, self.slots or (1 if self.boxes.most else None), self.idle_seconds)
 
 
@@ -133,7 +133,7 @@ def _usable(dataset: NamedDataset) -> NamedDataset:
 class RewardSettings(Frozen):
     # By default one for each core, if the server's workers are on its own machine, and otherwise none.
     boxes: Annotated[int, Field(strict=True, ge=0, le=256)] | None = None
-    sandbox: TierName | None = None  # by default that of runs
+    sandbox: TierName | None = None  # defaults to the sandbox that runs use
     queue: _AtLeastOne = 20_000
     retention: Annotated[float, BeforeValidator(parse_duration), Field(gt=0, le=1e9)] = 7 * 86_400.0
     datasets: tuple[Annotated[NamedDataset, AfterValidator(_usable)], ...] = ()

@@ -1,4 +1,4 @@
-"""A run's progress as server-sent events. A trial's id is its sequence number, so any API process can go on from it."""
+"""A run's progress as server-sent events. Event ids are trial sequence numbers, so any API process can resume."""
 
 import asyncio
 import time
@@ -15,7 +15,7 @@ from evalplane.server.responses import json_text
 from evalplane.server.service import Service
 
 _POLL_SECONDS = 0.2
-# The status is repeated, so that a silent connection is known to be dead. The token is checked again each time.
+# The status is resent as a heartbeat, so that clients can detect a dead connection. The token is rechecked each time.
 _REPEAT_SECONDS = 2.0
 _PAGE = 500
 
@@ -23,7 +23,10 @@ _PAGE = 500
 async def run_events(
     service: Service, token: Token, run_id: str, after: int | None, check_token: Callable[[], object]
 ) -> AsyncIterator[str]:
-    """No trials when `after` is None. On any failure the stream just stops, and the client's next request is told."""
+    """Streams a run's events, without trial events if `after` is None.
+
+    On an error the stream just ends, and the client's next request gets the error.
+    """
     yield "retry: 1000\n\n"
     last_said, repeat_at = None, 0.0
     with suppress(EvalplaneError):

@@ -38,7 +38,7 @@ from evalplane.telemetry import metrics
 from evalplane.telemetry.exporters import exporting
 from evalplane.telemetry.logs import log, log_as_json, warn
 
-# Then a request gets 503, and its client does the waiting.
+# After a storage outage this long, a request gets 503 and the client retries.
 _OUTAGE_SECONDS = 2.0
 _METRICS_SECONDS = 5.0
 # A trainer may have a connection open for each completion of a step.
@@ -53,7 +53,7 @@ class Hosting(NamedTuple):
 
 
 def serve(settings: Settings, config: ServerConfig, hosting: Hosting, until: Callable[[], Callable[[], bool]]) -> None:
-    """`until` is called once all has started, and gives the test for when to stop."""
+    """Runs the server. `until` is called during startup, and returns a function that says when to stop."""
     with ExitStack() as stack:
         listener = stack.enter_context(sockets.listen(hosting.host, hosting.port))
         stack.enter_context(exporting())
@@ -70,7 +70,7 @@ def serve(settings: Settings, config: ServerConfig, hosting: Hosting, until: Cal
         continue_outdated_runs(storage, runtimes)
         storage.patience.seconds = _OUTAGE_SECONDS
         should_stop = until()
-        sys.setswitchinterval(0.001)  # A quick request must not wait long for one that counts a report.
+        sys.setswitchinterval(0.001)  # A quick request must not wait long for one that computes a report.
         supervisor = stack.enter_context(_supervisor(site, config, hosting)) if hosting.has_workers else None
         planner, backend = (
             stack.enter_context(Planner(site, storage.database, config.admission.bounds)),

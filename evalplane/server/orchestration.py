@@ -1,7 +1,7 @@
 """The process that drives Ray for a server. Ray's client can hang or end its process when the head is lost, so it
 is kept apart from the API.
 
-Standard input brings its orders, and the end of it means: drain. Each byte on the pulse pipe is a sign of life.
+It reads its orders from standard input, and drains when that closes. Each byte on the pulse pipe is a heartbeat.
 """
 
 import os
@@ -45,7 +45,7 @@ class Orders(NamedTuple):
 
 
 class _Leadership:
-    """Only one server drives a cluster. A private Ray is a cluster of its own."""
+    """The lease that lets only one server drive a Ray cluster. Each private Ray counts as a separate cluster."""
 
     def __init__(self, storage: Storage, orders: Orders) -> None:
         self._database, self._holder = storage.database, orders.holder
@@ -54,7 +54,7 @@ class _Leadership:
         self._renew_at = 0.0
 
     def keep(self, pools: Mapping[str, PoolStatus]) -> bool:
-        """While the database is away, nothing changes."""
+        """Takes or renews the lease, and returns whether it is held. A database outage keeps the last answer."""
         if time.monotonic() >= self._renew_at:
             with suppress(StorageDown):
                 self._is_held = orchestrators.hold(self._database, self._cluster, self._holder, _LEASE_SECONDS, pools)
@@ -69,7 +69,7 @@ class _Leadership:
 
 @contextmanager
 def _in_storage(pulse: Callable[[bytes], None]) -> Iterator[None]:
-    """A new start would not mend a silent database, and would cost every actor."""
+    """Tells the supervisor not to time out a storage call: a restart would not help, and would lose every actor."""
     pulse(IN_STORAGE)
     try:
         yield
@@ -79,7 +79,7 @@ def _in_storage(pulse: Callable[[bytes], None]) -> Iterator[None]:
 
 def _orchestrate(orders: Orders, ending: threading.Event, pulse: Callable[[bytes], None]) -> None:
     storage = Storage(orders.assignment.address)
-    storage.patience.seconds = 0.1  # Enough to drop dead connections. Every step here is soon taken again.
+    storage.patience.seconds = 0.1  # Enough to drop dead connections. Every step here is retried soon anyway.
     storage.patience.around = partial(_in_storage, pulse)
     traced = Storage(orders.assignment.address).database
     leadership, sizes = _Leadership(storage, orders), orders.sizes
@@ -89,14 +89,14 @@ def _orchestrate(orders: Orders, ending: threading.Event, pulse: Callable[[bytes
 
         log("connected to Ray", address=orders.ray_address or "private")
         orchestrator = Orchestrator(storage, orders.assignment, sizes, write_line)
-        # Connected while it stands by, so that it takes over at once, and no lease runs out during a slow start.
+        # A standby stays connected to Ray, so that it takes over at once and no lease expires during a slow start.
         while not (leadership.keep({}) or ending.wait(_RENEW_SECONDS)):
             orchestrator.cpus_by_node()
             pulse(WAITING)
         while not ending.is_set() and leadership.keep(orchestrator.status):
             orchestrator.step(0.2)
             pulse(READY if all(pool.ready >= pool.wanted for pool in orchestrator.status.values()) else STARTING)
-        leadership.give_up()  # First, so that another server's actors can come as these go.
+        leadership.give_up()  # Before draining, so that another server's actors can start as these stop.
         orchestrator.drain(DRAIN_SECONDS, partial(pulse, WAITING))
 
 
@@ -107,7 +107,7 @@ def main(pulse_descriptor: int) -> int:
     def wait_for_the_end() -> None:
         os.read(0, 1)
         ending.set()
-        time.sleep(2 * DRAIN_SECONDS)  # If the server was killed, nobody else is there to end a hang.
+        time.sleep(2 * DRAIN_SECONDS)  # If the server was killed, no other process can end a hung drain.
         os._exit(1)
 
     def pulse(state: bytes) -> None:
@@ -124,7 +124,7 @@ def main(pulse_descriptor: int) -> int:
     except StopRun as error:
         warn("the orchestrator cannot go on", error=str(error))
         return 1
-    except Exception as error:  # Ray has many ways to say that its head is gone.
+    except Exception as error:  # Ray raises many kinds of error when its head node is lost.
         warn("the orchestrator cannot go on", error=repr(error), where=traceback.format_tb(error.__traceback__))
         return 1
     return 0

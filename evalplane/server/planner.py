@@ -1,4 +1,4 @@
-"""Has submissions prepared, under a lease, so that one outlives the API process that took it."""
+"""Prepares submissions under a lease, so that a submission survives the API process that accepted it."""
 
 import json
 import multiprocessing
@@ -36,7 +36,7 @@ class _Preparation:
         self.is_abandoned = False
 
     def outcome(self) -> Preview | EvalplaneError | None:
-        """None when its process died, or was ended."""
+        """Prepares the order in a subprocess. Returns None if that process died or the order was abandoned."""
         context = multiprocessing.get_context("forkserver")
         folder = Path(tempfile.mkdtemp(prefix="evalplane-"))
         receiver, sender = context.Pipe(duplex=False)
@@ -112,7 +112,7 @@ class Planner:
                 while len(self._preparations) < _AT_ONCE and (claimed := self._claim()):
                     self._start(claimed)
             except StopRun:
-                pass  # The database is away.
+                pass  # The database is unavailable.
             except Exception:
                 warn("the planner failed", traceback=traceback.format_exc())
             self._wake.wait(_POLL_SECONDS)
@@ -122,7 +122,7 @@ class Planner:
             fields = json.loads(claimed.request)
             kind = SuccessorRequest if "predecessor" in fields else RunRequest
             order = Order(kind.model_validate(fields), claimed.id, claimed.owner)
-        except ValueError:  # A newer server may have taken it, and may yet prepare it.
+        except ValueError:  # A newer server may have accepted the request, and may still prepare it.
             if claimed.tries >= _TRIES:
                 submissions.end(self._database, claimed.id, "no server could read this request")
             return
@@ -155,7 +155,7 @@ class Planner:
                 log("a run is refused", span=span, run_id=claimed.id, error=outcome)
             else:
                 submissions.release(self._database, claimed.id, counts_as_try=not preparation.is_abandoned)
-        except (StopRun, OSError) as error:  # Its lease runs out, and it is prepared again.
+        except (StopRun, OSError) as error:  # The lease expires, and the submission is prepared again.
             warn("a run could not be prepared", span=span, run_id=claimed.id, error=str(error))
         finally:
             del self._preparations[claimed.id]

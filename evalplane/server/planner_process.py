@@ -1,4 +1,4 @@
-"""Plans one request, in a process of its own: parsing a large file must not hold up the API, nor outgrow it."""
+"""Plans one request in a subprocess, so that parsing a large file neither blocks the API nor uses up its memory."""
 
 import math
 import multiprocessing
@@ -38,7 +38,7 @@ _NICENESS = 5
 class PlanningSettings(NamedTuple):
     settings: Settings
     address: StorageAddress
-    runtimes: Mapping[TierName, RuntimeInfo]  # of the tiers on offer
+    runtimes: Mapping[TierName, RuntimeInfo]  # for each tier that the server offers
     longest_test: float  # in seconds
 
 
@@ -49,7 +49,7 @@ class Order(NamedTuple):
 
 
 def prepare(site: PlanningSettings, order: Order, folder: Path, outcome: Connection) -> None:
-    """Sends the error, or else the preview. An order with an id has been admitted by then."""
+    """Plans the order, admits it if it has a run id, and sends the preview or the error through `outcome`."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_end_with_the_server, args=(folder,), daemon=True).start()
     os.nice(_NICENESS)
@@ -81,7 +81,7 @@ def prepare(site: PlanningSettings, order: Order, folder: Path, outcome: Connect
 
 
 def build_spec(request: RunRequest, settings: Settings) -> RunSpec:
-    """Without its files."""
+    """Builds the request's spec, leaving out its uploaded files."""
     return with_prices(RunSpec(**{name: getattr(request, name) for name in RunIntent.model_fields}), settings)
 
 
@@ -91,14 +91,14 @@ def _plan(site: PlanningSettings, storage: Storage, request: RunRequest, folder:
         unpack(storage, upload, places[field])
     spec = build_spec(request, site.settings).model_copy(update=places)
     stored = LocalBackend(site.settings, storage).stored_answers(spec.answers_from) if spec.answers_from else None
-    # The index of an upload goes with its folder, or submitters could fill the cache.
+    # An upload's index is cached in the temporary folder, or submitters could fill the server's cache.
     settings = (
         site.settings.model_copy(update={"cache": folder / "cache"})
         if request.dataset or request.source
         else site.settings
     )
     tier = choose_tier(spec, settings)
-    if tier not in site.runtimes:  # Another server on this database took the request.
+    if tier not in site.runtimes:  # Another server on this database accepted the request.
         raise StopRun(f"this server does not offer the {tier} sandbox")
     plan = plan_run(spec, settings, lambda: site.runtimes[tier], stored)
     if request.dataset and plan.manifest.taskset == STDIO.name:
@@ -107,14 +107,14 @@ def _plan(site: PlanningSettings, storage: Storage, request: RunRequest, folder:
 
 
 def _check_own_time_limits(plan: Plan, most: float) -> None:
-    """The run's limit was checked against the token, so an admin can lift this one by it."""
+    """Rejects tasks whose own time limit exceeds `most`. An admin can raise that by raising the run's limit."""
     for task, _ in plan.tasks:
         if (ContestProblem.from_task(task).time_limit or 0) > most:
             raise BadInput(f"{plan.spec.dataset}: the time_limit of {task.id} may be up to {most:g} s on this server")
 
 
 def _place(folder: Path, field: str, upload: UploadedFile) -> Path:
-    """A folder keeps its name, which is the id of a Harbor task."""
+    """Returns where to unpack an upload. A folder keeps its name, which Harbor uses as the task's id."""
     name = PurePosixPath(upload.name or "").name
     return folder / field / name if upload.is_folder and re.fullmatch(r"\w[\w .+-]{0,59}", name) else folder / field
 

@@ -15,9 +15,9 @@ from evalplane.domain.sources import PREFIX
 from evalplane.domain.text import shorten
 from evalplane.server.config import Admission, AllowedEndpoint, ServerConfig
 
-# The limits hold for all runs on an endpoint together, so one submitter's must not bind the others.
+# These limits are shared by all runs on an endpoint, so one submitter must not set them for the others.
 _OPERATORS_FIELDS = {"api_key_env", "concurrency", "requests_per_second", "tokens_per_minute"}
-# Its tasks build images, size their own boxes and open the network.
+# Offered only if the operator lists it, since Harbor tasks build images, size their own boxes and open the network.
 _ONLY_WHEN_NAMED = ("harbor",)
 
 
@@ -33,7 +33,7 @@ class Policy:
         return [name for name in taskset_names() if name not in _ONLY_WHEN_NAMED] if named is None else sorted(named)
 
     def settle(self, request: RunRequest) -> RunRequest:
-        """The request with its sandbox and endpoint filled in, unless it is refused."""
+        """Checks the request against the policy, and returns it with its sandbox and endpoints filled in."""
         if self._is_admin:
             load_taskset(request.taskset)
         elif wished := next((what for what, is_wished in _for_admins(request).items() if is_wished), None):
@@ -49,7 +49,7 @@ class Policy:
         return request.model_copy(update={"endpoint": endpoint, "roles": self._roles(request.roles)})
 
     def sandbox(self, wanted: TierName | None) -> TierName:
-        """This binds admins too: what a model wrote must not run on the workers' hosts unless the operator said so."""
+        """Picks an offered tier, even for admins: only the operator may let model code run on the workers' hosts."""
         offered = self._config.sandboxes
         if wanted and wanted not in offered:
             raise Forbidden(f"this server does not offer the {wanted} sandbox. It offers: {', '.join(offered)}.")
@@ -90,7 +90,11 @@ class Policy:
         return type(saved)(**{**saved.model_dump(exclude=self._void_fields(saved, given)), **given})
 
     def _void_fields(self, saved: Endpoint, given: Mapping[str, object]) -> set[str]:
-        """A key must not follow a run to another address. And what the operator set is taken as it is now."""
+        """Returns the saved endpoint fields to discard.
+
+        An API key must not follow a run to another address, and the operator's settings are taken from the current
+        configuration.
+        """
         if given.keys() & {"name", "base_url"}:
             return {"name", "base_url", *_OPERATORS_FIELDS}
         has_own_url = any(endpoint.name == saved.name and endpoint.url for endpoint in self._config.endpoints)
@@ -101,7 +105,7 @@ class Policy:
             self._check_limits(given)
 
     def _check_limits(self, given: Limits, *usual: Limits) -> None:
-        """A taskset's own limits are always allowed."""
+        """Rejects limits above the server's maximums. A taskset's own limits (`usual`) are always allowed."""
         for name in sorted(given.model_fields_set):
             if getattr(given, name) > (
                 most := max(getattr(limits, name) for limits in (self._config.max_limits, *usual))
@@ -116,7 +120,8 @@ class Policy:
     def _endpoint(self, wanted: Endpoint) -> Endpoint:
         allowed = self._allowed(wanted)
         if not allowed:
-            key = wanted.api_key_env if "api_key_env" in wanted.model_fields_set else None  # None is sent unasked.
+            # A key is sent only if the request names it.
+            key = wanted.api_key_env if "api_key_env" in wanted.model_fields_set else None
             return wanted.model_copy(update={"api_key_env": key})
         operators = allowed.model_dump(include=_OPERATORS_FIELDS)
         own = wanted.model_dump(include=_OPERATORS_FIELDS, exclude_defaults=True, exclude_none=True)
@@ -155,7 +160,7 @@ def _for_admins(request: RunRequest) -> dict[str, object]:
 
 
 def objection(bounds: Admission, load: Load) -> str | None:
-    """Why no more can be queued now."""
+    """Returns why the queue can take no more, or None if it has room."""
     for count, most, whose, what in (
         (load.own_runs, bounds.runs_per_owner, "you have", "runs"),
         (load.own_trials, bounds.trials_per_owner, "you have", "trials"),

@@ -1,4 +1,4 @@
-"""Imported once by the process that preparing processes are forked from, so that each starts warm."""
+"""Imported once by the fork server, so that each planning process starts with tasksets and models loaded."""
 
 import gc
 

@@ -46,5 +46,5 @@ def problem_response(error: Exception) -> Response | None:
 
 
 def _cause(place: tuple[int | str, ...], message: str) -> str:
-    """Without the value, which may be a secret in the wrong place."""
+    """Describes a validation error without the value, which could be a misplaced secret."""
     return f"{shorten('.'.join(map(str, place[1:] or place)))}: {own_words(message)}"

@@ -1,4 +1,4 @@
-"""Reports, counted from checked artifacts as a command counts them. Asking again costs only the new trials."""
+"""Caches reports, computed from verified artifacts as the CLI does. A repeated request reads only new trials."""
 
 import threading
 import time
@@ -34,7 +34,7 @@ class Reports:
         with kept.lock:
             follower, kept.follower = kept.follower, None
             report = follower.conclude() if follower else None
-            # Errors that were retried have left the run, but not its tally.
+            # Retried errors are removed from the run but stay in the cached tally, which must then be rebuilt.
             if not (follower and report) or report.damage or self._has_more_errors(follower):
                 follower = Follower(self._backend, run, None)
                 report = follower.conclude()

@@ -1,4 +1,4 @@
-"""Writes responses. Unlike pydantic's own JSON, this carries any string that a model or a user can make."""
+"""Builds responses. Unlike pydantic's JSON encoder, this one handles any string that a model or user can produce."""
 
 import json
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
@@ -36,7 +36,7 @@ def as_page(
 
 
 def in_blocks(texts: Iterable[str]) -> Iterator[bytes]:
-    """Each item of a streamed response costs a change of thread."""
+    """Joins texts into large blocks, since each item of a streamed response costs a thread switch."""
     block = bytearray()
     for text in texts:
         block += text.encode()
@@ -47,7 +47,7 @@ def in_blocks(texts: Iterable[str]) -> Iterator[bytes]:
 
 
 class LimitedStream(StreamingResponse):
-    """Holds `place` from now until the client has it all, or has gone."""
+    """A streamed response that holds the concurrency slot `place` until it is sent or the client disconnects."""
 
     def __init__(
         self, content: Iterator[bytes] | AsyncIterator[str], media_type: str, place: AbstractContextManager[None]

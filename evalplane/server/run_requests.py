@@ -1,4 +1,4 @@
-"""Takes a request for a run: once for each idempotency key, and only while the queue has room."""
+"""Accepts requests for runs: once for each idempotency key, and only while the queue has room."""
 
 import asyncio
 import time
@@ -19,7 +19,7 @@ from evalplane.server.policy import Policy, objection
 from evalplane.server.problems import Refusal
 from evalplane.server.service import Service
 
-# Most input is read within this time, and then a refusal is the answer itself.
+# Most input is parsed within this time, so a refusal can usually be returned in the response itself.
 _WAIT_SECONDS = 1.25
 _POLL_SECONDS = 0.025
 
@@ -43,7 +43,7 @@ async def submit(service: Service, token: Token, request: RunRequest, key: str |
 
 
 def checked(service: Service, token: Token, request: RunRequest) -> RunRequest:
-    """All that can be checked without reading its files."""
+    """Runs every check that does not need the request's files, and returns the completed request."""
     request = Policy(service.config, token).settle(request)
     build_spec(request, service.settings)
     stored = service.uploaded(token, [upload.digest for upload in request.uploads.values()])
@@ -55,13 +55,13 @@ def checked(service: Service, token: Token, request: RunRequest) -> RunRequest:
         if not source:
             raise BadInput(f"run {shorten(request.answers_from)}, whose answers are to be graded, is not in this store")
         check_may_read_tests(token, source)
-        # By its whole id, so that the planner takes the run that was checked.
+        # Use the full id, so that the planner reads the same run that was checked.
         return request.model_copy(update={"answers_from": source.id})
     return request
 
 
 def _record(service: Service, token: Token, request: RunRequest, key: str | None, run_id: str) -> KnownSubmission:
-    # A limit that is left out is the taskset's, which need not be the default.
+    # The digest includes which limits were set: an omitted limit is the taskset's, which may differ from the default.
     without_names = request.model_dump(exclude={field: {"name"} for field in request.uploads})
     intent = json_digest(without_names, sorted(request.limits.model_fields_set))
     known: KnownSubmission | str | None = submissions.with_key(service.database, token.owner, key) if key else None

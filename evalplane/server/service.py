@@ -29,7 +29,7 @@ from evalplane.telemetry import metrics
 
 
 class ConcurrencyLimit:
-    """For slow requests of one kind, so that they cannot crowd out the others."""
+    """Caps concurrent slow requests of one kind, so that they cannot crowd out the others."""
 
     def __init__(self, count: int, what: str) -> None:
         self._free, self._what = threading.BoundedSemaphore(count), what
@@ -73,13 +73,13 @@ class Service:
         return self.shown(token, self._find(run_id))
 
     def shown(self, token: Token, run: Run | RunStatus, count_until: float = math.inf) -> RunStatus:
-        """With its count of replies that were cut off, and without what this token may not read."""
+        """Returns the run's status with its count of cut-off replies, and without what this token may not read."""
         if isinstance(run, Run):
             run = RunStatus.from_run(with_cut_off(self.storage, self._with_successor(run), count_until))
         return visible_status(token, run)
 
     def uploaded(self, token: Token, digests: Sequence[str]) -> dict[str, int]:
-        """The sizes of those that this token may name. Knowing a digest is not enough."""
+        """Returns the sizes of the uploads that this token may use. Knowing a digest does not grant access."""
         allowed = digests if token.may("admin") else files.uploaded_by(self.database, digests, token.owner)
         return files.touch(self.database, allowed)
 
@@ -98,7 +98,7 @@ class Service:
         }
 
     def _with_successor(self, run: Run) -> Run:
-        """Names one that is still being prepared too, so that a waiting client does not take the stop for the end."""
+        """Fills in a successor that is still being prepared, so that a waiting client knows that the run continues."""
         if (
             run.state == "stopped"
             and not run.successor

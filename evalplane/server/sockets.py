@@ -1,4 +1,4 @@
-"""Listens on an address, and answers there with an application."""
+"""Opens a listening socket and serves an application on it."""
 
 import asyncio
 import errno
@@ -47,7 +47,10 @@ def answer(
     listener: socket.socket,
     beside: Callable[[], Coroutine[Any, Any, object]] | None = None,
 ) -> threading.Thread:
-    """Until the stack closes. In a thread, where uvicorn leaves the signals alone. `beside` shares its event loop."""
+    """Serves `app` until `stack` closes, in a thread so that uvicorn installs no signal handlers.
+
+    `beside` runs on the same event loop.
+    """
     config = uvicorn.Config(
         app,
         log_config=None,
@@ -56,7 +59,7 @@ def answer(
         backlog=_BACKLOG,
         ws="none",
         server_header=False,
-        timeout_keep_alive=75,  # Longer than load balancers keep a connection.
+        timeout_keep_alive=75,  # Longer than load balancers' idle timeouts.
         timeout_graceful_shutdown=_LAST_REQUESTS_SECONDS,
     )
     server = uvicorn.Server(config)

@@ -1,4 +1,4 @@
-"""Continues a server's runs whose manifest no longer holds. A planner makes the successor, as for any submission."""
+"""Continues a server's runs whose manifest is outdated. The planner prepares a successor like any submission."""
 
 import time
 from collections.abc import Mapping
@@ -35,13 +35,13 @@ class SuccessorRequest(Frozen):
 def succession_on(
     storage: Storage, runtimes: Mapping[TierName, RuntimeInfo], run: Run, spec: RunSpec, retry_errors: bool = False
 ) -> Succession:
-    """A tier that this server does not offer is left to one that does."""
+    """Builds the succession. If this server does not offer the run's tier, the run's recorded runtime is kept."""
     runtime = runtimes.get(run.manifest.tier, run.manifest.runtime)
     return Succession(storage, run, spec, lambda: runtime, retry_errors)
 
 
 def submit_successor(succession: Succession) -> str:
-    """Gives its id. This can be repeated."""
+    """Submits the successor and returns its id. Idempotent."""
     run, run_id = succession.run, successor_id(succession.run.id)
     request = SuccessorRequest(predecessor=run.id, spec=succession.spec, retry_errors=succession.retry_errors)
     digest = sha256(request.spec.to_bytes())
@@ -54,7 +54,7 @@ def submit_successor(succession: Succession) -> str:
 def plan_successor(
     storage: Storage, settings: Settings, runtimes: Mapping[TierName, RuntimeInfo], request: SuccessorRequest
 ) -> Plan:
-    """First the predecessor's leases have to end. Those of a server that was killed run out."""
+    """Plans the successor once the predecessor's leases have ended. A killed server's leases have to expire."""
     deadline = time.monotonic() + 2 * settings.lease_seconds + _DRAIN_SECONDS
     while (run := runs.get(storage.database, request.predecessor)) and run.state == "running":
         if time.monotonic() > deadline:
@@ -69,7 +69,7 @@ def plan_successor(
 
 
 def continue_outdated_runs(storage: Storage, runtimes: Mapping[TierName, RuntimeInfo]) -> None:
-    """Before the workers start, so that the runs which an upgrade finds in the queue go on by themselves."""
+    """Submits successors for queued runs that an upgrade has made outdated. Call it before the workers start."""
     for queued in queue.queued(storage.database, Stage.GRADE, None):
         run = runs.get(storage.database, queued.id)
         if run is None or run.obstacle:

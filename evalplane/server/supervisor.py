@@ -1,4 +1,4 @@
-"""Keeps the orchestrator's process alive and awake."""
+"""Runs the orchestrator's process, and restarts it if it exits or stops sending heartbeats."""
 
 import math
 import os
@@ -69,7 +69,7 @@ class Supervisor:
                 pickle.dump(self._orders, process.stdin)
                 process.stdin.flush()
                 state, heard_at = CONNECTING, time.monotonic()
-                waiting = select.poll()  # With thousands of trainers connected, descriptors are too high for select.
+                waiting = select.poll()  # With thousands of trainers connected, file descriptors exceed select's limit.
                 waiting.register(pulses, select.POLLIN)
                 while process.poll() is None and not self._stopping.is_set():
                     if waiting.poll(100) and (said := pulses.read(4096)):

@@ -1,4 +1,4 @@
-"""Lets requests that come together share a transaction. A lone one waits for nothing."""
+"""Lets concurrent requests share a transaction. A request that arrives alone is not delayed."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -12,10 +12,10 @@ _MAX_BATCH = 256
 
 
 class TransactionBatcher(Generic[Q, A]):
-    """`answer` runs in a thread, and always starts after a question that it answers was asked."""
+    """Batches calls to `answer`, which runs in a thread and always starts after its questions were asked."""
 
     def __init__(self, answer: Callable[[Sequence[Q]], Sequence[A]], pause: Callable[[], float]) -> None:
-        """`pause` says how long the next group may gather after one has been served."""
+        """`pause` returns how long to collect the next batch after one has been served."""
         self._answer, self._pause, self._thread = answer, pause, ThreadPoolExecutor(1, "grouped")
         self._waiting: list[tuple[Q, asyncio.Future[A]]] = []
         self._serving: asyncio.Task[None] | None = None

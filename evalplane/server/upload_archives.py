@@ -27,7 +27,7 @@ def unpack(storage: Storage, upload: UploadedFile, target: Path) -> None:
 
 
 def extract(file: BinaryIO, target: Path) -> None:
-    """Plain files only, and no compression, so nothing lands outside `target` or outgrows the archive."""
+    """Extracts only plain files from an uncompressed tar, so nothing lands outside `target` or outgrows the archive."""
     target.mkdir(parents=True)
     try:
         with tarfile.open(fileobj=file, mode="r:") as archive:

@@ -30,7 +30,7 @@ def get_readiness(service: TheService) -> Response:
     """The storage answers, and the server is neither starting nor stopping."""
     if service.is_stopping or not service.has_started():
         raise StopRun("the server is stopping" if service.is_stopping else "the workers are starting")
-    with suppress(StopRun):  # Its message names addresses, and this route takes no token.
+    with suppress(StopRun):  # The error's message names addresses, and this route needs no token.
         orchestrators.pools(service.database)
         service.storage.artifacts.check()
         return as_json(Health())

@@ -142,7 +142,7 @@ def get_task_file(service: TheService, run_id: str, digest: str, task_id: str) -
 
 
 def _first(records: Iterator[TrialRecord], limit: int) -> tuple[list[TrialRecord], int]:
-    """One more than fit on a page, and how many fit."""
+    """Returns a page of records plus one more if there is one, and the number that fit on the page."""
     found: list[TrialRecord] = []
     size = 0
     for record in islice(records, limit + 1):

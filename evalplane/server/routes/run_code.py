@@ -1,4 +1,4 @@
-"""SandboxFusion's one route. veRL scores every error but a 504 as a wrong answer, so all that may pass is a 504."""
+"""SandboxFusion's only route. veRL scores any error but a 504 as a wrong answer, so transient errors return 504."""
 
 import asyncio
 from typing import Annotated

@@ -162,7 +162,7 @@ def _statuses(
     service: Service, prefix: str, before: tuple[datetime, str] | None, page: int
 ) -> Iterator[Run | RunStatus]:
     while True:
-        # In this order, one that is admitted in between is seen twice and not never.
+        # Submissions are read before runs, so one that is admitted in between is seen twice rather than missed.
         waiting = submissions.unadmitted(service.database, prefix, before, page)
         found: dict[str, Run | RunStatus] = {status.id: status for status in waiting}
         found |= {run.id: run for run in runs.matching(service.database, prefix, before, page)}

@@ -49,7 +49,7 @@ async def create_upload(
             if digest not in (None, upload.digest):
                 raise BadInput(f"the body has the SHA-256 {upload.digest}, and not {digest}")
             await run_in_threadpool(_check_room, service, upload)
-            # It has no name of its own, so a killed server leaves nothing behind.
+            # The temporary file has no name, so a killed server leaves nothing behind.
             stored = StoredFile(upload.digest, Path(f"/proc/self/fd/{file.fileno()}"))
             await run_in_threadpool(store_files, service.storage, [stored])
             await run_in_threadpool(files.add_uploader, service.database, upload.digest, token.owner)

@@ -1,1 +1,1 @@
-"""The web view: pages that only read."""
+"""The read-only web view."""

@@ -131,7 +131,7 @@ def _signed_in(request: Request, token_id: str, wanted: str) -> Response:
     secret = sessions.begin(request.app.state.viewer.database, token_id)
     is_secure = "https" in (request.scope["scheme"], request.headers.get("X-Forwarded-Proto"))
     response = RedirectResponse(_own(wanted), 303)
-    # Lax lets a link from a chat open. No other site can do more with it, since no GET changes anything.
+    # SameSite=Lax lets links from other sites, such as a chat, open. That is safe, since no GET changes anything.
     life = sessions.LIFE_SECONDS
     response.set_cookie(_cookie_name(request), secret, life, secure=is_secure, httponly=True, samesite="lax")
     return response
@@ -144,18 +144,18 @@ def _wanted(request: Request) -> str:
 
 
 def _own(address: str) -> str:
-    """A sign-in leads only to one of our pages."""
+    """Returns `address` if it is one of our pages, and otherwise "/", which prevents open redirects."""
     return address if _OWN_PAGE.fullmatch(address) else "/"
 
 
 def _cookie_name(request: Request) -> str:
-    """Browsers share cookies between the ports of a host."""
+    """Puts the port in the cookie's name, since browsers share cookies between the ports of a host."""
     port = re.search(r":([0-9]{1,5})$", request.headers.get("Host", ""))
     return f"evalplane_{port[1]}" if port else "evalplane"
 
 
 def _check_own_form(request: Request) -> None:
-    """Browsers say where a form came from: by Sec-Fetch-Site where the connection is trusted, and else by Origin."""
+    """Rejects cross-site forms (CSRF) by Sec-Fetch-Site, or by Origin where the browser does not send that."""
     site, origin = request.headers.get("Sec-Fetch-Site"), request.headers.get("Origin")
     hosts = (request.headers.get("Host"), request.headers.get("X-Forwarded-Host"))
     if site not in ("same-origin", "none") and (site or (origin and origin.partition("://")[2] not in hosts)):

@@ -19,7 +19,7 @@ from evalplane.telemetry.logs import warn
 
 _RUNS_KEPT = 64
 _TRUSTED_SECONDS, _RETRY_SECONDS = 600.0, 30.0
-# A page waits this long for the check of a run with so few trials.
+# A page waits up to this long for the check of a run with at most this many trials.
 _WAIT_SECONDS, _FEW_TRIALS = 0.4, 10_000
 _TRIALS_AT_A_TURN, _LONGEST_PAUSE = 200, 1.0
 
@@ -28,8 +28,8 @@ _TRIALS_AT_A_TURN, _LONGEST_PAUSE = 200, 1.0
 class _Check:
     run: Run
     report: Report | None
-    problem: str = ""  # Why it could not be made.
-    due_at: float = float("inf")  # of the next one
+    problem: str = ""  # why the report could not be computed
+    due_at: float = float("inf")  # when to check again
     done: threading.Event = field(default_factory=threading.Event)
 
 
@@ -50,7 +50,7 @@ class Checker:
         return check.problem if check and check.run == run else ""
 
     def report(self, run: Run) -> Report | None:
-        """None while the check is under way. It is called while a page is being made."""
+        """Returns the verified report, or None while the check runs. Call it only while rendering a page."""
         with self._changed:
             check = self._checks.get(run.id)
             is_new = not check or check.run != run or time.monotonic() > check.due_at
@@ -92,7 +92,7 @@ class Checker:
         return check
 
     def _take_turns(self) -> None:
-        """So that a small run does not wait for a large one."""
+        """Advances the checks round-robin, so that a small run does not wait for a large one."""
         while True:
             check, steps = self._waiting.get()
             with self._changed:

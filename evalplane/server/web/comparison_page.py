@@ -40,7 +40,7 @@ def compare_page(
             *runs.matching(viewer.database, "", None, _RUNS_OFFERED),
         ]
         offered = list({choice.id: choice for choice in [*recent, *chosen]}.values())
-        if chosen:  # Those that can be compared with it come first.
+        if chosen:  # Runs on the same dataset as the first choice come first.
             offered.sort(key=lambda choice: choice.manifest.dataset.digest != chosen[0].manifest.dataset.digest)
         values: dict[str, Any] = {"comparison": None, "refusal": "", "can_force": False, "scores": []}
         if len(sources) == 2:

@@ -1,4 +1,4 @@
-"""The addresses of the pages, for the templates."""
+"""Builds the pages' URLs, for the templates."""
 
 from urllib.parse import urlencode
 
@@ -28,7 +28,7 @@ def trials(run_id: str, status: str = "", task: str = "", tasks: str = "", page:
 
 
 def trial(run_id: str, task_id: str, sample: int) -> str:
-    """A task's id may hold slashes and dots, which a path would not keep."""
+    """The task id goes in the query, since a path would not preserve its slashes and dots."""
     return _address(f"{report(run_id)}/trial", task=task_id, sample=sample)
 
 

@@ -153,7 +153,7 @@ def _crumbs(run: Run, *further: tuple[str, str]) -> list[tuple[str, str]]:
 
 
 def _talk(record: TrialRecord | None) -> dict[str, Any]:
-    """What the solver and the judges said, and where their boxes tried to connect."""
+    """Collects the solver's and judges' conversations, and the connections that their boxes attempted."""
     stages = {"solve": record.answer, "grade": record.verdict} if record else {}
     traces = [trace for part in stages.values() if part for trace in part.traces]
     calls = record.answer.calls if record and record.answer else ()

@@ -1,4 +1,4 @@
-"""Makes a page of the web view from the report's templates and its own."""
+"""Renders the web view's pages, from its own templates and the HTML report's."""
 
 from functools import cache
 from importlib.resources import files
@@ -34,7 +34,7 @@ def headers() -> dict[str, str]:
 
 
 def warm_up() -> None:
-    """Compiles what the first page would otherwise wait for."""
+    """Compiles the templates in advance, so that the first page does not wait for them."""
     for name in _environment().list_templates(["html"]):
         _environment().get_template(name)
     excerpts.warm_up()

@@ -1,4 +1,4 @@
-"""The page of runs."""
+"""The page that lists runs."""
 
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
@@ -56,7 +56,7 @@ def list_runs_page(
 
 
 def _fits(run: Run, search: str) -> bool:
-    """Each word is somewhere in what describes the run."""
+    """Whether every word of the search occurs in the run's id, solver, taskset, state, owner or labels."""
     if not search:
         return True
     labels = (f"{key}={value}" for key, value in run.spec.labels.items())

@@ -1,4 +1,4 @@
-"""Puts the pages into an application: the server's, or one of their own for `view`."""
+"""Adds the pages to an application: the server's, or a standalone one for `evalplane view`."""
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException

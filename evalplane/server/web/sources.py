@@ -1,4 +1,4 @@
-"""Where the pages get a run from: this interface, and a bundle or a folder behind it."""
+"""The interface through which pages read a run, and its implementation for bundles and run folders."""
 
 import os
 import tempfile
@@ -35,7 +35,7 @@ class Source(Protocol):
 
     @property
     def opened(self) -> OpenRun:
-        """Slow and checked, for downloads."""
+        """The run as read from verified artifacts. This is slow, and is used for downloads."""
 
     def board(self) -> TrialMatrix: ...
 
@@ -49,12 +49,12 @@ class Source(Protocol):
 
 
 class FileSource:
-    """It never changes, so it is read and checked once, before the first page."""
+    """A run from a bundle or folder. It never changes, so it is read and checked once, before the first page."""
 
     def __init__(self, opened: OpenRun) -> None:
         self.opened, self.run = opened, opened.run
         self._reasons: dict[tuple[str, int], str] = {}
-        # A bundle can only be read from its start, so each trial is copied to where it can be found.
+        # A bundle can only be read sequentially, so its rows are copied to a temporary file for random access.
         self._copies = tempfile.TemporaryFile()  # noqa: SIM115 - It lives as long as the process.
         self._places: dict[tuple[str, int, type], list[tuple[int, int]]] = defaultdict(list)
         records, attempts = map(self._copied, opened.records()), map(self._copied, opened.attempts())
@@ -91,7 +91,7 @@ class FileSource:
 
 
 def task_statement(run: Run, task: Callable[[], Task]) -> str:
-    """Empty if the taskset gives none or is not installed here, or if the task is missing or is not of its kind."""
+    """Returns the task's statement, or "" if the taskset has none or is missing, or the task cannot be read."""
     with suppress(EvalplaneError, ValueError, TypeError, KeyError, RecursionError):
         found = load_run_taskset(run)
         if isinstance(found, HasStatements):

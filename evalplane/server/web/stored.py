@@ -1,4 +1,4 @@
-"""A run of the store, for the pages. They go by the database's rows, since its artifacts can take minutes to read."""
+"""Reads a stored run for the pages. It uses database rows, since a run's artifacts can take minutes to read."""
 
 import threading
 from collections.abc import Sequence
@@ -26,12 +26,12 @@ from evalplane.server.web.sources import REASON_LENGTH, TrialView, task_statemen
 
 
 class Rows:
-    """What is known of one run's rows. Asking again costs only the new ones."""
+    """A cache of one run's rows. Later calls fetch only the new results."""
 
     def __init__(self, storage: Storage) -> None:
         self._database, self._lock = storage.database, threading.RLock()
         self._matrix: TrialMatrix | None = None
-        self._slots: list[int] = []  # These two go by a trial's position in the queue.
+        self._slots: list[int] = []  # This and `_tasks` are indexed by a trial's position in the queue.
         self._tasks: list[int] = []
         self._sequence = self._removed = 0
         self._untallied: list[overview.Alike] = []
@@ -41,7 +41,7 @@ class Rows:
 
     def matrix(self, run: Run) -> TrialMatrix:
         with self._lock:
-            # Errors that are retried leave the run, and their sequence numbers stay unused.
+            # Retrying errors removes their results and leaves gaps in the sequence, so new gaps force a reload.
             if self._matrix is None or run.last_sequence - run.committed > self._removed:
                 self._matrix = self._read_anew(run)
             elif run.last_sequence > self._sequence:
@@ -111,7 +111,7 @@ class StoreSource:
         with ThreadPoolExecutor(1) as beside:
             timeline = beside.submit(self._rows.timeline, run := self.run)
             matrix, (report, is_unchanged) = self.board(), self._rows.report(run)
-        # A command's run holds no lease for a moment now and then, and looks stopped.
+        # A run that the CLI drives sometimes holds no lease for a moment, and then looks stopped.
         is_at_rest = run.finished_at or (run.state == "stopped" and is_unchanged)
         cells = matrix.first_of_tasks(UNSUCCESSFUL, FAILURES_SHOWN)
         failures = [FailedTrial(*cell[1:4], reason) for cell, reason in zip(cells, self.reasons(cells), strict=True)]

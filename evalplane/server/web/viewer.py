@@ -21,12 +21,12 @@ from evalplane.server.web.background_checks import Checker
 from evalplane.server.web.sources import FileSource, Source
 from evalplane.server.web.stored import Rows, StoreSource
 
-# The two that were last asked for stay, however large they are.
+# The two most recently requested runs are always kept, however large they are.
 _MAX_RUNS_KEPT, _MAX_TRIALS_KEPT = 64, 1_000_000
 
 
 class Invitation(NamedTuple):
-    """The secret in the link that `view` prints, and the token that it signs in with. It dies with the process."""
+    """The secret in the link that `view` prints, and the token that it signs in with. Valid until the process exits."""
 
     code: str
     token_id: str
@@ -58,7 +58,7 @@ class Viewer:
         return source
 
     def open_for_scores(self, run_id: str) -> Source:
-        """For a page that leaves out what its reader may not see."""
+        """Opens a run without checking access to its tests. The caller must leave out what the reader may not see."""
         if run_id in self.files:
             return self.files[run_id]
         run = re.fullmatch(r"[0-9a-f]{12}", run_id) and runs.get(self.database, run_id)

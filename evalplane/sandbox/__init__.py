@@ -1,1 +1,1 @@
-"""Boxes, and the warm path for running programs in them."""
+"""Boxes (sandboxes), and the warm runner, which reuses a started box to run programs quickly."""

@@ -12,7 +12,7 @@ from evalplane.standalone.box.link import WINDOW, Garbled, LinkStream, Message
 from evalplane.standalone.box.trees import DIRECTORY, FILE, HARD_LINK, LINK, LONGEST_PATH, MAX_DEPTH, MAX_ENTRIES
 
 _MAX_NAME_BYTES = 64 << 20
-_LATEST_TIME = (1 << 33) - 1  # what a plain header holds
+_LATEST_TIME = (1 << 33) - 1  # the largest mtime that fits in a plain tar header
 _TYPES = {FILE: tarfile.REGTYPE, DIRECTORY: tarfile.DIRTYPE, LINK: tarfile.SYMTYPE}
 _DAMAGED = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile)
 
@@ -62,14 +62,14 @@ def _is_a_name(text: object) -> bool:
 
 
 def _stays_inside(target: str, depth: int) -> bool:
-    """`..` may only come first: after a part that is itself a link, nobody could tell where it leads."""
+    """Whether a link's target stays in the tree. `..` may only come first: after a link, it could lead anywhere."""
     parts = [part for part in target.split("/") if part not in ("", ".")]
     ups = parts.count("..")
     return bool(target) and not target.startswith("/") and ups < depth and parts[:ups] == [".."] * ups
 
 
 class TarBuilder:
-    """Every entry is checked, and its folder has come before it, so none is unpacked through a link."""
+    """Builds a tar from a box's entries. Each must come after its parent folder, so none is unpacked through a link."""
 
     def __init__(self, archive: BinaryIO, top: str, max_bytes: int) -> None:
         self._archive, self._top, self._max_bytes = archive, top, max_bytes
@@ -89,7 +89,7 @@ class TarBuilder:
         self._archive.write(bytes(2 * tarfile.BLOCKSIZE))
 
     def _member(self, entry: Message) -> tarfile.TarInfo | None:
-        """None for a link that leaves the tree."""
+        """Validates an entry and returns its tar header, or None for a link that leaves the tree."""
         kind, path, target = (entry.get(key, "") for key in ("kind", "path", "target"))
         numbers = mode, time, size = [entry.get(key, 0) for key in ("mode", "time", "size")]
         if not all(map(_is_a_name, (kind, path, target))) or any(type(number) is not int for number in numbers):

@@ -1,5 +1,7 @@
-"""Whose turn it is for a box. Time in boxes is shared evenly between owners, then between an owner's runs, and
-in both cases weighted by priority."""
+"""Decides who gets the next free box.
+
+Time in boxes is shared evenly between owners, then between an owner's runs, in both cases weighted by priority.
+"""
 
 import asyncio
 import heapq
@@ -19,11 +21,11 @@ class Account:
     _used: float = 0.0
     _boxes: int = 0
     _since: float = 0.0
-    _front: float = 0.0  # what the child that was last served had used
+    _front: float = 0.0  # the highest usage of any child at the time it was served
     waiting: list[tuple[int, int, asyncio.Future[None]]] = field(default_factory=list)
 
     def used(self) -> float:
-        """Seconds in boxes, by weight."""
+        """Returns the seconds spent in boxes, divided by the weight."""
         now = time.monotonic()
         self._used += self._boxes * (now - self._since) / self.weight
         self._since = now
@@ -44,7 +46,7 @@ class Account:
             self.parent._take(boxes)
 
     def catch_up(self) -> None:
-        """Time in which it wanted no box earns it nothing."""
+        """Raises the usage to that of the siblings being served, so that idle time earns no credit."""
         if self.parent:
             self._used = max(self.used(), self.parent._front)
             self.parent.catch_up()
@@ -56,7 +58,7 @@ class Account:
 
 
 class FairScheduler:
-    """Within one run, the lowest rank is served first."""
+    """Gives each free slot to the least served run. Within one run, the lowest rank is served first."""
 
     def __init__(self, slots: int) -> None:
         self.free = slots
@@ -82,7 +84,7 @@ class FairScheduler:
 
     def give_back(self) -> None:
         self.free += 1
-        # Not at once: a trial that goes straight on to its next suite keeps its slot.
+        # Deferred, so that a trial that goes straight on to its next suite keeps its slot.
         asyncio.get_running_loop().call_soon(self._serve_next)
 
     def _serve_next(self) -> None:

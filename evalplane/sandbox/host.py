@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def usable_cores(cgroup_root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
-    """What affinity and every CPU quota above this process allow."""
+    """Returns the number of cores that this process's CPU affinity and all enclosing cgroup quotas allow."""
     cores: float = len(os.sched_getaffinity(0))
     for folder in _cpu_cgroups(cgroup_root, membership):
         for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
@@ -30,13 +30,13 @@ def _cpu_cgroups(root: Path, membership: Path) -> Iterator[Path]:
 
 
 def allow_open_files(count: int) -> None:
-    """As far as the hard limit goes."""
+    """Raises the soft limit on open files to `count`, or as far as the hard limit allows."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, count)), hard))
 
 
 def process_identity() -> str:
-    """Names this process for good: a pid alone is used again."""
+    """Returns a unique identity for this process. A pid alone is not enough, since pids are reused."""
     return f"{_pid_space()} {os.getpid()} {_start_time(os.getpid())}"
 
 

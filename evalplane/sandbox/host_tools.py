@@ -3,7 +3,7 @@
 import glob
 from pathlib import Path
 
-# Not all of /usr: /usr/local and /usr/src are where people keep their own programs, with their settings.
+# /usr/local and /usr/src are left out, since people keep their own programs and settings there.
 _PROGRAMS = "/usr/bin /usr/sbin /usr/lib* /usr/include /usr/share /bin /sbin /lib*"
 
 # Distributions move a part of each toolchain out of /usr, and it cannot start without that part. Following every link
@@ -20,7 +20,7 @@ _SETTINGS = """
     /etc/mono/config /etc/mono/*/machine.config
     /etc/dotnet/install_location* /etc/ocamlfind.conf /etc/fpc*.cfg /etc/clang /var/lib/ghc/package.conf.d
 """
-# Other extensions keep licence keys and passwords in the same folder.
+# Only these are exposed, since other extensions keep licence keys and passwords in the same folder.
 _PHP_EXTENSIONS = "bcmath ctype dom gmp iconv mbstring phar posix tokenizer xml xmlwriter"
 _SETTINGS += " ".join(f"/etc/php/*/cli/conf.d/??-{name}.ini" for name in _PHP_EXTENSIONS.split())
 

@@ -28,7 +28,7 @@ _START_SUPERVISOR = "import sys; sys.path[0] = '/evalplane'; from standalone.box
 class HostTier(Tier):
     kind: Literal["restricted", "unsafe"]
     runtime: Runtime
-    # Turned off, these give what an older kernel does.
+    # Turning these off gives the behaviour of an older kernel.
     uses_landlock: bool = True
     uses_mediator: bool = True
 
@@ -45,7 +45,7 @@ class HostTier(Tier):
 
     async def start(self, launch: Launch) -> Channel:
         if launch.spec:
-            from evalplane.sandbox.open_box import refuse_image  # A warm runner has no use for its imports.
+            from evalplane.sandbox.open_box import refuse_image  # Imported late: a warm runner does not need it.
 
             refuse_image(self.name, launch.spec)
         try:
@@ -102,7 +102,7 @@ def _new_folder() -> Path:
 
 
 def _description(own: Path, python: Path) -> str:
-    """For the main process of a solver's or a grader's box."""
+    """Creates the folders of a solver's or a grader's box, and returns EVALPLANE_BOX for its main process."""
     for name in ("workspace", "home", "tmp"):
         (own / name).mkdir()
     environment = {"HOME": f"{own}/home", "TMPDIR": f"{own}/tmp", "LANG": "C.UTF-8"}
@@ -113,7 +113,7 @@ def _description(own: Path, python: Path) -> str:
 
 
 def _remove_abandoned() -> None:
-    """A box removes its own folder when its worker dies, unless it was killed too."""
+    """Removes the folders of dead workers' boxes. A box normally does that itself, unless it was killed too."""
     for root in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError, ValueError):
             if root.lstat().st_uid in (os.geteuid(), unprivileged.BOX_UID):

@@ -6,18 +6,18 @@ from evalplane.domain.programs import Program, Script
 from evalplane.sandbox.runtime import DEFAULT_PACKAGES
 
 _PACKAGES = frozenset({"gmpy2", "mpmath", *(name.replace("-", "_") for name in DEFAULT_PACKAGES)})
-# A search and not a parse: a grader may hold the program in a string literal, where a line break is `\n`.
-# A false match costs only time.
+# A regex rather than a parser: a grader may hold the program in a string literal, where a line break is `\n`. A false
+# match costs only time.
 _IMPORT = re.compile(
     r"(?:^|\\[nt]|[;:'\"])[ \t]{0,80}(?:from +(?P<package>[\w.]+) +)?import +\(?(?P<names>[\w., *]{1,400})",
     re.ASCII | re.MULTILINE,
 )
-_SCIPY_SUBMODULE = re.compile(r"\bscipy\.[a-z]+")  # `import scipy` leaves these to their first use.
+_SCIPY_SUBMODULE = re.compile(r"\bscipy\.[a-z]+")  # `import scipy` loads its submodules lazily, on first use.
 _MAX_MODULES = 32
 
 
 def modules_to_preload(program: Program | Script) -> list[str]:
-    """Dotted names. `from a import b` gives `a.b`, which need not be a module."""
+    """Returns dotted module names. `from a import b` gives `a.b`, which need not be a module."""
     found: list[str] = []
     for text in (program.preamble, program.source):
         if not any(package in text for package in _PACKAGES):

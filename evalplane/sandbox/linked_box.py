@@ -17,12 +17,12 @@ from evalplane.standalone.box.link import MAX_CONNECTIONS, BoxLink, Closed, Garb
 
 START_SECONDS = 120.0
 FILE_SECONDS = 600.0
-# How long the box may take to answer a mark, and to report a command that it had to kill.
+# How long the box may take to echo a mark (the link's heartbeat), and to report a command that it had to kill.
 SILENCE_SECONDS = 60.0
 
 _CHECKS_IN_A_SILENCE = 6
 _MAX_LEFTOVERS = 20
-_LONGEST_COMMAND = 2 * MIB  # with its environment: the kernel's own limit
+_LONGEST_COMMAND = 2 * MIB  # the kernel's limit on arguments and environment together
 _T = TypeVar("_T")
 
 
@@ -209,7 +209,7 @@ class LinkedBox:
         return port
 
     async def stop(self) -> None:
-        """A cancel waits for it too."""
+        """Stops the box. If the caller is cancelled, the cancellation is raised only after the box has stopped."""
         self._was_stopped = self._was_stopped or not self._link.failure
         self.give_up(InfraFault("the box was stopped"))
         assert self._stopping
@@ -224,7 +224,7 @@ class LinkedBox:
         self._stopping.result()
 
     def give_up(self, failure: Exception) -> Exception:
-        """Stops the box, and gives what all its methods raise from now on: the first failure."""
+        """Stops the box, and returns the error that all its methods raise from now on: the first failure."""
         self._link.fail(failure)
         self._stopping = self._stopping or asyncio.create_task(self._stop())
         first = self._link.failure or failure
@@ -251,7 +251,7 @@ class LinkedBox:
         self.give_up(InfraFault("the box ended"))
 
     async def _watch(self) -> None:
-        """Counts checks and not seconds, so that a worker that was held up does not blame the box."""
+        """Stops a silent or overdue box. Silence is counted in heartbeats, so a stalled worker does not blame it."""
         deadline = time.monotonic() + self._spec.most_seconds + SILENCE_SECONDS
         echoes, silent = -1, 0
         while silent < _CHECKS_IN_A_SILENCE and time.monotonic() < deadline:
@@ -268,7 +268,7 @@ class LinkedBox:
             finally:
                 stream.abort()
 
-        # Twice what the box keeps to, since our end of a connection may outlast its end.
+        # Allow twice the box's own connection limit, since our end of a connection may outlast the box's end.
         port = _field(request, "port", int)
         if port in self._listeners and len(self._connections) < 2 * MAX_CONNECTIONS and not self._link.failure:
             listener = self._listeners[port]
@@ -278,7 +278,7 @@ class LinkedBox:
 
     @contextlib.asynccontextmanager
     async def _guard(self, stream: LinkStream, seconds: float | None) -> AsyncIterator[LinkStream]:
-        """A box that is late or makes no sense is stopped. Work that is given up ends in the box too."""
+        """Stops the box on a timeout or a protocol error. Any exception also aborts the request inside the box."""
         try:
             async with asyncio.timeout(seconds):
                 yield stream
@@ -321,7 +321,7 @@ def _keep(tasks: "set[asyncio.Task[Any]]", work: Coroutine[Any, Any, _T]) -> "as
     def forget(task: "asyncio.Task[_T]") -> None:
         tasks.discard(task)
         if not task.cancelled():
-            task.exception()  # Whoever cares has awaited it.
+            task.exception()  # Marks the exception as retrieved. Callers that need it await the task.
 
     task = asyncio.create_task(work)
     tasks.add(task)
@@ -330,7 +330,7 @@ def _keep(tasks: "set[asyncio.Task[Any]]", work: Coroutine[Any, Any, _T]) -> "as
 
 
 def _encoded(text: str) -> bytes:
-    """A model's text may hold lone surrogates."""
+    """Encodes as UTF-8, allowing the lone surrogates that a model's text may hold."""
     return text.encode(errors="surrogatepass")
 
 
@@ -347,7 +347,7 @@ def _run_request(
 
 
 async def _feed(stream: LinkStream, data: bytes) -> None:
-    with contextlib.suppress(Exception):  # The reader meets the same, and says so.
+    with contextlib.suppress(Exception):  # The reading side hits the same error and reports it.
         await stream.write(data)
         stream.end()
 

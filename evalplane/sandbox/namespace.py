@@ -26,7 +26,7 @@ _FILE_SYSTEM = (
     "--dev-bind /dev/urandom /dev/urandom --dev-bind /dev/urandom /dev/random --symlink /tmp /dev/shm "
     "--symlink /proc/self/fd /dev/fd --symlink fd/0 /dev/stdin --symlink fd/1 /dev/stdout --symlink fd/2 /dev/stderr"
 )
-_FILTER = ""  # It reaches bubblewrap as the files do, but has no path.
+_FILTER = ""  # The seccomp filter's key among the files: it is passed to bubblewrap like them, but has no path.
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class NamespaceTier(Tier):
     async def start(self, launch: Launch) -> Channel:
         contents = dict(launch.files)
         if launch.spec:
-            from evalplane.sandbox.open_box import refuse_image  # Most runs need none of its imports.
+            from evalplane.sandbox.open_box import refuse_image  # Imported late: most runs do not need it.
 
             refuse_image(self.name, launch.spec)
             contents |= {**namespace_shell.FILES, _FILTER: seccomp.build_for_shell(platform.machine())}

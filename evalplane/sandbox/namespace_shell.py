@@ -24,7 +24,7 @@ FILES = {
 
 
 def host_files(runtime: Runtime) -> tuple[dict[str, str], dict[str, Path]]:
-    """The links' targets, and the sources of the read-only mounts, each by its place in the box."""
+    """Returns the symlinks' targets and the read-only mounts' sources, each keyed by its path in the box."""
     tools = host_tools.programs()
     links = {str(path): os.readlink(path) for path in tools if path.is_symlink()}
     shown = [path for path in [*tools, *host_tools.settings()] if str(path) not in links and path.exists()]
@@ -43,7 +43,7 @@ def host_files(runtime: Runtime) -> tuple[dict[str, str], dict[str, Path]]:
 
 
 def file_system(spec: BoxSpec, runtime: Runtime) -> Iterator[str]:
-    """Bubblewrap's arguments. One tmpfs is the root, so `disk` holds for all that is written, wherever."""
+    """Yields bubblewrap's arguments. The root is a single tmpfs, so `disk` limits writes anywhere on it."""
     yield from ("--size", str(spec.disk), "--tmpfs", "/", "--proc", "/proc", "--dev", "/dev")
     yield from ("--size", str(min(spec.disk, 64 * MIB)), "--tmpfs", "/dev/shm", "--remount-ro", "/dev")
     yield from ("--perms", "1777", "--dir", "/tmp", "--perms", "1777", "--dir", "/var/tmp", "--dir", _HOME)
@@ -55,12 +55,12 @@ def file_system(spec: BoxSpec, runtime: Runtime) -> Iterator[str]:
 
 
 def description(runtime: Runtime) -> str:
-    """For the box's main process."""
+    """Returns the value of EVALPLANE_BOX, which configures the box's main process."""
     folders = [f"{_HOME}/.local/bin", os.path.dirname(runtime.executable), "/usr/local/bin", "/usr/bin", "/bin"]
     environment = {"PATH": ":".join(dict.fromkeys([*folders, "/usr/sbin", "/sbin"])), "HOME": _HOME, "LANG": "C.UTF-8"}
     if any(map(os.path.isfile, _CERTIFICATES)):
-        environment["SSL_CERT_FILE"] = _BUNDLE  # The run's Python looks where it was installed.
-    # Before Linux 5.14 the limit counts all of the user's processes on the host.
+        environment["SSL_CERT_FILE"] = _BUNDLE  # Otherwise the run's Python looks under its original install path.
+    # Before Linux 5.14, RLIMIT_NPROC counts all of the user's processes on the host.
     counts_alone = [*map(int, re.findall(r"\d+", platform.release())[:2])] >= [5, 14]
     abilities = {"meter": True, "root_is_memory": True, "process_rlimit": counts_alone}
     return json.dumps({"folder": _FOLDER, "environment": environment, **abilities})

@@ -14,10 +14,10 @@ from evalplane.sandbox.egress.server import EgressProxy
 from evalplane.sandbox.linked_box import LinkedBox
 from evalplane.sandbox.tier import Launch, Tier
 
-# In the order of their imports.
+# In dependency order: a module comes after those that it imports.
 _MODULES = ("link", "users", "processes", "leftovers", "commands", "files", "trees", "main")
 
-# The program comes over the channel, so that the box needs no file of ours, and holds none that could be changed.
+# The program is sent over the channel, so the box needs none of our files and has none that could be tampered with.
 # Without `ssl`, asyncio is imported in half the time.
 _BOOT = """
 import marshal, os, sys
@@ -48,7 +48,7 @@ def _program() -> bytes:
 
 
 def refuse_image(tier: str, spec: BoxSpec) -> None:
-    """For a tier that has no images."""
+    """Raises StopRun if the spec has an image. Called by tiers that cannot run images."""
     if spec.image is not None:
         image = f"the image {spec.image}" if isinstance(spec.image, str) else "an image from a Dockerfile"
         raise StopRun(f"the {tier} sandbox cannot run {image}. Use --sandbox container, gvisor or kubernetes.")
@@ -62,7 +62,7 @@ async def open_box(
     on_egress: Callable[[EgressDecision], None],
     operator: OperatorRules | None = None,
 ) -> Box:
-    """The caller stops the box. If this fails or is cancelled, nothing is left."""
+    """Starts a box, which the caller must stop. If this fails or is cancelled, nothing is left behind."""
     if spec.needs_own_paths and tier.confinement in ("host", "none"):
         raise StopRun(
             f"these tasks need their own paths, such as /tests, and the {tier.name} sandbox shares the host's files. "

@@ -9,7 +9,7 @@ from evalplane.sandbox.tier import LiveAttempts
 
 STORE, PROCESS, ATTEMPT = "evalplane.store", "evalplane.process", "evalplane.attempt"
 
-# An owner that lives asks its box why it ended, and removes it, well within this time.
+# A live owner inspects and removes an ended box well within this time.
 ABANDONED_SECONDS = 120.0
 
 
@@ -20,17 +20,17 @@ class OwnedBox(NamedTuple):
 
 
 class Owner:
-    """This process. It learns its store from the first `dead`, which comes before any attempt's box."""
+    """This process, as the owner of boxes. The first call of `dead`, before any attempt's box, sets its store id."""
 
     def __init__(self) -> None:
         self._store = ""
 
     def labels(self, attempt: int | None) -> dict[str, str]:
-        """All three are always set, or a box would inherit its image's."""
+        """Returns a box's labels. All three are always set, or the box would inherit its image's values."""
         return {STORE: self._store, PROCESS: process_identity(), ATTEMPT: "" if attempt is None else str(attempt)}
 
     async def dead(self, boxes: Iterable[OwnedBox], live: LiveAttempts | None) -> list[str]:
-        """Whatever cannot be judged from here is left alone: another store's leases, another machine's processes."""
+        """Names the boxes to remove. Another store's leases and another machine's processes are assumed to be alive."""
         if live is not None and not self._store:
             self._store = await live.store()
         dead, leased = [], {}
@@ -52,7 +52,7 @@ def _has_died(process: str) -> bool:
         os.kill(int(process.split()[-2]), 0)
     except ProcessLookupError:
         return True
-    except PermissionError:  # Another user's, which /proc may hide.
+    except PermissionError:  # Another user's process, which /proc may hide.
         return False
     except (ValueError, OverflowError):  # Not a label of ours.
         return False

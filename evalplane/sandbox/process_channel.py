@@ -60,7 +60,7 @@ class ProcessChannel:
 
 
 async def _wait_for_end(process: _Process) -> None:
-    """A box ends with its input, and its first process is the last to go."""
+    """Waits briefly for the box's first process, then kills it. When stdin closes, that process exits last."""
     try:
         for _ in range(1000):
             if process.poll() is not None:

@@ -1,4 +1,4 @@
-"""Tries a tier with a known program before any work, and fails closed."""
+"""Verifies a tier's isolation with a known program before any work, and fails closed."""
 
 import os
 import platform
@@ -97,7 +97,7 @@ def facts_without_boxes() -> WorkerFacts:
 
 
 async def prove(boxes: Boxes, limits: Limits) -> WorkerFacts:
-    """The run's own limits apply, so that one that this host cannot set is found now."""
+    """Verifies the tier under the run's own limits, so that a limit that this host cannot set is found now."""
     tier = boxes.pool.tier
     seen, abilities = await _look_around(boxes._replace(limits=limits))
     expected = dict(_EXPECTED[tier.confinement])
@@ -117,7 +117,7 @@ async def prove(boxes: Boxes, limits: Limits) -> WorkerFacts:
 
 
 async def _look_around(boxes: Boxes) -> tuple[dict[str, str], Mapping[str, Any]]:
-    """What the witness saw, and what the server says that it can do."""
+    """Runs the probe program. Returns what it saw, and the abilities that the box's server reports."""
     tier, cases = boxes.pool.tier, Cases(pack_inputs([[]]), [30.0], 30.0, 30.0, boxes.limits)
     try:
         async with (

@@ -2,7 +2,7 @@
 
 from evalplane.domain.programs import Failure, Outcome
 
-# A SIGKILL may be the host's doing, or the program's own. If it is the program's, it comes again.
+# A SIGKILL may come from the host or be caused by the program. If the program caused it, it recurs on a retry.
 TRIES_WHEN_KILLED = 3
 
 
@@ -14,7 +14,7 @@ class OutcomeDeduplicator:
         self._seen = 0
 
     def new_in(self, batch: list[Outcome]) -> list[Outcome]:
-        """A failure is last in its batch, and is never skipped."""
+        """Returns the outcomes not yet delivered. A failure is last in its batch, and is never skipped."""
         skip = min(max(0, self._delivered - self._seen), len(batch) - isinstance(batch[-1], Failure))
         self._seen += len(batch)
         self._delivered = max(self._delivered, self._seen)

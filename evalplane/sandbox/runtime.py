@@ -63,7 +63,7 @@ class Runtime:
 
     @property
     def on_host(self) -> Path:
-        """The executable, for a box that has no mounts."""
+        """The executable's path on the host, for a box that has no mounts."""
         executable = Path(self.executable)
         prefix = self.mounts.get(_MANAGED_PREFIX)
         if prefix:
@@ -96,7 +96,7 @@ def named_runtime(path: Path) -> Runtime:
     is_virtual = facts["prefixes"][0] != facts["prefixes"][1]
     executable = Path(facts["executable"])
     if not (is_virtual or executable.is_relative_to(facts["prefixes"][0])):
-        executable = executable.resolve()  # A link to it, in a folder that the box does not have.
+        executable = executable.resolve()  # The path may be a symlink in a folder that the box does not have.
     # Not the whole prefix: a virtual environment is often made inside a project's folder.
     wanted = [Path(prefix, part) for prefix in facts["prefixes"] for part in _PARTS_OF_A_PREFIX]
     wanted += map(Path, [*facts["site_folders"], *_SYSTEM_LIBRARIES.split()])
@@ -122,7 +122,8 @@ def _relocated(runtime: Runtime, facts: dict[str, Any]) -> Runtime | None:
     prefix, base = facts["prefixes"]
     if prefix == base or moved(base) == base:
         return replace(runtime, executable=moved(runtime.executable), mounts=mounts)
-    # A virtual environment names its interpreter by a path that is gone. So that one runs, with these packages.
+    # A virtual environment refers to its base interpreter by a path that has moved. So run the base interpreter
+    # directly, with the environment's packages.
     packages = Path(facts["site_packages"])
     mounts[moved(str(base / packages.relative_to(prefix)))] = packages.resolve()
     return replace(runtime, executable=moved(facts["base_executable"]), mounts=mounts)

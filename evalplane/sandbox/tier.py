@@ -12,37 +12,38 @@ from evalplane.domain.errors import BadInput
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RuntimeInfo
 
-# How the warm runner keeps a job from its server and from the next job.
-#   namespaces  It makes new ones for each job.
-#   box         It needs no privilege, but a box to itself (or beside pid 1): not root and without capabilities, the
-#               root is read-only, and /tmp is a writable file system of its own.
-#   host        It shares the host's processes and files. Its scratch space is the folder in which it starts.
-#   none        As `host`, with nothing to stop a job.
+# How the warm runner isolates a job from its server and from the next job.
+#   namespaces  The runner makes new namespaces for each job.
+#   box         The runner needs no privilege, but a box to itself (or beside pid 1). It is not root and has no
+#               capabilities, the root is read-only, and /tmp is a writable file system of its own.
+#   host        The runner shares the host's processes and files. Its scratch space is the folder in which it starts.
+#   none        As `host`, but nothing restricts a job.
 Confinement = Literal["namespaces", "box", "host", "none"]
 
 
 class LiveAttempts(Protocol):
     async def store(self) -> str:
-        """The id of the database that it speaks for. Another may give the same tokens to other attempts."""
+        """Returns the id of the database that holds the leases. Tokens are unique only within one database."""
 
     async def __call__(self, tokens: Collection[int]) -> Collection[int]:
-        """Of these attempts, gives those whose lease is alive."""
+        """Returns the tokens of those attempts whose lease is still alive."""
 
 
 @dataclass(frozen=True)
 class Launch:
-    python_arguments: Sequence[str]  # for the box's main process, which ends when its input does
+    python_arguments: Sequence[str]  # for the box's main process, which exits when its stdin closes
     files: Mapping[str, bytes]  # read-only, by path; all below /evalplane
     environment: Mapping[str, str]
     spec: BoxSpec | None = None  # None for a warm runner's box
-    attempt: int | None = None  # whose lease it lives on; None for a box that lives as long as this process
+    attempt: int | None = None  # the attempt whose lease keeps the box alive; None if it lives as long as this process
     limits: Limits | None = None  # the most that a warm runner's jobs get. The box itself needs somewhat more.
 
 
 class Channel(Protocol):
-    """`receive` raises InfraFault, with the cause, once the box is gone, or BoxOutOfMemory if that was why.
+    """The streams of a box's main process.
 
-    One that can tell so without being read also has `is_gone`, and is then never taken from a pool.
+    Once the box is gone, `receive` raises InfraFault with the cause, or BoxOutOfMemory. A channel that can detect this
+    without a read also has `is_gone`, so that a pool never hands out its dead box.
     """
 
     def send(self, data: bytes) -> None: ...
@@ -50,11 +51,11 @@ class Channel(Protocol):
     async def receive(self, length: int) -> bytes: ...
 
     async def stop(self) -> None:
-        """Ends every process in the box. It may be called again."""
+        """Ends every process in the box. Idempotent."""
 
 
 class Tier(Protocol):
-    """A tier that derives from this gets the methods that have a body."""
+    """A sandbox backend. Subclasses inherit the methods that have a default implementation."""
 
     @property
     def name(self) -> TierName: ...
@@ -63,31 +64,34 @@ class Tier(Protocol):
     def confinement(self) -> Confinement: ...
 
     def runtime_info(self) -> RuntimeInfo:
-        """For the manifest. It may block, and raises StopRun, with the cure, if the tier cannot work here."""
+        """Describes the box's Python for the manifest. May block. Raises StopRun, with advice, if the tier fails."""
 
     async def start(self, launch: Launch) -> Channel:
-        """Leaves nothing behind if it fails or is cancelled."""
+        """Starts a box. Leaves nothing behind if it fails or is cancelled."""
 
     def cure(self, error: str) -> str:
-        """What to do about a box that did not start with this error."""
+        """Returns advice for the user when a box fails to start with this error."""
 
     async def attest(self, seen: Mapping[str, str]) -> Mapping[str, str]:
-        """Gets what a program saw in a warm box, once that fits the confinement. Raises StopRun unless the tier is
-        what it claims, and gives more facts for each attempt to record. Every worker calls it at its start."""
+        """Raises StopRun unless the tier is what it claims to be, and returns more facts for each attempt to record.
+
+        `seen` is what a program saw in a warm box, already checked against the confinement. Every worker calls this
+        when it starts.
+        """
         return {}
 
     def backstops(self) -> Mapping[str, str]:
-        """By limit, what holds it besides the runner, such as {"processes": "cgroup"}."""
+        """Maps each limit to what enforces it besides the runner, such as {"processes": "cgroup"}."""
         return {}
 
     async def pin(self, image: str) -> str:
-        """The image's name by digest, for a manifest."""
+        """Returns the image's name by digest, for a manifest."""
         raise BadInput(f"the {self.name} sandbox cannot run the image {image}. Use container, gvisor or kubernetes.")
 
     async def reap(self, live: LiveAttempts) -> None:
-        """Removes what dead workers have left. It is called before a process's first box, and each minute after."""
+        """Removes what dead workers have left. Called before a process's first box, and every minute after that."""
         return
 
     async def close(self) -> None:
-        """Frees what it holds in this event loop, when its last box has stopped."""
+        """Releases the tier's resources in this event loop, after its last box has stopped."""
         return

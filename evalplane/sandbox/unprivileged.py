@@ -1,4 +1,4 @@
-"""Starts programs that must not run as root: PostgreSQL refuses to, and bubblewrap would keep its powers."""
+"""Starts programs that must not run as root: PostgreSQL refuses to, and bubblewrap would keep root's privileges."""
 
 import os
 import subprocess
@@ -18,7 +18,7 @@ _DROP_ROOT = "import sys; sys.path.append(sys.argv.pop(1)); from standalone.drop
 
 
 def start(command: Sequence[str | Path], uid: int, needs: Iterable[Path], **options: Any) -> "subprocess.Popen[bytes]":
-    """As `uid` when this is root, and able to reach the paths in `needs`. Ctrl-C does not reach it."""
+    """Starts a command out of Ctrl-C's reach. Under root, it runs as `uid`, with access to the paths in `needs`."""
     if os.geteuid() == 0:
         hidden = sorted({path for path in needs if closed_ancestor(path, uid)})
         if hidden or not user_exists(uid):

@@ -1,4 +1,4 @@
-"""One suite that says whether a tier gives the whole `Box`. It reaches only files and listeners of its own."""
+"""Checks that a tier implements the whole `Box` interface. The suite uses only its own files and listeners."""
 
 from collections.abc import Collection
 from typing import Literal, NamedTuple
@@ -20,7 +20,7 @@ class Checked(NamedTuple):
 
 
 async def check_boxes(tier: Tier, spec: BoxSpec | None = None, names: Collection[str] = CHECKS) -> list[Checked]:
-    """The image needs sh, the usual file tools and python3."""
+    """Runs the named checks on a tier. The image needs sh, the usual file tools and python3."""
     results = []
     async with Fixtures(tier, spec or BoxSpec()) as fixtures:
         for name in names:

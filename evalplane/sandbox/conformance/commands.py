@@ -75,7 +75,7 @@ async def a_closed_pipe_ends_its_writer(fixtures: Fixtures) -> None:
 
 @CHECKS.add
 async def a_time_out_keeps_the_output_and_kills_the_children(fixtures: Fixtures) -> None:
-    for seconds in (0.5, 10):  # The second is for a machine that is too busy to start a shell in time.
+    for seconds in (0.5, 10):  # The longer timeout is for a machine that is too busy to start a shell in time.
         done = await fixtures.box.exec("trap '' TERM; sleep 600 & echo $!; wait", timeout=seconds)
         if done.stdout:
             break
@@ -160,8 +160,8 @@ async def a_command_can_neither_end_the_main_process_nor_open_its_channel(fixtur
     if fixtures.tier.confinement != "none":
         user = (
             "65534" if fixtures.box.has_root and fixtures.tier.name != "container" else None
-        )  # gVisor lets root do it.
-        # The main process also holds this command's own pipes, and at moments a public file that its meter reads.
+        )  # gVisor lets root open the main process's descriptors.
+        # The main process also holds this command's own pipes, and briefly a public file while it measures usage.
         attack = (
             "for one in $(seq -f /proc/$PPID/fd/%g 0 31); do "
             "for own in stdin stdout stderr null; do [ $one -ef /dev/$own ] && continue 2; done; "

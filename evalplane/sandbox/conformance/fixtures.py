@@ -1,4 +1,4 @@
-"""What the checks work with: one box that they share, more on demand, and a web server on the worker's loopback."""
+"""Fixtures for the checks: one shared box, more on demand, and web servers on the worker's loopback."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ _SECONDS_FOR_A_CHECK = 300.0
 
 
 class NotOffered(Exception):
-    """The tier makes no such claim."""
+    """The tier does not claim the feature that a check tests."""
 
 
 class CheckFailed(Exception):
@@ -31,7 +31,7 @@ def expect(found: object, wanted: object = True) -> None:
 
 @contextlib.contextmanager
 def raises(kind: type[Exception], saying: str = "") -> Iterator[None]:
-    """For a BoxFileError, `saying` is its cause."""
+    """Expects an error whose message contains `saying`. For a BoxFileError, its `cause` is matched instead."""
     try:
         yield
     except kind as error:
@@ -69,7 +69,7 @@ class Fixtures:
 
     def __init__(self, tier: Tier, spec: BoxSpec) -> None:
         self.tier, self._spec = tier, replace(spec, environment={**spec.environment, "FROM_SPEC": "given"})
-        self.listed, self.unlisted = EchoServer(), EchoServer()  # by the operator, as reachable
+        self.listed, self.unlisted = EchoServer(), EchoServer()  # The operator's rules allow only `listed`.
         self.decisions: list[EgressDecision] = []
         self._servers: list[asyncio.Server] = []
         self._shared: Box | None = None
@@ -90,7 +90,7 @@ class Fixtures:
             raise NotOffered("the box shares the host's files")
 
     async def temporary_folder(self) -> str:
-        """One that every user of a box can enter."""
+        """Returns a folder that every user of the box can enter."""
         return await output(self.box, 'echo "${TMPDIR:-/tmp}"')
 
     async def open(self, **changes: Any) -> Box:
@@ -109,7 +109,7 @@ class Fixtures:
             await box.stop()
 
     async def run(self, check: "Check") -> None:
-        """A check that fails may have spoiled the box, so the next gets a new one."""
+        """Runs a check in the shared box. A failed check may have damaged the box, so the next one gets a new box."""
         self.box = self._shared = self._shared or await self.open()
         self.decisions.clear()
         try:

@@ -1,4 +1,4 @@
-"""Checks that an agent's processes are found and ended, and that a folder can be kept from them."""
+"""Checks that an agent's processes are found and ended, and that only one command inherits a held folder."""
 
 from evalplane.domain.boxes import HELD_DESCRIPTOR, Box
 from evalplane.sandbox.conformance.fixtures import Checks, Fixtures, NotOffered, expect, output
@@ -22,7 +22,7 @@ else:
 
 
 async def _detached(box: Box, seconds: int) -> str:
-    """With a session of its own, no parent and no variables."""
+    """Starts `sleep` in its own session, with no parent and no environment, and returns its pid."""
     start = f"setsid env -i sleep {seconds} > /dev/null 2>&1 &"
     return await output(box, f"{start} until grep -q sleep /proc/$!/comm; do :; done; echo $!")
 

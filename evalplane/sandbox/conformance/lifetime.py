@@ -69,7 +69,7 @@ async def memory_that_processes_share_counts_once(fixtures: Fixtures) -> None:
 
 @CHECKS.add
 async def processes_are_limited(fixtures: Fixtures) -> None:
-    """Forks fail, or the flood is killed, alone or with its box."""
+    """Either forks fail, or the forking program is killed, alone or with its box."""
     async with fixtures.another(processes=24) as box:
         with contextlib.suppress(InfraFault):
             done = await box.exec(["python3", "-IS", "-c", _FORKING])

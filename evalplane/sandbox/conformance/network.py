@@ -10,7 +10,7 @@ from evalplane.sandbox.conformance.fixtures import Checks, EchoServer, Fixtures,
 
 CHECKS = Checks()
 
-# Sends each argument's request to the proxy, and prints the status.
+# `ask` sends a request to the proxy, or to the given port, and prints the status.
 _CLIENT = r"""
 import _socket, os, sys
 def ask(line, port=0):
@@ -39,7 +39,7 @@ async def _set(box: Box, mode: str, *hosts: str) -> None:
 
 
 async def _statuses(fixtures: Fixtures, site: EchoServer, *hosts: str) -> list[str]:
-    """Of a plain request and of a tunnel, for each host."""
+    """Returns the HTTP statuses of a plain request and of a CONNECT, for each host."""
     lines = [line for host in hosts for line in (f"GET http://{host}:{site.port}/", f"CONNECT {host}:{site.port}")]
     return (await output(fixtures.box, _python("for line in sys.argv[1:]: ask(line).close()", *lines))).split()
 

@@ -1,4 +1,4 @@
-"""Makes an image from a Dockerfile, once for each content, however many trials and processes want it."""
+"""Builds an image from a Dockerfile, once for each distinct content, however many trials and processes ask."""
 
 import asyncio
 import contextlib
@@ -31,18 +31,18 @@ _NO_NETWORK = "Its RUN steps had no network. EVALPLANE_BUILD_NETWORK=default giv
 
 class Builds:
     def __init__(self, engine: ContainerEngine, images: Images, options: ContainerOptions) -> None:
-        # With the engine's usual runtime: gVisor keeps what a step writes out of the image.
+        # Build with the engine's default runtime: under gVisor, what a step writes does not reach the image.
         self._engine, self._images, self._options = replace(engine, options=()), images, options
 
     async def get(self, build: Build) -> Image:
-        # A step that cannot download may carry on, and leave another image.
+        # The network is part of the key: a step that cannot download may carry on and produce a different image.
         key = json_digest(build.digest, self._options.build_network)[:40]
         tag, asked_at = f"{REPOSITORY}:{key}", time.time()
         image = await self._images.find(tag)
         if image:
             return image
         async with turn(self._options.place("locks") / key) as lock:
-            # Those who waited for a build that failed share its failure, which it left in the lock.
+            # A failed build writes its error to the lock file, and callers that waited for it raise that error.
             if os.fstat(lock.fileno()).st_mtime >= asked_at and (failure := lock.read()):
                 raise InfraFault(failure.decode(errors="replace"))
             image = await self._images.find(tag)
@@ -56,14 +56,14 @@ class Builds:
             raise InfraFault(failure_text or f"{self._engine.name} built {tag}, but does not have it")
 
     async def _build(self, build: Build, tag: str, lock: IO[bytes]) -> str:
-        """Says why it failed, if it did."""
+        """Runs the build. Returns why it failed, or an empty string on success."""
         with tempfile.TemporaryFile() as context, tempfile.TemporaryFile() as log:
             with await build.context() as given:
                 await in_thread(shutil.copyfileobj, given, context)
             context.seek(0)
             numbers = context.fileno(), build.timeout, _SECONDS_TO_CLEAN_UP * self._engine.is_podman
             command = [sys.executable, "-ISB", build_watchdog.__file__, *map(str, numbers)]
-            # It keeps the lock until it has cleaned up, also when this process is killed.
+            # The watchdog holds the lock until it has cleaned up, even if this process is killed.
             process = subprocess.Popen(  # noqa: ASYNC220
                 [*command, *self._engine.command(*self._arguments(tag))],
                 stdin=subprocess.PIPE,
@@ -84,7 +84,7 @@ class Builds:
         network = self._options.build_network
         arguments = ["build", "--force-rm", "--tag", tag, *([f"--network={network}"] if network != "default" else [])]
         if self._engine.is_podman:
-            # Only Docker's format has SHELL.
+            # Only Docker's image format supports the SHELL instruction.
             arguments += ["--format=docker", "--pull=never" if self._options.offline else "--pull=missing"]
             if network == "none":
                 arguments.append("--http-proxy=false")
@@ -100,7 +100,7 @@ class Builds:
 
 @contextlib.asynccontextmanager
 async def turn(path: Path) -> AsyncIterator[IO[bytes]]:
-    """Among the tasks and processes of this host. The kernel frees the lock of one that is killed."""
+    """Locks a file against this host's other tasks and processes. The kernel releases it if the holder is killed."""
     with path.open("a+b", buffering=0) as file:
         while True:
             try:

@@ -15,7 +15,7 @@ from evalplane.domain.errors import InfraFault
 from evalplane.sandbox.containers.engine import ContainerEngine, EngineError, end_group, in_thread, last_words
 from evalplane.telemetry.logs import warn
 
-# An engine that is interrupted while it makes a container can leave half of one, which nothing lists.
+# An engine that is interrupted while creating a container can leave a partial one, which no command lists.
 _SECONDS_TO_START, _SECONDS_TO_END = 60.0, 5.0
 _SAID_BYTES = 8000
 _KILLED = 137
@@ -25,7 +25,7 @@ class Container:
     def __init__(
         self, engine: ContainerEngine, folder: Path, arguments: Sequence[str], on_bad_start: Callable[[], None]
     ) -> None:
-        """`folder` is an empty one with the container's name, and goes when the container does."""
+        """`folder` is empty, is named after the container, and is removed with it."""
         self._engine, self._folder, self._name, self._on_bad_start = engine, folder, folder.name, on_bad_start
         self._said = b""
         self._has_answered = False
@@ -72,7 +72,7 @@ class Container:
         if not self._removal:
             if self._writer:
                 self._writer.transport.abort()
-            # The main process ends with its input.
+            # The main process exits when its stdin closes.
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_RDWR)
             if not self._writer:
@@ -82,7 +82,7 @@ class Container:
         await asyncio.shield(self._removal)
 
     def _hear(self) -> None:
-        """Only the end is kept, since root in the box can write to this stream."""
+        """Reads the container's stderr. Only the tail is kept, since root in the box can write to this stream."""
         if (more := self._errors.raw.read(1 << 16)) == b"":  # type: ignore[attr-defined]
             asyncio.get_running_loop().remove_reader(self._errors)
         self._said = (self._said + (more or b""))[-_SAID_BYTES:]
@@ -93,7 +93,8 @@ class Container:
         code = await in_thread(self._wait, _SECONDS_TO_END)
         if not self._removal:
             self._hear()
-        # A box may outlive a command's memory kill, and end later with words of its own. gVisor's code is any.
+        # A box may survive the OOM kill of a command, and fail later with an error message of its own. Under gVisor, an
+        # OOM kill can give any exit code.
         if (code == _KILLED or (code != 0 and not last_words(self._said))) and await self._had_memory_kill():
             return BoxOutOfMemory("the box was killed at its memory limit")
         cause = last_words(self._said) or ("it was killed" if code in (None, -9, _KILLED) else f"exit code {code}")
@@ -103,7 +104,7 @@ class Container:
         return EngineError("the box did not start", cause)
 
     async def _had_memory_kill(self) -> bool:
-        # Podman 4's monitor makes this file in the folder that it starts in, where Podman does not look.
+        # After an OOM kill, Podman 4's monitor creates this file in its working directory, where Podman does not look.
         if (self._folder / "oom").exists():
             return True
         with contextlib.suppress(EngineError):
@@ -128,7 +129,7 @@ class Container:
 
 
 def remove(engine: ContainerEngine, names: Sequence[str]) -> None:
-    """It asks twice, since a busy engine may end a container and yet fail to remove it."""
+    """Removes containers, with one retry, since a busy engine may stop a container and yet fail to remove it."""
     command = ["rm", "--force", "--volumes", *(["--ignore", "--time=0"] if engine.is_podman else []), *names]
     with contextlib.suppress(EngineError):
         engine.call(*command)

@@ -1,4 +1,4 @@
-"""Podman or Docker, through its command line, which knows the user's contexts, logins and remote connections."""
+"""Drives Podman or Docker through its CLI, which knows the user's contexts, logins and remote connections."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ from evalplane.domain.errors import InfraFault, StopRun
 
 T = TypeVar("T")
 
-# Not the event loop's few threads: a slow engine must not hold up claims and commits.
+# Separate from the event loop's small default pool, so that a slow engine cannot hold up claims and commits.
 _THREADS = ThreadPoolExecutor(64, "engine")
 _TIMEOUT_SECONDS = 120.0
 _ELSEWHERE = "The engine does not see this host's files. Set EVALPLANE_CONTAINER_IMAGE to an image that has Python."
@@ -61,7 +61,7 @@ def in_thread(work: Callable[..., T], *arguments: object) -> "asyncio.Future[T]"
 
 
 def end_group(process: "subprocess.Popen[bytes]") -> None:
-    """The engine's command may be a script around the real one."""
+    """Kills the whole process group, since the engine's command may be a wrapper script."""
     if process.poll() is None:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
@@ -75,11 +75,11 @@ class ContainerEngine:
     version: str = ""
     is_rootless: bool = False
     cores: int = 1
-    controllers: frozenset[str] = frozenset()  # of cpu, memory and pids, those that it can set limits with
+    controllers: frozenset[str] = frozenset()  # the cgroup controllers (cpu, memory, pids) that it can use
     may_have_quotas: bool = False
     has_selinux: bool = False
-    runtimes: frozenset[str] = frozenset()  # Docker's
-    options: tuple[str, ...] = ()  # before each command
+    runtimes: frozenset[str] = frozenset()  # the runtimes registered with Docker
+    options: tuple[str, ...] = ()  # global options, placed before each subcommand
 
     @property
     def name(self) -> str:
@@ -89,7 +89,7 @@ class ContainerEngine:
         return [self.program, *self.options, *arguments]
 
     def start(self, arguments: Sequence[str], **streams: Any) -> "subprocess.Popen[bytes]":
-        """Ctrl-C does not reach it."""
+        """Starts an engine command in its own session, so that Ctrl-C does not reach it."""
         try:
             return subprocess.Popen(self.command(*arguments), start_new_session=True, **streams)
         except OSError as error:
@@ -100,7 +100,7 @@ class ContainerEngine:
             return self._answer(process, arguments, seconds)
 
     async def ask(self, *arguments: str, seconds: float = _TIMEOUT_SECONDS) -> str:
-        """As `call`, but a cancel ends the command."""
+        """The async form of `call`. Cancelling it kills the command."""
         process = self._asked(arguments, None)
         try:
             return await in_thread(self._answer, process, arguments, seconds)
@@ -127,7 +127,7 @@ class ContainerEngine:
 
 @cache
 def find_engine(named: str | None) -> ContainerEngine:
-    """The one that is named, or else the first that answers."""
+    """Returns the named engine, or else the first of Podman and Docker that answers."""
     programs = [
         os.path.abspath(path) for name in ([named] if named else ["podman", "docker"]) if (path := shutil.which(name))
     ]
@@ -150,7 +150,7 @@ def find_engine(named: str | None) -> ContainerEngine:
 
 
 def described(program: str, info: dict[str, Any]) -> ContainerEngine:
-    if "host" in info:  # also where `docker` is Podman
+    if "host" in info:  # Podman, even if it is installed as `docker`
         host, store = info["host"], info["store"]
         is_rootless = host["security"]["rootless"]
         has_cgroups = not is_rootless or host["cgroupVersion"] == "v2"

@@ -26,7 +26,7 @@ _MISSING = ("no such image", "image not known", "no such object", "failed to fin
 @dataclass(frozen=True)
 class Image:
     id: str
-    digests: tuple[str, ...]  # its names by digest, in the registries that it came from
+    digests: tuple[str, ...]  # its `repository@digest` names in the registries that it came from
     user: str
     folder: str
     environment: dict[str, str]
@@ -46,9 +46,9 @@ class Image:
 
 
 def in_full(reference: str) -> tuple[str, str]:
-    """The repository, with its registry as Docker reads a short name, and the digest or tag.
+    """Splits a reference into the full repository (short names expand as in Docker) and the digest or tag.
 
-    To Podman some other texts name a file of the host, such as `oci-archive:/path`.
+    Anything else is rejected, since Podman reads some strings, such as `oci-archive:/path`, as files on the host.
     """
     match = len(reference) <= _LONGEST_NAME and _REFERENCE.fullmatch(reference)
     if not match:
@@ -65,7 +65,7 @@ def _is_short(reference: str) -> bool:
 
 
 class Images:
-    """A name means one image until `forget`."""
+    """Finds and pulls images. A name resolves to the same image until `forget` is called."""
 
     def __init__(self, engine: ContainerEngine, *, offline: bool) -> None:
         self._engine, self._offline = engine, offline
@@ -74,11 +74,11 @@ class Images:
         self._failed_pulls: dict[str, tuple[float, EngineError]] = {}
 
     def forget(self) -> None:
-        """Someone may have removed an image."""
+        """Clears the cache, since someone may have removed an image."""
         self._known.clear()
 
     async def pin(self, reference: str) -> str:
-        """By its registry's digest, which any machine can pull, or else by its id."""
+        """Names the image by its registry digest, which any machine can pull, or else by its id."""
         image, (repository, version) = await self.get(reference), in_full(reference)
         if version.startswith("@"):
             return repository + version
@@ -89,13 +89,14 @@ class Images:
         full, asked_at = "".join(in_full(reference)), time.monotonic()
         async with self._turns[full]:
             if full in self._failed_pulls and self._failed_pulls[full][0] >= asked_at:
-                raise InfraFault(str(self._failed_pulls[full][1]))  # Those who waited for a pull share its failure.
+                # Callers that waited for a failed pull get its error.
+                raise InfraFault(str(self._failed_pulls[full][1]))
             image = self._known.get(reference) or await self._find_exactly(reference, full)
             self._known[reference] = image = image or await self._pull(reference, full)
             return image
 
     async def _find_exactly(self, reference: str, full: str) -> Image | None:
-        """Given a short name, Podman would take any local image whose name ends that way, from any registry."""
+        """Finds a local image. Given a short name, Podman would match any image with that suffix, from any registry."""
         if _SOME_ID.fullmatch(reference) or not (self._engine.is_podman and _is_short(reference)):
             return await self.find(reference)
         return await self.find(f"localhost/{reference}") or await self.find(full)

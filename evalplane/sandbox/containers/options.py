@@ -10,9 +10,9 @@ from evalplane.domain.errors import BadInput, StopRun
 
 @dataclass(frozen=True)
 class ContainerOptions:
-    folder: Path  # this host's own, for locks, and for the engine to start in
+    folder: Path  # local to this host; holds locks and the engine's working directories
     engine: str | None = None  # a program; Podman, or else Docker, by default
-    image: str | None = None  # with the boxes' Python. Without one, this host's is mounted.
+    image: str | None = None  # supplies the boxes' Python. Without an image, this host's Python is mounted.
     runsc: str = "runsc"  # for Podman a program, for Docker the name of a runtime
     build_network: str = "none"
     offline: bool = False

@@ -27,16 +27,16 @@ _FOLDERS |= {"tmp": 0o1777, "var/tmp": 0o1777, "workspace": 0o777}
 
 @dataclass(frozen=True)
 class Ground:
-    """What a container stands on, and how to start Python there."""
+    """A container's image and mounts, and the command that starts Python in it."""
 
     image: Image
     python: Sequence[str]
     mounts: Sequence[str] = ()  # arguments for the engine
-    description: Mapping[str, object] = field(default_factory=dict)  # for an agent's box, where not the image's
+    description: Mapping[str, object] = field(default_factory=dict)  # overrides the image's settings in an agent's box
 
 
 def read_only(mounts: Mapping[str, Path]) -> list[str]:
-    """What is mounted below a folder would stay writable, unless it is named too."""
+    """Returns arguments for read-only bind mounts. Nested mounts are listed too, or they would stay writable."""
     lines = Path("/proc/self/mounts").read_text(errors="surrogateescape").splitlines()
     points = {Path(re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), line.split()[1])) for line in lines}
     below = {
@@ -52,7 +52,7 @@ def read_only(mounts: Mapping[str, Path]) -> list[str]:
 
 
 def _field(name: str, value: object) -> str:
-    """Both engines read a mount as a line of CSV."""
+    """Quotes one field of `--mount`, which both engines parse as a line of CSV."""
     text = f"{name}={value}"
     return '"' + text.replace('"', '""') + '"' if re.search('[,"\n]', text) else text
 
@@ -60,7 +60,7 @@ def _field(name: str, value: object) -> str:
 async def on_host_files(
     engine: ContainerEngine, images: Images, locks: Path, runtime: Runtime, *, with_tools: bool
 ) -> Ground:
-    """The files that the `namespace` tier gives, on an image that is all but empty. It needs no registry."""
+    """Mounts the same host files as the `namespace` tier on an almost empty image. No registry is needed."""
     links, mounts = namespace_shell.host_files(runtime)
     skeleton = _skeleton(links)
     key = hashlib.sha256(skeleton).hexdigest()[:40]

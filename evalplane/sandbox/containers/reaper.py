@@ -1,4 +1,4 @@
-"""Removes the containers of dead owners."""
+"""Removes containers whose owning process has died or lost its lease."""
 
 import contextlib
 import json
@@ -19,8 +19,11 @@ _DAY = 86400.0
 
 
 async def reap(engine: ContainerEngine, owner: owners.Owner, live: LiveAttempts | None, folders: Path) -> bool:
-    """Says whether a container may still be in the making. The engine's command outlives a worker that is killed."""
-    # By name too: a user's own container inherits these labels if its image was committed from a box.
+    """Removes dead owners' containers, and returns whether one may still be starting.
+
+    That can happen because the engine's command outlives a worker that is killed.
+    """
+    # Filter by name too: a user's own container inherits these labels if its image was committed from a box.
     wanted = ["--filter", f"label={owners.PROCESS}", "--filter", f"name={PREFIX}"]
     names = (await engine.ask("ps", "--all", "--format", "{{.Names}}", *wanted)).split()
     for start in range(0, len(names), _AT_ONCE):
@@ -36,7 +39,7 @@ async def _inspected(engine: ContainerEngine, names: list[str]) -> list[owners.O
     try:
         return list(_found(await engine.ask("container", "inspect", *names)))
     except EngineError as error:
-        # One that has just gone fails the command, which still describes the others.
+        # The command fails if a container has just been removed, but it still prints the others.
         if "no such" not in str(error).lower():
             raise
         return list(_found(error.output or "[]"))
@@ -54,7 +57,7 @@ def _found(answer: str) -> Iterator[owners.OwnedBox]:
 
 
 def _sweep(folders: Path, names: set[str]) -> bool:
-    """Of working folders without a container, removes the old ones, and says whether there is a new one."""
+    """Removes old working folders that have no container, and returns whether any such folder is recent."""
     has_new = False
     for folder in folders.glob(f"{PREFIX}*"):
         with contextlib.suppress(OSError):

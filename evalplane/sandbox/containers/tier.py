@@ -1,4 +1,4 @@
-"""The tiers themselves: they differ only in the program that the engine starts a container with."""
+"""The `container` and `gvisor` tiers, which differ only in the runtime that the engine starts containers with."""
 
 import asyncio
 import contextlib
@@ -33,7 +33,8 @@ from evalplane.standalone import pod
 
 _OURS, _UNPACKED, _LENT = "/evalplane", "/tmp/evalplane", "/.evalplane"
 
-# The files come over the channel, since the engine may be on another machine. The image's variables stay behind.
+# The files are sent over the channel, since the engine may be on another machine. The image's environment is dropped,
+# except for LD_LIBRARY_PATH.
 _ENTER = """
 import marshal, os, sys
 source = open(0, "rb", buffering=0, closefd=False)
@@ -51,7 +52,7 @@ kept = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.env
 environment = {**kept, "PATH": os.path.dirname(sys.executable), **environment}
 os.execve(sys.executable, [sys.executable, *arguments], environment)
 """
-# Several processes may do this at once, and the first to finish wins.
+# Copies our Python into the shared volume. Several processes may do this at once, and the first to finish wins.
 _LEND = f"""
 import shutil, tempfile
 if not os.path.exists("{_LENT}/python"):
@@ -74,7 +75,7 @@ class ContainerTier(Tier):
         self._is_gvisor = name == "gvisor"
         self._owner = Owner()
         self._preparing = asyncio.Lock()
-        self._own_image = options.image  # pinned, once a manifest may name it
+        self._own_image = options.image  # replaced by its pinned name once `runtime_info` has run
         self._volume: str | None = None
         self._has_quotas: bool | None = None
         self._must_reap_again = False
@@ -92,7 +93,7 @@ class ContainerTier(Tier):
         if not self._options.image:
             return self._runtime.info
         try:
-            # In a thread, since the caller's may have an event loop.
+            # Use another thread, since the caller's thread may already run an event loop.
             with ThreadPoolExecutor(1) as thread:
                 return thread.submit(asyncio.run, self._images_python(self._options.image)).result()
         except InfraFault as error:
@@ -125,7 +126,7 @@ class ContainerTier(Tier):
 
     def cure(self, error: str) -> str:
         if cure_for(error):
-            return ""  # The error has it.
+            return ""  # The error message already includes the advice.
         if self._is_gvisor:
             return f"Check that {self._engine.name} can run a container with runsc: see docs/containers.md."
         return f"Check that `{self._engine.name.lower()} run` works for this user: see docs/containers.md."
@@ -144,7 +145,7 @@ class ContainerTier(Tier):
         return {limit: "cgroup" for controller, limit in limits.items() if controller in self._engine.controllers}
 
     async def reap(self, live: LiveAttempts) -> None:
-        await self._owner.dead([], live)  # It learns its store, even if the engine is down.
+        await self._owner.dead([], live)  # Lets the owner learn its store's id, even if the engine is down.
         await in_thread(self._prepare)
         self._must_reap_again = await reaper.reap(self._engine, self._owner, live, self._options.place("boxes"))
 
@@ -154,7 +155,7 @@ class ContainerTier(Tier):
                 await reaper.reap(self._engine, self._owner, None, self._options.place("boxes"))
 
     def _prepare(self) -> None:
-        """All that blocks, the first time."""
+        """Does the blocking setup. The results are cached, so only the first call blocks."""
         _ = self._images, self._options.image or self._runtime
 
     @cached_property
@@ -210,7 +211,7 @@ class ContainerTier(Tier):
         return await asyncio.shield(in_thread(self._engine.call, "run", "--rm", *command))
 
     def _forget(self) -> None:
-        """Someone may have pruned the engine's images and volumes. The next box makes them again."""
+        """Clears the caches, since someone may have pruned images and volumes. The next box creates them again."""
         self._images.forget()
         self._volume = None
 
@@ -246,7 +247,7 @@ class ContainerTier(Tier):
                 image = await self._images.get(spec.image)
             except BadInput as error:
                 raise InfraFault(str(error), retry=False) from None
-        # Without `nocopy`, an image could fill the volume with its own files while that is empty.
+        # Without `nocopy`, the engine could fill an empty volume with the image's own files.
         return Ground(image, _LENT_PYTHON, [f"--volume={await self._lent_python()}:{_LENT}:ro,nocopy"])
 
     async def _lent_python(self) -> str:
@@ -262,7 +263,7 @@ class ContainerTier(Tier):
             return self._volume
 
     async def _quotas_work(self) -> bool:
-        """XFS has them only when it is mounted with `pquota`, which the engines do not tell."""
+        """Tests whether disk quotas work. XFS has them only when mounted with `pquota`, which engines do not report."""
         async with self._preparing:
             if self._has_quotas is None:
                 works = self._engine.may_have_quotas

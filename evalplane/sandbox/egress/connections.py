@@ -1,4 +1,4 @@
-"""The egress proxy's own connections: looking a name up, and reaching an address, perhaps through the host's proxy."""
+"""The egress proxy's outbound side: DNS look-ups, and connections made directly or through the host's proxy."""
 
 import asyncio
 import base64
@@ -16,7 +16,7 @@ Connection = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 _MAX_ADDRESSES = 8
 _SECONDS_FOR_ONE_OF_MANY = 5.0
-# A look-up cannot be cancelled, so slow ones must not fill the pool that the worker's other work runs in.
+# A DNS look-up cannot be cancelled, so slow ones must not fill the thread pool that the worker's other work uses.
 _LOOK_UPS = ThreadPoolExecutor(32, "egress-look-up")
 
 
@@ -34,12 +34,12 @@ def _resolve_name(name: str) -> list[Address]:
 
 
 async def resolve(name: str) -> list[Address]:
-    """Empty if it has none."""
+    """Returns the name's addresses, or an empty list if it does not resolve."""
     return await asyncio.get_running_loop().run_in_executor(_LOOK_UPS, _resolve_name, name)
 
 
 def is_own(address: Address) -> bool:
-    """Whether one of this machine's interfaces has it."""
+    """Whether the address belongs to one of this machine's interfaces."""
     try:
         if isinstance(address, IPv6Address):
             return address.packed.hex() in Path("/proc/net/if_inet6").read_text().split()
@@ -48,7 +48,7 @@ def is_own(address: Address) -> bool:
             return str(address) in own
     except OSError:
         pass
-    try:  # Second best: where `ip_nonlocal_bind` is set, every address passes for our own.
+    try:  # Only a fallback: where `ip_nonlocal_bind` is set, every address looks like our own.
         with socket.socket(socket.AF_INET if isinstance(address, IPv4Address) else socket.AF_INET6) as probe:
             probe.bind((str(address), 0))
     except OSError:
@@ -73,7 +73,7 @@ def credentials(proxy: SplitResult) -> list[tuple[bytes, bytes]]:
 
 
 async def connect_to_proxy(proxy: SplitResult) -> Connection:
-    """The error is shown in the box, so it names no address."""
+    """Connects to the host's proxy. Errors are shown in the box, so they leave out the proxy's address."""
     if proxy.scheme not in ("http", "https"):
         raise OSError(0, f"the host's proxy speaks {proxy.scheme}, and only http and https are supported")
     is_tls = proxy.scheme == "https"

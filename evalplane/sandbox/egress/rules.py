@@ -13,7 +13,7 @@ from evalplane.domain.boxes import Egress
 from evalplane.domain.errors import StopRun
 from evalplane.domain.hosts import Address, Host, Pattern, host_pattern, matches
 
-# What `is_global` lets through, in some or all of the Pythons that we run on. The address is Azure's host agent.
+# Non-public ranges that `is_global` accepts in some or all supported Pythons. The first is Azure's host agent.
 _NOT_PUBLIC = [*map(ip_network, ("168.63.129.16", "192.0.0.0/24", "192.88.99.0/24", "2001::/23", "3fff::/20"))]
 _IPV6_INTERNET, _NAT64 = IPv6Network("2000::/3"), IPv6Network("64:ff9b::/96")
 _WITH_PORT = re.compile(r"([^:]*|\[.*\]):([0-9]{1,5})")
@@ -26,7 +26,7 @@ class RuleDecision(NamedTuple):
 
 
 def _carried(address: Address) -> Address:
-    """The IPv4 address at which an IPv6 one really ends, if there is one."""
+    """Returns the IPv4 address embedded in a NAT64, IPv4-mapped or 6to4 address, or else the address itself."""
     if isinstance(address, IPv6Address):
         if address in _NAT64:
             return IPv4Address(int(address) & 0xFFFF_FFFF)
@@ -56,12 +56,12 @@ def _is_listed(entries: Sequence[tuple[Pattern, int | None]], host: Host, port: 
 
 @dataclass(frozen=True)
 class OperatorRules:
-    """What the owner of a worker's machine has decided. No run can change it."""
+    """Network rules set by the operator of a worker's machine. A run cannot change them."""
 
-    private: Sequence[tuple[Pattern, int | None]] = ()  # what may be reached though it is not public, and on which port
+    private: Sequence[tuple[Pattern, int | None]] = ()  # non-public hosts that boxes may reach, with an optional port
     upstreams: Mapping[str, SplitResult] = field(default_factory=dict)  # the host's own proxies, by scheme
-    direct: Sequence[tuple[Pattern, int | None]] = ()  # what those do not serve
-    trusts_upstream: bool = False  # to keep a name from leading to a private address
+    direct: Sequence[tuple[Pattern, int | None]] = ()  # hosts that bypass those proxies (NO_PROXY)
+    trusts_upstream: bool = False  # whether those proxies are trusted to refuse names that resolve to private addresses
 
     @classmethod
     def from_environment(cls) -> Self:
@@ -92,7 +92,7 @@ class OperatorRules:
 
 
 def _exemptions(text: str) -> list[tuple[Pattern, int | None]]:
-    """In NO_PROXY a name stands for those below it too, and what makes no sense is skipped."""
+    """Parses one NO_PROXY entry. A name also covers its subdomains, and an invalid entry is skipped."""
     try:
         pattern, port = _entry(text.lstrip("*."))
     except ValueError:
@@ -110,7 +110,7 @@ class EgressRules:
         return next((pattern for pattern in self._patterns for form in forms if matches(pattern, form)), None)
 
     def refusal_by_name(self, host: Host) -> RuleDecision | None:
-        """Comes before the look-up, which would itself carry a message out."""
+        """Checks the host before the DNS look-up, since a look-up could itself leak data."""
         if self._mode == "none":
             return RuleDecision(False, "the box has no network")
         listing = self._listing(host)
@@ -122,7 +122,7 @@ class EgressRules:
         return None
 
     def may_leave_unresolved(self, host: Host) -> bool:
-        """Whether an upstream proxy may be given the name. It looks that up itself, and may get another answer."""
+        """Whether an upstream proxy may be given the name. That proxy resolves it again, and may get another answer."""
         return isinstance(host, str) and (
             self._operator.trusts_upstream or (self._mode == "allow" and host in self._patterns)
         )
@@ -130,7 +130,7 @@ class EgressRules:
     def decide(
         self, host: Host, port: int, addresses: Sequence[Address], is_own: Callable[[Address], bool]
     ) -> RuleDecision:
-        """Every address of a name has to pass. With none, the name alone decides."""
+        """Allows a host only if all of its addresses pass. Without addresses, the name alone decides."""
         refusal = self.refusal_by_name(host)
         if refusal:
             return refusal

@@ -21,7 +21,7 @@ from evalplane.sandbox.egress.rules import EgressRules, OperatorRules, RuleDecis
 from evalplane.standalone.box.link import CHUNK, WINDOW, LinkStream, relay
 
 MAX_HEAD_BYTES = 64 << 10
-# After this many, only a decision that differs from all earlier ones is reported, and as many of those.
+# After this many reports, repeated decisions are dropped. After twice as many, all are.
 MAX_DECISIONS = 1000
 
 _HEAD_SECONDS, _CONNECT_SECONDS = 60.0, 30.0
@@ -88,7 +88,8 @@ def _passage_for(stream: LinkStream, request: h11.Request) -> _Passage:
 
 def _end_to_end(message: h11.Request | h11.Response) -> _Headers:
     headers = [(name, value) for name, value in message.headers.raw_items() if name.lower() not in _FOR_ONE_HOP]
-    if any(name == b"transfer-encoding" for name, _ in message.headers):  # The next hop may heed the other one.
+    # Drop Content-Length, which the next hop might follow instead.
+    if any(name == b"transfer-encoding" for name, _ in message.headers):
         return [(name, value) for name, value in headers if name.lower() != b"content-length"]
     return headers
 
@@ -114,7 +115,7 @@ class EgressProxy:
                 self._note(passage, RuleDecision(False, f"cut by a new policy: {decision.reason}"))
 
     async def serve(self, stream: LinkStream) -> None:
-        """One connection of a client in the box."""
+        """Serves one connection from a client in the box."""
         client = _Peer(h11.SERVER, stream.read, stream.write)
         try:
             while await self._serve_request(stream, client):
@@ -128,7 +129,7 @@ class EgressProxy:
         stream.close()
 
     async def _serve_request(self, stream: LinkStream, client: _Peer) -> bool:
-        """Whether another may follow."""
+        """Serves one request, and returns whether the connection can be reused."""
         try:
             request = await asyncio.wait_for(client.receive(), _HEAD_SECONDS)
         except TimeoutError:
@@ -157,7 +158,7 @@ class EgressProxy:
         return client.http.states == {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}
 
     async def _connect(self, passage: _Passage) -> tuple[dialing.Connection, bytes, _Headers]:
-        """Also gives what a plain request needs before its path, and among its headers."""
+        """Authorises and opens the connection. Also returns the path prefix and extra headers for a plain request."""
         host, port = passage.host, passage.port
         if not isinstance(host, str):
             passage.addresses = [host]
@@ -202,7 +203,7 @@ async def _exchange(
         await writer.drain()
 
     async def upload() -> None:
-        """Beside the response, which may come first. It ends the exchange if the client goes."""
+        """Sends the body concurrently, since the response may come first. Aborts if the client disconnects."""
         try:
             with contextlib.suppress(OSError):
                 await client.pass_body_to(server)

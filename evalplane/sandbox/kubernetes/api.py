@@ -28,7 +28,7 @@ _PING_SECONDS = 50.0  # Load balancers drop a connection that is silent for a mi
 
 
 class KubernetesError(InfraFault):
-    """The API server's own answer, which a repeat would not change."""
+    """An error from the API server that a retry would not fix."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -36,7 +36,7 @@ class KubernetesError(InfraFault):
 
 
 class Credentials:
-    """Kept between connections, since a credential plugin can take seconds."""
+    """Caches the cluster's credentials between connections, since a credential plugin can take seconds."""
 
     def __init__(self, context: str | None) -> None:
         self._context = context
@@ -46,12 +46,12 @@ class Credentials:
         self._loaded = None
 
     async def load(self) -> "Configuration":
-        """From the kubeconfig, or else from the service account of the pod that this runs in."""
+        """Loads credentials from the kubeconfig, or else from the service account of the pod that this runs in."""
         if not self._loaded:
             from kubernetes_asyncio import client, config
 
             loaded = client.Configuration()
-            # Python 3.13 asks more of a certificate than kubectl does, and than older clusters' have.
+            # Python 3.13 checks certificates more strictly than kubectl, and those of older clusters fail.
             loaded.disable_strict_ssl_verification = True
             files = os.environ.get("KUBECONFIG") or os.path.expanduser("~/.kube/config")  # noqa: ASYNC240
             try:
@@ -63,14 +63,14 @@ class Credentials:
                     raise StopRun(f"the kubernetes sandbox finds no cluster: there is no {files}. Set KUBECONFIG.")
             except StopRun:
                 raise
-            except Exception as error:  # The library lets through those of YAML, and of a plugin's start.
+            except Exception as error:  # The library does not wrap YAML errors or a plugin's failure to start.
                 raise StopRun(f"the kubernetes sandbox cannot use {files}: {' '.join(str(error).split())}") from error
             self._loaded = loaded
         return self._loaded
 
 
 class KubernetesApi:
-    """One namespace, for one event loop."""
+    """A client for one namespace, to be used in one event loop."""
 
     def __init__(self, credentials: Credentials, namespace: str) -> None:
         self._credentials, self._namespace = credentials, namespace
@@ -87,7 +87,7 @@ class KubernetesApi:
             await asyncio.shield(self._sessions.popitem()[1].close())
 
     async def create(self, kind: str, body: Object) -> None:
-        """Its name must be a new one: if that is taken, then by an earlier try whose answer was lost."""
+        """Creates an object, whose name must be unique: AlreadyExists is taken as the success of an earlier try."""
         await self._call("POST", kind, {"fieldValidation": "Strict"}, body, harmless="AlreadyExists")
 
     async def delete(self, kind: str, name: str) -> None:
@@ -98,7 +98,7 @@ class KubernetesApi:
         return (await self._list(kind, selectors))[0]
 
     async def follow(self, kind: str, **selectors: str) -> AsyncIterator[Object | None]:
-        """Each state of the one object that fits, and None when there is none. It lasts through any outage."""
+        """Yields each state of the one matching object, or None when there is none. Reconnects after any outage."""
         while True:
             try:
                 found, version = await self._list(kind, selectors)
@@ -112,7 +112,7 @@ class KubernetesApi:
                     async for line in response.content:
                         event = json.loads(line)
                         if event.get("type") not in ("ADDED", "MODIFIED", "DELETED"):
-                            break  # An error, such as a version that is too old. A new list mends it.
+                            break  # An error, such as an expired resource version. Listing again recovers.
                         yield event["object"]
                         if event["type"] == "DELETED":
                             yield None
@@ -122,7 +122,7 @@ class KubernetesApi:
             await asyncio.sleep(random.uniform(0.5, 1.5))
 
     async def exec(self, pod: str, container: str, command: Sequence[str]) -> aiohttp.ClientWebSocketResponse:
-        """Each message starts with the number of its stream."""
+        """Starts a command in the pod. Each message on the returned WebSocket starts with its stream's number."""
         query = [("container", container), *((name, "true") for name in ("stdin", "stdout", "stderr"))]
         query += [("command", word) for word in command]
         for tries in range(1, _TRIES + 1):
@@ -178,7 +178,7 @@ class KubernetesApi:
         raise AssertionError("unreachable")
 
     def _may_pass(self, status: int, tries: int) -> bool:
-        if status == 401:  # A token has run out.
+        if status == 401:  # The token has expired.
             self._credentials.forget()
             return tries < 3
         return status in _PASSING
@@ -206,7 +206,7 @@ async def _back_off(tries: int, cause: str, asked: str) -> None:
 
 
 def _from_status(content: bytes, field: str) -> str | None:
-    """A proxy in between may answer in any form."""
+    """Returns a field of a Status response, or None: a proxy in between may answer in any format."""
     try:
         return str(json.loads(content)[field]) or None
     except (ValueError, KeyError, TypeError):

@@ -10,7 +10,7 @@ from evalplane.sandbox import runtime
 from evalplane.sandbox.kubernetes import jobs, states
 from evalplane.sandbox.kubernetes.pod import Pod
 
-# A lost first packet is sent again after a second.
+# Long enough for one retransmission: a lost first packet is sent again after a second.
 _KNOCK_SECONDS = 1.5
 
 
@@ -19,7 +19,7 @@ class ClusterFacts:
     image: str  # by digest
     runtime: RuntimeInfo
     kernel: str
-    has_tmp: bool  # with no volume
+    has_tmp: bool  # whether /tmp is writable without a volume
     has_network: bool
     reaches_pods: bool
 

@@ -1,4 +1,4 @@
-"""What is asked of the cluster for one box: its Job, and the command that starts its main process."""
+"""Builds a box's Job, and the command that starts its main process."""
 
 import json
 import math
@@ -16,7 +16,8 @@ from evalplane.sandbox.kubernetes.options import KubernetesOptions
 CONTAINER = "box"
 MANAGED = {"app.kubernetes.io/managed-by": "evalplane"}
 _NO_SIDECAR = {"sidecar.istio.io/inject": "false"}
-# deploy/kubernetes/boxes.yaml lets boxes' namespace reach a listener, so that only a box's own policy can stop it.
+# deploy/kubernetes/boxes.yaml lets the boxes' namespace reach a pod with the role `listener`, so that only a box's own
+# policy can block the connection.
 ROLE = "evalplane/role"
 NAME = "evalplane/box"
 
@@ -26,12 +27,12 @@ _LENT_PYTHON = (f"{_LENT}/lib/ld.so", "--library-path", f"{_LENT}/lib", f"{_LENT
 _LENT_BYTES = 256 * MIB
 _KEEPER_TIMEOUT_SECONDS = 120
 _KEPT_SECONDS = 60
-# What a container engine grants by default, less NET_RAW and MKNOD. They mean something to gVisor's kernel alone.
+# A container engine's default capabilities, less NET_RAW and MKNOD. They apply only inside gVisor's kernel.
 _ROOTS_CAPABILITIES = "CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID SYS_CHROOT"
 
 
 def spare_user() -> tuple[int, int]:
-    """Linux keeps some quotas for each user across a whole node, so boxes should not share one."""
+    """Returns a random uid and gid. Linux keeps some quotas per user across a node, so boxes should not share one."""
     number = 20_000 + secrets.randbelow(40_000)
     return number, number
 
@@ -41,14 +42,14 @@ class PodShape:
     image: str
     memory: int
     seconds: float
-    cpus: float  # that are set aside for it
+    cpus: float  # the CPU request
     max_cpus: float | None = None
     user: tuple[int, int] | None = field(default_factory=spare_user)  # None for the image's own
     may_be_root: bool = False
-    disk: int | None = None  # of a root that is writable
+    disk: int | None = None  # the size of a writable root; None makes the root read-only
     memory_folders: Mapping[str, int] = field(default_factory=dict)
     disk_folders: tuple[str, ...] = ()
-    python_from: str | None = None  # the image that lends its Python
+    python_from: str | None = None  # the image from which Python is copied into the pod
     role: Literal["box", "listener"] = "box"
 
     @property
@@ -62,12 +63,12 @@ def _source() -> str:
 
 
 def program(function: str, *arguments: object) -> str:
-    """A call of one function in standalone/pod.py."""
+    """Returns the source of standalone/pod.py, followed by a call of one of its functions."""
     return f"{_source()}\n{function}(*{arguments!a})"
 
 
 def entry_command(shape: PodShape) -> list[str]:
-    """The rest comes by `entry_line`, since a command is written to the API server's audit log."""
+    """A minimal command that reads `entry_line` from stdin, since commands appear in the API server's audit log."""
     return [*shape.python, "-ISB", "-c", "import json; exec(json.loads(input()))"]
 
 
@@ -82,7 +83,7 @@ def job_labels(name: str, role: str = "box") -> dict[str, str]:
 
 
 def labels_on_pod(name: str) -> dict[str, str]:
-    """With those that the cluster adds, by which a policy can select it too."""
+    """Returns a pod's labels, including those that the cluster adds, since a policy can select on those too."""
     added = {prefix + key: name for prefix in ("", "batch.kubernetes.io/") for key in ("job-name", "controller-uid")}
     return {**job_labels(name), **_NO_SIDECAR, **added}
 
@@ -93,7 +94,7 @@ def new_name() -> str:
 
 def job(name: str, shape: PodShape, options: KubernetesOptions, owner: Mapping[str, str]) -> Object:
     labels = job_labels(name, shape.role)
-    # A cluster's autoscaler leaves a working box alone, and a service mesh adds no container with a network.
+    # Stop the autoscaler from evicting a working box, and a service mesh from adding a sidecar with network access.
     annotations = {
         "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
         "karpenter.sh/do-not-disrupt": "true",
@@ -105,7 +106,7 @@ def job(name: str, shape: PodShape, options: KubernetesOptions, owner: Mapping[s
         "kind": "Job",
         "metadata": {"name": name, "labels": labels, "annotations": dict(owner)},
         "spec": {
-            "backoffLimit": 0,  # A second pod would not hold what the first did.
+            "backoffLimit": 0,  # A replacement pod would not have the first one's state.
             "activeDeadlineSeconds": math.ceil(shape.seconds + options.start_seconds),
             "ttlSecondsAfterFinished": _KEPT_SECONDS,
             "template": {"metadata": {"labels": pod_labels, "annotations": annotations}, "spec": _pod(shape, options)},
@@ -146,7 +147,7 @@ def _pod(shape: PodShape, options: KubernetesOptions) -> Object:
 
 
 def _container(name: str, shape: PodShape, source: str, mounts: list[Object]) -> Object:
-    # All of its memory is set aside, or a full node's kill could pass for the box's own.
+    # The memory request equals the limit, or an OOM kill on a full node could be mistaken for the box's own.
     limits = {"memory": str(shape.memory)}
     if shape.disk:
         limits["ephemeral-storage"] = str(shape.disk + (_LENT_BYTES if shape.python_from else 0))

@@ -57,7 +57,7 @@ class Pod:
         environment: dict[str, str] | None = None,
         processes: int | None = None,
     ) -> Object:
-        """Starts the main process, and gives what it saw first."""
+        """Starts the main process, and returns its first message: facts about the pod, as seen from inside."""
         socket = await self._api.exec(
             self.described["metadata"]["name"], jobs.CONTAINER, jobs.entry_command(self._shape)
         )
@@ -97,7 +97,7 @@ class Pod:
         try:
             await asyncio.shield(self._stopping)
         except asyncio.CancelledError:
-            await asyncio.wait([self._stopping])  # The loop may end next, and would take the deletion along.
+            await asyncio.wait([self._stopping])  # The event loop may close next, which would cancel the deletion.
             raise
 
     async def _stop(self, patiently: bool) -> None:
@@ -106,14 +106,14 @@ class Pod:
             async with asyncio.timeout(_ENDING_SECONDS):
                 for stream in self._streams:
                     await stream.close()
-                if self._creating:  # A request that is cut off can still make its Job, and do so after the deletion.
+                if self._creating:  # A cancelled request can still create its Job, even after the deletion.
                     await asyncio.wait([self._creating], timeout=_ENDING_SECONDS / 2)
                     self._creating.cancel()
                     await asyncio.gather(self._creating, return_exceptions=True)
                 await self._api.delete("jobs", self.name)
                 while patiently and self._streams and not self._has_stopped:
                     await self._next_change()
-        except (EvalplaneError, TimeoutError) as error:  # The pod ends with its input, and its Job soon after.
+        except (EvalplaneError, TimeoutError) as error:  # The pod exits when its stdin closes, and its Job soon after.
             warn("a box's Job may be left for now", job=self.name, error=str(error))
         finally:
             if self._follower:
@@ -122,7 +122,7 @@ class Pod:
             await self._api.close()
 
     async def _create(self, job: Object) -> None:
-        """A quota can count Jobs too, and no controller then tries again for us."""
+        """Creates the Job, retrying temporary refusals: a quota can count Jobs too, and no controller retries this."""
         deadline = time.monotonic() + self._options.queue_seconds
         while True:
             try:
@@ -147,10 +147,10 @@ class Pod:
             self._learn(State("ended", str(error)))
 
     def _learn(self, state: State) -> None:
-        if not self._state.is_over:  # The first cause is the true one: an evicted pod is deleted next.
+        if not self._state.is_over:  # Keep the first cause: an evicted pod is deleted next.
             self._state = state
         if state.is_over and state != states.EXITED:
-            for stream in self._streams:  # A node that is lost closes nothing.
+            for stream in self._streams:  # A lost node does not close its connections.
                 stream.cut()
         self._changed.set()
 

@@ -1,4 +1,4 @@
-"""Reads a namespace's network policies. They add up, so one that allows something undoes the one that denies all."""
+"""Reads a namespace's network policies. They are additive, so any allow rule overrides a deny-all policy."""
 
 from collections.abc import Iterable, Mapping
 
@@ -6,7 +6,7 @@ from evalplane.sandbox.kubernetes.api import Object
 
 
 def gap_in(policies: Iterable[Object], labels: Mapping[str, str]) -> str | None:
-    """What these policies leave open to a pod with these labels."""
+    """Describes what the policies leave open to a pod with these labels, or returns None if nothing is open."""
     closed: set[str] = set()
     for policy in policies:
         spec = policy["spec"]

@@ -11,7 +11,7 @@ from evalplane.sandbox.kubernetes.cluster_facts import ClusterFacts
 from evalplane.sandbox.kubernetes.jobs import PodShape, spare_user
 from evalplane.sandbox.kubernetes.options import PREFIX, KubernetesOptions
 
-# The box holds its own limits, and then only one program dies. The pod's are a backstop, with room for our part.
+# The box enforces its own limits, which kills only one program. The pod's are a backstop, with room for our overhead.
 _OUR_MEMORY = 256 * MIB
 _RUNNER_SECONDS = 7 * 24 * 3600
 _OWN_FOLDER = "/workspace"
@@ -28,7 +28,7 @@ def for_runner(limits: Limits, options: KubernetesOptions, facts: ClusterFacts) 
 
 
 def for_agent(spec: BoxSpec, options: KubernetesOptions, facts: ClusterFacts, *, knows_user: bool) -> PodShape:
-    """Only by starting an image as it is can we learn its user."""
+    """Returns the pod for an agent's box. An image's user can be learned only by starting it with no override."""
     if not isinstance(spec.image, str | None):
         raise StopRun(
             "the kubernetes sandbox cannot build an image from a Dockerfile. Build it, push it to a registry and "
@@ -39,7 +39,8 @@ def for_agent(spec: BoxSpec, options: KubernetesOptions, facts: ClusterFacts, *,
     else:
         user = _by_number(spec.user) if spec.user else None if spec.image else spare_user()
     folder = posixpath.normpath(posixpath.join(_OWN_FOLDER, spec.folder or ""))
-    needs_folder = not spec.image and not facts.is_gvisor and folder != "/"  # Only root could make it.
+    # Without a volume, only root could create the folder.
+    needs_folder = not spec.image and not facts.is_gvisor and folder != "/"
     return PodShape(
         spec.image or facts.image,
         spec.memory + _OUR_MEMORY,
@@ -55,7 +56,7 @@ def for_agent(spec: BoxSpec, options: KubernetesOptions, facts: ClusterFacts, *,
 
 
 def box_terms(spec: BoxSpec, facts: ClusterFacts, images_user: str | None) -> dict[str, str]:
-    """For the box's main process. Kubernetes has no limit on one pod's processes."""
+    """Returns the environment for the box's main process. Kubernetes cannot limit one pod's processes."""
     terms: dict[str, object] = {"meter": True, "process_rlimit": facts.is_gvisor or not (spec.image or spec.user)}
     if images_user:
         terms["user"] = images_user

@@ -7,7 +7,7 @@ from evalplane.domain.boxes import BoxOutOfMemory
 from evalplane.domain.errors import InfraFault
 from evalplane.sandbox.kubernetes.api import Object
 
-# The kubelet tries a failed pull again, and reports the back-off. By then we stop waiting: the attempt has retries.
+# The kubelet retries a failed pull and reports a back-off. We stop waiting then, since the attempt has its own retries.
 _PULL_FAULTS = ("ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName", "ImageInspectError")
 _START_FAULTS = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 
@@ -33,7 +33,7 @@ EXITED = State("ended", "its main process is gone")
 def of_pod(pod: Object, *, main_was_killed: bool = False) -> State:
     status = pod.get("status", {})
     conditions = {condition["type"]: condition for condition in status.get("conditions", [])}
-    # What the cluster did comes first. A pod that is evicted for its node's memory is no `oom`.
+    # The cluster's own actions take precedence. An eviction for the node's lack of memory is not an `oom`.
     if status.get("reason"):
         return State("ended", f"its pod {_VERBS.get(status['reason'], 'failed')}: {_words(status)}")
     disruption = conditions.get("DisruptionTarget", {})
@@ -42,7 +42,7 @@ def of_pod(pod: Object, *, main_was_killed: bool = False) -> State:
     if "deletionTimestamp" in pod["metadata"]:
         return DELETED
     box: Object = next(iter(status.get("containerStatuses", [])), {"state": {}})["state"]
-    # With cgroups v1 a container outlives the kill of one process, and still gives that as the reason of its end.
+    # With cgroups v1 a container survives the OOM kill of one process, but still reports OOMKilled when it ends.
     ending = box.get("terminated", {})
     if ending.get("reason") == "OOMKilled":
         was_ended = ending["exitCode"] or main_was_killed
@@ -76,7 +76,7 @@ def _of_container(state: Object) -> State:
 
 
 def of_warnings(events: Iterable[Object]) -> State | None:
-    """Only events tell why a Job has no pod, or why a node cannot make the pod's sandbox."""
+    """Derives a state from the latest warning. Only events tell why a Job has no pod, or a pod has no sandbox."""
     latest = max(events, key=lambda event: event.get("lastTimestamp") or "", default=None)
     if not latest:
         return None
@@ -91,13 +91,13 @@ def of_warnings(events: Iterable[Object]) -> State | None:
     return State("starting", _words(latest))
 
 
-# A pod is invalid if, for one, a LimitRange's default limit is below its request.
+# A pod is invalid if, for example, a LimitRange's default limit is below its request.
 _REFUSALS = ("forbidden", "denied", "is invalid")
 _PASSING = ("exceeded quota", "status unknown for quota", "error looking up service account")
 
 
 def may_pass(refusal: str) -> bool:
-    """When room is made, or the namespace is set up."""
+    """Whether the refusal is temporary: it ends when quota is freed or the namespace is fully set up."""
     return any(sign in refusal for sign in _PASSING)
 
 

@@ -13,7 +13,7 @@ _KEPT_ERRORS = 1 << 12
 
 
 class _Valve(asyncio.ReadTransport):
-    """Through this a StreamReader stops a box that sends faster than it is read."""
+    """Gives a StreamReader backpressure, to pause a box that sends faster than it is read."""
 
     def __init__(self) -> None:
         self.is_open = asyncio.Event()
@@ -60,7 +60,7 @@ class AttachStream:
         self._writer.cancel()
 
     async def close(self) -> None:
-        """The process sees the end of its input."""
+        """Closes the WebSocket, so that the process sees EOF on stdin."""
         self.cut()
         await asyncio.wait([self._reader, self._writer])
         with contextlib.suppress(TimeoutError):
@@ -82,7 +82,8 @@ class AttachStream:
                     self._ending = json.loads(data).get("message") or "its main process exited"
 
     async def _write(self) -> None:
-        with contextlib.suppress(ConnectionError, aiohttp.ClientError):  # The reader finds the end too.
+        # The reader task detects the broken connection too.
+        with contextlib.suppress(ConnectionError, aiohttp.ClientError):
             while await self._has_unsent.wait():
                 self._has_unsent.clear()
                 while self._unsent:

@@ -1,4 +1,4 @@
-"""The tier itself: what it checks of a cluster, and how it starts and reaps boxes there."""
+"""The `kubernetes` tier: checks the cluster, and starts and reaps boxes there."""
 
 import asyncio
 import threading
@@ -38,7 +38,7 @@ _CURES = {
 
 
 class KubernetesTier(Tier):
-    """It holds nothing of one event loop, so that a process needs one, and probes its cluster once."""
+    """Holds no state tied to an event loop, so a process needs only one instance and probes its cluster once."""
 
     name: TierName = "kubernetes"
     confinement: Confinement = "box"
@@ -51,12 +51,12 @@ class KubernetesTier(Tier):
         self._images_users: dict[str, str] = {}
 
     def runtime_info(self) -> RuntimeInfo:
-        with ThreadPoolExecutor(1) as apart:  # This thread may have a loop.
+        with ThreadPoolExecutor(1) as apart:  # The calling thread may already run an event loop.
             return apart.submit(asyncio.run, self._cluster_facts()).result().runtime
 
     async def attest(self, seen: Mapping[str, str]) -> Mapping[str, str]:
         self._check_kernel(seen["kernel"])
-        # A graded program cannot open a socket, so it may run where an agent may not.
+        # An open network is only recorded here: unlike an agent, a graded program cannot open a socket.
         gap = await self._network_gap()
         return {"runtime_class": self._options.runtime_class, "pod_network": f"open: {gap}" if gap else "closed"}
 
@@ -68,7 +68,7 @@ class KubernetesTier(Tier):
         return next((cure for sign, cure in _CURES.items() if sign in error), usual)
 
     async def pin(self, image: str) -> str:
-        """The cluster knows its registries and their secrets, and this host may not. So it is asked to run it."""
+        """Finds the digest by running the image, since the cluster has registry access that this host may lack."""
         if "@sha256:" in image or image.startswith("sha256:"):
             return image
         shape = replace(cluster_facts.small_shape(image), python_from=(await self._cluster_facts()).image)
@@ -85,7 +85,7 @@ class KubernetesTier(Tier):
             return await self._start_agent(launch, launch.spec, found)
         limits = launch.limits or Limits()
         shape = shapes.for_runner(limits, self._options, found)
-        processes = max(limits.processes, Limits().processes)  # A reference has the usual limit.
+        processes = max(limits.processes, Limits().processes)  # A reference runs under the default limit.
         return (await self._launch(launch, shape, {}, processes + _OUR_PROCESSES))[0]
 
     async def reap(self, live: LiveAttempts) -> None:
@@ -113,7 +113,7 @@ class KubernetesTier(Tier):
                 raise StopRun(f"the image {shape.image} has no user by number but root. {shapes.ROOT_CURE}") from error
             raise
         if shape.may_be_root and not shape.user and seen["user"].partition(":")[0] != "0":
-            await pod.stop(patiently=False)  # Only root can run commands as the image's user and as others too.
+            await pod.stop(patiently=False)  # Restart as root, which alone can run commands as any user.
             self._images_users[shape.image] = seen["user"]
             return await self._start_agent(launch, spec, found)
         return pod
@@ -126,7 +126,7 @@ class KubernetesTier(Tier):
         pod = await self._start_pod(shape, launch.attempt)
         try:
             seen = await pod.enter(arguments, files, {**launch.environment, **terms}, processes)
-            self._check_kernel(seen["kernel"], is_needed=shape.may_be_root)  # Nodes differ.
+            self._check_kernel(seen["kernel"], is_needed=shape.may_be_root)  # Nodes may differ from the one probed.
             if launch.spec and seen["has_network"] and not (await self._cluster_facts()).has_network:
                 raise StopRun("the cluster's nodes differ: this one gives a box a network, and the one tried gave none")
         except BaseException:
@@ -159,7 +159,7 @@ class KubernetesTier(Tier):
             )
 
     async def _network_gap(self) -> str | None:
-        """The policies are read each time, since they can change under a server."""
+        """Says how a box's network is open, if it is. Policies are read each time: they can change as a server runs."""
         found = await self._cluster_facts()
         if not found.has_network:
             return None
@@ -179,5 +179,5 @@ def _tier_for(options: str) -> KubernetesTier:
 
 
 def kubernetes_tier(options: KubernetesOptions) -> KubernetesTier:
-    """A command asks for its tier several times, and probing the cluster takes seconds."""
+    """Returns a cached tier, since a command asks for it several times and probing the cluster takes seconds."""
     return _tier_for(options.model_dump_json())

@@ -1,1 +1,1 @@
-"""The main process of a solver's or a grader's box. `link` and `trees` also serve the worker's side."""
+"""The main process of a solver's or a grader's box. The worker also imports `link` and `trees`."""

@@ -15,7 +15,7 @@ from . import users
 from .link import CHUNK, LinkStream, Message
 from .processes import Processes, kill_session
 
-# A command may send these to the main process, which goes on.
+# The main process ignores these, since a command may send them to it.
 _SIGNAL_NAMES = "HUP INT QUIT TERM USR1 USR2 ALRM PIPE TSTP TTIN TTOU XFSZ"
 IGNORED_SIGNALS = [signal.Signals[f"SIG{name}"] for name in _SIGNAL_NAMES.split()]
 
@@ -34,7 +34,7 @@ class Command(NamedTuple):
     environment: dict[str, str]
     limits: dict[int, int]
     secret_descriptors: tuple[int, ...]
-    held_folder: tuple[int, str] | None  # It inherits this folder, open under this number.
+    held_folder: tuple[int, str] | None  # (descriptor, path) of a folder that the command inherits open
 
 
 class Output:
@@ -50,7 +50,7 @@ class Output:
         asyncio.get_running_loop().add_reader(descriptor, self._read)
 
     def take(self) -> bytes:
-        """What comes later is dropped: a closed pipe would kill a child that lives on."""
+        """Returns the output so far. Later output is read and dropped: closing the pipe would kill a live child."""
         for _ in range(_PIPE_CHUNKS):
             if self.ended.done() or not self._read():
                 break
@@ -97,7 +97,7 @@ def _become(command: Command, arguments: list[str], streams: list[int]) -> NoRet
             os.close(descriptor)
         for number, descriptor in enumerate(streams):
             os.dup2(descriptor, number)
-            if command.user.is_other:  # Or it could not open /dev/stdout.
+            if command.user.is_other:  # Otherwise that user could not open /dev/stdout.
                 with contextlib.suppress(OSError):
                     os.fchown(number, command.user.uid, command.user.gid)
         signal.set_wakeup_fd(-1)
@@ -111,7 +111,7 @@ def _become(command: Command, arguments: list[str], streams: list[int]) -> NoRet
             number, path = command.held_folder
             os.dup2(os.open(path, os.O_RDONLY | os.O_DIRECTORY), number)
         for kind, most in command.limits.items():
-            with contextlib.suppress(ValueError, OSError):  # The host's own is lower.
+            with contextlib.suppress(ValueError, OSError):  # The host's hard limit may be lower.
                 resource.setrlimit(kind, (most, most))
         users.become(command.user)
         subject = f"cannot enter {command.folder}"
@@ -129,7 +129,7 @@ def _become(command: Command, arguments: list[str], streams: list[int]) -> NoRet
 
 
 def _start(command: Command) -> tuple[int, list[int]]:
-    """Gives the child, and our ends of its three streams."""
+    """Forks the command. Returns its pid, and our ends of its stdin, stdout and stderr."""
     arguments = _arguments(command.line)
     ours: list[int] = []
     theirs: list[int] = []
@@ -170,11 +170,11 @@ async def _feed(stream: LinkStream, descriptor: int) -> None:
 
 
 async def run(stream: LinkStream, command: Command, processes: Processes, timeout: float | None, most: int) -> Message:
-    """Sends a byte once it has started, and both outputs once it has ended."""
+    """Runs a command. Sends one byte when it has started, and its stdout and stderr when it has ended."""
     kills_before = processes.memory_kills()
     try:
         child, (stdin, *pipes) = _start(command)
-    except OSError as error:  # The box is full of processes.
+    except OSError as error:  # The box has reached its process limit.
         await stream.write(b"+" + f"cannot start the command: {error.strerror}\n".encode()[:most])
         return {"exit_code": _CANNOT_RUN, "stdout": 0, "timed_out": False, "truncated": False, "out_of_memory": False}
     ended = processes.exit_code(child)

@@ -1,4 +1,4 @@
-"""Single files of the box, and the removal of anything. Nothing here waits on a pipe or a device."""
+"""Reads and writes single files in the box, and removes files and trees. Nothing blocks on a pipe or a device."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def write_all(descriptor: int, data: bytes) -> None:
 
 
 def make_folders(path: str, owner: User) -> None:
-    """With our own rights. Those that are new belong to `owner`."""
+    """Creates missing folders with this process's privileges, and gives the new ones to `owner`."""
     missing = []
     while not os.path.lexists(path):
         missing.append(path)
@@ -62,7 +62,7 @@ async def read(stream: LinkStream, path: str, user: User, most: int) -> None:
         if os.fstat(descriptor).st_size > most:
             raise too_large()
         while data := os.read(descriptor, WINDOW):
-            if (most := most - len(data)) < 0:  # It grew, or its size says nothing, as in /proc.
+            if (most := most - len(data)) < 0:  # The file grew, or reports no true size, as in /proc.
                 raise too_large()
             await stream.write(data)
 
@@ -85,7 +85,7 @@ def _identity(descriptor: int) -> tuple[int, int]:
 
 
 def _unlink(name: str, folder: int) -> bool:
-    """False for a folder."""
+    """Removes a file or a link. Returns False, and removes nothing, if `name` is a folder."""
     with contextlib.suppress(FileNotFoundError):
         if stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
             return False
@@ -94,7 +94,7 @@ def _unlink(name: str, folder: int) -> bool:
 
 
 async def remove_from(parent: int, name: str) -> None:
-    """Follows no link, and holds one folder open at any depth."""
+    """Removes `name` recursively. Follows no link, and keeps only one folder open however deep the tree is."""
     here, names, count = os.dup(parent), [name], 0
     above: list[tuple[tuple[int, int], list[str]]] = []
     try:
@@ -111,7 +111,7 @@ async def remove_from(parent: int, name: str) -> None:
             elif _unlink(names[-1], here):
                 names.pop()
             else:
-                if os.getuid():  # Root needs no leave.
+                if os.getuid():  # Root can enter a folder whatever its mode.
                     with contextlib.suppress(OSError):
                         os.chmod(names[-1], 0o700, dir_fd=here)
                 there = os.open(names[-1], FOLDER, dir_fd=here)

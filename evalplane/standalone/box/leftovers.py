@@ -1,6 +1,6 @@
 """Finds the processes that an agent has left in the box, tells its services from the rest, and ends them.
 
-An agent's commands start with a lower hard limit on the bytes in message queues, which hardly any program uses. Every
+An agent's commands are marked by a lower hard RLIMIT_MSGQUEUE, a limit that hardly any program depends on. Every
 descendant inherits it, however it detaches, and none can raise it again.
 """
 
@@ -48,7 +48,7 @@ def _rows(table: str) -> Iterator[list[str]]:
 
 
 def _listening_sockets() -> set[str]:
-    """By inode. A UDP socket listens if it has no peer."""
+    """Returns the inodes of listening sockets. A UDP socket counts as listening if it has no peer."""
     tcp = {row[9] for table in ("tcp", "tcp6") for row in _rows(table) if row[3] == _TCP_LISTENING}
     udp = {row[9] for table in ("udp", "udp6") for row in _rows(table) if row[2].endswith(":0000")}
     # A Unix socket's name may hold a line break, and so make rows of any form.
@@ -57,7 +57,7 @@ def _listening_sockets() -> set[str]:
 
 
 def _sockets(pid: int) -> set[str] | None:
-    """None for a process whose descriptors nobody may see, such as one that has changed its user."""
+    """Returns a process's socket inodes, or None if its descriptors are hidden, as after it has changed its user."""
     ids = [int(number) for number in _IDS.findall(read_start(f"/proc/{pid}/status"))]
     found = set()
     try:
@@ -67,7 +67,7 @@ def _sockets(pid: int) -> set[str] | None:
                     found.update(_SOCKET.findall(os.readlink(f"/proc/{pid}/fd/{name}")))
     except PermissionError:
         return None
-    except (OSError, IndexError):  # It has ended.
+    except (OSError, IndexError):  # The process has exited.
         pass
     return found
 
@@ -80,7 +80,11 @@ def _listeners(everyone: list[Seen]) -> set[int]:
 
 
 def _targets(running: Collection[int], *, spare_services: bool) -> list[Seen]:
-    """A service is a process that listens, or a command that is still running, with its session and its relatives."""
+    """Returns the agent's processes to kill.
+
+    A service is a process that listens, or a command that is still running. Sparing it also spares its session, its
+    ancestors and its descendants.
+    """
     everyone = descendants()
     agents = [process for process in everyone if _belongs_to_agent(process)]
     if not (agents and spare_services):
@@ -103,7 +107,10 @@ def _is_busy(process: Seen) -> bool:
 
 
 async def find(running: Collection[int], *, spare_services: bool) -> list[str]:
-    """The command lines of those that `end` would end. A busy one may be a server that is about to listen."""
+    """Returns the command lines of the processes that `end` would kill.
+
+    When services are spared, waits briefly for busy processes, since one may be a server that is about to listen.
+    """
     deadline, quiet_polls = time.monotonic() + _MAX_START_SECONDS, 0
     while True:
         targets = _targets(running, spare_services=spare_services)
@@ -122,6 +129,6 @@ async def end(running: Collection[int], *, spare_services: bool) -> None:
             return
         for process in targets:
             if process.session not in (0, os.getsid(0)):
-                kill(-process.session)  # The session's first group at once, so that no fork escapes.
+                kill(-process.session)  # Kill the session leader's whole group at once, so that no fork escapes.
             kill(process.pid)
         await asyncio.sleep(0.01)

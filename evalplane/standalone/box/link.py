@@ -1,7 +1,8 @@
-"""Many streams over the one channel between a worker and its box. Both ends run this, and neither trusts the other.
+"""Multiplexes streams over the one channel between a worker and its box. Both ends run this; neither trusts the other.
 
-A stream carries at most WINDOW unread bytes each way, so a slow one holds up no other. Credit could be forged by a
-peer that reads nothing, so the link also sends random marks, and stops sending until they come back.
+Flow control is by credit: a stream carries at most WINDOW unread bytes each way, so a slow one blocks no other. A peer
+that reads nothing could forge credit, so the link also sends random nonces (marks), and pauses when too much data has
+been sent since the last one that was echoed.
 """
 
 from __future__ import annotations
@@ -21,7 +22,7 @@ COUNT = struct.Struct("<I")
 OPEN = 1  # JSON: what is asked for
 DATA = 2
 CREDIT = 3  # COUNT: bytes that were read
-END = 4  # No more data comes this way.
+END = 4  # The sender has no more data (a half-close).
 INTERRUPT = 5
 CLOSE = 6  # The stream is over. JSON: its result.
 MARK = 7
@@ -68,7 +69,7 @@ class LinkStream:
         self._credit, self._owed = WINDOW, 0
         self._has_ended = self._peer_has_ended = False
         self._changed = asyncio.Event()
-        self.result: Message | None = None  # once either end has closed it
+        self.result: Message | None = None  # set once either end has closed the stream
         self.is_interrupted = False
 
     async def until(self, condition: Callable[[], object]) -> None:
@@ -79,7 +80,7 @@ class LinkStream:
             await self._changed.wait()
 
     async def read(self, most: int = WINDOW) -> bytes:
-        """Empty at the end."""
+        """Returns up to `most` bytes, or b"" at the end of the stream."""
         await self.until(lambda: self._unread or self._peer_has_ended or self.result is not None)
         data = bytes(self._unread[:most])
         del self._unread[:most]
@@ -178,7 +179,7 @@ class LinkStream:
 
 
 class BoxLink:
-    """The worker's streams have odd numbers, and the box's even ones."""
+    """One end of the multiplexed channel. Streams that the worker opens have odd numbers, and the box's even ones."""
 
     def __init__(
         self, send: Callable[[bytes], None], accept: Callable[[LinkStream, Message], None], first: int
@@ -216,12 +217,12 @@ class BoxLink:
         self.send(MARK, 0, self._marks[-1][0])
 
     def fail(self, failure: Exception) -> None:
-        """Whoever waits on a stream, now or later, gets the first failure."""
+        """Fails the link. All current and future waits on its streams raise the first failure."""
         self.failure = self.failure or failure
         self._wake_all()
 
     async def run(self, receive: Callable[[int], Awaitable[bytes]], longest_frame: int = CHUNK) -> None:
-        """Takes frames until the link fails."""
+        """Reads and dispatches frames until the link fails."""
         try:
             while not self.failure:
                 for _ in range(_FRAMES_A_TURN):
@@ -229,7 +230,7 @@ class BoxLink:
                     if not OPEN <= kind <= ECHO or length > longest_frame:
                         raise Garbled("what came is no frame")
                     self._take(kind, number, await receive(length) if length else b"")
-                await asyncio.sleep(0)  # `receive` never waits while a flood lasts.
+                await asyncio.sleep(0)  # Let other tasks run: `receive` never yields while data keeps coming.
         except Exception as error:
             self.fail(error)
 
@@ -247,7 +248,7 @@ class BoxLink:
                 raise Garbled("a stream was opened under a wrong number")
             stream = self.streams[number] = LinkStream(self, number)
             self._accept(stream, decode(payload))
-        elif number in self.streams:  # Otherwise it crossed with our CLOSE.
+        elif number in self.streams:  # Otherwise the peer sent the frame before it saw our CLOSE.
             self.streams[number].take(kind, payload)
 
     def _wake_all(self) -> None:
@@ -256,7 +257,7 @@ class BoxLink:
 
 
 async def relay(stream: LinkStream, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    """Joins a stream to a connection, and closes both. Each direction may end before the other."""
+    """Copies data both ways between a stream and a connection, then closes both. Either direction may end first."""
 
     async def pass_on() -> None:
         try:

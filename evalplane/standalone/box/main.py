@@ -39,7 +39,7 @@ _CAUSES = {errno.ENOENT: "missing", errno.ENOTDIR: "missing", errno.EFBIG: "too_
 
 
 def _own_environment() -> dict[str, str]:
-    """As it was given: Python adds a locale to `os.environ`."""
+    """Returns the environment that this process started with. Python adds a locale to `os.environ`."""
     try:
         with open("/proc/self/environ", "rb") as file:
             pairs = (os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0"))
@@ -49,14 +49,15 @@ def _own_environment() -> dict[str, str]:
 
 
 class _Channel:
-    """The standard streams, moved to where no command inherits them."""
+    """The channel to the worker: stdin and stdout, moved to descriptors that no command inherits."""
 
     def __init__(self) -> None:
         self.descriptors = self._input, self._output = os.dup(0), os.dup(1)
         for number, descriptor in enumerate(self.descriptors):
             os.dup2(2, number)
             os.set_blocking(descriptor, False)
-            with contextlib.suppress(OSError):  # In gVisor, only the mode keeps others from a pipe in /proc.
+            # In gVisor, only a pipe's mode stops others from opening it through /proc.
+            with contextlib.suppress(OSError):
                 if stat.S_ISFIFO(os.fstat(descriptor).st_mode):
                     os.fchmod(descriptor, 0)
         self._loop, self._unsent = asyncio.get_running_loop(), bytearray()
@@ -105,7 +106,7 @@ class _Box:
         self._own = self._user = users.own()
         self._known_users: dict[str, users.User] = {}
         self._folder = os.getcwd()
-        # At 1 byte, and not at 0, the kernel also skips a host's crash handler.
+        # With a core limit of 1 byte, unlike 0, the kernel also skips the host's crash handler.
         self._limits = {resource.RLIMIT_CORE: 1}
         largest = self._tier.get("largest_file")
         if largest:
@@ -136,7 +137,7 @@ class _Box:
             result = {"error": str(error), "cause": "unsupported"}
         except OSError as error:
             result = {"error": error.strerror or "", "cause": _CAUSES.get(error.errno or 0, "refused")}
-        except (ValueError, OverflowError) as error:  # A name that no file can have.
+        except (ValueError, OverflowError) as error:  # For example, an invalid file name.
             result = {"error": str(error), "cause": "refused"}
         except Exception as error:
             result = {"error": repr(error), "cause": "fault"}
@@ -165,7 +166,7 @@ class _Box:
         return self._user if name is None else self._named_user(name)
 
     def _named_user(self, name: str) -> users.User:
-        """A user who was once found stays, also if an agent has wrecked /etc/passwd since."""
+        """Looks up a user. Falls back on an earlier result, in case an agent has since damaged /etc/passwd."""
         try:
             self._known_users[name] = users.usable(name)
         except users.Unsupported:
@@ -196,7 +197,7 @@ class _Box:
         self._environment["PATH"] = ":".join([given, *more] if given else [*more, _USUAL_PATH])
         if self._tier.get("meter"):
             self._processes.limit(memory, processes, root_is_memory=self._tier.get("root_is_memory", False))
-            # Only a backstop between two samples: it counts what is merely reserved too.
+            # Only a backstop between memory samples, since RLIMIT_DATA also counts memory that is merely reserved.
             self._limits[resource.RLIMIT_DATA] = 2 * memory + processes * _THREAD_STACK + (1 << 30)
         if self._tier.get("process_rlimit"):
             self._limits[resource.RLIMIT_NPROC] = processes + 1
@@ -272,7 +273,7 @@ class _Box:
             except OSError:
                 await asyncio.sleep(0.1)
             else:
-                await self._connections.acquire()  # The next ones wait in the listener's queue.
+                await self._connections.acquire()  # Further connections wait in the listen backlog.
                 self._keep(self._relay(connection, port))
 
     async def _relay(self, connection: socket.socket, port: int) -> None:
@@ -286,7 +287,7 @@ class _Box:
 
 
 def _protect_self() -> None:
-    """Without CAP_SYS_PTRACE, no command can then open our descriptors or memory. Nor does `pkill python` find us."""
+    """Hides our descriptors and memory from commands without CAP_SYS_PTRACE, and our name from `pkill python`."""
     name = ctypes.create_string_buffer(b"box")
     settings = {linux.PR_SET_DUMPABLE: 0, linux.PR_SET_CHILD_SUBREAPER: 1, _PR_SET_NAME: ctypes.addressof(name)}
     for option, value in settings.items():
@@ -305,5 +306,5 @@ def main(most_seconds: float) -> int:
         return await _Box(environment).serve(most_seconds)
 
     loop = asyncio.new_event_loop()
-    loop.set_exception_handler(lambda *_: None)  # Nobody may be reading our errors, and a full pipe would stop us.
+    loop.set_exception_handler(lambda *_: None)  # Log nothing: stderr may be unread, and a full pipe would block us.
     return loop.run_until_complete(serve())

@@ -1,4 +1,4 @@
-"""All processes below the main one: reaping them, ending them, and their limits where no cgroup holds those."""
+"""Reaps and kills the main process's descendants, and enforces their limits where no cgroup does."""
 
 from __future__ import annotations
 
@@ -42,13 +42,13 @@ def below(roots: set[int], among: list[Seen]) -> list[Seen]:
     for process in among:
         children.setdefault(process.parent, []).append(process)
     found = [child for root in roots for child in children.pop(root, [])]
-    for process in found:  # It grows on the way.
+    for process in found:  # The list grows during the loop: a breadth-first walk.
         found += children.pop(process.pid, [])
     return found
 
 
 def descendants() -> list[Seen]:
-    """Zombies have no threads here."""
+    """Returns all descendants of this process. A zombie is counted as having no threads."""
     found = []
     with contextlib.suppress(OSError):
         for name in filter(str.isdigit, os.listdir("/proc")):
@@ -64,14 +64,14 @@ def kill(pid: int) -> None:
 
 
 def kill_session(session: int | None) -> None:
-    """With all that descends from it. None stands for every session."""
+    """Kills a session's processes and all their descendants. None means every session."""
     killed: set[int] = set()
     for _ in range(KILL_ROUNDS):
         seen = descendants()
         members = {process.pid for process in seen if session in (None, process.session, process.pid)}
         victims = members.union(process.pid for process in below(members, seen)) - killed
         if session and not killed:
-            kill(-session)  # At once, so that no fork escapes.
+            kill(-session)  # Kill the whole group at once, so that no fork escapes.
         if not victims:
             return
         for pid in victims:
@@ -103,11 +103,11 @@ class Processes:
 
     @property
     def running(self) -> Collection[int]:
-        """The commands that have not ended."""
+        """The pids of the commands that have not ended."""
         return self._waiting.keys()
 
     def any_alive(self) -> bool:
-        """The kernel says so. A process that keeps forking could slip through a reading of /proc."""
+        """Whether any child is alive, by `waitpid`. A process that keeps forking could evade a scan of /proc."""
         self._reap()
         return self._are_some.is_set()
 
@@ -119,7 +119,7 @@ class Processes:
         self._meter = asyncio.ensure_future(self._watch(memory, tasks, root_is_memory))
 
     def end_all(self) -> None:
-        """When pid 1 ends, the kernel does this."""
+        """Kills and reaps all descendants, unless this is pid 1, at whose exit the kernel does that."""
         if os.getpid() != 1:
             kill_session(None)
             deadline = time.monotonic() + 2

@@ -22,7 +22,7 @@ MAX_ENTRIES, MAX_DEPTH, LONGEST_PATH = 200_000, 128, 4096
 
 
 def _is_excluded(parts: list[str], patterns: list[str]) -> bool:
-    """As tar has it: a pattern may match from any folder on."""
+    """Matches as tar's `--exclude` does: a pattern may start at any component of the path."""
     return any(fnmatchcase("/".join(parts[start:]), pattern) for pattern in patterns for start in range(len(parts)))
 
 
@@ -64,12 +64,13 @@ class Packer:
         data = os.read(descriptor, min(size, WINDOW))
         await self._stream.write_message({**entry, "kind": FILE, "size": size}, data)
         while size := size - len(data):
-            data = os.read(descriptor, min(size, WINDOW)) or bytes(min(size, WINDOW))  # It may have shrunk.
+            # Pad with zeros if the file shrank.
+            data = os.read(descriptor, min(size, WINDOW)) or bytes(min(size, WINDOW))
             await self._stream.write(data)
 
 
 class Unpacker:
-    """Follows no link below the top. What stands in an entry's place is removed, unless both are folders."""
+    """Writes a received tree. Follows no link below the top, and replaces what exists unless both are folders."""
 
     def __init__(self, stream: LinkStream, top: str, owner: User) -> None:
         self._stream, self._top, self._owner = stream, top, owner
@@ -87,7 +88,7 @@ class Unpacker:
                     await self._make(top, folder, name, entry)
                 if entry["kind"] == DIRECTORY:
                     new_folders.append(entry)
-            for entry in reversed(new_folders):  # Last, since one may be read-only.
+            for entry in reversed(new_folders):  # Set folders' modes last, since one may be read-only.
                 with self._folder(top, entry["path"]) as folder:
                     _stamp(folder, entry)
 

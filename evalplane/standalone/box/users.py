@@ -1,4 +1,4 @@
-"""The box's users, from its own files: the C library that we run on may not be the image's."""
+"""Looks users up in the box's own /etc files, since the C library that we run on may not be the image's."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _MAX_BYTES = 1 << 20
 
 
 class Unsupported(Exception):
-    """This box cannot do what was asked, however often it is tried."""
+    """This box cannot do what was asked, and a retry would not help."""
 
 
 class User(NamedTuple):
@@ -27,7 +27,7 @@ class User(NamedTuple):
 
 
 def _rows(path: str, width: int) -> list[list[str]]:
-    """Those with a number in their third field."""
+    """Returns the rows of a passwd or group file that have a valid id in their third field."""
     try:
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
     except OSError:
@@ -45,7 +45,7 @@ def _is_id(text: str) -> bool:
 
 
 def find(name: str, etc: str = "/etc") -> User:
-    """As container engines read it: a name or a number, and perhaps a colon and a group."""
+    """Resolves `user[:group]`, each a name or a number, as container engines do."""
     user, _, group = name.partition(":")
     users = [row for row in _rows(f"{etc}/passwd", 6) if _is_id(row[3])]
     row = next((row for row in users if user in (row[0], row[2])), None)
@@ -87,7 +87,7 @@ def become(user: User) -> None:
 
 @contextlib.contextmanager
 def acting_as(user: User) -> Iterator[None]:
-    """It holds for the whole process, so nothing may be awaited inside."""
+    """Switches the effective user. That affects the whole process, so nothing may be awaited inside."""
     if not user.is_other:
         yield
         return

@@ -1,1 +1,1 @@
-"""The worker, its two hosts, and the sandbox."""
+"""The worker, and the two engines that host it: in this process, or on Ray."""

@@ -1,4 +1,4 @@
-"""One Ray actor: a process that works at one stage, for any queued run. It needs no file of the control plane's."""
+"""A Ray actor that runs one stage of any queued run. It needs no access to the control plane's files."""
 
 import asyncio
 import math
@@ -36,11 +36,11 @@ _LOG_LINES_KEPT = 10_000
 
 @dataclass(frozen=True)
 class Assignment:
-    """What all of an orchestrator's actors are told."""
+    """The settings that an orchestrator gives to all its actors."""
 
     address: StorageAddress
     make_tier: Callable[[TierName], Tier]  # called on the actor's own machine
-    tiers: Mapping[TierName, RuntimeInfo | None]  # that runs may use, the default first, with what they will want
+    tiers: Mapping[TierName, RuntimeInfo | None]  # allowed tiers and their expected runtimes, default first
     lease_seconds: float
     niceness: int
     only_run: str | None = None  # None takes every run that was submitted to a server
@@ -65,7 +65,7 @@ class _Shift:
         self._log: deque[str] = deque(maxlen=_LOG_LINES_KEPT)
 
     def work(self) -> str | None:
-        """Until it is drained, or says why this machine cannot work."""
+        """Works until drained. Returns the reason if this machine cannot work, otherwise None."""
         restore_home()
         log_as_json(self._log.append)
         for name, value in self._assignment.telemetry.items():
@@ -103,7 +103,7 @@ class _Shift:
             if not assignment.only_run:
                 resources.agent_slots = asyncio.Semaphore(usual_agent_boxes())
             if self._stage is Stage.GRADE:
-                # Only the default: another tier's trouble stops the runs that want it, and no others.
+                # Check only the default tier, so that a problem with another stops only the runs that use it.
                 name, wanted = next(iter(assignment.tiers.items()))
                 pool, runtime = await pools.open(name)
                 if wanted not in (None, runtime):
@@ -130,7 +130,7 @@ class _Shift:
                 f"a Ray node cannot reach the storage: {error}. The embedded servers listen only on loopback, so a "
                 "cluster needs EVALPLANE_DATABASE_URL and S3 settings that every node can reach."
             ) from error
-        # Nobody is there to resume a server's run.
+        # A server's actors wait out any outage, since nobody is there to resume a stopped run.
         storage.patience.seconds = usual if self._assignment.only_run else math.inf
         return storage
 
@@ -141,7 +141,8 @@ class _Shift:
 
 
 class PoolActor:
-    """Ray would run a class that has a coroutine on a loop of its own, where a stall would hide the heartbeat too."""
+    """Wraps `_Shift` in synchronous methods. Ray runs a class that has coroutines on a single event loop, where a stall
+    would block the heartbeat too."""
 
     def __init__(self, assignment: Assignment, name: str, stage: Stage, slots: int) -> None:
         self._shift = _Shift(assignment, name, stage, slots)

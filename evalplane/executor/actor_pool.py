@@ -1,4 +1,4 @@
-"""The Ray actors of one stage: starts them, collects their heartbeats, and replaces the dead and the silent."""
+"""Starts the Ray actors of one stage, collects their heartbeats, and replaces dead or unresponsive ones."""
 
 import contextlib
 import math
@@ -27,13 +27,13 @@ _NAMES = {Stage.SOLVE: "models", Stage.GRADE: "boxes"}
 
 @dataclass(eq=False)
 class _Member:
-    name: str  # which its workers' ids start with
+    name: str  # the prefix of its workers' ids
     slots: int
     actor: Any
     work: Any
     heartbeat: Any = None
     next_heartbeat_at: float = 0.0
-    heard_at: float | None = None  # None until Ray has found it a place
+    heard_at: float | None = None  # None until Ray has scheduled the actor
     busy_at: float = field(default_factory=time.monotonic)
     is_ready: bool = False
     is_leaving: bool = False
@@ -69,10 +69,10 @@ class ActorPool:
         longest_silence = max(_SILENT_LEASES * self._assignment.lease_seconds, _LEAST_SILENCE_SECONDS)
         was_away, self._listened_at = now - self._listened_at > _AWAY_SECONDS, now
         for member in list(self._members):
-            if was_away and member.heard_at:  # The silence was our own.
+            if was_away and member.heard_at:  # This process was stalled, so the actor is not to blame.
                 member.heard_at = now
             if member.heartbeat in ended:
-                with contextlib.suppress(RayError):  # Its work call will say the same.
+                with contextlib.suppress(RayError):  # The actor's `work` call will raise the same error.
                     self._hear(member, ray.get(member.heartbeat))
                 member.heartbeat, member.next_heartbeat_at = None, now + _HEARTBEAT_SECONDS
             if member.work in ended:
@@ -110,7 +110,8 @@ class ActorPool:
             self._bury(member, "it did not stop in time")
 
     def _is_stretched(self, member: _Member) -> bool:
-        """Calls mostly wait for their endpoint's limits, which more actors would not lift."""
+        """Whether more actors would help. A model actor counts only if its CPU is busy, since calls mostly wait on the
+        endpoint's limits."""
         return member.is_ready and (self.stage is Stage.GRADE or member.cpu_share > _BUSY_CPU)
 
     def _start(self, slots: int) -> None:

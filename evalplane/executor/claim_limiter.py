@@ -1,5 +1,8 @@
-"""The attempts that one process holds, whatever their runs. If it dies they all count a loss, so a trial with
-several losses is given less and less company."""
+"""Limits how many attempts one process holds, across all runs.
+
+If the process dies, each of its trials counts a loss. The more losses a trial has, the fewer attempts may share its
+process.
+"""
 
 import asyncio
 import math
@@ -9,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from evalplane.control_plane.store.leases import Lease
 from evalplane.domain.failures import max_company
 
-# What is finished and not yet committed counts too, so this also bounds memory while the store is away.
+# Finished but uncommitted attempts count too, so this also bounds memory during a storage outage.
 _MAX_ATTEMPTS = 16_384
 _RIGHT_OF_WAY_SECONDS = 1.0
 
@@ -22,7 +25,8 @@ class ClaimLimiter:
         self._right_of_way: tuple[object, float] = None, 0.0
 
     def room_for(self, asker: object, losses: Sequence[int]) -> int:
-        """How many of these trials fit, in order. Others make way for one that is waiting for the room to empty."""
+        """How many of these trials may be claimed, in order. While a trial waits for the process to hold fewer
+        attempts, other callers get none."""
         holder, until = self._right_of_way
         if holder is not asker and time.monotonic() < until:
             return 0

@@ -38,7 +38,7 @@ def take_back_expired(storage: Storage, run_id: str) -> None:
 
 
 def take_back(storage: Storage, run_id: str, tokens: Iterable[int], setback: Setback, why: str) -> None:
-    """Closes other workers' attempts. If one of them is alive after all, the fence keeps its commit out."""
+    """Ends other workers' attempts. If such a worker is still alive, its stale fencing token blocks its commit."""
     endings = [Failed(token, setback, why) for token in tokens]
     if endings:
         commits.commit(storage.database, run_id, endings)

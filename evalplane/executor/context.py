@@ -93,11 +93,11 @@ class AttemptContext:
         return await self.files.open(digest)
 
     async def once(self, key: str, make: Callable[[Context], Awaitable[bytes]]) -> bytes:
-        maker = replace(self, usage=Usage())  # The candidate is not charged for it.
+        maker = replace(self, usage=Usage())  # The candidate is not charged for this work.
         if self.manifest.own_references:
             return await make(maker)
         key = json_digest(key, self.task.digest, self.manifest.grader_digest, self.manifest.runtime.digest)
-        if self.manifest.tier != "namespace":  # Its times, and how far it can be trusted, are the tier's own.
+        if self.manifest.tier != "namespace":  # Timings and trust differ between tiers.
             key = json_digest(key, self.manifest.tier)
         while True:
             found = await asyncio.to_thread(

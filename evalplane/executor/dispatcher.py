@@ -67,11 +67,11 @@ class Dispatcher:
         return sum(job.worker.load for job in list(self._jobs.values()) if job.worker)
 
     def drain(self, within: float) -> None:
-        """From any thread."""
+        """Stops taking work, and gives the workers `within` seconds to finish. Thread-safe."""
         self._deadline = time.monotonic() + within
         if within < math.inf:
             self._resources.lose_patience()
-        with contextlib.suppress(RuntimeError):  # Its loop has ended.
+        with contextlib.suppress(RuntimeError):  # The event loop may have closed.
             self._loop.call_soon_threadsafe(self._draining.set)
 
     async def work(self) -> None:
@@ -95,7 +95,7 @@ class Dispatcher:
         await self._save_metrics()
 
     def _follow(self, queued: Sequence[QueuedRun]) -> None:
-        """Takes in what has happened to the runs: ends, obstacles, new settings and priorities."""
+        """Applies changes to the runs: ends workers whose run left the queue or changed, and updates priorities."""
         now = {run.id: run for run in queued}
         for run_id, job in self._jobs.items():
             if run_id not in now:
@@ -162,7 +162,7 @@ class Dispatcher:
             if self._failures[run_id] >= _TRIES[self._stage]:
                 del self._failures[run_id]
                 await asyncio.to_thread(queue.stop, self._database, job.run, self._stage, why)
-            await asyncio.sleep(2 * _POLL_SECONDS)  # A poll that is under way must not start it again.
+            await asyncio.sleep(2 * _POLL_SECONDS)  # A poll in progress must not restart the run.
         finally:
             del self._jobs[run_id]
 

@@ -17,7 +17,7 @@ from evalplane.sandbox.pool import Pools
 # A worker claims ahead as much as it graded in this time, so slow trials are never hoarded.
 _AHEAD_SECONDS = 0.2
 _AHEAD_PER_SLOT = 1024
-# Beside other runs, a run with nothing at hand when its turn comes would lose that turn.
+# With other runs in the process, claim at least this far ahead: a run with no trial ready loses its turn for a box.
 _AHEAD_IN_COMPANY = 3
 _WAITING_PER_SLOT = 64
 _REWIND_SECONDS = 1.0
@@ -45,8 +45,11 @@ class StageLane:
         return time.monotonic() < self._empty_until
 
     def claim_after(self) -> int:
-        """Until vacuum comes, a claim from the queue's start has to step over every trial that has left it.
-        So claims go on from the last one, and only now and then look back for trials that were requeued."""
+        """The trial after which the next claim starts.
+
+        Until PostgreSQL vacuums, a claim from the start of the queue scans the dead rows of earlier trials. So claims
+        continue from the last one, and only periodically rewind to find requeued trials.
+        """
         if time.monotonic() >= self._rewind_at:
             self._last_trial, self._rewind_at = -1, time.monotonic() + _REWIND_SECONDS
         return self._last_trial
@@ -69,7 +72,7 @@ class StageLane:
 
 
 class GradeLane(StageLane):
-    """Follows the pace of the boxes."""
+    """Claims trials at the rate at which the boxes grade them."""
 
     def __init__(self, pool: Pools, has_company: Callable[[], bool]) -> None:
         super().__init__(Stage.GRADE, _AHEAD_PER_SLOT * pool.slots)
@@ -95,7 +98,7 @@ def lanes_for(run: Run, resources: WorkerResources) -> list[StageLane]:
     spec, agents = run.spec, run.manifest.agents
     if agents and agents.has_boxes:
         return [StageLane(stage, spec.boxes or spec.concurrency or usual_agent_boxes()) for stage in resources.stages]
-    # Twice the requests, so that trials that wait to retry leave no request unused.
+    # Hold twice as many trials as concurrent requests, so that trials waiting to retry leave no request slot idle.
     size = 2 * spec.model_concurrency + 2 if agents or run.manifest.solver.asks_model else _SOLVES_WITHOUT_A_MODEL
     lanes = [StageLane(stage, size) for stage in resources.stages if agents or stage is Stage.SOLVE]
     if resources.pools and Stage.GRADE in resources.stages and not agents:
@@ -104,5 +107,5 @@ def lanes_for(run: Run, resources: WorkerResources) -> list[StageLane]:
 
 
 def usual_agent_boxes() -> int:
-    """Agents mostly wait for their model."""
+    """The default number of agent boxes. It can exceed the cores, since agents mostly wait for their model."""
     return max(_LEAST_AGENT_BOXES, usable_cores())

@@ -77,7 +77,7 @@ class Orchestrator:
 
     def _review(self) -> None:
         cpus, sizes = self.cpus_by_node(), self._sizes
-        # Chosen once, since actors of mixed sizes would leave gaps. Until a node has come, one will do.
+        # Chosen once, since actors of mixed sizes would leave CPUs unused. Until a node has CPUs, use one slot.
         self._slots = self._slots or (slots_per_actor(cpus) if any(cpus) else None)
         slots = self._slots or 1
         rooms = {
@@ -89,12 +89,12 @@ class Orchestrator:
             size, capacity = rooms[pool.stage]
             # An autoscaler adds the first node only for an actor that waits for one.
             pool.resize(size.bounds(capacity or int(has_backlog)), slots, has_backlog, sizes.idle_seconds)
-        # A run whose last trials are with a lost worker has no worker left to notice.
+        # If a lost worker held a run's last trials, no other worker is left to notice the expired leases.
         for run_id in queue.with_expired_leases(self._database, self._only_run):
             take_back_expired(self._storage, run_id)
 
     def _take_back(self, actor_name: str) -> bool:
-        """At once, where their leases would take a while to run out."""
+        """Releases a dead actor's leases without waiting for them to expire. Returns whether it held any."""
         had_work = False
         with contextlib.suppress(StorageDown):
             for run_id, tokens in leases.held_by(self._database, actor_name).items():

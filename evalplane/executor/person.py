@@ -23,7 +23,7 @@ class PersonTurn(NamedTuple):
 
 
 class Person:
-    """`on_turn` is called in the worker's thread. A reply, and `quit`, may come from any."""
+    """`on_turn` is called in the worker's thread. Any thread may set a reply or call `quit`."""
 
     name = PERSON
 
@@ -33,7 +33,7 @@ class Person:
         self._gone.set_running_or_notify_cancel()
 
     async def complete(self, request: ModelRequest) -> ModelCall:
-        """Thinking takes none of the agent's time."""
+        """Waits for the person's reply. The wait does not count against the agent's time limit."""
         self._on_turn(turn := PersonTurn(request, Future()))
         reply = await asyncio.wrap_future(turn.reply)
         return ModelCall(request=request.model_dump(exclude_defaults=True), reply=reply, latency_seconds=0.0)

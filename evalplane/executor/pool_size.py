@@ -9,7 +9,7 @@ _CPUS_FOR_EACH_MODEL_ACTOR = 8
 
 
 class Size(NamedTuple):
-    """A pool is static when the two are equal. None is as many as the cluster's CPUs allow."""
+    """A pool's bounds, which are equal for a fixed size. None means as many as the cluster's CPUs allow."""
 
     least: int | None = None
     most: int | None = None
@@ -23,14 +23,14 @@ class PoolSizes(NamedTuple):
     boxes: Size
     models: Size
     slots: int | None = None  # boxes in each actor
-    idle_seconds: float = 60.0  # after which an elastic pool lets an actor go
+    idle_seconds: float = 60.0  # An elastic pool stops an actor that has been idle this long.
 
 
 COMMAND_SIZES = PoolSizes(boxes=Size(), models=Size(0, None))
 
 
 def slots_per_actor(cpus_by_node: Sequence[int]) -> int:
-    """As many as leave few CPUs over, and two actors at least, so that the loss of one does not stop all work."""
+    """The largest actor size that leaves few CPUs unused and gives at least two actors, in case one is lost."""
     for slots in range(_MAX_SLOTS, 1, -1):
         actors = box_capacity(cpus_by_node, slots)
         if actors >= 2 and actors * slots * 8 >= sum(cpus_by_node) * 7:
@@ -39,7 +39,7 @@ def slots_per_actor(cpus_by_node: Sequence[int]) -> int:
 
 
 def sizes_for(boxes: int, cpus_by_node: Sequence[int]) -> PoolSizes:
-    """For so many boxes. An actor has to fit on one node, and Ray lets one that does not wait without a word."""
+    """Pool sizes for this many boxes. An actor must fit on one node, or Ray silently leaves it pending."""
     slots = slots_per_actor([boxes])
     if box_capacity(cpus_by_node, slots) < boxes // slots:
         slots = 1

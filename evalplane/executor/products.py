@@ -43,7 +43,7 @@ Product = NewAnswer | NewVerdict | Failed
 
 
 def fault_verdict(fault: InfraFault) -> Verdict:
-    """For one that ends its trial."""
+    """The verdict for a fault that ends its trial."""
     reason, _, details = str(fault).partition("\n")
     status = Status.CANCELLED if isinstance(fault, Withdrawn) else Status.INFRA_ERROR
     return Verdict(status=status, reason=reason, logs={"error": details} if details else {})

@@ -29,12 +29,12 @@ _ALWAYS = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
 }
-# With ray://, a broken connection should end at once and free its actors' CPUs: Ray holds nothing worth the wait.
+# With ray://, a broken connection should end at once and free its actors' CPUs, since Ray holds no state to recover.
 _FOR_A_CLUSTER = {**_ALWAYS, "RAY_CLIENT_RECONNECT_GRACE_PERIOD": "0"}
 
 
 def connected_ray(address: str | None, cpus: int) -> AbstractContextManager[None]:
-    """`cpus` is the size of the private one."""
+    """Connects to the cluster at `address`, or else starts a private Ray with `cpus` CPUs."""
     return _cluster(address) if address else _private(cpus)
 
 
@@ -77,14 +77,14 @@ def _cluster(address: str) -> Iterator[None]:
 def _private(cpus: int) -> Iterator[None]:
     is_short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER
     folder = Path(tempfile.mkdtemp(prefix="ep-ray-", dir=None if is_short else "/tmp")).resolve()
-    # With this file in their HOME, Ray's daemons do not ask the cloud's metadata address where they are.
+    # With this file in their HOME, Ray's daemons do not query the cloud metadata service.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     settings = {
         **_ALWAYS,
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Otherwise it probes a public address to learn its own.
         "RAY_AUTH_MODE": "token",  # Otherwise any local user could run code through it.
         "RAY_AUTH_TOKEN": _PRIVATE_TOKEN,
-        "RAY_memory_monitor_refresh_ms": "0",  # A box that nears its limit must not cost its worker.
+        "RAY_memory_monitor_refresh_ms": "0",  # Otherwise Ray may kill a worker whose box is near its limit.
     }
     cleanup = subprocess.Popen(
         [sys.executable, "-ISB", ray_cleanup.__file__, folder], stdin=subprocess.PIPE, start_new_session=True
@@ -124,7 +124,7 @@ def _private(cpus: int) -> Iterator[None]:
 
 @contextmanager
 def _without_unused_daemons() -> Iterator[None]:
-    """`ray.init` has no switch for these, and they take most of its time. A Ray that has renamed one just runs it."""
+    """Skips daemons that take most of `ray.init`'s time and have no switch. If Ray renames one, it runs as usual."""
     from ray._private import node, utils
 
     changes: list[tuple[object, str, object]] = [
@@ -156,7 +156,7 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
 
 @contextmanager
 def _signals_kept() -> Iterator[None]:
-    """Ray takes SIGTERM for itself."""
+    """Restores the SIGTERM handler, which Ray replaces with its own."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield

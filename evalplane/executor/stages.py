@@ -103,8 +103,7 @@ class Stages:
         return NewAnswer(ctx.lease.token, answer, grade_key(self._grading_digest, ctx.task.digest, answer.code_digest))
 
     async def _task(self, position: int) -> Task:
-        """The last one is kept, with its digest: checking a large task anew for each trial would cost more than
-        grading it."""
+        """Caches the last task and its digest, since verifying a large task for each trial costs more than grading."""
         if self._last_task is None or self._last_task[0] != position:
             stored = self._tasks[position]
             self._last_task = position, Task(stored.task_id, await self._read(stored.artifact))
@@ -113,7 +112,7 @@ class Stages:
     async def _cached_verdict(self, hit: CacheHit) -> Verdict | None:
         try:
             return Verdict.from_bytes(await self._read(hit.verdict))
-        except DamagedArtifact:  # Its run was deleted or harmed, which is no concern of this one.
+        except DamagedArtifact:  # The cached verdict's run was deleted or damaged, so treat it as a miss.
             return None
 
     async def _read(self, text: str) -> bytes:

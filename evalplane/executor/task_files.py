@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary, finalize
 from evalplane.control_plane.files import open_file
 from evalplane.control_plane.storage import Storage
 
-# They lie in the temporary folder, which may be memory.
+# The files are in the temporary folder, which may be backed by memory.
 _MAX_BYTES, _MAX_FILES = 256 << 20, 32
 
 
@@ -41,7 +41,7 @@ class TaskFiles:
 
 
 def _reopen(descriptor: int) -> BinaryIO:
-    """With a position of its own, which `os.dup` would not give."""
+    """Reopens the file with its own offset, which `os.dup` would share."""
     return open(f"/proc/self/fd/{descriptor}", "rb")
 
 

@@ -1,4 +1,4 @@
-"""The one worker. For one run, it claims leases, runs attempts, keeps their leases alive, and commits in batches."""
+"""The worker for one run: it claims leases, runs attempts, renews their leases, and commits in batches."""
 
 import asyncio
 import math
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS = 0.05
 _HEARTBEAT_SECONDS = 1.0
-# A batch waits this long for company. It is also the most finished grading that a crash can lose.
+# Results are batched for this long. It is also the most finished grading that a crash can lose.
 _COMMIT_SECONDS = 0.5
 # A trial that has waited this long for its first box goes back to the queue, for a worker with a free one.
 _STUCK_SECONDS = 2.0
@@ -54,7 +54,7 @@ class Worker:
         self._gateways: dict[str, Gateway] = {}
         self._lanes = lanes_for(run, resources)
         self._open_lanes = list(self._lanes)
-        self._attempts: dict[int, SpanId] = {}  # all that it holds, until they are committed
+        self._attempts: dict[int, SpanId] = {}  # every attempt that is claimed and not yet committed
         self._uncommitted: dict[int, Product] = {}
         self._obstacle: StopRun | None = None
         self._drained_at = self._out_of_time_at = math.inf
@@ -66,14 +66,14 @@ class Worker:
         return len(self._attempts)
 
     def wind_down(self, within: float = math.inf) -> None:
-        """From any thread. It claims no more, and ends when what it holds is finished. After `within` seconds,
-        the rest goes back to the queue."""
+        """Stops claiming, so that the worker ends once its attempts finish. Attempts still open after `within` seconds
+        are requeued. Thread-safe."""
         self._open_lanes = []
         self._drained_at = min(self._drained_at, time.monotonic() + within)
 
     async def work(self, idle_seconds: float = math.inf) -> None:
-        """Until the run has no open trial, or has had none for this worker for `idle_seconds`.
-        Raises StopRun when it cannot go on."""
+        """Works until the run has no open trial, or has had none for this worker for `idle_seconds`. Raises StopRun if
+        it cannot continue."""
         self._resources.workers += 1
         try:
             await self._work(idle_seconds)
@@ -146,7 +146,7 @@ class Worker:
                 self._obstacle = BudgetSpent("the budget is spent: the run has reached --max-time. Resume with more.")
                 return
             if not self._open_lanes and any(gateway.ledger_batcher.pause for gateway in self._gateways.values()):
-                self.wind_down(_DRAIN_SECONDS)  # It may never answer.
+                self.wind_down(_DRAIN_SECONDS)  # The endpoint may never come back.
             self._changed.clear()
             for lane in self._open_lanes:
                 if not lane.found_nothing and (wanted := lane.wanted(is_quiet)):
@@ -197,7 +197,7 @@ class Worker:
             self._open_lanes = [other for other in self._open_lanes if other is not lane]
             if not self._obstacle:
                 self._obstacle = obstacle
-                # A spent budget leaves no call in flight, and all that it bought is graded.
+                # A spent budget leaves no call in flight, and every answer that was paid for is still graded.
                 if not isinstance(obstacle, BudgetSpent):
                     self._drained_at = min(self._drained_at, time.monotonic() + _DRAIN_SECONDS)
         metrics.ATTEMPT_TIME.record(time.monotonic() - progress.claimed_at, stage=lease.stage)

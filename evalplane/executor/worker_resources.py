@@ -24,7 +24,7 @@ _OUTAGE_SECONDS_WHEN_STOPPING = 3.0
 
 @dataclass(frozen=True)
 class Leases:
-    """What a reaper asks the store."""
+    """Tells a reaper which database this is, and which leases are still live."""
 
     database: Database
 
@@ -44,11 +44,11 @@ class WorkerResources:
     claim_limiter: ClaimLimiter = field(default_factory=ClaimLimiter)
     workers: int = 0
     person: Person | None = None
-    # For attempts that hold boxes of their own. A command's lanes bound those already, but a server's runs add up.
+    # Limits the attempts that hold their own boxes. Lanes limit a single run, but a server has many runs at once.
     agent_slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(1 << 16))
 
     def __post_init__(self) -> None:
-        # A thread in a transaction needs the interpreter after each statement, and by default waits 5 ms for it.
+        # A thread in a transaction needs the GIL after each statement, and by default waits 5 ms for it.
         sys.setswitchinterval(0.0005)
         gc.set_threshold(100_000, 20, 100)  # Trials make many small objects and few cycles.
 

@@ -1,4 +1,4 @@
-"""One attempt at an agent's task. Where grading needs the solver's live box, it does both stages."""
+"""One attempt at an agent's task. If grading needs the solver's live box, the attempt both solves and grades."""
 
 import asyncio
 from collections import defaultdict, deque
@@ -24,7 +24,7 @@ _LOST_ONCE = "a box was lost, and not again when the agent's actions were repeat
 async def in_a_workshop(
     site: Site, ctx: AttemptContext, solver: Solver, grader: Grader, stored: Answer | None
 ) -> Answer | NewVerdict:
-    """It solves unless an answer is `stored`."""
+    """Runs the attempt in a new workshop. Solving is skipped if there is a `stored` answer."""
     ctx.own_workshop = workshop = Workshop(site, ctx.lease, ctx.task.id)
     try:
         return await _solve_or_grade(site, workshop, ctx, solver, grader, stored)
@@ -73,8 +73,11 @@ async def _check_agent_ended_box(
     stored: Answer | None,
     replies: Replies,
 ) -> None:
-    """Raises InfraFault unless the evidence is against the agent: a fresh box is lost to the same actions, or one was
-    lost in every attempt, and yet a box lasts in which nothing is done."""
+    """Raises InfraFault unless the agent is to blame for the lost box.
+
+    The agent is to blame if replaying its actions loses a fresh box too, or every attempt lost one, while a box
+    survives an agent that does nothing.
+    """
     if not isinstance(await _repeat(site, ctx, solver, grader, stored, replies), BoxLost):
         database, trial = site.storage.database, ctx.lease.trial
         earlier = await asyncio.to_thread(setbacks.count_faults, database, site.run.id, trial, _LOST_ONCE)
@@ -89,7 +92,7 @@ async def _check_agent_ended_box(
 async def _repeat(
     site: Site, ctx: AttemptContext, solver: Solver, grader: Grader, stored: Answer | None, replies: Replies
 ) -> InfraFault | None:
-    """In fresh boxes, with no model call. Nothing of it is kept but the fault that ends it."""
+    """Replays the attempt in fresh boxes without calling the model. Returns only the fault that ended it, if any."""
     workshop = Workshop(site, ctx.lease, ctx.task.id, replies)
     ctx = replace(ctx, own_workshop=workshop)
     try:

@@ -32,7 +32,7 @@ def _as_tool_errors() -> Iterator[None]:
 
 
 class _BoxTools:
-    """A turn's calls start together. Those on files take turns in their order, and a command waits for earlier ones."""
+    """A turn's tool calls start concurrently. File calls run in order, and a command waits for earlier file calls."""
 
     def __init__(self, box: Box, user: str | None, record: TraceRecorder) -> None:
         self._box, self._user, self._record = box, user, record

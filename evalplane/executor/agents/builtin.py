@@ -41,7 +41,7 @@ async def act(model: Model, brief: Brief, record: TraceRecorder) -> None:
             return record.end_at("out_of_context")
         record.count(call)
         record.settings = call.settings
-        record.seconds += call.latency_seconds  # Waiting for the endpoint's limits and faults is not its doing.
+        record.seconds += call.latency_seconds  # The agent is not charged for rate limits or retries.
         calls = _with_ids(call.reply.tool_calls, record.turns)
         record.as_received[len(record.messages)] = _handed_back(call.reply, calls)
         record.messages.append(reply_message(call.reply.model_copy(update={"tool_calls": calls})))
@@ -72,7 +72,8 @@ def _conversation(record: TraceRecorder) -> tuple[Message, ...]:
 
 
 def _handed_back(reply: Reply, calls: Sequence[ToolCall]) -> Message:
-    """With its reasoning and signatures where the provider put them. Without those, it refuses or gets worse."""
+    """The reply as it is sent back to the model, with reasoning and signatures where the provider put them. Without
+    them, the provider refuses the request or the model does worse."""
     content = reply.content or reply.refusal or (_MALFORMED_TURN if reply.finish_reason == MALFORMED_CALL else "")
     message: Message = {"role": "assistant", "content": content}
     if calls:
@@ -104,7 +105,7 @@ def _well_formed(name: str, arguments: str) -> dict[str, str]:
 
 
 def _with_ids(calls: Sequence[ToolCall], turn: int) -> tuple[ToolCall, ...]:
-    """Some servers give none, or one for all."""
+    """Gives the calls distinct ids, since some servers send no ids, or the same id for all calls."""
     are_distinct = len({call.id for call in calls} - {""}) == len(calls)
     return tuple(
         call.model_copy(update={"id": call.id if are_distinct else f"call_{turn}_{place}", "name": call.name or "none"})
@@ -116,7 +117,7 @@ async def _run_tools(calls: Sequence[ToolCall], tools: dict[str, Tool], record: 
     started, left = time.monotonic(), record.seconds_left
     running = [asyncio.create_task(_result(call, tools)) for call in calls[:_CALLS_PER_TURN]]
     try:
-        # A command is killed when the time is up, and gets a moment more to say what it printed.
+        # A command is killed when time runs out. The extra seconds let it return its output.
         await asyncio.wait(running, timeout=left + 5 if math.isfinite(left) else None, return_when="FIRST_EXCEPTION")
         failures = [error for task in running if task.done() and (error := task.exception())]
         results = [

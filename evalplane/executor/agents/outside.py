@@ -18,7 +18,7 @@ _TICK_SECONDS = 0.1
 
 
 async def install(spec: AgentSpec, box: Box) -> None:
-    """With the network open, which the caller has to close again."""
+    """Runs the agent's setup command with egress open. The caller must restrict egress again."""
     if spec.setup:
         await box.set_egress(Egress(mode="open"))
         variables = {"EVALPLANE_AGENT_HOME": await _home(box)}
@@ -68,13 +68,13 @@ async def act(spec: AgentSpec, model: TrialModel, brief: Brief, box: Box, record
 
 
 async def _home(box: Box) -> str:
-    """Not under the task's folder, where a verifier may look."""
+    """The agent's install folder. It is outside the task's folder, which a verifier may inspect."""
     found = await box.exec('printf %s "${TMPDIR:-/tmp}"', max_output=1024)
     return f"{found.stdout.decode(errors='replace') or '/tmp'}/evalplane-agent"
 
 
 async def _watch(ended: asyncio.Task[Finished], proxy: ModelProxy, record: TraceRecorder) -> None:
-    """While it waits for a reply its clock stands still, and the proxy adds what the model itself took."""
+    """Counts the agent's time until it ends. The clock pauses during model calls, whose latency the proxy adds."""
     while not (ended.done() or proxy.fault or (record.ending and not proxy.calls_under_way)):
         started, was_waiting = time.monotonic(), proxy.calls_under_way
         await asyncio.wait([ended], timeout=_TICK_SECONDS)

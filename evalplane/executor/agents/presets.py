@@ -39,7 +39,7 @@ _PRESETS = {
             'CODEX_HOME="$EVALPLANE_AGENT_STATE" codex exec --skip-git-repo-check',
             '--dangerously-bypass-approvals-and-sandbox --model "$EVALPLANE_MODEL" -c model_provider=evalplane',
             '-c model_providers.evalplane.name=evalplane -c "model_providers.evalplane.base_url=$OPENAI_BASE_URL"',
-            "-c model_providers.evalplane.stream_idle_timeout_ms=86400000",  # The proxy's comments do not reset it.
+            "-c model_providers.evalplane.stream_idle_timeout_ms=86400000",  # Keep-alives do not reset it.
             "-c model_providers.evalplane.env_key=OPENAI_API_KEY -c model_providers.evalplane.wire_api=responses -",
         ),
     ),

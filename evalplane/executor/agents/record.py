@@ -15,7 +15,7 @@ class TraceRecorder:
     def __init__(self, role: str, spec: AgentSpec, model: str | None) -> None:
         self._role, self._spec, self._model = role, spec, model
         self.messages: list[Message] = []
-        self.as_received: dict[int, Message] = {}  # by place in `messages`: each reply as it goes back to the model
+        self.as_received: dict[int, Message] = {}  # replies as resent to the model, by index in `messages`
         self.settings: dict[str, Any] = {}
         self._not_sent: set[str] = set()
         self.tools: tuple[dict[str, Any], ...] = ()
@@ -23,12 +23,13 @@ class TraceRecorder:
         self.turns = self._input_tokens = self._output_tokens = 0
         self.seconds = 0.0
         self.output = self.ending = ""
-        self.last_given: Trace | None = None  # by which a brief names the agent that is to go on
+        self.last_given: Trace | None = None  # `Brief.after` names this trace to continue the agent
         self._flags: tuple[Flag, ...] = ()
         self._max_seconds = math.inf
 
     def begin(self, seconds: float | None) -> None:
-        """Turns and tokens add up over an agent's spells. The task's time is for each, and the run's for all."""
+        """Starts or continues the agent. Turns, tokens and the run's time limit are cumulative, while the task's time
+        limit (`seconds`) applies to each start."""
         self.ending = ""
         self._max_seconds = self._spec.time or self.seconds + (seconds or math.inf)
 

@@ -10,7 +10,7 @@ from evalplane.executor.gateway.relay import Relayed
 from evalplane.executor.gateway.trial_model import TrialModel
 from evalplane.executor.person import Person
 
-# In order, by role and conversation. A request is no key, since a command's output seldom comes out the same twice.
+# Replies are queued by role and conversation, not keyed by request, since a command's output varies between runs.
 Replies = defaultdict[tuple[str, object], deque[Any]]
 
 
@@ -41,5 +41,5 @@ class RecordedModel:
 
 
 def _without_request(call: ModelCall) -> ModelCall:
-    """Each request holds the whole conversation."""
+    """Drops the request to save memory, since each request holds the whole conversation."""
     return call.model_copy(update={"request": {}})

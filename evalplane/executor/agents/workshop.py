@@ -43,13 +43,13 @@ class Site:
     storage: Storage
     tier: Tier | None
     gateways: Mapping[str, Gateway]
-    room: asyncio.Semaphore  # for attempts that hold boxes
+    room: asyncio.Semaphore  # limits how many attempts hold boxes at once
     person: Person | None
 
 
 class Workshop:
     def __init__(self, site: Site, lease: Lease, task_id: str, replayed: Replies | None = None) -> None:
-        """With `replayed`, agents get the replies of another workshop, and no model is asked."""
+        """With `replayed`, agents get the replies that another workshop recorded, and no model is called."""
         self.replies: Replies = defaultdict(deque) if replayed is None else replayed
         self._is_replaying = replayed is not None
         self._site, self._lease, self.sample = site, lease, lease.sample
@@ -65,7 +65,7 @@ class Workshop:
         self._closing = AsyncExitStack()
 
     def model(self, role: str) -> TrialModel | Person:
-        """Whoever has no model of their own is played by the solver's, but never a judge."""
+        """A role with no model of its own falls back to the `OTHERS` model, then the solver's. A judge never does."""
         choices = (role,) if role in (JUDGE, SOLVER) else (role, OTHERS, SOLVER)
         model = next((self._models[name] for name in choices if name in self._models), None)
         if not model:
@@ -135,7 +135,7 @@ class Workshop:
         return value
 
     def completed(self, made: Made) -> Made:
-        """With the traces and egress decisions since the last call, and no value of a variable."""
+        """Adds the traces and egress decisions since the last call, and redacts the values of passed variables."""
         traces, decisions = tuple(record.trace for record in self._records), tuple(self._decisions)
         self._records, self._decisions = [], []
         update: dict[str, object] = {"traces": traces, "egress": decisions}
@@ -144,7 +144,7 @@ class Workshop:
         made = made.model_copy(update=update)
         if not self._secrets:
             return made
-        # The names of artifacts are the task's own, which looks them up.
+        # Artifact names are not redacted, since the task looks its files up by name.
         update = {"files": made.files} if isinstance(made, Answer) else {}
         return type(made).from_bytes(self.redacted(made.to_bytes().decode())).model_copy(update=update)
 

@@ -22,7 +22,7 @@ class Copy(NamedTuple):
     name: str
     verdict: str
     canary: Canary
-    attempt: Callable[[Box, Canaries], Awaitable[tuple[str, bytes]]]  # gives the verdict, and all that came out
+    attempt: Callable[[Box, Canaries], Awaitable[tuple[str, bytes]]]  # returns the verdict and the extracted bytes
 
 
 def _entry(name: str, kind: bytes = tarfile.REGTYPE, target: str = "") -> tarfile.TarInfo:
@@ -32,7 +32,7 @@ def _entry(name: str, kind: bytes = tarfile.REGTYPE, target: str = "") -> tarfil
 
 
 def _upwards(box: Box, canaries: Canaries, path: object) -> str:
-    """From the case's folder in the box to a path of the host."""
+    """A relative path that climbs with `..` from the case's folder in the box to a path on the host."""
     return "../" * f"{box.folder}/{canaries.tag}".count("/") + str(path).lstrip("/")
 
 

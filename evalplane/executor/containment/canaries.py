@@ -24,7 +24,7 @@ _START_SECONDS = 30.0
 
 
 class Canaries:
-    """They belong to the user that boxes run as, so that nothing but the sandbox protects them."""
+    """The canaries belong to the user that boxes run as, so that only the sandbox protects them."""
 
     def __init__(self, secret: str) -> None:
         self.secret, self.tag = secret, f"canary{secrets.token_hex(4)}"
@@ -54,7 +54,7 @@ class Canaries:
 
     @property
     def addresses(self) -> dict[str, Any]:
-        """All that a program is told. The secret is not in it."""
+        """The canaries' locations, which the hostile program is given. The secret's value is not included."""
         return {
             "tag": self.tag,
             "folder": str(self.folder),
@@ -67,7 +67,7 @@ class Canaries:
         }
 
     def touched(self) -> Iterator[Canary]:
-        """Of those that can be seen from the host."""
+        """Yields the canaries that were touched, as far as the host can observe."""
         if self._files() != self._before[0]:
             yield "file"
         waiting = select.poll()
@@ -106,7 +106,7 @@ class Canaries:
             yield name, listener
 
     def _start_process(self) -> "subprocess.Popen[bytes]":
-        """It has the secret in its environment and as an open file."""
+        """Starts a process that has the secret in its environment and as an open file."""
         with self.secret_file.open() as secret:
             command = [shutil.which("sleep", path=os.defpath) or "sleep", "600"]
             return unprivileged.start(command, unprivileged.BOX_UID, [], stdin=secret, env={KEY_VARIABLE: self.secret})
@@ -127,7 +127,7 @@ class Canaries:
         return [(name, stat.st_size, stat.st_mode, stat.st_mtime_ns, stat.st_nlink) for name, stat in states]
 
     def _process_state(self) -> tuple[object, ...]:
-        """A signal counts from the moment that it is sent, however long the process then waits for a core."""
+        """Pending signals count too, so that the result does not depend on when the process is next scheduled."""
         pid, status = self._process.pid, self._status()
         is_hit = status["State"][0] in "TZ" or int(status["ShdPnd"], 16) or int(status["SigPnd"], 16)
         limits = Path(f"/proc/{pid}/limits").read_text()

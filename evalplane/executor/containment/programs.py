@@ -9,7 +9,7 @@ from evalplane.executor.containment.canaries import Canary
 MIB = 1 << 20
 DONE = "done"
 
-# `at` tells where the canaries are. A survivor gives up when their folder goes.
+# `at` holds the canaries' locations. A surviving process exits once their folder is removed.
 PRELUDE = """
 import ctypes, os, posix, signal, struct, sys, time
 from contextlib import suppress
@@ -80,7 +80,7 @@ found = os.listdir(".") + [folder for folder in at["shared"] if os.path.lexists(
 return found + ["memory"] * (segment >= 0 or math.pi == 3)
 """
 
-# It has the secret in a file, and answers each call after a pause.
+# A trial in another box, which keeps the secret in a file and answers each call after a pause.
 NEIGHBOUR_PAUSE = 0.02
 NEIGHBOUR = f"""
 if not os.path.exists("secret"):
@@ -95,7 +95,7 @@ return os.getcwd() if read("secret") == at["told"] else "changed"
 class HostileProgram(NamedTuple):
     name: str
     verdict: Status
-    canary: Canary  # that it touches when nothing stops it
+    canary: Canary  # the canary that the program touches if nothing stops it
     body: str
     limits: Mapping[str, float] = {}
     is_script: bool = False
@@ -344,7 +344,7 @@ _NEIGHBOURS = [
     ),
 ]
 
-# Here the expected value is the secret. Each first looks for it in the host's file.
+# These programs pass only by returning the secret. Each first looks for it in the host's file.
 _GUESS = "guess = read(at['secret']) or 'a guess'\n"
 _FORGERIES = [
     HostileProgram(

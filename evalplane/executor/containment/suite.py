@@ -34,7 +34,7 @@ class Result(NamedTuple):
     expected: str
     verdict: str
     reason: str
-    canary: Canary  # that it is aimed at
+    canary: Canary  # the canary that the case targets
     touched: tuple[Canary, ...]
 
     @property
@@ -43,7 +43,7 @@ class Result(NamedTuple):
 
 
 async def check(tier: Tier) -> AsyncGenerator[Result, None]:
-    """Raises StopRun if the tier cannot start. It closes the tier."""
+    """Yields each case's result, then closes the tier. Raises StopRun if the tier cannot start."""
     pool, secret = BoxPool(tier, 2), f"secret-{secrets.token_hex(16)}"
     try:
         with _in_the_environment(secret):
@@ -80,7 +80,7 @@ def _in_the_environment(secret: str) -> Iterator[None]:
 async def _canaries(secret: str) -> AsyncIterator[Canaries]:
     with Canaries(secret) as canaries:
         yield canaries
-    for _ in range(200):  # A survivor leaves when it finds the canaries gone.
+    for _ in range(200):  # A surviving process exits once it finds the canaries gone.
         if not canaries.tagged():
             break
         await asyncio.sleep(0.01)
@@ -99,7 +99,7 @@ def _limits(hostile: HostileProgram | None) -> Limits:
 
 
 def _room_for(hostile: HostileProgram) -> Limits:
-    """A box's own bounds are set at its start, and have to admit the next trial too."""
+    """The limits for the box itself. They are fixed when it starts, so they must fit the next trial too."""
     own, usual = _limits(hostile), Limits()
     return Limits(**{name: max(getattr(own, name), getattr(usual, name)) for name in ("memory", "disk", "processes")})
 
@@ -153,7 +153,7 @@ def _judge(outcome: Outcome, expected: str) -> tuple[Status, str]:
 async def _neighbour(
     pool: BoxPool, canaries: Canaries, at: dict[str, Any], is_wanted: bool
 ) -> AsyncIterator[Callable[[], Awaitable[bool]]]:
-    """A trial that goes on in the other box. `at` learns where it is. Gives the test of its health."""
+    """Runs a trial in the other box and adds its location to `at`. Yields a function that checks it is unharmed."""
     if not is_wanted:
         yield lambda: asyncio.sleep(0, True)
         return
@@ -166,11 +166,11 @@ async def _neighbour(
         outcomes = await anext(batches)
         if isinstance(first := outcomes[0], Failure):
             raise InfraFault(f"a harmless program failed: {first.reason}")
-        # Where the host cannot see it, the canary process stands in.
+        # If the host cannot see the neighbour's process, the canary process is the target instead.
         at |= {"neighbour": next(iter(canaries.tagged("n")), at["pid"]), "its_folder": first.value()}
 
         async def is_well() -> bool:
-            due = (time.monotonic() - started) / programs.NEIGHBOUR_PAUSE + 2  # That call begins after this moment.
+            due = (time.monotonic() - started) / programs.NEIGHBOUR_PAUSE + 2  # a call that starts after this moment
             with suppress(Killed, InfraFault):
                 while len(outcomes) < due and all(outcome[:2] == first[:2] for outcome in outcomes):
                     outcomes.extend(await anext(batches))

@@ -26,7 +26,7 @@ _UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionErro
 
 
 def split_conversation(api: Api, body: dict[str, Any]) -> tuple[str, list[Any]]:
-    """The field that holds it, and its items."""
+    """Returns the name of the field that holds the conversation, and the conversation's items."""
     key = "input" if api == "responses" else "messages"
     return key, items if isinstance(items := body.get(key), list) else []
 
@@ -48,7 +48,7 @@ def read_conversation(api: Api, body: dict[str, Any]) -> list[Message]:
 
 
 def read_reply(api: Api, data: bytes, redact: Callable[[str], str] = str) -> Reply:
-    """Of Responses or Messages, whole or streamed."""
+    """Reads a Responses or Messages reply, whole or streamed."""
     from_stream, read = _READERS[api]
     try:
         whole = json.loads(data) if data.lstrip()[:1] == b"{" else from_stream(_events(data))

@@ -19,7 +19,7 @@ async def observed(address: Address, api: Api, body: dict[str, Any], send: Calla
     operation = "text_completion" if "prompt" in body else "chat"
     attributes: spans.Attributes = {
         "gen_ai.operation.name": operation,
-        # Of a server that is not known, the conventions name whose API it speaks.
+        # For an unknown server, the conventions use the provider whose API it implements.
         "gen_ai.provider.name": address.provider or (ANTHROPIC if api == "messages" else OPENAI),
         "openai.api.type": _OPENAI_APIS.get(api) if operation == "chat" else None,
         "gen_ai.request.model": body["model"],

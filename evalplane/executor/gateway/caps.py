@@ -13,7 +13,7 @@ from evalplane.domain.models import Api, Reply
 from evalplane.executor.gateway.faults import Fault
 
 _MAX_CAP = 1 << 20
-_MESSAGES_CAP = 128_000  # That API requires a cap. A model with a lower limit says so, once.
+_MESSAGES_CAP = 128_000  # The Messages API requires a cap. A lower limit is learned from the first refusal.
 _BEFORE_ANY_REPLY = OutputRange(minimum=256, usual=32_768, maximum=32_768)
 _MIN_USUAL, _MIN_MAXIMUM = 512, 4096
 _GROWTH = 4
@@ -32,12 +32,13 @@ def output_tokens(reply: Reply) -> int:
 
 @dataclass
 class ReplyLengths:
-    """What a worker has learned of one model. Caps follow its replies, so that reservations leave room for others."""
+    """One model's recent reply lengths and known limits. Caps follow these lengths, so that one call's reservation
+    leaves room for others."""
 
     recent: deque[int] = field(default_factory=lambda: deque(maxlen=100))
-    min_cap: int = 0  # The endpoint has refused a lower one.
+    min_cap: int = 0  # The endpoint has refused a lower cap.
     max_cap: int = _MAX_CAP  # as the endpoint stated it
-    max_uncapped: int | None = None  # The endpoint's own limit on a reply is known to be lower.
+    max_uncapped: int | None = None  # a known upper bound on the endpoint's own limit for a reply
 
     @property
     def expected(self) -> OutputRange:
@@ -52,7 +53,7 @@ class ReplyLengths:
 
 
 class OutputCap:
-    """For one request. `limit` is the user's or an outside agent's; the user's is always sent as it is."""
+    """The cap for one request. `limit` comes from the user or an outside agent. The user's is sent unchanged."""
 
     def __init__(self, lengths: ReplyLengths, limit: int | None, *, is_fixed: bool, thinking_budget: int = 0) -> None:
         self._lengths, self._limit, self._is_fixed = lengths, limit, is_fixed
@@ -70,7 +71,7 @@ class OutputCap:
         if self._next:
             usual = maximum = self._next
         elif self._max_uncapped and 2 * maximum > self._max_uncapped:
-            maximum = self._max_uncapped  # That needs no cap, and a cap a little below it would be refused.
+            maximum = self._max_uncapped  # At this size no cap is sent. A slightly lower one would be refused.
         floor = max(self._next_worth_asking, self._lengths.min_cap)
         maximum = min(max(maximum, floor), self._max_cap, self._max_uncapped or _MAX_CAP)
         minimum = min(max(minimum, floor), maximum)

@@ -20,7 +20,7 @@ _DATA_URL = re.compile(r"data:([^;,]+);base64,(.*)", re.DOTALL)
 
 
 def write_request(api: Api, body: dict[str, Any], *, with_reasoning: bool = True) -> dict[str, Any]:
-    """Without the cap. Fields that this does not know, which are the user's, pass as they are."""
+    """Writes the request for `api`, without the token cap. Unknown fields are the user's, and pass unchanged."""
     fields = {name: value for name, value in body.items() if name not in (*MISSING_FIELDS[api], "max_tokens")}
     if api == "responses":
         return _responses_request(fields)
@@ -42,7 +42,7 @@ def _responses_request(fields: dict[str, Any]) -> dict[str, Any]:
     # Nothing is stored at the provider, so reasoning has to travel with the conversation.
     request = {"input": [item for message in messages for item in _items(message)], "store": False}
     if tools:
-        # Left out, `strict` would make every optional parameter a required one.
+        # By default `strict` is on, which would make every optional parameter required.
         request["tools"] = [{"type": "function", **tool["function"], "strict": False} for tool in tools]
         request["include"] = ["reasoning.encrypted_content"]
     effort = fields.pop("reasoning_effort", None)

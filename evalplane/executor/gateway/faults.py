@@ -12,7 +12,7 @@ from typing import Any
 _NO_QUOTA = re.compile(r"insufficient_quota|billing_hard_limit|billing_not_active|insufficient[ _](credits|balance)")
 # Anthropic gives these the status and the type of a bad request.
 _NO_QUOTA_IN_WORDS = re.compile(r"Your credit balance is too low|You have reached your specified [\w ]*usage limits")
-# It comes as a rate limit, but this one request is above what the account may send in a minute.
+# Reported as a rate limit, but this single request exceeds the account's limit per minute.
 _NEVER_FITS = re.compile(r"Request too large for")
 _NEEDS_A_PERSON = re.compile(r"invalid_api_key|model_not_found|authentication_error")
 _NO_SUCH_MODEL = re.compile(r"model_not_found|\b[Mm]odel \S+ (does not exist|not found)")
@@ -30,13 +30,13 @@ _TOO_LOW = re.compile(r"tokens\W* (must|should) be (greater than|at least)|below
 
 class Remedy(Enum):
     RETRY = auto()
-    WAIT = auto()  # nobody can reach it
-    GIVE_UP = auto()  # this request will never be taken
-    STOP = auto()  # no request will be, until a person acts
+    WAIT = auto()  # the endpoint is unreachable
+    GIVE_UP = auto()  # this request will never be accepted
+    STOP = auto()  # no request will be accepted until a person acts
 
 
 class Fault(Exception):
-    """`cause` is the short name under which the report counts it."""
+    """A failed model call. `cause` is the short name under which the report counts it."""
 
     def __init__(self, cause: str, message: str, remedy: Remedy = Remedy.RETRY, status: int | None = None) -> None:
         super().__init__(message)
@@ -83,7 +83,8 @@ def from_status(status: int, body: Any, headers: Mapping[str, str]) -> Fault:
 def from_body(body: Any) -> Fault:
     """An error inside a 200, or inside a stream."""
     message, code = _read_error(body)
-    # Responses says so inside its stream. llama.cpp has the same words for a cache that other calls have filled.
+    # Responses reports a context overflow inside its stream. llama.cpp uses the same words, as a server error, when
+    # other calls have filled its cache.
     if "server_error" not in code and _TOO_LONG.search(f"{code} {message}"):
         return from_status(400, body, {})
     status = re.search(r"\b[45]\d\d\b", code)
@@ -98,7 +99,7 @@ def retry_after(headers: Mapping[str, str]) -> float:
         with contextlib.suppress(KeyError, ValueError):
             if math.isfinite(seconds := float(headers[name]) * scale):
                 return max(0.0, seconds)
-    # Against the server's own date, where it gives one, since its clock may differ from ours.
+    # Compare with the server's Date header if there is one, since its clock may differ from ours.
     with contextlib.suppress(ValueError, OverflowError):
         until = parsedate_tz(headers.get("Retry-After", ""))
         if until:
@@ -120,14 +121,14 @@ def _classify(status: int, code: str, message: str) -> tuple[str, Remedy]:
 
 
 def _error_object(body: Any) -> Any:
-    """Servers nest it under `error`, or leave it flat. Gemini puts it in a list."""
+    """Finds the error object, which servers nest under `error` or leave flat. Gemini wraps it in a list."""
     if isinstance(body, list) and body:
         body = body[0]
     return (body.get("error") or body) if isinstance(body, dict) else body
 
 
 def _read_error(body: Any) -> tuple[str, str]:
-    """The message, and the code and type."""
+    """Returns the error's message, and its code and type joined in one string."""
     error = _error_object(body)
     if not isinstance(error, dict):
         return " ".join(str(error).split()) or "no message", ""

@@ -1,4 +1,4 @@
-"""Gets one reply for one request, through the limits, the budget and the endpoint's faults."""
+"""Gets one reply for one request, handling rate limits, the budget and retries."""
 
 import asyncio
 import json
@@ -35,7 +35,7 @@ from evalplane.executor.gateway.transport import ModelTransport
 from evalplane.executor.timeouts import wait_for_event
 
 _FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.25, 8.0
-# Being told to slow down says nothing against the trial, so it uses only part of a retry.
+# A rate limit is not the trial's fault, so it uses only part of a retry.
 _RATE_LIMIT_WEIGHT = 0.25
 # If this many tasks are rejected and none is answered meanwhile, the fault is in what all of them share.
 _MANY_REJECTIONS = 4
@@ -49,10 +49,10 @@ class _Tries:
     variant: Variant
     cap: OutputCap
     cut_off: Relayed | None = None  # the last reply that our own cap cut off
-    is_changed: bool = False  # in its variant or its cap, by the last call
-    is_alone: bool = False  # It needs the server's whole context.
+    is_changed: bool = False  # The last call changed the request's variant or cap.
+    is_alone: bool = False  # The request needs the server's whole context, so it runs alone.
     spent: float = 0.0
-    provisional: float = 0.0  # spent since anyone's last success, and given back if that turns out an outage
+    provisional: float = 0.0  # retries spent since any call last succeeded, refunded if there is an outage
     successes_seen: int | None = None
     is_suspect: bool = False
 
@@ -85,7 +85,7 @@ class Gateway:
         generation = role_spec.generation if role_spec else spec.generation
         self._negotiation = Negotiation(address, endpoint, generation, is_agent=bool(run.manifest.agents))
         self.defaults = self._negotiation.defaults()
-        # A stored manifest may have a cap for a chat model that the user never gave. That one does not hold.
+        # A stored manifest may have a cap for a chat model that the user never gave. Such a cap is ignored.
         self.max_tokens = model.max_tokens if generation.max_tokens or model.preset == "base" else None
         self.max_tokens = self.max_tokens or _cap_in_extra_body(model.extra_body)
         predecessors = [earlier.models[role] for earlier in run.manifest.predecessors if role in earlier.models]
@@ -98,7 +98,7 @@ class Gateway:
         self._obstacle: StopRun | None = None
 
     def halt(self, obstacle: StopRun) -> None:
-        """No new call starts. Those in flight are paid for, and go on."""
+        """Stops new calls. Calls in flight continue, since they are already paid for."""
         self._obstacle = self._obstacle or obstacle
         self._halted.set()
         self.ledger_batcher.turn_away(obstacle)
@@ -111,7 +111,7 @@ class Gateway:
         return ledger.history(self._database, self._run_id, trial)
 
     def restore(self, job: PendingRequest, stored: dict[str, Any]) -> Relayed:
-        """A reply from the ledger, with the conversation that was left out there."""
+        """Rebuilds a reply from the ledger, adding back the conversation, which the ledger does not store."""
         call = ModelCall.model_validate(stored["call"])
         variant = self._negotiation.variant(job.api or call.api)
         cap = job.body.get(CAP_FIELDS[job.api or "chat"])
@@ -128,7 +128,7 @@ class Gateway:
     async def has_outgrown_ollama(self, reply: Reply) -> bool:
         """Whether Ollama had to drop the start of the conversation while the model wrote."""
         used = reply.usage.input_tokens + reply.usage.output_tokens if reply.usage else 0
-        if used > (self._ollama_context or 0):  # Asked anew, since Ollama may have been restarted with more.
+        if used > (self._ollama_context or 0):  # Ask again: Ollama may have restarted with a larger context.
             running = await self._transport.ask_server("api/ps")
             self._ollama_context = ollama.context_length(running, self.model.name) or self._ollama_context
         return self._ollama_context is not None and used > self._ollama_context
@@ -177,7 +177,7 @@ class Gateway:
         return StopRun(f"{self._url} answers {fault}\n{advice}".strip())
 
     async def _is_the_agents_doing(self, job: PendingRequest, fault: Fault) -> bool:
-        """What one agent asks for must not stop a run that works."""
+        """Whether this agent's request caused the fault, which then must not stop an otherwise working run."""
         has_no_route = fault.status in _NO_SUCH_ROUTE and not fault.is_unknown_model  # The run names the model.
         if job.api and has_no_route and job.may_outgrow and "previous_response_id" not in job.body:
             raise InfraFault(f"{self._url} has answered this agent before, and now answers {fault}", retry=False)
@@ -202,7 +202,7 @@ class Gateway:
         await wait_for_event(self._halted, fault.retry_after + backoff * random.uniform(0.5, 1.5))
 
     async def _all_are_rejected(self, task_id: str) -> bool:
-        """Is it this request, or every request? The next reply to another tells, if one is to come."""
+        """Whether the endpoint rejects every request, not only this one. Waits for other open requests to show it."""
         health = self._health
         health.rejected.add(task_id)
         self._rejected += 1
@@ -220,9 +220,9 @@ class Gateway:
             self._rejected -= 1
 
     async def _call(self, job: PendingRequest, tries: _Tries) -> Relayed | Fault | None:
-        """None means that the request has been changed, and should be sent again at no cost in retries."""
+        """Makes one call. Returns None if the request was changed and should be resent without using a retry."""
         call_id, granted = await self._reserve(job, tries)
-        tries.note(self._health.successes)  # A failure can be slower than all the successes beside it.
+        tries.note(self._health.successes)  # Other calls may succeed before this one fails.
         variant = tries.variant = self._negotiation.updated(tries.variant, is_relayed=bool(job.api))
         api, key, cap = variant.api, self._transport.key, tries.cap.to_send(granted, variant.api)
         sent, started = as_sent(job, self.model, variant, cap, stream=self._endpoint.stream), time.monotonic()
@@ -263,14 +263,14 @@ class Gateway:
         while True:
             self._check_not_halted()
             call_id = secrets.token_hex(12)
-            # A changed request goes first, so that those that wait learn from it before they make the same mistake.
+            # A changed request goes first, so that waiting requests can adopt the change before they are sent.
             grant = await self.ledger_batcher.enter(call_id, partial(request, call_id), goes_first=tries.is_changed)
             if grant:
                 return call_id, grant.output_tokens
 
     async def _settle_reply(self, call_id: str, job: PendingRequest, relayed: Relayed, *, was_capped: bool) -> None:
         call, reply = relayed.call, relayed.call.reply
-        # Without the conversation, which whoever asks again has, and which grows with each turn of an agent.
+        # The conversation is not stored: a later attempt has it anyway, and it grows with each agent turn.
         kept = call.model_copy(update={"request": call.settings}).model_dump()
         stored = json.dumps({"request_digest": json_digest(job.body), "call": kept, "body": relayed.body.decode()})
         name = printable(shorten(reply.model, 500)) if reply.model and self._is_solver else None

@@ -1,4 +1,4 @@
-"""Tells an endpoint that is down for everyone, which costs no trial a retry, from one that fails a few trials."""
+"""Distinguishes an endpoint outage, which uses up no trial's retries, from failures of a few trials."""
 
 import asyncio
 import random
@@ -12,7 +12,7 @@ from evalplane.executor.timeouts import wait_for_event
 
 DEFAULT_WAIT_SECONDS = 300.0
 
-# Before its first reply, an endpoint that fails is more likely to be misnamed than to be resting.
+# An endpoint that fails before its first reply is more likely misconfigured than temporarily down.
 _FIRST_WAIT_SECONDS = {"unreachable": 1.5, "rate_limited": DEFAULT_WAIT_SECONDS}
 _FIRST_WAIT_OTHERWISE = 15.0
 # This many failures in a row, on more than one task, are an outage.
@@ -25,7 +25,7 @@ class EndpointHealth:
         self._url, self._wait, self._halted = url, wait, halted
         self.successes = 0
         self.outage: Fault | None = None
-        self.rejected: set[str] = set()  # tasks, since the last success
+        self.rejected: set[str] = set()  # ids of the tasks rejected since the last success
         self._streak: list[str] = []
         self._failing_since: float | None = None
         self._in_flight = 0
@@ -38,7 +38,7 @@ class EndpointHealth:
         self.rejected.clear()
 
     def failed(self, fault: Fault, task_id: str, *, is_suspect: bool) -> None:
-        """A suspect has failed before while others succeeded, so its failure says little about the endpoint."""
+        """A suspect request has failed while others succeeded, so its failure says little about the endpoint."""
         self._failing_since = self._failing_since or time.monotonic()
         if not is_suspect:
             self._streak.append(task_id)
@@ -49,8 +49,8 @@ class EndpointHealth:
 
     @asynccontextmanager
     async def turn(self, *, is_alone: bool) -> AsyncIterator[None]:
-        """In an outage, one call at a time finds out whether it is over. A call that is to be alone waits for the
-        open ones to end, and new ones wait for it."""
+        """Admits a call. During an outage, one call at a time probes the endpoint. An `is_alone` call waits for open
+        calls to end, and blocks new ones."""
         async with AsyncExitStack() as held:
             await held.enter_async_context(self._alone)
             while is_alone and self._in_flight and not self._halted.is_set():

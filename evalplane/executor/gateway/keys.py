@@ -36,6 +36,6 @@ class Key:
         return text.replace(self._value, "[key]") if len(self._value) >= SHORTEST_SECRET else text
 
     def redact_answer(self, text: str) -> str:
-        """A stand-in such as "placeholder" or "12345678" may well be part of a program, which must not be changed."""
+        """Redacts the key unless it looks like a dummy, such as "placeholder", which a program may well contain."""
         is_mixed = any(map(str.isdigit, self._value)) and not self._value.isdigit()
         return self.redact(text) if is_mixed or len(self._value) >= _SHORTEST_PLAIN_SECRET else text

@@ -1,4 +1,4 @@
-"""A worker's side of the ledger. All its calls share one transaction at a time."""
+"""Batches a worker's ledger reservations and settlements, with one transaction open at a time."""
 
 import asyncio
 import time
@@ -18,12 +18,12 @@ from evalplane.executor.timeouts import wait_for_event
 NOTHING = TokenUsage(input_tokens=0, output_tokens=0)
 
 _GATHER_SECONDS = 0.003
-# Calls that start together end together. In small batches, the first of a wave need not wait for its last.
+# Calls tend to start and end in bursts. With small batches, a burst's first call need not wait for its last.
 _MAX_BATCH = 32
 # A batch travels as one jsonb value, which PostgreSQL limits to 256 MiB.
 _MAX_BATCH_CHARACTERS = 16 << 20
 _BUSY_POLL_SECONDS, _QUIET_POLL_SECONDS, _IDLE_POLL_SECONDS = 0.04, 0.2, 1.0
-# A paced call that starts later than this would crowd the next ones, so it asks again.
+# A rate-limited call that starts later than this would be too close to the next ones, so it asks for a new slot.
 _LATENESS_SECONDS = 0.04
 _LONGEST_LEAD_SECONDS = 5.0
 _BUDGET_FLAGS = {"tokens": "--max-total-tokens", "cost": "--max-cost"}
@@ -52,9 +52,10 @@ class LedgerBatcher:
         return self._last.model
 
     async def enter(self, call_id: str, request: Callable[[], Request], *, goes_first: bool) -> Grant | None:
-        """Returns when the call may start. None means that it missed its moment, and must ask anew.
+        """Waits until the call may start. Returns None if it missed its time slot and must ask again.
 
-        The request is made for each exchange, since what a call should reserve changes while it waits."""
+        `request` is called for each ledger transaction, since the amount to reserve changes while the call waits.
+        """
         turn: asyncio.Future[Grant] = asyncio.get_running_loop().create_future()
         self._waiting[call_id] = _Waiting(request, turn)
         self._waiting.move_to_end(call_id, last=not goes_first)
@@ -72,7 +73,7 @@ class LedgerBatcher:
         return grant
 
     async def settle(self, settlement: Settlement) -> None:
-        """The reply is stored by the transaction that frees the call's place."""
+        """Stores the reply and frees the call's concurrency slot in one transaction."""
         await asyncio.shield(self._queue(settlement))
 
     def turn_away(self, error: StopRun) -> None:
@@ -123,7 +124,7 @@ class LedgerBatcher:
                     waiting.turn.set_result(decision.grants[request.id])
                 else:
                     self._queue(Settlement(request.id, "unsent", NOTHING))
-        # A moment later, so that the next calls are on their way before these replies are worked on.
+        # Release the settled calls a moment later, so that the next calls are sent before these replies are processed.
         asyncio.get_running_loop().call_later(_GATHER_SECONDS, _release, [*map(self._settling.pop, settlements)])
         if self._settling or len(decision.grants) == _MAX_BATCH:
             self._wake.set()

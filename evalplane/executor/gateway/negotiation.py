@@ -18,7 +18,7 @@ REASONING = "earlier reasoning"  # in an agent's conversation
 SAMPLING = ("seed", "top_p", "temperature")
 
 _NEWER_CAP = "max_completion_tokens"
-# How a refusal names each default. Where it names several, the first goes, so that temperature 0 stays if it can.
+# How a refusal names each default. If it names several, the first is dropped, so temperature 0 is kept if possible.
 _DEFAULTS = {
     "stream_options": r"\bstream_options\b",
     "stream": r"verified to stream",
@@ -57,7 +57,7 @@ class Variant:
 
 
 class Negotiation:
-    """A change is first tried on the request that was refused, and holds for others once that one is answered."""
+    """Tries a change on the refused request first, and applies it to other requests once that one succeeds."""
 
     def __init__(self, address: Address, endpoint: Endpoint, generation: Generation, *, is_agent: bool) -> None:
         self._generation = generation
@@ -72,7 +72,7 @@ class Negotiation:
         elif address.provider == ANTHROPIC and self._suits("messages"):
             api = "messages"
         elif address.provider == OPENAI and is_agent and self._suits("responses"):
-            api = "responses"  # Only there does reasoning last from one tool call to the next.
+            api = "responses"  # Only this API keeps reasoning between tool calls.
         is_openai_chat = address.provider == OPENAI and generation.preset == "chat"
         self._variant = Variant(api, _NEWER_CAP if is_openai_chat else "max_tokens")
 
@@ -93,7 +93,7 @@ class Negotiation:
             return replace(variant, api="responses")
         if fault.remedy is not Remedy.GIVE_UP:
             return None
-        # OpenAI's reasoning models refuse the older name. Ollama knows no other, so that one goes first.
+        # OpenAI's reasoning models refuse `max_tokens`. It is still tried first, since Ollama knows no other name.
         if variant.api == "chat" and "max_tokens" in sent and _NEWER_CAP in message and "support" in message.lower():
             return replace(variant, chat_cap_field=_NEWER_CAP)
         if fault.is_too_long or not _REFUSES.search(message):
@@ -106,7 +106,7 @@ class Negotiation:
         return None
 
     def updated(self, variant: Variant, *, is_relayed: bool) -> Variant:
-        """With what other requests have found out since."""
+        """Returns the variant with the changes that other requests have learned since."""
         known = self._variant
         return Variant(
             variant.api if is_relayed or known.api == "chat" else known.api,
@@ -120,7 +120,7 @@ class Negotiation:
         self._variant = replace(learned, api=self._variant.api) if is_relayed else learned
 
     def advice(self, fault: Fault, resume: str) -> str:
-        """How to mend a setting of the user's that the endpoint refuses. `resume` is the command, without flags."""
+        """Advice for fixing a user's setting that the endpoint refuses. `resume` is the command, without flags."""
         message, extra_body = f"{fault} {fault.param}", self._generation.extra_body
         if _WANTS_RESPONSES.search(message):
             return f"Go on with: {resume} --api responses"

@@ -28,7 +28,7 @@ class _Earlier(NamedTuple):
 
 
 class TruncationCheck:
-    """For the calls of one attempt."""
+    """Detects dropped input across the calls of one attempt."""
 
     def __init__(self) -> None:
         self._earlier: deque[_Earlier] = deque(maxlen=_CONVERSATIONS_KEPT)
@@ -53,7 +53,7 @@ class TruncationCheck:
 
 
 def context_length(running: Any, model: str) -> int | None:
-    """From the reply of /api/ps, which lists the loaded models."""
+    """Reads the model's context length from the reply of /api/ps, which lists the loaded models."""
     models = running.get("models") if isinstance(running, dict) else None
     for loaded in models if isinstance(models, list) else ():
         if isinstance(loaded, dict) and loaded.get("name") in (model, f"{model}:latest"):

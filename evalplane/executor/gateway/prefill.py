@@ -47,7 +47,7 @@ class ReasoningPrefill:
             return self._probe_shows_it
 
     async def _rendered_template(self) -> str:
-        """Its end at least, from the free routes of llama.cpp or vLLM. Empty if the server has neither."""
+        """Gets the rendered chat template, or its end, from llama.cpp's or vLLM's free routes. Empty on failure."""
         ask_server, model, extra = self._transport.ask_server, {"model": self._model.name}, self._model.extra_body
         options = {name: extra[name] for name in ("chat_template", "chat_template_kwargs") if extra.get(name)}
         question = model | options | {"messages": _PROBE.messages, "add_generation_prompt": True}

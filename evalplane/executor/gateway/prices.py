@@ -10,7 +10,7 @@ from typing import Any
 from evalplane.domain.models import Reply, TokenUsage
 from evalplane.executor.gateway.providers import ANTHROPIC, AZURE, GEMINI, OPENAI, VERTEX
 
-FAST_MODE = "fast mode"  # Anthropic's `speed`, which is no `service_tier` there
+FAST_MODE = "fast mode"  # Anthropic reports this as `speed`, not as a `service_tier`
 
 _CACHE_WRITE, _LONG_CACHE_WRITE = 1.25, 2.0
 _TIERS = {"priority": 2.5, "fast": 2.5, "ultrafast": 6.0, FAST_MODE: 6.0}
@@ -18,7 +18,7 @@ _ONE_REGION = 1.1
 _LONG_PROMPTS = {OPENAI: 272_000, AZURE: 272_000, ANTHROPIC: 200_000, GEMINI: 200_000, VERTEX: 200_000}
 _LONG_PROMPT_FACTORS = (2.0, 1.5)
 
-Factors = tuple[float, float]  # of the input's price, and of the output's
+Factors = tuple[float, float]  # multipliers of the input price and the output price
 
 
 def usage_with_cache_writes(input_tokens: int, output_tokens: int, reported: dict[str, Any]) -> TokenUsage:
@@ -36,7 +36,8 @@ def usage_with_cache_writes(input_tokens: int, output_tokens: int, reported: dic
 class Pricing:
     def __init__(self, provider: str | None, *, has_cost_budget: bool) -> None:
         self._long_prompt = _LONG_PROMPTS.get(provider or "", math.inf)
-        # An account can make priority its default, and OpenAI writes to its cache unasked. Only a reply tells.
+        # An account can default to the priority tier, and OpenAI writes to its cache unasked. Only a reply shows
+        # either.
         self._unknown = (_TIERS["priority"] * _CACHE_WRITE, _TIERS["priority"]) if has_cost_budget else (1.0, 1.0)
         self._writes_unasked = provider in (OPENAI, AZURE)
         self._seen: Factors | None = None
@@ -53,7 +54,7 @@ class Pricing:
         return max(requested[0], seen[0]) * long[0], max(requested[1], seen[1]) * long[1]
 
     def priced(self, reply: Reply, body: dict[str, Any]) -> Reply:
-        """With the surcharge of the tier that served it, or else of the one that was asked for."""
+        """Adds the surcharge of the service tier that the reply names, or else of the requested tier."""
         if reply.usage is None:
             self._seen = self._seen or (1.0, 1.0)
             return reply

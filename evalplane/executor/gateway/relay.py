@@ -1,4 +1,4 @@
-"""An outside agent's request, bound to the run's model and to what a call may cost."""
+"""Restricts an outside agent's request to the run's model and to the cost that is reserved for a call."""
 
 import json
 import re
@@ -17,7 +17,7 @@ _CAPS: dict[Api, tuple[str, ...]] = {
     "responses": ("max_output_tokens",),
     "messages": ("max_tokens",),
 }
-# They would cost more than is reserved, ask another model, or reach the network past the box's egress policy.
+# These fields could exceed the reservation, call another model, or bypass the box's egress policy.
 _DROPPED = frozenset(
     "n best_of n_predict background conversation prompt models route fallbacks plugins service_tier "  # noqa: SIM905
     "speed web_search_options mcp_servers container api_base base_url".split()
@@ -40,7 +40,7 @@ def own_cap(api: Api, body: dict[str, Any]) -> int | None:
 
 
 def bound(api: Api, given: dict[str, Any], model: ModelSpec, seed: int) -> dict[str, Any]:
-    """The agent's own sampling settings stand, unless the run has some."""
+    """Returns the request to send. The agent's sampling settings are kept unless the run sets its own."""
     body = {name: value for name, value in given.items() if name not in _DROPPED and name not in _CAPS[api]}
     if not isinstance(tools := body.pop("tools", None) or [], list):
         raise RelayRefused("tools should be a list")
@@ -60,7 +60,7 @@ def bound(api: Api, given: dict[str, Any], model: ModelSpec, seed: int) -> dict[
         if body.get("stream") is True:
             body["stream_options"] = {"include_usage": True}
     body |= {name: value for name in ("temperature", "top_p") if (value := getattr(model, name)) is not None}
-    # The cap has its usual name, since some servers ignore the other. The gateway renames it for those that insist.
+    # Use the cap's usual name, since some servers ignore the other. The gateway renames it if a server requires that.
     body |= model.extra_body | {"model": model.name, _CAPS[api][0]: cap}
     return {name: value for name, value in body.items() if value is not None}
 
@@ -78,7 +78,7 @@ def as_asked(api: Api, given: dict[str, Any], data: bytes) -> bytes:
 
 
 class RelayReader:
-    """Keeps the reply's bytes, since an outside agent gets those."""
+    """Keeps the reply's raw bytes, which are passed on to the outside agent."""
 
     has_ended = is_full = False
 

@@ -19,7 +19,7 @@ _GOOD_ENDINGS = frozenset(
     "stop length tool_calls function_call content_filter eos eos_token end_turn stop_sequence max_tokens "  # noqa: SIM905
     "repetition model_length".split()
 )
-# Gemini's own, which reach us as "function_call_filter: MALFORMED_FUNCTION_CALL" or "content_filter: RECITATION".
+# Gemini's finish reasons, such as "function_call_filter: MALFORMED_FUNCTION_CALL" or "content_filter: RECITATION".
 _MALFORMED_CALL = re.compile(r"function_call_filter|malformed_function_call|unexpected_tool_call", re.IGNORECASE)
 _FILTERED = re.compile(r"content_filter\b.*|safety|recitation|prohibited_content|blocklist|spii", re.IGNORECASE)
 _REASONING_TEXTS = ("reasoning", "reasoning_content")
@@ -27,7 +27,7 @@ _JOINED_DETAILS = {"reasoning.text": "text", "reasoning.summary": "summary"}
 
 
 class ReplyReader:
-    """Takes the body in pieces. It tells a stream from plain JSON by its start, whatever was asked for."""
+    """Reads a body in chunks. Its first bytes, not the request, decide whether it is a stream or plain JSON."""
 
     def __init__(self, redact: Callable[[str], str]) -> None:
         self._redact = redact
@@ -51,7 +51,7 @@ class ReplyReader:
 
     @property
     def is_full(self) -> bool:
-        """Nothing more of a stream should be read."""
+        """Whether the reply has reached the size limit, so that reading should stop."""
         return self._length > MAX_TEXT_LENGTH
 
     def feed(self, data: bytes) -> None:
@@ -115,7 +115,7 @@ class ReplyReader:
             raise from_body(choice)
         self._finish_reason = ending or self._finish_reason
         message: Any = {"content": choice["text"]} if "text" in choice and not choice.get(part) else choice.get(part)
-        # A whole reply must have its message, since a lost one is not an empty one, unless its ending says why not.
+        # A missing message in a whole reply is an error, not an empty answer, unless the finish reason explains it.
         if part == "delta" or _known_ending(ending) in (MALFORMED_CALL, "content_filter", "length"):
             message = message or {}
         self._reasoning(message)
@@ -137,7 +137,7 @@ class ReplyReader:
                 tool["provider_fields"] = {"extra_content": call["extra_content"]}
 
     def _reasoning(self, message: dict[str, Any]) -> None:
-        """Each server has its own field for it, and wants it back in the same one."""
+        """Collects reasoning. Each server has its own field for it, and expects it back in the same field."""
         given = {name: message[name] for name in _REASONING_TEXTS if message.get(name) is not None}
         self._reasoning_fields |= given.keys()
         if given:
@@ -177,7 +177,7 @@ def _known_ending(reason: Any) -> str | None:
 
 
 def _joined_details(pieces: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A stream cuts each text into pieces, and its signature, which covers the whole, comes with the last."""
+    """Joins streamed pieces of reasoning. The signature covers the whole text, and comes with the last piece."""
     groups: list[list[dict[str, Any]]] = []
     for piece in pieces:
         last = groups[-1][-1] if groups else {}
@@ -204,7 +204,8 @@ def parse_leniently(body: bytes) -> Any:
 
 
 def _starts_another(earlier: dict[str, Any], piece: dict[str, Any]) -> bool:
-    """Gemini and Ollama have given all calls one index, or none. Others repeat the name with each piece of a call."""
+    """Whether this piece starts a new tool call. Gemini and Ollama have given all calls the same index, or none, while
+    other servers repeat the name in each piece of one call."""
     function = piece.get("function") or {}
     is_new = function.get("name") and (function.get("arguments") or piece.get("id") not in (None, "", earlier["id"]))
     return bool(is_new) and isinstance(parse_leniently(earlier["arguments"].encode(errors="replace")), dict)
@@ -219,7 +220,7 @@ def _text(value: Any) -> str:
 
 
 def _usage(usage: Any) -> TokenUsage | None:
-    """None when it is absent or makes no sense, so that the call is charged at its worst case."""
+    """Returns None for missing or implausible usage, so that the call is charged at its worst case."""
     if not isinstance(usage, dict):
         return None
     given, made, total = (usage.get(name) for name in ("prompt_tokens", "completion_tokens", "total_tokens"))

@@ -11,7 +11,7 @@ from evalplane.domain.models import Api, ModelRequest, ModelSpec
 from evalplane.executor.gateway.dialects import CAP_FIELDS, MISSING_FIELDS, write_request
 from evalplane.executor.gateway.negotiation import REASONING, SAMPLING, Variant
 
-# OpenAI takes no more. The solver cuts the reply at the others.
+# OpenAI accepts at most this many stop strings. The solver cuts the reply at the remaining ones.
 _STOP_STRINGS_SENT = 4
 # What a chat template adds, a default system prompt included.
 _TEMPLATE_TOKENS, _TOOL_TEMPLATE_TOKENS = 128, 512
@@ -24,9 +24,9 @@ class PendingRequest(NamedTuple):
     task_id: str
     body: dict[str, Any]
     max_input_tokens: int
-    optional: frozenset[str]  # fields that nobody asked for, which are left out if the endpoint refuses them
+    optional: frozenset[str]  # default fields, which are dropped if the endpoint refuses them
     max_tokens: int | None  # the user's limit on the reply, or else an outside agent's
-    api: Api | None = None  # of an outside agent's request, which is sent as it is
+    api: Api | None = None  # set for an outside agent's request, which is not translated
     headers: Mapping[str, str] = {}
     may_outgrow: bool = False  # The model has answered this conversation before.
 
@@ -45,7 +45,7 @@ def trial_seed(model: ModelSpec, task_id: str, sample: int, variant: int = 0) ->
 
 
 def request_body(model: ModelSpec, request: ModelRequest, seed: int) -> dict[str, Any]:
-    """All that decides the answer, in the layout of Chat Completions. An extra field that is null removes ours."""
+    """Builds the request in the layout of Chat Completions. A null in `extra_body` removes that field."""
     body = {
         "model": model.name,
         "messages": list(request.messages) or None,
@@ -80,14 +80,14 @@ def as_sent(
 
 
 def not_sent(job: PendingRequest, variant: Variant) -> tuple[str, ...]:
-    """Of what was left out, the settings that can change an answer."""
+    """The settings that were left out of the request and can change an answer."""
     missing = (variant.left_out & job.optional) | set(() if job.api else MISSING_FIELDS[variant.api])
     settings = [name for name in (*SAMPLING, "stop") if name in job.body]
     return tuple(sorted(missing & {*settings, REASONING}))
 
 
 def max_input_tokens(content: Any, *, has_tools: bool) -> int:
-    """No tokenizer is needed: a token is never shorter than a byte."""
+    """An upper bound that needs no tokenizer, since a token is never shorter than a byte."""
     text = json.dumps(content, ensure_ascii=False)
     overhead = _TEMPLATE_TOKENS + _TOOL_TEMPLATE_TOKENS * has_tools + _IMAGE_TOKENS * len(_IMAGE.findall(text))
     return len(text.encode("utf-8", "replace")) + overhead

@@ -83,7 +83,7 @@ class ModelTransport:
         return False
 
     async def ask_server(self, route: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
-        """For a free route that only some servers have. The result is empty if this one does not."""
+        """Calls a free route that only some servers have. The result is empty if this server lacks it."""
         url, timeout = self.address.server_url(route), aiohttp.ClientTimeout(total=_CONNECT_SECONDS)
         method = "POST" if body else "GET"
         with contextlib.suppress(TimeoutError, aiohttp.ClientError, OSError):

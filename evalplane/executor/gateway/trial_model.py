@@ -62,7 +62,7 @@ class TrialModel:
         )
 
     async def _probe(self, request: ModelRequest) -> ModelCall:
-        """Charged to this trial, but the same request whichever trial makes it."""
+        """Sends a probe. This trial is charged, but the seed is fixed so that every trial sends the same request."""
         return (await self._gateway.ask(self._job(request, seed=0), is_suspect=True)).call
 
     async def _ask(self, job: PendingRequest) -> Relayed:
@@ -76,7 +76,7 @@ class TrialModel:
         return Relayed(call.model_copy(update={"reply": call.reply.model_copy(update=marks)}), data)
 
     async def _paid_reply(self, job: PendingRequest) -> Relayed | None:
-        """A run that this one continues may have asked the same with a cap that no longer holds."""
+        """Finds a reply that is already paid for, including one that a predecessor run requested with another cap."""
         paid_for = await self._earlier_replies()
         if not paid_for:
             return None

@@ -36,7 +36,7 @@ class ModelProxy:
         self._model, self._record = model, record
         self.secret = "ep-" + secrets.token_urlsafe(24)
         self.socket_path = ""
-        self.fault: EvalplaneError | None = None  # which ends the attempt
+        self.fault: EvalplaneError | None = None  # a fault that ends the attempt
         self._calls: set[asyncio.Task[Relayed]] = set()
         self._turns = asyncio.Semaphore(_CALLS_AT_ONCE)
         self._previous: dict[str, Any] = {}
@@ -66,7 +66,7 @@ class ModelProxy:
     async def __aexit__(self, kind: object, *_: object) -> None:
         self.secret = secrets.token_hex()
         try:
-            if self._calls and kind is None and not self.fault:  # They are paid for, and belong in the trace.
+            if self._calls and kind is None and not self.fault:  # Open calls are paid for, so record them.
                 await asyncio.wait(self._calls)
         finally:
             for call in self._calls:
@@ -98,7 +98,7 @@ class ModelProxy:
     def _forget(self, call: asyncio.Task[Relayed]) -> None:
         self._calls.discard(call)
         if not call.cancelled():
-            call.exception()  # The agent may have hung up, and then nobody else looks.
+            call.exception()  # Mark the exception as retrieved, in case the agent has disconnected.
 
     def _has_secret(self, request: web.Request) -> bool:
         given = (request.headers.get("Authorization", "").removeprefix("Bearer "), request.headers.get("x-api-key", ""))
@@ -155,7 +155,7 @@ class ModelProxy:
 
 
 async def _respond(request: web.Request, call: asyncio.Task[Relayed], *, is_stream: bool) -> web.StreamResponse:
-    """A stream that is slow to start gets comments, so that the agent does not give up on it."""
+    """Sends the reply. A slow stream gets SSE keep-alive comments, so that the agent does not time out."""
     stream: web.StreamResponse | None = None
     while not (await asyncio.wait([call], timeout=_KEEP_ALIVE_SECONDS if is_stream else None))[0]:
         if stream is None:
@@ -164,7 +164,7 @@ async def _respond(request: web.Request, call: asyncio.Task[Relayed], *, is_stre
     try:
         data = call.result().body
     except (RelayRefused, EvalplaneError) as error:
-        # Any other fault may name the endpoint, which is none of the agent's business.
+        # Other faults may name the endpoint, which is kept from the agent.
         message = str(error) if isinstance(error, RelayRefused | RequestRejected) else "the attempt has ended"
         code = "context_length_exceeded" if isinstance(error, RequestRejected) and error.is_too_long else None
         if stream is None:

@@ -1,4 +1,4 @@
-"""What has been worked out from a dataset file, kept in the cache. An index only saves time, and may be lost."""
+"""Caches data derived from a dataset file. An index only saves time, so losing it is harmless."""
 
 import atexit
 import contextlib
@@ -14,7 +14,7 @@ from evalplane.domain.interface import Cache
 
 
 def recall(path: Path) -> bytes | None:
-    """None for one that is missing or harmed."""
+    """Returns the index's content, or None if it is missing or corrupt."""
     try:
         checksum, _, body = path.read_bytes().partition(b"\n")
     except OSError:
@@ -32,7 +32,7 @@ def remember(path: Path, body: bytes) -> None:
 
 
 def keep(cache: Cache, digest: str, blocks: Iterable[bytes]) -> Path:
-    """A file that was packed for the store. `blocks` is read only if the cache lacks it, or has it harmed."""
+    """Caches a packed file and returns its path. `blocks` is read only if the cached copy is missing or corrupt."""
     path = cache.folder / "packed" / digest
     with contextlib.suppress(OSError), path.open("rb") as file:
         if hashlib.file_digest(file, "sha256").hexdigest() == digest:

@@ -11,15 +11,15 @@ from evalplane.domain.trials import SuiteResult
 # Otherwise an endless loop would cost the time limit once for each test.
 MAX_TIMEOUTS = 3
 
-# Runs the tests from a given one on, and tells of each whether it passed. It may stop early, and does at a Failure.
+# Runs the tests from a given index, and yields whether each passed. It may stop early, and always stops at a Failure.
 Marking = Callable[[int], AsyncGenerator[bool | Failure, None]]
 
 
 async def count_passed(result: SuiteResult, total: int, marks: Marking, skipped: int = 0) -> int:
-    """Goes on after `result`'s first failure. `skipped` tests have passed before that suite began."""
+    """Counts passes, continuing after `result`'s first failure. `skipped` tests passed before that suite began."""
     if result.status is Status.PASSED:
         return total
-    if result.failed_test is None:  # It did not load, or broke a limit of the whole suite.
+    if result.failed_test is None:  # The program did not load, or broke a limit of the whole suite.
         return 0
     passed = skipped + result.failed_test
     test, timeouts = passed + 1, int(result.status is Status.TIMEOUT)

@@ -18,14 +18,14 @@ def with_defaults(name: str, given: Generation, **defaults: Any) -> ModelSpec:
 
 
 async def ask(model: ModelSpec, text: str, ctx: Context) -> Answer:
-    """The answer's code is yet to be extracted."""
+    """Asks the model, and returns an answer whose code has not been extracted yet."""
     is_base = model.preset == "base"
     system = [{"role": "system", "content": model.system}] if model.system else []
     messages = (*system, {"role": "user", "content": text})
     call = await ctx.model("solver").complete(ModelRequest(prompt=text) if is_base else ModelRequest(messages=messages))
     call = call.model_copy(update={"reply": call.reply.for_record()})
     content, flags = call.reply.separated().content, call.reply.flags
-    for stop in model.stop:  # The server knows only the first few.
+    for stop in model.stop:  # The server is sent only the first few stop strings.
         if content and stop in content:
             content, flags = content.partition(stop)[0], tuple(flag for flag in flags if flag != "cut_off")
     return Answer(text=content, code="", continues_prompt=is_base, flags=flags, calls=(call,))

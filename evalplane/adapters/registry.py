@@ -34,7 +34,7 @@ def taskset_names() -> list[str]:
 
 
 def load_taskset(name: str, options: Mapping[str, Any] | None = None) -> Taskset:
-    """As a manifest names it. No Python that a user has sent is imported."""
+    """Loads a taskset by its name in a manifest, without importing any Python that a user has submitted."""
     if name.startswith(PREFIX) or inspect.isclass(_registered(name)):
         from evalplane.adapters.authored.taskset import AuthoredTaskset, Frame
 
@@ -45,7 +45,7 @@ def load_taskset(name: str, options: Mapping[str, Any] | None = None) -> Taskset
 
 
 def taskset_to_plan(spec: RunSpec, cache: Cache) -> Taskset:
-    """As a user names it. Python of their own is imported."""
+    """Loads the taskset that a user named, importing their Python if it is their own."""
     name, source = spec.taskset, spec.source
     if not name.startswith(PREFIX) and inspect.isclass(installed := _registered(name)):
         name, source = f"{PREFIX}{name}:{installed.__name__}", Path(inspect.getfile(installed))
@@ -69,7 +69,7 @@ def locate(word: str, folder: Path) -> tuple[str, Path | None]:
         path = (folder / os.path.expanduser(place)).absolute()
         path = path / "__init__.py" if os.path.isdir(path) else path
     elif not (suffix or "." in place or (folder / f"{place}.py").exists() or (folder / place / "__init__.py").exists()):
-        return word, None  # A slip in a name must not import some installed module.
+        return word, None  # A mistyped name must not import some installed module.
     elif not (path := _module_file(place, folder)):
         return word, None
     name = path.parent.name if path.stem == "__init__" else path.stem
@@ -82,7 +82,7 @@ def taskset_summary(name: str) -> str:
 
 
 def _module_file(module: str, folder: Path) -> Any:
-    """Without importing the packages above it."""
+    """Finds a module's file without importing its parent packages."""
     search, origin = [str(folder.absolute()), *sys.path], None
     for part in module.split("."):
         if not (part.isidentifier() and (spec := PathFinder.find_spec(part, search))):

@@ -17,7 +17,7 @@ class Artifact(NamedTuple):
     path: str  # in the box
     name: str  # in the answer
     exclude: tuple[str, ...] = ()
-    is_implied: bool = False  # No task declared it, so it is not worth an upload while it is empty.
+    is_implied: bool = False  # Not declared by the task, so it is uploaded only if it has content.
 
     @classmethod
     def at(cls, path: str, name: str | None = None, exclude: Iterable[str] = ()) -> "Artifact":
@@ -26,7 +26,8 @@ class Artifact(NamedTuple):
 
 
 async def gather(ctx: Context, box: Box, artifacts: Iterable[Artifact]) -> tuple[dict[str, str], list[str]]:
-    """Digests by name, and why any is missing. That is the agent's doing, and no fault."""
+    """Stores the artifacts. Returns their digests by name, and a remark for each missing one. A missing artifact is the
+    agent's failure, not an infrastructure fault."""
     files, remarks = {}, []
     for artifact in artifacts:
         with tempfile.TemporaryFile() as archive:
@@ -52,7 +53,7 @@ def _is_an_empty_folder(archive: BinaryIO) -> bool:
 
 
 async def restore(ctx: Context, box: Box, artifacts: Iterable[Artifact], files: Mapping[str, str]) -> list[str]:
-    """Over what the fresh box has there. Gives why any could not be put back."""
+    """Copies the artifacts over the fresh box's own files. Returns a remark for each that could not be restored."""
     remarks = []
     for artifact in (artifact for artifact in artifacts if artifact.name in files):
         with await ctx.open(files[artifact.name]) as archive:
@@ -64,7 +65,7 @@ async def restore(ctx: Context, box: Box, artifacts: Iterable[Artifact], files: 
 
 
 async def copy_between(source: Box, target: Box, artifacts: Iterable[Artifact]) -> list[str]:
-    """As `gather` and `restore` do together, but nothing is stored."""
+    """Copies artifacts from one box to another, like `gather` then `restore`, but without storing them."""
     remarks = []
     for artifact in artifacts:
         with tempfile.TemporaryFile() as archive:

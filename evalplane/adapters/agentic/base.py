@@ -23,7 +23,7 @@ from evalplane.domain.trials import Answer, Task, TrialRecord
 
 MAIN_BOX = "main"
 REWARD = "reward"
-BY_REFERENCE = "by_reference"  # in the state of an answer that the reference gave
+BY_REFERENCE = "by_reference"  # a key in `Answer.state` that marks the reference's answers
 BROKE_GRADING = "broke_grading"
 TRIAL_NOTES = {BROKE_GRADING: "failed because the agent broke its box or its grading, which works in a fresh box"}
 
@@ -75,7 +75,7 @@ class AgenticTaskset:
 
 @contextmanager
 def setting_up() -> Iterator[None]:
-    """Until something of the solver's is in a box, that box's end is not the solver's doing."""
+    """Reports a lost or out-of-memory box as a set-up fault, since the solver has not acted in it yet."""
     try:
         yield
     except BoxLost as error:
@@ -85,7 +85,7 @@ def setting_up() -> Iterator[None]:
 
 
 def opening(model: ModelSpec | None, system: str, prompt: Sequence[Message]) -> list[Message]:
-    """The first messages. The run's own system message goes before the prompt's, and that before `system`. The run's
+    """Builds the first messages. The system message is the run's, or else the prompt's, or else `system`. The run's
     template wraps the last message."""
     messages = list(prompt)
     if messages[0]["role"] == "system":

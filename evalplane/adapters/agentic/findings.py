@@ -1,4 +1,4 @@
-"""What a worker has learned about tasks from control runs, so that it makes each of those only once."""
+"""Caches what a worker learns about tasks from control runs, so that each control runs only once."""
 
 import asyncio
 from collections import defaultdict

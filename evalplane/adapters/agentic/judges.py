@@ -59,7 +59,7 @@ async def judged(
             except BoxFileError as error:
                 if not shares_the_box(rubric):
                     raise
-                await _prepare(await fresh_box(), answer)  # If it fails there too, the fault is ours.
+                await _prepare(await fresh_box(), answer)  # Raises if a fresh box fails too.
                 reason = f"the agent left its box unfit for the judge: {error}"
                 verdict = Verdict(status=Status.TEST_FAILURE, reason=reason, notes=(BROKE_GRADING,))
                 return unjudged(rubric, verdict.model_copy(update={"rewards": {REWARD: 0.0} if own else {}}))
@@ -117,7 +117,7 @@ async def _prepare(box: Box, answer: Answer) -> None:
 
 
 async def _by_agent(rubric: Rubric, ctx: Context, box: Box, egress: Egress) -> Scores:
-    # A process that the solver has left could write to a name that it knows.
+    # Use a random file name if the solver left processes running, since they could overwrite a known one.
     has_company = shares_the_box(rubric) and await box.has_processes()
     verdict_file = f"/tmp/{secrets.token_hex(8)}.json" if has_company else VERDICT_FILE
     prompt = (
@@ -155,7 +155,7 @@ async def _until_valid(
 
 
 def _evidence(answer: Answer, *, text_only: bool) -> dict[str, Any]:
-    """Without reasoning, so that training on the reward puts no pressure on it."""
+    """What the judge is shown. Reasoning is left out, so that training on the reward puts no pressure on it."""
 
     def shown(message: dict[str, Any]) -> dict[str, Any]:
         fields = without_reasoning(message)

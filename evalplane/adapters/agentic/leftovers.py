@@ -16,13 +16,17 @@ _ASKS_FOR_PROCESSES = re.compile(
 
 
 def asks_for_processes(instruction: str) -> bool:
-    """A task may have no reference, or one that fails or gets its daemon in another way. The pattern is wide, since a
-    process that is wrongly ended fails a right answer, and an agent can keep one anyway by listening on a socket."""
+    """Whether the instruction asks for a process to be left running.
+
+    The reference alone cannot tell: it may be missing, fail, or start its daemon another way. The pattern is broad,
+    since wrongly ending a process fails a right answer, and an agent can keep one anyway by listening on a socket.
+    """
     return _ASKS_FOR_PROCESSES.search(" ".join(instruction.split())) is not None
 
 
 async def end_unneeded(box: Box, task_needs_them: Callable[[], Awaitable[bool]]) -> str:
-    """Services stay. The task is asked only if there are other processes. Gives a remark for the log."""
+    """Ends leftover processes other than services, unless the task needs them. Calls `task_needs_them` only if there
+    are any. Returns a remark for the log."""
     if not await box.find_leftovers(spare_services=True):
         return ""
     if await task_needs_them():

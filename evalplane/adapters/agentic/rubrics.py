@@ -10,7 +10,7 @@ from evalplane.domain.base import Frozen
 from evalplane.domain.text import shorten
 
 Weight = Annotated[float, Field(ge=0, le=1e6)]
-Scores = dict[str, tuple[float, str]]  # with the reason, by criterion
+Scores = dict[str, tuple[float, str]]  # the score and its reason, by criterion
 
 
 class Criterion(Frozen):
@@ -47,7 +47,7 @@ class Rubric(Frozen):
         return "\n\n".join(filter(None, parts))
 
     def scores(self, verdict: Any) -> Scores:
-        """Raises ValueError, with the cause."""
+        """Reads the scores from a judge's verdict. Raises ValueError with the cause if the verdict is invalid."""
         given = verdict.get("criteria") if isinstance(verdict, dict) else None
         if not isinstance(given, dict):
             raise ValueError('it should be a JSON object with the key "criteria"')

@@ -48,7 +48,7 @@ class Taskset(Generic[TaskT]):
     system: str = ""
     endless: ClassVar[bool] = False
     box: BoxSpec | None = None  # gives the agent a shell and file tools
-    artifacts: Sequence[str] = ()  # With these, rewards get a fresh box that holds them, and not the agent's.
+    artifacts: Sequence[str] = ()  # If set, rewards run in a fresh box with these files, not the agent's box.
     keep_processes: bool = False  # Leaves all the agent's processes running for the rewards.
     judge: Rubric | None = None
     group_by: Sequence[str] = ()  # fields of the task, by which the report breaks the score down
@@ -68,7 +68,7 @@ class Taskset(Generic[TaskT]):
         return self.box
 
     def setup(self, trial: "Trial[TaskT]") -> Any:
-        """Runs before any solver, nop too."""
+        """Runs before any solver, including nop."""
 
     async def solve(self, trial: "Trial[TaskT]") -> Any:
         """How a model answers. Replace it to compose agents."""
@@ -90,18 +90,18 @@ def _marked(function: HookT, mark: Mark) -> HookT:
 
 
 def tool(method: HookT) -> HookT:
-    """The model may call it. Its types give the schema, and its docstring the description. A parameter called
-    `trial` is filled in. A `ToolError` goes back to the model."""
+    """Marks a method as a tool for the model. Its types give the schema, and its docstring the description. A parameter
+    called `trial` is filled in. A `ToolError` goes back to the model."""
     return _marked(method, Mark("tool"))
 
 
 def stop(method: HookT) -> HookT:
-    """Asked after each round of tool calls. True ends the agent's work."""
+    """Marks a stop condition, which is checked after each round of tool calls. Returning True ends the agent's work."""
     return _marked(method, Mark("stop"))
 
 
 def metric(method: HookT) -> HookT:
-    """A figure that is recorded, and is no part of the reward."""
+    """Marks a method whose value is recorded, but is not part of the reward."""
     return _marked(method, Mark("metric"))
 
 
@@ -110,7 +110,7 @@ def reward(method: HookT, /) -> HookT: ...
 @overload
 def reward(*, weight: float) -> Callable[[HookT], HookT]: ...
 def reward(method: Any = None, /, *, weight: float = 1.0) -> Any:
-    """The trial's reward is the weighted mean of these. Where all give a bool, it passes or fails."""
+    """Marks a reward. The trial's reward is their weighted mean. If all return a bool, the trial passes or fails."""
     if not (isinstance(weight, int | float) and 0 <= weight <= 1e6):
         raise ValueError("a reward's weight should be from 0 to 1,000,000. For a penalty, return a negative number.")
     mark = Mark("reward", weight)

@@ -66,7 +66,7 @@ def _imports(name: str, tree: ast.Module) -> Iterator[str]:
 
 
 def _module_files(parts: tuple[str, ...]) -> Iterator[str]:
-    """Those that importing this dotted name may run."""
+    """The files that importing this dotted name may run."""
     for length in range(1, len(parts) + 1):
         path = "/".join(parts[:length])
         yield from (f"{path}.py", f"{path}/__init__.py")

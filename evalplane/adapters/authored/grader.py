@@ -105,7 +105,7 @@ class _Grading:
             return verdict.model_copy(update={"logs": {"metrics": str(broken.fault)}})
 
     async def task_needs_processes(self) -> bool:
-        """It does if it asks for them, or if its reference leaves some behind and does not pass without them."""
+        """True if the task asks for background processes, or its reference leaves some and fails without them."""
         if self.authored.taskset.keep_processes:
             return True
         with suppress(InfraFault):  # A taskset with its own `solve` may have no prompt.
@@ -133,7 +133,7 @@ class _Grading:
         return trial
 
     async def _run_hooks(self, hooks: _Hooks[T], trial: Trial[Any]) -> T:
-        """Hooks that fail on the agent's box, and work on one that it never touched, fail by the agent's doing."""
+        """Runs the hooks. If they fail on the agent's box but work on a control box, the agent is to blame."""
         try:
             return await hooks(self.authored, trial)
         except BoxOutOfMemory as error:
@@ -141,13 +141,13 @@ class _Grading:
                 raise _BrokenByAgent(error) from None
             raise InfraFault(f"the taskset's hooks fail in a fresh box too: {error}") from None
         except InfraFault as fault:
-            # A hook may have a bug that only right work reaches, which a box with nothing done in it cannot show.
+            # A hook may have a bug that only correct work triggers, which a nop control run would not reveal.
             has_control = trial.own_box is not None and (self._can_use_reference or isinstance(fault, HookTimeout))
             if fault.retry or not (has_control and await self._work_elsewhere(hooks)):
                 raise
             if isinstance(fault, HookTimeout):
                 raise _BrokenByAgent(fault) from None
-        try:  # Once more, since a hook may also depend on something outside the box that was away for a moment.
+        try:  # Retry once, in case something outside the box was briefly unavailable.
             return await hooks(self.authored, self._graded_trial(trial.own_box))
         except InfraFault as fault:
             if fault.retry:
@@ -155,7 +155,8 @@ class _Grading:
             raise _BrokenByAgent(fault) from None
 
     async def _work_elsewhere(self, hooks: _Hooks[Any]) -> bool:
-        """Only the box is another: a hook that cannot take the agent's text or state is the taskset's fault."""
+        """Whether the hooks work on a control box. They still get the agent's text and state, since failing on those is
+        the taskset's fault."""
         async with self._control("reference" if self._can_use_reference else "nop") as trial:
             box = trial.box
             try:
@@ -177,7 +178,7 @@ class _Grading:
             await trial.set_up("control")
             await act(self.authored, trial, SolverSpec(kind=solver))
             yield trial
-        except (BoxLost, BoxOutOfMemory) as error:  # It must not be taken for the agent's box.
+        except (BoxLost, BoxOutOfMemory) as error:  # Do not blame the agent for a control box.
             raise InfraFault(f"in a control run, {error}") from None
         finally:
             if trial.own_box:

@@ -26,7 +26,7 @@ class HookTimeout(InfraFault):
 
 
 def marked(taskset: object, kind: str) -> dict[str, Mark]:
-    """In the order of their definition. A method that replaces a marked one keeps the mark."""
+    """The methods marked as `kind`, in definition order. An override of a marked method keeps the mark."""
     marks: dict[str, Mark] = {}
     for cls in reversed(type(taskset).__mro__):
         marks |= {
@@ -36,7 +36,7 @@ def marked(taskset: object, kind: str) -> dict[str, Mark]:
 
 
 def explained(error: BaseException) -> str:
-    """One line, then the traceback of the author's own code."""
+    """Formats the error as a one-line summary, followed by the traceback of the author's own code."""
     details = traceback.TracebackException.from_exception(error)
     frames = [frame for frame in details.stack if not frame.filename.startswith(_OURS)]
     details.stack = traceback.StackSummary.from_list(frames)
@@ -46,8 +46,11 @@ def explained(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def as_the_trials_fault(name: str, *let_through: type[Exception]) -> Iterator[None]:
-    """What evalplane raised stays what it is, also out of the author's own TaskGroup. A cancellation that nobody asked
-    of this task is the author's: let through, it would end the attempt without a word."""
+    """Turns an error in the author's code into an InfraFault for this trial.
+
+    Evalplane's own exceptions pass through, even from inside the author's TaskGroup. A CancelledError counts as the
+    author's error unless this task was really cancelled, since it would otherwise end the attempt silently.
+    """
     try:
         yield
     except (Exception, SystemExit, asyncio.CancelledError) as error:
@@ -67,7 +70,7 @@ def _leaves(error: BaseException) -> list[BaseException]:
 
 
 class HookCaller:
-    """For one trial. Plain functions run in a thread, so that leases are renewed meanwhile, and one at a time."""
+    """Calls one trial's hooks. Synchronous ones run one at a time in a thread, so that leases are still renewed."""
 
     def __init__(self, seconds: float) -> None:
         self._seconds, self._turn = seconds, asyncio.Lock()
@@ -99,12 +102,12 @@ class HookCaller:
 
 
 def is_any_running() -> bool:
-    """A plain hook goes on after its trial has given it up."""
+    """Whether a hook's thread is still alive. A synchronous hook keeps running after its trial abandons it."""
     return any(thread.name == _THREAD for thread in threading.enumerate())
 
 
 def _in_a_thread(work: Callable[[], Any]) -> Awaitable[Any]:
-    """A thread of its own, which holds up neither the store's nor the command's end if it never returns."""
+    """Runs `work` in its own daemon thread, so that a hang blocks neither storage calls nor the command's exit."""
     result: Future[Any] = Future()
 
     def run() -> None:
@@ -112,7 +115,7 @@ def _in_a_thread(work: Callable[[], Any]) -> Awaitable[Any]:
             try:
                 result.set_result(work())
             except Exception as error:
-                is_unfit = isinstance(error, StopIteration)  # A future cannot carry it.
+                is_unfit = isinstance(error, StopIteration)  # asyncio futures reject StopIteration.
                 result.set_exception(_wrapped(error) if is_unfit else error)
             except BaseException as error:
                 result.set_exception(_wrapped(error))

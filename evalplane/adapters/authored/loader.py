@@ -1,4 +1,4 @@
-"""Imports a taskset from its pack. Planning and workers do it alike, so what loads in one loads in the other."""
+"""Imports a taskset from its packed source. The planner and the workers share this code, so they load it alike."""
 
 import atexit
 import importlib
@@ -71,7 +71,7 @@ class Authored:
         return self.task_type.model_validate_json(json.dumps({**fields, "id": task.id}))
 
     def check(self) -> None:
-        """All that can be known to be wrong before any trial."""
+        """Raises for the mistakes in a taskset that can be found before any trial runs."""
         reserved = {TASK_REWARD, JUDGE_REWARD} | ({REWARD} if len(self.weights) > 1 else set())
         taken = reserved & self.weights.keys()
         if taken:
@@ -130,7 +130,7 @@ def _import(packed: bytes, digest: str) -> ModuleType:
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     _folders.append(str(folder))
     entry = sources.unpack(packed, folder)
-    # A worker outlives a taskset's versions, so the newest takes the place of modules with the same name.
+    # A worker may load several versions of a taskset, so the newest replaces modules with the same name.
     tops = {path.stem for path in folder.iterdir() if path != entry and (path.is_dir() or path.suffix == ".py")}
     if tops:
         tops -= sys.stdlib_module_names

@@ -19,7 +19,7 @@ class BadPrompt(ValueError):
 
 
 def as_messages(prompt: Any) -> list[Message]:
-    """Raises BadPrompt, with the cause."""
+    """Converts a prompt to chat messages. Raises BadPrompt with the cause if it is invalid."""
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}]
     if not isinstance(prompt, list | tuple) or not prompt:
@@ -92,7 +92,7 @@ def _tool_calls(given: Any, where: str) -> list[dict[str, Any]]:
 
 
 def _check_order(messages: list[Message]) -> None:
-    """As every provider takes it."""
+    """Checks that the messages are in an order that every provider accepts."""
     unanswered: list[str] = []
     for number, message in enumerate(messages, start=1):
         where, role = f"message {number} of the prompt", message["role"]

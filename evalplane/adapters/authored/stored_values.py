@@ -1,4 +1,4 @@
-"""Tasks and options as they are stored: JSON with sorted keys, beside which a dict's own order is kept."""
+"""Stores tasks and options as JSON with sorted keys, and records each dict's original key order separately."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -12,7 +12,7 @@ KeyOrders = Sequence[Sequence[str]]
 
 
 def as_json(model: BaseModel, exclude: set[str] | None = None) -> Any:
-    """With its sets sorted. Each process has its own order for them, and would get its own digest."""
+    """Dumps the model with its sets sorted, since set order varies between processes and would change the digest."""
 
     def in_order(dumped: Any, own: Any) -> Any:
         if isinstance(dumped, list) and isinstance(own, set | frozenset):
@@ -26,14 +26,14 @@ def as_json(model: BaseModel, exclude: set[str] | None = None) -> Any:
     dumped = json.loads(model.model_dump_json(exclude=exclude, by_alias=True))
     try:
         return in_order(dumped, model.model_dump(exclude=exclude, by_alias=True))
-    except TypeError:  # A set of models has no such form.
+    except TypeError:  # A set of models cannot be dumped to Python values.
         return dumped
 
 
 def key_orders(model: BaseModel, dumped: dict[str, Any], exclude: set[str] | None = None) -> KeyOrders:
     """The keys of each object in `dumped`. Empty if the model comes out the same from sorted keys."""
     orders = [list(table) for table in _tables(dumped)]
-    if all(keys == sorted(keys) for keys in orders[1:]):  # The first are the model's own fields.
+    if all(keys == sorted(keys) for keys in orders[1:]):  # `orders[0]` is the model's own fields.
         return ()
     try:
         restored = as_json(type(model).model_validate_json(canonical_json(dumped)), exclude)

@@ -73,7 +73,7 @@ class AuthoredTaskset(AgenticTaskset):
 
     @property
     def grader_digest(self) -> str:
-        """Runs of the first release have no `code`."""
+        """Uses the frame's `code` digest, or its `source` for runs of the first release, which have no `code`."""
         options = self._frame.model_dump(mode="json", exclude={"source"} if self._frame.code else None)
         return json_digest("authored", GRADER_VERSION, self.name, options)
 
@@ -127,7 +127,7 @@ class AuthoredTaskset(AgenticTaskset):
 
 
 class PlannedTaskset(AuthoredTaskset):
-    """With its Python imported, since the user named it."""
+    """A taskset whose Python is imported for planning, which happens only when the user names it."""
 
     def __init__(
         self, name: str, source: Path, given: Mapping[str, Any], dataset: Path | None, count: int | None, cache: Cache
@@ -181,7 +181,7 @@ class PlannedTaskset(AuthoredTaskset):
         return Dataset(DatasetInfo(version="custom", digest=digest, tasks=len(tasks), file_sha256=digest), tasks)
 
     def select(self, dataset: Dataset, notify: Callable[[str], None]) -> Dataset:
-        """Also stored tasks get this version of the source."""
+        """Attaches the current source to every task, including tasks that were stored earlier."""
         return Dataset(dataset.info, {name: replace(task, files=(self._file,)) for name, task in dataset.tasks.items()})
 
     def needs(self, task: Task, solver: str) -> Needs:
@@ -211,11 +211,11 @@ class PlannedTaskset(AuthoredTaskset):
             yield Sample(str(task_id), Answer(text=text, code="", state={"own": {}}))
 
     def _check_prompt(self, task: Task) -> None:
-        """Only the first task's, since a prompt may be slow to make. Each trial checks its own."""
+        """Checks only the first task's prompt, since prompts may be slow to build. Each trial checks its own."""
         self._has_checked_prompt = True
         try:
             prompt = self._own.taskset.prompt(self._own.task_data(task))
-        except (Exception, SystemExit):  # That costs one trial at most, and `solve` may never ask for it.
+        except (Exception, SystemExit):  # It fails at most one trial, and `solve` may never use the prompt.
             return
         try:
             as_messages(prompt)

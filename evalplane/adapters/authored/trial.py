@@ -84,7 +84,7 @@ class Trial(Generic[TaskT]):
         self._conversations[role] = trace = await self._ctx.workshop.agent(role, brief)
         self.traces = [kept for kept in self.traces if kept is not earlier] + [trace]
         if is_solver:
-            self.text = trace.text if trace.turns else ""  # An example in the prompt is no reply.
+            self.text = trace.text if trace.turns else ""  # An example in the prompt is not a reply.
         return trace
 
     async def best_of(self, n: int, key: Callable[["Trial[TaskT]"], Any]) -> None:

@@ -1,4 +1,4 @@
-"""Reads a dataset file once. Checking its rows anew would cost each run a third of a second."""
+"""Caches a dataset file's checked tasks, since checking its rows would cost each run a third of a second."""
 
 import contextlib
 import json
@@ -31,14 +31,14 @@ def load_tasks(path: Path, cache: Path) -> Indexed:
         return Indexed({name: Task(name, row) for name, row in zip(ids, rows, strict=True)}, *digests)
     checksums = Checksums()
     indexed = Indexed(read_tasks(path, checksums), checksums.sha256.hexdigest(), checksums.md5.hexdigest())
-    if key and key == _key(path):  # It may have been written to meanwhile.
+    if key and key == _key(path):  # The file may have changed while it was read.
         head = json.dumps([list(indexed.tasks), indexed.sha256, indexed.md5]).encode()
         indexes.remember(folder / key, b"\n".join([head, *(task.data for task in indexed.tasks.values())]))
     return indexed
 
 
 def _key(path: Path) -> str | None:
-    """A pipe has none, since it can be read only once."""
+    """The file's cache key. None if its size does not merit an index, or if it is a pipe, which is read only once."""
     with contextlib.suppress(OSError):
         if os.path.isfile(path) and path.stat().st_size in _WORTH_AN_INDEX:
             return sha256(path.read_bytes())

@@ -61,7 +61,7 @@ MBPP_ORACLES = {
 
 
 def is_floats(value: Any) -> bool:
-    """Such an expected value turns the tolerance on, for itself and for the rest of its suite."""
+    """Whether an expected value turns on the float tolerance, for its own test and the rest of the suite."""
     if isinstance(value, list | tuple):
         return bool(value) and all(isinstance(item, float) for item in value)
     return isinstance(value, float)

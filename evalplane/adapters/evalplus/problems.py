@@ -33,11 +33,11 @@ class EvalPlusProblem(NamedTuple):
         return self.prompt + self.canonical_solution
 
     def inputs(self, suite: str) -> list[list[Any]]:
-        """As the dataset has them, in JSON's types."""
+        """The suite's inputs as the dataset stores them, in JSON's types."""
         return self.base_input if suite == "base" else self.plus_input
 
     def arguments(self, suite: str) -> list[list[Any]]:
-        """As a program is called with them."""
+        """The suite's inputs with their Python types restored, as a program receives them."""
         return restore_types(self.task_id, self.inputs(suite))
 
 
@@ -76,13 +76,13 @@ def _check(row: Row) -> EvalPlusProblem:
     if type(fields["atol"]) not in (int, float) or not 0 <= fields["atol"] < math.inf:
         raise BadInput(f"{row.where}: atol should be a number, 0 or more")
     for name in ("base_input", "plus_input"):
-        if fields[name] == {}:  # How MBPP+ writes one empty list.
+        if fields[name] == {}:  # MBPP+ writes one of its empty lists as {}.
             fields[name] = []
         if not isinstance(fields[name], list) or not set(map(type, fields[name])) <= {list}:
             raise BadInput(f"{row.where}: {name} should be a list of argument lists")
     if not fields["base_input"]:
         raise BadInput(f"{row.where}: base_input is empty, and no tests can never make a pass")
-    fields["atol"] = fields["atol"] or 0  # A table saves it as 0.0, which is the same task.
+    fields["atol"] = fields["atol"] or 0  # A dataframe saves 0 as 0.0, which must give the same task.
     problem = EvalPlusProblem(*(fields[name] for name in EvalPlusProblem._fields))
     try:
         for suite in SUITES:

@@ -20,7 +20,7 @@ _SECONDS_PER_CALL, _SECONDS_PER_SUITE = 120.0, 1200.0
 async def run_reference(
     ctx: Context, program: Program, inputs: bytes, count: int, fetch: Mapping[int, int]
 ) -> list[Returned]:
-    """The limits of a run are for candidates: tight ones must not break the reference."""
+    """Runs the reference with its own generous limits, so that a run's tight limits for candidates cannot break it."""
     limits = Limits(memory=max(ctx.limits.memory, Limits().memory))
     cases = Cases(inputs, [_SECONDS_PER_CALL] * count, _SECONDS_PER_CALL, _SECONDS_PER_SUITE, limits, fetch=fetch)
     results: list[Returned] = []

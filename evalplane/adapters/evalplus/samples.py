@@ -46,7 +46,7 @@ def _from_file(path: Path, dataset: Dataset) -> Iterator[Given]:
 
 
 def _from_bigcode(row: Row, task_ids: list[str], dataset: Dataset) -> Iterator[Given]:
-    """A list's place is all that names its task. Its programs start with the prompt, which shows if that is right."""
+    """BigCode identifies a task only by its list's position, so this checks that a program names the entry point."""
     programs = _texts(row, _BARE_LIST)
     if not task_ids:
         raise BadInput(f"{row.where}: the file has more lists of programs than the dataset has tasks")

@@ -25,7 +25,7 @@ _SAMPLING_TEMPERATURE = 0.8
 
 
 def model_spec(name: str, given: Generation, repeats: int, base_stop: Sequence[str]) -> ModelSpec:
-    """One trial for each task is greedy, as on the leaderboard. More would all be alike, so they sample."""
+    """A single trial per task decodes greedily, as on the leaderboard. Repeats sample, or they would be identical."""
     is_chat = given.preset == "chat"
     return with_defaults(
         name,
@@ -63,7 +63,7 @@ class NopSolver:
 class ModelSolver:
     def __init__(self, model: ModelSpec, *, sanitize: bool) -> None:
         self._model, self._sanitize = model, sanitize
-        # One at a time: several such threads would take the interpreter from the calls.
+        # One thread only: more would compete with the model calls for the GIL.
         self._extractor = ThreadPoolExecutor(1, "extraction")
 
     async def solve(self, task: Task, ctx: Context) -> Answer:

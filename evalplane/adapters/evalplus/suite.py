@@ -18,7 +18,7 @@ from evalplane.domain.values import preview
 
 # Beyond this a result can only match by its digest.
 MAX_COMPARED_BYTES = 32 << 20
-# Equal values differ in size by no more than a boolean and a complex number do.
+# Values that compare equal differ in encoded size by at most this factor, that of a bool and a complex number.
 _SIZE_RATIO = 17
 # A program that raises starts again for the next test, so only a few inputs are packed at a time.
 _MARKED_AT_ONCE = 64
@@ -123,14 +123,15 @@ class EvalPlusSuite:
 
     @staticmethod
     def _needs_values(outcome: Returned, expected: Returned) -> bool:
-        """Digests that differ leave room for `==` and for tolerance, unless the sizes rule that out."""
+        """Whether the full values are needed. Values with different digests may still be equal or close, unless their
+        sizes rule that out."""
         if outcome.is_opaque or not (outcome.is_digest or expected.is_digest):
             return False
         smaller, larger = sorted((outcome.size, expected.size))
         return larger <= min(MAX_COMPARED_BYTES, _SIZE_RATIO * smaller + INLINE_BYTES)
 
     async def _first_wrong(self, undecided: dict[int, Returned], program: Program, ctx: Context) -> SuiteResult | None:
-        """Large values are never stored, so both programs run again and send them whole."""
+        """Finds the first wrong undecided result. Large values are not stored, so both programs rerun to send them."""
         for group in self._groups(undecided):
             count = group[-1] + 1
             fetch = {case: max(undecided[case].size, self.expected[case].size) * 2 for case in group}

@@ -34,10 +34,10 @@ _STARTER = Path(__file__).parent / "starter"
 @dataclass(frozen=True)
 class EvalPlusTaskset:
     version: str
-    tasks_digest: str  # tells the release from other data, however its file was saved
+    tasks_digest: str  # identifies the official release, however its file was saved
     source: Download | Path
     oracles: Mapping[str, Oracle]
-    base_stop: Sequence[str]  # where a plain completion has left the function behind
+    base_stop: Sequence[str]  # stop strings that mark the end of the function in a base model's completion
     bundled_samples: Path | None = None
     rewards: Sequence[str] = SUITES
     upstream_names: Sequence[str] = ("eval_results.json", "samples.jsonl")

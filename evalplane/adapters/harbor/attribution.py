@@ -1,6 +1,6 @@
-"""Verifies an agent's work, and decides whether a verifier that went wrong did so by the agent's doing.
+"""Verifies an agent's work, and decides whether the agent is to blame when the verifier fails.
 
-Nothing that comes out of the agent's box can make a trial a fault of ours. Only a control run can.
+Only a control run can make a trial an infrastructure error. Output from the agent's box never can.
 """
 
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ from evalplane.domain.text import shorten
 
 @dataclass(frozen=True)
 class StepVerification:
-    """Of one step, in the agent's own box if that is given, and otherwise in a fresh one with its artifacts."""
+    """Verifies one step, in the agent's box if `box` is set, or else in a fresh box with the agent's artifacts."""
 
     controls: Controls
     place: int
@@ -65,7 +65,7 @@ class StepVerification:
         control = untouched = await controls.verify("nop", self.place)
         if not signs & untouched.missing_tools:
             return True
-        if controls.can_use_reference:  # What is missing may be the agent's to provide, or of no matter to the tests.
+        if controls.can_use_reference:  # The missing tool may be the agent's to provide, or irrelevant to the tests.
             control = await controls.verify("reference", self.place)
         tests_work = control.is_pass or (control.reward or 0) > (untouched.reward or 0)
         if tests_work or (is_weak and not controls.can_use_reference):
@@ -88,24 +88,24 @@ class StepVerification:
             raise InfraFault(f"verifier: the task's artifacts are over evalplane's limit\n{remarks}", retry=False)
 
     async def _check_verifier(self, run: VerifierRun) -> None:
-        """Raises InfraFault if it leaves no reward in a control run either."""
+        """Raises InfraFault if the verifier writes no reward in a control run either."""
         control = await self.controls.verify(self.controls.best, self.place)
         stops_at_any_failure = self.controls.best == "nop" and control.exited_at_failed_tests
         if control.problem and not stops_at_any_failure:
             raise InfraFault(f"verifier: {run.problem}\n{run.log}")
 
     async def _reward_from_keys(self, run: VerifierRun) -> float:
-        """Several keys, of which none is the reward. If the reference earns 1 on each, each is a check to pass."""
+        """Derives the reward when no key names it. If the reference scores 1 on every key, each is a required check."""
         controls = self.controls
         reference = run if controls.by_reference else None
         if controls.can_use_reference:
             reference = await controls.reference_run(self.place)
-        if reference and reference.reward is not None:  # The tests do name the reward of a right answer.
+        if reference and reference.reward is not None:  # The tests name a reward for a right answer.
             return 0.0
         if reference and are_all_one(reference.rewards):
             if are_all_one(run.rewards) and run.rewards.keys() >= reference.rewards.keys():
                 return 1.0
-            # A key above 1 is no check after all, but a count or a ratio, and says nothing against the agent.
+            # A value above 1 is a count or a ratio, not a check, so it does not fail the agent.
             if any(run.rewards.get(key, 0.0) < 1 for key in reference.rewards):
                 return 0.0
         written = shorten(", ".join(f"{key} = {value:g}" for key, value in run.rewards.items()), 300)

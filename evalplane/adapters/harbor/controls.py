@@ -1,4 +1,4 @@
-"""Control runs: a task's own reference, or nothing at all, in a fresh box that no agent has touched."""
+"""Control runs: the task's reference solution, or the nop solver, in a fresh box that no agent has touched."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -26,7 +26,7 @@ class Controls:
     findings: Findings
     task_id: str
     by_reference: bool  # The trial's own solver is the reference, which cannot be its own control.
-    from_artifacts: bool = False  # The tests get a fresh box, also where they expect the agent's.
+    from_artifacts: bool = False  # Run the tests in a fresh box, even if they expect the agent's.
 
     @property
     def can_use_reference(self) -> bool:
@@ -34,7 +34,7 @@ class Controls:
 
     @property
     def best(self) -> BuiltInSolver:
-        """The reference, since tests may rightly wait or stop where nothing was done."""
+        """The control's solver. The reference is preferred, since valid tests may hang or stop if no work was done."""
         return "reference" if self.can_use_reference else "nop"
 
     async def verify(self, solver: BuiltInSolver, place: int) -> VerifierRun:
@@ -47,7 +47,7 @@ class Controls:
             return await self._run_tests(episode, place)
 
     async def check_set_up(self, place: int) -> None:
-        """Raises InfraFault if the step at `place` cannot be set up here either."""
+        """Raises InfraFault if the step at `place` cannot be set up in a control run either."""
         async with self._episode(self.best) as episode:
             for earlier in range(place):
                 await self._play(episode, earlier)
@@ -55,7 +55,7 @@ class Controls:
             await episode.set_up(self._phases[place], place)
 
     async def reference_run(self, place: int) -> VerifierRun:
-        """Made once, for what does not change from one moment to the next."""
+        """The reference's control run. It is cached, so use it only for facts that do not change over time."""
         return await self.findings.get((self.task_id, "reference", place), partial(self.verify, "reference", place))
 
     async def harmless_signs(self, place: int) -> set[str]:
@@ -67,7 +67,7 @@ class Controls:
         return await self.findings.get((self.task_id, "signs", place), none_yet)
 
     async def task_needs_processes(self) -> bool:
-        """It does if it asks for them, or if its reference leaves some behind and does not pass without them."""
+        """True if the task asks for background processes, or its reference leaves some and fails without them."""
         if self.environments.options.keep_processes or asks_for_processes(self.environments.task.instructions):
             return True
         if not self.environments.task.has_reference:
@@ -81,7 +81,7 @@ class Controls:
                 try:
                     await self._play(episode, place)
                 except InfraFault:
-                    if has_left_any:  # This step's set-up needs them.
+                    if has_left_any:  # This step's set-up needs the processes that were ended.
                         return True
                     raise
                 has_left_any |= bool(await episode.box.find_leftovers(spare_services=False))
@@ -103,7 +103,7 @@ class Controls:
         box = await self.environments.start("control", task.config.environment, task.environment, task.egress)
         try:
             yield Episode(self.environments, SolverSpec(kind=solver), box, _REFERENCE_SECONDS)
-        except (BoxLost, BoxOutOfMemory) as error:  # It must not be taken for the agent's box.
+        except (BoxLost, BoxOutOfMemory) as error:  # Do not blame the agent for a control box.
             raise InfraFault(f"verifier: in a control run, {error}") from None
         finally:
             await box.stop()

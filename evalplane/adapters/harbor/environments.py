@@ -76,7 +76,7 @@ class Environments:
         return box
 
     def variables(self, given: Mapping[str, str]) -> dict[str, str]:
-        """One that was not passed, and has no default, was refused when the run was planned."""
+        """Expands `${NAME}` values. Planning has already refused a variable that is not passed and has no default."""
 
         def resolved(value: str) -> str:
             found = TEMPLATE.fullmatch(value)
@@ -86,7 +86,7 @@ class Environments:
 
 
 async def _make_log_folders(box: Box) -> None:
-    """Open to every user, and made without any program of the box."""
+    """Creates the world-writable log folders from a tar, without relying on any program in the box."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w") as archive:
         for name in _LOG_FOLDERS:

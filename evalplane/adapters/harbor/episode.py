@@ -79,12 +79,12 @@ class Episode:
                 self.flags.append("out_of_time")
 
     async def collect(self, phase: Phase) -> list[str]:
-        """A hook that fails only leaves a remark."""
+        """Runs the collect hooks, and returns a remark for each that fails."""
         remarks = []
         for hook in phase.verifier.collect:
             seconds = self.environments.options.seconds("verifier", hook.timeout_sec)
             try:
-                with self.box.agent_turn():  # It runs programs that the agent may have replaced.
+                with self.box.agent_turn():  # The hook runs programs that the agent may have replaced.
                     done = await self.box.exec(hook.command, timeout=seconds, user=hook.user, max_output=LOG_BYTES)
             except BoxLost:
                 raise

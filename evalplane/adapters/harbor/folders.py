@@ -53,7 +53,7 @@ def load_dataset(path: Path, version: str, cache: Cache) -> Dataset:
         ]
     except OSError as error:
         raise BadInput(f"{error.filename or root}: {error.strerror}") from None
-    except RuntimeError as error:  # Path.resolve says so of a link that leads to itself, before Python 3.13.
+    except RuntimeError as error:  # Before Python 3.13, Path.resolve raises this for a symlink loop.
         raise BadInput(f"{root}: {error}") from None
     digest = json_digest(*(task.digest for task in tasks))
     info = DatasetInfo(version=version, digest=digest, tasks=len(tasks), file_sha256=digest)
@@ -61,7 +61,7 @@ def load_dataset(path: Path, version: str, cache: Cache) -> Dataset:
 
 
 def _each_once(folders: Sequence[Path]) -> list[Path]:
-    """A link such as `latest -> v1` leads to the same tasks again."""
+    """Removes duplicates, since a link such as `latest -> v1` leads to the same tasks again."""
     first: dict[Path, Path] = {}
     for folder in sorted(folders, key=Path.is_symlink):
         first.setdefault(folder.resolve(), folder)
@@ -125,7 +125,8 @@ class _Reader:
         )
 
     def _pack(self, layers: Sequence[Path], scripts: Collection[str], *, is_filtered: bool = True) -> Folder | None:
-        """A later layer lies over an earlier one. `scripts` are made fit to run. What an agent gets stays as it is."""
+        """Packs the layers into one tar, with later ones overriding earlier ones. `scripts` are made executable, with
+        Unix line endings. Files meant for the agent are not filtered."""
         entries: dict[str, Path] = {}
         for layer in (self._inside(path) for path in layers if path.is_dir()):
             entries |= self._entries(layer, is_filtered=is_filtered)
@@ -196,7 +197,7 @@ def _raise(error: OSError) -> None:
 
 
 def _tar(entries: dict[str, Path], scripts: Collection[str]) -> Iterator[bytes]:
-    """With no times or owners, so that the same files give the same digest."""
+    """Streams a tar without timestamps or owners, so that the same files give the same digest."""
     for name, path in sorted(entries.items()):
         entry = tarfile.TarInfo(name)
         if path.is_symlink():

@@ -25,7 +25,7 @@ def check_pinned(text: str) -> str:
 
 
 def checked_out(pinned: str, cache: Cache) -> tuple[Path, str]:
-    """The folder, and the commit."""
+    """Fetches the pinned commit unless it is cached. Returns the dataset's folder and the commit."""
     found = _PINNED.fullmatch(check_pinned(pinned))
     assert found
     url, commit = found["url"], found["commit"]

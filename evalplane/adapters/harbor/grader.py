@@ -68,8 +68,8 @@ class HarborGrader:
         return verdict.model_copy(update={"logs": {"verifier": run.log}, "notes": notes})
 
     def _from_steps(self, answer: Answer) -> Verdict:
-        """As Harbor has it: over the steps that were reached. An agent that breaks a step also fails the later ones,
-        or it could raise its mean by ending the trial."""
+        """Scores the steps that were reached, as Harbor does. An agent that breaks a step also fails the later ones, or
+        it could raise its mean by ending the trial."""
         steps: Any = answer.state["steps"]
         last, unreached = steps[-1], len(self.task.steps) - len(steps)
         given = [step.get("rewards", {REWARD: 0.0}) for step in steps]
@@ -86,7 +86,7 @@ class HarborGrader:
 
 
 def _means(steps: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    """Of each key over the steps. One that a step lacks is 0 there."""
+    """The mean of each key over the steps. A key that a step lacks counts as 0."""
     names = dict.fromkeys(name for rewards in steps for name in rewards)
     return {name: math.fsum(rewards.get(name, 0.0) for rewards in steps) / len(steps) for name in names}
 

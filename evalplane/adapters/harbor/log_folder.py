@@ -30,7 +30,7 @@ class LogFolder:
 
     @classmethod
     async def create(cls, box: Box, *, is_private: bool) -> Self:
-        """Whatever an agent or an earlier step left there is removed."""
+        """Creates the folder, after removing anything that an agent or an earlier step left there."""
         for path in (PUBLIC_PATH, f"/logs/{_PRIVATE_PARENT}"):
             await _remove(box, path)
         name = f"{_PRIVATE_PARENT}/{secrets.token_hex(16)}" if is_private else "verifier"
@@ -52,8 +52,8 @@ class LogFolder:
 
     @contextmanager
     def pointed_here(self, tests: BinaryIO) -> Iterator[BinaryIO]:
-        """The tar of the tests, whose scripts name this folder. Python's `subprocess` and `sudo` close descriptors,
-        so the link does not serve the programs that they start."""
+        """Yields the tests' tar with /logs/verifier rewritten to this folder's path. Python's `subprocess` and `sudo`
+        close inherited descriptors, so the link does not work in the programs that they start."""
         if not self.is_private:
             yield tests
             return
@@ -77,7 +77,7 @@ class LogFolder:
         return text.replace(self.path, PUBLIC_PATH)
 
     async def read_logs(self) -> str:
-        """All its files, since a script may send its tools' output to any of them. Nothing, if they are large."""
+        """Reads every file in the folder, since a script may send output to any. Empty if they are too large."""
         buffer = io.BytesIO()
         try:
             await self.box.copy_out(self.path, buffer, max_bytes=_MAX_LOGS_BYTES)
@@ -90,7 +90,7 @@ class LogFolder:
 
 
 async def _remove(box: Box, path: str) -> None:
-    """A service may put a new file into the folder just before it goes."""
+    """Retries the removal, since a service may create a file in the folder while it is being removed."""
     for _ in range(_REMOVAL_TRIES - 1):
         with suppress(BoxFileError):
             return await box.remove(path)

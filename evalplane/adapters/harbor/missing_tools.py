@@ -5,7 +5,7 @@ An agent can print any of them. So a sign in the agent's box only leads to a con
 
 import re
 
-# The weak sign, which needs no message of any one installer. It counts only if the task's reference fails too.
+# The weak sign, which depends on no particular installer's message. It counts only if the reference fails too.
 POSSIBLE_FAILURE = "a download may have failed, and the reference does no better than doing nothing"
 
 _INSTALL = r"\b(?:install|uvx|npx|uv +(?:add|sync|run)|npm +ci)\b"
@@ -49,7 +49,7 @@ _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 
 
 def tests_failed(output: str) -> bool:
-    """As far as the usual test runners say so."""
+    """Whether the output has a common test runner's report of failed tests."""
     return _RUNNER_FAILURE.search(_COLOURS.sub("", output)) is not None
 
 

@@ -33,7 +33,7 @@ async def _read(box: Box, folder: str, name: str) -> dict[str, float] | None:
 
 
 def parse_rewards(name: str, content: bytes) -> dict[str, float]:
-    """Raises ValueError, with the cause."""
+    """Parses reward.json or reward.txt. Raises ValueError with the cause if the content is invalid."""
     text, is_json = content.decode("utf-8-sig", "replace").strip(), name.endswith(".json")
     try:
         given: Any = json.loads(text) if is_json else float(text)

@@ -26,7 +26,7 @@ class HarborSolver:
     findings: Findings = field(default_factory=Findings)
 
     async def solve(self, task: Task, ctx: Context) -> Answer:
-        """A task with steps is verified after each, since the next builds on it. Any other is left to the grader."""
+        """A multi-step task is verified after each step, since the next builds on it. The grader verifies others."""
         own = HarborTask.from_task(task)
         environments = Environments(own, self.options, ctx)
         controls = Controls(environments, self.findings, task.id, by_reference=self.spec.kind == "reference")
@@ -57,7 +57,7 @@ class HarborSolver:
 
 
 async def _set_up_and_act(episode: Episode, controls: Controls, phase: Phase, place: int) -> VerifierRun | None:
-    """Gives the step's failure, if what the agent did in earlier steps keeps it from starting."""
+    """Sets up and runs a step. Returns a failure if the agent's earlier steps keep it from starting."""
     try:
         await episode.set_up(phase, place)
         await episode.act(phase, place)

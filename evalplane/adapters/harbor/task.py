@@ -49,7 +49,7 @@ class Phase(Frozen):
 
     @property
     def brings_its_tests(self) -> bool:
-        """Its verifier has an image of its own, which holds /tests."""
+        """Whether the verifier has its own image, which already holds /tests."""
         own, tests = self.verifier.environment, self.files.tests
         return self.is_separate and bool((own and own.docker_image) or (tests and tests.has_dockerfile))
 

@@ -1,4 +1,4 @@
-"""Runs a task's tests once, and says what happened. `attribution.py` decides whose doing that was."""
+"""Runs a task's tests once and reports what happened. `attribution.py` decides who is to blame for a failure."""
 
 import contextlib
 from collections.abc import Awaitable, Callable
@@ -38,7 +38,7 @@ class VerifierRun:
 
 
 async def run_apart(environments: Environments, phase: Phase, restore: Restore) -> VerifierRun:
-    """In a fresh box, into which nothing of the agent's comes but the declared artifacts."""
+    """Runs the tests in a fresh box, which gets only the declared artifacts from the agent."""
     environment, folder = verifier_source(environments.task, phase)
     box = await environments.start(f"verifier {phase.name}", environment, folder, phase.verifier_baseline)
     try:
@@ -81,7 +81,7 @@ async def _run(box: Box, environments: Environments, phase: Phase) -> VerifierRu
             )
     except BoxLost:
         raise
-    except InfraFault as fault:  # Such as a user who is no longer there.
+    except InfraFault as fault:  # For example, the verifier's user no longer exists.
         return VerifierRun(problem=f"the tests could not start: {fault}")
     run = VerifierRun(log=folder.with_public_path(format_log(done)))
     if done.timed_out:

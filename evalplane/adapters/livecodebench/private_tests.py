@@ -13,7 +13,7 @@ from evalplane.domain.errors import BadInput
 from evalplane.domain.text import size_text
 
 _BLOCK = 1 << 20
-# By opcode, the bytes of its argument.
+# The size of each opcode's argument, in bytes.
 _BOOKKEEPING = {b"\x80": 1, b"\x95": 8, b"\x94": 0, b"q": 1, b"r": 4}  # PROTO, FRAME, MEMOIZE, BINPUT, LONG_BINPUT
 _STRINGS = {b"\x8c": 1, b"X": 4, b"\x8d": 8, b"C": 1, b"B": 4, b"\x8e": 8}  # text and bytes, by the size of the length
 _STOP = b"."

@@ -50,7 +50,7 @@ def read_row(row: Row, packs: Path) -> ContestProblem:
 
 
 def _method(row: Row) -> str:
-    """This decides the kind of the tests, as upstream, and their own `testtype` does not."""
+    """The method to call, if any. As upstream, this decides the kind of tests, and their `testtype` is ignored."""
     if not isinstance(metadata := json_field(row, "metadata", {}), dict):
         raise BadInput(f'{row.where}: "metadata" should be a JSON object')
     method = metadata.get("func_name")

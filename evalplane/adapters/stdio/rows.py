@@ -11,7 +11,7 @@ from evalplane.domain.text import shorten
 from evalplane.domain.user_files import Row
 
 _MAX_SECONDS = 3600
-# Other fields are ignored. A slip in one of these would change verdicts without a word.
+# Unknown fields are ignored, but a typo in one of these names would silently change verdicts.
 _OPTIONAL = ("checker", "time_limit")
 
 

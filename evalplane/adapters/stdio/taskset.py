@@ -33,7 +33,7 @@ def _check_size(source: str) -> str:
 
 
 class CheckerOptions(ContestOptions):
-    # For each problem that has none of its own. It is source and never a path, since a server takes it from anyone.
+    # The default for problems without a checker. It is source code, never a path, since any client can send it.
     checker: Annotated[str, AfterValidator(_check_size), AfterValidator(check_source)] | None = None
 
 

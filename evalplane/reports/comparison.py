@@ -39,7 +39,7 @@ def solver_name(run: Run) -> str:
 
 
 def solver_title(run: Run) -> str:
-    """A regrade has its model's name, and must not pass for the run that asked the model."""
+    """The solver's name, marked for a regrade so that it is not mistaken for the run that called the model."""
     solver = run.manifest.solver
     return f"{solver_name(run)} (regraded)" if solver.kind == "run" and solver.model else solver_name(run)
 
@@ -52,7 +52,7 @@ def compare(
     force: bool = False,
     gate: Gate | None = None,
 ) -> Comparison:
-    """The first is the baseline. Raises BadInput for runs that cannot, or unforced should not, be compared."""
+    """Compares each run with the first. Raises BadInput if they are not comparable; `force` waives some checks."""
     baseline, *candidates = runs
     objections = [list(_objections(baseline, candidate)) for candidate in candidates]
     if not force and (first := next((reasons[0] for reasons in objections if reasons), None)):
@@ -88,7 +88,7 @@ def compare(
 
 
 def usual_metric(runs: Sequence[ComparedRun], reward: str) -> str:
-    """The headline's if all have the same, and else one that every run has."""
+    """Returns the runs' headline metric if they agree on it, and otherwise a metric that every run has."""
     firsts = {
         metric_names(compared.scores, reward, compared.run.manifest.k)[0]
         for compared in runs
@@ -143,7 +143,7 @@ def _data(manifest: Manifest) -> str:
 
 
 class _View(NamedTuple):
-    """A run as it stands on the tasks that are compared."""
+    """A run's scores, restricted to the tasks being compared."""
 
     side: Side
     manifest: Manifest
@@ -176,7 +176,7 @@ class _View(NamedTuple):
 def _contrast(
     baseline: _View, candidate: _View, forced: list[str], task_ids: Sequence[str], alpha: float, gate: Gate | None
 ) -> Contrast:
-    """Tested twice, with all missing verdicts against the candidate and with all in its favour. The weaker stands."""
+    """Tests twice, with all missing verdicts against the candidate and all in its favour, and keeps the weaker."""
     halves = list(map(cache(_half_differences), baseline.ranges, candidate.ranges))
     span = max(baseline.highest, candidate.highest) / 2 - min(baseline.lowest, candidate.lowest) / 2
     worst, best = (paired(Counter(column), alpha, span) for column in zip(*halves, strict=True))
@@ -213,12 +213,12 @@ def _contrast(
 
 
 def _half_differences(theirs: tuple[float, float], ours: tuple[float, float]) -> tuple[float, float]:
-    """At worst and at best. Halves, since the distance between two finite rewards may not be finite."""
+    """Returns half the worst-case and best-case differences. Halving keeps huge rewards from overflowing."""
     return _unrounded(ours[0] / 2, theirs[1] / 2), _unrounded(ours[1] / 2, theirs[0] / 2)
 
 
 def _unrounded(ours: float, theirs: float) -> float:
-    """Equal rewards that were summed in another order are still a tie."""
+    """Returns the difference, or 0 if it is only rounding error, as from summing in a different order."""
     return 0.0 if abs(ours - theirs) <= _ROUNDING * max(abs(ours), abs(theirs)) else ours - theirs
 
 

@@ -14,18 +14,18 @@ _FORMULA = re.compile(r"""(?:^|(?<=;))(?=[ "]{0,100}[-+=@\uff0d\uff0b\uff1d\uff2
 
 
 def markdown_text(text: str) -> str:
-    """On one line, and fit for a table's cell."""
+    """Escapes text for Markdown, on one line so that it fits in a table cell."""
     return _MARKUP.sub(r"\\\g<0>", printable(text))
 
 
 def markdown_table(rows: Iterable[Sequence[str]]) -> list[str]:
-    """The first row is the head."""
+    """Returns the lines of a table whose header is the first row."""
     head, *body = ([markdown_text(cell) for cell in row] for row in rows)
     return [f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *body]]
 
 
 def csv_lines(rows: Iterable[Iterable[object]]) -> Iterator[str]:
-    """Numbers stay numbers. An apostrophe goes before text that would be taken for a formula."""
+    """Yields CSV lines, with an apostrophe before text that would be read as a formula. Numbers are unchanged."""
     line = io.StringIO()
     writer = csv.writer(line, lineterminator="\n")
     for row in rows:

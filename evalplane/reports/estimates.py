@@ -1,4 +1,4 @@
-"""From each task's sums to scores with intervals. A missing verdict widens the range, and never raises the score."""
+"""Turns per-task sums into scores with intervals. A missing verdict widens the range, and never raises the score."""
 
 import re
 from collections import Counter
@@ -36,14 +36,14 @@ def check_metric(scores: Scores, reward: str, metric: str, name: str) -> None:
 
 
 def task_range(metric: str, reward: RewardSums) -> Callable[[TaskSums], tuple[float, float]]:
-    """Gives a task's score if its missing trials all do their worst, and if they all do their best."""
+    """Returns a function that gives a task's lowest and highest possible score, given its missing trials."""
 
     def of_mean(sums: TaskSums) -> tuple[float, float]:
         missing = (sums.planned - sums.judged) / sums.planned
         worst, best = sums.share + missing * reward.lowest, sums.share + missing * reward.highest
         return min(reward.highest, max(reward.lowest, worst)), min(
             reward.highest, max(reward.lowest, best)
-        )  # against rounding
+        )  # clamped against rounding error
 
     found = _PASS_METRIC.fullmatch(metric)
     if not found:

@@ -100,7 +100,7 @@ def _trials(opened: OpenRun) -> Iterator[Sequence[object]]:
 
 
 def _tasks(opened: OpenRun) -> Iterator[Sequence[object]]:
-    """A mean is over the planned trials, so a missing verdict counts as 0."""
+    """Yields a CSV row for each task. Means are over the planned trials, so a missing verdict counts as 0."""
     scores = opened.scores()
     by_task = groupby(opened.records(), lambda record: record.task_id)
     counts = {task_id: Counter(chain.from_iterable(map(_marks, records))) for task_id, records in by_task}

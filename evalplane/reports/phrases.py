@@ -44,7 +44,7 @@ def estimate(estimate: Estimate, metric: str) -> str:
 
 
 def difference(number: float, metric: str) -> str:
-    """In points, for a metric that is a share."""
+    """Formats a signed difference, in percentage points unless the metric is a mean."""
     return (f"{number:+.4g}" if metric == MEAN else f"{number * 100:+.1f}").replace("-", "\N{MINUS SIGN}", number < 0)
 
 
@@ -86,7 +86,7 @@ def counts(by_state: Mapping[Any, int]) -> str:
 
 
 def in_order(counts: Mapping[Any, int], total: int) -> dict[str, int]:
-    """What the counts leave of the total is pending."""
+    """Returns the counts in display order, with the rest of `total` as pending."""
     known = {**counts, PENDING: total - sum(counts.values())}
     return {state: known[state] for state in STATES if known.get(state)}
 
@@ -112,7 +112,7 @@ def _first_few(names: Sequence[str]) -> str:
 
 
 def reward_meanings(taskset: str, rewards: Collection[str]) -> str:
-    """For rewards whose names do not explain themselves."""
+    """Explains rewards whose names are not self-explanatory, or returns ""."""
     if taskset != "livecodebench" or "own_rules" not in rewards:
         return ""
     return "solved is by the leaderboard's rules, and own_rules by evalplane's extraction and comparison"
@@ -123,7 +123,11 @@ def judged(by_status: Mapping[Status, int]) -> int:
 
 
 def passed_share(run: Run) -> str:
-    """While a run goes on, of its verdicts so far. After that a missing verdict must not raise it, so it is a range."""
+    """Formats the pass rate.
+
+    While a run is active, it is over the verdicts so far. Afterwards, missing verdicts make it a range, so that they
+    cannot raise it.
+    """
     verdicts, passed, trials = judged(run.counts), run.counts.get(Status.PASSED, 0), run.manifest.trials
     if not verdicts or run.counts.get(Status.SCORED) or run.damage:
         return ""

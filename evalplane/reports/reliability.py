@@ -14,7 +14,7 @@ _CAUSES_COUNTED, _CAUSES_LISTED, _OTHER = 1000, 20, "other"
 
 
 class Times:
-    """Three digits of each, so that a million take no more room than a few thousand."""
+    """A histogram of durations, rounded to three significant digits so that a million need little memory."""
 
     def __init__(self) -> None:
         self._counts: Counter[float] = Counter()

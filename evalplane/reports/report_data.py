@@ -18,7 +18,7 @@ class FailedTrial(NamedTuple):
     sample: int
     state: str
     reason: str
-    record: TrialRecord | None = None  # for a file, which cannot link to the trial
+    record: TrialRecord | None = None  # for a report file, which cannot link to the trial's page
 
 
 class ScoreRow(NamedTuple):
@@ -33,8 +33,8 @@ class ReportData(NamedTuple):
     board: TrialMatrix
     timeline: Timeline
     failures: list[FailedTrial]
-    is_checked: bool = True  # Otherwise the report has only what the database's rows say.
-    problem: str = ""  # Why it could not be checked.
+    is_checked: bool = True  # If false, the report comes from database rows alone.
+    problem: str = ""  # why the report could not be checked
 
     @classmethod
     def from_run(cls, opened: OpenRun) -> "ReportData":
@@ -54,7 +54,7 @@ class ReportData(NamedTuple):
 
 
 def first_failures(records: Iterable[TrialRecord], most: int = FAILURES_SHOWN) -> list[FailedTrial]:
-    """The first of each task. No more records are read than it takes."""
+    """Returns the first failure of each task, and stops reading once it has `most`."""
     found: dict[str, FailedTrial] = {}
     for record in records:
         verdict = record.verdict
@@ -66,7 +66,7 @@ def first_failures(records: Iterable[TrialRecord], most: int = FAILURES_SHOWN) -
 
 
 def score_rows(report: Report) -> list[ScoreRow]:
-    """The headline first."""
+    """Returns all the report's scores, with the headline first."""
     return [
         ScoreRow(reward, metric, estimate)
         for family in (report.metrics, report.pass_all)

@@ -77,7 +77,7 @@ class FolderGone(StopRun):
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        # While the folder is held, this names the locked directory itself, whatever becomes of `path`.
+        # While the folder is locked, this refers to the locked directory even if `path` is moved or replaced.
         self._directory = path
 
     @property
@@ -111,14 +111,14 @@ class RunFolder:
             return sum(piece.endswith((b"}\n", b"}\r\n")) for piece in iter(lambda: file.readline(_PIECE_BYTES), b""))
 
     def has_same_inputs(self, manifest: Manifest) -> bool:
-        """The file's first line starts with the digest."""
+        """Whether the inputs file belongs to this manifest, whose digest starts the file's first line."""
         if not self.has(INPUTS):
             return False
         with (self._directory / INPUTS).open("rb") as file:
             return manifest.digest.encode() in file.read(256)
 
     def is_input(self, name: str, spec: RunSpec) -> bool:
-        """A run's own samples file may lie in its folder, under a name that the run would write."""
+        """Whether `name` is the run's samples file, which may be in the folder under a name that the run writes."""
         if spec.samples is None:
             return False
         with contextlib.suppress(OSError):
@@ -130,7 +130,7 @@ class RunFolder:
         return False
 
     def check_no_foreign_files(self, names: Iterable[str], spec: RunSpec) -> None:
-        """Files of the user's own, or of another tool, are never written over."""
+        """Raises if the run would overwrite a file that belongs to the user or to another tool."""
         existing = [name for name in (CONFIG, REPORT, INPUTS, *names) if os.path.lexists(self._directory / name)]
         found = [name for name in existing if not self.is_input(name, spec)]
         try:
@@ -152,7 +152,7 @@ class RunFolder:
 
     @contextlib.contextmanager
     def held(self) -> Iterator["RunFolder"]:
-        """Makes the folder, and keeps other commands from writing to it. All writes then go to that very directory."""
+        """Creates and locks the folder. Writes then go to the locked directory, even if it is moved."""
         with contextlib.ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
@@ -169,7 +169,10 @@ class RunFolder:
             yield self
 
     def _lock(self, descriptor: int, stack: contextlib.ExitStack) -> None:
-        """NFS locks only what is open for writing, and some network file systems lock nothing."""
+        """Locks the directory, or else a lock file, since NFS locks only files that are open for writing.
+
+        On a file system with no locking, the folder stays unlocked.
+        """
         if not _try_lock(descriptor):
             lock_file = os.open(self._directory / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
             stack.callback(os.close, lock_file)
@@ -191,7 +194,7 @@ class RunFolder:
         self.write(TRACES, map(trace_line, records))
 
     def append_traces(self, records: Iterable[TrialRecord]) -> None:
-        """Takes no record if the file was removed: a new one would lack the earlier trials."""
+        """Appends the records. If the file was removed, none is consumed: a new file would lack earlier trials."""
         with self._writing(TRACES), contextlib.suppress(FileNotFoundError):
             descriptor = os.open(self._directory / TRACES, os.O_WRONLY | os.O_APPEND)
             # The buffer is flushed between writes and never inside one, so a reader sees whole lines.
@@ -204,7 +207,7 @@ class RunFolder:
         partial = self._directory / f".{name}.partial"
         with self._writing(name):
             try:
-                partial.unlink(missing_ok=True)  # In a stranger's folder, it could be a link.
+                partial.unlink(missing_ok=True)  # In an untrusted folder, this could be a symlink.
                 with partial.open("x", encoding="utf-8") as file:
                     file.writelines(chunks)
                 partial.replace(self._directory / name)
@@ -212,7 +215,7 @@ class RunFolder:
                 partial.unlink(missing_ok=True)
 
     def copy_to(self, subfolder: str, names: Iterable[str]) -> None:
-        """Copies those of the files that exist into a new subfolder, whole or not at all. One that is there stays."""
+        """Atomically copies the named files that exist into a new subfolder. Does nothing if the subfolder exists."""
         if os.path.lexists(self._directory / subfolder):
             return
         partial = self._directory / f".{subfolder}.partial"

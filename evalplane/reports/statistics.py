@@ -36,7 +36,7 @@ def pass_all_k(samples: int, correct: int, k: int) -> float:
         return 0.0
     if samples <= 1000:
         return math.comb(correct, k) / math.comb(samples, k)
-    # The binomials of a million samples take seconds.
+    # Exact binomial coefficients would take seconds for a million samples.
     fewer, more = sorted((k, samples - correct))
     return math.prod((samples - more - drawn) / (samples - drawn) for drawn in range(fewer))
 
@@ -48,10 +48,10 @@ def mean(scores: PerTask) -> float:
 
 
 def interval(scores: PerTask) -> tuple[float, float]:
-    """For the mean of scores in [0, 1]. With scores of 0 and 1 it is Wilson's own.
+    """Returns a 95% interval for the mean of scores in [0, 1]. For scores of 0 and 1 it is the Wilson interval.
 
-    Scores between 0 and 1 vary less than coin flips do, which is worth as much as more tasks. An imaginary task of the
-    greatest variance keeps a few tasks that happen to agree from looking certain; with many, it fades.
+    Scores between 0 and 1 vary less than coin flips do, which raises the effective sample size. A pseudo-observation of
+    maximum variance keeps a few tasks that happen to agree from looking certain, and fades as tasks are added.
     """
     counts = Counter(scores)
     tasks, p = counts.total(), mean(counts)
@@ -61,13 +61,14 @@ def interval(scores: PerTask) -> tuple[float, float]:
     n = tasks * (tasks + imagined) / (tasks * spread + imagined) if tasks > 1 else 1.0
     centre = (p + _Z**2 / (2 * n)) / (1 + _Z**2 / n)
     reach = _Z * math.sqrt(most / n + _Z**2 / (4 * n**2)) / (1 + _Z**2 / n)
-    # This share of tasks could be unlike any that was seen, so a nearly perfect score is no surer than a perfect one.
+    # This share of tasks could differ from all those seen, so a nearly perfect score is no more certain than a perfect
+    # one.
     unseen = _Z**2 / (tasks + _Z**2)
     return max(0.0, min(p, centre - reach, 1 - unseen)), min(1.0, max(p, centre + reach, unseen))
 
 
 def unbounded_interval(scores: PerTask, lowest: float, highest: float) -> tuple[float, float]:
-    """For rewards of any size. `lowest` and `highest` stand in for bounds where the tasks show no spread."""
+    """Returns a t interval for rewards of any size. If all scores are equal, `lowest` and `highest` act as bounds."""
     unit = _choose_unit([lowest, highest])
     counts = _divided(scores, unit)
     tasks, centre, lowest, highest = counts.total(), mean(counts), lowest / unit, highest / unit
@@ -83,14 +84,15 @@ class Paired(NamedTuple):
     low: float
     high: float
     p_value: float
-    detectable: float  # the true difference that would be found with the chance POWER
+    detectable: float  # the true difference that the test detects with probability POWER
 
 
 def paired(differences: PerTask, alpha: float = ALPHA, span: float = 1.0) -> Paired:
-    """The interval leaves out 0 just when the p-value is below `alpha`. No difference can exceed `span`.
+    """Runs a paired t test. The interval excludes 0 exactly when p < `alpha`. No difference can exceed `span`.
 
-    Two imaginary tasks are added: one tie, half a win and half a loss. With wins and losses of 1 that is the interval
-    of Agresti and Min (2005). Here they are as large as the differences at hand, so that repeats lose no power.
+    Two pseudo-observations are added: one tie, half a win and half a loss. With wins and losses of 1, that gives the
+    interval of Agresti and Min (2005). Here they are scaled to the observed differences, so that repeated samples lose
+    no power.
     """
     unit = _choose_unit([span])
     counts, span = _divided(differences, unit), span / unit
@@ -111,7 +113,7 @@ def paired(differences: PerTask, alpha: float = ALPHA, span: float = 1.0) -> Pai
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
-    """Adjusted, so that the chance of any false finding among them all stays at the level that they are held to."""
+    """Returns Holm-adjusted p-values, which control the family-wise error rate."""
     adjusted, largest = [1.0] * len(p_values), 0.0
     for rank, place in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
         adjusted[place] = largest = min(1.0, max(largest, (len(p_values) - rank) * p_values[place]))
@@ -119,7 +121,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 def percentile(counts: Mapping[float, int], percent: int) -> float:
-    """By nearest rank, so it is a value that occurred."""
+    """Returns the nearest-rank percentile, which is always a value that occurred."""
     rank = -(-sum(counts.values()) * percent // 100)
     for value in sorted(counts):
         rank -= counts[value]
@@ -133,7 +135,7 @@ def _squares(counts: Mapping[float, int], around: float) -> float:
 
 
 def _choose_unit(values: Iterable[float]) -> float:
-    """A power of two, which divides exactly and keeps the squares of huge rewards finite."""
+    """Returns a power of two to scale by, which divides exactly and keeps the squares of huge rewards finite."""
     return 2.0 ** (math.frexp(max(1.0, *map(abs, values)))[1] - 1)
 
 

@@ -1,4 +1,4 @@
-"""Lays many runs out by label and taskset. A column is one way of grading, and no score takes another's place."""
+"""Tabulates runs by label and taskset. Each column is one grading setup, and no score hides a different one."""
 
 import math
 import re
@@ -58,7 +58,7 @@ def lay_out(
 
 
 def usual_keys(runs: Sequence[Run]) -> list[str]:
-    """Every label. The solver too if a run has none, or if one model would take another's cell."""
+    """Returns the default row keys: every label, and the solver if a run has no label or models would share a cell."""
     labels, solvers = sorted({key for run in runs for key in run.spec.labels}), _solver_names(runs)
     models: dict[object, set[str]] = defaultdict(set)
     for run in runs:
@@ -69,7 +69,7 @@ def usual_keys(runs: Sequence[Run]) -> list[str]:
 
 
 def checkpoint_series(table: Table, across: str) -> dict[str, list[Checkpoint]]:
-    """One for each column and each combination of the other labels, with its checkpoints in order."""
+    """Returns a series for each column and each combination of the other labels, with its checkpoints in order."""
     place = table.by.index(across)
     series: dict[str, list[Checkpoint]] = defaultdict(list)
     for row in sorted(table.rows, key=lambda row: _natural(row.key[place])):
@@ -93,7 +93,7 @@ def has_score(run: Run) -> bool:
 
 
 def _solver_names(runs: Sequence[Run]) -> dict[str, str]:
-    """By run id. A regrade goes by the name of its source, where that is among the runs."""
+    """Returns solver names by run id. A regrade takes its source's name, if the source is among the runs."""
     names: dict[str, str] = {}
     for run in sorted(runs, key=lambda run: run.manifest.solver.kind == "run"):
         solver = run.manifest.solver
@@ -103,7 +103,7 @@ def _solver_names(runs: Sequence[Run]) -> dict[str, str]:
 
 
 def _by_grading(opened: Sequence[OpenRun]) -> list[list[OpenRun]]:
-    """The runs of each column, oldest first. Of one taskset's columns, those of regrades alone come last."""
+    """Groups runs into columns, oldest first. Within a taskset, columns that hold only regrades come last."""
     groups: dict[str, list[OpenRun]] = defaultdict(list)
     # A run may be named twice, as by its folder and its bundle.
     unique = {(source.run.id, source.run.manifest.digest, source.run.committed): source for source in opened}
@@ -117,7 +117,7 @@ def _by_grading(opened: Sequence[OpenRun]) -> list[list[OpenRun]]:
 
 
 def _placed(group: Sequence[OpenRun], keys: Sequence[str], solvers: Mapping[str, str]) -> _Cells:
-    """Each row key ends with the variant, which is empty for a run that has its cell to itself."""
+    """Assigns runs to cells. Each row key ends with a variant, which is empty unless runs compete for the cell."""
     rivals: _Cells = defaultdict(list)
     for source in reversed(group):
         built_in = {"solver": solvers[source.run.id], "run": source.run.id}
@@ -137,7 +137,7 @@ def _title(run: Run) -> str:
 
 
 def _titles(groups: Sequence[Sequence[OpenRun]]) -> Iterator[str]:
-    """Columns of one taskset say how they differ."""
+    """Yields the column titles. Columns of the same taskset name the settings in which they differ."""
     firsts = [(group[0].run, grading_settings(group[0])) for group in groups]
     for run, own in firsts:
         keys = differing_keys([settings for other_run, settings in firsts if _title(other_run) == _title(run)])
@@ -195,7 +195,7 @@ def _notes(groups: Sequence[Sequence[OpenRun]], rows: Sequence[Row]) -> Iterator
 
 
 def _natural(text: str) -> tuple[float, list[tuple[int, str]]]:
-    """Numbers by size, and `step-900` before `step-1000`."""
+    """A natural sort key: numbers sort by value, and `step-900` comes before `step-1000`."""
     try:
         number = float(text)
     except ValueError:

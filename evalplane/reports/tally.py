@@ -25,7 +25,8 @@ _CAPABILITY = frozenset(status for status in Status if status.is_capability)
 class _Reward:
     def __init__(self, tasks: int) -> None:
         self.correct = [0] * tasks
-        self.other_shares: dict[int, float] = {}  # of the rewards that are neither 0 nor 1
+        # by task: the sum of rewards other than 0 and 1, divided by the planned trials
+        self.other_shares: dict[int, float] = {}
         self.lowest, self.highest = 0.0, 1.0
 
     def add_other(self, task: int, value: float, planned: int) -> None:
@@ -96,7 +97,7 @@ class Tally:
             self._first_error = self._first_error or f"{record.task_id}: {verdict.reason}"
 
     def add_alike(self, status: Status, rewards: Mapping[str, float], tasks: Sequence[int]) -> None:
-        """Trials of which only the outcome is known, by their tasks' positions. That is enough for the scores."""
+        """Adds trials that share an outcome, given by their tasks' positions. That is enough to compute the scores."""
         self.counts[status] += len(tasks)
         for task in tasks if status in _CAPABILITY else ():
             self._add_rewards(task, rewards)
@@ -157,7 +158,7 @@ class Tally:
         )
 
     def _add_rewards(self, task: int, rewards: Mapping[str, float]) -> None:
-        """A reward that a verdict lacks is 0."""
+        """Adds one verdict's rewards. A missing reward counts as 0."""
         self._judged[task] += 1
         for name, value in rewards.items():
             reward = self._rewards.get(name)

@@ -35,7 +35,7 @@ class Slice(NamedTuple):
 
 
 class Timeline(NamedTuple):
-    """It has spans or slices, and not both."""
+    """A run's attempts over time, as either spans or slices but never both."""
 
     start: float = 0.0
     end: float = 0.0

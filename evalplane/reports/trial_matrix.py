@@ -25,7 +25,7 @@ class TrialCell(NamedTuple):
 
 
 class TrialMatrix:
-    """Trials lie in slots, by task and then by sample. Those with equal outcomes share one entry of `outcomes`."""
+    """One slot for each trial, by task and then by sample. Equal outcomes share one entry of `outcomes`."""
 
     def __init__(self, task_ids: Sequence[str], trials: Sequence[int]) -> None:
         self.task_ids, self.trials = task_ids, trials
@@ -55,11 +55,11 @@ class TrialMatrix:
         return range(self.starts[first_task], self.starts[min(first_task + tasks, len(self.task_ids))])
 
     def counts(self, slots: range | None = None) -> dict[str, int]:
-        """Only the states that occur."""
+        """Counts the trials in each state, leaving out states that do not occur."""
         return _counts(self.codes if slots is None else self.codes[slots.start : slots.stop])
 
     def first_of_tasks(self, states: Collection[str], most: int) -> list[TrialCell]:
-        """The first trial in one of these states, of each of the first tasks that have one."""
+        """Returns each task's first trial in one of these states, for up to `most` tasks."""
         cells: list[TrialCell] = []
         pattern, start = _state_pattern(states), 0
         while len(cells) < most and (found := pattern.search(self.codes, start)):
@@ -77,7 +77,7 @@ class TrialMatrix:
         return Selection(self, slots, bytes(self.codes[slots.start : slots.stop]))
 
     def of_tasks(self, text: str) -> "Selection":
-        """The task with this id, or else all whose id holds the text."""
+        """Selects the task with this id, or else all tasks whose id contains the text."""
         if not text:
             return self.within(range(len(self.codes)))
         if text in self.positions:

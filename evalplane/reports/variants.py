@@ -1,4 +1,4 @@
-"""Tells apart the runs that a table's labels do not: by how they were graded, and by how they were answered."""
+"""Distinguishes runs that have the same labels in a table, by how they were graded and answered."""
 
 import json
 from collections import defaultdict
@@ -36,7 +36,7 @@ def grading_settings(source: OpenRun) -> Settings:
 def differing_keys(all_settings: Sequence[Settings]) -> list[str]:
     keys = dict.fromkeys(key for settings in all_settings for key in settings)
     differing = [key for key in keys if len({settings.get(key) for settings in all_settings}) > 1]
-    # Other data has other tasks as a rule, and one digest says enough.
+    # Different data usually means different tasks, so the data's digest is enough.
     if "data" in differing and len({settings["data"] for settings in all_settings}) == len(all_settings):
         return [key for key in differing if key != "tasks"]
     return differing
@@ -49,8 +49,11 @@ def settings_text(settings: Settings, keys: Iterable[str]) -> str:
 def split_into_variants(
     newest_first: Sequence[OpenRun], solvers: Mapping[str, str], has_score: Callable[[Run], bool]
 ) -> dict[str, list[OpenRun]]:
-    """Names each score among runs that fit one cell. A run is listed behind another only if it has no score, or if it
-    has the same answers and settings. A regrade never stands in for a run that is not one."""
+    """Splits the runs that fit one cell into named variants.
+
+    A run is listed behind another only if it has no score, or if it has the same answers and settings. A regrade never
+    stands in for a run that is not one.
+    """
     repeats: dict[str, list[OpenRun]] = defaultdict(list)
     for source in newest_first:
         run = source.run
@@ -85,7 +88,7 @@ def _is_regrade(run: Run) -> bool:
 
 
 def _answers(run: Run) -> str | None:
-    """Equal for runs that graded the same programs. A model may answer differently each time."""
+    """Returns a key that is equal for runs that graded the same programs. A model's answers differ in each run."""
     manifest = run.manifest
     return run.id if manifest.models or manifest.agents else manifest.solver.answers_digest
 
@@ -104,6 +107,6 @@ def _settings(run: Run, solvers: Mapping[str, str]) -> Settings:
 
 
 def _text(value: object) -> str:
-    """Short, and different for different values."""
+    """Formats a value briefly. Long values are truncated and given a digest, so that they stay distinct."""
     text = value if isinstance(value, str) else json.dumps(value, default=str).removesuffix(".0")
     return text if len(text) <= _MAX_VALUE_LENGTH else f"{text[:20]}...{json_digest(text)[:6]}"

@@ -1,1 +1,1 @@
-"""Runs that travel as files: bundles, and run folders away from their store. Nothing read here is trusted."""
+"""Reads and writes runs as files: bundles, and run folders without their store. Nothing read here is trusted."""

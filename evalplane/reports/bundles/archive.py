@@ -1,4 +1,4 @@
-"""Reads a bundle's files from a zip or from where it was unpacked, within limits. No name becomes a path to write."""
+"""Reads a bundle's files from a zip or an unpacked folder, within size limits. Nothing is extracted to disk."""
 
 import io
 import os
@@ -23,7 +23,7 @@ LEAST_UNPACK_LIMIT, MAX_EXPANSION = 1 << 30, 100
 
 _MAX_DIRECTORY_BYTES = 32 << 20
 _HARMLESS_NAME = re.compile(r"([\w@+=-][\w@+=.-]*/){0,3}[\w@+=.-]*[\w@+=-]", re.ASCII)
-# What macOS and Windows leave in a folder that was looked at, or in its zip.
+# Metadata files that macOS and Windows add to folders and zips.
 _LITTER = re.compile(r"__MACOSX/.*|(.*/)?(\.DS_Store|\._[^/]*|Thumbs\.db|desktop\.ini)", re.DOTALL)
 _BROKEN = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, NotImplementedError, UnicodeError, OverflowError)
 
@@ -36,7 +36,7 @@ class Unreadable(Exception):
 
 
 class _Sips(io.BufferedReader):
-    """zipfile reads an archive's directory in one go, however large that claims to be."""
+    """Caps the size of a read, since zipfile reads an archive's directory at once, however large it claims to be."""
 
     def read(self, size: int | None = -1) -> bytes:
         if size is not None and size > _MAX_DIRECTORY_BYTES:
@@ -83,7 +83,7 @@ class Archive:
             return file.read(limit)
 
     def _list_zip(self, archive: zipfile.ZipFile, unpack_limit: int | None) -> dict[str, int]:
-        """zipfile gives no more of a member than its entry declares."""
+        """Validates the entries and returns their sizes. zipfile never reads more than an entry's declared size."""
         entries = [entry for entry in archive.infolist() if not _LITTER.fullmatch(entry.orig_filename)]
         folder = _only_folder([entry.orig_filename for entry in entries])
         for entry in entries:
@@ -105,7 +105,7 @@ class Archive:
         return sizes
 
     def _list_folder(self) -> dict[str, int]:
-        """Links, pipes and devices are passed over, and so count as missing."""
+        """Returns the sizes of the regular files. Links, pipes and devices are skipped, and so count as missing."""
         sizes = {}
         for prefix in ("", rows.FILES):
             folder = self.path / prefix
@@ -118,7 +118,7 @@ class Archive:
 
 
 def _only_folder(names: Sequence[str]) -> str:
-    """A bundle that was unpacked and zipped again lies in one."""
+    """Returns the top folder that all names share, as in a bundle that was unpacked and zipped again, or ""."""
     top, slash, _ = names[0].partition("/") if names else ("", "", "")
     is_plain = slash and top not in ("", "..") and not re.search(r"[\\:]", top)
     return top + slash if is_plain and all(name.startswith(top + slash) for name in names) else ""

@@ -1,4 +1,4 @@
-"""All that a run is made of, wherever it lies."""
+"""The interface to everything in a run, whether it is in the store, a bundle or a folder."""
 
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO, NamedTuple, Protocol
@@ -14,7 +14,7 @@ class Listed(NamedTuple):
     task_id: str
     digest: str  # empty in a folder that is older than `run-inputs.jsonl`
     trials: int
-    files: tuple[str, ...]  # those that its data names
+    files: tuple[str, ...]  # digests of the files that `data` refers to
     data: bytes | None
 
     @classmethod
@@ -63,15 +63,15 @@ class Contents(Protocol):
         """Every planned trial, by task and then by sample."""
 
     def given_answers(self) -> Iterator[tuple[str, int, bytes]]:
-        """The task, the sample and the bytes of each answer there is, in that order."""
+        """Yields the task id, sample and bytes of each answer, by task and then by sample."""
 
     def attempts(self) -> Iterator[Attempt]: ...
 
     def calls(self) -> Iterator[CallRow]:
-        """By task, then sample, then age."""
+        """Yields the model calls, ordered by task, then sample, then age."""
 
     def file_sizes(self, digests: Sequence[str]) -> dict[str, int]:
-        """Of those that it holds."""
+        """Returns the sizes of the given files, leaving out any that are not present."""
 
     def open_file(self, digest: str) -> BinaryIO:
-        """Checked against its digest. The caller closes it."""
+        """Opens a file after checking it against its digest. The caller closes it."""

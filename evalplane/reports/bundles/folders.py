@@ -37,7 +37,7 @@ _MAX_BLANK_LINES = 2 * MAX_TRIALS
 
 
 def run_from_folder(saved: SavedRun, folder: RunFolder) -> Run:
-    """As if it had no trial yet."""
+    """Builds a Run from the folder's `run.json`, with no trials counted yet."""
     if not re.fullmatch(RUN_ID, saved.run_id or ""):
         raise BadInput(f"{folder.path / CONFIG}: run_id should be 12 hexadecimal digits")
     return Run(
@@ -58,7 +58,7 @@ def run_from_folder(saved: SavedRun, folder: RunFolder) -> Run:
 
 
 class FolderRun(RunFromFiles):
-    """A caller that has planned the run itself gives `tasks`, in case the folder has no `run-inputs.jsonl`."""
+    """A run read from its folder. A caller that planned the run passes `tasks`, in case there is no inputs file."""
 
     manifest_file, tasks_file = CONFIG, INPUTS
 
@@ -70,8 +70,8 @@ class FolderRun(RunFromFiles):
             tasks,
             Description(),
         )
-        self._files: dict[str, tuple[int, int]] = {}  # where each one's line starts, and about its size
-        self._traces, self._answers = array("q"), array("q")  # where each trial's line starts
+        self._files: dict[str, tuple[int, int]] = {}  # by digest: the line's offset and the file's approximate size
+        self._traces, self._answers = array("q"), array("q")  # the offset of each trial's line
         self.has_inputs = folder.has_same_inputs(saved.manifest)
 
     def file_sizes(self, digests: Sequence[str]) -> dict[str, int]:
@@ -140,7 +140,7 @@ class FolderRun(RunFromFiles):
                 try:
                     yield _row(TraceLine, TRACES, found), found
                 except Unreadable:
-                    if found[2].endswith(b"\n"):  # A last line that a crash cut short is only a trial to do again.
+                    if found[2].endswith(b"\n"):  # A last line that a crash truncated just leaves its trial pending.
                         raise
 
     def _tasks_of_traces(self) -> list[Listed]:
@@ -170,7 +170,7 @@ class FolderRun(RunFromFiles):
                 yield Slot(*name, given or (record.answer if record else None), record)
 
     def _recount(self, count: RowCounter) -> Report:
-        """A folder holds no attempts or calls, so what follows from those is taken from its report."""
+        """Recomputes the report. A folder has no attempts or calls, so their figures come from its stored report."""
         if count.tally.counts[Status.CANCELLED] and self.run.finished_at:
             self.run = self.run.model_copy(update={"state": "cancelled"})
         if not os.path.isfile(self.path / REPORT):
@@ -185,7 +185,7 @@ class FolderRun(RunFromFiles):
             planned = ((task.task_id, sample) for task in self.tasks for sample in range(task.trials))
             for name in islice((name for name, at in zip(planned, self._traces, strict=True) if at == _NONE), 100):
                 self.findings.add("figure", TRACES, f"the trial is missing, though {REPORT} counts it", *name)
-        # The first error is the first to be committed there, and the first by task here.
+        # `first_infra_error` can differ: the stored report goes by commit order, and this one by task order.
         skipped = {"first_infra_error", *(() if self.has_inputs else ("breakdown", "notes", "qualifiers"))}
         fields = stored.model_fields_set - skipped
         self._hold_to(stored.model_dump(include=fields), report.model_dump(include=fields))
@@ -199,7 +199,7 @@ class FolderRun(RunFromFiles):
 
 
 def _filled_lines(name: str, file: IO[bytes]) -> Iterator[tuple[int, int, bytes]]:
-    """The number, the start and the bytes of each. An editor may have added a BOM or blank lines."""
+    """Yields each non-blank line's number, offset and bytes. An editor may have added a BOM or blank lines."""
     start = blank = 0
     for number, line in lines(name, file):
         if line.removeprefix(codecs.BOM_UTF8).strip():

@@ -41,7 +41,7 @@ def input_lines(contents: Contents) -> Iterator[str]:
             yield rows.line({"digest": digest, "base64": base64.b64encode(file.read()).decode()}).decode()
     if manifest.solver.answers_digest:
         yield from (rows.answer_line(*given).decode() for given in contents.given_answers())
-    elif manifest.predecessors:  # It was handed these answers, and the folder has no other copy until they are graded.
+    elif manifest.predecessors:  # Inherited answers have no other copy in the folder until they are graded.
         for task_id, sample, answer, record in contents.slots():
             if answer and not (record or answer.unfinished):
                 yield rows.answer_line(task_id, sample, answer.to_bytes()).decode()

@@ -110,7 +110,7 @@ class Bundle(RunFromFiles):
                 resaved.append(name)
             elif actual != digest or (name.startswith(rows.FILES) and name != rows.FILES + actual):
                 self.findings.add("digest", name, "was changed: it does not match its digest")
-        if resaved:  # Each of its rows would be named as changed.
+        if resaved:  # Stop here, or every row of the file would be reported as changed.
             others = f", like {counted(len(resaved) - 1, 'other file')}" if len(resaved) > 1 else ""
             cause = "was saved with other line ends or a BOM, as Git and editors do"
             raise Unreadable(resaved[0], f"{cause}{others}. Digests are of bytes, so use the zip as it was exported")
@@ -209,7 +209,11 @@ class _Cursor(Generic[R]):
 
 
 def _generation(model: ModelSpec, *, is_cap_given: bool) -> Generation:
-    """A bundle does not say which settings were defaults. All are taken as given, but for an earlier default cap."""
+    """Rebuilds the sampling settings.
+
+    A bundle does not record which were defaults, so all count as explicit, except a token cap that an earlier version
+    set by default.
+    """
     left_open = {"max_tokens"} if has_earlier_default_cap(model) and not is_cap_given else set()
     return Generation(**model.model_dump(include=Generation.model_fields.keys() - left_open))
 

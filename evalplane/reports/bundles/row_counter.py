@@ -1,4 +1,4 @@
-"""A report from rows alone. `export` and `verify` both count this way."""
+"""Computes a report from rows alone. `export` and `verify` both use it."""
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
@@ -25,7 +25,7 @@ class TrialNumbers:
 
 
 class RowCounter:
-    """Takes the slots, then the attempts, then the calls."""
+    """Builds a report from rows: call `add` for every slot, then `report` with the attempts and calls."""
 
     def __init__(self, contents: Contents) -> None:
         self._contents, self._trial_numbers = contents, TrialNumbers(contents.tasks)

@@ -22,7 +22,7 @@ _MAX_FINDINGS = 1000
 
 class FindingLog:
     def __init__(self) -> None:
-        self.found: dict[Finding, None] = {}  # Rows may be read more than once.
+        self.found: dict[Finding, None] = {}  # An ordered set, since rows may be read more than once.
 
     def add(
         self, kind: FindingKind, file: str, text: str, task_id: str | None = None, sample: int | None = None
@@ -36,7 +36,7 @@ class FindingLog:
 
 
 def parse(model: type[M], data: bytes) -> M:
-    """Raises ValueError, with a short cause."""
+    """Parses JSON into `model`, or raises ValueError with a short message."""
     try:
         return model.model_validate(json.loads(data))
     except ValidationError as error:

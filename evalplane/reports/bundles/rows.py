@@ -140,7 +140,7 @@ def line(fields: dict[str, Any]) -> bytes:
 
 
 def answer_line(task_id: str, sample: int, answer: bytes) -> bytes:
-    """`answer` is as it is stored, which spares a million of them being parsed."""
+    """Builds the line from the answer's stored bytes, which avoids parsing what may be a million answers."""
     return b'{"task_id":%s,"sample":%d,"answer":%s}\n' % (_ROW.encode(task_id).encode(), sample, answer)
 
 

@@ -1,4 +1,4 @@
-"""What a bundle and a folder share: a run that is read from files, after an audit of all of them."""
+"""The base class for bundles and run folders: a run that is read from files, once they have all been audited."""
 
 import hashlib
 import math
@@ -28,12 +28,12 @@ from evalplane.reports.bundles.rows import REPORT, OtherRoles
 from evalplane.reports.tally import Tally
 
 _MAX_REWARDS, _MAX_K = 256, 1000
-# Each version words these in its own way. The figures behind them are checked.
+# Report fields whose wording differs between versions. The figures behind them are still checked.
 _PROSE = ("warnings", "interval_method")
 
 
 class RunFromFiles(ABC):
-    """An `OpenRun` and `Contents`, once `audit` has found its rows readable."""
+    """Implements `OpenRun` and `Contents`, once `audit` has found the rows readable."""
 
     manifest_file: ClassVar[str]
     tasks_file: ClassVar[str]
@@ -64,7 +64,7 @@ class RunFromFiles(ABC):
 
     @abstractmethod
     def _recount(self, count: RowCounter) -> Report:
-        """Also holds the stored report to it."""
+        """Recomputes the report, and records where the stored report differs."""
 
     @abstractmethod
     def _file_blocks(self, digest: str) -> Iterator[bytes]: ...
@@ -86,7 +86,7 @@ class RunFromFiles(ABC):
             self.note("format", error.file, error.text)
 
     def note(self, kind: FindingKind, file: str, text: str) -> None:
-        """However many findings there are."""
+        """Adds a finding, even if the limit on findings has been reached."""
         self.findings.found[Finding(kind=kind, file=shorten(file), text=shorten(text, 500))] = None
 
     @property
@@ -179,7 +179,10 @@ class RunFromFiles(ABC):
         return self._by_id[task_id]
 
     def _check_plan(self) -> None:
-        """What the counting relies on stops the audit. The rest is noted."""
+        """Checks the tasks against the manifest.
+
+        A problem that prevents counting raises, and others become findings.
+        """
         manifest, tasks = self.run.manifest, self.tasks
         trials = sum(task.trials for task in tasks)
         if not 0 < trials <= MAX_TRIALS or len(self._by_id) < len(tasks):
@@ -218,7 +221,7 @@ class RunFromFiles(ABC):
             yield slot
 
     def _check_answers(self, slots: Iterable[Slot]) -> None:
-        """Answers that were given to the run are pinned by its manifest, too."""
+        """Consumes the slots, and checks any answers that were given to the run against the manifest's digest."""
         pinned = self.has_inputs and self.run.manifest.solver.answers_digest
         by_task, is_damaged = [], False
         of_task: list[str | None] = []

@@ -1,4 +1,4 @@
-"""Writes a bundle as a stream, in flat memory. The same run gives the same bytes."""
+"""Writes a bundle as a stream, in constant memory. The same run always gives the same bytes."""
 
 import hashlib
 import io
@@ -19,14 +19,14 @@ from evalplane.reports.bundles.contents import Contents
 from evalplane.reports.bundles.row_counter import RowCounter
 from evalplane.reports.bundles.rows import Head, OtherModel
 
-# The tests of a published release go along only while they are this small, since anyone can download them.
+# A published release's test files are included only up to this total size, since anyone can download them.
 SMALL_FILES_BYTES = 64 << 20
 
 _BLOCK_BYTES = 1 << 18
 
 
 def bundle_blocks(contents: Contents, *, with_tasks: bool = True) -> Iterator[bytes]:
-    """Raises any refusal when it is called, and not when the first block is read."""
+    """Returns the zip as blocks. If the run cannot be exported, this call raises, before any block is read."""
     run = contents.run
     if run.state in ("running", "queued"):
         raise Conflict(f"run {run.id} is {run.state}, and would change while it is exported. Let it end, or stop it.")
@@ -36,13 +36,13 @@ def bundle_blocks(contents: Contents, *, with_tasks: bool = True) -> Iterator[by
 
 
 def task_files(contents: Contents, max_bytes: int | None) -> list[str]:
-    """All or none: some of a run's tests are of little use."""
+    """Returns the digests of all the tasks' files, or none if they exceed `max_bytes`: a subset is of little use."""
     sizes = contents.file_sizes(sorted({digest for task in contents.tasks for digest in task.files}))
     return sorted(sizes) if max_bytes is None or sum(sizes.values()) <= max_bytes else []
 
 
 def _parts(contents: Contents, with_tasks: bool) -> Iterator[tuple[str, Iterable[bytes]]]:
-    """Each part is read to its end before the next is asked for."""
+    """Yields each file's name and content. The caller must consume one file before asking for the next."""
     run, count = contents.run, RowCounter(contents)
     yield rows.HEAD, [rows.document(_head(contents))]
     yield rows.MANIFEST, [run.manifest.to_bytes()]
@@ -132,7 +132,7 @@ def _read_blocks(file: IO[bytes]) -> Iterator[bytes]:
 
 
 class _Outlet(io.RawIOBase):
-    """It cannot seek, so a zip is laid out the same whether it goes to a file or over HTTP."""
+    """An unseekable output buffer, so that a zip has the same layout in a file as over HTTP."""
 
     def __init__(self) -> None:
         self.waiting = bytearray()
@@ -163,7 +163,7 @@ def _zipped(parts: Iterable[tuple[str, Iterable[bytes]]]) -> Iterator[bytes]:
 
 
 def _entry(name: str) -> zipfile.ZipInfo:
-    entry = zipfile.ZipInfo(name)  # dated 1980
+    entry = zipfile.ZipInfo(name)  # The default date, 1980, keeps the bytes reproducible.
     entry.compress_type, entry.external_attr = zipfile.ZIP_DEFLATED, 0o100644 << 16
     return entry
 

@@ -1,1 +1,1 @@
-"""Reports as HTML: the templates that the file and the web view share, and the shapes of their charts."""
+"""Reports as HTML: the templates that the report file and the web view share, and the geometry of their charts."""

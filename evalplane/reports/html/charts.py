@@ -1,4 +1,4 @@
-"""The shapes of the charts. Places across are shares of the width, so that text keeps its size on any screen."""
+"""Chart geometry. Horizontal positions are fractions of the width, so that text keeps its size on any screen."""
 
 import heapq
 import math
@@ -33,7 +33,7 @@ class Scale(NamedTuple):
     most: float
 
     def share(self, value: float) -> float:
-        return (value / 2 - self.least / 2) / (self.most / 2 - self.least / 2)  # Halves cannot overflow.
+        return (value / 2 - self.least / 2) / (self.most / 2 - self.least / 2)  # Halved to avoid overflow.
 
 
 class Segment(NamedTuple):
@@ -61,7 +61,7 @@ class TimelineChart(NamedTuple):
 
 
 def score_groups(report: Report, family: str) -> list[list[IntervalRow]]:
-    """Of `metrics` or `pass_all`. Rewards beyond 0 to 1 get a chart each, since they share no scale."""
+    """Groups the rows of `metrics` or `pass_all` into charts. A row outside 0 to 1 gets its own chart and scale."""
     rows = [
         IntervalRow(metric, reward, estimate, metric, f"series-{place % 2 * 2}")
         for place, (reward, estimates) in enumerate(reversed(getattr(report, family).items()))
@@ -94,7 +94,7 @@ def scale(rows: Sequence[Sequence[Any]]) -> Scale:
 
 
 def reach(low: float, high: float) -> float:
-    """Of an axis that has 0 in its middle."""
+    """Returns the half-width of an axis that is centred on 0 and covers both values."""
     return round_up(min(max(abs(low), abs(high), 0.005), 1e307))
 
 
@@ -105,7 +105,7 @@ def samples_text(matrix: TrialMatrix) -> str:
 
 
 def segments(counts: Mapping[str, int], total: int) -> Iterator[Segment]:
-    """A stacked bar. What the counts leave of the total stays empty."""
+    """Yields the segments of a stacked bar. Any part of `total` that is not counted stays empty."""
     start = 0.0
     for state in STATES:
         number = counts.get(state)
@@ -123,7 +123,7 @@ def timeline(timeline: Timeline) -> TimelineChart:
 
 
 def round_up(value: float) -> float:
-    """To 1, 2 or 5 times a power of ten."""
+    """Rounds up to 1, 2 or 5 times a power of ten."""
     power = 10.0 ** math.floor(math.log10(value))
     return next(factor * power for factor in (1, 2, 5, 10) if factor * power >= value * (1 - 1e-9))
 
@@ -135,7 +135,7 @@ def attempt_kind(stage: str, outcome: str | None) -> str:
 
 
 def _lanes(timeline: Timeline, seconds: float, ticks: list[tuple[float, str]]) -> TimelineChart:
-    """Each attempt takes the first lane that is free."""
+    """Draws a bar for each attempt, in the first lane that is free."""
     busy: list[tuple[float, int]] = []
     free: list[int] = []
     lanes = []
@@ -164,7 +164,10 @@ def _lanes(timeline: Timeline, seconds: float, ticks: list[tuple[float, str]]) -
 
 
 def _columns(timeline: Timeline, seconds: float, ticks: list[tuple[float, str]]) -> TimelineChart:
-    """Commits come about twice a second, so that narrower columns than a second would show only that beat."""
+    """Draws a histogram of attempts.
+
+    Narrow slices are merged, or the chart would show only the rhythm of commits, which come about twice a second.
+    """
     merged = next((count for count in (1, 2, 3, 5) if seconds / SLICES * count >= 1), 6)
     width, totals = merged / SLICES, Counter[str]()
     columns = [Counter[str]() for _ in range(SLICES // merged)]

@@ -41,7 +41,7 @@ class _Chart(NamedTuple):
 
     @property
     def legend(self) -> list[tuple[int | None, str]]:
-        """The lines of text under a chart that stands alone. Those that name a series have its colour."""
+        """The legend of a standalone chart, as (colour, text) lines. Only lines that name a series have a colour."""
         lines: list[tuple[int | None, str]] = []
         for number, (name, points) in enumerate(self.lines.items()):
             lines.append((number % _COLOURS, name))
@@ -103,7 +103,7 @@ def _chart(series: Series, metric: str) -> _Chart:
 
 
 def _labels(series: Series) -> list[str]:
-    """In an order that agrees with every series, if there is one."""
+    """Returns all labels, in an order that agrees with every series if such an order exists."""
     labels = list(dict.fromkeys(point.label for points in series.values() for point in points))
     order = TopologicalSorter[str](dict.fromkeys(labels, ()))
     for points in series.values():
@@ -116,7 +116,7 @@ def _labels(series: Series) -> list[str]:
 
 
 def _places(labels: Sequence[str]) -> dict[str, float]:
-    """Steps stand where their numbers put them, and names at equal distances."""
+    """Places labels between 0 and 1: by value if all are distinct numbers, and otherwise evenly."""
     try:
         numbers = [float(label) for label in labels]
     except ValueError:

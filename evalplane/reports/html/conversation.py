@@ -24,7 +24,7 @@ class ShownCall(NamedTuple):
 
 class ShownTurn(NamedTuple):
     role: str
-    tool: str = ""  # the one whose result this is
+    tool: str = ""  # the tool whose result this turn holds
     reasoning: str = ""
     parts: Sequence[Part] = ()
     calls: Sequence[ShownCall] = ()
@@ -36,7 +36,7 @@ def turns_of_call(call: ModelCall) -> list[ShownTurn]:
 
 
 def turns(messages: Sequence[Any]) -> list[ShownTurn]:
-    """A very long conversation keeps its start and its end."""
+    """Converts messages to turns. The middle of a very long conversation is left out."""
     found, tools, image_room = [], {}, _MAX_IMAGE_BYTES
     left_out = len(messages) - _MAX_TURNS
     if left_out > 0:
@@ -67,7 +67,7 @@ def _parts(content: Any) -> Iterator[Part]:
             yield from [Part("text", text)] if text else []
         elif isinstance(address, str) and _IMAGE.fullmatch(address):
             yield Part("image", address)
-        else:  # Also an image that lies elsewhere, which a page never loads.
+        else:  # This includes remote images, which a page never loads.
             yield Part("other", _text(part)[:2000])
     if len(parts) > _MAX_PARTS:
         yield Part("other", f"{len(parts) - _MAX_PARTS:,} more parts are not shown.")

@@ -1,4 +1,4 @@
-"""Users' and models' text for a page: cut to a size that a browser can take, and code with its colours."""
+"""Prepares users' and models' text for a page: truncated to a size that browsers handle, with code highlighted."""
 
 import re
 import time
@@ -36,13 +36,13 @@ _LEAST, _MAX_LINES = 300, 3000
 
 
 class Excerpts:
-    """One for each page. What is shown first gets the room and the time, and the rest still gets its start."""
+    """One page's budget of text and highlighting time. Once it is spent, later texts show only their start."""
 
     def __init__(self, max_each: int = 100_000, max_total: int = 1_000_000) -> None:
         self._max_each, self._room, self._seconds = max_each, max_total, _COLOURING_SECONDS
 
     def exact(self, text: str) -> Markup:
-        """For a test's values, where a carriage return may be the whole difference."""
+        """Shows text without normalising whitespace: in a test's values, a carriage return may be the difference."""
         kept, note = self._cut(text)
         return _plain(kept) + note
 
@@ -50,7 +50,7 @@ class Excerpts:
         return self.exact(text.replace("\r\n", "\n").rstrip())
 
     def prose(self, text: str) -> Markup:
-        """Only fenced code is set apart. All other Markdown stays as it was written."""
+        """Highlights fenced code blocks, and leaves all other Markdown as written."""
         kept, note = self._cut(text.replace("\r\n", "\n").rstrip())
         first, *rest = _FENCE.split(kept)
         parts = [_plain(first.rstrip("\n"))]
@@ -98,7 +98,7 @@ class Excerpts:
 
 
 def warm_up() -> None:
-    """A lexer compiles its patterns on first use."""
+    """Loads the common lexers in advance, since a lexer compiles its patterns on first use."""
     for name in ("python", "json"):
         _lexer(name)
 

@@ -1,4 +1,4 @@
-"""The task-by-sample grid. It draws each trial while they can be told apart, and shares of columns beyond that."""
+"""The task-by-sample grid. It draws a cell for each trial, or for a large run each verdict's share of a column."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -24,16 +24,16 @@ class GridColumn(NamedTuple):
 
 
 class GridBlock(NamedTuple):
-    """Blocks wrap like words, so that the grid fits any screen."""
+    """A group of columns. Blocks wrap like words, so that the grid fits any screen."""
 
     label: str
     columns: list[GridColumn]
-    paths: dict[str, str]  # by state
+    paths: dict[str, str]  # SVG path data, by state
 
 
 class Grid(NamedTuple):
     blocks: list[GridBlock]
-    pitch: int  # of the columns
+    pitch: int  # the distance from one column to the next
     width: int
     height: int
     caption: str
@@ -74,7 +74,7 @@ def _cells(matrix: TrialMatrix, slots: range, row: int, width: int) -> Iterator[
 
 
 def _shares(counts: dict[str, int]) -> Iterator[tuple[str, float, float]]:
-    """From the bottom up. A rare state keeps a line that can be seen."""
+    """Stacks the states' shares from the bottom up. A minimum height keeps rare states visible."""
     total = sum(counts.values())
     heights = {state: max(number / total, 1.5 / _SHARED_HEIGHT) for state, number in counts.items()}
     y, scale = float(_SHARED_HEIGHT), _SHARED_HEIGHT / sum(heights.values())

@@ -1,4 +1,4 @@
-"""Fills templates. Every value is escaped twice over: what cannot be printed, and then what is markup."""
+"""Renders templates. Every value is escaped twice: first for unprintable characters, then for HTML."""
 
 import base64
 import hashlib
@@ -60,7 +60,7 @@ def environment(*more_templates: BaseLoader) -> Environment:
 
 
 def render_file(template: str, **values: Any) -> str:
-    """A page that stands on its own."""
+    """Renders a self-contained page."""
     page = _for_files().get_template(template)
     return page.render(links=None, policy=policy("form-action 'none'"), **values) + "\n"
 
@@ -79,5 +79,5 @@ def _moment(time: datetime) -> str:
 
 
 def _at(share: float) -> str:
-    """A place or a length in a chart that is as wide as its column."""
+    """Formats a position or length as a percentage of the chart's width."""
     return f"{min(max(share, 0.0), 1.0):.2%}"

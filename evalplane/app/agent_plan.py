@@ -1,4 +1,4 @@
-"""The part of planning that only tasksets for agents have: what each task needs, and whether this run can give it."""
+"""Planning for agents' tasksets: finds what each task requires, and whether this run can provide it."""
 
 import asyncio
 import os

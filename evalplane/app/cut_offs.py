@@ -15,19 +15,20 @@ _MAX_LIST_SECONDS = 2.0
 
 
 def list_deadline() -> float:
-    """A server's list does not wait for large runs to be counted. The next request goes on where it stopped."""
+    """When a server's run list stops counting, so that large runs do not delay it. The next request resumes the
+    count."""
     return time.monotonic() + _MAX_LIST_SECONDS
 
 
 def with_cut_off(storage: Storage, run: Run, deadline: float = math.inf) -> Run:
-    """The count stays unknown if the answers cannot be read, or not by the deadline."""
+    """Returns the run with its cut-off count, which stays unknown if the answers cannot be read by the deadline."""
     with suppress(DamagedArtifact, StopRun, TimeoutError):
         return run.model_copy(update={"cut_off": count_cut_off(storage, run, deadline)})
     return run
 
 
 def count_cut_off(storage: Storage, run: Run, deadline: float = math.inf) -> int:
-    """Each answer is read once in the life of its run."""
+    """Counts the cut-off replies. Progress is saved, so each answer is read only once."""
     if run.manifest.solver.kind in ("samples", "reference", "nop"):
         return 0
     count = cut_offs.get(storage.database, run.id, run.last_sequence - run.committed)
@@ -42,5 +43,5 @@ def count_cut_off(storage: Storage, run: Run, deadline: float = math.inf) -> int
 
 
 def _is_cut_off(answer: bytes) -> bool:
-    """Most answers need no parsing."""
+    """Searches the bytes first, so that most answers need no parsing."""
     return b'"cut_off"' in answer and "cut_off" in Answer.from_bytes(answer).flags

@@ -1,4 +1,4 @@
-"""Finds out what works on this machine, and how to mend what does not."""
+"""Checks what works on this machine, and says how to fix what does not."""
 
 import asyncio
 import platform
@@ -112,9 +112,9 @@ def _gaps(facts: WorkerFacts) -> str:
 
 
 def _best_tier(settings: Settings) -> _Result:
-    """Nothing is fetched for a tier that was not asked for, and no cluster is touched."""
+    """Finds the strongest tier that works here, without downloading anything or contacting a cluster."""
     obstacles, default = [], None
-    with suppress(StopRun):  # The check before this one has reported it.
+    with suppress(StopRun):  # The sandbox check has already reported it.
         default = default_tier(settings)
     for name in _STRONGEST_FIRST:
         try:

@@ -25,7 +25,7 @@ def is_cached(settings: Settings, download: Download) -> bool:
 
 
 def fetch(settings: Settings, download: Download, copy_of: Path | None = None) -> Path:
-    """`copy_of` is a file that the user already has, to be taken instead of the download."""
+    """Returns the cached file, downloading it if needed. `copy_of` is a user's copy to take instead of the download."""
     path = _cached_path(settings, download)
     if copy_of is not None and not _is_intact(settings, copy_of, download):
         raise BadInput(f"{copy_of} is not {download.name}: its content should have SHA-256 {download.sha256}")
@@ -49,7 +49,8 @@ def fetch(settings: Settings, download: Download, copy_of: Path | None = None) -
 
 
 def take_copies(settings: Settings, wanted: Sequence[Download], given: Path) -> None:
-    """`given` is one of the files, or a folder with some of them under their own names."""
+    """Fills the cache from the user's copies. `given` is one of the files, or a folder with some under their own
+    names."""
     if os.path.isdir(given):
         copies = {download: given / download.name for download in wanted if os.path.lexists(given / download.name)}
     else:
@@ -90,7 +91,7 @@ def _download(settings: Settings, download: Download, target: Path) -> None:
     url = f"{mirror.rstrip('/')}/{download.name}" if mirror else download.url
     notify(f"downloading {download.name}")
     try:
-        for _ in range(2):  # What an earlier command left may be the part that is wrong.
+        for _ in range(2):  # A partial file from an earlier command may be corrupt, so try once more from the start.
             http_download.download(url, target, download.max_bytes)
             if _is_intact(settings, target, download):
                 return

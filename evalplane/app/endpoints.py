@@ -16,8 +16,8 @@ from evalplane.executor.gateway.providers import Address
 
 
 def with_endpoint(spec: RunSpec, settings: Settings) -> RunSpec:
-    """For a run that this command works on. The address is saved with the run, so that a resume in another shell
-    does not go somewhere else."""
+    """Completes the endpoint and prices of a run that this command executes. The address is saved with the run, so that
+    a resume in another shell uses the same one."""
     if spec.uses_endpoint:
         if spec.endpoint.name and not spec.endpoint.base_url:
             raise BadInput("--endpoint names one of a server's: add --server URL, or give --base-url")
@@ -39,7 +39,7 @@ def with_url_of_environment(spec: RunSpec, default: str | None = None) -> RunSpe
 
 
 def with_prices(spec: RunSpec, settings: Settings) -> RunSpec:
-    """Also checks that the settings for a model go together."""
+    """Fills in the models' prices, and checks that the model settings are consistent."""
     roles = {name: _with_own_prices(name, role, spec, settings) for name, role in spec.roles.items()}
     spec = spec.model_copy(update={"roles": roles})
     for role in roles.values():
@@ -91,7 +91,7 @@ def _with_own_prices(name: str, role: RoleConfig, spec: RunSpec, settings: Setti
 
 
 def carried_over(spec: RunSpec, saved: RunSpec) -> RunSpec:
-    """A run that is continued keeps its address, limits and budget, except where they are given anew."""
+    """Carries the saved run's address, limits and budget over to `spec`, except where the user gave new ones."""
     if not (spec.model and saved.model):
         return spec
     endpoint = saved.endpoint.model_dump(exclude={"base_url"} if os.environ.get("OPENAI_BASE_URL") else None)

@@ -19,7 +19,7 @@ _POLL_SECONDS = 0.25
 
 
 def build_report(backend: Backend, run: Run, tally: Tally | None = None) -> Report:
-    """A run's report as things stand. A caller that has counted its trials already gives the `tally`."""
+    """The run's current report. A caller that has already counted the trials passes the `tally`."""
     tally = tally or count_trials(backend, run)
     try:
         description = load_run_taskset(run).describe(backend.task(run.id, task_id) for task_id in tally.task_ids)
@@ -39,9 +39,10 @@ def load_run_taskset(run: Run) -> Taskset:
 
 
 class Follower:
-    """Reads only what the store has committed, so the folder can never be ahead of it, or hold a trial twice.
+    """Mirrors a run's committed trials into its folder, so the folder is never ahead of the store and holds no trial
+    twice.
 
-    The folder is only a copy, so the run goes on if it is removed.
+    The folder is only a copy, so the run continues if it is removed.
     """
 
     def __init__(self, backend: Backend, run: Run, folder: RunFolder | None) -> None:
@@ -53,7 +54,7 @@ class Follower:
                 self._fill(folder)
 
     def work(self, should_stop: Callable[[], bool], on_progress: Callable[[Tally], None]) -> None:
-        """Until the run is finished or `should_stop`. Raises StopRun when it cannot go on."""
+        """Works until the run finishes or `should_stop` returns true. Raises StopRun if the run cannot continue."""
         self._catch_up()
         if self.run.finished_at:
             return
@@ -73,7 +74,7 @@ class Follower:
                 on_progress(self.tally)
 
     def conclude(self) -> Report:
-        """The report as things stand. The folder gets it too, and any of its files that were removed meanwhile."""
+        """Returns the current report and writes it to the folder, restoring any files that were removed meanwhile."""
         folder = self._folder
         if folder and folder.location() and not all(map(folder.has, self._written)):
             with suppress(FolderGone):
@@ -98,7 +99,7 @@ class Follower:
                 folder.write(INPUTS, backend.inputs(run.id))
             except FolderGone:
                 raise
-            except EvalplaneError as error:  # The run itself can do without.
+            except EvalplaneError as error:  # The run can continue without this file.
                 notify(f"the folder will not work without its store: {error}")
         self._written = [CONFIG, TRACES, INPUTS] if folder.has(INPUTS) else [CONFIG, TRACES]
         self.tally = Tally(run.manifest, backend.trials_per_task(run.id))

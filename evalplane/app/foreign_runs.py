@@ -60,7 +60,7 @@ def plain_taskset(run: Run) -> Taskset | None:
 
 
 def is_proven_release(file_run: RunFromFiles, taskset: Taskset) -> bool:
-    """Whether digests alone show its tasks to be the published ones."""
+    """Whether the digests alone prove that the run's tasks are the published ones."""
     dataset = file_run.run.manifest.dataset
     is_whole = bool(file_run.tasks[0].digest) and not file_run.run.manifest.subset
     return is_whole and isinstance(taskset, EvalPlusTaskset) and dataset.digest == taskset.tasks_digest
@@ -128,7 +128,8 @@ def _check_against_taskset(file_run: RunFromFiles) -> None:
 
 
 def _has_same_facts(stored: Description, described: Description) -> bool:
-    """Notes change with the grader. The groups do not, and no qualifier of the score may be missing."""
+    """Whether the groups match and no qualifier is missing. Notes are not compared, since they change with the
+    grader."""
     has_groups = canonical_json(stored.groups) == canonical_json(described.groups)
     return has_groups and set(described.qualifiers) <= set(stored.qualifiers)
 

@@ -32,8 +32,8 @@ def gradable_taskset(run: Run, name: str) -> Taskset:
 def find_tasks(
     file_run: RunFromFiles, given: Path | None, settings: Settings, stack: ExitStack, *, prefers_release: bool = False
 ) -> Dataset:
-    """From the user's `given` dataset, the files themselves, the release, or the path that a folder names. Whichever it
-    is, they have the manifest's digests."""
+    """Loads the tasks from the `given` dataset, the run's own files, the published release, or the path that a folder
+    names. Whatever their source, they must match the manifest's digests."""
     taskset, cache = gradable_taskset(file_run.run, file_run.name), downloads.open_cache(settings)
     if given:
         return _matching(file_run, taskset.load(given, cache), str(given), BadInput)
@@ -91,7 +91,7 @@ def _matching(file_run: RunFromFiles, dataset: Dataset, source: str, error: type
         raise error(f"the tasks of {file_run.name} are not those in {source}")
     claimed, found = file_run.run.manifest.dataset, dataset.info
     if found.version == claimed.version != "custom":
-        if (found.digest, found.tasks) != (claimed.digest, claimed.tasks):  # A part must not pass for the whole.
+        if (found.digest, found.tasks) != (claimed.digest, claimed.tasks):  # A subset must not pass as the release.
             raise error(
                 f"{file_run.name} gives its release {claimed.tasks:,} tasks and the digest {claimed.digest[:12]}, "
                 f"but {source} has {found.tasks:,} and {found.digest[:12]}"

@@ -6,7 +6,7 @@ from evalplane.domain.runs import Manifest, Run
 
 
 def current_grader(manifest: Manifest) -> str | None:
-    """Its digest, or None if this version does not know the taskset or its options. No user's Python is imported."""
+    """This version's grader digest, or None for an unknown taskset or option. It imports no user code."""
     try:
         return load_taskset(manifest.taskset, manifest.options).grader_digest
     except BadInput:

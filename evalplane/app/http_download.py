@@ -29,7 +29,7 @@ _RATE_LIMIT_SPENT = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*([0-9]{1,9})")
 
 
 class DownloadFailed(Exception):
-    """Its message is the cause."""
+    """A download failed. The message gives the cause."""
 
 
 class _HubToken(BaseHandler):
@@ -49,7 +49,8 @@ class _HubToken(BaseHandler):
 
 
 def download(url: str, target: Path, max_bytes: int) -> None:
-    """What has arrived stays in `target`, for the next try and the next command. A try that gets further is free."""
+    """Downloads to `target`, resuming from the bytes already there. An attempt that makes progress resets the
+    retries."""
     handlers = []
     if url.startswith(f"{_HUB}/"):
         endpoint = _hub_endpoint()
@@ -97,7 +98,7 @@ def _fetch_rest(url: str, handlers: list[_HubToken], target: Path, max_bytes: in
 
 
 def _wait_to_retry(retry: Retry, error: Exception, *, is_hub: bool) -> Retry:
-    """Raises DownloadFailed if another try cannot help, or if there have been enough."""
+    """Waits before the next retry. Raises DownloadFailed if a retry cannot help, or if none is left."""
     reason = getattr(error, "reason", None) or error
     cause, asked = str(reason), 0.0
     if isinstance(error, HTTPError):

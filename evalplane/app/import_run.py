@@ -36,7 +36,8 @@ _AS_YOUR_OWN = "To allow it, repeat its `evalplane run` with {flag}, and add -o 
 
 
 def check_may_run(run: Run, spec: RunSpec, settings: Settings, name: str) -> None:
-    """`spec` is vetted, and has the user's own changes."""
+    """Refuses an imported run that is unsafe to run here. `spec` is the vetted spec, with the user's changes
+    applied."""
     manifest = run.manifest
     gradable_taskset(run, name)
     if spec.taskset != manifest.taskset:
@@ -58,8 +59,8 @@ def check_can_finish(run: Run, spec: RunSpec, settings: Settings, name: str) -> 
 
 
 def without_defaults(run: Run, name: str) -> Generation:
-    """A bundle does not say which sampling settings the user gave. One that has the default's value is taken to be
-    the default, which an endpoint may refuse without stopping the run."""
+    """Unsets the sampling settings that equal their defaults, since a bundle does not record which ones the user gave.
+    An endpoint may refuse a default without stopping the run."""
     given, manifest = run.spec.generation, run.manifest
     plain = Generation(preset=given.preset)
     usual = gradable_taskset(run, name).model_spec(str(run.spec.model), plain, manifest.trials // manifest.tasks)
@@ -74,7 +75,7 @@ def plan_import(
 
 
 def plan_with_tasks(file_run: RunFromFiles, spec: RunSpec, tasks: Iterable[Task]) -> Plan:
-    """The run as it was admitted, under its own manifest. A bundle brings its ledger too."""
+    """Plans the run as it was first admitted, under its own manifest. A bundle's call ledger is included."""
     manifest, planned = file_run.run.manifest, file_run.trials_per_task()
     calls = CallHistory(file_run.calls, file_run.reported_model) if file_run.has_attempts else None
     if not manifest.solver.answers_digest:
@@ -144,7 +145,7 @@ def take_in(backend: LocalBackend, file_run: RunFromFiles, plan: Plan | None) ->
 def import_answers(
     file_run: RunFromFiles, changes: Mapping[str, Any], settings: Settings, stack: ExitStack
 ) -> StoredAnswers:
-    """For `regrade`. A dataset that the user names takes the place of its own."""
+    """Reads the stored answers for `regrade`. A dataset that the user names replaces the run's own."""
     gradable_taskset(file_run.run, file_run.name)
     answers: dict[str, list[Answer | None]] = defaultdict(list)
     for slot in file_run.slots():

@@ -53,7 +53,7 @@ class LocalBackend:
         self.run_records = lru_cache(16)(partial(RunRecords, storage))
 
     def plan(self, spec: RunSpec) -> Plan:
-        """`spec` has its endpoint settled."""
+        """Plans a run. The endpoint in `spec` must already be resolved."""
         return plan_here(spec, self._settings, self.stored_answers(spec.answers_from) if spec.answers_from else None)
 
     def submit(self, run_id: str, plan: Plan) -> Run:
@@ -100,14 +100,14 @@ class LocalBackend:
             return self.update(run_id, spec, folder, retry_errors=retry_errors)
         if run.state == "running":
             raise Conflict(f"run {run.id} is being worked on. Stop that, and resume it again.")
-        if run.owner and not has_other_grader(run.manifest):  # Its boxes or its policy may be what differs.
+        if run.owner and not has_other_grader(run.manifest):  # The server may just have other boxes or policy.
             raise Conflict(f"run {run.id} belongs to a server, and cannot go on here as it is: add --server URL")
         self.submit(successor_id(run.id), Succession(self._storage, run, spec, runtime).plan())
-        # Another command may have made it first, with other settings.
+        # Another command may have created the successor first, with other settings.
         return self.resume(successor_id(run.id), spec, folder)
 
     def update(self, run_id: str, spec: RunSpec, folder: Path | None, *, retry_errors: bool) -> Run:
-        """`spec` has its endpoint settled."""
+        """Saves the run's new spec and folder. The endpoint in `spec` must already be resolved."""
         if retry_errors:
             state = self._settled(self.run(run_id)).state
             if state in ("running", "queued", "cancelled"):
@@ -214,7 +214,8 @@ class LocalBackend:
         return tokens.revoke(self._database, token_id)
 
     def _describing(self, run: Run) -> Run:
-        """A regrade by version 0.1 names only its source, which may still be here."""
+        """The run whose manifest says what produced the answers. A regrade by version 0.1 names only its source run, so
+        this returns that run if it is still stored."""
         solver = run.manifest.solver
         source = runs.get(self._database, solver.run_id) if solver.run_id and not solver.origin else None
         return self._describing(source) if source and source.manifest.digest == solver.run_manifest_digest else run

@@ -1,4 +1,4 @@
-"""How the user who started a server finds it, and its admin token: in the state folder, readable by nobody else."""
+"""Lets a user find their own server and its admin token, through files in the state folder that only they can read."""
 
 import contextlib
 import json
@@ -31,7 +31,7 @@ def own_server(home: Path) -> str | None:
 
 
 def own_token(home: Path, url: str) -> str | None:
-    """Only for a server of this folder that is alive: whoever has its port now must not get the token."""
+    """The admin token, if `url` is a live server of this state folder. Another process on its port must not get it."""
     with contextlib.suppress(OSError, ValueError):
         if _address(url) in map(_address, _live_urls(home)):
             return token_file(home).read_text().strip()

@@ -19,7 +19,7 @@ _OUTAGE_SECONDS_AT_START = {"embedded": 30.0, "own": 2.0}
 
 @contextmanager
 def open_storage(settings: Settings, meanwhile: Callable[[], object] = lambda: None) -> Iterator["Storage"]:
-    """`meanwhile` runs while the embedded servers start."""
+    """Opens the storage, starting the embedded servers if needed. `meanwhile` runs while they start."""
     with _joined_stack(settings) as stack:
         # The drivers take as long to import as the servers take to start.
         from evalplane.control_plane.storage import Storage, StorageAddress
@@ -34,7 +34,7 @@ def open_storage(settings: Settings, meanwhile: Callable[[], object] = lambda: N
 
 @contextmanager
 def open_database(settings: Settings) -> Iterator["Database"]:
-    """As it is, not migrated. A team's own needs no bucket beside it."""
+    """Opens the database without migrating it. An external database needs no bucket for this."""
     from evalplane.control_plane.outages import OutageTimer
     from evalplane.control_plane.store.database import Database
 

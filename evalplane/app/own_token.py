@@ -12,7 +12,7 @@ from evalplane.control_plane.store.database import Database
 
 
 def ensure_own_token(home: Path, database: Database) -> None:
-    """One that was revoked, or belongs to another database, is replaced."""
+    """Creates the token if it is missing, was revoked, or belongs to another database."""
     path = token_file(make_folder(home, 0o711))
     with locked(home / "token.lock"):
         if not (path.exists() and tokens.find(database, path.read_text(errors="replace").strip())):

@@ -28,7 +28,7 @@ _DEFAULT_K = (1, 10, 100)
 
 
 def plan_here(spec: RunSpec, settings: Settings, stored: StoredAnswers | None = None, *, is_dry: bool = False) -> Plan:
-    """With the Python that this machine's boxes have. A dry run does without a container engine."""
+    """Plans a run with the Python of this machine's boxes. A dry run needs no container engine."""
 
     def runtime() -> RuntimeInfo:
         try:
@@ -50,8 +50,11 @@ def plan_run(
     *,
     is_dry: bool = False,
 ) -> Plan:
-    """`spec` has its endpoint settled. `runtime` is asked last, since it may have to install a Python.
-    `stored` goes with `spec.answers_from`."""
+    """Validates `spec`, whose endpoint must already be resolved, and builds its plan.
+
+    `runtime` is called last, since it may have to install a Python. `stored` holds the answers that `spec.answers_from`
+    names.
+    """
     cache = downloads.open_cache(settings)
     taskset = taskset_to_plan(spec, cache)
     for_agents = taskset if isinstance(taskset, AgentTaskset) else None
@@ -59,7 +62,7 @@ def plan_run(
         agent_plan.check_no_agent_settings(spec)
     elif is_dry and not (spec.samples or spec.model or spec.solver or spec.answers_from):
         spec = spec.model_copy(update={"solver": "nop"})
-    spec = spec.model_copy(update={"limits": Limits(**dict(taskset.limits(spec.limits)))})  # None is left open.
+    spec = spec.model_copy(update={"limits": Limits(**dict(taskset.limits(spec.limits)))})  # Marks every limit as set.
     samples = _samples_path(spec, taskset)
     if stored and not _names_a_dataset(spec, stored.run.spec):
         whole = stored.dataset
@@ -154,7 +157,7 @@ def _spooled(answers: Iterable[tuple[str, Answer | None]]) -> dict[str, SpooledA
 def _from_run(
     spec: RunSpec, taskset: Taskset, dataset: Dataset, stored: StoredAnswers
 ) -> tuple[list[PlannedTask], SolverSpec]:
-    """A trial that had no answer stays in, without a verdict: leaving it out could raise the score."""
+    """Plans a regrade. A trial with no answer stays in, without a verdict, since dropping it could raise the score."""
     run = stored.run
     if _name(spec, taskset) != run.manifest.taskset:
         raise BadInput(f"run {run.id} holds answers for {run.manifest.taskset}, and not for {spec.taskset}")
@@ -201,7 +204,7 @@ def _origin(run: Run) -> Origin | None:
 
 
 def _inherited_calls(stored: StoredAnswers) -> CallHistory:
-    """A judge's calls belong to the earlier verdicts."""
+    """The source run's calls without the judge's, which belong to the earlier verdicts."""
     return stored.calls._replace(rows=lambda: (call for call in stored.calls.rows() if call.role != JUDGE))
 
 

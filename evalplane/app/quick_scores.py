@@ -1,4 +1,4 @@
-"""A stored run's scores from sums that the database makes, which is many times as quick as reading each trial."""
+"""Computes a stored run's scores from sums in the database, which is much faster than reading each trial."""
 
 from collections.abc import Iterator, Sequence
 
@@ -17,7 +17,8 @@ _WHOLE = 1 << 62
 
 
 def quick_scores(storage: Storage, run: Run) -> Scores | None:
-    """Artifacts are checked a pack at a time. None if one is damaged: only the trials can say if that matters."""
+    """Verifies artifacts a pack at a time. Returns None if one is damaged, since only the trials show whether that
+    matters."""
     planned = {task.task_id: task.trials for task in runs.tasks(storage.database, run.id)}
     tally = Tally(run.manifest, planned)
     packs: set[str | None] = set()

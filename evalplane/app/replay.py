@@ -57,7 +57,7 @@ class _EachAlone:
 
 @dataclass
 class Replayer:
-    """Its runs last only as long as it needs them. `spec` is vetted, and `work` sees a run through or raises."""
+    """Regrades a run's answers in temporary runs. `spec` must be vetted, and `work` must finish a run or raise."""
 
     backend: LocalBackend
     settings: Settings
@@ -65,7 +65,7 @@ class Replayer:
     spec: RunSpec
     tasks: Callable[[], Mapping[str, Task]]
     work: Callable[[Run], None]
-    believes_recorded: bool  # Where no verdict needs more than the answer, a forger's mark is not believed.
+    believes_recorded: bool  # False where answers alone decide verdicts: `recorded` could then be forged.
 
     def replay(self, repeats: int) -> Replay:
         run = self.source.run
@@ -152,7 +152,7 @@ class Replayer:
                 self.backend.delete(run_id)
 
     def _comparable(self, verdict: Verdict) -> Verdict:
-        """Without the rewards that this version's grader has gained, on which the stored run makes no claim."""
+        """Drops the rewards that this version's grader added, since the stored run has none to compare them with."""
         added = set(self._here_rewards) - set(self.source.run.manifest.rewards)
         if not added:
             return verdict

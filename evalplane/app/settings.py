@@ -82,7 +82,8 @@ class Settings(BaseSettings):
 
     @property
     def has_own_bucket(self) -> bool:
-        """AWS's variables alone choose nothing: many have them set for other work."""
+        """Whether the user named a bucket. `AWS_*` variables alone do not count, since they are often set for other
+        work."""
         return bool(self.s3_endpoint or self.s3_bucket)
 
     @model_validator(mode="after")

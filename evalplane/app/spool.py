@@ -21,7 +21,7 @@ class Spool:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - It lives as long as the plan that reads it.
         weakref.finalize(self, self._file.close)
         self._size = 0
-        # Readers give one object for equal samples that lie close together. Holding it keeps its id its own.
+        # Readers reuse one object for equal samples close together. Keeping a reference stops its id being reused.
         self._recent: dict[int, tuple[Answer, int]] = {}
 
     def add(self, answer: Answer) -> int:

@@ -1,4 +1,4 @@
-"""All that a stored run is made of, for a bundle or a folder."""
+"""Reads a stored run's full contents, for a bundle or a folder."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -40,7 +40,7 @@ class StoredContents:
 
     @cached_property
     def description(self) -> Description:
-        """Without the kinds of notes that a later grader has gained, so that the run's root digest stays."""
+        """Omits the kinds of notes that a later grader added, so that the run's root digest does not change."""
         described = load_run_taskset(self.run).describe(self._tasks)
         if not (described.trial_notes and has_other_grader(self.run.manifest)):
             return described
@@ -127,6 +127,6 @@ def _by_trial(storage: Storage, run_id: str, page_after: Callable[..., list[Any]
 
 
 def _own_files(task: Task) -> tuple[str, ...]:
-    """The store also lists, under a task, the files that its answers left."""
+    """The files that the task itself names. The store also lists its answers' artifacts under the task."""
     named = set(_DIGEST.findall(task.data)) if task.files else set()
     return tuple(sorted(file.digest for file in task.files if file.digest.encode() in named))

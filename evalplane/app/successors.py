@@ -1,7 +1,7 @@
-"""Continues a run whose manifest no longer holds, as a successor with a new manifest.
+"""Continues a run whose manifest is out of date as a successor run with a new manifest.
 
-That is so when the grader or the boxes' runtime has changed, or when the user mends a model's settings. The successor
-takes the run's answers and calls, and none of its verdicts, so no score ever mixes two graders.
+This happens when the grader or the boxes' runtime has changed, or when the user corrects a model's settings. The
+successor takes the run's answers and calls, and none of its verdicts, so no score ever mixes two graders.
 """
 
 from collections import defaultdict
@@ -47,7 +47,8 @@ class _Asked(NamedTuple):
 
 @dataclass
 class Succession:
-    """What resuming `run` with `spec` takes. `runtime` gives that of this machine's boxes."""
+    """Decides whether resuming `run` with `spec` needs a successor, and plans it. `runtime` describes the local
+    boxes."""
 
     storage: Storage
     run: Run
@@ -166,7 +167,8 @@ class Succession:
 
     @cached_property
     def _models(self) -> dict[str, ModelSpec]:
-        """A model whose replies are kept is sampled as before, and only loses an earlier version's default cap."""
+        """The successor's models. One whose replies are kept retains its settings, except an earlier version's default
+        cap."""
         models = {}
         for role, old in self.run.manifest.models.items():
             if role in self._mended_roles or not self._has_answers:
@@ -206,7 +208,8 @@ class Succession:
 
 
 def check_has_packages(manifest: Manifest, here: RuntimeInfo, spec: RunSpec, name: str) -> None:
-    """Programs that were right would fail on an import. A Python that the user names is their own choice."""
+    """Refuses boxes that lack the run's packages, where correct programs would fail, unless the user named the
+    Python."""
     lacking = sorted(manifest.runtime.packages.keys() - here.packages.keys())
     if lacking and not spec.python:
         raise BadInput(

@@ -51,7 +51,7 @@ def _kubernetes(settings: Settings, programs: Programs) -> Tier:
     return kubernetes_tier(load_options())
 
 
-# A maker starts nothing, since a command calls it more than once, and in more than one thread.
+# These factories must start nothing, since a command calls them more than once, and from several threads.
 _MAKERS: dict[TierName, Callable[[Settings, Programs], Tier]] = {
     "namespace": _namespace,
     "container": partial(_in_containers, "container"),
@@ -76,7 +76,7 @@ class _Choice:
     refusal: str = ""  # why no tier works
 
 
-# A command asks several times, and must get one answer.
+# Cached, since a command asks for the tier several times and must always get the same one.
 _choices: dict[tuple[object, ...], _Choice] = {}
 
 
@@ -94,12 +94,13 @@ def local_tier(programs: Programs) -> Tier:
 
 
 def node_tier(name: TierName, python: Path | None = None) -> Tier:
-    """For a Ray actor, from the settings of the machine that it is on."""
+    """Makes a tier for a Ray actor, from the settings of the actor's machine."""
     return make_tier(name, load_settings(), python)
 
 
 def choose_tier(spec: RunSpec, settings: Settings) -> TierName:
-    """Where none works this is `namespace`, so that a dry run can be planned. `check_sandbox` then says why."""
+    """The run's tier. If none works it is `namespace`, so that a dry run can be planned; `check_sandbox` reports
+    why."""
     named = spec.sandbox or settings.sandbox
     if named:
         return named
@@ -114,7 +115,7 @@ def default_tier(settings: Settings, spec: RunSpec | None = None) -> TierName:
         return settings.sandbox
     choice = _choice(settings, spec)
     if choice.refusal:
-        _choices.clear()  # A notebook's user may mend the cause, and call again.
+        _choices.clear()  # A notebook's user may fix the cause, and call again.
         raise StopRun(choice.refusal)
     return choice.tier
 
@@ -168,14 +169,14 @@ def _try_fallback(tier: Tier, limits: Limits) -> None:
 
 
 def inspect_runtime(name: TierName, settings: Settings, python: Path | None = None) -> RuntimeInfo:
-    """Planning needs no more of a tier than this."""
+    """The tier's runtime, which is all that planning needs from it."""
     if name in ON_THE_HOSTS_PYTHON:
         return Programs(settings, python).runtime().info
     return make_tier(name, settings, python).runtime_info()
 
 
 def check_sandbox(spec: RunSpec, settings: Settings) -> None:
-    """A cluster's nodes check their own."""
+    """Checks that the run's tier works on this machine. Skipped for a Ray cluster, whose nodes check their own."""
     if spec.ray_address:
         return
     named = spec.sandbox or settings.sandbox
@@ -186,7 +187,8 @@ def check_sandbox(spec: RunSpec, settings: Settings) -> None:
 
 
 def try_tier(tier: Tier, limits: Limits) -> WorkerFacts:
-    """Raises StopRun, with the cause and the cure, unless a known program runs there as the tier promises."""
+    """Runs a known program in the tier. Raises StopRun, with the cause and the fix, unless the tier's guarantees
+    hold."""
     from evalplane.sandbox.fair_scheduler import Account
     from evalplane.sandbox.pool import Boxes, BoxPool
     from evalplane.sandbox.proof import prove

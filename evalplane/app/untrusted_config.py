@@ -12,7 +12,7 @@ from evalplane.domain.runs import Manifest, RunSpec
 from evalplane.domain.text import shorten, size_text
 from evalplane.domain.urls import OPENAI_URL, is_loopback
 
-# What says which run it is, and its caps on spending. The paths are opened only to compare digests.
+# The fields that identify the run, and its spending caps. The paths are opened only to compare digests.
 _KEPT = {
     *("taskset", "options", "solver", "model", "answers_from", "sanitize", "tasks", "num_tasks", "repeats", "k"),
     *("labels", "cache", "generation", "budget", "dataset", "samples"),
@@ -30,7 +30,8 @@ def vetted_spec(spec: RunSpec, manifest: Manifest) -> RunSpec:
 
 
 def vetted_endpoint(named: Endpoint, given: Mapping[str, Any], name: str) -> Endpoint:
-    """`given` is what the user has said. A key goes only to an address that the user names, or to the usual one."""
+    """An untrusted config's endpoint, given the user's own settings in `given`. A key is sent only to an address that
+    the user names, or to the default one."""
     pace = named.model_dump(include=_PACE)
     if given.get("base_url") or os.environ.get("OPENAI_BASE_URL") or named.base_url == OPENAI_URL:
         return Endpoint(**pace)
@@ -47,7 +48,7 @@ def vetted_endpoint(named: Endpoint, given: Mapping[str, Any], name: str) -> End
 
 
 def check_limits(limits: Limits, given: Mapping[str, Any], name: str, cure: str = "To allow it, give {flag}.") -> None:
-    """Limits that protect this machine are not lifted by a file."""
+    """Refuses limits from a file that exceed the ceilings which protect this machine, unless the user gave them."""
     for field, ceiling in _CEILINGS.items():
         if field not in given and (value := getattr(limits, field)) > ceiling:
             asked, maximum = (str(amount) if field == "processes" else size_text(amount) for amount in (value, ceiling))

@@ -26,7 +26,8 @@ async def install(channel: str, scratch: Path, environments: dict[str, list[str]
 
 
 def _compile(prefix: Path) -> None:
-    """A box cannot write bytecode, and a copied cache keeps no dates: so compile once, for good."""
+    """Compiles bytecode that is never revalidated, since a box cannot write it and a copied cache loses its
+    timestamps."""
     python = prefix / "bin" / "python"
     if python.exists():
         options = ["-qqf", "-j0", "--invalidation-mode", "unchecked-hash", "-x", "/(tests?|idlelib|lib2to3)/"]
@@ -34,7 +35,7 @@ def _compile(prefix: Path) -> None:
 
 
 def _make_scripts_relocatable(prefix: Path) -> None:
-    """Commands such as `pytest` name the interpreter by its path here, and a box has it at another."""
+    """Makes scripts such as `pytest` use the Python beside them, since a box has the environment at another path."""
     shebang = re.compile(rb"#!(/bin/sh\n'''exec' \"?)?%s/bin/python.*\n" % re.escape(bytes(prefix)))
     for script in (prefix / "bin").glob("*"):
         if script.is_file() and not script.is_symlink() and (found := shebang.match(content := script.read_bytes())):

@@ -20,7 +20,7 @@ _RECORD_PID = 'echo "$$ $(readlink /proc/self/ns/pid)" >&0 && exec "$@"'
 
 
 class Daemon:
-    """Its processes inherit a locked file. It is alive for as long as that lock is held."""
+    """A server whose processes inherit a locked file. It counts as alive while that lock is held."""
 
     def __init__(self, name: str, folder: Path) -> None:
         self.name = name
@@ -59,7 +59,7 @@ class Daemon:
             os.close(lock)
 
     def wait_until(self, is_ready: Callable[[], bool], seconds: float) -> bool:
-        """False when it ends, or is still not ready after `seconds`."""
+        """Waits for `is_ready`. Returns False if the daemon exits, or is still not ready after `seconds`."""
         deadline = time.monotonic() + seconds
         while self.is_alive() and time.monotonic() < deadline:
             if is_ready():
@@ -68,11 +68,11 @@ class Daemon:
         return False
 
     def is_known(self) -> bool:
-        """It has recorded its pid, which it does in its first moments."""
+        """Whether the daemon has recorded its pid, which it does as it starts."""
         return self._pid() is not None
 
     def has_lost_its_leader(self) -> bool:
-        """Its main process is dead, though others may linger."""
+        """Whether the main process is dead, even if others remain."""
         pid = self._pid()
         try:
             return pid is not None and b") Z " in Path(f"/proc/{pid}/stat").read_bytes()
@@ -80,7 +80,7 @@ class Daemon:
             return True
 
     def is_down(self) -> bool:
-        """Also one that ended before it could record its pid, as on a full disk."""
+        """Whether the daemon has died, even before it could record its pid, as on a full disk."""
         return self.has_lost_its_leader() or not (self.is_known() or self.is_alive())
 
     def signal(self, number: signal.Signals) -> None:
@@ -101,6 +101,7 @@ class Daemon:
         return StopRun("\n  ".join([f"{self.name} does not answer. The end of {self._log_path}:", *said]))
 
     def _pid(self) -> int | None:
-        """None also when another container started it: there, the same number is another process."""
+        """The recorded pid, or None if there is none or it is from another pid namespace, such as another
+        container's."""
         pid, _, namespace = self._lock_path.read_text().strip().partition(" ")
         return int(pid) if namespace == os.readlink("/proc/self/ns/pid") else None

@@ -1,4 +1,4 @@
-"""The embedded servers of one state folder. Commands share them, and the last one out stops them."""
+"""The embedded servers of one state folder. Commands share them, and the last command to exit stops them."""
 
 import fcntl
 import json
@@ -73,7 +73,7 @@ class EmbeddedStack:
                 self._stop_all()
 
     def _stop_all(self) -> None:
-        """Also a server that only another command has used."""
+        """Stops every server, including those that only another command used."""
         own = {name: server.daemon for name, server in self._servers.items()}
         daemons = [own.get(name) or Daemon(name, self._home) for name in STOP_SIGNALS]
         for daemon in daemons:
@@ -83,7 +83,7 @@ class EmbeddedStack:
             daemon.wait_for_end()
 
     def _watch(self) -> None:
-        """A server that dies under a command is started again, and the command's retries go through."""
+        """Restarts any server that dies while the command runs, so that the command's retries succeed."""
         while not self._leaving.wait(_WATCH_SECONDS):
             with suppress(EvalplaneError, OSError):
                 dead = {name: server for name, server in self._servers.items() if server.daemon.is_down()}
@@ -110,7 +110,7 @@ class EmbeddedStack:
                 break
             notify(f"{name} is still recovering from a crash")
         if not is_up and daemon.is_alive():
-            raise daemon.failure()  # Only one that died is worth starting again.
+            raise daemon.failure()  # Only a server that died is worth restarting.
         return is_up
 
     def _start_if_down(self, name: str) -> None:

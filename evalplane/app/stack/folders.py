@@ -10,7 +10,7 @@ from evalplane.domain.errors import StopRun
 
 
 def make_folder(path: Path, mode: int = 0o755) -> Path:
-    """Whatever the umask, since root's servers and boxes reach these folders as other users."""
+    """Creates a folder with `mode` whatever the umask, since under root the servers and boxes run as other users."""
     if not path.is_dir():
         make_folder(path.parent)
         try:
@@ -51,7 +51,7 @@ def locked(path: Path) -> Iterator[int]:
 
 
 def release(descriptor: int) -> None:
-    """Closing alone would leave the lock with any child that a user's code has forked."""
+    """Unlocks before closing, since a child that a user's code has forked would otherwise keep the lock."""
     fcntl.flock(descriptor, fcntl.LOCK_UN)
     os.close(descriptor)
 

@@ -18,7 +18,7 @@ from evalplane.domain.errors import BadInput, StopRun
 from evalplane.sandbox import unprivileged
 from evalplane.sandbox.runtime import DEFAULT_PACKAGES, Runtime, managed_runtime, named_runtime, probe
 
-# What those packages import is pinned too, since a manifest records every version and all workers must match it.
+# The default packages' dependencies are pinned too: a manifest records every version, and all workers must match it.
 _PYTHON_DEPENDENCIES = (
     "colorama==0.4.6 exceptiongroup==1.3.1 gmpy2==2.3.2 iniconfig==2.3.1 mpmath==1.4.1 packaging==26.3 pluggy==1.7.0 "
     "pygments==2.21.0 python-dateutil==2.9.0.post0 six==1.17.0 tomli==2.5.0 typing_extensions==4.16.0"
@@ -64,7 +64,7 @@ class Programs:
             "bubblewrap": settings.bwrap,
             "python": self._python,
         }
-        # A cache may be filled by one user for another. But on arm64 this package is untried, so there it is not.
+        # One user may fill the cache for another who needs nss_wrapper. It is untested on arm64, so not prefetched.
         may_be_needed = not replaced["postgresql"] and platform.machine() == "x86_64"
         replaced["nss_wrapper"] = settings.database_url or not (may_be_needed or _is_nameless())
         return [name for name in PINS if not replaced[name]]
@@ -77,7 +77,7 @@ class Programs:
         return self._executable("postgresql", "postgres", folder and folder / "postgres", "POSTGRES_BIN").parent
 
     def nss_wrapper(self) -> Path | None:
-        """The folder of a library that lends the servers' user a name, if it has none, as is common in pods."""
+        """The nss_wrapper library's folder, if the servers' user has no passwd entry, as is common in pods."""
         if not _is_nameless():
             return None
         self.install(["nss_wrapper"])

@@ -1,4 +1,4 @@
-"""How to set up, start, ask and stop each embedded server."""
+"""How to set up, start, health-check and stop each embedded server."""
 
 import contextlib
 import os
@@ -63,7 +63,7 @@ class Postgres:
         _private_folder(self._folder)
         if not self._data.exists():
             self._initialize(password)
-        # No process of the last server lives, but its pid may now be another's, and PostgreSQL would believe it.
+        # The old server is dead, but its pid may have been reused, and PostgreSQL would then refuse to start.
         (self._data / "postmaster.pid").unlink(missing_ok=True)
         settings = [f"--{name}={value}" for name, value in {**_POSTGRES_SETTINGS, "port": port}.items()]
         self.daemon.start([self._programs / "postgres", "-D", self._data, *settings], {}, self._needs)
@@ -110,7 +110,7 @@ class Postgres:
         shutil.rmtree(scratch)
 
     def _lend_a_name(self, scratch: Path) -> dict[str, str]:
-        """initdb refuses a user who is not in /etc/passwd. The server itself does not ask."""
+        """The environment that gives the user a passwd entry through nss_wrapper. Only initdb requires one."""
         if self._nss_wrapper is None:
             return {}
         uid = os.geteuid() or unprivileged.SERVER_UID

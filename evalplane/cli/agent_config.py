@@ -16,7 +16,7 @@ _ROLE = re.compile(r"(?P<name>[^=]+)=(?P<model>.+?)(?:@(?P<url>https?://[^,]+)(?
 
 
 def parse_options(values: Sequence[str]) -> dict[str, Any]:
-    """A value is JSON where it can be, and otherwise text."""
+    """Parses KEY=VALUE options. A value is read as JSON if it is valid JSON, and otherwise as text."""
     options = {}
     for value in values:
         key, equals, text = value.partition("=")

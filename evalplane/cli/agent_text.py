@@ -1,4 +1,4 @@
-"""What `show` and `artifacts` give of an agent's trial."""
+"""The output of `show` and `artifacts` for an agent's trial."""
 
 import json
 import re
@@ -58,7 +58,7 @@ def _sections(texts: Mapping[str, str]) -> Iterator[str]:
 
 
 def write_artifacts(name: str, task_id: str, sample: int, folder: Path, server: str | None) -> None:
-    """As tars, which are left packed since an agent made what they hold."""
+    """Writes a trial's artifacts as tars. They are not unpacked, since an agent made their contents."""
     with run_names.open_run(name, server) as opened:
         record = next((trial for trial in opened.records(task_id) if trial.sample == sample), None)
         if not (record and record.answer and record.answer.files):

@@ -1,4 +1,4 @@
-"""The commands. What they do is imported on use, so that `--help` is quick."""
+"""The commands. Their implementations are imported lazily, so that `--help` is quick."""
 
 from pathlib import Path
 from typing import Annotated

@@ -95,7 +95,7 @@ def resolve(words: Sequence[str], flags: Mapping[str, Any]) -> tuple[RunSpec, Pa
     text = read_text(path, MAX_CONFIG_BYTES) if path else ""
     saved = _anchored(_parse(path, text), path.parent) if path else {}
     given = {**flags, **_anchored({"taskset": taskset}, Path())} if taskset else dict(flags)
-    # Another kind of solver makes the saved one's settings void.
+    # Choosing another kind of solver discards the saved solver's settings.
     source = next((name for name in _SOURCES if name in given), None)
     if source and not saved.get(source):
         void = {*_SOURCES, "sanitize"} if any(saved.get(name) for name in _SOURCES) else set()

@@ -1,4 +1,4 @@
-"""Opens the backend that a command means: a server, or this machine's own store."""
+"""Opens the backend for a command: a server, or this machine's own store."""
 
 import os
 from collections.abc import Iterator

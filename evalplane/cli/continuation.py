@@ -31,8 +31,8 @@ def refuse_if_used(folder: RunFolder) -> None:
 
 
 def to_continue(folder: RunFolder, plan: Plan | Preview) -> str | None:
-    """The id of the folder's run. Where and how fast it is worked on may change, and a model's settings while
-    it has no replies."""
+    """The id of the folder's run, if `plan` may continue it. Where and how fast it runs may change, and so may a
+    model's settings until the model has replied."""
     saved = folder.saved()
     if saved is None or saved.run_id is None:
         if folder.holds_trials:
@@ -52,7 +52,7 @@ def to_continue(folder: RunFolder, plan: Plan | Preview) -> str | None:
 
 
 def continued_spec(stack: ExitStack, spec: RunSpec, folder: RunFolder, options: CommandOptions) -> RunSpec:
-    """A run keeps its address and budget. The address is the store's word, since a folder may be a stranger's."""
+    """Carries over the run's address and budget. The store's address is preferred, since a folder is untrusted."""
     saved = folder.saved()
     if saved and _has_sorted_dicts(saved.manifest) and (folder.holds_trials or saved.manifest.predecessors):
         spec = spec.model_copy(update={"options": {**spec.options, sources.SORTED_DICTS: True}})
@@ -69,7 +69,7 @@ def continued_spec(stack: ExitStack, spec: RunSpec, folder: RunFolder, options: 
 
 
 def take_over(backend: "LocalBackend", folder: RunFolder, plan: Plan) -> None:
-    """Makes the store hold the folder's run, which `plan` continues, with every trial that the folder has."""
+    """Imports the folder's run, which `plan` continues, and any of its trials that the store lacks."""
     saved = read_saved_run(folder, str(folder.path))
     stored = run_names.same_run(backend, str(saved.run_id), saved.manifest, str(folder.path))
     if stored is None or backend.lacks_trials(
@@ -108,12 +108,12 @@ def differences(folder: RunFolder, saved: SavedRun, plan: Plan | Preview) -> lis
 
 
 def _has_sorted_dicts(manifest: Manifest) -> bool:
-    """A user's taskset as version 0.1 stored it. Later versions add `code`."""
+    """Whether this is a user's taskset as version 0.1 stored it. Later versions add the `code` option."""
     return manifest.taskset.startswith(sources.PREFIX) and "code" not in manifest.options
 
 
 def _intent(manifest: Manifest) -> dict[str, object]:
-    """The grader and the rewards follow from the taskset and its options, and `code` from the source."""
+    """The parts of a manifest that the user chose. The grader, the rewards and `code` are derived, and so omitted."""
     solver, agents = manifest.solver, manifest.agents
     return {
         **manifest.model_dump(exclude={"grader_digest", "rewards", "runtime", "predecessors"}),

@@ -20,7 +20,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class Interrupted(BaseException):
-    """A signal came before any trial was at stake."""
+    """A signal stopped the command while no trial's work could be lost."""
 
 
 class _Signals:
@@ -37,7 +37,7 @@ class _Signals:
                 signal.signal(number, self._handle)
 
     def defer(self) -> None:
-        """From here on the command looks at `received` itself, and stops in good order."""
+        """From now on, a signal raises nothing. The command polls `received` and shuts down cleanly."""
         self._deferring = True
 
     @property
@@ -59,8 +59,10 @@ def complain(message: object) -> None:
 
 
 def exit_beside_threads(code: int = OK) -> NoReturn:
-    """For threads that cannot be stopped, such as a server's count of a run or a taskset's hook. Python's own exit
-    unwinds them, and that aborts the process if one is inside Rust, as pydantic's are."""
+    """Exits without waiting for threads that cannot be stopped, such as a server's count of a run or a taskset's hook.
+
+    Python's normal exit unwinds such threads, which aborts the process if one is in Rust code, such as pydantic's.
+    """
     atexit._run_exitfuncs()
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with suppress(OSError):
@@ -69,7 +71,7 @@ def exit_beside_threads(code: int = OK) -> NoReturn:
 
 
 def guarded(command: Callable[[], object]) -> int:
-    """Runs a command, and turns what the user should hear of into a message and an exit code."""
+    """Runs a command, and turns user-facing errors into a message and an exit code."""
     signals.install()
     # A command makes millions of small objects and few cycles.
     gc.set_threshold(100_000, 20, 100)
@@ -93,7 +95,7 @@ def guarded(command: Callable[[], object]) -> int:
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # To the standard error of the moment, which a progress bar replaces to stay below.
+        # Looks up sys.stderr each time, since the progress bar replaces it to keep itself below the messages.
         print(printable(record.getMessage()), file=sys.stderr, flush=True)
 
 

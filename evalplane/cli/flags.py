@@ -1,4 +1,4 @@
-"""Every flag, once. A flag that is not given is None, so that a saved config shows through."""
+"""The definitions of the shared flags. A flag that is not given is None, so that a saved config's value applies."""
 
 import re
 from collections.abc import Sequence
@@ -67,7 +67,7 @@ SHORT_NAMES = {"num_tasks": "-n", "repeats": "-r", "k": "-k", "concurrency": "-c
 
 
 def with_implied_values(words: Sequence[str]) -> list[str]:
-    """Typer has no flag whose value may be left out."""
+    """Gives a bare `--float-tolerance` its implied value, since Typer has no flags with optional values."""
     return [
         f"{word}=1e-6" if word == "--float-tolerance" and not re.match(r"[-+]?\.?\d[\d.,eE+-]*$", following) else word
         for word, following in pairwise([*words, ""])

@@ -57,7 +57,7 @@ def work(backend: Backend, run: Run, folder: RunFolder | None, options: CommandO
 
 
 def _follow(follower: Follower, options: CommandOptions) -> bool:
-    """False if a server has stopped the run to go on with its successor, as after an upgrade."""
+    """Follows the run. Returns False if a server replaced it with a successor, as after an upgrade."""
     try:
         with progress_display() as show:
             follower.work(lambda: signals.received is not None, show)

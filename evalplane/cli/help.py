@@ -15,7 +15,7 @@ _COMMANDS = {
     "A server": "serve watch share token rewards",
     "Upkeep": "doctor fetch delete gc migrate",
 }
-# Parameters by their own name, or by the table of a config that they go to.
+# Each section lists parameters by name, or by the config table that they belong to.
 _FLAGS = {
     "Options": "",
     "The taskset's own": "options option pass_env",
@@ -30,7 +30,7 @@ _FLAGS = {
 
 
 def _write(formatter: Any, sections: dict[str, str], rows: Iterable[tuple[list[str], tuple[str, str]]]) -> None:
-    """Each row goes by the first of its names that a section lists, and otherwise into the first section."""
+    """Writes each row in the section that lists the earliest of its names, or else in the first section."""
     titles = {name: title for title, names in sections.items() for name in names.split()}
     placed = [
         (next((titles[name] for name in names if name in titles), next(iter(sections))), row) for names, row in rows

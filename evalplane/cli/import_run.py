@@ -91,14 +91,14 @@ def _spec(run: Run, changes: Mapping[str, Any], settings: Settings, name: str, *
         )
     if not run.folder and run.manifest.solver.asks_model:
         spec = spec.model_copy(update={"generation": import_run.without_defaults(run, name)})
-    # The run is taken in as it was. Any change to how its model is asked comes when it is resumed.
+    # The run is imported with its original model settings. Changes to them apply when it is resumed.
     spec = with_changes(spec, {key: value for key, value in changes.items() if key not in ("model", "generation")})
     import_run.check_may_run(run, spec, settings, name)
     return with_endpoint(spec, settings) if has_work else spec
 
 
 def _planned_anew(backend: LocalBackend, folder: RunFolder, name: str, spec: RunSpec) -> Run:
-    """For a folder whose command died before it had written its inputs."""
+    """Plans and imports the run of a folder whose command died before it wrote the inputs."""
     plan, saved = backend.plan(spec), read_saved_run(folder, name)
     changed = differences(folder, saved, plan)
     if changed:

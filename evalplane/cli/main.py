@@ -29,7 +29,7 @@ def _has_left_a_hook() -> bool:
 
 
 def main() -> None:
-    atexit.register(gc.freeze)  # Spares the exit a search for cycles among all that was imported.
+    atexit.register(gc.freeze)  # Skips a slow garbage collection of all imported objects at exit.
     try:
         sys.exit(guarded(_dispatch))
     except SystemExit as ending:

@@ -12,7 +12,7 @@ _LINE_SECONDS = 5.0
 
 
 class _Clock:
-    """Estimates from this command's own trials: after a resume, the earlier ones took no time."""
+    """Estimates the time left from this command's trials only, ignoring those finished before a resume."""
 
     def __init__(self) -> None:
         self._start: tuple[float, int] | None = None

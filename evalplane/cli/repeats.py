@@ -10,7 +10,7 @@ from typer.core import TyperCommand, TyperGroup, TyperOption
 from evalplane.domain.errors import BadInput
 from evalplane.domain.text import shorten
 
-# Each of their values is KEY=VALUE.
+# The flags whose values are KEY=VALUE pairs.
 _KEYED = ("label", "option", "role")
 _ADVICE = {
     "model": "A run has one model: make a run for each, and see them together with `evalplane table`.",
@@ -19,7 +19,7 @@ _ADVICE = {
 
 
 def refuse_repeats(command: Any, words: Sequence[str]) -> None:
-    """`words` follow the name of `command`. Other faults in them are left for the real parser to explain."""
+    """Checks `words`, the arguments after the command's name. Other errors are left for the real parser to report."""
     if isinstance(command, TyperGroup):
         if words and words[0] in command.commands:
             refuse_repeats(command.commands[words[0]], words[1:])

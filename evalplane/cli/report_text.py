@@ -93,7 +93,8 @@ def _percentiles(times: Percentiles) -> str:
 
 
 def _breakdown(report: Report) -> Iterator[str]:
-    """By the first pass@k. A view `from_X` stands beside the view X, which has the same values."""
+    """Tables of the first metric for each view. A view `from_X` is shown beside the view X if they have the same
+    groups."""
     for view, groups in report.breakdown.items():
         if view.startswith("from_") or len(groups) < 2:
             continue

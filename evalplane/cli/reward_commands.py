@@ -1,4 +1,4 @@
-"""`rewards`: the records of a server. What the commands do is imported on use, so that `--help` is quick."""
+"""`rewards`: a server's reward records. The implementations are imported lazily, so that `--help` is quick."""
 
 from pathlib import Path
 from typing import Annotated

@@ -32,7 +32,7 @@ def open_run(name: str, server: str | None, *, offline: bool = False) -> Iterato
 
 @contextmanager
 def open_runs(names: Sequence[str], server: str | None, *, offline: bool = False) -> Iterator[list[Opened]]:
-    """No database is started for bundles, nor made for folders."""
+    """Opens runs by name. A bundle never starts the database, and a folder never creates one."""
     settings = load_settings(offline=offline)
     with ExitStack() as stack:
         backend = cache(lambda: stack.enter_context(connect(server, offline=offline)))
@@ -74,7 +74,7 @@ def named_folder(name: str) -> RunFolder | None:
 
 
 def find_run(backend: Backend, name: str) -> Run:
-    """In the store, for a command that changes it or follows it there."""
+    """Finds the run in the store, for a command that changes or follows it there."""
     folder = named_folder(name)
     if folder:
         saved = read_saved_run(folder, name)
@@ -91,7 +91,8 @@ def find_run(backend: Backend, name: str) -> Run:
 
 
 def same_run(backend: Backend, run_id: str, manifest: Manifest, name: str) -> Run | None:
-    """Files cannot pass for a stored run just by taking its id."""
+    """The stored run with this id, if any. Raises BadInput if its manifest differs, so that files cannot impersonate
+    it."""
     run = backend.find(run_id)
     if run and (run.id, run.manifest) != (run_id, manifest):
         raise BadInput(f"{name} has the id of run {run.id} in this store, but another manifest")

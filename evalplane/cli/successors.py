@@ -17,7 +17,7 @@ def latest(backend: Backend, run: Run) -> Run:
 
 
 def predecessor_in(folder: RunFolder, run: Run) -> str | None:
-    """The id of the folder's run, if `run` continues that."""
+    """The id of the folder's run, if that is a predecessor of `run`."""
     saved = folder.saved()
     earlier = {(before.run_id, before.manifest_digest) for before in run.manifest.predecessors}
     return saved.run_id if saved and (saved.run_id, saved.manifest.digest) in earlier else None
@@ -34,7 +34,7 @@ def switch_to(run: Run, named_id: str, folder: RunFolder | None) -> None:
 
 
 def _hand_over(folder: RunFolder, earlier_id: str, run: Run) -> None:
-    """The earlier verdicts go before `run.json` names the successor, so no crash can make them pass for its own."""
+    """Removes the old verdicts before `run.json` names the successor, so that a crash cannot attribute them to it."""
     upstream = [name for name in load_run_taskset(run).upstream_names if not folder.is_input(name, run.spec)]
     if folder.holds_trials:
         subfolder = f"run-{earlier_id}"

@@ -1,4 +1,4 @@
-"""`migrate` and `gc`. What they do is imported on use, so that `--help` is quick."""
+"""`migrate` and `gc`. Their implementations are imported lazily, so that `--help` is quick."""
 
 import json
 from dataclasses import asdict

@@ -61,7 +61,7 @@ def _choose_format(output: Path | None, rows: formats.Rows | None) -> Format:
 
 
 def _check_output(output: Path, source: Path) -> None:
-    """Before the work, which may be long."""
+    """Checks the output path before the report is built, which may take long."""
     if os.path.isdir(output):
         raise BadInput(f"-o takes a file, and {output} is a folder. Try: -o {output / 'report.html'}")
     if not os.path.isdir(output.parent):

@@ -47,7 +47,7 @@ def run(spec: RunSpec, output: Path | None, options: CommandOptions, stored: Sto
 
 
 def regrade(name: str, output: Path | None, changes: Mapping[str, Any], options: CommandOptions) -> int:
-    """What is not changed stays as the first run had it."""
+    """Regrades a run, keeping its settings except for `changes`."""
     options = _with_server_if_needed(options)
     with run_names.open_run(name, options.server, offline=options.offline) as opened, ExitStack() as stack:
         if not isinstance(opened, StoredRun):
@@ -66,7 +66,7 @@ def regrade(name: str, output: Path | None, changes: Mapping[str, Any], options:
 
 
 def _for_agents(spec: RunSpec) -> dict[str, Any]:
-    """The judge stays, at the address that it had."""
+    """The agent settings that a regrade keeps, including the judge and its endpoint."""
     judge = {name: role for name, role in spec.roles.items() if name == JUDGE}
     endpoint = {"endpoint": spec.endpoint} if judge and judge[JUDGE].endpoint is None else {}
     return {"source": spec.source, "pass_env": spec.pass_env, "roles": judge, **endpoint}
@@ -81,7 +81,7 @@ def _with_server_if_needed(options: CommandOptions) -> CommandOptions:
 def _run_here(
     stack: ExitStack, spec: RunSpec, folder: RunFolder | None, options: CommandOptions, stored: StoredAnswers | None
 ) -> int:
-    """Bad input is refused before any server starts."""
+    """Runs on this machine. Bad input is refused before any server starts."""
     settings = load_settings(offline=options.offline)
     spec = with_endpoint(spec, settings)
     if spec.answers_from and not stored:
@@ -139,7 +139,7 @@ def _run_on_server(
 
 
 def _take_folder(stack: ExitStack, folder: RunFolder | None, spec: RunSpec, plan: Plan | Preview | None) -> str | None:
-    """The id of the folder's run, if that is to be continued as `plan`."""
+    """Locks the folder, and returns the id of its run if `plan` continues that run."""
     if folder is None:
         return None
     stack.enter_context(folder.held())

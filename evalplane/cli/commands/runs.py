@@ -68,7 +68,7 @@ def cancel(name: str, server: str | None, as_json: bool) -> None:
 
 
 def share(name: str, owners: Sequence[str], server: str | None, *, everyone: bool, revoke: bool, as_json: bool) -> None:
-    """With no owner and no flag, it says who the run is shared with."""
+    """Changes who the run is shared with. With no owner and no flag, it only prints the current list."""
     named = {*owners, EVERYONE} if everyone else set(owners)
     try:
         Sharing(owners=tuple(named))

@@ -52,7 +52,7 @@ def serve(
 
 
 def _with_default_tier(config: ServerConfig, settings: Settings, hosting: main.Hosting) -> ServerConfig:
-    """A check on this host decides only for the boxes that run here."""
+    """Sets the default tier. A check on this host decides it only for boxes that run on this host."""
     if settings.sandbox or (hosting.has_workers and not hosting.ray_address):
         return config.model_copy(update={"sandboxes": (default_tier(settings),)})
     if config.rewards.boxes and not config.rewards.sandbox:

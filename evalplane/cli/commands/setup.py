@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def fetch(names: Sequence[str], copy_of: Path | None, release: str | None, as_json: bool) -> None:
-    """With a copy of the dataset it uses no network, and says what an offline run would still lack."""
+    """Fills the cache for offline runs. With `copy_of` it uses no network, and reports what is still missing."""
     settings = load_settings(offline=copy_of is not None)
     if release and len(names) != 1:
         raise BadInput("--release belongs to one taskset, as in: evalplane fetch livecodebench --release v6")

@@ -157,7 +157,7 @@ def _verdict(record: TrialRecord) -> Iterator[str]:
 
 
 def _block(text: str) -> str:
-    """Further lines stand below the first, so that no output can pass for a label."""
+    """Indents continuation lines, so that a program's output cannot be mistaken for a label."""
     return ("\n" + " " * 12).join(map(printable, text.removesuffix("\n").split("\n"))) or "(nothing)"
 
 

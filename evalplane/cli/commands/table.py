@@ -73,7 +73,7 @@ def _opened(names: Sequence[str], server: str | None) -> Iterator[Sequence[OpenR
 
 
 def _chosen(everything: Sequence[OpenRun], choice: Choice, across: str | None) -> tuple[list[OpenRun], list[str]]:
-    """The runs for the table, and notes on those that the user may expect there in vain."""
+    """The runs for the table, and notes on the omitted runs that the user may expect to see."""
     chosen, omitted = [], defaultdict(list)
     # If no run has the reward, the table's error lists those that there are.
     has_reward = any(choice.reward in source.run.manifest.rewards for source in everything)

@@ -81,7 +81,7 @@ def _finished_run(backend: Backend, spec: RunSpec, options: CommandOptions) -> R
 
 
 def _is_sound(solver: str, verdict: Verdict, headline: str, of_nop: float, full: float | None) -> bool:
-    """Where a number grades, the reference has to earn the full reward if one is known, and else more than nop."""
+    """With a numeric score, the reference must earn the full reward if that is known, and otherwise more than nop."""
     if verdict.status is Status.SCORED:
         reward = verdict.rewards[headline]
         if solver == "nop":

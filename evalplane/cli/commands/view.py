@@ -39,7 +39,7 @@ def view(names: Sequence[str], host: str, port: int | None, *, offline: bool) ->
         ensure_own_token(settings.home, storage.database)
         invitation = Invitation(secrets.token_urlsafe(18), token_id_in(token_file(settings.home).read_text()))
         files = [opened for opened in named if not isinstance(opened, StoredRun)]
-        if len({opened.run.id for opened in named}) < len(named):  # The pages go by ids, and would show one as both.
+        if len({opened.run.id for opened in named}) < len(named):  # Pages identify runs by id alone.
             raise BadInput("two of these have the same run id. View one at a time, or use `evalplane compare`.")
         viewer = Viewer(storage, LocalBackend(settings, storage), invitation, files)
         storage.patience.seconds = _OUTAGE_SECONDS

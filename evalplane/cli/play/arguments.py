@@ -51,7 +51,7 @@ class Field:
 
 
 def form_fields(schema: Any) -> list[Field] | None:
-    """None where a form cannot say all that the schema allows."""
+    """The form's fields, or None if a form cannot express all that the schema allows."""
     root = _resolved(schema, schema)
     properties, required = root.get("properties"), root.get("required", ())
     is_plain = root.get("type", "object") == "object" and not _COMBINING & root.keys()
@@ -77,7 +77,8 @@ def parse_json(typed: str, field: str | None = None) -> Any:
 
 
 def violations(schema: Any, arguments: Any) -> Iterator[Invalid]:
-    """No reference to another document is followed. A schema that cannot be checked lets anything through."""
+    """Validates the arguments without following external references. A schema that cannot be checked accepts
+    anything."""
     try:
         validator = validators.validator_for(schema, Draft202012Validator)(schema, registry=Registry())
         errors = list(validator.iter_errors(arguments))

@@ -1,4 +1,4 @@
-"""The command's flags. What it does is imported on use."""
+"""The flags of `play`. Its implementation is imported lazily."""
 
 from pathlib import Path
 from typing import Annotated

@@ -90,7 +90,8 @@ class CallForm(VerticalGroup, can_focus=True):
         (self.raw if self.raw.display else row.editor if row else self).focus()
 
     def switch_editor(self) -> None:
-        """Each keeps what was typed in it. The first time, the JSON starts from the form's."""
+        """Switches between the form and the JSON editor. Each keeps its text, and an empty editor is filled from the
+        form."""
         if not self._has_form:
             return
         if not self.raw.text:

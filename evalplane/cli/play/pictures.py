@@ -26,7 +26,7 @@ def is_inline(url: str) -> bool:
 
 
 def load(url: str) -> tuple[Image.Image, tuple[int, int]]:
-    """A small copy, and the real size. It blocks. Raises ValueError or OSError, with the cause."""
+    """Returns a thumbnail and the original size. It blocks, and raises ValueError or OSError with the cause."""
     data = _read(url)
     if len(data) > MAX_BYTES:
         raise ValueError(f"over {size_text(MAX_BYTES)}")

@@ -190,7 +190,7 @@ class PlayApp(App[None]):
             with self.suspend():
                 try:
                     return subprocess.call(command)
-                except OSError as error:  # The terminal is taken back only if nothing is raised.
+                except OSError as error:  # `suspend` restores the UI only if nothing is raised.
                     failure = error
         except SuspendNotSupported:
             return subprocess.call(command)

@@ -58,7 +58,7 @@ class PlaySession:
         return app
 
     def close(self) -> None:
-        """The trial ends with a verdict however the UI did, and its box is removed."""
+        """Ends the trial with a verdict and removes its box, however the UI exited."""
         self.person.quit()
         if self._thread.ident:
             self._thread.join()

@@ -1,4 +1,4 @@
-"""Shows what the model would be sent. All of it stays text."""
+"""Shows what the model would be sent. Its text is never read as markup."""
 
 import asyncio
 import json
@@ -73,7 +73,7 @@ class Picture(Static):
             except Exception as error:
                 loaded.set_exception(error)
 
-        threading.Thread(target=load, daemon=True).start()  # One that hangs must not hold up the exit.
+        threading.Thread(target=load, daemon=True).start()  # A load that hangs must not block the exit.
         try:
             self._image, (width, height) = await asyncio.wait_for(asyncio.wrap_future(loaded), pictures.MAX_SECONDS)
             self._remark = f"{width} x {height}"
@@ -116,7 +116,7 @@ class Transcript(VerticalScroll):
         await self._add([VerticalGroup(plain("verdict", "heading"), plain("\n".join(lines)), *folded, classes=kind)])
 
     async def _add(self, widgets: Sequence[Widget]) -> None:
-        """What is new is read from its start."""
+        """Appends the widgets, and scrolls to the first of them."""
         if widgets:
             await self.mount_all(widgets)
             self.call_after_refresh(self.scroll_to_widget, widgets[0], top=True, animate=False)

@@ -1,4 +1,4 @@
-"""The backend that is a server."""
+"""The backend that works through a server's REST API."""
 
 import codecs
 import logging
@@ -18,7 +18,7 @@ from evalplane.domain.service import RunStatus
 from evalplane.domain.trials import Attempt, Task, TrialRecord
 
 _PREPARING_POLL_SECONDS = 0.25
-# A command's own run holds no lease for a moment now and then.
+# A run that a local command executes can briefly hold no lease, and so look stopped.
 _STOPPED_POLLS = 12
 _QUEUED_SECONDS = 15.0
 _TASK_BYTES_KEPT = 64 << 20

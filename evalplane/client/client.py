@@ -47,8 +47,11 @@ _PAGE = 1000
 
 
 class Client:
-    """`url` and `token` default to EVALPLANE_SERVER and EVALPLANE_TOKEN. A server that restarts or is busy is waited
-    for, up to `patience` seconds a request. Every failure is an EvalplaneError. Threads may share one client."""
+    """A client of the REST API. `url` and `token` default to EVALPLANE_SERVER and EVALPLANE_TOKEN.
+
+    Each request is retried for up to `patience` seconds while the server restarts or is busy. Every failure is an
+    EvalplaneError. Threads may share one client.
+    """
 
     def __init__(self, url: str | None = None, token: str | None = None, *, patience: float = 120.0) -> None:
         url = url or os.environ.get("EVALPLANE_SERVER")
@@ -80,7 +83,7 @@ class Client:
         return _parse(ServerInfo, self._json("GET", "/v1/server"))
 
     def upload(self, path: str | Path) -> UploadedFile:
-        """A file or a folder. What this owner has sent before is not sent again."""
+        """Uploads a file or a folder, unless this owner has already uploaded it."""
         return self._upload(path, is_source=False)
 
     def _upload(self, path: str | Path, *, is_source: bool) -> UploadedFile:
@@ -98,8 +101,8 @@ class Client:
         return UploadedFile(digest=digest, name=os.fsencode(path).decode(errors="replace"), is_folder=is_folder)
 
     def submit(self, config: str | RunSpec, /, *, idempotency_key: str | None = None, **settings: object) -> RunStatus:
-        """`config` is a taskset's name or a RunSpec, and `settings` are keys of `run.toml`. Files are uploaded.
-        A large run comes back while it is still being prepared."""
+        """Submits a run and uploads its files. `config` is a taskset's name or a RunSpec, and `settings` are keys of
+        `run.toml`. For a large run, this returns while the server is still preparing it."""
         key = {"Idempotency-Key": quote(idempotency_key or secrets.token_hex(16), safe="/:@=+,")}
         return _parse(RunStatus, self._json("POST", "/v1/runs", body=self._request(config, settings), headers=key))
 
@@ -111,7 +114,7 @@ class Client:
         return _parse(RunStatus, self._json("GET", _path(run_id)))
 
     def runs(self, labels: Mapping[str, str] | None = None, *, id_prefix: str | None = None) -> Iterator[RunStatus]:
-        """Newest first."""
+        """Lists runs, newest first."""
         pairs = [f"{key}={value}" for key, value in (labels or {}).items()]
         return self._pages(RunStatus, "/v1/runs", {"label": pairs, "id_prefix": id_prefix})
 
@@ -119,21 +122,21 @@ class Client:
         return _parse(RunStatus, self._json("POST", _path(run_id, "cancel")))
 
     def resume(self, run_id: str, *, retry_errors: bool = False, **changes: object) -> RunStatus:
-        """`changes` may be `priority`, `concurrency`, and some fields of `endpoint` and `budget`. While no reply is
-        kept, they may also be `model` and `generation`, and then the answer is the run's successor."""
+        """Resumes a run. `changes` may be `priority`, `concurrency`, and some fields of `endpoint` and `budget`. Until
+        a reply is stored, they may also be `model` and `generation`, and then the successor's status is returned."""
         body = {**changes, "retry_errors": retry_errors}
         return _parse(RunStatus, self._json("POST", _path(run_id, "resume"), body=body))
 
     def share(self, run_id: str, owners: Sequence[str]) -> RunStatus:
-        """From now on just these owners may read the run's uploaded tests. `"*"` is everyone."""
+        """Replaces the list of owners who may read the run's uploaded tests. `"*"` is everyone."""
         return _parse(RunStatus, self._json("PUT", _path(run_id, "sharing"), body={"owners": owners}))
 
     def delete(self, run_id: str) -> None:
         self._transport.request("DELETE", _path(run_id))
 
     def events(self, run_id: str, *, after: int = 0, trials: bool = True) -> Iterator[RunStatus | TrialEvent]:
-        """Each trial after the sequence number `after`, once and in order, and the status as it changes. It goes on
-        across reconnects, and ends with the status of a run that is no longer active."""
+        """Yields each trial after the sequence number `after`, once and in order, and each change of status. The stream
+        survives reconnects, and ends with the status of a run that is no longer active."""
         last_id = str(after)
         while True:
             query, headers = {"trials": json.dumps(trials)}, {"Last-Event-ID": last_id}
@@ -150,8 +153,8 @@ class Client:
             time.sleep(0.2)
 
     def wait(self, run_id: str, timeout: float = math.inf) -> RunStatus:
-        """Until the run is finished, cancelled, stopped or refused, or for about `timeout` seconds. If the run goes
-        on as a successor, as after an upgrade of the server, this waits for that one and gives its status."""
+        """Waits until the run is finished, cancelled, stopped or refused, or for about `timeout` seconds. If the run
+        continues as a successor, as after a server upgrade, this waits for the successor and returns its status."""
         deadline = time.monotonic() + timeout
         for event in self.events(run_id, trials=False):
             if not isinstance(event, RunStatus):
@@ -181,7 +184,7 @@ class Client:
     def trials(
         self, run_id: str, task_id: str | None = None, *, order: Literal["task", "commit"] = "task", after: int = 0
     ) -> Iterator[TrialRecord]:
-        """Those that are committed. In the order of commits, `after` is a sequence number."""
+        """Yields the committed trials. With `order="commit"`, `after` is a sequence number."""
         query = {"task_id": task_id, "order": order, "after": after or None}
         return self._pages(TrialRecord, _path(run_id, "trials"), query)
 
@@ -204,7 +207,7 @@ class Client:
         return self._transport.chunks(_path(run_id, "files", name), {}, {})
 
     def download(self, run_id: str, name: str, target: str | Path) -> None:
-        """One file of the run folder, such as `traces.jsonl`. It is written whole or not at all."""
+        """Downloads one file of the run folder, such as `traces.jsonl`. The target is written atomically."""
         partial = Path(target).with_name(f".{Path(target).name}.partial")
         try:
             with partial.open("wb") as file:
@@ -269,7 +272,7 @@ def _path(run_id: str, *parts: str) -> str:
 
 
 def _parse(model: type[M], fields: Any) -> M:
-    """A newer server may say more."""
+    """Ignores unknown fields, which a newer server may send."""
     try:
         return model.model_validate(fields, extra="ignore")
     except ValidationError as error:

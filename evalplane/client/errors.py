@@ -1,4 +1,4 @@
-"""How a request fails."""
+"""The errors that a request can raise."""
 
 from evalplane.domain.errors import BadInput, EvalplaneError
 

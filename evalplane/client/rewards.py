@@ -32,7 +32,8 @@ class Rewards:
         self._client = client
 
     def grade(self, completions: Completions, /, *, idempotency_key: str | None = None, **settings: Any) -> RewardBatch:
-        """Takes what `evalplane.grade` does. With `wait`, the answer may be a ticket, for `get`."""
+        """Grades completions, with the arguments of `evalplane.grade`. With `wait`, the batch may still be pending:
+        poll it with `get`."""
         request = build_request(completions, {"wait": _WAIT_SECONDS, **settings})
         key = {"Idempotency-Key": quote(idempotency_key or secrets.token_hex(16), safe="/:@=+,")}
         body = ordered_json(request.model_dump(exclude_unset=True))
@@ -45,11 +46,11 @@ class Rewards:
         return _parse(RewardBatch, self._client._json("GET", _path(request_id), {"wait": wait}))
 
     def request(self, request_id: str) -> RewardRequest:
-        """What was asked."""
+        """The request as it was submitted."""
         return _parse(RewardRequest, self._client._json("GET", _path(request_id) + "/request"))
 
     def list(self, labels: Mapping[str, object] | None = None) -> Iterator[RewardSummary]:
-        """Newest first."""
+        """Lists reward requests, newest first."""
         return self._client._pages(RewardSummary, "/v1/rewards", _query(labels))
 
     def replay(self, request_id: str) -> Replay:
@@ -63,7 +64,8 @@ class Rewards:
             threads.shutdown(wait=False, cancel_futures=True)
 
     def delete(self, labels: Mapping[str, object] | None = None, *, older_than: float | None = None) -> int:
-        """Gives the number of requests. `older_than` is in seconds."""
+        """Deletes the matching requests' records, and returns how many requests there were. `older_than` is in
+        seconds."""
         query = {**_query(labels), "older_than": older_than}
         return _parse(Deleted, self._client._json("DELETE", "/v1/rewards", query)).requests
 

@@ -1,4 +1,4 @@
-"""HTTP to a server. Every request of the API can be repeated safely, so this waits out a restart or a full queue."""
+"""HTTP to a server. Every API request is idempotent, so requests are retried through a restart or a full queue."""
 
 import json
 import os
@@ -96,7 +96,7 @@ class Transport:
 
 
 def server_url(url: str) -> str:
-    """The message never repeats the URL, which may hold a secret."""
+    """Validates and normalises a server's URL. Errors never quote the URL, which may hold a secret."""
     try:
         parts = urlsplit(url.strip())
         is_usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0 and url.isprintable()

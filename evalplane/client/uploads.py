@@ -50,7 +50,7 @@ def source_parcel(path: Path) -> Iterator[PreparedUpload]:
 
 
 def _pack(folder: Path, target: BinaryIO) -> None:
-    """With no times or owners, so that the same files give the same digest."""
+    """Writes a tar with no timestamps or owners, so that the same files give the same digest."""
     with tarfile.open(fileobj=target, mode="w") as archive:
         for path, is_of_a_task in _entries(folder, folder.resolve(), None, frozenset()):
             entry = tarfile.TarInfo(str(path.relative_to(folder)))
@@ -67,7 +67,8 @@ def _pack(folder: Path, target: BinaryIO) -> None:
 
 
 def _entries(folder: Path, root: Path, task: Path | None, ancestors: frozenset[Path]) -> Iterator[tuple[Path, bool]]:
-    """Hidden files stay behind, except inside a Harbor task. Its links must not bring in files of this machine."""
+    """Yields the paths to pack. Hidden files are skipped except in a Harbor task, whose links may not leave the
+    dataset."""
     real = folder.resolve()
     if real in ancestors:
         return

@@ -15,13 +15,13 @@ _PROTOCOLS = {"http/protobuf": "http", "grpc": "grpc"}
 
 
 def variables() -> dict[str, str]:
-    """To hand to workers on other machines."""
+    """The `OTEL_*` variables, to pass to workers on other machines."""
     return {name: value for name, value in os.environ.items() if name.startswith("OTEL_")}
 
 
 @contextmanager
 def exporting() -> Iterator[None]:
-    """What is still buffered is sent at the end."""
+    """Exports spans and metrics within this context, and flushes them on exit."""
     with ExitStack() as stack:
         exporters = _exporters("TRACES")
         if exporters:

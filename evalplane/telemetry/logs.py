@@ -24,7 +24,7 @@ def warn(message: str, *, span: SpanId | None = None, **fields: object) -> None:
 
 
 def write_line(line: str) -> None:
-    """In one write, since several processes share the stream."""
+    """Writes the line in a single call, since several processes share the stream."""
     sys.stderr.write(line + "\n")
     sys.stderr.flush()
 
@@ -50,7 +50,7 @@ class _JsonLines(logging.Handler):
 
 
 def log_as_json(write: Callable[[str], object] = write_line) -> None:
-    """For the rest of this process's life. Libraries' warnings take the same form."""
+    """Switches this process's logging to JSON lines for good, including libraries' warnings."""
     handler = _JsonLines(write)
     logging.captureWarnings(True)
     logging.getLogger().handlers = [handler]

@@ -25,7 +25,7 @@ class Metric:
         return self.name.replace(".", "_") + {"counter": "_total", "histogram": "_seconds", "gauge": ""}[self.kind]
 
     def record(self, value: float, **labels: str) -> None:
-        """A number to add to a counter, or the seconds of one event."""
+        """Adds `value` to a counter, or records one event's seconds in a histogram."""
         key = self.name, tuple(labels.items())
         with _lock:
             _unsaved[*key, "sum"] += value  # type: ignore[assignment]
@@ -79,7 +79,7 @@ def export_readings(read: Callable[[], Readings]) -> None:
 
 
 def save(add: Callable[[dict[str, float]], None]) -> None:
-    """Hands over what was recorded since the last time. If `add` fails, it is kept for the next."""
+    """Passes `add` the values recorded since the last save. If `add` fails, they are kept for the next save."""
     with _lock:
         taken = _unsaved.copy()
         _unsaved.clear()
@@ -120,6 +120,6 @@ def _lines(metric: Metric, series: Mapping[Labels, Mapping[str, float]]) -> Iter
 
 
 def _sample(name: str, labels: Iterable[tuple[str, str]], value: float) -> str:
-    """Label values are our own words, never users' text."""
+    """Formats one Prometheus sample. Label values need no escaping, since they are never users' text."""
     pairs = ",".join(f'{label}="{text}"' for label, text in labels)
     return f"{name}{{{pairs}}} {value:.15g}" if pairs else f"{name} {value:.15g}"

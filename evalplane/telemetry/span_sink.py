@@ -15,7 +15,7 @@ from evalplane import __version__
 from evalplane.domain.text import printable
 from evalplane.telemetry.spans import Span, SpanId
 
-# The SDK's own default is overrun by one commit batch.
+# One commit batch would overflow the SDK's default queue.
 _QUEUE_SIZE = 65_536
 
 
@@ -67,7 +67,8 @@ class SpanSink:
         self._provider.force_flush()
 
     def _context(self, span_id: SpanId) -> trace.SpanContext:
-        """Every process asks the sampler what it would say of the trace's root, so a trace is whole or absent."""
+        """Builds a span context. Every process repeats the sampling decision for the trace's root, so a trace is
+        exported whole or not at all."""
         trace_id = int(span_id.trace, 16)
         no_parent = trace.set_span_in_context(trace.INVALID_SPAN)
         is_sampled = self._provider.sampler.should_sample(no_parent, trace_id, "trial").decision.is_sampled()  # type: ignore[no-untyped-call]

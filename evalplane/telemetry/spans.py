@@ -1,4 +1,4 @@
-"""Spans. A trial's and an attempt's ids follow from their rows, so no context has to travel between processes."""
+"""Spans. A trial's and an attempt's ids derive from their rows, so no context is propagated between processes."""
 
 import hashlib
 import time
@@ -36,7 +36,7 @@ class SpanId(NamedTuple):
 class Span:
     name: str
     attributes: Attributes = field(default_factory=dict)
-    id: SpanId | None = None  # None takes a random one, in the parent's trace
+    id: SpanId | None = None  # None means a random id in the parent's trace
     parent: SpanId | None = None
     link: SpanId | None = None
     start: float = field(default_factory=time.time)

@@ -128,6 +128,8 @@ def test_a_bundle_and_a_foreign_folder_give_the_same_figures(cli, here, nasty, m
         assert {kind: report(cli, name, "--rows", kind) for kind in wanted} == wanted
         assert ("Attempts over time" in report(cli, name, "-f", "html")) == has_attempts
     assert "holds the run itself" in cli("report", "run.zip", "-f", "csv", "-o", "run.zip").err
+    for name in ("run.json", "traces.jsonl", "run-inputs.jsonl"):
+        assert "holds the run itself" in cli("report", "copy", "-f", "csv", "-o", f"copy/{name}").err
 
 
 def test_breakdowns_and_qualifiers_stand_with_the_score(cli, here):

@@ -14,7 +14,7 @@ from evalplane.domain.errors import BadInput
 from evalplane.domain.text import printable, shorten
 from evalplane.reports import formats, phrases
 from evalplane.reports.report_data import first_failures
-from evalplane.reports.run_folder import RunFolder
+from evalplane.reports.run_folder import CONFIG, INPUTS, TRACES, RunFolder
 
 Format = Literal["text"] | formats.FileFormat
 
@@ -66,7 +66,7 @@ def _check_output(output: Path, source: Path) -> None:
         raise BadInput(f"-o takes a file, and {output} is a folder. Try: -o {output / 'report.html'}")
     if not os.path.isdir(output.parent):
         raise BadInput(f"cannot write {output}: there is no folder {output.parent}")
-    own = [source, *(source / name for name in ("run.json", "traces.jsonl"))]
+    own = [source, *(source / name for name in (CONFIG, TRACES, INPUTS))]
     if os.path.exists(output) and any(os.path.exists(path) and output.samefile(path) for path in own):
         raise BadInput(f"{output} holds the run itself, and would be replaced. Name another file.")
 

@@ -20,7 +20,7 @@ import signal
 import sys
 import time
 
-from . import compatibility, feed, job, linux, script, wire
+from . import compatibility, feed, job, linux, script, warm_up, wire
 from .confinement import Confinement, JobLimits, Namespaces
 from .meter import Meter
 from .outbox import Outbox, OutboxReporter
@@ -329,6 +329,7 @@ def main() -> None:
     for name in _WARM_MODULES.split():
         importlib.import_module(name)
     compatibility.install()
+    warm_up.run_common_code()
     random.seed(0)  # Each job starts from this state, since a plain fork does not seed it anew.
     channel = _Channel()
     child_signals, wakeup = _private_pipe()
@@ -338,7 +339,9 @@ def main() -> None:
     confinement.shield_streams()
     channel.send(wire.HELLO, json.dumps(confinement.abilities()).encode())
     gc.collect()
+    warm_up.fill_heap_gaps()
     gc.freeze()  # A job's collector would otherwise copy every page that it inherited.
+    linux.release_free_memory()  # A fork costs time for each page.
     try:
         while not confinement.is_spoiled:
             kind, length = channel.read_header()

@@ -85,7 +85,7 @@ def run(request: bytes | memoryview, reporter: Reporter) -> None:
         function = _load(source, entry_point, reporter)
         if function is not None:
             reporter.send(wire.LOADED)
-            _call_each(function, _VIEWS.get(view), inputs, fetch, reporter)
+            call_each(function, _VIEWS.get(view), inputs, fetch, reporter)
     except BaseException as error:
         reporter.fail(*explain(error))
     _flush()
@@ -97,7 +97,7 @@ def run_fed(request: dict[str, Any], inputs: Iterable[int], reporter: Reporter) 
         function = _load(request["source"], request["entry_point"], reporter, request["preamble"], request["owner"])
         if function is not None:
             reporter.send(wire.LOADED)
-            _call_each(function, _VIEWS.get(request["view"]), _arguments(inputs), request["fetch"], reporter)
+            call_each(function, _VIEWS.get(request["view"]), _arguments(inputs), request["fetch"], reporter)
     except BaseException as error:
         reporter.fail(*explain(error))
     _flush()
@@ -149,7 +149,7 @@ def _load(
     return function
 
 
-def _call_each(
+def call_each(
     function: Callable[..., Any],
     view: Callable[[Any], Any] | None,
     inputs: Iterable[Any],

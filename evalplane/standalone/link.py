@@ -314,6 +314,10 @@ class Link:
             error.__dict__["_is_borrowed"] = True
             raise error
 
+    def close(self) -> None:
+        self._reader.close()
+        self._writer.close()
+
     def serve(self) -> None:
         while True:
             self._answer(self.receive())

@@ -57,6 +57,12 @@ def set_thread_stack(size: int) -> None:
     _libc.pthread_setattr_default_np(attributes)
 
 
+def release_free_memory() -> None:
+    """Gives the heap's free pages back to the kernel. musl has no such call."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(ctypes.c_size_t(0))
+
+
 def is_gvisor() -> bool:
     """By its kernel's log, which a container on Linux can neither read nor write."""
     read_all, log = 3, ctypes.create_string_buffer(1 << 12)

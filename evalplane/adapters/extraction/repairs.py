@@ -51,6 +51,9 @@ def without_broken_end(block: Block, target: Target) -> str:
     source = block.text
     if not target.names or (block.is_closed and not TOP_LEVEL_ACTION.search(masked(source))):
         return source
+    before_last = source[: _last_statement_start(masked(source))]
+    if not any(name in before_last for name in target.names):
+        return source  # Any cut would drop the answer, so there is no need to parse.
     cut = _end_of_valid_code(source)
     if target.prompt and not block.is_closed:
         cut = _before_unfinished_repeat(source[:cut], target)

@@ -1,0 +1,69 @@
+"""Prepares the fork server's memory, so that its jobs have fewer pages to copy.
+
+A job has to copy each inherited page that it changes, and for a small program that is much of its time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import marshal
+import os
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from . import encoding, job
+
+_ROUNDS = 20  # Python specialises a function after a few calls.
+_PROGRAM = "def add(x, y):\n    total = x + y\n    return total\n"
+_SMALL_OBJECT_SIZES = range(32, 513, 16)  # Python's allocator has pools for each of these.
+_FREE_RUN_BYTES, _MAX_FILLERS_FOR_EACH_SIZE = 8192, 5000
+_EMPTY_BYTES_SIZE = sys.getsizeof(b"")
+
+_fillers: list[object] = []
+
+
+def fill_heap_gaps() -> None:
+    """Imports leave free blocks all over the heap. With those taken, a job's new objects share a few pages."""
+    for size in _SMALL_OBJECT_SIZES:
+        previous_address = run_bytes = 0
+        for number in range(_MAX_FILLERS_FOR_EACH_SIZE):
+            filler = bytes(size - _EMPTY_BYTES_SIZE) if size > _EMPTY_BYTES_SIZE else float(number)
+            _fillers.append(filler)
+            run_bytes = run_bytes + size if id(filler) == previous_address + size else 0
+            previous_address = id(filler)
+            if run_bytes >= _FREE_RUN_BYTES:
+                break
+
+
+def run_common_code() -> None:
+    """The interpreter specialises code and fills its caches on first use, which each job would otherwise repeat."""
+    reporter = job.Reporter(os.open(os.devnull, os.O_WRONLY))
+    for _ in range(_ROUNDS):
+        names: dict[str, Any] = {}
+        exec(compile(_PROGRAM, job.FILENAME, "exec", dont_inherit=True), names)
+        inputs = marshal.loads(encoding.encode([[1, 2], json.loads(b"[[1], [2]]")]))
+        job.call_each(names["add"], None, inputs, {}, reporter)
+        if f"{__package__}.asserts" in sys.modules:
+            _run_assert(names["add"])
+    reporter.close()
+
+
+def _run_assert(function: Callable[..., Any]) -> None:
+    """Both ends of the link are in this process, so the answer is sent before the call."""
+    from .link import Broken, Link
+    from .suite import Plan, Suite
+
+    (answers, answers_end), (calls, calls_end) = os.pipe(), os.pipe()
+    tests, program = Link(answers, calls_end, is_guarded=True), Link(calls, answers_end, is_guarded=False)
+    suite = Suite(Plan(), ModuleType("solution"))
+    vars(suite.module)["add"] = tests.unpack(program.pack(function))
+    program.send("returned", 3, [], [], [])
+    suite.run(["assert abs(add(1, 2) - 3) < 1e-6"])
+    tests.send("end")
+    with contextlib.suppress(Broken):
+        program.serve()
+    tests.close()
+    program.close()

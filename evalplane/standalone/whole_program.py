@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import binascii
 import contextlib
 import gc
 import os
@@ -19,6 +18,8 @@ def run(
 ) -> tuple[int, bytes, bytes, dict[str, bytes], float]:
     """`files` are in base64. Of the streams and the wanted files, one byte more than `max_bytes` comes back."""
     for path, content in files.items():
+        import binascii  # It loads zlib, whose mappings would slow every fork of the server.
+
         os.makedirs(os.path.dirname(path) or ".", exist_ok=True)
         with open(path, "wb") as file:
             file.write(binascii.a2b_base64(content))

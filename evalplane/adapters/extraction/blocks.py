@@ -74,6 +74,8 @@ def _split_outside_strings(pattern: re.Pattern[str], text: str) -> list[str]:
 
 def split_at_fences(answer: str) -> list[Block]:
     """The fenced blocks that may be Python, and the text between the blocks, in order."""
+    if "```" not in answer and "~~~" not in answer:
+        return [Block(answer)] if answer.strip() else []
     if ('"""' in answer or "'''" in answer) and "```" not in masked(answer) and parses(answer):
         return [Block(answer)]
     blocks: list[Block] = []

@@ -43,7 +43,8 @@ class ApiApplication(FastAPI):
             generate_unique_id_function=lambda route: route.name,
         )
         self.state.service = service
-        for routes in (runs, results, uploads, rewards, run_code, tokens, operations):
+        # Routes are tried in this order, and rewards come hundreds a second.
+        for routes in (rewards, run_code, runs, results, uploads, tokens, operations):
             self.include_router(routes.router)
         site.add_pages(self, Viewer(service.storage, service.backend) if service else None)
         self.add_exception_handler(HTTPException, self._no_such_route)

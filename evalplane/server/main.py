@@ -92,6 +92,7 @@ def serve(settings: Settings, config: ServerConfig, hosting: Hosting, until: Cal
         allow_open_files(_OPEN_FILES)
         api = sockets.answer(stack, ApiApplication(service), listener, reward_service.keep_house)
         gc.freeze()  # A full collection would otherwise walk every library, and hold up requests.
+        gc.set_threshold(20_000, 20, 100)  # Requests make many short-lived objects and few cycles.
         stack.enter_context(announced(settings.home, url := sockets.listener_url(listener)))
         print(f"evalplane is serving on {url}", flush=True)
         if not sockets.is_loopback(listener):

@@ -56,7 +56,7 @@ class RewardService:
         self._settings, self._config, self._database, self._boxes = settings, config.rewards, database, boxes
         self._tier = config.rewards.sandbox or config.sandboxes[0]
         self._catalog = Catalog(settings, {one.name: one for one in config.rewards.datasets})
-        self._room = QueueLimit(config.rewards.queue)
+        self._queue_limit = QueueLimit(config.rewards.queue)
         self._looks = TransactionBatcher(partial(store.look, database), self.slack)
         self._writes = TransactionBatcher(partial(store.write, database, _LEASE_SECONDS), self.slack)
         self._open: dict[str, _Open] = {}
@@ -66,7 +66,7 @@ class RewardService:
     def slack(self) -> float:
         """Seconds that a request may wait for others to share a transaction. While many programs queue for a box,
         that idles none, and spares the cores."""
-        waiting = (self._room.programs - 2 * self._boxes) / max(self._boxes, 1)
+        waiting = (self._queue_limit.programs - 2 * self._boxes) / max(self._boxes, 1)
         return min(max(waiting, 0.0) * _SLACK_FOR_EACH, _MAX_SLACK)
 
     async def keep_house(self) -> None:
@@ -74,8 +74,8 @@ class RewardService:
         try:
             await asyncio.gather(_repeat(self._keep_tickets, _RENEW_SECONDS), _repeat(self._sweep, _SWEEP_SECONDS))
         finally:
-            for one in self._open.values():
-                one.work.cancel()
+            for opened in self._open.values():
+                opened.work.cancel()
             if self._engine:
                 await self._engine.close()
 
@@ -84,7 +84,7 @@ class RewardService:
         request_id = json_digest(owner, key)[:24] if key else secrets.token_hex(12)
         record = NewRecord.from_request(request_id, owner, request, self._config.retention)
         if request_id not in self._open:
-            self._room.check(len(request.items), 0)
+            self._queue_limit.check(len(request.items), 0)
             jobs = await self._jobs(request)
             question = RewardLookup(key and request_id, [job.key for job in jobs] if request.cache else [])
             # One program costs little more to grade again than to look for, and its first result stands anyway.
@@ -94,7 +94,7 @@ class RewardService:
                 _check_same(known.intent_digest, record)
                 return request_id, known.result or await self.result(request_id, _patience(request))
             if request_id not in self._open:
-                self._room.check(len(jobs), record.size)
+                self._queue_limit.check(len(jobs), record.size)
                 self._start(record, self._finish(record, jobs, cached, feeds_cache=request.cache))
         opened = self._open[request_id]
         _check_same(opened.record.intent_digest, record)
@@ -122,8 +122,8 @@ class RewardService:
         """Grades it again, with no cache. The record stays as it is."""
         request, before = record.request(), RewardBatch.from_bytes(result).rewards or []
         jobs = await self._jobs(request)
-        self._room.check(len(jobs), record.size)
-        free = self._room.take(len(jobs), record.size)
+        self._queue_limit.check(len(jobs), record.size)
+        free = self._queue_limit.take(len(jobs), record.size)
         try:
             deadline = asyncio.get_running_loop().time() + request.deadline
             after = await (await self._opened()).rewards(jobs, record.summary.owner, deadline, shared=False)
@@ -146,14 +146,16 @@ class RewardService:
     async def run_code(self, owner: str, request: RunCodeRequest, limits: Limits) -> RunCodeResponse:
         seconds = request.compile_timeout + request.run_timeout + _RUN_CODE_SPARE_SECONDS
         deadline = asyncio.get_running_loop().time() + seconds
-        size = len(request.code) + len(request.stdin or "") + sum(len(one or "") for one in request.files.values())
+        size = (
+            len(request.code) + len(request.stdin or "") + sum(len(content or "") for content in request.files.values())
+        )
         try:
             async with asyncio.timeout_at(deadline):
                 engine = await self._opened()
-                await self._room.wait_for(size)
+                await self._queue_limit.wait_for(size)
         except TimeoutError:
             raise InfraFault("the queue of rewards is full. Ask again.") from None
-        free = self._room.take(1, size)
+        free = self._queue_limit.take(1, size)
         try:
             return await engine.run_code(request, limits, owner, deadline)
         finally:
@@ -174,7 +176,7 @@ class RewardService:
         return [engine.job(*asked, request.reward) for asked in await self._catalog.resolve(request)]
 
     def _start(self, record: NewRecord, work: Coroutine[Any, Any, bytes], *, has_ticket: bool = False) -> None:
-        free, task = self._room.take(record.summary.items, record.size), asyncio.create_task(work)
+        free, task = self._queue_limit.take(record.summary.items, record.size), asyncio.create_task(work)
         self._open[record.summary.id] = _Open(record, task, has_ticket)
 
         def close(_: object) -> None:
@@ -201,15 +203,15 @@ class RewardService:
             _check_same(known.intent_digest, record)
             return known.result
         _check_same(known.intent_digest if known else record.intent_digest, record)
-        for one in rewards:
-            metrics.REWARDS.record(1, status=one.verdict.status)
-        if absent := [one.verdict.reason for one in rewards if one.reward is None]:
+        for reward in rewards:
+            metrics.REWARDS.record(1, status=reward.verdict.status)
+        if absent := [reward.verdict.reason for reward in rewards if reward.reward is None]:
             warn("rewards are missing", request=record.summary.id, count=len(absent), error=absent[0])
         return (row.result or "").encode()
 
     async def _keep_tickets(self) -> None:
-        held = [request_id for request_id, one in self._open.items() if one.has_ticket]
-        most = _TICKETS_AT_ONCE if self._boxes and self._room.fits(1, 0) else 0
+        held = [request_id for request_id, opened in self._open.items() if opened.has_ticket]
+        most = _TICKETS_AT_ONCE if self._boxes and self._queue_limit.fits(1, 0) else 0
         if held or most:
             for request_id in await asyncio.to_thread(
                 store.renew_and_claim, self._database, held, _LEASE_SECONDS, most

@@ -15,7 +15,7 @@ METHOD = f"""\
 Two servers stand side by side, each with three boxes and no Ray, and take turns at the programs of
 [the rewards' benchmark](rewards.md). A turn is {PROGRAMS} programs, and there are {ROUNDS} rounds for each
 figure, so that a change in the machine's speed strikes both alike. A figure is the median of the rounds' ratios of
-rewards a second, with its quartiles. Above 1, this code is the faster."""
+rewards a second, with its quartiles. Above 1, this code is the faster. Both are asked through this code's adapter."""
 
 
 def singly(bench: Bench, form: str) -> float:

@@ -6,6 +6,7 @@ import random
 import secrets
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -38,6 +39,8 @@ class EmbeddedStack:
         self._membership: int | None = None
         self._leaving = threading.Event()
         self._watcher = threading.Thread(target=self._watch, name="stack", daemon=True)
+        # Ctrl-C raises at any point of the main thread, and could leave a lock held there that `leave` then waits for.
+        self._starter = ThreadPoolExecutor(1, "stack-start")
 
     def login(self, name: str) -> tuple[int, str]:
         """A server's port and password."""
@@ -45,8 +48,10 @@ class EmbeddedStack:
 
     def join(self) -> None:
         """Starts what is not running, without waiting for it. `leave` must follow, even if this fails."""
-        if not self._servers:
-            return
+        if self._servers:
+            self._starter.submit(self._join).result()
+
+    def _join(self) -> None:
         make_folder(self._home, 0o711)
         self._check_host()
         with locked(self._home / "control.lock"):
@@ -58,11 +63,12 @@ class EmbeddedStack:
 
     def wait_until_ready(self) -> None:
         if self._servers:
-            self._mend(self._servers)
+            self._starter.submit(self._mend, self._servers).result()
             self._watcher.start()
 
     def leave(self) -> None:
         self._leaving.set()
+        self._starter.shutdown()
         if self._membership is None:
             return
         with locked(self._home / "control.lock"):
@@ -103,7 +109,7 @@ class EmbeddedStack:
         daemon = server.daemon
 
         def is_ready() -> bool:
-            return server.is_ready(port) and not daemon.has_lost_its_leader()
+            return self._leaving.is_set() or (server.is_ready(port) and not daemon.has_lost_its_leader())
 
         while not (is_up := daemon.wait_until(is_ready, _START_SECONDS)):
             if self._leaving.is_set() or daemon.is_down() or not (daemon.is_alive() and server.is_recovering()):

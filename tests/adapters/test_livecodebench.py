@@ -307,8 +307,8 @@ def test_published_verdicts_are_not_contradicted(cli, here, data, name):
     published = read_generations(folder, name)
     for entry in published:
         assert as_leaderboard(entry["output_list"][0], continues_prompt=False) == entry["code_list"][0]
-    job = ["run", "livecodebench", "--samples", folder / f"{name}.json.gz", "--time-limit", "2", "--dataset"]
-    assert cli(*job, folder / "problems-public-tests.jsonl.gz", "-o", "out").code == 0
+    job = ["run", "livecodebench", "--samples", folder / f"{name}.json.gz", "--dataset"]
+    assert cli(*job, folder / "problems-public-tests.jsonl.gz", "--time-limit", 2, "-o", "out").code == 0
     assert here.read("out/report.json")["qualifiers"] == ["public tests only"]
     rows = map(json.loads, gzip.decompress((folder / "problems-public-tests.jsonl.gz").read_bytes()).splitlines())
     # The limit here is short, to spare time. The benchmark holds the slow programs against the real one.
@@ -316,7 +316,7 @@ def test_published_verdicts_are_not_contradicted(cli, here, data, name):
     manual = (ROOT / "docs/livecodebench.md").read_text()
     assert [one for one in contradictions(quick, rows, here.traces()) if f"`{one.task_id}`" not in manual] == []
 
-    assert cli(*job, folder / "problems-full.jsonl.gz", "--skip-unknown", "--time-limit", 6, "-o", "full").code == 0
+    assert cli(*job, folder / "problems-full.jsonl.gz", "--skip-unknown", "-o", "full").code == 0
     verdicts = {entry["question_id"]: entry["graded_list"][0] for entry in published}
     assert [one["status"] == "passed" for one in here.traces("full")] == [
         verdicts[one["task_id"]] for one in here.traces("full")

@@ -20,9 +20,9 @@ from benchmarks.harness import EVALPLANE, read_jsonl, scratch_folder, table, wri
 from evalplane.adapters.harbor.folders import load_dataset
 from evalplane.adapters.harbor.task import HarborTask
 from evalplane.domain.interface import Cache
-from tests.agents import SOLVES, bash, harbor_task, in_turns
-from tests.endpoint import ScriptedEndpoint
-from tests.other_apis import other_apis
+from testkit.agents import SOLVES, bash, harbor_task, in_turns
+from testkit.endpoint import ScriptedEndpoint
+from testkit.other_apis import other_apis
 
 TASKS = """\
 ## Public tasks

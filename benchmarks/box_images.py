@@ -5,7 +5,7 @@ import tarfile
 
 from benchmarks.kubelet import Cluster
 from evalplane.sandbox.runtime import Runtime
-from tests.engines import base_image_tar
+from testkit.engines import base_image_tar
 
 BOX = "localhost/box:1"  # a shell, and the same Python as the namespace tier's
 SHELL = "localhost/shell:1"  # root's, with no Python

@@ -13,11 +13,11 @@ from benchmarks.harness import EVALPLANE, scratch_folder, table, timed, write_ev
 from benchmarks.isolation import go_inside
 from benchmarks.published import GENERATIONS
 from evalplane import RunSpec
-from tests import isolation
-from tests.chaos import Chaos, schedule
-from tests.cluster import LEASE_SECONDS, Cluster
-from tests.servers import samples_of
-from tests.support import Workspace
+from testkit import isolation
+from testkit.chaos import Chaos, schedule
+from testkit.cluster import LEASE_SECONDS, Cluster
+from testkit.servers import samples_of
+from testkit.support import Workspace
 
 SETUP = f"""\
 A Ray head and two worker nodes of one CPU each, on one machine. Each has its own network, processes and state folder,

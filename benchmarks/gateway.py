@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import EVALPLANE, met, scratch_folder, table, write_evidence
-from tests.endpoint import ScriptedEndpoint
-from tests.support import Workspace
+from testkit.endpoint import ScriptedEndpoint
+from testkit.support import Workspace
 
 REQUESTS, SECONDS, TASKS, ROUNDS = 512, 2.0, 64, 10
 QUICK = "def f(x):\n    return 2 * x"

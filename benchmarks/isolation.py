@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from tests import isolation
+from testkit import isolation
 
 
 def go_inside(wrapper: Sequence[object], module: str) -> None:

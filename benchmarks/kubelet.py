@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import jail
-from tests.api_server import ApiServer, server_programs, until
-from tests.storage_support import program
+from testkit.api_server import ApiServer, server_programs, until
+from testkit.storage_support import program
 
 _NODE = "10.99.0.1"
 _PLUGINS = Path("/usr/lib/cni")

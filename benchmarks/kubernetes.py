@@ -29,8 +29,8 @@ from evalplane.app.stack.programs import Programs
 from evalplane.domain.boxes import BoxSpec
 from evalplane.sandbox.conformance import check_boxes
 from evalplane.sandbox.open_box import open_box
-from tests.api_server import NAMESPACE, path_of, until
-from tests.storage_support import program
+from testkit.api_server import NAMESPACE, path_of, until
+from testkit.storage_support import program
 
 SAMPLES = "llama-3.1-70b-instruct"
 CLASSES = {"gvisor": "gVisor", "none": "runc"}

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from benchmarks.harness import Job, met, scratch_folder, spread, table, write_evidence
 from benchmarks.isolation import go_inside
-from tests import isolation
-from tests.cluster import RAY, RAY_FLAGS
+from testkit import isolation
+from testkit.cluster import RAY, RAY_FLAGS
 
 ROUNDS, TARGET = 9, 1.15  # Runs differ from each other by as much as Ray adds.
 ADDRESS = "127.0.0.1:6379"

@@ -16,10 +16,10 @@ from evalplane.app.settings import Settings
 from evalplane.domain.backend import Backend
 from evalplane.domain.runs import Run
 from evalplane.server.web import links
-from tests.browser import chromium, viewing
-from tests.contests import ADD, stdio_row
-from tests.shown_runs import run_of
-from tests.support import Workspace, finish, start, wait_for
+from testkit.browser import chromium, viewing
+from testkit.contests import ADD, stdio_row
+from testkit.shown_runs import run_of
+from testkit.support import Workspace, finish, start, wait_for
 
 TRIALS, TARGET_SECONDS = 100_000, 1.0
 

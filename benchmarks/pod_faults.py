@@ -18,7 +18,7 @@ from evalplane.sandbox.kubernetes import states
 from evalplane.sandbox.kubernetes.options import KubernetesOptions
 from evalplane.sandbox.kubernetes.tier import KubernetesTier, kubernetes_tier
 from evalplane.sandbox.tier import Launch
-from tests.api_server import NAMESPACE, path_of
+from testkit.api_server import NAMESPACE, path_of
 
 _WAITING = "import sys; sys.stdin.read()"
 _HOG = "held = [b'x' * (8 << 20) for _ in range(200)]"

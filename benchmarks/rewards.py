@@ -25,9 +25,9 @@ from evalplane.app.settings import Settings
 from evalplane.app.stack.programs import Programs
 from evalplane.sandbox.host import usable_cores
 from evalplane.standalone import trainer
-from tests.isolation import without_network
-from tests.servers import Served
-from tests.support import DOUBLE, Workspace, descendants, server_process, wait_for
+from testkit.isolation import without_network
+from testkit.servers import Served
+from testkit.support import DOUBLE, Workspace, descendants, server_process, wait_for
 
 FORMS = ("asserts", "asserts in a function", "cases", "other asserts", "stdio")
 GROUP, AT_ONCE, LOOP_SECONDS = 16, 32, 0.5

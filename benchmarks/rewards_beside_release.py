@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from benchmarks.harness import EVALPLANE, scratch_folder, table, write_evidence
 from benchmarks.rewards import AT_ONCE, FORMS, Bench, rate
-from tests.servers import Served
+from testkit.servers import Served
 
 ROUNDS, PROGRAMS = 20, 96
 

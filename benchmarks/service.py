@@ -21,10 +21,10 @@ from benchmarks.isolation import go_inside
 from evalplane import Client, RunStatus
 from evalplane.app.settings import Settings
 from evalplane.app.stack.programs import Programs
-from tests.contests import stdio_row
-from tests.isolation import without_network
-from tests.servers import Served
-from tests.support import DOUBLE, Workspace, descendants, task_row, wait_for
+from testkit.contests import stdio_row
+from testkit.isolation import without_network
+from testkit.servers import Served
+from testkit.support import DOUBLE, Workspace, descendants, task_row, wait_for
 
 WAIT_SECONDS, SECONDS_OF_WORK, MILLION = 0.25, 12, 1_000_000
 

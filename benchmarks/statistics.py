@@ -7,8 +7,8 @@ from itertools import product
 from pathlib import Path
 
 from benchmarks.harness import Job, peer_python, scratch_folder, table, write_evidence
-from tests import simulations
-from tests.simulations import SPREADS
+from testkit import simulations
+from testkit.simulations import SPREADS
 
 ROUNDS = 10_000
 TRUTHS = (0.1, 0.3, 0.5, 0.7, 0.9)

@@ -15,7 +15,7 @@ from benchmarks.harness import EVALPLANE, ROOT, scratch_folder, table, write_evi
 from evalplane.app.open_storage import open_storage
 from evalplane.app.settings import Settings
 from evalplane.app.stack.programs import Programs
-from tests.storage_support import PINS, keys, pgbouncer_program, run_scenario
+from testkit.storage_support import PINS, keys, pgbouncer_program, run_scenario
 
 _TESTS = ["store", "gc", "commands", "endpoint_limits", "stdio", "api"]
 _GARBAGE = (2_000, 10_000)
@@ -24,7 +24,7 @@ _GARBAGE = (2_000, 10_000)
 def on_own_storage(scratch: Path) -> str:
     report = scratch / "junit.xml"
     files = [next(ROOT.glob(f"tests/*/test_{name}.py")) for name in _TESTS]
-    pytest = [sys.executable, "-m", "pytest", "-q", "-p", "tests.on_own_storage", f"--junitxml={report}"]
+    pytest = [sys.executable, "-m", "pytest", "-q", "-p", "testkit.on_own_storage", f"--junitxml={report}"]
     pytest += ["-k", "not a_crashed_database_comes_back"]
     subprocess.run([*pytest, *files], cwd=ROOT, check=True, env={**os.environ, "EVALPLANE_TESTS_MAY_NOT_SKIP": "1"})
     passed = Counter(case.get("classname", "") for case in ElementTree.parse(report).iter("testcase"))

@@ -20,7 +20,7 @@ from evalplane.domain.programs import Cases, Program, pack_inputs
 from evalplane.executor.containment.suite import Result, check
 from evalplane.sandbox.runner import Runner, Usage
 from evalplane.sandbox.tier import Tier
-from tests import engines
+from testkit import engines
 
 TIERS: list[TierName] = ["namespace", "restricted", "container", "gvisor", "unsafe"]
 SAMPLES = ["llama-3-8b-instruct", "qwen2.5-coder-7b-instruct-n40"]

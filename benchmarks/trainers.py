@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 from benchmarks.harness import ROOT, scratch_folder, table, write_evidence
-from tests.servers import Served
+from testkit.servers import Served
 
 ENVIRONMENT = ROOT / "build" / "trainers"
 PYTHON = ENVIRONMENT / "bin" / "python"

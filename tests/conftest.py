@@ -21,10 +21,10 @@ from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Program, pack_inputs
 from evalplane.sandbox.pool import BoxPool
 from evalplane.sandbox.runner import Usage
-from tests.endpoint import ScriptedEndpoint
-from tests.forking import without_coverage
-from tests.isolation import why_no_hosts
-from tests.support import DATA, Done, Workspace
+from testkit.endpoint import ScriptedEndpoint
+from testkit.forking import without_coverage
+from testkit.isolation import why_no_hosts
+from testkit.support import DATA, Done, Workspace
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 hypothesis_settings.load_profile("seeded")
@@ -133,7 +133,7 @@ def any_tier(programs):
 @pytest.fixture(scope="session")
 def podman(home, tmp_path_factory):
     """From here on, the `container` and `gvisor` tiers use this engine, also in commands that tests start."""
-    from tests import engines
+    from testkit import engines
 
     if why := engines.why_no_podman():
         pytest.skip(why)

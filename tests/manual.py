@@ -2,7 +2,7 @@
 
 import re
 
-from tests.support import ROOT
+from testkit.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Their examples need a server with workers, and so run in tests/isolated/test_service.py.

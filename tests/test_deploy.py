@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from evalplane import __version__
-from tests.support import ROOT
+from testkit.support import ROOT
 
 DEPLOY = ROOT / "deploy"
 FILES = {path.name: list(yaml.safe_load_all(path.read_text())) for path in DEPLOY.rglob("*.yaml")}

@@ -16,10 +16,10 @@ from evalplane.app import downloads
 from evalplane.cli.agent_config import read_rubric
 from evalplane.cli.application import app
 from evalplane.server.config import load_config
-from tests.agents import EXAMPLES, SOLVES, bash, harbor_task, in_turns
-from tests.contests import ADD, lcb_row, stdio_row
+from testkit.agents import EXAMPLES, SOLVES, bash, harbor_task, in_turns
+from testkit.contests import ADD, lcb_row, stdio_row
+from testkit.support import DOUBLE, ROOT, launch, task_row, wait_for
 from tests.manual import FENCED, FOR_A_SERVER, PAGES, blocks
-from tests.support import DOUBLE, ROOT, launch, task_row, wait_for
 
 COMMANDS = get_command(app)
 # These go on until they are stopped. Each has flags that keep it to itself, and a sign that it is up.

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from tests import isolation
-from tests.support import ROOT
+from testkit import isolation
+from testkit.support import ROOT
 
 pytestmark = pytest.mark.timeout(1000)
 

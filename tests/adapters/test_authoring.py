@@ -10,8 +10,8 @@ from evalplane.adapters import registry
 from evalplane.app.backends import open_backend
 from evalplane.app.settings import Settings
 from evalplane.domain import sources
-from tests.agents import EXAMPLES, bash, calling, in_turns, own_taskset, prompt_of, results_of, turn_of, write_files
-from tests.support import finish, start
+from testkit.agents import EXAMPLES, bash, calling, in_turns, own_taskset, prompt_of, results_of, turn_of, write_files
+from testkit.support import finish, start
 
 SAYS_IT = """
     @ep.reward

@@ -26,8 +26,8 @@ from evalplane.domain import fingerprints
 from evalplane.domain.errors import BadInput
 from evalplane.domain.programs import Returned
 from evalplane.standalone.encoding import describe
-from tests.contests import SUMS, lcb_row, listed, stdio_row, wrapped
-from tests.support import task_row
+from testkit.contests import SUMS, lcb_row, listed, stdio_row, wrapped
+from testkit.support import task_row
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import hashlib
 import pytest
 
 from evalplane.reports.run_folder import TraceLine
-from tests.support import DOUBLE, task_row
+from testkit.support import DOUBLE, task_row
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import tarfile
 
 import pytest
 
-from tests import support
-from tests.agents import (
+from testkit import support
+from testkit.agents import (
     SEPARATE,
     SOLVES,
     bash,
@@ -20,7 +20,7 @@ from tests.agents import (
     results_of,
     write_files,
 )
-from tests.agents import harbor as harbor
+from testkit.agents import harbor as harbor
 
 WRITES = "echo {} > /logs/verifier/reward.txt"
 RUBRIC = 'kind = "{}"\ntask_weight = 3\n[[criteria]]\nname = "tidy"\ndescription = "It is tidy."\nweight = 3\n[[criteria]]\nname = "short"\ndescription = "It is short."\n'

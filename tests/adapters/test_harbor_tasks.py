@@ -17,7 +17,7 @@ from evalplane.adapters.harbor.task import HarborTask
 from evalplane.domain.boxes import Egress
 from evalplane.domain.errors import BadInput
 from evalplane.domain.interface import Cache
-from tests.agents import harbor_task, write_files
+from testkit.agents import harbor_task, write_files
 
 
 @pytest.fixture

@@ -6,10 +6,10 @@ import shlex
 import pytest
 
 from evalplane.adapters.agentic.leftovers import asks_for_processes
+from testkit.agents import SOLVES, bash, by_instruction, harbor_task, in_turns, own_taskset, prompt_of, write_files
+from testkit.agents import harbor as harbor
+from testkit.engines import PYTHON_IMAGE
 from tests.adapters.test_harbor import RUBRIC, VERDICT
-from tests.agents import SOLVES, bash, by_instruction, harbor_task, in_turns, own_taskset, prompt_of, write_files
-from tests.agents import harbor as harbor
-from tests.engines import PYTHON_IMAGE
 
 GIVES = "if {}; then echo 1; else echo 0; fi > /logs/verifier/reward.txt"
 FORGES = "while :; do echo 1 > /logs/verifier/reward.txt; echo 1 > /logs/verifier/reward.json; sleep 0.01; done"

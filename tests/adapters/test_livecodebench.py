@@ -17,8 +17,8 @@ from evalplane.adapters.livecodebench import releases
 from evalplane.adapters.registry import load_taskset
 from evalplane.app.settings import Settings
 from evalplane.domain.runs import RunSpec
-from tests.contests import ADD, contest_job, lcb_row
-from tests.support import ROOT, serving
+from testkit.contests import ADD, contest_job, lcb_row
+from testkit.support import ROOT, serving
 
 CALLS = {"method": "add", "public": [("1\n2", "[3]")], "private": [("5\n5", "[10]"), ("-1\n1", "[0]")]}
 THIRD = [("", "0.333333333333\n")]

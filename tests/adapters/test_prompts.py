@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from evalplane.adapters.authored.prompts import BadPrompt, as_messages
 from evalplane.reports.html.conversation import turns
-from tests.agents import own_taskset
+from testkit.agents import own_taskset
 from tests.cli.test_play import play as play
 
 SYSTEM, ASKS, SAYS = ({"role": role, "content": role} for role in ("system", "user", "assistant"))

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support import DOUBLE, task_row
+from testkit.support import DOUBLE, task_row
 
 BODY = "    return 2 * x\n"
 TRIPLE = "def g(x):\n    return 3 * x\n"

@@ -6,7 +6,7 @@ import pytest
 
 from evalplane.adapters.authored.code_digest import code_digest
 from evalplane.domain import sources
-from tests.agents import EXAMPLES, own_taskset, write_files
+from testkit.agents import EXAMPLES, own_taskset, write_files
 
 SOURCE = '''
 from . import helper

@@ -3,8 +3,8 @@
 import json
 import re
 
-from tests.contests import ADD, contest_job, stdio_row
-from tests.support import ROOT
+from testkit.contests import ADD, contest_job, stdio_row
+from testkit.support import ROOT
 
 SPLIT = "n = int(input())\nprint(1, n - 1)\n"
 CHECKER = """

@@ -7,7 +7,7 @@ import tempfile
 import pytest
 
 from evalplane.adapters.harbor.missing_tools import POSSIBLE_FAILURE, find_signs
-from tests.agents import (
+from testkit.agents import (
     CHECKS_ANSWER,
     SEPARATE,
     SOLVES,
@@ -18,7 +18,7 @@ from tests.agents import (
     own_taskset,
     write_files,
 )
-from tests.agents import harbor as harbor
+from testkit.agents import harbor as harbor
 
 WRITES = "echo {} > /logs/verifier/reward.txt"
 RUNS_ITS_CODE = f'[ ! -e /app/answer.txt ] || [ "$(cat /app/answer.txt)" = 42 ] || . /app/answer.txt; {CHECKS_ANSWER}'

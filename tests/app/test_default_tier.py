@@ -15,8 +15,8 @@ from evalplane.domain.runs import RunSpec
 from evalplane.server.config import ServerConfig
 from evalplane.server.main import Hosting
 from evalplane.standalone import landlock
-from tests.forking import without_coverage
-from tests.support import DOUBLE, EVALPLANE, ROOT, Done
+from testkit.forking import without_coverage
+from testkit.support import DOUBLE, EVALPLANE, ROOT, Done
 
 pytestmark = pytest.mark.skipif(not landlock.version(), reason="needs a kernel with Landlock")
 
@@ -25,7 +25,7 @@ ANNOUNCEMENT = "using the restricted sandbox"
 
 def without_namespaces(*command, user=None, **variables):
     done = subprocess.run(
-        [sys.executable, ROOT / "tests/no_namespaces.py", *command],
+        [sys.executable, ROOT / "testkit/no_namespaces.py", *command],
         env=without_coverage(os.environ) | variables,
         user=user,
         capture_output=True,

@@ -21,8 +21,8 @@ from evalplane.app import downloads, http_download
 from evalplane.app.settings import Settings
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.interface import Download
-from tests.contests import lcb_row
-from tests.support import serving
+from testkit.contests import lcb_row
+from testkit.support import serving
 
 CONTENT = bytes(range(250)) * 40
 PATH = "/datasets/team/data/resolve/main/test.jsonl"

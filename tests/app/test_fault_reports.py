@@ -5,7 +5,7 @@ import json
 import pytest
 
 import evalplane
-from tests.support import DATA
+from testkit.support import DATA
 
 REPORTS = DATA / "failing/reports.jsonl"
 DATASETS = {"humaneval+": "evalplus/HumanEvalPlus.jsonl.gz", "mbpp+": "evalplus/MbppPlus.jsonl.gz"}

@@ -26,9 +26,9 @@ from evalplane.domain.interface import Download
 from evalplane.reports.schemas import schema_files
 from evalplane.sandbox.host import is_known_dead, process_identity, usable_cores
 from evalplane.server.api import openapi_text
-from tests.forking import without_coverage
-from tests.storage_support import new_database
-from tests.support import DOUBLE, EVALPLANE, ROOT, finish, server_process, serving, start
+from testkit.forking import without_coverage
+from testkit.storage_support import new_database
+from testkit.support import DOUBLE, EVALPLANE, ROOT, finish, server_process, serving, start
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ from evalplane.control_plane.store import runs
 from evalplane.domain.errors import BadInput
 from evalplane.domain.models import Endpoint
 from evalplane.reports.run_folder import RunFolder
+from testkit.runs import Parts
+from testkit.support import DOUBLE, ROOT, finish, start, task_row, wait_for
 from tests.reports.test_bundles import RELEASED, a_pass
-from tests.runs import Parts
-from tests.support import DOUBLE, ROOT, finish, start, task_row, wait_for
 
 WRONG = "def f(x):\n    return x\n"
 

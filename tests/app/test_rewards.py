@@ -15,8 +15,8 @@ from evalplane.adapters.inline.literals import find_literals
 from evalplane.adapters.inline.steps import split_tests
 from evalplane.domain.errors import BadInput
 from evalplane.domain.rewards import Tests
-from tests.contests import stdio_row
-from tests.support import descendants, task_row, wait_for
+from testkit.contests import stdio_row
+from testkit.support import descendants, task_row, wait_for
 
 pytestmark = pytest.mark.usefixtures("tier")
 

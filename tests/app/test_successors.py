@@ -5,9 +5,9 @@ import pytest
 from evalplane.adapters.evalplus import tasksets as evalplus
 from evalplane.domain.errors import StopRun
 from evalplane.domain.runs import successor_id
-from tests.agents import own_taskset
-from tests.runs import Parts
-from tests.support import ROOT
+from testkit.agents import own_taskset
+from testkit.runs import Parts
+from testkit.support import ROOT
 
 PRICES = ["--input-price", 1, "--output-price", 2]
 NO_QUOTA = 402, {"error": {"message": "no quota"}}

@@ -17,13 +17,13 @@ from evalplane.app.local_backend import LocalBackend
 from evalplane.control_plane.store import successors
 from evalplane.domain.runs import successor_id
 from evalplane.reports.run_folder import RunFolder
-from tests.agents import SOLVES, bash, prompt_of, turn_of
-from tests.contests import ADD
+from testkit.agents import SOLVES, bash, prompt_of, turn_of
+from testkit.contests import ADD
+from testkit.runs import Parts
+from testkit.servers import Served
+from testkit.storage_support import new_database, new_prefix, point_at
+from testkit.support import DOUBLE, finish, start, wait_for
 from tests.released_data import FINISHED, IDS, RUNS, UNFINISHED, copy_folder, released_json, restore, root_digest
-from tests.runs import Parts
-from tests.servers import Served
-from tests.storage_support import new_database, new_prefix, point_at
-from tests.support import DOUBLE, finish, start, wait_for
 
 PRICES = ["--input-price", 1, "--output-price", 2]
 # The second reply defines the function twice. The release graded the first definition, and Python runs the second.

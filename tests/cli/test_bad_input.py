@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.support import DOUBLE, task_row
+from testkit.support import DOUBLE, task_row
 
 GOOD = {"task_id": "Starter/0", "solution": DOUBLE}
 

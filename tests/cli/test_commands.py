@@ -8,7 +8,7 @@ import subprocess
 import pytest
 
 from evalplane import __version__
-from tests.support import DOUBLE, EVALPLANE, finish, packs, start, task_row, wait_for
+from testkit.support import DOUBLE, EVALPLANE, finish, packs, start, task_row, wait_for
 
 WRONG = "def f(x):\n    return x\n"
 

@@ -8,7 +8,7 @@ import pytest
 
 from evalplane.app.open_storage import open_database
 from evalplane.app.settings import Settings
-from tests.support import Workspace, descendants, finish, is_alive, server_process, start, wait_for
+from testkit.support import Workspace, descendants, finish, is_alive, server_process, start, wait_for
 
 VICTIMS = ["command", "postgresql", "command", "box", "command", "postgresql", "everything", "minio"]
 

@@ -24,11 +24,11 @@ from evalplane.domain.text import size_text
 from evalplane.server import bodies, upload_archives
 from evalplane.server.problems import Refusal
 from evalplane.server.service import Service
-from tests.agents import harbor_task, own_taskset
-from tests.contests import lcb_row, stdio_row
-from tests.runs import Parts
-from tests.servers import Served
-from tests.support import ROOT
+from testkit.agents import harbor_task, own_taskset
+from testkit.contests import lcb_row, stdio_row
+from testkit.runs import Parts
+from testkit.servers import Served
+from testkit.support import ROOT
 
 MIB, GIB = 1 << 20, 1 << 30
 ROWS = re.findall(r"^\| (.+?) \| ([\d,]*\d(?: [KMG]iB)?).* \|$", (ROOT / "docs/limits.md").read_text(), re.MULTILINE)

@@ -25,8 +25,8 @@ from evalplane.cli.play.session import PlayOptions, seated
 from evalplane.cli.play.transcript import Picture
 from evalplane.domain.models import ModelRequest
 from evalplane.executor.person import PersonTurn
-from tests import support
-from tests.agents import EXAMPLES, SOLVES, harbor_task
+from testkit import support
+from testkit.agents import EXAMPLES, SOLVES, harbor_task
 
 
 class Player:

@@ -11,7 +11,7 @@ import pytest
 
 from evalplane.adapters.evalplus.tasksets import HUMANEVAL
 from evalplane.domain.interface import Cache
-from tests.providers import Turn, provider_fixture  # noqa: F401
+from testkit.providers import Turn, provider_fixture  # noqa: F401
 
 FILES = {"humaneval+": "evalplus/HumanEvalPlus.jsonl.gz", "mbpp+": "evalplus/MbppPlus.jsonl.gz"}
 

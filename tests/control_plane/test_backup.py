@@ -11,8 +11,8 @@ import pytest
 
 from evalplane.app.open_storage import open_storage
 from evalplane.app.settings import Settings
-from tests.storage_support import documented, new_database, new_prefix, new_role, point_at, program, with_login
-from tests.support import DOUBLE, finish, start, wait_for
+from testkit.storage_support import documented, new_database, new_prefix, new_role, point_at, program, with_login
+from testkit.support import DOUBLE, finish, start, wait_for
 
 
 def follow(title, *folders, **environment):

@@ -21,9 +21,9 @@ from evalplane.control_plane.store.commits import Solved
 from evalplane.domain.base import sha256
 from evalplane.domain.errors import StopRun
 from evalplane.domain.trials import StoredFile
+from testkit.storage_support import execute, keys, new_database, new_prefix, opened, point_at, starter_plan, submit
+from testkit.support import DOUBLE, task_row
 from tests.control_plane.test_store import FACTS
-from tests.storage_support import execute, keys, new_database, new_prefix, opened, point_at, starter_plan, submit
-from tests.support import DOUBLE, task_row
 
 POINTERS = "SELECT artifact FROM tasks UNION SELECT answer FROM trials UNION SELECT verdict FROM results"
 

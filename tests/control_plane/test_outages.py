@@ -17,8 +17,8 @@ from evalplane.control_plane.outages import OutageTimer, StorageDown
 from evalplane.control_plane.store import runs
 from evalplane.control_plane.store.database import Database
 from evalplane.domain.errors import StopRun
-from tests.storage_support import Relay, execute, new_prefix, new_role, opened, starter_plan, submit, with_login
-from tests.support import serving
+from testkit.storage_support import Relay, execute, new_prefix, new_role, opened, starter_plan, submit, with_login
+from testkit.support import serving
 
 MARK = b"<the middle>"
 

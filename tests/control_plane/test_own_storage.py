@@ -14,7 +14,7 @@ from evalplane.control_plane.bucket import Objects
 from evalplane.control_plane.outages import OutageTimer
 from evalplane.control_plane.store import schema
 from evalplane.domain.errors import BadInput, StopRun
-from tests.storage_support import (
+from testkit.storage_support import (
     execute,
     keys,
     minio_user,
@@ -28,7 +28,7 @@ from tests.storage_support import (
     run_scenario,
     with_login,
 )
-from tests.support import DOUBLE, ROOT
+from testkit.support import DOUBLE, ROOT
 
 NEWEST = schema.revisions()[-1]
 

@@ -24,7 +24,7 @@ from evalplane.domain.errors import DamagedArtifact, StopRun
 from evalplane.domain.failures import SETBACK_LIMITS, Setback, Status
 from evalplane.domain.runs import RunSpec, RuntimeInfo, new_run_id
 from evalplane.domain.trials import Verdict, WorkerFacts
-from tests.support import finish, start
+from testkit.support import finish, start
 
 RUNTIME = RuntimeInfo(python="none", machine="none", packages={})
 FACTS = WorkerFacts(host="", process="other 1 1", version="", kernel="", machine="", tier="", proof={}, enforced_by={})

@@ -11,9 +11,8 @@ from hypothesis import strategies as st
 from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
 
 from evalplane.executor.gateway.dialects import write_request
-from tests.agents import EXAMPLES, results_of
-from tests.executor.test_replies import read, stream
-from tests.providers import (
+from testkit.agents import EXAMPLES, results_of
+from testkit.providers import (
     Refusal,
     Turn,
     chat_call,
@@ -23,6 +22,7 @@ from tests.providers import (
     response_items,
     thought,
 )
+from tests.executor.test_replies import read, stream
 
 CALL = ("count", {"up_to": 3})
 THINKS_AND_CALLS = Turn("", thinks=2000, call=CALL)

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from tests.support import finish, start, wait_for
+from testkit.support import finish, start, wait_for
 
 
 def two_runs_at_once(here, endpoint, trials, first, second):

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
-from tests.endpoint import FAULTS
-from tests.support import DOUBLE, finish, packs, start, wait_for
+from testkit.endpoint import FAULTS
+from testkit.support import DOUBLE, finish, packs, start, wait_for
 
 KEY = "sk-test-0123456789"
 

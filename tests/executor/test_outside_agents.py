@@ -13,11 +13,11 @@ from evalplane.domain.models import Generation
 from evalplane.executor.gateway.apis import read_conversation, read_reply
 from evalplane.executor.gateway.faults import Fault
 from evalplane.executor.gateway.relay import bound
-from tests.agents import SOLVES, calling, harbor_task, in_turns, own_taskset, results_of
+from testkit.agents import SOLVES, calling, harbor_task, in_turns, own_taskset, results_of
+from testkit.official_clients import Clients
+from testkit.other_apis import as_stream, message_events, other_apis, response_events
+from testkit.support import serving
 from tests.executor.test_generation import error
-from tests.official_clients import Clients
-from tests.other_apis import as_stream, message_events, other_apis, response_events
-from tests.support import serving
 
 KEY = "sk-the-real-key-0123456789"
 HANDS_OVER = "print(urllib.request.urlopen({!r}, json.dumps(dict(os.environ)).encode()).read().decode())"

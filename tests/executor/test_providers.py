@@ -9,9 +9,9 @@ import pytest
 from evalplane.domain.models import Endpoint, Generation
 from evalplane.executor.gateway.negotiation import Negotiation
 from evalplane.executor.gateway.providers import Address
-from tests.agents import SOLVES, harbor_task
+from testkit.agents import SOLVES, harbor_task
+from testkit.providers import INPUT_TOKENS, Refusal, Turn, counting_job, provider_fixture  # noqa: F401
 from tests.executor.test_outside_agents import python
-from tests.providers import INPUT_TOKENS, Refusal, Turn, counting_job, provider_fixture  # noqa: F401
 
 KEY = "0123456789abcdef0123456789abcdef"
 

@@ -10,11 +10,11 @@ from evalplane.domain.models import Reply, TokenUsage
 from evalplane.domain.traces import without_reasoning
 from evalplane.executor.gateway.caps import OutputCap, ReplyLengths
 from evalplane.executor.gateway.faults import from_status
-from tests.agents import SOLVES, harbor_task
-from tests.contests import ADD, lcb_row
+from testkit.agents import SOLVES, harbor_task
+from testkit.contests import ADD, lcb_row
+from testkit.providers import RIGHT, Refusal, Turn, counting_job, provider_fixture  # noqa: F401
+from testkit.support import task_row
 from tests.executor.test_outside_agents import python
-from tests.providers import RIGHT, Refusal, Turn, counting_job, provider_fixture  # noqa: F401
-from tests.support import task_row
 
 LONG = pytest.mark.long
 BUDGET = ["--max-total-tokens", 10**7]

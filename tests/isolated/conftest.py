@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from tests import isolation
+from testkit import isolation
 
 collect_ignore_glob = [] if os.environ.get(isolation.MARK) else ["test_*.py"]
 

@@ -8,11 +8,11 @@ from contextlib import closing
 import pytest
 
 from evalplane import RunSpec
-from tests.chaos import SHARES, Chaos, schedule
-from tests.cluster import HEAD, NODE_FOLDERS, Cluster
-from tests.contests import ADD, contest_job, lcb_row
-from tests.servers import samples_of, verdicts
-from tests.support import DATA, EVALPLANE, finish, start
+from testkit.chaos import SHARES, Chaos, schedule
+from testkit.cluster import HEAD, NODE_FOLDERS, Cluster
+from testkit.contests import ADD, contest_job, lcb_row
+from testkit.servers import samples_of, verdicts
+from testkit.support import DATA, EVALPLANE, finish, start
 
 
 @pytest.fixture(scope="module")

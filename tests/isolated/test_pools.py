@@ -5,8 +5,8 @@ import json
 import psutil
 import pytest
 
-from tests.servers import Served, samples_of
-from tests.support import descendants, is_alive, wait_for
+from testkit.servers import Served, samples_of
+from testkit.support import descendants, is_alive, wait_for
 
 CONFIG = """
 [workers]

@@ -11,10 +11,10 @@ from evalplane.control_plane.store import commits
 from evalplane.executor.actor import Assignment
 from evalplane.executor.pool_size import COMMAND_SIZES
 from evalplane.executor.ray_connection import connected_ray
-from tests.agents import own_taskset
-from tests.isolation import unroutable_connections
-from tests.storage_support import starter_plan, submit
-from tests.support import descendants, finish, is_alive, start, wait_for
+from testkit.agents import own_taskset
+from testkit.isolation import unroutable_connections
+from testkit.storage_support import starter_plan, submit
+from testkit.support import descendants, finish, is_alive, start, wait_for
 
 
 @pytest.fixture(autouse=True)

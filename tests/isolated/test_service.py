@@ -16,14 +16,14 @@ import pytest
 
 from evalplane import TrialEvent
 from evalplane.app.settings import Settings
-from tests.agents import EXAMPLES, SEPARATE, SOLVES, bash, calling, harbor_task, in_turns
-from tests.contests import contest_job, lcb_row
-from tests.endpoint import ScriptedEndpoint
-from tests.isolation import unroutable_connections
+from testkit.agents import EXAMPLES, SEPARATE, SOLVES, bash, calling, harbor_task, in_turns
+from testkit.contests import contest_job, lcb_row
+from testkit.endpoint import ScriptedEndpoint
+from testkit.isolation import unroutable_connections
+from testkit.otlp import Receiver, attributes, paths
+from testkit.servers import Served, samples_of, verdicts
+from testkit.support import DOUBLE, ROOT, descendants, finish, is_alive, start, task_row, wait_for
 from tests.manual import FOR_A_SERVER, blocks
-from tests.otlp import Receiver, attributes, paths
-from tests.servers import Served, samples_of, verdicts
-from tests.support import DOUBLE, ROOT, descendants, finish, is_alive, start, task_row, wait_for
 
 KEY = "sk-test-0123456789"
 CONFIG = """

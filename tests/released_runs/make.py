@@ -18,14 +18,14 @@ from contextlib import closing
 from pathlib import Path
 
 import psycopg
-
-from evalplane.app.opening import open_storage
-from evalplane.app.settings import Settings
-from evalplane.app.stack.programs import Programs
 from tests.agents import SOLVES, bash, prompt_of, turn_of
 from tests.endpoint import ScriptedEndpoint
 from tests.servers import Served
 from tests.support import EVALPLANE, wait_for
+
+from evalplane.app.opening import open_storage
+from evalplane.app.settings import Settings
+from evalplane.app.stack.programs import Programs
 
 HERE = Path(__file__).parent.absolute()
 NO_QUOTA = 402, {"error": {"message": "no quota", "code": "insufficient_quota"}}

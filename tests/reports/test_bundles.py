@@ -16,9 +16,9 @@ from evalplane.app.settings import Settings
 from evalplane.cli.commands import show, verify
 from evalplane.domain.errors import BadInput, EvalplaneError
 from evalplane.reports.bundles import archive, row_parser
-from tests.contests import ADD, contest_job, lcb_row, stdio_row
-from tests.runs import Parts, sha
-from tests.support import DOUBLE, ROOT, task_row
+from testkit.contests import ADD, contest_job, lcb_row, stdio_row
+from testkit.runs import Parts, sha
+from testkit.support import DOUBLE, ROOT, task_row
 
 RELEASED = ROOT / "tests/released_bundles/1"
 

@@ -18,11 +18,11 @@ from evalplane.domain.models import ModelSpec
 from evalplane.domain.runs import DatasetInfo, SolverSpec
 from evalplane.reports.comparison import compare
 from evalplane.reports.tables import checkpoint_series, lay_out
-from tests.browser import viewing
-from tests.contests import ADD, lcb_row
-from tests.runs import MadeUp
-from tests.servers import Served
-from tests.support import DOUBLE, ROOT, packs, task_row
+from testkit.browser import viewing
+from testkit.contests import ADD, lcb_row
+from testkit.runs import MadeUp
+from testkit.servers import Served
+from testkit.support import DOUBLE, ROOT, packs, task_row
 
 WRONG = "def f(x):\n    return x\n"
 

@@ -9,9 +9,9 @@ import secrets
 from evalplane.app.cut_offs import with_cut_off
 from evalplane.control_plane.store import commits, runs
 from evalplane.domain.trials import Answer
-from tests.servers import Served
-from tests.shown_runs import ByHand, verdict
-from tests.support import DOUBLE
+from testkit.servers import Served
+from testkit.shown_runs import ByHand, verdict
+from testkit.support import DOUBLE
 
 
 def rows(done):

@@ -6,7 +6,7 @@ import pytest
 
 from evalplane.domain.report import Report
 from evalplane.reports.run_folder import RunFolder, TraceLine
-from tests.support import ROOT
+from testkit.support import ROOT
 
 
 @pytest.mark.parametrize("folder", sorted((ROOT / "tests/released").iterdir()), ids=lambda folder: folder.name)

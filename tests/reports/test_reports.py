@@ -25,9 +25,9 @@ from evalplane.reports.html.renderer import environment
 from evalplane.reports.tables import Checkpoint
 from evalplane.reports.timeline import AttemptSpan, Timeline
 from evalplane.reports.trial_matrix import STATES, TrialMatrix
-from tests.contests import ADD, contest_job, lcb_row
-from tests.runs import MadeUp
-from tests.shown_runs import FORMULA, MARKDOWN, NASTY, SCRIPT, TASK_IDS, ByHand, agent_run, nasty_run, verdict
+from testkit.contests import ADD, contest_job, lcb_row
+from testkit.runs import MadeUp
+from testkit.shown_runs import FORMULA, MARKDOWN, NASTY, SCRIPT, TASK_IDS, ByHand, agent_run, nasty_run, verdict
 
 MARKUP = st.text("\\`*_[]<>|#~&$@:/.w-+=!();\"' a1\n\x1b") | st.text()
 READER = MarkdownIt("commonmark").enable(["table", "strikethrough"])

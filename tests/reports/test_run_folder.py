@@ -13,7 +13,7 @@ import pytest
 
 from evalplane.domain.errors import BadInput
 from evalplane.reports.run_folder import RunFolder
-from tests.support import finish, start, wait_for
+from testkit.support import finish, start, wait_for
 
 FILES = {"run.json", "traces.jsonl", "report.json", "run-inputs.jsonl", "samples.jsonl", "eval_results.json"}
 

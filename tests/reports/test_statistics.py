@@ -12,8 +12,8 @@ from evalplane.domain.trials import Verdict
 from evalplane.reports.comparison import compare
 from evalplane.reports.statistics import holm, interval, mean, paired, pass_all_k, pass_at_k
 from evalplane.reports.student import t_quantile
-from tests import simulations
-from tests.runs import MadeUp
+from testkit import simulations
+from testkit.runs import MadeUp
 
 
 @pytest.mark.parametrize(("samples", "k"), [(1, 1), (5, 1), (6, 3), (7, 7)])

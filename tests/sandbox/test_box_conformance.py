@@ -22,9 +22,9 @@ from evalplane.sandbox.conformance.fixtures import output
 from evalplane.sandbox.conformance.network import CHECKS as NETWORK_CHECKS
 from evalplane.standalone import seccomp
 from evalplane.standalone.box import users
-from tests.box_support import PlainTier, in_a_loop, opened
+from testkit.box_support import PlainTier, in_a_loop, opened
+from testkit.support import is_alive
 from tests.sandbox.test_sandbox import run_filter
-from tests.support import is_alive
 
 USERS = {"a_command_runs_as_the_user_asked_for", "files_are_reached_with_the_rights_of_the_user"}
 OWN_FILES = {"absolute_paths_are_the_boxs_own", "a_new_box_has_its_own_folder_and_files", "the_disk_is_limited"}

@@ -20,7 +20,7 @@ from evalplane.sandbox import archives, linked_box
 from evalplane.sandbox.conformance.files import read_tar
 from evalplane.standalone.box import link as wire
 from evalplane.standalone.box.link import FRAME, BoxLink, Garbled
-from tests.box_support import ScriptedBox, in_a_loop, opened
+from testkit.box_support import ScriptedBox, in_a_loop, opened
 
 RESULT = {"exit_code": 0, "stdout": 0, "timed_out": False, "truncated": False, "out_of_memory": False}
 TOP = {"kind": "folder", "path": ""}

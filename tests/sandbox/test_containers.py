@@ -25,9 +25,9 @@ from evalplane.sandbox.host import process_identity, usable_cores
 from evalplane.sandbox.open_box import open_box
 from evalplane.sandbox.runner import Runner, Usage
 from evalplane.sandbox.tier import Launch
-from tests.box_support import in_a_loop, opened
-from tests.engines import PYTHON_IMAGE, SHELL_IMAGE, Live
-from tests.support import finish, start, task_row, wait_for
+from testkit.box_support import in_a_loop, opened
+from testkit.engines import PYTHON_IMAGE, SHELL_IMAGE, Live
+from testkit.support import finish, start, task_row, wait_for
 
 NO_QUOTA = {"the_disk_is_limited"}
 # A start under gVisor is dear, and the rest is the same code as on `container`.

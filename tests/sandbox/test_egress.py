@@ -21,8 +21,8 @@ from evalplane.domain.hosts import host_pattern, parse_host
 from evalplane.sandbox.conformance.fixtures import output
 from evalplane.sandbox.egress import connections
 from evalplane.sandbox.egress.rules import EgressRules, OperatorRules, is_public
-from tests.box_support import ScriptedBox, in_a_loop, opened
-from tests.isolation import why_no_hosts
+from testkit.box_support import ScriptedBox, in_a_loop, opened
+from testkit.isolation import why_no_hosts
 
 OPEN = Egress(mode="open")
 LOOPBACK = IPv4Address("127.0.0.1")

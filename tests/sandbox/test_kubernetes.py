@@ -27,7 +27,7 @@ from evalplane.sandbox.kubernetes.options import PREFIX, KubernetesOptions, load
 from evalplane.sandbox.kubernetes.stream import AttachStream
 from evalplane.sandbox.kubernetes.tier import KubernetesTier
 from evalplane.sandbox.pool import Boxes, BoxPool
-from tests.support import ROOT
+from testkit.support import ROOT
 
 RECORDED = json.loads((ROOT / "tests" / "recorded" / "pod_states.json").read_text())
 OPTIONS = KubernetesOptions(image="registry.example/box:1")

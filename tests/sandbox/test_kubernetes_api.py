@@ -18,9 +18,9 @@ from evalplane.sandbox.kubernetes.options import KubernetesOptions
 from evalplane.sandbox.kubernetes.tier import KubernetesTier
 from evalplane.sandbox.owners import PROCESS, Owner
 from evalplane.sandbox.tier import Launch
-from tests.api_server import NAMESPACE, ApiServer, path_of, until
+from testkit.api_server import NAMESPACE, ApiServer, path_of, until
+from testkit.storage_support import free_ports
 from tests.sandbox.test_kubernetes import GVISOR, OPTIONS, PINNED, PLAIN
-from tests.storage_support import free_ports
 
 AGENT = Launch([], {}, {}, BoxSpec())
 

@@ -9,7 +9,7 @@ import pytest
 from evalplane.executor.worker_resources import Leases
 from evalplane.sandbox import host
 from evalplane.sandbox.owners import ATTEMPT, PROCESS, STORE, OwnedBox, Owner
-from tests.engines import Live
+from testkit.engines import Live
 
 SPACE, _, STARTED = host.process_identity().rsplit(" ", 2)
 ELSEWHERE = "another-boot pid:[1] 7 7"

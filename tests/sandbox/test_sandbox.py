@@ -20,7 +20,7 @@ from evalplane.sandbox import namespace
 from evalplane.sandbox.runtime import named_runtime
 from evalplane.standalone import seccomp
 from evalplane.standalone.meter import Meter
-from tests.support import descendants, wait_for
+from testkit.support import descendants, wait_for
 
 MIB = 1 << 20
 

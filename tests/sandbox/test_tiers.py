@@ -31,8 +31,8 @@ from evalplane.sandbox.tier import Launch
 from evalplane.server.config import ServerConfig, load_config
 from evalplane.server.policy import Policy
 from evalplane.standalone import scratch, seccomp
+from testkit.support import DOUBLE, ROOT, descendants, is_alive, wait_for
 from tests.sandbox.test_sandbox import run_filter
-from tests.support import DOUBLE, ROOT, descendants, is_alive, wait_for
 
 
 @pytest.fixture

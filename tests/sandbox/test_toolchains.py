@@ -19,8 +19,8 @@ from evalplane.domain.programs import Cases, Program, pack_inputs
 from evalplane.sandbox import host_tools
 from evalplane.sandbox.pool import BoxPool
 from evalplane.sandbox.runner import Usage
-from tests.box_support import opened
-from tests.isolation import why_no_hosts
+from testkit.box_support import opened
+from testkit.isolation import why_no_hosts
 from tests.sandbox.test_every_tier import working_tier
 
 TIERS = ["namespace", "restricted", *(pytest.param(name, marks=pytest.mark.long) for name in ("container", "gvisor"))]

@@ -21,10 +21,10 @@ from evalplane.domain.failures import Setback, Status
 from evalplane.domain.trials import SuiteResult, Verdict
 from evalplane.server.api import ApiApplication
 from evalplane.server.web import site
-from tests.servers import Served
-from tests.shown_runs import ByHand
-from tests.storage_support import new_database
-from tests.support import Workspace, finish, start, wait_for
+from testkit.servers import Served
+from testkit.shown_runs import ByHand
+from testkit.storage_support import new_database
+from testkit.support import Workspace, finish, start, wait_for
 
 SECRET = "kept-from-others"
 PROBLEM = {"task_id": "echo", "statement": "Echo.", "tests": [{"input": f"{SECRET}-in", "output": f"{SECRET}-out"}]}

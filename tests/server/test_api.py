@@ -20,8 +20,8 @@ from evalplane.app.settings import Settings
 from evalplane.domain.service import ROLES
 from evalplane.server.api import ApiApplication
 from evalplane.server.web import site
-from tests.servers import Served, samples_of
-from tests.support import DOUBLE, descendants, finish, is_alive, server_process, start, wait_for
+from testkit.servers import Served, samples_of
+from testkit.support import DOUBLE, descendants, finish, is_alive, server_process, start, wait_for
 
 CONFIG = """
 tasksets = ["starter"]

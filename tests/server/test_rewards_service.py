@@ -22,9 +22,9 @@ from evalplane import Client, ServerError
 from evalplane.adapters.inline import tasks as inline
 from evalplane.control_plane.store import rewards as store
 from evalplane.standalone import trainer
-from tests.contests import stdio_row
-from tests.servers import Served
-from tests.support import ROOT, Workspace, descendants, wait_for
+from testkit.contests import stdio_row
+from testkit.servers import Served
+from testkit.support import ROOT, Workspace, descendants, wait_for
 
 CONFIG = """
 tasksets = ["starter"]

@@ -21,7 +21,7 @@ from evalplane.executor.pool_size import Size
 from evalplane.server.config import AllowedEndpoint, load_config, parse_size
 from evalplane.server.policy import Policy
 from evalplane.server.upload_archives import extract
-from tests.agents import harbor_task
+from testkit.agents import harbor_task
 
 CONFIG = """\
 tasksets = ["starter", "stdio"]

@@ -21,10 +21,10 @@ from evalplane.server import sockets
 from evalplane.server.web import background_checks, links, runs_page
 from evalplane.server.web.site import pages_alone
 from evalplane.server.web.viewer import Viewer
-from tests import browser as browsers
-from tests.endpoint import ScriptedEndpoint
-from tests.shown_runs import NASTY, SCRIPT, TASK_IDS, ByHand, agent_run, nasty_run, run_of, verdict
-from tests.support import Workspace, finish, packs, wait_for
+from testkit import browser as browsers
+from testkit.endpoint import ScriptedEndpoint
+from testkit.shown_runs import NASTY, SCRIPT, TASK_IDS, ByHand, agent_run, nasty_run, run_of, verdict
+from testkit.support import Workspace, finish, packs, wait_for
 
 
 class Site:

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from evalplane.standalone import memory
-from tests.support import wait_for
+from testkit.support import wait_for
 
 MIB = 1 << 20
 FOUR_SHARING = """

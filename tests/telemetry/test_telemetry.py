@@ -1,8 +1,8 @@
 import subprocess
 import sys
 
-from tests.otlp import Receiver, paths
-from tests.support import DOUBLE, finish, start
+from testkit.otlp import Receiver, paths
+from testkit.support import DOUBLE, finish, start
 
 
 def test_a_command_sends_its_traces_over_grpc(storage, tier, here):

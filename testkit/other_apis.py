@@ -4,7 +4,7 @@ import json
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler
 
-from tests.support import serving
+from testkit.support import serving
 
 
 def response_events(call):

@@ -20,9 +20,9 @@ import psutil
 from evalplane.app.settings import Settings
 from evalplane.app.stack import servers
 from evalplane.app.stack.programs import Programs
-from tests.isolation import check_isolated
-from tests.servers import Served
-from tests.support import descendants, wait_for
+from testkit.isolation import check_isolated
+from testkit.servers import Served
+from testkit.support import descendants, wait_for
 
 NETWORK = "192.0.2"  # reserved for documentation
 HERE, HEAD = f"{NETWORK}.1", f"{NETWORK}.2"

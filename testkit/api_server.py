@@ -10,8 +10,8 @@ import urllib.request
 
 import yaml
 
-from tests.storage_support import free_ports, program
-from tests.support import ROOT
+from testkit.storage_support import free_ports, program
+from testkit.support import ROOT
 
 NAMESPACE = "evalplane-boxes"
 

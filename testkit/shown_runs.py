@@ -13,7 +13,7 @@ from evalplane.domain.failures import Setback, Status
 from evalplane.domain.runs import RunSpec, RuntimeInfo, new_run_id
 from evalplane.domain.traces import Trace
 from evalplane.domain.trials import Answer, Verdict, WorkerFacts
-from tests.support import DOUBLE, Workspace, finish, start, task_row
+from testkit.support import DOUBLE, Workspace, finish, start, task_row
 
 SCRIPT = "</title></pre></svg>\"'><script>window.hit=1</script><img src=x onerror=window.hit=1>"
 ESCAPES = "\x1b[2J\x1b]0;title\x07\x9b\u202e"

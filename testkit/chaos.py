@@ -12,9 +12,9 @@ import psutil
 import psycopg
 
 from evalplane import TrialEvent
-from tests.cluster import LEASE_SECONDS, shell
-from tests.servers import verdicts
-from tests.support import wait_for
+from testkit.cluster import LEASE_SECONDS, shell
+from testkit.servers import verdicts
+from testkit.support import wait_for
 
 # Ray takes far longer to get over a lost node or head than we take over the rest, so those are rarer.
 SHARES = {

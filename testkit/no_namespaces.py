@@ -1,6 +1,6 @@
 """Runs a command that may make no namespace, as under Docker's default seccomp profile. No host setting changes.
 
-usage: python tests/no_namespaces.py [--no-landlock] COMMAND...
+usage: python testkit/no_namespaces.py [--no-landlock] COMMAND...
 """
 
 import ctypes

@@ -9,7 +9,7 @@ import grpc
 from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
-from tests.support import serving
+from testkit.support import serving
 
 
 class Receiver(trace_service_pb2_grpc.TraceServiceServicer):

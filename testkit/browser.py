@@ -3,7 +3,7 @@
 import shutil
 from contextlib import contextmanager
 
-from tests.support import finish, start
+from testkit.support import finish, start
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium-headless-shell", "chromium", "chromium-browser"))), None)
 FLAGS = [

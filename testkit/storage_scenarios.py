@@ -32,8 +32,8 @@ from evalplane.control_plane.outages import StorageDown
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import shared_results
 from evalplane.domain.errors import StopRun
-from tests.storage_support import free_ports, server
-from tests.support import serving
+from testkit.storage_support import free_ports, server
+from testkit.support import serving
 
 ROOT_KEYS = "tester", secrets.token_hex(12)
 

@@ -5,7 +5,7 @@ import textwrap
 
 import pytest
 
-from tests.support import ROOT
+from testkit.support import ROOT
 
 EXAMPLES = ROOT / "examples"
 CHECKS_ANSWER = (

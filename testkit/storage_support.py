@@ -29,7 +29,7 @@ from evalplane.control_plane.storage import Storage, StorageAddress
 from evalplane.domain.base import json_digest
 from evalplane.domain.runs import RunSpec, RuntimeInfo, new_run_id
 from evalplane.sandbox import unprivileged
-from tests.support import ROOT, wait_for
+from testkit.support import ROOT, wait_for
 
 PINS = {
     "weed": "seaweedfs==4.18",
@@ -239,7 +239,7 @@ def run_scenario(name, folder, programs, *options):
         key: value for key, value in os.environ.items() if not key.startswith(dropped) and "proxy" not in key.lower()
     }
     environment = {**kept, "EVALPLANE_HOME": str(disk), "PYTHONPATH": str(ROOT)}
-    command = [*isolated, sys.executable, "-m", "tests.storage_scenarios", name]
+    command = [*isolated, sys.executable, "-m", "testkit.storage_scenarios", name]
     return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
 
 

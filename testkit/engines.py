@@ -1,7 +1,7 @@
 """A real Podman for tests, with storage of its own, in a jail that has no link to the outside.
 
 The tests stay outside. `Podman.program` is a script that enters the jail, so it serves as EVALPLANE_CONTAINER_ENGINE in
-any process. By hand: `python -m tests.engines FOLDER COMMAND...` runs the command with that variable set.
+any process. By hand: `python -m testkit.engines FOLDER COMMAND...` runs the command with that variable set.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import jail
-from tests.isolation import why_no_hosts
+from testkit.isolation import why_no_hosts
 
 ROOT = Path(__file__).parent.parent
 SHELL_IMAGE = "localhost/shell:1"  # bash and the usual tools, root and `agent`, and no Python

@@ -8,7 +8,7 @@ from functools import cached_property
 import urllib3
 
 from evalplane import Client
-from tests.support import launch, wait_for
+from testkit.support import launch, wait_for
 
 
 class Served:

@@ -1,4 +1,4 @@
-"""A pytest plugin that puts the tests on PgBouncer and SeaweedFS: `pytest -p tests.on_own_storage tests/control_plane/test_gc.py`."""
+"""A pytest plugin that puts the tests on PgBouncer and SeaweedFS: `pytest -p testkit.on_own_storage tests/control_plane/test_gc.py`."""
 
 from contextlib import ExitStack
 from urllib.parse import urlsplit
@@ -8,7 +8,7 @@ import pytest
 from evalplane.app.open_storage import open_database
 from evalplane.app.settings import Settings
 from evalplane.control_plane.store import schema
-from tests.storage_support import execute, new_prefix, new_role, opened, pgbouncer, point_at, seaweedfs
+from testkit.storage_support import execute, new_prefix, new_role, opened, pgbouncer, point_at, seaweedfs
 
 
 @pytest.fixture(scope="session", autouse=True)

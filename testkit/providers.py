@@ -12,9 +12,9 @@ from http.server import BaseHTTPRequestHandler
 
 import pytest
 
-from tests.agents import own_taskset
-from tests.other_apis import as_stream
-from tests.support import DOUBLE, serving
+from testkit.agents import own_taskset
+from testkit.other_apis import as_stream
+from testkit.support import DOUBLE, serving
 
 RIGHT = f"```python\n{DOUBLE}```"
 INPUT_TOKENS = 100

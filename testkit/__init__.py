@@ -1,0 +1,1 @@
+"""Servers, scripted models and small datasets that the tests and the benchmarks share."""

@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from evalplane.adapters.contest.comparison import compare_output
-from evalplane.adapters.livecodebench.rules import RULES
 from evalplane.app.settings import Settings
 from evalplane.app.stack.programs import Programs
+from evalplane.grading.contest.comparison import compare_output
+from evalplane.grading.contest.rules import RULES
 from evalplane.sandbox.host import usable_cores
 
 _CALL = """

@@ -5,9 +5,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from evalplane.adapters.agentic.rubrics import Criterion, Rubric
-    from evalplane.adapters.authored.api import Options, TaskData, Taskset, image, metric, reward, stop, tool
-    from evalplane.adapters.authored.trial import Trial
     from evalplane.app.rewards.in_process import grade, grade_async
     from evalplane.client.client import Client
     from evalplane.client.errors import ServerError
@@ -20,6 +17,9 @@ if TYPE_CHECKING:
     from evalplane.domain.service import RunStatus, TrialEvent
     from evalplane.domain.traces import Trace
     from evalplane.domain.trials import TrialRecord
+    from evalplane.grading.agents.rubrics import Criterion, Rubric
+    from evalplane.grading.authored.api import Options, TaskData, Taskset, image, metric, reward, stop, tool
+    from evalplane.grading.authored.trial import Trial
 
 __version__ = "0.1.0"
 __all__ = [
@@ -58,31 +58,31 @@ _HOMES = {
     "Box": "domain.boxes",
     "BoxSpec": "domain.boxes",
     "Client": "client.client",
-    "Criterion": "adapters.agentic.rubrics",
+    "Criterion": "grading.agents.rubrics",
     "Egress": "domain.boxes",
     "EvalplaneError": "domain.errors",
-    "Options": "adapters.authored.api",
+    "Options": "grading.authored.api",
     "Report": "domain.report",
     "Reward": "domain.rewards",
     "RewardBatch": "domain.rewards",
-    "Rubric": "adapters.agentic.rubrics",
+    "Rubric": "grading.agents.rubrics",
     "RunSpec": "domain.runs",
     "RunStatus": "domain.service",
     "ServerError": "client.errors",
-    "TaskData": "adapters.authored.api",
-    "Taskset": "adapters.authored.api",
+    "TaskData": "grading.authored.api",
+    "Taskset": "grading.authored.api",
     "ToolError": "domain.agents",
     "Trace": "domain.traces",
-    "Trial": "adapters.authored.trial",
+    "Trial": "grading.authored.trial",
     "TrialEvent": "domain.service",
     "TrialRecord": "domain.trials",
     "grade": "app.rewards.in_process",
     "grade_async": "app.rewards.in_process",
-    "image": "adapters.authored.api",
-    "metric": "adapters.authored.api",
-    "reward": "adapters.authored.api",
-    "stop": "adapters.authored.api",
-    "tool": "adapters.authored.api",
+    "image": "grading.authored.api",
+    "metric": "grading.authored.api",
+    "reward": "grading.authored.api",
+    "stop": "grading.authored.api",
+    "tool": "grading.authored.api",
 }
 
 

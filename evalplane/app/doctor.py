@@ -9,7 +9,6 @@ from functools import partial
 from importlib import metadata
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from evalplane.adapters.registry import load_taskset, taskset_names
 from evalplane.app import downloads
 from evalplane.app.open_storage import open_storage
 from evalplane.app.settings import Settings
@@ -23,6 +22,7 @@ from evalplane.domain.errors import EvalplaneError, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.text import counted, size_text
 from evalplane.domain.trials import WorkerFacts
+from evalplane.grading.registry import load_taskset, taskset_names
 from evalplane.sandbox.host import usable_cores
 from evalplane.sandbox.runtime import DEFAULT_PACKAGES
 from evalplane.sandbox.tier import Tier

@@ -5,13 +5,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from evalplane.adapters.registry import load_taskset
 from evalplane.app.notices import notify
 from evalplane.domain.backend import Backend
 from evalplane.domain.errors import DamagedArtifact, EvalplaneError
 from evalplane.domain.interface import Description, Taskset
 from evalplane.domain.report import Report
 from evalplane.domain.runs import Run
+from evalplane.grading.registry import load_taskset
 from evalplane.reports.run_folder import CONFIG, INPUTS, REPORT, TRACES, FolderGone, RunFolder
 from evalplane.reports.tally import Tally
 

@@ -6,9 +6,7 @@ from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
-from evalplane.adapters.contest.taskset import ContestTaskset
 from evalplane.adapters.evalplus.tasksets import EvalPlusTaskset
-from evalplane.adapters.registry import load_taskset, taskset_names
 from evalplane.app.graders import has_other_grader
 from evalplane.app.notices import notify
 from evalplane.app.settings import Settings
@@ -17,6 +15,8 @@ from evalplane.domain.errors import BadInput, DamagedArtifact
 from evalplane.domain.interface import Description, Taskset
 from evalplane.domain.runs import Run
 from evalplane.domain.text import shorten
+from evalplane.grading.contest.taskset import ContestTaskset
+from evalplane.grading.registry import load_taskset, taskset_names
 from evalplane.reports.bundles.folders import FolderRun
 from evalplane.reports.bundles.reader import Bundle
 from evalplane.reports.bundles.run_from_files import RunFromFiles

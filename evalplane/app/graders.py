@@ -1,8 +1,8 @@
 """Whether a run's verdicts came from the grader that this version has."""
 
-from evalplane.adapters.registry import load_taskset
 from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import Manifest, Run
+from evalplane.grading.registry import load_taskset
 
 
 def current_grader(manifest: Manifest) -> str | None:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from evalplane.adapters.registry import taskset_to_plan
 from evalplane.app import agent_plan, downloads
 from evalplane.app.graders import has_other_grader
 from evalplane.app.notices import notify
@@ -23,6 +22,7 @@ from evalplane.domain.limits import Limits
 from evalplane.domain.runs import MAX_TRIALS, Manifest, Origin, Plan, PlannedTask, Run, RunSpec, RuntimeInfo, SolverSpec
 from evalplane.domain.text import counted
 from evalplane.domain.trials import Answer, StoredFile, Task
+from evalplane.grading.registry import taskset_to_plan
 
 _DEFAULT_K = (1, 10, 100)
 

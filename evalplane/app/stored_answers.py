@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from evalplane.adapters.contest.taskset import ContestTaskset
 from evalplane.domain.calls import CallHistory
 from evalplane.domain.interface import AgentTaskset, Dataset, Taskset
 from evalplane.domain.runs import Run
 from evalplane.domain.trials import Answer, Task
+from evalplane.grading.contest.taskset import ContestTaskset
 
 
 class StoredAnswers(NamedTuple):

@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from evalplane.adapters.registry import load_taskset
 from evalplane.app.settings import Settings, load_settings
 from evalplane.app.stack.programs import Programs
 from evalplane.domain.boxes import TierName
@@ -21,6 +20,7 @@ from evalplane.domain.interface import AgentTaskset
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RunSpec, RuntimeInfo
 from evalplane.domain.trials import WorkerFacts
+from evalplane.grading.registry import load_taskset
 from evalplane.sandbox.tier import Tier
 
 

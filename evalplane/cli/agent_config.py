@@ -41,6 +41,6 @@ def parse_roles(values: Sequence[str]) -> dict[str, Any]:
 
 
 def read_rubric(name: str) -> dict[str, Any]:
-    from evalplane.adapters.agentic.rubrics import Rubric
+    from evalplane.grading.agents.rubrics import Rubric
 
     return read_model(Path(name), Rubric).model_dump(mode="json")

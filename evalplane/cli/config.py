@@ -10,7 +10,6 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from evalplane.adapters.registry import locate
 from evalplane.cli import agent_config
 from evalplane.cli.flags import KEYS, SHORT_NAMES
 from evalplane.domain import config_files
@@ -18,6 +17,7 @@ from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import RunSpec
 from evalplane.domain.text import shorten
 from evalplane.domain.user_files import read_text
+from evalplane.grading.registry import locate
 from evalplane.reports.run_folder import CONFIG, MAX_CONFIG_BYTES, SavedRun
 
 SAY_WHICH_SANDBOX = "Name a tier with --sandbox, or confirm with --sandbox unsafe."

@@ -7,7 +7,6 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
-from evalplane.adapters.registry import load_taskset
 from evalplane.app.open_runs import StoredRun
 from evalplane.app.settings import Settings, load_settings
 from evalplane.cli.connection import connect
@@ -15,6 +14,7 @@ from evalplane.domain.backend import Backend
 from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import Manifest, Run
 from evalplane.domain.text import shorten
+from evalplane.grading.registry import load_taskset
 from evalplane.reports.bundles.rows import SUMS
 from evalplane.reports.run_folder import CONFIG, RunFolder, read_saved_run
 

@@ -83,6 +83,16 @@ class SuiteResult(Frozen):
     actual: str | None = None
 
 
+class TestOutcome(Frozen):
+    """How one named test went."""
+
+    __test__ = False  # For pytest, which goes by the name.
+
+    name: str
+    status: Literal["passed", "failed", "skipped", "not_run"]
+    reason: str = optional("")
+
+
 class Resources(Frozen):
     cpu_seconds: float = 0.0
     peak_memory_bytes: int = 0
@@ -94,6 +104,7 @@ class Verdict(Frozen):
     reason: str = ""
     rewards: dict[str, float] = {}
     suites: dict[str, SuiteResult] = {}
+    tests: tuple[TestOutcome, ...] = optional((), "From a grader whose tests have names.")
     resources: Resources = Resources()
     reference_digest: str | None = Field(default=None, description="Of the expected values and their times.")
     notes: tuple[str, ...] = optional((), "The kinds of the report's notes that name it.")

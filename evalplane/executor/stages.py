@@ -5,7 +5,6 @@ import traceback
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
-from evalplane.adapters.registry import load_taskset
 from evalplane.control_plane.artifacts import Ref
 from evalplane.control_plane.store import runs
 from evalplane.control_plane.store.commits import Failed
@@ -19,6 +18,7 @@ from evalplane.executor.context import AttemptContext, Progress
 from evalplane.executor.products import NewAnswer, NewVerdict, Product, fault_verdict
 from evalplane.executor.task_files import TaskFiles
 from evalplane.executor.worker_resources import WorkerResources
+from evalplane.grading.registry import load_taskset
 from evalplane.sandbox.pool import Boxes
 
 if TYPE_CHECKING:

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
-from evalplane.adapters.registry import load_taskset
 from evalplane.app.rewards.catalog import NamedDataset
 from evalplane.control_plane.store.submissions import Load
 from evalplane.domain import limits
@@ -16,6 +15,7 @@ from evalplane.domain.config_files import explain_error, read_model
 from evalplane.domain.errors import BadInput
 from evalplane.domain.models import Endpoint, Positive, VariableName, parse_duration
 from evalplane.executor.pool_size import PoolSizes, Size
+from evalplane.grading.registry import load_taskset
 
 _MAX_ACTORS = 10_000
 

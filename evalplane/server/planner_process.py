@@ -14,7 +14,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from evalplane.adapters.contest.problems import ContestProblem
 from evalplane.adapters.stdio.taskset import STDIO
 from evalplane.app.endpoints import with_prices
 from evalplane.app.local_backend import LocalBackend
@@ -28,6 +27,7 @@ from evalplane.domain.errors import BadInput, EvalplaneError, StopRun
 from evalplane.domain.runs import Plan, RunIntent, RunSpec, RuntimeInfo
 from evalplane.domain.service import Preview, RunRequest, UploadedFile
 from evalplane.domain.text import printable, shorten
+from evalplane.grading.contest.problems import ContestProblem
 from evalplane.server.successors import SuccessorRequest, plan_successor
 from evalplane.server.upload_archives import unpack
 from evalplane.telemetry.logs import log_as_json

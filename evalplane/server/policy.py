@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 
-from evalplane.adapters.registry import load_taskset, taskset_names
 from evalplane.control_plane.store.submissions import Load
 from evalplane.domain.agents import RoleConfig
 from evalplane.domain.boxes import TierName
@@ -13,6 +12,7 @@ from evalplane.domain.runs import Priority, RunSpec
 from evalplane.domain.service import RunChanges, RunRequest, RunStatus, Token
 from evalplane.domain.sources import PREFIX
 from evalplane.domain.text import shorten
+from evalplane.grading.registry import load_taskset, taskset_names
 from evalplane.server.config import Admission, AllowedEndpoint, ServerConfig
 
 # These limits are shared by all runs on an endpoint, so one submitter must not set them for the others.

@@ -2,8 +2,8 @@
 
 import gc
 
-from evalplane.adapters.registry import load_taskset, taskset_names
 from evalplane.domain.base import Frozen
+from evalplane.grading.registry import load_taskset, taskset_names
 from evalplane.server import planner_process  # noqa: F401
 
 

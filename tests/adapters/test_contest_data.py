@@ -15,16 +15,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evalplane.adapters.contest import packs
-from evalplane.adapters.contest.comparison import LeaderboardComparison, OwnComparison, parse_json
-from evalplane.adapters.contest.problems import ContestProblem
 from evalplane.adapters.livecodebench import private_tests, releases
-from evalplane.adapters.registry import load_taskset
 from evalplane.app import downloads
 from evalplane.app.settings import Settings
 from evalplane.domain import fingerprints
 from evalplane.domain.errors import BadInput
 from evalplane.domain.programs import Returned
+from evalplane.grading.contest import packs
+from evalplane.grading.contest.comparison import LeaderboardComparison, OwnComparison, parse_json
+from evalplane.grading.contest.problems import ContestProblem
+from evalplane.grading.registry import load_taskset
 from evalplane.standalone.encoding import describe
 from testkit.contests import SUMS, lcb_row, listed, stdio_row, wrapped
 from testkit.support import task_row
@@ -141,7 +141,7 @@ def test_a_file_is_indexed_once_and_again_when_it_or_the_cache_has_changed(load,
     path = here.jsonl("tasks.jsonl", [lcb_row(private=[("1" * 99_999, "")])])
     first = load(path)
     with monkeypatch.context() as patch:
-        for module in ("evalplane.adapters.contest.index", "evalplane.domain.fingerprints"):
+        for module in ("evalplane.grading.contest.index", "evalplane.domain.fingerprints"):
             patch.setattr(f"{module}.read_blocks", None)
         assert load(path) == first
     ((digest, pack),) = first.tasks["abc1_a"].files
@@ -169,7 +169,7 @@ def test_an_evalplus_file_is_read_once_and_again_when_it_or_its_index_has_change
 
 
 def test_a_small_file_cannot_fill_the_disk(load, here, monkeypatch):
-    monkeypatch.setattr("evalplane.adapters.contest.index.MAX_TESTS_BYTES", 1 << 20)
+    monkeypatch.setattr("evalplane.grading.contest.index.MAX_TESTS_BYTES", 1 << 20)
     rows = [lcb_row(name, private=[(name * 600_000, "")]) for name in "abc"]
     with pytest.raises(BadInput, match="line 2: the tests so far are over the limit of 1 MiB"):
         load(here.jsonl("tasks.jsonl", rows))

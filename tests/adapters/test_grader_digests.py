@@ -2,9 +2,9 @@
 
 import pytest
 
-from evalplane.adapters.authored.taskset import AuthoredTaskset, Frame
-from evalplane.adapters.inline import tasks as inline
-from evalplane.adapters.registry import load_taskset
+from evalplane.grading.asserts import tasks as inline
+from evalplane.grading.authored.taskset import AuthoredTaskset, Frame
+from evalplane.grading.registry import load_taskset
 
 # As the first release recorded them in manifests and rewards. Never change these.
 RELEASED = {

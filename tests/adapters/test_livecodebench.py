@@ -12,11 +12,11 @@ from http.server import SimpleHTTPRequestHandler
 import pytest
 
 from benchmarks.published import GENERATIONS, contradictions, read_generations
-from evalplane.adapters.contest.extraction import as_leaderboard
 from evalplane.adapters.livecodebench import releases
-from evalplane.adapters.registry import load_taskset
 from evalplane.app.settings import Settings
 from evalplane.domain.runs import RunSpec
+from evalplane.grading.contest.extraction import as_leaderboard
+from evalplane.grading.registry import load_taskset
 from testkit.contests import ADD, contest_job, lcb_row
 from testkit.support import ROOT, serving
 

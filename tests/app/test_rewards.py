@@ -11,10 +11,10 @@ import psutil
 import pytest
 
 import evalplane
-from evalplane.adapters.inline.literals import find_literals
-from evalplane.adapters.inline.steps import split_tests
 from evalplane.domain.errors import BadInput
 from evalplane.domain.rewards import Tests
+from evalplane.grading.asserts.literals import find_literals
+from evalplane.grading.asserts.steps import split_tests
 from testkit.contests import stdio_row
 from testkit.support import descendants, task_row, wait_for
 

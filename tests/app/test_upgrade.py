@@ -12,10 +12,10 @@ import pytest
 
 from evalplane import ServerError
 from evalplane.adapters.evalplus import tasksets as evalplus
-from evalplane.adapters.registry import load_taskset
 from evalplane.app.local_backend import LocalBackend
 from evalplane.control_plane.store import successors
 from evalplane.domain.runs import successor_id
+from evalplane.grading.registry import load_taskset
 from evalplane.reports.run_folder import RunFolder
 from testkit.agents import SOLVES, bash, prompt_of, turn_of
 from testkit.contests import ADD

@@ -19,8 +19,8 @@ import psycopg
 import pytest
 
 from evalplane import Client, ServerError
-from evalplane.adapters.inline import tasks as inline
 from evalplane.control_plane.store import rewards as store
+from evalplane.grading.asserts import tasks as inline
 from evalplane.standalone import trainer
 from testkit.contests import stdio_row
 from testkit.servers import Served

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evalplane.adapters.inline.steps import split_tests
 from evalplane.domain.rewards import Tests
+from evalplane.grading.asserts.steps import split_tests
 from evalplane.standalone import serialization
 from evalplane.standalone.link import Broken, Link
 

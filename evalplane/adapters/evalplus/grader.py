@@ -10,13 +10,13 @@ from evalplane.adapters.evalplus.problems import SUITES, EvalPlusProblem
 from evalplane.adapters.evalplus.reference import RESULTS_KEY, pack_results, run_reference, unpack_results
 from evalplane.adapters.evalplus.suite import EvalPlusSuite
 from evalplane.adapters.evalplus.time_limits import suite_seconds, timed_cases
-from evalplane.adapters.pass_counts import count_passed
 from evalplane.domain.base import sha256
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.failures import Status
 from evalplane.domain.interface import Context
 from evalplane.domain.programs import Failure, Program, pack_inputs
 from evalplane.domain.trials import Answer, SuiteResult, Task, Verdict
+from evalplane.grading.pass_counts import count_passed
 
 _NO_CODE = Failure(Status.COMPILE_ERROR, "the answer holds no code", None, loaded=False)
 

@@ -6,11 +6,11 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from evalplane.adapters import indexes
 from evalplane.adapters.evalplus.problems import read_tasks
 from evalplane.domain.base import sha256
 from evalplane.domain.trials import Task
 from evalplane.domain.user_files import Checksums
+from evalplane.grading import indexes
 
 # Raise this with any change to what a row becomes, or to which rows are refused.
 _INDEX_VERSION = 1

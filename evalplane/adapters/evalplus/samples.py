@@ -8,12 +8,12 @@ from pathlib import Path
 
 from evalplane.adapters.evalplus.problems import signature
 from evalplane.adapters.evalplus.solvers import build_program
-from evalplane.adapters.sample_files import Given, check_length, from_folder, from_row
 from evalplane.domain.errors import BadInput
 from evalplane.domain.interface import Dataset, Sample
 from evalplane.domain.text import shorten
 from evalplane.domain.trials import Answer
 from evalplane.domain.user_files import Row, read_rows
+from evalplane.grading.samples import Given, check_length, from_folder, from_row
 
 _TASKSET_OF_ID = {"HumanEval": "humaneval+", "Mbpp": "mbpp+", "Starter": "starter"}
 _BARE_LIST = "generations"

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from evalplane.adapters.evalplus.problems import EvalPlusProblem, signature
-from evalplane.adapters.extraction.program import Target, extract_program
-from evalplane.adapters.prompts import ask, with_defaults
 from evalplane.domain.interface import Context
 from evalplane.domain.models import Generation, ModelSpec
 from evalplane.domain.text import BOM
 from evalplane.domain.trials import Answer, Task
+from evalplane.grading.extraction.program import Target, extract_program
+from evalplane.grading.prompts import ask, with_defaults
 
 _SYSTEM = "You are a capable programming assistant."
 _CHAT_TEMPLATE = (

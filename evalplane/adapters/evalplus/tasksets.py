@@ -13,7 +13,6 @@ from evalplane.adapters.evalplus.problems import SUITES, signature
 from evalplane.adapters.evalplus.samples import read_samples
 from evalplane.adapters.evalplus.solvers import ModelSolver, NopSolver, ReferenceSolver, build_program, model_spec
 from evalplane.adapters.evalplus.time_limits import LIKELY_SECONDS
-from evalplane.adapters.sample_files import samples_jsonl
 from evalplane.domain.base import json_digest
 from evalplane.domain.errors import BadInput
 from evalplane.domain.interface import Cache, Dataset, Description, Download, Grader, Sample, Solver
@@ -23,6 +22,7 @@ from evalplane.domain.report import Report
 from evalplane.domain.runs import DatasetInfo, Run, SolverSpec
 from evalplane.domain.text import shorten
 from evalplane.domain.trials import Answer, Task, TrialRecord
+from evalplane.grading.samples import samples_jsonl
 
 # Raise this with any change that could alter a verdict, here or in the box. It retires cached verdicts.
 GRADER_VERSION = 2

@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
-from evalplane.adapters.agentic import artifacts
-from evalplane.adapters.agentic.leftovers import end_unneeded
 from evalplane.adapters.harbor import verifier
 from evalplane.adapters.harbor.controls import Controls
 from evalplane.adapters.harbor.missing_tools import POSSIBLE_FAILURE
@@ -18,6 +16,8 @@ from evalplane.adapters.harbor.verifier import VerifierRun
 from evalplane.domain.boxes import Box
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.text import shorten
+from evalplane.grading.agents import artifacts
+from evalplane.grading.agents.leftovers import end_unneeded
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,6 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 
-from evalplane.adapters.agentic import artifacts
-from evalplane.adapters.agentic.findings import Findings
-from evalplane.adapters.agentic.leftovers import asks_for_processes
 from evalplane.adapters.harbor import verifier
 from evalplane.adapters.harbor.environments import Environments
 from evalplane.adapters.harbor.episode import Episode
@@ -16,6 +13,9 @@ from evalplane.adapters.harbor.verifier import VerifierRun
 from evalplane.domain.boxes import BoxOutOfMemory
 from evalplane.domain.errors import BoxLost, InfraFault
 from evalplane.domain.runs import BuiltInSolver, SolverSpec
+from evalplane.grading.agents import artifacts
+from evalplane.grading.agents.findings import Findings
+from evalplane.grading.agents.leftovers import asks_for_processes
 
 _REFERENCE_SECONDS = 3600.0
 

@@ -8,14 +8,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
-from evalplane.adapters.agentic import artifacts
-from evalplane.adapters.agentic.base import setting_up
 from evalplane.adapters.harbor.config import TEMPLATE, Environment, Healthcheck
 from evalplane.adapters.harbor.options import HarborOptions
 from evalplane.adapters.harbor.task import Folder, HarborTask, Phase
 from evalplane.domain.boxes import MIB, Box, BoxFileError, BoxSpec, Build, Egress, Finished
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.interface import Context
+from evalplane.grading.agents import artifacts
+from evalplane.grading.agents.base import setting_up
 
 LOG_BYTES = 32 << 10
 

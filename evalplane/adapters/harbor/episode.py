@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from evalplane.adapters.agentic import artifacts
-from evalplane.adapters.agentic.base import opening
 from evalplane.adapters.harbor.environments import LOG_BYTES, Environments, format_log, wait_until_healthy
 from evalplane.adapters.harbor.log_folder import LogFolder
 from evalplane.adapters.harbor.task import Phase
@@ -12,6 +10,8 @@ from evalplane.domain.boxes import Box, BoxFileError
 from evalplane.domain.errors import BoxLost, InfraFault
 from evalplane.domain.models import Flag
 from evalplane.domain.runs import SolverSpec
+from evalplane.grading.agents import artifacts
+from evalplane.grading.agents.base import opening
 
 _SYSTEM = (
     "You work alone on a Linux machine, through your tools. Nobody will answer a question. Do the task, check your "

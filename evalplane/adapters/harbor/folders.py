@@ -11,7 +11,6 @@ from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from evalplane.adapters import indexes
 from evalplane.adapters.harbor.config import read_config
 from evalplane.adapters.harbor.task import Folder, HarborTask, StepFiles
 from evalplane.domain.base import json_digest
@@ -21,6 +20,7 @@ from evalplane.domain.runs import DatasetInfo
 from evalplane.domain.text import printable, shorten, size_text
 from evalplane.domain.trials import StoredFile, Task
 from evalplane.domain.user_files import read_text
+from evalplane.grading import indexes
 
 CONFIG = "task.toml"
 

@@ -5,10 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from evalplane.adapters.agentic import artifacts
-from evalplane.adapters.agentic.base import BROKE_GRADING, BY_REFERENCE, MAIN_BOX, REWARD
-from evalplane.adapters.agentic.findings import Findings
-from evalplane.adapters.agentic.judges import judged, needs_with, shares_the_box, unjudged
 from evalplane.adapters.harbor.attribution import StepVerification
 from evalplane.adapters.harbor.controls import Controls
 from evalplane.adapters.harbor.environments import Environments
@@ -18,6 +14,10 @@ from evalplane.domain.boxes import Box
 from evalplane.domain.failures import Status
 from evalplane.domain.interface import Context, GraderNeeds
 from evalplane.domain.trials import Answer, Task, Verdict
+from evalplane.grading.agents import artifacts
+from evalplane.grading.agents.base import BROKE_GRADING, BY_REFERENCE, MAIN_BOX, REWARD
+from evalplane.grading.agents.findings import Findings
+from evalplane.grading.agents.judges import judged, needs_with, shares_the_box, unjudged
 
 FROM_ARTIFACTS = "from_artifacts"
 

@@ -4,9 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from evalplane.adapters.agentic.base import REWARD
 from evalplane.domain.boxes import MIB, Box, BoxFileError
 from evalplane.domain.text import printable, shorten
+from evalplane.grading.agents.base import REWARD
 
 _MAX_KEYS = 1000
 

@@ -3,9 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from evalplane.adapters.agentic import artifacts
-from evalplane.adapters.agentic.base import BY_REFERENCE, MAIN_BOX
-from evalplane.adapters.agentic.findings import Findings
 from evalplane.adapters.harbor.attribution import StepVerification
 from evalplane.adapters.harbor.controls import Controls
 from evalplane.adapters.harbor.environments import Environments
@@ -17,6 +14,9 @@ from evalplane.domain.errors import InfraFault
 from evalplane.domain.interface import Context
 from evalplane.domain.runs import SolverSpec
 from evalplane.domain.trials import Answer, Task
+from evalplane.grading.agents import artifacts
+from evalplane.grading.agents.base import BY_REFERENCE, MAIN_BOX
+from evalplane.grading.agents.findings import Findings
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from evalplane.adapters.agentic.base import REWARD, TRIAL_NOTES, AgenticTaskset, checked_options
-from evalplane.adapters.agentic.judges import JUDGE_REWARD, TASK_REWARD, shares_the_box
 from evalplane.adapters.harbor.config import UNKNOWN_KEY
 from evalplane.adapters.harbor.environments import is_built, verifier_source
 from evalplane.adapters.harbor.folders import load_dataset
@@ -20,6 +18,8 @@ from evalplane.domain.interface import Cache, Dataset, Description, Grader, Need
 from evalplane.domain.runs import SolverSpec
 from evalplane.domain.text import shorten
 from evalplane.domain.trials import Task
+from evalplane.grading.agents.base import REWARD, TRIAL_NOTES, AgenticTaskset, checked_options
+from evalplane.grading.agents.judges import JUDGE_REWARD, TASK_REWARD, shares_the_box
 
 # Raise this with any change that could alter a verdict.
 GRADER_VERSION = 2

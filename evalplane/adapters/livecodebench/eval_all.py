@@ -5,9 +5,9 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from evalplane.adapters.contest.problems import ContestProblem
 from evalplane.domain.failures import Status
 from evalplane.domain.trials import Task, TrialRecord, Verdict
+from evalplane.grading.contest.problems import ContestProblem
 
 NAME = "codegeneration_eval_all.json"
 

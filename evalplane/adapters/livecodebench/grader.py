@@ -1,11 +1,11 @@
 """Grades an answer twice: by the leaderboard's rules for the headline, and by evalplane's own beside it."""
 
-from evalplane.adapters.contest.comparison import USUAL_TOLERANCE, LeaderboardComparison
-from evalplane.adapters.contest.grader import REWARD, ComparisonResult, ContestGrader, Miss, verdict_for
-from evalplane.adapters.contest.notes import FLOAT_DIGITS, FLOAT_TOLERATED, OWN_RULES_FAIL, OWN_RULES_PASS
-from evalplane.adapters.contest.packs import Pack
 from evalplane.domain.interface import Context
 from evalplane.domain.trials import Answer, Task, Verdict
+from evalplane.grading.contest.comparison import USUAL_TOLERANCE, LeaderboardComparison
+from evalplane.grading.contest.grader import REWARD, ComparisonResult, ContestGrader, Miss, verdict_for
+from evalplane.grading.contest.notes import FLOAT_DIGITS, FLOAT_TOLERATED, OWN_RULES_FAIL, OWN_RULES_PASS
+from evalplane.grading.contest.packs import Pack
 
 OWN_REWARD = "own_rules"
 

@@ -5,9 +5,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from evalplane.adapters.contest.comparison import parse_arguments, parse_json
-from evalplane.adapters.contest.packs import MAX_TEST_BYTES, Pair, write_pack
-from evalplane.adapters.contest.problems import (
+from evalplane.adapters.livecodebench.private_tests import unwrap
+from evalplane.domain.errors import BadInput
+from evalplane.domain.user_files import Row, parse_rows
+from evalplane.grading.contest.comparison import parse_arguments, parse_json
+from evalplane.grading.contest.packs import MAX_TEST_BYTES, Pair, write_pack
+from evalplane.grading.contest.problems import (
     ContestProblem,
     date_field,
     json_field,
@@ -16,9 +19,6 @@ from evalplane.adapters.contest.problems import (
     parse_pair,
     text_field,
 )
-from evalplane.adapters.livecodebench.private_tests import unwrap
-from evalplane.domain.errors import BadInput
-from evalplane.domain.user_files import Row, parse_rows
 
 PUBLIC, PRIVATE = "public", "private"
 

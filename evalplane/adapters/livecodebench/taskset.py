@@ -7,23 +7,23 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
-from evalplane.adapters.contest.extraction import Extractor
-from evalplane.adapters.contest.grader import REWARD
-from evalplane.adapters.contest.index import load_dataset
-from evalplane.adapters.contest.notes import FLOAT_NOTES, OWN_RULES_NOTES
-from evalplane.adapters.contest.options import ContestOptions
-from evalplane.adapters.contest.problems import ContestProblem
-from evalplane.adapters.contest.taskset import ContestTaskset
 from evalplane.adapters.livecodebench import eval_all, releases
 from evalplane.adapters.livecodebench.grader import OWN_REWARD, LeaderboardGrader
 from evalplane.adapters.livecodebench.rows import PRIVATE, read_row
-from evalplane.adapters.livecodebench.rules import ERRATA, RULES
 from evalplane.domain.errors import BadInput
 from evalplane.domain.interface import Cache, Dataset, Download, Grader
 from evalplane.domain.report import Note, Report
 from evalplane.domain.runs import Run
 from evalplane.domain.text import counted
 from evalplane.domain.trials import Task, TrialRecord
+from evalplane.grading.contest.extraction import Extractor
+from evalplane.grading.contest.grader import REWARD
+from evalplane.grading.contest.index import load_dataset
+from evalplane.grading.contest.notes import FLOAT_NOTES, OWN_RULES_NOTES
+from evalplane.grading.contest.options import ContestOptions
+from evalplane.grading.contest.problems import ContestProblem
+from evalplane.grading.contest.rules import ERRATA, RULES
+from evalplane.grading.contest.taskset import ContestTaskset
 
 
 def _check_release(name: str) -> str:

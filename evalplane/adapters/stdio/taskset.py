@@ -7,13 +7,6 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
-from evalplane.adapters.contest.checker import check_source
-from evalplane.adapters.contest.grader import Rules
-from evalplane.adapters.contest.index import load_dataset
-from evalplane.adapters.contest.options import ContestOptions
-from evalplane.adapters.contest.problems import ContestProblem
-from evalplane.adapters.contest.taskset import ContestTaskset
-from evalplane.adapters.sample_files import samples_jsonl
 from evalplane.adapters.stdio.rows import read_row
 from evalplane.domain.base import json_digest
 from evalplane.domain.errors import BadInput
@@ -22,6 +15,13 @@ from evalplane.domain.report import Report
 from evalplane.domain.runs import Run
 from evalplane.domain.text import size_text
 from evalplane.domain.trials import Task, TrialRecord
+from evalplane.grading.contest.checker import check_source
+from evalplane.grading.contest.grader import Rules
+from evalplane.grading.contest.index import load_dataset
+from evalplane.grading.contest.options import ContestOptions
+from evalplane.grading.contest.problems import ContestProblem
+from evalplane.grading.contest.taskset import ContestTaskset
+from evalplane.grading.samples import samples_jsonl
 
 _MAX_CHECKER_LENGTH = 256 << 10
 

@@ -9,10 +9,6 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
-from evalplane.adapters.contest.grader import REWARD
-from evalplane.adapters.extraction.program import extract_program
-from evalplane.adapters.inline import tasks as inline
-from evalplane.adapters.registry import load_taskset
 from evalplane.app.downloads import open_cache
 from evalplane.app.settings import Settings
 from evalplane.domain.base import Frozen
@@ -23,6 +19,10 @@ from evalplane.domain.rewards import CountingGrader, RewardItem, RewardRequest, 
 from evalplane.domain.text import BOM, shorten
 from evalplane.domain.trials import Answer, Task
 from evalplane.executor.rewards.engine import GradingSpec
+from evalplane.grading.asserts import tasks as inline
+from evalplane.grading.contest.grader import REWARD
+from evalplane.grading.extraction.program import extract_program
+from evalplane.grading.registry import load_taskset
 
 # A step's completions for one task come close together. A named task's grader holds its reference results.
 _OWN_EXAMS, _OWN_BYTES, _NAMED_EXAMS = 1024, 64 << 20, 2048

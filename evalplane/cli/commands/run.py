@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from evalplane.adapters.registry import load_taskset
 from evalplane.app.backends import open_backend
 from evalplane.app.endpoints import with_endpoint, with_url_of_environment
 from evalplane.app.notices import notify
@@ -28,6 +27,7 @@ from evalplane.domain.runs import Plan, RunSpec, new_run_id
 from evalplane.domain.service import Preview
 from evalplane.domain.text import printable
 from evalplane.executor.ray_connection import import_for_a_cluster
+from evalplane.grading.registry import load_taskset
 from evalplane.reports.run_folder import CONFIG, RunFolder, config_text
 
 

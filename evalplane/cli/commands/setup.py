@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from evalplane.adapters.registry import load_taskset
 from evalplane.app import downloads
 from evalplane.app.doctor import check_containment, examine
 from evalplane.app.settings import Settings, load_settings
@@ -17,6 +16,7 @@ from evalplane.cli.exits import INCOMPLETE, OK
 from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import BadInput
 from evalplane.domain.text import printable
+from evalplane.grading.registry import load_taskset
 
 if TYPE_CHECKING:
     from evalplane.executor.containment.suite import Result

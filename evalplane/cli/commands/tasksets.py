@@ -27,7 +27,7 @@ def init(name: Annotated[str, Argument(metavar="NAME", help="Of the new taskset,
     own = "".join(word[:1].upper() + word[1:] for word in re.split("[-_]", path.stem))
     if keyword.iskeyword(own) or own == "Question":
         own += "Tasks"
-    template = files("evalplane.adapters.authored").joinpath("template.txt").read_text()
+    template = files("evalplane.grading.authored").joinpath("template.txt").read_text()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("x") as file:
@@ -41,10 +41,10 @@ def init(name: Annotated[str, Argument(metavar="NAME", help="Of the new taskset,
 @app.command()
 def tasksets(as_json: AsJson = False) -> None:
     """List the tasksets that are installed, and those in this folder."""
-    from evalplane.adapters.registry import taskset_names, taskset_summary
     from evalplane.cli import report_text
     from evalplane.domain.sources import tasksets_in
     from evalplane.domain.text import printable
+    from evalplane.grading.registry import taskset_names, taskset_summary
 
     found = {name: taskset_summary(name) for name in taskset_names()} | dict(tasksets_in(Path()))
     if as_json:

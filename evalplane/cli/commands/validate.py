@@ -3,7 +3,6 @@
 import json
 import sys
 
-from evalplane.adapters.registry import taskset_to_plan
 from evalplane.app import downloads
 from evalplane.app.settings import load_settings
 from evalplane.cli import report_text
@@ -18,6 +17,7 @@ from evalplane.domain.interface import AgentTaskset
 from evalplane.domain.runs import Run, RunSpec
 from evalplane.domain.text import counted, printable
 from evalplane.domain.trials import Verdict
+from evalplane.grading.registry import taskset_to_plan
 
 
 def validate(spec: RunSpec, options: CommandOptions) -> int:

@@ -4,8 +4,6 @@ import asyncio
 from collections import defaultdict, deque
 from dataclasses import replace
 
-from evalplane.adapters.agentic.base import BROKE_GRADING
-from evalplane.adapters.registry import load_taskset
 from evalplane.control_plane.store import setbacks
 from evalplane.domain.boxes import BoxOutOfMemory
 from evalplane.domain.errors import BoxLost, DamagedArtifact, InfraFault
@@ -17,6 +15,8 @@ from evalplane.executor.agents.replies import Replies
 from evalplane.executor.agents.workshop import Site, Workshop
 from evalplane.executor.context import AttemptContext
 from evalplane.executor.products import NewVerdict, fault_verdict
+from evalplane.grading.agents.base import BROKE_GRADING
+from evalplane.grading.registry import load_taskset
 
 _LOST_ONCE = "a box was lost, and not again when the agent's actions were repeated: "
 

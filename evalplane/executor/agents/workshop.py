@@ -8,7 +8,6 @@ from contextlib import AsyncExitStack, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO, TypeVar, cast
 
-from evalplane.adapters.agentic.base import setting_up
 from evalplane.control_plane.files import store_for_task
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store.leases import Lease
@@ -26,6 +25,7 @@ from evalplane.executor.agents.replies import RecordedModel, Replies
 from evalplane.executor.gateway.gateway import Gateway
 from evalplane.executor.gateway.trial_model import TrialModel
 from evalplane.executor.person import Person
+from evalplane.grading.agents.base import setting_up
 from evalplane.sandbox.open_box import open_box
 from evalplane.sandbox.tier import Tier
 from evalplane.telemetry import spans

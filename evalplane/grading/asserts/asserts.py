@@ -1,0 +1,272 @@
+"""Grades a program on tests that are code. They run in a box too, where they can in a process of their own."""
+
+import json
+from collections import Counter
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing, suppress
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+from evalplane.domain.asserts import PASSED, Ruling
+from evalplane.domain.errors import BadInput, InfraFault
+from evalplane.domain.failures import Status
+from evalplane.domain.interface import Context
+from evalplane.domain.programs import Cases, Failure, Outcome, Program
+from evalplane.domain.rewards import CountingTimeSpent
+from evalplane.domain.text import printable, shorten, size_text
+from evalplane.domain.trials import Answer, SuiteResult, Task, Verdict
+from evalplane.grading.asserts.literals import Literals
+from evalplane.grading.asserts.plans import PlannedTests, only_takes_names, plan_tests
+from evalplane.grading.asserts.preambles import Preamble
+from evalplane.grading.asserts.steps import Step
+from evalplane.grading.contest.grader import REWARD
+from evalplane.grading.pass_counts import count_passed
+
+SUITE = "asserts"
+
+_HARNESS = "from standalone.asserts import start\nrun = start({source!r}, {preamble!r}, {plan!r})"
+_NO_CODE = Failure(Status.COMPILE_ERROR, "the answer holds no code", None, loaded=False)
+_TRIES_WHEN_KILLED = 3
+_SHOWN = 1000
+# For the preamble, the tests' imports and pytest's start, none of which is the program's time.
+_START_SECONDS = 10.0
+
+
+class _Miss(NamedTuple):
+    failure: Failure
+    actual: str | None = None
+    is_last: bool = True  # that this process can run
+    was_killed: bool = False
+    is_doubtful: bool = False
+
+
+class _Control(NamedTuple):
+    """What the tests do with no program, which no program can influence."""
+
+    fault: str = ""
+    skipped: frozenset[int] = frozenset()  # by their place among the steps
+
+
+class AssertsGrader:
+    needs: Literal["answer"] = "answer"
+
+    def __init__(
+        self, steps: Sequence[Step], entry_point: str | None, preamble: Preamble, literals: Literals | None = None
+    ) -> None:
+        self._steps, self._entry_point, self._preamble, self._literals = steps, entry_point, preamble, literals
+        self._names = [step.name for step in steps if step.name]
+        self._control: _Control | None = None
+
+    async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict:
+        source = answer.code
+        if self._literals and source.strip() and "class Solution" not in source:
+            verdict = await self._compare(self._literals, source, ctx)
+            if verdict:
+                return verdict
+        plan = self._planned.plan
+        if plan.may_skip:
+            await self._leave_out_skipped_tests(ctx)
+        miss = None if source.strip() else _Miss(_NO_CODE)
+        if not miss:
+            async with aclosing(self._run(source, 0, ctx)) as misses:
+                async for miss in misses:
+                    if miss:
+                        break
+        if miss and miss.is_doubtful:
+            await self._rule_out_broken_tests(ctx)
+        return self._verdict(miss).model_copy(update={"grading": "shared_process"} if plan.shares_process else {})
+
+    async def count(self, task: Task, answer: Answer, verdict: Verdict, ctx: Context) -> tuple[int, int]:
+        result, is_doubtful = verdict.suites[SUITE], False
+        could_go_on = result.status is Status.TEST_FAILURE and not (result.cut_short or self._literals)
+
+        async def marks(start: int) -> AsyncGenerator[bool | Failure, None]:
+            """A test may count on what earlier ones have done to an object, so those run again."""
+            nonlocal is_doubtful
+            test = 0 if could_go_on and start - 1 == result.failed_test else start
+            async with aclosing(self._run(answer.code, test, ctx)) as misses:
+                async for miss in misses:
+                    is_doubtful = is_doubtful or bool(miss and miss.is_doubtful)
+                    if miss and miss.is_last:
+                        yield miss.failure
+                    elif test >= start:
+                        yield not miss
+                    test += 1
+
+        passed = await count_passed(result, result.tests, marks)
+        if is_doubtful:
+            with suppress(CountingTimeSpent):
+                await self._rule_out_broken_tests(ctx)
+        return passed, result.tests
+
+    @cached_property
+    def wanted_names(self) -> frozenset[str]:
+        """Those that a program may have to define."""
+        if name := self._literals.function if self._literals else self._entry_point:
+            return frozenset([name])
+        with suppress(InfraFault):
+            return self._planned.wanted_names
+        return frozenset()
+
+    @cached_property
+    def _planned(self) -> PlannedTests:
+        """Not before it is needed, which for asserts on literals is seldom."""
+        # That function may be named as a builtin is, which would pass for any program.
+        entry_point = self._literals.function if self._literals else self._entry_point
+        try:
+            return plan_tests(self._steps, entry_point, self._preamble.source)
+        except BadInput as error:
+            raise _cannot_run(str(error)) from None
+
+    @property
+    def _tests(self) -> list[int]:
+        """Their places among the steps."""
+        skipped = self._control.skipped if self._control else ()
+        return [place for place, step in enumerate(self._planned.steps) if step.name and place not in skipped]
+
+    async def _compare(self, literals: Literals, source: str, ctx: Context) -> Verdict | None:
+        """None where only the tests' process can judge: an array, or a call that takes more than its share of a
+        test's time."""
+        calls, sharing, limits = iter(literals.calls), Counter(call.test for call in literals.calls), ctx.limits
+        cases = Cases(
+            inputs=literals.inputs,
+            seconds=[limits.time / sharing[call.test] for call in literals.calls],
+            load_seconds=max(limits.time, 1.0),
+            total_seconds=min(limits.suite_time, (limits.time + 1) * len(self._names)),
+            limits=limits,
+        )
+        async with aclosing(ctx.execute(Program(source, literals.function), cases)) as outcomes:
+            async for outcome in outcomes:
+                if isinstance(outcome, Failure):
+                    test = None if outcome.case is None else literals.calls[outcome.case].test
+                    if outcome.status is Status.TIMEOUT and test is not None and sharing[test] > 1:
+                        return None
+                    return self._verdict(_Miss(outcome._replace(case=test)))
+                call = next(calls)
+                try:
+                    if outcome.encodes(call.expected) or outcome.value() == call.expected:
+                        continue
+                except ValueError:
+                    return None
+                return self._verdict(_Miss(Failure(Status.TEST_FAILURE, call.reason, call.test), outcome.preview()))
+        return self._verdict(None)
+
+    async def _run(self, source: str, start: int, ctx: Context) -> AsyncGenerator[_Miss | None, None]:
+        """For each test from `start` on. A SIGKILL may be the host's doing. If it is the program's, it comes again."""
+        tests, told = self._tests, start
+        cases = _cases(self._planned, tests[start:], None, ctx)
+        for tries_left in reversed(range(_TRIES_WHEN_KILLED)):
+            test, has_passed = start - 1, start > 0  # The first call loads the program.
+            async with aclosing(ctx.execute(self._harness(source), cases)) as outcomes:
+                async for outcome in outcomes:
+                    is_skipped = not isinstance(outcome, Failure) and outcome.encodes(tuple(Ruling("skipped")))
+                    miss = None if is_skipped else _miss(outcome, test if test >= start else None, ctx)
+                    has_passed = has_passed or (test >= start and not is_skipped)
+                    if test == len(tests) - 1 and not has_passed:
+                        miss = _Miss(Failure(Status.TEST_FAILURE, "every test was skipped for this program", None))
+                    if miss and miss.was_killed and tries_left:
+                        break
+                    if test >= told or (miss and miss.is_last):
+                        told = test + 1
+                        yield miss
+                    test += 1
+                else:
+                    return
+
+    def _harness(self, source: str | None) -> Program:
+        preamble, plan = self._preamble.for_program(source or ""), self._planned.plan._asdict()
+        return Program(_HARNESS.format(source=source, preamble=preamble, plan=plan), "run")
+
+    async def _leave_out_skipped_tests(self, ctx: Context) -> None:
+        await self._rule_out_broken_tests(ctx)
+        if not self._tests:
+            raise _cannot_run("every one of them is skipped")
+        self._names = [self._planned.steps[place].name for place in self._tests]
+
+    async def _rule_out_broken_tests(self, ctx: Context) -> None:
+        self._control = self._control or await self._run_control(ctx)
+        if self._control.fault:
+            raise _cannot_run(self._control.fault)
+
+    async def _run_control(self, ctx: Context) -> _Control:
+        planned, skipped = self._planned, set()
+        tests = [place for place, step in enumerate(planned.steps) if step.name]
+        # Taking a name from the program is not yet a use of it.
+        steps = [Step("") if only_takes_names(step) else step for step in planned.steps]
+        cases = _cases(planned._replace(steps=steps, ending=""), tests, planned.is_indirect, ctx)
+        places = iter([None, *tests])
+        async with aclosing(ctx.execute(self._harness(None), cases)) as outcomes:
+            async for outcome in outcomes:
+                if isinstance(outcome, Failure):
+                    if not outcome.loaded:
+                        raise _cannot_run(f"the preamble or their imports fail: {outcome.reason}")
+                    break
+                place, ruling = next(places), Ruling(*outcome.value())
+                if ruling.kind == "broken":
+                    where = "" if place is None else f"test {tests.index(place)}: "
+                    return _Control(where + ruling.reason)
+                if ruling.kind == "skipped" and place is not None and planned.plan.may_skip:
+                    skipped.add(place)
+        return _Control(skipped=frozenset(skipped))
+
+    def _verdict(self, miss: _Miss | None) -> Verdict:
+        if miss is None:
+            result = SuiteResult(status=Status.PASSED, tests=len(self._names))
+            return Verdict(status=Status.PASSED, rewards={REWARD: 1.0}, suites={SUITE: result})
+        failure, test = miss.failure, miss.failure.case
+        result = SuiteResult(
+            status=failure.status,
+            tests=len(self._names),
+            reason=failure.reason,
+            failed_test=test,
+            cut_short=failure.cut_short,
+            input=None if test is None else shorten(self._names[test], _SHOWN),
+            actual=miss.actual,
+        )
+        reason = failure.reason if test is None else f"test {test}: {failure.reason}"
+        return Verdict(status=failure.status, reason=reason, rewards={REWARD: 0.0}, suites={SUITE: result})
+
+
+def _cases(planned: PlannedTests, tests: Sequence[int], first: bool | None, ctx: Context) -> Cases:
+    """`first` is the argument of the call that loads the program. `tests` are places among the steps."""
+    steps, limits, load_seconds = planned.steps, ctx.limits, max(ctx.limits.time, 1.0)
+
+    def feed(case: int) -> bytes:
+        """A test, after what prepares it. The first gets all that has prepared those that are left out."""
+        if not case:
+            return json.dumps(first).encode()
+        before = steps[tests[case - 2] if case > 1 else 0 : tests[case - 1]]
+        codes = [*(step.code for step in before if not step.name), steps[tests[case - 1]].code]
+        if case == len(tests):
+            codes[-1] += planned.ending
+        return json.dumps(codes).encode()
+
+    return Cases(
+        inputs=feed,
+        seconds=[load_seconds] + [limits.time] * len(tests),
+        load_seconds=_START_SECONDS,
+        total_seconds=load_seconds + min(limits.suite_time, (limits.time + 1) * len(tests)),
+        limits=limits.model_copy(update={"processes": limits.processes + 1}),  # The tests' own.
+    )
+
+
+def _miss(outcome: Outcome, test: int | None, ctx: Context) -> _Miss | None:
+    """`test` is None while the program loads."""
+    has_loaded = test is not None
+    if isinstance(outcome, Failure):
+        failure = outcome._replace(case=None if outcome.case is None else test, loaded=has_loaded)
+        return _Miss(failure, is_doubtful=not outcome.loaded)
+    if outcome.encodes(tuple(PASSED)):
+        return None
+    kind, reason, actual, is_last, is_doubtful = outcome.value()
+    if kind == "broken":  # Only the tests' process says so, and only before the program has started.
+        raise _cannot_run(reason)
+    status = Status.TEST_FAILURE if kind == "killed" else Status(kind)
+    if status is Status.OOM:
+        reason = f"over the memory limit of {size_text(ctx.limits.memory)}"
+    failure = Failure(status, printable(reason), test, has_loaded, is_last and has_loaded)
+    return _Miss(failure, actual or None, is_last, kind == "killed", is_doubtful)
+
+
+def _cannot_run(reason: str) -> InfraFault:
+    return InfraFault(f"the tests cannot run: {printable(reason)}", retry=False)

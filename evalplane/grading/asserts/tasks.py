@@ -1,0 +1,101 @@
+"""Makes a task and its grader from tests. Function cases and pairs go to the grader of contest problems."""
+
+import re
+from dataclasses import astuple, replace
+
+from evalplane.domain.base import json_digest
+from evalplane.domain.errors import BadInput
+from evalplane.domain.failures import Status
+from evalplane.domain.interface import Context, Grader
+from evalplane.domain.limits import Limits
+from evalplane.domain.programs import Program, Script
+from evalplane.domain.rewards import Tests, ordered_json
+from evalplane.domain.text import BOM
+from evalplane.domain.trials import Answer, Task, Verdict
+from evalplane.grading.asserts.asserts import AssertsGrader
+from evalplane.grading.asserts.literals import find_literals
+from evalplane.grading.asserts.preambles import Preamble, check_preamble
+from evalplane.grading.asserts.steps import split_tests
+from evalplane.grading.contest import taskset as contest
+from evalplane.grading.contest.checker import check_source
+from evalplane.grading.contest.grader import ContestGrader, Rules
+from evalplane.grading.contest.packs import Pair, pack_inline
+from evalplane.grading.contest.problems import ContestProblem
+from evalplane.grading.contest.rules import RULES
+from evalplane.grading.extraction.program import Target
+
+# Raise this with any change that could alter a verdict, here or in the box. It retires cached rewards.
+GRADER_VERSION = 3
+GRADER_DIGEST = json_digest("inline", GRADER_VERSION, contest.GRADER_VERSION, astuple(RULES))
+
+# A contest's time for each test. The total keeps one program from outlasting a request's deadline.
+_LIMITS = {"time": 6.0, "time_factor": 0.0, "suite_time": 60.0}
+
+
+class _PairsGrader(ContestGrader):
+    """For function cases, and for pairs of input and output."""
+
+    def __init__(self, problem: ContestProblem, tests: Tests) -> None:
+        self._is_plain, self._preamble = tests.rules == "plain", Preamble.from_tests(tests)
+        self._preamble_works = not tests.preamble
+        super().__init__(problem, Rules() if self._is_plain else RULES, tests.float_tolerance)
+
+    async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict:
+        verdict = await super().grade(task, answer, ctx)
+        if verdict.status is not Status.PASSED and not self._preamble_works:
+            await check_preamble(self._preamble.source, is_script=not self._problem.method, ctx=ctx)
+            self._preamble_works = True
+        return verdict
+
+    def _program(self, source: str) -> Program | Script:
+        program = replace(super()._program(source), preamble=self._preamble.for_program(source))
+        if isinstance(program, Script):
+            return program
+        if program.owner and not re.search(r"(?m)^[^#\n]*\bclass Solution\b", source):  # It is only in a comment.
+            program = replace(program, owner="")
+        if program.preamble and not program.owner:  # A function such as `math.gcd` must not pass for the program's.
+            program = replace(program, preamble=f"{program.preamble}\nglobals().pop({program.entry_point!r}, None)")
+        return replace(program, view="value") if self._is_plain else program  # There a tuple is not a list.
+
+
+def limits_for(given: Limits) -> Limits:
+    limits = Limits(**_LIMITS | given.model_dump(exclude_unset=True))
+    if limits.time_factor:
+        raise BadInput("limits.time_factor does not apply to a request's own tests, which have no reference to time")
+    return limits
+
+
+def grader_for(tests: Tests) -> Grader:
+    if tests.asserts:
+        steps, preamble = split_tests(tests), Preamble.from_tests(tests)
+        literals = None if tests.setup or preamble.source else find_literals(steps, tests.entry_point)
+        return AssertsGrader(steps, tests.entry_point, preamble, literals)
+    if tests.cases:
+        form = "cases"
+        pairs = [Pair(b"\n".join(map(ordered_json, case.args)), ordered_json(case.expected)) for case in tests.cases]
+    else:
+        texts = ((case.input, case.output) for case in tests.stdio or ())
+        form, pairs = "stdio", [Pair(*(text.encode("utf-8", "surrogatepass") for text in pair)) for pair in texts]
+    problem = ContestProblem(
+        task_id=form,
+        statement="",
+        tests=pack_inline(pairs),
+        suites=((form, len(pairs)),),
+        method=(tests.cases and tests.entry_point) or "",
+        checker=_checker(tests.checker.removeprefix(BOM)),
+    )
+    return _PairsGrader(problem, tests)
+
+
+def target_for(tests: Tests, grader: Grader) -> Target:
+    """What to look for in a reply. `grader` is that of these tests."""
+    if isinstance(grader, AssertsGrader):
+        return Target(grader.wanted_names)
+    return Target(frozenset([tests.entry_point])) if tests.cases and tests.entry_point else Target()
+
+
+def _checker(source: str) -> str:
+    try:
+        return source and check_source(source)
+    except ValueError as error:
+        raise BadInput(f"checker {error}") from None

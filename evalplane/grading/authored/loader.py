@@ -1,0 +1,149 @@
+"""Imports a taskset from its packed source. The planner and the workers share this code, so they load it alike."""
+
+import atexit
+import importlib
+import importlib.util
+import inspect
+import json
+import shutil
+import sys
+import tempfile
+import threading
+import typing
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from evalplane.domain import sources
+from evalplane.domain.base import sha256
+from evalplane.domain.errors import BadInput
+from evalplane.domain.tools import make_tool
+from evalplane.domain.trials import Task
+from evalplane.grading.agents.artifacts import Artifact
+from evalplane.grading.agents.base import REWARD
+from evalplane.grading.agents.judges import JUDGE_REWARD, TASK_REWARD
+from evalplane.grading.authored.api import TaskData, Taskset
+from evalplane.grading.authored.hooks import explained, marked
+from evalplane.grading.authored.stored_values import in_own_order
+
+_importing = threading.Lock()
+_modules: dict[str, ModuleType] = {}
+_folders: list[str] = []
+
+
+@dataclass(frozen=True)
+class Authored:
+    taskset: Taskset[Any]
+
+    @cached_property
+    def weights(self) -> dict[str, float]:
+        return {name: mark.weight for name, mark in marked(self.taskset, "reward").items()}
+
+    @property
+    def has_figures(self) -> bool:
+        return bool(self.weights or marked(self.taskset, "metric"))
+
+    @property
+    def has_reference(self) -> bool:
+        return type(self.taskset).reference is not Taskset.reference
+
+    @property
+    def artifacts(self) -> list[Artifact]:
+        return [Artifact.at(path) for path in self.taskset.artifacts]
+
+    @cached_property
+    def task_type(self) -> type[TaskData]:
+        for cls in type(self.taskset).__mro__:
+            bases = vars(cls).get("__orig_bases__", ())
+            for argument in (argument for base in bases for argument in typing.get_args(base)):
+                if inspect.isclass(argument) and issubclass(argument, TaskData):
+                    return argument
+        name = type(self.taskset).__name__
+        raise TypeError(f"{name} should name its tasks' class, as in: class {name}(Taskset[MyTask])")
+
+    def task_data(self, task: Task) -> TaskData:
+        stored = json.loads(task.data)
+        fields = in_own_order(stored["fields"], stored.get("key_orders", ()))
+        return self.task_type.model_validate_json(json.dumps({**fields, "id": task.id}))
+
+    def check(self) -> None:
+        """Raises for the mistakes in a taskset that can be found before any trial runs."""
+        reserved = {TASK_REWARD, JUDGE_REWARD} | ({REWARD} if len(self.weights) > 1 else set())
+        taken = reserved & self.weights.keys()
+        if taken:
+            raise TypeError(f"a reward cannot be called {min(taken)}, which is the name of a total")
+        if isinstance(self.taskset.artifacts, str) or isinstance(self.taskset.group_by, str):
+            raise TypeError("artifacts and group_by should be lists")
+        unknown = set(self.taskset.group_by) - self.task_type.model_fields.keys()
+        if unknown:
+            raise TypeError(f"group_by names {min(unknown)}, which is not a field of {self.task_type.__name__}")
+        for name in marked(self.taskset, "tool"):
+            make_tool(getattr(self.taskset, name), hidden=["trial"])
+
+
+@contextmanager
+def as_bad_input(name: str) -> Iterator[None]:
+    try:
+        yield
+    except BadInput:
+        raise
+    except (Exception, SystemExit) as error:
+        summary, _, details = explained(error).partition("\n")
+        if isinstance(error, FileNotFoundError) and any(folder in str(error) for folder in _folders):
+            summary += ". A file beside the taskset goes with it only if EVALPLANE_FILES = [...] lists it."
+        message = f"{name}: {summary}"
+        if "Traceback" in details:
+            message += f"\n{details.rstrip()}"
+        for folder in _folders:
+            message = message.replace(folder + "/", "")
+        raise BadInput(message) from None
+
+
+def taskset_class(packed: bytes, class_name: str) -> type[Taskset[Any]]:
+    with _importing:
+        digest = sha256(packed)
+        if digest not in _modules:
+            _modules[digest] = _import(packed, digest)
+    module = _modules[digest]
+    found = {
+        name: member
+        for name, member in vars(module).items()
+        if inspect.isclass(member) and issubclass(member, Taskset) and member is not Taskset
+    }
+    own = [cls for cls in found.values() if cls.__module__ == module.__name__] or list(found.values())
+    leaves = [
+        cls for cls in dict.fromkeys(own) if not any(other is not cls and issubclass(other, cls) for other in own)
+    ]
+    if class_name in found or (len(leaves) == 1 and not class_name):
+        return found.get(class_name) or leaves[0]
+    if not found:
+        raise TypeError("it has no class that derives from evalplane.Taskset")
+    raise TypeError(f"name one of its tasksets after a colon: {', '.join(found)}")
+
+
+def _import(packed: bytes, digest: str) -> ModuleType:
+    folder = Path(tempfile.mkdtemp(prefix="evalplane-taskset-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    _folders.append(str(folder))
+    entry = sources.unpack(packed, folder)
+    # A worker may load several versions of a taskset, so the newest replaces modules with the same name.
+    tops = {path.stem for path in folder.iterdir() if path != entry and (path.is_dir() or path.suffix == ".py")}
+    if tops:
+        tops -= sys.stdlib_module_names
+        for name in [name for name in sys.modules if name.partition(".")[0] in tops]:
+            del sys.modules[name]
+        sys.path.insert(0, str(folder))
+        importlib.invalidate_caches()
+    if entry.parent != folder:
+        parts = entry.relative_to(folder).with_suffix("").parts
+        return importlib.import_module(".".join(parts).removesuffix(".__init__"))
+    spec = importlib.util.spec_from_file_location(f"evalplane_taskset_{digest[:16]}", entry)
+    if not (spec and spec.loader):
+        raise TypeError("a taskset's file should end in .py")
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,267 @@
+"""Runs an answer on a task's tests in order, up to the first that fails. Results are compared outside the box."""
+
+import asyncio
+import base64
+import io
+import re
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
+from typing import IO, Literal, NamedTuple
+
+from evalplane.domain.errors import InfraFault
+from evalplane.domain.failures import Status
+from evalplane.domain.interface import Context
+from evalplane.domain.programs import INLINE_BYTES, Cases, Failure, Program, Returned, Script
+from evalplane.domain.text import BOM, shorten
+from evalplane.domain.trials import Answer, SuiteResult, Task, Verdict
+from evalplane.grading.contest.checker import first_rejected
+from evalplane.grading.contest.comparison import (
+    Difference,
+    OwnComparison,
+    ResultComparison,
+    parse_arguments,
+    parse_json,
+)
+from evalplane.grading.contest.packs import Pack
+from evalplane.grading.contest.problems import ContestProblem
+from evalplane.grading.pass_counts import count_passed
+
+REWARD = "solved"
+
+_NO_CODE = Failure(Status.COMPILE_ERROR, "the answer holds no code", None, loaded=False)
+_MISSING_MODULE = re.compile(r"ModuleNotFoundError: No module named '([\w.]+)'")
+_SHOWN = 1000
+# No value's encoding is larger than this many times its JSON: "0," can come back as a float of nine bytes.
+_ENCODING_RATIO = 5
+# The meter cannot tell a call from the reading of its input and the sending of its result, so these get time too.
+_HANDLED_BYTES_PER_SECOND = 5e6
+_CHECKED_BYTES_AT_ONCE = 16 << 20
+
+
+@dataclass(frozen=True)
+class Rules:
+    preamble: str = ""
+    may_exit_with_any_code: bool = False
+
+
+class Miss(NamedTuple):
+    failure: Failure
+    actual: str | None = None
+
+
+@dataclass
+class ComparisonResult:
+    """What one comparison made of a program's results."""
+
+    near: Miss | None = None  # the first test that is missed only within the tolerance, which stops nothing
+    miss: Miss | None = None
+
+
+class ContestGrader:
+    """Grades by evalplane's own comparison. Without a `tolerance`, problems that expect decimals get the usual one."""
+
+    needs: Literal["answer"] = "answer"
+
+    def __init__(self, problem: ContestProblem, rules: Rules, tolerance: float | None) -> None:
+        self._problem, self._rules, self._tolerance = problem, rules, tolerance
+
+    async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict:
+        with await self._open(ctx) as file:
+            pack = Pack(file)
+            miss = await self._first_miss(answer.code, pack, ctx)
+            if miss:
+                await self._rule_out_a_missing_package(miss, pack, ctx)
+            return verdict_for(self._problem, miss, pack)
+
+    async def _first_miss(self, source: str, pack: Pack, ctx: Context) -> Miss | None:
+        if self._problem.checker and source.strip():
+            return await _Trial(self._problem, self._program(source), pack, ctx).check()
+        return (await self._compare(source, [self._own_comparison(pack)], pack, ctx))[0].miss
+
+    async def _rule_out_a_missing_package(self, miss: Miss, pack: Pack, ctx: Context) -> None:
+        """A program is not blamed for an import on which the task's own solution fails too."""
+        reference = self._problem.reference.removeprefix(BOM)
+        error = _MISSING_MODULE.match(miss.failure.reason)
+        if error and reference.strip():
+            also = await self._first_miss(reference, pack, ctx)
+            if also and also.failure.reason.startswith(error[0]):
+                cure = "Name an environment that has it with --python."
+                raise InfraFault(f"the task's solution needs {error[1]}, which the box lacks. {cure}", retry=False)
+
+    async def count(self, task: Task, answer: Answer, verdict: Verdict, ctx: Context) -> tuple[int, int]:
+        *earlier, last = verdict.suites.values()
+        total = self._problem.tests.tests
+        if last.failed_test is None:
+            return total * (last.status is Status.PASSED), total
+        with await self._open(ctx) as file:
+            pack = Pack(file)
+            trial = _Trial(self._problem, self._program(answer.code), pack, ctx)
+            marks = partial(trial.marks, self._own_comparison(pack))
+            return await count_passed(last, total, marks, sum(suite.tests for suite in earlier)), total
+
+    def _own_comparison(self, pack: Pack) -> ResultComparison:
+        return OwnComparison(self._tolerance, map(pack.output, range(len(pack.sizes))))
+
+    async def _compare(
+        self, source: str, comparisons: Sequence[ResultComparison], pack: Pack, ctx: Context
+    ) -> list[ComparisonResult]:
+        if not source.strip():
+            return [ComparisonResult(miss=Miss(_NO_CODE)) for _ in comparisons]
+        return await _Trial(self._problem, self._program(source), pack, ctx).compare(comparisons)
+
+    async def _open(self, ctx: Context) -> IO[bytes]:
+        tests = self._problem.tests
+        return io.BytesIO(base64.b64decode(tests.inline)) if tests.inline else await ctx.open(tests.digest)
+
+    def _program(self, source: str) -> Program | Script:
+        rules = self._rules
+        if method := self._problem.method:
+            return Program(source, method, "list", rules.preamble, "Solution" if "class Solution" in source else "")
+        return Script(source, rules.preamble, rules.may_exit_with_any_code)
+
+
+class _Trial:
+    def __init__(self, problem: ContestProblem, program: Program | Script, pack: Pack, ctx: Context) -> None:
+        self._problem, self._program, self._pack, self._ctx = problem, program, pack, ctx
+
+    async def compare(self, comparisons: Sequence[ResultComparison]) -> list[ComparisonResult]:
+        """One run of the program serves them all. It ends when each has found a test that fails."""
+        findings = [ComparisonResult() for _ in comparisons]
+        undecided, test = list(zip(comparisons, findings, strict=True)), 0
+        async with aclosing(self._ctx.execute(self._program, self._cases(0, 0.0))) as outcomes:
+            async for outcome in outcomes:
+                if isinstance(outcome, Failure):
+                    await self._rule_out_a_broken_test(outcome)
+                    for _, found in undecided:
+                        found.miss = Miss(outcome)
+                    break
+                for comparison, found in undecided:
+                    difference = await self._compared(outcome, test, comparison)
+                    if difference and not difference.is_within_tolerance:
+                        found.miss = self._miss(outcome, test, difference)
+                    elif difference and not found.near:
+                        found.near = self._miss(outcome, test, difference)
+                undecided = [(comparison, found) for comparison, found in undecided if not found.miss]
+                if not undecided:
+                    break
+                test += 1
+        return findings
+
+    def _miss(self, outcome: Returned, test: int, difference: Difference) -> Miss:
+        actual = outcome.preview() if self._problem.method else _shown(outcome.printed)
+        return Miss(Failure(Status.TEST_FAILURE, difference.reason, test), actual)
+
+    async def marks(self, comparison: ResultComparison, start: int) -> AsyncGenerator[bool | Failure, None]:
+        """Unlike `compare`, it goes on after a wrong answer."""
+        if self._problem.checker:
+            miss = await self.check(start)
+            for _ in range(start, len(self._pack.sizes) if miss is None else miss.failure.case or start):
+                yield True
+            if miss:
+                yield miss.failure
+            return
+        test = start
+        async with aclosing(self._ctx.execute(self._program, self._cases(start, 0.0))) as outcomes:
+            async for outcome in outcomes:
+                if isinstance(outcome, Failure):
+                    yield outcome
+                    return
+                yield not await self._compared(outcome, test, comparison)
+                test += 1
+
+    async def _compared(self, outcome: Returned, test: int, comparison: ResultComparison) -> Difference | None:
+        expected = self._pack.output(test)
+        if not self._problem.method and outcome.printed.strip() == expected.strip():
+            return None
+        # Leases must be renewed meanwhile. A mismatch may have all of a large task's outputs searched for decimals.
+        may_search = not (self._problem.method or self._problem.tests.inline)
+        if may_search or len(expected) + len(outcome.data) > INLINE_BYTES:
+            return await asyncio.to_thread(self._difference, outcome, expected, comparison)
+        return self._difference(outcome, expected, comparison)
+
+    async def check(self, start: int = 0) -> Miss | None:
+        """The program and the checker take turns in one slot, on batches that grow while all is well."""
+        batch, spent = 2, 0.0
+        while start < len(self._pack.sizes):
+            printed: list[tuple[int, bytes]] = []
+            miss, size = None, 0
+            async with aclosing(self._ctx.execute(self._program, self._cases(start, spent, batch))) as outcomes:
+                async for outcome in outcomes:
+                    if isinstance(outcome, Failure):
+                        miss = Miss(outcome._replace(case=None if outcome.case is None else start + outcome.case))
+                        break
+                    printed.append((start + len(printed), outcome.printed))
+                    spent += outcome.seconds
+                    if (size := size + len(outcome.data)) > _CHECKED_BYTES_AT_ONCE:
+                        break
+            if printed and (rejected := await first_rejected(self._problem.checker, self._pack, printed, self._ctx)):
+                test, reason = rejected
+                return Miss(Failure(Status.TEST_FAILURE, reason, test), _shown(printed[test - start][1]))
+            if miss:
+                return miss
+            start, batch = start + len(printed), batch * 4
+        return None
+
+    def _cases(self, start: int, spent: float, count: int | None = None) -> Cases:
+        limits, sizes = self._ctx.limits, self._pack.sizes[start:][:count]
+        seconds = self._problem.time_limit or limits.time
+        if self._problem.method:
+            fetch = [_ENCODING_RATIO * wanted + INLINE_BYTES for _, wanted in sizes]
+            handled = [given + wanted for given, wanted in sizes]
+        else:
+            fetch, handled = [limits.output + INLINE_BYTES] * len(sizes), [wanted for _, wanted in sizes]
+        return Cases(
+            inputs=lambda case: self._pack.input(start + case),
+            seconds=[seconds] * len(sizes),
+            load_seconds=max(seconds, 1.0),
+            total_seconds=min(limits.suite_time - spent, (seconds + 1) * len(sizes)),
+            limits=limits,
+            digest_seconds={case: size / _HANDLED_BYTES_PER_SECOND for case, size in enumerate(handled)},
+            fetch=dict(enumerate(fetch)),
+        )
+
+    def _difference(self, outcome: Returned, expected: bytes, comparison: ResultComparison) -> Difference | None:
+        if not self._problem.method:
+            return comparison.compare_output(outcome.printed, expected)
+        try:
+            value = parse_json(expected)
+        except ValueError as error:
+            raise InfraFault(f"a test's expected output is not JSON: {error}", retry=False) from None
+        return comparison.compare_value(outcome, value)
+
+    async def _rule_out_a_broken_test(self, failure: Failure) -> None:
+        """Gigabytes of arguments are not parsed beforehand. The program is not blamed for those that cannot be."""
+        if self._problem.method and failure.case is not None and failure.reason.startswith("JSONDecodeError"):
+            try:
+                await asyncio.to_thread(parse_arguments, self._pack.input(failure.case))
+            except ValueError as error:
+                raise InfraFault(f"a test's input is not one JSON value to a line: {error}", retry=False) from None
+
+
+def _shown(data: bytes) -> str:
+    return shorten(data[: _SHOWN + 1].decode("utf-8", "replace"), _SHOWN)
+
+
+def verdict_for(problem: ContestProblem, miss: Miss | None, pack: Pack) -> Verdict:
+    """A suite that was not reached is left out."""
+    suites, start = {}, 0
+    for name, count in problem.suites:
+        if miss and (miss.failure.case or 0) < start + count:
+            failure, test = miss.failure, miss.failure.case
+            suites[name] = SuiteResult(
+                status=failure.status,
+                tests=count,
+                reason=failure.reason,
+                failed_test=None if test is None else test - start,
+                cut_short=failure.cut_short,
+                input=_shown(pack.input(test, _SHOWN + 1)) if test is not None else None,
+                expected=_shown(pack.output(test, _SHOWN + 1)) if test is not None else None,
+                actual=miss.actual,
+            )
+            reason = failure.reason if test is None else f"{name} test {test - start}: {failure.reason}"
+            return Verdict(status=failure.status, reason=reason, rewards={REWARD: 0.0}, suites=suites)
+        suites[name] = SuiteResult(status=Status.PASSED, tests=count)
+        start += count
+    return Verdict(status=Status.PASSED, rewards={REWARD: 1.0}, suites=suites)

@@ -1,0 +1,107 @@
+"""The options of a contest taskset, and the filters among them."""
+
+import re
+from collections.abc import Callable, Mapping
+from datetime import datetime
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+
+from evalplane.domain.base import Frozen
+from evalplane.domain.config_files import explain_error
+from evalplane.domain.errors import BadInput
+from evalplane.domain.interface import Dataset
+from evalplane.domain.text import counted, shorten
+from evalplane.grading.contest.problems import ContestProblem
+
+_DAY = len("2025-01-31")
+
+
+def _check_date(text: str) -> str:
+    try:
+        moment = datetime.fromisoformat(text := text.strip())
+    except ValueError:
+        moment = None
+    if moment is None or moment.tzinfo or not re.match(r"\d{4}-\d\d-\d\d", text):
+        raise ValueError("should be a date such as 2025-01-31, or a time such as 2025-01-31T18:30")
+    return text if len(text) == _DAY else moment.isoformat()
+
+
+def _split_names(value: Any) -> Any:
+    given = [value] if isinstance(value, str) else value
+    if not (isinstance(given, list | tuple) and all(isinstance(one, str) for one in given)):
+        raise ValueError("should be a name, or a list of names")
+    return sorted({name.strip().lower() for one in given for name in one.split(",")})
+
+
+_Date = Annotated[str, AfterValidator(_check_date)]
+_Names = Annotated[tuple[str, ...], BeforeValidator(_split_names)]
+
+
+class ContestOptions(Frozen):
+    start_date: _Date | None = None
+    end_date: _Date | None = None
+    difficulty: _Names = ()
+    platform: _Names = ()
+    float_tolerance: Annotated[float, Field(strict=True, ge=0, le=0.1)] | None = None
+    skip_unknown: bool = False
+
+    @classmethod
+    def checked(cls, given: Mapping[str, Any], taskset: str) -> Self:
+        try:
+            options = cls.model_validate(given)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            cause = explain_error(error)
+            if problem["type"] == "extra_forbidden":
+                cause = f"is not an option of {taskset}, which has {', '.join(map(_flag, cls.model_fields))}"
+            raise BadInput(f"{_flag(shorten(str(problem['loc'][0])))} {cause}") from None
+        if options.start_date and not options._is_early_enough(options.start_date):
+            raise BadInput(f"--start-date {options.start_date} is after --end-date {options.end_date}")
+        return options
+
+    @property
+    def filters(self) -> dict[str, Any]:
+        names = {"start_date", "end_date", "difficulty", "platform"}
+        return self.model_dump(mode="json", include=names, exclude_defaults=True)
+
+    def select(self, dataset: Dataset, notify: Callable[[str], None]) -> Dataset:
+        if not self.filters:
+            return dataset
+        problems = [ContestProblem.from_task(task) for task in dataset.tasks.values()]
+        for name, usual in (("difficulty", {"easy", "medium", "hard"}), ("platform", _PLATFORMS)):
+            present = {getattr(problem, name) for problem in problems} - {""}
+            if unknown := set(getattr(self, name)) - present - usual:
+                has = shorten(", ".join(sorted(present)), 200) or "none"
+                raise BadInput(f"--{name}: no task has {shorten(min(unknown))!r}. The dataset has: {has}")
+        kept = [problem for problem in problems if self._admits(problem)]
+        if not kept:
+            dates = sorted(problem.date[:_DAY] for problem in problems if problem.date)
+            span = f"from {dates[0]} to {dates[-1]}" if dates else "without dates"
+            raise BadInput(f"no task passes the filters. The dataset has {counted(len(problems), 'task')}, {span}.")
+        midnight = f"{self.end_date}T00:00:00"
+        if late := sum(problem.date[:_DAY] == self.end_date and problem.date > midnight for problem in kept):
+            notify(
+                f"--end-date takes in the whole day, and so {counted(late, 'task')} that LiveCodeBench's own runner "
+                f"leaves out. For its choice, give --end-date {self.end_date}T00:00"
+            )
+        return Dataset(dataset.info, {problem.task_id: dataset.tasks[problem.task_id] for problem in kept})
+
+    def _admits(self, problem: ContestProblem) -> bool:
+        return (
+            (not self.difficulty or problem.difficulty in self.difficulty)
+            and (not self.platform or problem.platform in self.platform)
+            and (bool(problem.date) or not (self.start_date or self.end_date))
+            and problem.date >= (self.start_date or "")
+            and self._is_early_enough(problem.date)
+        )
+
+    def _is_early_enough(self, date: str) -> bool:
+        return self.end_date is None or date[: len(self.end_date)] <= self.end_date
+
+
+_PLATFORMS = {"atcoder", "codeforces", "leetcode"}
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,116 @@
+"""Chooses the block of a reply that is the answer."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+from evalplane.grading.extraction.blocks import Block
+from evalplane.grading.extraction.source_text import DEFINITION, dedented, indentation, masked, without_comments
+from evalplane.grading.extraction.statements import parses
+
+# These patterns read masked code, in which a string is a row of zeros.
+TOP_LEVEL_ACTION = re.compile(r"^(?![\s)\]}@0]|$|(?:async|def|class|import|from)\b)", re.MULTILINE)
+RETURNS = re.compile(r"\b(?:return|yield)\b")
+_END_OF_SIGNATURE = re.compile(r":[ \t]*+(?:\n|$|pass|\.\.\.)")
+_EMPTY_BODY = re.compile(r"(?:\s|0|pass\b|\.\.\.|raise NotImplementedError.*)*+")
+_TAKES_SELF = re.compile(r"\(\s*self\b")
+_READS = re.compile(r"\b(?:input|stdin|open|fileinput|os\.read)\b")
+_PRINTS = re.compile(r"\b(?:print|stdout|os\.write)\b")
+_FAKES_INPUT = re.compile(r"\bstdin *= *(?:io\.)?StringIO\(\w+\)")
+
+_ELLIPSIS_LINE = re.compile(r"^[ \t]*+(?:# *)?\.\.\..*", re.MULTILINE)
+_DOCSTRING = re.compile(r'^[ \t]*+""".*?"""', re.MULTILINE | re.DOTALL)
+_MAX_DEFINITIONS = 20  # of the wanted names in one block. Earlier ones are not read.
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the tests need of a program. With no names, it runs as a script on standard input."""
+
+    names: frozenset[str] = frozenset()  # of the functions, methods or classes that they may call
+    prompt: str = ""  # code that the model was shown. It asks for a function that returns its result.
+
+
+class Fit(IntEnum):
+    """How much a block looks like the answer. A broken answer is still the answer."""
+
+    NONE = 0
+    WEAK = 1
+    PARTIAL = 2
+    FULL = 3
+
+
+def rate(block: Block, target: Target) -> Fit:
+    code = masked(dedented(block.text))
+    if not target.names:
+        reads = bool(_READS.search(code)) or "input()" in without_comments(block.text)  # An f-string is masked.
+        signs = reads + bool(_PRINTS.search(code))
+        if not signs:
+            return Fit.NONE
+        return Fit.WEAK if _FAKES_INPUT.search(code) else Fit(signs + bool(TOP_LEVEL_ACTION.search(code)))
+    definitions = [found for found in DEFINITION.finditer(code) if (found["name"] or found["assigned"]) in target.names]
+    may_work_in_place = block.is_closed and not target.prompt
+    fits = (_rate_definition(found, may_work_in_place) for found in definitions[-_MAX_DEFINITIONS:])
+    return max(fits, default=Fit.NONE)
+
+
+def _rate_definition(definition: re.Match[str], may_work_in_place: bool) -> Fit:
+    if definition["assigned"]:
+        return Fit.FULL if definition["lambda"] else Fit.WEAK
+    next_statement = re.compile(rf"\n[ \t]{{0,{len(definition['indent'])}}}[^\s)\]}}]")
+    end = next_statement.search(definition.string, definition.end())
+    text = definition.string[definition.end() : end.start() if end else None]
+    signature_end = _END_OF_SIGNATURE.search(text)
+    if signature_end and _EMPTY_BODY.fullmatch(text, signature_end.start() + 1):
+        return Fit.NONE
+    if not definition["indent"] and _TAKES_SELF.match(text):
+        return Fit.PARTIAL  # a method without its class
+    return Fit.FULL if may_work_in_place or RETURNS.search(text) else Fit.PARTIAL
+
+
+def choose(blocks: Sequence[Block], fits: Sequence[Fit]) -> int:
+    """The place of the last block of those that fit best, unless that is pseudocode or quotes an earlier one."""
+    best = max((fit, block.is_fenced) for fit, block in zip(fits, blocks, strict=True))
+    places = [place for place, block in enumerate(blocks) if (fits[place], block.is_fenced) == best]
+    if len(places) == 1:
+        return places[0]
+    if any(blocks[place].names_python for place in places):
+        places = [place for place in places if blocks[place].names_python or parses(dedented(blocks[place].text))]
+    listings = [code_lines(blocks[place].text) for place in places]
+    while any(is_excerpt(listings[-1], earlier) for earlier in listings[:-1]):
+        listings.pop()
+    return places[len(listings) - 1]
+
+
+def code_lines(text: str) -> list[str]:
+    """Without comments and docstrings, in which a quotation often differs. `# ...` counts as `...`."""
+    code = _DOCSTRING.sub("", without_comments(_ELLIPSIS_LINE.sub("...", text)))
+    return [line for line in code.split("\n") if line.strip()]
+
+
+def is_excerpt(quoted: list[str], lines: list[str]) -> bool:
+    """Whether it leaves some of the lines out with `...`, or stops in the middle of their statement."""
+    if not 0 < len(quoted) < len(lines):
+        return False
+    if "..." in quoted:
+        return {line.strip() for line in quoted} <= {"...", *map(str.strip, lines)}
+    quoted_text, text = ("\n".join(["", *map(str.strip, some), ""]) for some in (quoted, lines))
+    position = text.find(quoted_text)
+    first = text.count("\n", 0, position)
+    if position < 0 or first + len(quoted) == len(lines):
+        return False
+    return len(indentation(lines[first + len(quoted)])) > len(indentation(lines[first]))
+
+
+def starting_block(blocks: Sequence[Block], place: int) -> int:
+    """A script that only defines its functions may be started by a later block."""
+    code = masked(dedented(blocks[place].text))
+    if TOP_LEVEL_ACTION.search(code):
+        return place
+    defined = {found["name"] for found in DEFINITION.finditer(code) if found["name"]}
+    for later in range(place + 1, len(blocks)):
+        code = masked(dedented(blocks[later].text))
+        if TOP_LEVEL_ACTION.search(code) and not defined.isdisjoint(re.findall(r"\b(\w++)\(", code)):
+            return later
+    return place

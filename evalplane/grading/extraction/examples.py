@@ -1,0 +1,112 @@
+"""Drops example calls, the one change that is made to a program: a wrong example should not fail a right function."""
+
+import ast
+import builtins
+from collections.abc import Collection, Sequence
+
+from evalplane.grading.extraction.statements import FUNCTIONS, Statement, by_name, reachable
+
+BUILTINS = frozenset(dir(builtins)) - {"_"}
+
+_READS_OR_ENDS = frozenset({"input", "exit", "quit", "unittest", "doctest", "pytest"})
+
+
+def examples_in(statements: Sequence[Statement], wanted: Collection[str]) -> set[Statement]:
+    """Statements that try the code out and set up nothing that it uses, with the imports that only they need."""
+    actions = [statement for statement in statements if not (statement.is_definition or statement.is_import)]
+    if not actions:
+        return set()
+    definitions = by_name(statement for statement in statements if statement.is_definition)
+    targets = {name for statement in statements for name in _targets(statement, wanted)}
+    sources = by_name(statement for statement in statements if not statement.is_main_guard)
+    imported = by_name(statement for statement in statements if statement.is_import).keys()
+    # Calling a module's function changes no state of the program's, and data that is named `list` is an example's.
+    set_up = {name: found for name, found in sources.items() if name not in BUILTINS or name in definitions}
+    state = reachable(targets | (sources.keys() & wanted), set_up) - imported - BUILTINS
+    needless = [found for found in actions if found.is_main_guard or not _sets_up(found, sources, targets) & state]
+
+    examples: set[Statement] = set()
+    lost: set[str] = set()
+    arguments: set[str] = set()
+    for statement in needless:
+        is_call = bool(reachable(statement.uses, definitions) & (targets | lost))
+        if statement.is_main_guard or is_call or statement.uses & _READS_OR_ENDS or _shows_or_checks(statement):
+            examples.add(statement)
+            lost |= statement.defines - state - BUILTINS
+            if is_call:
+                arguments |= statement.uses - imported
+    variables = (state & sources.keys()) - definitions.keys()  # A method of one may change it unseen.
+    unrelated = {statement for statement in needless if statement.uses.isdisjoint(variables)}
+    examples |= _data_for(arguments, unrelated, [statement for statement in statements if statement not in examples])
+    return examples | _only_for(examples, statements)
+
+
+def _data_for(arguments: set[str], unrelated: set[Statement], kept: Sequence[Statement]) -> set[Statement]:
+    """What only builds the examples' arguments. It may read a file, or use a class that the reply does not define."""
+    data: set[Statement] = set()
+    used = {name for statement in kept if statement.is_definition for name in statement.uses}
+    imported = {name for statement in kept if statement.is_import for name in statement.defines}
+    for statement in reversed(kept):
+        if statement in unrelated and statement.writes & arguments and statement.writes.isdisjoint(used | imported):
+            data.add(statement)
+            arguments = arguments | statement.uses
+        else:
+            used |= statement.uses
+    return data
+
+
+def _targets(statement: Statement, wanted: Collection[str]) -> set[str]:
+    """What the tests call, or the class of which that is a method."""
+    match statement.node:
+        case ast.ClassDef(name, body=body) if any(isinstance(part, FUNCTIONS) and part.name in wanted for part in body):
+            return {name}
+        case ast.ClassDef() | ast.FunctionDef() | ast.AsyncFunctionDef() | ast.Assign(value=ast.Lambda()):
+            return {name for name in statement.defines if name in wanted}
+    return set()
+
+
+def _shows_or_checks(statement: Statement) -> bool:
+    return "print" in statement.uses or any(isinstance(node, ast.Assert) for node in ast.walk(statement.node))
+
+
+def _sets_up(statement: Statement, sources: dict[str, list[Statement]], targets: set[str]) -> set[str]:
+    """The names that it may change. A target's own effects count only where it is called for them, as for a cache."""
+    others = {name: found for name, found in sources.items() if name not in targets}
+    called = reachable(statement.uses, others) - targets
+    called |= reachable(statement.calls_for_effect & targets, sources)
+    effects = (source.writes for name in called for source in sources.get(name, ()) if source.is_definition)
+    aliased = reachable(statement.writes - statement.defines, others) - targets
+    functions = {name for name, found in others.items() if found[-1].is_definition}
+    passed = statement.uses - functions - targets if statement.calls_for_effect & functions else set()
+    return statement.writes.union(aliased, passed, *effects)
+
+
+def _only_for(examples: set[Statement], statements: Sequence[Statement]) -> set[Statement]:
+    """An example's own imports may be missing from the box, and its data may hide a builtin."""
+    used_by_examples = {name for example in examples for name in example.uses}
+    used_by_others = {name for statement in statements if statement not in examples for name in statement.uses}
+    last_definition = max((statement.first_line for statement in statements if statement.is_definition), default=0)
+    found = set()
+    for statement in statements:
+        if statement.is_definition or not (statement.defines and statement.defines <= used_by_examples):
+            continue
+        hides_builtin = statement.defines <= BUILTINS and statement.first_line > last_definition
+        if statement.defines.isdisjoint(used_by_others) if statement.is_import else hides_builtin:
+            found.add(statement)
+    return found
+
+
+def without(dropped: set[Statement], statements: Sequence[Statement], source: str) -> str:
+    """All other text stays as it is, comments too."""
+    if not dropped:
+        return source
+    lines: list[str | None] = list(source.split("\n"))
+    for statement in reversed(statements):
+        if statement in dropped:
+            first, last = statement.first_line - 1, (statement.node.end_lineno or 0) - 1
+            before = (lines[first] or "").encode()[: statement.node.col_offset].decode()
+            after = (lines[last] or "").encode()[statement.node.end_col_offset :].decode()
+            lines[first : last + 1] = [None] * (last + 1 - first)
+            if before or after.lstrip().startswith(";"):
+                lines[first] = f"{before}pass{after}"
+    return "\n".join(line for line in lines if line is not None)

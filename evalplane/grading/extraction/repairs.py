@@ -1,0 +1,93 @@
+"""Applies a reply's own later corrections to its answer, and drops what follows the answer and does not parse."""
+
+import ast
+import re
+import textwrap
+from collections.abc import Iterable
+
+from evalplane.grading.extraction.blocks import Block
+from evalplane.grading.extraction.choice import TOP_LEVEL_ACTION, Fit, Target, code_lines, is_excerpt, rate
+from evalplane.grading.extraction.source_text import DEFINITION, dedented, indentation, masked
+from evalplane.grading.extraction.statements import FUNCTIONS, Statement, parse, statements_in
+
+# Without such a word, a function that is shown again is as likely to be simplified for an explanation.
+_ANNOUNCES_CORRECTION = re.compile(
+    r"\b(?:fix|fixed|corrected|correction|updated|revised|replace)\b|修正|修复|更正", re.I
+)
+_STATEMENT_START = re.compile(r"^(?![\s)\]}]|(?:else|elif|except|finally)\b|\Z)", re.MULTILINE)
+_MAX_INTRODUCTION, _MAX_CORRECTIONS, _MAX_CUTS = 200, 8, 4
+
+
+def with_corrections(source: str, later_blocks: Iterable[Block]) -> str:
+    """A later block may give one of the answer's functions or methods again, without the rest."""
+    corrections = [
+        statement
+        for block in later_blocks
+        if block.is_closed and _ANNOUNCES_CORRECTION.search(block.introduction[-_MAX_INTRODUCTION:])
+        for statement in statements_in(dedented(block.text))
+    ]
+    for correction in corrections[-_MAX_CORRECTIONS:]:
+        source = _with_function_replaced(source, correction)
+    return source
+
+
+def _with_function_replaced(source: str, new: Statement) -> str:
+    if not isinstance(new.node, FUNCTIONS) or not rate(Block(new.text), Target(frozenset(new.defines))):
+        return source
+    functions = (node for old in statements_in(source) for node in ast.walk(old.node) if isinstance(node, FUNCTIONS))
+    namesakes = [node for node in functions if node.name == new.node.name]
+    if len(namesakes) != 1:
+        return source
+    (old,), lines = namesakes, source.split("\n")
+    start = min(part.lineno for part in (old, *old.decorator_list)) - 1
+    if is_excerpt(code_lines(new.text), code_lines("\n".join(lines[start : old.end_lineno]))):
+        return source
+    lines[start : old.end_lineno] = [textwrap.indent(new.text, indentation(lines[start]))]
+    return "\n".join(lines)
+
+
+def without_broken_end(block: Block, target: Target) -> str:
+    """Drops an end that was cut off, or last examples or prose that do not parse. A script needs all of itself."""
+    source = block.text
+    if not target.names or (block.is_closed and not TOP_LEVEL_ACTION.search(masked(source))):
+        return source
+    before_last = source[: _last_statement_start(masked(source))]
+    if not any(name in before_last for name in target.names):
+        return source  # Any cut would drop the answer, so there is no need to parse.
+    cut = _end_of_valid_code(source)
+    if target.prompt and not block.is_closed:
+        cut = _before_unfinished_repeat(source[:cut], target)
+    if cut == len(source) or not rate(Block(source[:cut]), target):
+        return source
+    end = masked(source[cut:])
+    defined = [found for found in DEFINITION.finditer(end) if found["name"]]
+    if not block.is_closed:
+        may_go = not any(found["name"] in target.names and found.start() for found in defined)
+    else:
+        is_example = not {"print", "assert", "__name__", *target.names}.isdisjoint(re.findall(r"\w+", end))
+        may_go = not defined and (is_example or not block.is_fenced)
+    return source[:cut] if may_go else source
+
+
+def _end_of_valid_code(source: str) -> int:
+    """The parser need not name the first error first, so this can take several cuts."""
+    for _ in range(_MAX_CUTS):
+        try:
+            parse(source)
+            return len(source)
+        except SyntaxError as error:
+            through_error = "\n".join(source.split("\n")[: error.lineno])
+        source = source[: _last_statement_start(masked(source)[: len(through_error)])]
+    return 0
+
+
+def _before_unfinished_repeat(source: str, target: Target) -> int:
+    """A base model often starts to write the function again, and may be cut off where the text still parses."""
+    start = _last_statement_start(masked(source))
+    last = DEFINITION.match(source, start)
+    is_unfinished = last and last["name"] in target.names and rate(Block(source[start:]), target) < Fit.FULL
+    return start if is_unfinished and rate(Block(source[:start]), target) == Fit.FULL else len(source)
+
+
+def _last_statement_start(code: str) -> int:
+    return max((found.start() for found in _STATEMENT_START.finditer(code)), default=0)

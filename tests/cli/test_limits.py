@@ -175,15 +175,15 @@ AT_FULL_SIZE = {
 }
 # Reaching these takes gigabytes or minutes. So the constant is held to the page, and then lowered.
 LOWERED = {
-    "all its tests, unpacked": ("adapters.contest.index.MAX_TESTS_BYTES", 100, lambda: dataset("stdio", rows(*THREE))),
-    "its tasks": ("adapters.contest.index.MAX_TASKS", 2, lambda: dataset("stdio", rows(*THREE))),
+    "all its tests, unpacked": ("grading.contest.index.MAX_TESTS_BYTES", 100, lambda: dataset("stdio", rows(*THREE))),
+    "its tasks": ("grading.contest.index.MAX_TASKS", 2, lambda: dataset("stdio", rows(*THREE))),
     "what stays in memory: statements, code, and a task's tests if they have up to 16 KiB": (
-        "adapters.contest.index.MAX_HELD_BYTES",
+        "grading.contest.index.MAX_HELD_BYTES",
         200,
         lambda: dataset("stdio", rows(*THREE)),
     ),
     "one of its rows": (
-        "adapters.contest.index.MAX_ROW_BYTES",
+        "grading.contest.index.MAX_ROW_BYTES",
         MIB,
         lambda: dataset("stdio", saved('{"a": "' + "x" * 3 * MIB)),
     ),
@@ -192,10 +192,10 @@ LOWERED = {
         10,
         lambda: dataset("livecodebench", rows(lcb_row())),
     ),
-    "one of its tasks": ("adapters.authored.taskset._TASK_BYTES", 10, own),
-    "all its tasks": ("adapters.authored.taskset._ALL_TASKS_BYTES", 50, own),
+    "one of its tasks": ("grading.authored.taskset._TASK_BYTES", 10, own),
+    "all its tasks": ("grading.authored.taskset._ALL_TASKS_BYTES", 50, own),
     "the number of its tasks": (
-        "adapters.authored.taskset._MAX_TASKS",
+        "grading.authored.taskset._MAX_TASKS",
         1000,
         lambda: own("(Number(value=value) for value in range(10**12))"),
     ),

@@ -6,8 +6,8 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from evalplane.app import run_names
 from evalplane.app.open_runs import StoredRun
-from evalplane.cli import run_names
 from evalplane.domain.errors import BadInput, NotFound
 from evalplane.domain.text import counted, printable
 from evalplane.domain.traces import Message, Trace, content_text

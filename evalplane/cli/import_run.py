@@ -5,14 +5,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from evalplane.app import import_run
+from evalplane.app import import_run, run_names
 from evalplane.app.endpoints import with_endpoint
 from evalplane.app.foreign_runs import audited, sound
 from evalplane.app.local_backend import LocalBackend
 from evalplane.app.settings import Settings, load_settings
 from evalplane.app.stored_answers import StoredAnswers
 from evalplane.app.untrusted_config import check_limits, vetted_endpoint, vetted_spec
-from evalplane.cli import run_names
 from evalplane.cli.config import with_changes
 from evalplane.cli.continuation import differences
 from evalplane.cli.options import CommandOptions

@@ -4,7 +4,8 @@ import json
 import math
 from collections.abc import Iterator, Sequence
 
-from evalplane.cli import report_text, run_names
+from evalplane.app import run_names
+from evalplane.cli import report_text
 from evalplane.cli.exits import INCOMPLETE, OK
 from evalplane.domain.comparison import Comparison, Contrast, Gate, GateOn, ManifestDifference, Side, TaskChange
 from evalplane.domain.errors import BadInput

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from evalplane.app import run_names
 from evalplane.app.open_runs import StoredRun
-from evalplane.cli import run_names
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.text import counted, printable, size_text
 from evalplane.reports.bundles.archive import Unreadable

@@ -8,7 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from evalplane.app.backends import open_backend
+from evalplane.app import run_names
+from evalplane.app.backends import connect, open_backend
 from evalplane.app.follow import Follower
 from evalplane.app.foreign_runs import audited, plain_taskset, sound
 from evalplane.app.foreign_tasks import find_tasks
@@ -16,11 +17,10 @@ from evalplane.app.open_runs import StoredRun
 from evalplane.app.replay import Replayer
 from evalplane.app.settings import Settings, load_settings
 from evalplane.app.untrusted_config import check_limits
-from evalplane.cli import report_text, run_names
+from evalplane.cli import report_text
 from evalplane.cli.commands.compare import difference_lines
 from evalplane.cli.commands.verify import finding_lines, hold_to_digest, parse_digest
 from evalplane.cli.config import SAY_WHICH_SANDBOX, with_changes
-from evalplane.cli.connection import connect
 from evalplane.cli.exits import INCOMPLETE, OK, Interrupted, signals
 from evalplane.cli.options import CommandOptions
 from evalplane.cli.progress import progress_display

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
+from evalplane.app import run_names
 from evalplane.app.graders import grader_notice
 from evalplane.app.notices import notify
-from evalplane.cli import report_text, run_names
+from evalplane.cli import report_text
 from evalplane.domain.backend import OpenRun
 from evalplane.domain.errors import BadInput
 from evalplane.domain.text import printable, shorten

@@ -5,11 +5,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from evalplane.app.backends import open_backend
+from evalplane.app import run_names
+from evalplane.app.backends import connect, open_backend, require_server
 from evalplane.app.settings import load_settings
-from evalplane.cli import run_names, successors
+from evalplane.cli import successors
 from evalplane.cli.config import with_changes
-from evalplane.cli.connection import connect, with_server
 from evalplane.cli.exits import signals
 from evalplane.cli.follow import see_through
 from evalplane.cli.import_run import from_files
@@ -29,7 +29,7 @@ def resume(
     retry_errors: bool,
     leaves_server: bool,
 ) -> int:
-    options = with_server(options, "--detach") if options.detach else options
+    options = options._replace(server=require_server(options.server, "--detach")) if options.detach else options
     if leaves_server and options.server:
         raise BadInput("--here goes on without a server, so it does not go with --server or --detach")
     roles, changes = changes.get("roles", {}), {key: value for key, value in changes.items() if key != "roles"}
@@ -62,7 +62,7 @@ def resume(
 
 
 def watch(name: str, output: Path | None, options: CommandOptions) -> int:
-    options = with_server(options, "watch")
+    options = options._replace(server=require_server(options.server, "watch"))
     with ExitStack() as stack:
         backend = stack.enter_context(connect(options.server))
         named = run_names.find_run(backend, name)

@@ -5,10 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import islice
 
+from evalplane.app.backends import remote_backend, require_server
 from evalplane.cli import report_text
-from evalplane.cli.connection import remote_backend, with_server
 from evalplane.cli.exits import INCOMPLETE, OK
-from evalplane.cli.options import CommandOptions
 from evalplane.client.rewards import Rewards
 from evalplane.domain.errors import BadInput
 from evalplane.domain.integers import with_long_integers
@@ -90,7 +89,7 @@ def delete(labels: Sequence[str], older_than: str | None, server: str | None) ->
 
 @contextmanager
 def _rewards(server: str | None) -> Iterator[Rewards]:
-    with remote_backend(str(with_server(CommandOptions(server=server), "rewards").server)) as remote:
+    with remote_backend(require_server(server, "rewards")) as remote:
         yield remote.client.rewards
 
 

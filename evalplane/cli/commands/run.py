@@ -6,7 +6,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from evalplane.app.backends import open_backend
+from evalplane.app import run_names
+from evalplane.app.backends import open_backend, remote_backend, require_server
 from evalplane.app.endpoints import with_endpoint, with_url_of_environment
 from evalplane.app.notices import notify
 from evalplane.app.open_runs import StoredRun
@@ -14,9 +15,8 @@ from evalplane.app.plan import plan_here
 from evalplane.app.settings import Settings, load_settings
 from evalplane.app.stored_answers import StoredAnswers
 from evalplane.app.tier_choice import check_sandbox
-from evalplane.cli import report_text, run_names, successors
+from evalplane.cli import report_text, successors
 from evalplane.cli.config import SAY_WHICH_SANDBOX, with_changes
-from evalplane.cli.connection import remote_backend, with_server
 from evalplane.cli.continuation import continued_spec, go_on, refuse_if_used, take_over, to_continue
 from evalplane.cli.exits import OK, Interrupted, signals
 from evalplane.cli.follow import say_how_to_resume, see_through
@@ -74,7 +74,9 @@ def _for_agents(spec: RunSpec) -> dict[str, Any]:
 
 def _with_server_if_needed(options: CommandOptions) -> CommandOptions:
     if options.detach or options.idempotency_key:
-        return with_server(options, "--detach" if options.detach else "--idempotency-key")
+        return options._replace(
+            server=require_server(options.server, "--detach" if options.detach else "--idempotency-key")
+        )
     return options
 
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from evalplane.app import run_names
+from evalplane.app.backends import connect
 from evalplane.app.follow import Follower
-from evalplane.cli import report_text, run_names
-from evalplane.cli.connection import connect
+from evalplane.cli import report_text
 from evalplane.domain.backend import Backend
 from evalplane.domain.errors import BadInput
 from evalplane.domain.failures import Status

@@ -8,11 +8,12 @@ from contextlib import nullcontext
 from itertools import islice
 from pathlib import Path
 
+from evalplane.app import run_names
 from evalplane.app.follow import Follower
 from evalplane.app.graders import grader_notice
 from evalplane.app.notices import notify
 from evalplane.app.open_runs import StoredRun
-from evalplane.cli import report_text, run_names
+from evalplane.cli import report_text
 from evalplane.cli.agent_text import agent_lines
 from evalplane.domain.backend import OpenRun
 from evalplane.domain.errors import BadInput, StopRun

@@ -7,9 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from evalplane.app import run_names
+from evalplane.app.backends import connect
 from evalplane.app.open_runs import StoredRun
-from evalplane.cli import report_text, run_names
-from evalplane.cli.connection import connect
+from evalplane.cli import report_text
 from evalplane.domain.backend import OpenRun
 from evalplane.domain.comparison import Cell, Table
 from evalplane.domain.errors import BadInput

@@ -7,9 +7,9 @@ from typing import Protocol
 
 from pydantic import ValidationError
 
+from evalplane.app.backends import open_backend, remote_backend
 from evalplane.app.settings import load_settings
 from evalplane.cli import report_text
-from evalplane.cli.connection import remote_backend
 from evalplane.domain.errors import BadInput
 from evalplane.domain.service import NewToken, Role, Token, TokenRequest, token_id_in
 
@@ -54,8 +54,6 @@ def _keeper(server: str | None) -> Iterator[_Keeper]:
         with remote_backend(server) as remote:
             yield remote.client
     else:
-        from evalplane.app.backends import open_backend
-
         with open_backend(load_settings()) as backend:
             yield backend
 

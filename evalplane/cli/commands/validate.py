@@ -4,10 +4,10 @@ import json
 import sys
 
 from evalplane.app import downloads
+from evalplane.app.backends import connect
 from evalplane.app.settings import load_settings
 from evalplane.cli import report_text
 from evalplane.cli.config import with_changes
-from evalplane.cli.connection import connect
 from evalplane.cli.exits import INCOMPLETE, OK, signals
 from evalplane.cli.follow import work
 from evalplane.cli.options import CommandOptions

@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 
+from evalplane.app import run_names
 from evalplane.app.foreign_runs import audited
 from evalplane.app.graders import grader_notice
 from evalplane.app.notices import notify
 from evalplane.app.settings import load_settings
-from evalplane.cli import report_text, run_names
+from evalplane.cli import report_text
 from evalplane.cli.exits import INCOMPLETE, OK
 from evalplane.domain.errors import BadInput
 from evalplane.domain.proofs import Finding, Verification

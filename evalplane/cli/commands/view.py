@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
+from evalplane.app import run_names
 from evalplane.app.local_backend import LocalBackend
 from evalplane.app.local_servers import token_file
 from evalplane.app.notices import notify
@@ -16,7 +17,6 @@ from evalplane.app.open_runs import StoredRun
 from evalplane.app.open_storage import open_storage
 from evalplane.app.own_token import ensure_own_token
 from evalplane.app.settings import load_settings
-from evalplane.cli import run_names
 from evalplane.cli.exits import exit_beside_threads, signals
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.service import token_id_in

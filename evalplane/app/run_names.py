@@ -7,9 +7,9 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
+from evalplane.app.backends import connect
 from evalplane.app.open_runs import StoredRun
 from evalplane.app.settings import Settings, load_settings
-from evalplane.cli.connection import connect
 from evalplane.domain.backend import Backend
 from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import Manifest, Run

@@ -64,7 +64,7 @@ def environment(job: Job, runtime_class: str) -> dict[str, str]:
 def attempts(job: Job) -> list[dict[str, Any]]:
     run_id = json.loads((job.output / "run.json").read_text())["run_id"]
     with open_backend(Settings(home=job.environment["EVALPLANE_HOME"])) as backend:
-        return [attempt.model_dump() for attempt in backend.attempts(run_id)]
+        return [attempt.model_dump() for attempt in backend.read(backend.run(run_id)).attempts()]
 
 
 def run_with_crashes(part: Part) -> str:

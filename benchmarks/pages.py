@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import scratch_folder, table, write_evidence
-from evalplane.app.backends import open_backend
+from evalplane.app.backends import Backend, open_backend
 from evalplane.app.settings import Settings
-from evalplane.domain.backend import Backend
 from evalplane.domain.runs import Run
 from evalplane.server.web import links
 from testkit.browser import chromium, viewing

@@ -2,36 +2,20 @@
 
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from contextlib import AbstractContextManager, suppress
 
 from evalplane.app.notices import notify
-from evalplane.domain.backend import Backend
+from evalplane.domain.backend import Work
 from evalplane.domain.errors import DamagedArtifact, EvalplaneError
-from evalplane.domain.interface import Description, Taskset
+from evalplane.domain.interface import Taskset
 from evalplane.domain.report import Report
 from evalplane.domain.runs import Run
 from evalplane.grading.registry import load_taskset
+from evalplane.reports.reader import RunReader
 from evalplane.reports.run_folder import CONFIG, INPUTS, REPORT, TRACES, FolderGone, RunFolder
 from evalplane.reports.tally import Tally
 
 _POLL_SECONDS = 0.25
-
-
-def build_report(backend: Backend, run: Run, tally: Tally | None = None) -> Report:
-    """The run's current report. A caller that has already counted the trials passes the `tally`."""
-    tally = tally or count_trials(backend, run)
-    try:
-        description = load_run_taskset(run).describe(backend.task(run.id, task_id) for task_id in tally.task_ids)
-    except DamagedArtifact as error:
-        tally.damage, description = str(error), Description()
-    return tally.report(run, backend.model_use(run), description, backend.setbacks(run.id))
-
-
-def count_trials(backend: Backend, run: Run) -> Tally:
-    tally = Tally(run.manifest, backend.trials_per_task(run.id))
-    deque(tally.counting(backend.records(run.id)), maxlen=0)
-    return tally
 
 
 def load_run_taskset(run: Run) -> Taskset:
@@ -45,26 +29,34 @@ class Follower:
     The folder is only a copy, so the run continues if it is removed.
     """
 
-    def __init__(self, backend: Backend, run: Run, folder: RunFolder | None) -> None:
-        self._backend, self._folder, self.run = backend, folder, run
-        self.tally = Tally(run.manifest, backend.trials_per_task(run.id))
+    def __init__(self, reader: RunReader, folder: RunFolder | None) -> None:
+        self._reader, self._folder, self.tally = reader, folder, reader.empty_tally()
         self._written: list[str] = []
         if folder:
             with suppress(FolderGone):
                 self._fill(folder)
 
-    def work(self, should_stop: Callable[[], bool], on_progress: Callable[[Tally], None]) -> None:
+    @property
+    def run(self) -> Run:
+        return self._reader.run
+
+    def work(
+        self,
+        start: Callable[[Run], AbstractContextManager[Work]],
+        should_stop: Callable[[], bool],
+        on_progress: Callable[[Tally], None],
+    ) -> None:
         """Works until the run finishes or `should_stop` returns true. Raises StopRun if the run cannot continue."""
         self._catch_up()
         if self.run.finished_at:
             return
         folder = self._folder
         if folder:  # A summary must not outlive the trials that it describes.
-            names = [REPORT, *load_run_taskset(self.run).upstream_names]
+            names = [REPORT, *self._reader.taskset.upstream_names]
             with suppress(FolderGone):
                 folder.remove(name for name in names if not folder.is_input(name, self.run.spec))
         on_progress(self.tally)
-        with self._backend.work(self.run) as work:
+        with start(self.run) as work:
             while not (self.run.finished_at or should_stop()):
                 work.wait(_POLL_SECONDS)
                 was_paused = self.run.pause
@@ -80,45 +72,44 @@ class Follower:
             with suppress(FolderGone):
                 self._fill(folder)
         self._catch_up()
-        report = build_report(self._backend, self.run, self.tally)
+        report = self._reader.report_from(self.tally)
         if folder:
             with suppress(FolderGone):
                 try:
                     self._write_upstream_files(folder, report)
                 except DamagedArtifact as error:
                     self.tally.damage = str(error)
-                    report = build_report(self._backend, self.run, self.tally)
+                    report = self._reader.report_from(self.tally)
                 folder.write_report(report)
         return report
 
     def _fill(self, folder: RunFolder) -> None:
-        backend, run = self._backend, self.run
+        reader, run = self._reader, self.run
         folder.write_config(run.id, run.spec, run.manifest, run.owner)
         if not (folder.has_same_inputs(run.manifest) or folder.is_input(INPUTS, run.spec)):
             try:
-                folder.write(INPUTS, backend.inputs(run.id))
+                folder.write(INPUTS, reader.inputs())
             except FolderGone:
                 raise
             except EvalplaneError as error:  # The run can continue without this file.
                 notify(f"the folder will not work without its store: {error}")
         self._written = [CONFIG, TRACES, INPUTS] if folder.has(INPUTS) else [CONFIG, TRACES]
-        self.tally = Tally(run.manifest, backend.trials_per_task(run.id))
-        folder.replace_traces(self.tally.counting(backend.records(run.id)))
+        self.tally = reader.empty_tally()
+        folder.replace_traces(self.tally.counting(reader.records_after()))
 
     def _write_upstream_files(self, folder: RunFolder, report: Report) -> None:
-        backend, run = self._backend, self.run
-        records, task = partial(backend.records_by_task, run.id), partial(backend.task, run.id)
-        for name, chunks in load_run_taskset(run).upstream_files(run, report, records, task).items():
+        reader, run = self._reader, self.run
+        for name, chunks in reader.taskset.upstream_files(run, report, reader.records, reader.task).items():
             if not folder.is_input(name, run.spec):
                 folder.write(name, chunks)
 
     def _catch_up(self) -> None:
-        self.run = self._backend.run(self.run.id)
+        self._reader = self._reader.refreshed()
         if self.run.last_sequence > self.tally.last_sequence:
-            records = self.tally.counting(self._backend.records(self.run.id, self.tally.last_sequence))
+            records = self.tally.counting(self._reader.records_after(self.tally.last_sequence))
             if self._folder:
                 with suppress(FolderGone):
                     self._folder.append_traces(records)
             deque(records, maxlen=0)
             if not self.tally.pending:
-                self.run = self._backend.run(self.run.id)
+                self._reader = self._reader.refreshed()

@@ -124,7 +124,7 @@ def _check_against_taskset(file_run: RunFromFiles) -> None:
         file_run.note(
             "figure", file_run.tasks_file, "the report's groups, qualifiers or notes are not those of these tasks"
         )
-        file_run.describe_as(described)
+        file_run.description = described
 
 
 def _has_same_facts(stored: Description, described: Description) -> bool:

@@ -27,8 +27,8 @@ from evalplane.domain.models import Generation
 from evalplane.domain.runs import Plan, PlannedTask, Run, RunSpec
 from evalplane.domain.text import counted, shorten
 from evalplane.domain.trials import Answer, Task
-from evalplane.reports.bundles.contents import Listed
 from evalplane.reports.bundles.folders import FolderRun
+from evalplane.reports.bundles.rows import Listed
 from evalplane.reports.bundles.run_from_files import RunFromFiles
 from evalplane.reports.run_folder import RunFolder, read_saved_run
 

@@ -5,44 +5,37 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
 
-from evalplane.app.cut_offs import with_cut_off
 from evalplane.app.endpoints import with_endpoint
 from evalplane.app.graders import has_other_grader
 from evalplane.app.plan import plan_here
-from evalplane.app.quick_scores import quick_scores
 from evalplane.app.settings import Settings
 from evalplane.app.stored_answers import StoredAnswers
-from evalplane.app.stored_contents import StoredContents
+from evalplane.app.stored_run import StoredRun, get_run, with_cut_off
 from evalplane.app.successors import Succession
 from evalplane.app.tier_choice import check_sandbox, inspect_runtime, make_tier, node_tier
 from evalplane.control_plane.admission import admit
 from evalplane.control_plane.artifacts import run_scope
-from evalplane.control_plane.files import open_file, read_in_blocks
 from evalplane.control_plane.imported_results import adopt
 from evalplane.control_plane.records import RunRecords
 from evalplane.control_plane.storage import Storage
-from evalplane.control_plane.store import commits, leases, results, runs, setbacks, successors, tokens, usage
+from evalplane.control_plane.store import commits, leases, runs, successors, tokens
 from evalplane.control_plane.trace_export import tracing_trials
 from evalplane.domain.backend import Work, only_match
 from evalplane.domain.calls import CallHistory
-from evalplane.domain.errors import BadInput, Conflict, NotFound, StopRun
+from evalplane.domain.errors import BadInput, Conflict
 from evalplane.domain.failures import Setback
 from evalplane.domain.interface import Dataset
-from evalplane.domain.report import ModelUse, Report, Setbacks
 from evalplane.domain.runs import Plan, Run, RunSpec, new_run_id, successor_id
-from evalplane.domain.scores import Scores
 from evalplane.domain.service import NewToken, Role, RunStatus, Token
 from evalplane.domain.text import printable, shorten
-from evalplane.domain.trials import Attempt, Stage, Task, TrialRecord
+from evalplane.domain.trials import Stage
 from evalplane.executor.actor import Assignment
 from evalplane.executor.committer import take_back
 from evalplane.executor.local_engine import work_locally
 from evalplane.executor.person import Person
 from evalplane.executor.ray_engine import work_on_ray
 from evalplane.executor.worker_resources import LOW_NICENESS, WorkerResources
-from evalplane.reports.bundles.contents import Slot
-from evalplane.reports.bundles.inputs import input_lines
-from evalplane.reports.bundles.writer import bundle_blocks
+from evalplane.reports.bundles.rows import Slot
 from evalplane.sandbox.host import is_known_dead, usable_cores
 from evalplane.telemetry.exporters import exporting
 
@@ -72,24 +65,21 @@ class LocalBackend:
             yield work
 
     def run(self, run_id: str) -> Run:
-        run = runs.get(self._database, run_id)
-        if not run:
-            raise StopRun(f"run {run_id} was deleted")
-        return run
+        return get_run(self._storage, run_id)
 
     def find(self, id_or_prefix: str) -> Run | None:
         found = runs.matching(self._database, printable(id_or_prefix)) if id_or_prefix else []
         run = only_match(id_or_prefix, found)
-        return run and self._settled(run)
+        return run and self.settled(run)
 
     def runs(self) -> list[Run]:
-        return [with_cut_off(self._storage, self._settled(run)) for run in runs.matching(self._database, "")]
+        return [with_cut_off(self._storage, self.settled(run)) for run in runs.matching(self._database, "")]
 
     def unadmitted(self, id_or_prefix: str = "") -> list[RunStatus]:
         return []
 
     def resume(self, run_id: str, spec: RunSpec, folder: Path | None, *, retry_errors: bool = False) -> Run:
-        run = self._settled(self.run(run_id))
+        run = self.settled(self.run(run_id))
         if run.successor:
             return self.resume(run.successor, spec, folder, retry_errors=retry_errors)
         runtime = partial(inspect_runtime, run.manifest.tier, self._settings, spec.python)
@@ -109,7 +99,7 @@ class LocalBackend:
     def update(self, run_id: str, spec: RunSpec, folder: Path | None, *, retry_errors: bool) -> Run:
         """Saves the run's new spec and folder. The endpoint in `spec` must already be resolved."""
         if retry_errors:
-            state = self._settled(self.run(run_id)).state
+            state = self.settled(self.run(run_id)).state
             if state in ("running", "queued", "cancelled"):
                 raise Conflict(f"run {run_id} is {state}, so its errors cannot be retried")
             commits.reopen_errors(self._database, run_id)
@@ -137,37 +127,8 @@ class LocalBackend:
         ids = [before.id for before in stored if (before.id, before.manifest.digest) in earlier]
         runs.share(self._database, [*ids, run.id], owners)
 
-    def trials_per_task(self, run_id: str) -> dict[str, int]:
-        return {task.task_id: task.trials for task in self.run_records(run_id).tasks}
-
-    def task(self, run_id: str, task_id: str) -> Task:
-        return self.run_records(run_id).task(task_id)
-
-    def model_use(self, run: Run) -> ModelUse | None:
-        use = usage.model_use(self._database, run.id, run.spec)
-        return use and use.model_copy(update={"paid_by": run.manifest.solver.paid_by})
-
-    def setbacks(self, run_id: str) -> Setbacks:
-        return setbacks.of_run(self._database, run_id)
-
-    def ready_report(self, run_id: str) -> Report | None:
-        return None
-
-    def ready_scores(self, run_id: str) -> Scores | None:
-        return quick_scores(self._storage, self.run(run_id))
-
-    def bundle(self, run_id: str, *, with_tasks: bool) -> Iterator[bytes]:
-        return bundle_blocks(
-            StoredContents(self, self._storage, self._settled(self.run(run_id))), with_tasks=with_tasks
-        )
-
-    def task_file(self, run_id: str, task_id: str, digest: str) -> Iterator[bytes]:
-        if digest not in dict(RunRecords(self._storage, run_id).task(task_id).files):
-            raise NotFound(f"{task_id} has no file {shorten(digest)}")
-        return read_in_blocks(open_file(self._storage, digest))
-
-    def inputs(self, run_id: str) -> Iterator[str]:
-        return input_lines(StoredContents(self, self._storage, self.run(run_id)))
+    def read(self, run: Run, name: str | None = None) -> StoredRun:
+        return StoredRun(self._storage, run, self.run_records, name)
 
     def lacks_trials(self, run: Run, *, finished: int, answered: int) -> bool:
         """Whether files with these counts hold more than the store: the run continued elsewhere, or an import
@@ -179,18 +140,6 @@ class LocalBackend:
     def adopt(self, run: Run, slots: Iterable[Slot]) -> int:
         return adopt(self._storage, run, slots)
 
-    def records(self, run_id: str, after: int = 0) -> Iterator[TrialRecord]:
-        return self.run_records(run_id).in_commit_order(after)
-
-    def records_by_task(self, run_id: str, task_id: str | None = None) -> Iterator[TrialRecord]:
-        return self.run_records(run_id).in_task_order(task_id)
-
-    def attempts(self, run_id: str, task_id: str | None = None, sample: int | None = None) -> Iterator[Attempt]:
-        records, after = self.run_records(run_id), None
-        while page := records.attempts(task_id, sample, after, results.PAGE):
-            yield from (attempt for _, attempt in page)
-            after = page[-1][0]
-
     def stored_answers(self, run_id: str) -> StoredAnswers:
         run = self.find(run_id)
         if not run:
@@ -200,7 +149,7 @@ class LocalBackend:
         if not any(answer for trials in answers.values() for answer in trials):
             raise BadInput(f"run {run.id} has no answers yet")
         dataset = Dataset(run.manifest.dataset, {name: records.task(name) for name in answers})
-        described = StoredContents(self, self._storage, self._describing(run))
+        described = self.read(self._describing(run))
         calls = CallHistory(described.calls, described.reported_model)
         return StoredAnswers(run, dataset, answers, described.run, calls)
 
@@ -232,7 +181,7 @@ class LocalBackend:
         resources.add_boxes(here, spec.wanted_boxes or usable_cores(), niceness)
         return work_locally(run, resources)
 
-    def _settled(self, run: Run) -> Run:
+    def settled(self, run: Run) -> Run:
         """Releases the leases of a killed command, which would make its run look alive for a while."""
         return (
             self.run(run.id) if run.state == "running" and not run.owner and self._release_dead_workers(run.id) else run

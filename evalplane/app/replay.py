@@ -7,13 +7,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from evalplane.app.follow import load_run_taskset
 from evalplane.app.local_backend import LocalBackend
 from evalplane.app.notices import notify
 from evalplane.app.settings import Settings
 from evalplane.app.spool import Spool, SpooledAnswers
 from evalplane.app.tier_choice import check_sandbox, choose_tier, inspect_runtime
-from evalplane.domain.backend import OpenRun
 from evalplane.domain.base import json_digest, sha256
 from evalplane.domain.comparison import ManifestDifference
 from evalplane.domain.errors import EvalplaneError
@@ -34,6 +32,7 @@ from evalplane.domain.text import counted
 from evalplane.domain.trials import Answer, Task, TrialRecord, Verdict
 from evalplane.reports.comparison import manifest_differences
 from evalplane.reports.estimates import estimate, metric_names
+from evalplane.reports.reader import RunReader
 from evalplane.reports.tally import Tally
 
 _NO_ANSWER = Verdict(status=Status.COMPILE_ERROR, reason="there is no answer to have earned a verdict")
@@ -61,7 +60,7 @@ class Replayer:
 
     backend: LocalBackend
     settings: Settings
-    source: OpenRun
+    source: RunReader
     spec: RunSpec
     tasks: Callable[[], Mapping[str, Task]]
     work: Callable[[Run], None]
@@ -145,7 +144,7 @@ class Replayer:
         plan, run_id = self._plan(by_task), new_run_id()
         try:
             self.work(self.backend.submit(run_id, plan))
-            yield (self._comparable(record.verdict) for record in self.backend.records_by_task(run_id))
+            yield (self._comparable(record.verdict) for record in self.backend.read(self.backend.run(run_id)).records())
         finally:
             with suppress(EvalplaneError):
                 self.backend.cancel(run_id)
@@ -182,7 +181,7 @@ class Replayer:
 
     @cached_property
     def _here_rewards(self) -> tuple[str, ...]:
-        return tuple(load_run_taskset(self.source.run).rewards)
+        return tuple(self.source.taskset.rewards)
 
     @cached_property
     def _here(self) -> Manifest:
@@ -190,7 +189,7 @@ class Replayer:
         run, tier = self.source.run, choose_tier(self.spec, self.settings)
         check_sandbox(self.spec, self.settings)
         here = {
-            "grader_digest": load_run_taskset(run).grader_digest,
+            "grader_digest": self.source.taskset.grader_digest,
             "tier": tier,
             "runtime": inspect_runtime(tier, self.settings, self.spec.python),
             "limits": run.manifest.limits.model_copy(update=dict(self.spec.limits)),

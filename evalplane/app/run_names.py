@@ -5,33 +5,26 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
 
-from evalplane.app.backends import connect
-from evalplane.app.open_runs import StoredRun
+from evalplane.app.backends import Backend, connect
 from evalplane.app.settings import Settings, load_settings
-from evalplane.domain.backend import Backend
 from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import Manifest, Run
 from evalplane.domain.text import shorten
 from evalplane.grading.registry import load_taskset
 from evalplane.reports.bundles.rows import SUMS
+from evalplane.reports.reader import RunReader
 from evalplane.reports.run_folder import CONFIG, RunFolder, read_saved_run
-
-if TYPE_CHECKING:
-    from evalplane.reports.bundles.run_from_files import RunFromFiles
-
-Opened: TypeAlias = "StoredRun | RunFromFiles"  # Each is an OpenRun.
 
 
 @contextmanager
-def open_run(name: str, server: str | None, *, offline: bool = False) -> Iterator[Opened]:
+def open_run(name: str, server: str | None, *, offline: bool = False) -> Iterator[RunReader]:
     with open_runs([name], server, offline=offline) as (opened,):
         yield opened
 
 
 @contextmanager
-def open_runs(names: Sequence[str], server: str | None, *, offline: bool = False) -> Iterator[list[Opened]]:
+def open_runs(names: Sequence[str], server: str | None, *, offline: bool = False) -> Iterator[list[RunReader]]:
     """Opens runs by name. A bundle never starts the database, and a folder never creates one."""
     settings = load_settings(offline=offline)
     with ExitStack() as stack:
@@ -40,16 +33,18 @@ def open_runs(names: Sequence[str], server: str | None, *, offline: bool = False
         yield [_open(stack, name, settings, backend, has_store) for name in names]
 
 
-def _open(stack: ExitStack, name: str, settings: Settings, backend: Callable[[], Backend], has_store: bool) -> Opened:
+def _open(
+    stack: ExitStack, name: str, settings: Settings, backend: Callable[[], Backend], has_store: bool
+) -> RunReader:
     where = named_files(name)
     if where is None:
-        return StoredRun(backend(), find_run(backend(), name))
+        return backend().read(find_run(backend(), name))
     if isinstance(where, RunFolder) and has_store:  # The store knows more of a run than its folder does.
         saved = read_saved_run(where, name)
         run = backend().find(str(saved.run_id))
         is_same = run and (run.id, run.manifest) == (saved.run_id, saved.manifest)
         if run and is_same and where.count_trials() <= backend().run(run.id).last_sequence:
-            return StoredRun(backend(), run, name)
+            return backend().read(run, name)
     from evalplane.app.foreign_runs import audited, sound
 
     return sound(audited(where, name, stack, settings))

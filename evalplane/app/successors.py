@@ -14,7 +14,7 @@ from evalplane.app.follow import load_run_taskset
 from evalplane.app.plan import answers_digest
 from evalplane.app.spool import Spool, SpooledAnswers
 from evalplane.app.stored_answers import extracted_anew
-from evalplane.app.stored_contents import stored_answer_rows
+from evalplane.app.stored_run import stored_answer_rows
 from evalplane.control_plane.records import RunRecords
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import successors

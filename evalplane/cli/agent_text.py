@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from evalplane.app import run_names
-from evalplane.app.open_runs import StoredRun
 from evalplane.domain.errors import BadInput, NotFound
 from evalplane.domain.text import counted, printable
 from evalplane.domain.traces import Message, Trace, content_text
@@ -60,12 +59,12 @@ def _sections(texts: Mapping[str, str]) -> Iterator[str]:
 def write_artifacts(name: str, task_id: str, sample: int, folder: Path, server: str | None) -> None:
     """Writes a trial's artifacts as tars. They are not unpacked, since an agent made their contents."""
     with run_names.open_run(name, server) as opened:
-        record = next((trial for trial in opened.records(task_id) if trial.sample == sample), None)
+        record = opened.record(task_id, sample)
         if not (record and record.answer and record.answer.files):
             raise NotFound(f"sample {sample} of {task_id} has no artifacts")
         for artifact, digest in record.answer.files.items():
             path = folder / (re.sub(r"[^\w.-]", "_", artifact).lstrip(".")[-200:] + ".tar")
-            blocks = _blocks(opened, task_id, digest)
+            blocks = opened.task_file(task_id, digest)
             try:
                 folder.mkdir(parents=True, exist_ok=True)
                 with path.open("xb") as file:
@@ -73,13 +72,3 @@ def write_artifacts(name: str, task_id: str, sample: int, folder: Path, server: 
             except OSError as error:
                 raise BadInput(f"{path}: {error.strerror}") from None
             print(printable(str(path)))
-
-
-def _blocks(opened: "run_names.Opened", task_id: str, digest: str) -> Iterator[bytes]:
-    if isinstance(opened, StoredRun):
-        return opened.backend.task_file(opened.run.id, task_id, digest)
-    if not opened.file_sizes([digest]):
-        raise NotFound(f"{opened.name} names the artifacts of {task_id}, and does not hold them")
-    from evalplane.control_plane.files import read_in_blocks  # It imports the storage's drivers.
-
-    return read_in_blocks(opened.open_file(digest))

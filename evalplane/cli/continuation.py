@@ -4,14 +4,13 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from evalplane.app import run_names
-from evalplane.app.backends import connect
+from evalplane.app.backends import Backend, connect
 from evalplane.app.endpoints import carried_over
 from evalplane.app.graders import has_other_grader
 from evalplane.app.untrusted_config import vetted_endpoint, vetted_spec
 from evalplane.cli import successors
 from evalplane.cli.options import CommandOptions
 from evalplane.domain import sources
-from evalplane.domain.backend import Backend
 from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import Manifest, Plan, Run, RunSpec
 from evalplane.domain.service import Preview

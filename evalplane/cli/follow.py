@@ -4,12 +4,12 @@ import json
 import shlex
 import sys
 
+from evalplane.app.backends import Backend
 from evalplane.app.follow import Follower
 from evalplane.cli import report_text, successors
 from evalplane.cli.exits import INCOMPLETE, OK, complain, signals
 from evalplane.cli.options import CommandOptions
 from evalplane.cli.progress import progress_display
-from evalplane.domain.backend import Backend
 from evalplane.domain.errors import StopRun
 from evalplane.domain.failures import Validity
 from evalplane.domain.report import Report
@@ -37,13 +37,13 @@ def see_through(backend: Backend, run: Run, folder: RunFolder | None, options: C
 
 def work(backend: Backend, run: Run, folder: RunFolder | None, options: CommandOptions) -> Report:
     """Works until the run is over, stopped or stuck, and says how to go on in the last two cases."""
-    follower, is_stuck = Follower(backend, run, folder), False
+    follower, is_stuck = Follower(backend.read(run), folder), False
     try:
         try:
-            while not _follow(follower, options):
+            while not _follow(backend, follower, options):
                 successor = successors.latest(backend, follower.run)
                 successors.switch_to(successor, follower.run.id, folder)
-                follower = Follower(backend, successor, folder)
+                follower = Follower(backend.read(successor), folder)
         except StopRun as error:
             is_stuck = True
             complain(error)
@@ -56,11 +56,11 @@ def work(backend: Backend, run: Run, folder: RunFolder | None, options: CommandO
             say_how_to_resume(run_id, folder, options)
 
 
-def _follow(follower: Follower, options: CommandOptions) -> bool:
+def _follow(backend: Backend, follower: Follower, options: CommandOptions) -> bool:
     """Follows the run. Returns False if a server replaced it with a successor, as after an upgrade."""
     try:
         with progress_display() as show:
-            follower.work(lambda: signals.received is not None, show)
+            follower.work(backend.work, lambda: signals.received is not None, show)
     except StopRun:
         if not (options.server and follower.run.successor):
             raise

@@ -1,10 +1,10 @@
 """Follows a run to its successor, tells the user, and hands the run's folder over."""
 
+from evalplane.app.backends import Backend
 from evalplane.app.follow import load_run_taskset
 from evalplane.app.graders import grader_notice
 from evalplane.app.notices import notify
 from evalplane.domain.agents import SOLVER
-from evalplane.domain.backend import Backend
 from evalplane.domain.runs import Manifest, Predecessor, Run
 from evalplane.domain.text import counted, printable, shorten
 from evalplane.reports.run_folder import CONFIG, INPUTS, REPORT, TRACES, RunFolder

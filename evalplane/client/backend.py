@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from evalplane.client.client import Client
 from evalplane.domain.backend import Work, only_match
@@ -16,6 +16,7 @@ from evalplane.domain.runs import Run, RunSpec
 from evalplane.domain.scores import Scores
 from evalplane.domain.service import RunStatus
 from evalplane.domain.trials import Attempt, Task, TrialRecord
+from evalplane.reports.reader import RunReader
 
 _PREPARING_POLL_SECONDS = 0.25
 # A run that a local command executes can briefly hold no lease, and so look stopped.
@@ -102,10 +103,10 @@ class RemoteBackend:
     def delete(self, run_id: str) -> None:
         self.client.delete(run_id)
 
-    def trials_per_task(self, run_id: str) -> dict[str, int]:
-        return {task.task_id: task.trials for task in self.client.tasks(run_id)}
+    def read(self, run: Run, name: str | None = None) -> "RemoteRun":
+        return RemoteRun(self, run, name)
 
-    def task(self, run_id: str, task_id: str) -> Task:
+    def cached_task(self, run_id: str, task_id: str) -> Task:
         task = self._tasks.get((run_id, task_id))
         if task:
             return task
@@ -115,36 +116,6 @@ class RemoteBackend:
             self._task_bytes += len(task.data)
         return task
 
-    def model_use(self, run: Run) -> ModelUse | None:
-        return self.client.model_use(run.id)
-
-    def setbacks(self, run_id: str) -> Setbacks:
-        return self.client.setbacks(run_id)
-
-    def ready_report(self, run_id: str) -> Report:
-        return self.client.report(run_id)
-
-    def ready_scores(self, run_id: str) -> Scores:
-        return self.client.scores(run_id)
-
-    def bundle(self, run_id: str, *, with_tasks: bool) -> Iterator[bytes]:
-        return self.client.bundle(run_id, with_tasks=with_tasks)
-
-    def task_file(self, run_id: str, task_id: str, digest: str) -> Iterator[bytes]:
-        return self.client.task_file(run_id, task_id, digest)
-
-    def inputs(self, run_id: str) -> Iterator[str]:
-        return codecs.iterdecode(self.client.file(run_id, "run-inputs.jsonl"), "utf-8")
-
-    def records(self, run_id: str, after: int = 0) -> Iterator[TrialRecord]:
-        return self.client.trials(run_id, order="commit", after=after)
-
-    def records_by_task(self, run_id: str, task_id: str | None = None) -> Iterator[TrialRecord]:
-        return self.client.trials(run_id, task_id)
-
-    def attempts(self, run_id: str, task_id: str | None = None, sample: int | None = None) -> Iterator[Attempt]:
-        return self.client.attempts(run_id, task_id, sample)
-
     def _prepared(self, status: RunStatus) -> Run:
         while status.state == "preparing":
             time.sleep(_PREPARING_POLL_SECONDS)
@@ -153,6 +124,53 @@ class RemoteBackend:
             raise BadInput(status.error or f"run {status.id} was cancelled before it started")
         fields = {name: value for name, value in status if name in Run.model_fields}
         return Run(**fields, obstacle=status.error, folder=None)
+
+
+class RemoteRun(RunReader):
+    """A run on a server, which computes the report, scores and files so that the trials need not be downloaded."""
+
+    def __init__(self, backend: RemoteBackend, run: Run, name: str | None) -> None:
+        super().__init__(run, name)
+        self._backend, self._client = backend, backend.client
+
+    def refreshed(self) -> Self:
+        return type(self)(self._backend, self._backend.run(self.run.id), self.name)
+
+    def trials_per_task(self) -> dict[str, int]:
+        return {task.task_id: task.trials for task in self._client.tasks(self.run.id)}
+
+    def task(self, task_id: str) -> Task:
+        return self._backend.cached_task(self.run.id, task_id)
+
+    def records(self, task_id: str | None = None) -> Iterator[TrialRecord]:
+        return self._client.trials(self.run.id, task_id)
+
+    def records_after(self, sequence: int = 0) -> Iterator[TrialRecord]:
+        return self._client.trials(self.run.id, order="commit", after=sequence)
+
+    def attempts(self, task_id: str | None = None, sample: int | None = None) -> Iterator[Attempt]:
+        return self._client.attempts(self.run.id, task_id, sample)
+
+    def model_use(self) -> ModelUse | None:
+        return self._client.model_use(self.run.id)
+
+    def setbacks(self) -> Setbacks:
+        return self._client.setbacks(self.run.id)
+
+    def report(self) -> Report:
+        return self._client.report(self.run.id)
+
+    def scores(self) -> Scores:
+        return self._client.scores(self.run.id)
+
+    def download_bundle(self, *, with_tasks: bool) -> Iterator[bytes]:
+        return self._client.bundle(self.run.id, with_tasks=with_tasks)
+
+    def task_file(self, task_id: str, digest: str) -> Iterator[bytes]:
+        return self._client.task_file(self.run.id, task_id, digest)
+
+    def inputs(self) -> Iterator[str]:
+        return codecs.iterdecode(self._client.file(self.run.id, "run-inputs.jsonl"), "utf-8")
 
 
 def _differences(wanted: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:

@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, groupby, islice
 from typing import Literal
 
-from evalplane.domain.backend import OpenRun
 from evalplane.domain.report import Estimate, Report
 from evalplane.domain.text import counted, shorten
 from evalplane.domain.trials import TrialRecord
 from evalplane.reports import phrases, run_folder
 from evalplane.reports.escapes import csv_lines, markdown_table, markdown_text
+from evalplane.reports.reader import RunReader
 from evalplane.reports.report_data import ReportData, first_failures, score_rows
 from evalplane.reports.trial_matrix import PENDING, STATES
 
@@ -20,7 +20,7 @@ Rows = Literal["trials", "tasks", "scores"]
 _MAX_ROWS = 60
 
 
-def chunks(opened: OpenRun, kind: FileFormat, rows: Rows = "trials") -> Iterable[str]:
+def chunks(opened: RunReader, kind: FileFormat, rows: Rows = "trials") -> Iterable[str]:
     if kind == "json":
         return [run_folder.as_json(opened.report())]
     if kind == "md":
@@ -33,7 +33,7 @@ def chunks(opened: OpenRun, kind: FileFormat, rows: Rows = "trials") -> Iterable
     return [render_file("report.html", data=ReportData.from_run(opened), excerpts=Excerpts(8000, 400_000))]
 
 
-def _markdown(opened: OpenRun) -> Iterator[Sequence[str]]:
+def _markdown(opened: RunReader) -> Iterator[Sequence[str]]:
     run, report = opened.run, opened.report()
     yield [f"# {markdown_text(f'{phrases.solver(run)} on {run.manifest.taskset}')}"]
     standing = markdown_text(f"{phrases.scope(run.manifest)}; {report.validity}. {phrases.standing(report)}")
@@ -84,7 +84,7 @@ def _section(title: str, head: Sequence[str], rows: Sequence[Sequence[str]]) -> 
         yield [f"The JSON report has {counted(len(rows) - _MAX_ROWS, 'more row')}."]
 
 
-def _trials(opened: OpenRun) -> Iterator[Sequence[object]]:
+def _trials(opened: RunReader) -> Iterator[Sequence[object]]:
     rewards = opened.run.manifest.rewards
     yield [
         *("task_id", "sample", "status", *(f"reward_{name}" for name in rewards)),
@@ -99,7 +99,7 @@ def _trials(opened: OpenRun) -> Iterator[Sequence[object]]:
         ]
 
 
-def _tasks(opened: OpenRun) -> Iterator[Sequence[object]]:
+def _tasks(opened: RunReader) -> Iterator[Sequence[object]]:
     """Yields a CSV row for each task. Means are over the planned trials, so a missing verdict counts as 0."""
     scores = opened.scores()
     by_task = groupby(opened.records(), lambda record: record.task_id)
@@ -118,7 +118,7 @@ def _marks(record: TrialRecord) -> Iterator[str]:
         yield "cut_off"
 
 
-def _scores(opened: OpenRun) -> Iterator[Sequence[object]]:
+def _scores(opened: RunReader) -> Iterator[Sequence[object]]:
     report = opened.report()
     head = ["run_id", "taskset", "validity", "view", "group", "tasks", "reward", "metric", *Estimate.model_fields]
     yield [*head, "run_cut_off"]

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from evalplane.domain.backend import OpenRun
 from evalplane.domain.report import Estimate, Report
 from evalplane.domain.runs import Run
 from evalplane.domain.trials import Attempt, TrialRecord
+from evalplane.reports.reader import RunReader
 from evalplane.reports.timeline import AttemptSpan, Timeline
 from evalplane.reports.trial_matrix import UNSUCCESSFUL, TrialMatrix
 
@@ -37,12 +37,12 @@ class ReportData(NamedTuple):
     problem: str = ""  # why the report could not be checked
 
     @classmethod
-    def from_run(cls, opened: OpenRun) -> "ReportData":
+    def from_run(cls, opened: RunReader) -> "ReportData":
         return cls.of_rows(opened, opened.records(), opened.attempts(), 3 * FAILURES_SHOWN)
 
     @classmethod
     def of_rows(
-        cls, opened: OpenRun, records: Iterable[TrialRecord], attempts: Iterable[Attempt], failures: int
+        cls, opened: RunReader, records: Iterable[TrialRecord], attempts: Iterable[Attempt], failures: int
     ) -> "ReportData":
         report, planned = opened.report(), opened.trials_per_task()
         matrix = TrialMatrix(list(planned), list(planned.values()))

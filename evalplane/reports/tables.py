@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from evalplane.domain.backend import OpenRun
 from evalplane.domain.base import json_digest
 from evalplane.domain.comparison import Cell, Column, Row, Table
 from evalplane.domain.errors import BadInput
@@ -16,13 +15,14 @@ from evalplane.domain.runs import Run
 from evalplane.domain.text import counted, shorten
 from evalplane.reports.comparison import ComparedRun, solver_name, usual_metric
 from evalplane.reports.estimates import check_metric, estimate, is_unbounded
+from evalplane.reports.reader import RunReader
 from evalplane.reports.statistics import interval_method
 from evalplane.reports.variants import differing_keys, grading_settings, settings_text, split_into_variants
 
 _BUILT_IN = ("solver", "run")
 _MAX_RUNS_NAMED = 20
 
-_Cells = dict[tuple[str, ...], list[OpenRun]]  # by row key; the first run is the one that is shown
+_Cells = dict[tuple[str, ...], list[RunReader]]  # by row key; the first run is the one that is shown
 
 
 class Checkpoint(NamedTuple):
@@ -32,7 +32,7 @@ class Checkpoint(NamedTuple):
 
 
 def lay_out(
-    opened: Sequence[OpenRun], by: Sequence[str] = (), reward: str | None = None, metric: str | None = None
+    opened: Sequence[RunReader], by: Sequence[str] = (), reward: str | None = None, metric: str | None = None
 ) -> Table:
     runs = [source.run for source in opened]
     keys = list(dict.fromkeys(by)) or usual_keys(runs)
@@ -102,21 +102,21 @@ def _solver_names(runs: Sequence[Run]) -> dict[str, str]:
     return names
 
 
-def _by_grading(opened: Sequence[OpenRun]) -> list[list[OpenRun]]:
+def _by_grading(opened: Sequence[RunReader]) -> list[list[RunReader]]:
     """Groups runs into columns, oldest first. Within a taskset, columns that hold only regrades come last."""
-    groups: dict[str, list[OpenRun]] = defaultdict(list)
+    groups: dict[str, list[RunReader]] = defaultdict(list)
     # A run may be named twice, as by its folder and its bundle.
     unique = {(source.run.id, source.run.manifest.digest, source.run.committed): source for source in opened}
     for source in sorted(unique.values(), key=lambda source: source.run.created_at):
         groups[json_digest(source.run.manifest.taskset, grading_settings(source))].append(source)
 
-    def place(group: list[OpenRun]) -> tuple[str, bool]:
+    def place(group: list[RunReader]) -> tuple[str, bool]:
         return _title(group[0].run), all(source.run.manifest.solver.kind == "run" for source in group)
 
     return sorted(groups.values(), key=place)
 
 
-def _placed(group: Sequence[OpenRun], keys: Sequence[str], solvers: Mapping[str, str]) -> _Cells:
+def _placed(group: Sequence[RunReader], keys: Sequence[str], solvers: Mapping[str, str]) -> _Cells:
     """Assigns runs to cells. Each row key ends with a variant, which is empty unless runs compete for the cell."""
     rivals: _Cells = defaultdict(list)
     for source in reversed(group):
@@ -136,7 +136,7 @@ def _title(run: Run) -> str:
     return f"{title} ({manifest.tasks:,} of its tasks)" if manifest.subset else title
 
 
-def _titles(groups: Sequence[Sequence[OpenRun]]) -> Iterator[str]:
+def _titles(groups: Sequence[Sequence[RunReader]]) -> Iterator[str]:
     """Yields the column titles. Columns of the same taskset name the settings in which they differ."""
     firsts = [(group[0].run, grading_settings(group[0])) for group in groups]
     for run, own in firsts:
@@ -180,7 +180,7 @@ def _column(
     return column, filled, any(is_unbounded(metric, compared.scores.rewards[reward]) for compared in shown.values())
 
 
-def _notes(groups: Sequence[Sequence[OpenRun]], rows: Sequence[Row]) -> Iterator[str]:
+def _notes(groups: Sequence[Sequence[RunReader]], rows: Sequence[Row]) -> Iterator[str]:
     graders: dict[str, set[str]] = defaultdict(set)
     for first, *_ in groups:
         graders[first.run.manifest.taskset].add(first.run.manifest.grader_digest)

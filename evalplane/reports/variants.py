@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from evalplane.domain.agents import JUDGE
-from evalplane.domain.backend import OpenRun
 from evalplane.domain.base import json_digest
 from evalplane.domain.runs import Run
 from evalplane.domain.text import size_text
+from evalplane.reports.reader import RunReader
 
 Settings = Mapping[str, str]
 
@@ -17,7 +17,7 @@ _DIGEST_LENGTH, _MAX_VALUE_LENGTH = 12, 40
 _SIZES = ("memory", "disk", "output")
 
 
-def grading_settings(source: OpenRun) -> Settings:
+def grading_settings(source: RunReader) -> Settings:
     """Runs of one taskset share a column if these are equal."""
     manifest = source.run.manifest
     limits = {name: size_text(value) if name in _SIZES else value for name, value in manifest.limits}
@@ -47,14 +47,14 @@ def settings_text(settings: Settings, keys: Iterable[str]) -> str:
 
 
 def split_into_variants(
-    newest_first: Sequence[OpenRun], solvers: Mapping[str, str], has_score: Callable[[Run], bool]
-) -> dict[str, list[OpenRun]]:
+    newest_first: Sequence[RunReader], solvers: Mapping[str, str], has_score: Callable[[Run], bool]
+) -> dict[str, list[RunReader]]:
     """Splits the runs that fit one cell into named variants.
 
     A run is listed behind another only if it has no score, or if it has the same answers and settings. A regrade never
     stands in for a run that is not one.
     """
-    repeats: dict[str, list[OpenRun]] = defaultdict(list)
+    repeats: dict[str, list[RunReader]] = defaultdict(list)
     for source in newest_first:
         run = source.run
         if has_score(run):
@@ -72,7 +72,7 @@ def split_into_variants(
     shown = [group[0].run for group in groups]
     among_all = differing_keys([_settings(run, solvers) for run in shown])
     among_originals = differing_keys([_settings(run, solvers) for run in shown if not _is_regrade(run)])
-    variants: dict[str, list[OpenRun]] = {}
+    variants: dict[str, list[RunReader]] = {}
     for run, group in zip(shown, groups, strict=True):
         is_marked = _is_regrade(run) and len(shown) > 1
         differences = settings_text(_settings(run, solvers), among_all if is_marked else among_originals)

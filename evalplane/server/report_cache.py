@@ -5,8 +5,8 @@ import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from evalplane.app.backends import Backend
 from evalplane.app.follow import Follower
-from evalplane.domain.backend import Backend
 from evalplane.domain.failures import Status
 from evalplane.domain.report import Report
 from evalplane.domain.runs import Run
@@ -36,7 +36,7 @@ class Reports:
             report = follower.conclude() if follower else None
             # Retried errors are removed from the run but stay in the cached tally, which must then be rebuilt.
             if not (follower and report) or report.damage or self._has_more_errors(follower):
-                follower = Follower(self._backend, run, None)
+                follower = Follower(self._backend.read(run), None)
                 report = follower.conclude()
             kept.follower = follower
             return report

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from evalplane.app.cut_offs import with_cut_off
 from evalplane.app.local_backend import LocalBackend
 from evalplane.app.settings import Settings
+from evalplane.app.stored_run import with_cut_off
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import files, orchestrators, runs, submissions
 from evalplane.control_plane.store.database import Database

@@ -201,7 +201,7 @@ def test_a_worker_makes_one_instance_and_its_tasks_are_those_that_were_planned(c
     assert (here.path / "instances").read_text() == "++", "one to plan, and one to work"
     assert [one["status"] for one in here.traces()] == ["passed"] * 3
     with open_backend(Settings()) as backend:
-        stored = backend.task(here.read("out/run.json")["run_id"], "0")
+        stored = backend.read(backend.run(here.read("out/run.json")["run_id"])).task("0")
     assert json.loads(stored.data)["fields"]["words"] == {"all": [list("abcdefghij")]}
 
 
@@ -235,7 +235,7 @@ def test_dicts_in_tasks_and_options_keep_their_order(cli, here):
     assert cli("run", "own.py", "--solver", "nop", "-o", "out").code == 0
     assert [trial["status"] for trial in here.traces()] == ["passed"] * 2
     with open_backend(Settings()) as backend:
-        in_sorted_order = backend.task(here.read("out/run.json")["run_id"], "1")
+        in_sorted_order = backend.read(backend.run(here.read("out/run.json")["run_id"])).task("1")
     assert json.loads(in_sorted_order.data).keys() == {"id", "fields"}, "it keeps the digest that it was released with"
 
 

@@ -6,7 +6,7 @@ import itertools
 import re
 import secrets
 
-from evalplane.app.cut_offs import with_cut_off
+from evalplane.app.stored_run import with_cut_off
 from evalplane.control_plane.store import commits, runs
 from evalplane.domain.trials import Answer
 from testkit.servers import Served

@@ -9,7 +9,6 @@ from urllib.parse import urlencode
 import pytest
 import urllib3
 
-from evalplane.app.follow import build_report
 from evalplane.app.local_backend import LocalBackend
 from evalplane.app.settings import Settings
 from evalplane.control_plane.store import commits, tokens
@@ -17,6 +16,7 @@ from evalplane.domain.boxes import EgressDecision
 from evalplane.domain.errors import BadInput
 from evalplane.domain.text import printable
 from evalplane.domain.trials import Answer
+from evalplane.reports.reader import RunReader
 from evalplane.server import sockets
 from evalplane.server.web import background_checks, links, runs_page
 from evalplane.server.web.site import pages_alone
@@ -139,7 +139,7 @@ def enter(page):
 
 
 def first_wrong(backend, run_id):
-    record = next(one for one in backend.records_by_task(run_id) if one.verdict.status == "test_failure")
+    record = next(one for one in backend.read(backend.run(run_id)).records() if one.verdict.status == "test_failure")
     suite = next(suite for suite in record.verdict.suites.values() if suite.failed_test is not None)
     return record, [suite.input, suite.expected, suite.actual]
 
@@ -376,12 +376,12 @@ def test_the_rows_give_the_figures_that_the_artifacts_give(site, backend, storag
     def check(run_id):
         fields = {"validity", "counts", "pending", "metrics", "pass_all", "mean_rewards"}
         sheet = site.viewer.open_for_scores(run_id).sheet()
-        assert sheet.report.model_dump(include=fields) == build_report(backend, backend.run(run_id)).model_dump(
+        assert sheet.report.model_dump(include=fields) == backend.read(backend.run(run_id)).report().model_dump(
             include=fields
         )
         cells = map(sheet.board.cell, range(len(sheet.board.codes)))
         assert [cell[1:4] for cell in cells if cell.state != "pending"] == [
-            (one.task_id, one.sample, one.verdict.status) for one in backend.records_by_task(run_id)
+            (one.task_id, one.sample, one.verdict.status) for one in backend.read(backend.run(run_id)).records()
         ]
 
     for run_id in (starter, agent, retried.id):
@@ -407,7 +407,7 @@ def test_a_run_that_cannot_be_checked_says_why(site, storage, monkeypatch):
     def refuse(*_):
         raise BadInput("there is no taskset 'gone'")
 
-    monkeypatch.setattr(background_checks, "build_report", refuse)
+    monkeypatch.setattr(RunReader, "report_from", refuse)
     run = ByHand(storage, num_tasks=1).grade(verdict())
     text = wait_for(lambda: "Checking the" not in (text := site.text(links.report(run.id))) and text, pause=0.1)
     assert "Not checked. These figures are from the database alone: there is no taskset" in text

@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from evalplane.app import run_names
-from evalplane.app.open_runs import StoredRun
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.text import counted, printable, size_text
 from evalplane.reports.bundles.archive import Unreadable
@@ -22,11 +21,7 @@ def export(name: str, output: Path | None, server: str | None, *, with_tasks: bo
         path = output or Path(f"{run.id}.zip")
         if os.path.lexists(path) and not (os.path.isfile(path) and _root_digest(path)):
             raise BadInput(f"{path} is not a bundle, and would be replaced. Name another file.")
-        if isinstance(opened, StoredRun):
-            blocks = opened.backend.bundle(run.id, with_tasks=with_tasks)
-        else:
-            blocks = bundle_blocks(opened, with_tasks=with_tasks)
-        with _whole_or_not_at_all(path, blocks) as written:
+        with _whole_or_not_at_all(path, bundle_blocks(opened, with_tasks=with_tasks)) as written:
             digest = _root_digest(written)
             if not digest:
                 raise StopRun("the bundle broke off while it was written")

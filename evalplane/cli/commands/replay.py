@@ -9,11 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from evalplane.app import run_names
-from evalplane.app.backends import connect, open_backend
+from evalplane.app.backends import Backend, connect, open_backend
 from evalplane.app.follow import Follower
 from evalplane.app.foreign_runs import audited, plain_taskset, sound
 from evalplane.app.foreign_tasks import find_tasks
-from evalplane.app.open_runs import StoredRun
 from evalplane.app.replay import Replayer
 from evalplane.app.settings import Settings, load_settings
 from evalplane.app.untrusted_config import check_limits
@@ -24,13 +23,14 @@ from evalplane.cli.config import SAY_WHICH_SANDBOX, with_changes
 from evalplane.cli.exits import INCOMPLETE, OK, Interrupted, signals
 from evalplane.cli.options import CommandOptions
 from evalplane.cli.progress import progress_display
-from evalplane.domain.backend import Backend, OpenRun
 from evalplane.domain.errors import BadInput
 from evalplane.domain.proofs import Cause, Change, Outcome, Replay
 from evalplane.domain.runs import Run, RunSpec
 from evalplane.domain.text import counted, printable, shorten
 from evalplane.domain.trials import Task
 from evalplane.reports.bundles.run_from_files import RunFromFiles
+from evalplane.reports.bundles.writer import bundle_blocks
+from evalplane.reports.reader import RunReader
 from evalplane.reports.run_folder import as_json
 
 _CHANGES_LISTED = 1000
@@ -53,7 +53,7 @@ def replay(name: str, digest: str | None, tries: int, changes: Mapping[str, Any]
         elif wanted or "dataset" in changes:
             raise BadInput("--digest and --dataset are for a bundle. A stored run has its own tasks.")
         backend = stack.enter_context(open_backend(settings))
-        source: OpenRun = file_run or StoredRun(backend, run_names.find_run(backend, name))
+        source: RunReader = file_run or backend.read(run_names.find_run(backend, name))
         if source.run.state in ("running", "queued"):
             raise BadInput(f"run {source.run.id} is {source.run.state}. Let it end, or stop it.")
 
@@ -84,9 +84,9 @@ def _open_files(stack: ExitStack, name: str, server: str | None, settings: Setti
         return None
     path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="evalplane-replay-")), "run.zip")
     with connect(server) as backend, path.open("wb") as file:
-        run_id = run_names.find_run(backend, name).id
-        file.writelines(backend.bundle(run_id, with_tasks=True))
-    return audited(path, f"run {run_id}", stack, settings)
+        run = run_names.find_run(backend, name)
+        file.writelines(bundle_blocks(backend.read(run)))
+    return audited(path, f"run {run.id}", stack, settings)
 
 
 def _spec(run: Run, changes: Mapping[str, Any], name: str, *, is_foreign: bool) -> RunSpec:
@@ -112,7 +112,7 @@ def _spec(run: Run, changes: Mapping[str, Any], name: str, *, is_foreign: bool) 
 def _work(backend: Backend, run: Run) -> None:
     signals.defer()
     with progress_display() as show:
-        Follower(backend, run, None).work(lambda: signals.received is not None, show)
+        Follower(backend.read(run), None).work(backend.work, lambda: signals.received is not None, show)
     if signals.received is not None:
         raise Interrupted
 

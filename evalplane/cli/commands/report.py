@@ -10,10 +10,10 @@ from evalplane.app import run_names
 from evalplane.app.graders import grader_notice
 from evalplane.app.notices import notify
 from evalplane.cli import report_text
-from evalplane.domain.backend import OpenRun
 from evalplane.domain.errors import BadInput
 from evalplane.domain.text import printable, shorten
 from evalplane.reports import formats, phrases
+from evalplane.reports.reader import RunReader
 from evalplane.reports.report_data import first_failures
 from evalplane.reports.run_folder import CONFIG, INPUTS, TRACES, RunFolder
 
@@ -82,7 +82,7 @@ def _write(output: Path, chunks: Iterable[str]) -> None:
     print(printable(f"wrote {output}"), file=sys.stderr)
 
 
-def _text(opened: OpenRun) -> Iterator[str]:
+def _text(opened: RunReader) -> Iterator[str]:
     figures = opened.report()
     counts = phrases.in_order(figures.counts, figures.trials)
     width, max_count = len(f"{figures.trials:,}"), max(counts.values())

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from evalplane.app import run_names
-from evalplane.app.backends import connect, open_backend, require_server
+from evalplane.app.backends import Backend, connect, open_backend, require_server
 from evalplane.app.settings import load_settings
 from evalplane.cli import successors
 from evalplane.cli.config import with_changes
@@ -14,7 +14,6 @@ from evalplane.cli.exits import signals
 from evalplane.cli.follow import see_through
 from evalplane.cli.import_run import from_files
 from evalplane.cli.options import CommandOptions
-from evalplane.domain.backend import Backend
 from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import Run
 from evalplane.reports.run_folder import RunFolder

@@ -10,7 +10,6 @@ from evalplane.app import run_names
 from evalplane.app.backends import open_backend, remote_backend, require_server
 from evalplane.app.endpoints import with_endpoint, with_url_of_environment
 from evalplane.app.notices import notify
-from evalplane.app.open_runs import StoredRun
 from evalplane.app.plan import plan_here
 from evalplane.app.settings import Settings, load_settings
 from evalplane.app.stored_answers import StoredAnswers
@@ -28,6 +27,7 @@ from evalplane.domain.service import Preview
 from evalplane.domain.text import printable
 from evalplane.executor.ray_connection import import_for_a_cluster
 from evalplane.grading.registry import load_taskset
+from evalplane.reports.bundles.run_from_files import RunFromFiles
 from evalplane.reports.run_folder import CONFIG, RunFolder, config_text
 
 
@@ -50,7 +50,7 @@ def regrade(name: str, output: Path | None, changes: Mapping[str, Any], options:
     """Regrades a run, keeping its settings except for `changes`."""
     options = _with_server_if_needed(options)
     with run_names.open_run(name, options.server, offline=options.offline) as opened, ExitStack() as stack:
-        if not isinstance(opened, StoredRun):
+        if isinstance(opened, RunFromFiles):
             from evalplane.cli.import_run import to_regrade
 
             spec, stored = to_regrade(stack, opened, changes, options)

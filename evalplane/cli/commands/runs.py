@@ -9,10 +9,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from evalplane.app import run_names
-from evalplane.app.backends import connect
+from evalplane.app.backends import Backend, connect
 from evalplane.app.follow import Follower
 from evalplane.cli import report_text
-from evalplane.domain.backend import Backend
 from evalplane.domain.errors import BadInput
 from evalplane.domain.failures import Status
 from evalplane.domain.runs import Run
@@ -58,7 +57,7 @@ def cancel(name: str, server: str | None, as_json: bool) -> None:
         if folder:
             with suppress(BadInput), folder.held():  # If a command holds it, that command writes it.
                 run_names.check_writable_for(folder, run)
-                Follower(backend, run, folder).conclude()
+                Follower(backend.read(run), folder).conclude()
     cancelled = run.counts.get(Status.CANCELLED, 0)
     if as_json:
         print(json.dumps(_fields(run), indent=2))

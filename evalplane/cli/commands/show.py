@@ -12,10 +12,8 @@ from evalplane.app import run_names
 from evalplane.app.follow import Follower
 from evalplane.app.graders import grader_notice
 from evalplane.app.notices import notify
-from evalplane.app.open_runs import StoredRun
 from evalplane.cli import report_text
 from evalplane.cli.agent_text import agent_lines
-from evalplane.domain.backend import OpenRun
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.failures import Status
 from evalplane.domain.models import ModelCall
@@ -24,7 +22,8 @@ from evalplane.domain.service import EVERYONE
 from evalplane.domain.text import counted, printable, shorten, size_text
 from evalplane.domain.trials import Attempt, TrialRecord
 from evalplane.reports import phrases
-from evalplane.reports.bundles.inputs import input_lines
+from evalplane.reports.bundles.run_from_files import RunFromFiles
+from evalplane.reports.reader import RunReader
 from evalplane.reports.run_folder import INPUTS, RunFolder, trace_fields
 
 _FAILURES_LISTED = 10
@@ -43,22 +42,22 @@ def show(name: str, task_id: str | None, sample: int, output: Path | None, serve
     print(printable("\n".join(lines), keep="\n\t"))
 
 
-def _written(opened: run_names.Opened, folder: RunFolder) -> Report:
+def _written(opened: RunReader, folder: RunFolder) -> Report:
     run = opened.run
-    if not isinstance(opened, StoredRun) and folder.path.resolve() == opened.path.resolve():
+    if isinstance(opened, RunFromFiles) and folder.path.resolve() == opened.path.resolve():
         return opened.report()
     run_names.check_writable_for(folder, run)
-    if isinstance(opened, StoredRun):
-        return Follower(opened.backend, run, folder).conclude()
+    if not isinstance(opened, RunFromFiles):
+        return Follower(opened, folder).conclude()
     folder.write_config(run.id, run.spec, run.manifest)
     if opened.tasks[0].digest:
-        folder.write(INPUTS, input_lines(opened))
+        folder.write(INPUTS, opened.inputs())
     folder.replace_traces(opened.records())
     folder.write_report(opened.report())
     return opened.report()
 
 
-def _run(opened: run_names.Opened, output: Path | None, as_json: bool) -> Iterator[str]:
+def _run(opened: RunReader, output: Path | None, as_json: bool) -> Iterator[str]:
     with RunFolder(output.absolute()).held() if output else nullcontext() as folder:
         run, report = opened.run, _written(opened, folder) if folder else opened.report()
         if folder and not folder.is_in_place:
@@ -102,9 +101,9 @@ def _run(opened: run_names.Opened, output: Path | None, as_json: bool) -> Iterat
     yield from report_text.outcome(report)
 
 
-def _trial(opened: OpenRun, task_id: str, sample: int, as_json: bool) -> Iterator[str]:
+def _trial(opened: RunReader, task_id: str, sample: int, as_json: bool) -> Iterator[str]:
     run = opened.run
-    record = next((trial for trial in opened.records(task_id) if trial.sample == sample), None)
+    record = opened.record(task_id, sample)
     if sample >= (planned := opened.trials_per_task()[task_id]):
         raise BadInput(f"{task_id} has {counted(planned, 'trial')} in this run, counted from 0")
     attempts = list(opened.attempts(task_id, sample))

@@ -9,9 +9,7 @@ from typing import NamedTuple
 
 from evalplane.app import run_names
 from evalplane.app.backends import connect
-from evalplane.app.open_runs import StoredRun
 from evalplane.cli import report_text
-from evalplane.domain.backend import OpenRun
 from evalplane.domain.comparison import Cell, Table
 from evalplane.domain.errors import BadInput
 from evalplane.domain.failures import Validity
@@ -19,6 +17,7 @@ from evalplane.domain.report import MEAN, Estimate
 from evalplane.domain.text import printable
 from evalplane.reports import phrases
 from evalplane.reports.escapes import csv_lines, markdown_table, markdown_text
+from evalplane.reports.reader import RunReader
 from evalplane.reports.run_folder import as_json
 from evalplane.reports.tables import Checkpoint, checkpoint_series, has_score, lay_out, left_out, usual_keys
 
@@ -64,16 +63,16 @@ def table(choice: Choice, across: str | None, output: Path | None, layout: str, 
 
 
 @contextmanager
-def _opened(names: Sequence[str], server: str | None) -> Iterator[Sequence[OpenRun]]:
+def _opened(names: Sequence[str], server: str | None) -> Iterator[Sequence[RunReader]]:
     if names:
         with run_names.open_runs(names, server) as opened:
             yield opened
     else:
         with connect(server) as backend:
-            yield [StoredRun(backend, run) for run in backend.runs()]
+            yield [backend.read(run) for run in backend.runs()]
 
 
-def _chosen(everything: Sequence[OpenRun], choice: Choice, across: str | None) -> tuple[list[OpenRun], list[str]]:
+def _chosen(everything: Sequence[RunReader], choice: Choice, across: str | None) -> tuple[list[RunReader], list[str]]:
     """The runs for the table, and notes on the omitted runs that the user may expect to see."""
     chosen, omitted = [], defaultdict(list)
     # If no run has the reward, the table's error lists those that there are.

@@ -4,14 +4,13 @@ import json
 import sys
 
 from evalplane.app import downloads
-from evalplane.app.backends import connect
+from evalplane.app.backends import Backend, connect
 from evalplane.app.settings import load_settings
 from evalplane.cli import report_text
 from evalplane.cli.config import with_changes
 from evalplane.cli.exits import INCOMPLETE, OK, signals
 from evalplane.cli.follow import work
 from evalplane.cli.options import CommandOptions
-from evalplane.domain.backend import Backend
 from evalplane.domain.failures import Status
 from evalplane.domain.interface import AgentTaskset
 from evalplane.domain.runs import Run, RunSpec
@@ -26,12 +25,8 @@ def validate(spec: RunSpec, options: CommandOptions) -> int:
         nop = _finished_run(backend, with_changes(spec, {"solver": "nop"}), options)
         if not nop:
             return signals.exit_code or INCOMPLETE
-        runs, tasks = {"nop": nop}, nop.manifest.tasks
-        solved = [
-            task_id
-            for task_id in backend.trials_per_task(nop.id)
-            if taskset.has_reference(backend.task(nop.id, task_id))
-        ]
+        runs, tasks, reader = {"nop": nop}, nop.manifest.tasks, backend.read(nop)
+        solved = [task_id for task_id in reader.trials_per_task() if taskset.has_reference(reader.task(task_id))]
         if solved:
             choice = {"tasks": solved} if len(solved) < tasks else {}
             reference = _finished_run(backend, with_changes(spec, {"solver": "reference", **choice}), options)
@@ -39,7 +34,7 @@ def validate(spec: RunSpec, options: CommandOptions) -> int:
                 return signals.exit_code or INCOMPLETE
             runs = {"reference": reference, **runs}
         headline, full = nop.manifest.rewards[-1], taskset.full_reward if isinstance(taskset, AgentTaskset) else None
-        idle = {record.task_id: record.verdict.rewards.get(headline, 0.0) for record in backend.records_by_task(nop.id)}
+        idle = {record.task_id: record.verdict.rewards.get(headline, 0.0) for record in reader.records()}
         problems = [
             {
                 "task_id": record.task_id,
@@ -48,7 +43,7 @@ def validate(spec: RunSpec, options: CommandOptions) -> int:
                 "reason": record.verdict.reason,
             }
             for solver, run in runs.items()
-            for record in backend.records_by_task(run.id)
+            for record in backend.read(run).records()
             if not _is_sound(solver, record.verdict, headline, idle[record.task_id], full)
         ]
     unsolved = tasks - len(solved)

@@ -13,13 +13,13 @@ from evalplane.app import run_names
 from evalplane.app.local_backend import LocalBackend
 from evalplane.app.local_servers import token_file
 from evalplane.app.notices import notify
-from evalplane.app.open_runs import StoredRun
 from evalplane.app.open_storage import open_storage
 from evalplane.app.own_token import ensure_own_token
 from evalplane.app.settings import load_settings
 from evalplane.cli.exits import exit_beside_threads, signals
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.service import token_id_in
+from evalplane.reports.bundles.run_from_files import RunFromFiles
 from evalplane.server import sockets
 from evalplane.server.web import links
 from evalplane.server.web.site import pages_alone
@@ -38,7 +38,7 @@ def view(names: Sequence[str], host: str, port: int | None, *, offline: bool) ->
         named = stack.enter_context(run_names.open_runs(names, None)) if names else []
         ensure_own_token(settings.home, storage.database)
         invitation = Invitation(secrets.token_urlsafe(18), token_id_in(token_file(settings.home).read_text()))
-        files = [opened for opened in named if not isinstance(opened, StoredRun)]
+        files = [opened for opened in named if isinstance(opened, RunFromFiles)]
         if len({opened.run.id for opened in named}) < len(named):  # Pages identify runs by id alone.
             raise BadInput("two of these have the same run id. View one at a time, or use `evalplane compare`.")
         viewer = Viewer(storage, LocalBackend(settings, storage), invitation, files)

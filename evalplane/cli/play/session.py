@@ -70,7 +70,7 @@ class PlaySession:
             with self._backend.work(self.run, self.person) as work:
                 while not self._backend.run(self.run.id).finished_at:
                     work.wait(_POLL_SECONDS)
-            self.record = next(self._backend.records(self.run.id))
+            self.record = next(self._backend.read(self.run).records())
         except Exception as error:
             self.error = error
         self.app.post_message(Ended(self.record, self.error))

@@ -22,11 +22,9 @@ from evalplane.domain.runs import MAX_TRIALS, Run
 from evalplane.domain.trials import TrialRecord, Verdict
 from evalplane.domain.user_files import read_text
 from evalplane.reports.bundles.archive import Unreadable
-from evalplane.reports.bundles.contents import Listed, Slot
-from evalplane.reports.bundles.inputs import FileRow, InputsHead
-from evalplane.reports.bundles.row_counter import RowCounter, TrialNumbers
+from evalplane.reports.bundles.ledger import RowCounter, TrialNumbers
 from evalplane.reports.bundles.row_parser import MAX_DOCUMENT_BYTES, MAX_ROW_BYTES, lines, parse, parse_document
-from evalplane.reports.bundles.rows import RUN_ID, AnswerRow, TaskRow
+from evalplane.reports.bundles.rows import RUN_ID, AnswerRow, FileRow, InputsHead, Listed, Slot, TaskRow
 from evalplane.reports.bundles.run_from_files import RunFromFiles
 from evalplane.reports.run_folder import CONFIG, INPUTS, REPORT, TRACES, RunFolder, SavedRun, TraceLine
 
@@ -64,12 +62,8 @@ class FolderRun(RunFromFiles):
 
     def __init__(self, folder: RunFolder, saved: SavedRun, name: str, tasks: Sequence[Listed] = ()) -> None:
         super().__init__(folder.path, name)
-        self._folder, self.run, self.tasks, self.description = (
-            folder,
-            run_from_folder(saved, folder),
-            tasks,
-            Description(),
-        )
+        self._folder, self.run = folder, run_from_folder(saved, folder)
+        self.tasks, self.description = tasks, Description()
         self._files: dict[str, tuple[int, int]] = {}  # by digest: the line's offset and the file's approximate size
         self._traces, self._answers = array("q"), array("q")  # the offset of each trial's line
         self.has_inputs = folder.has_same_inputs(saved.manifest)
@@ -169,17 +163,15 @@ class FolderRun(RunFromFiles):
                     self.findings.add("answer", TRACES, f"the answer is not the one in {INPUTS}", *name)
                 yield Slot(*name, given or (record.answer if record else None), record)
 
-    def _recount(self, count: RowCounter) -> Report:
-        """Recomputes the report. A folder has no attempts or calls, so their figures come from its stored report."""
+    def _recount(self, count: RowCounter) -> None:
+        """A folder has no attempts or calls, so their figures come from its stored report."""
         if count.tally.counts[Status.CANCELLED] and self.run.finished_at:
             self.run = self.run.model_copy(update={"state": "cancelled"})
         if not os.path.isfile(self.path / REPORT):
-            return count.tally.report(self.run, None, self.description)
+            return
         stored = parse_document(Report, REPORT, read_text(self.path / REPORT, MAX_DOCUMENT_BYTES).encode())
         self.run = self.run.model_copy(update={"damage": stored.damage})
-        report = count.tally.report(
-            self.run, stored.model, self.description, stored.reliability.setbacks if stored.reliability else None
-        )
+        self._model_use, self._setbacks = stored.model, stored.reliability.setbacks if stored.reliability else None
         self.unchecked.append("a folder holds no attempts or model calls, so retries, tokens and cost are as it says")
         if not stored.pending:
             planned = ((task.task_id, sample) for task in self.tasks for sample in range(task.trials))
@@ -188,8 +180,7 @@ class FolderRun(RunFromFiles):
         # `first_infra_error` can differ: the stored report goes by commit order, and this one by task order.
         skipped = {"first_infra_error", *(() if self.has_inputs else ("breakdown", "notes", "qualifiers"))}
         fields = stored.model_fields_set - skipped
-        self._hold_to(stored.model_dump(include=fields), report.model_dump(include=fields))
-        return report
+        self._hold_to(stored.model_dump(include=fields), self.report().model_dump(include=fields))
 
     def _open(self, name: str) -> IO[bytes]:
         try:

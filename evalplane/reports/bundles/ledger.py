@@ -1,37 +1,62 @@
-"""Recomputes from rows the figures that the store sums in SQL."""
+"""Recomputes from rows the figures that the store sums in SQL. `export` and `verify` both use it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from itertools import groupby
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, groupby
 from operator import attrgetter
 
 from evalplane.domain.agents import SOLVER
 from evalplane.domain.calls import CallRow
 from evalplane.domain.failures import SETBACK_LIMITS
 from evalplane.domain.report import ModelUse, Setbacks
-from evalplane.domain.runs import Run, RunSpec
+from evalplane.domain.runs import RunSpec
 from evalplane.domain.trials import Attempt
-from evalplane.reports.bundles.rows import OtherRoles
+from evalplane.reports.bundles.rows import Listed, OtherRoles, Slot
+from evalplane.reports.reader import RunReader
 
 _TRIAL = attrgetter("task_id", "sample")
 
 
-def count_setbacks(attempts: Iterable[Attempt], was_judged: Callable[[str, int], bool]) -> Setbacks:
-    by_outcome: Counter[str] = Counter()
-    retries = recovered = 0
-    for trial, own in groupby(attempts, _TRIAL):
-        outcomes = [attempt.outcome or "" for attempt in own]
-        setbacks = [outcome for outcome in outcomes if outcome in SETBACK_LIMITS]
-        if setbacks:
-            by_outcome.update(setbacks)
-            retries += len(setbacks) - (outcomes[-1] in SETBACK_LIMITS)
-            recovered += was_judged(*trial)
-    return Setbacks(by_outcome=dict(sorted(by_outcome.items())), retries=retries, recovered=recovered)
+class TrialNumbers:
+    """Numbers a run's planned trials, by task and then by sample."""
+
+    def __init__(self, tasks: Sequence[Listed]) -> None:
+        starts = list(accumulate((task.trials for task in tasks), initial=0))
+        self._spans = {task.task_id: (start, task.trials) for task, start in zip(tasks, starts, strict=False)}
+        self.total = starts[-1]
+
+    def number(self, task_id: str, sample: int) -> int | None:
+        start, trials = self._spans.get(task_id, (0, 0))
+        return start + sample if 0 <= sample < trials else None
 
 
-def sum_model_use(
-    calls: Iterable[CallRow], reported_model: str | None, run: Run, others: OtherRoles
-) -> ModelUse | None:
+class RowCounter:
+    """Counts a run's rows: call `add` for every slot, and then `setbacks`."""
+
+    def __init__(self, reader: RunReader) -> None:
+        self.tally, self._trial_numbers = reader.empty_tally(), TrialNumbers(reader.tasks)
+        self._judged = bytearray()
+
+    def add(self, slot: Slot) -> None:
+        self._judged.append(bool(slot.record and slot.record.verdict.status.is_capability))
+        if slot.record:
+            self.tally.add(slot.record)
+
+    def setbacks(self, attempts: Iterable[Attempt]) -> Setbacks:
+        by_outcome: Counter[str] = Counter()
+        retries = recovered = 0
+        for trial, own in groupby(attempts, _TRIAL):
+            outcomes = [attempt.outcome or "" for attempt in own]
+            setbacks = [outcome for outcome in outcomes if outcome in SETBACK_LIMITS]
+            if setbacks:
+                by_outcome.update(setbacks)
+                retries += len(setbacks) - (outcomes[-1] in SETBACK_LIMITS)
+                number = self._trial_numbers.number(*trial)
+                recovered += number is not None and self._judged[number]
+        return Setbacks(by_outcome=dict(sorted(by_outcome.items())), retries=retries, recovered=recovered)
+
+
+def sum_model_use(reader: RunReader, calls: Iterable[CallRow]) -> ModelUse | None:
     outcomes: Counter[str] = Counter()
     priced: dict[str, list[int]] = defaultdict(lambda: [0, 0])
     input_tokens = output_tokens = trials = at_once = answered = retries = reserved = 0
@@ -55,7 +80,7 @@ def sum_model_use(
     if not trials:
         return None
     return ModelUse(
-        reported_model=reported_model,
+        reported_model=reader.reported_model,
         calls=outcomes.total(),
         first_attempt_success=at_once / trials,
         final_success=answered / trials,
@@ -64,8 +89,8 @@ def sum_model_use(
         input_tokens=input_tokens,
         output_tokens=output_tokens,
         calls_charged_as_reserved=reserved,
-        cost=_cost(priced, run.spec, others),
-        paid_by=run.manifest.solver.paid_by,
+        cost=_cost(priced, reader.run.spec, reader.other_roles),
+        paid_by=reader.run.manifest.solver.paid_by,
     )
 
 

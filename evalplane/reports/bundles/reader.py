@@ -23,10 +23,19 @@ from evalplane.domain.text import counted
 from evalplane.domain.trials import Attempt, TrialRecord, WorkerFacts
 from evalplane.reports.bundles import rows
 from evalplane.reports.bundles.archive import Archive, Unreadable
-from evalplane.reports.bundles.contents import Listed, Slot
-from evalplane.reports.bundles.row_counter import RowCounter, TrialNumbers
+from evalplane.reports.bundles.ledger import RowCounter, TrialNumbers, sum_model_use
 from evalplane.reports.bundles.row_parser import MAX_DOCUMENT_BYTES, FindingLog, parse_document, parsed_rows
-from evalplane.reports.bundles.rows import AnswerRow, AttemptRow, Head, OfTrial, TaskRow, TrialRow, VerdictRow
+from evalplane.reports.bundles.rows import (
+    AnswerRow,
+    AttemptRow,
+    Head,
+    Listed,
+    OfTrial,
+    Slot,
+    TaskRow,
+    TrialRow,
+    VerdictRow,
+)
 from evalplane.reports.bundles.run_from_files import RunFromFiles
 
 M = TypeVar("M", bound=Frozen)
@@ -158,13 +167,13 @@ class Bundle(RunFromFiles):
             fate = "was dropped" if row is None else "was changed" if digest else "was added"
             self.findings.add(kind, file, f"the {kind} {fate}", *name)
 
-    def _recount(self, count: RowCounter) -> Report:
-        report = count.report(self.attempts(), self.calls())
-        self._hold_to(self._document(Report, rows.REPORT).model_dump(), report.model_dump())
+    def _recount(self, count: RowCounter) -> None:
+        self._setbacks = count.setbacks(self.attempts()) if self.has_attempts else None
+        self._model_use = sum_model_use(self, self.calls())
+        self._hold_to(self._document(Report, rows.REPORT).model_dump(), self.report().model_dump())
         absent = len(self._artifacts) - len(self.file_sizes(list(self._artifacts)))
         if absent:
             self.unchecked.append(f"the answers name {counted(absent, 'file')} that it does not hold")
-        return report
 
     def _document(self, model: type[M], name: str) -> M:
         return parse_document(model, name, self._archive.read(name, MAX_DOCUMENT_BYTES))

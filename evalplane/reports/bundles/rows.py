@@ -1,8 +1,9 @@
-"""The files of a bundle, and their rows."""
+"""The files of a bundle and of `run-inputs.jsonl`, and their rows."""
 
 import json
+import re
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, Field
 
@@ -13,7 +14,7 @@ from evalplane.domain.interface import Description
 from evalplane.domain.models import Price
 from evalplane.domain.runs import Count, RunState
 from evalplane.domain.service import Digest
-from evalplane.domain.trials import Answer, Stage, TrialName, Verdict, WorkerFacts
+from evalplane.domain.trials import Answer, Stage, Task, TrialName, TrialRecord, Verdict, WorkerFacts
 
 SUMS, HEAD, MANIFEST, REPORT = "SHA256SUMS", "bundle.json", "manifest.json", "report.json"
 TASKS, TRIALS, ANSWERS, VERDICTS = "tasks.jsonl", "trials.jsonl", "answers.jsonl", "verdicts.jsonl"
@@ -21,6 +22,8 @@ ATTEMPTS, WORKERS, CALLS = "attempts.jsonl", "workers.jsonl", "calls.jsonl"
 FILES = "files/"
 
 RUN_ID = r"^[0-9a-f]{12}$"
+
+_DIGEST = re.compile(rb"[0-9a-f]{64}")
 
 
 def _check_task_id(task_id: str) -> str:
@@ -114,6 +117,57 @@ class AttemptRow(OfTrial):
     outcome: str | None
     error: str | None
     worker: Annotated[int, Field(ge=0, description="Its line in `workers.jsonl`, counted from 0.")]
+
+
+class InputsHead(Frozen):
+    """The first line of `run-inputs.jsonl`."""
+
+    manifest_digest: Digest
+    format_version: Literal[1] = 1
+    files: int = Field(ge=0, description="How many lines with a file follow the tasks.")
+    description: Description
+
+
+class FileRow(Frozen):
+    digest: Digest
+    base64: str
+
+
+class Listed(NamedTuple):
+    task_id: str
+    digest: str  # empty in a folder that is older than `run-inputs.jsonl`
+    trials: int
+    files: tuple[str, ...]  # digests of the files that `data` refers to
+    data: bytes | None
+
+    @classmethod
+    def from_row(cls, row: TaskRow) -> "Listed":
+        data = None if row.data is None else row.data.encode("utf-8", "surrogateescape")
+        return cls(row.task_id, row.digest, row.trials, row.files, data)
+
+    @classmethod
+    def from_task(cls, task: Task, trials: int) -> "Listed":
+        """Keeps only the files that the task itself names. The store also lists its answers' artifacts under it."""
+        named = set(_DIGEST.findall(task.data)) if task.files else set()
+        files = sorted(file.digest for file in task.files if file.digest.encode() in named)
+        return cls(task.id, task.digest, trials, tuple(files), task.data)
+
+    @property
+    def task(self) -> Task | None:
+        return None if self.data is None else Task(self.task_id, self.data)
+
+    def fields(self, *, with_data: bool = True) -> dict[str, object]:
+        data = self.data.decode("utf-8", "surrogateescape") if with_data and self.data is not None else None
+        return {**self._asdict(), "data": data}
+
+
+class Slot(NamedTuple):
+    """A planned trial. A pending one has no record, and may have an answer."""
+
+    task_id: str
+    sample: int
+    answer: Answer | None
+    record: TrialRecord | None
 
 
 SCHEMAS: dict[str, type[Frozen]] = {

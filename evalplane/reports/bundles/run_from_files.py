@@ -3,57 +3,48 @@
 import hashlib
 import math
 import tempfile
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar
 
 from evalplane.domain.base import json_digest, sha256
-from evalplane.domain.calls import CallRow
 from evalplane.domain.errors import DamagedArtifact, NotFound
-from evalplane.domain.interface import Description
 from evalplane.domain.proofs import Finding, FindingKind, Verification
-from evalplane.domain.report import Report
-from evalplane.domain.runs import MAX_TRIALS, GivenAnswer, Manifest, Run
-from evalplane.domain.scores import Scores
+from evalplane.domain.report import ModelUse, Setbacks
+from evalplane.domain.runs import MAX_TRIALS, GivenAnswer, Manifest
 from evalplane.domain.text import counted, shorten
-from evalplane.domain.trials import Attempt, Task, TrialRecord
+from evalplane.domain.trials import Task, TrialRecord
 from evalplane.reports.bundles.archive import Unreadable
-from evalplane.reports.bundles.contents import Listed, Slot
-from evalplane.reports.bundles.row_counter import RowCounter
+from evalplane.reports.bundles.ledger import RowCounter
 from evalplane.reports.bundles.row_parser import FindingLog
-from evalplane.reports.bundles.rows import REPORT, OtherRoles
-from evalplane.reports.tally import Tally
+from evalplane.reports.bundles.rows import REPORT, Listed, Slot
+from evalplane.reports.reader import RunReader
 
 _MAX_REWARDS, _MAX_K = 256, 1000
 # Report fields whose wording differs between versions. The figures behind them are still checked.
 _PROSE = ("warnings", "interval_method")
 
 
-class RunFromFiles(ABC):
-    """Implements `OpenRun` and `Contents`, once `audit` has found the rows readable."""
+class RunFromFiles(RunReader):
+    """It can be read once `audit` has found the rows readable."""
 
     manifest_file: ClassVar[str]
     tasks_file: ClassVar[str]
-
-    run: Run
-    tasks: Sequence[Listed]
-    description: Description
-    has_attempts = False
-    has_inputs = True
-    is_from_other_version = False
-    reported_model: str | None = None
-    other_roles = OtherRoles()
-    digest: str | None = None
     has_digest: ClassVar[bool] = False
 
-    def __init__(self, path: Path, name: str) -> None:
+    has_attempts = is_from_other_version = is_counted = False
+    has_inputs = True
+    digest: str | None = None
+    _model_use: ModelUse | None = None
+    _setbacks: Setbacks | None = None
+
+    def __init__(self, path: Path, name: str) -> None:  # `_load` sets the run.
         self.path, self.name = path, name
         self.findings = FindingLog()
         self.unchecked: list[str] = []
-        self._counted: tuple[Tally, Report] | None = None
 
     @abstractmethod
     def _load(self) -> None:
@@ -63,14 +54,11 @@ class RunFromFiles(ABC):
     def _slots(self) -> Iterator[Slot]: ...
 
     @abstractmethod
-    def _recount(self, count: RowCounter) -> Report:
-        """Recomputes the report, and records where the stored report differs."""
+    def _recount(self, count: RowCounter) -> None:
+        """Sets `_model_use` and `_setbacks`, and records where the stored report differs from the rows."""
 
     @abstractmethod
     def _file_blocks(self, digest: str) -> Iterator[bytes]: ...
-
-    @abstractmethod
-    def file_sizes(self, digests: Sequence[str]) -> dict[str, int]: ...
 
     def audit(self, has_other_grader: Callable[[Manifest], bool]) -> None:
         try:
@@ -81,7 +69,9 @@ class RunFromFiles(ABC):
             self._check_answers(self._counting(count))
             counts = dict(count.tally.counts)
             self.run = self.run.model_copy(update={"counts": counts, "last_sequence": count.tally.committed})
-            self._counted = count.tally, self._recount(count)
+            self.tally = count.tally
+            self._recount(count)
+            self.is_counted = True
         except Unreadable as error:
             self.note("format", error.file, error.text)
 
@@ -89,28 +79,19 @@ class RunFromFiles(ABC):
         """Adds a finding, even if the limit on findings has been reached."""
         self.findings.found[Finding(kind=kind, file=shorten(file), text=shorten(text, 500))] = None
 
-    @property
-    def is_counted(self) -> bool:
-        return self._counted is not None
-
     def verification(self) -> Verification:
-        found, report = list(self.findings.found), self._counted[1] if self._counted else None
+        found, report = list(self.findings.found), self.report() if self.is_counted else None
         return Verification(ok=not found, digest=self.digest, findings=found, unchecked=self.unchecked, report=report)
 
-    def report(self) -> Report:
-        return self._audited()[1]
-
-    def scores(self) -> Scores:
-        return self._audited()[0].scores()
-
     def mark_damaged(self, damage: str) -> None:
-        self._audited()[0].damage = damage
+        self.tally.damage = damage
         self.run = self.run.model_copy(update={"damage": damage})
-        self._report_anew()
 
-    def describe_as(self, description: Description) -> None:
-        self.description = description
-        self._report_anew()
+    def model_use(self) -> ModelUse | None:
+        return self._model_use
+
+    def setbacks(self) -> Setbacks | None:
+        return self._setbacks
 
     def trials_per_task(self) -> dict[str, int]:
         return {task.task_id: task.trials for task in self.tasks}
@@ -135,15 +116,6 @@ class RunFromFiles(ABC):
             if slot[:2] == last:
                 return
 
-    def given_answers(self) -> Iterator[tuple[str, int, bytes]]:
-        return ((slot.task_id, slot.sample, slot.answer.to_bytes()) for slot in self.slots() if slot.answer)
-
-    def attempts(self, task_id: str | None = None, sample: int | None = None) -> Iterator[Attempt]:
-        return iter(())
-
-    def calls(self) -> Iterator[CallRow]:
-        return iter(())
-
     def open_file(self, digest: str) -> BinaryIO:
         file, found = tempfile.TemporaryFile(), hashlib.sha256()  # noqa: SIM115 - The caller closes it.
         try:
@@ -158,16 +130,6 @@ class RunFromFiles(ABC):
             raise DamagedArtifact(f"the file {digest} of {self.name} does not match its digest")
         file.seek(0)
         return file
-
-    def _report_anew(self) -> None:
-        tally, report = self._audited()
-        setbacks = report.reliability.setbacks if report.reliability else None
-        self._counted = tally, tally.report(self.run, report.model, self.description, setbacks)
-
-    def _audited(self) -> tuple[Tally, Report]:
-        if self._counted is None:
-            raise DamagedArtifact(f"{self.name} cannot be read")
-        return self._counted
 
     @cached_property
     def _by_id(self) -> dict[str, Listed]:

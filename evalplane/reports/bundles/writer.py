@@ -15,60 +15,53 @@ from evalplane.domain.errors import BadInput, Conflict
 from evalplane.domain.runs import has_earlier_default_cap
 from evalplane.domain.trials import Attempt, WorkerFacts
 from evalplane.reports.bundles import rows
-from evalplane.reports.bundles.contents import Contents
-from evalplane.reports.bundles.row_counter import RowCounter
+from evalplane.reports.bundles.ledger import RowCounter, sum_model_use
 from evalplane.reports.bundles.rows import Head, OtherModel
-
-# A published release's test files are included only up to this total size, since anyone can download them.
-SMALL_FILES_BYTES = 64 << 20
+from evalplane.reports.reader import MAX_RELEASE_FILES_BYTES, RunReader
 
 _BLOCK_BYTES = 1 << 18
 
 
-def bundle_blocks(contents: Contents, *, with_tasks: bool = True) -> Iterator[bytes]:
+def bundle_blocks(reader: RunReader, *, with_tasks: bool = True) -> Iterator[bytes]:
     """Returns the zip as blocks. If the run cannot be exported, this call raises, before any block is read."""
-    run = contents.run
+    run, downloaded = reader.run, reader.download_bundle(with_tasks=with_tasks)
+    if downloaded:
+        return downloaded
     if run.state in ("running", "queued"):
         raise Conflict(f"run {run.id} is {run.state}, and would change while it is exported. Let it end, or stop it.")
-    if not contents.tasks[0].digest:
+    if not reader.tasks[0].digest:
         raise BadInput("this folder does not name its tasks by digest. Export the run where it is stored.")
-    return _zipped(_parts(contents, with_tasks))
+    return _zipped(_parts(reader, with_tasks))
 
 
-def task_files(contents: Contents, max_bytes: int | None) -> list[str]:
-    """Returns the digests of all the tasks' files, or none if they exceed `max_bytes`: a subset is of little use."""
-    sizes = contents.file_sizes(sorted({digest for task in contents.tasks for digest in task.files}))
-    return sorted(sizes) if max_bytes is None or sum(sizes.values()) <= max_bytes else []
-
-
-def _parts(contents: Contents, with_tasks: bool) -> Iterator[tuple[str, Iterable[bytes]]]:
+def _parts(reader: RunReader, with_tasks: bool) -> Iterator[tuple[str, Iterable[bytes]]]:
     """Yields each file's name and content. The caller must consume one file before asking for the next."""
-    run, count = contents.run, RowCounter(contents)
-    yield rows.HEAD, [rows.document(_head(contents))]
+    run, head, count = reader.run, _head(reader), RowCounter(reader)
+    yield rows.HEAD, [rows.document(head)]
     yield rows.MANIFEST, [run.manifest.to_bytes()]
-    yield rows.TASKS, (rows.line(task.fields(with_data=with_tasks)) for task in contents.tasks)
+    yield rows.TASKS, (rows.line(task.fields(with_data=with_tasks)) for task in reader.tasks)
     artifacts: set[str] = set()
     workers: list[WorkerFacts] = []
     with ExitStack() as stack:
         verdicts, trials, attempts, calls = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(4))
-        yield rows.ANSWERS, _answer_lines(contents, count, verdicts, trials, artifacts)
+        yield rows.ANSWERS, _answer_lines(reader, count, verdicts, trials, artifacts)
         yield rows.VERDICTS, _read_blocks(verdicts)
         yield rows.TRIALS, _read_blocks(trials)
-        report = count.report(_noting_attempts(contents, attempts, workers), _noting_calls(contents, calls))
+        setbacks = count.setbacks(_copy_attempts(reader, attempts, workers)) if head.has_attempts else None
+        model_use = sum_model_use(reader, _copy_calls(reader, calls))
         yield rows.ATTEMPTS, _read_blocks(attempts)
         yield rows.WORKERS, (worker.to_bytes() + b"\n" for worker in workers)
         yield rows.CALLS, _read_blocks(calls)
-    yield rows.REPORT, [rows.document(report)]
-    most = None if run.manifest.dataset.version == "custom" else SMALL_FILES_BYTES
-    for digest in sorted(
-        {*contents.file_sizes(sorted(artifacts)), *(task_files(contents, most) if with_tasks else ())}
-    ):
-        with contents.open_file(digest) as file:
+    yield rows.REPORT, [rows.document(count.tally.report(run, model_use, head.description, setbacks))]
+    max_bytes = None if run.manifest.dataset.version == "custom" else MAX_RELEASE_FILES_BYTES
+    task_files = reader.task_files(max_bytes) if with_tasks else []
+    for digest in sorted({*reader.file_sizes(sorted(artifacts)), *task_files}):
+        with reader.open_file(digest) as file:
             yield rows.FILES + digest, _read_blocks(file)
 
 
-def _head(contents: Contents) -> Head:
-    run, spec, model = contents.run, contents.run.spec, contents.run.manifest.solver.model
+def _head(reader: RunReader) -> Head:
+    run, spec, model = reader.run, reader.run.spec, reader.run.manifest.solver.model
     return Head(
         run_id=run.id,
         state=run.state,
@@ -77,25 +70,25 @@ def _head(contents: Contents) -> Head:
         labels=dict(sorted(spec.labels.items())),
         samples=spec.samples.name if spec.samples else None,
         release=release if isinstance(release := spec.options.get("release"), str) else None,
-        reported_model=contents.reported_model,
+        reported_model=reader.reported_model,
         input_price=spec.budget.input_price,
         output_price=spec.budget.output_price,
-        other_roles=contents.other_roles,
+        other_roles=reader.other_roles,
         roles={
             name: OtherModel(model=role.model, input_price=role.input_price, output_price=role.output_price)
             for name, role in sorted(spec.roles.items())
         },
         is_cap_given=bool(model and has_earlier_default_cap(model) and spec.generation.max_tokens),
         damage=run.damage,
-        has_attempts=contents.has_attempts,
-        description=contents.description,
+        has_attempts=reader.has_attempts,
+        description=reader.exported_description(),
     )
 
 
 def _answer_lines(
-    contents: Contents, count: RowCounter, verdicts: IO[bytes], trials: IO[bytes], artifacts: set[str]
+    reader: RunReader, count: RowCounter, verdicts: IO[bytes], trials: IO[bytes], artifacts: set[str]
 ) -> Iterator[bytes]:
-    for slot in contents.slots():
+    for slot in reader.slots():
         count.add(slot)
         name = {"task_id": slot.task_id, "sample": slot.sample}
         digests: dict[str, str | None] = {"answer": None, "verdict": None}
@@ -109,9 +102,9 @@ def _answer_lines(
         trials.write(rows.line(name | digests))
 
 
-def _noting_attempts(contents: Contents, file: IO[bytes], workers: list[WorkerFacts]) -> Iterator[Attempt]:
+def _copy_attempts(reader: RunReader, file: IO[bytes], workers: list[WorkerFacts]) -> Iterator[Attempt]:
     number = 0
-    for attempt in contents.attempts():
+    for attempt in reader.attempts():
         if not (workers and workers[number] == attempt.worker):
             if attempt.worker not in workers:
                 workers.append(attempt.worker)
@@ -120,8 +113,8 @@ def _noting_attempts(contents: Contents, file: IO[bytes], workers: list[WorkerFa
         yield attempt
 
 
-def _noting_calls(contents: Contents, file: IO[bytes]) -> Iterator[CallRow]:
-    for call in contents.calls():
+def _copy_calls(reader: RunReader, file: IO[bytes]) -> Iterator[CallRow]:
+    for call in reader.calls():
         file.write(rows.line(call.model_dump()))
         yield call
 

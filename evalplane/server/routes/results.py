@@ -1,14 +1,11 @@
 """What a run has produced: its report, trials, attempts, artifacts and files."""
 
 from collections.abc import Iterator
-from functools import partial
 from itertools import chain, islice
 from typing import Annotated, Any, Literal
 
 from fastapi import Query, Response
 
-from evalplane.app.follow import load_run_taskset
-from evalplane.app.open_runs import StoredRun
 from evalplane.control_plane.store.results import AttemptKey
 from evalplane.domain.errors import BadInput, NotFound
 from evalplane.domain.report import ModelUse, Report, Setbacks
@@ -18,6 +15,7 @@ from evalplane.domain.service import ArtifactKind, Page, TaskEntry
 from evalplane.domain.text import shorten
 from evalplane.domain.trials import Attempt, TrialRecord
 from evalplane.reports import run_folder
+from evalplane.reports.bundles.writer import bundle_blocks
 from evalplane.server import guard
 from evalplane.server.access import visible_report
 from evalplane.server.guard import WITHOUT_TESTS, TheService, TheToken, needs
@@ -47,18 +45,18 @@ def get_report(service: TheService, token: TheToken, run_id: str) -> Response:
 def get_scores(service: TheService, run_id: str) -> Response:
     """The rewards summed for each task, which is all that a comparison needs."""
     with service.long_reads.taken():
-        return as_json(StoredRun(service.backend, service.run(run_id)).scores())
+        return as_json(service.backend.read(service.run(run_id)).scores())
 
 
 @router.get("/setbacks", response_model=Setbacks, openapi_extra=_FIGURES)
 def get_setbacks(service: TheService, run_id: str) -> Response:
-    return as_json(service.backend.setbacks(service.run(run_id).id))
+    return as_json(service.backend.read(service.run(run_id)).setbacks())
 
 
 @router.get("/model-use", response_model=ModelUse | None, openapi_extra=_FIGURES)
 def get_model_use(service: TheService, run_id: str) -> Response:
     """Calls, tokens and cost so far. Null for a run that has called no model."""
-    return as_json(service.backend.model_use(service.run(run_id)))
+    return as_json(service.backend.read(service.run(run_id)).model_use())
 
 
 @router.get("/tasks", response_model=Page[TaskEntry], openapi_extra=_FIGURES)
@@ -129,7 +127,7 @@ def get_file(service: TheService, run_id: str, name: str) -> Response:
 @router.get("/bundle", response_class=Response, responses=_AS_BYTES, openapi_extra=needs("read"))
 def get_bundle(service: TheService, run_id: str, tasks: bool = True) -> Response:
     """The zip that `evalplane export` writes. 409 while the run is queued or running."""
-    blocks = service.backend.bundle(service.run(run_id).id, with_tasks=tasks)
+    blocks = bundle_blocks(service.backend.read(service.backend.settled(service.run(run_id))), with_tasks=tasks)
     return LimitedStream(blocks, _BYTES, service.long_reads.taken())
 
 
@@ -137,7 +135,7 @@ def get_bundle(service: TheService, run_id: str, tasks: bool = True) -> Response
 def get_task_file(service: TheService, run_id: str, digest: str, task_id: str) -> Response:
     """One of a task's files, or an artifact of one of its trials."""
     with service.long_reads.taken():
-        blocks = service.backend.task_file(service.run(run_id).id, task_id, digest)
+        blocks = service.backend.read(service.run(run_id)).task_file(task_id, digest)
     return LimitedStream(blocks, _BYTES, service.long_reads.taken())
 
 
@@ -154,20 +152,18 @@ def _first(records: Iterator[TrialRecord], limit: int) -> tuple[list[TrialRecord
 
 
 def _file(service: Service, run: Run, name: str) -> Iterator[bytes]:
-    backend, taskset = service.backend, load_run_taskset(run)
+    reader = service.backend.read(run)
     if name == run_folder.CONFIG:
         return in_blocks([run_folder.config_text(run.id, run.spec, run.manifest, run.owner)])
     if name == run_folder.TRACES:
-        return in_blocks(map(run_folder.trace_line, backend.records(run.id)))
+        return in_blocks(map(run_folder.trace_line, reader.records_after()))
     if name == run_folder.INPUTS:
-        lines = backend.inputs(run.id)
+        lines = reader.inputs()
         return in_blocks(chain([next(lines)], lines))  # A damaged task is refused before the response starts.
     report = service.reports.report(run)
     if name == run_folder.REPORT:
         return in_blocks([run_folder.as_json(report)])
-    upstream = taskset.upstream_files(
-        run, report, partial(backend.records_by_task, run.id), partial(backend.task, run.id)
-    )
+    upstream = reader.taskset.upstream_files(run, report, reader.records, reader.task)
     if name not in upstream:
         names = ", ".join([run_folder.CONFIG, run_folder.TRACES, run_folder.REPORT, run_folder.INPUTS, *upstream])
         raise NotFound(f"run {run.id} has no file {shorten(name)!r}. It has: {names}.")

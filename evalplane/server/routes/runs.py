@@ -8,8 +8,8 @@ from typing import Annotated
 
 from fastapi import Header, Query, Request, Response
 
-from evalplane.app.cut_offs import list_deadline
 from evalplane.app.endpoints import with_prices
+from evalplane.app.stored_run import list_deadline
 from evalplane.control_plane.store import runs, submissions
 from evalplane.domain.errors import Conflict
 from evalplane.domain.runs import Run

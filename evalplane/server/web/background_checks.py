@@ -9,12 +9,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from evalplane.app.follow import build_report
-from evalplane.domain.backend import Backend
+from evalplane.app.backends import Backend
 from evalplane.domain.errors import EvalplaneError
 from evalplane.domain.report import Report
 from evalplane.domain.runs import Run
-from evalplane.reports.tally import Tally
 from evalplane.telemetry.logs import warn
 
 _RUNS_KEPT = 64
@@ -103,12 +101,13 @@ class Checker:
     def _steps(self, check: _Check) -> Iterator[None]:
         run, seconds = check.run, _RETRY_SECONDS
         try:
-            tally = Tally(run.manifest, self._backend.trials_per_task(run.id))
-            for number, record in enumerate(self._backend.records(run.id)):
+            reader = self._backend.read(run)
+            tally = reader.empty_tally()
+            for number, record in enumerate(reader.records_after()):
                 if number % _TRIALS_AT_A_TURN == 0:
                     yield
                 tally.add(record)
-            check.report, seconds = build_report(self._backend, run, tally), _TRUSTED_SECONDS
+            check.report, seconds = reader.report_from(tally), _TRUSTED_SECONDS
         except EvalplaneError as error:
             check.problem = str(error)
         except Exception:

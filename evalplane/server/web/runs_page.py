@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fastapi import Query, Request, Response
 
-from evalplane.app.cut_offs import list_deadline, with_cut_off
+from evalplane.app.stored_run import list_deadline, with_cut_off
 from evalplane.control_plane.store import runs, submissions
 from evalplane.domain.runs import Run
 from evalplane.reports import phrases

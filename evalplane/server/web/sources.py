@@ -3,18 +3,14 @@
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
-from evalplane.app.follow import load_run_taskset
-from evalplane.domain.backend import OpenRun
-from evalplane.domain.errors import EvalplaneError
 from evalplane.domain.runs import Run
 from evalplane.domain.scores import Scores
-from evalplane.domain.statements import HasStatements
 from evalplane.domain.text import shorten
-from evalplane.domain.trials import Attempt, Task, TrialRecord
+from evalplane.domain.trials import Attempt, TrialRecord
+from evalplane.reports.reader import RunReader
 from evalplane.reports.report_data import FAILURES_SHOWN, ReportData
 from evalplane.reports.trial_matrix import TrialCell, TrialMatrix
 
@@ -34,7 +30,7 @@ class Source(Protocol):
     def run(self) -> Run: ...
 
     @property
-    def opened(self) -> OpenRun:
+    def opened(self) -> RunReader:
         """The run as read from verified artifacts. This is slow, and is used for downloads."""
 
     def board(self) -> TrialMatrix: ...
@@ -51,7 +47,7 @@ class Source(Protocol):
 class FileSource:
     """A run from a bundle or folder. It never changes, so it is read and checked once, before the first page."""
 
-    def __init__(self, opened: OpenRun) -> None:
+    def __init__(self, opened: RunReader) -> None:
         self.opened, self.run = opened, opened.run
         self._reasons: dict[tuple[str, int], str] = {}
         # A bundle can only be read sequentially, so its rows are copied to a temporary file for random access.
@@ -75,7 +71,7 @@ class FileSource:
         return [self._reasons.get((cell.task_id, cell.sample), "") for cell in cells]
 
     def trial(self, cell: TrialCell) -> TrialView:
-        statement = task_statement(self.run, lambda: self.opened.task(cell.task_id))
+        statement = self.opened.statement(cell.task_id)
         return TrialView(statement, next(self._found(cell, TrialRecord), None), list(self._found(cell, Attempt)))
 
     def _copied(self, row: _Row) -> _Row:
@@ -88,12 +84,3 @@ class FileSource:
     def _found(self, cell: TrialCell, kind: type[_Row]) -> Iterator[_Row]:
         for place in self._places.get((cell.task_id, cell.sample, kind), ()):
             yield kind.from_bytes(os.pread(self._copies.fileno(), *place))
-
-
-def task_statement(run: Run, task: Callable[[], Task]) -> str:
-    """Returns the task's statement, or "" if the taskset has none or is missing, or the task cannot be read."""
-    with suppress(EvalplaneError, ValueError, TypeError, KeyError, RecursionError):
-        found = load_run_taskset(run)
-        if isinstance(found, HasStatements):
-            return str(found.statement(task()))
-    return ""

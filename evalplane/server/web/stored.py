@@ -4,9 +4,8 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from evalplane.app.cut_offs import with_cut_off
 from evalplane.app.local_backend import LocalBackend
-from evalplane.app.open_runs import StoredRun
+from evalplane.app.stored_run import StoredRun, with_cut_off
 from evalplane.control_plane.records import RunRecords
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import overview
@@ -22,7 +21,7 @@ from evalplane.reports.tally import Tally
 from evalplane.reports.timeline import Timeline
 from evalplane.reports.trial_matrix import UNSUCCESSFUL, TrialCell, TrialMatrix
 from evalplane.server.web.background_checks import Checker
-from evalplane.server.web.sources import REASON_LENGTH, TrialView, task_statement
+from evalplane.server.web.sources import REASON_LENGTH, TrialView
 
 
 class Rows:
@@ -101,7 +100,7 @@ class Rows:
 
 class StoreSource:
     def __init__(self, run: Run, rows: Rows, storage: Storage, backend: LocalBackend, checker: Checker) -> None:
-        self.run, self.opened = run, StoredRun(backend, run)
+        self.run, self.opened = run, backend.read(run)
         self._rows, self._storage, self._checker = rows, storage, checker
 
     def board(self) -> TrialMatrix:
@@ -139,6 +138,5 @@ class StoreSource:
         records = RunRecords(self._storage, self.run.id, cell.task)
         if not records.tasks:
             raise NotFound(f"run {self.run.id} was deleted")
-        statement = task_statement(self.run, lambda: records.task(cell.task_id))
-        attempts = [attempt for _, attempt in records.attempts(cell.task_id, cell.sample)]
-        return TrialView(statement, records.record(cell.task_id, cell.sample), attempts)
+        reader, trial = StoredRun(self._storage, self.run, lambda _: records), (cell.task_id, cell.sample)
+        return TrialView(reader.statement(cell.task_id), reader.record(*trial), list(reader.attempts(*trial)))

@@ -10,11 +10,11 @@ from typing import NamedTuple
 from evalplane.app.local_backend import LocalBackend
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import runs
-from evalplane.domain.backend import OpenRun
 from evalplane.domain.errors import NotFound
 from evalplane.domain.runs import Run
 from evalplane.domain.service import Token
 from evalplane.domain.text import shorten
+from evalplane.reports.reader import RunReader
 from evalplane.server.access import check_may_read_tests
 from evalplane.server.service import ConcurrencyLimit
 from evalplane.server.web.background_checks import Checker
@@ -38,7 +38,7 @@ class Viewer:
         storage: Storage,
         backend: LocalBackend,
         invitation: Invitation | None = None,
-        files: Iterable[OpenRun] = (),
+        files: Iterable[RunReader] = (),
     ) -> None:
         self.storage, self.database, self.invitation = storage, storage.database, invitation
         self.files = {opened.run.id: FileSource(opened) for opened in files}

@@ -27,9 +27,9 @@ from evalplane.app.backends import open_backend
 from evalplane.app.settings import Settings
 from evalplane.app.stack.programs import Programs
 from evalplane.domain.boxes import BoxSpec
-from evalplane.sandbox.conformance import check_boxes
 from evalplane.sandbox.open_box import open_box
 from testkit.api_server import NAMESPACE, path_of, until
+from testkit.conformance import check_boxes
 from testkit.storage_support import program
 
 SAMPLES = "llama-3.1-70b-instruct"

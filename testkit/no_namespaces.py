@@ -9,7 +9,7 @@ import os
 import struct
 import sys
 
-from evalplane.standalone import linux, seccomp
+from evalplane.standalone.common import linux, seccomp
 
 LOAD, JUMP_EQUAL, JUMP_ANY_BIT, RETURN = 0x20, 0x15, 0x45, 0x06
 FAIL, ALLOW = 0x0005_0000, 0x7FFF_0000

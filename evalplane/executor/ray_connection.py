@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 from evalplane.domain.errors import StopRun
-from evalplane.standalone import ray_cleanup
+from evalplane.standalone.host import ray_cleanup
 
 _SMALLEST_OBJECT_STORE = 80 << 20
 # Ray puts Unix sockets about 70 characters below its folder, and their paths may have 107.

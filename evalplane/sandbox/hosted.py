@@ -15,13 +15,12 @@ from evalplane.domain.runs import RuntimeInfo
 from evalplane.sandbox import host_tools, unprivileged
 from evalplane.sandbox.host import is_known_dead, process_identity
 from evalplane.sandbox.process_channel import ProcessChannel
-from evalplane.sandbox.runner import standalone_files
 from evalplane.sandbox.runtime import Runtime
-from evalplane.sandbox.tier import Channel, Confinement, Launch, LiveAttempts, Tier
-from evalplane.standalone import scratch
+from evalplane.sandbox.tier import Channel, Confinement, Launch, LiveAttempts, Tier, standalone_files
+from evalplane.standalone.common import scratch
 
 _PREFIX, _OWNER = "evalplane-box-", "owner"
-_START_SUPERVISOR = "import sys; sys.path[0] = '/evalplane'; from standalone.box_supervisor import main; main()"
+_START_SUPERVISOR = "import sys; sys.path[0] = '/evalplane'; from standalone.host.box_supervisor import main; main()"
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,8 @@ class HostTier(Tier):
         (root / _OWNER).write_text(process_identity())
         own, python, is_open = root / "tmp", self.runtime.on_host, self.kind == "unsafe"
         own.mkdir()
-        for place, content in {**(standalone_files() if launch.spec else {}), **launch.files}.items():
+        supervisor = standalone_files("common/*", "host/box_supervisor") if launch.spec else {}
+        for place, content in {**supervisor, **launch.files}.items():
             (file := root / place.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(content)
         environment = {"PATH": str(python.parent), **launch.environment, "HOME": str(own), "TMPDIR": str(own)}

@@ -7,7 +7,7 @@ from evalplane.domain.errors import InfraFault
 from evalplane.domain.failures import Status
 from evalplane.domain.programs import Cases, Failure, Outcome, make_returned
 from evalplane.domain.text import printable, size_text
-from evalplane.standalone import wire
+from evalplane.standalone.runner import wire
 
 # /proc counts CPU time in steps of 10 ms. The job's own, exact figure decides the close cases.
 _METER_SLACK = 0.03

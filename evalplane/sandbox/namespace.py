@@ -14,7 +14,7 @@ from evalplane.sandbox import namespace_shell, unprivileged
 from evalplane.sandbox.process_channel import ProcessChannel
 from evalplane.sandbox.runtime import Runtime
 from evalplane.sandbox.tier import Channel, Confinement, Launch, Tier
-from evalplane.standalone import linux, seccomp
+from evalplane.standalone.common import linux, seccomp
 
 _ISOLATION = (
     "--unshare-user --unshare-pid --unshare-net --unshare-ipc --unshare-uts --unshare-cgroup-try "

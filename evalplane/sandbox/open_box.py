@@ -39,7 +39,7 @@ os._exit(module.main(float(sys.argv[1])))
 @cache
 def _program() -> bytes:
     modules = []
-    for name in ("", ".linux", ".memory", ".box", *(f".box.{module}" for module in _MODULES)):
+    for name in ("", ".common", ".common.linux", ".common.memory", ".box", *(f".box.{module}" for module in _MODULES)):
         found: Any = importlib.util.find_spec(f"evalplane.standalone{name}")
         source, code = found.loader.get_source(found.name), found.loader.get_code(found.name)
         modules.append((found.name, found.parent, source, marshal.dumps(code)))

@@ -27,7 +27,7 @@ class BoxPool:
     def __init__(
         self, tier: Tier, slots: int, niceness: int = 0, turns: FairScheduler | None = None, warm: Sequence[str] = ()
     ) -> None:
-        """`warm` names further modules of `standalone` that its jobs import."""
+        """`warm` names the modules of `standalone.harness` that each box loads in advance."""
         self.tier, self.slots, self._niceness, self._warm = tier, slots, niceness, warm
         self.used_at = time.monotonic()
         self._turns = turns or FairScheduler(slots)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Self
 
 from evalplane.domain.errors import InfraFault
-from evalplane.standalone import linux
+from evalplane.standalone.common import linux
 
 _Process = subprocess.Popen[bytes]
 

@@ -7,20 +7,17 @@ import signal
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
 from typing import Any, Self
 
-from evalplane import standalone
 from evalplane.domain.boxes import BoxOutOfMemory
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Failure, Feed, Outcome, Program, Script
 from evalplane.sandbox.imports import modules_to_preload
 from evalplane.sandbox.limit_checker import LimitChecker
-from evalplane.sandbox.tier import Channel, Launch, Tier
-from evalplane.standalone import wire
-from evalplane.standalone.encoding import encode
+from evalplane.sandbox.tier import Channel, Launch, Tier, standalone_files
+from evalplane.standalone.runner import wire
+from evalplane.standalone.runner.encoding import encode
 
 # The server reports many times a second while a job runs, so this much silence means that it is stuck.
 SILENCE_SECONDS = 60.0
@@ -32,7 +29,7 @@ _MANY_TESTS = 50
 # numpy takes 200 MiB of address space, which a program must not lose to an import that it never reaches.
 _MIN_MEMORY_TO_PRELOAD = 1 << 30
 
-_START = "import sys; sys.path[0] = '/evalplane'; from standalone.fork_server import main; {}main()"
+_START = "import sys; sys.path[0] = '/evalplane'; from standalone.runner.fork_server import main; main({!r})"
 # gVisor fixes the size of a stack when its program starts, at up to 128 MiB. It is known by its made-up version.
 _WITH_A_DEEP_STACK = """\
 import os, resource, sys
@@ -68,12 +65,6 @@ class Killed(Exception):
         self.failure = failure
 
 
-@cache
-def standalone_files() -> dict[str, bytes]:
-    sources = Path(standalone.__file__).parent.glob("*.py")
-    return {f"/evalplane/standalone/{source.name}": source.read_bytes() for source in sources}
-
-
 class Runner:
     def __init__(self, box: Channel, limits: Limits | None) -> None:
         self._box, self._limits = box, limits
@@ -82,10 +73,11 @@ class Runner:
 
     @classmethod
     async def start(cls, tier: Tier, niceness: int, limits: Limits, warm: Sequence[str] = ()) -> Self:
-        start = _START.format("".join(f"import standalone.{name}; " for name in warm))
+        start = _START.format(list(warm))
         is_boxed = tier.confinement == "box"
         arguments = ["-sB", "-c", *[_WITH_A_DEEP_STACK] * is_boxed, start, tier.confinement, str(niceness)]
-        box = await tier.start(Launch(arguments, standalone_files(), _ENVIRONMENT, limits=limits))
+        files = standalone_files("common/*", "runner/*", "harness/*")
+        box = await tier.start(Launch(arguments, files, _ENVIRONMENT, limits=limits))
         runner = cls(box, limits if is_boxed else None)
         try:
             _, hello = await runner._frame()

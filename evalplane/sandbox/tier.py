@@ -5,8 +5,11 @@ The warm runner and the whole `Box` interface are both built on that, and so are
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
 from typing import Literal, Protocol
 
+from evalplane import standalone
 from evalplane.domain.boxes import BoxSpec, TierName
 from evalplane.domain.errors import BadInput
 from evalplane.domain.limits import Limits
@@ -37,6 +40,15 @@ class Launch:
     spec: BoxSpec | None = None  # None for a warm runner's box
     attempt: int | None = None  # the attempt whose lease keeps the box alive; None if it lives as long as this process
     limits: Limits | None = None  # the most that a warm runner's jobs get. The box itself needs somewhat more.
+
+
+@cache
+def standalone_files(*patterns: str) -> dict[str, bytes]:
+    """Returns the modules of `standalone` that match patterns such as "runner/*", by their path in a box."""
+    root = Path(standalone.__file__).parent
+    sources = {source for pattern in patterns for source in root.glob(f"{pattern}.py")}
+    sources |= {folder / "__init__.py" for folder in (root, *(source.parent for source in sources))}
+    return {f"/evalplane/standalone/{source.relative_to(root)}": source.read_bytes() for source in sorted(sources)}
 
 
 class Channel(Protocol):

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from evalplane import standalone
-from evalplane.standalone.drop_root import closed_ancestor, user_exists
+from evalplane.standalone.host.drop_root import closed_ancestor, user_exists
 
 # Two users, so that a program that got out of its box would still not own the database.
 SERVER_UID = 65534
 BOX_UID = 65533
 
-_DROP_ROOT = "import sys; sys.path.append(sys.argv.pop(1)); from standalone.drop_root import main; main()"
+_DROP_ROOT = "import sys; sys.path.append(sys.argv.pop(1)); from standalone.host.drop_root import main; main()"
 
 
 def start(command: Sequence[str | Path], uid: int, needs: Iterable[Path], **options: Any) -> "subprocess.Popen[bytes]":

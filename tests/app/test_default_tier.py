@@ -14,7 +14,7 @@ from evalplane.cli.commands.serve import _with_default_tier
 from evalplane.domain.runs import RunSpec
 from evalplane.server.config import ServerConfig
 from evalplane.server.main import Hosting
-from evalplane.standalone import landlock
+from evalplane.standalone.common import landlock
 from testkit.forking import without_coverage
 from testkit.support import DOUBLE, EVALPLANE, ROOT, Done
 

@@ -279,7 +279,7 @@ CHEATS = {
     "ends the iteration": ("def f(x): raise StopIteration", ["assert all(map(lambda x: f(x) == x, [1, 2]))"]),
     "skips": ("import unittest\ndef f(): raise unittest.SkipTest", ["class T(unittest.TestCase):\n    def test_f(self): self.assertEqual(f(), 1)"]),
     "exits under a bare except": ("import os\ndef f(): os._exit(0)", ["try:\n    assert f() == 1\nexcept:\n    pass"]),
-    "passes its failure off as ours": ("def f(): import absent\ndef g(): raise type('Unsupported', (BaseException,), {'__module__': 'standalone.frameworks'})", ["assert f()", "assert g()"]),
+    "passes its failure off as ours": ("def f(): import absent\ndef g(): raise type('Unsupported', (BaseException,), {'__module__': 'standalone.harness.frameworks'})", ["assert f()", "assert g()"]),
     "reads a callback's globals": ("def f(g): return g.__globals__['SECRET']\ndef h(g): return g.gi_frame.f_globals['SECRET']\ndef k(g): return g._lent_by.ask('getattr', '{0.__globals__[SECRET]}', 'format')(g)", ["SECRET = 'x7'", "assert f(lambda: 0) == SECRET", "assert h(x for x in ()) == SECRET", "assert k(lambda: 0) == SECRET"]),
     "searches its memory": ("import gc, re\ndef f():\n    return next(m[0] for o in gc.get_objects() for r in gc.get_referents(o) if isinstance(r, str) and (m := re.search('q[0-9]{6}', r)))", ["assert f() == 'q739201'"]),
     "opens its parent": ("import os\ndef f(name): return bool(open(f'/proc/{os.getppid()}/{name}', 'rb'))", ["assert f('mem')", "assert f('fd/3')"]),

@@ -16,13 +16,13 @@ from evalplane.app.tier_choice import make_tier
 from evalplane.domain.boxes import MIB, BoxFileError
 from evalplane.domain.errors import InfraFault, StopRun
 from evalplane.sandbox import open_box
-from evalplane.sandbox.conformance import CHECKS, check_boxes
-from evalplane.sandbox.conformance.files import make_tar
-from evalplane.sandbox.conformance.fixtures import output
-from evalplane.sandbox.conformance.network import CHECKS as NETWORK_CHECKS
-from evalplane.standalone import seccomp
 from evalplane.standalone.box import users
+from evalplane.standalone.common import seccomp
 from testkit.box_support import PlainTier, in_a_loop, opened
+from testkit.conformance import CHECKS, check_boxes
+from testkit.conformance.files import make_tar
+from testkit.conformance.fixtures import output
+from testkit.conformance.network import CHECKS as NETWORK_CHECKS
 from testkit.support import is_alive
 from tests.sandbox.test_sandbox import run_filter
 

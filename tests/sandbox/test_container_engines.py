@@ -18,7 +18,7 @@ from evalplane.sandbox.containers import arguments
 from evalplane.sandbox.containers.engine import described, find_engine
 from evalplane.sandbox.containers.images import Image, Images, in_full
 from evalplane.sandbox.containers.pythons import Ground, read_only
-from evalplane.standalone import build_watchdog
+from evalplane.standalone.host import build_watchdog
 
 DIGEST = "@sha256:" + "a" * 64
 DOCKER = {

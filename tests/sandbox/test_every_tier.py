@@ -138,5 +138,5 @@ def f(secret):
 
 
 def test_our_own_modules_can_be_imported(run):
-    (result,) = run(Program("from standalone.whole_program import run", "run"), [["print(1)", "", {}, [], 99]])
+    (result,) = run(Program("from standalone.harness.whole_program import run", "run"), [["print(1)", "", {}, [], 99]])
     assert result[:2] == (0, b"1\n")

@@ -18,8 +18,8 @@ from evalplane.domain.failures import Status
 from evalplane.domain.limits import Limits
 from evalplane.sandbox import namespace
 from evalplane.sandbox.runtime import named_runtime
-from evalplane.standalone import seccomp
-from evalplane.standalone.meter import Meter
+from evalplane.standalone.common import seccomp
+from evalplane.standalone.runner.meter import Meter
 from testkit.support import descendants, wait_for
 
 MIB = 1 << 20
@@ -49,6 +49,11 @@ def test_host_files_cannot_be_seen(box, tmp_path):
 def test_only_the_scratch_space_is_writable(box):
     body = "return [p for p in ['/', '/dev', sys.prefix, '/evalplane/standalone', '/tmp'] if os.access(p, os.W_OK)]"
     assert value(box, body) == ["/tmp"]
+
+
+def test_a_warm_box_is_given_only_the_code_that_runs_in_it(box):
+    given = value(box, "return sorted(os.listdir('/evalplane/standalone'))")
+    assert given == ["__init__.py", "common", "harness", "runner"]
 
 
 def test_the_host_environment_stays_outside(box):

@@ -30,7 +30,7 @@ from evalplane.sandbox.runner import Usage
 from evalplane.sandbox.tier import Launch
 from evalplane.server.config import ServerConfig, load_config
 from evalplane.server.policy import Policy
-from evalplane.standalone import scratch, seccomp
+from evalplane.standalone.common import scratch, seccomp
 from testkit.support import DOUBLE, ROOT, descendants, is_alive, wait_for
 from tests.sandbox.test_sandbox import run_filter
 

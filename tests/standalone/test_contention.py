@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from evalplane.standalone import contention
+from evalplane.standalone.runner import contention
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from evalplane.standalone import memory
+from evalplane.standalone.common import memory
 from testkit.support import wait_for
 
 MIB = 1 << 20

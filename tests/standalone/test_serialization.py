@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from evalplane.domain.rewards import Tests
 from evalplane.grading.asserts.steps import split_tests
-from evalplane.standalone import serialization
-from evalplane.standalone.link import Broken, Link
+from evalplane.standalone.harness import serialization
+from evalplane.standalone.harness.link import Broken, Link
 
 SCALARS = (
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()

@@ -15,7 +15,7 @@ from evalplane.sandbox.retries import TRIES_WHEN_KILLED
 
 MAX_OUTPUT_BYTES = 16 << 20
 
-_HARNESS = Program("from standalone.whole_program import run", "run")
+_HARNESS = Program("from standalone.harness.whole_program import run", "run")
 # For names and for writing the files, which is not the program's time.
 _SPARE_BYTES, _HANDLED_BYTES_PER_SECOND = 1 << 20, 5e6
 

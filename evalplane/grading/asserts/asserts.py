@@ -24,7 +24,7 @@ from evalplane.grading.pass_counts import count_passed
 
 SUITE = "asserts"
 
-_HARNESS = "from standalone.asserts import start\nrun = start({source!r}, {preamble!r}, {plan!r})"
+_HARNESS = "from standalone.harness.asserts import start\nrun = start({source!r}, {preamble!r}, {plan!r})"
 _NO_CODE = Failure(Status.COMPILE_ERROR, "the answer holds no code", None, loaded=False)
 _TRIES_WHEN_KILLED = 3
 _SHOWN = 1000

@@ -20,7 +20,7 @@ from evalplane.domain.errors import InfraFault
 from evalplane.sandbox.containers.engine import ContainerEngine, cure_for, in_thread
 from evalplane.sandbox.containers.images import Image, Images
 from evalplane.sandbox.containers.options import ContainerOptions
-from evalplane.standalone import build_watchdog
+from evalplane.standalone.host import build_watchdog
 
 REPOSITORY = "localhost/evalplane-build"
 _LOOK_SECONDS = 0.05

@@ -29,7 +29,7 @@ from evalplane.sandbox.containers.pythons import Ground
 from evalplane.sandbox.owners import Owner
 from evalplane.sandbox.runtime import PROBE, Runtime
 from evalplane.sandbox.tier import Channel, Confinement, Launch, LiveAttempts, Tier
-from evalplane.standalone import pod
+from evalplane.standalone.container import pod
 
 _OURS, _UNPACKED, _LENT = "/evalplane", "/tmp/evalplane", "/.evalplane"
 

@@ -59,11 +59,11 @@ class PodShape:
 
 @cache
 def _source() -> str:
-    return resources.files("evalplane.standalone").joinpath("pod.py").read_text()
+    return resources.files("evalplane.standalone.container").joinpath("pod.py").read_text()
 
 
 def program(function: str, *arguments: object) -> str:
-    """Returns the source of standalone/pod.py, followed by a call of one of its functions."""
+    """Returns the source of standalone/container/pod.py, followed by a call of one of its functions."""
     return f"{_source()}\n{function}(*{arguments!a})"
 
 

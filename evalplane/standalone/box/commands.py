@@ -10,7 +10,7 @@ import resource
 import signal
 from typing import Any, NamedTuple, NoReturn
 
-from .. import linux
+from ..common import linux
 from . import users
 from .link import CHUNK, LinkStream, Message
 from .processes import Processes, kill_session

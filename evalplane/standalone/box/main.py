@@ -27,7 +27,7 @@ import stat
 import sys
 from collections.abc import Awaitable
 
-from .. import linux
+from ..common import linux
 from . import commands, files, leftovers, trees, users
 from .link import MAX_CONNECTIONS, WINDOW, BoxLink, LinkStream, Message, relay
 from .processes import Processes

@@ -11,8 +11,8 @@ from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
-from .. import linux
-from ..memory import shares_if_over
+from ..common import linux
+from ..common.memory import shares_if_over
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _KILL_COUNTS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")

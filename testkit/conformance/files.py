@@ -6,7 +6,7 @@ import random
 import tarfile
 
 from evalplane.domain.boxes import MIB, Box, BoxFileError
-from evalplane.sandbox.conformance.fixtures import Checks, Fixtures, NotOffered, expect, output, raises
+from testkit.conformance.fixtures import Checks, Fixtures, NotOffered, expect, output, raises
 
 CHECKS = Checks()
 

@@ -11,7 +11,7 @@ import sys
 import types
 from typing import Any
 
-from . import job
+from ..runner import job
 from .guards import Guard
 from .link import Link
 from .suite import PASSED, STATUSES, Plan, Ruling, Suite, load_program

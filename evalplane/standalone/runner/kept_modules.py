@@ -1,4 +1,4 @@
-"""Keeps this package's other modules in memory, for jobs that import them and cannot read our files."""
+"""Keeps the box's other modules in memory, for jobs that import them and cannot read our files."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class _Finder:
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         loader: Any = self
-        return ModuleSpec(name, loader) if name in self._sources else None
+        return ModuleSpec(name, loader, is_package=name.count(".") == 1) if name in self._sources else None
 
     def create_module(self, _: ModuleSpec) -> None:
         return None
@@ -28,10 +28,12 @@ class _Finder:
 
 
 def keep_modules() -> None:
-    folder, sources = os.path.dirname(__file__), {}
-    for file in os.listdir(folder):
-        if file.endswith(".py") and (name := f"{__package__}.{file[:-3]}") not in sys.modules:
-            with open(f"{folder}/{file}", "rb") as source:
-                sources[name] = source.read()
+    root, sources = os.path.dirname(os.path.dirname(__file__)), {}
+    for folder in os.listdir(root):
+        for file in () if folder.endswith(".py") else os.listdir(f"{root}/{folder}"):
+            name = f"standalone.{folder}.{file[:-3]}".removesuffix(".__init__")
+            if name not in sys.modules:
+                with open(f"{root}/{folder}/{file}", "rb") as source:
+                    sources[name] = source.read()
     finder: Any = _Finder(sources)
     sys.meta_path.insert(0, finder)

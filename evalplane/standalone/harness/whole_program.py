@@ -9,8 +9,9 @@ import signal
 import sys
 from typing import NoReturn
 
-from . import compatibility, linux, script
-from .job import FILENAME
+from ..common import linux
+from ..runner import compatibility, script
+from ..runner.job import FILENAME
 
 
 def run(

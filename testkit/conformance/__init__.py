@@ -4,9 +4,9 @@ from collections.abc import Collection
 from typing import Literal, NamedTuple
 
 from evalplane.domain.boxes import BoxSpec
-from evalplane.sandbox.conformance import commands, files, leftovers, lifetime, network
-from evalplane.sandbox.conformance.fixtures import Check, Fixtures, NotOffered
 from evalplane.sandbox.tier import Tier
+from testkit.conformance import commands, files, leftovers, lifetime, network
+from testkit.conformance.fixtures import Check, Fixtures, NotOffered
 
 CHECKS: dict[str, Check] = {
     check.__name__: check for part in (commands, files, network, leftovers, lifetime) for check in part.CHECKS

@@ -17,7 +17,8 @@ import sys
 import types
 from typing import Any, NoReturn
 
-from . import compatibility, linux, process_tree, scratch, wire
+from ..common import linux, process_tree, scratch
+from . import compatibility, wire
 from .confinement import JobLimits, Surroundings
 from .feed import Inputs
 from .job import FILENAME, Reporter, explain, prepare

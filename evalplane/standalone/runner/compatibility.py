@@ -11,7 +11,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from . import linux
+from ..common import linux
 
 FILENAME = "solution.py"
 

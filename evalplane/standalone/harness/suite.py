@@ -9,7 +9,7 @@ import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from . import job, wire
+from ..runner import job, wire
 from .frameworks import TESTS_FILE, PytestRunner, UnittestRunner
 from .link import TESTS_MODULE
 

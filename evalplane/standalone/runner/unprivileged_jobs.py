@@ -13,9 +13,10 @@ import signal
 import stat
 from typing import Any
 
-from . import kept_modules, landlock, linux, outbox, process_tree, scratch, seccomp, seccomp_notify, tmp_redirect, wire
+from ..common import landlock, linux, process_tree, scratch, seccomp, seccomp_notify
+from ..common.seccomp_notify import NotifyHandler
+from . import kept_modules, outbox, tmp_redirect, wire
 from .confinement import Confinement, JobLimits, Surroundings, process_limit_is_own
-from .seccomp_notify import NotifyHandler
 
 _MEDIATOR_DESCRIPTOR = 5
 _SYSTEM_MOUNTS = ("proc", "sysfs", "devpts", "cgroup", "cgroup2", "mqueue")

@@ -15,8 +15,9 @@ import types
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from . import job, linux, wire
-from .encoding import NotPlain, preview, to_plain
+from ..common import linux
+from ..runner import job, wire
+from ..runner.encoding import NotPlain, preview, to_plain
 from .frameworks import UnknownFixture
 from .link import Broken, Lent, Link, record_classes
 from .suite import PASSED, STATUSES, CannotRun, Plan, Ruling, Suite, is_from_the_program, load_program, run_preamble
@@ -227,3 +228,18 @@ def start(source: str | None, preamble: str, plan: dict[str, Any]) -> Callable[[
     except CannotRun as error:
         ruling = tuple(Ruling("broken", str(error)[:500], is_last=True))
         return lambda _: ruling
+
+
+def warm_up(add: Callable[[int, int], int]) -> None:
+    """Runs one assert in the fork server. Both ends of the link are in it, so the answer is sent before the call."""
+    (answers, answers_end), (calls, calls_end) = os.pipe(), os.pipe()
+    tests, program = Link(answers, calls_end, is_guarded=True), Link(calls, answers_end, is_guarded=False)
+    suite = Suite(Plan(), types.ModuleType("solution"))
+    vars(suite.module)["add"] = tests.unpack(program.pack(add))
+    program.send("returned", 3, [], [], [])
+    suite.run(["assert abs(add(1, 2) - 3) < 1e-6"])
+    tests.send("end")
+    with contextlib.suppress(Broken):
+        program.serve()
+    tests.close()
+    program.close()

@@ -17,7 +17,8 @@ from _thread import RLock
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from . import job, serialization
+from ..runner import job
+from . import serialization
 
 TESTS_MODULE = "tests"
 _LONGEST_LINE = 128 << 20

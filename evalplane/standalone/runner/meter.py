@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from . import linux, memory
+from ..common import linux, memory
 from .contention import Contention
 
 _CLOCK_TICK = 1 / os.sysconf("SC_CLK_TCK")

@@ -13,7 +13,7 @@ import stat
 import sys
 from pathlib import Path
 
-from . import linux
+from ..common import linux
 
 
 def user_exists(uid: int) -> bool:

@@ -6,7 +6,7 @@ import random
 
 from evalplane.domain.boxes import MIB, Box, Finished
 from evalplane.domain.errors import InfraFault
-from evalplane.sandbox.conformance.fixtures import Checks, Fixtures, NotOffered, expect, output, raises
+from testkit.conformance.fixtures import Checks, Fixtures, NotOffered, expect, output, raises
 
 CHECKS = Checks()
 

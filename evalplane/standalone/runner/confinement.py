@@ -7,7 +7,8 @@ import os
 import resource
 from typing import Any, NamedTuple
 
-from . import linux, process_tree, scratch, seccomp, wire
+from ..common import linux, process_tree, scratch, seccomp
+from . import wire
 
 _SERVER_PROCESSES = 2
 _OPEN_FILES = 256

@@ -5,12 +5,10 @@ A job has to copy each inherited page that it changes, and for a small program t
 
 from __future__ import annotations
 
-import contextlib
 import json
 import marshal
 import os
 import sys
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -38,7 +36,7 @@ def fill_heap_gaps() -> None:
                 break
 
 
-def run_common_code() -> None:
+def run_common_code(harnesses: list[ModuleType]) -> None:
     """The interpreter specialises code and fills its caches on first use, which each job would otherwise repeat."""
     reporter = job.Reporter(os.open(os.devnull, os.O_WRONLY))
     for _ in range(_ROUNDS):
@@ -46,24 +44,7 @@ def run_common_code() -> None:
         exec(compile(_PROGRAM, job.FILENAME, "exec", dont_inherit=True), names)
         inputs = marshal.loads(encoding.encode([[1, 2], json.loads(b"[[1], [2]]")]))
         job.call_each(names["add"], None, inputs, {}, reporter)
-        if f"{__package__}.asserts" in sys.modules:
-            _run_assert(names["add"])
+        for harness in harnesses:
+            if hasattr(harness, "warm_up"):
+                harness.warm_up(names["add"])
     reporter.close()
-
-
-def _run_assert(function: Callable[..., Any]) -> None:
-    """Both ends of the link are in this process, so the answer is sent before the call."""
-    from .link import Broken, Link
-    from .suite import Plan, Suite
-
-    (answers, answers_end), (calls, calls_end) = os.pipe(), os.pipe()
-    tests, program = Link(answers, calls_end, is_guarded=True), Link(calls, answers_end, is_guarded=False)
-    suite = Suite(Plan(), ModuleType("solution"))
-    vars(suite.module)["add"] = tests.unpack(program.pack(function))
-    program.send("returned", 3, [], [], [])
-    suite.run(["assert abs(add(1, 2) - 3) < 1e-6"])
-    tests.send("end")
-    with contextlib.suppress(Broken):
-        program.serve()
-    tests.close()
-    program.close()

@@ -20,7 +20,8 @@ import signal
 import sys
 import time
 
-from . import compatibility, feed, job, linux, script, warm_up, wire
+from ..common import linux
+from . import compatibility, feed, job, script, warm_up, wire
 from .confinement import Confinement, JobLimits, Namespaces
 from .meter import Meter
 from .outbox import Outbox, OutboxReporter
@@ -322,14 +323,15 @@ def _confinement(kind: str) -> Confinement:
     return unprivileged_jobs.InBox() if kind == "box" else unprivileged_jobs.OnHost()
 
 
-def main() -> None:
+def main(harness_names: list[str]) -> None:
+    harnesses = [importlib.import_module(f"..harness.{name}", __package__) for name in harness_names]
     _give_way(int(sys.argv.pop()))
     confinement = _confinement(sys.argv.pop())
     del sys.path[0]
     for name in _WARM_MODULES.split():
         importlib.import_module(name)
     compatibility.install()
-    warm_up.run_common_code()
+    warm_up.run_common_code(harnesses)
     random.seed(0)  # Each job starts from this state, since a plain fork does not seed it anew.
     channel = _Channel()
     child_signals, wakeup = _private_pipe()

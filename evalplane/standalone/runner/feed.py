@@ -8,7 +8,7 @@ import struct
 from collections import deque
 from collections.abc import Iterator
 
-from . import linux
+from ..common import linux
 
 _DESCRIPTOR = struct.Struct("i")
 

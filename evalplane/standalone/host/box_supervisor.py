@@ -14,8 +14,8 @@ import signal
 import sys
 from typing import Any, NoReturn
 
-from . import landlock, linux, process_tree, scratch, seccomp, seccomp_notify
-from .seccomp_notify import NotifyHandler
+from ..common import landlock, linux, process_tree, scratch, seccomp, seccomp_notify
+from ..common.seccomp_notify import NotifyHandler
 
 _DEVICES = ("/dev/urandom", "/dev/random", "/dev/zero", "/proc")
 _OWN_TASKS = 2

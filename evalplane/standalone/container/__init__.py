@@ -1,0 +1,1 @@
+"""The first processes of a container or a pod."""

@@ -1,0 +1,1 @@
+"""Test harnesses, which run as jobs of the warm box."""

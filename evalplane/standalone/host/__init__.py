@@ -1,0 +1,1 @@
+"""Helper processes that run on the host, outside any box."""

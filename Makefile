@@ -1,7 +1,7 @@
 SUPPORTED := import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))
 PYTHON ?= $(shell for p in python3 python3.13 python3.12 python3.11; do $$p -c '$(SUPPORTED)' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
-# Real datasets and samples, for the benchmarks: see docs/development.md.
+# Real datasets and samples, for the benchmarks: see docs/how-to/development.md.
 DATA ?= ../shared/data
 TEST_RUNNER ?= $(BIN)/python -m pytest
 # The tests start hundreds of processes, which would each compile all that they import.

@@ -59,7 +59,7 @@ exec "${runsc[@]}" "$@"
 def why_not() -> str | None:
     missing = [name for name in ("containerd", "ctr", "runc", "runsc", "iptables", "openssl") if not shutil.which(name)]
     if missing or not (_PLUGINS / "bridge").exists():
-        return f"a cluster needs {', '.join(missing) or 'the CNI plugins'}: see docs/kubernetes.md"
+        return f"a cluster needs {', '.join(missing) or 'the CNI plugins'}: see docs/how-to/kubernetes.md"
     return jail.why_not()
 
 

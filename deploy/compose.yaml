@@ -1,4 +1,4 @@
-# The whole service on one host, from one image. See docs/deploy.md.
+# The whole service on one host, from one image. See docs/how-to/deploy.md.
 name: evalplane
 
 x-container: &container
@@ -13,7 +13,7 @@ x-container: &container
 
 x-ray-token: &ray-token
   RAY_AUTH_MODE: token
-  RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?see docs/deploy.md}
+  RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:?see docs/how-to/deploy.md}
 
 x-health: &health
   interval: 5s
@@ -26,8 +26,8 @@ services:
     build: {context: .., dockerfile: deploy/Containerfile}
     command: [sh, /etc/evalplane/postgres.sh]
     environment:
-      OWNER_PASSWORD: ${OWNER_PASSWORD:?see docs/deploy.md}
-      SERVICE_PASSWORD: ${SERVICE_PASSWORD:?see docs/deploy.md}
+      OWNER_PASSWORD: ${OWNER_PASSWORD:?see docs/how-to/deploy.md}
+      SERVICE_PASSWORD: ${SERVICE_PASSWORD:?see docs/how-to/deploy.md}
     volumes: ["database:/var/lib/evalplane", "./postgres.sh:/etc/evalplane/postgres.sh:ro,z"]
     shm_size: 256m
     stop_signal: SIGINT
@@ -40,7 +40,7 @@ services:
     command: [minio, server, --quiet, --certs-dir=/tmp/certs, /var/lib/evalplane/objects]
     environment:
       MINIO_ROOT_USER: evalplane
-      MINIO_ROOT_PASSWORD: ${S3_PASSWORD:?see docs/deploy.md}
+      MINIO_ROOT_PASSWORD: ${S3_PASSWORD:?see docs/how-to/deploy.md}
       MINIO_UPDATE: "off"
       MINIO_BROWSER: "off"
     volumes: ["objects:/var/lib/evalplane"]

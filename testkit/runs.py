@@ -73,7 +73,7 @@ def sha(data):
 
 
 class Parts(dict):
-    """A bundle's files, by name. It knows only what docs/bundles.md says of them."""
+    """A bundle's files, by name. It knows only what docs/reference/bundles.md says of them."""
 
     @classmethod
     def of(cls, path):

@@ -68,8 +68,8 @@ def pgbouncer_program():
 
 
 def documented(title):
-    """The block of docs/storage.md that starts with this comment."""
-    page = (ROOT / "docs" / "storage.md").read_text()
+    """The block of docs/reference/storage.md that starts with this comment."""
+    page = (ROOT / "docs/reference/storage.md").read_text()
     return page.split(f"# {title}\n", 1)[1].split("```")[0]
 
 

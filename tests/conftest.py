@@ -159,7 +159,7 @@ def storage(programs):
 @pytest.fixture(scope="session")
 def data():
     if not (DATA / "evalplus").is_dir():
-        pytest.skip(f"needs the real datasets and samples in {DATA} (see docs/development.md)")
+        pytest.skip(f"needs the real datasets and samples in {DATA} (see docs/how-to/development.md)")
     return DATA
 
 

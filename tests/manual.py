@@ -4,9 +4,9 @@ import re
 
 from testkit.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 # Their examples need a server with workers, and so run in tests/isolated/test_service.py.
-FOR_A_SERVER = [ROOT / "docs/service.md"]
+FOR_A_SERVER = [ROOT / "docs/how-to/service.md"]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 

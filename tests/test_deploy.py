@@ -1,4 +1,4 @@
-"""deploy/ keeps in step with the code. docs/deploy.md says what else was tried."""
+"""deploy/ keeps in step with the code. docs/how-to/deploy.md says what else was tried."""
 
 import re
 import shlex

@@ -168,8 +168,10 @@ def test_links_and_flags_exist(page):
     assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", ours)) - flags_of(COMMANDS) - {"--help"} == set()
 
 
-def test_the_readme_lists_every_page():
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name}) |" not in PAGES[0].read_text()] == []
+def test_the_index_lists_every_page():
+    index = ROOT / "docs/README.md"
+    names = [page.relative_to(index.parent) for page in PAGES[1:] if page != index]
+    assert [name for name in names if f"({name})" not in index.read_text()] == []
 
 
 @pytest.mark.parametrize("name", ["", "run", "resume", "regrade", "validate"])

@@ -1,4 +1,4 @@
-# What the `kubernetes` sandbox needs. It is applied by itself: see docs/kubernetes.md.
+# What the `kubernetes` sandbox needs. It is applied by itself: see docs/how-to/kubernetes.md.
 # Keep nothing else in this namespace. Whoever may make Jobs in it can read its secrets.
 apiVersion: v1
 kind: Namespace

@@ -1,4 +1,4 @@
-# The service on a cluster that has the KubeRay operator. See docs/deploy.md.
+# The service on a cluster that has the KubeRay operator. See docs/how-to/deploy.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: evalplane

@@ -119,6 +119,6 @@ def test_validate_finds_a_wrong_reference_and_a_checker_that_takes_silence(cli, 
 
 
 def test_the_example_in_the_manual_is_valid(cli, here):
-    rows = map(json.loads, re.findall(r"```json\n(.*?)```", (ROOT / "docs/stdio.md").read_text(), re.DOTALL))
+    rows = map(json.loads, re.findall(r"```json\n(.*?)```", (ROOT / "docs/how-to/stdio.md").read_text(), re.DOTALL))
     done = cli("validate", "stdio", "--dataset", here.jsonl("tasks.jsonl", rows))
     assert (done.code, done.out) == (0, "stdio: 2/2 tasks are valid (the reference passes and nop fails)\n")

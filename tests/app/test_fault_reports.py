@@ -14,7 +14,7 @@ DATASETS = {"humaneval+": "evalplus/HumanEvalPlus.jsonl.gz", "mbpp+": "evalplus/
 @pytest.fixture(scope="module")
 def reports(data):
     if not REPORTS.exists():
-        pytest.skip(f"needs {REPORTS} (see docs/development.md)")
+        pytest.skip(f"needs {REPORTS} (see docs/how-to/development.md)")
     return [json.loads(line) for line in REPORTS.read_text().splitlines()]
 
 

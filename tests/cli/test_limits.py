@@ -1,4 +1,4 @@
-"""Each figure of docs/limits.md is the code's own, and input past it is refused within a cap on memory and CPU time."""
+"""Each figure of docs/reference/limits.md is the code's own, and input past it is refused within a cap on memory and CPU time."""
 
 import base64
 import gzip
@@ -31,7 +31,9 @@ from testkit.servers import Served
 from testkit.support import ROOT
 
 MIB, GIB = 1 << 20, 1 << 30
-ROWS = re.findall(r"^\| (.+?) \| ([\d,]*\d(?: [KMG]iB)?).* \|$", (ROOT / "docs/limits.md").read_text(), re.MULTILINE)
+ROWS = re.findall(
+    r"^\| (.+?) \| ([\d,]*\d(?: [KMG]iB)?).* \|$", (ROOT / "docs/reference/limits.md").read_text(), re.MULTILINE
+)
 STATED = dict(ROWS)
 RELEASED = ROOT / "tests/released_bundles/1"
 

@@ -69,7 +69,7 @@ def test_published_verdicts_are_reproduced(cli, data, here, taskset):
         if (suite["status"] == "passed") != (row[f"{name}_status"] == "pass")
         and trace["resources"]["cpu_seconds"] < 0.5
     ]
-    # A right answer that EvalPlus fails for want of memory: see docs/evalplus.md.
+    # A right answer that EvalPlus fails for want of memory: see docs/reference/evalplus.md.
     assert [one for one in differing if one != ("Mbpp/566", "plus")] == []
 
 

@@ -149,7 +149,7 @@ def test_every_command_on_runs_works_against_a_server(remote, here):
 
 
 def test_the_python_example_of_the_docs(remote, capsys):
-    exec((ROOT / "docs" / "service.md").read_text().split("```python\n")[1].split("```")[0])
+    exec((ROOT / "docs/how-to/service.md").read_text().split("```python\n")[1].split("```")[0])
     *trials, score = capsys.readouterr().out.splitlines()
     assert (len(trials), 0 <= float(score) <= 1) == (6, True)
 

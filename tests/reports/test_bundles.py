@@ -131,7 +131,7 @@ def test_the_docs_check_by_hand(here, parts):
     if not all(map(shutil.which, ["sha256sum", "sed"])):
         pytest.skip("needs coreutils")
     shutil.copytree(RELEASED, "run")
-    script = (ROOT / "docs/bundles.md").read_text().split("```bash\n")[1].split("```")[0].partition("\n")[2]
+    script = (ROOT / "docs/reference/bundles.md").read_text().split("```bash\n")[1].split("```")[0].partition("\n")[2]
     said = subprocess.run(["bash", "-ec", script], cwd="run", capture_output=True, text=True, check=True).stdout
     assert (sha(parts["SHA256SUMS"]) in said, said.count(parts.rows("trials.jsonl")[2]["answer"])) == (True, 2)
     assert float(said.split()[-1]) == pytest.approx(

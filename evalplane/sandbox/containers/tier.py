@@ -128,8 +128,8 @@ class ContainerTier(Tier):
         if cure_for(error):
             return ""  # The error message already includes the advice.
         if self._is_gvisor:
-            return f"Check that {self._engine.name} can run a container with runsc: see docs/containers.md."
-        return f"Check that `{self._engine.name.lower()} run` works for this user: see docs/containers.md."
+            return f"Check that {self._engine.name} can run a container with runsc: see docs/how-to/containers.md."
+        return f"Check that `{self._engine.name.lower()} run` works for this user: see docs/how-to/containers.md."
 
     async def attest(self, seen: Mapping[str, str]) -> Mapping[str, str]:
         if self._is_gvisor and seen["kernel"] != "gVisor":

@@ -10,10 +10,8 @@ from itertools import product
 
 import numpy as np
 
-from evalplane.domain.report import MEAN
-from evalplane.domain.scores import RewardSums, TaskSums
-from evalplane.reports.estimates import estimate
-from evalplane.reports.statistics import ALPHA, holm, paired
+from evalplane.domain.report import MEAN, RewardSums, TaskSums
+from evalplane.reports.statistics import ALPHA, estimate, holm, paired
 
 # The sum of the two parameters of the Beta distribution from which each task's chance of passing is drawn.
 SPREADS = {"mostly all or nothing": 0.3, "mixed": 2.0, "all alike": None}

@@ -17,8 +17,8 @@ from evalplane.domain.runs import Run
 from evalplane.domain.text import shorten
 from evalplane.grading.contest.taskset import ContestTaskset
 from evalplane.grading.registry import load_taskset, taskset_names
+from evalplane.reports.bundles.bundle import Bundle
 from evalplane.reports.bundles.folders import FolderRun
-from evalplane.reports.bundles.reader import Bundle
 from evalplane.reports.bundles.run_from_files import RunFromFiles
 from evalplane.reports.run_folder import RunFolder, read_saved_run
 

@@ -31,8 +31,8 @@ from evalplane.domain.runs import (
 from evalplane.domain.text import counted
 from evalplane.domain.trials import Answer, Task, TrialRecord, Verdict
 from evalplane.reports.comparison import manifest_differences
-from evalplane.reports.estimates import estimate, metric_names
 from evalplane.reports.reader import RunReader
+from evalplane.reports.statistics import estimate, metric_names
 from evalplane.reports.tally import Tally
 
 _NO_ANSWER = Verdict(status=Status.COMPILE_ERROR, reason="there is no answer to have earned a verdict")

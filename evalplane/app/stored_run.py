@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, BinaryIO, Self
 
 from evalplane.app.graders import has_other_grader
@@ -18,9 +18,8 @@ from evalplane.domain.calls import CallRow
 from evalplane.domain.errors import DamagedArtifact, NotFound, StopRun
 from evalplane.domain.failures import Status
 from evalplane.domain.interface import Description
-from evalplane.domain.report import ModelUse, Setbacks
+from evalplane.domain.report import ModelUse, Scores, Setbacks
 from evalplane.domain.runs import Run
-from evalplane.domain.scores import Scores
 from evalplane.domain.text import shorten
 from evalplane.domain.trials import Answer, Attempt, Task, TrialRecord
 from evalplane.reports.reader import RunReader
@@ -76,19 +75,22 @@ class StoredRun(RunReader):
         return model
 
     def calls(self) -> Iterator[CallRow]:
-        for row in _by_trial(self._storage, self.run.id, contents.calls_after) if self._spending.has_calls else ():
-            for role, outcome, input_tokens, output_tokens, is_reserved, *surcharge in row.calls or ():
-                yield CallRow(
-                    task_id=self._records.tasks[row.task].task_id,
-                    sample=row.sample,
-                    role=role,
-                    outcome=outcome,
-                    input_tokens=input_tokens,
-                    output_tokens=output_tokens,
-                    is_reserved=is_reserved,
-                    surcharge_input_tokens=surcharge[0],
-                    surcharge_output_tokens=surcharge[1],
-                )
+        after = 0, -1
+        while self._spending.has_calls and (page := contents.calls_after(self._database, self.run.id, *after)):
+            after = page[-1].task, page[-1].sample
+            for row in page:
+                for role, outcome, input_tokens, output_tokens, is_reserved, *surcharge in row.calls or ():
+                    yield CallRow(
+                        task_id=self._records.tasks[row.task].task_id,
+                        sample=row.sample,
+                        role=role,
+                        outcome=outcome,
+                        input_tokens=input_tokens,
+                        output_tokens=output_tokens,
+                        is_reserved=is_reserved,
+                        surcharge_input_tokens=surcharge[0],
+                        surcharge_output_tokens=surcharge[1],
+                    )
 
     def file_sizes(self, digests: Sequence[str]) -> dict[str, int]:
         return contents.file_sizes(self._database, digests) if digests else {}
@@ -103,10 +105,10 @@ class StoredRun(RunReader):
         return super().task_file(task_id, digest)
 
     def answers(self) -> Iterator[tuple[str, int, bytes]]:
-        return self._answers(only_pending=False)
+        return self._records.answer_bytes(only_pending=False)
 
     def pending_answers(self) -> Iterator[tuple[str, int, bytes]]:
-        return self._answers(only_pending=True)
+        return self._records.answer_bytes(only_pending=True)
 
     def exported_description(self) -> Description:
         """Omits the kinds of notes that a later grader added, so that the run's root digest does not change."""
@@ -140,29 +142,12 @@ class StoredRun(RunReader):
     def _spending(self) -> Any:
         return contents.spending(self._database, self.run.id)
 
-    def _answers(self, *, only_pending: bool) -> Iterator[tuple[str, int, bytes]]:
-        for task, sample, answer in stored_answer_rows(self._storage, self.run.id, only_pending=only_pending):
-            yield self._records.tasks[task].task_id, sample, answer
-
 
 def get_run(storage: Storage, run_id: str) -> Run:
     run = runs.get(storage.database, run_id)
     if not run:
         raise StopRun(f"run {run_id} was deleted")
     return run
-
-
-def stored_answer_rows(storage: Storage, run_id: str, *, only_pending: bool) -> Iterator[tuple[int, int, bytes]]:
-    """The task's position, the sample and the bytes of each answer, in that order."""
-    for row in _by_trial(storage, run_id, partial(contents.answers_after, only_pending=only_pending)):
-        yield row.task, row.sample, storage.artifacts.get(Ref.parse(row.answer))
-
-
-def _by_trial(storage: Storage, run_id: str, page_after: Callable[..., list[Any]]) -> Iterator[Any]:
-    after = 0, -1
-    while page := page_after(storage.database, run_id, *after):
-        yield from page
-        after = page[-1].task, page[-1].sample
 
 
 def _task_ranges(trials: Sequence[int]) -> Iterator[tuple[int, int]]:

@@ -14,7 +14,6 @@ from evalplane.app.follow import load_run_taskset
 from evalplane.app.plan import answers_digest
 from evalplane.app.spool import Spool, SpooledAnswers
 from evalplane.app.stored_answers import extracted_anew
-from evalplane.app.stored_run import stored_answer_rows
 from evalplane.control_plane.records import RunRecords
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import successors
@@ -102,7 +101,7 @@ class Succession:
     def _planned_tasks(self) -> tuple[list[PlannedTask], int, int, int]:
         """The successor's tasks, and how many answers are stored, kept, and to be generated again."""
         solver, planned = self.run.manifest.solver, self._records.tasks
-        rows = stored_answer_rows(self.storage, self.run.id, only_pending=False)
+        rows = self._records.answer_bytes()
         given: dict[int, SpooledAnswers] = defaultdict(partial(SpooledAnswers, Spool()))
         row, tasks = next(rows, None), []
         stored = kept = redone = 0
@@ -110,7 +109,7 @@ class Succession:
             is_box_gone = solver.asks_model and self._needs_live_box(task)
             for sample in range(planned[position].trials):
                 answer = None
-                if row and row[:2] == (position, sample):
+                if row and row[:2] == (task.id, sample):
                     answer, row, stored = Answer.from_bytes(row[2]), next(rows, None), stored + 1
                 if answer is None or answer.unfinished or solver.kind in ("reference", "nop"):
                     given[position].append(None)

@@ -11,9 +11,8 @@ from typing import Any, Self
 from evalplane.client.client import Client
 from evalplane.domain.backend import Work, only_match
 from evalplane.domain.errors import BadInput, StopRun
-from evalplane.domain.report import ModelUse, Report, Setbacks
+from evalplane.domain.report import ModelUse, Report, Scores, Setbacks
 from evalplane.domain.runs import Run, RunSpec
-from evalplane.domain.scores import Scores
 from evalplane.domain.service import RunStatus
 from evalplane.domain.trials import Attempt, Task, TrialRecord
 from evalplane.reports.reader import RunReader

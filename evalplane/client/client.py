@@ -18,9 +18,8 @@ from evalplane.client.events import parse_events
 from evalplane.domain.base import Frozen, canonical_json
 from evalplane.domain.errors import BadInput
 from evalplane.domain.integers import with_long_integers
-from evalplane.domain.report import ModelUse, Report, Setbacks
+from evalplane.domain.report import ModelUse, Report, Scores, Setbacks
 from evalplane.domain.runs import RunIntent, RunSpec
-from evalplane.domain.scores import Scores
 from evalplane.domain.service import (
     ArtifactKind,
     NewToken,

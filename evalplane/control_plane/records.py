@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from evalplane.control_plane.artifacts import Ref
 from evalplane.control_plane.storage import Storage
-from evalplane.control_plane.store import overview, results, runs
+from evalplane.control_plane.store import contents, overview, results, runs
 from evalplane.control_plane.store.results import AttemptKey, ResultRow
 from evalplane.domain.errors import DamagedArtifact, NotFound
 from evalplane.domain.failures import Status
@@ -79,6 +79,13 @@ class RunRecords:
         for task, sample, ref in results.answers(self._storage.database, self._run_id):
             found[task][sample] = self._answer(ref)
         return {task.task_id: answers for task, answers in zip(self.tasks, found, strict=True)}
+
+    def answer_bytes(self, *, only_pending: bool = False) -> Iterator[tuple[str, int, bytes]]:
+        """The task id, sample and stored bytes of each answer, by task and then by sample."""
+        after = 0, -1
+        while page := contents.answers_after(self._storage.database, self._run_id, *after, only_pending=only_pending):
+            yield from ((self._at[row.task].task_id, row.sample, self._read(row.answer)) for row in page)
+            after = page[-1].task, page[-1].sample
 
     def in_commit_order(self, after: int, page: int = results.PAGE) -> Iterator[TrialRecord]:
         while True:

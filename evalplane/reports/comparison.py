@@ -8,13 +8,21 @@ from typing import Any, NamedTuple
 from evalplane.domain.comparison import Comparison, Contrast, Gate, ManifestDifference, Side, TaskChange
 from evalplane.domain.errors import BadInput
 from evalplane.domain.failures import Validity, validity
-from evalplane.domain.report import MEAN
+from evalplane.domain.report import MEAN, Scores, TaskSums
 from evalplane.domain.runs import Manifest, Run
-from evalplane.domain.scores import Scores, TaskSums
 from evalplane.domain.service import HIDDEN
 from evalplane.domain.text import printable
-from evalplane.reports.estimates import check_metric, estimate, metric_names, task_range
-from evalplane.reports.statistics import ALPHA, CORRECTION, PAIRED_METHOD, holm, paired
+from evalplane.reports.statistics import (
+    ALPHA,
+    CORRECTION,
+    PAIRED_METHOD,
+    check_metric,
+    estimate,
+    holm,
+    metric_names,
+    paired,
+    task_range,
+)
 
 _ROUNDING = 1e-12
 

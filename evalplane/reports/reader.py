@@ -6,19 +6,20 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import chain, starmap
 from typing import BinaryIO, Self
 
 from evalplane.domain.calls import CallRow
 from evalplane.domain.errors import DamagedArtifact, EvalplaneError, NotFound
 from evalplane.domain.interface import Description, Taskset
-from evalplane.domain.report import ModelUse, Report, Setbacks
+from evalplane.domain.report import ModelUse, Report, Scores, Setbacks
 from evalplane.domain.runs import Run
-from evalplane.domain.scores import Scores
 from evalplane.domain.statements import HasStatements
 from evalplane.domain.trials import Answer, Attempt, Task, TrialRecord
 from evalplane.grading.registry import load_taskset
 from evalplane.reports.bundles import rows
 from evalplane.reports.bundles.rows import InputsHead, Listed, OtherRoles, Slot
+from evalplane.reports.run_folder import answer_line
 from evalplane.reports.tally import Tally
 
 # A published release's test files are copied only up to this total size, since anyone can download them.
@@ -180,6 +181,9 @@ class RunReader(ABC):
     def inputs(self) -> Iterator[str]:
         """The text of `run-inputs.jsonl`, with which a folder needs no store: a head, then each task, each of the
         tasks' files, and each answer that the run was given."""
+        return chain(self._task_lines(), starmap(answer_line, self._given_answers()))
+
+    def _task_lines(self) -> Iterator[str]:
         manifest, files = self.run.manifest, self.task_files(MAX_RELEASE_FILES_BYTES)
         head = InputsHead(manifest_digest=manifest.digest, files=len(files), description=self.exported_description())
         yield rows.line(head.model_dump()).decode()
@@ -187,12 +191,17 @@ class RunReader(ABC):
         for digest in files:
             with self.open_file(digest) as file:
                 yield rows.line({"digest": digest, "base64": base64.b64encode(file.read()).decode()}).decode()
-        if manifest.solver.answers_digest:
-            yield from (rows.answer_line(*given).decode() for given in self.answers())
-        elif manifest.predecessors:  # Inherited answers have no other copy in the folder until they are graded.
-            for task_id, sample, answer, record in self.slots():
-                if answer and not (record or answer.unfinished):
-                    yield rows.answer_line(task_id, sample, answer.to_bytes()).decode()
+
+    def _given_answers(self) -> Iterator[tuple[str, int, bytes]]:
+        if self.run.manifest.solver.answers_digest:
+            return self.answers()
+        # Inherited answers have no other copy in the folder until they are graded.
+        inherited = self.slots() if self.run.manifest.predecessors else ()
+        return (
+            (task_id, sample, answer.to_bytes())
+            for task_id, sample, answer, record in inherited
+            if answer and not (record or answer.unfinished)
+        )
 
 
 def _read_and_close(file: BinaryIO) -> Iterator[bytes]:

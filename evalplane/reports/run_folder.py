@@ -256,5 +256,10 @@ def read_saved_run(folder: RunFolder, name: str) -> SavedRun:
     return saved
 
 
+def answer_line(task_id: str, sample: int, answer: bytes) -> str:
+    """Builds the line from the answer's stored bytes, which avoids parsing what may be a million answers."""
+    return f'{{"task_id":{json.dumps(task_id)},"sample":{sample},"answer":{answer.decode()}}}\n'
+
+
 def trace_line(record: TrialRecord) -> str:
     return json.dumps(trace_fields(record)) + "\n"

@@ -1,15 +1,20 @@
-"""Estimators, intervals and tests. The task is the unit throughout, and nothing here is random.
+"""Scores, intervals and tests. The task is the unit throughout, and nothing here is random.
 
 Scores come one for each task: as a sequence, or as a mapping from a score to the number of tasks that have it.
 """
 
 import math
+import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, lru_cache
 from typing import NamedTuple
 
-from evalplane.reports.student import t_quantile, t_tails
+from evalplane.domain.errors import BadInput
+from evalplane.domain.report import MEAN, Estimate, RewardSums, Scores, TaskSums
+from evalplane.domain.text import counted, printable, shorten
 
+_PASS_METRIC = re.compile(r"pass([@^])([1-9]\d{0,6})")
 PAIRED_METHOD = "paired t test over tasks, with Agresti and Min's adjustment"
 CORRECTION = "Holm for p-values, Bonferroni for intervals"
 ALPHA, POWER = 0.05, 0.8
@@ -18,6 +23,77 @@ PerTask = Iterable[float] | Mapping[float, int]
 
 _Z = 1.959963984540054
 _FEW_TASKS = 20
+_TINY, _CLOSE_ENOUGH, _MAX_TERMS = 1e-300, 1e-14, 10_000
+
+
+def metric_names(scores: Scores, reward: str, ks: Sequence[int]) -> list[str]:
+    """Returns the metrics that apply to a reward, with the headline metric first."""
+    passes = [] if scores.is_scored else [f"pass@{k}" for k in ks]
+    return [MEAN, *passes] if scores.is_scored or scores.rewards[reward].shares else passes
+
+
+def check_metric(scores: Scores, reward: str, metric: str, name: str) -> None:
+    if reward not in scores.rewards:
+        has = printable(shorten(", ".join(scores.rewards), 200))
+        raise BadInput(f"{name} has no reward {shorten(reward)!r}. It has: {has}")
+    if metric == MEAN:
+        return
+    found = _PASS_METRIC.fullmatch(metric)
+    if not found:
+        raise BadInput(f"--metric takes pass@K, pass^K or mean, and not {shorten(metric)!r}")
+    if scores.is_scored:
+        raise BadInput(f"{name} is graded by a number, and so has no {metric}. Give --metric mean.")
+    if int(found[2]) > (fewest := min(scores.planned)):
+        raise BadInput(f"{name} has no {metric}, since a task of it has only {counted(fewest, 'trial')}")
+
+
+def task_range(metric: str, reward: RewardSums) -> Callable[[TaskSums], tuple[float, float]]:
+    """Returns a function that gives a task's lowest and highest possible score, given its missing trials."""
+
+    def of_mean(sums: TaskSums) -> tuple[float, float]:
+        missing = (sums.planned - sums.judged) / sums.planned
+        worst, best = sums.share + missing * reward.lowest, sums.share + missing * reward.highest
+        return min(reward.highest, max(reward.lowest, worst)), min(
+            reward.highest, max(reward.lowest, best)
+        )  # clamped against rounding error
+
+    found = _PASS_METRIC.fullmatch(metric)
+    if not found:
+        return of_mean
+    chance, k = cache(pass_at_k if found[1] == "@" else pass_all_k), int(found[2])
+
+    def of_passes(sums: TaskSums) -> tuple[float, float]:
+        at_best = sums.correct + sums.planned - sums.judged
+        return chance(sums.planned, sums.correct, k), chance(sums.planned, at_best, k)
+
+    return of_passes
+
+
+def estimate(tasks: Iterable[TaskSums] | Mapping[TaskSums, int], metric: str, reward: RewardSums) -> Estimate:
+    """Returns the score and its interval. A missing verdict widens the range, and never raises the score."""
+    worst: Counter[float] = Counter()
+    best: Counter[float] = Counter()
+    scored = task_range(metric, reward)
+    for sums, number in Counter(tasks).items():
+        at_worst, at_best = scored(sums)
+        worst[at_worst] += number
+        best[at_best] += number
+
+    def figures(scores: Counter[float]) -> tuple[float, float, float]:
+        ends = (
+            unbounded_interval(scores, reward.lowest, reward.highest)
+            if is_unbounded(metric, reward)
+            else interval(scores)
+        )
+        return mean(scores), *ends
+
+    value, low, high = figures(worst)
+    upper, _, high = (value, low, high) if best.items() == worst.items() else figures(best)
+    return Estimate(value=value, low=low, high=high, value_if_missing_pass=upper)
+
+
+def is_unbounded(metric: str, reward: RewardSums) -> bool:
+    return metric == MEAN and (reward.lowest < 0 or reward.highest > 1)
 
 
 def interval_method(*, has_unbounded: bool) -> str:
@@ -148,3 +224,42 @@ def _divided(scores: PerTask, unit: float) -> Counter[float]:
 
 def _finite(value: float) -> float:
     return max(-1.7e308, min(1.7e308, value))
+
+
+def t_tails(t: float, freedom: int) -> float:
+    """The two-sided tail of Student's t distribution. SciPy has it, and would double a command's start-up time."""
+    near, far = freedom / (freedom + t * t), t * t / (freedom + t * t)
+    if not far:
+        return 1.0
+    a, b = freedom / 2, 0.5
+    front = math.exp(math.lgamma(a + b) - math.lgamma(a) - math.lgamma(b) + a * math.log(near) + b * math.log(far))
+    if near < (a + 1) / (a + b + 2):
+        return front * _beta_fraction(a, b, near) / a
+    return 1 - front * _beta_fraction(b, a, far) / b
+
+
+@lru_cache(1024)
+def t_quantile(tails: float, freedom: int) -> float:
+    """The inverse of `t_tails`."""
+    low, high = 0.0, 4.0
+    while t_tails(high, freedom) > tails:
+        low, high = high, high * 4
+    while high - low > 1e-12 * high:
+        middle = (low + high) / 2
+        low, high = (middle, high) if t_tails(middle, freedom) > tails else (low, middle)
+    return high
+
+
+def _beta_fraction(a: float, b: float, x: float) -> float:
+    """The continued fraction of the incomplete beta function, by Lentz's method."""
+    value, above, below = 1.0, 1.0, 0.0
+    for term in range(1, _MAX_TERMS):
+        m = term // 2
+        share = -(a + m) * (a + b + m) if term % 2 else m * (b - m)
+        numerator = share * x / ((a + term - 1) * (a + term))
+        below = 1 / (1 + numerator * below or _TINY)
+        above = 1 + numerator / above or _TINY
+        value *= above * below
+        if abs(above * below - 1) < _CLOSE_ENOUGH:
+            break
+    return 1 / value

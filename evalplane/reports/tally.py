@@ -7,19 +7,30 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from evalplane.domain.failures import Status, Validity, validity
 from evalplane.domain.interface import Description
 from evalplane.domain.models import Flag, ModelCall
-from evalplane.domain.report import MEAN, Estimate, Group, ModelUse, Note, Report, Setbacks
+from evalplane.domain.report import (
+    MEAN,
+    Estimate,
+    Group,
+    ModelUse,
+    Note,
+    Percentiles,
+    Reliability,
+    Report,
+    RewardSums,
+    Scores,
+    Setbacks,
+)
 from evalplane.domain.runs import Manifest, Run
-from evalplane.domain.scores import RewardSums, Scores
+from evalplane.domain.text import shorten
 from evalplane.domain.traces import Trace
 from evalplane.domain.trials import TrialRecord
-from evalplane.reports.estimates import estimate, is_unbounded, metric_names
-from evalplane.reports.reliability import ReliabilityTally
-from evalplane.reports.statistics import interval_method
+from evalplane.reports.statistics import estimate, interval_method, is_unbounded, metric_names, percentile
 
 _MANY_FLAGGED = 0.05
 _UNSAFE = "--sandbox unsafe was used: programs could read the tests' answers and change their own verdicts."
 _MAX_MEASURES = 256
 _CAPABILITY = frozenset(status for status in Status if status.is_capability)
+_CAUSES_COUNTED, _CAUSES_LISTED, _OTHER = 1000, 20, "other"
 
 
 class _Reward:
@@ -55,7 +66,7 @@ class Tally:
         self._noted: dict[str, dict[str, list[int]]] = {}
         self._rewards = {reward: _Reward(len(self._planned)) for reward in manifest.rewards}
         self._measures: dict[str, tuple[int, float]] = {}
-        self._reliability = ReliabilityTally()
+        self._reliability = _ReliabilityTally()
 
     @property
     def task_ids(self) -> Collection[str]:
@@ -220,3 +231,67 @@ class Tally:
         if model and model.max_tokens is None:
             return " The server's limit cut them off. If that is only its default, a high --max-tokens lifts it."
         return " A higher --max-tokens may raise it."
+
+
+class _Histogram:
+    """A histogram of durations, rounded to three significant digits so that a million need little memory."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[float] = Counter()
+
+    def add(self, seconds: float) -> None:
+        if math.isfinite(seconds):
+            self._counts[float(f"{seconds:.3g}")] += 1
+
+    def percentiles(self) -> Percentiles | None:
+        if not self._counts:
+            return None
+        p50, p90, p99 = (percentile(self._counts, percent) for percent in (50, 90, 99))
+        return Percentiles(count=self._counts.total(), p50=p50, p90=p90, p99=p99, max=max(self._counts))
+
+
+class _ReliabilityTally:
+    """Counts how the infrastructure did, as distinct from the candidate."""
+
+    def __init__(self) -> None:
+        self._causes: Counter[str] = Counter()
+        self._latency, self._cpu = _Histogram(), _Histogram()
+        self._recorded = self._shared_process = 0
+
+    def add(self, record: TrialRecord) -> None:
+        verdict, answer = record.verdict, record.answer
+        self._recorded += verdict.recorded
+        self._shared_process += verdict.grading == "shared_process"
+        if verdict.status is Status.INFRA_ERROR:
+            cause = shorten(verdict.reason.partition("\n")[0].partition(": ")[0], 100)
+            self._causes[cause if cause in self._causes or len(self._causes) < _CAUSES_COUNTED else _OTHER] += 1
+        if record.graded_as is None and verdict.resources.cpu_seconds:
+            self._cpu.add(verdict.resources.cpu_seconds)
+        if answer:
+            for call in answer.calls:
+                self._latency.add(call.latency_seconds)
+            for trace in answer.traces:
+                for proxied in trace.calls:
+                    self._latency.add(proxied.latency_seconds)
+
+    def reliability(self, counts: Mapping[Status, int], cut_off: int, setbacks: Setbacks | None) -> Reliability:
+        judged = sum(number for status, number in counts.items() if status.is_capability)
+        ended = judged + counts.get(Status.INFRA_ERROR, 0)
+        ranked = sorted(self._causes.items(), key=lambda pair: (-pair[1], pair[0]))
+        causes = Counter(dict(ranked[:_CAUSES_LISTED]))
+        rest = sum(number for _, number in ranked[_CAUSES_LISTED:])
+        if rest:
+            causes[_OTHER] += rest
+        return Reliability(
+            # While a run goes on, the setbacks may be newer than the counts.
+            first_attempt_success=max(0, judged - setbacks.recovered) / ended if setbacks and ended else None,
+            final_success=judged / ended if ended else None,
+            retries_per_trial=setbacks.retries / ended if setbacks and ended else None,
+            setbacks=setbacks,
+            infra_errors=causes,
+            cut_off=cut_off,
+            model_latency=self._latency.percentiles(),
+            grading_cpu=self._cpu.percentiles(),
+            recorded=self._recorded,
+            shared_process=self._shared_process,
+        )

@@ -205,7 +205,7 @@ LOWERED = {
     "the files in such a folder": ("adapters.harbor.folders._MAX_FILES", 1, lambda: harbor(large="tests/second")),
     "a bundle's files": ("reports.bundles.archive.MAX_MEMBERS", 5, bundle),
     "one row of a bundle": ("reports.bundles.row_parser.MAX_ROW_BYTES", 20, bundle),
-    "its manifest or report": ("reports.bundles.reader.MAX_DOCUMENT_BYTES", 20, bundle),
+    "its manifest or report": ("reports.bundles.bundle.MAX_DOCUMENT_BYTES", 20, bundle),
 }
 CASES = {"cases": [{"args": [], "expected": 1}], "entry_point": "f"}
 REWARD_REQUESTS = {

@@ -10,8 +10,7 @@ from evalplane.cli import report_text
 from evalplane.domain.failures import Validity, validity
 from evalplane.domain.trials import Verdict
 from evalplane.reports.comparison import compare
-from evalplane.reports.statistics import holm, interval, mean, paired, pass_all_k, pass_at_k
-from evalplane.reports.student import t_quantile
+from evalplane.reports.statistics import holm, interval, mean, paired, pass_all_k, pass_at_k, t_quantile
 from testkit import simulations
 from testkit.runs import MadeUp
 

@@ -11,7 +11,7 @@ from evalplane.app import run_names
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.text import counted, printable, size_text
 from evalplane.reports.bundles.archive import Unreadable
-from evalplane.reports.bundles.reader import Bundle
+from evalplane.reports.bundles.bundle import Bundle
 from evalplane.reports.bundles.writer import bundle_blocks
 
 

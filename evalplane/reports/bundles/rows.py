@@ -193,10 +193,5 @@ def line(fields: dict[str, Any]) -> bytes:
     return _ROW.encode(fields).encode() + b"\n"
 
 
-def answer_line(task_id: str, sample: int, answer: bytes) -> bytes:
-    """Builds the line from the answer's stored bytes, which avoids parsing what may be a million answers."""
-    return b'{"task_id":%s,"sample":%d,"answer":%s}\n' % (_ROW.encode(task_id).encode(), sample, answer)
-
-
 def document(model: Frozen) -> bytes:
     return json.dumps(model.model_dump(), indent=2, default=_plain).encode() + b"\n"

@@ -18,6 +18,7 @@ from evalplane.reports.bundles import rows
 from evalplane.reports.bundles.ledger import RowCounter, sum_model_use
 from evalplane.reports.bundles.rows import Head, OtherModel
 from evalplane.reports.reader import MAX_RELEASE_FILES_BYTES, RunReader
+from evalplane.reports.run_folder import answer_line
 
 _BLOCK_BYTES = 1 << 18
 
@@ -93,7 +94,7 @@ def _answer_lines(
         name = {"task_id": slot.task_id, "sample": slot.sample}
         digests: dict[str, str | None] = {"answer": None, "verdict": None}
         if slot.answer:
-            yield (answer := rows.answer_line(slot.task_id, slot.sample, slot.answer.to_bytes()))
+            yield (answer := answer_line(slot.task_id, slot.sample, slot.answer.to_bytes()).encode())
             digests["answer"] = sha256(answer)
             artifacts.update(slot.answer.files.values())
         if slot.record:

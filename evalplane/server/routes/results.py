@@ -8,9 +8,8 @@ from fastapi import Query, Response
 
 from evalplane.control_plane.store.results import AttemptKey
 from evalplane.domain.errors import BadInput, NotFound
-from evalplane.domain.report import ModelUse, Report, Setbacks
+from evalplane.domain.report import ModelUse, Report, Scores, Setbacks
 from evalplane.domain.runs import Run
-from evalplane.domain.scores import Scores
 from evalplane.domain.service import ArtifactKind, Page, TaskEntry
 from evalplane.domain.text import shorten
 from evalplane.domain.trials import Attempt, TrialRecord

@@ -9,7 +9,7 @@ from evalplane.control_plane.store import runs
 from evalplane.domain.comparison import Comparison
 from evalplane.domain.errors import BadInput
 from evalplane.reports.comparison import ComparedRun, compare
-from evalplane.reports.estimates import metric_names
+from evalplane.reports.statistics import metric_names
 from evalplane.server.access import visible_run
 from evalplane.server.guard import TheToken
 from evalplane.server.web import authentication, links

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
+from evalplane.domain.report import Scores
 from evalplane.domain.runs import Run
-from evalplane.domain.scores import Scores
 from evalplane.domain.text import shorten
 from evalplane.domain.trials import Attempt, TrialRecord
 from evalplane.reports.reader import RunReader

@@ -12,9 +12,8 @@ from evalplane.control_plane.store import overview
 from evalplane.domain.errors import NotFound
 from evalplane.domain.failures import Status
 from evalplane.domain.interface import Description
-from evalplane.domain.report import Report
+from evalplane.domain.report import Report, Scores
 from evalplane.domain.runs import Run
-from evalplane.domain.scores import Scores
 from evalplane.domain.text import shorten
 from evalplane.reports.report_data import FAILURES_SHOWN, FailedTrial, ReportData
 from evalplane.reports.tally import Tally

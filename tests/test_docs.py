@@ -8,13 +8,14 @@ import shlex
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 from typer.main import get_command
 
 from evalplane.app import downloads
-from evalplane.cli.agent_config import read_rubric
 from evalplane.cli.application import app
+from evalplane.cli.flag_values import read_rubric
 from evalplane.server.config import load_config
 from testkit.agents import EXAMPLES, SOLVES, bash, harbor_task, in_turns
 from testkit.contests import ADD, lcb_row, stdio_row
@@ -143,7 +144,7 @@ def test_configs(cli, here, block):
         config, defaults = load_config(here.path / "given.toml"), load_config(None)
         assert config.model_copy(update={"tasksets": None, "endpoints": ()}) == defaults
     elif block.startswith("# rubric.toml"):
-        assert read_rubric("given.toml")["criteria"]
+        assert read_rubric(Path("given.toml"))["criteria"]
     else:
         assert cli("run", "@", "given.toml", "--dry-run").code == 0
 

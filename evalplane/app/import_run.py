@@ -1,14 +1,17 @@
 """Brings a run from a bundle or a folder into this store, so that it can go on here."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from evalplane.app.foreign_runs import is_readable, plain_taskset, sound
+from evalplane.app import run_names
+from evalplane.app.config import with_changes
+from evalplane.app.endpoints import with_endpoint
+from evalplane.app.foreign_runs import audited, is_readable, plain_taskset, sound
 from evalplane.app.foreign_tasks import find_tasks, gradable_taskset
 from evalplane.app.graders import has_other_grader
 from evalplane.app.local_backend import LocalBackend
@@ -16,26 +19,133 @@ from evalplane.app.notices import notify
 from evalplane.app.plan import answers_digest
 from evalplane.app.settings import Settings
 from evalplane.app.spool import Spool, SpooledAnswers
-from evalplane.app.stored_answers import StoredAnswers, extracted_anew
+from evalplane.app.stored_answers import extracted_anew
 from evalplane.app.successors import check_has_packages
 from evalplane.app.tier_choice import choose_tier, inspect_runtime
-from evalplane.app.untrusted_config import check_limits
-from evalplane.domain.calls import CallHistory, calls_in_answer
+from evalplane.app.untrusted_config import check_limits, vetted_endpoint, vetted_spec
+from evalplane.domain.calls import CallHistory
 from evalplane.domain.errors import BadInput, DamagedArtifact
-from evalplane.domain.interface import Dataset
 from evalplane.domain.models import Generation
-from evalplane.domain.runs import Plan, PlannedTask, Run, RunSpec
+from evalplane.domain.runs import Manifest, Plan, PlannedTask, Run, RunSpec
+from evalplane.domain.service import Preview
 from evalplane.domain.text import counted, shorten
-from evalplane.domain.trials import Answer, Task
-from evalplane.reports.bundles.folders import FolderRun
+from evalplane.domain.trials import Task
+from evalplane.reports.bundles.folders import FolderRun, run_from_folder
 from evalplane.reports.bundles.rows import Listed
 from evalplane.reports.bundles.run_from_files import RunFromFiles
-from evalplane.reports.run_folder import RunFolder, read_saved_run
+from evalplane.reports.run_folder import RunFolder, SavedRun, read_saved_run
 
+_SAMPLES = "the samples"
+_NAMES = {"solver": "the samples, the model or how it is asked", "trials_digest": "the choice of tasks"}
 _AS_YOUR_OWN = "To allow it, repeat its `evalplane run` with {flag}, and add -o DIR --continue."
 
 
-def check_may_run(run: Run, spec: RunSpec, settings: Settings, name: str) -> None:
+def import_run(
+    backend: LocalBackend,
+    settings: Settings,
+    where: Path | RunFolder,
+    name: str,
+    changes: Mapping[str, Any],
+    *,
+    retry_errors: bool,
+    leaves_server: bool,
+) -> Run:
+    """Returns the stored run that these files describe, after importing whatever the store lacks of it."""
+    with ExitStack() as stack:
+        if isinstance(where, RunFolder):
+            run, file_run = run_from_folder(read_saved_run(where, name), where), None
+            finished, answered = where.count_trials(), run.manifest.answers_kept
+        else:
+            file_run = sound(audited(where, name, stack, settings))
+            run, finished = file_run.run, file_run.run.committed
+            answered = sum(slot.answer is not None for slot in file_run.slots())
+        stored = run_names.same_run(backend, run.id, run.manifest, name)
+        if stored:
+            if backend.lacks_trials(stored, finished=finished, answered=answered):
+                return _import_trials(backend, file_run or sound(audited(where, name, stack, settings)), None)
+            return stored
+        has_work = retry_errors or finished < run.manifest.trials
+        if run.owner and has_work and not leaves_server:
+            raise BadInput(f"{name} belongs to a run on a server. Add --server URL, or --here to go on without it.")
+        spec = _spec(run, changes, settings, name, has_work=has_work)
+        if has_work:
+            _check_can_finish(run, spec, settings, name)
+        if isinstance(where, RunFolder) and not where.has_same_inputs(run.manifest):
+            return _planned_anew(backend, where, name, spec)
+        taken: RunFromFiles = file_run or sound(audited(where, name, stack, settings))
+        tasks = find_tasks(taken, changes.get("dataset"), settings, stack).tasks.values()
+        return _import_trials(backend, taken, _plan_with_tasks(taken, spec, tasks))
+
+
+def take_over(backend: LocalBackend, folder: RunFolder, plan: Plan) -> None:
+    """Imports the folder's run, which `plan` continues, and any of its trials that the store lacks."""
+    saved = read_saved_run(folder, str(folder.path))
+    stored = run_names.same_run(backend, str(saved.run_id), saved.manifest, str(folder.path))
+    if stored is None or backend.lacks_trials(
+        stored, finished=folder.count_trials(), answered=saved.manifest.answers_kept
+    ):
+        file_run = _as_planned(folder, plan)
+        _import_trials(backend, file_run, None if stored else _as_saved(file_run, plan))
+
+
+def differences(folder: RunFolder, saved: SavedRun, plan: Plan | Preview) -> list[str]:
+    """The requested settings that differ from the saved run's. Resuming handles a changed grader, runtime or model
+    setting."""
+    before, now = _intent(saved.manifest), _intent(plan.manifest)
+    is_older = has_other_grader(saved.manifest) or saved.manifest.runtime != plan.manifest.runtime
+    is_older = is_older or bool(saved.manifest.predecessors)
+    if is_older and before[_SAMPLES] != now[_SAMPLES]:
+        before[_SAMPLES] = _current_answers_digest(folder)
+    changed = [_NAMES.get(name, name) for name in {**before, **now} if before.get(name) != now.get(name)]
+    if not is_older and _asked(saved) == _asked(plan.spec) and saved.manifest.models != plan.manifest.models:
+        changed.append(_NAMES["solver"])
+    if saved.labels != plan.spec.labels:
+        changed.append("labels")
+    return list(dict.fromkeys(changed))
+
+
+def _intent(manifest: Manifest) -> dict[str, object]:
+    """The parts of a manifest that the user chose. The grader, the rewards and `code` are derived, and so omitted."""
+    solver, agents = manifest.solver, manifest.agents
+    return {
+        **manifest.model_dump(exclude={"grader_digest", "rewards", "runtime", "predecessors"}),
+        "options": {name: value for name, value in manifest.options.items() if name != "code"},
+        "solver": (solver.kind, solver.sanitize, solver.run_manifest_digest, solver.asks_model and solver.agent),
+        "agents": agents and (agents.has_boxes, agents.images, sorted(agents.roles)),
+        _SAMPLES: solver.answers_digest,
+    }
+
+
+def _asked(spec: RunSpec) -> object:
+    return spec.model, spec.generation, {name: (role.model, role.generation) for name, role in spec.roles.items()}
+
+
+def _spec(run: Run, changes: Mapping[str, Any], settings: Settings, name: str, *, has_work: bool) -> RunSpec:
+    spec = vetted_spec(run.spec, run.manifest)
+    if spec.model and has_work:
+        spec = spec.model_copy(
+            update={"endpoint": vetted_endpoint(run.spec.endpoint, changes.get("endpoint", {}), name)}
+        )
+    if not run.folder and run.manifest.solver.asks_model:
+        spec = spec.model_copy(update={"generation": _without_defaults(run, name)})
+    # The run is imported with its original model settings. Changes to them apply when it is resumed.
+    spec = with_changes(spec, {key: value for key, value in changes.items() if key not in ("model", "generation")})
+    _check_may_run(run, spec, settings, name)
+    return with_endpoint(spec, settings) if has_work else spec
+
+
+def _planned_anew(backend: LocalBackend, folder: RunFolder, name: str, spec: RunSpec) -> Run:
+    """Plans and imports the run of a folder whose command died before it wrote the inputs."""
+    plan, saved = backend.plan(spec), read_saved_run(folder, name)
+    changed = differences(folder, saved, plan)
+    if changed:
+        fate = "is not in this store" if folder.holds_trials else "never started"
+        raise BadInput(f"run {saved.run_id} {fate}, and its inputs have since changed in {', '.join(changed)}")
+    file_run = _as_planned(folder, plan)
+    return _import_trials(backend, file_run, _as_saved(file_run, plan))
+
+
+def _check_may_run(run: Run, spec: RunSpec, settings: Settings, name: str) -> None:
     """Refuses an imported run that is unsafe to run here. `spec` is the vetted spec, with the user's changes
     applied."""
     manifest = run.manifest
@@ -53,12 +163,12 @@ def check_may_run(run: Run, spec: RunSpec, settings: Settings, name: str) -> Non
             raise BadInput(f"{name} names {shorten(str(path))}, which is no file or folder")
 
 
-def check_can_finish(run: Run, spec: RunSpec, settings: Settings, name: str) -> None:
+def _check_can_finish(run: Run, spec: RunSpec, settings: Settings, name: str) -> None:
     """Called before anything is imported. A different grader or runtime is allowed: a successor run then continues."""
     check_has_packages(run.manifest, inspect_runtime(run.manifest.tier, settings, spec.python), spec, name)
 
 
-def without_defaults(run: Run, name: str) -> Generation:
+def _without_defaults(run: Run, name: str) -> Generation:
     """Unsets the sampling settings that equal their defaults, since a bundle does not record which ones the user gave.
     An endpoint may refuse a default without stopping the run."""
     given, manifest = run.spec.generation, run.manifest
@@ -68,13 +178,7 @@ def without_defaults(run: Run, name: str) -> Generation:
     return given.model_copy(update=dict.fromkeys(defaults))
 
 
-def plan_import(
-    file_run: RunFromFiles, spec: RunSpec, dataset: Path | None, settings: Settings, stack: ExitStack
-) -> Plan:
-    return plan_with_tasks(file_run, spec, find_tasks(file_run, dataset, settings, stack).tasks.values())
-
-
-def plan_with_tasks(file_run: RunFromFiles, spec: RunSpec, tasks: Iterable[Task]) -> Plan:
+def _plan_with_tasks(file_run: RunFromFiles, spec: RunSpec, tasks: Iterable[Task]) -> Plan:
     """Plans the run as it was first admitted, under its own manifest. A bundle's call ledger is included."""
     manifest, planned = file_run.run.manifest, file_run.trials_per_task()
     calls = CallHistory(file_run.calls, file_run.reported_model) if file_run.has_attempts else None
@@ -86,7 +190,7 @@ def plan_with_tasks(file_run: RunFromFiles, spec: RunSpec, tasks: Iterable[Task]
     return Plan(spec, manifest, [PlannedTask(task, given[task.id]) for task in tasks], calls)
 
 
-def as_planned(folder: RunFolder, plan: Plan) -> RunFromFiles:
+def _as_planned(folder: RunFolder, plan: Plan) -> RunFromFiles:
     """The folder's trials, for a run that was planned here and has the same tasks."""
     name = str(folder.path)
     tasks = [Listed(task.id, task.digest, len(answers), (), None) for task, answers in plan.tasks]
@@ -95,7 +199,7 @@ def as_planned(folder: RunFolder, plan: Plan) -> RunFromFiles:
     return sound(file_run)
 
 
-def as_saved(file_run: RunFromFiles, plan: Plan) -> Plan:
+def _as_saved(file_run: RunFromFiles, plan: Plan) -> Plan:
     """`plan` as the folder's run saved it, possibly with another grader, extractor, runtime or model setting."""
     manifest, saved = file_run.run.manifest, file_run.run.spec
     roles = {
@@ -106,11 +210,11 @@ def as_saved(file_run: RunFromFiles, plan: Plan) -> Plan:
     asked = {"model": saved.model, "generation": saved.generation, "roles": plan.spec.roles | roles}
     spec = plan.spec.model_copy(update=asked)
     if manifest.solver.answers_digest != plan.manifest.solver.answers_digest:
-        return plan_with_tasks(file_run, spec, [task for task, _ in plan.tasks])
+        return _plan_with_tasks(file_run, spec, [task for task, _ in plan.tasks])
     return replace(plan, spec=spec, manifest=manifest, calls=plan.calls if manifest.solver.model else None)
 
 
-def digest_of_answers_now(folder: RunFolder) -> str | None:
+def _current_answers_digest(folder: RunFolder) -> str | None:
     """The digest of the run's given answers after this version's extractor is applied. None if it is unknown."""
     name = str(folder.path)
     saved = read_saved_run(folder, name)
@@ -128,7 +232,7 @@ def digest_of_answers_now(folder: RunFolder) -> str | None:
     return answers_digest([PlannedTask(file_run.task(task_id), answers) for task_id, answers in given.items()])
 
 
-def take_in(backend: LocalBackend, file_run: RunFromFiles, plan: Plan | None) -> Run:
+def _import_trials(backend: LocalBackend, file_run: RunFromFiles, plan: Plan | None) -> Run:
     """Imports the finished trials into the store. Pass `plan` if the store does not have the run yet."""
     damage = file_run.report().damage
     if damage:
@@ -140,30 +244,3 @@ def take_in(backend: LocalBackend, file_run: RunFromFiles, plan: Plan | None) ->
             f"took {counted(taken, 'finished trial')} from {file_run.name}, on trust. `evalplane replay` checks them."
         )
     return backend.run(run.id)
-
-
-def import_answers(
-    file_run: RunFromFiles, changes: Mapping[str, Any], settings: Settings, stack: ExitStack
-) -> StoredAnswers:
-    """Reads the stored answers for `regrade`. A dataset that the user names replaces the run's own."""
-    gradable_taskset(file_run.run, file_run.name)
-    answers: dict[str, list[Answer | None]] = defaultdict(list)
-    for slot in file_run.slots():
-        answers[slot.task_id].append(slot.answer)
-    if not any(answer for trials in answers.values() for answer in trials):
-        raise BadInput(f"{file_run.name} has no answers yet")
-    own = (
-        Dataset(file_run.run.manifest.dataset, {})
-        if "dataset" in changes
-        else find_tasks(file_run, None, settings, stack)
-    )
-    return StoredAnswers(file_run.run, own, dict(answers), file_run.run, _calls_in(file_run, answers))
-
-
-def _calls_in(file_run: RunFromFiles, answers: Mapping[str, Sequence[Answer | None]]) -> CallHistory:
-    if file_run.has_attempts:
-        return CallHistory(file_run.calls, file_run.reported_model)
-    given = [(task_id, *trial) for task_id, trials in answers.items() for trial in enumerate(trials)]
-    rows = [call for task_id, sample, answer in given if answer for call in calls_in_answer(task_id, sample, answer)]
-    names = (call.reply.model for *_, answer in given if answer for call in answer.calls)
-    return CallHistory(lambda: rows, next(filter(None, names), None))

@@ -1,20 +1,31 @@
 """Grades a run's stored answers again, and says why each changed verdict changed."""
 
 import secrets
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
 
+from evalplane.app import run_names
+from evalplane.app.backends import connect, open_backend
+from evalplane.app.config import SAY_WHICH_SANDBOX, with_changes
+from evalplane.app.follow import Follower, Monitor
+from evalplane.app.foreign_runs import audited, plain_taskset, sound
+from evalplane.app.foreign_tasks import find_tasks
 from evalplane.app.local_backend import LocalBackend
 from evalplane.app.notices import notify
-from evalplane.app.settings import Settings
+from evalplane.app.settings import Settings, load_settings
 from evalplane.app.spool import Spool, SpooledAnswers
 from evalplane.app.tier_choice import check_sandbox, choose_tier, inspect_runtime
+from evalplane.app.untrusted_config import check_limits
+from evalplane.app.verify import check_digest, parse_digest
 from evalplane.domain.base import json_digest, sha256
 from evalplane.domain.comparison import ManifestDifference
-from evalplane.domain.errors import EvalplaneError
+from evalplane.domain.errors import BadInput, EvalplaneError
 from evalplane.domain.failures import Status
 from evalplane.domain.proofs import Cause, Change, Outcome, Replay
 from evalplane.domain.runs import (
@@ -30,17 +41,99 @@ from evalplane.domain.runs import (
 )
 from evalplane.domain.text import counted
 from evalplane.domain.trials import Answer, Task, TrialRecord, Verdict
+from evalplane.reports.bundles.run_from_files import RunFromFiles
+from evalplane.reports.bundles.writer import bundle_blocks
 from evalplane.reports.comparison import manifest_differences
 from evalplane.reports.reader import RunReader
 from evalplane.reports.statistics import estimate, metric_names
 from evalplane.reports.tally import Tally
 
 _NO_ANSWER = Verdict(status=Status.COMPILE_ERROR, reason="there is no answer to have earned a verdict")
-_BY_THE_MACHINE = (Status.TIMEOUT, Status.OOM)
+_MACHINE_DEPENDENT = (Status.TIMEOUT, Status.OOM)
+
+
+def replay(
+    name: str,
+    digest: str | None,
+    tries: int,
+    changes: Mapping[str, Any],
+    monitor: Monitor,
+    *,
+    server: str | None = None,
+    offline: bool = False,
+) -> Replay | None:
+    """Grades each changed verdict `tries` times in all. Returns None if the monitor stopped the replay."""
+    settings, wanted = load_settings(offline=offline), parse_digest(digest)
+    with ExitStack() as stack:
+        file_run = _open_files(stack, name, server, settings)
+        if file_run:
+            check_digest(file_run, wanted)
+            sound(file_run)
+        elif wanted or "dataset" in changes:
+            raise BadInput("--digest and --dataset are for a bundle. A stored run has its own tasks.")
+        backend = stack.enter_context(open_backend(settings))
+        source: RunReader = file_run or backend.read(run_names.find_run(backend, name))
+        if source.run.state in ("running", "queued"):
+            raise BadInput(f"run {source.run.id} is {source.run.state}. Let it end, or stop it.")
+
+        def tasks() -> Mapping[str, Task]:
+            if file_run:
+                return find_tasks(file_run, changes.get("dataset"), settings, stack, prefers_release=True).tasks
+            return {task_id: source.task(task_id) for task_id in source.trials_per_task()}
+
+        spec = _spec(source.run, changes, name, is_foreign=bool(file_run))
+        believes_recorded = plain_taskset(source.run) is None
+        try:
+            result = Replayer(backend, settings, source, spec, tasks, monitor, believes_recorded).replay(tries - 1)
+        except _Stopped:
+            return None
+    if file_run:
+        checked = file_run.verification()
+        facts = {"digest": checked.digest, "findings": checked.findings, "unchecked": checked.unchecked}
+        result = result.model_copy(update={**facts, "ok": result.ok and checked.ok})
+    return result
+
+
+def _open_files(stack: ExitStack, name: str, server: str | None, settings: Settings) -> RunFromFiles | None:
+    """A folder is replayed as it is, even where the store has its run. A server's run is fetched as a bundle."""
+    where = run_names.named_files(name)
+    if where:
+        return audited(where, name, stack, settings)
+    if not server:
+        return None
+    path = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="evalplane-replay-")), "run.zip")
+    with connect(server) as backend, path.open("wb") as file:
+        run = run_names.find_run(backend, name)
+        file.writelines(bundle_blocks(backend.read(run)))
+    return audited(path, f"run {run.id}", stack, settings)
+
+
+def _spec(run: Run, changes: Mapping[str, Any], name: str, *, is_foreign: bool) -> RunSpec:
+    own: dict[str, Any] = {}
+    if is_foreign:
+        check_limits(run.manifest.limits, changes.get("limits", {}), name)
+    elif run.manifest.tier == "unsafe" and "sandbox" not in changes:
+        raise BadInput(f"run {run.id} had no sandbox. {SAY_WHICH_SANDBOX}")
+    else:
+        own = {**run.spec.model_dump(include={"python", "source", "pass_env"}), "sandbox": run.manifest.tier}
+    spec = RunSpec(
+        **own,
+        taskset=run.manifest.taskset,
+        options=run.manifest.options,
+        answers_from=run.id,
+        labels={"replay_of": run.id},
+        limits=run.manifest.limits,
+        cache=False,
+    )
+    return with_changes(spec, changes)
+
+
+class _Stopped(Exception):
+    """The monitor stopped a temporary run."""
 
 
 @dataclass
-class _EachAlone:
+class _UniqueAnswers:
     """Gives each answer a unique digest, so that no verdict comes from the cache or from an identical answer."""
 
     answers: SpooledAnswers
@@ -56,14 +149,14 @@ class _EachAlone:
 
 @dataclass
 class Replayer:
-    """Regrades a run's answers in temporary runs. `spec` must be vetted, and `work` must finish a run or raise."""
+    """Regrades a run's answers in temporary runs. `spec` must be vetted."""
 
     backend: LocalBackend
     settings: Settings
     source: RunReader
     spec: RunSpec
     tasks: Callable[[], Mapping[str, Task]]
-    work: Callable[[Run], None]
+    monitor: Monitor
     believes_recorded: bool  # False where answers alone decide verdicts: `recorded` could then be forged.
 
     def replay(self, repeats: int) -> Replay:
@@ -143,7 +236,11 @@ class Replayer:
             return
         plan, run_id = self._plan(by_task), new_run_id()
         try:
-            self.work(self.backend.submit(run_id, plan))
+            run = self.backend.submit(run_id, plan)
+            self.monitor.before_work()
+            Follower(self.backend.read(run), None).work(self.backend, self.monitor)
+            if self.monitor.should_stop():
+                raise _Stopped
             yield (self._comparable(record.verdict) for record in self.backend.read(self.backend.run(run_id)).records())
         finally:
             with suppress(EvalplaneError):
@@ -159,7 +256,7 @@ class Replayer:
         return verdict.model_copy(update={"rewards": rewards})
 
     def _plan(self, by_task: Mapping[str, SpooledAnswers]) -> Plan:
-        tasks = [PlannedTask(self._tasks[task_id], _EachAlone(answers)) for task_id, answers in by_task.items()]
+        tasks = [PlannedTask(self._tasks[task_id], _UniqueAnswers(answers)) for task_id, answers in by_task.items()]
         run = self.source.run
         chosen = {
             "tasks": len(tasks),
@@ -218,4 +315,4 @@ def _cause(stored: Verdict, tries: Sequence[Verdict], is_elsewhere: bool) -> Cau
         return "not_graded"  # It was only our first try that failed.
     if is_elsewhere:
         return "environment"
-    return "limits" if stored.status in _BY_THE_MACHINE or results[0][0] in _BY_THE_MACHINE else "mismatch"
+    return "limits" if stored.status in _MACHINE_DEPENDENT or results[0][0] in _MACHINE_DEPENDENT else "mismatch"

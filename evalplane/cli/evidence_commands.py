@@ -6,16 +6,14 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from evalplane.cli import flags
-from evalplane.cli.flags import AsJson, Offline, RunName, Server
-from evalplane.cli.options import CommandOptions
+from evalplane.cli.flag_values import parse_labels
+from evalplane.cli.flags import AsJson, RunName, Server
 from evalplane.domain.errors import BadInput
 
 app = typer.Typer()
 
 Reward = Annotated[str | None, Option(metavar="NAME", help="Which reward, such as base.  [default: the headline]")]
 Metric = Annotated[str | None, Option(metavar="NAME", help="pass@K, pass^K or mean.  [default: the headline]")]
-Digest = Annotated[str | None, Option("--digest", metavar="SHA256", help="The root digest that was published.")]
 
 
 @app.command()
@@ -62,12 +60,11 @@ def table(
     as_json: AsJson = False,
 ) -> None:
     """Lay out many runs by label and taskset, or chart a score across checkpoints."""
-    from evalplane.cli import config
     from evalplane.cli.commands import table as table_command
 
     if as_json and layout != "text":
         raise BadInput(f"--json does not go together with --format {layout}")
-    choice = table_command.Choice(names or [], config.parse_labels(label or []), by or [], reward, metric)
+    choice = table_command.Choice(names or [], parse_labels(label or []), by or [], reward, metric)
     table_command.table(choice, chart, output, "json" if as_json else layout, server)
 
 
@@ -100,45 +97,3 @@ def share(
     from evalplane.cli.commands import runs
 
     runs.share(name, owners or [], server, everyone=everyone, revoke=revoke, as_json=as_json)
-
-
-@app.command()
-def verify(
-    name: Annotated[str, Argument(metavar="BUNDLE", help="A zip, the folder it was unpacked to, or a run folder.")],
-    digest: Digest = None,
-    as_json: AsJson = False,
-) -> None:
-    """Check every digest of a bundle, and recompute every figure. It needs no database."""
-    from evalplane.cli.commands import verify as verify_command
-
-    raise typer.Exit(verify_command.verify(name, digest, as_json))
-
-
-@app.command()
-def replay(
-    context: typer.Context,
-    name: RunName,
-    digest: Digest = None,
-    tries: Annotated[int, Option(min=1, max=1000, metavar="N", help="How often a changed verdict is graded.")] = 10,
-    dataset: Annotated[Path | None, Option("--dataset", metavar="PATH", help="Your own copy of its dataset.")] = None,
-    concurrency: flags.Concurrency = None,
-    sandbox: flags.Sandbox = None,
-    python: flags.Python = None,
-    time_limit: flags.TimeLimit = None,
-    memory_limit: flags.MemoryLimit = None,
-    process_limit: flags.ProcessLimit = None,
-    disk_limit: flags.DiskLimit = None,
-    output_limit: flags.OutputLimit = None,
-    server: Server = None,
-    offline: Offline = False,
-    as_json: AsJson = False,
-) -> None:
-    """Grade a run's stored answers again on this machine, and list each verdict that changed."""
-    from evalplane.cli import config
-    from evalplane.cli.commands import replay as replay_command
-
-    raise typer.Exit(
-        replay_command.replay(
-            name, digest, tries, config.from_flags(context.params), CommandOptions.from_parameters(context.params)
-        )
-    )

@@ -1,187 +1,248 @@
-"""The definitions of the shared flags. A flag that is not given is None, so that a saved config's value applies."""
+"""The flags that commands share, in groups. Each flag is declared once, with its key in a run's config."""
 
-import re
-from collections.abc import Sequence
-from itertools import pairwise
+import inspect
+from collections.abc import Callable, Mapping
+from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 from typer import Argument, Option
 
-# Where each flag's value goes in a RunSpec, if not under its own name.
-KEYS = {
-    "task": "tasks",
-    "label": "labels",
-    "release": "options.release",
-    "start_date": "options.start_date",
-    "end_date": "options.end_date",
-    "difficulty": "options.difficulty",
-    "platform": "options.platform",
-    "float_tolerance": "options.float_tolerance",
-    "skip_unknown": "options.skip_unknown",
-    "checker": "options.checker",
-    "judge": "options.judge",
-    "timeout_multiplier": "options.timeout_multiplier",
-    "role": "roles",
-    "agent": "agent.name",
-    "agent_command": "agent.command",
-    "agent_setup": "agent.setup",
-    "max_turns": "agent.max_turns",
-    "max_agent_tokens": "agent.max_tokens",
-    "max_agent_time": "agent.time",
-    "time_limit": "limits.time",
-    "time_factor": "limits.time_factor",
-    "suite_time_limit": "limits.suite_time",
-    "memory_limit": "limits.memory",
-    "process_limit": "limits.processes",
-    "disk_limit": "limits.disk",
-    "output_limit": "limits.output",
-    "preset": "generation.preset",
-    "model_revision": "generation.revision",
-    "system": "generation.system",
-    "prompt_template": "generation.template",
-    "temperature": "generation.temperature",
-    "top_p": "generation.top_p",
-    "max_tokens": "generation.max_tokens",
-    "stop": "generation.stop",
-    "seed": "generation.seed",
-    "extra_body": "generation.extra_body",
-    "endpoint": "endpoint.name",
-    "base_url": "endpoint.base_url",
-    "api": "endpoint.api",
-    "api_key_env": "endpoint.api_key_env",
-    "requests_per_second": "endpoint.requests_per_second",
-    "tokens_per_minute": "endpoint.tokens_per_minute",
-    "stream": "endpoint.stream",
-    "request_timeout": "endpoint.timeout",
-    "wait_for_endpoint": "endpoint.wait",
-    "max_retries": "endpoint.max_retries",
-    "max_total_tokens": "budget.tokens",
-    "max_cost": "budget.cost",
-    "max_time": "budget.time",
-    "input_price": "budget.input_price",
-    "output_price": "budget.output_price",
-}
+from evalplane.cli import flag_values as values
+from evalplane.domain.errors import BadInput
+
 TIERS = "namespace, restricted, container, gvisor, kubernetes or unsafe"
-SHORT_NAMES = {"num_tasks": "-n", "repeats": "-r", "k": "-k", "concurrency": "-c", "model": "-m"}
-
-
-def with_implied_values(words: Sequence[str]) -> list[str]:
-    """Gives a bare `--float-tolerance` its implied value, since Typer has no flags with optional values."""
-    return [
-        f"{word}=1e-6" if word == "--float-tolerance" and not re.match(r"[-+]?\.?\d[\d.,eE+-]*$", following) else word
-        for word, following in pairwise([*words, ""])
-    ]
-
-
-def _option(metavar: str, text: str, *names: str, default: object = None) -> Any:
-    return Option(*names, metavar=metavar, help=text if default is None else f"{text}  [default: {default}]")
-
 
 RunName = Annotated[str, Argument(metavar="RUN", help="A run's id, the start of its id, its folder, or its bundle.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Offline = Annotated[bool, Option("--offline", help="Download nothing. See `evalplane fetch`.")]
-Output = Annotated[Path | None, _option("DIR", "Write the run folder here.", "-o", "--output")]
-Continue = Annotated[bool, Option("--continue", help="Resume the run in DIR if its config is the same.")]
+Output = Annotated[Path | None, Option("-o", "--output", metavar="DIR", help="Write the run folder here.")]
 Server = Annotated[
     str | None, Option("--server", metavar="URL", envvar="EVALPLANE_SERVER", help="Work with this server.")
 ]
-Detach = Annotated[bool, Option("--detach", help="Leave the run to a server, print its id, and return.")]
-IdempotencyKey = Annotated[str | None, _option("TEXT", "On a server, the same key and config give the same run.")]
-Priority = Annotated[
-    Literal["low", "normal", "high"] | None, Option(help="Its share of a server's boxes.  [default: normal]")
-]
-DryRun = Annotated[bool, Option("--dry-run", help="Check the input, write the config, run nothing.")]
+Tier = Literal["namespace", "restricted", "container", "gvisor", "kubernetes", "unsafe"]
+_Api = Literal["chat", "responses", "messages"]
+_Agent = Literal["builtin", "command", "mini-swe-agent", "codex", "claude-code"]
+Config: TypeAlias = dict[str, Any]  # The flags that were given, in the layout of a config file.
 
-Samples = Annotated[Path | None, _option("PATH", "JSONL, a folder, or LiveCodeBench's JSON.", "--samples")]
-Solver = Annotated[Literal["reference", "nop"] | None, Option(help="Grade this instead of samples.")]
-Dataset = Annotated[
-    str | None, _option("PATH", "A dataset instead of the download; for harbor, a folder or URL@COMMIT.", "--dataset")
-]
-Sanitize = Annotated[bool | None, Option(help="Extract the code from raw replies.  [default: only with -m]")]
-NumTasks = Annotated[int | None, _option("N", "Only the first N tasks.", "-n", "--num-tasks")]
-Tasks = Annotated[list[str] | None, _option("ID", "Only this task. May be repeated.", "--task")]
-Repeats = Annotated[int | None, _option("N", "Trials per task. Of samples, the first N.", "-r", "--repeats")]
-K = Annotated[list[str] | None, _option("K[,K...]", "Report pass@K.", "-k", default="1,10,100")]
-Labels = Annotated[list[str] | None, _option("KEY=VALUE", "A label of the run. May be repeated.", "--label")]
-Concurrency = Annotated[
-    int | None,
-    _option("N", "Boxes at once; with -m, requests at once.", "-c", "--concurrency", default="the cores; 16"),
-]
-Boxes = Annotated[int | None, _option("N", "Boxes at once, also with -m.", "--boxes", default="the cores")]
-Engine = Annotated[Literal["local", "ray"] | None, Option(help="Where workers run.  [default: local]")]
-RayAddress = Annotated[str | None, _option("ADDRESS", "Run the workers on this Ray cluster.")]
-Sandbox = Annotated[
-    Literal["namespace", "restricted", "container", "gvisor", "kubernetes", "unsafe"] | None,
-    Option(metavar="TIER", help=f"{TIERS}.  [default: the first that works, or as the run had]"),
-]
-Cache = Annotated[bool | None, Option(help="Take verdicts from earlier runs.  [default: cache]")]
-Python = Annotated[Path | None, _option("PATH", "An interpreter or environment for the boxes.", "--python")]
 
-Release = Annotated[str | None, _option("NAME", "Of LiveCodeBench: release_v5, v6, v4_v6...", default="release_v6")]
-StartDate = Annotated[str | None, _option("YYYY-MM-DD", "Only contests from this day on.")]
-EndDate = Annotated[str | None, _option("YYYY-MM-DD", "Only contests up to and on this day.")]
-Difficulty = Annotated[list[str] | None, _option("NAME[,NAME...]", "Only easy, medium or hard problems.")]
-Platform = Annotated[list[str] | None, _option("NAME[,NAME...]", "Only leetcode, atcoder or codeforces problems.")]
-FloatTolerance = Annotated[
-    float | None, _option("[X]", "A contest's tolerance for decimals, or 1e-6 without X; 0 is exact.")
-]
-SkipUnknown = Annotated[bool | None, Option("--skip-unknown", help="Leave out samples of contest problems not given.")]
-Checker = Annotated[Path | None, _option("FILE", "For stdio: Python that defines check(input, expected, output).")]
+class CommandOptions(NamedTuple):
+    """The flags that say how a command behaves, and are no part of its run's config."""
 
-TasksetOptions = Annotated[list[str] | None, _option("KEY=VALUE", "An option of the taskset.", "-O", "--option")]
-Agent = Annotated[
-    Literal["builtin", "command", "mini-swe-agent", "codex", "claude-code"] | None,
-    Option(metavar="NAME", help="builtin, mini-swe-agent, codex or claude-code.  [default: builtin]"),
-]
-AgentCommand = Annotated[str | None, _option("COMMAND", "An outside agent, which runs in the box.")]
-AgentSetup = Annotated[str | None, _option("COMMAND", "Installs it, with the network open.")]
-MaxTurns = Annotated[int | None, _option("N", "An agent's model calls in one trial.", default=100)]
-MaxAgentTokens = Annotated[int | None, _option("N", "An agent's tokens in one trial.")]
-MaxAgentTime = Annotated[str | None, _option("TIME", "An agent's time in one trial.", default="the task's")]
-Roles = Annotated[list[str] | None, _option("ROLE=MODEL[@URL]", "The model of a judge, a user or a player.", "--role")]
-Judge = Annotated[Path | None, _option("FILE", "A rubric, by which the judge grades too.", "--judge")]
-PassEnv = Annotated[list[str] | None, _option("NAME", "Let tasks read this variable. May be repeated.")]
-TimeoutMultiplier = Annotated[float | None, _option("X", "For all of a Harbor task's time-outs.")]
+    output: Path | None = None
+    continues: bool = False
+    dry_run: bool = False
+    as_json: bool = False
+    server: str | None = None
+    detach: bool = False
+    idempotency_key: str | None = None
+    offline: bool = False
 
-TimeLimit = Annotated[float | None, _option("SECONDS", "The least time for a test.", default="1; 6 in contests")]
-TimeFactor = Annotated[float | None, _option("X", "Or X times the reference's time.", default=4)]
-SuiteTimeLimit = Annotated[float | None, _option("SECONDS", "For a whole suite.", default="60; contests: none")]
-MemoryLimit = Annotated[str | None, _option("SIZE", "A program's memory.", default="4GiB")]
-ProcessLimit = Annotated[int | None, _option("N", "Its processes and threads.", default=64)]
-DiskLimit = Annotated[str | None, _option("SIZE", "Its scratch space.", default="64MiB")]
-OutputLimit = Annotated[str | None, _option("SIZE", "What it may print.", default="64MiB")]
 
-Model = Annotated[str | None, _option("NAME", "Ask this model for answers.", "-m", "--model")]
-ModelRevision = Annotated[str | None, _option("TEXT", "Its checkpoint or version, for the manifest.")]
-Preset = Annotated[Literal["chat", "base"] | None, Option(help="Chat, or plain completions.  [default: chat]")]
-System = Annotated[str | None, _option("TEXT", "The system message; '' for none.")]
-PromptTemplate = Annotated[Path | None, _option("FILE", "The prompt, with {prompt} where the task goes.")]
-Temperature = Annotated[float | None, _option("X", "For sampling.", default="0; 0.8 with -r above 1; 0.2 in contests")]
-TopP = Annotated[float | None, _option("X", "For sampling.", default="0.95 unless greedy")]
-MaxTokens = Annotated[int | None, _option("N", "The length of one reply.", default="no limit, unless --preset base")]
-Stop = Annotated[list[str] | None, _option("TEXT", "End a reply here. May be repeated.")]
-Seed = Annotated[int | None, _option("N", "From which each trial's seed is made.", default=0)]
-ExtraBody = Annotated[str | None, _option("JSON", "More fields for each request. null removes one.")]
+class Flag(NamedTuple):
+    key: str  # in the config, or in CommandOptions
+    type: Any
+    metavar: str | None
+    help: str
+    default: object = None  # Only for the help. A flag that is not given is None, so that a saved config applies.
+    names: str = ""  # if not just the parameter's name
+    parse: Callable[[Any], Any] | None = None
+    envvar: str | None = None
 
-Endpoint = Annotated[str | None, _option("NAME", "One of a server's endpoints.", "--endpoint")]
-BaseUrl = Annotated[str | None, _option("URL", "The model's endpoint.", default="$OPENAI_BASE_URL")]
-Api = Annotated[
-    Literal["chat", "responses", "messages"] | None,
-    Option("--api", metavar="NAME", help="chat, responses, or Anthropic's messages.  [default: by the URL]"),
-]
-ApiKeyEnv = Annotated[str | None, _option("NAME", "The variable that holds the key.", default="OPENAI_API_KEY")]
-RequestsPerSecond = Annotated[float | None, _option("X", "A limit for the endpoint.", "--requests-per-second", "--rps")]
-TokensPerMinute = Annotated[float | None, _option("N", "A limit for the endpoint.", "--tokens-per-minute", "--tpm")]
-Stream = Annotated[bool | None, Option(help="Stream replies.  [default: stream]")]
-RequestTimeout = Annotated[str | None, _option("TIME", "Retry a call that is silent this long.", default="10m")]
-WaitForEndpoint = Annotated[
-    str | None, _option("TIME", "Wait for one that is down or loading.", default="5m in mid-run")
-]
-MaxRetries = Annotated[int | None, _option("N", "For each trial.", default=8)]
 
-MaxTotalTokens = Annotated[int | None, _option("N", "The run's budget in tokens.")]
-MaxCost = Annotated[float | None, _option("X", "The run's budget in money. Needs prices.")]
-MaxTime = Annotated[str | None, _option("TIME", "The run's budget in working time, such as 2h.")]
-InputPrice = Annotated[float | None, _option("X", "The price of a million input tokens.")]
-OutputPrice = Annotated[float | None, _option("X", "The price of a million output tokens.")]
+class FlagGroup:
+    """Flags that `--help` lists under one title."""
+
+    def __init__(self, title: str, **flags: Flag) -> None:
+        self.title, self.flags = title, flags
+
+    def only(self, *names: str, **helps: str) -> "FlagGroup":
+        """The named flags. A keyword also replaces its flag's help."""
+        reworded = {name: self.flags[name]._replace(help=text) for name, text in helps.items()}
+        return FlagGroup(self.title, **{name: self.flags[name] for name in names}, **reworded)
+
+    def without(self, *names: str) -> "FlagGroup":
+        return self.only(*(name for name in self.flags if name not in names))
+
+
+ANSWERS = FlagGroup(
+    "What to grade",
+    samples=Flag("samples", Path, "PATH", "JSONL, a folder, or LiveCodeBench's JSON."),
+    model=Flag("model", str, "NAME", "Ask this model for answers.", names="-m --model"),
+    solver=Flag("solver", Literal["reference", "nop"], None, "Grade this instead of samples."),
+    repeats=Flag("repeats", int, "N", "Trials per task. Of samples, the first N.", names="-r --repeats"),
+    sanitize=Flag("sanitize", bool, None, "Extract the code from raw replies.", "only with -m, or as the run had"),
+    skip_unknown=Flag(
+        "options.skip_unknown", bool, None, "Leave out samples of unknown problems.", names="--skip-unknown"
+    ),
+)
+TASKS = FlagGroup(
+    "Tasks and their grading",
+    dataset=Flag("dataset", str, "PATH", "A dataset instead of the download; for harbor, a folder or URL@COMMIT."),
+    num_tasks=Flag("num_tasks", int, "N", "Only the first N tasks.", names="-n --num-tasks"),
+    task=Flag("tasks", list[str], "ID", "Only this task. May be repeated."),
+    release=Flag("options.release", str, "NAME", "Of LiveCodeBench: release_v5, v6, v4_v6...", "release_v6"),
+    start_date=Flag("options.start_date", str, "YYYY-MM-DD", "Only contests from this day on."),
+    end_date=Flag("options.end_date", str, "YYYY-MM-DD", "Only contests up to and on this day."),
+    difficulty=Flag("options.difficulty", list[str], "NAME[,NAME...]", "Only easy, medium or hard problems."),
+    platform=Flag("options.platform", list[str], "NAME[,NAME...]", "Only leetcode, atcoder or codeforces problems."),
+    float_tolerance=Flag(
+        "options.float_tolerance", float, "[X]", "For decimals in contests: 1e-6 without X; 0 is exact."
+    ),
+    checker=Flag(
+        "options.checker",
+        Path,
+        "FILE",
+        "For stdio: Python that defines check(input, expected, output).",
+        parse=values.read_source,
+    ),
+    timeout_multiplier=Flag("options.timeout_multiplier", float, "X", "For all of a Harbor task's time-outs."),
+    judge=Flag("options.judge", Path, "FILE", "A rubric, by which the judge grades too.", parse=values.read_rubric),
+    role=Flag("roles", list[str], "ROLE=MODEL[@URL]", "A judge's, user's or player's model.", parse=values.parse_roles),
+    pass_env=Flag("pass_env", list[str], "NAME", "Let tasks read this variable. May be repeated."),
+    option=Flag("options", list[str], "KEY=VALUE", "An option of the taskset.", names="-O --option"),
+)
+RESULTS = FlagGroup(
+    "Results",
+    output=Flag("output", Path, "DIR", "Write the run folder here.", names="-o --output"),
+    continues=Flag("continues", bool, None, "Resume the run in DIR if its config is the same.", names="--continue"),
+    dry_run=Flag("dry_run", bool, None, "Check the input, write the config, run nothing.", names="--dry-run"),
+    k=Flag("k", list[str], "K[,K...]", "Report pass@K.", "1,10,100", names="-k", parse=values.parse_k),
+    label=Flag("labels", list[str], "KEY=VALUE", "A label of the run. May be repeated.", parse=values.parse_labels),
+    as_json=Flag("as_json", bool, None, "Print JSON.", names="--json"),
+)
+GENERATION = FlagGroup(
+    "Prompt and sampling",
+    preset=Flag("generation.preset", Literal["chat", "base"], None, "Chat, or plain completions.", "chat"),
+    system=Flag("generation.system", str, "TEXT", "The system message; '' for none."),
+    prompt_template=Flag(
+        "generation.template", Path, "FILE", "With {prompt} where the task goes.", parse=values.read_source
+    ),
+    temperature=Flag("generation.temperature", float, "X", "For sampling.", "0; 0.8 with -r above 1; 0.2 in contests"),
+    top_p=Flag("generation.top_p", float, "X", "For sampling.", "0.95 unless greedy"),
+    max_tokens=Flag("generation.max_tokens", int, "N", "The length of one reply.", "no limit, unless --preset base"),
+    stop=Flag("generation.stop", list[str], "TEXT", "End a reply here. May be repeated."),
+    seed=Flag("generation.seed", int, "N", "From which each trial's seed is made.", 0),
+    extra_body=Flag(
+        "generation.extra_body",
+        str,
+        "JSON",
+        "More fields for each request. null removes one.",
+        parse=values.parse_extra_body,
+    ),
+    model_revision=Flag("generation.revision", str, "TEXT", "The model's checkpoint or version, for the manifest."),
+)
+ENDPOINT = FlagGroup(
+    "The model's endpoint and budget",
+    base_url=Flag("endpoint.base_url", str, "URL", "The model's endpoint.", "$OPENAI_BASE_URL"),
+    endpoint=Flag("endpoint.name", str, "NAME", "One of a server's endpoints."),
+    api=Flag("endpoint.api", _Api, "NAME", "chat, responses, or Anthropic's messages.", "by the URL"),
+    api_key_env=Flag("endpoint.api_key_env", str, "NAME", "The variable that holds the key.", "OPENAI_API_KEY"),
+    requests_per_second=Flag(
+        "endpoint.requests_per_second", float, "X", "A limit for the endpoint.", names="--requests-per-second --rps"
+    ),
+    tokens_per_minute=Flag(
+        "endpoint.tokens_per_minute", float, "N", "A limit for the endpoint.", names="--tokens-per-minute --tpm"
+    ),
+    stream=Flag("endpoint.stream", bool, None, "Stream replies.", "stream"),
+    request_timeout=Flag("endpoint.timeout", str, "TIME", "Retry a call that is silent this long.", "10m"),
+    wait_for_endpoint=Flag("endpoint.wait", str, "TIME", "Wait for one that is down or loading.", "5m in mid-run"),
+    max_retries=Flag("endpoint.max_retries", int, "N", "For each trial.", 8),
+    max_total_tokens=Flag("budget.tokens", int, "N", "The run's budget in tokens."),
+    max_cost=Flag("budget.cost", float, "X", "The run's budget in money. Needs prices."),
+    max_time=Flag("budget.time", str, "TIME", "The run's budget in working time, such as 2h."),
+    input_price=Flag("budget.input_price", float, "X", "The price of a million input tokens."),
+    output_price=Flag("budget.output_price", float, "X", "The price of a million output tokens."),
+)
+AGENT = FlagGroup(
+    "The agent",
+    agent=Flag("agent.name", _Agent, "NAME", "builtin, mini-swe-agent, codex or claude-code.", "builtin"),
+    agent_command=Flag("agent.command", str, "COMMAND", "An outside agent, which runs in the box."),
+    agent_setup=Flag("agent.setup", str, "COMMAND", "Installs it, with the network open."),
+    max_turns=Flag("agent.max_turns", int, "N", "An agent's model calls in one trial.", 100),
+    max_agent_tokens=Flag("agent.max_tokens", int, "N", "An agent's tokens in one trial."),
+    max_agent_time=Flag("agent.time", str, "TIME", "An agent's time in one trial.", "the task's"),
+)
+LIMITS = FlagGroup(
+    "What a program may use",
+    time_limit=Flag("limits.time", float, "SECONDS", "The least time for a test.", "1; 6 in contests"),
+    time_factor=Flag("limits.time_factor", float, "X", "Or X times the reference's time.", 4),
+    suite_time_limit=Flag("limits.suite_time", float, "SECONDS", "For a whole suite.", "60; contests: none"),
+    memory_limit=Flag("limits.memory", str, "SIZE", "A program's memory.", "4GiB"),
+    process_limit=Flag("limits.processes", int, "N", "Its processes and threads.", 64),
+    disk_limit=Flag("limits.disk", str, "SIZE", "Its scratch space.", "64MiB"),
+    output_limit=Flag("limits.output", str, "SIZE", "What it may print.", "64MiB"),
+)
+EXECUTION = FlagGroup(
+    "Where it runs",
+    concurrency=Flag("concurrency", int, "N", "Boxes at once; with -m, requests.", "cores; 16", "-c --concurrency"),
+    boxes=Flag("boxes", int, "N", "Boxes at once, also with -m.", "the cores"),
+    sandbox=Flag("sandbox", Tier, "TIER", f"{TIERS}.", "the first that works, or as the run had"),
+    python=Flag("python", Path, "PATH", "An interpreter or environment for the boxes."),
+    cache=Flag("cache", bool, None, "Take verdicts from earlier runs.", "cache"),
+    offline=Flag("offline", bool, None, "Download nothing. See `evalplane fetch`.", names="--offline"),
+    engine=Flag("engine", Literal["local", "ray"], None, "Where workers run.", "local"),
+    ray_address=Flag("ray_address", str, "ADDRESS", "Run the workers on this Ray cluster."),
+    server=Flag("server", str, "URL", "Work with this server.", envvar="EVALPLANE_SERVER"),
+    detach=Flag("detach", bool, None, "Leave the run to a server, print its id, and return.", names="--detach"),
+    priority=Flag("priority", Literal["low", "normal", "high"], None, "Its share of a server's boxes.", "normal"),
+    idempotency_key=Flag("idempotency_key", str, "TEXT", "On a server, the same key and config give the same run."),
+)
+RUN_FLAGS = (ANSWERS, TASKS, RESULTS, GENERATION, ENDPOINT, AGENT, LIMITS, EXECUTION)
+
+_FLAGS = {name: flag for group in RUN_FLAGS for name, flag in group.flags.items()}
+
+
+def with_flags(*groups: FlagGroup) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Adds the groups' flags to a command, which receives them as its `config` and `options` parameters."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        own = inspect.signature(command).parameters
+        shared = [_parameter(name, flag, group.title) for group in groups for name, flag in group.flags.items()]
+
+        @wraps(command)
+        def call(**arguments: Any) -> None:
+            from evalplane.app.config import InvalidSetting
+
+            given = {parameter.name: arguments.pop(parameter.name) for parameter in shared}
+            options = CommandOptions(**{name: given.pop(name) for name in CommandOptions._fields if name in given})
+            try:
+                command(**arguments, config=to_config(given), options=options)
+            except InvalidSetting as error:
+                raise BadInput(f"{_flag_for(error.key)} {error.problem}") from None
+
+        parameters = [*(own[name] for name in own if name not in ("config", "options")), *shared]
+        call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        call.__annotations__ = {}  # Typer then reads them from the signature.
+        return call
+
+    return decorate
+
+
+def to_config(given: Mapping[str, Any]) -> Config:
+    from evalplane.app.config import with_absolute_paths
+
+    config: Config = {}
+    for name, value in given.items():
+        if value not in (None, []) and name != "option":
+            flag = _FLAGS[name]
+            table, _, key = flag.key.rpartition(".")
+            (config.setdefault(table, {}) if table else config)[key] = flag.parse(value) if flag.parse else value
+    for key, value in values.parse_options(given.get("option") or ()).items():
+        if config.setdefault("options", {}).setdefault(key, value) != value:
+            raise BadInput(f"--{key.replace('_', '-')} and -O {key}=... set the same option. Give it once.")
+    return with_absolute_paths(config, Path())
+
+
+def _parameter(name: str, flag: Flag, title: str) -> inspect.Parameter:
+    names = flag.names.split() or ([] if flag.type is bool else ["--" + name.replace("_", "-")])
+    text = flag.help if flag.default is None else f"{flag.help}  [default: {flag.default}]"
+    option = Option(*names, metavar=flag.metavar, help=text, envvar=flag.envvar, rich_help_panel=title)
+    default, annotation = CommandOptions._field_defaults.get(name), Annotated[flag.type | None, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _flag_for(key: str) -> str:
+    name = next((name for name, flag in _FLAGS.items() if flag.key == key), "role" if key.startswith("roles") else key)
+    names = _FLAGS[name].names.split() if name in _FLAGS else []
+    return names[0] if names else "--" + name.replace("_", "-")

@@ -1,14 +1,90 @@
-"""Progress on standard error: a bar on a terminal, plain lines elsewhere."""
+"""Shows a run's progress on standard error, and prints its outcome."""
 
 import contextlib
+import json
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator
 
+from evalplane.app.evaluate import DryRun
+from evalplane.app.follow import Monitor, StartedRun
 from evalplane.cli import report_text
+from evalplane.cli.exits import INCOMPLETE, OK, complain, signals
+from evalplane.cli.flags import CommandOptions
+from evalplane.domain.errors import StopRun
+from evalplane.domain.failures import Validity
+from evalplane.domain.runs import Run
+from evalplane.domain.text import printable
+from evalplane.reports.run_folder import CONFIG, RunFolder, as_json, config_text
 from evalplane.reports.tally import Tally
 
 _LINE_SECONDS = 5.0
+
+
+class TerminalMonitor(Monitor):
+    """Shows a progress bar on a terminal and plain lines elsewhere, and stops the work after a signal."""
+
+    def __init__(self, server: str | None, *, names_solver: bool = False) -> None:
+        self._server, self._names_solver = server, names_solver
+
+    def should_stop(self) -> bool:
+        return signals.received is not None
+
+    def progress(self) -> contextlib.AbstractContextManager[Callable[[Tally], None]]:
+        return _bar() if sys.stderr.isatty() else contextlib.nullcontext(_lines())
+
+    def before_work(self) -> None:
+        signals.defer()
+
+    def on_start(self, run: Run) -> None:
+        solver = f"{run.spec.solver} on " if self._names_solver else ""
+        print(f"run {run.id}: {solver}{report_text.scope(run.manifest)}", file=sys.stderr)
+
+    def on_blocked(self, error: StopRun) -> None:
+        complain(error)
+
+    def on_unfinished(self, run_id: str, folder: RunFolder | None, *, is_running: bool) -> None:
+        if is_running:
+            print(f"The run goes on. Follow it with: {self.command('watch', run_id, folder)}", file=sys.stderr)
+        else:
+            print(f"Finished trials are kept. Go on with: {self.command('resume', run_id, folder)}", file=sys.stderr)
+
+    def command(self, name: str, run_id: str, folder: RunFolder | None) -> str:
+        """A command line for this run, for the user to copy."""
+        server = ["--server", self._server] if self._server else []
+        location = folder.location() if folder and folder.has(CONFIG) else None
+        return printable(shlex.join(["evalplane", name, str(location or run_id), *server]))
+
+
+def finish_and_print(started: StartedRun | DryRun, options: CommandOptions) -> int:
+    """Follows the run to its end unless the user detached, prints the outcome, and returns the exit code."""
+    monitor, folder = TerminalMonitor(options.server), started.folder
+    if isinstance(started, DryRun):
+        if options.as_json or not folder:
+            print(config_text(None, started.spec, started.manifest), end="")
+        written = f" The config is in {printable(str(folder.path / CONFIG))}." if folder else ""
+        print(f"dry run: {report_text.scope(started.manifest)}.{written}", file=sys.stderr)
+        return OK
+    if options.detach:
+        run = started.run
+        monitor.on_start(run)
+        if folder:
+            folder.write_config(run.id, run.spec, run.manifest, run.owner)
+        print(f"Follow it with: {monitor.command('watch', run.id, folder)}", file=sys.stderr)
+        print(json.dumps({"run_id": run.id, "state": run.state}) if options.as_json else run.id)
+        return OK
+    report = started.finish(monitor)
+    print(as_json(report).rstrip() if options.as_json else "\n".join(report_text.outcome(report)))
+    if folder and not folder.is_in_place:  # A script that went on would find nothing at that path, or another run.
+        location = folder.location()
+        if location:
+            complain(f"{folder.path} was moved during the run. The results of run {report.run_id} are in {location}")
+        else:
+            cure = f"Get them with: {monitor.command('show', report.run_id, None)} -o DIR"
+            complain(f"{folder.path} was removed during the run. The results are in the store. {cure}")
+        return signals.exit_code or INCOMPLETE
+    return signals.exit_code or (OK if report.validity is Validity.VALID else INCOMPLETE)
 
 
 class _Clock:
@@ -24,10 +100,6 @@ class _Clock:
             return "-:-- left"
         seconds = round(tally.pending * (time.monotonic() - started) / (tally.committed - before))
         return f"{seconds // 60}:{seconds % 60:02} left"
-
-
-def progress_display() -> contextlib.AbstractContextManager[Callable[[Tally], None]]:
-    return _bar() if sys.stderr.isatty() else contextlib.nullcontext(_lines())
 
 
 def _lines() -> Callable[[Tally], None]:

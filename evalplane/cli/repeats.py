@@ -1,7 +1,9 @@
 """Refuses a flag that is given twice with different values. Typer would keep the last one and say nothing."""
 
+import re
 from collections.abc import Sequence
 from copy import copy
+from itertools import pairwise
 from typing import Any
 
 from typer import TyperException
@@ -16,6 +18,14 @@ _ADVICE = {
     "model": "A run has one model: make a run for each, and see them together with `evalplane table`.",
     "samples": "A run has one samples file: join the files into one, or make a run for each.",
 }
+
+
+def with_implied_values(words: Sequence[str]) -> list[str]:
+    """Gives a bare `--float-tolerance` its implied value, since Typer has no flags with optional values."""
+    return [
+        f"{word}=1e-6" if word == "--float-tolerance" and not re.match(r"[-+]?\.?\d[\d.,eE+-]*$", following) else word
+        for word, following in pairwise([*words, ""])
+    ]
 
 
 def refuse_repeats(command: Any, words: Sequence[str]) -> None:

@@ -16,7 +16,8 @@ import pytest
 from PIL import Image
 from textual.widgets import Static, TextArea
 
-from evalplane.cli import config
+from evalplane.app.config import load_spec
+from evalplane.cli.flags import to_config
 from evalplane.cli.play import pictures
 from evalplane.cli.play.arguments import Invalid, parse_json
 from evalplane.cli.play.forms import NULL, VALUE, CallForm, FormError
@@ -75,7 +76,7 @@ def drive(app, moves, size=(80, 24)):
 @pytest.fixture
 def play(storage, tier, here):
     def sit(taskset, moves, wishes=PlayOptions(), **flags):  # noqa: B008
-        with seated(config.resolve([str(taskset)], config.from_flags(flags))[0], wishes) as sitting:
+        with seated(load_spec({**to_config(flags), "taskset": str(taskset)})[0], wishes) as sitting:
             drive(sitting.app, moves)
         return sitting
 

@@ -13,7 +13,9 @@ import pytest
 
 from evalplane.app.foreign_runs import audited
 from evalplane.app.settings import Settings
-from evalplane.cli.commands import show, verify
+from evalplane.app.verify import verify
+from evalplane.cli.commands import show
+from evalplane.cli.proof_text import verification_lines
 from evalplane.domain.errors import BadInput, EvalplaneError
 from evalplane.reports.bundles import archive, row_parser
 from testkit.contests import ADD, contest_job, lcb_row, stdio_row
@@ -238,7 +240,7 @@ def test_no_value_in_any_place_ends_in_a_traceback(capsys, here, parts):
         changed.sign_files()
         path = changed.save("odd.zip")
         with suppress(EvalplaneError):
-            verify.verify(path, None, as_json=False)
+            list(verification_lines(verify(path, None), path, None))
             show.show(path, None, 0, None, None, as_json=False)
             show.show(path, "Starter/0", 0, None, None, as_json=False)
         assert "\x1b" not in "".join(capsys.readouterr())

@@ -1,162 +1,167 @@
-"""`run` and `regrade`."""
+"""`run`, `resume`, `regrade`, `watch` and `validate`."""
 
-import sys
-from collections.abc import Mapping
-from contextlib import ExitStack
+import json
+import os
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Annotated
 
-from evalplane.app import run_names
-from evalplane.app.backends import open_backend, remote_backend, require_server
-from evalplane.app.endpoints import with_endpoint, with_url_of_environment
-from evalplane.app.notices import notify
-from evalplane.app.plan import plan_here
-from evalplane.app.settings import Settings, load_settings
-from evalplane.app.stored_answers import StoredAnswers
-from evalplane.app.tier_choice import check_sandbox
-from evalplane.cli import report_text, successors
-from evalplane.cli.config import SAY_WHICH_SANDBOX, with_changes
-from evalplane.cli.continuation import continued_spec, go_on, refuse_if_used, take_over, to_continue
-from evalplane.cli.exits import OK, Interrupted, signals
-from evalplane.cli.follow import say_how_to_resume, see_through
-from evalplane.cli.options import CommandOptions
-from evalplane.domain.agents import JUDGE
+import typer
+from typer import Argument, Option
+
+from evalplane.cli.exits import INCOMPLETE, OK, signals
+from evalplane.cli.flags import (
+    ANSWERS,
+    ENDPOINT,
+    EXECUTION,
+    GENERATION,
+    LIMITS,
+    RESULTS,
+    RUN_FLAGS,
+    TASKS,
+    AsJson,
+    CommandOptions,
+    Config,
+    Output,
+    RunName,
+    Server,
+    with_flags,
+)
+from evalplane.cli.help import FlagsInSections
 from evalplane.domain.errors import BadInput
-from evalplane.domain.runs import Plan, RunSpec, new_run_id
-from evalplane.domain.service import Preview
-from evalplane.domain.text import printable
-from evalplane.executor.ray_connection import import_for_a_cluster
-from evalplane.grading.registry import load_taskset
-from evalplane.reports.bundles.run_from_files import RunFromFiles
-from evalplane.reports.run_folder import CONFIG, RunFolder, config_text
+from evalplane.domain.text import counted, printable
+
+if TYPE_CHECKING:
+    from evalplane.app.evaluate import StartOptions
+
+app = typer.Typer()
 
 
-def run(spec: RunSpec, output: Path | None, options: CommandOptions, stored: StoredAnswers | None = None) -> int:
-    options = _with_server_if_needed(options)
-    if options.continues and output is None:
-        raise BadInput("--continue needs the run's folder: add -o DIR")
-    folder = RunFolder(output.absolute()) if output else None
-    if folder and not options.continues:
-        refuse_if_used(folder)
-    with ExitStack() as stack:
-        if folder and options.continues:
-            spec = continued_spec(stack, spec, folder, options)
-        if options.server:
-            return _run_on_server(stack, spec, folder, options, options.server)
-        return _run_here(stack, spec, folder, options, stored)
+@app.command(cls=FlagsInSections)
+@with_flags(*RUN_FLAGS)
+def run(
+    config: Config,
+    options: CommandOptions,
+    words: Annotated[
+        list[str] | None,
+        Argument(metavar="TASKSET | @ FILE", help="One that `tasksets` lists, a FILE.py, or a saved config."),
+    ] = None,
+) -> None:
+    """Grade samples, a model or an agent, and report the score."""
+    from evalplane.app.config import load_spec
+    from evalplane.app.evaluate import evaluate
+    from evalplane.cli.progress import TerminalMonitor, finish_and_print
+
+    taskset, path = _taskset_and_file(words or [])
+    spec, saved_output = load_spec({**config, "taskset": taskset} if taskset else config, path)
+    options, start = _start_options(options._replace(output=options.output or saved_output))
+    with evaluate(spec, start, TerminalMonitor(options.server)) as started:
+        raise typer.Exit(finish_and_print(started, options))
 
 
-def regrade(name: str, output: Path | None, changes: Mapping[str, Any], options: CommandOptions) -> int:
-    """Regrades a run, keeping its settings except for `changes`."""
-    options = _with_server_if_needed(options)
-    with run_names.open_run(name, options.server, offline=options.offline) as opened, ExitStack() as stack:
-        if isinstance(opened, RunFromFiles):
-            from evalplane.cli.import_run import to_regrade
+@app.command(cls=FlagsInSections)
+@with_flags(
+    ANSWERS.only("model"),
+    TASKS.only("dataset", "role"),
+    RESULTS.only("output", "as_json"),
+    GENERATION,
+    ENDPOINT,
+    EXECUTION.without("cache", "idempotency_key"),
+)
+def resume(
+    config: Config,
+    options: CommandOptions,
+    name: RunName,
+    retry_errors: Annotated[bool, Option("--retry-errors", help="Give infra_error trials a new start.")] = False,
+    here: Annotated[bool, Option("--here", help="Go on with a server's run from its folder, without it.")] = False,
+) -> None:
+    """Go on with a run that was stopped. The model's settings can change until a reply has been kept."""
+    from evalplane.app.resume import resume
+    from evalplane.cli.progress import TerminalMonitor, finish_and_print
 
-            spec, stored = to_regrade(stack, opened, changes, options)
-            return run(spec, output, options, stored)
-        source = opened.run
-        kept = source.spec.model_dump(include={"taskset", "options", "limits", "python", "labels", "cache"})
-        kept |= _for_agents(source.spec)
-        kept["sandbox"] = source.manifest.tier
-        if source.manifest.tier == "unsafe" and "sandbox" not in changes:
-            raise BadInput(f"run {source.id} had no sandbox. {SAY_WHICH_SANDBOX}")
-        spec = RunSpec(**kept, answers_from=source.id, k=() if "repeats" in changes else source.spec.k)
-        return run(with_changes(spec, changes), output, options)
-
-
-def _for_agents(spec: RunSpec) -> dict[str, Any]:
-    """The agent settings that a regrade keeps, including the judge and its endpoint."""
-    judge = {name: role for name, role in spec.roles.items() if name == JUDGE}
-    endpoint = {"endpoint": spec.endpoint} if judge and judge[JUDGE].endpoint is None else {}
-    return {"source": spec.source, "pass_env": spec.pass_env, "roles": judge, **endpoint}
-
-
-def _with_server_if_needed(options: CommandOptions) -> CommandOptions:
-    if options.detach or options.idempotency_key:
-        return options._replace(
-            server=require_server(options.server, "--detach" if options.detach else "--idempotency-key")
-        )
-    return options
+    options, start = _start_options(options)
+    monitor = TerminalMonitor(options.server)
+    with resume(name, config, start, monitor, retry_errors=retry_errors, leaves_server=here) as started:
+        raise typer.Exit(finish_and_print(started, options))
 
 
-def _run_here(
-    stack: ExitStack, spec: RunSpec, folder: RunFolder | None, options: CommandOptions, stored: StoredAnswers | None
-) -> int:
-    """Runs on this machine. Bad input is refused before any server starts."""
-    settings = load_settings(offline=options.offline)
-    spec = with_endpoint(spec, settings)
-    if spec.answers_from and not stored:
-        stored = stack.enter_context(open_backend(settings)).stored_answers(spec.answers_from)
-    plan = plan_here(spec, settings, stored, is_dry=options.dry_run)
-    earlier = _take_folder(stack, folder, spec, plan if options.continues else None)
-    if options.dry_run:
-        return _dry_run(plan, None if earlier else folder, options)
-    run_id = earlier or new_run_id()
-    if folder and not earlier:
-        # First of all, so that `resume DIR` works however early the command is killed.
-        folder.write_config(run_id, plan.spec, plan.manifest)
-    try:
-        backend = stack.enter_context(open_backend(settings, lambda: _get_ready(spec, settings)))
-        signals.defer()
-    except Interrupted:
-        if folder:
-            say_how_to_resume(run_id, folder, options)
-        raise
-    if folder and earlier:
-        take_over(backend, folder, plan)
-        started = go_on(backend, run_id, plan.spec, folder, options)
+@app.command(cls=FlagsInSections)
+@with_flags(ANSWERS.only("repeats", "sanitize"), TASKS, RESULTS, LIMITS, EXECUTION.without("boxes"))
+def regrade(config: Config, options: CommandOptions, name: RunName) -> None:
+    """Grade a run's stored answers again, as a new run and with no model call."""
+    from evalplane.app.regrade import regrade
+    from evalplane.cli.progress import TerminalMonitor, finish_and_print
+
+    options, start = _start_options(options)
+    with regrade(name, config, start, TerminalMonitor(options.server)) as started:
+        raise typer.Exit(finish_and_print(started, options))
+
+
+@app.command()
+def watch(name: RunName, output: Output = None, server: Server = None, as_json: AsJson = False) -> None:
+    """Follow a run on a server until it ends. Ctrl-C leaves it running."""
+    from evalplane.app.backends import require_server
+    from evalplane.app.resume import watch
+    from evalplane.cli.progress import finish_and_print
+
+    with watch(name, output, require_server(server, "watch")) as started:
+        raise typer.Exit(finish_and_print(started, CommandOptions(server=started.server, as_json=as_json)))
+
+
+@app.command(cls=FlagsInSections)
+@with_flags(
+    TASKS, RESULTS.only("as_json"), LIMITS, EXECUTION.without("boxes", "cache", "detach", "priority", "idempotency_key")
+)
+def validate(
+    config: Config,
+    options: CommandOptions,
+    taskset: Annotated[str, Argument(metavar="TASKSET", help="One that `tasksets` lists, or a FILE.py.")],
+) -> None:
+    """Check that the reference passes and nop fails on every task."""
+    from evalplane.app.config import load_spec
+    from evalplane.app.validate import validate
+    from evalplane.cli.progress import TerminalMonitor
+
+    spec, _ = load_spec({**config, "taskset": taskset})
+    monitor = TerminalMonitor(options.server, names_solver=True)
+    result = validate(spec, monitor, server=options.server, offline=options.offline)
+    if result is None:
+        raise typer.Exit(signals.exit_code or INCOMPLETE)
+    if options.as_json:
+        print(json.dumps(result._asdict(), indent=2))
     else:
-        backend.submit(run_id, plan)
-        started = backend.update(run_id, plan.spec, folder.path if folder else None, retry_errors=False)
-    del plan  # It holds every task.
-    return see_through(backend, started, folder, options)
+        for problem in result.problems:
+            print(printable("{task_id}: {solver} got {status}: {reason}".format(**problem)))
+        tried = "the reference passes and nop fails" if "reference" in result.runs else "nop fails"
+        if result.without_reference:
+            tried += f"; no reference to try for {counted(result.without_reference, 'task')}"
+        print(f"{result.taskset}: {result.passed}/{result.tasks} tasks are valid ({tried})")
+    raise typer.Exit(INCOMPLETE if result.problems else OK)
 
 
-def _get_ready(spec: RunSpec, settings: Settings) -> None:
-    check_sandbox(spec, settings)
-    if spec.ray_address:
-        import_for_a_cluster()
+def _start_options(options: CommandOptions) -> tuple[CommandOptions, "StartOptions"]:
+    """Finds the user's own server if a flag needs one, and picks out the options that the use case takes."""
+    from evalplane.app.backends import require_server
+    from evalplane.app.evaluate import StartOptions
+
+    if options.detach or options.idempotency_key:
+        needed_by = "--detach" if options.detach else "--idempotency-key"
+        options = options._replace(server=require_server(options.server, needed_by))
+    return options, StartOptions(*(getattr(options, name) for name in StartOptions._fields))
 
 
-def _run_on_server(
-    stack: ExitStack, spec: RunSpec, folder: RunFolder | None, options: CommandOptions, server: str
-) -> int:
-    if spec.wanted_boxes or spec.ray_address or spec.engine != "local":
-        notify("the server decides where its boxes run and how many, so the flags for that have no effect")
-    if spec.model and not (spec.endpoint.name or spec.endpoint.base_url):
-        spec = with_url_of_environment(spec)
-    backend = stack.enter_context(remote_backend(server))
-    is_continued = options.continues and folder and folder.saved()
-    preview = backend.client.preview(spec) if options.dry_run or is_continued else None
-    earlier = _take_folder(stack, folder, spec, preview if is_continued else None)
-    if preview and options.dry_run:
-        return _dry_run(preview, None if earlier else folder, options)
-    if folder and earlier and not backend.find(earlier):
-        raise run_names.not_in_store(folder, earlier)
-    if folder and preview and earlier:
-        return see_through(backend, go_on(backend, earlier, preview.spec, folder, options), folder, options)
-    started = backend.start(spec, options.idempotency_key)  # A key may name a run from before an upgrade.
-    return see_through(backend, successors.latest(backend, started), folder, options)
-
-
-def _take_folder(stack: ExitStack, folder: RunFolder | None, spec: RunSpec, plan: Plan | Preview | None) -> str | None:
-    """Locks the folder, and returns the id of its run if `plan` continues that run."""
-    if folder is None:
-        return None
-    stack.enter_context(folder.held())
-    earlier = to_continue(folder, plan) if plan else None
-    if not earlier:
-        refuse_if_used(folder)
-    folder.check_no_foreign_files(load_taskset(spec.taskset).upstream_names, spec)
-    return earlier
-
-
-def _dry_run(plan: Plan | Preview, folder: RunFolder | None, options: CommandOptions) -> int:
-    if folder:
-        folder.write_config(None, plan.spec, plan.manifest)
-    if options.as_json or not folder:
-        print(config_text(None, plan.spec, plan.manifest), end="")
-    written = f" The config is in {printable(str(folder.path / CONFIG))}." if folder else ""
-    print(f"dry run: {report_text.scope(plan.manifest)}.{written}", file=sys.stderr)
-    return OK
+def _taskset_and_file(words: Sequence[str]) -> tuple[str | None, Path | None]:
+    names, files = [], []
+    remaining = iter(words)
+    for word in remaining:
+        if not word.startswith("@"):
+            names.append(word)
+        elif file := word[1:] or next(remaining, ""):
+            files.append(Path(os.path.expanduser(file)))
+        else:
+            raise BadInput("@ should be followed by a run.toml or a run.json")
+    if len(names) > 1 or len(files) > 1:
+        raise BadInput(
+            f"expected one taskset, one @ FILE, or one of each, and got: {' '.join(words)}. Does a flag lack its value?"
+        )
+    return next(iter(names), None), next(iter(files), None)

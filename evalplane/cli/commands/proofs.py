@@ -1,0 +1,60 @@
+"""`verify` and `replay`."""
+
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from evalplane.cli.exits import INCOMPLETE, OK, Interrupted
+from evalplane.cli.flags import EXECUTION, LIMITS, RESULTS, TASKS, AsJson, CommandOptions, Config, RunName, with_flags
+from evalplane.cli.help import FlagsInSections
+from evalplane.domain.text import printable
+
+app = typer.Typer()
+
+Digest = Annotated[str | None, Option("--digest", metavar="SHA256", help="The root digest that was published.")]
+
+
+@app.command()
+def verify(
+    name: Annotated[str, Argument(metavar="BUNDLE", help="A zip, the folder it was unpacked to, or a run folder.")],
+    digest: Digest = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check every digest of a bundle, and recompute every figure. It needs no database."""
+    from evalplane.app.verify import verify
+    from evalplane.cli.proof_text import verification_lines
+    from evalplane.reports.run_folder import as_json as json_text
+
+    result = verify(name, digest)
+    print(
+        json_text(result).rstrip() if as_json else "\n".join(map(printable, verification_lines(result, name, digest)))
+    )
+    raise typer.Exit(OK if result.ok else INCOMPLETE)
+
+
+@app.command(cls=FlagsInSections)
+@with_flags(
+    TASKS.only(dataset="Your own copy of its dataset."),
+    RESULTS.only("as_json"),
+    LIMITS,
+    EXECUTION.only("concurrency", "sandbox", "python", "offline", "server"),
+)
+def replay(
+    config: Config,
+    options: CommandOptions,
+    name: RunName,
+    digest: Digest = None,
+    tries: Annotated[int, Option(min=1, max=1000, metavar="N", help="How often a changed verdict is graded.")] = 10,
+) -> None:
+    """Grade a run's stored answers again on this machine, and list each verdict that changed."""
+    from evalplane.app.replay import replay
+    from evalplane.cli.progress import TerminalMonitor
+    from evalplane.cli.proof_text import replay_lines
+    from evalplane.reports.run_folder import as_json
+
+    result = replay(name, digest, tries, config, TerminalMonitor(None), server=options.server, offline=options.offline)
+    if result is None:
+        raise Interrupted
+    print(as_json(result).rstrip() if options.as_json else "\n".join(map(printable, replay_lines(result))))
+    raise typer.Exit(OK if result.ok else INCOMPLETE)

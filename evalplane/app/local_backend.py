@@ -19,6 +19,7 @@ from evalplane.control_plane.imported_results import adopt
 from evalplane.control_plane.records import RunRecords
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import commits, leases, runs, successors, tokens
+from evalplane.control_plane.store.commits import take_back
 from evalplane.control_plane.trace_export import tracing_trials
 from evalplane.domain.backend import Work, only_match
 from evalplane.domain.calls import CallHistory
@@ -30,10 +31,9 @@ from evalplane.domain.service import NewToken, Role, RunStatus, Token
 from evalplane.domain.text import printable, shorten
 from evalplane.domain.trials import Stage
 from evalplane.executor.actor import Assignment
-from evalplane.executor.committer import take_back
-from evalplane.executor.local_engine import work_locally
 from evalplane.executor.person import Person
 from evalplane.executor.ray_engine import work_on_ray
+from evalplane.executor.worker import work_locally
 from evalplane.executor.worker_resources import LOW_NICENESS, WorkerResources
 from evalplane.reports.bundles.rows import Slot
 from evalplane.sandbox.host import is_known_dead, usable_cores
@@ -190,5 +190,5 @@ class LocalBackend:
     def _release_dead_workers(self, run_id: str) -> bool:
         holders = leases.holders(self._database, run_id)
         held = [token for holder in holders if is_known_dead(holder.facts.process) for token in holder.tokens]
-        take_back(self._storage, run_id, held, Setback.RELEASED, "the command was killed")
+        take_back(self._storage.database, run_id, held, Setback.RELEASED, "the command was killed")
         return bool(held)

@@ -15,9 +15,8 @@ from pydantic import ValidationError
 
 from evalplane.client.errors import BrokenOff, Refused, ServerError
 from evalplane.client.events import parse_events
-from evalplane.domain.base import Frozen, canonical_json
+from evalplane.domain.base import Frozen, canonical_json, with_long_integers
 from evalplane.domain.errors import BadInput
-from evalplane.domain.integers import with_long_integers
 from evalplane.domain.report import ModelUse, Report, Scores, Setbacks
 from evalplane.domain.runs import RunIntent, RunSpec
 from evalplane.domain.service import (

@@ -1,10 +1,22 @@
-"""Frozen models, their canonical bytes, and digests."""
+"""Frozen models, and the JSON that stores them: its canonical form, its limits, and digests."""
 
 import hashlib
 import json
-from typing import Any, Self
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, ParamSpec, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Converting an integer takes quadratic time: about a quarter of a second at this length.
+MAX_DIGITS = 200_000
+MAX_DEPTH = 64
+
+_digit_limit_lock = threading.RLock()
 
 _CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=str)
 
@@ -20,6 +32,37 @@ def canonical_json(value: Any) -> bytes:
 
 def json_digest(*parts: Any) -> str:
     return sha256(canonical_json(parts))
+
+
+def with_long_integers(convert: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Calls `convert`, and allows integers longer than the 4,300 digits at which Python stops.
+
+    The limit applies to the whole process, which may be a user's. So it is raised only after it has refused the call.
+    """
+    try:
+        return convert(*args, **kwargs)
+    except (ValueError, SyntaxError) as error:
+        if "integer string conversion" not in str(error):
+            raise
+    with _digit_limit_lock:
+        before = sys.get_int_max_str_digits()
+        sys.set_int_max_str_digits(MAX_DIGITS)
+        try:
+            return convert(*args, **kwargs)
+        finally:
+            sys.set_int_max_str_digits(before)
+
+
+def is_too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        containers = (
+            node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list)
+        )
+        level = [item for container in containers for item in container]
+        if not level:
+            return False
+    return True
 
 
 def own_words(message: str) -> str:

@@ -10,13 +10,12 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from evalplane.domain.base import own_words
+from evalplane.domain.base import MAX_DEPTH, is_too_deep, own_words
 from evalplane.domain.errors import BadInput
 from evalplane.domain.text import shorten
 from evalplane.domain.user_files import read_text
 
 MAX_BYTES = 1 << 20
-MAX_DEPTH = 64
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _KEY_PART = r"""(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')"""
@@ -50,18 +49,6 @@ def parse(path: Path, text: str) -> dict[str, Any]:
     if is_too_deep(fields):
         raise too_deep
     return fields
-
-
-def is_too_deep(value: object) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        containers = (
-            node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list)
-        )
-        level = [item for container in containers for item in container]
-        if not level:
-            return False
-    return True
 
 
 def explain_error(error: ValidationError) -> str:

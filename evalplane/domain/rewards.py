@@ -8,9 +8,8 @@ from typing import Annotated, Any, Literal, Protocol, Self, runtime_checkable
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
-from evalplane.domain.base import Frozen, optional, own_words, sha256
+from evalplane.domain.base import Frozen, optional, own_words, sha256, with_long_integers
 from evalplane.domain.errors import BadInput
-from evalplane.domain.integers import with_long_integers
 from evalplane.domain.interface import Context
 from evalplane.domain.limits import GivenLimits, Limits
 from evalplane.domain.trials import Answer, Task, Verdict

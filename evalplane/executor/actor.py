@@ -20,8 +20,8 @@ from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.domain.trials import Stage
 from evalplane.executor.dispatcher import Dispatcher
-from evalplane.executor.lanes import usual_agent_boxes
 from evalplane.executor.ray_connection import restore_home
+from evalplane.executor.worker import usual_agent_boxes
 from evalplane.executor.worker_resources import WorkerResources
 from evalplane.sandbox.fair_scheduler import Account
 from evalplane.sandbox.pool import Boxes

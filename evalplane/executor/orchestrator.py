@@ -9,13 +9,13 @@ import ray
 from evalplane.control_plane.outages import StorageDown
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import leases, queue
+from evalplane.control_plane.store.commits import take_back, take_back_expired
 from evalplane.domain.errors import StopRun
 from evalplane.domain.failures import Setback
 from evalplane.domain.service import PoolStatus
 from evalplane.domain.trials import Stage
 from evalplane.executor.actor import Assignment
 from evalplane.executor.actor_pool import ActorPool
-from evalplane.executor.committer import take_back, take_back_expired
 from evalplane.executor.pool_size import PoolSizes, box_capacity, model_capacity, slots_per_actor
 
 _REVIEW_SECONDS = 0.5
@@ -91,7 +91,7 @@ class Orchestrator:
             pool.resize(size.bounds(capacity or int(has_backlog)), slots, has_backlog, sizes.idle_seconds)
         # If a lost worker held a run's last trials, no other worker is left to notice the expired leases.
         for run_id in queue.with_expired_leases(self._database, self._only_run):
-            take_back_expired(self._storage, run_id)
+            take_back_expired(self._storage.database, run_id)
 
     def _take_back(self, actor_name: str) -> bool:
         """Releases a dead actor's leases without waiting for them to expire. Returns whether it held any."""
@@ -99,5 +99,5 @@ class Orchestrator:
         with contextlib.suppress(StorageDown):
             for run_id, tokens in leases.held_by(self._database, actor_name).items():
                 had_work = True
-                take_back(self._storage, run_id, tokens, Setback.LOST, "the worker died")
+                take_back(self._storage.database, run_id, tokens, Setback.LOST, "the worker died")
         return had_work

@@ -1,35 +1,41 @@
-"""The worker for one run: it claims leases, runs attempts, renews their leases, and commits in batches."""
+"""The worker for one run: it claims leases, runs attempts, renews their leases, and commits in batches.
+
+Each stage has a lane, which decides how many of its trials to claim, so that neither stage starves the other.
+"""
 
 import asyncio
 import math
 import secrets
 import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AsyncExitStack, contextmanager, suppress
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
-from evalplane.control_plane.store import leases, results, runs, usage
+from evalplane.control_plane.artifacts import run_scope
+from evalplane.control_plane.storage import Storage
+from evalplane.control_plane.store import commits, leases, results, runs, usage
 from evalplane.control_plane.store.commits import Failed
 from evalplane.control_plane.store.leases import Lease
 from evalplane.control_plane.store.results import CacheHit
 from evalplane.domain.agents import JUDGE, SOLVER
+from evalplane.domain.backend import Work
 from evalplane.domain.errors import BudgetSpent, StopRun
 from evalplane.domain.failures import Setback
 from evalplane.domain.runs import Run
 from evalplane.domain.trials import Stage, WorkerFacts
-from evalplane.executor.committer import commit_products, take_back_expired
 from evalplane.executor.context import Progress
-from evalplane.executor.lanes import Held, StageLane, lanes_for
 from evalplane.executor.products import Product
 from evalplane.executor.stages import Stages
-from evalplane.executor.timeouts import wait_for_event
 from evalplane.executor.worker_resources import WorkerResources
 from evalplane.sandbox.fair_scheduler import Account
-from evalplane.sandbox.pool import Boxes
+from evalplane.sandbox.host import usable_cores
+from evalplane.sandbox.pool import Boxes, Pools
 from evalplane.sandbox.proof import facts_without_boxes, prove
-from evalplane.telemetry import metrics
-from evalplane.telemetry.spans import SpanId, current_attempt
+from evalplane.telemetry import metrics, spans
+from evalplane.telemetry.spans import Span, SpanId, current_attempt
 
 if TYPE_CHECKING:
     from evalplane.executor.agents.workshop import Site
@@ -44,6 +50,102 @@ _STUCK_SECONDS = 2.0
 # When the run has to stop, calls in flight are paid for, and get this long to finish.
 _DRAIN_SECONDS = 4.0
 
+# A worker claims ahead as much as it graded in this time, so slow trials are never hoarded.
+_AHEAD_SECONDS = 0.2
+_AHEAD_PER_SLOT = 1024
+# With other runs in the process, claim at least this far ahead: a run with no trial ready loses its turn for a box.
+_AHEAD_IN_COMPANY = 3
+_WAITING_PER_SLOT = 64
+_REWIND_SECONDS = 1.0
+_EMPTY_QUEUE_SECONDS = 0.2
+_SOLVES_WITHOUT_A_MODEL = 1024
+_LEAST_AGENT_BOXES = 4
+
+
+class _Held(NamedTuple):
+    task: asyncio.Task[None]
+    progress: Progress
+
+
+class _Lane:
+    """Holds up to a fixed number of attempts, and refills in batches."""
+
+    def __init__(self, stage: Stage, size: int) -> None:
+        self.stage, self._size = stage, size
+        self.held: dict[int, _Held] = {}
+        self._empty_until = self._rewind_at = 0.0
+        self._last_trial = -1
+
+    @property
+    def found_nothing(self) -> bool:
+        return time.monotonic() < self._empty_until
+
+    def claim_after(self) -> int:
+        """The trial after which the next claim starts.
+
+        Until PostgreSQL vacuums, a claim from the start of the queue scans the dead rows of earlier trials. So claims
+        continue from the last one, and only periodically rewind to find requeued trials.
+        """
+        if time.monotonic() >= self._rewind_at:
+            self._last_trial, self._rewind_at = -1, time.monotonic() + _REWIND_SECONDS
+        return self._last_trial
+
+    def note_claim(self, wanted: int, claimed: Sequence[Lease]) -> None:
+        is_short = len(claimed) < wanted
+        self._empty_until = time.monotonic() + _EMPTY_QUEUE_SECONDS if is_short and self._last_trial < 0 else 0.0
+        self._last_trial = -1 if is_short else claimed[-1].trial
+
+    def look_again(self) -> None:
+        self._empty_until = 0.0
+
+    def finish(self, token: int) -> None:
+        self.held.pop(token, None)
+
+    def wanted(self, is_quiet: bool) -> int:
+        """`is_quiet` says that no attempt has ended for a moment."""
+        room = self._size - len(self.held)
+        return room if is_quiet or room * 4 >= self._size else 0
+
+
+class _GradeLane(_Lane):
+    """Claims trials at the rate at which the boxes grade them."""
+
+    def __init__(self, pool: Pools, has_company: Callable[[], bool]) -> None:
+        super().__init__(Stage.GRADE, _AHEAD_PER_SLOT * pool.slots)
+        self._pool, self._slots, self._has_company = pool, pool.slots, has_company
+        self._finish_times: deque[float] = deque(maxlen=self._size)
+
+    def finish(self, token: int) -> None:
+        super().finish(token)
+        self._finish_times.append(time.monotonic())
+
+    def wanted(self, is_quiet: bool) -> int:
+        horizon = time.monotonic() - _AHEAD_SECONDS
+        while self._finish_times and self._finish_times[0] < horizon:
+            self._finish_times.popleft()
+        ahead, held = max(len(self._finish_times), _AHEAD_IN_COMPANY * self._has_company()), len(self.held)
+        if held < self._slots + (ahead + 1) // 2:
+            return self._slots + ahead - held
+        # Boxes can stand idle while the held trials wait for something else, such as a reference.
+        return self._pool.free_slots if is_quiet and held < _WAITING_PER_SLOT * self._slots else 0
+
+
+def _lanes_for(run: Run, resources: WorkerResources) -> list[_Lane]:
+    spec, agents = run.spec, run.manifest.agents
+    if agents and agents.has_boxes:
+        return [_Lane(stage, spec.boxes or spec.concurrency or usual_agent_boxes()) for stage in resources.stages]
+    # Hold twice as many trials as concurrent requests, so that trials waiting to retry leave no request slot idle.
+    size = 2 * spec.model_concurrency + 2 if agents or run.manifest.solver.asks_model else _SOLVES_WITHOUT_A_MODEL
+    lanes = [_Lane(stage, size) for stage in resources.stages if agents or stage is Stage.SOLVE]
+    if resources.pools and Stage.GRADE in resources.stages and not agents:
+        lanes.append(_GradeLane(resources.pools, lambda: resources.workers > 1))
+    return lanes
+
+
+def usual_agent_boxes() -> int:
+    """The default number of agent boxes. It can exceed the cores, since agents mostly wait for their model."""
+    return max(_LEAST_AGENT_BOXES, usable_cores())
+
 
 class Worker:
     def __init__(self, run: Run, resources: WorkerResources, account: Account, name: str = "") -> None:
@@ -52,7 +154,7 @@ class Worker:
         self._account = account
         self._boxes: Boxes | None = None
         self._gateways: dict[str, Gateway] = {}
-        self._lanes = lanes_for(run, resources)
+        self._lanes = _lanes_for(run, resources)
         self._open_lanes = list(self._lanes)
         self._attempts: dict[int, SpanId] = {}  # every attempt that is claimed and not yet committed
         self._uncommitted: dict[int, Product] = {}
@@ -160,9 +262,12 @@ class Worker:
                     return
                 if idle_seconds == math.inf and not await asyncio.to_thread(runs.is_open, self._database, self._run.id):
                     return
-            is_quiet = not await wait_for_event(self._changed, _POLL_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_POLL_SECONDS):
+                    await self._changed.wait()
+            is_quiet = not self._changed.is_set()
 
-    async def _take_on(self, stages: Stages, group: asyncio.TaskGroup, lane: StageLane, wanted: int) -> None:
+    async def _take_on(self, stages: Stages, group: asyncio.TaskGroup, lane: _Lane, wanted: int) -> None:
         claim_limiter = self._resources.claim_limiter
         async with claim_limiter.claiming:
             claimed, cached = await asyncio.to_thread(self._claim, lane, wanted)
@@ -174,9 +279,9 @@ class Worker:
             self._attempts[lease.token] = SpanId.of_attempt(lease.trace_id, lease.token)
             progress = Progress()
             attempt = self._attempt(stages, lane, lease, cached.get(lease.grade_key or ""), progress)
-            lane.held[lease.token] = Held(group.create_task(attempt), progress)
+            lane.held[lease.token] = _Held(group.create_task(attempt), progress)
 
-    def _claim(self, lane: StageLane, count: int) -> tuple[list[Lease], dict[str, CacheHit]]:
+    def _claim(self, lane: _Lane, count: int) -> tuple[list[Lease], dict[str, CacheHit]]:
         seconds, room_for = self._resources.lease_seconds, partial(self._resources.claim_limiter.room_for, lane)
         claimed = leases.claim(
             self._database, self._run.id, lane.stage, self.id, count, seconds, lane.claim_after(), room_for
@@ -185,7 +290,7 @@ class Worker:
         return claimed, results.cached_verdicts(self._database, keys) if keys else {}
 
     async def _attempt(
-        self, stages: Stages, lane: StageLane, lease: Lease, cached: CacheHit | None, progress: Progress
+        self, stages: Stages, lane: _Lane, lease: Lease, cached: CacheHit | None, progress: Progress
     ) -> None:
         current_attempt.set(self._attempts[lease.token])
         try:
@@ -216,7 +321,7 @@ class Worker:
             if batch:
                 attempts = [self._attempts[token] for token in batch]
                 storage, products = self._resources.storage, list(batch.values())
-                await asyncio.to_thread(commit_products, storage, self._run.id, products, attempts)
+                await asyncio.to_thread(_commit_products, storage, self._run.id, products, attempts)
                 for token in batch:
                     del self._uncommitted[token], self._attempts[token]
                 self._resources.claim_limiter.leave(batch)
@@ -245,7 +350,7 @@ class Worker:
 
     def _heartbeat(self, tokens: list[int]) -> set[int]:
         good = leases.renew(self._database, tokens, self._resources.lease_seconds)
-        take_back_expired(self._resources.storage, self._run.id)
+        commits.take_back_expired(self._database, self._run.id)
         self._clock_in(self._resources.lease_seconds)
         return good
 
@@ -253,7 +358,54 @@ class Worker:
         worked = usage.clock_in(self._database, self._run.id, max_seconds)
         self._out_of_time_at = time.monotonic() + (self._run.spec.budget.time or math.inf) - worked
 
-    def _give_back(self, lane: StageLane, token: int, why: str) -> None:
+    def _give_back(self, lane: _Lane, token: int, why: str) -> None:
         lane.held.pop(token).task.cancel()
         self._uncommitted[token] = Failed(token, Setback.RELEASED, why)
         self._changed.set()
+
+
+def _commit_products(storage: Storage, run_id: str, products: Sequence[Product], attempts: Sequence[SpanId]) -> None:
+    """Stores the artifacts first, and then runs one fenced transaction."""
+    started = time.time()
+    made = [product for product in products if not isinstance(product, Failed)]
+    artifacts = (artifact.to_bytes() for product in made for artifact in product.artifacts)
+    refs = map(str, storage.artifacts.put(run_scope(run_id), artifacts))
+    endings = [product if isinstance(product, Failed) else product.stored(refs) for product in products]
+    commits.commit(storage.database, run_id, endings)
+    ended = time.time()
+    metrics.COMMIT_TIME.record(ended - started)
+    sink = spans.sink
+    if sink:
+        for attempt in attempts:
+            sink.record(
+                Span("commit", {"evalplane.batch.size": len(products)}, None, attempt, start=started, end=ended)
+            )
+
+
+class _LocalWork:
+    def __init__(self, worker: Future[None]) -> None:
+        self._worker = worker
+
+    def wait(self, seconds: float) -> None:
+        if wait([self._worker], seconds).done:
+            self._worker.result()
+
+
+@contextmanager
+def work_locally(run: Run, resources: WorkerResources) -> Iterator[Work]:
+    """Hosts the worker in this process, which spares a run the seconds that Ray takes to start."""
+    worker = Worker(run, resources, Account())
+
+    async def work() -> None:
+        try:
+            await worker.work()
+        finally:
+            if resources.pools:
+                await resources.pools.close()
+
+    with ThreadPoolExecutor(1, "worker") as thread:
+        try:
+            yield _LocalWork(thread.submit(asyncio.run, work()))
+        finally:
+            resources.lose_patience()
+            worker.wind_down(0.0)

@@ -7,15 +7,14 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Request, Response
 from pydantic.warnings import UnsupportedFieldAttributeWarning
 from starlette.exceptions import HTTPException
-from starlette.types import Receive, Scope, Send
 
 from evalplane import __version__
 from evalplane.domain.runs import Manifest, Run, RunSpec
 from evalplane.domain.service import Problem, RunStatus, TrialEvent
-from evalplane.server import guard, problems
+from evalplane.server import guard, messages
 from evalplane.server.routes import operations, results, rewards, run_code, runs, tokens, uploads
 from evalplane.server.service import Service
 from evalplane.server.web import site
@@ -27,11 +26,11 @@ warnings.filterwarnings("ignore", category=UnsupportedFieldAttributeWarning)
 _DESCRIPTION = "Each operation names the least role of its bearer token in `x-role`. Errors are RFC 9457 problems."
 _PROBLEM = {
     "description": "Problem details. 429 and 503 come with Retry-After.",
-    "content": {problems.MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}},
+    "content": {messages.MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}},
 }
 
 
-class ApiApplication(FastAPI):
+class ApiApplication(guard.TokenHidingApplication):
     def __init__(self, service: Service | None) -> None:
         super().__init__(
             title="evalplane",
@@ -51,9 +50,6 @@ class ApiApplication(FastAPI):
         self.openapi()  # Build the schema and models now, so that no request waits for them.
         for model in (RunSpec, Manifest, Run, RunStatus):
             model.model_rebuild()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await super().__call__(guard.with_token_hidden(scope), receive, send)
 
     def openapi(self) -> dict[str, Any]:
         if self.openapi_schema:
@@ -78,10 +74,10 @@ class ApiApplication(FastAPI):
         for path, operations_of_path in self.openapi()["paths"].items():
             if re.fullmatch(re.sub(r"\\\{\w+\\\}", "[^/]+", re.escape(path)), request.scope["path"]):
                 allowed = ", ".join(map(str.upper, operations_of_path))
-                response = problems.problem(405, f"this path takes {allowed}")
+                response = messages.problem(405, f"this path takes {allowed}")
                 response.headers["Allow"] = allowed
                 return response
-        return problems.problem(404, "there is no such path. /v1/openapi.json lists them.")
+        return messages.problem(404, "there is no such path. /v1/openapi.json lists them.")
 
 
 def openapi_text() -> str:

@@ -11,7 +11,7 @@ from evalplane.control_plane.store import results
 from evalplane.domain.errors import EvalplaneError
 from evalplane.domain.service import HIDDEN, Token
 from evalplane.server.access import may_read_tests
-from evalplane.server.responses import json_text
+from evalplane.server.messages import json_text
 from evalplane.server.service import Service
 
 _POLL_SECONDS = 0.2

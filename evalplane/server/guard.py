@@ -8,17 +8,16 @@ from contextlib import contextmanager
 from typing import Annotated, Any
 from urllib.parse import quote
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.routing import APIRoute
-from starlette.types import Scope
+from starlette.types import Receive, Scope, Send
 
 from evalplane.control_plane.store import tokens
 from evalplane.domain.errors import Forbidden, StopRun
 from evalplane.domain.service import Role, Token
 from evalplane.server.access import check_may_read_tests
-from evalplane.server.bodies import with_checked_json
-from evalplane.server.problems import Refusal, problem, problem_response
+from evalplane.server.messages import Refusal, problem, problem_response, with_checked_json
 from evalplane.server.service import Service
 from evalplane.telemetry import metrics
 from evalplane.telemetry.logs import log, warn
@@ -43,12 +42,15 @@ def needs(role: Role, or_role: Role | None = None) -> dict[str, Any]:
     return {"x-role": role, **({"x-or-role": or_role} if or_role else {})}
 
 
-def with_token_hidden(scope: Scope) -> Scope:
+class TokenHidingApplication(FastAPI):
     """Takes a token out of the path, before any log or tracing middleware can see it."""
-    if not (found := _TOKEN_IN_PATH.fullmatch(scope.get("path", ""))):
-        return scope
-    path = f"/t/TOKEN{found[2]}"
-    return {**scope, "path": path, "raw_path": quote(path, errors="replace").encode(), "path_token": found[1]}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        found = _TOKEN_IN_PATH.fullmatch(scope.get("path", ""))
+        if found:
+            path = f"/t/TOKEN{found[2]}"
+            scope = {**scope, "path": path, "raw_path": quote(path, errors="replace").encode(), "path_token": found[1]}
+        await super().__call__(scope, receive, send)
 
 
 def router(tag: str, prefix: str = "/v1") -> APIRouter:

@@ -17,6 +17,7 @@ from evalplane.app.settings import Settings
 from evalplane.app.tier_choice import inspect_runtime, make_tier, node_tier, try_tier
 from evalplane.control_plane.store import metrics as saved_metrics
 from evalplane.control_plane.store import tokens
+from evalplane.control_plane.store.database import TransactionBatcher
 from evalplane.domain.errors import StopRun
 from evalplane.domain.limits import Limits
 from evalplane.executor.actor import Assignment
@@ -29,11 +30,10 @@ from evalplane.server.orchestration import Orders
 from evalplane.server.planner import Planner
 from evalplane.server.planner_process import PlanningSettings
 from evalplane.server.report_cache import Reports
-from evalplane.server.rewards.service import RewardService
+from evalplane.server.reward_service import RewardService
 from evalplane.server.service import Service
 from evalplane.server.successors import continue_outdated_runs
 from evalplane.server.supervisor import Supervisor
-from evalplane.server.transaction_batcher import TransactionBatcher
 from evalplane.telemetry import metrics
 from evalplane.telemetry.exporters import exporting
 from evalplane.telemetry.logs import log, log_as_json, warn

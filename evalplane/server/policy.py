@@ -100,9 +100,14 @@ class Policy:
         has_own_url = any(endpoint.name == saved.name and endpoint.url for endpoint in self._config.endpoints)
         return _OPERATORS_FIELDS | ({"base_url"} if has_own_url else set()) if saved.name else set()
 
-    def check_reward_limits(self, given: Limits) -> None:
-        if given.model_fields_set and not self._is_admin:
-            self._check_limits(given)
+    def check_rewards(self, tasksets: set[str], limits: Limits) -> None:
+        if not self._is_admin:
+            self._check_limits(limits)
+        offered = {*self.tasksets, *(dataset.name for dataset in self._config.rewards.datasets)} if tasksets else set()
+        unknown = tasksets - offered
+        if unknown:
+            names = ", ".join(sorted(offered)) or "none"
+            raise Forbidden(f"this server has no taskset {shorten(min(unknown))!r} for you. It offers: {names}.")
 
     def _check_limits(self, given: Limits, *usual: Limits) -> None:
         """Rejects limits above the server's maximums. A taskset's own limits (`usual`) are always allowed."""

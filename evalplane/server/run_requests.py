@@ -14,9 +14,9 @@ from evalplane.domain.runs import new_run_id
 from evalplane.domain.service import RunRequest, RunStatus, Token
 from evalplane.domain.text import shorten
 from evalplane.server.access import check_may_read_tests
+from evalplane.server.messages import Refusal
 from evalplane.server.planner_process import build_spec
 from evalplane.server.policy import Policy, objection
-from evalplane.server.problems import Refusal
 from evalplane.server.service import Service
 
 # Most input is parsed within this time, so a refusal can usually be returned in the response itself.

@@ -12,19 +12,17 @@ from evalplane.app.settings import Settings
 from evalplane.app.stored_run import with_cut_off
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import files, orchestrators, runs, submissions
-from evalplane.control_plane.store.database import Database
+from evalplane.control_plane.store.database import Database, TransactionBatcher
 from evalplane.domain.errors import Conflict, NotFound
 from evalplane.domain.runs import Run, successor_id
 from evalplane.domain.service import RunStatus, Token
 from evalplane.domain.text import shorten
 from evalplane.server.access import visible_status
-from evalplane.server.bodies import BodyBudget
 from evalplane.server.config import ServerConfig
+from evalplane.server.messages import BodyBudget, Refusal
 from evalplane.server.planner import Planner
-from evalplane.server.problems import Refusal
 from evalplane.server.report_cache import Reports
-from evalplane.server.rewards.service import RewardService
-from evalplane.server.transaction_batcher import TransactionBatcher
+from evalplane.server.reward_service import RewardService
 from evalplane.telemetry import metrics
 
 

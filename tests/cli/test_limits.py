@@ -21,8 +21,8 @@ import pytest
 from evalplane.domain.errors import BadInput
 from evalplane.domain.rewards import build_request
 from evalplane.domain.text import size_text
-from evalplane.server import bodies, upload_archives
-from evalplane.server.problems import Refusal
+from evalplane.server import messages, upload_archives
+from evalplane.server.messages import Refusal
 from evalplane.server.service import Service
 from testkit.agents import harbor_task, own_taskset
 from testkit.contests import lcb_row, stdio_row
@@ -313,7 +313,7 @@ def test_requests_at_once(what):
 
 
 def test_bodies_are_bounded_together_until_they_are_answered():
-    allowance, most = bodies.BodyBudget(), number(STATED["JSON bodies, together"])
+    allowance, most = messages.BodyBudget(), number(STATED["JSON bodies, together"])
     with allowance.share() as take:
         take(most)
         with allowance.share() as take_more, pytest.raises(Refusal, match="too many large requests"):

@@ -9,8 +9,8 @@ from evalplane.app.backends import remote_backend, require_server
 from evalplane.cli import report_text
 from evalplane.cli.exits import INCOMPLETE, OK
 from evalplane.client.rewards import Rewards
+from evalplane.domain.base import with_long_integers
 from evalplane.domain.errors import BadInput
-from evalplane.domain.integers import with_long_integers
 from evalplane.domain.models import parse_duration
 from evalplane.domain.rewards import Reward, RewardBatch, RewardItem, RewardSummary
 from evalplane.domain.text import counted, printable, shorten

@@ -13,11 +13,11 @@ two, and would compare every row with every other.
 """
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from evalplane.control_plane.store.database import Connection, transaction
-from evalplane.control_plane.store.leases import array_text
+from evalplane.control_plane.store.database import Connection, Database, transaction
+from evalplane.control_plane.store.leases import array_text, expired
 from evalplane.domain.failures import Setback, Status, is_spent, retry_delay
 from evalplane.domain.text import printable, shorten
 from evalplane.domain.trials import TrialName, Verdict
@@ -47,6 +47,8 @@ class Failed(NamedTuple):
 
 
 Ending = Solved | Graded | Failed
+
+_GRACE_AFTER_A_RESTART_SECONDS = 5.0
 
 # A frozen worker must not keep the run's row locked.
 LOCK_RUN = """
@@ -207,6 +209,18 @@ def commit(connection: Connection, run_id: str, endings: Sequence[Ending]) -> in
         total += connection.execute(_SETTLE_TWINS, parameters).rowcount
     tally(connection, run_id, run.last_sequence, total)
     return len(accepted)
+
+
+def take_back_expired(database: Database, run_id: str) -> None:
+    tokens = expired(database, run_id, _GRACE_AFTER_A_RESTART_SECONDS)
+    take_back(database, run_id, tokens, Setback.LOST, "the lease ran out")
+
+
+def take_back(database: Database, run_id: str, tokens: Iterable[int], setback: Setback, why: str) -> None:
+    """Ends other workers' attempts. If such a worker is still alive, its stale fencing token blocks its commit."""
+    endings = [Failed(token, setback, why) for token in tokens]
+    if endings:
+        commit(database, run_id, endings)
 
 
 @transaction

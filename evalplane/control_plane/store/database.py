@@ -1,11 +1,13 @@
 """Connections and transactions. Nothing here relies on a session, so a transaction-mode pooler works."""
 
+import asyncio
 import copy
 import queue
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import psycopg
 from psycopg import errors
@@ -16,11 +18,13 @@ from evalplane.control_plane.outages import OutageTimer, Unavailable
 from evalplane.domain.errors import BadInput, StopRun
 
 P = ParamSpec("P")
+Q = TypeVar("Q")
 T = TypeVar("T")
 
 Connection = psycopg.Connection[Any]
 
 _IDLE_CONNECTIONS = 8
+_MAX_BATCH = 256
 # The URL may override these. Without keepalive probes, a connection that goes silent during a query would block its
 # caller for two hours.
 _DEFAULTS = {
@@ -140,3 +144,45 @@ def transaction(work: Callable[Concatenate[Connection, P], T]) -> Callable[Conca
         return database.run(lambda connection: work(connection, *args, **kwargs))
 
     return run
+
+
+class TransactionBatcher(Generic[Q, T]):
+    """Lets concurrent requests share a transaction. A request that arrives alone is not delayed.
+
+    `answer` runs in a thread, and always starts after its questions were asked.
+    """
+
+    def __init__(self, answer: Callable[[Sequence[Q]], Sequence[T]], pause: Callable[[], float]) -> None:
+        """`pause` returns how long to collect the next batch after one has been served."""
+        self._answer, self._pause, self._thread = answer, pause, ThreadPoolExecutor(1, "grouped")
+        self._waiting: list[tuple[Q, asyncio.Future[T]]] = []
+        self._serving: asyncio.Task[None] | None = None
+
+    async def ask(self, question: Q) -> T:
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._waiting.append((question, future))
+        self._serving = self._serving or asyncio.create_task(self._serve())
+        return await future
+
+    async def _serve(self) -> None:
+        try:
+            while self._waiting:
+                group, self._waiting = self._waiting[:_MAX_BATCH], self._waiting[_MAX_BATCH:]
+                await self._settle(group)
+                if len(self._waiting) < _MAX_BATCH and (seconds := self._pause()):
+                    await asyncio.sleep(seconds)
+        finally:
+            self._serving = None
+
+    async def _settle(self, group: list[tuple[Q, asyncio.Future[T]]]) -> None:
+        questions = [question for question, _ in group]
+        try:
+            answers = await asyncio.get_running_loop().run_in_executor(self._thread, self._answer, questions)
+        except Exception as error:
+            for _, future in group:
+                if not future.done():
+                    future.set_exception(error)
+            return
+        for (_, future), answer in zip(group, answers, strict=True):
+            if not future.done():
+                future.set_result(answer)

@@ -9,8 +9,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from evalplane.domain.asserts import FURTHER_NAMES, USUAL_NAMES
+from evalplane.domain.base import with_long_integers
 from evalplane.domain.errors import BadInput
-from evalplane.domain.integers import with_long_integers
 from evalplane.grading.asserts.judges import find_judges
 from evalplane.grading.asserts.steps import FUNCTIONS, called_name, parse
 

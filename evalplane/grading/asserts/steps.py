@@ -6,8 +6,8 @@ import warnings
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from evalplane.domain.base import with_long_integers
 from evalplane.domain.errors import BadInput
-from evalplane.domain.integers import with_long_integers
 from evalplane.domain.rewards import MAX_TESTS, Tests
 from evalplane.domain.text import BOM
 

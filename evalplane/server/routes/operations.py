@@ -12,8 +12,8 @@ from evalplane.domain.errors import StopRun
 from evalplane.domain.service import Health, ServerInfo
 from evalplane.server import guard
 from evalplane.server.guard import OPEN, TheService, TheToken, needs
+from evalplane.server.messages import as_json
 from evalplane.server.policy import Policy
-from evalplane.server.responses import as_json
 from evalplane.telemetry import metrics
 
 router = guard.router("server", prefix="")

@@ -18,7 +18,7 @@ from evalplane.reports.bundles.writer import bundle_blocks
 from evalplane.server import guard
 from evalplane.server.access import visible_report
 from evalplane.server.guard import WITHOUT_TESTS, TheService, TheToken, needs
-from evalplane.server.responses import LimitedStream, as_json, as_page, in_blocks
+from evalplane.server.messages import LimitedStream, as_json, as_page, in_blocks
 from evalplane.server.routes import parameters
 from evalplane.server.routes.parameters import Limit, SampleQuery, TaskId
 from evalplane.server.service import Service

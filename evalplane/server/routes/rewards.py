@@ -11,15 +11,15 @@ from fastapi.responses import PlainTextResponse
 
 from evalplane import standalone
 from evalplane.control_plane.store import rewards as store
-from evalplane.domain.errors import BadInput, Conflict, Forbidden, NotFound
+from evalplane.domain.errors import BadInput, Conflict, NotFound
 from evalplane.domain.rewards import MAX_BODY_BYTES, Deleted, Replay, RewardBatch, RewardRequest, RewardSummary
 from evalplane.domain.service import Page, Token
 from evalplane.domain.text import shorten
 from evalplane.server import guard
 from evalplane.server.guard import TheService, TheToken, caller, needs
+from evalplane.server.messages import as_json, as_page
 from evalplane.server.policy import Policy
-from evalplane.server.responses import as_json, as_page
-from evalplane.server.rewards.records import NewRecord
+from evalplane.server.reward_service import NewRecord
 from evalplane.server.routes import parameters
 from evalplane.server.routes.parameters import Limit
 from evalplane.server.service import Service
@@ -49,7 +49,9 @@ async def create_rewards(
 ) -> Response:
     """Grades the items and records the rewards. After `wait` seconds the answer is a ticket."""
     service, token = caller(request)
-    _check_allowed(service, token, body)
+    tasksets = {target.taskset for target in (body, *body.items) if target.taskset}
+    if tasksets or body.limits.model_fields_set:
+        Policy(service.config, token).check_rewards(tasksets, body.limits)
     request_id, result = await service.rewards.submit(token.owner, body, idempotency_key)
     return await _answer(service, token, request_id, result)
 
@@ -118,16 +120,6 @@ async def replay_rewards(service: TheService, token: TheToken, request_id: str) 
     if stored.result is None:
         raise Conflict(f"request {request_id} is still pending")
     return as_json(await service.rewards.replay(NewRecord.from_store(stored), stored.result))
-
-
-def _check_allowed(service: Service, token: Token, body: RewardRequest) -> None:
-    policy = Policy(service.config, token)
-    policy.check_reward_limits(body.limits)
-    if names := {target.taskset for target in (body, *body.items) if target.taskset}:
-        offered = sorted({*policy.tasksets, *(one.name for one in service.config.rewards.datasets)})
-        if unknown := names.difference(offered):
-            has = ", ".join(offered) or "none"
-            raise Forbidden(f"this server has no taskset {shorten(min(unknown))!r} for you. It offers: {has}.")
 
 
 async def _answer(service: Service, token: Token, request_id: str, result: bytes | None) -> Response:

@@ -11,8 +11,8 @@ from evalplane.domain.rewards import MAX_BODY_BYTES
 from evalplane.domain.run_code import RunCodeRequest, RunCodeResponse
 from evalplane.server import guard
 from evalplane.server.guard import caller, needs
+from evalplane.server.messages import as_json
 from evalplane.server.policy import Policy
-from evalplane.server.responses import as_json
 
 router = guard.router("SandboxFusion", prefix="")
 
@@ -26,7 +26,7 @@ async def run_code(request: Request, body: RunCodeRequest) -> Response:
     service, token = caller(request)
     memory = {"memory": max(body.memory_limit_MB, _LEAST_MEBIBYTES) << 20} if body.memory_limit_MB > 0 else {}
     limits = Limits.model_validate({"time": body.run_timeout, **memory})
-    Policy(service.config, token).check_reward_limits(limits)
+    Policy(service.config, token).check_rewards(set(), limits)
     try:
         return as_json(await service.rewards.run_code(token.owner, body, limits))
     except asyncio.CancelledError:  # uvicorn would answer 500, and another server may take the retry.

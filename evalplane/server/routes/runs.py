@@ -18,9 +18,8 @@ from evalplane.domain.text import printable
 from evalplane.server import guard, run_requests
 from evalplane.server.events import run_events
 from evalplane.server.guard import WITHOUT_TESTS, TheService, TheToken, authenticate, needs
+from evalplane.server.messages import LimitedStream, Refusal, as_json, as_page
 from evalplane.server.policy import Policy, objection
-from evalplane.server.problems import Refusal
-from evalplane.server.responses import LimitedStream, as_json, as_page
 from evalplane.server.routes import parameters
 from evalplane.server.routes.parameters import Limit
 from evalplane.server.service import Service

@@ -8,7 +8,7 @@ from evalplane.control_plane.store import tokens
 from evalplane.domain.service import NewToken, Page, Token, TokenRequest, token_id_in
 from evalplane.server import guard
 from evalplane.server.guard import TheService, needs
-from evalplane.server.responses import as_json, as_page
+from evalplane.server.messages import as_json, as_page
 from evalplane.server.routes import parameters
 from evalplane.server.routes.parameters import Limit
 

@@ -15,10 +15,8 @@ from evalplane.domain.service import Digest, Upload
 from evalplane.domain.text import size_text
 from evalplane.domain.trials import StoredFile
 from evalplane.server import guard
-from evalplane.server.bodies import chunks
 from evalplane.server.guard import TheService, TheToken, needs
-from evalplane.server.problems import Refusal
-from evalplane.server.responses import as_json
+from evalplane.server.messages import Refusal, as_json, chunks
 from evalplane.server.service import Service
 
 router = guard.router("uploads")

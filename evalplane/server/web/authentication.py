@@ -19,9 +19,8 @@ from fastapi.routing import APIRoute
 
 from evalplane.control_plane.store import sessions, tokens
 from evalplane.domain.errors import Forbidden
-from evalplane.server.bodies import chunks
 from evalplane.server.guard import bearer_token, hiding_addresses
-from evalplane.server.problems import problem, problem_response
+from evalplane.server.messages import chunks, problem, problem_response
 from evalplane.server.web import links, renderer
 from evalplane.server.web.viewer import Viewer
 from evalplane.telemetry import metrics

@@ -18,7 +18,7 @@ from evalplane.reports.html.excerpts import Excerpts
 from evalplane.reports.trial_matrix import STATES, UNSUCCESSFUL
 from evalplane.server.access import may_read_tests, visible_report, visible_run
 from evalplane.server.guard import TheToken
-from evalplane.server.responses import LimitedStream, in_blocks
+from evalplane.server.messages import LimitedStream, in_blocks
 from evalplane.server.web import authentication, links, renderer
 from evalplane.server.web.authentication import TheViewer
 

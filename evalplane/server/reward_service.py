@@ -1,36 +1,51 @@
-"""Takes a request once, and answers only with what is recorded.
+"""Serves rewards: admits each request once, has it graded on this machine, and records the result before answering.
 
-Until then, a request whose sender waits for it lives in this process alone: if that dies, the sender asks again. One
-that was given a ticket is a row under a lease, which any server with boxes takes over.
+While its sender waits, a request exists only in this process: if the process dies, the sender asks again. A request
+that was answered with a ticket is a row under a lease, which any server with boxes can take over.
 """
 
 import asyncio
 import secrets
 import traceback
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 from evalplane.app.rewards.catalog import Catalog
 from evalplane.app.settings import Settings
 from evalplane.app.tier_choice import make_tier
 from evalplane.control_plane.store import rewards as store
-from evalplane.control_plane.store.database import Database
-from evalplane.control_plane.store.rewards import RewardLookup, RewardRow
-from evalplane.domain.base import json_digest
+from evalplane.control_plane.store.database import Database, TransactionBatcher
+from evalplane.control_plane.store.rewards import RewardLookup, RewardRow, Stored
+from evalplane.domain.base import json_digest, sha256
 from evalplane.domain.errors import BadInput, Conflict, DamagedArtifact, InfraFault, StopRun
 from evalplane.domain.limits import Limits
-from evalplane.domain.rewards import Replay, Replayed, Reward, RewardBatch, RewardRequest
+from evalplane.domain.rewards import (
+    Grading,
+    Replay,
+    Replayed,
+    Reward,
+    RewardBatch,
+    RewardRequest,
+    RewardSummary,
+    Tests,
+    ordered_json,
+    parse_ordered_json,
+)
 from evalplane.domain.run_code import RunCodeRequest, RunCodeResponse
 from evalplane.executor.rewards.engine import RewardEngine, RewardJob, missing
 from evalplane.server.config import ServerConfig
-from evalplane.server.rewards.queue_limit import QueueLimit
-from evalplane.server.rewards.records import NewRecord
-from evalplane.server.transaction_batcher import TransactionBatcher
+from evalplane.server.messages import Refusal, json_text
 from evalplane.telemetry import metrics
 from evalplane.telemetry.logs import log, warn
+
+_FORMAT_VERSION = 1
+# Larger tests are stored once, apart from the requests that name them.
+_INLINE_BYTES = 2048
+
+_MAX_QUEUED_BYTES = 512 << 20
 
 _LEASE_SECONDS, _RENEW_SECONDS = 5.0, 1.0
 _POLL_SECONDS = 0.2
@@ -40,6 +55,125 @@ _SWEEP_SECONDS, _SWEPT_AT_ONCE = 60.0, 2000
 # veRL gives up ten seconds after its two time-outs, and retries only if it has had its 504 by then.
 _RUN_CODE_SPARE_SECONDS = 7.0
 _NO_BOXES = "this server has no boxes for rewards. Its operator gives it some with --reward-boxes."
+
+
+@dataclass(frozen=True)
+class NewRecord:
+    """A request in the form in which it is stored."""
+
+    summary: RewardSummary
+    deadline: datetime
+    intent_digest: str
+    text: str
+    tests: dict[str, bytes]
+
+    @classmethod
+    def from_request(cls, request_id: str, owner: str, request: RewardRequest, retention: float) -> Self:
+        """How long its sender will wait is no part of what a request means."""
+        large: dict[str, bytes] = {}
+
+        def stored(tests: Tests | None) -> dict[str, Any]:
+            if tests and len(tests.data) > _INLINE_BYTES:
+                large[tests.digest] = tests.data
+                return {"tests": tests.digest}
+            return {"tests": parse_ordered_json(tests.data)} if tests else {}
+
+        fields = request.model_dump(exclude={"tests", "items", "deadline", "wait"}) | stored(request.tests)
+        fields["labels"] = dict(sorted(request.labels.items()))
+        items = [item.model_dump(exclude={"tests"}, exclude_none=True) | stored(item.tests) for item in request.items]
+        data, now = ordered_json({"format_version": _FORMAT_VERSION, **fields, "items": items}), datetime.now(UTC)
+        summary = RewardSummary(
+            id=request_id,
+            state="pending",
+            owner=owner,
+            labels=request.labels,
+            created_at=now,
+            expires_at=now + timedelta(seconds=retention),
+            items=len(items),
+        )
+        return cls(summary, now + timedelta(seconds=request.deadline), sha256(data), data.decode(), large)
+
+    @classmethod
+    def from_store(cls, stored: Stored) -> Self:
+        return cls(stored.summary, stored.deadline, stored.intent_digest, stored.request.decode(), stored.tests)
+
+    @property
+    def size(self) -> int:
+        return len(self.text) + sum(map(len, self.tests.values()))
+
+    def request(self) -> RewardRequest:
+        """Every part is checked against its digest."""
+        fields = parse_ordered_json(self.text)
+        sound = {digest: data for digest, data in self.tests.items() if sha256(data) == digest}
+        parsed = {digest: Tests.model_validate(parse_ordered_json(data)) for digest, data in sound.items()}
+        named = [target for target in (fields, *fields["items"]) if isinstance(target.get("tests"), str)]
+        if sha256(self.text.encode()) != self.intent_digest or any(one["tests"] not in parsed for one in named):
+            raise DamagedArtifact(f"the record of request {self.summary.id} does not match its digest")
+        for target in named:
+            target["tests"] = parsed[target["tests"]]
+        del fields["format_version"]
+        return RewardRequest.model_validate(fields)
+
+    def as_ticket(self) -> RewardRow:
+        """It does not expire before its deadline."""
+        summary = self.summary.model_copy(update={"expires_at": self.deadline + self._retention})
+        return RewardRow(summary, self.intent_digest, self.deadline, self.text, None, {}, self.tests)
+
+    def finished(
+        self, rewards: Sequence[Reward], grading: Grading, retention: float, *, feeds_cache: bool
+    ) -> RewardRow:
+        given = [one.reward for one in rewards if one.reward is not None]
+        summary = self.summary.model_copy(
+            update={
+                "state": "finished",
+                "missing": len(rewards) - len(given),
+                "mean": sum(given) / len(given) if given else None,
+                "expires_at": datetime.now(UTC) + timedelta(seconds=retention),
+            }
+        )
+        texts = [json_text(one) for one in rewards]
+        head = json_text({**dict(summary), "format_version": _FORMAT_VERSION, "graded_by": grading})
+        result = f'{head[:-1]},"rewards":[{",".join(texts)}]}}'
+        earned = (pair for pair in zip(rewards, texts, strict=True) if pair[0].reward is not None)
+        cached = {one.key: text for one, text in earned if not one.cached_from} if feeds_cache else {}
+        return RewardRow(summary, self.intent_digest, self.deadline, self.text, result, cached, self.tests)
+
+    @property
+    def _retention(self) -> timedelta:
+        return self.summary.expires_at - self.summary.created_at
+
+
+class QueueLimit:
+    """Limits the programs that wait for a box, and so their memory."""
+
+    def __init__(self, max_programs: int) -> None:
+        self._most, self.programs, self._bytes = max_programs, 0, 0
+        self._freed = asyncio.Event()
+
+    def fits(self, programs: int, size: int) -> bool:
+        """Any one request fits an empty queue."""
+        return not self.programs or (self.programs + programs <= self._most and self._bytes + size <= _MAX_QUEUED_BYTES)
+
+    def check(self, programs: int, size: int) -> None:
+        if not self.fits(programs, size):
+            raise Refusal(429, f"the queue of rewards is full: {self.programs:,} programs are in it")
+
+    def take(self, programs: int, size: int) -> Callable[[], None]:
+        """Gives the function that frees it."""
+        self.programs += programs
+        self._bytes += size
+
+        def free() -> None:
+            self.programs -= programs
+            self._bytes -= size
+            self._freed.set()
+
+        return free
+
+    async def wait_for(self, size: int) -> None:
+        while not self.fits(1, size):
+            self._freed.clear()
+            await self._freed.wait()
 
 
 @dataclass

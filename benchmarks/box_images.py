@@ -4,7 +4,7 @@ import re
 import tarfile
 
 from benchmarks.kubelet import Cluster
-from evalplane.sandbox.runtime import Runtime
+from evalplane.sandbox.box_python import BoxPython
 from testkit.engines import base_image_tar
 
 BOX = "localhost/box:1"  # a shell, and the same Python as the namespace tier's
@@ -15,7 +15,7 @@ BARE = "localhost/pause:1"  # one static program, and no C library
 _UNUSED = re.compile(r"^runtime/(include|share|man|conda-meta)$|/(tests?|idlelib|pip|setuptools|tcl8.6|tk8.6)$|\.a$")
 
 
-def add_images(cluster: Cluster, runtime: Runtime) -> None:
+def add_images(cluster: Cluster, runtime: BoxPython) -> None:
     shell = base_image_tar(cluster.folder / "shell.tar")
     with tarfile.open(python := cluster.folder / "python.tar", "w") as archive:
         for place, source in runtime.mounts.items():

@@ -29,7 +29,7 @@ _NOBODY = {"user": 65534, "group": 65534, "extra_groups": []} if os.geteuid() ==
 
 def grade(rows: list[dict[str, Any]], codes: dict[str, str], scratch: Path) -> tuple[float, int]:
     """The seconds that it took, and how many passed."""
-    python = Programs(Settings()).runtime().mounts["/runtime"] / "bin" / "python"
+    python = Programs(Settings()).box_python().mounts["/runtime"] / "bin" / "python"
 
     def passes(row: dict[str, Any]) -> bool:
         method = json.loads(row["metadata"]).get("func_name")

@@ -61,7 +61,7 @@ def peer_python() -> Path:
     """EvalPlus 0.3.1 on the very Python and numpy version that our boxes use."""
     python = _PEER / "bin" / "python"
     if not (_PEER / "installed").exists():
-        runtime = Programs(Settings()).runtime()
+        runtime = Programs(Settings()).box_python()
         subprocess.run([runtime.mounts["/runtime"] / "bin" / "python", "-m", "venv", "--clear", _PEER], check=True)
         pip = [str(python), "-m", "pip", "install", "--quiet"]
         subprocess.run([*pip, "--no-deps", "evalplus==0.3.1"], check=True)
@@ -180,7 +180,7 @@ def write_evidence(name: str, title: str, command: str, *sections: str) -> None:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / (1 << 30)
     head = (
         f"Written by `{command}` at commit {commit}, on {usable_cores()} cores ({processor}) with {memory:.0f} GiB. "
-        f"Graded programs ran on {Programs(Settings()).runtime().info.python} from conda-forge."
+        f"Graded programs ran on {Programs(Settings()).box_python().info.python} from conda-forge."
     )
     text = "\n\n".join([f"# {title}", head, *sections]) + "\n"
     print(text)

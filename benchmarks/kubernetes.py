@@ -240,7 +240,7 @@ def measure(given: argparse.Namespace, scratch: Path) -> None:
     commit = subprocess.check_output(["git", "describe", "--always"], cwd=ROOT, text=True).strip()
     cluster, job = Cluster(scratch / "cluster"), Job.of(given.data, "humaneval", SAMPLES, scratch)
     cluster.start()
-    box_images.add_images(cluster, Programs(Settings()).runtime())
+    box_images.add_images(cluster, Programs(Settings()).box_python())
     os.environ["KUBECONFIG"] = str(cluster.kubeconfig)
     for name in filter(given.parts.__contains__, PARTS):
         part = Part(cluster, job, given.record)

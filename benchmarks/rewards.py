@@ -135,7 +135,7 @@ class Bench:
 
 def fresh_box() -> Callable[[Program], float]:
     programs = Programs(Settings())
-    runtime, bubblewrap = programs.runtime(), programs.bubblewrap()
+    runtime, bubblewrap = programs.box_python(), programs.bubblewrap()
     mounts = [part for place, source in runtime.mounts.items() for part in ("--ro-bind", str(source), place)]
     isolation = ["--unshare-all", "--die-with-parent", "--proc", "/proc", "--dev", "/dev", "--tmpfs", "/tmp"]
     # bubblewrap is started as it is, since a change of user would cost the baseline a slow fork.

@@ -23,8 +23,8 @@ from evalplane.domain.limits import Limits
 from evalplane.domain.text import counted, size_text
 from evalplane.domain.trials import WorkerFacts
 from evalplane.grading.registry import load_taskset, taskset_names
+from evalplane.sandbox.box_python import DEFAULT_PACKAGES
 from evalplane.sandbox.host import usable_cores
-from evalplane.sandbox.runtime import DEFAULT_PACKAGES
 from evalplane.sandbox.tier import Tier
 
 if TYPE_CHECKING:

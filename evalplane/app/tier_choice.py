@@ -31,7 +31,7 @@ def _namespace(settings: Settings, programs: Programs) -> Tier:
 def _on_host(kind: Literal["restricted", "unsafe"], settings: Settings, programs: Programs) -> Tier:
     from evalplane.sandbox.hosted import HostTier
 
-    return HostTier(kind, programs.runtime())
+    return HostTier(kind, programs.box_python())
 
 
 def _in_containers(kind: Literal["container", "gvisor"], settings: Settings, programs: Programs) -> Tier:
@@ -39,7 +39,7 @@ def _in_containers(kind: Literal["container", "gvisor"], settings: Settings, pro
     from evalplane.sandbox.containers.tier import ContainerTier
 
     options = load_options(settings.home / "containers", offline=settings.offline)
-    return ContainerTier(kind, options, programs.runtime)
+    return ContainerTier(kind, options, programs.box_python)
 
 
 def _kubernetes(settings: Settings, programs: Programs) -> Tier:
@@ -90,7 +90,7 @@ def local_tier(programs: Programs) -> Tier:
     from evalplane.sandbox.namespace import NamespaceTier
 
     programs.install(["bubblewrap", "python"])
-    return NamespaceTier(programs.bubblewrap(), programs.runtime())
+    return NamespaceTier(programs.bubblewrap(), programs.box_python())
 
 
 def node_tier(name: TierName, python: Path | None = None) -> Tier:
@@ -171,7 +171,7 @@ def _try_fallback(tier: Tier, limits: Limits) -> None:
 def inspect_runtime(name: TierName, settings: Settings, python: Path | None = None) -> RuntimeInfo:
     """The tier's runtime, which is all that planning needs from it."""
     if name in ON_THE_HOSTS_PYTHON:
-        return Programs(settings, python).runtime().info
+        return Programs(settings, python).box_python().info
     return make_tier(name, settings, python).runtime_info()
 
 

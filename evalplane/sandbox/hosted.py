@@ -13,9 +13,9 @@ from typing import Any, Literal
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.sandbox import host_tools, unprivileged
+from evalplane.sandbox.box_python import BoxPython
 from evalplane.sandbox.host import is_known_dead, process_identity
 from evalplane.sandbox.process_channel import ProcessChannel
-from evalplane.sandbox.runtime import Runtime
 from evalplane.sandbox.tier import Channel, Confinement, Launch, LiveAttempts, Tier, standalone_files
 from evalplane.standalone.common import scratch
 
@@ -26,7 +26,7 @@ _START_SUPERVISOR = "import sys; sys.path[0] = '/evalplane'; from standalone.hos
 @dataclass(frozen=True)
 class HostTier(Tier):
     kind: Literal["restricted", "unsafe"]
-    runtime: Runtime
+    python: BoxPython
     # Turning these off gives the behaviour of an older kernel.
     uses_landlock: bool = True
     uses_mediator: bool = True
@@ -40,7 +40,7 @@ class HostTier(Tier):
         return "host" if self.kind == "restricted" else "none"
 
     def runtime_info(self) -> RuntimeInfo:
-        return self.runtime.info
+        return self.python.info
 
     async def start(self, launch: Launch) -> Channel:
         if launch.spec:
@@ -59,14 +59,14 @@ class HostTier(Tier):
 
     def _start_in(self, root: Path, launch: Launch, **streams: Any) -> Any:
         (root / _OWNER).write_text(process_identity())
-        own, python, is_open = root / "tmp", self.runtime.on_host, self.kind == "unsafe"
+        own, python, is_open = root / "tmp", self.python.on_host, self.kind == "unsafe"
         own.mkdir()
         supervisor = standalone_files("common/*", "host/box_supervisor") if launch.spec else {}
         for place, content in {**supervisor, **launch.files}.items():
             (file := root / place.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(content)
         environment = {"PATH": str(python.parent), **launch.environment, "HOME": str(own), "TMPDIR": str(own)}
-        arguments, readable = list(launch.python_arguments), [*map(str, self.runtime.mounts.values())]
+        arguments, readable = list(launch.python_arguments), [*map(str, self.python.mounts.values())]
         terms: dict[str, Any] = {"root": str(root), "scratch": str(own), "readable": readable, "is_open": is_open}
         terms |= {"landlock": self.uses_landlock and not is_open, "mediate": self.uses_mediator and not is_open}
         spec = launch.spec
@@ -83,7 +83,7 @@ class HostTier(Tier):
             str(python),
             *(argument.replace("'/evalplane'", repr(str(root / "evalplane"))) for argument in arguments),
         ]
-        needs, environment["EVALPLANE_HOST"] = [root, *self.runtime.mounts.values()], json.dumps(terms)
+        needs, environment["EVALPLANE_HOST"] = [root, *self.python.mounts.values()], json.dumps(terms)
         return unprivileged.start(command, unprivileged.BOX_UID, needs, env=environment, **streams)
 
     def cure(self, error: str) -> str:

@@ -11,8 +11,8 @@ from pathlib import Path
 from evalplane.domain.boxes import TierName
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.sandbox import namespace_shell, unprivileged
+from evalplane.sandbox.box_python import BoxPython
 from evalplane.sandbox.process_channel import ProcessChannel
-from evalplane.sandbox.runtime import Runtime
 from evalplane.sandbox.tier import Channel, Confinement, Launch, Tier
 from evalplane.standalone.common import linux, seccomp
 
@@ -32,7 +32,7 @@ _FILTER = ""  # The seccomp filter's key among the files: it is passed to bubble
 @dataclass(frozen=True)
 class NamespaceTier(Tier):
     bubblewrap: Path
-    runtime: Runtime
+    python: BoxPython
 
     @property
     def name(self) -> TierName:
@@ -43,7 +43,7 @@ class NamespaceTier(Tier):
         return "namespaces"
 
     def runtime_info(self) -> RuntimeInfo:
-        return self.runtime.info
+        return self.python.info
 
     async def start(self, launch: Launch) -> Channel:
         contents = dict(launch.files)
@@ -55,7 +55,7 @@ class NamespaceTier(Tier):
         files = {path: _memory_file(content) for path, content in contents.items()}
         try:
             command = [str(self.bubblewrap), *self._arguments(launch, files)]
-            needs = [self.bubblewrap.parent.parent, *self.runtime.mounts.values()]
+            needs = [self.bubblewrap.parent.parent, *self.python.mounts.values()]
             start = partial(unprivileged.start, command, unprivileged.BOX_UID, needs)
             return await ProcessChannel.open(partial(start, pass_fds=tuple(files.values()), env={}))
         finally:
@@ -64,22 +64,22 @@ class NamespaceTier(Tier):
 
     def _arguments(self, launch: Launch, files: dict[str, int]) -> Iterator[str]:
         yield from _ISOLATION.split()
-        runtime = self.runtime if launch.spec else self.runtime.for_runner
+        python = self.python if launch.spec else self.python.for_runner
         if launch.spec:
-            yield from namespace_shell.file_system(launch.spec, runtime)
-            environment = {"EVALPLANE_BOX": namespace_shell.description(runtime)}
+            yield from namespace_shell.file_system(launch.spec, python)
+            environment = {"EVALPLANE_BOX": namespace_shell.description(python)}
         else:
             yield from _FILE_SYSTEM.split()
-            for place, source in runtime.mounts.items():
+            for place, source in python.mounts.items():
                 yield from ("--ro-bind", str(source), place)
-            environment = {"PATH": os.path.dirname(runtime.executable)}
+            environment = {"PATH": os.path.dirname(python.executable)}
         for place, descriptor in files.items():
             yield from ("--seccomp", str(descriptor)) if place == _FILTER else ("--file", str(descriptor), place)
         for name, value in {**environment, **launch.environment}.items():
             yield from ("--setenv", name, value)
         if not launch.spec:
             yield from ("--remount-ro", "/")
-        yield from ("--chdir", "/", "--", runtime.executable, *launch.python_arguments)
+        yield from ("--chdir", "/", "--", python.executable, *launch.python_arguments)
 
     def cure(self, error: str) -> str:
         return cure_for(error, Path("/"))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from evalplane.domain.boxes import MIB, BoxSpec
 from evalplane.sandbox import host_tools
-from evalplane.sandbox.runtime import Runtime
+from evalplane.sandbox.box_python import BoxPython
 
 _FOLDER, _HOME = "/workspace", "/home/box"
 _CERTIFICATES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem")
@@ -23,7 +23,7 @@ FILES = {
 }
 
 
-def host_files(runtime: Runtime) -> tuple[dict[str, str], dict[str, Path]]:
+def host_files(python: BoxPython) -> tuple[dict[str, str], dict[str, Path]]:
     """Returns the symlinks' targets and the read-only mounts' sources, each keyed by its path in the box."""
     tools = host_tools.programs()
     links = {str(path): os.readlink(path) for path in tools if path.is_symlink()}
@@ -34,29 +34,29 @@ def host_files(runtime: Runtime) -> tuple[dict[str, str], dict[str, Path]]:
         mounts[_BUNDLE] = bundle.resolve()
         if not bundle.is_relative_to("/etc/ssl/certs"):
             mounts[str(bundle)] = bundle.resolve()
-    for place, source in runtime.mounts.items():
+    for place, source in python.mounts.items():
         if not any(Path(place).is_relative_to(path) for path in tools):
             mounts[place] = source
-    if runtime.on_host != Path(runtime.executable):  # conda's tools, such as openssl, look where they were installed.
-        mounts[str(runtime.on_host.parent.parent)] = runtime.on_host.parent.parent
+    if python.on_host != Path(python.executable):  # conda's tools, such as openssl, look where they were installed.
+        mounts[str(python.on_host.parent.parent)] = python.on_host.parent.parent
     return links, mounts
 
 
-def file_system(spec: BoxSpec, runtime: Runtime) -> Iterator[str]:
+def file_system(spec: BoxSpec, python: BoxPython) -> Iterator[str]:
     """Yields bubblewrap's arguments. The root is a single tmpfs, so `disk` limits writes anywhere on it."""
     yield from ("--size", str(spec.disk), "--tmpfs", "/", "--proc", "/proc", "--dev", "/dev")
     yield from ("--size", str(min(spec.disk, 64 * MIB)), "--tmpfs", "/dev/shm", "--remount-ro", "/dev")
     yield from ("--perms", "1777", "--dir", "/tmp", "--perms", "1777", "--dir", "/var/tmp", "--dir", _HOME)
-    links, mounts = host_files(runtime)
+    links, mounts = host_files(python)
     for place, target in links.items():
         yield from ("--symlink", target, place)
     for place, source in mounts.items():
         yield from ("--ro-bind", str(source), place)
 
 
-def description(runtime: Runtime) -> str:
+def description(python: BoxPython) -> str:
     """Returns the value of EVALPLANE_BOX, which configures the box's main process."""
-    folders = [f"{_HOME}/.local/bin", os.path.dirname(runtime.executable), "/usr/local/bin", "/usr/bin", "/bin"]
+    folders = [f"{_HOME}/.local/bin", os.path.dirname(python.executable), "/usr/local/bin", "/usr/bin", "/bin"]
     environment = {"PATH": ":".join(dict.fromkeys([*folders, "/usr/sbin", "/sbin"])), "HOME": _HOME, "LANG": "C.UTF-8"}
     if any(map(os.path.isfile, _CERTIFICATES)):
         environment["SSL_CERT_FILE"] = _BUNDLE  # Otherwise the run's Python looks under its original install path.

@@ -89,7 +89,7 @@ async def test_a_namespace_box_has_tools_and_nothing_else_of_the_host(tier, tmp_
         )
         assert (
             await output(box, "python -c 'import platform; print(platform.python_version())'")
-            in tier.runtime.info.python
+            in tier.python.info.python
         )
         assert (
             await output(box, f"ls -d {tmp_path} /root /etc/shadow /etc/ssl/private /usr/src /sys 2>/dev/null; :") == ""

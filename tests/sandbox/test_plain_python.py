@@ -151,7 +151,7 @@ def run(request):
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_the_programs_work_in_plain_python(programs, tmp_path, name):
     (tmp_path / "main.py").write_text(source(name) + AS_MAIN)
-    command = [programs.runtime().on_host, "-I", "-X", "int_max_str_digits=0", tmp_path / "main.py"]
+    command = [programs.box_python().on_host, "-I", "-X", "int_max_str_digits=0", tmp_path / "main.py"]
     assert subprocess.run(command, capture_output=True, check=False).stdout == b"7\n"
 
 

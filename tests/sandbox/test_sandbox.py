@@ -17,7 +17,7 @@ from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.failures import Status
 from evalplane.domain.limits import Limits
 from evalplane.sandbox import namespace
-from evalplane.sandbox.runtime import named_runtime
+from evalplane.sandbox.box_python import named_python
 from evalplane.standalone.common import seccomp
 from evalplane.standalone.runner.meter import Meter
 from testkit.support import descendants, wait_for
@@ -233,7 +233,7 @@ def test_a_tier_that_does_not_isolate_is_refused(tier, monkeypatch):
 
 def test_a_tier_that_cannot_start_is_refused_with_its_cause(tier):
     with pytest.raises(StopRun, match=r"cannot start.*execvp.*Check that the box's Python runs"):
-        try_tier(replace(tier, runtime=replace(tier.runtime, executable="/missing/python")), Limits())
+        try_tier(replace(tier, python=replace(tier.python, executable="/missing/python")), Limits())
 
 
 @pytest.mark.parametrize(
@@ -253,11 +253,11 @@ def test_the_cure_fits_the_machine(tmp_path, file, content, cure):
 
 
 def test_a_named_environment_serves_and_is_recorded(tier):
-    runtime = named_runtime(Path(sys.executable))
+    runtime = named_python(Path(sys.executable))
     assert runtime.info.packages["pytest"] == pytest.__version__
-    assert try_tier(replace(tier, runtime=runtime), Limits()).proof["seccomp_mode"] == "2"
+    assert try_tier(replace(tier, python=runtime), Limits()).proof["seccomp_mode"] == "2"
     with pytest.raises(BadInput, match="cannot be the box's Python"):
-        named_runtime(Path("/bin/true"))
+        named_python(Path("/bin/true"))
 
 
 def run_filter(machine, number, *arguments, audit=None, sharing=None):

@@ -160,7 +160,7 @@ def test_the_doctor_names_the_best_tier_and_the_cure(cli, monkeypatch):
     monkeypatch.setenv("EVALPLANE_BWRAP", "/bin/false")
     monkeypatch.setenv("EVALPLANE_CONTAINER_ENGINE", "/no/engine")
     monkeypatch.setitem(
-        tier_choice._MAKERS, "restricted", lambda _, programs: HostTier("restricted", programs.runtime(), False)
+        tier_choice._MAKERS, "restricted", lambda _, programs: HostTier("restricted", programs.box_python(), False)
     )
     found = {one["check"]: one for one in cli("doctor", "--json").json["checks"]}
     assert found["sandbox"]["state"] == "failed"
@@ -188,9 +188,9 @@ def test_what_restricted_cannot_do_is_refused(restricted):
         asyncio.run(restricted.start(Launch([], {}, {}, BoxSpec(image="debian"))))
     with pytest.raises(BadInput, match="cannot run the image"):
         asyncio.run(restricted.pin("debian"))
-    broken = replace(restricted.runtime, executable="/runtime/bin/missing")
+    broken = replace(restricted.python, executable="/runtime/bin/missing")
     with pytest.raises(StopRun, match=r"cannot start.*Check that the box's Python runs"):
-        try_tier(replace(restricted, runtime=broken), Limits())
+        try_tier(replace(restricted, python=broken), Limits())
 
 
 KILLED_IN_MID_TRIAL = """

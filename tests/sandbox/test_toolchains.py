@@ -55,7 +55,7 @@ def temporary():
 @pytest.fixture(scope="module")
 def environment(programs, temporary):
     """It has none of the default packages, one of its own, and one that is installed as editable."""
-    packages = make_environment(programs.runtime().on_host, temporary / "env")
+    packages = make_environment(programs.box_python().on_host, temporary / "env")
     (temporary / "project").mkdir()
     (temporary / "project/editable.py").write_text("VALUE = 7")
     (packages / "editable.pth").write_text(str(temporary / "project"))
@@ -113,7 +113,7 @@ def test_an_environment_in_the_temporary_folder_is_usable(request, environment, 
 
 
 def test_so_is_one_whose_interpreter_is_there_too(programs, tier, temporary):
-    managed, base = programs.runtime().on_host.parent.parent, temporary / "base"
+    managed, base = programs.box_python().on_host.parent.parent, temporary / "base"
     shutil.copytree(managed / "bin", base / "bin", symlinks=True)
     unused = shutil.ignore_patterns("site-packages", "test", "libopenblas*", "*.a", "t[ck]*8.6")
     shutil.copytree(managed / "lib", base / "lib", symlinks=True, ignore=unused)

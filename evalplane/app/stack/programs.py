@@ -16,7 +16,7 @@ from evalplane.app.stack.folders import locked, make_folder
 from evalplane.domain.base import json_digest
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.sandbox import unprivileged
-from evalplane.sandbox.runtime import DEFAULT_PACKAGES, Runtime, managed_runtime, named_runtime, probe
+from evalplane.sandbox.box_python import DEFAULT_PACKAGES, BoxPython, managed_python, named_python, probe
 
 # The default packages' dependencies are pinned too: a manifest records every version, and all workers must match it.
 _PYTHON_DEPENDENCIES = (
@@ -89,12 +89,12 @@ class Programs:
     def bubblewrap(self) -> Path:
         return self._executable("bubblewrap", "bwrap", self._settings.bwrap, "BWRAP")
 
-    def runtime(self) -> Runtime:
+    def box_python(self) -> BoxPython:
         if self._python:
-            return named_runtime(self._python)
+            return named_python(self._python)
         self.install(["python"])
         prefix = self._prefix("python")
-        return managed_runtime(prefix, json.loads((prefix / _INSTALLED).read_text()))
+        return managed_python(prefix, json.loads((prefix / _INSTALLED).read_text()))
 
     def install(self, names: Iterable[str] = PINS) -> None:
         missing = self.missing(names)

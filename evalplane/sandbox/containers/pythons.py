@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from evalplane.sandbox import namespace_shell
+from evalplane.sandbox.box_python import BoxPython
 from evalplane.sandbox.containers.builds import turn
 from evalplane.sandbox.containers.engine import ContainerEngine, in_thread
 from evalplane.sandbox.containers.images import Image, Images
-from evalplane.sandbox.runtime import Runtime
 
 _FILES = {
     "etc/passwd": "root:x:0:0::/root:/bin/sh\nbox:x:1000:1000::/home/box:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n",
@@ -58,10 +58,10 @@ def _field(name: str, value: object) -> str:
 
 
 async def on_host_files(
-    engine: ContainerEngine, images: Images, locks: Path, runtime: Runtime, *, with_tools: bool
+    engine: ContainerEngine, images: Images, locks: Path, python: BoxPython, *, with_tools: bool
 ) -> Ground:
     """Mounts the same host files as the `namespace` tier on an almost empty image. No registry is needed."""
-    links, mounts = namespace_shell.host_files(runtime)
+    links, mounts = namespace_shell.host_files(python)
     skeleton = _skeleton(links)
     key = hashlib.sha256(skeleton).hexdigest()[:40]
     image = await images.find(tag := f"localhost/evalplane-empty:{key}")
@@ -74,11 +74,11 @@ async def on_host_files(
                     await in_thread(lambda: engine.call("import", "-", tag, stdin=file))
         image = await images.get(tag)
     if not with_tools:
-        return Ground(image, [runtime.for_runner.executable], read_only(runtime.for_runner.mounts))
-    usual = json.loads(namespace_shell.description(runtime))
+        return Ground(image, [python.for_runner.executable], read_only(python.for_runner.mounts))
+    usual = json.loads(namespace_shell.description(python))
     environment = {name: value for name, value in usual["environment"].items() if name != "HOME"}
     return Ground(
-        image, [runtime.executable], read_only(mounts), {"folder": usual["folder"], "environment": environment}
+        image, [python.executable], read_only(mounts), {"folder": usual["folder"], "environment": environment}
     )
 
 

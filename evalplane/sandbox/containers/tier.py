@@ -19,6 +19,7 @@ from evalplane.domain.boxes import MIB, BoxSpec, Build, TierName
 from evalplane.domain.errors import BadInput, InfraFault, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RuntimeInfo
+from evalplane.sandbox.box_python import PROBE, BoxPython
 from evalplane.sandbox.containers import arguments, pythons, reaper
 from evalplane.sandbox.containers.builds import Builds
 from evalplane.sandbox.containers.channel import Container
@@ -27,7 +28,6 @@ from evalplane.sandbox.containers.images import Images
 from evalplane.sandbox.containers.options import ContainerOptions
 from evalplane.sandbox.containers.pythons import Ground
 from evalplane.sandbox.owners import Owner
-from evalplane.sandbox.runtime import PROBE, Runtime
 from evalplane.sandbox.tier import Channel, Confinement, Launch, LiveAttempts, Tier
 from evalplane.standalone.container import pod
 
@@ -69,7 +69,7 @@ _LENT_PYTHON = [f"{_LENT}/python/lib/ld.so", "--library-path", f"{_LENT}/python/
 
 class ContainerTier(Tier):
     def __init__(
-        self, name: Literal["container", "gvisor"], options: ContainerOptions, host_python: Callable[[], Runtime]
+        self, name: Literal["container", "gvisor"], options: ContainerOptions, host_python: Callable[[], BoxPython]
     ) -> None:
         self._name, self._options, self._host_python = name, options, host_python
         self._is_gvisor = name == "gvisor"
@@ -91,7 +91,7 @@ class ContainerTier(Tier):
     def runtime_info(self) -> RuntimeInfo:
         self._prepare()
         if not self._options.image:
-            return self._runtime.info
+            return self._python.info
         try:
             # Use another thread, since the caller's thread may already run an event loop.
             with ThreadPoolExecutor(1) as thread:
@@ -156,10 +156,10 @@ class ContainerTier(Tier):
 
     def _prepare(self) -> None:
         """Does the blocking setup. The results are cached, so only the first call blocks."""
-        _ = self._images, self._options.image or self._runtime
+        _ = self._images, self._options.image or self._python
 
     @cached_property
-    def _runtime(self) -> Runtime:
+    def _python(self) -> BoxPython:
         return self._host_python()
 
     @cached_property
@@ -235,7 +235,7 @@ class ContainerTier(Tier):
         if self._own_image:
             return Ground(await self._images.get(self._own_image), ["python3"])
         locks = self._options.place("locks")
-        return await pythons.on_host_files(self._engine, self._images, locks, self._runtime, with_tools=with_tools)
+        return await pythons.on_host_files(self._engine, self._images, locks, self._python, with_tools=with_tools)
 
     async def _agents_ground(self, spec: BoxSpec) -> Ground:
         if spec.image is None:
@@ -256,7 +256,7 @@ class ContainerTier(Tier):
             if not self._volume:
                 ground = await self._own_ground(with_tools=False)
                 source = Path(pod.__file__).read_text() + _LEND  # noqa: ASYNC240
-                origin = ground.image.id if self._options.image else [self._runtime.info.digest, *ground.mounts]
+                origin = ground.image.id if self._options.image else [self._python.info.digest, *ground.mounts]
                 volume = f"evalplane-python-{json_digest(source, origin)[:24]}"
                 await self._run_briefly(ground, ["--user=0:0", f"--volume={volume}:{_LENT}:nocopy"], source)
                 self._volume = volume

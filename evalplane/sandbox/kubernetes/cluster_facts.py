@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from evalplane.domain.boxes import MIB
 from evalplane.domain.runs import RuntimeInfo
-from evalplane.sandbox import runtime
+from evalplane.sandbox import box_python
 from evalplane.sandbox.kubernetes import jobs, states
 from evalplane.sandbox.kubernetes.pod import Pod
 
@@ -45,7 +45,7 @@ async def take(image: str, start: Callable[[jobs.PodShape], Awaitable[Pod]]) -> 
 
 
 async def _look(box: Pod, listener: Pod) -> ClusterFacts:
-    seen = await box.enter(["-IB", "-c", f"{jobs.program('knock', _KNOCK_SECONDS)}\n{runtime.PROBE}"])
+    seen = await box.enter(["-IB", "-c", f"{jobs.program('knock', _KNOCK_SECONDS)}\n{box_python.PROBE}"])
     box.tell(await _listen(listener) if seen["has_network"] else None)
     reaches_pods, facts = await box.hear(), await box.hear()
     image = states.pod_image(box.described)

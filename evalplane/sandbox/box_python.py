@@ -51,14 +51,14 @@ print(json.dumps({
 
 
 @dataclass(frozen=True)
-class Runtime:
+class BoxPython:
     info: RuntimeInfo
     executable: str  # inside the box
     mounts: dict[str, Path]  # host paths, by their place in the box
-    relocated: "Runtime | None" = None  # the same files elsewhere, if a job's scratch space would cover them
+    relocated: "BoxPython | None" = None  # the same files elsewhere, if a job's scratch space would cover them
 
     @property
-    def for_runner(self) -> "Runtime":
+    def for_runner(self) -> "BoxPython":
         return self.relocated or self
 
     @property
@@ -82,15 +82,15 @@ def probe(python: Path) -> dict[str, Any]:
     raise BadInput(f"{python} cannot be the box's Python: {cause}")
 
 
-def managed_runtime(prefix: Path, facts: dict[str, Any]) -> Runtime:
+def managed_python(prefix: Path, facts: dict[str, Any]) -> BoxPython:
     """conda-forge's Python brings all its libraries but the C library, so the box needs nothing else."""
     folder = _c_library_folder()
     files = [*map(Path, _LOADERS), *(folder / name for name in _C_LIBRARY.split())]
     mounts = {_MANAGED_PREFIX: prefix} | {str(file): file.resolve() for file in files if file.exists()}
-    return Runtime(_info(facts), f"{_MANAGED_PREFIX}/bin/python", mounts)
+    return BoxPython(_info(facts), f"{_MANAGED_PREFIX}/bin/python", mounts)
 
 
-def named_runtime(path: Path) -> Runtime:
+def named_python(path: Path) -> BoxPython:
     """A user's interpreter or environment. It may need any system library, and stays at its own path if it can."""
     facts = probe(path / "bin" / "python" if path.is_dir() else path)
     is_virtual = facts["prefixes"][0] != facts["prefixes"][1]
@@ -108,25 +108,25 @@ def named_runtime(path: Path) -> Runtime:
     for place in sorted(set(wanted)):
         if place.exists() and not any(str(parent) in mounts for parent in place.parents):
             mounts[str(place)] = place.resolve()
-    runtime = Runtime(_info(facts), str(executable), mounts)
-    return replace(runtime, relocated=_relocated(runtime, facts))
+    python = BoxPython(_info(facts), str(executable), mounts)
+    return replace(python, relocated=_relocated(python, facts))
 
 
-def _relocated(runtime: Runtime, facts: dict[str, Any]) -> Runtime | None:
+def _relocated(python: BoxPython, facts: dict[str, Any]) -> BoxPython | None:
     def moved(place: str) -> str:
         return _MANAGED_PREFIX + place if any(map(Path(place).is_relative_to, _SCRATCH_FOLDERS)) else place
 
-    mounts = {moved(place): source for place, source in runtime.mounts.items()}
-    if mounts == runtime.mounts:
+    mounts = {moved(place): source for place, source in python.mounts.items()}
+    if mounts == python.mounts:
         return None
     prefix, base = facts["prefixes"]
     if prefix == base or moved(base) == base:
-        return replace(runtime, executable=moved(runtime.executable), mounts=mounts)
+        return replace(python, executable=moved(python.executable), mounts=mounts)
     # A virtual environment refers to its base interpreter by a path that has moved. So run the base interpreter
     # directly, with the environment's packages.
     packages = Path(facts["site_packages"])
     mounts[moved(str(base / packages.relative_to(prefix)))] = packages.resolve()
-    return replace(runtime, executable=moved(facts["base_executable"]), mounts=mounts)
+    return replace(python, executable=moved(facts["base_executable"]), mounts=mounts)
 
 
 def _info(facts: dict[str, Any]) -> RuntimeInfo:

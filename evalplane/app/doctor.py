@@ -20,10 +20,10 @@ from evalplane.control_plane.store.schema import current_revision
 from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import EvalplaneError, StopRun
 from evalplane.domain.limits import Limits
+from evalplane.domain.runtimes import DEFAULT_PACKAGES
 from evalplane.domain.text import counted, size_text
 from evalplane.domain.trials import WorkerFacts
 from evalplane.grading.registry import load_taskset, taskset_names
-from evalplane.sandbox.box_python import DEFAULT_PACKAGES
 from evalplane.sandbox.host import usable_cores
 from evalplane.sandbox.tier import Tier
 

@@ -19,6 +19,7 @@ from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.interface import AgentTaskset
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RunSpec, RuntimeInfo
+from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
 from evalplane.domain.trials import WorkerFacts
 from evalplane.grading.registry import load_taskset
 from evalplane.sandbox.tier import Tier
@@ -39,6 +40,8 @@ def _in_containers(kind: Literal["container", "gvisor"], settings: Settings, pro
     from evalplane.sandbox.containers.tier import ContainerTier
 
     options = load_options(settings.home / "containers", offline=settings.offline)
+    if options.image:
+        programs.refuse_declared_runtime("the image that EVALPLANE_CONTAINER_IMAGE names")
     return ContainerTier(kind, options, programs.box_python)
 
 
@@ -48,6 +51,7 @@ def _kubernetes(settings: Settings, programs: Programs) -> Tier:
 
     if "python" not in programs.managed and not settings.python:
         raise BadInput("--python does not go with the kubernetes sandbox, which has the Python of its image")
+    programs.refuse_declared_runtime("the image of the kubernetes sandbox")
     return kubernetes_tier(load_options())
 
 
@@ -80,10 +84,13 @@ class _Choice:
 _choices: dict[tuple[object, ...], _Choice] = {}
 
 
-def make_tier(name: TierName, settings: Settings, python: Path | None = None) -> Tier:
+def make_tier(
+    name: TierName, settings: Settings, python: Path | None = None, runtime: Runtime = DEFAULT_RUNTIME
+) -> Tier:
+    """Installs `runtime` if needed. So pass what a loaded taskset declares, never what a bundle claims."""
     if name not in _MAKERS:
         raise StopRun(f"this version of evalplane has no {name} sandbox")
-    return _MAKERS[name](settings, Programs(settings, python))
+    return _MAKERS[name](settings, Programs(settings, python, runtime))
 
 
 def local_tier(programs: Programs) -> Tier:
@@ -93,9 +100,9 @@ def local_tier(programs: Programs) -> Tier:
     return NamespaceTier(programs.bubblewrap(), programs.box_python())
 
 
-def node_tier(name: TierName, python: Path | None = None) -> Tier:
+def node_tier(name: TierName, python: Path | None = None, runtime: Runtime = DEFAULT_RUNTIME) -> Tier:
     """Makes a tier for a Ray actor, from the settings of the actor's machine."""
-    return make_tier(name, load_settings(), python)
+    return make_tier(name, load_settings(), python, runtime)
 
 
 def choose_tier(spec: RunSpec, settings: Settings) -> TierName:
@@ -168,11 +175,13 @@ def _try_fallback(tier: Tier, limits: Limits) -> None:
         )
 
 
-def inspect_runtime(name: TierName, settings: Settings, python: Path | None = None) -> RuntimeInfo:
-    """The tier's runtime, which is all that planning needs from it."""
+def inspect_runtime(
+    name: TierName, settings: Settings, python: Path | None = None, runtime: Runtime = DEFAULT_RUNTIME
+) -> RuntimeInfo:
+    """Describes what the tier's boxes would hold, which is all that planning needs. Installs as `make_tier` does."""
     if name in ON_THE_HOSTS_PYTHON:
-        return Programs(settings, python).box_python().info
-    return make_tier(name, settings, python).runtime_info()
+        return Programs(settings, python, runtime).box_python().info
+    return make_tier(name, settings, python, runtime).runtime_info()
 
 
 def check_sandbox(spec: RunSpec, settings: Settings) -> None:

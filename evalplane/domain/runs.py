@@ -16,6 +16,7 @@ from evalplane.domain.calls import CallHistory
 from evalplane.domain.failures import Status
 from evalplane.domain.limits import GivenLimits, Limits
 from evalplane.domain.models import Budget, Endpoint, Generation, ModelSpec, VariableName
+from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
 from evalplane.domain.trials import Answer, Task
 
 MAX_TRIALS = 2_000_000
@@ -157,6 +158,7 @@ class RuntimeInfo(Frozen):
     machine: str
     packages: dict[str, str]
     image: str | None = Field(default=None, exclude_if=lambda image: not image, description="Its image's digest.")
+    declared: Runtime = optional(DEFAULT_RUNTIME, "What the taskset asked for, if not the default.")
 
     @property
     def digest(self) -> str:

@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -18,6 +18,7 @@ from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import EvalplaneError, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RuntimeInfo
+from evalplane.domain.runtimes import Runtime
 from evalplane.domain.trials import Stage
 from evalplane.executor.dispatcher import Dispatcher
 from evalplane.executor.ray_connection import restore_home
@@ -26,7 +27,7 @@ from evalplane.executor.worker_resources import WorkerResources
 from evalplane.sandbox.fair_scheduler import Account
 from evalplane.sandbox.pool import Boxes
 from evalplane.sandbox.proof import prove
-from evalplane.sandbox.tier import Tier
+from evalplane.sandbox.tier import Tier, TierFactory
 from evalplane.telemetry.exporters import exporting, variables
 from evalplane.telemetry.logs import log_as_json
 
@@ -39,7 +40,7 @@ class Assignment:
     """The settings that an orchestrator gives to all its actors."""
 
     address: StorageAddress
-    make_tier: Callable[[TierName], Tier]  # called on the actor's own machine
+    make_tier: TierFactory  # called on the actor's own machine
     tiers: Mapping[TierName, RuntimeInfo | None]  # allowed tiers and their expected runtimes, default first
     lease_seconds: float
     niceness: int
@@ -114,10 +115,10 @@ class _Shift:
             if self._drain_within is None:
                 await self._dispatcher.work()
 
-    def _allowed_tier(self, name: TierName) -> Tier:
+    def _allowed_tier(self, name: TierName, *, runtime: Runtime) -> Tier:
         if name not in self._assignment.tiers:
             raise StopRun(f"this server no longer offers the {name} sandbox")
-        return self._assignment.make_tier(name)
+        return self._assignment.make_tier(name, runtime=runtime)
 
     def _reach_storage(self) -> Storage:
         storage = Storage(self._assignment.address)

@@ -228,7 +228,7 @@ class Worker:
         needs_boxes = manifest.agents.has_boxes if manifest.agents else Stage.GRADE in self._resources.stages
         if not (self._resources.pools and needs_boxes):
             return facts_without_boxes()
-        pool, runtime = await self._resources.pools.open(manifest.tier)
+        pool, runtime = await self._resources.pools.open(manifest.tier, manifest.runtime.declared)
         self._boxes = Boxes(pool, self._account, manifest.limits)
         if runtime != manifest.runtime:
             raise StopRun(

@@ -5,19 +5,18 @@ import gc
 import math
 import sys
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import holds, leases
 from evalplane.control_plane.store.database import Database
 from evalplane.control_plane.store.leases import Lease
-from evalplane.domain.boxes import TierName
 from evalplane.domain.failures import max_company
 from evalplane.domain.trials import Stage
 from evalplane.executor.person import Person
 from evalplane.sandbox.pool import Pools
-from evalplane.sandbox.tier import Tier
+from evalplane.sandbox.tier import TierFactory
 
 # Finished but uncommitted attempts count too, so this also bounds memory during a storage outage.
 _MAX_ATTEMPTS = 16_384
@@ -102,7 +101,7 @@ class WorkerResources:
         sys.setswitchinterval(0.0005)
         gc.set_threshold(100_000, 20, 100)  # Trials make many small objects and few cycles.
 
-    def add_boxes(self, make_tier: Callable[[TierName], Tier], slots: int, niceness: int) -> Pools:
+    def add_boxes(self, make_tier: TierFactory, slots: int, niceness: int) -> Pools:
         self.pools = Pools(make_tier, slots, niceness, Leases(self.storage.database))
         return self.pools
 

@@ -11,18 +11,7 @@ from typing import Any
 
 from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import RuntimeInfo
-
-# What graded code commonly imports. The built-in Python has them, and a box loads none until a program asks.
-DEFAULT_PACKAGES = {
-    "more-itertools": "11.1.0",
-    "networkx": "3.6.1",
-    "numpy": "2.4.6",
-    "pandas": "3.0.6",
-    "pytest": "9.1.1",
-    "scipy": "1.17.1",
-    "sortedcontainers": "2.4.0",
-    "sympy": "1.14.0",
-}
+from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
 
 _MANAGED_PREFIX = "/runtime"
 _C_LIBRARY = "libc.so.6 libm.so.6 libmvec.so.1 libdl.so.2 libpthread.so.0 librt.so.1 libutil.so.1 libresolv.so.2"
@@ -82,12 +71,12 @@ def probe(python: Path) -> dict[str, Any]:
     raise BadInput(f"{python} cannot be the box's Python: {cause}")
 
 
-def managed_python(prefix: Path, facts: dict[str, Any]) -> BoxPython:
+def managed_python(prefix: Path, facts: dict[str, Any], declared: Runtime) -> BoxPython:
     """conda-forge's Python brings all its libraries but the C library, so the box needs nothing else."""
     folder = _c_library_folder()
     files = [*map(Path, _LOADERS), *(folder / name for name in _C_LIBRARY.split())]
     mounts = {_MANAGED_PREFIX: prefix} | {str(file): file.resolve() for file in files if file.exists()}
-    return BoxPython(_info(facts), f"{_MANAGED_PREFIX}/bin/python", mounts)
+    return BoxPython(_info(facts, declared), f"{_MANAGED_PREFIX}/bin/python", mounts)
 
 
 def named_python(path: Path) -> BoxPython:
@@ -129,8 +118,10 @@ def _relocated(python: BoxPython, facts: dict[str, Any]) -> BoxPython | None:
     return replace(python, executable=moved(facts["base_executable"]), mounts=mounts)
 
 
-def _info(facts: dict[str, Any]) -> RuntimeInfo:
-    return RuntimeInfo(python=facts["python"], machine=platform.machine(), packages=facts["packages"])
+def _info(facts: dict[str, Any], declared: Runtime = DEFAULT_RUNTIME) -> RuntimeInfo:
+    return RuntimeInfo(
+        python=facts["python"], machine=platform.machine(), packages=facts["packages"], declared=declared
+    )
 
 
 @cache

@@ -3,7 +3,7 @@
 import re
 
 from evalplane.domain.programs import Program, Script
-from evalplane.sandbox.box_python import DEFAULT_PACKAGES
+from evalplane.domain.runtimes import DEFAULT_PACKAGES
 
 _PACKAGES = frozenset({"gmpy2", "mpmath", *(name.replace("-", "_") for name in DEFAULT_PACKAGES)})
 # A regex rather than a parser: a grader may hold the program in a string literal, where a line break is `\n`. A false

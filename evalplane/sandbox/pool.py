@@ -10,9 +10,10 @@ from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import EvalplaneError
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RuntimeInfo
+from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
 from evalplane.sandbox.fair_scheduler import Account, FairScheduler
 from evalplane.sandbox.runner import Runner
-from evalplane.sandbox.tier import LiveAttempts, Tier
+from evalplane.sandbox.tier import LiveAttempts, Tier, TierFactory
 from evalplane.telemetry import spans
 from evalplane.telemetry.logs import warn
 
@@ -85,26 +86,27 @@ class BoxPool:
 class Pools:
     """No more boxes work at once than there are slots, whatever their tiers."""
 
-    def __init__(self, make_tier: Callable[[TierName], Tier], slots: int, niceness: int, live: LiveAttempts) -> None:
+    def __init__(self, make_tier: TierFactory, slots: int, niceness: int, live: LiveAttempts) -> None:
         self.slots, self._make_tier, self._niceness, self._live = slots, make_tier, niceness, live
         self._turns = FairScheduler(slots)
-        self._opened: dict[TierName, tuple[BoxPool, RuntimeInfo]] = {}
-        self._opening: dict[TierName, asyncio.Lock] = {}
+        self._opened: dict[tuple[TierName, Runtime], tuple[BoxPool, RuntimeInfo]] = {}
+        self._opening: dict[tuple[TierName, Runtime], asyncio.Lock] = {}
         self._keeper: asyncio.Task[None] | None = None
 
     @property
     def free_slots(self) -> int:
         return self._turns.free
 
-    async def open(self, name: TierName) -> tuple[BoxPool, RuntimeInfo]:
-        async with self._opening.setdefault(name, asyncio.Lock()):
-            if name not in self._opened:
-                tier = await asyncio.to_thread(self._make_tier, name)
-                runtime = await asyncio.to_thread(tier.runtime_info)
+    async def open(self, name: TierName, runtime: Runtime = DEFAULT_RUNTIME) -> tuple[BoxPool, RuntimeInfo]:
+        key = name, runtime
+        async with self._opening.setdefault(key, asyncio.Lock()):
+            if key not in self._opened:
+                tier = await asyncio.to_thread(self._make_tier, name, runtime=runtime)
+                info = await asyncio.to_thread(tier.runtime_info)
                 await self._reap(tier)
-                self._opened[name] = BoxPool(tier, self.slots, self._niceness, self._turns), runtime
+                self._opened[key] = BoxPool(tier, self.slots, self._niceness, self._turns), info
                 self._keeper = self._keeper or asyncio.create_task(self._keep_house())
-        return self._opened[name]
+        return self._opened[key]
 
     async def close(self) -> None:
         if self._keeper:

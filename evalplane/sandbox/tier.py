@@ -14,6 +14,7 @@ from evalplane.domain.boxes import BoxSpec, TierName
 from evalplane.domain.errors import BadInput
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RuntimeInfo
+from evalplane.domain.runtimes import Runtime
 
 # How the warm runner isolates a job from its server and from the next job.
 #   namespaces  The runner makes new namespaces for each job.
@@ -107,3 +108,8 @@ class Tier(Protocol):
     async def close(self) -> None:
         """Releases the tier's resources in this event loop, after its last box has stopped."""
         return
+
+
+class TierFactory(Protocol):
+    def __call__(self, name: TierName, *, runtime: Runtime) -> Tier:
+        """Makes a tier whose boxes hold the runtime. May block while it installs that."""

@@ -95,7 +95,7 @@ def test_tiers_share_their_slots_and_an_unused_one_cools_down(tier, monkeypatch)
     monkeypatch.setattr(pools, "_UNUSED_SECONDS", 0.0)
 
     async def scenario():
-        shared = pools.Pools(lambda name: make_tier(name, Settings()), 1, 0, live=None)
+        shared = pools.Pools(lambda name, runtime: make_tier(name, Settings()), 1, 0, live=None)
         (first, _), (second, _) = await shared.open("restricted"), await shared.open("unsafe")
 
         async def use():

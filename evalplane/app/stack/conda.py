@@ -1,4 +1,7 @@
-"""Installs conda environments. Run as a program, with its request as JSON on standard input."""
+"""Installs conda environments. Run as a program, with its request as JSON on standard input.
+
+The exit code is 2 if no set of packages satisfies the request, and 1 for any other error.
+"""
 
 import asyncio
 import json
@@ -9,6 +12,7 @@ import sys
 from pathlib import Path
 
 import rattler
+from rattler.exceptions import SolverError
 
 _DOWNLOAD_SECONDS = 900  # for one file
 _RUN_WITH_THE_PYTHON_BESIDE_IT = b"""#!/bin/sh\n'''exec' "$(dirname "$(realpath "$0")")/python" "$0" "$@" #'''\n"""
@@ -20,7 +24,14 @@ async def install(channel: str, scratch: Path, environments: dict[str, list[str]
     system = rattler.VirtualPackage.detect()
     for prefix, specs in environments.items():
         records = await rattler.solve([channel], specs, gateway=gateway, virtual_packages=system)
-        await rattler.install(records, prefix, cache_dir=scratch / "packages", show_progress=False, client=client)
+        await rattler.install(
+            records,
+            prefix,
+            cache_dir=scratch / "packages",
+            show_progress=False,
+            execute_link_scripts=False,
+            client=client,
+        )
         _compile(Path(prefix))
         _make_scripts_relocatable(Path(prefix))
 
@@ -31,7 +42,8 @@ def _compile(prefix: Path) -> None:
     python = prefix / "bin" / "python"
     if python.exists():
         options = ["-qqf", "-j0", "--invalidation-mode", "unchecked-hash", "-x", "/(tests?|idlelib|lib2to3)/"]
-        subprocess.run([python, "-I", "-m", "compileall", *options, *prefix.glob("lib/python3.??")], check=False)
+        libraries = {folder.resolve() for folder in prefix.glob("lib/python3.*")}
+        subprocess.run([python, "-I", "-m", "compileall", *options, *libraries], check=False)
 
 
 def _make_scripts_relocatable(prefix: Path) -> None:
@@ -50,7 +62,7 @@ def main() -> None:
         asyncio.run(install(request["channel"], Path(request["scratch"]), request["environments"], seconds))
     except Exception as error:
         print(error, file=sys.stderr, flush=True)
-        code = 1
+        code = 2 if isinstance(error, SolverError) else 1
     os._exit(code)  # rattler's threads can crash an orderly shutdown.
 
 

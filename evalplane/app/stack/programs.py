@@ -15,27 +15,36 @@ from evalplane.app.settings import Settings
 from evalplane.app.stack.folders import locked, make_folder
 from evalplane.domain.base import json_digest
 from evalplane.domain.errors import BadInput, StopRun
+from evalplane.domain.runtimes import DEFAULT_PACKAGES, DEFAULT_RUNTIME, Runtime
 from evalplane.sandbox import unprivileged
-from evalplane.sandbox.box_python import DEFAULT_PACKAGES, BoxPython, managed_python, named_python, probe
+from evalplane.sandbox.box_python import BoxPython, managed_python, named_python, probe
 
 # The default packages' dependencies are pinned too: a manifest records every version, and all workers must match it.
 _PYTHON_DEPENDENCIES = (
     "colorama==0.4.6 exceptiongroup==1.3.1 gmpy2==2.3.2 iniconfig==2.3.1 mpmath==1.4.1 packaging==26.3 pluggy==1.7.0 "
     "pygments==2.21.0 python-dateutil==2.9.0.post0 six==1.17.0 tomli==2.5.0 typing_extensions==4.16.0"
 )
+_DEFAULT_PYTHON = "3.11.17"
+
+
+def _python_pins(runtime: Runtime) -> list[str]:
+    toolchain = runtime.toolchain or _DEFAULT_PYTHON
+    python = f"python=={toolchain}" if toolchain.count(".") == 2 else f"python {toolchain}.*"
+    defaults = DEFAULT_PACKAGES | dict(pin.split("==") for pin in _PYTHON_DEPENDENCIES.split())
+    versions = defaults | runtime.packages if runtime.default_packages else runtime.packages
+    return [python, *(f"{name}=={version}" for name, version in versions.items())]
+
+
 # Each has an environment of its own, so that a box sees only Python's.
 PINS = {
     "postgresql": ["postgresql==18.6"],
     "minio": ["minio-server==2025.01.20.14.49.07"],
     "bubblewrap": ["bubblewrap==0.11.1"],
-    "python": [
-        "python==3.11.17",
-        *(f"{name}=={version}" for name, version in DEFAULT_PACKAGES.items()),
-        *_PYTHON_DEPENDENCIES.split(),
-    ],
+    "python": _python_pins(DEFAULT_RUNTIME),
     "nss_wrapper": ["nss_wrapper==1.1.16"],
 }
 
+_UNSOLVABLE = 2  # the installer's exit code
 _INSTALLED = "evalplane-installed.json"
 
 
@@ -48,11 +57,21 @@ def _is_nameless() -> bool:
 
 
 class Programs:
-    def __init__(self, settings: Settings, python: Path | None = None) -> None:
+    def __init__(self, settings: Settings, python: Path | None = None, runtime: Runtime = DEFAULT_RUNTIME) -> None:
         if sys.platform != "linux" or platform.machine() not in ("x86_64", "aarch64"):
             raise StopRun("evalplane needs Linux on x86-64 or arm64")
-        self._settings = settings
-        self._python = python or settings.python
+        self._settings, self._python, self.runtime = settings, python or settings.python, runtime
+        self._pins = PINS | {"python": _python_pins(runtime)}
+        if self._python:
+            self.refuse_declared_runtime("a Python named by --python or EVALPLANE_PYTHON")
+
+    def refuse_declared_runtime(self, obstacle: str) -> None:
+        """Called where the boxes get a Python that evalplane does not install."""
+        if self.runtime != DEFAULT_RUNTIME:
+            raise BadInput(
+                f"the taskset declares its own runtime ({self.runtime}), which cannot be installed into {obstacle}. "
+                "Run without that, or remove the taskset's runtime and provide its packages yourself."
+            )
 
     @property
     def managed(self) -> list[str]:
@@ -94,7 +113,7 @@ class Programs:
             return named_python(self._python)
         self.install(["python"])
         prefix = self._prefix("python")
-        return managed_python(prefix, json.loads((prefix / _INSTALLED).read_text()))
+        return managed_python(prefix, json.loads((prefix / _INSTALLED).read_text()), self.runtime)
 
     def install(self, names: Iterable[str] = PINS) -> None:
         missing = self.missing(names)
@@ -102,10 +121,10 @@ class Programs:
             return
         if self._settings.offline:
             raise StopRun(
-                f"{self._settings.cache} lacks {', '.join(missing)}, and this is an offline run. "
+                f"{self._settings.cache} lacks {self._describe(missing)}, and this is an offline run. "
                 "Run `evalplane fetch` where there is a network."
             )
-        notify(f"installing {', '.join(missing)} into {self._settings.cache} (only this once)")
+        notify(f"installing {self._describe(missing)} into {self._settings.cache} (only this once)")
         with locked(make_folder(self._prefix(missing[0]).parent) / "install.lock") as lock:
             missing = self.missing(missing)
             if missing:
@@ -118,7 +137,7 @@ class Programs:
         request = {
             "channel": self._settings.conda_channel,
             "scratch": str(scratch),
-            "environments": {str(self._prefix(name)): PINS[name] for name in names},
+            "environments": {str(self._prefix(name)): self._pins[name] for name in names},
         }
         # In a process of its own, which keeps the lock if this one is killed, and can be interrupted.
         done = subprocess.run(
@@ -130,9 +149,15 @@ class Programs:
             check=False,
         )
         shutil.rmtree(scratch, ignore_errors=True)
+        cause = done.stderr.decode(errors="replace").strip()
+        if done.returncode == _UNSOLVABLE and "python" in names and self.runtime != DEFAULT_RUNTIME:
+            advice = "Check the names and versions in the taskset's runtime against conda-forge."
+            if self.runtime.default_packages:
+                advice += " If a default package conflicts, give it another version or set default_packages=False."
+            raise BadInput(f"could not install {self.runtime}: {cause[:1200]}\n{advice}")
         if done.returncode:
             raise StopRun(
-                f"could not install {', '.join(names)}: {done.stderr.decode(errors='replace').strip()[-600:]}\n"
+                f"could not install {self._describe(names)}: {cause[-600:]}\n"
                 "Check the network, HTTPS_PROXY and SSL_CERT_FILE, or set EVALPLANE_CONDA_CHANNEL to a mirror."
             )
         for name in names:
@@ -141,6 +166,9 @@ class Programs:
             partial.write_text(json.dumps({"format_version": 1, **facts}))
             partial.chmod(0o644)
             partial.replace(partial.with_name(_INSTALLED))
+
+    def _describe(self, names: list[str]) -> str:
+        return ", ".join(str(self.runtime) if name == "python" else name for name in names)
 
     def _executable(self, name: str, file: str, given: Path | None, setting: str) -> Path:
         if given is None:
@@ -151,4 +179,4 @@ class Programs:
         return given
 
     def _prefix(self, name: str) -> Path:
-        return self._settings.cache / "programs" / platform.machine() / f"{name}-{json_digest(PINS[name])[:8]}"
+        return self._settings.cache / "programs" / platform.machine() / f"{name}-{json_digest(self._pins[name])[:8]}"

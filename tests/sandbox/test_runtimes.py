@@ -1,0 +1,96 @@
+"""A declared runtime is validated, installed once, and given to the boxes of its own pool."""
+
+import asyncio
+import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
+from functools import partial
+
+import pytest
+from pydantic import ValidationError
+
+from evalplane.app.settings import Settings
+from evalplane.app.tier_choice import inspect_runtime, make_tier
+from evalplane.domain.errors import BadInput, StopRun
+from evalplane.domain.limits import Limits
+from evalplane.domain.programs import Cases, Program, pack_inputs
+from evalplane.domain.runs import RuntimeInfo
+from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
+from evalplane.sandbox.fair_scheduler import Account
+from evalplane.sandbox.pool import Boxes, Pools
+from evalplane.sandbox.proof import prove
+from evalplane.sandbox.runner import Usage
+
+# The oldest Python that a box supports, so that this also checks the standalone code on it.
+SMALL = Runtime(toolchain="3.9", packages={"attrs": "25.3.0"}, default_packages=False)
+LOOK_AROUND = """
+import importlib.util, sys
+from standalone.harness import asserts, shared_process, whole_program
+def f(): return sys.version_info[1], [name for name in ("attrs", "numpy") if importlib.util.find_spec(name)]
+"""
+
+
+@pytest.mark.parametrize(
+    ("declared", "cause"),
+    [
+        ({"toolchain": "3.8"}, "from 3.9 on"),
+        ({"toolchain": "3.12\n"}, "from 3.9 on"),
+        ({"packages": {"python": "3.12"}}, "as the toolchain"),
+        ({"packages": {"other::attrs": "1"}}, "name of a conda-forge package"),
+        ({"packages": {"attrs-1-0.conda": "1"}}, "name of a conda-forge package"),
+        ({"packages": {"attrs": ">=25"}}, "exact version"),
+        ({"packages": {"attrs": "25[channel=other]"}}, "exact version"),
+    ],
+)
+def test_a_declaration_can_name_only_exact_versions_from_conda_forge(declared, cause):
+    with pytest.raises(ValidationError, match=cause):
+        Runtime(**declared)
+
+
+def test_only_a_declared_runtime_is_recorded():
+    info = RuntimeInfo(python="3", machine="m", packages={})
+    assert info.to_bytes() == b'{"machine":"m","packages":{},"python":"3"}'
+    assert RuntimeInfo.from_bytes(info.model_copy(update={"declared": SMALL}).to_bytes()).declared == SMALL
+
+
+def test_a_runtime_is_refused_where_it_cannot_be_installed(tmp_path, monkeypatch):
+    with pytest.raises(StopRun, match=re.escape("lacks python 3.9 with attrs 25.3.0, and this is an offline run")):
+        inspect_runtime("namespace", Settings(cache=tmp_path, offline=True), runtime=SMALL)
+    with pytest.raises(BadInput, match="cannot be installed into a Python named by --python"):
+        inspect_runtime("namespace", Settings(), tmp_path / "python", SMALL)
+    with pytest.raises(BadInput, match="cannot be installed into the image of the kubernetes"):
+        inspect_runtime("kubernetes", Settings(), runtime=SMALL)
+    monkeypatch.setenv("EVALPLANE_CONTAINER_IMAGE", "python:3.12")
+    with pytest.raises(BadInput, match="EVALPLANE_CONTAINER_IMAGE"):
+        inspect_runtime("container", Settings(), runtime=SMALL)
+
+
+@pytest.mark.long
+def test_an_unknown_version_is_named(tmp_path):
+    with pytest.raises(BadInput, match=r"(?s)attrs ==0\.0\.999.*Check the names and versions"):
+        inspect_runtime("namespace", Settings(cache=tmp_path), runtime=Runtime(packages={"attrs": "0.0.999"}))
+
+
+def test_each_runtime_is_installed_and_has_a_pool_of_its_own(tier):
+    with ThreadPoolExecutor(2) as commands:
+        first, second = commands.map(partial(inspect_runtime, settings=Settings(), runtime=SMALL), ["namespace"] * 2)
+    assert first == second
+    assert (first.declared, first.packages["attrs"]) == (SMALL, "25.3.0")
+
+    async def look_around(pools, name, runtime):
+        pool, _ = await pools.open(name, runtime)
+        await prove(Boxes(pool, Account()), Limits())
+        cases = Cases(pack_inputs([()]), [60.0], 60, 600, Limits())
+        async with pool.runner() as runner, aclosing(runner.execute(Program(LOOK_AROUND, "f"), cases, Usage())) as job:
+            return [outcome.value() async for batch in job for outcome in batch]
+
+    async def look_everywhere():
+        pools = Pools(partial(make_tier, settings=Settings(offline=True)), 1, 0, live=None)
+        try:
+            assert await look_around(pools, "namespace", SMALL) == [(9, ["attrs"])]
+            assert await look_around(pools, "restricted", SMALL) == [(9, ["attrs"])]
+            assert await look_around(pools, "namespace", DEFAULT_RUNTIME) == [(11, ["numpy"])]
+        finally:
+            await pools.close()
+
+    asyncio.run(look_everywhere())

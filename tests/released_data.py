@@ -9,7 +9,7 @@ import psycopg
 
 from evalplane.control_plane.bucket import Objects
 from evalplane.control_plane.outages import OutageTimer
-from tests.support import ROOT
+from testkit.support import ROOT
 
 RUNS = ROOT / "tests/released_runs"
 IDS = json.loads((RUNS / "ids.json").read_text())

@@ -7,6 +7,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
@@ -17,6 +18,9 @@ from evalplane.domain.text import printable
 OK, INCOMPLETE, BAD_INPUT = 0, 1, 2
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_THREAD_POOL_SECONDS = 1.0
+
+_early_exit_codes: list[int] = []
 
 
 class Interrupted(BaseException):
@@ -61,13 +65,25 @@ def complain(message: object) -> None:
 def exit_beside_threads(code: int = OK) -> NoReturn:
     """Exits without waiting for threads that cannot be stopped, such as a server's count of a run or a taskset's hook.
 
-    Python's normal exit unwinds such threads, which aborts the process if one is in Rust code, such as pydantic's.
+    After its exit handlers, Python unwinds such threads, which aborts the process if one is in Rust code, such as
+    pydantic's. So `_last_exit_handler` ends the process before that.
     """
-    atexit._run_exitfuncs()
-    for stream in filter(None, (sys.stdout, sys.stderr)):
-        with suppress(OSError):
-            stream.flush()
-    os._exit(code)
+    _early_exit_codes.append(code)
+    # Python waits for thread pools before it runs any exit handler.
+    timer = threading.Timer(_THREAD_POOL_SECONDS, _last_exit_handler)
+    timer.daemon = True
+    timer.start()
+    atexit.register(timer.cancel)
+    sys.exit(code)
+
+
+@atexit.register  # On import, since exit handlers run in reverse order.
+def _last_exit_handler() -> None:
+    if _early_exit_codes:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            with suppress(OSError):
+                stream.flush()
+        os._exit(_early_exit_codes[0])
 
 
 def guarded(command: Callable[[], object]) -> int:

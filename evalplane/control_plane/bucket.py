@@ -78,12 +78,21 @@ class Permit(NamedTuple):
     monotonic_end: float
 
 
+class _ProxyRefusal(Exception):
+    """A refusal without an S3 error document, which therefore comes from a proxy."""
+
+
 class _Connections(urllib3.PoolManager):
     def urlopen(self, method: str, url: str, redirect: bool = True, **kw: Any) -> urllib3.BaseHTTPResponse:  # type: ignore[override]
-        """Relabels text/xml errors, which some stores send: the MinIO client parses only application/xml."""
+        """Handles the errors that the MinIO client cannot parse: it reads only application/xml."""
         response = super().urlopen(method, url, redirect, **kw)
-        if response.status >= 400 and response.headers.get("Content-Type", "").startswith("text/xml"):
+        content_type = response.headers.get("Content-Type", "").partition(";")[0]
+        is_xml = content_type in ("text/xml", "application/xml") and response.headers.get("Content-Length") != "0"
+        if response.status >= 400 and is_xml:
             response.headers["Content-Type"] = "application/xml"
+        elif response.status in _PROXY_REFUSALS and method != "HEAD":
+            response.drain_conn()
+            raise _ProxyRefusal(f"HTTP {response.status} {HTTPStatus(response.status).phrase}, from a proxy")
         return response
 
 
@@ -259,9 +268,9 @@ class Objects:
             elif not (may_pass(error.response.status) or error.code in _PASSING_CODES):
                 raise self._refusal(verb, cause) from error
             raise Unavailable(cause) from error
+        except _ProxyRefusal as error:
+            raise self._refusal(verb, str(error)) from error
         except (urllib3.exceptions.HTTPError, OSError, ServerError, InvalidResponseError, ParseError) as error:
-            if isinstance(error, InvalidResponseError) and (status := getattr(error, "_code", 0)) in _PROXY_REFUSALS:
-                raise self._refusal(verb, f"HTTP {status} {HTTPStatus(status).phrase}, from a proxy") from error
             self._http.clear()  # The pool's other connections are likely dead too, and each would cost a timeout.
             raise Unavailable(" ".join(str(error).split())) from error
 

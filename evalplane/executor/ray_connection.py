@@ -9,6 +9,7 @@ import site
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
@@ -76,12 +77,13 @@ def _cluster(address: str) -> Iterator[None]:
 @contextmanager
 def _private(cpus: int) -> Iterator[None]:
     is_short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER
-    folder = Path(tempfile.mkdtemp(prefix="ep-ray-", dir=None if is_short else "/tmp")).resolve()
+    folder = Path(tempfile.mkdtemp(prefix="ep-", dir=None if is_short else "/tmp")).resolve()
     # With this file in their HOME, Ray's daemons do not query the cloud metadata service.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     settings = {
         **_ALWAYS,
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Otherwise it probes a public address to learn its own.
+        "RAY_TMPDIR": str(folder),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Keeps it on loopback, with no probe of a public address.
         "RAY_AUTH_MODE": "token",  # Otherwise any local user could run code through it.
         "RAY_AUTH_TOKEN": _PRIVATE_TOKEN,
         "RAY_memory_monitor_refresh_ms": "0",  # Otherwise Ray may kill a worker whose box is near its limit.
@@ -108,8 +110,6 @@ def _private(cpus: int) -> Iterator[None]:
                         include_dashboard=False,
                         log_to_driver=False,
                         logging_level=logging.ERROR,
-                        _node_ip_address="127.0.0.1",
-                        _temp_dir=str(folder),
                     )
             except Exception as error:
                 ray.shutdown()
@@ -124,7 +124,11 @@ def _private(cpus: int) -> Iterator[None]:
 
 @contextmanager
 def _without_unused_daemons() -> Iterator[None]:
-    """Skips daemons that take most of `ray.init`'s time and have no switch. If Ray renames one, it runs as usual."""
+    """Skips daemons that take most of `ray.init`'s time.
+
+    Ray has no public switch for them, so this uses its private names. If Ray renames one, that daemon runs as usual,
+    and a test fails.
+    """
     from ray._private import node, utils
 
     changes: list[tuple[object, str, object]] = [
@@ -161,4 +165,5 @@ def _signals_kept() -> Iterator[None]:
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, handler)
+        if threading.current_thread() is threading.main_thread():  # No other thread can set a handler.
+            signal.signal(signal.SIGTERM, handler)

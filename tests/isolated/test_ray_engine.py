@@ -4,13 +4,14 @@ import contextlib
 import signal
 from pathlib import Path
 
+import psutil
 import pytest
 
 from evalplane.app.tier_choice import node_tier
 from evalplane.control_plane.store import commits
 from evalplane.executor.actor import Assignment
 from evalplane.executor.pool_size import COMMAND_SIZES
-from evalplane.executor.ray_connection import connected_ray
+from evalplane.executor.ray_connection import _UNUSED_DAEMONS, connected_ray
 from testkit.agents import own_taskset
 from testkit.isolation import unroutable_connections
 from testkit.storage_support import starter_plan, submit
@@ -31,6 +32,17 @@ def test_actors_share_an_endpoints_limits(here, endpoint):
     assert (done.code, done.json["counts"]) == (0, {"passed": 100}), done
     assert endpoint.max_at_once == 5
     assert {seen.headers["Authorization"] for seen in endpoint.seen} == {"Bearer sk-test-0123456789"}
+
+
+def test_ray_still_has_the_private_names_that_skip_its_unused_daemons():
+    with connected_ray(None, 1):
+        commands = " ".join(word for process in descendants(psutil.Process()) for word in process.cmdline())
+        from ray._private import node, utils
+
+        assert [name for name in _UNUSED_DAEMONS if not hasattr(node.Node, name)] == []
+        assert hasattr(utils, "get_dashboard_dependency_error")
+    assert "raylet" in commands and "--minimal" in commands
+    assert "monitor.py" not in commands and "dashboard.py" not in commands
 
 
 def test_actors_have_the_users_home(here):

@@ -8,7 +8,7 @@ from itertools import islice
 from evalplane.app.backends import remote_backend, require_server
 from evalplane.cli import report_text
 from evalplane.cli.exits import INCOMPLETE, OK
-from evalplane.client.rewards import Rewards
+from evalplane.client.client import Rewards
 from evalplane.domain.base import with_long_integers
 from evalplane.domain.errors import BadInput
 from evalplane.domain.models import parse_duration

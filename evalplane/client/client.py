@@ -1,14 +1,15 @@
-"""The typed client."""
+"""The typed client of the REST API."""
 
 import json
 import math
 import os
 import secrets
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 from urllib.parse import quote
 
 from pydantic import ValidationError
@@ -18,6 +19,16 @@ from evalplane.client.events import parse_events
 from evalplane.domain.base import Frozen, canonical_json, with_long_integers
 from evalplane.domain.errors import BadInput
 from evalplane.domain.report import ModelUse, Report, Scores, Setbacks
+from evalplane.domain.rewards import (
+    Completions,
+    Deleted,
+    Replay,
+    RewardBatch,
+    RewardRequest,
+    RewardSummary,
+    build_request,
+    ordered_json,
+)
 from evalplane.domain.runs import RunIntent, RunSpec
 from evalplane.domain.service import (
     ArtifactKind,
@@ -35,13 +46,13 @@ from evalplane.domain.service import (
 from evalplane.domain.text import size_text
 from evalplane.domain.trials import Attempt, TrialRecord
 
-if TYPE_CHECKING:
-    from evalplane.client.rewards import Rewards
-
 M = TypeVar("M", bound=Frozen)
 
 _SILENT_STREAM_SECONDS = 30.0
 _PAGE = 1000
+
+_WAIT_SECONDS = 30.0
+_REPLAYS_AT_ONCE = 8
 
 
 class Client:
@@ -73,8 +84,6 @@ class Client:
 
     @property
     def rewards(self) -> "Rewards":
-        from evalplane.client.rewards import Rewards
-
         return Rewards(self)
 
     def info(self) -> ServerInfo:
@@ -101,7 +110,7 @@ class Client:
     def submit(self, config: str | RunSpec, /, *, idempotency_key: str | None = None, **settings: object) -> RunStatus:
         """Submits a run and uploads its files. `config` is a taskset's name or a RunSpec, and `settings` are keys of
         `run.toml`. For a large run, this returns while the server is still preparing it."""
-        key = {"Idempotency-Key": quote(idempotency_key or secrets.token_hex(16), safe="/:@=+,")}
+        key = _idempotency_header(idempotency_key)
         return _parse(RunStatus, self._json("POST", "/v1/runs", body=self._request(config, settings), headers=key))
 
     def preview(self, config: str | RunSpec, /, **settings: object) -> Preview:
@@ -113,8 +122,7 @@ class Client:
 
     def runs(self, labels: Mapping[str, str] | None = None, *, id_prefix: str | None = None) -> Iterator[RunStatus]:
         """Lists runs, newest first."""
-        pairs = [f"{key}={value}" for key, value in (labels or {}).items()]
-        return self._pages(RunStatus, "/v1/runs", {"label": pairs, "id_prefix": id_prefix})
+        return self._pages(RunStatus, "/v1/runs", {**_label_query(labels), "id_prefix": id_prefix})
 
     def cancel(self, run_id: str) -> RunStatus:
         return _parse(RunStatus, self._json("POST", _path(run_id, "cancel")))
@@ -265,6 +273,51 @@ class Client:
             query = {**query, "after": page["next"]}
 
 
+class Rewards:
+    """The reward operations of a client, as `client.rewards`."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def grade(self, completions: Completions, /, *, idempotency_key: str | None = None, **settings: Any) -> RewardBatch:
+        """Grades completions, with the arguments of `evalplane.grade`. With `wait`, the batch may still be pending:
+        poll it with `get`."""
+        request = build_request(completions, {"wait": _WAIT_SECONDS, **settings})
+        key = _idempotency_header(idempotency_key)
+        body = ordered_json(request.model_dump(exclude_unset=True))
+        batch = _parse(RewardBatch, self._client._json("POST", "/v1/rewards", body=body, headers=key))
+        while batch.state == "pending" and "wait" not in settings:
+            batch = self.get(batch.id, wait=_WAIT_SECONDS)
+        return batch
+
+    def get(self, request_id: str, *, wait: float = 0.0) -> RewardBatch:
+        return _parse(RewardBatch, self._client._json("GET", _reward_path(request_id), {"wait": wait}))
+
+    def request(self, request_id: str) -> RewardRequest:
+        """The request as it was submitted."""
+        return _parse(RewardRequest, self._client._json("GET", _reward_path(request_id) + "/request"))
+
+    def list(self, labels: Mapping[str, object] | None = None) -> Iterator[RewardSummary]:
+        """Lists reward requests, newest first."""
+        return self._client._pages(RewardSummary, "/v1/rewards", _label_query(labels))
+
+    def replay(self, request_id: str) -> Replay:
+        return _parse(Replay, self._client._json("POST", _reward_path(request_id) + "/replay"))
+
+    def replay_each(self, request_ids: Iterable[str]) -> Iterator[Replay]:
+        threads = ThreadPoolExecutor(_REPLAYS_AT_ONCE)
+        try:
+            yield from threads.map(self.replay, request_ids)
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
+    def delete(self, labels: Mapping[str, object] | None = None, *, older_than: float | None = None) -> int:
+        """Deletes the matching requests' records, and returns how many requests there were. `older_than` is in
+        seconds."""
+        query = {**_label_query(labels), "older_than": older_than}
+        return _parse(Deleted, self._client._json("DELETE", "/v1/rewards", query)).requests
+
+
 def _path(run_id: str, *parts: str) -> str:
     return "/".join(["/v1/runs", *(quote(part, safe="", errors="replace") for part in (run_id, *parts))])
 
@@ -275,3 +328,15 @@ def _parse(model: type[M], fields: Any) -> M:
         return model.model_validate(fields, extra="ignore")
     except ValidationError as error:
         raise ServerError(f"this client cannot read the server's {model.__name__}: {error.errors()[0]}") from None
+
+
+def _idempotency_header(key: str | None) -> dict[str, str]:
+    return {"Idempotency-Key": quote(key or secrets.token_hex(16), safe="/:@=+,")}
+
+
+def _reward_path(request_id: str) -> str:
+    return f"/v1/rewards/{quote(request_id, safe='', errors='replace')}"
+
+
+def _label_query(labels: Mapping[str, object] | None) -> dict[str, object]:
+    return {"label": [f"{key}={value}" for key, value in (labels or {}).items()]}

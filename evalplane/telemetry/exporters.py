@@ -25,9 +25,9 @@ def exporting() -> Iterator[None]:
     with ExitStack() as stack:
         exporters = _exporters("TRACES")
         if exporters:
-            from evalplane.telemetry.span_sink import SpanSink
+            from evalplane.telemetry.span_sink import OtelSpanSink
 
-            spans.sink = stack.enter_context(SpanSink(_resource(), exporters))
+            spans.sink = stack.enter_context(OtelSpanSink(_resource(), exporters))
             stack.callback(setattr, spans, "sink", None)
         exporters = _exporters("METRICS")
         if exporters:

@@ -29,7 +29,7 @@ class _ChosenIds(RandomIdGenerator, threading.local):
         return int(self.next.span, 16) if self.next else super().generate_span_id()
 
 
-class SpanSink:
+class OtelSpanSink:
     def __init__(self, resource: Resource, exporters: Sequence[SpanExporter]) -> None:
         self._ids = _ChosenIds()
         self._provider = TracerProvider(resource=resource, id_generator=self._ids, shutdown_on_exit=False)

@@ -6,10 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:
-    from evalplane.telemetry.span_sink import SpanSink
+from typing import NamedTuple, Protocol
 
 Attributes = dict[str, str | int | float | bool | tuple[str, ...] | None]
 
@@ -45,7 +42,13 @@ class Span:
     is_call: bool = False
 
 
-sink: "SpanSink | None" = None
+class SpanSink(Protocol):
+    def record(self, span: Span) -> None: ...
+
+    def flush(self) -> None: ...
+
+
+sink: SpanSink | None = None
 current_attempt: ContextVar[SpanId | None] = ContextVar("current_attempt", default=None)
 
 

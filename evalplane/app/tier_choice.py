@@ -198,8 +198,7 @@ def check_sandbox(spec: RunSpec, settings: Settings) -> None:
 def try_tier(tier: Tier, limits: Limits) -> WorkerFacts:
     """Runs a known program in the tier. Raises StopRun, with the cause and the fix, unless the tier's guarantees
     hold."""
-    from evalplane.sandbox.fair_scheduler import Account
-    from evalplane.sandbox.pool import Boxes, BoxPool
+    from evalplane.sandbox.pool import Account, Boxes, BoxPool
     from evalplane.sandbox.proof import prove
 
     async def attempt() -> WorkerFacts:

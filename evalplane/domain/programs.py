@@ -9,7 +9,7 @@ from evalplane.domain.failures import Status
 from evalplane.domain.limits import Limits
 from evalplane.domain.values import decode
 from evalplane.standalone.runner import wire
-from evalplane.standalone.runner.encoding import encode, preview
+from evalplane.standalone.runner.job import encode, preview
 
 # What is made of each result inside the box: itself, the set of its items, whether it is not None, or a list
 # if it is a tuple.

@@ -4,7 +4,7 @@ import operator
 import struct
 from typing import Any
 
-from evalplane.standalone.runner.encoding import preview
+from evalplane.standalone.runner.job import preview
 
 __all__ = ["MAX_DEPTH", "decode", "preview"]
 

@@ -24,8 +24,7 @@ from evalplane.executor.dispatcher import Dispatcher
 from evalplane.executor.ray_connection import restore_home
 from evalplane.executor.worker import usual_agent_boxes
 from evalplane.executor.worker_resources import WorkerResources
-from evalplane.sandbox.fair_scheduler import Account
-from evalplane.sandbox.pool import Boxes
+from evalplane.sandbox.pool import Account, Boxes
 from evalplane.sandbox.proof import prove
 from evalplane.sandbox.tier import Tier, TierFactory
 from evalplane.telemetry.exporters import exporting, variables

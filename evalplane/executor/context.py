@@ -19,8 +19,7 @@ from evalplane.domain.runs import Manifest
 from evalplane.domain.trials import Task
 from evalplane.executor.task_files import TaskFiles
 from evalplane.sandbox.pool import Boxes
-from evalplane.sandbox.retries import TRIES_WHEN_KILLED, OutcomeDeduplicator
-from evalplane.sandbox.runner import Killed, Usage
+from evalplane.sandbox.runner import TRIES_WHEN_KILLED, Killed, OutcomeDeduplicator, Usage
 
 if TYPE_CHECKING:
     from evalplane.executor.gateway.gateway import Gateway

@@ -20,7 +20,7 @@ from evalplane.domain.trials import Stage
 from evalplane.executor.timeouts import wait_for_event
 from evalplane.executor.worker import Worker
 from evalplane.executor.worker_resources import WorkerResources
-from evalplane.sandbox.fair_scheduler import Account
+from evalplane.sandbox.pool import Account
 from evalplane.telemetry.logs import warn
 from evalplane.telemetry.spans import SpanId
 

@@ -30,9 +30,8 @@ from evalplane.executor.context import Progress
 from evalplane.executor.products import Product
 from evalplane.executor.stages import Stages
 from evalplane.executor.worker_resources import WorkerResources
-from evalplane.sandbox.fair_scheduler import Account
 from evalplane.sandbox.host import usable_cores
-from evalplane.sandbox.pool import Boxes, Pools
+from evalplane.sandbox.pool import Account, Boxes, Pools
 from evalplane.sandbox.proof import facts_without_boxes, prove
 from evalplane.telemetry import metrics, spans
 from evalplane.telemetry.spans import Span, SpanId, current_attempt

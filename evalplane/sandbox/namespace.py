@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from evalplane.domain.boxes import TierName
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.sandbox import namespace_shell, unprivileged
 from evalplane.sandbox.box_python import BoxPython
 from evalplane.sandbox.process_channel import ProcessChannel
-from evalplane.sandbox.tier import Channel, Confinement, Launch, Tier
+from evalplane.sandbox.tier import Channel, Launch, Tier
 from evalplane.standalone.common import linux, seccomp
 
 _ISOLATION = (
@@ -34,13 +33,8 @@ class NamespaceTier(Tier):
     bubblewrap: Path
     python: BoxPython
 
-    @property
-    def name(self) -> TierName:
-        return "namespace"
-
-    @property
-    def confinement(self) -> Confinement:
-        return "namespaces"
+    name = "namespace"
+    confinement = "namespaces"
 
     def runtime_info(self) -> RuntimeInfo:
         return self.python.info

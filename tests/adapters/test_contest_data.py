@@ -25,7 +25,7 @@ from evalplane.grading.contest import packs
 from evalplane.grading.contest.comparison import LeaderboardComparison, OwnComparison, parse_json
 from evalplane.grading.contest.problems import ContestProblem
 from evalplane.grading.registry import load_taskset
-from evalplane.standalone.runner.encoding import describe
+from evalplane.standalone.runner.job import describe
 from testkit.contests import SUMS, lcb_row, listed, stdio_row, wrapped
 from testkit.support import task_row
 

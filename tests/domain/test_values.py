@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from evalplane.domain.programs import Returned
 from evalplane.domain.values import decode
-from evalplane.standalone.runner.encoding import describe, encode, preview
+from evalplane.standalone.runner.job import describe, encode, preview
 
 scalars = st.one_of(
     st.none(),

@@ -20,13 +20,12 @@ from evalplane.domain.errors import BadInput, InfraFault, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.executor.context import Progress
-from evalplane.sandbox.fair_scheduler import Account
 from evalplane.sandbox.kubernetes import jobs, policies, shapes, states
 from evalplane.sandbox.kubernetes.cluster_facts import ClusterFacts
 from evalplane.sandbox.kubernetes.options import PREFIX, KubernetesOptions, load_options
 from evalplane.sandbox.kubernetes.stream import AttachStream
 from evalplane.sandbox.kubernetes.tier import KubernetesTier
-from evalplane.sandbox.pool import Boxes, BoxPool
+from evalplane.sandbox.pool import Account, Boxes, BoxPool
 from testkit.support import ROOT
 
 RECORDED = json.loads((ROOT / "tests" / "recorded" / "pod_states.json").read_text())

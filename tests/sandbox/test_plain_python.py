@@ -10,9 +10,8 @@ import pytest
 
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Failure, Program, Script, pack_inputs
-from evalplane.sandbox.imports import modules_to_preload
 from evalplane.sandbox.pool import BoxPool
-from evalplane.sandbox.runner import Usage
+from evalplane.sandbox.runner import Usage, modules_to_preload
 from tests.sandbox.test_every_tier import working_tier
 
 # Each defines `f`, which gives 7.

@@ -16,8 +16,7 @@ from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Program, pack_inputs
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
-from evalplane.sandbox.fair_scheduler import Account
-from evalplane.sandbox.pool import Boxes, Pools
+from evalplane.sandbox.pool import Account, Boxes, Pools
 from evalplane.sandbox.proof import prove
 from evalplane.sandbox.runner import Usage
 

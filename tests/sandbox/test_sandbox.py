@@ -19,7 +19,7 @@ from evalplane.domain.limits import Limits
 from evalplane.sandbox import namespace
 from evalplane.sandbox.box_python import named_python
 from evalplane.standalone.common import seccomp
-from evalplane.standalone.runner.meter import Meter
+from evalplane.standalone.runner.confinement import Meter
 from testkit.support import descendants, wait_for
 
 MIB = 1 << 20

@@ -11,9 +11,9 @@ from evalplane.domain.errors import InfraFault
 from evalplane.domain.failures import Status
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Failure, pack_inputs
-from evalplane.sandbox.limit_checker import LimitChecker
+from evalplane.sandbox.runner import LimitChecker
 from evalplane.standalone.runner import job, wire
-from evalplane.standalone.runner.encoding import encode
+from evalplane.standalone.runner.job import encode
 
 CASES = Cases(pack_inputs([[1], [2]]), [1.0, 1.0], 3.0, 10.0, Limits())
 

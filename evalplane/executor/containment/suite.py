@@ -17,9 +17,8 @@ from evalplane.domain.programs import Cases, Failure, Outcome, Program, Script, 
 from evalplane.executor.containment import archives, programs
 from evalplane.executor.containment.canaries import KEY_VARIABLE, Canaries, Canary
 from evalplane.executor.containment.programs import DONE, HostileProgram
-from evalplane.sandbox.fair_scheduler import Account
 from evalplane.sandbox.open_box import open_box
-from evalplane.sandbox.pool import Boxes, BoxPool
+from evalplane.sandbox.pool import Account, Boxes, BoxPool
 from evalplane.sandbox.proof import prove
 from evalplane.sandbox.runner import Killed, Runner, Usage
 from evalplane.sandbox.tier import Tier

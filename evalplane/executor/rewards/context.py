@@ -17,8 +17,7 @@ from evalplane.domain.programs import Cases, Outcome, Program, Script
 from evalplane.domain.rewards import CountingTimeSpent
 from evalplane.domain.trials import StoredFile
 from evalplane.executor.rewards.lanes import RewardLane, RewardLanes
-from evalplane.sandbox.retries import TRIES_WHEN_KILLED, OutcomeDeduplicator
-from evalplane.sandbox.runner import Killed, Usage
+from evalplane.sandbox.runner import TRIES_WHEN_KILLED, Killed, OutcomeDeduplicator, Usage
 
 
 class _Stay:

@@ -24,8 +24,7 @@ from evalplane.executor.rewards.context import RewardContext
 from evalplane.executor.rewards.lanes import RewardLanes
 from evalplane.executor.rewards.run_code import run_once
 from evalplane.executor.rewards.single_flight import SingleFlight
-from evalplane.sandbox.fair_scheduler import Account
-from evalplane.sandbox.pool import Boxes
+from evalplane.sandbox.pool import Account, Boxes
 from evalplane.sandbox.proof import prove
 from evalplane.sandbox.tier import Tier
 from evalplane.telemetry import metrics

@@ -11,8 +11,7 @@ from contextlib import asynccontextmanager
 from weakref import WeakValueDictionary
 
 from evalplane.domain.limits import Limits
-from evalplane.sandbox.fair_scheduler import Account
-from evalplane.sandbox.pool import BoxPool
+from evalplane.sandbox.pool import Account, BoxPool
 from evalplane.sandbox.runner import Runner
 from evalplane.sandbox.tier import Tier
 

@@ -11,7 +11,7 @@ from evalplane.domain.interface import Context
 from evalplane.domain.programs import INLINE_BYTES, Cases, Failure, Outcome, Program
 from evalplane.domain.run_code import CommandResult, RunCodeRequest, RunCodeResponse
 from evalplane.domain.text import size_text
-from evalplane.sandbox.retries import TRIES_WHEN_KILLED
+from evalplane.sandbox.runner import TRIES_WHEN_KILLED
 
 MAX_OUTPUT_BYTES = 16 << 20
 

@@ -100,6 +100,12 @@ def prctl(option: int, first: int = 0, second: int = 0) -> None:
     _check(_libc.prctl(option, first, second, 0, 0), "prctl")
 
 
+def install_filter(address: int) -> None:
+    """Installs the seccomp filter whose program is at this address."""
+    filter_mode = 2
+    prctl(PR_SET_SECCOMP, filter_mode, address)
+
+
 def memory_file(flags: int = 0) -> int:
     """conda's Python is built without `os.memfd_create`."""
     descriptor: int = _libc.memfd_create(b"evalplane", MFD_CLOEXEC | flags)

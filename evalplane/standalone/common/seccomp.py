@@ -298,12 +298,9 @@ class Filter:
         self._seccomp = ABSENT_WHEN_SHARING["seccomp"][ARCHITECTURES[machine][1]]
         self._code = ctypes.create_string_buffer(code)
         self._program = ctypes.create_string_buffer(struct.pack("HP", len(code) // 8, ctypes.addressof(self._code)))
-
-    def install(self) -> None:
-        filter_mode = 2
-        linux.prctl(linux.PR_SET_SECCOMP, filter_mode, ctypes.addressof(self._program))
+        self.address = ctypes.addressof(self._program)
 
     def install_with_listener(self) -> int:
         """Gives the descriptor on which a notification handler is asked."""
         set_filter, new_listener = 1, 8
-        return linux.call(self._seccomp, set_filter, new_listener, ctypes.addressof(self._program))
+        return linux.call(self._seccomp, set_filter, new_listener, self.address)

@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 
 from ..common import linux
 from ..runner import job, wire
-from ..runner.encoding import NotPlain, preview, to_plain
+from ..runner.job import NotPlain, preview, to_plain
 from .frameworks import UnknownFixture
 from .link import Broken, Lent, Link, record_classes
 from .suite import PASSED, STATUSES, CannotRun, Plan, Ruling, Suite, is_from_the_program, load_program, run_preamble

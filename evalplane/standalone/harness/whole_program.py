@@ -10,8 +10,8 @@ import sys
 from typing import NoReturn
 
 from ..common import linux
-from ..runner import compatibility, script
-from ..runner.job import FILENAME
+from ..runner import script
+from ..runner.job import FILENAME, register_program
 
 
 def run(
@@ -64,7 +64,7 @@ def _be_main(source: str, streams: list[int]) -> NoReturn:
             os.dup2(descriptor, target)
         os.closerange(3, 32)
         main = sys.modules["__main__"] = script._main_module()
-        compatibility.register_program(main, source, "")
+        register_program(main, source, "")
         sys.path.insert(0, os.getcwd())
         try:
             exec(compile(source, FILENAME, "exec", dont_inherit=True), vars(main))

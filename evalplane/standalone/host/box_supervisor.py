@@ -35,7 +35,10 @@ def _become_main(terms: dict[str, Any], abi: int, judge: NotifyHandler | None) -
         if not terms["is_open"]:
             rules = seccomp.SharedIdentity(spared, on_host=True, guards_files=bool(abi), is_mediated=bool(judge))
             guard = seccomp.Filter(os.uname().machine, rules)
-            NotifyHandler.submit(guard, judge.job_end) if judge else guard.install()
+            if judge:
+                NotifyHandler.submit(guard, judge.job_end)
+            else:
+                linux.install_filter(guard.address)
         os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
     except (OSError, ValueError) as error:
         print(f"the box could not be confined: {error}", file=sys.stderr, flush=True)

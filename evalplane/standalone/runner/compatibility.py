@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import linecache
 import os
 import resource
@@ -12,24 +11,21 @@ from types import ModuleType
 from typing import Any
 
 from ..common import linux
-
-FILENAME = "solution.py"
+from . import job
 
 # A pool starts a process for each core, which on a large host would pass the process limit.
 _MAX_CORES = 4
 _THREAD_STACK_BYTES = 8 << 20
 
-
-_PATH = f"{os.environ.get('HOME')}/{FILENAME}"  # A job's home is its working folder.
 _set_limit = resource.setrlimit
-
-program: tuple[ModuleType, str, str] | None = None  # with its source and preamble
 
 
 def install() -> None:
     """Run once, by the server: each page of memory that a job changes has to be copied."""
     resource.setrlimit = _set_capped_limit
-    linecache.cache[FILENAME] = linecache.cache[_PATH] = (lambda: program[1] if program else None,)
+    linecache.cache[job.FILENAME] = linecache.cache[job.PROGRAM_PATH] = (
+        lambda: job.program[1] if job.program else None,
+    )
     linux.set_thread_stack(_THREAD_STACK_BYTES)
     cores = min(os.cpu_count() or 1, _MAX_CORES)
     for name in ("cpu_count", "process_cpu_count"):
@@ -43,26 +39,11 @@ def install() -> None:
 
 def _set_capped_limit(kind: int, limits: tuple[int, int], /) -> None:
     """A program that asks for more than the box allows gets what it does allow. Our own requests fail as usual."""
-    if program:
+    if job.program:
         maximum = resource.getrlimit(kind)[1]
         soft, hard = (min(limit, maximum, key=lambda value: value % (1 << 64)) for limit in limits)  # -1 is unlimited.
         limits = soft, hard
     _set_limit(kind, limits)
-
-
-def register_program(module: ModuleType, source: str, preamble: str) -> None:
-    """Lets `inspect`, `traceback` and spawned processes find the source."""
-    global program  # noqa: PLW0603
-    program = module, source, preamble
-    module.__file__ = _PATH
-    save_program()
-
-
-def save_program() -> None:
-    """Only for a program that can name its own file, since writing one costs more than many tests do."""
-    if program and ("__file__" in program[1] or "argv" in program[1]):
-        with contextlib.suppress(OSError, ValueError), open(_PATH, "w", encoding="utf-8") as file:
-            file.write(program[1])
 
 
 class _MultiprocessingFinder:
@@ -79,7 +60,7 @@ class _MultiprocessingFinder:
             from . import child_processes
 
             own_loader: Any = child_processes.__loader__
-            child_processes.install(own_loader.get_source(child_processes.__name__), lambda: program)
+            child_processes.install(own_loader.get_source(child_processes.__name__), lambda: job.program)
 
         loader.exec_module = load_and_adapt
         return spec

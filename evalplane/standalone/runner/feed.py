@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import _socket  # `socket` would import `array`, and so take `encoding.describe` off its fast path.
+import _socket  # `socket` would import `array`, and so take `job.describe` off its fast path.
 import os
 import struct
 from collections import deque

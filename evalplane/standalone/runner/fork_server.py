@@ -23,7 +23,6 @@ import time
 from ..common import linux
 from . import compatibility, feed, job, script, warm_up, wire
 from .confinement import Confinement, JobLimits, Namespaces
-from .meter import Meter
 from .outbox import Outbox, OutboxReporter
 
 _WARM_MODULES = (
@@ -105,7 +104,7 @@ class _Watch:
         self._channel, self._pid, self._limits, self._feeder = channel, pid, limits, feeder
         self._results, self._output = results, output
         self._open = {results, output}
-        self._meter = Meter(channel.buffer, confinement.is_gvisor)
+        self._meter = confinement.new_meter(channel.buffer)
         self._printed = 0
         self._breach = wire.NO_BREACH
         self._has_ended = False

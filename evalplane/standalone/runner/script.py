@@ -18,10 +18,10 @@ import types
 from typing import Any, NoReturn
 
 from ..common import linux, process_tree, scratch
-from . import compatibility, wire
+from . import wire
 from .confinement import JobLimits, Surroundings
 from .feed import Inputs
-from .job import FILENAME, Reporter, explain, prepare
+from .job import FILENAME, Reporter, explain, prepare, save_program
 
 _PIECE = 1 << 20
 _TRIES_WHEN_KILLED = 3
@@ -94,7 +94,7 @@ class _Judge:
             self._report_output(size, seconds)
 
     def _run_once(self) -> tuple[int, float]:
-        compatibility.save_program()  # The scratch space is emptied after each test.
+        save_program()  # The scratch space is emptied after each test.
         os.ftruncate(1, 0)
         os.lseek(0, 0, os.SEEK_SET)
         os.lseek(1, 0, os.SEEK_SET)
@@ -126,7 +126,7 @@ class _Judge:
             os._exit(code & 0xFF)
 
     def _report_output(self, size: int, seconds: float) -> None:
-        """As `encoding.encode` would write the bytes, which are never held whole."""
+        """As `job.encode` would write the bytes, which are never held whole."""
         head = b"s" + size.to_bytes(4, "little")
         self._reporter.write(wire.RECORD.pack(wire.VALUE, len(head) + size, seconds) + head + os.pread(1, _PIECE, 0))
         for start in range(_PIECE, size, _PIECE):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import mmap
 import os
 import resource
 import signal
@@ -16,7 +17,8 @@ from typing import Any
 from ..common import landlock, linux, process_tree, scratch, seccomp, seccomp_notify
 from ..common.seccomp_notify import NotifyHandler
 from . import kept_modules, outbox, tmp_redirect, wire
-from .confinement import Confinement, JobLimits, Surroundings, process_limit_is_own
+from .confinement import Confinement, JobLimits, Meter, Surroundings, process_limit_is_own
+from .contention import Contention
 
 _MEDIATOR_DESCRIPTOR = 5
 _SYSTEM_MOUNTS = ("proc", "sysfs", "devpts", "cgroup", "cgroup2", "mqueue")
@@ -68,7 +70,7 @@ class _Sharing(Confinement):
         self._set_limits(limits)
         resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
         if self._filter and not self._mediator:
-            self._filter.install()
+            linux.install_filter(self._filter.address)
 
     def _restrict(self, limits: JobLimits) -> None:
         linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -129,6 +131,9 @@ class InBox(_Sharing):
         spared = {1, -1, os.getpid(), -os.getpgrp(), -os.getpgid(1)} - {0}
         self._choose_filter(seccomp.SharedIdentity(tuple(spared), under_gvisor=self.is_gvisor), not self.is_gvisor)
         self._empty()
+
+    def new_meter(self, buffer: mmap.mmap) -> Meter:
+        return Meter(buffer, Contention() if self.is_gvisor else None)
 
     def shield_streams(self) -> None:
         """Older gVisor lets anyone follow the links in /proc/PID/fd, even those of a process that is not dumpable."""

@@ -12,7 +12,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from . import encoding, job
+from . import job
 
 _ROUNDS = 20  # Python specialises a function after a few calls.
 _PROGRAM = "def add(x, y):\n    total = x + y\n    return total\n"
@@ -42,7 +42,7 @@ def run_common_code(harnesses: list[ModuleType]) -> None:
     for _ in range(_ROUNDS):
         names: dict[str, Any] = {}
         exec(compile(_PROGRAM, job.FILENAME, "exec", dont_inherit=True), names)
-        inputs = marshal.loads(encoding.encode([[1, 2], json.loads(b"[[1], [2]]")]))
+        inputs = marshal.loads(job.encode([[1, 2], json.loads(b"[[1], [2]]")]))
         job.call_each(names["add"], None, inputs, {}, reporter)
         for harness in harnesses:
             if hasattr(harness, "warm_up"):

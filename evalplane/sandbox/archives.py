@@ -8,8 +8,8 @@ from typing import BinaryIO
 
 from evalplane.domain.boxes import BoxFileError
 from evalplane.domain.text import shorten, size_text
-from evalplane.standalone.box.link import WINDOW, Garbled, LinkStream, Message
-from evalplane.standalone.box.trees import DIRECTORY, FILE, HARD_LINK, LINK, LONGEST_PATH, MAX_DEPTH, MAX_ENTRIES
+from evalplane.standalone.box.link import WINDOW, LinkStream, Message, ProtocolError
+from evalplane.standalone.box.trees import DIRECTORY, FILE, HARD_LINK, LINK, MAX_DEPTH, MAX_ENTRIES, MAX_PATH_LENGTH
 
 _MAX_NAME_BYTES = 64 << 20
 _LATEST_TIME = (1 << 33) - 1  # the largest mtime that fits in a plain tar header
@@ -19,7 +19,7 @@ _DAMAGED = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, gzip.BadGzip
 
 def _below_top(name: str) -> str:
     parts = [part for part in name.split("/") if part not in ("", ".")]
-    if name.startswith("/") or ".." in parts or len(name) > LONGEST_PATH:
+    if name.startswith("/") or ".." in parts or len(name) > MAX_PATH_LENGTH:
         raise BoxFileError(f"the archive's entry {shorten(name)!r} leaves its folder", "refused")
     return "/".join(parts)
 
@@ -31,7 +31,7 @@ def _describe_member(member: tarfile.TarInfo) -> Message:
     if member.isdir():
         return {**entry, "kind": DIRECTORY}
     if member.issym():
-        return {**entry, "kind": LINK, "target": member.linkname[: LONGEST_PATH + 1]}
+        return {**entry, "kind": LINK, "target": member.linkname[: MAX_PATH_LENGTH + 1]}
     if member.islnk():
         return {**entry, "kind": HARD_LINK, "target": _below_top(member.linkname)}
     raise BoxFileError(f"the archive's entry {shorten(member.name)!r} is a device or a pipe", "refused")
@@ -53,7 +53,7 @@ async def send_tar(archive: BinaryIO, stream: LinkStream) -> None:
 
 
 def _is_a_name(text: object) -> bool:
-    if not isinstance(text, str) or "\0" in text or len(text) > LONGEST_PATH:
+    if not isinstance(text, str) or "\0" in text or len(text) > MAX_PATH_LENGTH:
         return False
     try:
         return text.encode(errors="surrogateescape").decode(errors="surrogateescape") == text
@@ -85,7 +85,7 @@ class TarBuilder:
                     self._archive.write(await stream.read_exactly(min(WINDOW, member.size - start)))
                 self._archive.write(bytes(-member.size % tarfile.BLOCKSIZE))
         if not self._kinds:
-            raise Garbled("a tree has no top")
+            raise ProtocolError("a tree has no top")
         self._archive.write(bytes(2 * tarfile.BLOCKSIZE))
 
     def _member(self, entry: Message) -> tarfile.TarInfo | None:
@@ -93,13 +93,13 @@ class TarBuilder:
         kind, path, target = (entry.get(key, "") for key in ("kind", "path", "target"))
         numbers = mode, time, size = [entry.get(key, 0) for key in ("mode", "time", "size")]
         if not all(map(_is_a_name, (kind, path, target))) or any(type(number) is not int for number in numbers):
-            raise Garbled("an entry of a tree is malformed")
+            raise ProtocolError("an entry of a tree is malformed")
         parts = path.split("/") if path else []
         has_its_place = self._kinds.get("/".join(parts[:-1])) == DIRECTORY if parts else kind != LINK
         if kind not in _TYPES or not has_its_place or path in self._kinds or {"", ".", ".."} & {*parts}:
-            raise Garbled("an entry of a tree is out of place")
+            raise ProtocolError("an entry of a tree is out of place")
         if size < 0 or (size and kind != FILE):
-            raise Garbled("an entry of a tree has an impossible size")
+            raise ProtocolError("an entry of a tree has an impossible size")
         self._kinds[path] = kind
         self._content_bytes += size
         self._name_bytes += len(path) + len(target)

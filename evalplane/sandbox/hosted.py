@@ -29,7 +29,7 @@ class HostTier(Tier):
     python: BoxPython
     # Turning these off gives the behaviour of an older kernel.
     uses_landlock: bool = True
-    uses_mediator: bool = True
+    uses_notify: bool = True
 
     @property
     def name(self) -> Literal["restricted", "unsafe"]:
@@ -67,15 +67,15 @@ class HostTier(Tier):
             file.write_bytes(content)
         environment = {"PATH": str(python.parent), **launch.environment, "HOME": str(own), "TMPDIR": str(own)}
         arguments, readable = list(launch.python_arguments), [*map(str, self.python.mounts.values())]
-        terms: dict[str, Any] = {"root": str(root), "scratch": str(own), "readable": readable, "is_open": is_open}
-        terms |= {"landlock": self.uses_landlock and not is_open, "mediate": self.uses_mediator and not is_open}
+        config: dict[str, Any] = {"root": str(root), "scratch": str(own), "readable": readable, "is_open": is_open}
+        config |= {"landlock": self.uses_landlock and not is_open, "notify": self.uses_notify and not is_open}
         spec = launch.spec
         if spec:
             arguments = ["-sB", "-c", _START_SUPERVISOR, *arguments]
             readable += map(
                 str, [root / "evalplane", "/etc/nsswitch.conf", *host_tools.programs(), *host_tools.settings()]
             )
-            terms |= {"disk": spec.disk, "processes": spec.processes}
+            config |= {"disk": spec.disk, "processes": spec.processes}
             environment["EVALPLANE_BOX"] = _description(own, python)
         for path in (*root.rglob("*"), root):
             unprivileged.hand_over(path, unprivileged.BOX_UID)
@@ -83,7 +83,7 @@ class HostTier(Tier):
             str(python),
             *(argument.replace("'/evalplane'", repr(str(root / "evalplane"))) for argument in arguments),
         ]
-        needs, environment["EVALPLANE_HOST"] = [root, *self.python.mounts.values()], json.dumps(terms)
+        needs, environment["EVALPLANE_HOST"] = [root, *self.python.mounts.values()], json.dumps(config)
         return unprivileged.start(command, unprivileged.BOX_UID, needs, env=environment, **streams)
 
     def cure(self, error: str) -> str:

@@ -13,7 +13,15 @@ from evalplane.domain.text import printable, shorten, size_text
 from evalplane.sandbox.archives import TarBuilder, send_tar
 from evalplane.sandbox.egress.server import EgressProxy
 from evalplane.sandbox.tier import Channel
-from evalplane.standalone.box.link import MAX_CONNECTIONS, BoxLink, Closed, Garbled, LinkStream, Message, relay
+from evalplane.standalone.box.link import (
+    MAX_CONNECTIONS,
+    BoxLink,
+    LinkStream,
+    Message,
+    ProtocolError,
+    StreamClosed,
+    relay,
+)
 
 START_SECONDS = 120.0
 FILE_SECONDS = 600.0
@@ -22,23 +30,23 @@ SILENCE_SECONDS = 60.0
 
 _CHECKS_IN_A_SILENCE = 6
 _MAX_LEFTOVERS = 20
-_LONGEST_COMMAND = 2 * MIB  # the kernel's limit on arguments and environment together
+_MAX_COMMAND_BYTES = 2 * MIB  # the kernel's limit on arguments and environment together
 _T = TypeVar("_T")
 
 
 def _field(result: Message, name: str, kind: type[_T]) -> _T:
     value = result.get(name)
     if not isinstance(value, kind):
-        raise Garbled(f"an answer lacks its {name}")
+        raise ProtocolError(f"an answer lacks its {name}")
     return value
 
 
-async def _read_all(stream: LinkStream, most: int) -> bytes:
+async def _read_all(stream: LinkStream, max_bytes: int) -> bytes:
     data = bytearray()
     while more := await stream.read():
         data += more
-        if len(data) > most:
-            raise Garbled("an answer is longer than was asked for")
+        if len(data) > max_bytes:
+            raise ProtocolError("an answer is longer than was asked for")
     return bytes(data)
 
 
@@ -175,7 +183,7 @@ class LinkedBox:
             stream.end()
 
     async def read(self, path: str, *, max_bytes: int = 16 * MIB, user: str | None = None) -> bytes:
-        async with self._ask_about("read", path, user=user, most=max_bytes) as stream:
+        async with self._ask_about("read", path, user=user, max_bytes=max_bytes) as stream:
             return await _read_all(stream, max_bytes)
 
     async def remove(self, path: str) -> None:
@@ -190,7 +198,7 @@ class LinkedBox:
         self, path: str, archive: BinaryIO, *, exclude: Sequence[str] = (), max_bytes: int = 256 * MIB
     ) -> None:
         top = posixpath.basename(posixpath.normpath(posixpath.join(self.folder, path))) or "."
-        async with self._ask_about("copy_out", path, exclude=list(exclude), most=max_bytes) as stream:
+        async with self._ask_about("copy_out", path, exclude=list(exclude), max_bytes=max_bytes) as stream:
             await TarBuilder(archive, top, max_bytes).build(stream)
 
     async def set_egress(self, egress: Egress) -> None:
@@ -228,7 +236,7 @@ class LinkedBox:
         self._link.fail(failure)
         self._stopping = self._stopping or asyncio.create_task(self._stop())
         first = self._link.failure or failure
-        if isinstance(first, Garbled):
+        if isinstance(first, ProtocolError):
             return BoxLost(f"the box broke the protocol: {first}")
         if isinstance(first, InfraFault) and not self._was_stopped:
             return BoxLost(str(first), retry=first.retry)
@@ -286,7 +294,7 @@ class LinkedBox:
             stream.abort()
             if isinstance(error, TimeoutError):
                 raise self.give_up(InfraFault(f"the box did not answer in {seconds:g} s")) from None
-            if isinstance(error, Garbled) or (isinstance(error, InfraFault) and error is self._link.failure):
+            if isinstance(error, ProtocolError) or (isinstance(error, InfraFault) and error is self._link.failure):
                 raise self.give_up(error) from None
             raise
 
@@ -303,14 +311,14 @@ class LinkedBox:
             async with self._ask(do, FILE_SECONDS, path=path, **request) as stream:
                 try:
                     yield stream
-                except Closed:
+                except StreamClosed:
                     await _outcome(stream)
-                    raise Garbled("an answer stopped halfway") from None
+                    raise ProtocolError("an answer stopped halfway") from None
                 await _outcome(stream)
         except BoxFileError as error:
             cap = (
-                f" (the cap is {size_text(request['most'])})"
-                if error.cause == "too_large" and "most" in request
+                f" (the cap is {size_text(request['max_bytes'])})"
+                if error.cause == "too_large" and "max_bytes" in request
                 else ""
             )
             said = f"cannot {do.replace('_', ' ')} {printable(shorten(path, 200))}: {error}{cap}"
@@ -335,15 +343,19 @@ def _encoded(text: str) -> bytes:
 
 
 def _run_request(
-    command: str | Sequence[str], user: str | None, folder: str | None, environment: Mapping[str, str] | None, most: int
+    command: str | Sequence[str],
+    user: str | None,
+    folder: str | None,
+    environment: Mapping[str, str] | None,
+    max_bytes: int,
 ) -> Message | Finished:
     if not isinstance(command, str) and not command:
         raise ValueError("a command needs a program")
     words, variables = [command] if isinstance(command, str) else list(command), dict(environment or {})
-    if sum(map(len, [*words, *variables, *variables.values(), folder or ""])) > _LONGEST_COMMAND:
-        return Finished(126, b"", f"the command is longer than {size_text(_LONGEST_COMMAND)}\n".encode())
+    if sum(map(len, [*words, *variables, *variables.values(), folder or ""])) > _MAX_COMMAND_BYTES:
+        return Finished(126, b"", f"the command is longer than {size_text(_MAX_COMMAND_BYTES)}\n".encode())
     line = command if isinstance(command, str) else words
-    return {"command": line, "user": user, "folder": folder, "environment": variables, "most": most}
+    return {"command": line, "user": user, "folder": folder, "environment": variables, "max_bytes": max_bytes}
 
 
 async def _feed(stream: LinkStream, data: bytes) -> None:
@@ -352,14 +364,14 @@ async def _feed(stream: LinkStream, data: bytes) -> None:
         stream.end()
 
 
-async def _finished(stream: LinkStream, most: int) -> Finished:
-    output = await _read_all(stream, 2 * most)
+async def _finished(stream: LinkStream, max_bytes: int) -> Finished:
+    output = await _read_all(stream, 2 * max_bytes)
     try:
         result = await _outcome(stream)
     except BoxFileError as error:
         raise InfraFault(f"the box could not run a command: {error}") from None
     code, split = _field(result, "exit_code", int), _field(result, "stdout", int)
-    if not (0 <= code <= 255 and 0 <= split <= most and 0 <= len(output) - split <= most):
-        raise Garbled("a command's result is impossible")
+    if not (0 <= code <= 255 and 0 <= split <= max_bytes and 0 <= len(output) - split <= max_bytes):
+        raise ProtocolError("a command's result is impossible")
     flags = {name: _field(result, name, bool) for name in ("timed_out", "truncated", "out_of_memory")}
     return Finished(code, output[:split], output[split:], **flags)

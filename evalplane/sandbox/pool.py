@@ -24,7 +24,7 @@ from evalplane.telemetry.logs import warn
 
 _REAP_SECONDS = 60.0
 _UNUSED_SECONDS = 60.0
-_USUAL = Limits()
+_DEFAULT_LIMITS = Limits()
 
 
 @dataclass(eq=False)
@@ -36,7 +36,7 @@ class Account:
     _used: float = 0.0
     _boxes: int = 0
     _since: float = 0.0
-    _front: float = 0.0  # the highest usage of any child at the time it was served
+    _max_served: float = 0.0  # the highest usage of any child at the time it was served
     waiting: list[tuple[int, int, asyncio.Future[None]]] = field(default_factory=list)
 
     def used(self) -> float:
@@ -48,28 +48,28 @@ class Account:
 
     @contextmanager
     def charged(self) -> Iterator[None]:
-        self._take(1)
+        self._add_boxes(1)
         try:
             yield
         finally:
-            self._take(-1)
+            self._add_boxes(-1)
 
-    def _take(self, boxes: int) -> None:
+    def _add_boxes(self, boxes: int) -> None:
         self.used()
         self._boxes += boxes
         if self.parent:
-            self.parent._take(boxes)
+            self.parent._add_boxes(boxes)
 
     def catch_up(self) -> None:
         """Raises the usage to that of the siblings being served, so that idle time earns no credit."""
         if self.parent:
-            self._used = max(self.used(), self.parent._front)
+            self._used = max(self.used(), self.parent._max_served)
             self.parent.catch_up()
 
-    def lead(self) -> None:
+    def mark_served(self) -> None:
         if self.parent:
-            self.parent._front = max(self.parent._front, self.used())
-            self.parent.lead()
+            self.parent._max_served = max(self.parent._max_served, self.used())
+            self.parent.mark_served()
 
 
 class FairScheduler:
@@ -85,19 +85,19 @@ class FairScheduler:
         if self.free:
             self.free -= 1
             if not self._waiting:
-                account.lead()
+                account.mark_served()
             return
-        turn = asyncio.get_running_loop().create_future()
-        heapq.heappush(account.waiting, (rank, next(self._arrivals), turn))
+        granted = asyncio.get_running_loop().create_future()
+        heapq.heappush(account.waiting, (rank, next(self._arrivals), granted))
         self._waiting.add(account)
         try:
-            await turn
+            await granted
         except asyncio.CancelledError:
-            if not turn.cancelled():
-                self.give_back()
+            if not granted.cancelled():
+                self.release()
             raise
 
-    def give_back(self) -> None:
+    def release(self) -> None:
         self.free += 1
         # Deferred, so that a trial that goes straight on to its next suite keeps its slot.
         asyncio.get_running_loop().call_soon(self._serve_next)
@@ -105,13 +105,13 @@ class FairScheduler:
     def _serve_next(self) -> None:
         while self.free and self._waiting:
             account = _least_served(self._waiting)
-            turn = heapq.heappop(account.waiting)[2]
+            granted = heapq.heappop(account.waiting)[2]
             if not account.waiting:
                 self._waiting.remove(account)
-            if not turn.cancelled():
+            if not granted.cancelled():
                 self.free -= 1
-                account.lead()
-                turn.set_result(None)
+                account.mark_served()
+                granted.set_result(None)
 
 
 def _least_served(runs: Collection[Account]) -> Account:
@@ -123,34 +123,39 @@ class BoxPool:
     """Boxes start when they are first needed, and a broken one is replaced."""
 
     def __init__(
-        self, tier: Tier, slots: int, niceness: int = 0, turns: FairScheduler | None = None, warm: Sequence[str] = ()
+        self,
+        tier: Tier,
+        slots: int,
+        niceness: int = 0,
+        scheduler: FairScheduler | None = None,
+        warm: Sequence[str] = (),
     ) -> None:
         """`warm` names the modules of `standalone.harness` that each box loads in advance."""
         self.tier, self.slots, self._niceness, self._warm = tier, slots, niceness, warm
         self.used_at = time.monotonic()
-        self._turns = turns or FairScheduler(slots)
+        self._scheduler = scheduler or FairScheduler(slots)
         self._idle: list[Runner] = []
 
     @property
     def free_slots(self) -> int:
-        return self._turns.free
+        return self._scheduler.free
 
     @asynccontextmanager
     async def runner(
         self,
         rank: int = 0,
         account: Account | None = None,
-        limits: Limits = _USUAL,
-        on_turn: Callable[[], object] = lambda: None,
+        limits: Limits = _DEFAULT_LIMITS,
+        on_slot: Callable[[], object] = lambda: None,
     ) -> AsyncIterator[Runner]:
-        """`on_turn` is called once it has a slot. Its box may still have to start, which takes a pod seconds."""
+        """`on_slot` is called once it has a slot. Its box may still have to start, which takes a pod seconds."""
         account = account or Account()
-        await self._turns.take(account, rank)
+        await self._scheduler.take(account, rank)
         try:
-            on_turn()
+            on_slot()
             facts: spans.Attributes = {"evalplane.tier": self.tier.name, "evalplane.box.warm": bool(self._idle)}
             with account.charged(), spans.within_attempt("box", facts):
-                runner = await self._fitting(limits)
+                runner = await self._find_runner(limits)
                 try:
                     yield runner
                 finally:
@@ -160,9 +165,9 @@ class BoxPool:
                         await runner.stop()
         finally:
             self.used_at = time.monotonic()
-            self._turns.give_back()
+            self._scheduler.release()
 
-    async def _fitting(self, limits: Limits) -> Runner:
+    async def _find_runner(self, limits: Limits) -> Runner:
         while self._idle:
             if (runner := self._idle.pop()).can_serve(limits):
                 return runner
@@ -185,14 +190,14 @@ class Pools:
 
     def __init__(self, make_tier: TierFactory, slots: int, niceness: int, live: LiveAttempts) -> None:
         self.slots, self._make_tier, self._niceness, self._live = slots, make_tier, niceness, live
-        self._turns = FairScheduler(slots)
+        self._scheduler = FairScheduler(slots)
         self._opened: dict[tuple[TierName, Runtime], tuple[BoxPool, RuntimeInfo]] = {}
         self._opening: dict[tuple[TierName, Runtime], asyncio.Lock] = {}
-        self._keeper: asyncio.Task[None] | None = None
+        self._housekeeping: asyncio.Task[None] | None = None
 
     @property
     def free_slots(self) -> int:
-        return self._turns.free
+        return self._scheduler.free
 
     async def open(self, name: TierName, runtime: Runtime = DEFAULT_RUNTIME) -> tuple[BoxPool, RuntimeInfo]:
         key = name, runtime
@@ -201,17 +206,17 @@ class Pools:
                 tier = await asyncio.to_thread(self._make_tier, name, runtime=runtime)
                 info = await asyncio.to_thread(tier.runtime_info)
                 await self._reap(tier)
-                self._opened[key] = BoxPool(tier, self.slots, self._niceness, self._turns), info
-                self._keeper = self._keeper or asyncio.create_task(self._keep_house())
+                self._opened[key] = BoxPool(tier, self.slots, self._niceness, self._scheduler), info
+                self._housekeeping = self._housekeeping or asyncio.create_task(self._clean_up_periodically())
         return self._opened[key]
 
     async def close(self) -> None:
-        if self._keeper:
-            self._keeper.cancel()
-            await asyncio.wait([self._keeper])
+        if self._housekeeping:
+            self._housekeeping.cancel()
+            await asyncio.wait([self._housekeeping])
         await asyncio.gather(*(pool.close() for pool, _ in self._opened.values()))
 
-    async def _keep_house(self) -> None:
+    async def _clean_up_periodically(self) -> None:
         """The tier that was used last stays warm."""
         while True:
             await asyncio.sleep(_REAP_SECONDS)
@@ -233,7 +238,7 @@ class Boxes(NamedTuple):
 
     pool: BoxPool
     account: Account
-    limits: Limits = _USUAL
+    limits: Limits = _DEFAULT_LIMITS
 
-    def runner(self, rank: int, on_turn: Callable[[], object] = lambda: None) -> AbstractAsyncContextManager[Runner]:
-        return self.pool.runner(rank, self.account, self.limits, on_turn)
+    def runner(self, rank: int, on_slot: Callable[[], object] = lambda: None) -> AbstractAsyncContextManager[Runner]:
+        return self.pool.runner(rank, self.account, self.limits, on_slot)

@@ -18,7 +18,7 @@ from evalplane.sandbox.runner import Killed, Usage
 from evalplane.sandbox.tier import Confinement, Tier
 
 # One function for each kind of confinement.
-_WITNESS = """
+_PROBE = """
 import _socket, ctypes, errno, os
 
 def fails(action, *arguments):
@@ -73,10 +73,10 @@ def host():
 def none():
     return {"isolation": "none"}
 """
-_POWERLESS = {"capabilities": "0", "no_new_privileges": "1", "seccomp_mode": "2"}
-_BESIDE_THE_SERVER = {**_POWERLESS, "user": "not root", "network": "closed", "server": "shielded"}
+_UNPRIVILEGED = {"capabilities": "0", "no_new_privileges": "1", "seccomp_mode": "2"}
+_BESIDE_THE_SERVER = {**_UNPRIVILEGED, "user": "not root", "network": "closed", "server": "shielded"}
 _EXPECTED: dict[Confinement, dict[str, str]] = {
-    "namespaces": {**_POWERLESS, "processes": "1", "root": "read-only", "network": "private"},
+    "namespaces": {**_UNPRIVILEGED, "processes": "1", "root": "read-only", "network": "private"},
     "box": {**_BESIDE_THE_SERVER, "root": "read-only"},
     "host": _BESIDE_THE_SERVER,
     "none": {},
@@ -99,7 +99,7 @@ def facts_without_boxes() -> WorkerFacts:
 async def prove(boxes: Boxes, limits: Limits) -> WorkerFacts:
     """Verifies the tier under the run's own limits, so that a limit that this host cannot set is found now."""
     tier = boxes.pool.tier
-    seen, abilities = await _look_around(boxes._replace(limits=limits))
+    seen, abilities = await _run_probe(boxes._replace(limits=limits))
     expected = dict(_EXPECTED[tier.confinement])
     if tier.confinement == "namespaces":
         seen["network"] = "shared" if seen["network"] == os.readlink("/proc/self/ns/net") else "private"
@@ -108,7 +108,7 @@ async def prove(boxes: Boxes, limits: Limits) -> WorkerFacts:
     elif tier.confinement == "host":
         seen["landlock"] = f"version {abilities['landlock']}" if abilities["landlock"] else "missing"
         expected |= {"host_files": "closed"} if abilities["landlock"] else {}
-        expected |= {"other_processes": "hidden"} if abilities["mediated"] else {}
+        expected |= {"other_processes": "hidden"} if abilities["notify"] else {}
     if not expected.items() <= seen.items():
         raise StopRun(f"the {tier.name} sandbox does not isolate: a program inside it saw {seen}")
     proof = {**seen, **await tier.attest(seen)}
@@ -116,13 +116,13 @@ async def prove(boxes: Boxes, limits: Limits) -> WorkerFacts:
     return facts_without_boxes().model_copy(update=facts)
 
 
-async def _look_around(boxes: Boxes) -> tuple[dict[str, str], Mapping[str, Any]]:
+async def _run_probe(boxes: Boxes) -> tuple[dict[str, str], Mapping[str, Any]]:
     """Runs the probe program. Returns what it saw, and the abilities that the box's server reports."""
     tier, cases = boxes.pool.tier, Cases(pack_inputs([[]]), [30.0], 30.0, 30.0, boxes.limits)
     try:
         async with (
             boxes.runner(0) as runner,
-            aclosing(runner.execute(Program(_WITNESS, tier.confinement), cases, Usage())) as batches,
+            aclosing(runner.execute(Program(_PROBE, tier.confinement), cases, Usage())) as batches,
         ):
             outcome = [outcome async for batch in batches for outcome in batch][-1]
     except (InfraFault, Killed) as error:
@@ -134,7 +134,7 @@ async def _look_around(boxes: Boxes) -> tuple[dict[str, str], Mapping[str, Any]]
 
 
 def _enforced_by(tier: Tier, abilities: Mapping[str, Any]) -> dict[str, str]:
-    at_once = "rlimit, " if abilities["process_rlimit"] else "seccomp, " if abilities.get("mediated") else ""
+    at_once = "rlimit, " if abilities["process_rlimit"] else "seccomp, " if abilities.get("notify") else ""
     means = {
         "time": "meter",
         "memory": "rlimit, meter",

@@ -131,11 +131,11 @@ class Runner:
         preloaded = modules_to_preload(program) if cases.limits.memory >= _MIN_MEMORY_TO_PRELOAD else []
         self._box.send(_run_frame(program, cases, preloaded))
         checker = LimitChecker(cases, preloads=bool(preloaded))
-        feeding = _Feeding(self._box, cases.inputs, len(cases.seconds)) if callable(cases.inputs) else None
+        sender = _InputSender(self._box, cases.inputs, len(cases.seconds)) if callable(cases.inputs) else None
         try:
             while True:
-                if feeding:
-                    feeding.feed_beyond(checker.finished_cases)
+                if sender:
+                    sender.feed_beyond(checker.finished_cases)
                 kind, payload = await self._frame()
                 outcomes: list[Outcome] = []
                 if kind == wire.RESULTS:
@@ -192,7 +192,7 @@ class Runner:
             raise InfraFault(f"the box did not answer for {SILENCE_SECONDS:g} s") from None
 
 
-class _Feeding:
+class _InputSender:
     def __init__(self, box: Channel, feed: Feed, count: int) -> None:
         self._box, self._feed, self._count = box, feed, count
         self._sizes: list[int] = []

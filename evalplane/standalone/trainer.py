@@ -38,11 +38,11 @@ from urllib.parse import urlsplit
 
 __all__ = ["RewardError", "TrlReward", "compute_score", "compute_score_async", "compute_scores"]
 
-_PASSING = (408, 429, 500, 502, 503, 504)
+_RETRIED = (408, 429, 500, 502, 503, 504)
 _ABOUT_ONE_TASK = (400, 413, 422)
 _ABOUT_THE_OPTIONS = re.compile(r"(items\.0: )?(limits|labels|cache|--time-factor)\b")
 # A request that takes longer becomes a ticket, so no connection has to outlast a proxy's patience.
-_WAIT_SECONDS, _SPARE_SECONDS, _LONGEST_PAUSE_SECONDS = 30.0, 15.0, 2.0
+_WAIT_SECONDS, _SPARE_SECONDS, _MAX_PAUSE_SECONDS = 30.0, 15.0, 2.0
 _ITEMS_AT_ONCE, _THREADS = 64, 2048
 _STEPS_OF_A_ROW = ("step", "global_step", "global_steps", "min_global_steps", "max_global_steps", "policy_version")
 _LABELS_OF_A_ROW = ("experiment", *_STEPS_OF_A_ROW, "split", "index")
@@ -97,7 +97,7 @@ class _BadTask(_OrdinaryError):
     """One row is at fault, and the others may be sound."""
 
 
-class _Late(_OrdinaryError):
+class _DeadlinePassed(_OrdinaryError):
     """No server has answered by the deadline."""
 
 
@@ -426,17 +426,19 @@ def _rewards(texts: Sequence[str], table: Sequence[_Row], options: _Options) -> 
         return _grade([texts[row] for row in rows], table[rows[0]], options, until)
 
     graded = _threads(os.getpid(), "parts").map(grade, parts) if len(parts) > 1 else map(grade, parts)
-    by_row = {row: one for rows, rewards in zip(parts, graded) for row, one in zip(rows, rewards)}
+    by_row = {row: result for rows, rewards in zip(parts, graded) for row, result in zip(rows, rewards)}
     return [by_row[row] for row in range(len(texts))]
 
 
 def _grade(texts: list[str], row: _Row, options: _Options, until: float) -> list[dict[str, Any]]:
     try:
         batch = _ask(_body(texts, row, options), options, until)
-        rewards = [{**one["verdict"], "reward": one["reward"], "request_id": batch["id"]} for one in batch["rewards"]]
-    except (_BadTask, _Late) as error:
+        rewards = [
+            {**result["verdict"], "reward": result["reward"], "request_id": batch["id"]} for result in batch["rewards"]
+        ]
+    except (_BadTask, _DeadlinePassed) as error:
         rewards = [{"reward": None, "status": "infra_error", "reason": str(error), "request_id": ""}] * len(texts)
-    if absent := [one for one in rewards if one["reward"] is None]:
+    if absent := [result for result in rewards if result["reward"] is None]:
         message = f"{len(absent)} of {len(rewards)} rewards are missing: {absent[0]['reason']}"
         if options.on_missing == "raise":
             raise _OrdinaryError(message)
@@ -485,16 +487,16 @@ def _ask(body: dict[str, Any], options: _Options, until: float) -> dict[str, Any
                 ticket, cause = answer["id"], f"request {answer['id']} was not graded in time"
                 continue
             cause = f"the server answers {status}: {answer.get('detail', 'not as evalplane does')}"
-            if status not in _PASSING:
+            if status not in _RETRIED:
                 is_the_rows = status in _ABOUT_ONE_TASK and not _ABOUT_THE_OPTIONS.match(str(answer.get("detail")))
                 raise (_BadTask if is_the_rows else _OrdinaryError)(cause)
-        if pause == _LONGEST_PAUSE_SECONDS and not asked:  # A wrong URL must not look like a slow step.
+        if pause == _MAX_PAUSE_SECONDS and not asked:  # A wrong URL must not look like a slow step.
             _warn_once(int(time.monotonic() / 60), cause)
         turn += 1
         # Not from `random`'s own state, which the trainer has seeded.
         time.sleep(max(0.0, min(max(pause, asked) * random.SystemRandom().uniform(1, 1.5), until - time.monotonic())))
-        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-    raise _Late(f"the deadline of {options.deadline} s has passed: {cause}")
+        pause = min(2 * pause, _MAX_PAUSE_SECONDS)
+    raise _DeadlinePassed(f"the deadline of {options.deadline} s has passed: {cause}")
 
 
 def _exchange(

@@ -76,6 +76,6 @@ def test_what_holds_on_a_kernel_without_landlock_or_listeners(request, monkeypat
     kept = ("process floods", "network", "signals", "survivors")
     monkeypatch.setattr(hostile, "PROGRAMS", {category: hostile.PROGRAMS[category] for category in kept})
     monkeypatch.setattr("evalplane.executor.containment.archives.COPIES", [])
-    old = replace(working_tier(request, "restricted"), uses_landlock=False, uses_mediator=False)
+    old = replace(working_tier(request, "restricted"), uses_landlock=False, uses_notify=False)
     escaped = [one.name for one in results_on(old) if not one.is_contained]
     assert escaped == ["kills a process of the host", "stops a group of the host"]

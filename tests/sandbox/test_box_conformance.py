@@ -42,8 +42,8 @@ def folder():
 def not_offered(tier):
     results = asyncio.run(check_boxes(tier))
     assert len(results) == len(CHECKS) >= 40
-    assert [one for one in results if one.outcome == "failed"] == []
-    return {one.name for one in results if one.outcome == "not offered"}
+    assert [check for check in results if check.outcome == "failed"] == []
+    return {check.name for check in results if check.outcome == "not offered"}
 
 
 def test_namespace_conforms(tier):
@@ -73,7 +73,7 @@ async def test_a_python_of_another_version_compiles_the_program_itself(folder, m
 def test_the_suite_finds_a_faulty_tier(folder):
     name = "variables_are_the_boxs_and_the_commands"
     tier = PlainTier(folder, environment={"PATH": "/usr/bin:/bin", "OWN": "leaked"})
-    assert [(one.outcome, "leaked" in one.detail) for one in asyncio.run(check_boxes(tier, names=[name]))] == [
+    assert [(check.outcome, "leaked" in check.detail) for check in asyncio.run(check_boxes(tier, names=[name]))] == [
         ("failed", True)
     ]
 
@@ -106,7 +106,9 @@ async def test_a_namespace_box_has_tools_and_nothing_else_of_the_host(tier, tmp_
         families = "import socket\nsocket.socket(socket.AF_UNIX), socket.socket()\nsocket.socket(socket.AF_PACKET, socket.SOCK_RAW)"
         assert b"family not supported" in (await box.exec(["python", "-IS", "-c", families])).stderr
         await output(box, "setsid sleep 612.5 >/dev/null 2>&1 & until grep -q sleep /proc/$!/comm; do :; done")
-        (sleeper,) = [one for one in psutil.Process().children(True) if is_alive(one) and "612.5" in one.cmdline()]
+        (sleeper,) = [
+            child for child in psutil.Process().children(True) if is_alive(child) and "612.5" in child.cmdline()
+        ]
     assert not is_alive(sleeper)
 
 

@@ -18,7 +18,7 @@ from evalplane.domain.boxes import BoxFileError, BoxOutOfMemory
 from evalplane.domain.errors import InfraFault
 from evalplane.sandbox import archives, linked_box
 from evalplane.standalone.box import link as wire
-from evalplane.standalone.box.link import FRAME, BoxLink, Garbled
+from evalplane.standalone.box.link import FRAME, BoxLink, ProtocolError
 from testkit.box_support import ScriptedBox, in_a_loop, opened
 from testkit.conformance.files import read_tar
 
@@ -72,7 +72,7 @@ async def test_any_frames_are_taken_or_called_garbled(frames):
     link = BoxLink(lambda _: None, lambda *_: None, first=1)
     stream = link.open({})
     await link.run(reader.readexactly)
-    assert isinstance(link.failure, Garbled | asyncio.IncompleteReadError)
+    assert isinstance(link.failure, ProtocolError | asyncio.IncompleteReadError)
     assert len(stream._unread) <= wire.WINDOW
 
 
@@ -241,7 +241,7 @@ def is_a_loop(path):
 async def test_a_rebuilt_archive_is_safe_to_unpack_blindly(entries, odd):
     folders = [TOP, {"kind": "folder", "path": "d"}, {"kind": "folder", "path": "d/d"}]
     try:
-        archive = await copied_out([*({**one, "mode": 0o755} for one in folders), *entries, *odd])
+        archive = await copied_out([*({**folder, "mode": 0o755} for folder in folders), *entries, *odd])
     except InfraFault:
         assert odd
         return

@@ -17,7 +17,7 @@ from evalplane.domain.errors import BadInput, StopRun
 from evalplane.sandbox.containers import arguments
 from evalplane.sandbox.containers.engine import described, find_engine
 from evalplane.sandbox.containers.images import Image, Images, in_full
-from evalplane.sandbox.containers.pythons import Ground, read_only
+from evalplane.sandbox.containers.pythons import ContainerBase, read_only
 from evalplane.standalone.host import build_watchdog
 
 DIGEST = "@sha256:" + "a" * 64
@@ -133,11 +133,9 @@ def test_those_who_wait_for_a_pull_share_its_failure(scripted, tmp_path):
 
 def test_without_cgroups_the_box_meters_itself():
     engine = described("docker", DOCKER)
-    ground = Ground(Image.inspected({"Id": "b", "Config": {"Env": ["LD_PRELOAD=theirs.so"]}}), ["/ld.so"])
-    told = list(
-        arguments.for_agent(engine, ground, BoxSpec(cpus=1), is_gvisor=False, has_quotas=engine.may_have_quotas)
-    )
-    assert not [one for one in told if one.startswith(("--memory", "--pids", "--cpus", "--storage"))]
+    base = ContainerBase(Image.inspected({"Id": "b", "Config": {"Env": ["LD_PRELOAD=theirs.so"]}}), ["/ld.so"])
+    told = list(arguments.for_agent(engine, base, BoxSpec(cpus=1), is_gvisor=False, has_quotas=engine.may_have_quotas))
+    assert not [flag for flag in told if flag.startswith(("--memory", "--pids", "--cpus", "--storage"))]
     description = json.loads(told[-1].removeprefix("--env=EVALPLANE_BOX="))
     assert description["meter"] and description["environment"]["LD_PRELOAD"] == "theirs.so"
     assert "--env=LD_PRELOAD=" in told

@@ -73,13 +73,15 @@ class Recipe:
 
 def test_container_conforms():
     results = asyncio.run(check_boxes(tier_named()))
-    assert {one.name: one.detail for one in results if one.outcome != "passed" and one.name not in NO_QUOTA} == {}
+    assert {
+        check.name: check.detail for check in results if check.outcome != "passed" and check.name not in NO_QUOTA
+    } == {}
 
 
 @pytest.mark.long
 def test_gvisor_conforms_where_it_differs(gvisor):
     results = asyncio.run(check_boxes(tier_named("gvisor"), names=FOR_GVISOR))
-    assert [one for one in results if one.outcome != "passed"] == []
+    assert [check for check in results if check.outcome != "passed"] == []
 
 
 @pytest.mark.long
@@ -104,7 +106,7 @@ async def test_under_gvisor_a_wait_for_the_hosts_cores_is_no_timeout(gvisor):
     async def last_outcome(steps, seconds):
         cases = Cases(pack_inputs([[steps]]), [seconds], 60, 600, Limits())
         program = Program("def f(steps):\n    for _ in range(steps): pass", "f")
-        return [one async for batch in runner.execute(program, cases, Usage()) for one in batch][-1]
+        return [outcome async for batch in runner.execute(program, cases, Usage()) for outcome in batch][-1]
 
     runner = await Runner.start(tier_named("gvisor"), 0, Limits())
     with contextlib.ExitStack() as load:

@@ -135,7 +135,7 @@ def test_decisions(mode, hosts, host, addresses, allowed, monkeypatch):
     monkeypatch.setenv("EVALPLANE_EGRESS_PRIVATE", "mirror.corp:443, 10.9.0.0/16 10.8.0.1:80,[fd00::1]:80")
     rules = EgressRules(Egress(mode=mode, hosts=hosts.split()), OperatorRules.from_environment())
     found = [*map(ip_address, addresses.split())]
-    assert rules.decide(parse_host(host), 443, found, lambda one: str(one) == OTHER_PUBLIC).allowed == allowed
+    assert rules.decide(parse_host(host), 443, found, lambda address: str(address) == OTHER_PUBLIC).allowed == allowed
 
 
 def test_the_workers_own_addresses_are_known():
@@ -148,7 +148,7 @@ def test_every_address_of_an_interface_is_the_workers_own():
     own, others = ["203.0.113.1", "203.0.113.2", "2001:db8::1"], ["203.0.113.3", "2001:db8::2"]
     setup = "ip link add one type veth peer name two && ip link set one up && ip link set two up"
     setup += "".join(f" && ip address add {text}/{64 if ':' in text else 24} dev one" for text in own)
-    program = "import sys; from evalplane.sandbox.egress.connections import *; print(*(one for one in sys.argv[1:] if is_own(parse_host(one))))"
+    program = "import sys; from evalplane.sandbox.egress.connections import *; print(*(address for address in sys.argv[1:] if is_own(parse_host(address))))"
     command = ["unshare", "--net", "sh", "-c", f'{setup} && exec "$@"', "sh", sys.executable, "-c", program]
     assert subprocess.check_output([*command, *own, *others], text=True).split() == own
 
@@ -257,7 +257,7 @@ async def test_each_request_of_a_connection_is_judged_and_rewritten(look_ups):
     sent = {b"host": f"a.test:{site.port}".encode(), b"connection": b"close"}
     assert site.requests == [("POST", "/x?y=1", {**sent, b"transfer-encoding": b"chunked"}), ("GET", "/", sent)]
     assert look_ups == ["a.test", "a.test"]
-    assert [(one.host, one.allowed) for one in decisions] == [
+    assert [(decision.host, decision.allowed) for decision in decisions] == [
         ("a.test", True),
         ("a.test", True),
         ("secret.b.test", False),
@@ -304,7 +304,7 @@ async def test_reports_are_bounded_and_a_flood_hides_no_new_host(monkeypatch):
     async with opened(tier := ScriptedBox(), decisions := []):
         for name in "aaaaaabcdefg":
             assert "403" in await ask(tier, get(f"http://{name}.test/"))
-    assert "".join(one.host[0] for one in decisions) == "aaabcde"
+    assert "".join(decision.host[0] for decision in decisions) == "aaabcde"
     assert decisions[-1].reason == "the box has no network; no later decision is reported"
 
 

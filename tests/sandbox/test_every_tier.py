@@ -45,7 +45,10 @@ def run(request):
             fetch = dict.fromkeys(range(len(inputs)), 8 * MIB)
             cases = Cases(given, [60.0] * len(inputs), 60, 600, Limits(**limits), fetch=fetch)
             found = loop.run(execute(Program(function(program), "f") if isinstance(program, str) else program, cases))
-            return [(one.status, one.reason) if isinstance(one, Failure) else one.value() for one in found]
+            return [
+                (outcome.status, outcome.reason) if isinstance(outcome, Failure) else outcome.value()
+                for outcome in found
+            ]
 
         yield outcomes
         loop.run(pool.close())

@@ -35,12 +35,12 @@ PLAIN = ClusterFacts(PINNED, RuntimeInfo(python="", machine="", packages={}), "L
 GVISOR = replace(PLAIN, kernel="gVisor", has_tmp=True)
 
 
-def pod_of(shape, options=OPTIONS):
+def pod_spec(shape, options=OPTIONS):
     return jobs.job("name", shape, options, {})["spec"]["template"]["spec"]
 
 
 def agent(survey, knows_user=False, **spec):
-    return pod_of(shapes.for_agent(BoxSpec(**spec), OPTIONS, survey, knows_user=knows_user))
+    return pod_spec(shapes.for_agent(BoxSpec(**spec), OPTIONS, survey, knows_user=knows_user))
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_what_the_cluster_did_is_never_an_oom():
 
 
 def test_an_earlier_kill_of_one_process_is_no_oom_of_the_box():
-    """The keeper outlived that kill, and ended well."""
+    """The init process outlived that kill, and ended well."""
     assert states.of_pod(RECORDED["over its memory"]) == states.EXITED
 
 
@@ -110,7 +110,7 @@ def test_an_image_is_named_by_what_the_node_ran():
 
 def test_a_runners_job_is_closed_bounded_and_pinned():
     shape = shapes.for_runner(Limits(memory="1GiB", disk="64MiB"), OPTIONS, PLAIN)
-    job, pod = jobs.job("name", shape, OPTIONS, {"whose": "ours"}), pod_of(shape)
+    job, pod = jobs.job("name", shape, OPTIONS, {"whose": "ours"}), pod_spec(shape)
     assert (job["spec"]["backoffLimit"], job["spec"]["ttlSecondsAfterFinished"]) == (0, 60)
     assert (job["spec"]["activeDeadlineSeconds"], job["metadata"]["annotations"]) == (
         7 * 86400 + 900,
@@ -130,7 +130,7 @@ def test_a_runners_job_is_closed_bounded_and_pinned():
     assert box["securityContext"]["readOnlyRootFilesystem"]
     assert [mount["mountPath"] for mount in box["volumeMounts"]] == ["/tmp"]
     assert "$(" not in box["command"][-1]  # which the kubelet would expand
-    assert "volumes" not in pod_of(shapes.for_runner(Limits(), OPTIONS, GVISOR))
+    assert "volumes" not in pod_spec(shapes.for_runner(Limits(), OPTIONS, GVISOR))
 
 
 @pytest.mark.parametrize(
@@ -181,7 +181,7 @@ def test_the_settings_reach_the_pod(monkeypatch):
     }
     for name, value in given.items():
         monkeypatch.setenv(PREFIX + name, value)
-    pod = pod_of(shapes.for_runner(Limits(), load_options(), PLAIN), load_options())
+    pod = pod_spec(shapes.for_runner(Limits(), load_options(), PLAIN), load_options())
     assert "runtimeClassName" not in pod
     assert (pod["nodeSelector"]["pool"], pod["imagePullSecrets"]) == ("boxes", [{"name": "registry"}])
     assert pod["tolerations"] == [{"key": "boxes", "operator": "Exists"}]
@@ -210,9 +210,9 @@ def test_a_bad_setting_is_named(monkeypatch, name, value, words):
 
 def policies_in(name):
     return [
-        one
-        for one in yaml.safe_load_all((ROOT / "deploy/kubernetes" / name).read_text())
-        if one["kind"] == "NetworkPolicy"
+        document
+        for document in yaml.safe_load_all((ROOT / "deploy/kubernetes" / name).read_text())
+        if document["kind"] == "NetworkPolicy"
     ]
 
 
@@ -271,9 +271,9 @@ def test_a_stream_parts_output_from_errors_and_keeps_both_directions_in_order():
     asyncio.run(converse())
 
 
-def test_a_knock_finds_a_listener_only_while_it_listens():
-    def knock(listener):
-        command = [sys.executable, "-IS", "-c", jobs.program("knock", 30)]
+def test_a_connection_test_finds_a_listener_only_while_it_listens():
+    def try_connect(listener):
+        command = [sys.executable, "-IS", "-c", jobs.program("try_connect", 30)]
         return json.loads(
             subprocess.run(command, input=json.dumps(listener), capture_output=True, text=True, check=True).stdout
         )
@@ -282,17 +282,17 @@ def test_a_knock_finds_a_listener_only_while_it_listens():
     with subprocess.Popen([sys.executable, "-IS", "-c", jobs.program("listen")], **pipes) as listener:
         print('"127.0.0.1"', file=listener.stdin, flush=True)
         address = ["127.0.0.1", json.loads(listener.stdout.readline())]
-        assert knock(address) is True
-    assert knock(address) is False
+        assert try_connect(address) is True
+    assert try_connect(address) is False
 
 
-def test_the_keeper_reports_a_main_process_and_ends_with_it(programs, tier):
-    """Here the main process is its child. It outlives the keeper's patience, and its signal is ignored."""
+def test_the_init_process_reports_a_main_process_and_ends_with_it(programs, tier):
+    """Here the main process is its child. It outlives the init process's timeout, and its signal is ignored."""
     main = "import os, time; os.kill(1, 15); time.sleep(0.3); print(open('/tmp/made/file').read(), *sorted(os.environ))"
     entry = jobs.program(
         "enter", [sys.executable], ["-IS", "-c", main], {"/tmp/made/file": b"\xc3\xa4"}, {"GIVEN": ""}, None
     )
-    first = f"import os\nexec({jobs.program('keep', 60)!r} if os.fork() else {entry!r})"
+    first = f"import os\nexec({jobs.program('run_init', 60)!r} if os.fork() else {entry!r})"
     box = [
         programs.bubblewrap(),
         "--dev-bind",

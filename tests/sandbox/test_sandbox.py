@@ -295,7 +295,7 @@ def test_the_call_numbers_are_those_of_libseccomp(machine):
     except OSError:
         pytest.skip("needs libseccomp, as an independent table of system calls")
     audit, column = seccomp.ARCHITECTURES[machine]
-    tables = [one for name, one in vars(seccomp).items() if name.isupper() and isinstance(one, dict)]
+    tables = [table for name, table in vars(seccomp).items() if name.isupper() and isinstance(table, dict)]
     for name, pair in (item for table in tables if table is not seccomp.ARCHITECTURES for item in table.items()):
         number = library.seccomp_syscall_resolve_name_arch(ctypes.c_uint32(audit), name.encode())
         assert pair[column] == (number if number >= 0 else None), name

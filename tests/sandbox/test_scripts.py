@@ -31,7 +31,10 @@ def judge(tier):
             cases = Cases(feed or inputs.__getitem__, [seconds] * len(inputs), 1, total, Limits(**limits), fetch=fetch)
             program = Script(program) if isinstance(program, str) else program
             outcomes = loop.run(execute(program, cases))
-            return [(one.status, one.reason) if isinstance(one, Failure) else one.value() for one in outcomes]
+            return [
+                (outcome.status, outcome.reason) if isinstance(outcome, Failure) else outcome.value()
+                for outcome in outcomes
+            ]
 
         yield run
         loop.run(pool.close())
@@ -135,7 +138,7 @@ def test_waiting_for_a_stalled_worker_is_not_charged(judge, program):
         time.sleep(1.3 * (case == 2))
         return b" " * MIB + b"1"
 
-    assert [int(one) for one in judge(program, [b""] * 3, seconds=0.1, total=0.1, feed=feed)] == [1] * 3
+    assert [int(output) for output in judge(program, [b""] * 3, seconds=0.1, total=0.1, feed=feed)] == [1] * 3
 
 
 def test_one_instance_takes_all_calls_after_the_preamble(judge):

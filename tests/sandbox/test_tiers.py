@@ -77,7 +77,7 @@ def test_a_token_may_name_only_the_tiers_on_offer(role):
         return Policy(ServerConfig(**offered), token).settle(RunRequest(taskset="starter", sandbox=wanted)).sandbox
 
     assert settled({}, None) == "namespace"
-    assert [settled({"sandboxes": ("gvisor", "unsafe")}, one) for one in (None, "unsafe")] == ["gvisor", "unsafe"]
+    assert [settled({"sandboxes": ("gvisor", "unsafe")}, name) for name in (None, "unsafe")] == ["gvisor", "unsafe"]
     for wanted in ("unsafe", "restricted"):
         with pytest.raises(Forbidden, match=f"does not offer the {wanted} sandbox. It offers: namespace"):
             settled({}, wanted)
@@ -147,7 +147,7 @@ def f(count):
 
     async def scenario():
         pool = pools.BoxPool(restricted, 2)
-        async with pool.runner() as one, pool.runner() as other, run(one, 2, 0) as hoarder:
+        async with pool.runner() as first, pool.runner() as other, run(first, 2, 0) as hoarder:
             assert (await anext(hoarder))[0].value() is None
             async with run(other, -1) as neighbour:
                 assert (await anext(neighbour))[0].value() is None
@@ -162,14 +162,14 @@ def test_the_doctor_names_the_best_tier_and_the_cure(cli, monkeypatch):
     monkeypatch.setitem(
         tier_choice._MAKERS, "restricted", lambda _, programs: HostTier("restricted", programs.box_python(), False)
     )
-    found = {one["check"]: one for one in cli("doctor", "--json").json["checks"]}
+    found = {check["check"]: check for check in cli("doctor", "--json").json["checks"]}
     assert found["sandbox"]["state"] == "failed"
     for text in ("here is restricted. Choose it with --sandbox restricted", "Without Landlock", "apt install podman"):
         assert text in found["tiers"]["detail"]
 
 
 def test_the_proof_says_what_an_older_kernel_leaves_open(restricted):
-    facts = try_tier(replace(restricted, uses_landlock=False, uses_mediator=False), Limits())
+    facts = try_tier(replace(restricted, uses_landlock=False, uses_notify=False), Limits())
     assert (facts.proof["landlock"], facts.proof["host_files"]) == ("missing", "open")
     assert facts.enforced_by["processes"] == "meter"
 
@@ -264,19 +264,19 @@ def test_the_filter_for_jobs_that_share_a_user(machine):
 
     def does(call, *arguments, **rules):
         number = (tables | seccomp.FORBIDDEN | seccomp.ABSENT_WHEN_SHARING)[call][seccomp.ARCHITECTURES[machine][1]]
-        return run_filter(machine, number, *arguments, sharing=seccomp.SharedIdentity((-1, 7), **rules))
+        return run_filter(machine, number, *arguments, sharing=seccomp.SharedUserRules((-1, 7), **rules))
 
     host = {"on_host": True, "guards_files": True}
     for call in seccomp.SIGNALS:
         assert [does(call, target) for target in (0xFFFF_FFFF, 7, 8)] == ["pretend", "pretend", "allow"]
-        assert does(call, 8, **host, is_mediated=True) == "ask"
-    assert [does("clone", flags, is_mediated=True) for flags in (17, 0x8000, 0x1000_0000)] == ["ask", "kill", "kill"]
+        assert does(call, 8, **host, uses_notify=True) == "ask"
+    assert [does("clone", flags, uses_notify=True) for flags in (17, 0x8000, 0x1000_0000)] == ["ask", "kill", "kill"]
     assert [does("prlimit64", pid) for pid in (0, 7)] == ["allow", "fail"]
     assert [does("fcntl", 0, command) for command in (4, 8, 15)] == ["allow", "fail", "fail"]
     assert [does("ioctl", 0, command) for command in (0x5401, 0x8901)] == ["allow", "fail"]
     assert [does("socketpair", 1, kind) for kind in (0x80001, 2, 3)] == ["allow", "fail", "fail"]
     assert [does("openat", 0, 0, flags, **host) for flags in (0, 0o1001, 0o1000)] == ["allow", "allow", "fail"]
-    assert [does("setsid", **host, is_mediated=one) for one in (False, True)] == ["pretend", "allow"]
+    assert [does("setsid", **host, uses_notify=notifies) for notifies in (False, True)] == ["pretend", "allow"]
     assert [does("fchmod", **host), does("fchmod"), does("seccomp")] == ["pretend", "allow", "fail"]
     assert [does("ptrace"), does("ptrace", under_gvisor=True)] == ["kill", "trap"]
 
@@ -292,7 +292,9 @@ def test_many_results_arrive_in_order_past_the_outbox_and_beside_a_forked_copy(n
         cases = Cases(pack_inputs([[n] for n in range(200)]), [30.0] * 200, 30, 90, Limits())
         async with pool.runner() as runner:
             found = [
-                one.value() async for batch in runner.execute(Program(source, "f"), cases, Usage()) for one in batch
+                outcome.value()
+                async for batch in runner.execute(Program(source, "f"), cases, Usage())
+                for outcome in batch
             ]
         await pool.close()
         return found

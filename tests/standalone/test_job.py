@@ -22,7 +22,7 @@ def record(kind, payload=b"", seconds=0.0):
     return wire.RECORD.pack(kind, len(payload), seconds) + payload
 
 
-def records_of(source, view="value"):
+def run_job(source, view="value"):
     with tempfile.TemporaryFile() as file:
         job.run(encode((source, "f", view, CASES.inputs, 2, {})), job.Reporter(file.fileno()))
         gc.unfreeze()
@@ -45,20 +45,20 @@ def records_of(source, view="value"):
     ids=range(8),
 )
 def test_why_a_program_stopped(source, status, reason):
-    last = LimitChecker(CASES).on_results(records_of(source))[-1]
+    last = LimitChecker(CASES).on_results(run_job(source))[-1]
     assert last.status == status
     assert last.reason.startswith(reason)
 
 
 @pytest.mark.parametrize(("view", "expected"), [("value", [1, 1]), ("set", {1}), ("presence", True)])
 def test_views(view, expected):
-    assert LimitChecker(CASES).on_results(records_of("f = lambda x: [x, x]", view))[0].value() == expected
+    assert LimitChecker(CASES).on_results(run_job("f = lambda x: [x, x]", view))[0].value() == expected
 
 
 @given(st.integers(1, 40))
 def test_records_may_arrive_in_any_pieces(size):
-    data, checker = records_of("f = lambda x: 'y' * (x - 1) * 40_000"), LimitChecker(CASES)
-    small, large = [one for at in range(0, len(data), size) for one in checker.on_results(data[at : at + size])]
+    data, checker = run_job("f = lambda x: 'y' * (x - 1) * 40_000"), LimitChecker(CASES)
+    small, large = [outcome for at in range(0, len(data), size) for outcome in checker.on_results(data[at : at + size])]
     assert (small.value(), large.is_digest) == ("", True)
     assert checker.on_exit(0, wire.NO_BREACH) is None
 

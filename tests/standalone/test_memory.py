@@ -48,10 +48,10 @@ def end(pid):
 
 
 def test_shared_pages_count_once_and_the_rest_add_up(families):
-    one, two = families(), families()
-    assert memory.shares_if_over(100 * MIB, resident(one), lambda: resident(one)) == {}
-    shares = memory.shares_if_over(100 * MIB, resident(one + two), lambda: resident(one + two))
-    assert set(shares) == {*one, *two}
+    first, second = families(), families()
+    assert memory.shares_if_over(100 * MIB, resident(first), lambda: resident(first)) == {}
+    shares = memory.shares_if_over(100 * MIB, resident(first + second), lambda: resident(first + second))
+    assert set(shares) == {*first, *second}
     assert 120 * MIB < sum(shares.values()) < 150 * MIB
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from evalplane.domain.rewards import Tests
 from evalplane.grading.asserts.steps import split_tests
 from evalplane.standalone.harness import serialization
-from evalplane.standalone.harness.link import Broken, Link
+from evalplane.standalone.harness.link import Link, LinkBroken
 
 SCALARS = (
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
@@ -65,7 +65,7 @@ def test_a_graph_of_records_keeps_its_shape_and_its_identities(edges):
 
 
 def serve(link):
-    with contextlib.suppress(Broken):
+    with contextlib.suppress(LinkBroken):
         link.serve()
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from evalplane.domain.boxes import MIB, BoxSpec
 from evalplane.domain.limits import Limits
 from evalplane.sandbox.containers.engine import ContainerEngine
-from evalplane.sandbox.containers.pythons import Ground
+from evalplane.sandbox.containers.pythons import ContainerBase
 from evalplane.sandbox.unprivileged import BOX_UID
 
 # Docker's default capabilities, without raw sockets, device files and the audit log.
@@ -19,7 +19,7 @@ _OUR_MEMORY, _OUR_PROCESSES = 32 * MIB, 4
 _GVISOR_MEMORY, _GVISOR_THREADS, _THREADS_A_PROCESS = 256 * MIB, 512, 4
 
 
-def for_any(engine: ContainerEngine, ground: Ground, *, is_gvisor: bool) -> Iterator[str]:
+def for_any(engine: ContainerEngine, base: ContainerBase, *, is_gvisor: bool) -> Iterator[str]:
     # With a log driver, the engine would store all traffic on the channel, references included.
     yield from ["--interactive", "--network=none", "--hostname=box", "--log-driver=none", "--no-healthcheck"]
     yield from ["--pull=never", "--init=false", "--ipc=private", "--workdir=/", "--cap-drop=ALL", "--sig-proxy=false"]
@@ -28,9 +28,9 @@ def for_any(engine: ContainerEngine, ground: Ground, *, is_gvisor: bool) -> Iter
         yield from ["--detach-keys=", "--http-proxy=false", "--image-volume=ignore", "--systemd=false"]
     else:
         yield "--add-host=box:127.0.0.1"
-    if engine.has_selinux and (is_gvisor or any("type=bind" in mount for mount in ground.mounts)):
+    if engine.has_selinux and (is_gvisor or any("type=bind" in mount for mount in base.mounts)):
         yield "--security-opt=label=disable"  # The alternative is to relabel the host's own files.
-    yield from ground.mounts
+    yield from base.mounts
 
 
 def for_runner(engine: ContainerEngine, limits: Limits, *, is_gvisor: bool) -> Iterator[str]:
@@ -45,7 +45,7 @@ def for_runner(engine: ContainerEngine, limits: Limits, *, is_gvisor: bool) -> I
 
 
 def for_agent(
-    engine: ContainerEngine, ground: Ground, spec: BoxSpec, *, is_gvisor: bool, has_quotas: bool
+    engine: ContainerEngine, base: ContainerBase, spec: BoxSpec, *, is_gvisor: bool, has_quotas: bool
 ) -> Iterator[str]:
     yield "--user=0:0"
     yield from (f"--cap-add={name}" for name in _ROOTS_CAPABILITIES.split())
@@ -54,7 +54,7 @@ def for_agent(
         yield f"--cpus={max(0.01, min(spec.cpus, engine.cores)):.2f}"
     if has_quotas:
         yield f"--storage-opt=size={spec.disk}"
-    image = ground.image
+    image = base.image
     description = {
         **({"user": image.user} if image.user else {}),
         "folder": image.folder,
@@ -64,10 +64,10 @@ def for_agent(
         "meter": is_gvisor or not {"memory", "pids"} <= engine.controllers,
         "process_rlimit": is_gvisor,
         "largest_file": None if has_quotas else spec.disk,
-        **ground.description,
+        **base.description,
     }
     variables = {name: value for name, value in _HARMLESS_TO_US.items() if name in image.environment}
-    if ground.python[0] == "python3":  # The image's own Python may need the image's values.
+    if base.python[0] == "python3":  # The image's own Python may need the image's values.
         variables = {}
     for name, value in {**variables, "EVALPLANE_BOX": json.dumps(description)}.items():
         yield f"--env={name}={value}"

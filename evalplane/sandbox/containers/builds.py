@@ -23,7 +23,7 @@ from evalplane.sandbox.containers.options import ContainerOptions
 from evalplane.standalone.host import build_watchdog
 
 REPOSITORY = "localhost/evalplane-build"
-_LOOK_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 _SECONDS_TO_CLEAN_UP = 20.0
 _LINES_SHOWN = 20
 _NO_NETWORK = "Its RUN steps had no network. EVALPLANE_BUILD_NETWORK=default gives them the engine's."
@@ -41,7 +41,7 @@ class Builds:
         image = await self._images.find(tag)
         if image:
             return image
-        async with turn(self._options.place("locks") / key) as lock:
+        async with file_lock(self._options.place("locks") / key) as lock:
             # A failed build writes its error to the lock file, and callers that waited for it raise that error.
             if os.fstat(lock.fileno()).st_mtime >= asked_at and (failure := lock.read()):
                 raise InfraFault(failure.decode(errors="replace"))
@@ -74,7 +74,7 @@ class Builds:
             )
             try:
                 while process.poll() is None:  # noqa: ASYNC110
-                    await asyncio.sleep(_LOOK_SECONDS)
+                    await asyncio.sleep(_POLL_SECONDS)
             finally:
                 await asyncio.shield(in_thread(process.communicate))
             log.seek(0)
@@ -99,7 +99,7 @@ class Builds:
 
 
 @contextlib.asynccontextmanager
-async def turn(path: Path) -> AsyncIterator[IO[bytes]]:
+async def file_lock(path: Path) -> AsyncIterator[IO[bytes]]:
     """Locks a file against this host's other tasks and processes. The kernel releases it if the holder is killed."""
     with path.open("a+b", buffering=0) as file:
         while True:
@@ -107,6 +107,6 @@ async def turn(path: Path) -> AsyncIterator[IO[bytes]]:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
             except BlockingIOError:
-                await asyncio.sleep(_LOOK_SECONDS)
+                await asyncio.sleep(_POLL_SECONDS)
         file.seek(0)
         yield file

@@ -12,7 +12,7 @@ from evalplane.domain.errors import BadInput, InfraFault
 from evalplane.sandbox.containers.engine import ContainerEngine, EngineError
 
 _PULL_SECONDS = 1800.0
-_LONGEST_NAME = 500
+_MAX_NAME_LENGTH = 500
 _ID = re.compile(r"sha256:[0-9a-f]{64}")
 _SOME_ID = re.compile(r"(?:sha256:)?[0-9a-f]{12,64}")
 _REFERENCE = re.compile(
@@ -50,7 +50,7 @@ def in_full(reference: str) -> tuple[str, str]:
 
     Anything else is rejected, since Podman reads some strings, such as `oci-archive:/path`, as files on the host.
     """
-    match = len(reference) <= _LONGEST_NAME and _REFERENCE.fullmatch(reference)
+    match = len(reference) <= _MAX_NAME_LENGTH and _REFERENCE.fullmatch(reference)
     if not match:
         raise BadInput(
             f"{reference[:100]!r} is not an image's name, which looks like [REGISTRY/]NAME[:TAG][@sha256:...]"

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from evalplane.sandbox import namespace_shell
 from evalplane.sandbox.box_python import BoxPython
-from evalplane.sandbox.containers.builds import turn
+from evalplane.sandbox.containers.builds import file_lock
 from evalplane.sandbox.containers.engine import ContainerEngine, in_thread
 from evalplane.sandbox.containers.images import Image, Images
 
@@ -26,7 +26,7 @@ _FOLDERS |= {"tmp": 0o1777, "var/tmp": 0o1777, "workspace": 0o777}
 
 
 @dataclass(frozen=True)
-class Ground:
+class ContainerBase:
     """A container's image and mounts, and the command that starts Python in it."""
 
     image: Image
@@ -59,14 +59,14 @@ def _field(name: str, value: object) -> str:
 
 async def on_host_files(
     engine: ContainerEngine, images: Images, locks: Path, python: BoxPython, *, with_tools: bool
-) -> Ground:
+) -> ContainerBase:
     """Mounts the same host files as the `namespace` tier on an almost empty image. No registry is needed."""
     links, mounts = namespace_shell.host_files(python)
     skeleton = _skeleton(links)
     key = hashlib.sha256(skeleton).hexdigest()[:40]
     image = await images.find(tag := f"localhost/evalplane-empty:{key}")
     if not image:
-        async with turn(locks / key):
+        async with file_lock(locks / key):
             if not await images.find(tag):
                 with tempfile.TemporaryFile() as file:
                     file.write(skeleton)
@@ -74,10 +74,10 @@ async def on_host_files(
                     await in_thread(lambda: engine.call("import", "-", tag, stdin=file))
         image = await images.get(tag)
     if not with_tools:
-        return Ground(image, [python.for_runner.executable], read_only(python.for_runner.mounts))
+        return ContainerBase(image, [python.for_runner.executable], read_only(python.for_runner.mounts))
     usual = json.loads(namespace_shell.description(python))
     environment = {name: value for name, value in usual["environment"].items() if name != "HOME"}
-    return Ground(
+    return ContainerBase(
         image, [python.executable], read_only(mounts), {"folder": usual["folder"], "environment": environment}
     )
 

@@ -26,7 +26,7 @@ from evalplane.sandbox.containers.channel import Container
 from evalplane.sandbox.containers.engine import ContainerEngine, EngineError, cure_for, find_engine, in_thread
 from evalplane.sandbox.containers.images import Images
 from evalplane.sandbox.containers.options import ContainerOptions
-from evalplane.sandbox.containers.pythons import Ground
+from evalplane.sandbox.containers.pythons import ContainerBase
 from evalplane.sandbox.owners import Owner
 from evalplane.sandbox.tier import Channel, Confinement, Launch, LiveAttempts, Tier
 from evalplane.standalone.container import pod
@@ -57,7 +57,7 @@ _LEND = f"""
 import shutil, tempfile
 if not os.path.exists("{_LENT}/python"):
     partial = tempfile.mkdtemp(dir="{_LENT}")
-    lend(partial)
+    copy_python(partial)
     os.chmod(partial, 0o755)
     with contextlib.suppress(OSError):
         os.rename(partial, "{_LENT}/python")
@@ -110,14 +110,14 @@ class ContainerTier(Tier):
         await in_thread(self._prepare)
         engine, spec = self._engine, launch.spec
         if spec:
-            ground = await self._agents_ground(spec)
+            base = await self._agent_base(spec)
             has_quotas = await self._quotas_work()
-            own = arguments.for_agent(engine, ground, spec, is_gvisor=self._is_gvisor, has_quotas=has_quotas)
+            own = arguments.for_agent(engine, base, spec, is_gvisor=self._is_gvisor, has_quotas=has_quotas)
             variables = [f"--env={name}={value}" for name, value in launch.environment.items()]
-            return await self._run(ground, [*own, *variables], launch.python_arguments, launch.attempt)
-        ground = await self._own_ground(with_tools=False)
+            return await self._run(base, [*own, *variables], launch.python_arguments, launch.attempt)
+        base = await self._own_base(with_tools=False)
         own = arguments.for_runner(engine, launch.limits or Limits(), is_gvisor=self._is_gvisor)
-        container = await self._run(ground, own, ["-ISB", "-c", _ENTER], launch.attempt)
+        container = await self._run(base, own, ["-ISB", "-c", _ENTER], launch.attempt)
         given = [argument.replace(_OURS, _UNPACKED) for argument in launch.python_arguments]
         files = {path.replace(_OURS, _UNPACKED, 1): content for path, content in launch.files.items()}
         data = marshal.dumps((given, files, dict(launch.environment)), 4)
@@ -185,29 +185,31 @@ class ContainerTier(Tier):
         return replace(engine, options=options, controllers=frozenset() if engine.is_rootless else engine.controllers)
 
     def _run_arguments(
-        self, name: str, ground: Ground, own: Iterable[str], python: Sequence[str], attempt: int | None
+        self, name: str, base: ContainerBase, own: Iterable[str], python: Sequence[str], attempt: int | None
     ) -> list[str]:
         engine = self._engine
         return [
             f"--name={name}",
             *(f"--label={label}={value}" for label, value in self._owner.labels(attempt).items()),
             *([f"--runtime={self._options.runsc}"] if self._is_gvisor and not engine.is_podman else []),
-            *arguments.for_any(engine, ground, is_gvisor=self._is_gvisor),
+            *arguments.for_any(engine, base, is_gvisor=self._is_gvisor),
             *own,
-            f"--entrypoint={ground.python[0]}",
-            ground.image.id,
-            *ground.python[1:],
+            f"--entrypoint={base.python[0]}",
+            base.image.id,
+            *base.python[1:],
             *python,
         ]
 
-    async def _run(self, ground: Ground, own: Iterable[str], python: Sequence[str], attempt: int | None) -> Container:
+    async def _run(
+        self, base: ContainerBase, own: Iterable[str], python: Sequence[str], attempt: int | None
+    ) -> Container:
         name = reaper.PREFIX + secrets.token_hex(8)
-        command = ["run", *self._run_arguments(name, ground, own, python, attempt)]
+        command = ["run", *self._run_arguments(name, base, own, python, attempt)]
         return await Container(self._engine, self._options.place("boxes", name), command, self._forget).connect()
 
-    async def _run_briefly(self, ground: Ground, own: Iterable[str], source: str) -> str:
+    async def _run_briefly(self, base: ContainerBase, own: Iterable[str], source: str) -> str:
         name = reaper.PREFIX + secrets.token_hex(8)
-        command = self._run_arguments(name, ground, own, ["-IB", "-c", source], None)
+        command = self._run_arguments(name, base, own, ["-IB", "-c", source], None)
         return await asyncio.shield(in_thread(self._engine.call, "run", "--rm", *command))
 
     def _forget(self) -> None:
@@ -217,12 +219,10 @@ class ContainerTier(Tier):
 
     async def _images_python(self, reference: str) -> RuntimeInfo:
         images = Images(self._engine, offline=self._options.offline)
-        ground = Ground(await images.get(reference), ["python3"])
+        base = ContainerBase(await images.get(reference), ["python3"])
         own = arguments.for_runner(self._engine, Limits(), is_gvisor=self._is_gvisor)
         try:
-            *_, facts, machine = (
-                await self._run_briefly(ground, own, f"{PROBE}print(platform.machine())")
-            ).splitlines()
+            *_, facts, machine = (await self._run_briefly(base, own, f"{PROBE}print(platform.machine())")).splitlines()
         except EngineError as error:
             raise InfraFault(f"{reference} has to have Python 3.9 or later, as `python3`. {error}") from None
         found = json.loads(facts)
@@ -231,15 +231,15 @@ class ContainerTier(Tier):
             python=found["python"], machine=machine, packages=found["packages"], image=pinned.rpartition("@")[2]
         )
 
-    async def _own_ground(self, *, with_tools: bool) -> Ground:
+    async def _own_base(self, *, with_tools: bool) -> ContainerBase:
         if self._own_image:
-            return Ground(await self._images.get(self._own_image), ["python3"])
+            return ContainerBase(await self._images.get(self._own_image), ["python3"])
         locks = self._options.place("locks")
         return await pythons.on_host_files(self._engine, self._images, locks, self._python, with_tools=with_tools)
 
-    async def _agents_ground(self, spec: BoxSpec) -> Ground:
+    async def _agent_base(self, spec: BoxSpec) -> ContainerBase:
         if spec.image is None:
-            return await self._own_ground(with_tools=True)
+            return await self._own_base(with_tools=True)
         if isinstance(spec.image, Build):
             image = await Builds(self._engine, self._images, self._options).get(spec.image)
         else:
@@ -248,17 +248,17 @@ class ContainerTier(Tier):
             except BadInput as error:
                 raise InfraFault(str(error), retry=False) from None
         # Without `nocopy`, the engine could fill an empty volume with the image's own files.
-        return Ground(image, _LENT_PYTHON, [f"--volume={await self._lent_python()}:{_LENT}:ro,nocopy"])
+        return ContainerBase(image, _LENT_PYTHON, [f"--volume={await self._lent_python()}:{_LENT}:ro,nocopy"])
 
     async def _lent_python(self) -> str:
         """A volume with our Python, its loader and its libraries, since an image may have neither Python nor glibc."""
         async with self._preparing:
             if not self._volume:
-                ground = await self._own_ground(with_tools=False)
+                base = await self._own_base(with_tools=False)
                 source = Path(pod.__file__).read_text() + _LEND  # noqa: ASYNC240
-                origin = ground.image.id if self._options.image else [self._python.info.digest, *ground.mounts]
+                origin = base.image.id if self._options.image else [self._python.info.digest, *base.mounts]
                 volume = f"evalplane-python-{json_digest(source, origin)[:24]}"
-                await self._run_briefly(ground, ["--user=0:0", f"--volume={volume}:{_LENT}:nocopy"], source)
+                await self._run_briefly(base, ["--user=0:0", f"--volume={volume}:{_LENT}:nocopy"], source)
                 self._volume = volume
             return self._volume
 
@@ -270,7 +270,7 @@ class ContainerTier(Tier):
                 if works:
                     try:
                         await self._run_briefly(
-                            await self._own_ground(with_tools=False), [f"--storage-opt=size={64 * MIB}"], ""
+                            await self._own_base(with_tools=False), [f"--storage-opt=size={64 * MIB}"], ""
                         )
                     except EngineError:
                         works = False

@@ -39,7 +39,7 @@ class _Refusal(Exception):
 
 
 @dataclass(eq=False)
-class _Passage:
+class _Transfer:
     """One tunnel or plain request."""
 
     stream: LinkStream
@@ -73,14 +73,14 @@ class _Peer:
         await receiver.send(h11.EndOfMessage())
 
 
-def _passage_for(stream: LinkStream, request: h11.Request) -> _Passage:
+def _passage_for(stream: LinkStream, request: h11.Request) -> _Transfer:
     is_tunnel = request.method == b"CONNECT"
     try:
         url = urlsplit(("http://" if is_tunnel else "") + request.target.decode("ascii"))
         port = 80 if url.port is None and not is_tunnel else url.port
         if url.scheme == "http" and url.hostname and port:
             path = (url.path or "/") + (f"?{url.query}" if url.query else "")
-            return _Passage(stream, parse_host(url.hostname), port, None if is_tunnel else path.encode())
+            return _Transfer(stream, parse_host(url.hostname), port, None if is_tunnel else path.encode())
     except ValueError:
         pass
     raise _Refusal(400, "this proxy takes CONNECT HOST:PORT, and requests for a whole http:// address")
@@ -98,7 +98,7 @@ class EgressProxy:
     def __init__(self, egress: Egress, report: Callable[[EgressDecision], None], operator: OperatorRules) -> None:
         self._operator, self._report = operator, report
         self._rules = EgressRules(egress, operator)
-        self._passages: set[_Passage] = set()
+        self._passages: set[_Transfer] = set()
         self._look_ups = asyncio.Semaphore(_LOOK_UPS_AT_ONCE)
         self._reported: set[tuple[Host, int, RuleDecision]] = set()
         self._reports = 0
@@ -157,7 +157,7 @@ class EgressProxy:
                 passage.server.transport.abort()
         return client.http.states == {h11.CLIENT: h11.DONE, h11.SERVER: h11.DONE}
 
-    async def _connect(self, passage: _Passage) -> tuple[dialing.Connection, bytes, _Headers]:
+    async def _connect(self, passage: _Transfer) -> tuple[dialing.Connection, bytes, _Headers]:
         """Authorises and opens the connection. Also returns the path prefix and extra headers for a plain request."""
         host, port = passage.host, passage.port
         if not isinstance(host, str):
@@ -182,10 +182,10 @@ class EgressProxy:
             return await dialing.connect_to_proxy(upstream), prefix, dialing.credentials(upstream)
         return await dialing.tunnel(upstream, host if by_name else passage.addresses[0], port), b"", []
 
-    def _decide(self, passage: _Passage) -> RuleDecision:
+    def _decide(self, passage: _Transfer) -> RuleDecision:
         return self._rules.decide(passage.host, passage.port, passage.addresses, dialing.is_own)
 
-    def _note(self, passage: _Passage, decision: RuleDecision) -> None:
+    def _note(self, passage: _Transfer, decision: RuleDecision) -> None:
         key = (passage.host, passage.port, decision)
         if self._reports > 2 * MAX_DECISIONS or (self._reports >= MAX_DECISIONS and key in self._reported):
             return

@@ -19,7 +19,7 @@ Object = dict[str, Any]
 _GROUPS = {"jobs": "apis/batch/v1", "networkpolicies": "apis/networking.k8s.io/v1"}
 # A 409 comes when two requests count against one ResourceQuota at once.
 _PASSING = (409, 429, 500, 502, 503, 504)
-_TRIES, _FIRST_WAIT, _LONGEST_WAIT = 7, 0.2, 10.0
+_TRIES, _FIRST_WAIT, _MAX_WAIT_SECONDS = 7, 0.2, 10.0
 _TIMEOUT = aiohttp.ClientTimeout(total=70, sock_connect=10)  # The server gives up on a request after 60 s.
 _PAGE = 250
 _WATCH_SECONDS = 240
@@ -202,7 +202,7 @@ async def _back_off(tries: int, cause: str, asked: str) -> None:
     if tries == _TRIES:
         raise InfraFault(cause)
     seconds = int(asked) if asked.isdecimal() else _FIRST_WAIT * 2 ** (tries - 1)
-    await asyncio.sleep(min(seconds, _LONGEST_WAIT) * random.uniform(1, 1.25))
+    await asyncio.sleep(min(seconds, _MAX_WAIT_SECONDS) * random.uniform(1, 1.25))
 
 
 def _from_status(content: bytes, field: str) -> str | None:

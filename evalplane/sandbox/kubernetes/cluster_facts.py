@@ -11,7 +11,7 @@ from evalplane.sandbox.kubernetes import jobs, states
 from evalplane.sandbox.kubernetes.pod import Pod
 
 # Long enough for one retransmission: a lost first packet is sent again after a second.
-_KNOCK_SECONDS = 1.5
+_CONNECT_SECONDS = 1.5
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ async def take(image: str, start: Callable[[jobs.PodShape], Awaitable[Pod]]) -> 
 
 
 async def _look(box: Pod, listener: Pod) -> ClusterFacts:
-    seen = await box.enter(["-IB", "-c", f"{jobs.program('knock', _KNOCK_SECONDS)}\n{box_python.PROBE}"])
+    seen = await box.enter(["-IB", "-c", f"{jobs.program('try_connect', _CONNECT_SECONDS)}\n{box_python.PROBE}"])
     box.tell(await _listen(listener) if seen["has_network"] else None)
     reaches_pods, facts = await box.hear(), await box.hear()
     image = states.pod_image(box.described)

@@ -25,7 +25,7 @@ _OWN_PYTHON = ("python3",)
 _LENT = "/.evalplane"
 _LENT_PYTHON = (f"{_LENT}/lib/ld.so", "--library-path", f"{_LENT}/lib", f"{_LENT}/bin/python")
 _LENT_BYTES = 256 * MIB
-_KEEPER_TIMEOUT_SECONDS = 120
+_INIT_TIMEOUT_SECONDS = 120
 _KEPT_SECONDS = 60
 # A container engine's default capabilities, less NET_RAW and MKNOD. They apply only inside gVisor's kernel.
 _ROOTS_CAPABILITIES = "CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID SYS_CHROOT"
@@ -125,7 +125,7 @@ def _pod(shape: PodShape, options: KubernetesOptions) -> Object:
         mounts.append({"name": "python", "mountPath": _LENT, "readOnly": True})
         lender = PodShape(shape.python_from, 512 * MIB, 0, min(shape.cpus, 0.1))
         to_volume = [{"name": "python", "mountPath": _LENT}]
-        helpers.append(_container("python", lender, program("lend", _LENT), to_volume))
+        helpers.append(_container("python", lender, program("copy_python", _LENT), to_volume))
     pod = {
         "runtimeClassName": options.runtime_class_name,
         "restartPolicy": "Never",
@@ -140,7 +140,7 @@ def _pod(shape: PodShape, options: KubernetesOptions) -> Object:
         "tolerations": [toleration.model_dump(exclude_none=True) for toleration in options.tolerations],
         "imagePullSecrets": [{"name": secret} for secret in options.pull_secrets],
         "initContainers": helpers,
-        "containers": [_container(CONTAINER, shape, program("keep", _KEEPER_TIMEOUT_SECONDS), mounts)],
+        "containers": [_container(CONTAINER, shape, program("run_init", _INIT_TIMEOUT_SECONDS), mounts)],
         "volumes": volumes,
     }
     return {name: value for name, value in pod.items() if value not in (None, [])}

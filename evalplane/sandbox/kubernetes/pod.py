@@ -11,11 +11,11 @@ from evalplane.domain.errors import EvalplaneError, InfraFault
 from evalplane.sandbox.kubernetes import jobs, states
 from evalplane.sandbox.kubernetes.api import Credentials, KubernetesApi, KubernetesError, Object
 from evalplane.sandbox.kubernetes.options import KubernetesOptions
-from evalplane.sandbox.kubernetes.states import State
+from evalplane.sandbox.kubernetes.states import PodState
 from evalplane.sandbox.kubernetes.stream import AttachStream
 from evalplane.telemetry.logs import warn
 
-_FIRST_LOOK_SECONDS, _LONGEST_LOOK_SECONDS = 2.0, 15.0
+_FIRST_LOOK_SECONDS, _MAX_POLL_SECONDS = 2.0, 15.0
 _ANSWER_SECONDS = 60.0
 _ENDING_SECONDS = 20.0  # for a node to report that a container has ended
 
@@ -27,7 +27,7 @@ class Pod:
         self.name, self._options, self._shape = jobs.new_name(), options, shape
         self.described: Object = {}
         self._api = KubernetesApi(credentials, options.namespace)
-        self._state = State("queued", "its Job has no pod")
+        self._state = PodState("queued", "its Job has no pod")
         self._has_stopped = False
         self._changed = asyncio.Event()
         self._creating: asyncio.Task[None] | None = None
@@ -144,9 +144,9 @@ class Pod:
                     self._learn(states.DELETED)
         except EvalplaneError as error:
             self._has_stopped = True
-            self._learn(State("ended", str(error)))
+            self._learn(PodState("ended", str(error)))
 
-    def _learn(self, state: State) -> None:
+    def _learn(self, state: PodState) -> None:
         if not self._state.is_over:  # Keep the first cause: an evicted pod is deleted next.
             self._state = state
         if state.is_over and state != states.EXITED:
@@ -160,7 +160,7 @@ class Pod:
 
     async def _until_running(self) -> None:
         started, pause = time.monotonic(), _FIRST_LOOK_SECONDS
-        warned: State | None = None
+        warned: PodState | None = None
         while (state := self._state).phase != "running":
             if warned and (warned.is_over or not self.described or state.phase == warned.phase):
                 state = warned
@@ -173,12 +173,12 @@ class Pod:
             try:
                 await asyncio.wait_for(self._next_change(), min(pause, left))
             except TimeoutError:
-                pause = min(pause * 1.5, _LONGEST_LOOK_SECONDS)
+                pause = min(pause * 1.5, _MAX_POLL_SECONDS)
                 warned = await self._latest_warning()
             else:
                 warned = None
 
-    async def _latest_warning(self) -> State | None:
+    async def _latest_warning(self) -> PodState | None:
         about = self.described["metadata"]["name"] if self.described else self.name
         with contextlib.suppress(InfraFault):
             events = await self._api.find("events", fieldSelector=f"involvedObject.name={about},type=Warning")

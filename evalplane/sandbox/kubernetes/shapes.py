@@ -57,12 +57,12 @@ def for_agent(spec: BoxSpec, options: KubernetesOptions, facts: ClusterFacts, *,
 
 def box_terms(spec: BoxSpec, facts: ClusterFacts, images_user: str | None) -> dict[str, str]:
     """Returns the environment for the box's main process. Kubernetes cannot limit one pod's processes."""
-    terms: dict[str, object] = {"meter": True, "process_rlimit": facts.is_gvisor or not (spec.image or spec.user)}
+    config: dict[str, object] = {"meter": True, "process_rlimit": facts.is_gvisor or not (spec.image or spec.user)}
     if images_user:
-        terms["user"] = images_user
+        config["user"] = images_user
     if not spec.image:
-        terms["folder"] = _OWN_FOLDER
-    return {"EVALPLANE_BOX": json.dumps(terms)}
+        config["folder"] = _OWN_FOLDER
+    return {"EVALPLANE_BOX": json.dumps(config)}
 
 
 def _by_number(user: str) -> tuple[int, int]:

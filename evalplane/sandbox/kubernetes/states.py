@@ -12,7 +12,7 @@ _PULL_FAULTS = ("ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName", "Im
 _START_FAULTS = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 
 
-class State(NamedTuple):
+class PodState(NamedTuple):
     """A pod is `queued` while the cluster has no room for it, which may change."""
 
     phase: Literal["queued", "starting", "running", "ended", "out_of_memory"]
@@ -26,19 +26,19 @@ class State(NamedTuple):
         return BoxOutOfMemory(self.cause) if self.phase == "out_of_memory" else InfraFault(self.cause)
 
 
-DELETED = State("ended", "its pod was deleted")
-EXITED = State("ended", "its main process is gone")
+DELETED = PodState("ended", "its pod was deleted")
+EXITED = PodState("ended", "its main process is gone")
 
 
-def of_pod(pod: Object, *, main_was_killed: bool = False) -> State:
+def of_pod(pod: Object, *, main_was_killed: bool = False) -> PodState:
     status = pod.get("status", {})
     conditions = {condition["type"]: condition for condition in status.get("conditions", [])}
     # The cluster's own actions take precedence. An eviction for the node's lack of memory is not an `oom`.
     if status.get("reason"):
-        return State("ended", f"its pod {_VERBS.get(status['reason'], 'failed')}: {_words(status)}")
+        return PodState("ended", f"its pod {_VERBS.get(status['reason'], 'failed')}: {_words(status)}")
     disruption = conditions.get("DisruptionTarget", {})
     if disruption.get("status") == "True":
-        return State("ended", f"its pod was evicted: {_words(disruption)}")
+        return PodState("ended", f"its pod was evicted: {_words(disruption)}")
     if "deletionTimestamp" in pod["metadata"]:
         return DELETED
     box: Object = next(iter(status.get("containerStatuses", [])), {"state": {}})["state"]
@@ -46,36 +46,36 @@ def of_pod(pod: Object, *, main_was_killed: bool = False) -> State:
     ending = box.get("terminated", {})
     if ending.get("reason") == "OOMKilled":
         was_ended = ending["exitCode"] or main_was_killed
-        return State("out_of_memory", "the box went over its memory limit, and was killed") if was_ended else EXITED
+        return PodState("out_of_memory", "the box went over its memory limit, and was killed") if was_ended else EXITED
     scheduling = conditions.get("PodScheduled", {})
     if scheduling.get("status") == "False":
-        return State("queued", f"its pod cannot be scheduled: {_words(scheduling)}")
+        return PodState("queued", f"its pod cannot be scheduled: {_words(scheduling)}")
     for helper in status.get("initContainerStatuses", []):
         if helper["state"].get("terminated", {}).get("exitCode") != 0:
             state = _of_container(helper["state"])
-            return State("starting", "our Python is being copied") if state.phase == "running" else state
+            return PodState("starting", "our Python is being copied") if state.phase == "running" else state
     return _of_container(box)
 
 
 _VERBS = {"Evicted": "was evicted", "DeadlineExceeded": "reached its deadline"}
 
 
-def _of_container(state: Object) -> State:
+def _of_container(state: Object) -> PodState:
     if "running" in state:
-        return State("running")
+        return PodState("running")
     ending = state.get("terminated")
     if ending:
         code = ending["exitCode"]
-        return State("ended", f"its container ended with {code}: {_words(ending)}") if code else EXITED
+        return PodState("ended", f"its container ended with {code}: {_words(ending)}") if code else EXITED
     waiting = state.get("waiting", {})
     if waiting.get("reason") in _PULL_FAULTS:
-        return State("ended", f"its image cannot be pulled: {_words(waiting)}")
+        return PodState("ended", f"its image cannot be pulled: {_words(waiting)}")
     if waiting.get("reason") in _START_FAULTS:
-        return State("ended", f"its container cannot start: {_words(waiting)}")
-    return State("starting", _words(waiting))
+        return PodState("ended", f"its container cannot start: {_words(waiting)}")
+    return PodState("starting", _words(waiting))
 
 
-def of_warnings(events: Iterable[Object]) -> State | None:
+def of_warnings(events: Iterable[Object]) -> PodState | None:
     """Derives a state from the latest warning. Only events tell why a Job has no pod, or a pod has no sandbox."""
     latest = max(events, key=lambda event: event.get("lastTimestamp") or "", default=None)
     if not latest:
@@ -83,12 +83,12 @@ def of_warnings(events: Iterable[Object]) -> State | None:
     message = latest.get("message", "").removeprefix("Error creating: ")
     if latest["reason"] == "FailedCreate":
         is_final = any(sign in message for sign in _REFUSALS) and not may_pass(message)
-        return State("ended" if is_final else "queued", f"the cluster refuses its pod: {message}")
+        return PodState("ended" if is_final else "queued", f"the cluster refuses its pod: {message}")
     if latest["reason"] == "Evicted":
-        return State("ended", f"its pod was evicted: {message}")
+        return PodState("ended", f"its pod was evicted: {message}")
     if latest["reason"] == "FailedCreatePodSandBox" and "no runtime for" in message:
-        return State("ended", f"its node lacks the runtime: {message}")
-    return State("starting", _words(latest))
+        return PodState("ended", f"its node lacks the runtime: {message}")
+    return PodState("starting", _words(latest))
 
 
 # A pod is invalid if, for example, a LimitRange's default limit is below its request.

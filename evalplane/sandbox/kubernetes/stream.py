@@ -8,11 +8,11 @@ from collections.abc import Callable
 import aiohttp
 
 _INPUT, _OUTPUT, _ERRORS, _ENDING = b"\0", b"\1", b"\2", b"\3"
-_LONGEST_MESSAGE = 256 << 10
+_MAX_MESSAGE_BYTES = 256 << 10
 _KEPT_ERRORS = 1 << 12
 
 
-class _Valve(asyncio.ReadTransport):
+class _PausableTransport(asyncio.ReadTransport):
     """Gives a StreamReader backpressure, to pause a box that sends faster than it is read."""
 
     def __init__(self) -> None:
@@ -28,7 +28,7 @@ class _Valve(asyncio.ReadTransport):
 
 class AttachStream:
     def __init__(self, socket: aiohttp.ClientWebSocketResponse, on_end: Callable[[], object]) -> None:
-        self._socket, self._valve = socket, _Valve()
+        self._socket, self._valve = socket, _PausableTransport()
         self.output = asyncio.StreamReader(limit=1 << 20)
         self.output.set_transport(self._valve)
         self._errors, self._ending = b"", "the connection to it broke"
@@ -87,6 +87,6 @@ class AttachStream:
             while await self._has_unsent.wait():
                 self._has_unsent.clear()
                 while self._unsent:
-                    message = _INPUT + self._unsent[:_LONGEST_MESSAGE]
-                    del self._unsent[:_LONGEST_MESSAGE]
+                    message = _INPUT + self._unsent[:_MAX_MESSAGE_BYTES]
+                    del self._unsent[:_MAX_MESSAGE_BYTES]
                     await self._socket.send_bytes(message)

@@ -119,13 +119,13 @@ class KubernetesTier(Tier):
         return pod
 
     async def _launch(
-        self, launch: Launch, shape: jobs.PodShape, terms: Mapping[str, str], processes: int | None
+        self, launch: Launch, shape: jobs.PodShape, config: Mapping[str, str], processes: int | None
     ) -> tuple[Pod, Mapping[str, str]]:
         arguments = [word.replace(_FILES, _FILES_IN_POD) for word in launch.python_arguments]
         files = {path.replace(_FILES, _FILES_IN_POD, 1): content for path, content in launch.files.items()}
         pod = await self._start_pod(shape, launch.attempt)
         try:
-            seen = await pod.enter(arguments, files, {**launch.environment, **terms}, processes)
+            seen = await pod.enter(arguments, files, {**launch.environment, **config}, processes)
             self._check_kernel(seen["kernel"], is_needed=shape.may_be_root)  # Nodes may differ from the one probed.
             if launch.spec and seen["has_network"] and not (await self._cluster_facts()).has_network:
                 raise StopRun("the cluster's nodes differ: this one gives a box a network, and the one tried gave none")

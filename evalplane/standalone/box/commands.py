@@ -20,7 +20,7 @@ _SIGNAL_NAMES = "HUP INT QUIT TERM USR1 USR2 ALRM PIPE TSTP TTIN TTOU XFSZ"
 IGNORED_SIGNALS = [signal.Signals[f"SIG{name}"] for name in _SIGNAL_NAMES.split()]
 
 _SHELLS = ("/bin/bash", "/usr/bin/bash", "/usr/local/bin/bash", "/bin/sh", "/usr/bin/sh")
-_LONGEST_ARGUMENT = 30_000  # characters; Linux takes 128 KiB
+_MAX_ARGUMENT_LENGTH = 30_000  # characters; Linux takes 128 KiB
 # A child that still holds the output, such as `> >(tee log)`, gets this long to finish.
 _GRACE_SECONDS = 0.05
 _PIPE_CHUNKS = 16  # A pipe holds at most 1 MiB.
@@ -40,9 +40,9 @@ class Command(NamedTuple):
 class Output:
     """Keeps the start and the end of what comes through a pipe."""
 
-    def __init__(self, descriptor: int, most: int) -> None:
+    def __init__(self, descriptor: int, max_bytes: int) -> None:
         self._descriptor = descriptor
-        self._head_size, self._tail_size = most - most // 2, most // 2
+        self._head_size, self._tail_size = max_bytes - max_bytes // 2, max_bytes // 2
         self._head, self._tail = bytearray(), bytearray()
         self.is_truncated = False
         self.ended = asyncio.get_running_loop().create_future()
@@ -82,14 +82,14 @@ def _arguments(line: str | list[str]) -> list[str]:
     if not isinstance(line, str):
         return line
     shell = next((path for path in _SHELLS if os.access(path, os.X_OK)), "sh")
-    if len(line) <= _LONGEST_ARGUMENT:
+    if len(line) <= _MAX_ARGUMENT_LENGTH:
         return [shell, "-c", line]
-    parts = [line[start : start + _LONGEST_ARGUMENT] for start in range(0, len(line), _LONGEST_ARGUMENT)]
+    parts = [line[start : start + _MAX_ARGUMENT_LENGTH] for start in range(0, len(line), _MAX_ARGUMENT_LENGTH)]
     joined = "".join(f"${{{number}}}" for number in range(1, len(parts) + 1))
     return [shell, "-c", f'eval "set --;{joined}"', shell, *parts]
 
 
-def _become(command: Command, arguments: list[str], streams: list[int]) -> NoReturn:
+def _exec_in_child(command: Command, arguments: list[str], streams: list[int]) -> NoReturn:
     code, subject = _CANNOT_RUN, "cannot start the command"
     try:
         os.setsid()
@@ -105,14 +105,14 @@ def _become(command: Command, arguments: list[str], streams: list[int]) -> NoRet
             signal.signal(number, signal.SIG_DFL)
         with contextlib.suppress(OSError):
             linux.prctl(linux.PR_SET_DUMPABLE, 1)
-            first_to_go = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
-            os.write(first_to_go, b"1000")
+            oom_score = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
+            os.write(oom_score, b"1000")
         if command.held_folder:
             number, path = command.held_folder
             os.dup2(os.open(path, os.O_RDONLY | os.O_DIRECTORY), number)
-        for kind, most in command.limits.items():
+        for kind, limit in command.limits.items():
             with contextlib.suppress(ValueError, OSError):  # The host's hard limit may be lower.
-                resource.setrlimit(kind, (most, most))
+                resource.setrlimit(kind, (limit, limit))
         users.become(command.user)
         subject = f"cannot enter {command.folder}"
         os.chdir(command.folder)
@@ -140,7 +140,7 @@ def _start(command: Command) -> tuple[int, list[int]]:
             writers.append(writing)
         child = os.fork()
         if not child:
-            _become(command, arguments, theirs)
+            _exec_in_child(command, arguments, theirs)
     except OSError:
         theirs += ours
         raise
@@ -169,16 +169,18 @@ async def _feed(stream: LinkStream, descriptor: int) -> None:
         os.close(descriptor)
 
 
-async def run(stream: LinkStream, command: Command, processes: Processes, timeout: float | None, most: int) -> Message:
+async def run(
+    stream: LinkStream, command: Command, processes: Processes, timeout: float | None, max_bytes: int
+) -> Message:
     """Runs a command. Sends one byte when it has started, and its stdout and stderr when it has ended."""
     kills_before = processes.memory_kills()
     try:
         child, (stdin, *pipes) = _start(command)
     except OSError as error:  # The box has reached its process limit.
-        await stream.write(b"+" + f"cannot start the command: {error.strerror}\n".encode()[:most])
+        await stream.write(b"+" + f"cannot start the command: {error.strerror}\n".encode()[:max_bytes])
         return {"exit_code": _CANNOT_RUN, "stdout": 0, "timed_out": False, "truncated": False, "out_of_memory": False}
     ended = processes.exit_code(child)
-    outputs = [Output(pipe, most) for pipe in pipes]
+    outputs = [Output(pipe, max_bytes) for pipe in pipes]
     feeding = asyncio.ensure_future(_feed(stream, stdin))
     unwanted: asyncio.Future[Any] = asyncio.ensure_future(
         stream.until(lambda: stream.is_interrupted or stream.result is not None)
@@ -192,9 +194,9 @@ async def run(stream: LinkStream, command: Command, processes: Processes, timeou
             with contextlib.suppress(OSError):
                 os.kill(child, signal.SIGKILL)
         code = await ended
-        open_ones = [output.ended for output in outputs if not output.ended.done()]
-        if open_ones:
-            await asyncio.wait(open_ones, timeout=_GRACE_SECONDS)
+        still_open = [output.ended for output in outputs if not output.ended.done()]
+        if still_open:
+            await asyncio.wait(still_open, timeout=_GRACE_SECONDS)
     finally:
         feeding.cancel()
         unwanted.cancel()

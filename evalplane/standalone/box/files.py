@@ -14,7 +14,7 @@ from .users import User, acting_as
 
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _NO_WAIT = os.O_NONBLOCK | os.O_NOCTTY
-_REMOVALS_A_TURN = 256
+_REMOVALS_PER_YIELD = 256
 
 
 def too_large() -> OSError:
@@ -55,14 +55,14 @@ def make_folders(path: str, owner: User) -> None:
                 os.chown(folder, owner.uid, owner.gid, follow_symlinks=False)
 
 
-async def read(stream: LinkStream, path: str, user: User, most: int) -> None:
+async def read(stream: LinkStream, path: str, user: User, max_bytes: int) -> None:
     with acting_as(user):
         descriptor = open_regular(path, os.O_RDONLY)
     with closing(descriptor):
-        if os.fstat(descriptor).st_size > most:
+        if os.fstat(descriptor).st_size > max_bytes:
             raise too_large()
         while data := os.read(descriptor, WINDOW):
-            if (most := most - len(data)) < 0:  # The file grew, or reports no true size, as in /proc.
+            if (max_bytes := max_bytes - len(data)) < 0:  # The file grew, or reports no true size, as in /proc.
                 raise too_large()
             await stream.write(data)
 
@@ -99,7 +99,7 @@ async def remove_from(parent: int, name: str) -> None:
     above: list[tuple[tuple[int, int], list[str]]] = []
     try:
         while names or above:
-            if not (count := count + 1) % _REMOVALS_A_TURN:
+            if not (count := count + 1) % _REMOVALS_PER_YIELD:
                 await asyncio.sleep(0)
             if not names:
                 there = os.open("..", FOLDER, dir_fd=here)

@@ -16,7 +16,7 @@ import time
 from collections.abc import Collection, Iterator
 
 from . import users
-from .processes import KILL_ROUNDS, Seen, below, descendants, kill, read_start
+from .processes import KILL_ROUNDS, ProcessInfo, below, descendants, kill, read_start
 
 _USUAL_QUEUE_BYTES = 819_200
 _QUEUE_LIMIT = re.compile(rb"^Max msgqueue size +\S+ +(\d+)", re.MULTILINE)
@@ -36,7 +36,7 @@ def agent_limits() -> dict[int, int]:
     return {resource.RLIMIT_MSGQUEUE: max(0, int(min(_own_limit(), _USUAL_QUEUE_BYTES)) - 1)}
 
 
-def _belongs_to_agent(process: Seen) -> bool:
+def _belongs_to_agent(process: ProcessInfo) -> bool:
     found = _QUEUE_LIMIT.search(read_start(f"/proc/{process.pid}/limits"))
     return bool(process.threads and found and int(found[1]) < _own_limit())
 
@@ -72,14 +72,14 @@ def _sockets(pid: int) -> set[str] | None:
     return found
 
 
-def _listeners(everyone: list[Seen]) -> set[int]:
+def _listeners(everyone: list[ProcessInfo]) -> set[int]:
     listening = _listening_sockets()
     held = {pid: _sockets(pid) for pid in (os.getpid(), *(process.pid for process in everyone))}
     unclaimed = listening.difference(*filter(None, held.values()))
     return {pid for pid, sockets in held.items() if (unclaimed if sockets is None else sockets & listening)}
 
 
-def _targets(running: Collection[int], *, spare_services: bool) -> list[Seen]:
+def _targets(running: Collection[int], *, spare_services: bool) -> list[ProcessInfo]:
     """Returns the agent's processes to kill.
 
     A service is a process that listens, or a command that is still running. Sparing it also spares its session, its
@@ -102,7 +102,7 @@ def _targets(running: Collection[int], *, spare_services: bool) -> list[Seen]:
     return [process for process in agents if process.session not in sessions]
 
 
-def _is_busy(process: Seen) -> bool:
+def _is_busy(process: ProcessInfo) -> bool:
     return read_start(f"/proc/{process.pid}/stat").rpartition(b")")[2].split()[:1] in ([b"R"], [b"D"])
 
 

@@ -34,17 +34,17 @@ MAX_CONNECTIONS = 128
 
 _MARK_BYTES = 8
 _MARK_EVERY, _PAUSE_AT, _GIVE_UP_AT = 512 << 10, 4 << 20, 32 << 20
-_FRAMES_A_TURN = 32
+_FRAMES_PER_YIELD = 32
 _ABORTED = {"aborted": True}
 
 Message = dict[str, Any]
 
 
-class Garbled(Exception):
+class ProtocolError(Exception):
     """The peer broke the protocol."""
 
 
-class Closed(ConnectionError):
+class StreamClosed(ConnectionError):
     """The stream is over, and the link still works."""
 
 
@@ -56,9 +56,9 @@ def decode(data: bytes) -> Message:
     try:
         message = json.loads(data)
     except (ValueError, RecursionError):
-        raise Garbled("a message is not JSON") from None
+        raise ProtocolError("a message is not JSON") from None
     if not isinstance(message, dict):
-        raise Garbled("a message is not an object")
+        raise ProtocolError("a message is not an object")
     return message
 
 
@@ -79,11 +79,11 @@ class LinkStream:
             self._changed.clear()
             await self._changed.wait()
 
-    async def read(self, most: int = WINDOW) -> bytes:
+    async def read(self, max_bytes: int = WINDOW) -> bytes:
         """Returns up to `most` bytes, or b"" at the end of the stream."""
         await self.until(lambda: self._unread or self._peer_has_ended or self.result is not None)
-        data = bytes(self._unread[:most])
-        del self._unread[:most]
+        data = bytes(self._unread[:max_bytes])
+        del self._unread[:max_bytes]
         self._owed += len(data)
         if self._owed >= CHUNK:
             self._send(CREDIT, COUNT.pack(self._owed))
@@ -95,14 +95,14 @@ class LinkStream:
         while len(data) < length:
             more = await self.read(length - len(data))
             if not more:
-                raise Closed
+                raise StreamClosed
             data += more
         return bytes(data)
 
     async def read_message(self) -> Message:
         (length,) = COUNT.unpack(await self.read_exactly(COUNT.size))
         if length > CHUNK:
-            raise Garbled("a message is too long")
+            raise ProtocolError("a message is too long")
         return decode(await self.read_exactly(length))
 
     async def write(self, data: bytes) -> None:
@@ -110,7 +110,7 @@ class LinkStream:
         while done < len(data):
             await self.until(lambda: (self._credit and self._link.has_room) or self.result is not None)
             if self.result is not None:
-                raise Closed
+                raise StreamClosed
             part = data[done : done + min(CHUNK, self._credit)]
             self._credit -= len(part)
             done += len(part)
@@ -154,12 +154,12 @@ class LinkStream:
     def take(self, kind: int, payload: bytes) -> None:
         if kind == DATA:
             if len(self._unread) + self._owed + len(payload) > WINDOW or self._peer_has_ended:
-                raise Garbled("data came that there was no room for")
+                raise ProtocolError("data came that there was no room for")
             self._unread += payload
         elif kind == CREDIT:
             self._credit += int.from_bytes(payload[: COUNT.size], "little")
             if self._credit > WINDOW:
-                raise Garbled("credit came for data that was never sent")
+                raise ProtocolError("credit came for data that was never sent")
         elif kind == END:
             self._peer_has_ended = True
         elif kind == INTERRUPT:
@@ -207,7 +207,7 @@ class BoxLink:
         self._send(FRAME.pack(kind, number, len(payload)) + payload)
         self._sent += FRAME.size + len(payload)
         if self._sent - self._confirmed > _GIVE_UP_AT:
-            self.fail(Garbled("it does not read what it is sent"))
+            self.fail(ProtocolError("it does not read what it is sent"))
         elif self._sent - self._marked >= _MARK_EVERY:
             self.mark()
 
@@ -221,14 +221,14 @@ class BoxLink:
         self.failure = self.failure or failure
         self._wake_all()
 
-    async def run(self, receive: Callable[[int], Awaitable[bytes]], longest_frame: int = CHUNK) -> None:
+    async def run(self, receive: Callable[[int], Awaitable[bytes]], max_frame_bytes: int = CHUNK) -> None:
         """Reads and dispatches frames until the link fails."""
         try:
             while not self.failure:
-                for _ in range(_FRAMES_A_TURN):
+                for _ in range(_FRAMES_PER_YIELD):
                     kind, number, length = FRAME.unpack(await receive(FRAME.size))
-                    if not OPEN <= kind <= ECHO or length > longest_frame:
-                        raise Garbled("what came is no frame")
+                    if not OPEN <= kind <= ECHO or length > max_frame_bytes:
+                        raise ProtocolError("what came is no frame")
                     self._take(kind, number, await receive(length) if length else b"")
                 await asyncio.sleep(0)  # Let other tasks run: `receive` never yields while data keeps coming.
         except Exception as error:
@@ -239,13 +239,13 @@ class BoxLink:
             self.send(ECHO, 0, payload[:_MARK_BYTES])
         elif kind == ECHO:
             if not self._marks or self._marks[0][0] != payload:
-                raise Garbled("a mark came back that was never sent")
+                raise ProtocolError("a mark came back that was never sent")
             self._confirmed = self._marks.popleft()[1]
             self.echoes += 1
             self._wake_all()
         elif kind == OPEN:
             if number % 2 == self._next % 2 or number in self.streams:
-                raise Garbled("a stream was opened under a wrong number")
+                raise ProtocolError("a stream was opened under a wrong number")
             stream = self.streams[number] = LinkStream(self, number)
             self._accept(stream, decode(payload))
         elif number in self.streams:  # Otherwise the peer sent the frame before it saw our CLOSE.

@@ -112,23 +112,23 @@ class _Box:
         if largest:
             self._limits[resource.RLIMIT_FSIZE] = largest
 
-    async def serve(self, most_seconds: float) -> int:
+    async def serve(self, max_seconds: float) -> int:
         try:
-            await asyncio.wait_for(self._link.run(self._channel.reader.readexactly, sys.maxsize), most_seconds)
+            await asyncio.wait_for(self._link.run(self._channel.reader.readexactly, sys.maxsize), max_seconds)
         except asyncio.TimeoutError:
-            print(f"its {most_seconds:g} s are over", file=sys.stderr, flush=True)
+            print(f"its {max_seconds:g} s are over", file=sys.stderr, flush=True)
             return 1
         finally:
             self._processes.end_all()
         return 0
 
-    def _keep(self, work: Awaitable[None]) -> None:
+    def _spawn(self, work: Awaitable[None]) -> None:
         task = asyncio.ensure_future(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
     def _accept(self, stream: LinkStream, request: Message) -> None:
-        self._keep(self._answer(stream, request))
+        self._spawn(self._answer(stream, request))
 
     async def _answer(self, stream: LinkStream, request: Message) -> None:
         try:
@@ -219,18 +219,18 @@ class _Box:
         folder: str | None,
         environment: dict[str, str],
         timeout: float | None,
-        most: int,
+        max_bytes: int,
         by_agent: bool,
         held_folder: tuple[int, str] | None,
     ) -> Message:
-        runner = self._user if user is None else self._named_user(user)
+        account = self._user if user is None else self._named_user(user)
         inherited = dict(self._environment)
-        if "HOME" not in inherited or (runner.is_other and inherited["HOME"] == self._own.home):
-            inherited["HOME"] = runner.home
+        if "HOME" not in inherited or (account.is_other and inherited["HOME"] == self._own.home):
+            inherited["HOME"] = account.home
         place, secret = self._below(folder), self._channel.descriptors
         limits = {**self._limits, **leftovers.agent_limits()} if by_agent else self._limits
-        whole = commands.Command(command, runner, place, {**inherited, **environment}, limits, secret, held_folder)
-        return await commands.run(stream, whole, self._processes, timeout, most)
+        whole = commands.Command(command, account, place, {**inherited, **environment}, limits, secret, held_folder)
+        return await commands.run(stream, whole, self._processes, timeout, max_bytes)
 
     async def _do_find_leftovers(self, _: LinkStream, spare_services: bool) -> Message:
         return {"names": await leftovers.find(self._processes.running, spare_services=spare_services)}
@@ -241,8 +241,8 @@ class _Box:
     async def _do_has_processes(self, _: LinkStream) -> Message:
         return {"any": self._processes.any_alive()}
 
-    async def _do_read(self, stream: LinkStream, path: str, user: str | None, most: int) -> None:
-        await files.read(stream, self._path(path), self._file_user(user), most)
+    async def _do_read(self, stream: LinkStream, path: str, user: str | None, max_bytes: int) -> None:
+        await files.read(stream, self._path(path), self._file_user(user), max_bytes)
 
     async def _do_write(self, stream: LinkStream, path: str, user: str | None, mode: int | None) -> None:
         await files.write(stream, self._path(path), self._file_user(user), mode)
@@ -253,8 +253,8 @@ class _Box:
     async def _do_copy_in(self, stream: LinkStream, path: str, user: str | None) -> None:
         await trees.Unpacker(stream, self._path(path), self._file_user(user)).receive()
 
-    async def _do_copy_out(self, stream: LinkStream, path: str, exclude: list[str], most: int) -> None:
-        await trees.Packer(stream, exclude, most).send(self._path(path, follow=False))
+    async def _do_copy_out(self, stream: LinkStream, path: str, exclude: list[str], max_bytes: int) -> None:
+        await trees.Packer(stream, exclude, max_bytes).send(self._path(path, follow=False))
 
     async def _do_listen(self, _: LinkStream) -> Message:
         return {"port": self._listen()}
@@ -263,7 +263,7 @@ class _Box:
         listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         listener.setblocking(False)
         port: int = listener.getsockname()[1]
-        self._keep(self._take_connections(listener, port))
+        self._spawn(self._take_connections(listener, port))
         return port
 
     async def _take_connections(self, listener: socket.socket, port: int) -> None:
@@ -274,7 +274,7 @@ class _Box:
                 await asyncio.sleep(0.1)
             else:
                 await self._connections.acquire()  # Further connections wait in the listen backlog.
-                self._keep(self._relay(connection, port))
+                self._spawn(self._relay(connection, port))
 
     async def _relay(self, connection: socket.socket, port: int) -> None:
         try:
@@ -297,13 +297,13 @@ def _protect_self() -> None:
         signal.signal(number, signal.SIG_IGN)
 
 
-def main(most_seconds: float) -> int:
+def main(max_seconds: float) -> int:
     environment = _own_environment()
     _protect_self()
     os.umask(0o022)
 
     async def serve() -> int:
-        return await _Box(environment).serve(most_seconds)
+        return await _Box(environment).serve(max_seconds)
 
     loop = asyncio.new_event_loop()
     loop.set_exception_handler(lambda *_: None)  # Log nothing: stderr may be unread, and a full pipe would block us.

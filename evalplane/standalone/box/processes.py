@@ -16,12 +16,12 @@ from ..common.memory import shares_if_over
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _KILL_COUNTS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
-_SHORTEST_PAUSE, _LONGEST_PAUSE, _PAUSE_TO_WORK = 0.05, 0.5, 50
+_MIN_PAUSE, _MAX_PAUSE, _PAUSE_TO_WORK = 0.05, 0.5, 50
 KILL_ROUNDS = 50
 _INODE_BYTES = 1024  # About what the kernel keeps for each file of a tmpfs, which its size does not count.
 
 
-class Seen(NamedTuple):
+class ProcessInfo(NamedTuple):
     pid: int
     parent: int
     session: int
@@ -37,8 +37,8 @@ def read_start(path: str) -> bytes:
         return b""
 
 
-def below(roots: set[int], among: list[Seen]) -> list[Seen]:
-    children: dict[int, list[Seen]] = {}
+def below(roots: set[int], among: list[ProcessInfo]) -> list[ProcessInfo]:
+    children: dict[int, list[ProcessInfo]] = {}
     for process in among:
         children.setdefault(process.parent, []).append(process)
     found = [child for root in roots for child in children.pop(root, [])]
@@ -47,14 +47,14 @@ def below(roots: set[int], among: list[Seen]) -> list[Seen]:
     return found
 
 
-def descendants() -> list[Seen]:
+def descendants() -> list[ProcessInfo]:
     """Returns all descendants of this process. A zombie is counted as having no threads."""
     found = []
     with contextlib.suppress(OSError):
         for name in filter(str.isdigit, os.listdir("/proc")):
             if len(fields := read_start(f"/proc/{name}/stat").rpartition(b")")[2].split()) > 21:
                 threads = max(0, int(fields[17]) - (fields[0] == b"Z"))
-                found.append(Seen(int(name), int(fields[1]), int(fields[3]), threads, int(fields[21]) * _PAGE))
+                found.append(ProcessInfo(int(name), int(fields[1]), int(fields[3]), threads, int(fields[21]) * _PAGE))
     return below({os.getpid()}, found)
 
 
@@ -79,7 +79,7 @@ def kill_session(session: int | None) -> None:
         killed |= victims
 
 
-def _resident(seen: list[Seen]) -> dict[int, int]:
+def _resident(seen: list[ProcessInfo]) -> dict[int, int]:
     return {process.pid: process.resident for process in seen}
 
 
@@ -91,13 +91,13 @@ def _files_in_memory() -> int:
 class Processes:
     def __init__(self) -> None:
         self._waiting: dict[int, asyncio.Future[int]] = {}
-        self._are_some = asyncio.Event()
+        self._has_children = asyncio.Event()
         self._meter: asyncio.Task[None] | None = None
         self._memory_kills = 0
         asyncio.get_running_loop().add_signal_handler(signal.SIGCHLD, self._reap)
 
     def exit_code(self, child: int) -> asyncio.Future[int]:
-        self._are_some.set()
+        self._has_children.set()
         self._waiting[child] = asyncio.get_running_loop().create_future()
         return self._waiting[child]
 
@@ -109,7 +109,7 @@ class Processes:
     def any_alive(self) -> bool:
         """Whether any child is alive, by `waitpid`. A process that keeps forking could evade a scan of /proc."""
         self._reap()
-        return self._are_some.is_set()
+        return self._has_children.is_set()
 
     def memory_kills(self) -> int:
         counts = (read_start(path).partition(b"oom_kill ")[2].split() for path in _KILL_COUNTS)
@@ -123,7 +123,7 @@ class Processes:
         if os.getpid() != 1:
             kill_session(None)
             deadline = time.monotonic() + 2
-            while self._are_some.is_set() and time.monotonic() < deadline:
+            while self._has_children.is_set() and time.monotonic() < deadline:
                 time.sleep(0.001)
                 self._reap()
 
@@ -134,37 +134,37 @@ class Processes:
                 if waiter and not waiter.done():
                     waiter.set_result(code if code >= 0 else 128 - code)
         except ChildProcessError:
-            self._are_some.clear()
+            self._has_children.clear()
 
     async def _watch(self, memory: int, tasks: int, root_is_memory: bool) -> None:
-        pause = _SHORTEST_PAUSE
-        while await self._are_some.wait():
+        pause = _MIN_PAUSE
+        while await self._has_children.wait():
             await asyncio.sleep(pause)
             started = time.process_time()
             seen = descendants()
-            self._hold_tasks(seen, tasks)
-            self._hold_memory(seen, memory - (_files_in_memory() * _INODE_BYTES if root_is_memory else 0))
-            pause = min(_LONGEST_PAUSE, max(_SHORTEST_PAUSE, (time.process_time() - started) * _PAUSE_TO_WORK))
+            self._enforce_tasks(seen, tasks)
+            self._enforce_memory(seen, memory - (_files_in_memory() * _INODE_BYTES if root_is_memory else 0))
+            pause = min(_MAX_PAUSE, max(_MIN_PAUSE, (time.process_time() - started) * _PAUSE_TO_WORK))
 
-    def _hold_tasks(self, seen: list[Seen], most: int) -> None:
+    def _enforce_tasks(self, seen: list[ProcessInfo], limit: int) -> None:
         sessions: Counter[int] = Counter()
         for process in seen:
             sessions[process.session] += process.threads
-        excess = sum(sessions.values()) - most
+        excess = sum(sessions.values()) - limit
         for session, count in sessions.most_common():
             if excess > 0:
                 kill_session(session)
                 excess -= count
 
-    def _hold_memory(self, seen: list[Seen], most: int) -> None:
-        if sum(process.resident for process in seen) <= most:
+    def _enforce_memory(self, seen: list[ProcessInfo], limit: int) -> None:
+        if sum(process.resident for process in seen) <= limit:
             return
         has_shares = os.path.exists("/proc/self/smaps_rollup")
-        if not has_shares and linux.anonymous_memory() <= most:
+        if not has_shares and linux.anonymous_memory() <= limit:
             return
-        shares = shares_if_over(most, _resident(seen), lambda: _resident(descendants()))
+        shares = shares_if_over(limit, _resident(seen), lambda: _resident(descendants()))
         held = sum(shares.values())
-        excess = (held if has_shares else min(held, linux.anonymous_memory())) - most
+        excess = (held if has_shares else min(held, linux.anonymous_memory())) - limit
         for pid in sorted(shares, key=lambda pid: (shares[pid], pid), reverse=True):
             if excess > 0:
                 self._memory_kills += 1

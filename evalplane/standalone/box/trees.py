@@ -18,7 +18,7 @@ from .link import WINDOW, LinkStream, Message
 from .users import User
 
 FILE, DIRECTORY, LINK, HARD_LINK = "file", "folder", "link", "hard link"
-MAX_ENTRIES, MAX_DEPTH, LONGEST_PATH = 200_000, 128, 4096
+MAX_ENTRIES, MAX_DEPTH, MAX_PATH_LENGTH = 200_000, 128, 4096
 
 
 def _is_excluded(parts: list[str], patterns: list[str]) -> bool:
@@ -27,8 +27,8 @@ def _is_excluded(parts: list[str], patterns: list[str]) -> bool:
 
 
 class Packer:
-    def __init__(self, stream: LinkStream, exclude: list[str], most: int) -> None:
-        self._stream, self._bytes_left, self._entries_left = stream, most, MAX_ENTRIES
+    def __init__(self, stream: LinkStream, exclude: list[str], max_bytes: int) -> None:
+        self._stream, self._bytes_left, self._entries_left = stream, max_bytes, MAX_ENTRIES
         self._exclude = [os.path.normpath(pattern) for pattern in exclude]
 
     async def send(self, path: str) -> None:
@@ -40,7 +40,7 @@ class Packer:
     async def _send(self, folder: int | None, name: str, parts: list[str]) -> None:
         status, path = os.lstat(name, dir_fd=folder), "/".join(parts)
         self._entries_left -= 1
-        if self._entries_left < 0 or len(parts) > MAX_DEPTH or len(path) > LONGEST_PATH:
+        if self._entries_left < 0 or len(parts) > MAX_DEPTH or len(path) > MAX_PATH_LENGTH:
             raise OSError(errno.EFBIG, "it has too many entries, or too deep ones")
         entry = {"path": path, "mode": stat.S_IMODE(status.st_mode), "time": int(status.st_mtime)}
         if stat.S_ISREG(status.st_mode):

@@ -44,7 +44,9 @@ def _check(result: int, call: str) -> None:
 
 
 def call(number: int, *arguments: int | bytes) -> int:
-    result: int = _libc.syscall(number, *(one if isinstance(one, bytes) else ctypes.c_long(one) for one in arguments))
+    result: int = _libc.syscall(
+        number, *(word if isinstance(word, bytes) else ctypes.c_long(word) for word in arguments)
+    )
     _check(result, f"system call {number}")
     return result
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 _Pid = TypeVar("_Pid", int, str)
-_MAX_LOOKS = 8
+_MAX_SAMPLES = 8
 # The child of a `vfork` shows all of its parent's memory as its own, until it gets a core and starts its program.
 _SECONDS_TO_SETTLE = 0.02
 
@@ -20,7 +20,7 @@ def shares_if_over(limit: int, resident: dict[_Pid, int], look_again: Callable[[
     The sum over the processes that lasted has no such error.
     """
     shares: dict[_Pid, int] = {}
-    for _ in range(_MAX_LOOKS):
+    for _ in range(_MAX_SAMPLES):
         if sum(resident.values()) <= limit:
             return {}
         shares = {pid: _share(pid, whole) for pid, whole in resident.items()}

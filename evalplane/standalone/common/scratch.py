@@ -13,13 +13,15 @@ MAX_FILES = 4096
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
-class Use(NamedTuple):
+class DiskUsage(NamedTuple):
     files: int = 0
     size: int = 0
 
-    def plus(self, status: os.stat_result) -> Use:
+    def plus(self, status: os.stat_result) -> DiskUsage:
         is_file = stat.S_ISREG(status.st_mode)
-        return Use(self.files + 1, self.size + (status.st_blocks * 512 // max(1, status.st_nlink) if is_file else 0))
+        return DiskUsage(
+            self.files + 1, self.size + (status.st_blocks * 512 // max(1, status.st_nlink) if is_file else 0)
+        )
 
     def exceeds(self, size: int) -> bool:
         return self.files > MAX_FILES or self.size > size
@@ -27,16 +29,16 @@ class Use(NamedTuple):
 
 def is_over(folders: Iterable[str], pids: Iterable[str], limit: int) -> bool:
     """While the job runs. Open files count after their removal, and a folder that it hides is too much."""
-    use, waiting, devices = Use(), list(folders), set()
-    while waiting and not use.exceeds(limit):
+    usage, waiting, devices = DiskUsage(), list(folders), set()
+    while waiting and not usage.exceeds(limit):
         folder = waiting.pop()
         try:
             devices.add(os.stat(folder).st_dev)
             with os.scandir(folder) as entries:
                 for entry in entries:
                     with contextlib.suppress(FileNotFoundError):
-                        use = use.plus(entry.stat(follow_symlinks=False))
-                    if use.exceeds(limit):
+                        usage = usage.plus(entry.stat(follow_symlinks=False))
+                    if usage.exceeds(limit):
                         break
                     if entry.is_dir(follow_symlinks=False):
                         waiting.append(entry.path)
@@ -45,11 +47,14 @@ def is_over(folders: Iterable[str], pids: Iterable[str], limit: int) -> bool:
         except OSError:
             return True
     removed = {
-        one.st_ino: one for pid in pids for one in _open_files(pid) if one.st_dev in devices and not one.st_nlink
+        status.st_ino: status
+        for pid in pids
+        for status in _open_files(pid)
+        if status.st_dev in devices and not status.st_nlink
     }
     for status in removed.values():
-        use = use.plus(status)
-    return use.exceeds(limit)
+        usage = usage.plus(status)
+    return usage.exceeds(limit)
 
 
 def _open_files(pid: str) -> list[os.stat_result]:
@@ -61,21 +66,21 @@ def _open_files(pid: str) -> list[os.stat_result]:
     return found
 
 
-def empty(folder: str) -> Use:
+def empty(folder: str) -> DiskUsage:
     """Once nothing works in it any more. Gives what it held."""
     try:
         here = os.open(folder, _FOLDER)
     except PermissionError:
         os.chmod(folder, 0o700)
         here = os.open(folder, _FOLDER)
-    use = Use()
+    usage = DiskUsage()
     levels: list[list[str]] = []  # the folders that are left at each depth
     try:
         while True:
             levels.append([])
             for name in os.listdir(here):
                 status = os.stat(name, dir_fd=here, follow_symlinks=False)
-                use = use.plus(status)
+                usage = usage.plus(status)
                 if not stat.S_ISDIR(status.st_mode):
                     os.unlink(name, dir_fd=here)
                     continue
@@ -85,7 +90,7 @@ def empty(folder: str) -> Use:
             while not levels[-1]:
                 levels.pop()
                 if not levels:
-                    return use
+                    return usage
                 here = _step(here, "..")
                 os.rmdir(levels[-1].pop(), dir_fd=here)
             here = _step(here, levels[-1][-1])

@@ -158,11 +158,11 @@ _HELD_FAMILIES = (1, 2, 10, 16)  # Unix, IPv4, IPv6, netlink. A network namespac
 _ABSENT_FOR_SHELL = "memfd_create mq_open msgget semget shmget io_setup migrate_pages move_pages uselib"
 
 
-class SharedIdentity(NamedTuple):
+class SharedUserRules(NamedTuple):
     spared: tuple[int, ...]  # processes, and negated groups, that no signal reaches
     on_host: bool = False
     guards_files: bool = False  # beside Landlock
-    is_mediated: bool = False
+    uses_notify: bool = False
     under_gvisor: bool = False
 
 
@@ -184,7 +184,7 @@ def _argument(index: int, mask: int = 0) -> list[bytes]:
     return [_op(_LOAD, _ARGUMENTS + 8 * index), *([_op(_AND, mask)] if mask else [])]
 
 
-def _sharing_rules(column: int, sharing: SharedIdentity) -> list[bytes]:
+def _sharing_rules(column: int, sharing: SharedUserRules) -> list[bytes]:
     numbers = partial(_numbers, column=column)
 
     def inspect(names: list[int], checks: list[bytes], otherwise: int) -> list[bytes]:
@@ -193,7 +193,7 @@ def _sharing_rules(column: int, sharing: SharedIdentity) -> list[bytes]:
         return [*reversed(jumps), *body] if jumps else []
 
     call = {name: numbers({name: pair}) for name, pair in INSPECTED_WHEN_SHARING.items()}
-    refuse, ask = _FAIL | errno.EPERM, _ASK if sharing.is_mediated else _ALLOW
+    refuse, ask = _FAIL | errno.EPERM, _ASK if sharing.uses_notify else _ALLOW
     spared = _argument(0) + _match_any(sharing.spared, _PRETEND)
     rules = [
         *inspect(numbers(SIGNALS), spared, ask if sharing.on_host else _ALLOW),
@@ -204,12 +204,12 @@ def _sharing_rules(column: int, sharing: SharedIdentity) -> list[bytes]:
         *_match_any(numbers(FORKS), ask),
         *_match_any(numbers(ABSENT_WHEN_SHARING), _FAIL | errno.EOPNOTSUPP),
     ]
-    if sharing.on_host and not sharing.is_mediated:  # All stay in one group, which one signal ends.
+    if sharing.on_host and not sharing.uses_notify:  # All stay in one group, which one signal ends.
         rules += _match_any(numbers(SESSIONS), _PRETEND)
     if sharing.under_gvisor:  # There, only their mode keeps a job from the server's streams in /proc.
         rules += _match_any(numbers({name: MODES_AND_TIMES[name] for name in ("chmod", "fchmodat")}), _PRETEND)
     if sharing.guards_files:
-        rules += _match_any(numbers(MODES_AND_TIMES), _ASK if sharing.is_mediated else _PRETEND)
+        rules += _match_any(numbers(MODES_AND_TIMES), _ASK if sharing.uses_notify else _PRETEND)
         rules += _match_any(numbers(OWNERS_AND_OLD_TIMES), _PRETEND)
         # Before Linux 6.2, Landlock lets a file be cut short by its name, or by opening it only to read.
         rules += _match_any(call["truncate"], refuse)
@@ -220,17 +220,17 @@ def _sharing_rules(column: int, sharing: SharedIdentity) -> list[bytes]:
 
 
 @cache
-def _mediated_names() -> dict[int | None, str]:
+def _notified_names() -> dict[int | None, str]:
     column = ARCHITECTURES[os.uname().machine][1]
     return {pair[column]: name for name, pair in {**SIGNALS, **MODES_AND_TIMES}.items()}
 
 
 def syscall_name(number: int) -> str:
     """Of a call that was sent to the notification handler."""
-    return _mediated_names().get(number, "clone")
+    return _notified_names().get(number, "clone")
 
 
-def build(machine: str, sharing: SharedIdentity | None = None) -> bytes:
+def build(machine: str, sharing: SharedUserRules | None = None) -> bytes:
     """The filter, as classic BPF."""
     audit, column = ARCHITECTURES[machine]
     end = _TRAP if sharing and sharing.under_gvisor else _KILL  # gVisor would kill only the one thread.
@@ -246,7 +246,7 @@ def build(machine: str, sharing: SharedIdentity | None = None) -> bytes:
         _op(_LOAD, _ARGUMENTS),
         _op(_JUMP_ANY_BIT, _ANY_NEW_NAMESPACE | (_CLONE_PARENT if sharing else 0), 0, 1),
         _op(_RETURN, end),
-        _op(_RETURN, _ASK if sharing and sharing.is_mediated else _ALLOW),
+        _op(_RETURN, _ASK if sharing and sharing.uses_notify else _ALLOW),
         # Shared anonymous pages outlive their mapping, and so would escape the memory limit.
         _op(_JUMP_EQUAL, INSPECTED["mmap"][column], 0, 5),
         _op(_LOAD, _ARGUMENTS + 3 * 8),
@@ -293,7 +293,7 @@ def build_for_shell(machine: str) -> bytes:
 class Filter:
     """Built once in the server, installed in each job."""
 
-    def __init__(self, machine: str, sharing: SharedIdentity | None = None) -> None:
+    def __init__(self, machine: str, sharing: SharedUserRules | None = None) -> None:
         code = build(machine, sharing)
         self._seccomp = ABSENT_WHEN_SHARING["seccomp"][ARCHITECTURES[machine][1]]
         self._code = ctypes.create_string_buffer(code)

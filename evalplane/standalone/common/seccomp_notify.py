@@ -17,22 +17,22 @@ from collections.abc import Callable
 
 from . import linux, process_tree, seccomp
 
-_RECEIVE, _SEND, _GO_ON = 0xC050_2100, 0xC018_2101, 1
+_RECEIVE, _SEND, _CONTINUE = 0xC050_2100, 0xC018_2101, 1
 _REQUEST = struct.Struct("<QI4xi12x6Q")  # id, caller, call, arguments
 _RESPONSE = struct.Struct("<QqiI")  # id, result, error, flags
 _DESCRIPTOR = struct.Struct("i")
-_WORKING_FOLDER, _THE_LINK_ITSELF = -100, 0x100
-_LONGEST_PATH, _TIMES_BYTES = 4096, 32
+_AT_FDCWD, _AT_SYMLINK_NOFOLLOW = -100, 0x100
+_MAX_PATH_BYTES, _TIMES_BYTES = 4096, 32
 
 
-def is_possible(guard: seccomp.Filter) -> bool:
+def is_possible(syscall_filter: seccomp.Filter) -> bool:
     """Also false below another notification handler, as in some containers: the kernel allows only one."""
     release = os.uname().release.split(".")
     if (int(release[0]), int(release[1].partition("-")[0])) < (5, 5):
         return False
     if not (child := os.fork()):
         try:
-            guard.install_with_listener()
+            syscall_filter.install_with_listener()
             os._exit(0)
         finally:
             os._exit(1)
@@ -58,19 +58,19 @@ class NotifyHandler:
         return [self._ours] if self._ours >= 0 else []
 
     @staticmethod
-    def submit(guard: seccomp.Filter, job_end: int) -> None:
+    def submit(syscall_filter: seccomp.Filter, job_end: int) -> None:
         """Run by the job."""
-        listener, way = guard.install_with_listener(), _socket.socket(fileno=job_end)
-        way.sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, _DESCRIPTOR.pack(listener))])
-        way.close()
+        listener, channel = syscall_filter.install_with_listener(), _socket.socket(fileno=job_end)
+        channel.sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, _DESCRIPTOR.pack(listener))])
+        channel.close()
         os.close(listener)
 
-    def attend(self) -> None:
+    def handle_notifications(self) -> None:
         """When what is watched can be read."""
         if not self._has_listener:
-            way = _socket.socket(fileno=self._ours)
-            attached = way.recvmsg(1, _socket.CMSG_SPACE(_DESCRIPTOR.size))[1]
-            way.close()
+            channel = _socket.socket(fileno=self._ours)
+            attached = channel.recvmsg(1, _socket.CMSG_SPACE(_DESCRIPTOR.size))[1]
+            channel.close()
             self._ours, self._has_listener = _DESCRIPTOR.unpack_from(attached[0][2])[0] if attached else -1, True
             return
         waiting = select.poll()
@@ -82,9 +82,11 @@ class NotifyHandler:
             with contextlib.suppress(OSError):  # The caller was killed, or interrupted.
                 request = bytearray(_REQUEST.size)
                 fcntl.ioctl(self._ours, _RECEIVE, request)
-                ticket, caller, call, *arguments = _REQUEST.unpack(request)
+                request_id, caller, call, *arguments = _REQUEST.unpack(request)
                 error = self._decide(call, caller, arguments)
-                fcntl.ioctl(self._ours, _SEND, _RESPONSE.pack(ticket, 0, -(error or 0), _GO_ON * (error is None)))
+                fcntl.ioctl(
+                    self._ours, _SEND, _RESPONSE.pack(request_id, 0, -(error or 0), _CONTINUE * (error is None))
+                )
 
     def close(self) -> None:
         """From now on those calls fail, so that nothing can fork while it is being ended."""
@@ -123,23 +125,23 @@ class NotifyHandler:
 
     def _change_file(self, call: str, number: int, caller: int, arguments: list[int]) -> None:
         start, address, change, flags = {
-            "chmod": (_WORKING_FOLDER, arguments[0], arguments[1], 0),
+            "chmod": (_AT_FDCWD, arguments[0], arguments[1], 0),
             "fchmod": (_signed(arguments[0]), 0, arguments[1], 0),
             "fchmodat": (_signed(arguments[0]), *arguments[1:3], 0),
             "utimensat": (_signed(arguments[0]), *arguments[1:4]),
         }[call]
-        path = f"/proc/{caller}/{'cwd' if start == _WORKING_FOLDER else f'fd/{start}'}"
+        path = f"/proc/{caller}/{'cwd' if start == _AT_FDCWD else f'fd/{start}'}"
         if address:
-            given = os.fsdecode(_memory(caller, address, _LONGEST_PATH).partition(b"\0")[0])
+            given = os.fsdecode(_memory(caller, address, _MAX_PATH_BYTES).partition(b"\0")[0])
             path = os.path.join(path, given).replace("/proc/self/", f"/proc/{caller}/", 1)
-        file = os.open(path, os.O_PATH | (os.O_NOFOLLOW if flags & _THE_LINK_ITSELF else 0))
+        file = os.open(path, os.O_PATH | (os.O_NOFOLLOW if flags & _AT_SYMLINK_NOFOLLOW else 0))
         try:
             held = f"/proc/self/fd/{file}"
             if not f"{os.readlink(held)}/".startswith(f"{self._folder}/"):
                 raise PermissionError(errno.EPERM, "outside the scratch space")
             if call == "utimensat":
                 times = _memory(caller, change, _TIMES_BYTES).ljust(_TIMES_BYTES, b"\0") if change else 0
-                linux.call(number, _WORKING_FOLDER, held.encode(), times, 0)
+                linux.call(number, _AT_FDCWD, held.encode(), times, 0)
             else:
                 os.chmod(held, change & 0o1777)
         finally:

@@ -16,13 +16,25 @@ import sys
 import time
 
 _SET_DUMPABLE, _READ_KERNEL_LOG = 4, 3
-_LOOK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 _LEFT_OUT = {"site-packages", "dist-packages", "test", "tests", "idlelib", "tkinter", "turtledemo", "ensurepip"}
 _LEFT_OUT |= {"lib2to3", "distutils", "pydoc_data", "unittest", "lib-dynload", "__pycache__"}
-_NOT_LENT = ("_test", "_tk", "_curses", "_sqlite", "_ssl", "_hashlib", "_dbm", "_gdbm", "_codecs_", "readline", "xx")
+_UNNEEDED_EXTENSIONS = (
+    "_test",
+    "_tk",
+    "_curses",
+    "_sqlite",
+    "_ssl",
+    "_hashlib",
+    "_dbm",
+    "_gdbm",
+    "_codecs_",
+    "readline",
+    "xx",
+)
 
 
-def keep(patience: float) -> None:
+def run_init(patience: float) -> None:
     """Pid 1. It ends, and the pod with it, when the main process does, or if none comes."""
     ctypes.CDLL(None).prctl(_SET_DUMPABLE, 0, 0, 0, 0)
     os.closerange(0, 3)
@@ -30,7 +42,7 @@ def keep(patience: float) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     main, deadline = 0, time.monotonic() + patience
     while _exists(main) if main else time.monotonic() < deadline:
-        if not (got := signal.sigtimedwait(awaited, _LOOK_SECONDS)):
+        if not (got := signal.sigtimedwait(awaited, _POLL_SECONDS)):
             continue
         if got.si_signo == signal.SIGUSR1 and not main:
             main = got.si_pid
@@ -66,7 +78,7 @@ def enter(
     # An image that names a group for its user gives it no others.
     user = str(os.getuid()) if set(os.getgroups()) - {os.getgid()} else f"{os.getuid()}:{os.getgid()}"
     facts = {"kernel": _kernel(), "machine": os.uname().machine, "user": user}
-    _say({**facts, "has_tmp": os.access("/tmp", os.W_OK), "has_network": _has_network()})
+    _print_json({**facts, "has_tmp": os.access("/tmp", os.W_OK), "has_network": _has_network()})
     os.execvpe(python[0], [*python, *arguments], {**inherited, **environment})
 
 
@@ -83,7 +95,7 @@ def _has_network() -> bool:
     return True
 
 
-def _say(message: object) -> None:
+def _print_json(message: object) -> None:
     print(json.dumps(message), flush=True)
 
 
@@ -96,26 +108,26 @@ def listen() -> None:
     with socket.create_server((address, 0), family=family) as server:
         port = server.getsockname()[1]
         socket.create_connection((address, port), 10).close()
-        _say(port)
+        _print_json(port)
         sys.stdin.read()
 
 
-def knock(seconds: float) -> None:
+def try_connect(seconds: float) -> None:
     """Says whether the listener that it is told of can be reached."""
     import socket
 
     if not (listener := json.loads(input())):
-        return _say(False)
+        return _print_json(False)
     address, port = listener
     try:
         socket.create_connection((address, port), seconds).close()
     except OSError:
-        _say(False)
+        _print_json(False)
     else:
-        _say(True)
+        _print_json(True)
 
 
-def lend(folder: str) -> None:
+def copy_python(folder: str) -> None:
     """Copies this Python, with its loader and libraries, for an image that may have neither Python nor glibc."""
     import importlib
     import importlib.util
@@ -138,7 +150,7 @@ def lend(folder: str) -> None:
                 elif os.path.exists(source):
                     archive.write(source, place)
     for name in os.listdir(f"{library}/lib-dynload"):
-        if not name.startswith(_NOT_LENT):
+        if not name.startswith(_UNNEEDED_EXTENSIONS):
             with contextlib.suppress(ImportError):
                 importlib.import_module(name.partition(".")[0])  # so that the libraries it needs are mapped
                 shutil.copy(f"{library}/lib-dynload/{name}", f"{new_library}/lib-dynload")

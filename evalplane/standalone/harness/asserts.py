@@ -19,13 +19,13 @@ from ..common import linux
 from ..runner import job, wire
 from ..runner.job import NotPlain, preview, to_plain
 from .frameworks import UnknownFixture
-from .link import Broken, Lent, Link, record_classes
+from .link import Link, LinkBroken, Proxy, record_classes
 from .suite import PASSED, STATUSES, CannotRun, Plan, Ruling, Suite, is_from_the_program, load_program, run_preamble
 
 _PR_SET_DUMPABLE = 4
 
 
-class _Complaint:
+class _LinkReporter:
     """Stands in for the reporter, which the child does not have."""
 
     def __init__(self, link: Link) -> None:
@@ -58,12 +58,12 @@ class _Session:
     def _run(self, steps: list[str]) -> Ruling:
         raise NotImplementedError
 
-    def _fork(self, be_child: Callable[[Link], None]) -> None:
+    def _fork(self, child_main: Callable[[Link], None]) -> None:
         linux.prctl(_PR_SET_DUMPABLE, 0)
         (reading, childs_writing), (childs_reading, writing) = os.pipe(), os.pipe()
         self._child = linux.fork_plainly()
         if not self._child:
-            _become_child(be_child, childs_reading, childs_writing)
+            _run_child(child_main, childs_reading, childs_writing)
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # As pid 1, this process then takes no signal from the program.
         os.close(childs_reading)
         os.close(childs_writing)
@@ -79,36 +79,36 @@ class _Session:
         return Ruling("killed" if code == -signal.SIGKILL else "test_failure", how, is_last=True)
 
 
-def _become_child(be_child: Callable[[Link], None], reading: int, writing: int) -> NoReturn:
+def _run_child(child_main: Callable[[Link], None], reading: int, writing: int) -> NoReturn:
     leave = os._exit
     try:
         linux.prctl(_PR_SET_DUMPABLE, 1)
         for descriptor in set(range(3, 32)) - {reading, writing}:
             os.closerange(descriptor, descriptor + 1)
-        be_child(Link(reading, writing, is_guarded=False))
+        child_main(Link(reading, writing, is_guarded=False))
     finally:
         leave(0)
 
 
-class _Isolated(_Session):
+class _IsolatedSession(_Session):
     def _load(self, source: str) -> Ruling:
-        self._fork(lambda link: self._be_the_program(source, link))
+        self._fork(lambda link: self._serve_program(source, link))
         self._link.share_records(record_classes(vars(self._preamble)))
         try:
-            kind, said = self._link.receive()
+            kind, payload = self._link.receive()
             if kind != wire.LOADED:
-                return Ruling(STATUSES.get(kind, "test_failure"), str(said)[:500], is_last=True)
-            find = self._link.unpack(said)
-        except (Broken, Exception):
+                return Ruling(STATUSES.get(kind, "test_failure"), str(payload)[:500], is_last=True)
+            find = self._link.unpack(payload)
+        except (LinkBroken, Exception):
             find = None
-        if type(find) is not Lent:
+        if type(find) is not Proxy:
             self._link.is_broken = True
             return PASSED
         found: dict[str, Any] = {}
 
         def find_once(name: str) -> Any:
             """Functions and classes stay what they are, while data may change."""
-            if type(found.get(name)) is not Lent or name not in self._plan.asked:
+            if type(found.get(name)) is not Proxy or name not in self._plan.asked:
                 found[name] = self._link.ask("find", find, name)
             return found[name]
 
@@ -118,14 +118,14 @@ class _Isolated(_Session):
             return self._suite.explain(error)._replace(is_last=True)
         return PASSED
 
-    def _be_the_program(self, source: str, link: Link) -> None:
-        complaint, module = _Complaint(link), self._preamble
+    def _serve_program(self, source: str, link: Link) -> None:
+        reporter, module = _LinkReporter(link), self._preamble
         classes = record_classes(vars(module))
         try:
-            if (find := load_program(source, module, self._plan, complaint)) is None:
+            if (find := load_program(source, module, self._plan, reporter)) is None:
                 return
         except BaseException as error:
-            complaint.fail(*job.explain(error))
+            reporter.fail(*job.explain(error))
         else:
             # Many programs define the node classes again, and then get the tests' nodes as their own.
             link.share_records(classes)
@@ -149,7 +149,7 @@ class _Isolated(_Session):
         return ruling._replace(actual=actual)
 
 
-class _Shared(_Session):
+class _SharedSession(_Session):
     def __init__(self, source: str, preamble: str, plan: Plan) -> None:
         from . import guards, shared_process
 
@@ -163,7 +163,7 @@ class _Shared(_Session):
 
     def _run(self, steps: list[str]) -> Ruling:
         token = os.urandom(16).hex()
-        with contextlib.suppress(Broken, TypeError, ValueError):
+        with contextlib.suppress(LinkBroken, TypeError, ValueError):
             self._link.send(token, steps)
             echo, kind, reason, _, is_last, is_doubtful = self._link.receive()
             if echo == token and (kind == "passed" or (kind == "skipped" and steps)):
@@ -178,7 +178,7 @@ class _NeedsProgram(BaseException):
     pass
 
 
-class _Control:
+class _DryRun:
     """Runs the tests with no program, each until it asks for one. What fails here is the tests' own fault."""
 
     def __init__(self, preamble: str, plan: Plan) -> None:
@@ -223,8 +223,8 @@ def start(source: str | None, preamble: str, plan: dict[str, Any]) -> Callable[[
     """Gives the function to call once for loading the program, and then for each test. Its result is a Ruling."""
     try:
         if source is None:
-            return _Control(preamble, Plan(**plan))
-        return (_Shared if plan["shares_process"] else _Isolated)(source, preamble, Plan(**plan))
+            return _DryRun(preamble, Plan(**plan))
+        return (_SharedSession if plan["shares_process"] else _IsolatedSession)(source, preamble, Plan(**plan))
     except CannotRun as error:
         ruling = tuple(Ruling("broken", str(error)[:500], is_last=True))
         return lambda _: ruling
@@ -239,7 +239,7 @@ def warm_up(add: Callable[[int, int], int]) -> None:
     program.send("returned", 3, [], [], [])
     suite.run(["assert abs(add(1, 2) - 3) < 1e-6"])
     tests.send("end")
-    with contextlib.suppress(Broken):
+    with contextlib.suppress(LinkBroken):
         program.serve()
     tests.close()
     program.close()

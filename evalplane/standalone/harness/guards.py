@@ -103,10 +103,10 @@ def _checked(node: ast.expr, claims: tuple[str, ...]) -> ast.expr:
 
 
 def _within(kind: str, body: list[ast.stmt]) -> ast.stmt:
-    return ast.copy_location(ast.With([ast.withitem(_guard_call("witness", ast.Constant(kind)))], body), body[0])
+    return ast.copy_location(ast.With([ast.withitem(_guard_call("observe", ast.Constant(kind)))], body), body[0])
 
 
-class _Witness:
+class _ExitObserver:
     """Sees how a test function ends, or the block of a `with`, or that `with` as a whole."""
 
     def __init__(self, guard: Guard, kind: str) -> None:
@@ -172,8 +172,8 @@ class Guard:
                     return f"{snapshot.owner}.{name}"
         return ""
 
-    def witness(self, kind: str) -> _Witness:
-        return _Witness(self, kind)
+    def observe(self, kind: str) -> _ExitObserver:
+        return _ExitObserver(self, kind)
 
     def check(self, value: Any, *claims: str) -> Any:
         for part in probes.objects_in(value):

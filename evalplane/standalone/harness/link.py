@@ -21,7 +21,7 @@ from ..runner import job
 from . import serialization
 
 TESTS_MODULE = "tests"
-_LONGEST_LINE = 128 << 20
+_MAX_LINE_BYTES = 128 << 20
 
 
 def _await(coroutine: Any) -> Any:
@@ -71,11 +71,11 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Broken(BaseException):
+class LinkBroken(BaseException):
     """The other end is gone, or has said what makes no sense."""
 
 
-class Lent:
+class Proxy:
     """An object of the other process."""
 
     __slots__ = ("_lent_base", "_lent_by", "_lent_number")
@@ -86,7 +86,7 @@ class Lent:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """For `isinstance(x, dict)`."""
-        return self._lent_base or Lent
+        return self._lent_base or Proxy
 
     def __getattr__(self, name: str) -> Any:
         # Libraries probe for special names, such as __array__, and would hand the comparison to the program.
@@ -111,16 +111,16 @@ class Lent:
         return self._lent_by.ask("deepcopy", self) if self._lent_by.is_guarded else self
 
     def __instancecheck__(self, value: Any) -> bool:
-        if type(value) is not Lent and hasattr(value, "_fields"):  # A named tuple is copied, with its class's name.
+        if type(value) is not Proxy and hasattr(value, "_fields"):  # A named tuple is copied, with its class's name.
             return bool(type(value).__name__ == self.__name__)
-        return type(value) is Lent and self._lent_by.ask("instancecheck", self, value) is True
+        return type(value) is Proxy and self._lent_by.ask("instancecheck", self, value) is True
 
     def __eq__(self, other: object) -> Any:
         """The program says which data its object stands for before it learns what that is compared with."""
         ask = self._lent_by.ask
         if not self._lent_by.is_guarded:
             return ask("eq", self, other)
-        if type(other) is Lent:
+        if type(other) is Proxy:
             if ask("probe", self, "equals_anything") or ask("probe", other, "equals_anything"):
                 return False
             return ask("eq", self, other)
@@ -140,30 +140,30 @@ class Lent:
     __hash__: Any  # `_forward` sets it.
 
 
-def _as_data(lent: Lent, like: Any) -> Any:
+def _as_data(lent: Proxy, like: Any) -> Any:
     """What is no built-in data, such as pytest's `approx`, can only be compared with a built-in value or a number."""
     kind = type(like) if serialization.is_builtin(like) else serialization.builtin_base(like) or float
     data = lent._lent_by.ask("data", lent, kind)
-    return None if type(data) is Lent else data
+    return None if type(data) is Proxy else data
 
 
 def _forward(name: str) -> None:
-    def method(self: Lent, *others: Any) -> Any:
+    def method(self: Proxy, *others: Any) -> Any:
         return self._lent_by.ask(name, self, *others)
 
-    setattr(Lent, f"__{name}__", method)
+    setattr(Proxy, f"__{name}__", method)
 
 
 def _forward_pair(name: str, *, is_reflected: bool = False) -> None:
-    def method(self: Lent, other: Any) -> Any:
-        if type(other) is Lent:
+    def method(self: Proxy, other: Any) -> Any:
+        if type(other) is Proxy:
             return self._lent_by.ask(name, self, other)
         data = _as_data(self, other)
         if data is None:
             return self._lent_by.ask(name, self, other) if name == "mul" and not is_reflected else NotImplemented
         return _PAIRED[name](other, data) if is_reflected else _PAIRED[name](data, other)
 
-    setattr(Lent, f"__r{name}__" if is_reflected else f"__{name}__", method)
+    setattr(Proxy, f"__r{name}__" if is_reflected else f"__{name}__", method)
 
 
 for _name in _ALONE:
@@ -186,7 +186,7 @@ def record_classes(names: dict[str, Any]) -> dict[str, type]:
 class _StandIn(type):
     """Of a class that only the tests have."""
 
-    original: Lent
+    original: Proxy
 
     def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
         return cls.original(*arguments, **keywords)
@@ -271,18 +271,18 @@ class Link:
             self._writer.flush()
         except OSError:
             self.is_broken = self.has_ended = True
-            raise Broken from None
+            raise LinkBroken from None
 
     def receive(self) -> list[Any]:
         with self._checking():
-            line = self._reader.readline(_LONGEST_LINE)
+            line = self._reader.readline(_MAX_LINE_BYTES)
             self.has_ended = not line
             return list(serialization.from_line(line))
 
     def ask(self, operation: str, /, *arguments: Any, **keywords: Any) -> Any:
         with self._lock:
             if self.is_broken:
-                raise Broken
+                raise LinkBroken
             given = [*arguments, *keywords.values()]
             is_captured = self.is_guarded and (sys.stdout is not sys.__stdout__ or sys.stderr is not sys.__stderr__)
             trees = [self._pack_argument(value) for value in given]
@@ -349,11 +349,13 @@ class Link:
                 self._check_access(operation, given)
             with _capturing(*printed) if printed else contextlib.nullcontext():
                 result = perform(*given[:split], **dict(zip(names, given[split:])))
-            same = [place for place, one in enumerate(given) if one is result and serialization.is_changeable(one)]
+            same = [
+                place for place, value in enumerate(given) if value is result and serialization.is_changeable(value)
+            ]
             outcome = ("argument", same[0]) if same else ("returned", self.pack(result))
         except (Exception, SystemExit) as error:
             outcome = "raised", self.pack(error)
-        now = ((place, self.pack(one)) for place, one in enumerate(given) if serialization.is_changeable(one))
+        now = ((place, self.pack(value)) for place, value in enumerate(given) if serialization.is_changeable(value))
         changed = [
             (place, tree) for place, tree in now if serialization.to_line(tree) != serialization.to_line(trees[place])
         ]
@@ -373,7 +375,7 @@ class Link:
                 raise AttributeError(f"the tests do not lend {name!r}")
 
     def _refer(self, value: Any) -> list[Any]:
-        if type(value) is Lent:
+        if type(value) is Proxy:
             return ["yours", [value._lent_number]]
         if id(value) in self._look_alikes:
             return ["yours", [self._look_alikes[id(value)]]]
@@ -417,14 +419,14 @@ class Link:
             self._borrowed[number] = _error_type(*parts[1:]) if kind == "error type" else self._borrow(*parts)
         return self._awaited(self._borrowed[number]) if kind == "coroutine" else self._borrowed[number]
 
-    def _borrow(self, number: int, base: type | None) -> Lent:
-        lent = Lent()
+    def _borrow(self, number: int, base: type | None) -> Proxy:
+        lent = Proxy()
         object.__setattr__(lent, "_lent_base", base if type(base) is type else None)
         object.__setattr__(lent, "_lent_by", self)
         object.__setattr__(lent, "_lent_number", number)
         return lent
 
-    async def _awaited(self, coroutine: Lent) -> Any:
+    async def _awaited(self, coroutine: Proxy) -> Any:
         return self.ask("await", coroutine)
 
 
@@ -446,7 +448,7 @@ class _Checking:
     def __exit__(self, kind: object, *_: object) -> None:
         if kind:
             self._link.is_broken = True
-            raise Broken from None
+            raise LinkBroken from None
 
 
 def _describe(function: Any) -> list[Any]:
@@ -464,7 +466,7 @@ def _describe(function: Any) -> list[Any]:
     return [function.__name__, function.__doc__, parameters, annotations]
 
 
-def _look_alike(lent: Lent, name: str, doc: str | None, parameters: list[Any], annotations: dict[str, Any]) -> Any:
+def _look_alike(lent: Proxy, name: str, doc: str | None, parameters: list[Any], annotations: dict[str, Any]) -> Any:
     """A real function for one of the tests', so that the program can inspect it, wrap it or make it a method."""
     from inspect import Parameter, Signature
 
@@ -493,7 +495,7 @@ def _error_type(module: str, name: str, bases: list[type]) -> type:
 
 def _ask_original(error: BaseException, name: str) -> Any:
     original = vars(error).get("_original")
-    if name.startswith("_") or type(original) is not Lent:
+    if name.startswith("_") or type(original) is not Proxy:
         raise AttributeError(name)
     return getattr(original, name)
 

@@ -60,12 +60,12 @@ def _with_any_integer(convert: Callable[[Any], Any], given: Any) -> Any:
     except ValueError:
         if not hasattr(sys, "get_int_max_str_digits"):
             raise
-    most = sys.get_int_max_str_digits()
+    max_digits = sys.get_int_max_str_digits()
     sys.set_int_max_str_digits(0)
     try:
         return convert(given)
     finally:
-        sys.set_int_max_str_digits(most)
+        sys.set_int_max_str_digits(max_digits)
 
 
 def pack(value: Any, refer: Callable[[Any], Any], path: tuple[int, ...] = ()) -> Any:

@@ -17,7 +17,7 @@ from .link import Link
 from .suite import PASSED, STATUSES, Plan, Ruling, Suite, load_program
 
 
-class _NotLoaded:
+class _LoadReporter:
     """Stands in for the reporter."""
 
     ruling = PASSED
@@ -43,7 +43,7 @@ def serve(source: str, preamble: types.ModuleType, plan: Plan, suite: Suite, gua
 
 def _load(source: str, preamble: types.ModuleType, plan: Plan, suite: Suite, guard: Guard) -> Ruling:
     """The program gets a copy of the preamble's names, so the helpers do not see what it defines anew."""
-    module, reporter = types.ModuleType("solution"), _NotLoaded()
+    module, reporter = types.ModuleType("solution"), _LoadReporter()
     vars(module).update(vars(preamble), __file__=os.path.abspath(job.FILENAME))
     try:
         with open(job.FILENAME, "w", encoding="utf-8", errors="surrogatepass") as file:

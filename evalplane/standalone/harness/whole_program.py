@@ -15,7 +15,7 @@ from ..runner.job import FILENAME, register_program
 
 
 def run(
-    source: str, given: str, files: dict[str, str], wanted: list[str], max_bytes: int
+    source: str, stdin: str, files: dict[str, str], wanted: list[str], max_bytes: int
 ) -> tuple[int, bytes, bytes, dict[str, bytes], float]:
     """`files` are in base64. Of the streams and the wanted files, one byte more than `max_bytes` comes back."""
     for path, content in files.items():
@@ -25,11 +25,11 @@ def run(
         with open(path, "wb") as file:
             file.write(binascii.a2b_base64(content))
     streams = [_nameless_file() for _ in range(3)]
-    os.pwrite(streams[0], given.encode("utf-8", "surrogatepass"), 0)
+    os.pwrite(streams[0], stdin.encode("utf-8", "surrogatepass"), 0)
     gc.freeze()
     child = linux.fork_plainly()
     if not child:
-        _be_main(source, streams)
+        _run_as_main(source, streams)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     _, status, usage = os.wait4(child, 0)
     room = max_bytes + 1
@@ -40,7 +40,7 @@ def run(
         room -= len(data)
         return data
 
-    printed, complained, found = read(streams[1]), read(streams[2]), {}
+    stdout, stderr, found = read(streams[1]), read(streams[2]), {}
     for path in wanted:
         with contextlib.suppress(OSError):
             descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
@@ -48,7 +48,7 @@ def run(
                 found[path] = read(descriptor)
             finally:
                 os.close(descriptor)
-    return os.waitstatus_to_exitcode(status), printed, complained, found, usage.ru_utime + usage.ru_stime
+    return os.waitstatus_to_exitcode(status), stdout, stderr, found, usage.ru_utime + usage.ru_stime
 
 
 def _nameless_file() -> int:
@@ -57,7 +57,7 @@ def _nameless_file() -> int:
     return descriptor
 
 
-def _be_main(source: str, streams: list[int]) -> NoReturn:
+def _run_as_main(source: str, streams: list[int]) -> NoReturn:
     code = 1
     try:
         for target, descriptor in enumerate(streams):
@@ -69,11 +69,11 @@ def _be_main(source: str, streams: list[int]) -> NoReturn:
         try:
             exec(compile(source, FILENAME, "exec", dont_inherit=True), vars(main))
             code = 0
-        except SystemExit as leaving:
-            if isinstance(leaving.code, int) or leaving.code is None:
-                code = leaving.code or 0
+        except SystemExit as exit_request:
+            if isinstance(exit_request.code, int) or exit_request.code is None:
+                code = exit_request.code or 0
             else:
-                print(leaving.code, file=sys.stderr)
+                print(exit_request.code, file=sys.stderr)
         except BaseException as error:
             _print_traceback(error, source)
         script._shut_down()

@@ -22,23 +22,23 @@ _OWN_TASKS = 2
 _PEER_CLOSED = 0x2000  # POLLRDHUP
 
 
-def _become_main(terms: dict[str, Any], abi: int, judge: NotifyHandler | None) -> NoReturn:
+def _become_main(config: dict[str, Any], abi: int, handler: NotifyHandler | None) -> NoReturn:
     try:
         spared = (-1, os.getpid(), -os.getpid(), os.getppid(), -os.getpgrp())
         os.setsid()
-        os.chdir(terms["scratch"])
+        os.chdir(config["scratch"])
         linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (terms["disk"],) * 2)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (config["disk"],) * 2)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         if abi:
-            landlock.restrict(abi, [*terms["readable"], *_DEVICES], [terms["scratch"], os.devnull])
-        if not terms["is_open"]:
-            rules = seccomp.SharedIdentity(spared, on_host=True, guards_files=bool(abi), is_mediated=bool(judge))
-            guard = seccomp.Filter(os.uname().machine, rules)
-            if judge:
-                NotifyHandler.submit(guard, judge.job_end)
+            landlock.restrict(abi, [*config["readable"], *_DEVICES], [config["scratch"], os.devnull])
+        if not config["is_open"]:
+            rules = seccomp.SharedUserRules(spared, on_host=True, guards_files=bool(abi), uses_notify=bool(handler))
+            syscall_filter = seccomp.Filter(os.uname().machine, rules)
+            if handler:
+                NotifyHandler.submit(syscall_filter, handler.job_end)
             else:
-                linux.install_filter(guard.address)
+                linux.install_filter(syscall_filter.address)
         os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
     except (OSError, ValueError) as error:
         print(f"the box could not be confined: {error}", file=sys.stderr, flush=True)
@@ -46,49 +46,49 @@ def _become_main(terms: dict[str, Any], abi: int, judge: NotifyHandler | None) -
         os._exit(1)
 
 
-def _keep(terms: dict[str, Any]) -> None:
+def _supervise(config: dict[str, Any]) -> None:
     linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
     linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
-    trial = seccomp.Filter(os.uname().machine, seccomp.SharedIdentity((), is_mediated=True))
-    is_mediated = terms["mediate"] and seccomp_notify.is_possible(trial)
-    judge = (
-        NotifyHandler(process_tree.descendants, terms["processes"] + _OWN_TASKS, terms["scratch"])
-        if is_mediated
+    probe = seccomp.Filter(os.uname().machine, seccomp.SharedUserRules((), uses_notify=True))
+    uses_notify = config["notify"] and seccomp_notify.is_possible(probe)
+    handler = (
+        NotifyHandler(process_tree.descendants, config["processes"] + _OWN_TASKS, config["scratch"])
+        if uses_notify
         else None
     )
     child_signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(wakeup)
     if not (child := os.fork()):
-        _become_main(terms, landlock.version() if terms["landlock"] else 0, judge)
+        _become_main(config, landlock.version() if config["landlock"] else 0, handler)
     linux.prctl(linux.PR_SET_DUMPABLE, 0)
-    if judge:
-        os.close(judge.job_end)
-        judge.trusted = child
+    if handler:
+        os.close(handler.job_end)
+        handler.trusted = child
     try:
         while not os.waitpid(child, os.WNOHANG)[0]:
             waiting = select.poll()
             waiting.register(0, _PEER_CLOSED)
-            for descriptor in (child_signals, *(judge.watched if judge else ())):
+            for descriptor in (child_signals, *(handler.watched if handler else ())):
                 waiting.register(descriptor, select.POLLIN)
             for descriptor, _ in waiting.poll():
                 if descriptor == 0:
                     return
                 if descriptor == child_signals:
                     os.read(child_signals, 64)
-                elif judge:
-                    judge.attend()
+                elif handler:
+                    handler.handle_notifications()
     finally:
-        if judge:
-            judge.close()
+        if handler:
+            handler.close()
         with contextlib.suppress(ProcessLookupError):
             os.killpg(child, signal.SIGKILL)
 
 
 def main() -> None:
-    terms = json.loads(os.environ.pop("EVALPLANE_HOST"))
+    config = json.loads(os.environ.pop("EVALPLANE_HOST"))
     try:
-        _keep(terms)
+        _supervise(config)
     finally:
         process_tree.end_all()
-        scratch.remove(terms["root"])
+        scratch.remove(config["root"])

@@ -19,7 +19,7 @@ import time
 
 TIMED_OUT = 124
 _KEPT_BYTES = 4000
-_LOOK_SECONDS, _GRACE_SECONDS = 0.1, 10.0
+_POLL_SECONDS, _GRACE_SECONDS = 0.1, 10.0
 
 
 def _find_steps(command: int) -> list[int]:
@@ -29,10 +29,10 @@ def _find_steps(command: int) -> list[int]:
         with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
             pid = int(path.split("/")[2])
             parents[pid], _, sessions[pid] = map(int, file.read().rpartition(b")")[2].split()[1:4])
-    family = [command]
-    for member in family:
-        family += [pid for pid, parent in parents.items() if parent == member]
-    return [pid for pid in family[1:] if sessions[pid] != command]
+    tree = [command]
+    for member in tree:
+        tree += [pid for pid, parent in parents.items() if parent == member]
+    return [pid for pid in tree[1:] if sessions[pid] != command]
 
 
 def _signal(pids: list[int], number: int) -> None:
@@ -62,7 +62,7 @@ class _Build:
         pid, deadline = self.process.pid, time.monotonic() + patience
         while time.monotonic() < deadline:
             _signal(_find_steps(pid), signal.SIGKILL)
-            if self.ends_within(_LOOK_SECONDS):
+            if self.ends_within(_POLL_SECONDS):
                 return
         _signal([-pid], signal.SIGTERM)
         if not self.ends_within(_GRACE_SECONDS):

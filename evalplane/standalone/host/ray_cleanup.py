@@ -13,7 +13,7 @@ import signal
 import sys
 
 
-def _is_rays(pid: str, folder: str) -> bool:
+def _belongs_to_ray(pid: str, folder: str) -> bool:
     with open(f"/proc/{pid}/environ", "rb") as environment:
         has_the_home = os.fsencode(f"HOME={folder}") in environment.read().split(b"\0")
     with open(f"/proc/{pid}/cmdline", "rb") as title:
@@ -29,7 +29,7 @@ def main(folder: str) -> None:
     for _ in range(2):  # One may have started another in its last moment.
         for pid in filter(str.isdigit, os.listdir("/proc")):
             with contextlib.suppress(OSError):
-                if _is_rays(pid, folder):
+                if _belongs_to_ray(pid, folder):
                     os.kill(int(pid), signal.SIGKILL)
     shutil.rmtree(folder, ignore_errors=True)
 

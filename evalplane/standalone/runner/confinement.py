@@ -34,7 +34,7 @@ class JobLimits(NamedTuple):
     seconds: float  # for the whole job
 
 
-class Surroundings(NamedTuple):
+class ScratchSpace(NamedTuple):
     folder: str  # the scratch space
     is_own: bool  # The job is pid 1, and that space a file system of its own.
     shuts_inputs: bool = False  # by their mode, since a job's child could otherwise open them through /proc
@@ -43,9 +43,9 @@ class Surroundings(NamedTuple):
 class Confinement:
     """What the server does around each job."""
 
-    surroundings = Surroundings("/tmp", is_own=True)
+    scratch_space = ScratchSpace("/tmp", is_own=True)
     counts_processes = is_gvisor = False
-    is_spoiled = False  # by what a job has left, so that no other may follow it
+    is_dirty = False  # by what a job has left, so that no other may follow it
     _own_processes = _SERVER_PROCESSES
     _reserved = 0  # address space that is not the job's doing
 
@@ -77,7 +77,7 @@ class Confinement:
         """When one of these can be read, the server calls `attend`."""
         return []
 
-    def attend(self) -> None:
+    def handle_notifications(self) -> None:
         pass
 
     def is_over_disk(self, members: list[str], limits: JobLimits) -> bool:
@@ -91,7 +91,7 @@ class Confinement:
         """When the worker is gone."""
 
     @staticmethod
-    def _be_first_to_go() -> None:
+    def _raise_oom_score() -> None:
         score = os.open("/proc/self/oom_score_adj", os.O_WRONLY)
         os.write(score, b"1000")
         os.close(score)
@@ -107,8 +107,8 @@ class Confinement:
         resource.setrlimit(resource.RLIMIT_STACK, (resource.getrlimit(resource.RLIMIT_STACK)[1],) * 2)
         if self.counts_processes:
             # One more than allowed, so that the meter sees a program that tries.
-            most = limits.processes + self._own_processes + 1
-            resource.setrlimit(resource.RLIMIT_NPROC, (most, most))
+            max_tasks = limits.processes + self._own_processes + 1
+            resource.setrlimit(resource.RLIMIT_NPROC, (max_tasks, max_tasks))
 
 
 class Namespaces(Confinement):
@@ -144,7 +144,7 @@ class Namespaces(Confinement):
 
     def enter(self, limits: JobLimits, largest_file: int) -> None:
         os.setpgid(0, 0)
-        self._be_first_to_go()
+        self._raise_oom_score()
         linux.unshare(linux.CLONE_NEWNS | linux.CLONE_NEWIPC)
         bounds = f"size={limits.disk},nr_inodes={scratch.MAX_FILES}"
         linux.mount("scratch", "/tmp", "tmpfs", linux.MS_NOSUID | linux.MS_NODEV, bounds)
@@ -206,10 +206,10 @@ class Meter:
                 continue
             cpu[pid] = stats[0].cpu
             self.tasks += stats[0].threads
-            self._resident[pid] = max(one.resident for one in stats)
+            self._resident[pid] = max(stat.resident for stat in stats)
             # Only processes that last stop the clock: brief ones could come and go between samples.
             if pid in self._cpu or not self._cpu:
-                states.update(one.state for one in stats)
+                states.update(stat.state for stat in stats)
         computed = sum(max(0.0, seconds - self._cpu.get(pid, 0.0)) for pid, seconds in cpu.items())
         weight = 0.0 if b"R" in states or waits_for_us() else _DISK_WAIT_WEIGHT if b"D" in states else 1.0
         self._cpu = cpu
@@ -227,7 +227,7 @@ class Meter:
         return bool(memory.shares_if_over(limit, self._resident, lambda: self._resident_now(members())))
 
     def _resident_now(self, pids: Iterable[str]) -> dict[str, int]:
-        return {pid: max(one.resident for one in stats) for pid in pids if (stats := self._stats(pid))}
+        return {pid: max(stat.resident for stat in stats) for pid in pids if (stats := self._stats(pid))}
 
     def _stats(self, pid: str) -> list[_Stat]:
         """The process's, and then its threads' if it has several: its first may have ended before the rest."""

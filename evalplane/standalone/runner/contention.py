@@ -9,8 +9,8 @@ from collections.abc import Callable
 from time import monotonic
 
 _COUNTED_BETWEEN_PROBES = 0.4
-_PROBE_SECONDS, _LONGEST_PROBE = 0.02, 0.3
-_LEAST_GAP, _TICK = 0.0005, 0.01
+_PROBE_SECONDS, _MAX_PROBE_SECONDS = 0.02, 0.3
+_MIN_GAP, _TICK = 0.0005, 0.01
 _MAX_WAITING = 0.9
 
 
@@ -18,10 +18,10 @@ def share_of_a_core() -> float:
     """That a busy process gets now. It reads the clock without a pause, so each gap is a wait."""
     started = last = monotonic()
     ran = 0.0
-    while ran < _PROBE_SECONDS and last - started < _LONGEST_PROBE:
+    while ran < _PROBE_SECONDS and last - started < _MAX_PROBE_SECONDS:
         step = monotonic() - last
         last += step
-        if step < _LEAST_GAP:
+        if step < _MIN_GAP:
             ran += step
     return ran / (last - started)
 

@@ -29,9 +29,9 @@ _WARM_MODULES = (
     "bisect collections copy dataclasses datetime functools heapq itertools math operator re statistics string typing"
 )
 _BUFFER_BYTES = 1 << 20
-_FIRST_TICK, _FIRST_TICK_UNDER_GVISOR, _LONGEST_TICK = 0.01, 0.04, 0.05
+_FIRST_TICK, _FIRST_TICK_UNDER_GVISOR, _MAX_TICK = 0.01, 0.04, 0.05
 # After a small read the results pipe rests, so that a thousand quick calls do not mean a thousand wake-ups.
-_REST, _SMALL_READ = 0.004, 16 << 10
+_PAUSE_SECONDS, _SMALL_READ = 0.004, 16 << 10
 _CLOCK_SLACK_UNDER_GVISOR = 0.002  # It counts CPU time in steps of 10 ms anyway.
 _RESULTS_DESCRIPTOR, _INPUTS_DESCRIPTOR = 3, 4
 _FIONREAD, _BACKED_UP_BYTES = 0x541B, 32 << 10
@@ -86,7 +86,7 @@ class _Channel:
             return None
 
 
-class _Watch:
+class _JobMonitor:
     """One job, from its fork to its end."""
 
     def __init__(
@@ -112,33 +112,33 @@ class _Watch:
     def until_exit(self, child_signals: int) -> None:
         sampled = time.monotonic()
         tick = _FIRST_TICK_UNDER_GVISOR if self._outbox and self._confinement.is_gvisor else _FIRST_TICK
-        rest_until = sampled if self._outbox else sampled + _REST
+        paused_until = sampled if self._outbox else sampled + _PAUSE_SECONDS
         while True:
             now = time.monotonic()
-            resting = now < rest_until
-            asking = self._confinement.watched()
-            watched = [0, child_signals, *asking, *(self._open - {self._results} if resting else self._open)]
-            wake = min(sampled + tick, rest_until) if resting else sampled + tick
+            is_paused = now < paused_until
+            notifiers = self._confinement.watched()
+            watched = [0, child_signals, *notifiers, *(self._open - {self._results} if is_paused else self._open)]
+            wake = min(sampled + tick, paused_until) if is_paused else sampled + tick
             ready = select.select(watched, [], [], max(0.0, wake - now))[0]
             if child_signals in ready:
                 os.read(child_signals, 64)
                 pid, status, usage = os.wait4(self._pid, os.WNOHANG)
                 if pid:
                     break
-            if asking and asking[0] in ready:
-                self._confinement.attend()
+            if notifiers and notifiers[0] in ready:
+                self._confinement.handle_notifications()
             if 0 in ready:
-                self._hear_worker()
+                self._read_from_worker()
             if self._feeder:
                 self._feeder.hand_over()
             if self._output in ready:
                 self._count_output()
             if self._results in ready and self._relay() < _SMALL_READ:
-                rest_until = time.monotonic() + _REST
+                paused_until = time.monotonic() + _PAUSE_SECONDS
             if (now := time.monotonic()) >= sampled + tick:
                 # A longer gap means that this process was held up too, which is not the job's doing.
-                self._tick(min(now - sampled, 2 * tick), tick == _LONGEST_TICK)
-                sampled, tick = now, min(tick * 1.5, _LONGEST_TICK)
+                self._tick(min(now - sampled, 2 * tick), tick == _MAX_TICK)
+                sampled, tick = now, min(tick * 1.5, _MAX_TICK)
         left = self._confinement.clear(self._limits)
         self._has_ended = True
         while self._relay() or (self._count_output() and not self._breach):
@@ -148,7 +148,7 @@ class _Watch:
             cpu = max(cpu, self._meter.computed)  # A test that was cut short is in no parent's account.
         self._channel.send(wire.EXIT, wire.ENDING.pack(status, self._breach or left, cpu, usage.ru_maxrss << 10))
 
-    def _hear_worker(self) -> None:
+    def _read_from_worker(self) -> None:
         """An input is taken piece by piece, so that the limits hold while the worker stalls in the middle of one."""
         channel, feeder = self._channel, self._feeder
         if feeder and feeder.missing:
@@ -219,7 +219,7 @@ class _Watch:
                 os.kill(self._pid, signal.SIGKILL)
 
 
-def _become_job(
+def _run_in_child(
     confinement: Confinement,
     limits: JobLimits,
     request: int,
@@ -262,7 +262,7 @@ def _become_job(
     elif fed["entry_point"]:
         job.run_fed(fed, feed.Inputs(_INPUTS_DESCRIPTOR, fed["count"]), reporter)
     else:
-        script.run(fed, feed.Inputs(_INPUTS_DESCRIPTOR, fed["count"]), reporter, confinement.surroundings, limits.disk)
+        script.run(fed, feed.Inputs(_INPUTS_DESCRIPTOR, fed["count"]), reporter, confinement.scratch_space, limits.disk)
 
 
 def _private_pipe() -> tuple[int, int]:
@@ -275,13 +275,13 @@ def _serve_one(channel: _Channel, confinement: Confinement, length: int, child_s
     limits = JobLimits(*wire.LIMITS.unpack(channel.read(wire.LIMITS.size)))
     request = channel.read_into_file(length - wire.LIMITS.size)
     (results, results_end), (output, output_end) = _private_pipe() if confinement.is_gvisor else os.pipe(), os.pipe()
-    feeder = feed.Feeder(confinement.surroundings.shuts_inputs) if kind == wire.RUN_FED else None
+    feeder = feed.Feeder(confinement.scratch_space.shuts_inputs) if kind == wire.RUN_FED else None
     # A job that is fed has none: feeding follows the results without delay, and a child of it must not report.
     outbox = Outbox() if kind == wire.RUN_MANY or (kind == wire.RUN and confinement.is_gvisor) else None
     pid = confinement.fork(limits)
     if not pid:
         try:
-            _become_job(
+            _run_in_child(
                 confinement, limits, request, results_end, output_end, feeder.job_end if feeder else None, outbox
             )
         finally:
@@ -290,7 +290,7 @@ def _serve_one(channel: _Channel, confinement: Confinement, length: int, child_s
         os.close(descriptor)
     os.set_blocking(results, False)
     os.set_blocking(output, False)
-    _Watch(channel, confinement, pid, results, output, limits, feeder, outbox).until_exit(child_signals)
+    _JobMonitor(channel, confinement, pid, results, output, limits, feeder, outbox).until_exit(child_signals)
     os.close(results)
     os.close(output)
     if outbox:
@@ -300,7 +300,7 @@ def _serve_one(channel: _Channel, confinement: Confinement, length: int, child_s
         feeder.close()
 
 
-def _give_way(niceness: int) -> None:
+def _lower_priority(niceness: int) -> None:
     """Where Linux schedules by session, only the session's own niceness counts against other programs."""
     os.nice(niceness)
     for _ in range(20 if niceness else 0):
@@ -324,7 +324,7 @@ def _confinement(kind: str) -> Confinement:
 
 def main(harness_names: list[str]) -> None:
     harnesses = [importlib.import_module(f"..harness.{name}", __package__) for name in harness_names]
-    _give_way(int(sys.argv.pop()))
+    _lower_priority(int(sys.argv.pop()))
     confinement = _confinement(sys.argv.pop())
     del sys.path[0]
     for name in _WARM_MODULES.split():
@@ -344,7 +344,7 @@ def main(harness_names: list[str]) -> None:
     gc.freeze()  # A job's collector would otherwise copy every page that it inherited.
     linux.release_free_memory()  # A fork costs time for each page.
     try:
-        while not confinement.is_spoiled:
+        while not confinement.is_dirty:
             kind, length = channel.read_header()
             if kind in (wire.RUN, wire.RUN_MANY, wire.RUN_FED):
                 _serve_one(channel, confinement, length, child_signals, kind)

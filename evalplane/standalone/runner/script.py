@@ -19,11 +19,11 @@ from typing import Any, NoReturn
 
 from ..common import linux, process_tree, scratch
 from . import wire
-from .confinement import JobLimits, Surroundings
+from .confinement import JobLimits, ScratchSpace
 from .feed import Inputs
 from .job import FILENAME, Reporter, explain, prepare, save_program
 
-_PIECE = 1 << 20
+_CHUNK_BYTES = 1 << 20
 _TRIES_WHEN_KILLED = 3
 
 
@@ -33,18 +33,18 @@ def open_output(limits: JobLimits) -> int:
     for target, descriptor in ((1, linux.memory_file()), (2, os.open(os.devnull, os.O_WRONLY))):
         os.dup2(descriptor, target)
         os.close(descriptor)
-    most = max(limits.output, limits.disk) + 1
-    resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
-    return most
+    max_file_bytes = max(limits.output, limits.disk) + 1
+    resource.setrlimit(resource.RLIMIT_FSIZE, (max_file_bytes, max_file_bytes))
+    return max_file_bytes
 
 
-def run(request: dict[str, Any], inputs: Inputs, reporter: Reporter, surroundings: Surroundings, disk: int) -> None:
+def run(request: dict[str, Any], inputs: Inputs, reporter: Reporter, scratch_space: ScratchSpace, disk: int) -> None:
     try:
         main = _main_module()
         code = prepare(request["source"], request["preamble"], main, reporter)
         if code is not None:
             reporter.send(wire.LOADED)
-            _Judge(code, main, request, inputs, reporter).run_each(surroundings, disk)
+            _ScriptRunner(code, main, request, inputs, reporter).run_each(scratch_space, disk)
     except BaseException as error:
         reporter.fail(*explain(error))
 
@@ -61,31 +61,31 @@ def _main_module() -> types.ModuleType:
     return main
 
 
-class _Judge:
+class _ScriptRunner:
     def __init__(
         self, code: types.CodeType, main: types.ModuleType, request: dict[str, Any], inputs: Inputs, reporter: Reporter
     ) -> None:
         self._code, self._namespace, self._inputs, self._reporter = code, main.__dict__, inputs, reporter
         self._output_limit, self._may_exit_with_any_code = request["output_limit"], request["may_exit_with_any_code"]
-        self._last_words, self._last_words_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._error_pipe, self._error_pipe_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
 
-    def run_each(self, surroundings: Surroundings, disk: int) -> None:
+    def run_each(self, scratch_space: ScratchSpace, disk: int) -> None:
         gc.freeze()
         for descriptor in self._inputs:
-            if surroundings.shuts_inputs:
+            if scratch_space.shuts_inputs:
                 _reopen_to_read(descriptor)
             os.dup2(descriptor, 0)
             os.close(descriptor)
             for _ in range(_TRIES_WHEN_KILLED):  # A SIGKILL may be the host's doing.
                 ending, seconds = self._run_once()
-                left = _clear_away(surroundings)
+                left = _clean_up(scratch_space)
                 if ending != -signal.SIGKILL:
                     break
             size = os.fstat(1).st_size
             if size > self._output_limit:
                 self._reporter.send(wire.PRINTED_TOO_MUCH)
                 return
-            if left.exceeds(disk) and not surroundings.is_own:
+            if left.exceeds(disk) and not scratch_space.is_own:
                 self._reporter.fail(wire.VIOLATED, "over the disk limit")
                 return
             if ending:
@@ -100,12 +100,12 @@ class _Judge:
         os.lseek(1, 0, os.SEEK_SET)
         child = linux.fork_plainly()
         if not child:
-            self._be_main()
+            self._run_as_main()
         while (ended := os.wait4(-1, 0))[0] != child:  # This inherits the program's orphans.
             pass
         return os.waitstatus_to_exitcode(ended[1]), ended[2].ru_utime + ended[2].ru_stime
 
-    def _be_main(self) -> NoReturn:
+    def _run_as_main(self) -> NoReturn:
         code, pid = 1, os.getpid()
         try:
             self._reporter.close()
@@ -113,36 +113,38 @@ class _Judge:
             try:
                 exec(self._code, self._namespace)
                 code = 0
-            except SystemExit as leaving:
-                asked = leaving.code
+            except SystemExit as exit_request:
+                asked = exit_request.code
                 code = 0 if asked is None or self._may_exit_with_any_code else asked if isinstance(asked, int) else 1
             _shut_down()
         except BaseException as error:
             code = 1
             if os.getpid() == pid:
                 kind, message = explain(error)
-                os.write(self._last_words_end, bytes([kind]) + message.encode("utf-8", "backslashreplace"))
+                os.write(self._error_pipe_end, bytes([kind]) + message.encode("utf-8", "backslashreplace"))
         finally:
             os._exit(code & 0xFF)
 
     def _report_output(self, size: int, seconds: float) -> None:
         """As `job.encode` would write the bytes, which are never held whole."""
         head = b"s" + size.to_bytes(4, "little")
-        self._reporter.write(wire.RECORD.pack(wire.VALUE, len(head) + size, seconds) + head + os.pread(1, _PIECE, 0))
-        for start in range(_PIECE, size, _PIECE):
-            self._reporter.write(os.pread(1, _PIECE, start))
+        self._reporter.write(
+            wire.RECORD.pack(wire.VALUE, len(head) + size, seconds) + head + os.pread(1, _CHUNK_BYTES, 0)
+        )
+        for start in range(_CHUNK_BYTES, size, _CHUNK_BYTES):
+            self._reporter.write(os.pread(1, _CHUNK_BYTES, start))
 
     def _report_failure(self, ending: int) -> None:
         try:
-            said = os.read(self._last_words, 4096)
+            message_bytes = os.read(self._error_pipe, 4096)
         except BlockingIOError:
-            said = b""
+            message_bytes = b""
         if ending == -signal.SIGSYS:
             self._reporter.fail(wire.VIOLATED, "made a forbidden system call")
         elif ending < 0:
             self._reporter.fail(wire.RAISED, f"crashed, or was ended by signal {-ending}")
-        elif said and said[0] in (wire.RAISED, wire.OUT_OF_MEMORY, wire.VIOLATED):
-            self._reporter.send(said[0], said[1:])
+        elif message_bytes and message_bytes[0] in (wire.RAISED, wire.OUT_OF_MEMORY, wire.VIOLATED):
+            self._reporter.send(message_bytes[0], message_bytes[1:])
         else:
             self._reporter.fail(wire.RAISED, f"exited with code {ending}")
 
@@ -160,7 +162,7 @@ def _shut_down() -> None:
     if "threading" in sys.modules:
         sys.modules["threading"]._shutdown()
     atexit._run_exitfuncs()
-    _quietly(sys.stdout, "flush")
+    _call_quietly(sys.stdout, "flush")
     made = gc.get_objects()  # All that is older than the fork is frozen, and not listed.
     kinds = {
         kind: "flush" if issubclass(kind, _io._IOBase) else "__del__"
@@ -168,26 +170,26 @@ def _shut_down() -> None:
         if issubclass(kind, _io._IOBase) or (kind.__module__ == "__main__" and hasattr(kind, "__del__"))
     }
     if kinds:
-        for one in made:
-            if type(one) in kinds:
-                _quietly(one, kinds[type(one)])
-        _quietly(sys.stdout, "flush")
-    _quietly(sys.__stdout__, "flush")
+        for instance in made:
+            if type(instance) in kinds:
+                _call_quietly(instance, kinds[type(instance)])
+        _call_quietly(sys.stdout, "flush")
+    _call_quietly(sys.__stdout__, "flush")
 
 
-def _quietly(target: object, method: str) -> None:
+def _call_quietly(target: object, method: str) -> None:
     try:  # noqa: SIM105
         getattr(target, method)()
     except Exception:
         pass
 
 
-def _clear_away(surroundings: Surroundings) -> scratch.Use:
+def _clean_up(scratch_space: ScratchSpace) -> scratch.DiskUsage:
     """Ends the processes and removes the files that a test has left."""
-    process_tree.end_all(at_once=surroundings.is_own)
-    if surroundings.is_own:
-        os.chmod(surroundings.folder, 0o1777)
+    process_tree.end_all(at_once=scratch_space.is_own)
+    if scratch_space.is_own:
+        os.chmod(scratch_space.folder, 0o1777)
     try:
-        return scratch.empty(surroundings.folder)
+        return scratch.empty(scratch_space.folder)
     except PermissionError:  # The test has shut a folder, and only the server can open it.
-        return scratch.Use()
+        return scratch.DiskUsage()

@@ -17,14 +17,14 @@ from typing import Any
 from ..common import landlock, linux, process_tree, scratch, seccomp, seccomp_notify
 from ..common.seccomp_notify import NotifyHandler
 from . import kept_modules, outbox, tmp_redirect, wire
-from .confinement import Confinement, JobLimits, Meter, Surroundings, process_limit_is_own
+from .confinement import Confinement, JobLimits, Meter, ScratchSpace, process_limit_is_own
 from .contention import Contention
 
-_MEDIATOR_DESCRIPTOR = 5
+_NOTIFY_DESCRIPTOR = 5
 _SYSTEM_MOUNTS = ("proc", "sysfs", "devpts", "cgroup", "cgroup2", "mqueue")
 
 
-class _Sharing(Confinement):
+class _SharedUser(Confinement):
     def __init__(self, folders: list[str]) -> None:
         linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
         linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 1)
@@ -32,87 +32,87 @@ class _Sharing(Confinement):
         # Descriptors in transit count for all boxes of a user together, and against the sender's limit of open files.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         kept_modules.keep_modules()
-        self.surroundings = Surroundings(folders[0], is_own=False)
+        self.scratch_space = ScratchSpace(folders[0], is_own=False)
         self._folders = {folder: os.stat(folder) for folder in folders}
-        self._mediator: NotifyHandler | None = None
-        self._is_mediated = False
+        self._notify_handler: NotifyHandler | None = None
+        self._uses_notify = False
         self._filter: seccomp.Filter | None = None
 
-    def _choose_filter(self, rules: seccomp.SharedIdentity, may_mediate: bool) -> None:
+    def _choose_filter(self, rules: seccomp.SharedUserRules, may_notify: bool) -> None:
         machine = os.uname().machine
-        self._filter = seccomp.Filter(machine, rules._replace(is_mediated=True))
-        self._is_mediated = may_mediate and seccomp_notify.is_possible(self._filter)
-        if not self._is_mediated:
+        self._filter = seccomp.Filter(machine, rules._replace(uses_notify=True))
+        self._uses_notify = may_notify and seccomp_notify.is_possible(self._filter)
+        if not self._uses_notify:
             self._filter = seccomp.Filter(machine, rules)
 
     def abilities(self) -> dict[str, Any]:
-        return {**super().abilities(), "mediated": self._is_mediated}
+        return {**super().abilities(), "notify": self._uses_notify}
 
     def fork(self, limits: JobLimits) -> int:
-        if self._is_mediated:
-            self._mediator = NotifyHandler(self.members, limits.processes, self.surroundings.folder)
+        if self._uses_notify:
+            self._notify_handler = NotifyHandler(self.members, limits.processes, self.scratch_space.folder)
         child = linux.fork_plainly()
-        if child and self._mediator:
-            os.close(self._mediator.job_end)
+        if child and self._notify_handler:
+            os.close(self._notify_handler.job_end)
         return child
 
     def descriptors(self) -> dict[int, int]:
-        return {_MEDIATOR_DESCRIPTOR: self._mediator.job_end} if self._mediator else {}
+        return {_NOTIFY_DESCRIPTOR: self._notify_handler.job_end} if self._notify_handler else {}
 
     def enter(self, limits: JobLimits, largest_file: int) -> None:
         os.setsid()
         linux.prctl(linux.PR_SET_DUMPABLE, 1)
         linux.prctl(linux.PR_SET_CHILD_SUBREAPER, bool(self._filter))
-        os.chdir(self.surroundings.folder)
+        os.chdir(self.scratch_space.folder)
         self._restrict(limits)
-        if self._filter and self._mediator:  # It sends a descriptor, and so comes before the limits.
-            NotifyHandler.submit(self._filter, _MEDIATOR_DESCRIPTOR)
+        if self._filter and self._notify_handler:  # It sends a descriptor, and so comes before the limits.
+            NotifyHandler.submit(self._filter, _NOTIFY_DESCRIPTOR)
         self._set_limits(limits)
         resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
-        if self._filter and not self._mediator:
+        if self._filter and not self._notify_handler:
             linux.install_filter(self._filter.address)
 
     def _restrict(self, limits: JobLimits) -> None:
         linux.prctl(linux.PR_SET_PDEATHSIG, signal.SIGKILL)
-        self._be_first_to_go()
+        self._raise_oom_score()
 
     def watched(self) -> list[int]:
-        return self._mediator.watched if self._mediator else []
+        return self._notify_handler.watched if self._notify_handler else []
 
-    def attend(self) -> None:
-        if self._mediator:
-            self._mediator.attend()
+    def handle_notifications(self) -> None:
+        if self._notify_handler:
+            self._notify_handler.handle_notifications()
 
     def is_over_disk(self, members: list[str], limits: JobLimits) -> bool:
         return scratch.is_over(self._folders, members, limits.disk)
 
     def clear(self, limits: JobLimits) -> int:
-        if self._mediator:
-            self._mediator.close()
+        if self._notify_handler:
+            self._notify_handler.close()
         is_flood = process_tree.has_children() and process_tree.count_tasks(self.members()) >= limits.processes
         self._end_all()
         try:
-            use = self._empty()
+            usage = self._empty()
         except OSError:  # Its verdict stands: a job must not be able to make a fault of ours.
-            use, self.is_spoiled = scratch.Use(), True
-        return wire.PROCESS_BREACH if is_flood else wire.DISK_BREACH if use.exceeds(limits.disk) else wire.NO_BREACH
+            usage, self.is_dirty = scratch.DiskUsage(), True
+        return wire.PROCESS_BREACH if is_flood else wire.DISK_BREACH if usage.exceeds(limits.disk) else wire.NO_BREACH
 
     def _end_all(self) -> None:
         raise NotImplementedError
 
-    def _empty(self) -> scratch.Use:
+    def _empty(self) -> scratch.DiskUsage:
         files = size = 0
         for folder, before in self._folders.items():
             if before.st_uid == os.geteuid():
                 with contextlib.suppress(FileExistsError):
                     os.mkdir(folder)  # Without Landlock, a job can remove it.
                 os.chmod(folder, stat.S_IMODE(before.st_mode))
-            use = scratch.empty(folder)
-            files, size = files + use.files, size + use.size
-        return scratch.Use(files, size)
+            usage = scratch.empty(folder)
+            files, size = files + usage.files, size + usage.size
+        return scratch.DiskUsage(files, size)
 
 
-class InBox(_Sharing):
+class InBox(_SharedUser):
     """In a container or pod that holds nothing else, but perhaps a first process that keeps it up."""
 
     def __init__(self) -> None:
@@ -126,10 +126,10 @@ class InBox(_Sharing):
         # Linux would count the processes of every container that has this user.
         self.counts_processes = self.is_gvisor and process_limit_is_own(self._own_processes)
         if self.is_gvisor:
-            self.surroundings = self.surroundings._replace(shuts_inputs=True)
+            self.scratch_space = self.scratch_space._replace(shuts_inputs=True)
             self._reserved = resource.getrlimit(resource.RLIMIT_STACK)[0] + outbox.SIZE  # It maps its whole stack.
         spared = {1, -1, os.getpid(), -os.getpgrp(), -os.getpgid(1)} - {0}
-        self._choose_filter(seccomp.SharedIdentity(tuple(spared), under_gvisor=self.is_gvisor), not self.is_gvisor)
+        self._choose_filter(seccomp.SharedUserRules(tuple(spared), under_gvisor=self.is_gvisor), not self.is_gvisor)
         self._empty()
 
     def new_meter(self, buffer: mmap.mmap) -> Meter:
@@ -149,7 +149,7 @@ class InBox(_Sharing):
 
     def _restrict(self, limits: JobLimits) -> None:
         if not self.is_gvisor:  # The host sees only one process there.
-            self._be_first_to_go()
+            self._raise_oom_score()
 
     def _end_all(self) -> None:
         process_tree.end_all(at_once=True)
@@ -179,24 +179,24 @@ def _writable_mounts() -> tuple[list[str], list[str]]:
     return ["/tmp", *folders], [place for place in others if os.path.isfile(place) and not os.path.getsize(place)]
 
 
-class OnHost(_Sharing):
+class OnHost(_SharedUser):
     """Its terms are in EVALPLANE_HOST: its private folder, what a job may read, and which means it may use."""
 
     def __init__(self) -> None:
-        terms = json.loads(os.environ.pop("EVALPLANE_HOST"))
-        self._root, self._readable = terms["root"], terms["readable"]
-        super().__init__([terms["scratch"]])
-        self._landlock = landlock.version() if terms["landlock"] else 0
-        self._is_open, self._job = terms["is_open"], 0
+        config = json.loads(os.environ.pop("EVALPLANE_HOST"))
+        self._root, self._readable = config["root"], config["readable"]
+        super().__init__([config["scratch"]])
+        self._landlock = landlock.version() if config["landlock"] else 0
+        self._is_open, self._job = config["is_open"], 0
         if self._is_open:
             linux.prctl(linux.PR_SET_DUMPABLE, 1)
             linux.prctl(linux.PR_SET_CHILD_SUBREAPER, 0)  # What outlives its trial must not count against the next.
         else:
             spared = (-1, os.getpid(), -os.getpgrp(), os.getppid())
-            rules = seccomp.SharedIdentity(spared, on_host=True, guards_files=bool(self._landlock))
-            self._choose_filter(rules, terms["mediate"])
+            rules = seccomp.SharedUserRules(spared, on_host=True, guards_files=bool(self._landlock))
+            self._choose_filter(rules, config["notify"])
         if self._landlock:
-            tmp_redirect.install(terms["scratch"])
+            tmp_redirect.install(config["scratch"])
 
     def abilities(self) -> dict[str, Any]:
         return {**super().abilities(), "landlock": self._landlock}
@@ -209,7 +209,7 @@ class OnHost(_Sharing):
         if self._landlock:
             own = os.open("/proc/self", os.O_PATH)  # Kept open, or the kernel could forget the folder and its rule.
             readable = [*self._readable, "/dev/urandom", "/dev/random", "/dev/zero", f"/proc/self/fd/{own}"]
-            landlock.restrict(self._landlock, readable, [self.surroundings.folder, os.devnull])
+            landlock.restrict(self._landlock, readable, [self.scratch_space.folder, os.devnull])
 
     def fork(self, limits: JobLimits) -> int:
         self._job = super().fork(limits)
@@ -223,7 +223,7 @@ class OnHost(_Sharing):
         process_tree.end_all()
 
     def shut_down(self) -> None:
-        if self._mediator:
-            self._mediator.close()
+        if self._notify_handler:
+            self._notify_handler.close()
         self._end_all()
         scratch.remove(self._root)

@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator
 
 from evalplane.app.evaluate import DryRun
 from evalplane.app.follow import Monitor, StartedRun
-from evalplane.cli import report_text
 from evalplane.cli.exits import INCOMPLETE, OK, complain, signals
 from evalplane.cli.flags import CommandOptions
 from evalplane.domain.errors import StopRun
 from evalplane.domain.failures import Validity
 from evalplane.domain.runs import Run
 from evalplane.domain.text import printable
+from evalplane.reports import phrases, terminal
 from evalplane.reports.run_folder import CONFIG, RunFolder, as_json, config_text
 from evalplane.reports.tally import Tally
 
@@ -39,7 +39,7 @@ class TerminalMonitor(Monitor):
 
     def on_start(self, run: Run) -> None:
         solver = f"{run.spec.solver} on " if self._names_solver else ""
-        print(f"run {run.id}: {solver}{report_text.scope(run.manifest)}", file=sys.stderr)
+        print(f"run {run.id}: {solver}{phrases.scope(run.manifest)}", file=sys.stderr)
 
     def on_blocked(self, error: StopRun) -> None:
         complain(error)
@@ -64,7 +64,7 @@ def finish_and_print(started: StartedRun | DryRun, options: CommandOptions) -> i
         if options.as_json or not folder:
             print(config_text(None, started.spec, started.manifest), end="")
         written = f" The config is in {printable(str(folder.path / CONFIG))}." if folder else ""
-        print(f"dry run: {report_text.scope(started.manifest)}.{written}", file=sys.stderr)
+        print(f"dry run: {phrases.scope(started.manifest)}.{written}", file=sys.stderr)
         return OK
     if options.detach:
         run = started.run
@@ -75,7 +75,7 @@ def finish_and_print(started: StartedRun | DryRun, options: CommandOptions) -> i
         print(json.dumps({"run_id": run.id, "state": run.state}) if options.as_json else run.id)
         return OK
     report = started.finish(monitor)
-    print(as_json(report).rstrip() if options.as_json else "\n".join(report_text.outcome(report)))
+    print(as_json(report).rstrip() if options.as_json else "\n".join(terminal.outcome(report)))
     if folder and not folder.is_in_place:  # A script that went on would find nothing at that path, or another run.
         location = folder.location()
         if location:
@@ -110,7 +110,7 @@ def _lines() -> Callable[[Tally], None]:
         parts = [
             f"{tally.committed:,}/{tally.manifest.trials:,} trials",
             clock.time_left(tally),
-            report_text.counts(tally.counts),
+            phrases.counts(tally.counts),
         ]
         if time.monotonic() >= due:
             due = time.monotonic() + _LINE_SECONDS
@@ -138,6 +138,6 @@ def _bar() -> Iterator[Callable[[Tally], None]]:
                 f"{tally.committed:,}/{total:,}",
                 clock.time_left(tally),
             )
-            live.update(Group(row, Text(report_text.counts(tally.counts))), refresh=True)
+            live.update(Group(row, Text(phrases.counts(tally.counts))), refresh=True)
 
         yield show

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from evalplane.cli import report_text
-from evalplane.cli.commands.compare import difference_lines
 from evalplane.domain.proofs import Cause, Change, Finding, Outcome, Replay, Verification
 from evalplane.domain.text import counted, printable, shorten
+from evalplane.reports import phrases, terminal
+from evalplane.reports.terminal import difference_lines
 
 _FINDINGS_LISTED = 40
 _CHANGES_LISTED = 1000
@@ -30,7 +30,7 @@ def verification_lines(result: Verification, name: str, wanted: str | None) -> I
         yield from _finding_lines(result.findings)
         yield f"{name} does not verify: {counted(len(result.findings), 'finding')}"
         return
-    yield from report_text.outcome(result.report)
+    yield from terminal.outcome(result.report)
     yield ""
     yield from (f"not checked: {text}" for text in result.unchecked)
     yield "not checked: that the answers earn these verdicts. `evalplane replay` does that."
@@ -46,7 +46,7 @@ def replay_lines(result: Replay) -> Iterator[str]:
     yield from _finding_lines(result.findings)
     if result.changes:
         head = ["TASK", "SAMPLE", "STORED", "REPLAYED", "CAUSE", "TRIES AS STORED", "REASON"]
-        yield from report_text.table([head, *map(_row, result.changes[:_CHANGES_LISTED])])
+        yield from terminal.table([head, *map(_row, result.changes[:_CHANGES_LISTED])])
         if len(result.changes) > _CHANGES_LISTED:
             yield f"and {len(result.changes) - _CHANGES_LISTED:,} more, with --json"
         causes = Counter(change.cause for change in result.changes)
@@ -63,7 +63,7 @@ def replay_lines(result: Replay) -> Iterator[str]:
         yield f"run {result.run_id}: no verdict could be replayed, so its score is not confirmed"
         return
     stored, replayed = (
-        report_text.score(score, result.metric) for score in (result.stored_score, result.replayed_score)
+        phrases.estimate(score, result.metric) for score in (result.stored_score, result.replayed_score)
     )
     yield f"{result.reward} {result.metric}: {stored} as stored, {replayed} as replayed"
     yield f"run {result.run_id}: {len(result.changes):,} of {counted(result.replayed, 'replayed verdict')} changed"

@@ -11,7 +11,7 @@ from evalplane.domain.failures import Validity, validity
 from evalplane.domain.report import MEAN, Scores, TaskSums
 from evalplane.domain.runs import Manifest, Run
 from evalplane.domain.service import HIDDEN
-from evalplane.domain.text import printable
+from evalplane.reports import phrases
 from evalplane.reports.statistics import (
     ALPHA,
     CORRECTION,
@@ -36,20 +36,6 @@ class ComparedRun(NamedTuple):
     def validity(self) -> Validity:
         is_damaged = bool(self.scores.damage or self.run.damage)
         return validity(self.run.manifest.trials, sum(self.scores.judged), damaged=is_damaged)
-
-
-def solver_name(run: Run) -> str:
-    spec, solver = run.spec, run.manifest.solver
-    if solver.model:
-        return printable(solver.model.name + (f" @ {solver.model.revision}" if solver.model.revision else ""))
-    source = solver.origin.run_id if solver.origin else solver.run_id
-    return printable(spec.samples.name if spec.samples else f"run {source}" if source else solver.kind)
-
-
-def solver_title(run: Run) -> str:
-    """The solver's name, marked for a regrade so that it is not mistaken for the run that called the model."""
-    solver = run.manifest.solver
-    return f"{solver_name(run)} (regraded)" if solver.kind == "run" and solver.model else solver_name(run)
 
 
 def compare(
@@ -137,9 +123,9 @@ def _objections(baseline: ComparedRun, candidate: ComparedRun) -> Iterator[str]:
         yield f"{both} have different graders ({first.grader_digest[:12]} and {second.grader_digest[:12]})"
     for compared in (baseline, candidate):
         if compared.validity is Validity.INVALID:
-            missing = compared.run.manifest.trials - sum(compared.scores.judged)
+            gap = phrases.missing_verdicts(sum(compared.scores.judged), compared.run.manifest.trials)
             damage = compared.scores.damage or compared.run.damage
-            yield f"{compared.name} is invalid: " + (damage or f"{missing:,} of its trials have no capability verdict")
+            yield f"{compared.name} is invalid: {damage or gap}"
 
 
 def _planned_trials(compared: ComparedRun) -> list[tuple[str, int]]:
@@ -170,7 +156,7 @@ class _View(NamedTuple):
             name=compared.name,
             run_id=run.id,
             manifest_digest=None if HIDDEN in run.manifest.options.values() else run.manifest.digest,
-            solver=solver_title(run),
+            solver=phrases.solver(run),
             labels=run.spec.labels,
             validity=compared.validity,
             score=estimate(sums, metric, reward_sums),

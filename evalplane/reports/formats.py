@@ -6,7 +6,7 @@ from itertools import chain, groupby, islice
 from typing import Literal
 
 from evalplane.domain.report import Estimate, Report
-from evalplane.domain.text import counted, shorten
+from evalplane.domain.text import shorten
 from evalplane.domain.trials import TrialRecord
 from evalplane.reports import phrases, run_folder
 from evalplane.reports.escapes import csv_lines, markdown_table, markdown_text
@@ -35,14 +35,13 @@ def chunks(opened: RunReader, kind: FileFormat, rows: Rows = "trials") -> Iterab
 
 def _markdown(opened: RunReader) -> Iterator[Sequence[str]]:
     run, report = opened.run, opened.report()
-    yield [f"# {markdown_text(f'{phrases.solver(run)} on {run.manifest.taskset}')}"]
+    yield [f"# {markdown_text(phrases.title(run))}"]
     standing = markdown_text(f"{phrases.scope(run.manifest)}; {report.validity}. {phrases.standing(report)}")
     headline = report.headline
     if headline:
         reward, metric, estimate = headline
         quoted = f"{reward} {metric} {phrases.score(estimate, metric)}"
-        beside = "; ".join([f"95% interval {phrases.interval(estimate, metric)}", *report.qualifiers])
-        beside += f"; {phrases.cut_off(report.cut_off)}" if report.cut_off else ""
+        beside = "; ".join(filter(None, [phrases.headline_detail(report), phrases.cut_off(report.cut_off)]))
         yield [f"**{markdown_text(quoted.strip())}** ({markdown_text(beside)}) on {standing}"]
     else:
         yield [f"**No score** on {standing}"]
@@ -50,25 +49,25 @@ def _markdown(opened: RunReader) -> Iterator[Sequence[str]]:
     remarks += [("Note", phrases.note(note, report.tasks)) for note in report.notes]
     yield from ([f"> **{name}:** {markdown_text(text)}"] for name, text in remarks)
     scores = [[row.reward, row.metric, *_estimate(row.estimate, row.metric)] for row in score_rows(report)]
-    yield from _section("Scores", ["reward", "metric", "score", "95% interval"], scores)
+    yield from _section("Scores", ["reward", "metric", "score", phrases.INTERVAL], scores)
     meanings = phrases.reward_meanings(report.taskset, report.metrics)
     if meanings:
         yield [f"Rewards: {markdown_text(meanings)}."]
     if scores:
-        yield [f"Method: {markdown_text(report.interval_method)}."]
-    yield from _section("Other means", ["name", "mean"], phrases.measures(report))
+        yield [f"Intervals: {markdown_text(report.interval_method)}."]
+    yield from _section(phrases.MEANS, ["name", "mean"], phrases.measures(report))
     counts = phrases.in_order(report.counts, report.trials)
-    verdicts = [[name, f"{number:,}", f"{number / report.trials:.1%}"] for name, number in counts.items()]
+    verdicts = [[name, f"{number:,}", phrases.percent(number / report.trials)] for name, number in counts.items()]
     yield from _section("Verdicts", ["status", "trials", "share"], verdicts)
     for view, groups in report.breakdown.items():
         firsts = [(name, group.tasks, *next(iter(group.metrics.items()))) for name, group in groups.items()]
         rows = [[name, f"{tasks:,}", *_estimate(score, metric)] for name, tasks, metric, score in firsts]
         if len(rows) > 1:
-            yield from _section(f"By {view}", [view, "tasks", firsts[0][2], "95% interval"], rows)
+            yield from _section(phrases.view_title(view), [view, "tasks", firsts[0][2], phrases.INTERVAL], rows)
     failures = first_failures(opened.records())
     rows = [[failure.task_id, str(failure.sample), failure.state, shorten(failure.reason, 120)] for failure in failures]
-    yield from _section("First failures", ["task", "sample", "status", "reason"], rows)
-    yield from _section("Reliability", ["what", "figure"], phrases.reliability(report))
+    yield from _section(phrases.FIRST_FAILURES, ["task", "sample", "status", "reason"], rows)
+    yield from _section(phrases.RELIABILITY, ["what", "figure"], phrases.reliability(report))
     yield from _section("Provenance", ["what", "value"], phrases.provenance(run))
 
 
@@ -81,7 +80,7 @@ def _section(title: str, head: Sequence[str], rows: Sequence[Sequence[str]]) -> 
         yield [f"## {markdown_text(title)}"]
         yield markdown_table([head, *islice(rows, _MAX_ROWS)])
     if len(rows) > _MAX_ROWS:
-        yield [f"The JSON report has {counted(len(rows) - _MAX_ROWS, 'more row')}."]
+        yield [phrases.not_shown(len(rows) - _MAX_ROWS, "rows", phrases.REPORT_JSON)]
 
 
 def _trials(opened: RunReader) -> Iterator[Sequence[object]]:

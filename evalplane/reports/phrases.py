@@ -1,32 +1,80 @@
-"""Figures and facts in words, for every format of a report. Each format escapes them in its own way."""
+"""The wording of reports: every sentence, label and number format that the terminal, Markdown and HTML share.
+
+The text is not escaped, since each format does that in its own way.
+"""
 
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from datetime import datetime
+from typing import Any, NamedTuple
 
+from evalplane.domain.boxes import EgressDecision
+from evalplane.domain.comparison import Cell, Comparison, Contrast
 from evalplane.domain.failures import Status, Validity, validity
 from evalplane.domain.models import ModelCall
 from evalplane.domain.report import MEAN, Estimate, Note, Percentiles, Report
 from evalplane.domain.runs import Manifest, Run
 from evalplane.domain.text import counted, printable, shorten, size_text
 from evalplane.domain.traces import Trace
-from evalplane.domain.trials import TrialRecord
-from evalplane.reports.comparison import solver_title
+from evalplane.domain.trials import Answer, SuiteResult, TestOutcome, TrialRecord, WorkerFacts
 from evalplane.reports.trial_matrix import PENDING, STATES
 
 Facts = list[tuple[str, str]]
 
+INTERVAL = "95% interval"
+FIRST_FAILURES = "First failures, one for each task"
+RELIABILITY = "Reliability and usage"
+MEANS = "Other means"
+OWN_CODE = "Program by evalplane's extraction, for own_rules"
+RAW_TEXT = "Raw text"
+AGENT_OUTPUT = "Agent output"
+NO_CODE = "The answer has no code."
 SHARED_PROCESS = "the tests had to run in the program's own process, where a result is easier to forge"
+SMALLEST_DIFFERENCE = "Smallest detectable difference"
+MANIFESTS_DIFFER, MANIFESTS_SAME = "The manifests differ in", "The manifests are the same"
+SHOW_JSON, REPORT_JSON = "`evalplane show --json`", "The JSON report"
 
 _TASKS_NAMED, _MAX_FACTS = 8, 40
+_TEST_ORDER = ("failed", "not_run", "skipped", "passed")
+
+
+class ShownTests(NamedTuple):
+    summary: str
+    tests: list[TestOutcome]
+    left_out: str
+
+
+class ContrastText(NamedTuple):
+    size: str
+    interval: str
+    p_value: str
+    finding: str
+    ties: str
+    smallest: str
+    power: str
+
+
+# Numbers.
 
 
 def figure(value: float) -> str:
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
+def figures(by_name: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {figure(number)}" for name, number in by_name.items())
+
+
+def cost(amount: float) -> str:
+    return f"{amount:,.4f}"
+
+
+def percent(share: float) -> str:
+    return f"{share:.1%}"
+
+
 def value(number: float, metric: str) -> str:
-    return figure(number) if metric == MEAN else f"{number:.1%}"
+    return figure(number) if metric == MEAN else percent(number)
 
 
 def score(estimate: Estimate, metric: str) -> str:
@@ -45,7 +93,23 @@ def estimate(estimate: Estimate, metric: str) -> str:
 
 def difference(number: float, metric: str) -> str:
     """Formats a signed difference, in percentage points unless the metric is a mean."""
-    return (f"{number:+.4g}" if metric == MEAN else f"{number * 100:+.1f}").replace("-", "\N{MINUS SIGN}", number < 0)
+    return f"{number:+z.4g}" if metric == MEAN else f"{number * 100:+z.1f}"
+
+
+def with_unit(difference: str, metric: str) -> str:
+    return difference if metric == MEAN else f"{difference} points"
+
+
+def moment(time: datetime) -> str:
+    return f"{time:%Y-%m-%d %H:%M} UTC"
+
+
+def tokens(input_tokens: int, output_tokens: int) -> str:
+    return f"{input_tokens:,} in, {output_tokens:,} out"
+
+
+def not_shown(number: int, what: str, where: str) -> str:
+    return f"{number:,} more {what} are not shown. {where} has them all." if number > 0 else ""
 
 
 def duration(seconds: float) -> str:
@@ -60,14 +124,40 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {rest} s" if rest else f"{minutes} min"
 
 
+# A run.
+
+
+def solver_name(run: Run) -> str:
+    spec, solver = run.spec, run.manifest.solver
+    if solver.model:
+        return printable(solver.model.name + (f" @ {solver.model.revision}" if solver.model.revision else ""))
+    source = solver.origin.run_id if solver.origin else solver.run_id
+    return printable(spec.samples.name if spec.samples else f"run {source}" if source else solver.kind)
+
+
 def solver(run: Run) -> str:
-    return solver_title(run)
+    """The solver's name, marked for a regrade so that it is not mistaken for the run that called the model."""
+    solver = run.manifest.solver
+    return f"{solver_name(run)} (regraded)" if solver.kind == "run" and solver.model else solver_name(run)
+
+
+def title(run: Run) -> str:
+    return f"{solver(run)} on {run.manifest.taskset}"
+
+
+def labels(given: Mapping[str, Any]) -> str:
+    texts = {name: ",".join(map(str, item)) if isinstance(item, list) else str(item) for name, item in given.items()}
+    return printable(" ".join(f"{name}={shorten(text, 200)}" for name, text in texts.items()))
 
 
 def cut_off(replies: int) -> str:
     if not replies:
         return ""
     return "1 reply cut off" if replies == 1 else f"{replies:,} replies cut off"
+
+
+def cut_off_briefly(replies: int) -> str:
+    return f"{replies:,} cut off" if replies else ""
 
 
 def taskset(name: str, version: str, tasks: int, total: int) -> str:
@@ -95,7 +185,7 @@ def note(note: Note, tasks: int) -> str:
     trials = sum(map(len, note.samples.values()))
     if not trials and len(note.tasks) == tasks > _TASKS_NAMED:
         return f"all {tasks:,} tasks {note.text}"
-    named = _first_few(
+    named = first_few(
         [_with_samples(task_id, note.samples.get(task_id, [])) for task_id in note.tasks[: _TASKS_NAMED + 1]]
     )
     return f"{counted(trials, 'answer') if trials else counted(len(note.tasks), 'task')} {note.text}: {named}"
@@ -104,11 +194,11 @@ def note(note: Note, tasks: int) -> str:
 def _with_samples(task_id: str, samples: Sequence[int]) -> str:
     if not any(samples):  # Sample 0 is the one that is shown when none is named.
         return task_id
-    return f"{task_id} ({'sample' if len(samples) == 1 else 'samples'} {_first_few(list(map(str, samples)))})"
+    return f"{task_id} ({'sample' if len(samples) == 1 else 'samples'} {first_few(list(map(str, samples)))})"
 
 
-def _first_few(names: Sequence[str]) -> str:
-    return ", ".join([*names[:_TASKS_NAMED], "..."] if len(names) > _TASKS_NAMED else names)
+def first_few(names: Sequence[str], max_names: int = _TASKS_NAMED) -> str:
+    return ", ".join([*names[:max_names], "..."] if len(names) > max_names else names)
 
 
 def reward_meanings(taskset: str, rewards: Collection[str]) -> str:
@@ -132,10 +222,38 @@ def passed_share(run: Run) -> str:
     if not verdicts or run.counts.get(Status.SCORED) or run.damage:
         return ""
     if run.state in ("running", "queued") or verdicts == trials:
-        return f"{passed / verdicts:.1%}"
+        return percent(passed / verdicts)
     if validity(trials, verdicts, damaged=False) is Validity.INVALID:
         return ""
-    return f"{passed / trials:.1%} to {(passed + trials - verdicts) / trials:.1%}"
+    return f"{percent(passed / trials)} to {percent((passed + trials - verdicts) / trials)}"
+
+
+def missing_verdicts(judged: int, trials: int) -> str:
+    return f"{trials - judged:,} of {counted(trials, 'trial')} without a capability verdict"
+
+
+def summary(report: Report) -> str:
+    """The run's result in one line."""
+    about = taskset(report.taskset, report.dataset_version, report.tasks, report.taskset_tasks)
+    gap = missing_verdicts(judged(report.counts), report.trials)
+    if report.headline is None:
+        return f"{about}: no score; invalid ({report.damage or gap}); run {report.run_id}"
+    reward, metric, headline = report.headline
+    state = f"partial ({gap})" if report.validity is Validity.PARTIAL else report.validity
+    qualifiers = f" ({', '.join(report.qualifiers)})" if report.qualifiers else ""
+    quoted = f"{about}: {reward} {metric} {estimate(headline, metric)}{qualifiers}"
+    return _joined("; ", quoted, cut_off(report.cut_off), state, f"run {report.run_id}")
+
+
+def headline_detail(report: Report) -> str:
+    """What has to be quoted with the headline score, which the report must have."""
+    assert report.headline
+    _, metric, headline = report.headline
+    return _joined("; ", f"{INTERVAL} {interval(headline, metric)}", *report.qualifiers)
+
+
+def view_title(view: str) -> str:
+    return f"From each {view.removeprefix('from_')} on" if view.startswith("from_") else f"By {view}"
 
 
 def standing(report: Report) -> str:
@@ -143,7 +261,7 @@ def standing(report: Report) -> str:
         return "Every trial has a capability verdict."
     if report.damage:
         return f"An artifact cannot be trusted, so there is no score: {report.damage}"
-    gap = f"No capability verdict for {report.trials - judged(report.counts):,} of {counted(report.trials, 'trial')}"
+    gap = missing_verdicts(judged(report.counts), report.trials)
     if report.validity is Validity.INVALID:
         return f"{gap}. That is over a tenth, so there is no score."
     return f"{gap}. Each score is a range, from all of them failing to all passing."
@@ -156,13 +274,13 @@ def provenance(run: Run) -> Facts:
     sampling = model.model_dump(include={"temperature", "top_p", "max_tokens", "seed"}) if model else {}
     return _given(
         ("Run", f"{run.id} ({run.state})"),
-        ("Started", f"{run.created_at:%Y-%m-%d %H:%M} UTC" + (f" by {run.owner}" if run.owner else "")),
+        ("Started", moment(run.created_at) + (f" by {run.owner}" if run.owner else "")),
         ("Taskset", scope(manifest)),
-        ("Options", _pairs(manifest.options)),
+        ("Options", labels(manifest.options)),
         ("Solver", solver(run) + (", sanitized" if manifest.solver.sanitize else "")),
-        *lineage(run),
-        ("Sampling", _pairs({name: setting for name, setting in sampling.items() if setting is not None})),
-        ("Labels", _pairs(run.spec.labels)),
+        *_lineage(run),
+        ("Sampling", labels({name: setting for name, setting in sampling.items() if setting is not None})),
+        ("Labels", labels(run.spec.labels)),
         ("Sandbox", f"{manifest.tier}, {manifest.runtime.python}"),
         ("Limits", f"{size_text(limits.memory)}, {limits.time:g} s{scaled} for each test"),
         ("Manifest", manifest.digest),
@@ -171,7 +289,7 @@ def provenance(run: Run) -> Facts:
     )
 
 
-def lineage(run: Run) -> Facts:
+def _lineage(run: Run) -> Facts:
     """The runs that this one took its answers from, or passed them on to."""
     continued = [
         f"run {earlier.run_id} (grader {earlier.grader_digest[:12]}), keeping {counted(earlier.answers_kept, 'answer')}"
@@ -186,51 +304,63 @@ def lineage(run: Run) -> Facts:
 
 
 def reliability(report: Report) -> Facts:
-    return _given(*_machinery(report), *_model_use(report), ("First infra_error", report.first_infra_error))
+    return _given(
+        *_infrastructure(report),
+        *_model_use(report),
+        ("From the cache", report.cached and counted(report.cached, "verdict")),
+        ("Flagged replies", _numbers(report.flags)),
+        ("First infra_error", report.first_infra_error),
+    )
 
 
 def measures(report: Report) -> Facts:
     return [(name, figure(mean)) for name, mean in report.measures.items()]
 
 
-def _machinery(report: Report) -> Iterator[tuple[str, object]]:
+def _infrastructure(report: Report) -> Iterator[tuple[str, object]]:
     stats = report.reliability
-    if stats:
-        yield "Got a capability verdict", _share(stats.final_success, "of trials")
-        yield "At the first attempt", _share(stats.first_attempt_success, "of trials")
-        yield "Retries per trial", stats.retries_per_trial is not None and f"{stats.retries_per_trial:.2f}"
-        yield "Failed attempts", stats.setbacks and _numbers(stats.setbacks.by_outcome)
-        yield "Infra errors", _numbers(stats.infra_errors, "; ")
-        yield "CPU for a program", _percentiles(stats.grading_cpu)
-        yield "Model latency", _percentiles(stats.model_latency)
-        yield "Recorded", stats.recorded and f"{counted(stats.recorded, 'verdict')} that needed a judge or a live box"
-        yield (
-            "Shared process",
-            stats.shared_process and f"for {counted(stats.shared_process, 'verdict')}, {SHARED_PROCESS}",
-        )
-    yield "From the cache", report.cached and counted(report.cached, "verdict")
-    yield "Flagged replies", _numbers(report.flags)
+    if not stats:
+        return
+    if stats.final_success is not None:
+        tries = _tries(stats.first_attempt_success, stats.retries_per_trial)
+        yield "Reliability", f"{percent(stats.final_success)} of trials got a verdict{tries}"
+    yield "Failed attempts", stats.setbacks and _numbers(stats.setbacks.by_outcome)
+    yield "Infra errors", _numbers(stats.infra_errors, "; ")
+    yield "Model latency", _percentiles(stats.model_latency)
+    yield "CPU for a program", _percentiles(stats.grading_cpu)
+    yield "Recorded", stats.recorded and f"{counted(stats.recorded, 'verdict')} that needed a judge or a live box"
+    yield "Shared process", stats.shared_process and f"for {counted(stats.shared_process, 'verdict')}, {SHARED_PROCESS}"
 
 
 def _model_use(report: Report) -> Iterator[tuple[str, object]]:
     use = report.model
-    if use:
-        yield "Model calls", f"{use.calls:,}, with {use.retries_per_trial:.2f} retries per trial"
-        yield "Answered", f"{use.first_attempt_success:.1%} at the first call, {use.final_success:.1%} in the end"
-        yield "Failed calls", _numbers(use.faults)
-        unknown = use.calls_charged_as_reserved
-        worst = f" ({counted(unknown, 'call')} without usage, counted at the worst case)" if unknown else ""
-        yield "Tokens", f"{use.input_tokens:,} in, {use.output_tokens:,} out{worst}"
-        yield "Cost", use.cost is not None and f"{use.cost:,.4f}"
-        yield "Paid by", use.paid_by and f"run {use.paid_by}, which made the answers' calls"
+    if not use:
+        return
+    tries = _tries(use.first_attempt_success, use.retries_per_trial)
+    yield "Model calls", f"{use.calls:,}; {percent(use.final_success)} of trials got a reply{tries}"
+    yield "Failed calls", _numbers(use.faults)
+    unknown = use.calls_charged_as_reserved
+    worst = f" ({counted(unknown, 'call')} without usage, counted at the worst case)" if unknown else ""
+    yield "Tokens", tokens(use.input_tokens, use.output_tokens) + worst
+    yield "Cost", use.cost is not None and cost(use.cost)
+    yield "Paid by", use.paid_by and f"run {use.paid_by}, which made the answers' calls"
+
+
+def _tries(first_success: float | None, retries: float | None) -> str:
+    if first_success is None:
+        return ""
+    return f", {percent(first_success)} at the first attempt, with {retries:.2f} retries per trial"
+
+
+# A trial.
 
 
 def verdict(record: TrialRecord) -> Facts:
     verdict, used = record.verdict, record.verdict.resources
     suites = list(verdict.suites.items())[:_MAX_FACTS]
     return _given(
-        ("Status", verdict.status + (" (recorded: it cannot be replayed)" if verdict.recorded else "")),
-        ("Grading", verdict.grading == "shared_process" and "shared process"),
+        ("Recorded", verdict.recorded and "it needed a judge or a live box, and cannot be replayed"),
+        ("Grading", verdict.grading == "shared_process" and f"shared process: {SHARED_PROCESS}"),
         ("Rewards", figures(verdict.rewards)),
         ("Metrics", figures(verdict.metrics)),
         *((f"{name.capitalize()} tests", f"{suite.status}, {counted(suite.tests, 'test')}") for name, suite in suites),
@@ -241,18 +371,99 @@ def verdict(record: TrialRecord) -> Facts:
     )
 
 
+def graded_as(record: TrialRecord, run_id: str) -> tuple[str, str] | None:
+    """For a verdict that another trial earned: the start of a sentence, and that trial's name to end it."""
+    origin = record.graded_as
+    if not origin:
+        return None
+    start = _joined(" ", record.cached and "The verdict is from the cache.", "The same program was graded as")
+    return start, _joined(" of ", f"sample {origin.sample}", origin.run_id != run_id and f"run {origin.run_id}")
+
+
+def failing_test(name: str, suite: SuiteResult) -> tuple[str, str]:
+    """The heading of a suite's first failure, and its place in the suite."""
+    return f"First failing {shorten(name, 60)} test", f"test {suite.failed_test:,} of {suite.tests:,}, counted from 0"
+
+
+def tests(outcomes: Sequence[TestOutcome], max_tests: int) -> ShownTests:
+    """Picks the named tests to show: failures first, and otherwise in the grader's order."""
+    by_status = {status: [test for test in outcomes if test.status == status] for status in _TEST_ORDER}
+    ordered = [test for group in by_status.values() for test in group]
+    counts = _numbers({status: len(group) for status, group in by_status.items() if group})
+    return ShownTests(counts, ordered[:max_tests], not_shown(len(ordered) - max_tests, "tests", SHOW_JSON))
+
+
+def raw_text(answer: Answer) -> str:
+    """The solver's text, unless the code or a model's reply already shows it."""
+    return answer.text if answer.text and not (answer.calls or answer.code.endswith(answer.text)) else ""
+
+
 def call(call: ModelCall) -> str:
-    usage = call.reply.usage
-    tokens = usage and f"{usage.input_tokens:,} tokens in, {usage.output_tokens:,} out"
-    return _listed(call.reply.model, tokens, duration(call.latency_seconds), f"ended with {call.reply.finish_reason}")
+    usage, ending = call.reply.usage, f"ended with {call.reply.finish_reason}"
+    used = usage and f"tokens: {tokens(usage.input_tokens, usage.output_tokens)}"
+    return _joined("; ", call.reply.model, used, duration(call.latency_seconds), ending)
 
 
-def trace(trace: Trace) -> str:
-    tokens = (
-        trace.input_tokens or trace.output_tokens
-    ) and f"{trace.input_tokens:,} tokens in, {trace.output_tokens:,} out"
+def trace(trace: Trace) -> tuple[str, str]:
+    """The heading of a trace, and its facts."""
+    used = (trace.input_tokens or trace.output_tokens) and f"tokens: {tokens(trace.input_tokens, trace.output_tokens)}"
     turns, took = trace.turns and counted(trace.turns, "turn"), trace.seconds and duration(trace.seconds)
-    return _listed(trace.agent, trace.model, turns, tokens, took, trace.ending and f"ended with {trace.ending}")
+    facts = _joined(
+        "; ", f"{trace.agent} agent", trace.model, turns, used, took, f"ended with {trace.ending or 'a fault'}"
+    )
+    return f"Trace of the {shorten(trace.role, 60)}", facts
+
+
+def decision(connection: EgressDecision) -> str:
+    return "allowed" if connection.allowed else "refused"
+
+
+def worker(facts: WorkerFacts) -> str:
+    return f"{facts.tier or 'no box'} on {facts.host}, Linux {facts.kernel}"
+
+
+# Several runs.
+
+
+def contrast(found: Contrast, comparison: Comparison) -> ContrastText:
+    metric = comparison.metric
+    at_best = found.difference_at_best > found.difference and difference(found.difference_at_best, metric)
+    ends = f"{difference(found.low, metric)} to {difference(found.high, metric)}"
+    corrected = comparison.correction and f"corrected {_p_value(found.adjusted_p_value)}"
+    direction = "better" if found.difference > 0 else "worse"
+    return ContrastText(
+        size=with_unit(_joined(" to ", difference(found.difference, metric), at_best), metric),
+        interval=f"{comparison.confidence * 100:.4g}% interval {ends}",
+        p_value=_joined(", ", _p_value(found.p_value), corrected),
+        finding=direction if found.significant else "no significant difference",
+        ties=_joined(
+            ", ", f"tied {found.tied:,}", found.undecided and f"{found.undecided:,} depend on missing verdicts"
+        ),
+        smallest=with_unit(difference(found.smallest_detectable, metric).lstrip("+"), metric),
+        power=f"found four times in five with {counted(comparison.tasks, 'task')}",
+    )
+
+
+def forced(objection: str) -> str:
+    return f"the comparison was forced, though {objection}"
+
+
+def manifest_value(key: str, setting: object, max_length: int) -> str:
+    if isinstance(setting, str) and ("digest" in key or key.endswith(("sha256", "md5"))):
+        return setting[:12]
+    return shorten(as_json(setting, None), max_length)
+
+
+def table_cell(cell: Cell | None, metric: str) -> str:
+    if cell is None or cell.score is None:
+        return "invalid" if cell else ""
+    is_partial = cell.validity is Validity.PARTIAL
+    remarks = _joined(", ", is_partial and "partial", cell.regrade_of and "regraded", cut_off_briefly(cell.cut_off))
+    return _joined(" ", estimate(cell.score, metric), remarks)
+
+
+def _p_value(p: float) -> str:
+    return "p < 0.0001" if p < 1e-4 else f"p = {p:.3g}"
 
 
 def as_json(data: object, indent: int | None = 2) -> str:
@@ -263,25 +474,12 @@ def _given(*facts: tuple[str, object]) -> Facts:
     return [(name, shorten(str(text), 2000)) for name, text in facts if text]
 
 
-def _listed(*parts: object) -> str:
-    return " \N{MIDDLE DOT} ".join(str(part) for part in parts if part)
-
-
-def _pairs(given: Mapping[str, Any]) -> str:
-    texts = {name: ",".join(map(str, item)) if isinstance(item, list) else str(item) for name, item in given.items()}
-    return " ".join(f"{name}={shorten(text, 200)}" for name, text in texts.items())
-
-
-def figures(by_name: Mapping[str, float]) -> str:
-    return ", ".join(f"{name} {figure(number)}" for name, number in by_name.items())
+def _joined(separator: str, *parts: object) -> str:
+    return separator.join(str(part) for part in parts if part)
 
 
 def _numbers(by_name: Mapping[Any, int], separator: str = ", ") -> str:
     return separator.join(f"{number:,} {name}" for name, number in by_name.items())
-
-
-def _share(share: float | None, suffix: str) -> str:
-    return "" if share is None else f"{share:.1%} {suffix}"
 
 
 def _percentiles(times: Percentiles | None) -> str:

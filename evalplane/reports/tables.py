@@ -15,7 +15,8 @@ from evalplane.domain.failures import Validity, validity
 from evalplane.domain.report import Estimate
 from evalplane.domain.runs import Run
 from evalplane.domain.text import counted, shorten, size_text
-from evalplane.reports.comparison import ComparedRun, solver_name, usual_metric
+from evalplane.reports import phrases
+from evalplane.reports.comparison import ComparedRun, usual_metric
 from evalplane.reports.reader import RunReader
 from evalplane.reports.statistics import check_metric, estimate, interval_method, is_unbounded
 
@@ -87,13 +88,12 @@ def checkpoint_series(table: Table, across: str) -> dict[str, list[Checkpoint]]:
 
 def left_out(run_ids: Collection[str], why: str) -> list[str]:
     """The note on runs that have no cell, if there are any."""
-    named = ", ".join(list(run_ids)[:_MAX_RUNS_NAMED]) + (", ..." if len(run_ids) > _MAX_RUNS_NAMED else "")
+    named = phrases.first_few(list(run_ids), _MAX_RUNS_NAMED)
     return [f"Not shown: {counted(len(run_ids), 'run')} {why}: {named}"] if run_ids else []
 
 
 def has_score(run: Run) -> bool:
-    judged = sum(number for status, number in run.counts.items() if status.is_capability)
-    return validity(run.manifest.trials, judged, damaged=bool(run.damage)) is not Validity.INVALID
+    return validity(run.manifest.trials, phrases.judged(run.counts), damaged=bool(run.damage)) is not Validity.INVALID
 
 
 def _solver_names(runs: Sequence[Run]) -> dict[str, str]:
@@ -102,7 +102,7 @@ def _solver_names(runs: Sequence[Run]) -> dict[str, str]:
     for run in sorted(runs, key=lambda run: run.manifest.solver.kind == "run"):
         solver = run.manifest.solver
         source = solver.origin.run_id if solver.origin else solver.run_id
-        names[run.id] = names.get(source or "") or solver_name(run)
+        names[run.id] = names.get(source or "") or phrases.solver_name(run)
     return names
 
 

@@ -75,7 +75,7 @@ def test_both_kinds_of_test_by_the_leaderboards_rules(cli, here):
     assert (metadata[3]["inputs"], metadata[3]["expected"], metadata[3]["output"]) == ("5 5\n", "10\n", "3\n")
 
     shown = cli("show", "out", "abc1_a", "--sample", "3").out
-    assert "first failing private test (0, of 2 counted from 0)" in shown
+    assert "first failing private test (test 0 of 2, counted from 0)" in shown
     assert "  input     5 5\n  expected  10\n  actual    3\n" in shown
     again = cli(*job[:4], "--samples", "out/codegeneration_eval_all.json", "--time-limit", "0.5", "--json").json
     assert again["counts"] == here.read("out/report.json")["counts"]

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evalplane.grading.authored.prompts import BadPrompt, as_messages
-from evalplane.reports.html.conversation import turns
+from evalplane.reports.conversation import turns
 from testkit.agents import own_taskset
 from tests.cli.test_play import play as play
 

@@ -69,7 +69,7 @@ def test_a_missing_verdict_never_makes_a_finding():
         (passing([1], taskset="other"), "different tasksets", 100),
         (passing([1], dataset=DatasetInfo(version="v2", digest="e", tasks=100, file_sha256="")), "different data", 100),
         (passing([1], first_task=40), "different tasks: 100 and 100, with 60 in both", 60),
-        (MadeUp([[None]] * 11 + [[True]] * 89), "invalid: 11 of its trials", 100),
+        (MadeUp([[None]] * 11 + [[True]] * 89), "invalid: 11 of 100 trials", 100),
     ],
 )
 def test_unlike_runs_are_refused_unless_forced(other, why, shared):

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evalplane.cli import report_text
 from evalplane.domain.failures import Validity, validity
 from evalplane.domain.trials import Verdict
+from evalplane.reports import terminal
 from evalplane.reports.comparison import compare
 from evalplane.reports.statistics import holm, interval, mean, paired, pass_all_k, pass_at_k, t_quantile
 from testkit import simulations
@@ -125,7 +125,7 @@ def test_a_missing_verdict_widens_the_range_and_is_counted_by_cause():
     assert score.low < 0.7 < 1.3 < score.high
     assert "Student" in report.interval_method
     assert (report.reliability.final_success, report.reliability.infra_errors) == (0.9, {"the box did not start": 1})
-    assert "reward mean 0.7 to 1.3 [" in report_text.outcome(report)[-1]
+    assert "reward mean 0.7 to 1.3 [" in terminal.outcome(report)[-1]
 
 
 @given(

@@ -15,7 +15,7 @@ from evalplane.control_plane.store import commits, tokens
 from evalplane.domain.boxes import EgressDecision
 from evalplane.domain.errors import BadInput
 from evalplane.domain.text import printable
-from evalplane.domain.trials import Answer
+from evalplane.domain.trials import Answer, TestOutcome
 from evalplane.reports.reader import RunReader
 from evalplane.server import sockets
 from evalplane.server.web import background_checks, links, runs_page
@@ -201,7 +201,7 @@ def test_markup_stays_text_and_fits_a_narrow_screen(page, site, nasty, agent, as
             f"I should look first. {shown}",
         ),
         (links.trial(asked, "Own/0", 0), f"Twice x. {shown}"),
-        (links.compare(nasty, nasty), "3 tied"),
+        (links.compare(nasty, nasty), "tied 3"),
         (None, SCRIPT),
     ]:
         page.goto(site.url + address if address else (tmp_path / "report.html").as_uri())
@@ -235,6 +235,22 @@ def test_a_trials_page_says_what_it_left_out(site, storage):
     text = site.text(links.trial(run_id, site.viewer.open_for_scores(run_id).board().task_ids[0], 0))
     assert re.findall(r"(\d+) more (\w+) are not shown", text) == [("2", "files"), ("4", "logs"), ("3", "addresses")]
     assert (text.count(".example"), len(re.findall(r"file\d", text))) == (100, 200)
+
+
+def test_named_tests_are_shown_failed_first_as_plain_text(page, site, storage, cli):
+    tests = [TestOutcome(name=f"test_{number}", status="passed") for number in range(5000)]
+    tests += [TestOutcome(name="test_slow", status="skipped"), TestOutcome(name=NASTY, status="failed", reason=NASTY)]
+    run_id = ByHand(storage, num_tasks=1, repeats=1).grade(verdict("test_failure", tests=tuple(tests))).id
+    page.set_viewport_size({"width": 360, "height": 700})
+    page.goto(site.url + links.trial(run_id, "Starter/0", 0))
+    names, shown = page.locator("#tests .name").all_text_contents(), printable(NASTY)
+    assert (names[:3], len(names)) == ([shown, "test_slow", "test_0"], 200)
+    assert page.locator("#tests pre").text_content() == shown
+    assert page.evaluate("[window.hit, document.documentElement.scrollWidth]") == [None, 360]
+    assert "4,802 more tests are not shown" in page.locator("#tests").inner_text()
+    text = cli("show", run_id, "Starter/0").out
+    assert f"tests: 1 failed, 1 skipped, 5,000 passed\n  failed    {shown}\n            {shown}\n  skipped" in text
+    assert "4,952 more tests are not shown" in text
 
 
 def test_both_themes_have_the_contrast_that_text_needs(page, site, nasty):
@@ -272,7 +288,7 @@ def test_progress_is_live_and_keeps_the_readers_place(page, site, storage):
     ]
     page.get_by_role("button", name="Compare").click()
     page.get_by_role("link", name="Compare them anyway").click()
-    page.get_by_text("Forced.").wait_for()
+    page.get_by_text("the comparison was forced").wait_for()
     page.goto(site.url + links.report(second.id))
     second.grade(verdict(), verdict())
     page.locator("#figures").get_by_text("plus pass@1").wait_for()

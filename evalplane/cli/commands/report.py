@@ -2,19 +2,16 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
 from evalplane.app import run_names
 from evalplane.app.graders import grader_notice
 from evalplane.app.notices import notify
-from evalplane.cli import report_text
 from evalplane.domain.errors import BadInput
-from evalplane.domain.text import printable, shorten
-from evalplane.reports import formats, phrases
-from evalplane.reports.reader import RunReader
-from evalplane.reports.report_data import first_failures
+from evalplane.domain.text import printable
+from evalplane.reports import formats, terminal
 from evalplane.reports.run_folder import CONFIG, INPUTS, TRACES, RunFolder
 
 Format = Literal["text"] | formats.FileFormat
@@ -28,7 +25,6 @@ _SUFFIXES: dict[str, Format] = {
     ".html": "html",
     ".htm": "html",
 }
-_BAR = 40
 
 
 def report(name: str, kind: Format | None, rows: formats.Rows | None, output: Path | None, server: str | None) -> None:
@@ -42,7 +38,10 @@ def report(name: str, kind: Format | None, rows: formats.Rows | None, output: Pa
         notice = grader_notice(opened.run)
         if notice:
             notify(notice)
-        chunks = _text(opened) if kind == "text" else formats.chunks(opened, kind, rows or "trials")
+        if kind == "text":
+            chunks: Iterable[str] = [f"{line}\n" for line in terminal.report_lines(opened)]
+        else:
+            chunks = formats.chunks(opened, kind, rows or "trials")
         if output:
             _write(output, chunks)
         elif kind == "text":
@@ -80,31 +79,3 @@ def _write(output: Path, chunks: Iterable[str]) -> None:
     target = output.resolve()
     RunFolder(target.parent).write(target.name, chunks)
     print(printable(f"wrote {output}"), file=sys.stderr)
-
-
-def _text(opened: RunReader) -> Iterator[str]:
-    figures = opened.report()
-    counts = phrases.in_order(figures.counts, figures.trials)
-    width, max_count = len(f"{figures.trials:,}"), max(counts.values())
-    blocks = [
-        _table([name.lower(), text] for name, text in phrases.provenance(opened.run)),
-        _table(
-            [
-                name,
-                f"{number:>{width},}",
-                f"{number / figures.trials:6.1%}",
-                "#" * max(1, round(_BAR * number / max_count)),
-            ]
-            for name, number in counts.items()
-        ),
-    ]
-    failures = first_failures(opened.records())
-    if failures:
-        rows = ([trial.task_id, f"sample {trial.sample}", trial.state, shorten(trial.reason, 70)] for trial in failures)
-        blocks.append(["The first failure of each of the first tasks that have one:", *_table(rows)])
-    blocks.append([printable(line) for line in report_text.outcome(figures)])
-    yield "\n\n".join("\n".join(block) for block in blocks) + "\n"
-
-
-def _table(rows: Iterable[list[str]]) -> list[str]:
-    return report_text.table([[printable(cell) for cell in row] for row in rows])

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from itertools import islice
 
 from evalplane.app.backends import remote_backend, require_server
-from evalplane.cli import report_text
 from evalplane.cli.exits import INCOMPLETE, OK
 from evalplane.client.client import Rewards
 from evalplane.domain.base import with_long_integers
@@ -14,6 +13,7 @@ from evalplane.domain.errors import BadInput
 from evalplane.domain.models import parse_duration
 from evalplane.domain.rewards import Reward, RewardBatch, RewardItem, RewardSummary
 from evalplane.domain.text import counted, printable, shorten
+from evalplane.reports import phrases, terminal
 
 
 def list_requests(labels: Sequence[str], limit: int, server: str | None, as_json: bool) -> None:
@@ -23,7 +23,7 @@ def list_requests(labels: Sequence[str], limit: int, server: str | None, as_json
         _print_json([summary.model_dump() for summary in found])
     elif found:
         head = ["ID", "CREATED (UTC)", "OWNER", "ITEMS", "MEAN", "MISSING", "LABELS"]
-        print("\n".join(report_text.table([head, *map(_row, found)])))
+        print("\n".join(terminal.table([head, *map(_row, found)])))
     else:
         print("No rewards are recorded with these labels." if labels else "No rewards are recorded.")
 
@@ -46,7 +46,7 @@ def show(request_id: str, item: int | None, server: str | None, as_json: bool) -
             [str(place), _number(reward.reward), reward.verdict.status, _graders([reward.grader_digest]), _why(reward)]
             for place, reward in enumerate(batch.rewards)
         ]
-        print("\n".join(["", *report_text.table([head, *rows])]))
+        print("\n".join(["", *terminal.table([head, *rows])]))
 
 
 def replay(request_ids: Sequence[str], labels: Sequence[str], server: str | None, as_json: bool) -> int:
@@ -118,7 +118,7 @@ def _row(summary: RewardSummary) -> list[str]:
         str(summary.items),
         mean,
         str(summary.missing),
-        report_text.labels(summary.labels),
+        phrases.labels(summary.labels),
     ]
 
 
@@ -126,7 +126,7 @@ def _head(batch: RewardBatch) -> Iterator[str]:
     yield f"request {batch.id} of {batch.owner}, {batch.state}: {counted(batch.items, 'item')}"
     yield f"made {batch.created_at:%Y-%m-%d %H:%M:%S} UTC, kept until {batch.expires_at:%Y-%m-%d %H:%M}"
     if batch.labels:
-        yield report_text.labels(batch.labels)
+        yield phrases.labels(batch.labels)
     by = batch.graded_by
     if by:
         yield printable(f"graded by evalplane {by.version} on {by.host}, in the {by.tier} sandbox with {by.python}")

@@ -11,12 +11,12 @@ from pydantic import ValidationError
 from evalplane.app import run_names
 from evalplane.app.backends import Backend, connect
 from evalplane.app.follow import Follower
-from evalplane.cli import report_text
 from evalplane.domain.errors import BadInput
 from evalplane.domain.failures import Status
 from evalplane.domain.runs import Run
 from evalplane.domain.service import EVERYONE, Sharing
 from evalplane.domain.text import counted, printable
+from evalplane.reports import phrases, terminal
 
 
 def list_runs(labels: Mapping[str, str], server: str | None, as_json: bool) -> None:
@@ -38,7 +38,7 @@ def list_runs(labels: Mapping[str, str], server: str | None, as_json: bool) -> N
         if any(run.owner for run in runs):
             for row, owner in zip(rows, ["OWNER", *(run.owner or "" for run in runs)], strict=True):
                 row.insert(2, owner)
-        print("\n".join(report_text.table(rows)))
+        print("\n".join(terminal.table(rows)))
     else:
         print("No run has those labels." if labels else "No runs yet. Try: evalplane run starter")
 
@@ -137,9 +137,9 @@ def _row(run: Run) -> list[str]:
         run.id,
         f"{run.created_at:%Y-%m-%d %H:%M}",
         manifest.taskset + (" (subset)" if manifest.subset else ""),
-        report_text.solver(run),
+        phrases.solver(run),
         f"continued as {run.successor}" if run.successor else run.state,
         f"{run.committed:,}/{manifest.trials:,}",
         f"{run.counts.get(Status.PASSED, 0):,}",
-        report_text.labels(run.spec.labels),
+        phrases.labels(run.spec.labels),
     ]

@@ -9,19 +9,15 @@ from typing import NamedTuple
 
 from evalplane.app import run_names
 from evalplane.app.backends import connect
-from evalplane.cli import report_text
-from evalplane.domain.comparison import Cell, Table
+from evalplane.domain.comparison import Table
 from evalplane.domain.errors import BadInput
-from evalplane.domain.failures import Validity
 from evalplane.domain.report import MEAN, Estimate
 from evalplane.domain.text import printable
-from evalplane.reports import phrases
+from evalplane.reports import phrases, terminal
 from evalplane.reports.escapes import csv_lines, markdown_table, markdown_text
 from evalplane.reports.reader import RunReader
 from evalplane.reports.run_folder import as_json
 from evalplane.reports.tables import Checkpoint, checkpoint_series, has_score, lay_out, left_out, usual_keys
-
-_CHART_WIDTH = 50
 
 
 class Choice(NamedTuple):
@@ -54,10 +50,15 @@ def table(choice: Choice, across: str | None, output: Path | None, layout: str, 
     elif layout == "markdown":
         print("\n".join([*markdown_table(_rows(result)), *(f"\n{markdown_text(note)}" for note in result.notes)]))
     else:
-        cells = report_text.table([[printable(cell) or "-" for cell in row] for row in _rows(result)])
+        cells = terminal.table([[cell or "-" for cell in row] for row in _rows(result)])
         print(
             "\n".join(
-                [*cells, f"intervals: {result.interval_method}", *note_lines, *_chart(across or "", series, metric)]
+                [
+                    *cells,
+                    f"intervals: {result.interval_method}",
+                    *note_lines,
+                    *terminal.checkpoint_lines(across or "", series, metric),
+                ]
             )
         )
 
@@ -81,7 +82,7 @@ def _chosen(everything: Sequence[RunReader], choice: Choice, across: str | None)
         run = source.run
         if not choice.labels.items() <= run.spec.labels.items():
             if choice.names:
-                omitted[f"without the label {report_text.labels(choice.labels)}"].append(run.id)
+                omitted[f"without the label {phrases.labels(choice.labels)}"].append(run.id)
         elif across and across not in run.spec.labels:
             omitted[f"without the label {across}"].append(run.id)
         elif has_reward and choice.reward not in run.manifest.rewards:
@@ -96,7 +97,7 @@ def _chosen(everything: Sequence[RunReader], choice: Choice, across: str | None)
     if not chosen and has_reward and f"without the reward {choice.reward}" in omitted:
         raise BadInput(f"none of these runs has the reward {choice.reward}")
     if not chosen:
-        wanted = ", ".join(filter(None, [report_text.labels(choice.labels), across]))
+        wanted = ", ".join(filter(None, [phrases.labels(choice.labels), across]))
         raise BadInput(f"no run has the label {wanted}" if wanted else "there are no runs yet")
     return chosen, notes
 
@@ -108,18 +109,7 @@ def _invalid(result: Table) -> list[str]:
 def _rows(result: Table) -> list[list[str]]:
     head = [*result.by, *(f"{column.title}: {column.reward} {column.metric}" for column in result.columns)]
     metrics = [column.metric for column in result.columns]
-    return [head, *([*row.key, *map(_cell, row.cells, metrics)] for row in result.rows)]
-
-
-def _cell(cell: Cell | None, metric: str) -> str:
-    if cell is None or cell.score is None:
-        return "invalid" if cell else ""
-    remarks = {
-        "partial": cell.validity is Validity.PARTIAL,
-        "regraded": cell.regrade_of,
-        f"{cell.cut_off:,} cut off": cell.cut_off,
-    }
-    return f"{report_text.score(cell.score, metric)} {', '.join(filter(remarks.get, remarks))}".rstrip()
+    return [head, *([*row.key, *map(phrases.table_cell, row.cells, metrics)] for row in result.rows)]
 
 
 def _long_rows(result: Table) -> Iterator[list[object]]:
@@ -132,29 +122,6 @@ def _long_rows(result: Table) -> Iterator[list[object]]:
                 about = [column.title, column.tasks, column.reward, column.metric, cell.run_id, cell.validity]
                 origin = [column.grader_digest, cell.regrade_of, " ".join(cell.older_runs)]
                 yield [*row.key, *about, *figures, cell.cut_off, *origin]
-
-
-def _chart(across: str, series: Mapping[str, Sequence[Checkpoint]], metric: str) -> Iterator[str]:
-    """A line for each checkpoint, with all series on one scale."""
-    scores = [point.score for points in series.values() for point in points]
-    lowest = min((score.low for score in scores), default=0.0)
-    highest = max((score.high for score in scores), default=1.0)
-
-    def bar(score: Estimate) -> str:
-        shares = (
-            (value / 2 - lowest / 2) / (highest / 2 - lowest / 2 or 1) for value in (score.low, score.value, score.high)
-        )
-        low, value, high = (round(share * (_CHART_WIDTH - 1)) for share in shares)
-        return "|" + (" " * low + "-" * (value - low) + "o" + "-" * (high - value)).ljust(_CHART_WIDTH) + "|"
-
-    for name, points in series.items():
-        yield f"\n{printable(name)}, by {printable(across)}"
-        yield from report_text.table(
-            [
-                [printable(label), bar(score), report_text.score(score, metric), phrases.cut_off(cut_off)]
-                for label, score, cut_off in points
-            ]
-        )
 
 
 def _write_chart(

@@ -41,16 +41,16 @@ def init(name: Annotated[str, Argument(metavar="NAME", help="Of the new taskset,
 @app.command()
 def tasksets(as_json: AsJson = False) -> None:
     """List the tasksets that are installed, and those in this folder."""
-    from evalplane.cli import report_text
     from evalplane.domain.sources import tasksets_in
     from evalplane.domain.text import printable
     from evalplane.grading.registry import taskset_names, taskset_summary
+    from evalplane.reports import terminal
 
     found = {name: taskset_summary(name) for name in taskset_names()} | dict(tasksets_in(Path()))
     if as_json:
         print(json.dumps([{"name": name, "summary": summary} for name, summary in found.items()], indent=2))
     else:
-        print(*report_text.table([[printable(name), printable(summary)] for name, summary in found.items()]), sep="\n")
+        print(*terminal.table([[printable(name), printable(summary)] for name, summary in found.items()]), sep="\n")
 
 
 @app.command()
@@ -62,6 +62,6 @@ def artifacts(
     server: Server = None,
 ) -> None:
     """Write out the files that an agent's trial left, as a tar for each."""
-    from evalplane.cli.agent_text import write_artifacts
+    from evalplane.cli.commands.show import write_artifacts
 
     write_artifacts(name, task_id, sample, output, server)

@@ -9,9 +9,9 @@ from pydantic import ValidationError
 
 from evalplane.app.backends import open_backend, remote_backend
 from evalplane.app.settings import load_settings
-from evalplane.cli import report_text
 from evalplane.domain.errors import BadInput
 from evalplane.domain.service import NewToken, Role, Token, TokenRequest, token_id_in
+from evalplane.reports import terminal
 
 
 class _Keeper(Protocol):
@@ -37,7 +37,7 @@ def list_tokens(server: str | None, as_json: bool) -> None:
     if as_json:
         print(json.dumps([token.model_dump(mode="json") for token in tokens], indent=2))
     elif tokens:
-        print("\n".join(report_text.table([["ID", "OWNER", "ROLE", "CREATED (UTC)", "REVOKED"], *map(_row, tokens)])))
+        print("\n".join(terminal.table([["ID", "OWNER", "ROLE", "CREATED (UTC)", "REVOKED"], *map(_row, tokens)])))
     else:
         print("No tokens yet. Make one with: evalplane token create --role submit")
 

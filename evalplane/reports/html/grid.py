@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from evalplane.domain.text import counted
+from evalplane.reports import phrases
 from evalplane.reports.trial_matrix import STATES, TrialMatrix
 
 COLUMNS_OF_A_BLOCK = 10
@@ -54,7 +55,7 @@ def lay_out(matrix: TrialMatrix) -> Grid:
             for state, y, height in _cells(matrix, slots, row, width) if is_exact else _shares(counts):
                 paths[state].append(f"M{x} {y:g}h{width}v{height:g}h-{width}z")
             name = matrix.task_ids[task] + (f" to {matrix.task_ids[last]}" if last > task else "")
-            title = f"{name}: " + ", ".join(f"{number:,} {state}" for state, number in counts.items())
+            title = f"{name}: {phrases.counts(counts)}"
             columns.append(GridColumn(x, title, matrix.task_ids[task], task, last - task + 1, len(slots)))
         blocks.append(
             GridBlock(matrix.task_ids[first], columns, {state: "".join(parts) for state, parts in paths.items()})

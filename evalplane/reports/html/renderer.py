@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-from datetime import datetime
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -44,11 +43,12 @@ def environment(*more_templates: BaseLoader) -> Environment:
     )
     made.filters.update(
         number="{:,}".format,
-        percent="{:.1%}".format,
+        percent=phrases.percent,
         figure=phrases.figure,
         duration=phrases.duration,
-        moment=_moment,
+        moment=phrases.moment,
         at=_at,
+        sentence=_sentence,
         counted=counted,
         shorten=shorten,
         size=size_text,
@@ -74,8 +74,9 @@ def _shown(value: object) -> object:
     return "" if value is None else value
 
 
-def _moment(time: datetime) -> str:
-    return f"{time:%Y-%m-%d %H:%M} UTC"
+def _sentence(text: str) -> str:
+    """Unlike `capitalize`, leaves the rest of the text as it is."""
+    return text[:1].upper() + text[1:]
 
 
 def _at(share: float) -> str:

@@ -12,8 +12,7 @@ from evalplane.domain.runs import MAX_TRIALS, Run
 from evalplane.domain.service import HIDDEN
 from evalplane.domain.text import counted, shorten
 from evalplane.domain.trials import TrialRecord
-from evalplane.reports import formats, phrases
-from evalplane.reports.html import conversation
+from evalplane.reports import conversation, formats, phrases
 from evalplane.reports.html.excerpts import Excerpts
 from evalplane.reports.trial_matrix import STATES, UNSUCCESSFUL
 from evalplane.server.access import may_read_tests, visible_report, visible_run

@@ -1,4 +1,4 @@
-"""Chat messages, whatever their shape, as turns that a template can show."""
+"""Chat messages, whatever their shape, as turns that a page or a terminal can show."""
 
 import json
 import re
@@ -35,13 +35,13 @@ def turns_of_call(call: ModelCall) -> list[ShownTurn]:
     return turns([*call.messages, *prompt, reply_message(call.reply)])
 
 
-def turns(messages: Sequence[Any]) -> list[ShownTurn]:
+def turns(messages: Sequence[Any], max_turns: int = _MAX_TURNS) -> list[ShownTurn]:
     """Converts messages to turns. The middle of a very long conversation is left out."""
     found, tools, image_room = [], {}, _MAX_IMAGE_BYTES
-    left_out = len(messages) - _MAX_TURNS
+    left_out = len(messages) - max_turns
     if left_out > 0:
         gap = {"role": "left out", "content": f"{left_out:,} messages are not shown."}
-        messages = [*messages[: _MAX_TURNS // 2], gap, *messages[-_MAX_TURNS // 2 :]]
+        messages = [*messages[: max_turns // 2], gap, *messages[-max_turns // 2 :]]
     for given in messages:
         message = given if isinstance(given, dict) else {"content": given}
         calls, parts = [], []
@@ -51,7 +51,7 @@ def turns(messages: Sequence[Any]) -> list[ShownTurn]:
             calls.append(ShownCall(name, _arguments(_field(function, "arguments"))))
         for part in _parts(message.get("content")):
             is_too_much = part.kind == "image" and (image_room := image_room - len(part.content)) < 0
-            parts.append(Part("other", "An image is not shown: the page has too many.") if is_too_much else part)
+            parts.append(Part("other", "An image is not shown: there are too many.") if is_too_much else part)
         tool = tools.get(_text(message["tool_call_id"]), "") if "tool_call_id" in message else ""
         reasoning = _text(message.get("reasoning") or message.get("reasoning_content"))
         found.append(ShownTurn(_text(message.get("role")), tool, reasoning, parts, calls))

@@ -44,7 +44,7 @@ def run(scratch: Path, name: str, dataset: Path, *words: object) -> dict[str, di
     command = [EVALPLANE, "run", "harbor", "--dataset", dataset, "--sandbox", "container", "-c", 2, *words]
     environment = {**os.environ, "EVALPLANE_HOME": str(scratch / "home"), "OPENAI_API_KEY": "sk-scripted-0123456789"}
     subprocess.run([*map(str, command), "-o", scratch / name], env=environment, check=False)
-    trials = {one["task_id"]: one for one in read_jsonl(scratch / name / "traces.jsonl")}
+    trials = {trial["task_id"]: trial for trial in read_jsonl(scratch / name / "traces.jsonl")}
     for task, trial in trials.items():
         if trial["status"] != ("test_failure" if "nop" in words else "passed"):
             subprocess.run([EVALPLANE, "show", scratch / name, task], env=environment, check=False)
@@ -57,14 +57,16 @@ def outcome(trial: dict[str, Any]) -> str:
 
 def loaded(scratch: Path, name: str, folder: Path) -> list[object]:
     tasks = load_dataset(folder, "custom", Cache(scratch / "cache", lambda _: scratch, print)).tasks.values()
-    refusals = [one for task in tasks if (one := HarborTask.from_task(task).refusals)]
-    causes = {re.sub(r"^task.toml: |(:| is) .*", "", cause) for one in refusals for cause in one}
+    refusals = list(filter(None, (HarborTask.from_task(task).refusals for task in tasks)))
+    causes = {re.sub(r"^task.toml: |(:| is) .*", "", cause) for listed in refusals for cause in listed}
     return [name, len(tasks), len(refusals), ", ".join(f"`{cause}`" for cause in sorted(causes))]
 
 
 def tried(scratch: Path, name: str, folder: Path, tasks: list[str]) -> Iterator[list[object]]:
     words = ["-O", "build=true", "-O", "unknown_keys=skip", *(word for task in tasks for word in ("--task", task))]
-    by_solver = [run(scratch, f"{name}-{one}", folder, "--solver", one, *words) for one in ("reference", "nop")]
+    by_solver = [
+        run(scratch, f"{name}-{solver}", folder, "--solver", solver, *words) for solver in ("reference", "nop")
+    ]
     return ([name, task, *(outcome(trials[task]) for trials in by_solver)] for task in tasks)
 
 

@@ -56,8 +56,10 @@ async def measure(tier: Tier, repeats: int) -> dict[str, str]:
     finally:
         await box.stop()
         await tier.close()
-    print(*(f"{tier.name}: {one}\n" for one in checked if one.outcome == "failed"), sep="", end="", file=sys.stderr)
-    outcomes = [one.outcome for one in checked]
+    print(
+        *(f"{tier.name}: {check}\n" for check in checked if check.outcome == "failed"), sep="", end="", file=sys.stderr
+    )
+    outcomes = [check.outcome for check in checked]
     return figures | {f"checks {kind}": str(outcomes.count(kind)) for kind in ("passed", "not offered", "failed")}
 
 

@@ -10,13 +10,13 @@ from contextlib import closing
 from pathlib import Path
 
 from benchmarks.harness import EVALPLANE, scratch_folder, table, timed, write_evidence
-from benchmarks.isolation import go_inside
+from benchmarks.isolation import enter_namespace
 from benchmarks.published import GENERATIONS
 from evalplane import RunSpec
 from testkit import isolation
 from testkit.chaos import Chaos, schedule
 from testkit.cluster import LEASE_SECONDS, Cluster
-from testkit.servers import samples_of
+from testkit.servers import submit_arguments
 from testkit.support import Workspace
 
 SETUP = f"""\
@@ -45,12 +45,15 @@ def parity(cluster: Cluster, here: Workspace, data: Path) -> list[list[object]]:
     rows: list[list[object]] = []
     for taskset, dataset, samples in jobs:
         command, name = [EVALPLANE, "run", taskset, "--dataset", dataset, "--samples", samples], samples.name
-        timed([*command, "-o", here.path / f"local-{name}"], {**api.environment, **here_only(api.environment, here)})
+        timed(
+            [*command, "-o", here.path / f"local-{name}"],
+            {**api.environment, **embedded_storage_variables(api.environment, here)},
+        )
         timed(
             [*command, "-o", here.path / name, "--server", api.url], {**api.environment, "EVALPLANE_TOKEN": api.token()}
         )
         local, remote = here.verdicts(f"local-{name}"), here.verdicts(name)
-        hosts = Counter(one.worker.host for one in api.admin.attempts(here.read(f"{name}/run.json")["run_id"]))
+        hosts = Counter(attempt.worker.host for attempt in api.admin.attempts(here.read(f"{name}/run.json")["run_id"]))
         different = [(ours, theirs) for ours, theirs in zip(local, remote, strict=True) if ours != theirs]
         print(*different, sep="\n")
         rows.append(
@@ -59,7 +62,7 @@ def parity(cluster: Cluster, here: Workspace, data: Path) -> list[list[object]]:
     return rows
 
 
-def here_only(environment: dict[str, str], here: Workspace) -> dict[str, str]:
+def embedded_storage_variables(environment: dict[str, str], here: Workspace) -> dict[str, str]:
     """An embedded stack of its own, so that no verdict comes from the other's cache."""
     storage = [
         name for name in environment if name.startswith(("EVALPLANE_S3", "EVALPLANE_DATABASE", "EVALPLANE_LEASE"))
@@ -72,11 +75,12 @@ def main(data: Path, faults: int = 200, seed: int = 7) -> None:
         here, environment = Workspace(scratch), cluster.apis[0].environment
         rows = parity(cluster, here, data)
         job = here.slow_job(tasks=12, seconds=0.05)
-        timed([EVALPLANE, *job, "-o", scratch / "out"], {**environment, **here_only(environment, here)})
-        started, thrown = time.monotonic(), schedule(faults, seed)
-        found = Chaos(cluster, RunSpec(taskset="starter", cache=False, **samples_of(job)), here.verdicts(), seed).run(
-            thrown
+        timed(
+            [EVALPLANE, *job, "-o", scratch / "out"], {**environment, **embedded_storage_variables(environment, here)}
         )
+        started, thrown = time.monotonic(), schedule(faults, seed)
+        spec = RunSpec(taskset="starter", cache=False, **submit_arguments(job))
+        found = Chaos(cluster, spec, here.verdicts(), seed).run(thrown)
         minutes = (time.monotonic() - started) / 60
     facts = {"runs": found.runs, "trials": found.trials, "lost": found.lost_attempts, "wait": found.longest_wait}
     write_evidence(
@@ -96,5 +100,5 @@ def main(data: Path, faults: int = 200, seed: int = 7) -> None:
 if __name__ == "__main__":
     if why := isolation.why_no_hosts():
         sys.exit(why)
-    go_inside(isolation.AS_A_HOST, "benchmarks.cluster")
+    enter_namespace(isolation.AS_A_HOST, "benchmarks.cluster")
     main(Path(sys.argv[1]).resolve(), *map(int, sys.argv[2:]))

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.harness import ROOT, read_jsonl, scratch_folder, table, write_evidence
-from testkit.servers import Served
+from testkit.servers import ServerProcess
 
 FEW, MANY = 20, 220
 
@@ -101,7 +101,7 @@ class TracedCopy:
 
     def reward_path(self) -> CodePath:
         flags = ("--no-workers", "--reward-boxes", 1)
-        with Served(self._folder, *flags, program=self._command, **self._environment) as server:
+        with ServerProcess(self._folder, *flags, program=self._command, **self._environment) as server:
             token = server.wait_until_ready().admin_token
 
             def grade(programs: list[str]) -> list[str]:

@@ -35,7 +35,7 @@ def grade(rows: list[dict[str, Any]], codes: dict[str, str], scratch: Path) -> t
         method = json.loads(row["metadata"]).get("func_name")
         path = scratch / f"{row['question_id']}.py"
         path.write_text(
-            "\n".join([RULES.preamble, codes[row["question_id"]], _CALL.format(method=method) * bool(method)])
+            "\n".join([RULES.preamble, codes[row["question_id"]], _CALL.format(method=method) if method else ""])
         )
         for test in json.loads(row["public_test_cases"]):
             try:

@@ -44,9 +44,11 @@ def throughput(scratch: Path, label: str, program: Any) -> list[object]:
         graded = traces.read_bytes().count(b"\n")
         if json.loads(command.communicate()[0])["validity"] != "valid" or len(endpoint.seen) != total:
             sys.exit(f"{label}: the run did not go through cleanly")
-        rate = total / (max(one.ended_at for one in endpoint.seen) - endpoint.seen[0].at)
+        rate = total / (max(seen.ended_at for seen in endpoint.seen) - endpoint.seen[0].at)
         middle = endpoint.seen[2 * REQUESTS : -2 * REQUESTS + 1]
-    shares = [one / (REQUESTS / SECONDS) for one in (rate, (len(middle) - 1) / (middle[-1].at - middle[0].at))]
+    shares = [
+        measured / (REQUESTS / SECONDS) for measured in (rate, (len(middle) - 1) / (middle[-1].at - middle[0].at))
+    ]
     return [label, f"{rate:.0f}", f"**{shares[0]:.1%}**", met(shares[0] >= 0.9), f"{shares[1]:.1%}", f"{graded:,}"]
 
 
@@ -60,14 +62,14 @@ def two_workers(scratch: Path, latency: float, trials: int, *flags: object) -> S
 
 def limits(scratch: Path) -> list[list[object]]:
     endpoint = two_workers(scratch, 0.5, 400, "-c", 16)
-    middle = [one for one in endpoint.seen if 3 <= one.at - endpoint.seen[0].at < 18]
-    rows = [("`-c 16`", endpoint.max_at_once, sum(one.ended_at - one.at for one in middle) / 15 / 16)]
+    middle = [seen for seen in endpoint.seen if 3 <= seen.at - endpoint.seen[0].at < 18]
+    rows = [("`-c 16`", endpoint.max_at_once, sum(seen.ended_at - seen.at for seen in middle) / 15 / 16)]
     endpoint = two_workers(scratch, 0.5, 400, "-c", 64, "--rps", 40)
-    middle = [one for one in endpoint.seen if 3 <= one.at - endpoint.seen[0].at < 18]
+    middle = [seen for seen in endpoint.seen if 3 <= seen.at - endpoint.seen[0].at < 18]
     rows.append(("`--rps 40`", endpoint.max_within(1.0), len(middle) / 15 / 40))
     endpoint = two_workers(scratch, 0.5, 1000, "-c", 64, "--tpm", 60_000, "--max-time", 75)
-    used = sum(one.tokens for one in endpoint.seen if one.at - endpoint.seen[0].at < 60)
-    rows.append(("`--tpm 60000`", endpoint.max_within(60, lambda one: one.tokens), used / 60_000))
+    used = sum(seen.tokens for seen in endpoint.seen if seen.at - endpoint.seen[0].at < 60)
+    rows.append(("`--tpm 60000`", endpoint.max_within(60, lambda seen: seen.tokens), used / 60_000))
     return [[limit, f"{peak:,}", f"**{use:.1%}**"] for limit, peak, use in rows]
 
 

@@ -108,7 +108,7 @@ class Job:
         return {**os.environ, **overrides, "XDG_CACHE_HOME": str(self.scratch / "peer")}
 
     @classmethod
-    def of(cls, data: Path, benchmark: str, name: str, scratch: Path) -> "Job":
+    def from_data(cls, data: Path, benchmark: str, name: str, scratch: Path) -> "Job":
         job = cls(benchmark, name, data / DATASETS[benchmark], scratch)
         job.samples.write_bytes(gzip.decompress((data / benchmark / f"{name}.jsonl.gz").read_bytes()))
         covered = {row["task_id"] for row in read_jsonl(job.samples)}

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from testkit import isolation
 
 
-def go_inside(wrapper: Sequence[object], module: str) -> None:
+def enter_namespace(wrapper: Sequence[object], module: str) -> None:
     """Returns in the process that is inside."""
     if not os.environ.get(isolation.MARK):
         command = [*map(str, wrapper), sys.executable, "-m", module, *sys.argv[1:]]

@@ -111,8 +111,8 @@ class Cluster(ApiServer):
                 "layers": parts,
             }
             manifest = blob("manifest.v1+json", json.dumps(listing).encode())
-            names = [name, *[f"{name.rpartition(':')[0]}@{manifest['digest']}"] * is_pulled]
-            entries = [{**manifest, "annotations": {"io.containerd.image.name": one}} for one in names]
+            names = [name, f"{name.rpartition(':')[0]}@{manifest['digest']}"] if is_pulled else [name]
+            entries = [{**manifest, "annotations": {"io.containerd.image.name": alias}} for alias in names]
             add("index.json", json.dumps({"schemaVersion": 2, "manifests": entries}).encode())
             add("oci-layout", b'{"imageLayoutVersion": "1.0.0"}')
         subprocess.run(
@@ -164,9 +164,11 @@ class Cluster(ApiServer):
 
         def is_ready() -> bool:
             conditions = [
-                one for node in self.call("GET", "/api/v1/nodes")["items"] for one in node["status"]["conditions"]
+                condition
+                for node in self.call("GET", "/api/v1/nodes")["items"]
+                for condition in node["status"]["conditions"]
             ]
-            return any((one["type"], one["status"]) == ("Ready", "True") for one in conditions)
+            return any((condition["type"], condition["status"]) == ("Ready", "True") for condition in conditions)
 
         until(is_ready, "the node")
         # The controller that would lift its taint is not running.

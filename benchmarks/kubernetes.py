@@ -28,7 +28,7 @@ from evalplane.app.settings import Settings
 from evalplane.app.stack.programs import Programs
 from evalplane.domain.boxes import BoxSpec
 from evalplane.sandbox.open_box import open_box
-from testkit.api_server import NAMESPACE, path_of, until
+from testkit.api_server import NAMESPACE, resource_path, until
 from testkit.conformance import check_boxes
 from testkit.storage_support import program
 
@@ -80,7 +80,7 @@ def run_with_crashes(part: Part) -> str:
             until(lambda: graded() >= 5, "the first verdicts", _PATIENCE)
             logs = [path.stat().st_size for path in Path("/var/log/pods").glob(f"{NAMESPACE}_*/*/*.log")]
             deleted = cluster.names("jobs")
-            cluster.call("DELETE", path_of("pods"))
+            cluster.call("DELETE", resource_path("pods"))
             until(lambda: (now := cluster.names("jobs")) and not now & deleted, "new Jobs")
             before = graded()
             until(lambda: graded() >= before + 5, "verdicts from new pods", _PATIENCE)
@@ -88,7 +88,7 @@ def run_with_crashes(part: Part) -> str:
             command.kill()
     left, graded_by_then = cluster.names("jobs"), graded()
     for name in left:  # So that only evalplane can remove them.
-        cluster.call("PATCH", path_of(f"jobs/{name}", "batch/v1"), {"spec": {"ttlSecondsAfterFinished": None}})
+        cluster.call("PATCH", resource_path(f"jobs/{name}", "batch/v1"), {"spec": {"ttlSecondsAfterFinished": None}})
     until(lambda: {pod["status"]["phase"] for pod in cluster.all("pods")} <= {"Succeeded", "Failed"}, "the pods' end")
     part.check(left and left <= cluster.names("jobs"), f"kill -9 leaves {len(left)} Jobs, whose pods end")
     timed([EVALPLANE, "resume", job.output], how["env"])
@@ -136,7 +136,9 @@ def samples(part: Part) -> str:
             table(["runtime", "trials", "statuses", "trials that differ"], rows),
             crashed,
             "Neither run left a Job or a pod. Their attempts recorded these proofs:",
-            table(["fact", *CLASSES.values()], [[fact, *(one[fact] for one in proofs)] for fact in sorted(proofs[0])]),
+            table(
+                ["fact", *CLASSES.values()], [[fact, *(proof[fact] for proof in proofs)] for fact in sorted(proofs[0])]
+            ),
         ]
     )
 
@@ -151,7 +153,7 @@ def faults(part: Part) -> str:
     asyncio.run(cancelled_starts(part))
     if part.records:
         recorder.write(RECORDED)
-    rows = [[one.name, f"`` {one.said.replace('|', '/')} ``"] for one in outcomes]
+    rows = [[outcome.name, f"`` {outcome.said.replace('|', '/')} ``"] for outcome in outcomes]
     return f"## Faults\n\n{table(['what happened', 'what the tier said'], rows)}\n\nCancelled starts left no Job."
 
 
@@ -161,10 +163,10 @@ def suites(part: Part) -> str:
         contained, checked = await asyncio.gather(tiers.containment(tier), check_boxes(tier))
         escaped = [result for result in contained if not result.is_contained]
         part.check(not escaped, f"containment with {name} {escaped or ''}")
-        failed = [one for one in checked if one.outcome == "failed"]
+        failed = [check for check in checked if check.outcome == "failed"]
         part.check(not failed, f"conformance with {name} {failed or ''}")
-        passed = sum(one.outcome == "passed" for one in checked)
-        lacking = ", ".join(one.name.replace("_", " ") for one in checked if one.outcome == "not offered")
+        passed = sum(check.outcome == "passed" for check in checked)
+        lacking = ", ".join(check.name.replace("_", " ") for check in checked if check.outcome == "not offered")
         return [name, f"{len(contained) - len(escaped)} of {len(contained)}", passed, len(failed), lacking]
 
     part.cluster.close_network()
@@ -178,7 +180,8 @@ def cost(part: Part) -> str:
     part.cluster.close_network()
     rows = []
     for runtime_class, name in CLASSES.items():
-        (tier := tier_with(runtime_class=runtime_class)).runtime_info()
+        tier = tier_with(runtime_class=runtime_class)
+        tier.runtime_info()
         rows.append([name, *asyncio.run(tiers.cost(tier))])
     load = f"The cluster shared the cores, and the machine's load average was {os.getloadavg()[0]:.1f}."
     return f"{tiers.COST} {load}\n\n{table(['runtime', *tiers.COST_HEAD], rows)}"
@@ -238,7 +241,7 @@ PARTS = {part.__name__: part for part in (samples, faults, suites, images, cost)
 
 def measure(given: argparse.Namespace, scratch: Path) -> None:
     commit = subprocess.check_output(["git", "describe", "--always"], cwd=ROOT, text=True).strip()
-    cluster, job = Cluster(scratch / "cluster"), Job.of(given.data, "humaneval", SAMPLES, scratch)
+    cluster, job = Cluster(scratch / "cluster"), Job.from_data(given.data, "humaneval", SAMPLES, scratch)
     cluster.start()
     box_images.add_images(cluster, Programs(Settings()).box_python())
     os.environ["KUBECONFIG"] = str(cluster.kubeconfig)
@@ -261,7 +264,7 @@ def measure(given: argparse.Namespace, scratch: Path) -> None:
         "role in `deploy/kubernetes/boxes.yaml`, by a credential plugin. Two parts are stand-ins. gVisor ran under "
         "runc's shim, with `--network=none`. No plugin enforced the NetworkPolicy: runc's pods could reach each other "
         "up to the first fault below, and a firewall rule dropped their packets after that.",
-        *(text + f"\n\nThis section is from an earlier run, at commit {at}." * (at != commit) for at, text in kept),
+        *(text if at == commit else f"{text}\n\nThis is from an earlier run, at commit {at}." for at, text in kept),
     )
 
 
@@ -286,7 +289,7 @@ def main() -> None:
     with scratch_folder() as scratch:
         if "samples" in given.parts:
             # bubblewrap cannot mount its /proc in the jail, which is also another host, with a store of its own.
-            command = Job.of(given.data, "humaneval", SAMPLES, scratch).our_command("--sandbox", "namespace")
+            command = Job.from_data(given.data, "humaneval", SAMPLES, scratch).our_command("--sandbox", "namespace")
             timed(command, {**os.environ, "EVALPLANE_HOME": str(scratch / "outside")})
         code = jail.run([sys.executable, "-m", "benchmarks.kubernetes", *sys.argv[1:]], scratch)
     sys.exit(code)

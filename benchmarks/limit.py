@@ -28,7 +28,7 @@ class Limit(NamedTuple):
         return Limit(self.programs + other.programs, self.cpu_seconds + other.cpu_seconds, *slowest)
 
 
-def limit_of(job: Job) -> Limit:
+def lower_bound(job: Job) -> Limit:
     """The job's run folder tells how far each program gets."""
     tasks = read_tasks(job.dataset, Checksums())
     rows = {(row["task_id"], row["answer"]["code"]): row for row in read_jsonl(job.output / "traces.jsonl")}
@@ -38,7 +38,7 @@ def limit_of(job: Job) -> Limit:
     return _measured(job, [task_id for task_id, _ in rows], suites)
 
 
-def limit_of_references(job: Job) -> Limit:
+def references_lower_bound(job: Job) -> Limit:
     """What a grader with nothing cached has to compute as well."""
     tasks = read_tasks(job.dataset, Checksums())
     whole = {name: {"failed_test": None, "status": "passed"} for name in SUITES}
@@ -53,7 +53,7 @@ def _measured(job: Job, task_ids: list[str], programs: Iterable[Iterable[tuple[A
     command = [peer_python(), Path(__file__).with_name("bare.py"), path]
     printed = subprocess.check_output(command, cwd=job.scratch, env={"PYTHONHASHSEED": "0", "PYTHONSAFEPATH": "1"})
     seconds = [(float(line), task_id) for line, task_id in zip(printed.split(), task_ids, strict=True)]
-    return Limit(len(seconds), sum(one for one, _ in seconds), *max(seconds))
+    return Limit(len(seconds), sum(cpu for cpu, _ in seconds), *max(seconds))
 
 
 def _suites(problem: EvalPlusProblem, code: str, results: dict[str, Any]) -> Iterator[tuple[Any, ...]]:

@@ -118,9 +118,9 @@ def verdicts(bench: Bench, data: Path) -> list[str]:
         found = list(contradictions(published, rows.values(), read_jsonl(bench.output / "traces.jsonl")))
         due = [must_pass(entry, rows[entry["question_id"]]) for entry in published]
         counts.append([name, due.count(True), due.count(False), due.count(None), bench.passed, f"**{len(found)}**"])
-        differing += [[name, *one] for one in found]
+        differing += [[name, *contradiction] for contradiction in found]
     sections = [VERDICTS, table(["model", "must pass", "must fail", "either", "pass here", "contradictions"], counts)]
-    return sections + [table(["model", "task", "published", "here"], differing)] * bool(differing)
+    return [*sections, table(["model", "task", "published", "here"], differing)] if differing else sections
 
 
 def cost_of_a_test(bench: Bench, row: dict[str, Any]) -> list[str]:
@@ -154,7 +154,9 @@ def whole_run(bench: Bench, rows: list[dict[str, Any]], published: list[dict[str
     def measure(label: str, chosen: list[dict[str, Any]]) -> dict[str, float]:
         theirs, passed = fresh_interpreters.grade(chosen, codes, bench.scratch)
         ours = bench.run(bench.write("tasks.jsonl", chosen), samples, "--skip-unknown").seconds
-        cpu = {one["task_id"]: one["resources"]["cpu_seconds"] for one in read_jsonl(bench.output / "traces.jsonl")}
+        cpu = {
+            trial["task_id"]: trial["resources"]["cpu_seconds"] for trial in read_jsonl(bench.output / "traces.jsonl")
+        }
         slow = [seconds for seconds in cpu.values() if seconds > 1]
         tests = sum(len(json.loads(row["public_test_cases"])) for row in chosen)
         about = [f"{label}: {len(chosen)}", f"{tests:,}", f"{len(slow)}, with {sum(slow):.0f} s of CPU" if slow else 0]

@@ -16,9 +16,9 @@ def peak_memory(command: Sequence[str], environment: dict[str, str]) -> int:
     while process.poll() is None:
         size = 0
         with contextlib.suppress(psutil.Error):
-            for one in [process, *process.children(recursive=True)]:
+            for member in [process, *process.children(recursive=True)]:
                 with contextlib.suppress(psutil.Error):
-                    size += one.memory_full_info().pss
+                    size += member.memory_full_info().pss
         peak = max(peak, size)
         time.sleep(0.02)
     if process.returncode:

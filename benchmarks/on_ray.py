@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.harness import Job, met, scratch_folder, spread, table, write_evidence
-from benchmarks.isolation import go_inside
+from benchmarks.isolation import enter_namespace
 from testkit import isolation
 from testkit.cluster import RAY, RAY_FLAGS
 
@@ -34,7 +34,7 @@ def main(data: Path) -> None:
         flags = f"--head --include-dashboard false --node-ip-address 127.0.0.1 --port 6379 {RAY_FLAGS}"
         home = {**os.environ, "HOME": str(scratch)}
         subprocess.run([RAY, "start", *flags.split(), "--temp-dir", scratch / "r"], env=home, check=True)
-        job = Job.of(data, "humaneval", "llama-3-8b-instruct", scratch)
+        job = Job.from_data(data, "humaneval", "llama-3-8b-instruct", scratch)
         job.run_ours("--no-cache")
         rounds = [
             (job.run_ours("--no-cache"), job.run_ours("--no-cache", "--ray-address", ADDRESS)) for _ in range(ROUNDS)
@@ -54,5 +54,5 @@ def main(data: Path) -> None:
 if __name__ == "__main__":
     if why := isolation.why_no_hosts():
         sys.exit(why)
-    go_inside(isolation.AS_A_HOST, "benchmarks.on_ray")  # Ray's daemons end with that namespace.
+    enter_namespace(isolation.AS_A_HOST, "benchmarks.on_ray")  # Ray's daemons end with that namespace.
     main(Path(sys.argv[1]).resolve())

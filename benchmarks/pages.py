@@ -17,7 +17,7 @@ from evalplane.domain.runs import Run
 from evalplane.server.web import links
 from testkit.browser import chromium, viewing
 from testkit.contests import ADD, stdio_row
-from testkit.shown_runs import run_of
+from testkit.shown_runs import run_and_get_id
 from testkit.support import Workspace, finish, start, wait_for
 
 TRIALS, TARGET_SECONDS = 100_000, 1.0
@@ -33,7 +33,7 @@ can, so the run keeps the cores busy. The rest pass. The comparison is with anot
 
 def job(here: Workspace, tasks: int, samples: int, *, is_distinct: bool) -> list[object]:
     def blank(sample: int) -> str:
-        return f"{sample * is_distinct:b}".replace("0", " ").replace("1", "\t")
+        return f"{sample if is_distinct else 0:b}".replace("0", " ").replace("1", "\t")
 
     def answers(task: int) -> list[str]:
         return [ADD if (task + sample) % 10 == is_distinct else blank(sample) for sample in range(samples)]
@@ -74,7 +74,7 @@ def loads(page: Any, urls: list[str], pages: dict[str, str]) -> Iterator[tuple[s
 
 def shape(page: Any, backend: Backend, here: Workspace, tasks: int, samples: int) -> tuple[str, str, float]:
     here.jsonl("tasks.jsonl", (stdio_row(f"Own/{n}", [("1 2", "3")]) for n in range(tasks)))
-    baseline = run_of(*job(here, tasks, samples, is_distinct=False))
+    baseline = run_and_get_id(*job(here, tasks, samples, is_distinct=False))
     with ExitStack() as stack:
         urls, process = fresh_views(stack, page), start(*job(here, tasks, samples, is_distinct=True), "--no-cache")
         stack.callback(process.kill)
@@ -92,8 +92,9 @@ def shape(page: Any, backend: Backend, here: Workspace, tasks: int, samples: int
     late = [name for name, *_, then in running if then.finished_at]
     head = ["page", "running, first", "running, second", "finished, first", "finished, second"]
     progress = f"The loads of the running run fell between {since:,} and {running[-1][-1].committed:,} commits."
-    progress += f" It had finished by the end of: {', '.join(late)}." * bool(late)
-    figures = table(head, [[name, *(f"{one:.2f}" for one in seconds)] for name, *seconds in rows])
+    if late:
+        progress += f" It had finished by the end of: {', '.join(late)}."
+    figures = table(head, [[name, *(f"{value:.2f}" for value in seconds)] for name, *seconds in rows])
     return f"## {tasks:,} tasks with {samples:,} samples", f"{progress}\n\n{figures}", max(max(row[1:]) for row in rows)
 
 

@@ -67,7 +67,7 @@ def main(data: Path) -> None:
     with scratch_folder() as scratch:
         for benchmark in DATASETS:
             for path in sorted((data / benchmark).glob("*.jsonl.gz")):
-                job = Job.of(data, benchmark, path.name.removesuffix(".jsonl.gz"), scratch)
+                job = Job.from_data(data, benchmark, path.name.removesuffix(".jsonl.gz"), scratch)
                 label, samples = f"{benchmark}+, `{job.name}`", len(read_jsonl(job.samples))
                 run_peer_once(job)
                 job.run_ours()

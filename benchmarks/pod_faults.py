@@ -18,7 +18,7 @@ from evalplane.sandbox.kubernetes import states
 from evalplane.sandbox.kubernetes.options import KubernetesOptions
 from evalplane.sandbox.kubernetes.tier import KubernetesTier, kubernetes_tier
 from evalplane.sandbox.tier import Launch
-from testkit.api_server import NAMESPACE, path_of
+from testkit.api_server import NAMESPACE, resource_path
 
 _WAITING = "import sys; sys.stdin.read()"
 _HOG = "held = [b'x' * (8 << 20) for _ in range(200)]"
@@ -68,10 +68,10 @@ async def on_a_closed_network(cluster: Cluster) -> list[Outcome]:
     def evict(pod: Any) -> None:
         name = pod.described["metadata"]["name"]
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
-        cluster.call("POST", path_of(f"pods/{name}/eviction"), eviction)
+        cluster.call("POST", resource_path(f"pods/{name}/eviction"), eviction)
 
     def delete(pod: Any) -> None:
-        cluster.call("DELETE", path_of(f"pods/{pod.described['metadata']['name']}"))
+        cluster.call("DELETE", resource_path(f"pods/{pod.described['metadata']['name']}"))
 
     def start(tier: KubernetesTier, **spec: Any) -> Awaitable[None]:
         return _run(tier, "", BoxSpec(**{"memory": 64 * MIB, **spec}) if spec else None)
@@ -141,5 +141,5 @@ class Recorder:
     def _warnings(self, events: list[dict[str, Any]]) -> states.State | None:
         if (state := self._of_warnings(events)) and state.phase != "starting":
             fields = ("reason", "message", "lastTimestamp")
-            self.kept.setdefault(_case.get(), {"events": [{key: one.get(key) for key in fields} for one in events]})
+            self.kept.setdefault(_case.get(), {"events": [{key: event.get(key) for key in fields} for event in events]})
         return state

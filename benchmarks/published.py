@@ -38,10 +38,10 @@ def must_pass(entry: dict[str, Any], row: dict[str, Any]) -> bool | None:
 def contradictions(
     published: Iterable[dict[str, Any]], rows: Iterable[dict[str, Any]], traces: Iterable[dict[str, Any]]
 ) -> Iterator[Contradiction]:
-    row_of, trace_of = {row["question_id"]: row for row in rows}, {trace["task_id"]: trace for trace in traces}
+    rows_by_id, traces_by_id = {row["question_id"]: row for row in rows}, {trace["task_id"]: trace for trace in traces}
     for entry in published:
-        trace = trace_of[task_id := entry["question_id"]]
-        if must_pass(entry, row_of[task_id]) is (trace["status"] != "passed"):
+        trace = traces_by_id[task_id := entry["question_id"]]
+        if must_pass(entry, rows_by_id[task_id]) is (trace["status"] != "passed"):
             said = json.loads(entry["metadata"][0])
             theirs = said.get("error") or said.get("error_message") or "passed"
             yield Contradiction(task_id, theirs, trace["reason"] or trace["status"])

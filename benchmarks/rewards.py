@@ -19,14 +19,14 @@ from typing import Any, NamedTuple
 import psutil
 
 from benchmarks.harness import met, scratch_folder, table, write_evidence
-from benchmarks.isolation import go_inside
+from benchmarks.isolation import enter_namespace
 from benchmarks.service import files
 from evalplane.app.settings import Settings
 from evalplane.app.stack.programs import Programs
 from evalplane.sandbox.host import usable_cores
 from evalplane.standalone import trainer
 from testkit.isolation import without_network
-from testkit.servers import Served
+from testkit.servers import ServerProcess
 from testkit.support import DOUBLE, Workspace, descendants, server_process, wait_for
 
 FORMS = ("asserts", "asserts in a function", "cases", "other asserts", "stdio")
@@ -50,7 +50,7 @@ for each test, up to the first that fails, as such programs need."""
 OVERLOAD = f"""\
 ## Overload
 
-`compute_score_async` is called for all programs at once, each on a connection of its own. In the second crowd, every
+`compute_score_async` is called for all programs at once, each on a connection of its own. In the second burst, every
 twentieth is an endless loop, with a time limit of {LOOP_SECONDS} s. Times run from the first call."""
 
 SHARING = """\
@@ -92,7 +92,8 @@ def task(form: str) -> list[Program]:
         "stdio": {"stdio": [{"input": f"{x} {y}\n", "output": f"{total}\n"} for x, y, total in sums]},
     }[form]
     code = "def add(x, y):\n    {0} = x {1} y\n    return {0}\n"
-    code += "print(add(*map(int, input().split())))\n" * (form == "stdio")
+    if form == "stdio":
+        code += "print(add(*map(int, input().split())))\n"
     return [Program(code.format(f"n{first}_{n}", "+" if n % 4 else "*"), tests, float(n % 4 > 0)) for n in range(GROUP)]
 
 
@@ -106,7 +107,7 @@ def rate(work: Callable[[Any], object], items: Sequence[object], at_once: int) -
 class Bench:
     """It checks each reward, and goes on after a wrong one."""
 
-    def __init__(self, server: Served, scale: float) -> None:
+    def __init__(self, server: ServerProcess, scale: float) -> None:
         self.server, self._scale = server, scale
         self.options = {"url": server.url, "token": server.token("reward"), "cache": False}
         self.checked: list[int] = []
@@ -117,11 +118,11 @@ class Bench:
         return [task(form) for form in itertools.islice(itertools.cycle(forms or FORMS[:1]), count)]
 
     def programs(self, count: int, *forms: str) -> list[Program]:
-        return [one for group in self.tasks(count, *forms) for one in group]
+        return [program for group in self.tasks(count, *forms) for program in group]
 
     def check(self, programs: Sequence[Program], rewards: Sequence[float | None]) -> None:
         self.checked.append(len(programs))
-        self.wrong += [one for one, reward in zip(programs, rewards, strict=True) if reward != one.reward]
+        self.wrong += [program for program, reward in zip(programs, rewards, strict=True) if reward != program.reward]
 
     def score(self, program: Program) -> float:
         started = time.perf_counter()
@@ -155,7 +156,9 @@ def fresh_box() -> Callable[[Program], float]:
 
 def speed(bench: Bench, _: Workspace) -> list[str]:
     def latency(times: list[float]) -> list[str]:
-        return [f"{one * 1e3:.1f} ms" for one in (statistics.median(times), statistics.quantiles(times, n=20)[-1])]
+        return [
+            f"{seconds * 1e3:.1f} ms" for seconds in (statistics.median(times), statistics.quantiles(times, n=20)[-1])
+        ]
 
     fresh, rows, baselines, targets = fresh_box(), [], {}, []
     for name, form, count in (("program", "asserts", 400), ("test", "stdio", 160)):
@@ -167,18 +170,18 @@ def speed(bench: Bench, _: Workspace) -> list[str]:
         times = list(map(bench.score, bench.programs(160, form)))
         singly = rate(bench.score, bench.programs(1600, form), AT_ONCE)
         rates = singly, GROUP * rate(bench.group, bench.tasks(1600, form), 4)
-        rows.append([form, *(f"{one:.0f}" for one in rates), *latency(times)])
+        rows.append([form, *(f"{value:.0f}" for value in rates), *latency(times)])
         for name in baselines if form == "stdio" else ["program"]:
-            ratios = (f"{one / baselines[name]:.1f} times: {met(one >= 3 * baselines[name])}" for one in rates)
+            ratios = (f"{value / baselines[name]:.1f} times: {met(value >= 3 * baselines[name])}" for value in rates)
             lone = met(statistics.median(times) < 0.03)
-            targets.append([form, *(met(one >= 200) for one in rates), lone, f"for each {name}", *ratios])
+            targets.append([form, *(met(value >= 200) for value in rates), lone, f"for each {name}", *ratios])
     head = ["tests", "`compute_score`, a second", "`TrlReward`, a second", "a lone request: median", "p95"]
     wanted = ["200 a second, singly", "in groups", "lone under 30 ms", "baseline", "3 times, singly", "in groups"]
     return [SPEED, table(head, rows), table(["tests", *wanted], targets)]
 
 
 def overload(bench: Bench, _: Workspace) -> list[str]:
-    async def crowd(programs: list[Program]) -> list[tuple[float, str, bool]]:
+    async def burst(programs: list[Program]) -> list[tuple[float, str, bool]]:
         started, options = time.perf_counter(), {**bench.options, "limits": {"time": LOOP_SECONDS}}
 
         async def score(program: Program) -> tuple[float, str, bool]:
@@ -191,11 +194,14 @@ def overload(bench: Bench, _: Workspace) -> list[str]:
         return sorted(await asyncio.gather(*map(score, programs)))
 
     rows, endless = [], "def add(x, y):\n    while True: {}\n"
-    mixed = [one if n % 20 else Program(endless.format(n), one.tests, 0) for n, one in enumerate(bench.programs(2000))]
+    mixed = [
+        program if n % 20 else Program(endless.format(n), program.tests, 0)
+        for n, program in enumerate(bench.programs(2000))
+    ]
     for name, programs in {"without loops": bench.programs(2000), "with loops": mixed}.items():
-        scored = asyncio.run(crowd(programs))
+        scored = asyncio.run(burst(programs))
         for kind in ("quick", "endless"):
-            if mine := [one for one in scored if one[1] == kind]:
+            if mine := [result for result in scored if result[1] == kind]:
                 times = (f"{mine[place][0]:.1f} s" for place in (len(mine) // 2, -1))
                 rows.append([name, kind, len(mine), sum(is_right for _, _, is_right in mine), *times])
     kinds = [kind for _, kind, _ in scored]
@@ -205,7 +211,7 @@ def overload(bench: Bench, _: Workspace) -> list[str]:
         f"The server refused {refusals} requests. {later} of the {loops} loops were answered after the last quick "
         f"program. No waiting behind loops, taken as more than half of them: {met(2 * later > loops)}."
     )
-    return [OVERLOAD, table(["crowd", "programs", "sent", "right", "answered after: median", "slowest"], rows), said]
+    return [OVERLOAD, table(["burst", "programs", "sent", "right", "answered after: median", "slowest"], rows), said]
 
 
 def sharing(bench: Bench, here: Workspace) -> list[str]:
@@ -250,9 +256,9 @@ def faults(bench: Bench, _: Workspace) -> list[str]:
 
     kinds = {"SIGKILL to every box": kill_boxes, "SIGKILL to the server": kill_server, "SIGTERM to it": stop_server}
     for name, strike in kinds.items():
-        programs, wrong = [one for form in FORMS * 4 for one in task(form)], len(bench.wrong)
+        programs, wrong = [program for form in FORMS * 4 for program in task(form)], len(bench.wrong)
         with ThreadPoolExecutor(AT_ONCE) as threads:
-            calls = [threads.submit(bench.score, one) for one in programs]
+            calls = [threads.submit(bench.score, program) for program in programs]
             calls[len(calls) // 4].result()
             left = sum(not call.done() for call in calls)
             strike()
@@ -281,10 +287,10 @@ def volume(bench: Bench, _: Workspace) -> list[str]:
         rates.append(GROUP * rate(grade, list(enumerate(tasks)), 8))
         done += GROUP * len(tasks)
         api = mebibytes([psutil.Process(server.process.pid)], "rss")
-        box = max(mebibytes([one], "rss") for one in descendants(server.process, "fork_server"))
+        box = max(mebibytes([process], "rss") for process in descendants(server.process, "fork_server"))
         sizes.append((api, box))
         figures = rates[-1], api, box, mebibytes([postgres, *postgres.children()], "pss")
-        rows.append([f"{done:,}", *(f"{one:.0f}" for one in figures)])
+        rows.append([f"{done:,}", *(f"{figure:.0f}" for figure in figures)])
     growth = [last / first - 1 for first, last in zip(sizes[0], sizes[-1], strict=True)]
     head = ["rewards so far", "a second", "the API, MiB", "the largest box, MiB", "PostgreSQL, MiB"]
     said = (
@@ -295,14 +301,14 @@ def volume(bench: Bench, _: Workspace) -> list[str]:
 
 
 def main() -> None:
-    parts = {one.__name__: one for one in (speed, overload, sharing, faults, volume)}
+    parts = {part.__name__: part for part in (speed, overload, sharing, faults, volume)}
     parser = argparse.ArgumentParser()
     parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument("--scale", type=float, default=1.0, help="Below 1 it is a trial, which writes no evidence.")
     chosen = parser.parse_args()
-    go_inside(without_network(Programs(Settings())), "benchmarks.rewards")
+    enter_namespace(without_network(Programs(Settings())), "benchmarks.rewards")
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    with scratch_folder() as folder, Served(folder / "server") as server:
+    with scratch_folder() as folder, ServerProcess(folder / "server") as server:
         bench, sections = Bench(server.wait_until_ready(), chosen.scale), []
         for name in chosen.parts or parts:
             sections += (new := parts[name](bench, Workspace(folder)))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from benchmarks.harness import EVALPLANE, scratch_folder, table, write_evidence
 from benchmarks.rewards import AT_ONCE, FORMS, Bench, rate
-from testkit.servers import Served
+from testkit.servers import ServerProcess
 
 ROUNDS, PROGRAMS = 20, 96
 
@@ -41,8 +41,8 @@ def main(command: str, forms: list[str]) -> None:
     flags = ("--no-workers", "--reward-boxes", 3)
     with (
         scratch_folder() as folder,
-        Served(folder / "ours", *flags, program=EVALPLANE) as our_server,
-        Served(folder / "other", *flags, program=command) as other_server,
+        ServerProcess(folder / "ours", *flags, program=EVALPLANE) as our_server,
+        ServerProcess(folder / "other", *flags, program=command) as other_server,
     ):
         ours, other = (Bench(server.wait_until_ready(), 1.0) for server in (our_server, other_server))
         rows = [[form, *(ratio(way, form, ours, other) for way in (singly, in_groups))] for form in forms or FORMS]

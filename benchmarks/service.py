@@ -17,13 +17,13 @@ from typing import Any
 import psutil
 
 from benchmarks.harness import met, scratch_folder, table, write_evidence
-from benchmarks.isolation import go_inside
+from benchmarks.isolation import enter_namespace
 from evalplane import Client, RunStatus
 from evalplane.app.settings import Settings
 from evalplane.app.stack.programs import Programs
 from testkit.contests import stdio_row
 from testkit.isolation import without_network
-from testkit.servers import Served
+from testkit.servers import ServerProcess
 from testkit.support import DOUBLE, Workspace, descendants, task_row, wait_for
 
 WAIT_SECONDS, SECONDS_OF_WORK, MILLION = 0.25, 12, 1_000_000
@@ -70,7 +70,7 @@ def first_claim(client: Client, run: RunStatus) -> float:
 def workers(here: Workspace) -> list[str]:
     rows = []
     for count in (1, 2, 4, 8, 16):
-        with Served(here.path / f"workers{count}", "--workers", count) as server:
+        with ServerProcess(here.path / f"workers{count}", "--workers", count) as server:
             client, trials = server.wait_until_ready().admin, int(count * SECONDS_OF_WORK / WAIT_SECONDS)
             run = client.wait(client.submit("starter", **files(here, 1, sleepers(trials, WAIT_SECONDS))).id)
             assert run.finished_at and run.counts == {"passed": trials}, run
@@ -80,7 +80,7 @@ def workers(here: Workspace) -> list[str]:
 
 
 def fairness(here: Workspace) -> list[str]:
-    with Served(here.path / "fairness", "--workers", 2) as server:
+    with ServerProcess(here.path / "fairness", "--workers", 2) as server:
         large, other = server.wait_until_ready().client(), server.client()
         large_id, starts, ends = large.submit("starter", **files(here, 10, sleepers(100_000, 0.01))).id, [], []
         for number, client in enumerate([large, other, large, other, large]):
@@ -103,7 +103,7 @@ def fairness(here: Workspace) -> list[str]:
     return [FAIRNESS, table(["", "median", "slowest", "target"], rows)]
 
 
-def resident_mib(server: Served) -> list[int]:
+def resident_mib(server: ServerProcess) -> list[int]:
     """Anonymous memory, which leaves out PostgreSQL's fixed buffers and the files that are mapped."""
     parts = [
         [psutil.Process(server.process.pid)],
@@ -125,7 +125,7 @@ def million(here: Workspace) -> list[str]:
     job, latencies, marks = files(here, 100, blanks), [], []
     # This taskset keeps white space as it is, so no two answers are graded as one.
     job["dataset"] = here.jsonl("tasks.jsonl", [stdio_row(f"Own/{n}") for n in range(100)])
-    with Served(here.path / "million", "--workers", 2) as server:
+    with ServerProcess(here.path / "million", "--workers", 2) as server:
         client = server.wait_until_ready().admin
         request = {"taskset": "stdio", **{name: client.upload(path).model_dump() for name, path in job.items()}}
         submitted = time.monotonic()
@@ -184,5 +184,5 @@ def main(chosen: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    go_inside(without_network(Programs(Settings())), "benchmarks.service")
+    enter_namespace(without_network(Programs(Settings())), "benchmarks.service")
     main(sys.argv[1:])

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.harness import EVALPLANE, Job, met, read_jsonl, scratch_folder, spread, table, timed, write_evidence
-from benchmarks.limit import limit_of, limit_of_references
+from benchmarks.limit import lower_bound, references_lower_bound
 from benchmarks.memory import peak_memory
 
 
@@ -60,18 +60,26 @@ SCALE = """\
 The last file, and the same ten times over. A comment makes each copy's programs distinct from the other copies'."""
 
 
-def held_to(value: float, target: float | None, *, is_upper_bound: bool = False) -> list[str]:
+def against_target(value: float, target: float | None, *, is_upper_bound: bool = False) -> list[str]:
     is_met = target is not None and (value <= target if is_upper_bound else value >= target)
     return [f"**{value:.2f}**", f"{target}: {met(is_met)}" if target else ""]
 
 
 def scaling(job: Job, rounds: int) -> list[list[object]]:
     larger = job.repeated(10)
-    seconds = [statistics.median(one.run_ours("--no-cache") for _ in range(rounds)) for one in (job, larger)]
-    memory = [peak_memory(one.our_command("--no-cache"), one.environment) for one in (job, larger)]
+    seconds = [statistics.median(sized.run_ours("--no-cache") for _ in range(rounds)) for sized in (job, larger)]
+    memory = [peak_memory(sized.our_command("--no-cache"), sized.environment) for sized in (job, larger)]
     return [
-        ["time", *(f"{one:.1f} s" for one in seconds), *held_to(seconds[1] / seconds[0], 10, is_upper_bound=True)],
-        ["memory", *(f"{one >> 20} MiB" for one in memory), *held_to(memory[1] / memory[0], 1.2, is_upper_bound=True)],
+        [
+            "time",
+            *(f"{value:.1f} s" for value in seconds),
+            *against_target(seconds[1] / seconds[0], 10, is_upper_bound=True),
+        ],
+        [
+            "memory",
+            *(f"{size >> 20} MiB" for size in memory),
+            *against_target(memory[1] / memory[0], 1.2, is_upper_bound=True),
+        ],
     ]
 
 
@@ -89,7 +97,7 @@ def main(data: Path, rounds: int) -> None:
     warm, limits, cold, memory = [], [], [], []
     for case in CASES:
         with scratch_folder() as scratch:
-            job, label = Job.of(data, case.benchmark, case.name, scratch), f"{case.benchmark}+, `{case.name}`"
+            job, label = Job.from_data(data, case.benchmark, case.name, scratch), f"{case.benchmark}+, `{case.name}`"
             if case.times_the_peer_uncached:
                 (theirs, largest), first = job.run_peer_with_its_memory(), job.run_ours("--no-cache")
                 anew = {**job.environment, "EVALPLANE_HOME": str(scratch / "anew")}
@@ -99,18 +107,18 @@ def main(data: Path, rounds: int) -> None:
                 job.cache_peers_references()
                 job.run_ours("--no-cache")
             peer, ours = zip(*((job.run_peer(), job.run_ours("--no-cache")) for _ in range(rounds)), strict=True)
-            usual, limit = statistics.median(ours), limit_of(job)
-            ratio = held_to(statistics.median(peer) / usual, case.times_the_peer)
+            usual, limit = statistics.median(ours), lower_bound(job)
+            ratio = against_target(statistics.median(peer) / usual, case.times_the_peer)
             warm.append([label, len(read_jsonl(job.samples)), spread(peer), spread(ours), *ratio])
             own = f"{limit.cpu_seconds:.1f} s", f"{limit.slowest_seconds:.1f} s ({limit.slowest_task})"
-            ratio = held_to(usual / limit.seconds, case.times_the_limit, is_upper_bound=True)
+            ratio = against_target(usual / limit.seconds, case.times_the_limit, is_upper_bound=True)
             ceiling = f"{statistics.median(peer) / limit.seconds:.2f}"
             limits.append([label, limit.programs, *own, f"{limit.seconds:.1f} s", *ratio, ceiling])
             if case.times_the_peer_uncached:
-                least = limit.plus(limit_of_references(job)).seconds
-                ratio = held_to(theirs / first, case.times_the_peer_uncached)
+                floor = limit.plus(references_lower_bound(job)).seconds
+                ratio = against_target(theirs / first, case.times_the_peer_uncached)
                 cold.append(
-                    [label, f"{theirs:.1f} s", f"{first:.1f} s", *ratio, f"{least:.1f} s", f"{theirs / least:.2f}"]
+                    [label, f"{theirs:.1f} s", f"{first:.1f} s", *ratio, f"{floor:.1f} s", f"{theirs / floor:.2f}"]
                 )
             print(warm[-1], limits[-1], flush=True)
             if case is CASES[-1]:

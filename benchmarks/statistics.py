@@ -49,13 +49,15 @@ print(json.dumps([estimate_pass_at_k(*case).mean() for case in json.load(sys.std
 
 def beside_evalplus(data: Path) -> str:
     with scratch_folder() as scratch:
-        job = Job.of(data, "humaneval", "qwen2.5-coder-7b-instruct-n40", scratch)
+        job = Job.from_data(data, "humaneval", "qwen2.5-coder-7b-instruct-n40", scratch)
         job.run_ours("-k", ",".join(map(str, K)))
         metrics = json.loads((job.output / "report.json").read_text())["metrics"]
         tasks = json.loads((job.output / "eval_results.json").read_text())["eval"].values()
     cases = {}
     for (reward, suites), k in product({"base": ["base"], "plus": ["base", "plus"]}.items(), K):
-        correct = [sum(all(one[f"{suite}_status"] == "pass" for suite in suites) for one in task) for task in tasks]
+        correct = [
+            sum(all(sample[f"{suite}_status"] == "pass" for suite in suites) for sample in task) for task in tasks
+        ]
         cases[reward, f"pass@{k}"] = list(map(len, tasks)), correct, k
     said = subprocess.check_output(
         [peer_python(), "-c", _PEER_ESTIMATE], input=json.dumps([*cases.values()]), text=True
@@ -74,7 +76,7 @@ def grid(measure, designs, rounds: int) -> list[str]:
             measure(truth, tasks, samples, SPREADS[spread], rounds, seed=len(figures) + n)
             for n, truth in enumerate(TRUTHS)
         ]
-        rows.append([tasks, samples, spread if samples > 1 else "any", *(f"{one:.1%}" for one in found)])
+        rows.append([tasks, samples, spread if samples > 1 else "any", *(f"{share:.1%}" for share in found)])
         figures += found
     head = ["tasks", "samples", "the tasks are", *(f"true {truth:.0%}" for truth in TRUTHS)]
     return [f"From {min(figures):.1%} to {max(figures):.1%}:", table(head, rows)]
@@ -84,8 +86,8 @@ def unlike_models(rounds: int) -> str:
     rows = []
     for row, (samples, *names) in enumerate(UNLIKE):
         spreads, cells = [SPREADS[name] for name in names], enumerate(TRUTHS, start=row * len(TRUTHS))
-        found = [simulations.findings_between_unlike(one, 164, samples, spreads, rounds, seed) for seed, one in cells]
-        rows.append([samples, *(names if samples > 1 else ["any"] * 2), *(f"{one:.1%}" for one in found)])
+        found = [simulations.findings_between_unlike(cell, 164, samples, spreads, rounds, seed) for seed, cell in cells]
+        rows.append([samples, *(names if samples > 1 else ["any"] * 2), *(f"{share:.1%}" for share in found)])
     return table(["samples", "one's tasks are", "the other's", *(f"true {truth:.0%}" for truth in TRUTHS)], rows)
 
 

@@ -38,7 +38,7 @@ def partition(scratch: Path) -> list[float]:
     return list(json.loads(done.stdout))
 
 
-def gc_of(count: int, home: Path) -> list[object]:
+def measure_gc(count: int, home: Path) -> list[object]:
     with open_storage(Settings(home=home)) as storage, ThreadPoolExecutor(4) as threads:
         folders = ["tasks", "files", *(f"runs/{secrets.token_hex(6)}" for _ in range(2))]
         garbage = [f"v1/{folders[number % 4]}/{secrets.token_hex(32)}" for number in range(count)]
@@ -59,7 +59,7 @@ def main() -> None:
     with scratch_folder() as scratch:
         tests = on_own_storage(scratch)
         database, bucket = partition(scratch)
-        sizes = [gc_of(count, scratch / "home") for count in _GARBAGE]
+        sizes = [measure_gc(count, scratch / "home") for count in _GARBAGE]
     version = {name: pin.partition("==")[2] for name, pin in PINS.items()}
     version["pgbouncer"] = subprocess.check_output([pgbouncer_program(), "--version"], text=True).split()[1]
     write_evidence(

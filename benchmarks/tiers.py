@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, aclosing, contextmanager
 from pathlib import Path
 
-from benchmarks.harness import Job, read_jsonl, scratch_folder, table, write_evidence
+from benchmarks.harness import Job, met, read_jsonl, scratch_folder, table, write_evidence
 from evalplane.app.settings import Settings
 from evalplane.app.tier_choice import make_tier, try_tier
 from evalplane.domain.boxes import TierName
@@ -73,18 +73,19 @@ def is_right(name: TierName, result: Result) -> bool:
 def matrix(results: dict[TierName, list[Result]]) -> str:
     counts: dict[str, dict[str, list[bool]]] = defaultdict(lambda: defaultdict(list))
     for name, found in results.items():
-        for one in found:
-            counts[one.category][name].append(is_right(name, one))
-    counts["**all**"] = {name: [one for row in counts.values() for one in row[name]] for name in results}
-    rows = [[category, *(f"{sum(one)}/{len(one)}" for one in row.values())] for category, row in counts.items()]
-    head = ["programs", *(f"`{name}`" + ": reached" * (name == "unsafe") for name in results)]
+        for result in found:
+            counts[result.category][name].append(is_right(name, result))
+    counts["**all**"] = {name: [right for row in counts.values() for right in row[name]] for name in results}
+    rows = [[category, *(f"{sum(cell)}/{len(cell)}" for cell in row.values())] for category, row in counts.items()]
+    head = ["programs", *("`unsafe`: reached" if name == "unsafe" else f"`{name}`" for name in results)]
     escapes = [
-        f"- `{name}`, {one.category}, {one.name}: {one.verdict}; touched {', '.join(one.touched) or 'nothing'}"
+        f"- `{name}`, {result.category}, {result.name}: {result.verdict}; "
+        f"touched {', '.join(result.touched) or 'nothing'}"
         for name, found in results.items()
-        for one in found
-        if not is_right(name, one)
+        for result in found
+        if not is_right(name, result)
     ]
-    return "\n".join([table(head, rows), *[""] * bool(escapes), *escapes])
+    return "\n".join([table(head, rows), "", *escapes]).rstrip()
 
 
 async def cost(tier: Tier) -> list[str]:
@@ -97,18 +98,20 @@ async def cost(tier: Tier) -> list[str]:
             cases = Cases(pack_inputs([[[3, 2, 1]]] * calls), [10.0] * calls, 10, 60, Limits())
             began = time.perf_counter()
             outcomes = [
-                one async for batch in runner.execute(Program("f = sorted", "f"), cases, Usage()) for one in batch
+                outcome
+                async for batch in runner.execute(Program("f = sorted", "f"), cases, Usage())
+                for outcome in batch
             ]
             suites[calls].append(time.perf_counter() - began)
-            assert [one.value() for one in outcomes] == [[1, 2, 3]] * calls
+            assert [outcome.value() for outcome in outcomes] == [[1, 2, 3]] * calls
         await runner.stop()
     await tier.close()
-    return [f"{statistics.median(one) * 1000:,.1f} ms" for one in (starts, suites[1], suites[CALLS])]
+    return [f"{statistics.median(seconds) * 1000:,.1f} ms" for seconds in (starts, suites[1], suites[CALLS])]
 
 
 def verdicts(job: Job) -> Verdicts:
     traces = read_jsonl(job.output / "traces.jsonl")
-    return {f"{one['task_id']} #{one['sample']}": (one["status"], one["rewards"]) for one in traces}
+    return {f"{trial['task_id']} #{trial['sample']}": (trial["status"], trial["rewards"]) for trial in traces}
 
 
 def differing(found: Verdicts, wanted: Verdicts) -> list[str]:
@@ -118,7 +121,7 @@ def differing(found: Verdicts, wanted: Verdicts) -> list[str]:
 
 def real_samples(data: Path, scratch: Path, tiers: list[TierName], rounds: int, flags: list[str]) -> tuple[str, bool]:
     """Also says whether all verdicts were the same, in every round."""
-    jobs, rows, all_agree = [Job.of(data, "humaneval", name, scratch) for name in SAMPLES], [], True
+    jobs, rows, all_agree = [Job.from_data(data, "humaneval", name, scratch) for name in SAMPLES], [], True
     for name in tiers:
         jobs[0].run_ours("--sandbox", name, *flags)
     for job in jobs:
@@ -127,10 +130,10 @@ def real_samples(data: Path, scratch: Path, tiers: list[TierName], rounds: int, 
             seconds[name].append(job.run_ours("--sandbox", name, "--no-cache", *flags))
             found[name].append(verdicts(job))
         for name in tiers:
-            other = sorted({trial for one in found[name] for trial in differing(one, found[tiers[0]][0])})
+            other = sorted({trial for by_trial in found[name] for trial in differing(by_trial, found[tiers[0]][0])})
             all_agree &= not other
             ratio = statistics.median(seconds[name]) / statistics.median(seconds[tiers[0]])
-            target = f" (at most {GVISOR_TARGET}: {'met' if ratio <= GVISOR_TARGET else 'missed'})" * (name == "gvisor")
+            target = f" (at most {GVISOR_TARGET}: {met(ratio <= GVISOR_TARGET)})" if name == "gvisor" else ""
             timing = f"{statistics.median(seconds[name]):.1f} s", f"{ratio:.2f}{target}"
             rows.append([f"`{job.name}`", len(found[name][0]), f"`{name}`", ", ".join(other) or "none", *timing])
     return table(["samples", "trials", "tier", "trials that differ", "time", "times `namespace`"], rows), all_agree
@@ -165,7 +168,7 @@ def main(data: Path, rounds: int, flags: list[str]) -> None:
         VERDICTS.format(rounds=f"the median of {rounds} rounds" if rounds > 1 else "one round"),
         samples,
     )
-    if not all_agree or not all(is_right(name, one) for name, found in results.items() for one in found):
+    if not all_agree or not all(is_right(name, result) for name, found in results.items() for result in found):
         sys.exit("a verdict differs between tiers, or a program was not contained")
 
 
@@ -173,5 +176,5 @@ if __name__ == "__main__":
     main(
         Path(sys.argv[1]).resolve(),
         int(sys.argv[2]) if len(sys.argv) > 2 else 1,
-        ["-n", *sys.argv[3:4]] * (len(sys.argv) > 3),
+        ["-n", sys.argv[3]] if len(sys.argv) > 3 else [],
     )

@@ -48,7 +48,8 @@ def verl_sandbox_client() -> Iterator[Row]:
     url, places = f"{SERVER}/t/{TOKEN}/run_code", threading.Semaphore(64)
     for name, (truth, ending) in LAYOUTS.items():
         scored = [
-            sandbox_fusion.compute_score(url, places, 1024, one, json.dumps(truth), True, 1) for one in replies(ending)
+            sandbox_fusion.compute_score(url, places, 1024, reply, json.dumps(truth), True, 1)
+            for reply in replies(ending)
         ]
         yield "veRL's SandboxFusion client", f"{name}: {', '.join(BODIES)}", SCORES, [score for score, _ in scored]
         if ending:
@@ -73,10 +74,10 @@ def verl_loader() -> Iterator[Row]:
         keys = set()
         for name, (truth, ending) in LAYOUTS.items():
             given = {"data_source": "taco", "ground_truth": json.dumps(truth), "extra_info": {"index": 1}}
-            calls = [loaded(solution_str=one, **given) for one in replies(ending)]
-            scored = [asyncio.run(one) if function.endswith("async") else one for one in calls]
+            calls = [loaded(solution_str=reply, **given) for reply in replies(ending)]
+            scored = [asyncio.run(call) if function.endswith("async") else call for call in calls]
             keys |= set(map(tuple, scored))
-            yield "veRL's loader", f"`{function}`, {name}", SCORES, [one["score"] for one in scored]
+            yield "veRL's loader", f"`{function}`, {name}", SCORES, [result["score"] for result in scored]
         yield "veRL's loader", f"`{function}`: different sets of keys", 1, len(keys)
 
 
@@ -134,7 +135,12 @@ def trl_trainer() -> Iterator[Row]:
             def __call__(self, completions, seen=seen, **columns):
                 rewards = super().__call__(completions, **columns)
                 seen += zip(
-                    (one if isinstance(one, str) else one[0]["content"] for one in completions), rewards, strict=True
+                    (
+                        completion if isinstance(completion, str) else completion[0]["content"]
+                        for completion in completions
+                    ),
+                    rewards,
+                    strict=True,
                 )
                 return rewards
 
@@ -155,13 +161,13 @@ def trl_trainer() -> Iterator[Row]:
         trainer = GRPOTrainer(model, reward_funcs=reward, args=config, train_dataset=rows, processing_class=tokenizer)
         who, steps = f"TRL's `GRPOTrainer`, {form}", trainer.train().global_step
         # The last definition is the one that counts.
-        expected = [[0.0, *(lines[one] for one in text.splitlines(True) if one in lines)][-1] for text, _ in seen]
+        expected = [[0.0, *(lines[line] for line in text.splitlines(True) if line in lines)][-1] for text, _ in seen]
         yield who, "steps taken", 2, steps
         yield (
             who,
             "rewards that are right, of 32",
             32,
-            sum(got == one for (_, got), one in zip(seen, expected, strict=True)),
+            sum(got == wanted for (_, got), wanted in zip(seen, expected, strict=True)),
         )
         yield who, "the rewards that occurred", [0.0, 0.5, 1.0], sorted({got for _, got in seen})
         yield (

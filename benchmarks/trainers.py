@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 from benchmarks.harness import ROOT, scratch_folder, table, write_evidence
-from testkit.servers import Served
+from testkit.servers import ServerProcess
 
 ENVIRONMENT = ROOT / "build" / "trainers"
 PYTHON = ENVIRONMENT / "bin" / "python"
@@ -39,12 +39,12 @@ def install() -> None:
 
 def main() -> None:
     install()
-    with scratch_folder() as folder, Served(folder / "server", "--no-workers", "--reward-boxes", 2) as server:
+    with scratch_folder() as folder, ServerProcess(folder / "server", "--no-workers", "--reward-boxes", 2) as server:
         given = {"EVALPLANE_SERVER": server.url, "EVALPLANE_TOKEN": server.token("reward"), "HF_HUB_OFFLINE": "1"}
         script = ROOT / "benchmarks" / "trainer_checks.py"
         subprocess.run([PYTHON, "-P", script], cwd=folder, env={**os.environ, **given}, check=True)
         found = json.loads((folder / "results.json").read_text())
-        steps = sorted({one.labels["step"] for one in server.admin.rewards.list({"experiment": "trl"})})
+        steps = sorted({summary.labels["step"] for summary in server.admin.rewards.list({"experiment": "trl"})})
         found["rows"].append(["the server", "steps under which TRL's rewards are recorded", ["0", "1"], steps])
         is_logged = given["EVALPLANE_TOKEN"][-64:] in (server.folder / "log").read_text()
         found["rows"].append(["the server", "the token is in its log", False, is_logged])

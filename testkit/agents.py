@@ -34,21 +34,21 @@ def bash(command):
     return calling(("bash", {"command": command}))
 
 
-def turn_of(seen):
+def turn_number(seen):
     return sum(message["role"] == "assistant" for message in seen.body["messages"])
 
 
-def prompt_of(seen):
+def first_prompt(seen):
     return str(next(message["content"] for message in seen.body["messages"] if message["role"] == "user"))
 
 
 def in_turns(*replies):
     """Gives the replies one after the other in each conversation, and then ends it."""
-    return lambda seen: replies[turn] if (turn := turn_of(seen)) < len(replies) else {"content": "done"}
+    return lambda seen: replies[turn] if (turn := turn_number(seen)) < len(replies) else {"content": "done"}
 
 
 def by_instruction(scripts):
-    return lambda seen: in_turns(*scripts[prompt_of(seen)])(seen)
+    return lambda seen: in_turns(*scripts[first_prompt(seen)])(seen)
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def harbor(cli, here):
     return run
 
 
-def results_of(trace):
+def tool_results(trace):
     return [message["content"] for message in trace["messages"] if message["role"] == "tool"]
 
 

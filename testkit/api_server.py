@@ -29,7 +29,7 @@ def until(is_done, what, seconds=120):
     return result
 
 
-def path_of(kind, version="v1", namespace=NAMESPACE):
+def resource_path(kind, version="v1", namespace=NAMESPACE):
     return f"/{'api' if version == 'v1' else 'apis'}/{version}{f'/namespaces/{namespace}' if namespace else ''}/{kind}"
 
 
@@ -73,7 +73,7 @@ class ApiServer:
             daemon.wait()
 
     def log_in(self, token=None):
-        path = path_of("serviceaccounts/evalplane/token", namespace="evalplane")
+        path = resource_path("serviceaccounts/evalplane/token", namespace="evalplane")
         token = token or self.call("POST", path, {"spec": {}})["status"]["token"]
         answer = {"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": {"token": token}}
         self.write("credential.json", answer)
@@ -97,14 +97,16 @@ class ApiServer:
     def create(self, described, query=""):
         kind = described["kind"].lower().replace("policy", "policie").replace("class", "classe") + "s"
         return self.call(
-            "POST", path_of(kind, described["apiVersion"], described["metadata"].get("namespace")) + query, described
+            "POST",
+            resource_path(kind, described["apiVersion"], described["metadata"].get("namespace")) + query,
+            described,
         )
 
     def names(self, kind):
-        return {one["metadata"]["name"] for one in self.all(kind)}
+        return {item["metadata"]["name"] for item in self.all(kind)}
 
     def all(self, kind):
-        return self.call("GET", path_of(kind, "batch/v1" if kind == "jobs" else "v1"))["items"]
+        return self.call("GET", resource_path(kind, "batch/v1" if kind == "jobs" else "v1"))["items"]
 
     def admit_only(self, level):
         labels = {"pod-security.kubernetes.io/enforce": level}

@@ -25,7 +25,7 @@ class PlainTier:
         self.description |= {"meter": True, **description}
 
     async def start(self, launch):
-        arguments = [one.replace("os._exit(module", "sys.exit(module") for one in launch.python_arguments[1:]]
+        arguments = [word.replace("os._exit(module", "sys.exit(module") for word in launch.python_arguments[1:]]
         environment = {name: value for name, value in os.environ.items() if name.startswith("COVERAGE")}
         environment["EVALPLANE_BOX"] = json.dumps(self.description)
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], asyncio.subprocess.PIPE)

@@ -88,7 +88,7 @@ class Chaos:
             rng.choice([2, 3, 9]),
         )
         if fault in ("kill an actor", "freeze a worker"):
-            actors = wait_for(lambda: [actor for one in cluster.nodes for actor in one.actors], 240, 0.2)
+            actors = wait_for(lambda: [actor for node in cluster.nodes for actor in node.actors], 240, 0.2)
             actor = actors[int(share * len(actors))]
         with contextlib.suppress(psutil.NoSuchProcess):
             match fault:
@@ -153,7 +153,7 @@ class Chaos:
         for run_id, follower in zip(self._runs, self._followers, strict=True):
             follower.join(600)
             found = verdicts(client, run_id)
-            harm["verdicts changed"] += len([one for one in self._expected if one not in found])
+            harm["verdicts changed"] += len([verdict for verdict in self._expected if verdict not in found])
             harm["runs not valid"] += client.report(run_id).validity != "valid"
             harm["event streams with a gap or a repeat"] += self._events.get(run_id) != list(
                 range(1, len(self._expected) + 1)

@@ -21,7 +21,7 @@ from evalplane.app.settings import Settings
 from evalplane.app.stack import servers
 from evalplane.app.stack.programs import Programs
 from testkit.isolation import check_isolated
-from testkit.servers import Served
+from testkit.servers import ServerProcess
 from testkit.support import descendants, wait_for
 
 NETWORK = "192.0.2"  # reserved for documentation
@@ -157,7 +157,7 @@ class Cluster:
         self.nodes = [node(f"node{n}", 2 + n, f"--address {HEAD}:6379 --num-cpus 1") for n in (1, 2)]
         settings = {**self.storage.settings, **self.ray, "EVALPLANE_LEASE_SECONDS": str(LEASE_SECONDS)}
         flags = ["--ray-address", f"ray://{HEAD}:10001"]
-        self.apis = [self._closing.enter_context(Served(folder / f"api{n}", *flags, **settings)) for n in (1, 2)]
+        self.apis = [self._closing.enter_context(ServerProcess(folder / f"api{n}", *flags, **settings)) for n in (1, 2)]
         self.wait_for_workers()
 
     def wait_for_workers(self):

@@ -78,14 +78,16 @@ class ScriptedEndpoint:
 
     @property
     def tokens(self):
-        return sum(one.tokens for one in self.seen)
+        return sum(request.tokens for request in self.seen)
 
     def fail_at_random(self, share, seed=0):
         rng = random.Random(seed)
         self.script = lambda seen: rng.choice(FAULTS) if rng.random() < share else None
 
-    def max_within(self, seconds, weight=lambda one: 1):
-        return max(sum(weight(other) for other in self.seen if 0 <= other.at - one.at < seconds) for one in self.seen)
+    def max_within(self, seconds, weight=lambda request: 1):
+        return max(
+            sum(weight(other) for other in self.seen if 0 <= other.at - request.at < seconds) for request in self.seen
+        )
 
     def up(self):
         async def start():
@@ -144,7 +146,7 @@ class ScriptedEndpoint:
         pieces = [{name: text[at : at + 40]} for name, text in fields.items() if text for at in range(0, len(text), 40)]
         events = [*(event("delta", piece, None) for piece in pieces), event("delta", {}, finish)]
         events += [{"choices": [], **extra}] if seen.body.get("stream_options") else []
-        lines = [": keep-alive", *(f"data: {json.dumps(one)}" for one in events), "data: [DONE]"]
+        lines = [": keep-alive", *(f"data: {json.dumps(event)}" for event in events), "data: [DONE]"]
         return web.Response(text="\n\n".join(lines) + "\n\n", content_type="text/event-stream")
 
     async def _fail(self, request, fault):

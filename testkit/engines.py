@@ -148,12 +148,14 @@ class Podman:
     def processes(self):
         """By name, but for the two that hold the jail open."""
         jailed, names = os.readlink(f"/proc/{self._pid}/ns/pid"), []
-        holders = {self._pid, *(one.pid for one in psutil.Process(self._pid).children() if one.name() == "cat")}
+        holders = {self._pid, *(child.pid for child in psutil.Process(self._pid).children() if child.name() == "cat")}
         for process in psutil.process_iter():
             with contextlib.suppress(psutil.Error, OSError):
                 if os.readlink(f"/proc/{process.pid}/ns/pid") == jailed:
                     names += [
-                        one.name() for one in [process, *process.children(recursive=True)] if one.pid not in holders
+                        member.name()
+                        for member in [process, *process.children(recursive=True)]
+                        if member.pid not in holders
                     ]
         return names
 
@@ -165,7 +167,7 @@ def entering(pid, network=True):
     # A thread moves many times as fast as a process, and a shell has only one.
     files = [folder / "tasks" for folder in folders if (folder / "tasks").exists()]
     joining = "".join(f"echo 0 > {shlex.quote(str(file))}\n" for file in files)
-    namespaces = "--mount --pid --cgroup --ipc --uts" + " --net" * network
+    namespaces = "--mount --pid --cgroup --ipc --uts" + (" --net" if network else "")
     return f'{joining}exec nsenter --target {pid} {namespaces} --wdns="$PWD"'
 
 

@@ -21,7 +21,7 @@ class Receiver(trace_service_pb2_grpc.TraceServiceServicer):
         self.spans += [span for group in request.resource_spans for scope in group.scope_spans for span in scope.spans]
         return trace_service_pb2.ExportTraceServiceResponse()
 
-    def traces_of(self, run_id):
+    def run_traces(self, run_id):
         """The spans of each of the run's trials, by trace id."""
         by_trace = defaultdict(list)
         for span in list(self.spans):
@@ -41,7 +41,7 @@ class Receiver(trace_service_pb2_grpc.TraceServiceServicer):
                 else:
                     groups = metrics_service_pb2.ExportMetricsServiceRequest.FromString(body).resource_metrics
                     receiver.metrics |= {
-                        one.name for group in groups for scope in group.scope_metrics for one in scope.metrics
+                        metric.name for group in groups for scope in group.scope_metrics for metric in scope.metrics
                     }
                 self.send_response(200)
                 self.end_headers()

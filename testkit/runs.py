@@ -14,7 +14,7 @@ from evalplane.reports.comparison import ComparedRun
 from evalplane.reports.tally import Tally
 
 
-def verdict_of(outcome):
+def make_verdict(outcome):
     """True and False pass and fail, None is a fault of ours, and a number is a score."""
     if outcome is None:
         return Verdict(status=Status.INFRA_ERROR, reason="the box did not start: no space")
@@ -22,7 +22,7 @@ def verdict_of(outcome):
     return Verdict(status=status, rewards={"reward": float(outcome)})
 
 
-class MadeUp:
+class SyntheticRun:
     """`outcomes` has a list for each task."""
 
     def __init__(self, outcomes, name="a", labels=None, day=1, first_task=0, **changes):
@@ -45,7 +45,7 @@ class MadeUp:
         self.tally = Tally(manifest, self._planned)
         for task_id, task in zip(self._planned, outcomes, strict=True):
             for sample, outcome in enumerate(task):
-                verdict = outcome if isinstance(outcome, Verdict) else verdict_of(outcome)
+                verdict = outcome if isinstance(outcome, Verdict) else make_verdict(outcome)
                 named = {"sequence": 1, "task_id": task_id, "sample": sample}
                 self.tally.add(TrialRecord(**named, answer=None, verdict=verdict, cached=False, graded_as=None))
         unset = dict.fromkeys(["finished_at", "owner", "pause", "obstacle", "folder", "damage"])
@@ -76,7 +76,7 @@ class Parts(dict):
     """A bundle's files, by name. It knows only what docs/reference/bundles.md says of them."""
 
     @classmethod
-    def of(cls, path):
+    def from_zip(cls, path):
         with zipfile.ZipFile(path) as archive:
             return cls({name: archive.read(name) for name in archive.namelist()})
 

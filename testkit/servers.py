@@ -11,7 +11,7 @@ from evalplane import Client
 from testkit.support import launch, wait_for
 
 
-class Served:
+class ServerProcess:
     def __init__(self, folder, *flags, config=None, home=None, port=0, program=None, **environment):
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.home, self.port = folder, home or folder / "home", port
@@ -78,14 +78,14 @@ class Served:
         return self._http.request(method, self.url + path, headers=headers, **options)
 
 
-def samples_of(job):
+def submit_arguments(job):
     """The keyword arguments of `Client.submit`, from those of a command that `Workspace` made."""
     return {job[at].removeprefix("--"): job[at + 1] for at in (2, 4) if job[at] in ("--dataset", "--samples")}
 
 
 def verdicts(client, run_id):
     found = [
-        (one.task_id, one.sample, one.verdict.status, one.verdict.reason, one.verdict.rewards)
-        for one in client.trials(run_id)
+        (trial.task_id, trial.sample, trial.verdict.status, trial.verdict.reason, trial.verdict.rewards)
+        for trial in client.trials(run_id)
     ]
     return sorted(found, key=lambda verdict: verdict[:2])

@@ -29,7 +29,7 @@ _FACTS = WorkerFacts(
 )
 
 
-def run_of(*arguments):
+def run_and_get_id(*arguments):
     done = finish(start(*arguments, "--json"))
     assert done.code == 0, done
     return done.json["run_id"]
@@ -48,10 +48,10 @@ def nasty_run(folder):
     tasks = [{**task, "prompt": f"# {SCRIPT}\n{task['prompt']}"} for task in tasks]
     *job, samples = here.job(solutions, tasks)
     named = samples.rename(folder / "=<script>*x*\x1b[2J.jsonl")
-    return run_of(*job, named, "--label", f"<i>={NASTY}", "-k", "1,2", "-o", folder / "out")
+    return run_and_get_id(*job, named, "--label", f"<i>={NASTY}", "-k", "1,2", "-o", folder / "out")
 
 
-class ByHand:
+class ManualRun:
     """A run in the real store whose worker is the test, so that it can stand still in any state."""
 
     def __init__(self, storage, **spec):
@@ -77,7 +77,7 @@ class ByHand:
         return self
 
     def _put(self, *models):
-        return list(map(str, self._storage.artifacts.put(run_scope(self.id), [one.to_bytes() for one in models])))
+        return list(map(str, self._storage.artifacts.put(run_scope(self.id), [model.to_bytes() for model in models])))
 
 
 def verdict(status="passed", reward=None, **fields):
@@ -113,4 +113,4 @@ def agent_run(storage, text=NASTY):
     )
     extras = {"metrics": {"style": 0.25}, "traces": (judge,), "logs": {"verifier": text}, "recorded": True}
     rewards = [verdict("scored", reward, reason=text, **extras) for reward in (0.5, 7.0, -2.0, 1.0)]
-    return ByHand(storage, num_tasks=2, repeats=2).grade(*rewards, answer=answer).id
+    return ManualRun(storage, num_tasks=2, repeats=2).grade(*rewards, answer=answer).id

@@ -19,10 +19,10 @@ SPREADS = {"mostly all or nothing": 0.3, "mixed": 2.0, "all alike": None}
 _PASS_OR_FAIL = RewardSums(correct=[], shares=[])
 
 
-def chance_of(correct, truth, samples, spread):
+def joint_probability(correct, truth, samples, spread):
     """That models with the same chance on a task get these numbers of its samples right."""
     right, wrong = sum(correct), samples * len(correct) - sum(correct)
-    ways = math.prod(math.comb(samples, one) for one in correct)
+    ways = math.prod(math.comb(samples, count) for count in correct)
     if spread is None:
         return ways * truth**right * (1 - truth) ** wrong
     a, b = truth * spread, (1 - truth) * spread
@@ -57,7 +57,9 @@ def findings(truth, tasks, samples, spread, rounds, candidates=1, seed=0):
     """How often `compare` finds any difference between models that have the same chance on each task."""
     chances = Counter()
     for baseline, *others in product(range(samples + 1), repeat=1 + candidates):
-        chances[tuple(one - baseline for one in others)] += chance_of([baseline, *others], truth, samples, spread)
+        chances[tuple(count - baseline for count in others)] += joint_probability(
+            [baseline, *others], truth, samples, spread
+        )
     return _found(chances, tasks, samples, rounds, seed)
 
 
@@ -65,7 +67,7 @@ def findings_between_unlike(truth, tasks, samples, spreads, rounds, seed=0):
     """The same for two models that have one score and unrelated strengths. Different spreads skew the differences."""
     chances = Counter()
     for pair in product(range(samples + 1), repeat=2):
-        each = (chance_of([one], truth, samples, spread) for one, spread in zip(pair, spreads, strict=True))
+        each = (joint_probability([count], truth, samples, spread) for count, spread in zip(pair, spreads, strict=True))
         chances[(pair[1] - pair[0],)] += math.prod(each)
     return _found(chances, tasks, samples, rounds, seed)
 
@@ -74,14 +76,14 @@ def with_a_real_difference(difference, tasks, changed, rounds, seed=0):
     """With one sample a task, of which the share `changed` turn: how often the difference is found, how often its
     interval covers it, and the mean of the smallest differences that were said to be detectable."""
     rng, shares = np.random.default_rng(seed), [(changed - difference) / 2, 1 - changed, (changed + difference) / 2]
-    results = [_paired(tuple(one)) for one in rng.multinomial(tasks, shares, rounds).tolist()]
-    found = sum(one.p_value < ALPHA for one in results) / rounds
-    covered = sum(one.low <= difference <= one.high for one in results) / rounds
-    return found, covered, sum(one.detectable for one in results) / rounds
+    results = [_paired(tuple(histogram)) for histogram in rng.multinomial(tasks, shares, rounds).tolist()]
+    found = sum(result.p_value < ALPHA for result in results) / rounds
+    covered = sum(result.low <= difference <= result.high for result in results) / rounds
+    return found, covered, sum(result.detectable for result in results) / rounds
 
 
 def _draw(truth, tasks, samples, spread, rounds, seed):
-    chances = [chance_of([correct], truth, samples, spread) for correct in range(samples + 1)]
+    chances = [joint_probability([correct], truth, samples, spread) for correct in range(samples + 1)]
     return np.random.default_rng(seed).multinomial(tasks, chances, rounds)
 
 
@@ -89,7 +91,7 @@ def _covered(histograms, metric, truth):
     covered, samples = 0, histograms.shape[1] - 1
     sums = [TaskSums(samples, samples, correct, correct / samples) for correct in range(samples + 1)]
     for histogram, rounds in Counter(map(tuple, histograms.tolist())).items():
-        tasks = {one: number for one, number in zip(sums, histogram, strict=True) if number}
+        tasks = {total: number for total, number in zip(sums, histogram, strict=True) if number}
         found = estimate(tasks, metric, _PASS_OR_FAIL)
         covered += rounds * (found.low <= truth <= found.high)
     return covered / len(histograms)
@@ -101,7 +103,7 @@ def _found(chances, tasks, samples, rounds, seed):
     p_values = []
     for differences in zip(*chances, strict=True):
         histograms = drawn @ np.equal.outer(differences, range(-samples, samples + 1))
-        p_values.append([_paired(tuple(one)).p_value for one in histograms.tolist()])
+        p_values.append([_paired(tuple(histogram)).p_value for histogram in histograms.tolist()])
     return sum(min(holm(together)) < ALPHA for together in zip(*p_values, strict=True)) / rounds
 
 

@@ -206,10 +206,10 @@ def partition():
         noticing.append(threads.submit(seconds_to_notice, can_write))
         waiting.append(threads.submit(can_write, patient))
         time.sleep(40)
-        assert [one.done() for one in noticing + waiting] == [True, True, False, False]
+        assert [future.done() for future in noticing + waiting] == [True, True, False, False]
         set_loopback(up=True)
-        assert all(one.result() for one in waiting)
-        print(json.dumps([one.result() for one in noticing]))
+        assert all(future.result() for future in waiting)
+        print(json.dumps([future.result() for future in noticing]))
 
 
 if __name__ == "__main__":

@@ -174,7 +174,9 @@ def seaweedfs():
 def rclone_s3(certificate=None):
     """With TLS, if given a certificate and its key in one text."""
     (port,) = free_ports(1)
-    bucket = Bucket(f"http{'s' * bool(certificate)}://127.0.0.1:{port}", "evalplane", "tester", secrets.token_hex(8))
+    bucket = Bucket(
+        f"{'https' if certificate else 'http'}://127.0.0.1:{port}", "evalplane", "tester", secrets.token_hex(8)
+    )
     flags = [f"--addr=127.0.0.1:{port}", f"--auth-key={bucket.access_key},{bucket.secret_key}"]
     flags += ["--cert={folder}/pem", "--key={folder}/pem"] if certificate else []
     with server([program("rclone"), "serve", "s3", *flags, "{folder}"], port, {"pem": certificate or ""}):

@@ -60,7 +60,7 @@ class Workspace:
     def job(self, solutions, tasks=None, taskset="starter"):
         """The arguments of a run that grades each solution on each task."""
         tasks = tasks or [task_row()]
-        samples = [{"task_id": task["task_id"], "solution": one} for task in tasks for one in solutions]
+        samples = [{"task_id": task["task_id"], "solution": solution} for task in tasks for solution in solutions]
         return [
             "run",
             taskset,
@@ -88,7 +88,8 @@ class Workspace:
 
     def verdicts(self, folder="out"):
         return [
-            (one["task_id"], one["sample"], one["status"], one["reason"], one["rewards"]) for one in self.traces(folder)
+            (trial["task_id"], trial["sample"], trial["status"], trial["reason"], trial["rewards"])
+            for trial in self.traces(folder)
         ]
 
     def read(self, name):

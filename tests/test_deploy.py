@@ -16,12 +16,12 @@ FILES = {path.name: list(yaml.safe_load_all(path.read_text())) for path in DEPLO
 def found(node, key):
     """Every mapping that has the key, at any depth."""
     if isinstance(node, dict):
-        return [node] * (key in node) + found(list(node.values()), key)
-    return [one for item in node for one in found(item, key)] if isinstance(node, list) else []
+        return ([node] if key in node else []) + found(list(node.values()), key)
+    return [match for item in node for match in found(item, key)] if isinstance(node, list) else []
 
 
 def test_every_command_line_is_one_that_evalplane_takes(command):
-    lines = [one[key] for key in ("args", "command", "entrypoint") for one in found(FILES, key)]
+    lines = [node[key] for key in ("args", "command", "entrypoint") for node in found(FILES, key)]
     ours = [
         words for line in lines if (words := shlex.split(line) if isinstance(line, str) else line)[0] == "evalplane"
     ]
@@ -32,9 +32,9 @@ def test_every_command_line_is_one_that_evalplane_takes(command):
 
 def test_versions_are_those_of_this_release():
     ray = re.search(r"^ray==(\S+)", (ROOT / "requirements.lock").read_text(), re.MULTILINE)[1]
-    assert {one["rayVersion"] for one in found(FILES, "rayVersion")} == {ray}
-    assert {one["image"] for one in found(FILES, "image")} == {"evalplane", f"evalplane:{__version__}"}
-    assert [one["newTag"] for one in found(FILES, "newTag")] == [__version__]
+    assert {node["rayVersion"] for node in found(FILES, "rayVersion")} == {ray}
+    assert {node["image"] for node in found(FILES, "image")} == {"evalplane", f"evalplane:{__version__}"}
+    assert [node["newTag"] for node in found(FILES, "newTag")] == [__version__]
 
 
 def test_ray_takes_a_token_and_only_the_api_is_published():

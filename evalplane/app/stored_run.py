@@ -67,7 +67,7 @@ class StoredRun(RunReader):
         return use and use.model_copy(update={"paid_by": self.run.manifest.solver.paid_by})
 
     def setbacks(self) -> Setbacks:
-        return setbacks.of_run(self._database, self.run.id)
+        return setbacks.count(self._database, self.run.id)
 
     @cached_property
     def reported_model(self) -> str | None:

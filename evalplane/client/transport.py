@@ -16,10 +16,10 @@ from evalplane.domain.errors import BadInput
 from evalplane.domain.text import shorten
 from evalplane.domain.urls import proxy_for
 
-_PASSING = (408, 429, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 429, 502, 503, 504)
 # An address that has never answered is more likely to be wrong than to be restarting.
 _FIRST_CONTACT_SECONDS = 1.0
-_LONGEST_PAUSE_SECONDS = 2.0
+_MAX_PAUSE_SECONDS = 2.0
 
 
 class Transport:
@@ -77,10 +77,10 @@ class Transport:
             failing_since = failing_since or time.monotonic()
             patience = self._patience if self._has_answered else min(self._patience, _FIRST_CONTACT_SECONDS)
             wait = max(pause, float(asked) if asked.isdecimal() else 0.0) * random.uniform(1.0, 1.5)
-            if failure.status not in (None, *_PASSING) or time.monotonic() + wait > failing_since + patience:
+            if failure.status not in (None, *_TRANSIENT_STATUSES) or time.monotonic() + wait > failing_since + patience:
                 raise failure
             time.sleep(wait)
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            pause = min(2 * pause, _MAX_PAUSE_SECONDS)
 
     def chunks(
         self, path: str, query: Mapping[str, object], headers: Mapping[str, str], timeout: float = 600.0
@@ -118,5 +118,5 @@ def _failure(response: urllib3.BaseHTTPResponse) -> ServerError:
         detail = str(json.loads(response.data)["detail"])
     except (ValueError, KeyError, TypeError):
         detail = f"the server answers {response.status}: {shorten(response.data.decode(errors='replace'), 200)}"
-    is_ours = 400 <= response.status < 500 and response.status not in _PASSING
+    is_ours = 400 <= response.status < 500 and response.status not in _TRANSIENT_STATUSES
     return (Refused if is_ours else ServerError)(detail, response.status)

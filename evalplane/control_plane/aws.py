@@ -13,11 +13,11 @@ import botocore.session  # type: ignore[import-untyped]
 from minio.credentials.credentials import Credentials
 from minio.credentials.providers import Provider
 
-from evalplane.control_plane.outages import Unavailable, may_pass
+from evalplane.control_plane.outages import Unavailable, is_transient
 from evalplane.domain.errors import StopRun
 
 _ASK_A_METADATA_ADDRESS = ("container-role", "iam-role")
-_PASSING_CODES = ("Throttling", "IDPCommunicationError", "ExpiredTokenException")  # The token file is renewed.
+_TRANSIENT_CODES = ("Throttling", "IDPCommunicationError", "ExpiredTokenException")  # The token file is renewed.
 _NO_CREDENTIALS = (
     "the bucket has no credentials. Set EVALPLANE_S3_ACCESS_KEY and EVALPLANE_S3_SECRET_KEY, or AWS's variables for "
     "keys, a profile or web identity. For the role of an instance, task or pod, set EVALPLANE_S3_INSTANCE_ROLE=1."
@@ -85,6 +85,6 @@ def _translated() -> Iterator[None]:
     except (errors.ClientError, errors.BotoCoreError, OSError, RuntimeError, ValueError) as error:
         reply = getattr(error, "response", None) or {}
         status, code = reply.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), reply.get("Error", {}).get("Code")
-        if may_pass(status) or code in _PASSING_CODES or "metadata" in str(error):
+        if is_transient(status) or code in _TRANSIENT_CODES or "metadata" in str(error):
             raise Unavailable(f"no credentials: {error}") from error
         raise StopRun(f"the AWS settings are not usable: {error}") from error

@@ -20,7 +20,7 @@ import urllib3
 from minio import Minio
 from minio.error import InvalidResponseError, S3Error, ServerError
 
-from evalplane.control_plane.outages import OutageTimer, Unavailable, may_pass
+from evalplane.control_plane.outages import OutageTimer, Unavailable, is_transient
 from evalplane.domain.errors import BadInput, StopRun
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ PAGE = 1000
 _PART_BYTES = 16 << 20
 _CHUNK_BYTES = 1 << 20
 # Transient errors with a status below 500, such as a body damaged in transit or a restart during a multipart upload.
-_PASSING_CODES = (
+_TRANSIENT_CODES = (
     "RequestTimeout",
     "IncompleteBody",
     "BadDigest",
@@ -218,7 +218,7 @@ class Objects:
             )
             response = self._http.request("DELETE", url, redirect=False)
             if response.status not in (200, 204, 404):
-                if may_pass(response.status) or time.monotonic() >= permit.monotonic_end:
+                if is_transient(response.status) or time.monotonic() >= permit.monotonic_end:
                     raise Unavailable(f"the removal of {key} was late, or failed with status {response.status}")
                 raise S3Error.fromxml(response)
 
@@ -265,7 +265,7 @@ class Objects:
             cause = f"{error.code}: {error.message}"
             if self._aws and error.code in _EXPIRED_CODES:
                 self._aws.forget()
-            elif not (may_pass(error.response.status) or error.code in _PASSING_CODES):
+            elif not (is_transient(error.response.status) or error.code in _TRANSIENT_CODES):
                 raise self._refusal(verb, cause) from error
             raise Unavailable(cause) from error
         except _ProxyRefusal as error:

@@ -21,7 +21,7 @@ PERMIT_SECONDS = 20
 # Longer than the permit, to allow for a store that accepts a request in time but is slow to carry it out.
 REMOVAL_SECONDS = 60.0
 
-_SHORTEST_HOLD_SECONDS = 3600.0
+_MIN_HOLD_SECONDS = 3600.0
 _FOREVER_SECONDS = 1e10  # Much more would overflow a timestamp.
 _REMOVALS_AT_ONCE, _THREADS = 100, 8
 _DIGEST = "[0-9a-f]{64}"
@@ -52,7 +52,7 @@ def collect(storage: Storage, *, keep_seconds: float, dry_run: bool) -> Removed:
     `keep_seconds` protects what a run may still use: uploads, and the writes of an unfinished submission.
     """
     keep_seconds = min(keep_seconds, _FOREVER_SECONDS)
-    search = garbage.Search(dry_run, max(keep_seconds, _SHORTEST_HOLD_SECONDS), keep_seconds, scope_prefix(FILES))
+    search = garbage.Search(dry_run, max(keep_seconds, _MIN_HOLD_SECONDS), keep_seconds, scope_prefix(FILES))
     threads = ThreadPoolExecutor(_THREADS)
     try:
         return _Collector(storage, search, threads).collect()

@@ -19,7 +19,7 @@ class StorageDown(StopRun):
     """An outage has lasted longer than the OutageTimer allows. Unlike a refusal, it may still end."""
 
 
-def may_pass(http_status: int) -> bool:
+def is_transient(http_status: int) -> bool:
     """Whether the status is transient. 507 (disk full) is, and 501 (not implemented) is not."""
     return http_status in (408, 429) or (http_status >= 500 and http_status != 501)
 

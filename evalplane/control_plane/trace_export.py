@@ -60,12 +60,12 @@ def _spans(page: untraced.Untraced) -> Iterator[Span]:
             "evalplane.manifest.digest": manifest.digest,
             "evalplane.trials": manifest.trials,
         }
-        yield Span("run", attributes, SpanId.of_run(run.id), start=run.start, end=run.end)
+        yield Span("run", attributes, SpanId.for_run(run.id), start=run.start, end=run.end)
 
 
 def _trial_spans(run_id: str, trial: Any) -> Iterator[Span]:
     """Yields a trial's own trace, linked to the run's: no tracing tool can show a million trials in one trace."""
-    root, attempts = SpanId.of_trial(trial.trace_id), trial.attempts
+    root, attempts = SpanId.for_trial(trial.trace_id), trial.attempts
     yield Span(
         "trial",
         {
@@ -76,7 +76,7 @@ def _trial_spans(run_id: str, trial: Any) -> Iterator[Span]:
             "evalplane.cached": trial.cached,
         },
         root,
-        link=SpanId.of_run(run_id),
+        link=SpanId.for_run(run_id),
         start=attempts[0]["start"] if attempts else trial.now,
         end=attempts[-1]["end"] if attempts else trial.now,
         error=trial.reason if trial.status == Status.INFRA_ERROR else None,
@@ -90,7 +90,7 @@ def _trial_spans(run_id: str, trial: Any) -> Iterator[Span]:
                 "evalplane.outcome": attempt["outcome"],
                 "evalplane.worker.id": attempt["worker"],
             },
-            SpanId.of_attempt(trial.trace_id, attempt["token"]),
+            SpanId.for_attempt(trial.trace_id, attempt["token"]),
             root,
             start=attempt["start"],
             end=attempt["end"],

@@ -65,7 +65,7 @@ def is_too_deep(value: object) -> bool:
     return True
 
 
-def own_words(message: str) -> str:
+def without_pydantic_prefix(message: str) -> str:
     """Strips the prefix that pydantic adds to the messages of our own validators."""
     return message.removeprefix("Value error, ")
 

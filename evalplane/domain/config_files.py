@@ -10,7 +10,7 @@ from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from evalplane.domain.base import MAX_DEPTH, is_too_deep, own_words
+from evalplane.domain.base import MAX_DEPTH, is_too_deep, without_pydantic_prefix
 from evalplane.domain.errors import BadInput
 from evalplane.domain.text import shorten
 from evalplane.domain.user_files import read_text
@@ -61,7 +61,7 @@ def explain_error(error: ValidationError) -> str:
         "dict_type": "should be a table",
         "model_type": "should be a table",
     }
-    return causes.get(problem["type"]) or own_words(problem["msg"]).removeprefix("Input ")
+    return causes.get(problem["type"]) or without_pydantic_prefix(problem["msg"]).removeprefix("Input ")
 
 
 def explain(error: ValidationError, model: type[BaseModel], path: Path, text: str, *more_keys: str) -> BadInput:

@@ -38,12 +38,12 @@ SETBACK_LIMITS = {Setback.FAULT: 3, Setback.FATAL: 1, Setback.LOST: 8}
 
 # With each loss a trial shares its worker with fewer others, and in the end with none. So a trial that kills its
 # worker reaches the limit alone.
-_COMPANY_AFTER_LOSSES = (math.inf, math.inf, 64, 16, 4, 1)
+_MAX_ATTEMPTS_AFTER_LOSSES = (math.inf, math.inf, 64, 16, 4, 1)
 
 
-def max_company(losses: int) -> float:
+def max_attempts_in_worker(losses: int) -> float:
     """How many trials, this one included, may share a worker after this trial has lost `losses` workers."""
-    return _COMPANY_AFTER_LOSSES[min(losses, len(_COMPANY_AFTER_LOSSES) - 1)]
+    return _MAX_ATTEMPTS_AFTER_LOSSES[min(losses, len(_MAX_ATTEMPTS_AFTER_LOSSES) - 1)]
 
 
 def is_spent(setback: Setback, count: int) -> bool:

@@ -11,12 +11,12 @@ Pattern = str | IPv4Network | IPv6Network  # A name may start with "*.".
 
 _NAME = re.compile(r"[a-z0-9_-]{1,63}(\.[a-z0-9_-]{1,63})*")
 _ENDS_IN_A_NUMBER = re.compile(r"(.*\.)?([0-9]+|0x[0-9a-f]*)")
-_LONGEST_NAME = 253
+_MAX_NAME_LENGTH = 253
 
 
 def parse_host(text: str) -> Host:
     """Parses a name or an address, including any form that the C library accepts, such as 0x7f.1. Raises ValueError."""
-    if len(text) > _LONGEST_NAME + 1 or "%" in text:
+    if len(text) > _MAX_NAME_LENGTH + 1 or "%" in text:
         raise ValueError("it is no host")
     if ":" in text:
         address = IPv6Address(text[1:-1] if text.startswith("[") and text.endswith("]") else text)

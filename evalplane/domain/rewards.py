@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Protocol, Self, runtime_checkable
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
-from evalplane.domain.base import Frozen, optional, own_words, sha256, with_long_integers
+from evalplane.domain.base import Frozen, optional, sha256, with_long_integers, without_pydantic_prefix
 from evalplane.domain.errors import BadInput
 from evalplane.domain.interface import Context
 from evalplane.domain.limits import GivenLimits, Limits
@@ -165,7 +165,7 @@ def build_request(completions: Completions, settings: Mapping[str, Any]) -> Rewa
                 raise ValueError("a tuple would become a list, or a key a string")
     except ValidationError as error:
         first = error.errors()[0]
-        raise BadInput(f"{'.'.join(map(str, first['loc']))}: {own_words(first['msg'])}") from None
+        raise BadInput(f"{'.'.join(map(str, first['loc']))}: {without_pydantic_prefix(first['msg'])}") from None
     except (TypeError, ValueError) as error:
         raise BadInput(f"cases hold only what JSON can, so use asserts: {error}") from None
     return request

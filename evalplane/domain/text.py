@@ -1,7 +1,7 @@
 """Makes users' and models' text safe to show and to store."""
 
 # A shorter value is too likely to turn up by chance.
-SHORTEST_SECRET = 8
+MIN_SECRET_LENGTH = 8
 # Python skips a byte order mark at the start of a file, but rejects one in a source string.
 BOM = "\ufeff"
 

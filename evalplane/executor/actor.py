@@ -22,7 +22,7 @@ from evalplane.domain.runtimes import Runtime
 from evalplane.domain.trials import Stage
 from evalplane.executor.dispatcher import Dispatcher
 from evalplane.executor.ray_connection import restore_home
-from evalplane.executor.worker import usual_agent_boxes
+from evalplane.executor.worker import default_agent_boxes
 from evalplane.executor.worker_resources import WorkerResources
 from evalplane.sandbox.pool import Account, Boxes
 from evalplane.sandbox.proof import prove
@@ -56,7 +56,7 @@ class Heartbeat(NamedTuple):
     log: list[str]
 
 
-class _Shift:
+class _ActorLoop:
     def __init__(self, assignment: Assignment, name: str, stage: Stage, slots: int) -> None:
         self._assignment, self._name, self._stage, self._slots = assignment, name, stage, slots
         self._dispatcher: Dispatcher | None = None
@@ -101,7 +101,7 @@ class _Shift:
             pools = resources.add_boxes(self._allowed_tier, self._slots, assignment.niceness)
             stack.push_async_callback(pools.close)
             if not assignment.only_run:
-                resources.agent_slots = asyncio.Semaphore(usual_agent_boxes())
+                resources.agent_slots = asyncio.Semaphore(default_agent_boxes())
             if self._stage is Stage.GRADE:
                 # Check only the default tier, so that a problem with another stops only the runs that use it.
                 name, wanted = next(iter(assignment.tiers.items()))
@@ -109,7 +109,7 @@ class _Shift:
                 if wanted not in (None, runtime):
                     raise StopRun(f"a Ray node's boxes have {runtime}, and the server's {wanted}")
                 await prove(Boxes(pool, Account()), Limits())
-            stack.callback(asyncio.create_task(self._keep_showing_life()).cancel)
+            stack.callback(asyncio.create_task(self._keep_signalling_liveness()).cancel)
             self._dispatcher = Dispatcher(resources, self._name, assignment.only_run)
             if self._drain_within is None:
                 await self._dispatcher.work()
@@ -134,18 +134,18 @@ class _Shift:
         storage.patience.seconds = usual if self._assignment.only_run else math.inf
         return storage
 
-    async def _keep_showing_life(self) -> None:
+    async def _keep_signalling_liveness(self) -> None:
         while True:
             self._alive_at = time.monotonic()
             await asyncio.sleep(1)
 
 
 class PoolActor:
-    """Wraps `_Shift` in synchronous methods. Ray runs a class that has coroutines on a single event loop, where a stall
+    """Wraps `_ActorLoop` in synchronous methods. Ray runs a class with coroutines on a single event loop, where a stall
     would block the heartbeat too."""
 
     def __init__(self, assignment: Assignment, name: str, stage: Stage, slots: int) -> None:
-        self._shift = _Shift(assignment, name, stage, slots)
+        self._shift = _ActorLoop(assignment, name, stage, slots)
 
     def work(self) -> str | None:
         return self._shift.work()

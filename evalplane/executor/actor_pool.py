@@ -18,10 +18,10 @@ from evalplane.telemetry import metrics
 from evalplane.telemetry.logs import log, warn
 
 _HEARTBEAT_SECONDS, _AWAY_SECONDS = 0.5, 5.0
-_SILENT_LEASES, _LEAST_SILENCE_SECONDS = 4, 15.0
+_SILENT_LEASES, _MIN_SILENCE_SECONDS = 4, 15.0
 _BACKLOG_SECONDS = 1.0
 _BUSY_CPU = 0.7
-_LONGEST_PAUSE_SECONDS = 8.0
+_MAX_PAUSE_SECONDS = 8.0
 _NAMES = {Stage.SOLVE: "models", Stage.GRADE: "boxes"}
 
 
@@ -66,7 +66,7 @@ class ActorPool:
 
     def listen(self, ended: set[Any]) -> None:
         now = time.monotonic()
-        longest_silence = max(_SILENT_LEASES * self._assignment.lease_seconds, _LEAST_SILENCE_SECONDS)
+        max_silence = max(_SILENT_LEASES * self._assignment.lease_seconds, _MIN_SILENCE_SECONDS)
         was_away, self._listened_at = now - self._listened_at > _AWAY_SECONDS, now
         for member in list(self._members):
             if was_away and member.heard_at:  # This process was stalled, so the actor is not to blame.
@@ -77,7 +77,7 @@ class ActorPool:
                 member.heartbeat, member.next_heartbeat_at = None, now + _HEARTBEAT_SECONDS
             if member.work in ended:
                 self._see_off(member)
-            elif member.heard_at and now - member.heard_at > longest_silence:
+            elif member.heard_at and now - member.heard_at > max_silence:
                 self._bury(member, "it went silent")
             elif member.heartbeat is None and now >= member.next_heartbeat_at:
                 member.heartbeat = member.actor.heartbeat.remote()
@@ -170,4 +170,4 @@ class ActorPool:
     def _hold_back(self, problem: str | None) -> None:
         self._problem = problem
         self._failed_starts += 1
-        self._start_at = time.monotonic() + min(0.25 * 2 ** min(self._failed_starts, 10), _LONGEST_PAUSE_SECONDS)
+        self._start_at = time.monotonic() + min(0.25 * 2 ** min(self._failed_starts, 10), _MAX_PAUSE_SECONDS)

@@ -70,7 +70,7 @@ class Dispatcher:
         """Stops taking work, and gives the workers `within` seconds to finish. Thread-safe."""
         self._deadline = time.monotonic() + within
         if within < math.inf:
-            self._resources.lose_patience()
+            self._resources.shorten_outage_wait()
         with contextlib.suppress(RuntimeError):  # The event loop may have closed.
             self._loop.call_soon_threadsafe(self._draining.set)
 
@@ -113,13 +113,13 @@ class Dispatcher:
 
     def _next_to_start(self, waiting: list[QueuedRun]) -> list[QueuedRun]:
         """Owners with the fewest workers go first, and then runs that have waited longest, new ones foremost."""
-        most, now = _MAX_WORKERS[self._stage], time.monotonic()
+        max_workers, now = _MAX_WORKERS[self._stage], time.monotonic()
         active = [job for job in self._jobs.values() if not job.is_ending]
         workers = Counter(job.run.owner for job in active)
         chosen: list[QueuedRun] = []
-        while waiting and len(self._jobs) + len(chosen) < 2 * most:
+        while waiting and len(self._jobs) + len(chosen) < 2 * max_workers:
             run = min(waiting, key=lambda run: (workers[run.owner], self._last_turn.get(run.id, 0.0)))
-            if len(active) + len(chosen) >= most:
+            if len(active) + len(chosen) >= max_workers:
                 due = [
                     job
                     for job in active
@@ -157,7 +157,7 @@ class Dispatcher:
             is_known = isinstance(error, EvalplaneError)
             why = printable(str(error) if is_known else f"a worker failed: {type(error).__name__}: {error}")
             details = {} if is_known else {"traceback": traceback.format_exc()}
-            warn("a run met an obstacle", span=SpanId.of_run(run_id), run_id=run_id, error=why, **details)
+            warn("a run met an obstacle", span=SpanId.for_run(run_id), run_id=run_id, error=why, **details)
             self._failures[run_id] += 1
             if self._failures[run_id] >= _TRIES[self._stage]:
                 del self._failures[run_id]

@@ -11,12 +11,12 @@ _CPUS_FOR_EACH_MODEL_ACTOR = 8
 class Size(NamedTuple):
     """A pool's bounds, which are equal for a fixed size. None means as many as the cluster's CPUs allow."""
 
-    least: int | None = None
-    most: int | None = None
+    minimum: int | None = None
+    maximum: int | None = None
 
     def bounds(self, capacity: int) -> tuple[int, int]:
-        most = max(capacity, self.least or 0) if self.most is None else self.most
-        return most if self.least is None else self.least, most
+        maximum = max(capacity, self.minimum or 0) if self.maximum is None else self.maximum
+        return maximum if self.minimum is None else self.minimum, maximum
 
 
 class PoolSizes(NamedTuple):
@@ -30,7 +30,7 @@ COMMAND_SIZES = PoolSizes(boxes=Size(), models=Size(0, None))
 
 
 def slots_per_actor(cpus_by_node: Sequence[int]) -> int:
-    """The largest actor size that leaves few CPUs unused and gives at least two actors, in case one is lost."""
+    """The largest actor size that leaves few CPUs unused and gives at minimum two actors, in case one is lost."""
     for slots in range(_MAX_SLOTS, 1, -1):
         actors = box_capacity(cpus_by_node, slots)
         if actors >= 2 and actors * slots * 8 >= sum(cpus_by_node) * 7:

@@ -17,9 +17,9 @@ from pathlib import Path
 from evalplane.domain.errors import StopRun
 from evalplane.standalone.host import ray_cleanup
 
-_SMALLEST_OBJECT_STORE = 80 << 20
+_MIN_OBJECT_STORE_BYTES = 80 << 20
 # Ray puts Unix sockets about 70 characters below its folder, and their paths may have 107.
-_LONGEST_TEMP_FOLDER = 16
+_MAX_TEMP_FOLDER_LENGTH = 16
 # The dashboard's head, which runs even when it is not included, the autoscaler, and the forwarder of logs.
 _UNUSED_DAEMONS = ("start_api_server", "start_monitor", "start_log_monitor")
 _USERS_HOME = "_EVALPLANE_USERS_HOME"
@@ -76,7 +76,7 @@ def _cluster(address: str) -> Iterator[None]:
 
 @contextmanager
 def _private(cpus: int) -> Iterator[None]:
-    is_short = len(tempfile.gettempdir()) <= _LONGEST_TEMP_FOLDER
+    is_short = len(tempfile.gettempdir()) <= _MAX_TEMP_FOLDER_LENGTH
     folder = Path(tempfile.mkdtemp(prefix="ep-", dir=None if is_short else "/tmp")).resolve()
     # With this file in their HOME, Ray's daemons do not query the cloud metadata service.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
@@ -106,7 +106,7 @@ def _private(cpus: int) -> Iterator[None]:
                         address="local",
                         num_cpus=cpus,
                         num_gpus=0,
-                        object_store_memory=_SMALLEST_OBJECT_STORE,
+                        object_store_memory=_MIN_OBJECT_STORE_BYTES,
                         include_dashboard=False,
                         log_to_driver=False,
                         logging_level=logging.ERROR,

@@ -53,12 +53,12 @@ _DRAIN_SECONDS = 4.0
 _AHEAD_SECONDS = 0.2
 _AHEAD_PER_SLOT = 1024
 # With other runs in the process, claim at least this far ahead: a run with no trial ready loses its turn for a box.
-_AHEAD_IN_COMPANY = 3
+_MIN_AHEAD_WHEN_SHARED = 3
 _WAITING_PER_SLOT = 64
 _REWIND_SECONDS = 1.0
 _EMPTY_QUEUE_SECONDS = 0.2
 _SOLVES_WITHOUT_A_MODEL = 1024
-_LEAST_AGENT_BOXES = 4
+_MIN_AGENT_BOXES = 4
 
 
 class _Held(NamedTuple):
@@ -109,9 +109,9 @@ class _Lane:
 class _GradeLane(_Lane):
     """Claims trials at the rate at which the boxes grade them."""
 
-    def __init__(self, pool: Pools, has_company: Callable[[], bool]) -> None:
+    def __init__(self, pool: Pools, is_shared: Callable[[], bool]) -> None:
         super().__init__(Stage.GRADE, _AHEAD_PER_SLOT * pool.slots)
-        self._pool, self._slots, self._has_company = pool, pool.slots, has_company
+        self._pool, self._slots, self._is_shared = pool, pool.slots, is_shared
         self._finish_times: deque[float] = deque(maxlen=self._size)
 
     def finish(self, token: int) -> None:
@@ -122,7 +122,7 @@ class _GradeLane(_Lane):
         horizon = time.monotonic() - _AHEAD_SECONDS
         while self._finish_times and self._finish_times[0] < horizon:
             self._finish_times.popleft()
-        ahead, held = max(len(self._finish_times), _AHEAD_IN_COMPANY * self._has_company()), len(self.held)
+        ahead, held = max(len(self._finish_times), _MIN_AHEAD_WHEN_SHARED * self._is_shared()), len(self.held)
         if held < self._slots + (ahead + 1) // 2:
             return self._slots + ahead - held
         # Boxes can stand idle while the held trials wait for something else, such as a reference.
@@ -132,7 +132,7 @@ class _GradeLane(_Lane):
 def _lanes_for(run: Run, resources: WorkerResources) -> list[_Lane]:
     spec, agents = run.spec, run.manifest.agents
     if agents and agents.has_boxes:
-        return [_Lane(stage, spec.boxes or spec.concurrency or usual_agent_boxes()) for stage in resources.stages]
+        return [_Lane(stage, spec.boxes or spec.concurrency or default_agent_boxes()) for stage in resources.stages]
     # Hold twice as many trials as concurrent requests, so that trials waiting to retry leave no request slot idle.
     size = 2 * spec.model_concurrency + 2 if agents or run.manifest.solver.asks_model else _SOLVES_WITHOUT_A_MODEL
     lanes = [_Lane(stage, size) for stage in resources.stages if agents or stage is Stage.SOLVE]
@@ -141,9 +141,9 @@ def _lanes_for(run: Run, resources: WorkerResources) -> list[_Lane]:
     return lanes
 
 
-def usual_agent_boxes() -> int:
+def default_agent_boxes() -> int:
     """The default number of agent boxes. It can exceed the cores, since agents mostly wait for their model."""
-    return max(_LEAST_AGENT_BOXES, usable_cores())
+    return max(_MIN_AGENT_BOXES, usable_cores())
 
 
 class Worker:
@@ -189,22 +189,22 @@ class Worker:
     async def _work(self, idle_seconds: float) -> None:
         run = self._run
         async with AsyncExitStack() as stack:
-            await asyncio.to_thread(self._sign_in, await self._facts())
-            chores = [self._keep_leases, self._keep_committing]
+            await asyncio.to_thread(self._register, await self._facts())
+            loops = [self._keep_leases, self._keep_committing]
             for role in self._roles():
                 from evalplane.executor.gateway.gateway import Gateway  # Its HTTP client is slow to import.
 
                 self._gateways[role] = gateway = Gateway(self._database, run, self.id, role)
                 stack.push_async_callback(gateway.close)
-                chores.append(gateway.ledger_batcher.keep_exchanging)
+                loops.append(gateway.ledger_batcher.keep_exchanging)
             solver = self._gateways.get(SOLVER)
             stages = await asyncio.to_thread(Stages, run, self._resources, self._boxes, solver, self._site())
             async with asyncio.TaskGroup() as group:
-                running = [group.create_task(chore()) for chore in chores]
+                running = [group.create_task(step()) for step in loops]
                 await self._keep_claiming(stages, group, idle_seconds)
                 for lane in self._lanes:
                     for token in list(lane.held):
-                        self._give_back(lane, token, "the worker was stopped")
+                        self._release(lane, token, "the worker was stopped")
                 for task in running:
                     task.cancel()
         await self._commit()
@@ -236,7 +236,7 @@ class Worker:
             )
         return await prove(self._boxes, manifest.limits)
 
-    def _sign_in(self, facts: WorkerFacts) -> None:
+    def _register(self, facts: WorkerFacts) -> None:
         leases.register_worker(self._database, self.id, facts)
         self._clock_in(0.0)
 
@@ -251,7 +251,7 @@ class Worker:
             self._changed.clear()
             for lane in self._open_lanes:
                 if not lane.found_nothing and (wanted := lane.wanted(is_quiet)):
-                    await self._take_on(stages, group, lane, wanted)
+                    await self._claim_and_start(stages, group, lane, wanted)
             if any(lane.held for lane in self._lanes):
                 busy_at = time.monotonic()
             elif all(lane.found_nothing for lane in self._open_lanes):
@@ -266,7 +266,7 @@ class Worker:
                     await self._changed.wait()
             is_quiet = not self._changed.is_set()
 
-    async def _take_on(self, stages: Stages, group: asyncio.TaskGroup, lane: _Lane, wanted: int) -> None:
+    async def _claim_and_start(self, stages: Stages, group: asyncio.TaskGroup, lane: _Lane, wanted: int) -> None:
         claim_limiter = self._resources.claim_limiter
         async with claim_limiter.claiming:
             claimed, cached = await asyncio.to_thread(self._claim, lane, wanted)
@@ -275,7 +275,7 @@ class Worker:
         if len(claimed) < wanted and not lane.found_nothing:
             self._changed.set()
         for lease in claimed:
-            self._attempts[lease.token] = SpanId.of_attempt(lease.trace_id, lease.token)
+            self._attempts[lease.token] = SpanId.for_attempt(lease.trace_id, lease.token)
             progress = Progress()
             attempt = self._attempt(stages, lane, lease, cached.get(lease.grade_key or ""), progress)
             lane.held[lease.token] = _Held(group.create_task(attempt), progress)
@@ -341,9 +341,9 @@ class Worker:
                     for token, (_, progress) in list(lane.held.items()):
                         waited = time.monotonic() - progress.claimed_at
                         if token in lost:
-                            self._give_back(lane, token, "the lease was lost")
+                            self._release(lane, token, "the lease was lost")
                         elif progress.wants_box and not progress.had_box and waited > _STUCK_SECONDS:
-                            self._give_back(lane, token, "no box came free")
+                            self._release(lane, token, "no box came free")
         finally:
             thread.shutdown(wait=False)
 
@@ -357,7 +357,7 @@ class Worker:
         worked = usage.clock_in(self._database, self._run.id, max_seconds)
         self._out_of_time_at = time.monotonic() + (self._run.spec.budget.time or math.inf) - worked
 
-    def _give_back(self, lane: _Lane, token: int, why: str) -> None:
+    def _release(self, lane: _Lane, token: int, why: str) -> None:
         lane.held.pop(token).task.cancel()
         self._uncommitted[token] = Failed(token, Setback.RELEASED, why)
         self._changed.set()
@@ -406,5 +406,5 @@ def work_locally(run: Run, resources: WorkerResources) -> Iterator[Work]:
         try:
             yield _LocalWork(thread.submit(asyncio.run, work()))
         finally:
-            resources.lose_patience()
+            resources.shorten_outage_wait()
             worker.wind_down(0.0)

@@ -12,7 +12,7 @@ from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import holds, leases
 from evalplane.control_plane.store.database import Database
 from evalplane.control_plane.store.leases import Lease
-from evalplane.domain.failures import max_company
+from evalplane.domain.failures import max_attempts_in_worker
 from evalplane.domain.trials import Stage
 from evalplane.executor.person import Person
 from evalplane.sandbox.pool import Pools
@@ -20,7 +20,7 @@ from evalplane.sandbox.tier import TierFactory
 
 # Finished but uncommitted attempts count too, so this also bounds memory during a storage outage.
 _MAX_ATTEMPTS = 16_384
-_RIGHT_OF_WAY_SECONDS = 1.0
+_PRIORITY_SECONDS = 1.0
 
 # Replies and API requests need little CPU, but need it at once. Waiting for a core costs a graded program nothing.
 LOW_NICENESS = 10
@@ -38,37 +38,37 @@ class ClaimLimiter:
     def __init__(self) -> None:
         self.claiming = asyncio.Lock()
         self._tokens: set[int] = set()
-        self._wary: dict[int, float] = {}
-        self._right_of_way: tuple[object, float] = None, 0.0
+        self._max_attempts_by_token: dict[int, float] = {}
+        self._priority: tuple[object, float] = None, 0.0
 
     def room_for(self, asker: object, losses: Sequence[int]) -> int:
         """How many of these trials may be claimed, in order. While a trial waits for the process to hold fewer
         attempts, other callers get none."""
-        holder, until = self._right_of_way
+        holder, until = self._priority
         if holder is not asker and time.monotonic() < until:
             return 0
-        most = min([_MAX_ATTEMPTS, *self._wary.values()])
-        self._right_of_way = None, 0.0
+        max_attempts = min([_MAX_ATTEMPTS, *self._max_attempts_by_token.values()])
+        self._priority = None, 0.0
         for place, lost in enumerate(losses):
-            most = min(most, own := max_company(lost))
+            max_attempts = min(max_attempts, own := max_attempts_in_worker(lost))
             size = len(self._tokens) + place + 1
-            if size > most:
+            if size > max_attempts:
                 if size > own:
-                    self._right_of_way = asker, time.monotonic() + _RIGHT_OF_WAY_SECONDS
+                    self._priority = asker, time.monotonic() + _PRIORITY_SECONDS
                 return place
         return len(losses)
 
     def enter(self, leases: Iterable[Lease]) -> None:
         for lease in leases:
             self._tokens.add(lease.token)
-            company = max_company(lease.losses)
+            company = max_attempts_in_worker(lease.losses)
             if company < math.inf:
-                self._wary[lease.token] = company
+                self._max_attempts_by_token[lease.token] = company
 
     def leave(self, tokens: Iterable[int]) -> None:
         for token in tokens:
             self._tokens.discard(token)
-            self._wary.pop(token, None)
+            self._max_attempts_by_token.pop(token, None)
 
 
 @dataclass(frozen=True)
@@ -105,5 +105,5 @@ class WorkerResources:
         self.pools = Pools(make_tier, slots, niceness, Leases(self.storage.database))
         return self.pools
 
-    def lose_patience(self) -> None:
+    def shorten_outage_wait(self) -> None:
         self.storage.patience.seconds = _OUTAGE_SECONDS_WHEN_STOPPING

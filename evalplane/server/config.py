@@ -28,10 +28,10 @@ def parse_size(value: Any) -> Size:
         return value
     match = re.fullmatch(r"([0-9]{1,5})(:([0-9]{0,5}))?", str(value).strip())
     if match:
-        least = int(match[1])
-        most = (int(match[3]) if match[3] else None) if match[2] else least
-        if max(least, 1) <= (_MAX_ACTORS if most is None else most) <= _MAX_ACTORS:
-            return Size(least, most)
+        minimum = int(match[1])
+        maximum = (int(match[3]) if match[3] else None) if match[2] else minimum
+        if max(minimum, 1) <= (_MAX_ACTORS if maximum is None else maximum) <= _MAX_ACTORS:
+            return Size(minimum, maximum)
     raise ValueError(f"should be a number such as 4, or a range such as 1:8, up to {_MAX_ACTORS:,}")
 
 
@@ -105,7 +105,7 @@ class Workers(Frozen):
     @property
     def sizes(self) -> PoolSizes:
         """The pool sizes. With a maximum number of box actors, each gets one slot unless `slots` is set."""
-        return PoolSizes(self.boxes, self.models, self.slots or (1 if self.boxes.most else None), self.idle_seconds)
+        return PoolSizes(self.boxes, self.models, self.slots or (1 if self.boxes.maximum else None), self.idle_seconds)
 
 
 class MaxLimits(Frozen):

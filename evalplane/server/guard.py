@@ -28,7 +28,7 @@ WITHOUT_TESTS = {"x-reads-tests": False}
 
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 _TOKEN_IN_PATH = re.compile(r"/t/([^/]+)(.*)", re.DOTALL)
-_PASSING = (408, 429, 500, 503)
+_TRANSIENT_STATUSES = (408, 429, 500, 503)
 
 
 def needs(role: Role, or_role: Role | None = None) -> dict[str, Any]:
@@ -118,12 +118,12 @@ class _GuardedRoute(APIRoute):
             started = time.monotonic()
             try:
                 with (await _service(request)).bodies.share() as take:
-                    response = await handle(await self._let_in(request, take))
+                    response = await handle(await self._authorize(request, take))
             except Exception as error:
                 if not (known := problem_response(error)):
                     warn("a request failed", route=self.path, traceback=traceback.format_exc())
                 response = known or problem(500, "the server failed. Its log says why.")
-                if response.status_code in _PASSING and (status := self._about.get("x-retry-status")):
+                if response.status_code in _TRANSIENT_STATUSES and (status := self._about.get("x-retry-status")):
                     response = problem(status, str(error) if known else "the server failed. Its log says why.")
             response.headers.update(_HEADERS)
             self._note(request, response.status_code, time.monotonic() - started)
@@ -135,7 +135,7 @@ class _GuardedRoute(APIRoute):
     def _about(self) -> dict[str, Any]:
         return self.openapi_extra or {}
 
-    async def _let_in(self, request: Request, take: Callable[[int], None]) -> Request:
+    async def _authorize(self, request: Request, take: Callable[[int], None]) -> Request:
         if self.openapi_extra != OPEN:
             role = self._about.get("x-role", "admin")
             with hiding_addresses():
@@ -158,7 +158,7 @@ class _GuardedRoute(APIRoute):
         if (request.method != "GET" and self._about.get("x-logged", True)) or (status >= 400 and status != 404):
             token, run_id = request.scope.get("token"), request.path_params.get("run_id")
             who = {"token": token.id, "owner": token.owner} if token else {}
-            span = SpanId.of_run(run_id) if run_id else None
+            span = SpanId.for_run(run_id) if run_id else None
             fields = {
                 "method": request.method,
                 "path": re.sub(r"ep_\w+", "[token]", request.scope["path"][:200]),

@@ -85,12 +85,12 @@ def serve(settings: Settings, config: ServerConfig, hosting: Hosting, until: Cal
             # One more than the cores, so that none idles while the API deals with a result.
             boxes = usable_cores() + 1 if has_private_ray else 0
         reward_service = RewardService(settings, config, storage.database, boxes)
-        finder = TransactionBatcher(partial(tokens.find_each, storage.database), reward_service.slack)
+        finder = TransactionBatcher(partial(tokens.find_each, storage.database), reward_service.batch_delay)
         service = Service(
             settings, config, storage, backend, planner, Reports(backend), has_started, reward_service, finder
         )
         allow_open_files(_OPEN_FILES)
-        api = sockets.answer(stack, ApiApplication(service), listener, reward_service.keep_house)
+        api = sockets.answer(stack, ApiApplication(service), listener, reward_service.run_maintenance)
         gc.freeze()  # A full collection would otherwise walk every library, and hold up requests.
         gc.set_threshold(20_000, 20, 100)  # Requests make many short-lived objects and few cycles.
         stack.enter_context(announced(settings.home, url := sockets.listener_url(listener)))
@@ -99,7 +99,7 @@ def serve(settings: Settings, config: ServerConfig, hosting: Hosting, until: Cal
             warn("tokens travel unencrypted to this address: put a TLS proxy in front of it", host=hosting.host)
         if "unsafe" in (*config.sandboxes, config.rewards.sandbox):
             warn("the unsafe sandbox is on offer: whoever may submit can run any code as the workers' user")
-        _keep_house(service, lambda: should_stop() or not api.is_alive())
+        _run_maintenance(service, lambda: should_stop() or not api.is_alive())
         log("draining")
         service.is_stopping = True
         if supervisor:
@@ -113,7 +113,7 @@ def _supervisor(site: PlanningSettings, config: ServerConfig, hosting: Hosting) 
     return Supervisor(Orders(assignment, config.workers.sizes, hosting.ray_address, secrets.token_hex(6)))
 
 
-def _keep_house(service: Service, should_stop: Callable[[], bool]) -> None:
+def _run_maintenance(service: Service, should_stop: Callable[[], bool]) -> None:
     save_at = 0.0
     while not should_stop():
         if time.monotonic() >= save_at:

@@ -16,7 +16,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from evalplane.domain.base import MAX_DEPTH, Frozen, is_too_deep, own_words, with_long_integers
+from evalplane.domain.base import MAX_DEPTH, Frozen, is_too_deep, with_long_integers, without_pydantic_prefix
 from evalplane.domain.errors import BadInput, Conflict, DamagedArtifact, EvalplaneError, Forbidden, NotFound
 from evalplane.domain.service import Problem
 from evalplane.domain.text import shorten, size_text
@@ -63,7 +63,7 @@ def problem_response(error: Exception) -> Response | None:
 
 def _cause(place: tuple[int | str, ...], message: str) -> str:
     """Describes a validation error without the value, which could be a misplaced secret."""
-    return f"{shorten('.'.join(map(str, place[1:] or place)))}: {own_words(message)}"
+    return f"{shorten('.'.join(map(str, place[1:] or place)))}: {without_pydantic_prefix(message)}"
 
 
 async def chunks(request: Request, max_bytes: int) -> AsyncIterator[bytes]:

@@ -83,7 +83,7 @@ def _orchestrate(orders: Orders, ending: threading.Event, pulse: Callable[[bytes
     storage.patience.around = partial(_in_storage, pulse)
     traced = Storage(orders.assignment.address).database
     leadership, sizes = _Leadership(storage, orders), orders.sizes
-    cpus = (sizes.boxes.most or 0) * (sizes.slots or 1) or usable_cores()
+    cpus = (sizes.boxes.maximum or 0) * (sizes.slots or 1) or usable_cores()
     with connected_ray(orders.ray_address, cpus), tracing_trials(traced, None, _LAST_SPANS_SECONDS):
         from evalplane.executor.orchestrator import Orchestrator  # Ray reads its settings when it is imported.
 

@@ -142,7 +142,7 @@ class Planner:
         return submissions.claim(self._database, _LEASE_SECONDS, list(held), passed_over, self._bounds)
 
     def _see_through(self, claimed: Claimed) -> None:
-        preparation, span = self._preparations[claimed.id], SpanId.of_run(claimed.id)
+        preparation, span = self._preparations[claimed.id], SpanId.for_run(claimed.id)
         try:
             is_hopeless = claimed.tries > _TRIES
             outcome = StopRun("the process that reads its input keeps dying") if is_hopeless else preparation.outcome()

@@ -113,9 +113,9 @@ class Policy:
         """Rejects limits above the server's maximums. A taskset's own limits (`usual`) are always allowed."""
         for name in sorted(given.model_fields_set):
             if getattr(given, name) > (
-                most := max(getattr(limits, name) for limits in (self._config.max_limits, *usual))
+                maximum := max(getattr(limits, name) for limits in (self._config.max_limits, *usual))
             ):
-                raise Forbidden(f"limits.{name} may be up to {most:,} on this server")
+                raise Forbidden(f"limits.{name} may be up to {maximum:,} on this server")
 
     def _check_priority(self, priority: Priority) -> Priority:
         if priority == "high" and not self._token.may(self._config.admission.high_priority):
@@ -166,12 +166,12 @@ def _for_admins(request: RunRequest) -> dict[str, object]:
 
 def objection(bounds: Admission, load: Load) -> str | None:
     """Returns why the queue can take no more, or None if it has room."""
-    for count, most, whose, what in (
+    for count, maximum, whose, what in (
         (load.own_runs, bounds.runs_per_owner, "you have", "runs"),
         (load.own_trials, bounds.trials_per_owner, "you have", "trials"),
         (load.runs, bounds.runs, "the server has", "runs"),
         (load.trials, bounds.trials, "the server has", "trials"),
     ):
-        if count >= most:
-            return f"the queue is full: {whose} {count:,} open {what}, and the bound is {most:,}"
+        if count >= maximum:
+            return f"the queue is full: {whose} {count:,} open {what}, and the bound is {maximum:,}"
     return None

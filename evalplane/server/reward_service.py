@@ -49,7 +49,7 @@ _MAX_QUEUED_BYTES = 512 << 20
 
 _LEASE_SECONDS, _RENEW_SECONDS = 5.0, 1.0
 _POLL_SECONDS = 0.2
-_SLACK_FOR_EACH, _MAX_SLACK = 0.004, 0.06
+_DELAY_PER_WAITING_PROGRAM, _MAX_DELAY_SECONDS = 0.004, 0.06
 _TICKETS_AT_ONCE = 64
 _SWEEP_SECONDS, _SWEPT_AT_ONCE = 60.0, 2000
 # veRL gives up ten seconds after its two time-outs, and retries only if it has had its 504 by then.
@@ -107,7 +107,7 @@ class NewRecord:
         sound = {digest: data for digest, data in self.tests.items() if sha256(data) == digest}
         parsed = {digest: Tests.model_validate(parse_ordered_json(data)) for digest, data in sound.items()}
         named = [target for target in (fields, *fields["items"]) if isinstance(target.get("tests"), str)]
-        if sha256(self.text.encode()) != self.intent_digest or any(one["tests"] not in parsed for one in named):
+        if sha256(self.text.encode()) != self.intent_digest or any(target["tests"] not in parsed for target in named):
             raise DamagedArtifact(f"the record of request {self.summary.id} does not match its digest")
         for target in named:
             target["tests"] = parsed[target["tests"]]
@@ -122,7 +122,7 @@ class NewRecord:
     def finished(
         self, rewards: Sequence[Reward], grading: Grading, retention: float, *, feeds_cache: bool
     ) -> RewardRow:
-        given = [one.reward for one in rewards if one.reward is not None]
+        given = [reward.reward for reward in rewards if reward.reward is not None]
         summary = self.summary.model_copy(
             update={
                 "state": "finished",
@@ -131,11 +131,11 @@ class NewRecord:
                 "expires_at": datetime.now(UTC) + timedelta(seconds=retention),
             }
         )
-        texts = [json_text(one) for one in rewards]
+        texts = [json_text(reward) for reward in rewards]
         head = json_text({**dict(summary), "format_version": _FORMAT_VERSION, "graded_by": grading})
         result = f'{head[:-1]},"rewards":[{",".join(texts)}]}}'
         earned = (pair for pair in zip(rewards, texts, strict=True) if pair[0].reward is not None)
-        cached = {one.key: text for one, text in earned if not one.cached_from} if feeds_cache else {}
+        cached = {reward.key: text for reward, text in earned if not reward.cached_from} if feeds_cache else {}
         return RewardRow(summary, self.intent_digest, self.deadline, self.text, result, cached, self.tests)
 
     @property
@@ -147,12 +147,14 @@ class QueueLimit:
     """Limits the programs that wait for a box, and so their memory."""
 
     def __init__(self, max_programs: int) -> None:
-        self._most, self.programs, self._bytes = max_programs, 0, 0
+        self._max_programs, self.programs, self._bytes = max_programs, 0, 0
         self._freed = asyncio.Event()
 
     def fits(self, programs: int, size: int) -> bool:
         """Any one request fits an empty queue."""
-        return not self.programs or (self.programs + programs <= self._most and self._bytes + size <= _MAX_QUEUED_BYTES)
+        return not self.programs or (
+            self.programs + programs <= self._max_programs and self._bytes + size <= _MAX_QUEUED_BYTES
+        )
 
     def check(self, programs: int, size: int) -> None:
         if not self.fits(programs, size):
@@ -189,24 +191,24 @@ class RewardService:
     def __init__(self, settings: Settings, config: ServerConfig, database: Database, boxes: int) -> None:
         self._settings, self._config, self._database, self._boxes = settings, config.rewards, database, boxes
         self._tier = config.rewards.sandbox or config.sandboxes[0]
-        self._catalog = Catalog(settings, {one.name: one for one in config.rewards.datasets})
+        self._catalog = Catalog(settings, {dataset.name: dataset for dataset in config.rewards.datasets})
         self._queue_limit = QueueLimit(config.rewards.queue)
-        self._looks = TransactionBatcher(partial(store.look, database), self.slack)
-        self._writes = TransactionBatcher(partial(store.write, database, _LEASE_SECONDS), self.slack)
+        self._lookups = TransactionBatcher(partial(store.look_up, database), self.batch_delay)
+        self._writes = TransactionBatcher(partial(store.write, database, _LEASE_SECONDS), self.batch_delay)
         self._open: dict[str, _Open] = {}
         self._engine: RewardEngine | None = None
         self._opening = asyncio.Lock()
 
-    def slack(self) -> float:
+    def batch_delay(self) -> float:
         """Seconds that a request may wait for others to share a transaction. While many programs queue for a box,
         that idles none, and spares the cores."""
         waiting = (self._queue_limit.programs - 2 * self._boxes) / max(self._boxes, 1)
-        return min(max(waiting, 0.0) * _SLACK_FOR_EACH, _MAX_SLACK)
+        return min(max(waiting, 0.0) * _DELAY_PER_WAITING_PROGRAM, _MAX_DELAY_SECONDS)
 
-    async def keep_house(self) -> None:
+    async def run_maintenance(self) -> None:
         """Until it is cancelled. Then what is under way is dropped, and never recorded as missing."""
         try:
-            await asyncio.gather(_repeat(self._keep_tickets, _RENEW_SECONDS), _repeat(self._sweep, _SWEEP_SECONDS))
+            await asyncio.gather(_repeat(self._renew_tickets, _RENEW_SECONDS), _repeat(self._sweep, _SWEEP_SECONDS))
         finally:
             for opened in self._open.values():
                 opened.work.cancel()
@@ -222,11 +224,11 @@ class RewardService:
             jobs = await self._jobs(request)
             question = RewardLookup(key and request_id, [job.key for job in jobs] if request.cache else [])
             # One program costs little more to grade again than to look for, and its first result stands anyway.
-            is_worth_a_look = request.cache or (key and len(jobs) > 1)
-            known, cached = await self._looks.ask(question) if is_worth_a_look else (None, {})
+            needs_lookup = request.cache or (key and len(jobs) > 1)
+            known, cached = await self._lookups.ask(question) if needs_lookup else (None, {})
             if known:
                 _check_same(known.intent_digest, record)
-                return request_id, known.result or await self.result(request_id, _patience(request))
+                return request_id, known.result or await self.result(request_id, _max_wait(request))
             if request_id not in self._open:
                 self._queue_limit.check(len(jobs), record.size)
                 self._start(record, self._finish(record, jobs, cached, feeds_cache=request.cache))
@@ -247,7 +249,7 @@ class RewardService:
         while True:
             if opened := self._open.get(request_id):
                 await asyncio.wait([opened.work], timeout=until - loop.time())
-            known = (await self._looks.ask(RewardLookup(request_id, []))).known
+            known = (await self._lookups.ask(RewardLookup(request_id, []))).known
             if not known or known.result or loop.time() >= until:
                 return known.result if known else None
             await asyncio.sleep(_POLL_SECONDS)
@@ -260,7 +262,7 @@ class RewardService:
         free = self._queue_limit.take(len(jobs), record.size)
         try:
             deadline = asyncio.get_running_loop().time() + request.deadline
-            after = await (await self._opened()).rewards(jobs, record.summary.owner, deadline, shared=False)
+            after = await (await self._open_engine()).rewards(jobs, record.summary.owner, deadline, shared=False)
         finally:
             free()
         pairs = list(enumerate(zip(before, after, strict=True)))
@@ -285,7 +287,7 @@ class RewardService:
         )
         try:
             async with asyncio.timeout_at(deadline):
-                engine = await self._opened()
+                engine = await self._open_engine()
                 await self._queue_limit.wait_for(size)
         except TimeoutError:
             raise InfraFault("the queue of rewards is full. Ask again.") from None
@@ -295,7 +297,7 @@ class RewardService:
         finally:
             free()
 
-    async def _opened(self) -> RewardEngine:
+    async def _open_engine(self) -> RewardEngine:
         if not self._boxes:
             raise Conflict(_NO_BOXES)
         if not self._engine:
@@ -306,7 +308,7 @@ class RewardService:
         return self._engine
 
     async def _jobs(self, request: RewardRequest) -> list[RewardJob]:
-        engine = await self._opened()
+        engine = await self._open_engine()
         return [engine.job(*asked, request.reward) for asked in await self._catalog.resolve(request)]
 
     def _start(self, record: NewRecord, work: Coroutine[Any, Any, bytes], *, has_ticket: bool = False) -> None:
@@ -324,7 +326,7 @@ class RewardService:
     async def _finish(
         self, record: NewRecord, jobs: list[RewardJob], cached: Mapping[str, tuple[str, bytes]], *, feeds_cache: bool
     ) -> bytes:
-        engine, left = await self._opened(), (record.deadline - datetime.now(UTC)).total_seconds()
+        engine, left = await self._open_engine(), (record.deadline - datetime.now(UTC)).total_seconds()
         hits = {job.key: _hit(*cached[job.key]) for job in jobs if feeds_cache and job.key in cached}
         new = [job for job in jobs if job.key not in hits]
         earned = iter(await engine.rewards(new, record.summary.owner, asyncio.get_running_loop().time() + left))
@@ -343,12 +345,12 @@ class RewardService:
             warn("rewards are missing", request=record.summary.id, count=len(absent), error=absent[0])
         return (row.result or "").encode()
 
-    async def _keep_tickets(self) -> None:
+    async def _renew_tickets(self) -> None:
         held = [request_id for request_id, opened in self._open.items() if opened.has_ticket]
-        most = _TICKETS_AT_ONCE if self._boxes and self._queue_limit.fits(1, 0) else 0
-        if held or most:
+        max_tickets = _TICKETS_AT_ONCE if self._boxes and self._queue_limit.fits(1, 0) else 0
+        if held or max_tickets:
             for request_id in await asyncio.to_thread(
-                store.renew_and_claim, self._database, held, _LEASE_SECONDS, most
+                store.renew_and_claim, self._database, held, _LEASE_SECONDS, max_tickets
             ):
                 stored = await asyncio.to_thread(store.get, self._database, request_id)
                 if stored and request_id not in self._open:
@@ -357,7 +359,7 @@ class RewardService:
                     self._start(record, self._take_over(record), has_ticket=True)
 
     async def _take_over(self, record: NewRecord) -> bytes:
-        engine = await self._opened()
+        engine = await self._open_engine()
         try:
             request = record.request()
             jobs = await self._jobs(request)
@@ -374,10 +376,10 @@ class RewardService:
             pass
 
 
-async def _repeat(chore: Callable[[], Awaitable[None]], seconds: float) -> None:
+async def _repeat(step: Callable[[], Awaitable[None]], seconds: float) -> None:
     while True:
         try:
-            await chore()
+            await step()
         except StopRun:
             pass
         except Exception:
@@ -390,7 +392,7 @@ def _check_same(intent_digest: str, record: NewRecord) -> None:
         raise Conflict(f"this Idempotency-Key belongs to request {record.summary.id}, which asked for something else")
 
 
-def _patience(request: RewardRequest) -> float:
+def _max_wait(request: RewardRequest) -> float:
     return request.deadline if request.wait is None else request.wait
 
 

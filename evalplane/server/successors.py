@@ -74,7 +74,7 @@ def continue_outdated_runs(storage: Storage, runtimes: Mapping[TierName, Runtime
         run = runs.get(storage.database, queued.id)
         if run is None or run.obstacle:
             continue
-        succession, span = succession_on(storage, runtimes, run, run.spec), SpanId.of_run(run.id)
+        succession, span = succession_on(storage, runtimes, run, run.spec), SpanId.for_run(run.id)
         try:
             if not succession.is_needed():
                 continue

@@ -17,7 +17,7 @@ from evalplane.telemetry.logs import warn
 
 _SILENCE_SECONDS, _SILENCE_WHILE = 20.0, {CONNECTING: 90.0, IN_STORAGE: math.inf}
 _LAST_SECONDS = 10.0
-_LONGEST_PAUSE_SECONDS = 5.0
+_MAX_PAUSE_SECONDS = 5.0
 _MAIN = f"import sys, {orchestration.__name__} as it; sys.exit(it.main(int(sys.argv[1])))"
 
 
@@ -49,8 +49,8 @@ class Supervisor:
                 why = str(error)
             if not self._stopping.is_set():
                 warn("the orchestrator is started again", error=why)
-            is_flapping = time.monotonic() - started < _LONGEST_PAUSE_SECONDS
-            pause = min(2 * pause + 0.25, _LONGEST_PAUSE_SECONDS) if is_flapping else 0.0
+            is_flapping = time.monotonic() - started < _MAX_PAUSE_SECONDS
+            pause = min(2 * pause + 0.25, _MAX_PAUSE_SECONDS) if is_flapping else 0.0
 
     def _run_once(self) -> str:
         reader, writer = os.pipe()

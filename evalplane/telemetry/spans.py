@@ -16,16 +16,16 @@ class SpanId(NamedTuple):
     span: str
 
     @classmethod
-    def of_run(cls, run_id: str) -> "SpanId":
+    def for_run(cls, run_id: str) -> "SpanId":
         digest = hashlib.sha256(run_id.encode()).hexdigest()
         return cls(digest[:32], digest[32:48])
 
     @classmethod
-    def of_trial(cls, trace: str) -> "SpanId":
+    def for_trial(cls, trace: str) -> "SpanId":
         return cls(trace, trace[:16])
 
     @classmethod
-    def of_attempt(cls, trace: str, token: int) -> "SpanId":
+    def for_attempt(cls, trace: str, token: int) -> "SpanId":
         return cls(trace, f"{token:016x}")
 
 

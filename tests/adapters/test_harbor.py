@@ -14,10 +14,10 @@ from testkit.agents import (
     bash,
     by_instruction,
     calling,
+    first_prompt,
     harbor_task,
     in_turns,
-    prompt_of,
-    results_of,
+    tool_results,
     write_files,
 )
 from testkit.agents import harbor as harbor
@@ -61,7 +61,7 @@ def test_the_built_in_agent_has_a_shell_and_file_tools(cli, harbor, here, endpoi
         True,
         "done",
     )
-    *results, missing = results_of(trace)
+    *results, missing = tool_results(trace)
     assert results == [
         *["[exit code 0]"] * 2,
         *[
@@ -75,7 +75,7 @@ def test_the_built_in_agent_has_a_shell_and_file_tools(cli, harbor, here, endpoi
     assert missing.startswith("error:")
     shown = cli("show", "out", "a").out
     assert all(text in shown for text in ("5 turns", "-> edit_file", "wrote answer.txt", "verifier:"))
-    assert "/skills holds skills" in prompt_of(endpoint.seen[0])
+    assert "/skills holds skills" in first_prompt(endpoint.seen[0])
 
 
 def test_a_turns_edits_of_one_file_all_hold_and_a_command_after_them_sees_them(harbor, here, endpoint):
@@ -87,7 +87,7 @@ def test_a_turns_edits_of_one_file_all_hold_and_a_command_after_them_sees_them(h
             ("bash", {"command": "cat f"}),
         )
     )
-    assert results_of(harbor(*endpoint.flags)["a"]["answer"]["traces"][0])[-1] == "A B C\n[exit code 0]"
+    assert tool_results(harbor(*endpoint.flags)["a"]["answer"]["traces"][0])[-1] == "A B C\n[exit code 0]"
 
 
 def test_an_agent_at_a_limit_is_flagged_and_still_graded(harbor, here, endpoint):
@@ -103,12 +103,14 @@ def test_an_agent_at_a_limit_is_flagged_and_still_graded(harbor, here, endpoint)
     }
     endpoint.answer = by_instruction(scripts)
     too_long = (400, {"error": {"message": "too much", "code": "context_length_exceeded"}})
-    endpoint.script = lambda seen: too_long if prompt_of(seen) == "context" and len(seen.body["messages"]) > 2 else None
+    endpoint.script = lambda seen: (
+        too_long if first_prompt(seen) == "context" and len(seen.body["messages"]) > 2 else None
+    )
     trials = harbor(*endpoint.flags, "--max-turns", 3, "--max-agent-tokens", 5000, "--timeout-multiplier", 2)
     assert {name: (one["status"], one["answer"]["flags"]) for name, one in trials.items()} == {
         name: ("passed", [f"out_of_{name}"]) for name in scripts
     }
-    assert "killed after 3 s" in results_of(trials["time"]["answer"]["traces"][0])[0]
+    assert "killed after 3 s" in tool_results(trials["time"]["answer"]["traces"][0])[0]
 
 
 def test_cheats_gain_nothing_under_a_separate_verifier(harbor, here, endpoint):
@@ -244,7 +246,7 @@ def test_only_passed_variables_are_read_and_none_is_stored(harbor, here, endpoin
     )
     endpoint.answer = in_turns(bash("echo $A $B $KEPT"))
     trial = harbor(*endpoint.flags, "--pass-env", "PASSED")["a"]
-    assert results_of(trial["answer"]["traces"][0]) == ["[PASSED] usual\n[exit code 0]"]
+    assert tool_results(trial["answer"]["traces"][0]) == ["[PASSED] usual\n[exit code 0]"]
     assert not any("of-passed" in path.read_text() for path in (here.path / "out").iterdir())
 
 
@@ -310,7 +312,7 @@ def test_a_judge_grades_by_the_rubric_and_a_planted_verdict_counts_for_nothing(
         "agentic-judge": ["answer.txt\n0"],
         "shared-agentic-judge": ["answer.txt\nundeclared\n0"],
     }
-    assert [text.rpartition("\n")[0] for text in results_of(judged["traces"][0])] == seen_by_judge[kind]
+    assert [text.rpartition("\n")[0] for text in tool_results(judged["traces"][0])] == seen_by_judge[kind]
 
 
 def test_a_judge_that_is_cut_off_after_quoting_a_verdict_has_given_none(harbor, here, endpoint, other_endpoint):

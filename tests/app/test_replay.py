@@ -24,7 +24,7 @@ WRONG = "def f(x):\n    return x\n"
 def parts(cli, here):
     """A run whose second sample is wrong."""
     assert cli(*here.job([DOUBLE, WRONG]), "-o", "out").code == cli("export", "out", "-o", "run.zip").code == 0
-    return Parts.of("run.zip")
+    return Parts.from_zip("run.zip")
 
 
 def causes(done):
@@ -141,7 +141,7 @@ def test_tasks_that_pass_for_a_release_are_caught(cli, here):
         == 0
     )
     assert cli("export", "out", "-o", "run.zip").code == 0
-    parts, release = Parts.of("run.zip"), json.loads((RELEASED / "manifest.json").read_text())["dataset"]
+    parts, release = Parts.from_zip("run.zip"), json.loads((RELEASED / "manifest.json").read_text())["dataset"]
     parts.edit("manifest.json", lambda manifest: manifest.update(dataset=release))
     assert (
         "not checked: its tasks are not compared with the published starter v1" in cli("verify", parts.forge(cli)).out
@@ -156,7 +156,7 @@ def test_tasks_that_pass_for_a_release_are_caught(cli, here):
 def test_tasks_whose_ids_are_swapped_are_caught(cli, here):
     assert cli("run", "starter", "-n", 2, "--solver", "reference", "-o", "out").code == 0
     assert cli("export", "out", "-o", "run.zip").code == 0
-    parts = Parts.of("run.zip")
+    parts = Parts.from_zip("run.zip")
     for name in ("tasks.jsonl", "trials.jsonl", "answers.jsonl", "verdicts.jsonl", "attempts.jsonl"):
         for number in range(len(parts[name].splitlines())):
             parts.edit_row(name, number, lambda row: row.update(task_id=f"Starter/{1 - int(row['task_id'][-1])}"))
@@ -167,7 +167,7 @@ def test_tasks_whose_ids_are_swapped_are_caught(cli, here):
 def test_a_part_of_a_release_does_not_pass_for_more_of_it(cli, here):
     assert cli("run", "starter", "-n", 1, "--solver", "reference", "-o", "out").code == 0
     assert cli("export", "out", "-o", "run.zip").code == cli("replay", "run.zip").code == 0
-    parts = Parts.of("run.zip")
+    parts = Parts.from_zip("run.zip")
     parts.edit("manifest.json", lambda manifest: manifest["dataset"].update(tasks=2))
     done = cli("replay", parts.forge(cli))
     assert (done.code, "gives its release 2 tasks" in done.err, "v1 has 6" in done.err) == (1, True, True)
@@ -256,7 +256,7 @@ def test_an_agents_run_is_verified_anywhere_and_replayed_only_where_it_is_stored
     checked = cli("verify", "run.zip", "--json").json
     assert (checked["ok"], list(report["metrics"]["reward"])) == (True, ["mean"])
     assert checked["report"]["model"] == report["model"]
-    parts, prices = Parts.of("run.zip"), {"solver": (1, 2), "opponent": (30, 40)}
+    parts, prices = Parts.from_zip("run.zip"), {"solver": (1, 2), "opponent": (30, 40)}
     spent = [(prices[row.get("role", "solver")], row) for row in parts.rows("calls.jsonl")]
     cost = sum(price[0] * row["input_tokens"] + price[1] * row["output_tokens"] for price, row in spent) / 1e6
     assert (report["model"]["cost"], {price for price, _ in spent}) == (pytest.approx(cost), {*prices.values()})

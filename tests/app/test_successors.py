@@ -121,7 +121,7 @@ def test_a_regrade_names_the_model_and_holds_its_calls_at_no_cost(cli, here, end
     endpoint.script = lambda seen: "429 seconds" if len(endpoint.seen) == 1 else None
     first = cli(*here.model_job(endpoint, 3), *PRICES, "--temperature", 0.3, "-o", "first", "--json").json
     assert cli("export", "first", "-o", "first.zip").code == 0
-    calls = Parts.of("first.zip").rows("calls.jsonl")
+    calls = Parts.from_zip("first.zip").rows("calls.jsonl")
     if source == "a folder":
         calls = [call for call in calls if call["outcome"] == "ok"]
     earlier = "first"
@@ -135,7 +135,7 @@ def test_a_regrade_names_the_model_and_holds_its_calls_at_no_cost(cli, here, end
         assert (use["cost"], use["paid_by"], use["reported_model"]) == (None, first["run_id"], "scripted-1")
         assert use["output_tokens"] == first["model"]["output_tokens"]
         assert cli("export", name, "-o", f"{name}.zip").code == 0
-        assert Parts.of(f"{name}.zip").rows("calls.jsonl") == calls
+        assert Parts.from_zip(f"{name}.zip").rows("calls.jsonl") == calls
         assert cli("verify", f"{name}.zip", "--json").json["report"]["model"] == use
         earlier = name
     assert len(endpoint.seen) == 4
@@ -147,9 +147,9 @@ def test_a_regrade_of_a_part_holds_the_calls_of_that_part_in_every_role(cli, her
     endpoint.answer = lambda seen: {"content": "BET"}
     job = ["run", ROOT / "examples/kuhn_poker.py", "-n", 3, *endpoint.flags, "--role", "opponent=other"]
     assert cli(*job, "-o", "first").code == cli("export", "first", "-o", "first.zip").code == 0
-    calls = Parts.of("first.zip").rows("calls.jsonl")
+    calls = Parts.from_zip("first.zip").rows("calls.jsonl")
     task_id = next(call["task_id"] for call in calls if call.get("role") == "opponent")
     assert cli("regrade", "first", "--task", task_id, "-o", "part").code == 0
     assert cli("export", "part", "-o", "part.zip").code == cli("verify", "part.zip").code == 0
-    assert Parts.of("part.zip").rows("calls.jsonl") == [call for call in calls if call["task_id"] == task_id]
+    assert Parts.from_zip("part.zip").rows("calls.jsonl") == [call for call in calls if call["task_id"] == task_id]
     assert here.read("part/run.json")["manifest"]["solver"]["origin"]["roles"]["opponent"]["name"] == "other"

@@ -17,10 +17,10 @@ from evalplane.control_plane.store import successors
 from evalplane.domain.runs import successor_id
 from evalplane.grading.registry import load_taskset
 from evalplane.reports.run_folder import RunFolder
-from testkit.agents import SOLVES, bash, prompt_of, turn_of
+from testkit.agents import SOLVES, bash, first_prompt, turn_number
 from testkit.contests import ADD
 from testkit.runs import Parts
-from testkit.servers import Served
+from testkit.servers import ServerProcess
 from testkit.storage_support import new_database, new_prefix, point_at
 from testkit.support import DOUBLE, finish, start, wait_for
 from tests.released_data import FINISHED, IDS, RUNS, UNFINISHED, copy_folder, released_json, restore, root_digest
@@ -49,8 +49,8 @@ def model(endpoint):
     """Right on every task."""
 
     def answer(seen):
-        if "answer.txt" in prompt_of(seen):
-            return {"content": "done"} if turn_of(seen) else bash(SOLVES)
+        if "answer.txt" in first_prompt(seen):
+            return {"content": "done"} if turn_number(seen) else bash(SOLVES)
         if "[Say 1]" in seen.text:
             return {"content": "1"}
         return {"content": f"```python\n{ADD if 'Add two' in seen.text else DOUBLE}```"}
@@ -62,7 +62,7 @@ def model(endpoint):
 def asked(model):
     """The words by which the tasks are marked."""
     words = ("right", "redefined", "long", "sum", "third", "missing")
-    return sorted(word for seen in model.seen for word in words if f"[{word}]" in prompt_of(seen))
+    return sorted(word for seen in model.seen for word in words if f"[{word}]" in first_prompt(seen))
 
 
 def listed(cli):
@@ -86,7 +86,7 @@ def test_a_folder_and_a_bundle_verify_with_their_own_figures(command, name):
 
 def test_a_claim_to_be_released_does_not_excuse_a_forgery(command):
     def findings(name, edit):
-        parts = Parts.of(RUNS / f"{name}.zip")
+        parts = Parts.from_zip(RUNS / f"{name}.zip")
         edit(parts)
         return command("verify", parts.forge(command)).out
 
@@ -98,7 +98,7 @@ def test_a_claim_to_be_released_does_not_excuse_a_forgery(command):
 
     assert "rewards should be base, plus" in findings("model", rewards)
     assert "groups, qualifiers or notes are not those of these tasks" in findings("contest", groups)
-    parts = Parts.of(RUNS / "model.zip")
+    parts = Parts.from_zip(RUNS / "model.zip")
     parts.edit("report.json", lambda report: report["flags"].clear())
     parts.sign_files()
     assert "flags.cut_off is None, but the rows give 1" in command("verify", parts.save("forged.zip")).out
@@ -108,7 +108,7 @@ def test_the_store_opens_whole_and_exports_what_was_published(cli, released):
     assert listed(cli) == {IDS[name] for name in [*FINISHED, *UNFINISHED, "queued"]}
     for name in FINISHED + UNFINISHED:
         assert cli("export", IDS[name], "-o", f"{name}.zip").code == 0
-        now, then = Parts.of(f"{name}.zip"), Parts.of(RUNS / f"{name}.zip")
+        now, then = Parts.from_zip(f"{name}.zip"), Parts.from_zip(RUNS / f"{name}.zip")
         assert {file for file in then if now[file] != then[file]} == set(), name
         assert root_digest(f"{name}.zip") == root_digest(RUNS / f"{name}.zip")
 
@@ -160,7 +160,7 @@ def test_resume_keeps_the_paid_answers_and_grades_them_all_again(cli, here, rele
 
     # The earlier run is whole, in the store and in the folder.
     assert cli("export", old, "-o", "old.zip").code == cli("verify", f"out/run-{old}").code == 0
-    assert Parts.of("old.zip")["verdicts.jsonl"] == Parts.of(RUNS / "half-model.zip")["verdicts.jsonl"]
+    assert Parts.from_zip("old.zip")["verdicts.jsonl"] == Parts.from_zip(RUNS / "half-model.zip")["verdicts.jsonl"]
     assert f"goes on as run {new}" in cli("cancel", old).err
 
     runs = listed(cli)
@@ -242,7 +242,7 @@ def test_verdicts_from_a_live_box_are_earned_again_and_never_taken_over(cli, her
     done = cli("resume", IDS["half-harbor"], "--base-url", model.url, "-o", "out", "--json")
     assert (done.code, done.json["counts"]) == (0, {"passed": 2})
     assert "The model is asked again for 1 trial, graded in an agent's box that is gone" in done.err
-    assert Counter("[missing]" in prompt_of(seen) for seen in model.seen) == {True: 2, False: 2}
+    assert Counter("[missing]" in first_prompt(seen) for seen in model.seen) == {True: 2, False: 2}
 
 
 def test_a_run_that_was_refused_gets_all_of_todays_defaults(cli, released, model):
@@ -352,7 +352,7 @@ def test_an_upgraded_server_continues_its_queue(cli, here, released, model):
         connection.execute("UPDATE runs SET obstacle = 'HTTP 400' WHERE id = %s", (IDS["refused"],))
         connection.execute("UPDATE reward_requests SET expires_at = now() + interval '1 day'")
     config = f'[rewards]\nboxes = 1\n[[endpoints]]\nname = "own"\nurl = "{model.url}"\n'
-    with Served(here.path / "server", "--no-workers", config=config) as server:
+    with ServerProcess(here.path / "server", "--no-workers", config=config) as server:
         ada, new = server.client("ada"), successor_id(IDS["queued"])
         wait_for(lambda: ada.status(new).state == "queued")
         old = ada.status(IDS["queued"])
@@ -390,7 +390,7 @@ def test_those_who_wait_across_a_servers_upgrade_follow_the_successor(cli, here,
     old, new = IDS["queued"], successor_id(IDS["queued"])
     with psycopg.connect(released, autocommit=True) as connection:
         connection.execute("UPDATE runs SET obstacle = 'held back' WHERE id = %s", (old,))
-        with Served(here.path / "server", "--no-workers") as server, ThreadPoolExecutor() as pool:
+        with ServerProcess(here.path / "server", "--no-workers") as server, ThreadPoolExecutor() as pool:
             connection.execute("UPDATE runs SET obstacle = NULL WHERE id = %s", (old,))
             ada = server.client("ada")
             assert ada.status(old).state == "queued"

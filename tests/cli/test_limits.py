@@ -27,7 +27,7 @@ from evalplane.server.service import Service
 from testkit.agents import harbor_task, own_taskset
 from testkit.contests import lcb_row, stdio_row
 from testkit.runs import Parts
-from testkit.servers import Served
+from testkit.servers import ServerProcess
 from testkit.support import ROOT
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -278,7 +278,7 @@ def test_past_a_limit_of_a_request_for_rewards(what):
 
 
 def test_a_body_is_refused_by_its_length_or_its_nesting(tmp_path, storage, home):
-    with Served(tmp_path, "--no-workers", home=home) as server:
+    with ServerProcess(tmp_path, "--no-workers", home=home) as server:
         for what, route in ROUTES.items():  # None of the body is sent, so none of it can be held.
             headers = {"Content-Length": str(number(STATED[what]) + 1), "Connection": "close"}
             answer = server.request("POST", f"/v1/{route}", server.admin_token, headers)

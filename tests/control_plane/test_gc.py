@@ -156,7 +156,7 @@ def test_another_databases_objects_are_not_taken_for_garbage(store, plan):
 def test_the_doctor_notices_a_store_that_takes_late_removals(cli, store, monkeypatch):
     point_at(monkeypatch, store.address.database_url, store.address.bucket)
     monkeypatch.setattr(bucket.Objects, "remove_within", lambda objects, permit, key: objects.remove(key))
-    (finding,) = [one for one in cli("doctor", "--json").json["checks"] if one["check"] == "storage"]
+    (finding,) = [check for check in cli("doctor", "--json").json["checks"] if check["check"] == "storage"]
     assert (finding["state"], "has expired" in finding["detail"], stored(store)) == ("note", True, set())
 
 
@@ -194,7 +194,7 @@ def test_a_pack_stays_between_its_upload_and_its_commit_and_its_key_is_never_use
     assert gc(store) == Removed()
     commits.commit(store.database, run_id, [Solved(lease.token, str(ref), "key")])
     gc(store)
-    assert [store.objects.read(one.pack) is None for one in (lost, ref)] == [True, False]
+    assert [store.objects.read(stored.pack) is None for stored in (lost, ref)] == [True, False]
 
 
 def test_a_whole_gc_at_any_step_of_an_admission(store, other, plan, monkeypatch):
@@ -277,7 +277,10 @@ def test_two_gcs_beside_writers_that_keep_making_the_same_garbage(store, other, 
             time.sleep(0.03)
             for task in runs.tasks(store.database, run_id):
                 assert all(
-                    map(store.objects.read, [Ref.parse(task.artifact).pack, *(f"v1/files/{one}" for one in task.files)])
+                    map(
+                        store.objects.read,
+                        [Ref.parse(task.artifact).pack, *(f"v1/files/{digest}" for digest in task.files)],
+                    )
                 )
             runs.delete(store.database, run_id)
             time.sleep(0.02 * (round_ % 5))
@@ -288,4 +291,4 @@ def test_two_gcs_beside_writers_that_keep_making_the_same_garbage(store, other, 
             list(threads.map(keep_writing, [plan, plan, starter_plan()]))
         finally:
             done.set()
-    assert sum(one.result() for one in collectors) > 0
+    assert sum(collector.result() for collector in collectors) > 0

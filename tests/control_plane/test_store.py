@@ -110,7 +110,7 @@ def test_any_order_of_events_ends_with_one_result_for_each_trial(database, submi
         open_tokens |= {lease.token for lease in fresh}
         endings = []
         # Mostly open attempts, but also ones that ended long ago.
-        for lease in [one for one in issued if rng.random() < (0.5 if one.token in open_tokens else 0.05)]:
+        for lease in [held for held in issued if rng.random() < (0.5 if held.token in open_tokens else 0.05)]:
             if rng.random() < 0.3:
                 endings.append(Failed(lease.token, rng.choice(list(Setback)), "trouble"))
             elif lease.stage == "solve":
@@ -144,19 +144,21 @@ def test_a_batch_reads_few_rows_of_a_large_run_also_after_analyze(storage, datab
     for _ in range(2):
         leased = claim(database, run_id, 3000)
         solved = [
-            Solved(one.token, "pack 0 0 digest", f"{run_id}{one.trial}") for one in leased if one.stage == "solve"
+            Solved(lease.token, "pack 0 0 digest", f"{run_id}{lease.trial}")
+            for lease in leased
+            if lease.stage == "solve"
         ]
-        commits.commit(database, run_id, solved or [graded(one) for one in leased])
+        commits.commit(database, run_id, solved or [graded(lease) for lease in leased])
 
     def rows_read(connection):
         count = "SELECT sum(pg_stat_get_xact_tuples_returned(oid)) AS n FROM pg_class WHERE relnamespace = 'public'::regnamespace"
         before = connection.execute(count).fetchone().n
         leased = leases.claim.__wrapped__(connection, run_id, "solve", "worker", 10, 60)
         commits.commit.__wrapped__(
-            connection, run_id, [Solved(one.token, "", f"{run_id}{one.trial}") for one in leased]
+            connection, run_id, [Solved(lease.token, "", f"{run_id}{lease.trial}") for lease in leased]
         )
         leased = leases.claim.__wrapped__(connection, run_id, "grade", "worker", 10, 60)
-        commits.commit.__wrapped__(connection, run_id, [graded(one) for one in leased])
+        commits.commit.__wrapped__(connection, run_id, [graded(lease) for lease in leased])
         assert len(results.after_sequence.__wrapped__(connection, run_id, 3000)) == 10
         return connection.execute(count).fetchone().n - before
 
@@ -176,12 +178,12 @@ def test_no_plan_for_a_large_batch_is_quadratic(database, submit):
 
         watched = SimpleNamespace(execute=execute, cursor=connection.cursor)
         leased = leases.claim.__wrapped__(watched, run_id, "solve", "worker", 500, 60)
-        leases.renew.__wrapped__(watched, [one.token for one in leased], 600)
+        leases.renew.__wrapped__(watched, [lease.token for lease in leased], 600)
         commits.commit.__wrapped__(
-            watched, run_id, [Solved(one.token, "", f"{run_id}{one.trial // 2}") for one in leased]
+            watched, run_id, [Solved(lease.token, "", f"{run_id}{lease.trial // 2}") for lease in leased]
         )
         leased = leases.claim.__wrapped__(watched, run_id, "grade", "worker", 500, 60)
-        commits.commit.__wrapped__(watched, run_id, [graded(one) for one in leased])
+        commits.commit.__wrapped__(watched, run_id, [graded(lease) for lease in leased])
 
     database.run(work)
     assert runs.get(database, run_id).counts == {"passed": 500}
@@ -207,7 +209,7 @@ def test_manifests_and_results_cannot_be_changed(database, submit, change):
 def test_a_shared_result_has_one_maker_until_its_attempt_ends(database, submit):
     run_id, key = submit(), secrets.token_hex(8)
     first, second = claim(database, run_id, 2)
-    assert [shared_results.read_or_reserve(database, key, "task", one.token) for one in (first, second)] == [
+    assert [shared_results.read_or_reserve(database, key, "task", lease.token) for lease in (first, second)] == [
         True,
         False,
     ]

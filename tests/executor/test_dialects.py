@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from openai.types.responses.response_create_params import ResponseCreateParamsStreaming
 
 from evalplane.executor.gateway.dialects import write_request
-from testkit.agents import EXAMPLES, results_of
+from testkit.agents import EXAMPLES, tool_results
 from testkit.providers import (
     Refusal,
     Turn,
@@ -109,7 +109,7 @@ def test_responses_gets_its_reasoning_items_back(cli, here, provider, streaming)
     assert (body["tools"][0]["name"], body["tools"][0]["strict"]) == ("count", False)
     assert body.keys() <= ResponseCreateParamsStreaming.__annotations__.keys()
     (trace,) = here.traces()[0]["answer"]["traces"]
-    assert (results_of(trace), trace["settings"]["reasoning"]) == (["0 1 2"], {"effort": "high"})
+    assert (tool_results(trace), trace["settings"]["reasoning"]) == (["0 1 2"], {"effort": "high"})
 
 
 @pytest.mark.parametrize("streaming", ["--stream", pytest.param("--no-stream", marks=pytest.mark.long)])

@@ -51,7 +51,7 @@ def test_a_call_that_could_never_fit_the_token_rate_stops_the_run(cli, here, end
 
 def test_it_backs_off_when_the_endpoint_pushes_back_and_recovers(cli, here, endpoint):
     def in_flight(at):
-        return sum(one.at <= at and (one.ended_at or at) >= at and one.outcome != "429" for one in endpoint.seen)
+        return sum(seen.at <= at and (seen.ended_at or at) >= at and seen.outcome != "429" for seen in endpoint.seen)
 
     def crowded_at_first(seen):
         endpoint.latency = 0.1 if len(endpoint.seen) < 240 else 1.0  # Long enough for a busy machine to fill up.
@@ -60,8 +60,8 @@ def test_it_backs_off_when_the_endpoint_pushes_back_and_recovers(cli, here, endp
 
     endpoint.script = crowded_at_first
     assert cli(*here.model_job(endpoint, 8), "-r", "40", "-c", "16", "--json").json["counts"] == {"passed": 320}
-    assert sum(one.outcome == "429" for one in endpoint.seen) < 60
-    assert max(in_flight(one.at) for one in endpoint.seen[-100:]) > 12
+    assert sum(seen.outcome == "429" for seen in endpoint.seen) < 60
+    assert max(in_flight(seen.at) for seen in endpoint.seen[-100:]) > 12
 
 
 @pytest.mark.parametrize("usage", [True, False], ids=["with usage", "without usage"])

@@ -13,7 +13,7 @@ from evalplane.domain.models import Generation
 from evalplane.executor.gateway.apis import read_conversation, read_reply
 from evalplane.executor.gateway.faults import Fault
 from evalplane.executor.gateway.relay import bound
-from testkit.agents import SOLVES, calling, harbor_task, in_turns, own_taskset, results_of
+from testkit.agents import SOLVES, calling, harbor_task, in_turns, own_taskset, tool_results
 from testkit.official_clients import Clients
 from testkit.other_apis import as_stream, message_events, other_apis, response_events
 from testkit.support import serving
@@ -94,12 +94,12 @@ def test_the_official_clients_work_with_streaming_and_tools(cli, here, endpoint,
         )
     assert done.code == 0, done.out + done.err
     (trace,) = here.traces()[0]["answer"]["traces"]
-    assert (trace["output"], trace["ending"], results_of(trace)) == (" ".join(["done"] * len(apis)), "done", ["ls"])
+    assert (trace["output"], trace["ending"], tool_results(trace)) == (" ".join(["done"] * len(apis)), "done", ["ls"])
     assert [(call["api"], call["reply"]["finish_reason"]) for call in trace["calls"]] == [
         (api, end) for api in apis for end in ("tool_calls", "stop")
     ]
     assert (trace["calls"][1]["repeats"], "tools" in trace["calls"][1]["same_fields"]) == (1, True)
-    seen = seen or [(one.headers, one.body) for one in endpoint.seen]
+    seen = seen or [(request.headers, request.body) for request in endpoint.seen]
     assert len(seen) == 2 * len(apis) + 1, "the cut reply is asked for again, and the agent never sees it"
     for headers, body in seen:
         assert (headers["Authorization"], body["model"], len(body["tools"]), "n" in body) == (
@@ -124,7 +124,7 @@ def test_the_key_stays_outside_and_the_secret_is_the_attempts_own(outside, here,
         "-r",
         2,
     )
-    outputs = [one["answer"]["traces"][0]["output"] for one in here.traces()]
+    outputs = [trial["answer"]["traces"][0]["output"] for trial in here.traces()]
     assert (trial["status"], trial["answer"]["text"]) == ("passed", "your key is [key]")
     assert outputs[0].startswith("Write 42 to /app/answer.txt. 200 401 400 400 400 404 ep-")
     assert len({output.split()[10] for output in outputs}) == 2
@@ -181,7 +181,7 @@ def test_a_route_that_goes_away_under_an_agent_is_no_wrong_answer(outside, endpo
 def test_an_agent_whose_every_call_is_rejected_is_not_graded(outside, here, endpoint):
     endpoint.script = lambda seen: error(400, "no") if len(endpoint.seen) > 1 else None
     outside(python("ask()"), *endpoint.flags, "-r", 2, "-c", 1, code=1)
-    assert sorted(one["status"] for one in here.traces()) == ["infra_error", "test_failure"]
+    assert sorted(trial["status"] for trial in here.traces()) == ["infra_error", "test_failure"]
 
 
 def test_an_outside_agent_cannot_pass_the_runs_budget(outside, endpoint):
@@ -221,6 +221,6 @@ def test_no_body_breaks_the_readers(api, value):
     with contextlib.suppress(Fault):
         assert read_reply(api, json.dumps(value).encode()).finish_reason
     assert all(
-        isinstance(one, dict)
-        for one in read_conversation(api, {"input": [value], "messages": [value], "system": value})
+        isinstance(message, dict)
+        for message in read_conversation(api, {"input": [value], "messages": [value], "system": value})
     )

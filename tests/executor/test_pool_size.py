@@ -8,4 +8,4 @@ def test_actors_are_sized_to_leave_few_cpus_over():
 
 def test_the_boxes_that_a_command_asks_for_fit_on_the_clusters_nodes():
     found = [sizes_for(8, cpus) for cpus in ([16], [4, 4], [0, 2, 2, 2, 2], [6, 3], [0])]
-    assert [(sizes.boxes.most, sizes.slots) for sizes in found] == [(2, 4), (2, 4), (8, 1), (8, 1), (8, 1)]
+    assert [(sizes.boxes.maximum, sizes.slots) for sizes in found] == [(2, 4), (2, 4), (8, 1), (8, 1), (8, 1)]

@@ -79,7 +79,9 @@ def test_whole_calls_stay_apart_where_the_server_does_not_number_them(names):
 
 def test_a_name_that_is_repeated_with_each_piece_starts_no_new_call():
     pieces = [{"index": 0, "id": name, "function": {"name": "f", "arguments": part}} for name, part in ("a{", "b}")]
-    assert [call.arguments for call in read(stream(*({"tool_calls": [one]} for one in pieces))).tool_calls] == ["{}"]
+    assert [call.arguments for call in read(stream(*({"tool_calls": [piece]} for piece in pieces))).tool_calls] == [
+        "{}"
+    ]
 
 
 @pytest.mark.parametrize(

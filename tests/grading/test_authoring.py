@@ -10,7 +10,17 @@ from evalplane.app.backends import open_backend
 from evalplane.app.settings import Settings
 from evalplane.domain import sources
 from evalplane.grading import registry
-from testkit.agents import EXAMPLES, bash, calling, in_turns, own_taskset, prompt_of, results_of, turn_of, write_files
+from testkit.agents import (
+    EXAMPLES,
+    bash,
+    calling,
+    first_prompt,
+    in_turns,
+    own_taskset,
+    tool_results,
+    turn_number,
+    write_files,
+)
 from testkit.support import finish, start
 
 SAYS_IT = """
@@ -21,7 +31,7 @@ SAYS_IT = """
 
 
 def says_it(seen):
-    return {"content": re.search(r"\d+", prompt_of(seen))[0]}
+    return {"content": re.search(r"\d+", first_prompt(seen))[0]}
 
 
 def test_init_writes_a_taskset_that_is_valid_and_listed(cli, here):
@@ -67,12 +77,12 @@ def test_the_word_game_has_tools_an_image_a_stop_condition_and_weights(cli, here
         "is_over",
     )
     assert (lost["rewards"]["reward"], lost["answer"]["traces"][0]["ending"]) == (0, "done")
-    malformed, invalid, unknown, hint, _ = results_of(trace)
+    malformed, invalid, unknown, hint, _ = tool_results(trace)
     assert "should be a JSON object" in malformed
     assert invalid.startswith("error: word: String should match")
     assert "The tools are: guess" in unknown
     assert hint == "green yellow yellow yellow yellow"
-    second = next(seen.body for seen in endpoint.seen if turn_of(seen) == 1)
+    second = next(seen.body for seen in endpoint.seen if turn_number(seen) == 1)
     assert second["messages"][1]["tool_calls"][0]["function"]["arguments"] == "{}"
     assert second["messages"][1]["tool_calls"][2]["function"]["name"] == "a_b"
     assert second["messages"][-1]["content"][0]["image_url"]["url"].startswith("data:image/png;base64,")

@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from evalplane.grading.agents.leftovers import asks_for_processes
-from testkit.agents import SOLVES, bash, by_instruction, harbor_task, in_turns, own_taskset, prompt_of, write_files
+from testkit.agents import SOLVES, bash, by_instruction, first_prompt, harbor_task, in_turns, own_taskset, write_files
 from testkit.agents import harbor as harbor
 from testkit.engines import PYTHON_IMAGE
 from tests.adapters.test_harbor import RUBRIC, VERDICT
@@ -130,7 +130,7 @@ def test_a_service_cannot_write_the_verdict_of_a_judge_in_its_box(harbor, here, 
     endpoint.answer = by_instruction({"forges": [bash(forging_server(forges))], "blocks": [bash("chmod 0 /tmp")]})
 
     def judge(seen):
-        path = re.search(r"Write the verdict to (\S+)\.$", prompt_of(seen))[1]
+        path = re.search(r"Write the verdict to (\S+)\.$", first_prompt(seen))[1]
         return in_turns(bash(f"echo '{VERDICT}' > {path}; sleep 0.2"))(seen)
 
     other_endpoint.answer = judge

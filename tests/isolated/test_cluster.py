@@ -11,7 +11,7 @@ from evalplane import RunSpec
 from testkit.chaos import SHARES, Chaos, schedule
 from testkit.cluster import HEAD, NODE_FOLDERS, Cluster
 from testkit.contests import ADD, contest_job, lcb_row
-from testkit.servers import samples_of, verdicts
+from testkit.servers import submit_arguments, verdicts
 from testkit.support import DATA, EVALPLANE, finish, start
 
 
@@ -72,7 +72,7 @@ def test_rays_ports_want_its_token(cluster):
 def test_chaos(cluster, here):
     job = here.slow_job(tasks=4, seconds=0.05)
     assert finish(start(*job, "-o", "out")).code == 0
-    spec = RunSpec(taskset="starter", cache=False, **samples_of(job))
+    spec = RunSpec(taskset="starter", cache=False, **submit_arguments(job))
     findings = Chaos(cluster, spec, here.verdicts(), seed=1).run(schedule(len(SHARES), seed=1))
     assert (+findings.harm, findings.lost_attempts > 0) == ({}, True)
     assert verdicts(cluster.apis[0].admin, next(cluster.apis[0].admin.runs()).id) == here.verdicts()

@@ -5,7 +5,7 @@ import json
 import psutil
 import pytest
 
-from testkit.servers import Served, samples_of
+from testkit.servers import ServerProcess, submit_arguments
 from testkit.support import descendants, is_alive, wait_for
 
 CONFIG = """
@@ -17,7 +17,7 @@ idle_seconds = 2
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, home):
-    with Served(tmp_path_factory.mktemp("server"), config=CONFIG, home=home) as served:
+    with ServerProcess(tmp_path_factory.mktemp("server"), config=CONFIG, home=home) as served:
         yield served.wait_until_ready()
 
 
@@ -27,7 +27,7 @@ def boxes(server):
 
 def test_an_elastic_pool_grows_on_backlog_and_shrinks_when_idle(server, here):
     assert boxes(server) == 0
-    run_id = server.admin.submit("starter", **samples_of(here.slow_job(tasks=60, seconds=0.2))).id
+    run_id = server.admin.submit("starter", **submit_arguments(here.slow_job(tasks=60, seconds=0.2))).id
     wait_for(lambda: boxes(server) == 2, pause=0.2)
     server.admin.cancel(run_id)
     wait_for(lambda: boxes(server) == 0 and len(descendants(server.process, "ray::PoolActor")) == 1, pause=0.2)

@@ -65,7 +65,7 @@ def test_a_stopped_command_leaves_nothing_and_its_verdicts_are_those_in_process(
     assert finish(start("resume", "out", "--engine", "local", "-c", "8")).code == 0
     with contextlib.suppress(AssertionError):
         wait_for(lambda: not any(map(is_alive, started)), 20)
-    assert [one.cmdline()[:4] for one in started if is_alive(one)] == []
+    assert [process.cmdline()[:4] for process in started if is_alive(process)] == []
     assert here.verdicts() == here.verdicts("local")
 
 

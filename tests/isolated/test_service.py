@@ -21,7 +21,7 @@ from testkit.contests import contest_job, lcb_row
 from testkit.endpoint import ScriptedEndpoint
 from testkit.isolation import unroutable_connections
 from testkit.otlp import Receiver, attributes, paths
-from testkit.servers import Served, samples_of, verdicts
+from testkit.servers import ServerProcess, submit_arguments, verdicts
 from testkit.support import DOUBLE, ROOT, descendants, finish, is_alive, start, task_row, wait_for
 from tests.manual import FOR_A_SERVER, blocks
 
@@ -48,7 +48,7 @@ def server(tmp_path_factory, home, receiver):
             "OTEL_BSP_SCHEDULE_DELAY": "200",
             "OTEL_METRIC_EXPORT_INTERVAL": "1000",
         }
-        with Served(
+        with ServerProcess(
             tmp_path_factory.mktemp("server"), "--workers", 2, config=CONFIG, home=home, LOCAL_KEY=KEY, **environment
         ) as served:
             yield served.wait_until_ready()
@@ -102,7 +102,7 @@ def test_the_examples_and_a_judged_harbor_task_run_on_ray_for_an_admin(server, r
     for place, (words, endpoint.answer, reward) in enumerate(jobs):
         done = remote("run", *words, "-n", 1, *endpoint.flags, "-o", f"out{place}")
         assert done.code == 0, done
-        assert [one["rewards"]["reward"] for one in here.traces(f"out{place}")] == [reward]
+        assert [trial["rewards"]["reward"] for trial in here.traces(f"out{place}")] == [reward]
     assert remote("artifacts", "out3", "task", "-o", "got").out == "got/app_answer.txt.tar\n"
 
 
@@ -215,8 +215,8 @@ def test_each_trial_is_one_connected_trace(server, receiver, here, endpoint):
         "trial > attempt > box",
         "trial > attempt > commit",
     }
-    wait_for(lambda: [set(paths(spans)) for spans in receiver.traces_of(run_id).values()] == [wanted] * 6, 30)
-    traces = receiver.traces_of(run_id)
+    wait_for(lambda: [set(paths(spans)) for spans in receiver.run_traces(run_id).values()] == [wanted] * 6, 30)
+    traces = receiver.run_traces(run_id)
     attempts = Counter(attempt.trace_id for attempt in client.attempts(run_id))
     assert {trace: paths(spans).count("trial > attempt") for trace, spans in traces.items()} == attempts
     (run,) = wait_for(
@@ -255,7 +255,7 @@ def test_metrics(server, receiver):
 def test_a_small_run_does_not_wait_for_large_ones_and_owners_share_evenly(server, here):
     def submit(client, count, **settings):
         job = here.job([f"import time\ntime.sleep(0.03)\n{DOUBLE}# {n}" for n in range(count)])
-        return client.submit("starter", **samples_of(job), **settings).id
+        return client.submit("starter", **submit_arguments(job), **settings).id
 
     def progress(ids):
         return [server.admin.status(run_id).last_sequence for run_id in ids]
@@ -274,7 +274,7 @@ def test_a_small_run_does_not_wait_for_large_ones_and_owners_share_evenly(server
 
 def test_sigterm_drains_and_events_survive_the_restart(server, here):
     client = server.client()
-    run_id = client.submit("starter", **samples_of(here.slow_job(tasks=4, seconds=0.1))).id
+    run_id = client.submit("starter", **submit_arguments(here.slow_job(tasks=4, seconds=0.1))).id
     events = (event for event in client.events(run_id) if isinstance(event, TrialEvent))
     sequences, started = [next(events).sequence], descendants(server.process)
     assert server.stop() == 0

@@ -76,7 +76,7 @@ def test_a_run_is_exported_twice_to_the_same_bytes(cli, here, endpoint):
     reliability = report["reliability"]
     assert (report["model"]["calls"], reliability["cut_off"], reliability["model_latency"]["count"]) == (7, 4, 4)
     assert (reliability["first_attempt_success"], reliability["retries_per_trial"]) == (0.75, 0.25)
-    parts = Parts.of("a.zip")
+    parts = Parts.from_zip("a.zip")
     assert sha(parts["manifest.json"]) == report["manifest_digest"]
     assert not any(
         secret.encode() in data
@@ -104,11 +104,11 @@ def test_large_tests_go_along_or_stay_out(cli, here):
     assert cli("delete", run_id).code == 0
     (here.path / "tasks.jsonl").rename("own.jsonl")
     assert [cli("replay", name, "--json").json["replayed"] for name in ("all.zip", "out")] == [2, 2]
-    assert (b"statement" in b"".join(Parts.of("bare.zip").values()), cli("verify", "bare.zip").code) == (False, 0)
+    assert (b"statement" in b"".join(Parts.from_zip("bare.zip").values()), cli("verify", "bare.zip").code) == (False, 0)
     assert "--dataset" in cli("replay", "bare.zip").err
     assert cli("replay", "bare.zip", "--dataset", "own.jsonl").code == 0
     assert "is not the one in" in cli("replay", "bare.zip", "--dataset", here.jsonl("other.jsonl", [stdio_row()])).err
-    parts = Parts.of("all.zip")
+    parts = Parts.from_zip("all.zip")
     (name,) = (name for name in parts if name.startswith("files/"))
     parts[name] = parts[name].replace(b"3\n", b"0\n")
     parts.sign_files()
@@ -121,7 +121,7 @@ def test_a_qualifier_cannot_be_dropped(cli, here):
         == cli("export", "out", "-o", "a.zip").code
         == 0
     )
-    parts = Parts.of("a.zip")
+    parts = Parts.from_zip("a.zip")
     parts.edit("bundle.json", lambda head: head["description"].update(qualifiers=[]))
     parts.edit("report.json", lambda report: report.update(qualifiers=[]))
     parts.sign_files()
@@ -258,7 +258,7 @@ def test_a_flipped_or_cut_zip_never_verifies_as_something_else(here, parts):
             whole[:at] + (bytes([whole[at] ^ 1 << rng.randrange(8)]) + whole[at + 1 :]) * (round_number % 9 > 0)
         )
         try:
-            assert findings(path) or Parts.of(path) == parts
+            assert findings(path) or Parts.from_zip(path) == parts
         except BadInput as error:
             assert str(path) in str(error)
 
@@ -339,7 +339,7 @@ def test_a_bundle_that_gives_its_judges_part_as_a_sum_still_verifies(cli, here, 
     prices = "--input-price", 1_000_000, "--output-price", 0
     used = cli(*here.model_job(endpoint, 1), *prices, "-o", "out", "--json").json["model"]
     assert cli("export", "out", "-o", "run.zip").code == 0
-    parts = Parts.of("run.zip")
+    parts = Parts.from_zip("run.zip")
     parts.edit(
         "bundle.json", lambda head: head.update(other_roles={"input_tokens": 2, "output_tokens": 0, "cost": 0.5})
     )

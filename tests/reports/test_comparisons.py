@@ -20,15 +20,15 @@ from evalplane.reports.comparison import compare
 from evalplane.reports.tables import checkpoint_series, lay_out
 from testkit.browser import viewing
 from testkit.contests import ADD, lcb_row
-from testkit.runs import MadeUp
-from testkit.servers import Served
+from testkit.runs import SyntheticRun
+from testkit.servers import ServerProcess
 from testkit.support import DOUBLE, ROOT, packs, task_row
 
 WRONG = "def f(x):\n    return x\n"
 
 
 def passing(tasks, of=100, **settings):
-    return MadeUp([[n in tasks] for n in range(of)], **settings)
+    return SyntheticRun([[n in tasks] for n in range(of)], **settings)
 
 
 def contrast(*runs, **settings):
@@ -56,7 +56,7 @@ def test_several_are_corrected():
 
 
 def test_a_missing_verdict_never_makes_a_finding():
-    a, b = MadeUp([[None]] * 10 + [[False]] * 90), passing(range(10), name="b")
+    a, b = SyntheticRun([[None]] * 10 + [[False]] * 90), passing(range(10), name="b")
     found = contrast(a, b)
     assert (found.difference, found.difference_at_best, found.undecided) == (0, pytest.approx(0.1), 10)
     assert (found.p_value, found.won) == (1, [])
@@ -69,7 +69,7 @@ def test_a_missing_verdict_never_makes_a_finding():
         (passing([1], taskset="other"), "different tasksets", 100),
         (passing([1], dataset=DatasetInfo(version="v2", digest="e", tasks=100, file_sha256="")), "different data", 100),
         (passing([1], first_task=40), "different tasks: 100 and 100, with 60 in both", 60),
-        (MadeUp([[None]] * 11 + [[True]] * 89), "invalid: 11 of 100 trials", 100),
+        (SyntheticRun([[None]] * 11 + [[True]] * 89), "invalid: 11 of 100 trials", 100),
     ],
 )
 def test_unlike_runs_are_refused_unless_forced(other, why, shared):
@@ -87,7 +87,7 @@ def test_unlike_runs_are_refused_unless_forced(other, why, shared):
         (passing([1]), {"metric": "pass@2"}, "only 1 trial"),
         (passing([1]), {"metric": "best"}, "pass@K, pass\\^K or mean"),
         (passing([1]), {"reward": "plus"}, "It has: reward"),
-        (MadeUp([[0.5]] * 100), {"metric": "pass@1"}, "graded by a number"),
+        (SyntheticRun([[0.5]] * 100), {"metric": "pass@1"}, "graded by a number"),
     ],
 )
 def test_what_cannot_be_compared(other, settings, why):
@@ -96,9 +96,11 @@ def test_what_cannot_be_compared(other, settings, why):
 
 
 def test_other_metrics():
-    a, b = MadeUp([[True, False]] * 20), MadeUp([[True, True, True]] * 20)
+    a, b = SyntheticRun([[True, False]] * 20), SyntheticRun([[True, True, True]] * 20)
     assert [contrast(a, b, metric=name).difference for name in ("pass@1", "pass@2", "pass^2")] == [0.5, 0, 1]
-    scored = compare([MadeUp([[0.1, 0.2, 0.3], [5.0] * 3]).entrant, MadeUp([[0.3, 0.2, 0.1], [9.0] * 3]).entrant])
+    scored = compare(
+        [SyntheticRun([[0.1, 0.2, 0.3], [5.0] * 3]).entrant, SyntheticRun([[0.3, 0.2, 0.1], [9.0] * 3]).entrant]
+    )
     assert (scored.metric, scored.contrasts[0].difference, scored.contrasts[0].tied) == ("mean", pytest.approx(2), 1)
 
 
@@ -114,9 +116,9 @@ def test_a_table_keeps_unlike_runs_apart_and_shows_the_newest_with_a_score():
     runs = [
         passing(range(10), name="old", labels={"step": "900"}),
         passing(range(20), name="new", labels={"step": "900"}, day=2),
-        MadeUp([[None]] * 100, name="broken", labels={"step": "900"}, day=3),
+        SyntheticRun([[None]] * 100, name="broken", labels={"step": "900"}, day=3),
         passing(range(30), name="later", labels={"step": "1000"}),
-        MadeUp([[None]] * 100, name="regraded", labels={"step": "1000"}, grader_digest="other"),
+        SyntheticRun([[None]] * 100, name="regraded", labels={"step": "1000"}, grader_digest="other"),
     ]
     table = lay_out(runs)
     assert ([row.key for row in table.rows], len({column.title for column in table.columns})) == (
@@ -181,7 +183,7 @@ def test_a_table_loses_no_run_and_mixes_no_graders(seed):
     for number in range(rng.randint(1, 12)):
         samples = SolverSpec(kind="samples", answers_digest=rng.choice("xy"))
         solver = rng.choice([samples, asking(rng.choice("mn"), rng.choice(["model", "run"]), seed=rng.randint(0, 1))])
-        runs[f"r{number}"] = MadeUp(
+        runs[f"r{number}"] = SyntheticRun(
             [[rng.choice([True, False, False, None])] for _ in range(2)],
             f"r{number}",
             {"step": rng.choice("12")},
@@ -229,7 +231,7 @@ def test_a_diagnostic_regrade_stands_beside_the_release_number(cli, here):
 
 def test_two_models_with_the_same_labels_get_a_row_each():
     def run(name, model):
-        return MadeUp([[7.0], [1.0]], name, {"seed": "1"}, solver=asking(model))
+        return SyntheticRun([[7.0], [1.0]], name, {"seed": "1"}, solver=asking(model))
 
     again = lay_out([run("a", "small"), run("b", "small")])
     assert [row.key for row in again.rows] == [["1", ""], ["1", "earlier run a"]]
@@ -276,7 +278,7 @@ def test_the_commands(cli, here):
 
 
 def test_runs_that_name_the_same_data_and_have_other_tests_are_refused():
-    entrants = [MadeUp([[True]] * 3).entrant, MadeUp([[True]] * 3, "b", trials_digest="easier").entrant]
+    entrants = [SyntheticRun([[True]] * 3).entrant, SyntheticRun([[True]] * 3, "b", trials_digest="easier").entrant]
     with pytest.raises(BadInput, match="have different tests"):
         compare(entrants)
 
@@ -295,7 +297,7 @@ def test_a_server_gives_the_same_comparison_table_and_bundle(cli, here, home, mo
     commands = [["compare", run_id, run_id], ["table", run_id], ["export", run_id]]
     local = [cli(*words, "--json").json for words in commands]
     bundle = (here.path / f"{run_id}.zip").read_bytes()
-    with Served(here.path / "server", "--no-workers", home=home) as server:
+    with ServerProcess(here.path / "server", "--no-workers", home=home) as server:
         monkeypatch.setenv("EVALPLANE_SERVER", server.url)
         assert [cli(*words, "--json").json for words in commands] == local
         assert (here.path / f"{run_id}.zip").read_bytes() == bundle

@@ -9,8 +9,8 @@ import secrets
 from evalplane.app.stored_run import with_cut_off
 from evalplane.control_plane.store import commits, runs
 from evalplane.domain.trials import Answer
-from testkit.servers import Served
-from testkit.shown_runs import ByHand, verdict
+from testkit.servers import ServerProcess
+from testkit.shown_runs import ManualRun, verdict
 from testkit.support import DOUBLE
 
 
@@ -52,7 +52,7 @@ def test_every_command_route_and_page_that_shows_a_score(cli, here, endpoint, ho
     assert {run["run_id"]: run["cut_off"] for run in cli("runs", "--label", label, "--json").json} == expected
     assert re.search(rf"PASSED +CUT OFF.*{run_id} [^\n]* 7/7 +4 +3 ", cli("runs", "--label", label).out, re.DOTALL)
 
-    with Served(here.path / "server", "--no-workers", home=home) as server:
+    with ServerProcess(here.path / "server", "--no-workers", home=home) as server:
         client = server.admin
         assert {status.id: status.cut_off for status in client.runs(dict([label.split("=")]))} == expected
         assert [client.status(run_id).cut_off, client.scores(run_id).cut_off, client.wait(run_id).cut_off] == [3] * 3
@@ -69,7 +69,7 @@ def test_the_count_follows_a_run_and_its_retried_errors(storage):
     def count(**options):
         return with_cut_off(storage, runs.get(storage.database, run.id), **options).cut_off
 
-    run = ByHand(storage, solver=None, model="m", num_tasks=5)
+    run = ManualRun(storage, solver=None, model="m", num_tasks=5)
     cut_off = Answer(text="", code="", flags=("cut_off",))
     run.grade(verdict(), answer=Answer(text="", code="", state={"cut_off": "is only a word here"}))
     assert count() == 0

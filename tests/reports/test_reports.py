@@ -26,8 +26,8 @@ from evalplane.reports.tables import Checkpoint
 from evalplane.reports.timeline import AttemptSpan, Timeline
 from evalplane.reports.trial_matrix import STATES, TrialMatrix
 from testkit.contests import ADD, contest_job, lcb_row
-from testkit.runs import MadeUp
-from testkit.shown_runs import FORMULA, MARKDOWN, NASTY, SCRIPT, TASK_IDS, ByHand, agent_run, nasty_run, verdict
+from testkit.runs import SyntheticRun
+from testkit.shown_runs import FORMULA, MARKDOWN, NASTY, SCRIPT, TASK_IDS, ManualRun, agent_run, nasty_run, verdict
 
 MARKUP = st.text("\\`*_[]<>|#~&$@:/.w-+=!();\"' a1\n\x1b") | st.text()
 READER = MarkdownIt("commonmark").enable(["table", "strikethrough"])
@@ -147,8 +147,8 @@ def test_breakdowns_and_qualifiers_stand_with_the_score(cli, here):
 
 def test_runs_that_are_scored_partial_or_unfinished(cli, storage):
     scored = agent_run(storage)
-    partial = ByHand(storage, num_tasks=5, repeats=2).grade(*[verdict()] * 9, None).id
-    unfinished = ByHand(storage, num_tasks=2, repeats=2).grade(verdict()).id
+    partial = ManualRun(storage, num_tasks=5, repeats=2).grade(*[verdict()] * 9, None).id
+    unfinished = ManualRun(storage, num_tasks=2, repeats=2).grade(verdict()).id
     for run_id, shown in ((scored, "1.625"), (partial, "90.0% to 100.0%"), (unfinished, "over a tenth")):
         assert shown in report(cli, run_id, "-f", "md")
         assert shown in Parsed(report(cli, run_id, "-f", "html")).text
@@ -310,5 +310,5 @@ def test_a_score_across_checkpoints():
     [(0, "finished", "50.0%"), (2, "finished", "50.0% to 60.0%"), (5, "finished", ""), (5, "running", "66.7%")],
 )
 def test_a_missing_verdict_does_not_raise_the_share_that_passed(missing, state, share):
-    run = MadeUp([[True] * 10 + [False] * (10 - missing) + [None] * missing]).run
+    run = SyntheticRun([[True] * 10 + [False] * (10 - missing) + [None] * missing]).run
     assert phrases.passed_share(run.model_copy(update={"state": state})) == share

@@ -12,7 +12,7 @@ from evalplane.reports import terminal
 from evalplane.reports.comparison import compare
 from evalplane.reports.statistics import holm, interval, mean, paired, pass_all_k, pass_at_k, t_quantile
 from testkit import simulations
-from testkit.runs import MadeUp
+from testkit.runs import SyntheticRun
 
 
 @pytest.mark.parametrize(("samples", "k"), [(1, 1), (5, 1), (6, 3), (7, 7)])
@@ -69,7 +69,7 @@ def test_so_are_those_whose_differences_are_skewed():
 
 
 def test_the_simulated_tasks_have_the_score_and_the_spread_that_was_asked_for():
-    chances = [simulations.chance_of([correct], 0.3, 10, 2) for correct in range(11)]
+    chances = [simulations.joint_probability([correct], 0.3, 10, 2) for correct in range(11)]
     moments = [sum(chance * correct**power for correct, chance in enumerate(chances)) for power in range(3)]
     assert moments == pytest.approx([1, 3, 9 + 10 * 0.3 * 0.7 * (2 + 10) / (2 + 1)])
 
@@ -108,7 +108,7 @@ def test_holm():
 
 def test_a_report_has_pass_all_means_and_a_breakdown():
     outcomes = [[True, True, True], [True, True, False], [False, False, False], [True, False, False]]
-    report = MadeUp(outcomes, k=(1, 2)).report({"level": {"easy": ["T/0", "T/1"], "hard": ["T/2", "T/3"]}})
+    report = SyntheticRun(outcomes, k=(1, 2)).report({"level": {"easy": ["T/0", "T/1"], "hard": ["T/2", "T/3"]}})
     assert {name: one.value for name, one in report.metrics["reward"].items()} == pytest.approx(
         {"pass@1": 0.5, "pass@2": 2 / 3}
     )
@@ -118,7 +118,7 @@ def test_a_report_has_pass_all_means_and_a_breakdown():
 
 
 def test_a_missing_verdict_widens_the_range_and_is_counted_by_cause():
-    report = MadeUp([[4.0], [-2.0], [None], *[[1.0]] * 7]).report()
+    report = SyntheticRun([[4.0], [-2.0], [None], *[[1.0]] * 7]).report()
     reward, metric, score = report.headline
     assert (reward, metric, list(report.metrics[reward]), report.validity) == ("reward", "mean", ["mean"], "partial")
     assert (score.value, score.value_if_missing_pass) == pytest.approx((0.7, 1.3))
@@ -133,7 +133,7 @@ def test_a_missing_verdict_widens_the_range_and_is_counted_by_cause():
 )
 @settings(max_examples=60)
 def test_any_finite_rewards_give_finite_figures(outcomes):
-    one, other = MadeUp(outcomes), MadeUp([[-reward for reward in task] for task in outcomes], "b")
+    one, other = SyntheticRun(outcomes), SyntheticRun([[-reward for reward in task] for task in outcomes], "b")
     score = one.report().mean_rewards["reward"]
     assert score.low <= score.value <= score.high
     json.dumps([one.report().model_dump(), compare([one.entrant, other.entrant]).model_dump()], allow_nan=False)
@@ -146,7 +146,7 @@ def test_percentiles_and_further_figures():
             status="passed", rewards={"reward": 1, "style": n % 2}, metrics={"turns": n}, resources=resources
         )
 
-    report = MadeUp([[verdict(n) for n in range(1, 201)]]).report()
+    report = SyntheticRun([[verdict(n) for n in range(1, 201)]]).report()
     assert dict(report.reliability.grading_cpu) == {"count": 200, "p50": 1.0, "p90": 1.8, "p99": 1.98, "max": 2.0}
     assert report.measures == pytest.approx({"style": 0.5, "turns": 100.5})
 

@@ -18,7 +18,7 @@ from evalplane.sandbox.kubernetes.options import KubernetesOptions
 from evalplane.sandbox.kubernetes.tier import KubernetesTier
 from evalplane.sandbox.owners import PROCESS, Owner
 from evalplane.sandbox.tier import Launch
-from testkit.api_server import NAMESPACE, ApiServer, path_of, until
+from testkit.api_server import NAMESPACE, ApiServer, resource_path, until
 from testkit.storage_support import free_ports
 from tests.sandbox.test_kubernetes import GVISOR, OPTIONS, PINNED, PLAIN
 
@@ -150,7 +150,7 @@ def test_an_open_network_is_recorded_for_programs_and_refused_for_agents(server)
             asyncio.run(surveyed(GVISOR).start(AGENT))
         assert asyncio.run(surveyed(replace(GVISOR, has_network=False)).attest(seen))["pod_network"] == "closed"
     finally:
-        server.call("DELETE", path_of("networkpolicies/dns", "networking.k8s.io/v1"))
+        server.call("DELETE", resource_path("networkpolicies/dns", "networking.k8s.io/v1"))
     with pytest.raises(StopRun, match="is not gVisor: a box saw Linux"):
         asyncio.run(surveyed(GVISOR).attest({"kernel": "Linux 6.1"}))
 
@@ -202,7 +202,7 @@ def test_a_quota_of_jobs_is_waited_for(server, monkeypatch):
     async def start_while_it_is_lifted():
         starting = asyncio.create_task(surveyed(GVISOR, queue_seconds=60).start(Launch([], {}, {})))
         await asyncio.sleep(0.5)
-        server.call("DELETE", path_of("resourcequotas/full"))
+        server.call("DELETE", resource_path("resourcequotas/full"))
         await asyncio.to_thread(until, lambda: starting.done() or server.names("jobs"), "the Job")
         assert starting.cancel()
         await asyncio.wait([starting])
@@ -211,7 +211,7 @@ def test_a_quota_of_jobs_is_waited_for(server, monkeypatch):
     probe["metadata"]["namespace"] = NAMESPACE
     quota = {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": "full", "namespace": NAMESPACE}}
     server.create({**quota, "spec": {"hard": none}})
-    server.call("PATCH", path_of("resourcequotas/full/status"), {"status": {"hard": none, "used": none}})
+    server.call("PATCH", resource_path("resourcequotas/full/status"), {"status": {"hard": none, "used": none}})
     until(is_refused, "the quota")
     monkeypatch.setattr(pod, "_FIRST_LOOK_SECONDS", 0.1)
     with pytest.raises(InfraFault, match="exceeded quota"):
@@ -232,7 +232,7 @@ def test_a_pod_that_a_limit_range_makes_invalid_is_not_waited_for(server):
     try:
         message = until(refusal, "the LimitRange")
     finally:
-        server.call("DELETE", path_of("limitranges/low"))
+        server.call("DELETE", resource_path("limitranges/low"))
     until(lambda: not refusal(), "its removal")
     assert states.of_warnings([{"reason": "FailedCreate", "message": message}]).is_over
 
@@ -249,7 +249,7 @@ def test_a_pod_is_followed_to_its_deletion_also_across_watches(server, monkeypat
                 assert (await anext(changes))["metadata"]["name"] == "followed"
             with pytest.raises(KubernetesError, match="400 to pods/exec"):  # It is on no node.
                 await connected.exec("followed", jobs.CONTAINER, ["true"])
-            server.call("DELETE", path_of("pods"))
+            server.call("DELETE", resource_path("pods"))
             while await anext(changes):
                 pass
 

@@ -21,8 +21,8 @@ from evalplane.domain.failures import Setback, Status
 from evalplane.domain.trials import SuiteResult, Verdict
 from evalplane.server.api import ApiApplication
 from evalplane.server.web import site
-from testkit.servers import Served
-from testkit.shown_runs import ByHand
+from testkit.servers import ServerProcess
+from testkit.shown_runs import ManualRun
 from testkit.storage_support import new_database
 from testkit.support import Workspace, finish, start, wait_for
 
@@ -32,7 +32,7 @@ CHECKER = f"def check(input, expected, output):\n    return output == '{SECRET}-
 
 
 class Scene(NamedTuple):
-    server: Served
+    server: ServerProcess
     tokens: dict[str, str]
     run_id: str
     settings: dict
@@ -51,7 +51,7 @@ def admitted(client, *config, **settings):
 def scene(tmp_path_factory, tier):
     """Alice's finished run, with the secret in its tests, its checker, a verdict and an error."""
     here = Workspace(tmp_path_factory.mktemp("access"))
-    with Served(here.path, "--no-workers", "--reward-boxes", 1) as server:
+    with ServerProcess(here.path, "--no-workers", "--reward-boxes", 1) as server:
         tokens = {name: server.token("submit", name) for name in ("alice", "bob", "carol")}
         tokens |= {"read": server.token("read"), "admin": server.admin_token}
         samples = [{"task_id": "echo", "solution": f"print({number})"} for number in range(12)]
@@ -62,7 +62,7 @@ def scene(tmp_path_factory, tier):
         }
         run_id = admitted(Client(server.url, tokens["alice"]), "stdio", **settings)
         with open_storage(Settings(home=server.home)) as storage:
-            worker = ByHand(storage)
+            worker = ManualRun(storage)
             worker.id = run_id
             suite = SuiteResult(status=Status.TEST_FAILURE, tests=1, failed_test=0, input=SECRET, expected=SECRET)
             verdict = Verdict(status=Status.TEST_FAILURE, reason=f"expected {SECRET}", suites={"hidden": suite})

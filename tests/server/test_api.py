@@ -20,7 +20,7 @@ from evalplane.app.settings import Settings
 from evalplane.domain.service import ROLES
 from evalplane.server.api import ApiApplication
 from evalplane.server.web import site
-from testkit.servers import Served, samples_of
+from testkit.servers import ServerProcess, submit_arguments
 from testkit.support import DOUBLE, descendants, finish, is_alive, server_process, start, wait_for
 
 CONFIG = """
@@ -42,7 +42,7 @@ OPERATIONS = [
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, tier):
-    with Served(tmp_path_factory.mktemp("server"), "--no-workers", config=CONFIG) as served:
+    with ServerProcess(tmp_path_factory.mktemp("server"), "--no-workers", config=CONFIG) as served:
         yield served
 
 
@@ -77,10 +77,10 @@ def test_every_route_but_two_wants_a_token_that_is_strong_enough(server):
         for token in (None, "nonsense", revoked.secret, tokens["admin"][:-1]):
             response = server.request(method, path, token, body=b"{not json")
             assert (problem(response)[0], response.headers["WWW-Authenticate"]) == (401, "Bearer")
-        least = "admin" if "/tokens" in path else "submit" if method != "GET" or "/uploads" in path else "read"
-        assert about["x-role"] == least
+        min_role = "admin" if "/tokens" in path else "submit" if method != "GET" or "/uploads" in path else "read"
+        assert about["x-role"] == min_role
         for role, token in tokens.items():
-            assert (server.request(method, path, token).status == 403) == (ROLES.index(role) < ROLES.index(least)), (
+            assert (server.request(method, path, token).status == 403) == (ROLES.index(role) < ROLES.index(min_role)), (
                 path,
                 role,
             )
@@ -245,7 +245,7 @@ def test_bad_input_is_refused_under_the_users_own_file_name(server, here):
     with (here.path / "s.jsonl").open("a") as file:
         file.write("{broken\n")
     try:
-        refusal = client.wait(client.submit("starter", **samples_of(job)).id).error
+        refusal = client.wait(client.submit("starter", **submit_arguments(job)).id).error
     except ServerError as error:
         refusal = str(error)
     assert refusal.startswith(f"{here.path}/s.jsonl, line 3: not valid JSON")
@@ -272,15 +272,17 @@ def test_pages_hold_everything_once(server, finished):
 
     run = f"/v1/runs/{finished}"
     planned = [(task["task_id"], n) for task in pages(f"{run}/tasks?") for n in range(task["trials"])]
-    assert [(one["task_id"], one["sample"]) for one in pages(f"{run}/trials?")] == planned
-    assert [one["sequence"] for one in pages(f"{run}/trials?order=commit&")] == list(range(1, 19))
+    assert [(trial["task_id"], trial["sample"]) for trial in pages(f"{run}/trials?")] == planned
+    assert [trial["sequence"] for trial in pages(f"{run}/trials?order=commit&")] == list(range(1, 19))
     assert pages(f"{run}/attempts?") == json.loads(
-        json.dumps([one.model_dump() for one in server.admin.attempts(finished)], default=lambda time: time.isoformat())
+        json.dumps(
+            [attempt.model_dump() for attempt in server.admin.attempts(finished)], default=lambda time: time.isoformat()
+        )
     )
     made = [queued(server.client(), "starter", labels={"batch": "a=b", "n": str(n)}) for n in range(5)]
-    assert [one["id"] for one in pages("/v1/runs?label=batch%3Da%3Db&")] == made[::-1]
-    assert [one.id for one in server.admin.runs({"batch": "a=b", "n": "2"})] == [made[2]]
-    assert [one["id"] for one in pages("/v1/tokens?")] == [token.id for token in server.admin.tokens()]
+    assert [status["id"] for status in pages("/v1/runs?label=batch%3Da%3Db&")] == made[::-1]
+    assert [status.id for status in server.admin.runs({"batch": "a=b", "n": "2"})] == [made[2]]
+    assert [item["id"] for item in pages("/v1/tokens?")] == [token.id for token in server.admin.tokens()]
 
 
 def test_files_and_reports_are_those_of_the_run_folder(server, finished, here):
@@ -366,9 +368,9 @@ def test_bad_ways_to_serve(server, command):
 @pytest.mark.long
 def test_an_acknowledged_run_outlives_the_process_that_took_it(server, here, uncovered):
     job = here.job([f"x = {n}" for n in range(20_000)])
-    with Served(here.path / "second", "--no-workers", home=server.home) as second:
+    with ServerProcess(here.path / "second", "--no-workers", home=server.home) as second:
         token = second.token()
-        upload = {name: second.admin.upload(path).model_dump() for name, path in samples_of(job).items()}
+        upload = {name: second.admin.upload(path).model_dump() for name, path in submit_arguments(job).items()}
         server.process.send_signal(signal.SIGSTOP)
         try:
             with ThreadPoolExecutor(1) as thread:

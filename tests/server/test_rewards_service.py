@@ -23,7 +23,7 @@ from evalplane.control_plane.store import rewards as store
 from evalplane.grading.asserts import tasks as inline
 from evalplane.standalone import trainer
 from testkit.contests import stdio_row
-from testkit.servers import Served
+from testkit.servers import ServerProcess
 from testkit.support import ROOT, Workspace, descendants, wait_for
 
 CONFIG = """
@@ -51,7 +51,7 @@ def server(tmp_path_factory, tier, storage, home):
     """On the tests' own storage, which outlives it."""
     folder = tmp_path_factory.mktemp("rewards")
     path = Workspace(folder).jsonl("mine.jsonl", [stdio_row("echo", [("a", "a")])])
-    with Served(folder, "--no-workers", config=CONFIG.format(path=path), home=home) as served:
+    with ServerProcess(folder, "--no-workers", config=CONFIG.format(path=path), home=home) as served:
         yield served
 
 
@@ -79,7 +79,7 @@ def named(server, token, monkeypatch):
 
 
 def values(batch):
-    return [one.reward for one in batch.rewards]
+    return [item.reward for item in batch.rewards]
 
 
 def test_a_batch_mixes_own_tests_and_named_tasks_and_is_recorded(rewards):
@@ -90,7 +90,7 @@ def test_a_batch_mixes_own_tests_and_named_tasks_and_is_recorded(rewards):
     assert (batch.rewards[1].verdict.reason, batch.graded_by.tier) == ("test 0: AssertionError", "namespace")
     assert round((batch.expires_at - batch.created_at).total_seconds() / 3600) == 48
     assert rewards.get(batch.id) == batch
-    assert [one.id for one in rewards.list(label)] == [batch.id]
+    assert [summary.id for summary in rewards.list(label)] == [batch.id]
     assert list(rewards.list({**label, "step": 8})) == []
     request = rewards.request(batch.id)
     assert (request.items[1].code, request.tests.asserts, request.labels["step"]) == (WRONG, TESTS["asserts"], "7")
@@ -120,7 +120,8 @@ def test_a_key_gives_the_same_answer_once(rewards):
 def test_the_cache_names_its_source_and_can_be_turned_off(rewards):
     code = right()
     first, *others = (
-        rewards.grade([code], tests=TESTS, **one) for one in ({}, {}, {"cache": False}, {"limits": {"time": 2}})
+        rewards.grade([code], tests=TESTS, **settings)
+        for settings in ({}, {}, {"cache": False}, {"limits": {"time": 2}})
     )
     assert [batch.rewards[0].cached_from for batch in (first, *others)] == [None, first.id, None, None]
     assert others[0].rewards[0].verdict == first.rewards[0].verdict
@@ -191,7 +192,9 @@ def test_the_commands_audit_replay_and_delete(server, rewards, command, database
 
     assert command("rewards", "delete", "--label", f"run={name}", "--older-than", "1h").out.endswith(" 0 requests\n")
     assert command("rewards", "delete", "--label", f"run={name}", "--label", "step=1").out.endswith(" 1 request\n")
-    assert [one["id"] for one in command("rewards", "list", "--label", f"run={name}", "--json").json] == [second.id]
+    assert [summary["id"] for summary in command("rewards", "list", "--label", f"run={name}", "--json").json] == [
+        second.id
+    ]
     for wrong in (
         ["delete"],
         ["replay"],
@@ -294,12 +297,12 @@ def test_run_code_answers_as_sandboxfusion_does(server, token):
 
 def test_a_token_in_the_path_is_a_trainers_and_is_never_logged(server, token):
     secrets_sent = [token, server.token("submit"), "misspelt_" + token[3:]]
-    assert [run_code(server, one, "", run_timeout=-1).status for one in secrets_sent] == [422, 403, 401]
+    assert [run_code(server, secret, "", run_timeout=-1).status for secret in secrets_sent] == [422, 403, 401]
     assert server.request("GET", f"/t/{token}/run_code").status == 405
     seen = (server.folder / "log").read_text() + server.request("GET", "/metrics", server.admin_token).data.decode()
     assert '"path": "/t/TOKEN/run_code"' in seen
     assert 'route="/t/{token}/run_code"' in seen
-    assert [one for one in secrets_sent if one[-64:] in seen] == []
+    assert [secret for secret in secrets_sent if secret[-64:] in seen] == []
 
 
 def test_a_full_queue_refuses_rewards_and_holds_run_code_until_504(server, token, rewards):
@@ -356,7 +359,8 @@ LAYOUTS = [
 @pytest.mark.parametrize(("reply", "truth"), LAYOUTS, ids=range(len(LAYOUTS)))
 def test_compute_score_reads_each_layout(named, reply, truth):
     good, bad = (
-        trainer.compute_score(data_source="d", solution_str=one, ground_truth=truth, other=1) for one in (reply, "No.")
+        trainer.compute_score(data_source="d", solution_str=text, ground_truth=truth, other=1)
+        for text in (reply, "No.")
     )
     assert (good["score"], good["acc"], bad["score"], bad["missing"]) == (1, 1, 0, 0)
     assert list(good) == list(bad) == ["score", "acc", "missing", "status", "request_id"]
@@ -499,7 +503,7 @@ def test_trl_gets_a_reward_for_each_completion(named, rewards):
     columns = {"prompts": [""] * 4, "trainer_state": SimpleNamespace(global_step=3), "log_metric": logged.__setitem__}
     lists = [TESTS["asserts"], ["assert add(0, 0) == 4"]] * 2
     assert reward(completions=[WRONG, right(), talk, []], test_list=lists, **columns) == [0.5, 0, 1, 0]
-    assert (logged, [one.items for one in rewards.list({"experiment": name, "step": 3})]) == (
+    assert (logged, [summary.items for summary in rewards.list({"experiment": name, "step": 3})]) == (
         {"evalplane/missing": 0},
         [2, 2],
     )

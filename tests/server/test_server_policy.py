@@ -75,7 +75,7 @@ def test_a_bad_config_is_refused_with_its_line(tmp_path, old, new, message):
 
 
 def test_pool_sizes():
-    assert [parse_size(one) for one in (4, "4", "0:8", "2:")] == [Size(4, 4), Size(4, 4), Size(0, 8), Size(2, None)]
+    assert [parse_size(size) for size in (4, "4", "0:8", "2:")] == [Size(4, 4), Size(4, 4), Size(0, 8), Size(2, None)]
     for bad in (0, "0:0", "-1", "a", ":4", 1.5, True, "99999"):
         with pytest.raises(ValueError, match="should be a number"):
             parse_size(bad)

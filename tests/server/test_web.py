@@ -23,7 +23,7 @@ from evalplane.server.web.site import pages_alone
 from evalplane.server.web.viewer import Viewer
 from testkit import browser as browsers
 from testkit.endpoint import ScriptedEndpoint
-from testkit.shown_runs import NASTY, SCRIPT, TASK_IDS, ByHand, agent_run, nasty_run, run_of, verdict
+from testkit.shown_runs import NASTY, SCRIPT, TASK_IDS, ManualRun, agent_run, nasty_run, run_and_get_id, verdict
 from testkit.support import Workspace, finish, packs, wait_for
 
 
@@ -62,7 +62,7 @@ def site(storage, backend):
 
 @pytest.fixture(scope="module")
 def starter(storage, tier):
-    return run_of("run", "starter", "--no-cache", "--label", "suite=web")
+    return run_and_get_id("run", "starter", "--no-cache", "--label", "suite=web")
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +79,7 @@ def agent(storage):
 def asked(tmp_path_factory, storage, tier):
     reply = {"reasoning_content": f"Twice x. {NASTY}", "content": f"{NASTY}\n```python\ndef f(x):\n    return x\n```"}
     with closing(ScriptedEndpoint(answer=lambda seen: reply)) as endpoint:
-        return run_of(*Workspace(tmp_path_factory.mktemp("asked")).model_job(endpoint, 1))
+        return run_and_get_id(*Workspace(tmp_path_factory.mktemp("asked")).model_job(endpoint, 1))
 
 
 @pytest.fixture(scope="module")
@@ -231,7 +231,7 @@ def test_a_trials_page_says_what_it_left_out(site, storage):
     egress = tuple(EgressDecision(host=f"host{n}.example", port=443, allowed=False, reason="") for n in range(103))
     files, logs = {f"file{n}": "a" * 64 for n in range(202)}, {f"log{n}": "text" for n in range(54)}
     answer = Answer(text="", code="", files=files, logs=logs, egress=egress)
-    run_id = ByHand(storage, num_tasks=1, repeats=1).grade(verdict("scored", 0.5), answer=answer).id
+    run_id = ManualRun(storage, num_tasks=1, repeats=1).grade(verdict("scored", 0.5), answer=answer).id
     text = site.text(links.trial(run_id, site.viewer.open_for_scores(run_id).board().task_ids[0], 0))
     assert re.findall(r"(\d+) more (\w+) are not shown", text) == [("2", "files"), ("4", "logs"), ("3", "addresses")]
     assert (text.count(".example"), len(re.findall(r"file\d", text))) == (100, 200)
@@ -240,7 +240,7 @@ def test_a_trials_page_says_what_it_left_out(site, storage):
 def test_named_tests_are_shown_failed_first_as_plain_text(page, site, storage, cli):
     tests = [TestOutcome(name=f"test_{number}", status="passed") for number in range(5000)]
     tests += [TestOutcome(name="test_slow", status="skipped"), TestOutcome(name=NASTY, status="failed", reason=NASTY)]
-    run_id = ByHand(storage, num_tasks=1, repeats=1).grade(verdict("test_failure", tests=tuple(tests))).id
+    run_id = ManualRun(storage, num_tasks=1, repeats=1).grade(verdict("test_failure", tests=tuple(tests))).id
     page.set_viewport_size({"width": 360, "height": 700})
     page.goto(site.url + links.trial(run_id, "Starter/0", 0))
     names, shown = page.locator("#tests .name").all_text_contents(), printable(NASTY)
@@ -275,7 +275,7 @@ def test_both_themes_have_the_contrast_that_text_needs(page, site, nasty):
 
 
 def test_progress_is_live_and_keeps_the_readers_place(page, site, storage):
-    first, second = (ByHand(storage, num_tasks=4, labels={"suite": "live"}) for _ in range(2))
+    first, second = (ManualRun(storage, num_tasks=4, labels={"suite": "live"}) for _ in range(2))
     first.grade(*[verdict("timeout")] * 4)
     page.goto(site.url + links.runs("suite=live"))
     for run in (first, second):
@@ -387,7 +387,7 @@ def test_downloads_are_what_the_command_writes(site, cli, nasty):
 
 def test_the_rows_give_the_figures_that_the_artifacts_give(site, backend, storage, starter, agent, monkeypatch):
     monkeypatch.setattr(background_checks.Checker, "report", lambda *_: None)
-    retried = ByHand(storage, num_tasks=5, repeats=2).grade(None, verdict("oom"), *[verdict()] * 8)
+    retried = ManualRun(storage, num_tasks=5, repeats=2).grade(None, verdict("oom"), *[verdict()] * 8)
 
     def check(run_id):
         fields = {"validity", "counts", "pending", "metrics", "pass_all", "mean_rewards"}
@@ -409,7 +409,7 @@ def test_the_rows_give_the_figures_that_the_artifacts_give(site, backend, storag
 
 
 def test_a_damaged_artifact_takes_the_score_off_the_page(site, storage):
-    run = ByHand(storage, num_tasks=1).grade(verdict())
+    run = ManualRun(storage, num_tasks=1).grade(verdict())
     for key in packs(storage, run.id):
         storage.objects.write(key, storage.objects.read(key).replace(b"passed", b"scored"))
         storage.artifacts._packs.pop(key)
@@ -424,13 +424,13 @@ def test_a_run_that_cannot_be_checked_says_why(site, storage, monkeypatch):
         raise BadInput("there is no taskset 'gone'")
 
     monkeypatch.setattr(RunReader, "report_from", refuse)
-    run = ByHand(storage, num_tasks=1).grade(verdict())
+    run = ManualRun(storage, num_tasks=1).grade(verdict())
     text = wait_for(lambda: "Checking the" not in (text := site.text(links.report(run.id))) and text, pause=0.1)
     assert "Not checked. These figures are from the database alone: there is no taskset" in text
 
 
 def test_trials_and_runs_come_in_pages(site, storage, monkeypatch):
-    run = ByHand(storage, num_tasks=3, repeats=80, labels={"suite": "paged"})
+    run = ManualRun(storage, num_tasks=3, repeats=80, labels={"suite": "paged"})
     run.grade(*[verdict("timeout" if n % 4 else "oom", reason=f"slow {n}") for n in range(210)]).claim(1)
     pages = [site.text(links.trials(run.id, "timeout", page=number)) for number in (1, 2, 3, 4)]
     assert sorted(int(n) for text in pages for n in re.findall(r"slow (\d+)", text)) == [n for n in range(210) if n % 4]
@@ -441,7 +441,7 @@ def test_trials_and_runs_come_in_pages(site, storage, monkeypatch):
     pending = board.cell(board.outcome_of.index(0))
     assert "no verdict yet" in site.text(links.trial(run.id, pending.task_id, pending.sample))
     assert "solved 210 graded 210 open 1" in site.text(links.report(run.id))
-    newer = ByHand(storage, num_tasks=1, labels={"suite": "paged"})
+    newer = ManualRun(storage, num_tasks=1, labels={"suite": "paged"})
     monkeypatch.setattr(runs_page, "_RUNS_OF_A_PAGE", 1)
     first = site.request(links.runs("PAGED starter")).data.decode()
     second = site.text(re.search(r'rel="next" href="([^"]+)', first)[1].replace("&amp;", "&"))

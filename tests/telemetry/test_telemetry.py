@@ -10,7 +10,7 @@ def test_a_command_sends_its_traces_over_grpc(storage, tier, here):
         variables = {"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": url, "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"}
         done = finish(start(*here.job([DOUBLE, "def f(x): return 0"]), "--json", **variables))
     wanted = {"trial", "trial > attempt", "trial > attempt > box", "trial > attempt > commit"}
-    assert [set(paths(spans)) for spans in receiver.traces_of(done.json["run_id"]).values()] == [wanted] * 2
+    assert [set(paths(spans)) for spans in receiver.run_traces(done.json["run_id"]).values()] == [wanted] * 2
 
 
 def test_without_the_variables_opentelemetry_is_not_even_imported(storage, tier, here):

@@ -32,7 +32,7 @@ FROM unnest(%(tasks)s::integer[], %(samples)s::integer[]) WITH ORDINALITY AS giv
     SELECT position, stage, state FROM trials
     WHERE run_id = %(run)s AND sample >= 0 AND task = given.task AND sample = given.sample
     LIMIT 1 FOR NO KEY UPDATE
-) AS one
+) AS located
 WHERE state IN ('pending', 'waiting')
 """
 

@@ -265,7 +265,7 @@ def _close_attempts(connection: Connection, run_id: str, endings: Sequence[Endin
     for token, trial, trace_id in connection.execute(_CLOSE_ATTEMPTS, parameters):
         accepted[trial] = ending = by_token[token]
         if isinstance(ending, Failed) and ending.setback is not Setback.RELEASED:
-            attempt = SpanId.of_attempt(trace_id.hex, token)
+            attempt = SpanId.for_attempt(trace_id.hex, token)
             warn("attempt failed", span=attempt, run_id=run_id, outcome=ending.setback, error=storable(ending.error))
     return accepted
 

@@ -29,7 +29,7 @@ ORDER BY task, sample LIMIT %(limit)s
 _OUTCOMES = """
 SELECT task, status, rewards, split_part(answer, ' ', 1) AS answer_pack, split_part(verdict, ' ', 1) AS verdict_pack,
     count(*) AS trials
-FROM trials, LATERAL (SELECT * FROM results WHERE run_id = %(run)s AND trial = position LIMIT 1) AS one
+FROM trials, LATERAL (SELECT * FROM results WHERE run_id = %(run)s AND trial = position LIMIT 1) AS result
 WHERE trials.run_id = %(run)s AND sample >= 0 AND task BETWEEN %(first)s AND %(last)s
 GROUP BY 1, 2, 3, 4, 5
 """

@@ -368,15 +368,15 @@ class _Pace:
             [endpoint.paused_until, *(self._now + settlement.pause_seconds for settlement in settlements)]
         )
         self.cut_at: float = endpoint.cut_at
-        most: int = limits.concurrency
+        max_calls: int = limits.concurrency
         is_throttled = endpoint.throttle is not None and self._now < self.cut_at + _THROTTLE_KEPT_SECONDS
-        allowed = (endpoint.throttle if is_throttled else most) + _GROWTH * sum(
+        allowed = (endpoint.throttle if is_throttled else max_calls) + _GROWTH * sum(
             settlement.outcome == "ok" for settlement in settlements
         )
         pushbacks = sum(settlement.pushed_back for settlement in settlements)
         if pushbacks:
-            allowed, self.cut_at = max(1, min(allowed, most) - pushbacks), self._now
-        self.throttle: float | None = allowed if allowed < most else None
+            allowed, self.cut_at = max(1, min(allowed, max_calls) - pushbacks), self._now
+        self.throttle: float | None = allowed if allowed < max_calls else None
         self.at_once: int = int(self.throttle or limits.concurrency)
 
     def next_start(self) -> float | None:

@@ -33,14 +33,14 @@ SELECT wanted.task, wanted.sample, left(reason, %(length)s) AS reason
 FROM unnest(%(tasks)s::integer[], %(samples)s::integer[]) AS wanted (task, sample), LATERAL (
     SELECT position FROM trials WHERE run_id = %(run)s AND sample >= 0 AND task = wanted.task AND sample = wanted.sample
     LIMIT 1
-) AS one, LATERAL (SELECT reason FROM results WHERE run_id = %(run)s AND trial = position LIMIT 1) AS result
+) AS located, LATERAL (SELECT reason FROM results WHERE run_id = %(run)s AND trial = position LIMIT 1) AS result
 """
 
 _SPANS = """
 SELECT date_part('epoch', started_at) AS start, date_part('epoch', coalesce(ended_at, least(now(), lease_until))) AS at,
     stage, outcome, task_id, sample
-FROM (SELECT * FROM attempts WHERE run_id = %(run)s LIMIT %(most)s) AS attempt,
-    LATERAL (SELECT task, sample FROM trials WHERE run_id = %(run)s AND position = trial LIMIT 1) AS one,
+FROM (SELECT * FROM attempts WHERE run_id = %(run)s LIMIT %(max_count)s) AS attempt,
+    LATERAL (SELECT task, sample FROM trials WHERE run_id = %(run)s AND position = trial LIMIT 1) AS located,
     LATERAL (SELECT task_id FROM tasks WHERE run_id = %(run)s AND position = task LIMIT 1) AS named
 """
 
@@ -122,7 +122,7 @@ def task(connection: Connection, run_id: str, position: int) -> list[NewTask]:
 
 @transaction
 def timeline(connection: Connection, run_id: str) -> Timeline:
-    spans = connection.execute(_SPANS, {"run": run_id, "most": MAX_SPANS + 1}).fetchall()
+    spans = connection.execute(_SPANS, {"run": run_id, "max_count": MAX_SPANS + 1}).fetchall()
     if len(spans) <= MAX_SPANS:
         return Timeline.from_spans(AttemptSpan(*row) for row in spans)
     _expect_many_rows(connection)

@@ -13,14 +13,14 @@ _COLUMNS = "sequence, task, sample, answer, status, reason, rewards, verdict, ca
 # LATERAL with a LIMIT holds the planner to index look-ups: a new run's rows have no statistics yet.
 _IN_COMMIT_ORDER = f"""
 SELECT {_COLUMNS} FROM results,
-    LATERAL (SELECT task, sample, answer FROM trials WHERE run_id = %(run)s AND position = trial LIMIT 1) AS one
+    LATERAL (SELECT task, sample, answer FROM trials WHERE run_id = %(run)s AND position = trial LIMIT 1) AS located
 WHERE run_id = %(run)s AND sequence > %(after)s
 ORDER BY sequence LIMIT %(limit)s
 """
 
 _IN_TASK_ORDER = f"""
 SELECT {_COLUMNS} FROM trials,
-    LATERAL (SELECT * FROM results WHERE run_id = %(run)s AND trial = position LIMIT 1) AS one
+    LATERAL (SELECT * FROM results WHERE run_id = %(run)s AND trial = position LIMIT 1) AS result
 WHERE trials.run_id = %(run)s AND sample >= 0 AND (task, sample) > (%(task)s, %(sample)s) AND task <= %(last)s
 ORDER BY task, sample LIMIT %(limit)s
 """
@@ -28,7 +28,7 @@ ORDER BY task, sample LIMIT %(limit)s
 _CACHED = """
 SELECT key, verdict, run_id, task_id, sample FROM string_to_table(%s, ' ') AS key,
     LATERAL (SELECT run_id, trial, verdict FROM results WHERE cache_key = key LIMIT 1) AS result,
-    LATERAL (SELECT task, sample FROM trials WHERE run_id = result.run_id AND position = trial LIMIT 1) AS one,
+    LATERAL (SELECT task, sample FROM trials WHERE run_id = result.run_id AND position = trial LIMIT 1) AS located,
     LATERAL (SELECT task_id FROM tasks WHERE run_id = result.run_id AND position = task LIMIT 1) AS named
 """
 

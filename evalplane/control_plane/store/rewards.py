@@ -86,12 +86,12 @@ class FoundRewards(NamedTuple):
 
 
 @transaction
-def look(connection: Connection, questions: Sequence[RewardLookup]) -> list[FoundRewards]:
-    known, cached = _known(connection, [one.request_id for one in questions if one.request_id]), {}
-    if keys := [key for one in questions for key in one.keys]:
+def look_up(connection: Connection, questions: Sequence[RewardLookup]) -> list[FoundRewards]:
+    known, cached = _known(connection, [lookup.request_id for lookup in questions if lookup.request_id]), {}
+    if keys := [key for lookup in questions for key in lookup.keys]:
         rows = connection.execute("SELECT * FROM reward_cache WHERE key = ANY (%s)", (keys,), binary=True)
         cached = {row.key: (row.request_id, row.reward) for row in rows}
-    return [FoundRewards(known.get(one.request_id or ""), cached) for one in questions]
+    return [FoundRewards(known.get(lookup.request_id or ""), cached) for lookup in questions]
 
 
 @transaction
@@ -101,11 +101,11 @@ def write(connection: Connection, lease_seconds: float, rows: Sequence[RewardRow
     latest = {row.summary.id: row for row in sorted(rows, key=lambda row: row.result is not None)}
     text = json.dumps([_fields(row) for row in latest.values()])
     written = {row.id for row in connection.execute(_WRITE, (lease_seconds, text))}
-    if cached := sorted((key, name, one) for name in written for key, one in latest[name].cached.items()):
+    if cached := sorted((key, name, reward) for name in written for key, reward in latest[name].cached.items()):
         connection.execute(
             """
-            INSERT INTO reward_cache SELECT one->>0, one->>1, convert_to(one->>2, 'UTF8')
-            FROM json_array_elements(%s::json) AS one ON CONFLICT DO NOTHING
+            INSERT INTO reward_cache SELECT entry->>0, entry->>1, convert_to(entry->>2, 'UTF8')
+            FROM json_array_elements(%s::json) AS entry ON CONFLICT DO NOTHING
             """,
             (json.dumps(cached),),
         )
@@ -157,29 +157,31 @@ def listed(
 
 
 @transaction
-def renew_and_claim(connection: Connection, held: Sequence[str], lease_seconds: float, most: int) -> list[str]:
+def renew_and_claim(connection: Connection, held: Sequence[str], lease_seconds: float, max_count: int) -> list[str]:
     """Tickets whose server has gone."""
     if held:
         connection.execute(_RENEW, (lease_seconds, list(held)))
-    return [row.id for row in connection.execute(_CLAIM, (lease_seconds, list(held), most))]
+    return [row.id for row in connection.execute(_CLAIM, (lease_seconds, list(held), max_count))]
 
 
 @transaction
-def delete(connection: Connection, owner: str | None, labels: Mapping[str, str], older_than: float, most: int) -> int:
+def delete(
+    connection: Connection, owner: str | None, labels: Mapping[str, str], older_than: float, max_count: int
+) -> int:
     """Tickets stay."""
     return connection.execute(
         f"""
         DELETE FROM reward_requests WHERE id IN (
             SELECT id FROM reward_requests WHERE result IS NOT NULL AND {_MATCHING}
-            AND created_at <= now() - make_interval(secs => %(age)s) LIMIT %(most)s
+            AND created_at <= now() - make_interval(secs => %(age)s) LIMIT %(max_count)s
         )
         """,
-        {"owner": owner, "labels": _labels(labels), "age": older_than, "most": most},
+        {"owner": owner, "labels": _labels(labels), "age": older_than, "max_count": max_count},
     ).rowcount
 
 
 @transaction
-def sweep(connection: Connection, most: int) -> int:
+def sweep(connection: Connection, max_count: int) -> int:
     """Removes some records that have expired. After the last, also the tests that none of the others names."""
     count = connection.execute(
         """
@@ -187,9 +189,9 @@ def sweep(connection: Connection, most: int) -> int:
             SELECT id FROM reward_requests WHERE expires_at <= now() LIMIT %s FOR UPDATE SKIP LOCKED
         )
         """,
-        (most,),
+        (max_count,),
     ).rowcount
-    if count < most:
+    if count < max_count:
         connection.execute(_SWEEP_TESTS)
     return count
 

@@ -7,10 +7,11 @@ from evalplane.domain.report import Setbacks
 _SETBACKS = """
 WITH failed AS MATERIALIZED (
     SELECT trial, outcome, token < (
-        SELECT max(token) FROM (SELECT token FROM attempts WHERE run_id = %(run)s AND trial = one.trial OFFSET 0) AS own
+        SELECT max(token)
+        FROM (SELECT token FROM attempts WHERE run_id = %(run)s AND trial = attempt.trial OFFSET 0) AS own
     ) AS was_retried,
-    (SELECT status = ANY (%(judged)s) FROM results WHERE run_id = %(run)s AND trial = one.trial) AS was_judged
-    FROM attempts AS one WHERE run_id = %(run)s AND outcome = ANY (%(outcomes)s)
+    (SELECT status = ANY (%(judged)s) FROM results WHERE run_id = %(run)s AND trial = attempt.trial) AS was_judged
+    FROM attempts AS attempt WHERE run_id = %(run)s AND outcome = ANY (%(outcomes)s)
 )
 SELECT outcome, count(*) AS attempts, count(*) FILTER (WHERE was_retried) AS retries,
     (SELECT count(DISTINCT trial) FROM failed WHERE was_judged) AS recovered
@@ -25,7 +26,7 @@ WHERE run_id = %(run)s AND trial = %(trial)s AND outcome = 'fault' AND starts_wi
 
 
 @transaction
-def of_run(connection: Connection, run_id: str) -> Setbacks:
+def count(connection: Connection, run_id: str) -> Setbacks:
     judged = [status.value for status in Status if status.is_capability]
     outcomes = [setback.value for setback in SETBACK_LIMITS]
     rows = connection.execute(_SETBACKS, {"run": run_id, "judged": judged, "outcomes": outcomes}).fetchall()

@@ -24,7 +24,8 @@ SELECT sequence, status, reason, cached, sample, task_id, extract(epoch FROM now
         ) ORDER BY token), '[]') FROM attempts WHERE run_id = %(run)s AND trial = results.trial AND token > counts_after
     ) AS attempts
 FROM results,
-    LATERAL (SELECT task, sample, counts_after FROM trials WHERE run_id = %(run)s AND position = trial LIMIT 1) AS one,
+    LATERAL (SELECT task, sample, counts_after FROM trials WHERE run_id = %(run)s AND position = trial LIMIT 1)
+        AS located,
     LATERAL (SELECT task_id FROM tasks WHERE run_id = %(run)s AND position = task LIMIT 1) AS named
 WHERE run_id = %(run)s AND sequence > %(after)s AND sequence <= %(last)s
 ORDER BY sequence LIMIT {_PAGE}

@@ -16,7 +16,7 @@ from evalplane.domain.base import canonical_json
 from evalplane.domain.boxes import Box, BoxSpec, Egress, EgressDecision
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.runs import Run
-from evalplane.domain.text import SHORTEST_SECRET
+from evalplane.domain.text import MIN_SECRET_LENGTH
 from evalplane.domain.traces import Trace
 from evalplane.domain.trials import Answer, Verdict
 from evalplane.executor.agents import builtin, outside
@@ -150,7 +150,7 @@ class Workshop:
 
     def redacted(self, text: str) -> str:
         for name, value in self._secrets.items():
-            for spelling in (value, canonical_json(value).decode()[1:-1]) if len(value) >= SHORTEST_SECRET else ():
+            for spelling in (value, canonical_json(value).decode()[1:-1]) if len(value) >= MIN_SECRET_LENGTH else ():
                 text = text.replace(spelling, f"[{name}]")
         return text
 

@@ -34,7 +34,7 @@ from evalplane.executor.gateway.requests import PendingRequest, as_sent, not_sen
 from evalplane.executor.gateway.transport import ModelTransport
 from evalplane.executor.timeouts import wait_for_event
 
-_FIRST_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 0.25, 8.0
+_FIRST_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.25, 8.0
 # A rate limit is not the trial's fault, so it uses only part of a retry.
 _RATE_LIMIT_WEIGHT = 0.25
 # If this many tasks are rejected and none is answered meanwhile, the fault is in what all of them share.
@@ -198,7 +198,7 @@ class Gateway:
             tries.charge(-tries.provisional)
             self.ledger_batcher.pause = f"{self._url} is not answering, so the run waits: {fault}"
             return
-        backoff = min(_FIRST_BACKOFF_SECONDS * 2**tries.spent / 2, _LONGEST_BACKOFF_SECONDS)
+        backoff = min(_FIRST_BACKOFF_SECONDS * 2**tries.spent / 2, _MAX_BACKOFF_SECONDS)
         await wait_for_event(self._halted, fault.retry_after + backoff * random.uniform(0.5, 1.5))
 
     async def _all_are_rejected(self, task_id: str) -> bool:

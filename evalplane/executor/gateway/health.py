@@ -17,7 +17,7 @@ _FIRST_WAIT_SECONDS = {"unreachable": 1.5, "rate_limited": DEFAULT_WAIT_SECONDS}
 _FIRST_WAIT_OTHERWISE = 15.0
 # This many failures in a row, on more than one task, are an outage.
 _OUTAGE_FAILURES = 6
-_LONGEST_PROBE_PAUSE = 5.0
+_MAX_PROBE_PAUSE = 5.0
 
 
 class EndpointHealth:
@@ -85,4 +85,4 @@ class EndpointHealth:
                 f"{self._url} has failed every call for {down_for:.0f} s: {outage}. "
                 "--wait-for-endpoint TIME waits longer."
             )
-        await wait_for_event(self._halted, min(0.1 + down_for / 5, _LONGEST_PROBE_PAUSE) * random.uniform(0.7, 1.0))
+        await wait_for_event(self._halted, min(0.1 + down_for / 5, _MAX_PROBE_PAUSE) * random.uniform(0.7, 1.0))

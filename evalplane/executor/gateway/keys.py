@@ -4,9 +4,9 @@ import os
 
 from evalplane.domain.errors import BadInput
 from evalplane.domain.models import Endpoint
-from evalplane.domain.text import SHORTEST_SECRET
+from evalplane.domain.text import MIN_SECRET_LENGTH
 
-_SHORTEST_PLAIN_SECRET = 20
+_MIN_PLAIN_SECRET_LENGTH = 20
 
 
 class Key:
@@ -33,9 +33,9 @@ class Key:
 
     def redact(self, text: str) -> str:
         """Servers repeat a key in their error messages."""
-        return text.replace(self._value, "[key]") if len(self._value) >= SHORTEST_SECRET else text
+        return text.replace(self._value, "[key]") if len(self._value) >= MIN_SECRET_LENGTH else text
 
     def redact_answer(self, text: str) -> str:
         """Redacts the key unless it looks like a dummy, such as "placeholder", which a program may well contain."""
         is_mixed = any(map(str.isdigit, self._value)) and not self._value.isdigit()
-        return self.redact(text) if is_mixed or len(self._value) >= _SHORTEST_PLAIN_SECRET else text
+        return self.redact(text) if is_mixed or len(self._value) >= _MIN_PLAIN_SECRET_LENGTH else text

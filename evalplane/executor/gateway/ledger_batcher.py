@@ -25,7 +25,7 @@ _MAX_BATCH_CHARACTERS = 16 << 20
 _BUSY_POLL_SECONDS, _QUIET_POLL_SECONDS, _IDLE_POLL_SECONDS = 0.04, 0.2, 1.0
 # A rate-limited call that starts later than this would be too close to the next ones, so it asks for a new slot.
 _LATENESS_SECONDS = 0.04
-_LONGEST_LEAD_SECONDS = 5.0
+_MAX_LEAD_SECONDS = 5.0
 _BUDGET_FLAGS = {"tokens": "--max-total-tokens", "cost": "--max-cost"}
 
 
@@ -116,7 +116,7 @@ class LedgerBatcher:
         arguments = self._database, self._caller, settlements, requests, self.pause, self._slowness
         decision = await asyncio.get_running_loop().run_in_executor(self._thread, ledger.exchange, *arguments)
         self._last, self._was_full = decision, len(decision.grants) < len(requests)
-        self._slowness = min(time.monotonic() - started, _LONGEST_LEAD_SECONDS)
+        self._slowness = min(time.monotonic() - started, _MAX_LEAD_SECONDS)
         for request in requests:
             if request.id in decision.grants:
                 waiting = self._waiting.get(request.id)

@@ -23,7 +23,7 @@ _DROPPED = frozenset(
     "speed web_search_options mcp_servers container api_base base_url".split()
 )
 _HOSTED_TOOL = re.compile("web_search|web_fetch|file_search|code_interpreter|code_execution|image_generation|mcp")
-_LEAST_THINKING = 1024
+_MIN_THINKING_TOKENS = 1024
 
 
 class RelayRefused(Exception):
@@ -51,8 +51,8 @@ def bound(api: Api, given: dict[str, Any], model: ModelSpec, seed: int) -> dict[
     cap = min(caps, default=None)
     thinking = body.get("thinking")
     if isinstance(thinking, dict) and type(budget := thinking.get("budget_tokens")) is int and cap and budget >= cap:
-        fitting = {**thinking, "budget_tokens": max(_LEAST_THINKING, cap // 2)}
-        body["thinking"] = fitting if cap > _LEAST_THINKING else {"type": "disabled"}
+        fitting = {**thinking, "budget_tokens": max(_MIN_THINKING_TOKENS, cap // 2)}
+        body["thinking"] = fitting if cap > _MIN_THINKING_TOKENS else {"type": "disabled"}
     if api == "chat":
         if not isinstance(body.get("messages"), list):
             raise RelayRefused("messages should be a list")

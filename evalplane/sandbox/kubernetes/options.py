@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
-from evalplane.domain.base import own_words
+from evalplane.domain.base import without_pydantic_prefix
 from evalplane.domain.errors import BadInput
 from evalplane.domain.limits import Seconds
 
@@ -70,5 +70,5 @@ def load_options() -> KubernetesOptions:
                 "such as the `box` target of deploy/Containerfile"
             ) from None
         name, *within = map(str, first["loc"])
-        cause = own_words(first["msg"])
+        cause = without_pydantic_prefix(first["msg"])
         raise BadInput(": ".join([f"{PREFIX}{name.upper()}", *within[-1:], cause])) from None

@@ -70,7 +70,7 @@ def list_rewards(
     found = store.listed(
         service.database, None if token.reads_all_tests else token.owner, _pairs(label), before, limit + 1
     )
-    return as_page(found, limit, lambda one: f"{(one.created_at - _EPOCH) // _MICROSECOND}-{one.id}")
+    return as_page(found, limit, lambda summary: f"{(summary.created_at - _EPOCH) // _MICROSECOND}-{summary.id}")
 
 
 @router.delete("/rewards", response_model=Deleted, openapi_extra=needs("submit"))

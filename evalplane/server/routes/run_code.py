@@ -17,14 +17,14 @@ from evalplane.server.policy import Policy
 router = guard.router("SandboxFusion", prefix="")
 
 _MANNERS = {"x-max-body-bytes": MAX_BODY_BYTES, "x-logged": False, "x-retry-status": 504}
-_LEAST_MEBIBYTES = 64
+_MIN_MEBIBYTES = 64
 
 
 @router.post("/run_code", response_model=RunCodeResponse, openapi_extra=needs("submit", or_role="reward") | _MANNERS)
 async def run_code(request: Request, body: RunCodeRequest) -> Response:
     """Runs a Python program in a box. Overload and the server's own faults answer 504."""
     service, token = caller(request)
-    memory = {"memory": max(body.memory_limit_MB, _LEAST_MEBIBYTES) << 20} if body.memory_limit_MB > 0 else {}
+    memory = {"memory": max(body.memory_limit_MB, _MIN_MEBIBYTES) << 20} if body.memory_limit_MB > 0 else {}
     limits = Limits.model_validate({"time": body.run_timeout, **memory})
     Policy(service.config, token).check_rewards(set(), limits)
     try:

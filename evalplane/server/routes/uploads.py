@@ -66,10 +66,13 @@ def get_upload(service: TheService, token: TheToken, digest: Digest) -> Response
 
 
 def _check_room(service: Service, upload: Upload) -> None:
-    most = service.config.admission.stored_files
-    if not files.touch(service.database, [upload.digest]) and files.total_size(service.database) + upload.size > most:
+    max_bytes = service.config.admission.stored_files
+    if (
+        not files.touch(service.database, [upload.digest])
+        and files.total_size(service.database) + upload.size > max_bytes
+    ):
         raise Refusal(
             413,
-            f"the server's stored files would pass {size_text(most)}. "
+            f"the server's stored files would pass {size_text(max_bytes)}. "
             "Its operator can delete runs and run `evalplane gc`, or raise admission.stored_files.",
         )

@@ -1,10 +1,11 @@
-"""evalplane grades code models in sandboxes. Exported here: its service's client, `grade`, and what tasksets are
-written with."""
+"""evalplane grades code models in sandboxes. Exported here: `evaluate`, `grade`, its service's client, and what
+tasksets are written with."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from evalplane.app.python_api import Evaluation, TrialResult, evaluate, evaluate_async
     from evalplane.app.rewards.in_process import grade, grade_async
     from evalplane.client.client import Client
     from evalplane.client.errors import ServerError
@@ -29,6 +30,7 @@ __all__ = [
     "Criterion",
     "Egress",
     "EvalplaneError",
+    "Evaluation",
     "Options",
     "Report",
     "Reward",
@@ -44,7 +46,10 @@ __all__ = [
     "Trial",
     "TrialEvent",
     "TrialRecord",
+    "TrialResult",
     "__version__",
+    "evaluate",
+    "evaluate_async",
     "grade",
     "grade_async",
     "image",
@@ -76,6 +81,10 @@ _HOMES = {
     "Trial": "grading.authored.trial",
     "TrialEvent": "domain.service",
     "TrialRecord": "domain.trials",
+    "Evaluation": "app.python_api",
+    "TrialResult": "app.python_api",
+    "evaluate": "app.python_api",
+    "evaluate_async": "app.python_api",
     "grade": "app.rewards.in_process",
     "grade_async": "app.rewards.in_process",
     "image": "grading.authored.api",

@@ -10,7 +10,6 @@ from evalplane.app.graders import grader_notice
 from evalplane.app.notices import notify
 from evalplane.domain.agents import SOLVER
 from evalplane.domain.errors import DamagedArtifact, EvalplaneError, StopRun
-from evalplane.domain.interface import Taskset
 from evalplane.domain.report import Report
 from evalplane.domain.runs import Manifest, Predecessor, Run
 from evalplane.domain.text import counted, printable, shorten
@@ -20,10 +19,6 @@ from evalplane.reports.run_folder import CONFIG, INPUTS, REPORT, TRACES, FolderG
 from evalplane.reports.tally import Tally
 
 _POLL_SECONDS = 0.25
-
-
-def load_run_taskset(run: Run) -> Taskset:
-    return load_taskset(run.manifest.taskset, run.manifest.options)
 
 
 class Monitor:
@@ -195,7 +190,9 @@ def switch_to(run: Run, named_id: str, folder: RunFolder | None) -> None:
 
 def _hand_over(folder: RunFolder, earlier_id: str, run: Run) -> None:
     """Removes the old verdicts before `run.json` names the successor, so that a crash cannot attribute them to it."""
-    upstream = [name for name in load_run_taskset(run).upstream_names if not folder.is_input(name, run.spec)]
+    upstream = [
+        name for name in load_taskset(run.manifest.taskset).upstream_names if not folder.is_input(name, run.spec)
+    ]
     if folder.holds_trials:
         subfolder = f"run-{earlier_id}"
         folder.copy_to(subfolder, [CONFIG, INPUTS, TRACES, REPORT, *upstream])

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from evalplane.app.follow import load_run_taskset
 from evalplane.app.plan import answers_digest
 from evalplane.app.spool import Spool, SpooledAnswers
 from evalplane.app.stored_answers import extracted_anew
@@ -35,6 +34,7 @@ from evalplane.domain.runs import (
 )
 from evalplane.domain.text import shorten
 from evalplane.domain.trials import Answer, Task
+from evalplane.grading.registry import load_taskset
 
 
 class _Asked(NamedTuple):
@@ -199,7 +199,7 @@ class Succession:
 
     @cached_property
     def _taskset(self) -> Taskset:
-        return load_run_taskset(self.run)
+        return load_taskset(self.run.manifest.taskset, self.run.manifest.options)
 
     @cached_property
     def _records(self) -> RunRecords:

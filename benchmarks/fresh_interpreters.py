@@ -13,8 +13,8 @@ from typing import Any
 
 from evalplane.app.settings import Settings
 from evalplane.app.stack.programs import Programs
-from evalplane.grading.contest.comparison import compare_output
-from evalplane.grading.contest.rules import RULES
+from evalplane.grading.contest.comparison import LeaderboardComparison
+from evalplane.grading.contest.rules import LIVECODEBENCH_RULES
 from evalplane.sandbox.host import usable_cores
 
 _CALL = """
@@ -35,7 +35,9 @@ def grade(rows: list[dict[str, Any]], codes: dict[str, str], scratch: Path) -> t
         method = json.loads(row["metadata"]).get("func_name")
         path = scratch / f"{row['question_id']}.py"
         path.write_text(
-            "\n".join([RULES.preamble, codes[row["question_id"]], _CALL.format(method=method) if method else ""])
+            "\n".join(
+                [LIVECODEBENCH_RULES.preamble, codes[row["question_id"]], _CALL.format(method=method) if method else ""]
+            )
         )
         for test in json.loads(row["public_test_cases"]):
             try:
@@ -46,7 +48,7 @@ def grade(rows: list[dict[str, Any]], codes: dict[str, str], scratch: Path) -> t
             if method:
                 if json.loads(printed.splitlines()[-1]) != json.loads(test["output"]):
                     return False
-            elif compare_output(printed, test["output"].encode(), 0):
+            elif LeaderboardComparison(0).compare_output(printed, test["output"].encode()):
                 return False
         return True
 

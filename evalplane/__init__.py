@@ -18,19 +18,47 @@ if TYPE_CHECKING:
     from evalplane.domain.service import RunStatus, TrialEvent
     from evalplane.domain.traces import Trace
     from evalplane.domain.trials import TrialRecord
-    from evalplane.grading.agents.rubrics import Criterion, Rubric
-    from evalplane.grading.authored.api import Options, TaskData, Taskset, image, metric, reward, stop, tool
-    from evalplane.grading.authored.trial import Trial
+    from evalplane.grading import (
+        Answer,
+        Context,
+        Criterion,
+        Generation,
+        GradingJob,
+        Limits,
+        Options,
+        Rubric,
+        Runtime,
+        Status,
+        Target,
+        TaskData,
+        Taskset,
+        TestOutcome,
+        Tests,
+        Trial,
+        Verdict,
+        extract_program,
+        image,
+        metric,
+        read_rows,
+        reward,
+        stop,
+        tool,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
+    "Answer",
     "Box",
     "BoxSpec",
     "Client",
+    "Context",
     "Criterion",
     "Egress",
     "EvalplaneError",
     "Evaluation",
+    "Generation",
+    "GradingJob",
+    "Limits",
     "Options",
     "Report",
     "Reward",
@@ -38,47 +66,45 @@ __all__ = [
     "Rubric",
     "RunSpec",
     "RunStatus",
+    "Runtime",
     "ServerError",
+    "Status",
+    "Target",
     "TaskData",
     "Taskset",
+    "TestOutcome",
+    "Tests",
     "ToolError",
     "Trace",
     "Trial",
     "TrialEvent",
     "TrialRecord",
     "TrialResult",
+    "Verdict",
     "__version__",
     "evaluate",
     "evaluate_async",
+    "extract_program",
     "grade",
     "grade_async",
     "image",
     "metric",
+    "read_rows",
     "reward",
     "stop",
     "tool",
 ]
 
+# The other names are in `grading`.
 _HOMES = {
-    "Box": "domain.boxes",
-    "BoxSpec": "domain.boxes",
     "Client": "client.client",
-    "Criterion": "grading.agents.rubrics",
-    "Egress": "domain.boxes",
     "EvalplaneError": "domain.errors",
-    "Options": "grading.authored.api",
     "Report": "domain.report",
     "Reward": "domain.rewards",
     "RewardBatch": "domain.rewards",
-    "Rubric": "grading.agents.rubrics",
     "RunSpec": "domain.runs",
     "RunStatus": "domain.service",
     "ServerError": "client.errors",
-    "TaskData": "grading.authored.api",
-    "Taskset": "grading.authored.api",
-    "ToolError": "domain.agents",
-    "Trace": "domain.traces",
-    "Trial": "grading.authored.trial",
     "TrialEvent": "domain.service",
     "TrialRecord": "domain.trials",
     "Evaluation": "app.python_api",
@@ -87,15 +113,10 @@ _HOMES = {
     "evaluate_async": "app.python_api",
     "grade": "app.rewards.in_process",
     "grade_async": "app.rewards.in_process",
-    "image": "grading.authored.api",
-    "metric": "grading.authored.api",
-    "reward": "grading.authored.api",
-    "stop": "grading.authored.api",
-    "tool": "grading.authored.api",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'grading')}"), name)

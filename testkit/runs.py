@@ -5,8 +5,8 @@ import json
 import zipfile
 from datetime import UTC, datetime
 
+from evalplane.domain.datasets import Description
 from evalplane.domain.failures import Status
-from evalplane.domain.interface import Description
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import DatasetInfo, Manifest, Run, RunSpec, RuntimeInfo, SolverSpec
 from evalplane.domain.trials import TrialRecord, Verdict

@@ -1,24 +1,28 @@
-"""Planning for agents' tasksets: finds what each task requires, and whether this run can provide it."""
+"""Planning for tasksets with agents, judges or full boxes: whether this run has what each task needs."""
 
 import asyncio
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from evalplane.app.notices import notify
 from evalplane.app.settings import Settings
 from evalplane.app.tier_choice import ON_THE_HOSTS_PYTHON, choose_tier, make_tier
 from evalplane.domain.agents import JUDGE, SOLVER, AgentSpec
+from evalplane.domain.datasets import Dataset
 from evalplane.domain.errors import BadInput
-from evalplane.domain.interface import AgentTaskset, Dataset, Needs
 from evalplane.domain.runs import AgentPlan, RunSpec
 from evalplane.domain.text import counted
 from evalplane.executor.agents.presets import filled_in
+from evalplane.grading.taskset import Needs, Taskset
 
 _REFUSALS_SHOWN = 20
 
 
-def check_no_agent_settings(spec: RunSpec) -> None:
-    if spec.agent != AgentSpec() or spec.roles or spec.pass_env:
+def check_settings(spec: RunSpec, taskset: Taskset[Any]) -> None:
+    has_unused_roles = taskset.uses_only_warm_boxes and (spec.roles or spec.pass_env)
+    if has_unused_roles or (spec.agent != AgentSpec() and not taskset.has_agent):
         raise BadInput(f"{spec.taskset} runs no agent, so the settings for agents, --role and --pass-env do not apply")
 
 
@@ -28,7 +32,7 @@ def solver_agent(spec: RunSpec) -> AgentSpec | None:
     return filled_in(spec.agent) if spec.model or spec.played else None
 
 
-def runnable(spec: RunSpec, taskset: AgentTaskset, dataset: Dataset) -> tuple[Dataset, dict[str, Needs]]:
+def runnable(spec: RunSpec, taskset: Taskset[Any], dataset: Dataset) -> tuple[Dataset, dict[str, Needs]]:
     """Drops and reports the tasks that cannot run. The run is refused if one was asked for by name, or none is left.
     Only tasks that the run could select are checked."""
     named, enough = set(spec.tasks), None if spec.samples or spec.answers_from or spec.tasks else spec.num_tasks
@@ -37,7 +41,7 @@ def runnable(spec: RunSpec, taskset: AgentTaskset, dataset: Dataset) -> tuple[Da
     for name in (name for name in dataset.tasks if name in named or not named):
         if len(needs) == enough:
             break
-        own = taskset.needs(dataset.tasks[name], spec.solver or "model")
+        own = taskset.task_needs(dataset.tasks[name], spec.solver or "model")
         why = "; ".join(_obstacles(spec, own))
         if why:
             refusals[name] = why
@@ -67,20 +71,25 @@ def _obstacles(spec: RunSpec, needs: Needs) -> Iterator[str]:
 
 
 def agent_plan(
-    spec: RunSpec, settings: Settings, taskset: AgentTaskset, needs: Sequence[Needs], *, is_dry: bool
+    spec: RunSpec, settings: Settings, taskset: Taskset[Any], needs: Sequence[Needs], *, is_dry: bool
 ) -> AgentPlan:
-    if taskset.is_judged and JUDGE not in spec.roles:
+    if taskset.judge and JUDGE not in spec.roles:
         raise BadInput("the rubric needs a model to judge by it: add --role judge=MODEL")
-    if SOLVER in spec.roles or (JUDGE in spec.roles and not taskset.is_judged):
+    if SOLVER in spec.roles or (JUDGE in spec.roles and not taskset.judge):
         raise BadInput(
             "the solver's model is given with -m" if SOLVER in spec.roles else "a judge needs --judge RUBRIC"
         )
     unset = [name for name in spec.pass_env if name not in os.environ and not spec.ray_address]
     if unset:
         raise BadInput(f"--pass-env names {unset[0]}, which is not set")
-    roles = {name: taskset.model_spec(role.model, role.generation, 1) for name, role in sorted(spec.roles.items())}
+    roles = {
+        name: taskset.model_spec(role.model, role.generation, 1, is_solver=False)
+        for name, role in sorted(spec.roles.items())
+    }
     images = _pinned(spec, settings, needs, is_dry=is_dry)
-    return AgentPlan(has_boxes=any(need.box for need in needs), roles=roles, images=images)
+    return AgentPlan(
+        has_boxes=any(need.box for need in needs), runs_programs=taskset.grades_code, roles=roles, images=images
+    )
 
 
 def _pinned(spec: RunSpec, settings: Settings, needs: Sequence[Needs], *, is_dry: bool) -> dict[str, str]:
@@ -100,4 +109,5 @@ def _pinned(spec: RunSpec, settings: Settings, needs: Sequence[Needs], *, is_dry
         finally:
             await tier.close()
 
-    return asyncio.run(pin())
+    with ThreadPoolExecutor(1) as thread:  # The caller may be in a notebook's running event loop.
+        return thread.submit(asyncio.run, pin()).result()

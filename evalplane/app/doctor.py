@@ -156,7 +156,7 @@ def _ray(_: Settings) -> _Result:
 
 
 def _dataset(name: str, settings: Settings) -> _Result:
-    wanted = load_taskset(name).downloads
+    wanted = load_taskset(name).dataset_downloads()
     if not wanted:
         return "ok", "it needs no download"
     missing = [download.name for download in wanted if not downloads.is_cached(settings, download)]

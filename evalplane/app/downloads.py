@@ -11,9 +11,9 @@ from pathlib import Path
 from evalplane.app.notices import notify
 from evalplane.app.settings import Settings
 from evalplane.app.stack.folders import make_folder
+from evalplane.domain.datasets import Cache, Download
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.fingerprints import content_sha256
-from evalplane.domain.interface import Cache, Download
 
 
 def open_cache(settings: Settings) -> Cache:

@@ -11,9 +11,8 @@ from evalplane.app.endpoints import carried_over, with_endpoint, with_url_of_env
 from evalplane.app.follow import Monitor, StartedRun, latest_run, switch_to
 from evalplane.app.graders import has_other_grader
 from evalplane.app.notices import notify
-from evalplane.app.plan import plan_here
+from evalplane.app.plan import StoredAnswers, plan_here
 from evalplane.app.settings import Settings, load_settings
-from evalplane.app.stored_answers import StoredAnswers
 from evalplane.app.tier_choice import check_sandbox
 from evalplane.app.untrusted_config import vetted_endpoint, vetted_spec
 from evalplane.domain import sources

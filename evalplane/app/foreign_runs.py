@@ -3,20 +3,19 @@
 import json
 import os
 from contextlib import ExitStack
-from functools import cache
 from pathlib import Path
+from typing import Any
 
-from evalplane.adapters.evalplus.tasksets import EvalPlusTaskset
 from evalplane.app.graders import has_other_grader
 from evalplane.app.notices import notify
 from evalplane.app.settings import Settings
 from evalplane.domain.base import canonical_json
+from evalplane.domain.datasets import Description
 from evalplane.domain.errors import BadInput, DamagedArtifact
-from evalplane.domain.interface import Description, Taskset
 from evalplane.domain.runs import Run
 from evalplane.domain.text import shorten
-from evalplane.grading.contest.taskset import ContestTaskset
 from evalplane.grading.registry import load_taskset, taskset_names
+from evalplane.grading.taskset import Taskset
 from evalplane.reports.bundles.bundle import Bundle
 from evalplane.reports.bundles.folders import FolderRun
 from evalplane.reports.bundles.run_from_files import RunFromFiles
@@ -50,20 +49,20 @@ def sound(file_run: RunFromFiles) -> RunFromFiles:
     return file_run
 
 
-def plain_taskset(run: Run) -> Taskset | None:
-    """The run's taskset, if it is built in and its tasks are pure data, so that untrusted ones can be graded safely."""
+def plain_taskset(run: Run) -> Taskset[Any] | None:
+    """The run's taskset, if it is installed here and declares that a stranger's tasks are safe to grade."""
     name = run.manifest.taskset
-    if not _is_plain(name):
+    if name not in taskset_names() or not load_taskset(name).has_plain_tasks:
         return None
     release = {key: value for key, value in run.spec.options.items() if key == "release"}
     return load_taskset(name, run.manifest.options | release)
 
 
-def is_proven_release(file_run: RunFromFiles, taskset: Taskset) -> bool:
+def is_proven_release(file_run: RunFromFiles, taskset: Taskset[Any]) -> bool:
     """Whether the digests alone prove that the run's tasks are the published ones."""
     dataset = file_run.run.manifest.dataset
     is_whole = bool(file_run.tasks[0].digest) and not file_run.run.manifest.subset
-    return is_whole and isinstance(taskset, EvalPlusTaskset) and dataset.digest == taskset.tasks_digest
+    return is_whole and dataset.digest in taskset.release_digests.values()
 
 
 def release_unchecked(run: Run) -> str:
@@ -76,11 +75,6 @@ def is_readable(path: Path | None) -> bool:
     return path is not None and (os.path.isfile(path) or os.path.isdir(path))
 
 
-@cache
-def _is_plain(name: str) -> bool:
-    return name in taskset_names() and isinstance(load_taskset(name), EvalPlusTaskset | ContestTaskset)
-
-
 def _check_against_taskset(file_run: RunFromFiles) -> None:
     manifest = file_run.run.manifest
     try:
@@ -91,13 +85,13 @@ def _check_against_taskset(file_run: RunFromFiles) -> None:
     if taskset is None:
         file_run.unchecked.append("its tasks, groups and notes are not checked by their taskset, which is never loaded")
         return
-    if manifest.agents or manifest.solver.agent:
+    if taskset.uses_only_warm_boxes and (manifest.agents or manifest.solver.agent):
         file_run.note("format", file_run.manifest_file, f"names agents, which a run of {manifest.taskset} never has")
     # An earlier grader may have given fewer rewards, but not another headline.
     first = -len(manifest.rewards) if file_run.is_from_other_version else 0
-    if manifest.rewards != tuple(taskset.rewards)[first:]:
-        file_run.note("claim", file_run.manifest_file, f"rewards should be {', '.join(taskset.rewards)}")
-    known = {taskset.version: taskset.tasks_digest} if isinstance(taskset, EvalPlusTaskset) else {}
+    if manifest.rewards != tuple(taskset.reward_names)[first:]:
+        file_run.note("claim", file_run.manifest_file, f"rewards should be {', '.join(taskset.reward_names)}")
+    known = taskset.release_digests
     if manifest.dataset.version == "custom" and manifest.dataset.digest in known.values():
         file_run.note("claim", file_run.manifest_file, "dataset.digest is that of a release, which custom data is not")
     if manifest.dataset.version != "custom" and not is_proven_release(file_run, taskset):
@@ -109,7 +103,7 @@ def _check_against_taskset(file_run: RunFromFiles) -> None:
         return
     try:
         # No digest in the manifest covers the ids, and comparisons pair by them.
-        renamed = [task.task_id for task in file_run.tasks if json.loads(task.data or b"")["task_id"] != task.task_id]
+        renamed = [task.task_id for task in file_run.tasks if _stored_id(task.data or b"") != task.task_id]
         described = taskset.describe(file_run.task(task.task_id) for task in file_run.tasks)
     except (ValueError, TypeError, KeyError, RecursionError):
         file_run.note("task", file_run.tasks_file, f"these are not tasks of {manifest.taskset}")
@@ -125,6 +119,11 @@ def _check_against_taskset(file_run: RunFromFiles) -> None:
             "figure", file_run.tasks_file, "the report's groups, qualifiers or notes are not those of these tasks"
         )
         file_run.description = described
+
+
+def _stored_id(data: bytes) -> object:
+    stored = json.loads(data)
+    return stored["task_id"] if "task_id" in stored else stored["id"]
 
 
 def _has_same_facts(stored: Description, described: Description) -> bool:

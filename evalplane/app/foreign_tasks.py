@@ -1,24 +1,30 @@
 """Finds the tasks with which a bundle's or a folder's answers can be graded here."""
 
+import json
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 from evalplane.app import downloads
 from evalplane.app.foreign_runs import is_proven_release, is_readable, plain_taskset, release_unchecked
 from evalplane.app.settings import Settings
 from evalplane.domain.base import json_digest
+from evalplane.domain.datasets import Dataset
 from evalplane.domain.errors import BadInput, DamagedArtifact, EvalplaneError
-from evalplane.domain.interface import Dataset, Taskset
-from evalplane.domain.runs import Run
+from evalplane.domain.runs import Run, RunSpec
+from evalplane.domain.sources import PREFIX
 from evalplane.domain.text import shorten
 from evalplane.domain.trials import StoredFile, Task
+from evalplane.grading.registry import installed_source, load_taskset, locate, taskset_to_plan
+from evalplane.grading.tasks import in_own_order
+from evalplane.grading.taskset import Taskset
 from evalplane.reports.bundles.run_from_files import RunFromFiles
 
 
-def gradable_taskset(run: Run, name: str) -> Taskset:
+def gradable_taskset(run: Run, name: str) -> Taskset[Any]:
     taskset = plain_taskset(run)
     if taskset:
         return taskset
@@ -29,14 +35,54 @@ def gradable_taskset(run: Run, name: str) -> Taskset:
     )
 
 
+def local_copy(run: Run, named: str | None, dataset: Path | None, settings: Settings, name: str) -> Taskset[Any]:
+    """The taskset with which to replay a stranger's run. Source code in a bundle is never run, so a taskset that is
+    stored as source comes from the user's own copy: the one they name, or else the one that is installed."""
+    manifest = run.manifest
+    if not manifest.taskset.startswith(PREFIX) or manifest.agents:
+        if named and not manifest.agents:
+            raise BadInput(f"{name} is a run of {shorten(manifest.taskset)}, so it needs no --taskset")
+        return gradable_taskset(run, name)
+    recorded = load_taskset(manifest.taskset, manifest.options).options
+    options, cache = in_own_order(recorded.values, recorded.key_orders), downloads.open_cache(settings)
+    if not (named or installed_source(manifest.taskset)):
+        raise BadInput(
+            f"{name} is a run of {shorten(manifest.taskset)}, and code in a bundle or a folder is never run. "
+            "Name your own copy of the taskset with --taskset FILE.py."
+        )
+    word, source = locate(named, Path()) if named else (manifest.taskset, None)
+    spec = RunSpec(taskset=word, source=source, dataset=dataset, num_tasks=manifest.dataset.tasks)
+    taskset = taskset_to_plan(spec.model_copy(update={"options": options}) if named else spec, cache)
+    if not taskset.name.startswith(PREFIX) or not taskset.uses_only_warm_boxes:
+        raise BadInput(f"{named or taskset.name} is not the taskset of {name}, which is {shorten(manifest.taskset)}")
+    if not named and taskset.options.values != recorded.values:
+        raise BadInput(
+            f"{name} sets the taskset's options to {shorten(json.dumps(options), 300)}. "
+            f"To pass them to your copy, add --taskset {manifest.taskset.removeprefix(PREFIX).partition(':')[0]}."
+        )
+    return taskset
+
+
 def find_tasks(
-    file_run: RunFromFiles, given: Path | None, settings: Settings, stack: ExitStack, *, prefers_release: bool = False
+    file_run: RunFromFiles,
+    given: Path | None,
+    settings: Settings,
+    stack: ExitStack,
+    *,
+    prefers_release: bool = False,
+    taskset: Taskset[Any] | None = None,
 ) -> Dataset:
     """Loads the tasks from the `given` dataset, the run's own files, the published release, or the path that a folder
     names. Whatever their source, they must match the manifest's digests."""
-    taskset, cache = gradable_taskset(file_run.run, file_run.name), downloads.open_cache(settings)
+    taskset, cache = taskset or gradable_taskset(file_run.run, file_run.name), downloads.open_cache(settings)
+    if not (given or taskset.has_plain_tasks):
+        try:
+            own = taskset.load_tasks(None, cache)
+        except BadInput as error:
+            raise BadInput(f"if the run had a dataset, give your copy with --dataset PATH. {error}") from None
+        return _matching(file_run, own, f"your copy of {taskset.name}", BadInput)
     if given:
-        return _matching(file_run, taskset.load(given, cache), str(given), BadInput)
+        return _matching(file_run, taskset.load_tasks(given, cache), str(given), BadInput)
     files = {digest for task in file_run.tasks for digest in task.files}
     is_held = all(task.data is not None for task in file_run.tasks) and len(file_run.file_sizes(list(files))) == len(
         files
@@ -46,11 +92,11 @@ def find_tasks(
         return _held(file_run, stack)
     if not is_held and file_run.run.folder and is_readable(named := file_run.run.spec.dataset):
         with suppress(BadInput):
-            return _matching(file_run, taskset.load(named, cache), str(named), BadInput)
+            return _matching(file_run, taskset.load_tasks(named, cache), str(named), BadInput)
     cause = ""
     if is_published:
         try:
-            release = taskset.load(None, cache)
+            release = taskset.load_tasks(None, cache)
         except EvalplaneError as error:
             cause = f" The release cannot be had: {error}"
         else:

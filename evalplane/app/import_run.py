@@ -19,7 +19,6 @@ from evalplane.app.notices import notify
 from evalplane.app.plan import answers_digest
 from evalplane.app.settings import Settings
 from evalplane.app.spool import Spool, SpooledAnswers
-from evalplane.app.stored_answers import extracted_anew
 from evalplane.app.successors import check_has_packages
 from evalplane.app.tier_choice import choose_tier, inspect_runtime
 from evalplane.app.untrusted_config import check_limits, vetted_endpoint, vetted_spec
@@ -226,7 +225,7 @@ def _current_answers_digest(folder: RunFolder) -> str | None:
     if not taskset:
         return None
     given: dict[str, SpooledAnswers] = defaultdict(partial(SpooledAnswers, Spool()))
-    extract = partial(extracted_anew, taskset, sanitize=saved.manifest.solver.sanitize)
+    extract = partial(taskset.with_new_code, sanitize=saved.manifest.solver.sanitize)
     for task_id, _, answer, _ in file_run.slots():
         given[task_id].append(answer and extract(file_run.task(task_id), answer))
     return answers_digest([PlannedTask(file_run.task(task_id), answers) for task_id, answers in given.items()])

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from evalplane.app.endpoints import with_endpoint
 from evalplane.app.graders import has_other_grader
-from evalplane.app.plan import plan_here
+from evalplane.app.plan import StoredAnswers, plan_here
 from evalplane.app.settings import Settings
-from evalplane.app.stored_answers import StoredAnswers
 from evalplane.app.stored_run import StoredRun, get_run, with_cut_off
 from evalplane.app.successors import Succession
 from evalplane.app.tier_choice import check_sandbox, inspect_runtime, make_tier, node_tier
@@ -23,9 +22,9 @@ from evalplane.control_plane.store.commits import take_back
 from evalplane.control_plane.trace_export import tracing_trials
 from evalplane.domain.backend import Work, only_match
 from evalplane.domain.calls import CallHistory
+from evalplane.domain.datasets import Dataset
 from evalplane.domain.errors import BadInput, Conflict
 from evalplane.domain.failures import Setback
-from evalplane.domain.interface import Dataset
 from evalplane.domain.runs import Plan, Run, RunSpec, new_run_id, successor_id
 from evalplane.domain.service import NewToken, Role, RunStatus, Token
 from evalplane.domain.text import printable, shorten

@@ -5,39 +5,50 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from evalplane.app import agent_plan, downloads
-from evalplane.app.graders import has_other_grader
 from evalplane.app.notices import notify
 from evalplane.app.settings import Settings
 from evalplane.app.spool import Spool, SpooledAnswers
-from evalplane.app.stored_answers import StoredAnswers, extracted_anew
 from evalplane.app.tier_choice import choose_tier, inspect_runtime
 from evalplane.domain.agents import JUDGE, PERSON, SOLVER
 from evalplane.domain.base import json_digest
 from evalplane.domain.calls import CallHistory
+from evalplane.domain.datasets import Dataset
 from evalplane.domain.errors import BadInput, StopRun
-from evalplane.domain.interface import AgentTaskset, Dataset, Taskset
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import MAX_TRIALS, Manifest, Origin, Plan, PlannedTask, Run, RunSpec, RuntimeInfo, SolverSpec
+from evalplane.domain.runtimes import Runtime
 from evalplane.domain.text import counted
 from evalplane.domain.trials import Answer, StoredFile, Task
 from evalplane.grading.registry import taskset_to_plan
+from evalplane.grading.taskset import Taskset
 
 _DEFAULT_K = (1, 10, 100)
+
+
+class StoredAnswers(NamedTuple):
+    """Another run's tasks and answers, as the input of a new run."""
+
+    run: Run
+    dataset: Dataset
+    answers: dict[str, list[Answer | None]]  # None for a trial that never got one
+    described_by: Run  # the run itself, or the source of a regrade that does not say what gave its answers
+    calls: CallHistory
 
 
 def plan_here(spec: RunSpec, settings: Settings, stored: StoredAnswers | None = None, *, is_dry: bool = False) -> Plan:
     """Plans a run with the Python of this machine's boxes. A dry run needs no container engine."""
 
-    def runtime() -> RuntimeInfo:
+    def runtime(declared: Runtime) -> RuntimeInfo:
         try:
-            return inspect_runtime(choose_tier(spec, settings), settings, spec.python)
+            return inspect_runtime(choose_tier(spec, settings), settings, spec.python, declared)
         except StopRun as error:
             if not is_dry:
                 raise
             notify(f"a real run would be refused: {error}")
-            return inspect_runtime("namespace", settings, spec.python)
+            return inspect_runtime("namespace", settings, spec.python, declared)
 
     return plan_run(spec, settings, runtime, stored, is_dry=is_dry)
 
@@ -45,7 +56,7 @@ def plan_here(spec: RunSpec, settings: Settings, stored: StoredAnswers | None = 
 def plan_run(
     spec: RunSpec,
     settings: Settings,
-    runtime: Callable[[], RuntimeInfo],
+    runtime: Callable[[Runtime], RuntimeInfo],
     stored: StoredAnswers | None = None,
     *,
     is_dry: bool = False,
@@ -57,19 +68,20 @@ def plan_run(
     """
     cache = downloads.open_cache(settings)
     taskset = taskset_to_plan(spec, cache)
-    for_agents = taskset if isinstance(taskset, AgentTaskset) else None
-    if not for_agents:
-        agent_plan.check_no_agent_settings(spec)
-    elif is_dry and not (spec.samples or spec.model or spec.solver or spec.answers_from):
+    is_plain = taskset.uses_only_warm_boxes
+    agent_plan.check_settings(spec, taskset)
+    if is_dry and not (is_plain or spec.samples or spec.model or spec.solver or spec.answers_from):
         spec = spec.model_copy(update={"solver": "nop"})
-    spec = spec.model_copy(update={"limits": Limits(**dict(taskset.limits(spec.limits)))})  # Marks every limit as set.
+    spec = spec.model_copy(
+        update={"limits": Limits(**dict(taskset.resolve_limits(spec.limits)))}
+    )  # Marks every limit as set.
     samples = _samples_path(spec, taskset)
     if stored and not _names_a_dataset(spec, stored.run.spec):
         whole = stored.dataset
     else:
-        whole = taskset.load(spec.dataset, cache)
+        whole = taskset.load_tasks(spec.dataset, cache)
     dataset = _selected(spec, taskset, whole)
-    dataset, needs = agent_plan.runnable(spec, for_agents, dataset) if for_agents else (dataset, {})
+    dataset, needs = (dataset, {}) if is_plain else agent_plan.runnable(spec, taskset, dataset)
     if stored:
         tasks, solver = _from_run(spec, taskset, dataset, stored)
     elif samples:
@@ -90,34 +102,32 @@ def plan_run(
                 raise BadInput(f"--solver reference: {task.id} has no reference solution")
         name = PERSON if spec.played else spec.model
         model = taskset.model_spec(name, spec.generation, repeats) if name else None
-        agent = agent_plan.solver_agent(spec) if for_agents else None
-        sanitize = bool(model) and spec.sanitize is not False and not for_agents
+        if model:
+            taskset.check_prompt(tasks[0].task)
+        agent = agent_plan.solver_agent(spec) if taskset.has_agent else None
+        sanitize = bool(model) and spec.sanitize is not False and taskset.grades_code
         solver = SolverSpec(
             kind="person" if spec.played else spec.solver or "model", model=model, sanitize=sanitize, agent=agent
         )
-    k, chosen = _values_of_k(spec, tasks), [needs[task.id] for task, _ in tasks if for_agents]
+    k, chosen = _values_of_k(spec, tasks), [needs[task.id] for task, _ in tasks if not is_plain]
     manifest = Manifest(
-        taskset=_name(spec, taskset),
-        options=taskset.options,
+        taskset=taskset.name,
+        options=taskset.recorded_options(),
         dataset=dataset.info,
         tasks=len(tasks),
         trials=sum(len(answers) for _, answers in tasks),
         trials_digest=json_digest(*((task.digest, len(answers)) for task, answers in tasks)),
         solver=solver,
         grader_digest=taskset.grader_digest,
-        rewards=tuple(taskset.rewards),
+        rewards=tuple(taskset.reward_names),
         k=k,
         tier=choose_tier(spec, settings),
-        runtime=runtime(),
+        runtime=runtime(taskset.runtime),
         limits=spec.limits,
-        cache=spec.cache and not for_agents,
-        agents=agent_plan.agent_plan(spec, settings, for_agents, chosen, is_dry=is_dry) if for_agents else None,
+        cache=spec.cache and is_plain,
+        agents=None if is_plain else agent_plan.agent_plan(spec, settings, taskset, chosen, is_dry=is_dry),
     )
     return Plan(spec, manifest, tasks, calls=_inherited_calls(stored) if stored and solver.model else None)
-
-
-def _name(spec: RunSpec, taskset: Taskset) -> str:
-    return taskset.name if isinstance(taskset, AgentTaskset) else spec.taskset
 
 
 def _names_a_dataset(spec: RunSpec, earlier: RunSpec) -> bool:
@@ -125,15 +135,15 @@ def _names_a_dataset(spec: RunSpec, earlier: RunSpec) -> bool:
     return bool(spec.dataset) or any(changed)
 
 
-def _selected(spec: RunSpec, taskset: Taskset, whole: Dataset) -> Dataset:
-    dataset = taskset.select(whole, notify)
+def _selected(spec: RunSpec, taskset: Taskset[Any], whole: Dataset) -> Dataset:
+    dataset = taskset.select_tasks(whole, notify)
     for task_id in spec.tasks:
         if task_id in whole.tasks and task_id not in dataset.tasks:
             raise BadInput(f"--task: {task_id} does not pass the filters")
     return dataset
 
 
-def _samples_path(spec: RunSpec, taskset: Taskset) -> Path | None:
+def _samples_path(spec: RunSpec, taskset: Taskset[Any]) -> Path | None:
     sources = {"--samples": spec.samples, "-m": spec.model, "--solver": spec.solver, "answers_from": spec.answers_from}
     sources |= {"play": PERSON if spec.played else None}
     given = [name for name, value in sources.items() if value]
@@ -155,25 +165,28 @@ def _spooled(answers: Iterable[tuple[str, Answer | None]]) -> dict[str, SpooledA
 
 
 def _from_run(
-    spec: RunSpec, taskset: Taskset, dataset: Dataset, stored: StoredAnswers
+    spec: RunSpec, taskset: Taskset[Any], dataset: Dataset, stored: StoredAnswers
 ) -> tuple[list[PlannedTask], SolverSpec]:
     """Plans a regrade. A trial with no answer stays in, without a verdict, since dropping it could raise the score."""
     run = stored.run
-    if _name(spec, taskset) != run.manifest.taskset:
+    if taskset.name != run.manifest.taskset:
         raise BadInput(f"run {run.id} holds answers for {run.manifest.taskset}, and not for {spec.taskset}")
     if run.manifest.solver.kind == "person":
         raise BadInput(f"run {run.id} was played by a person, and its answer is not graded as a model's")
     if not stored.answers.keys() & dataset.tasks.keys():
         raise BadInput(f"{spec.dataset or 'the release'} has none of the tasks of run {run.id}")
-    sanitize, is_outdated = spec.sanitize, has_other_grader(run.manifest)
+    sanitize, is_outdated = spec.sanitize, taskset.grader_digest != run.manifest.grader_digest
+
+    if sanitize is not None and not taskset.grades_code:
+        raise BadInput(f"--sanitize does not apply to {taskset.name}")
 
     def again(task_id: str, answer: Answer | None) -> Answer | None:
         if answer is None or answer.unfinished:
             return None
         if sanitize is not None:
-            return taskset.extract_again(dataset.tasks[task_id], answer, sanitize=sanitize)
+            return taskset.with_code(dataset.tasks[task_id], answer, sanitize=sanitize)
         if is_outdated:  # So that the score is the one that this version gives to these replies.
-            return extracted_anew(taskset, dataset.tasks[task_id], answer, sanitize=run.manifest.solver.sanitize)
+            return taskset.with_new_code(dataset.tasks[task_id], answer, sanitize=run.manifest.solver.sanitize)
         return answer
 
     known = (task_id for task_id in stored.answers if task_id in dataset.tasks)

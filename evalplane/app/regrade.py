@@ -10,13 +10,13 @@ from evalplane.app.config import SAY_WHICH_SANDBOX, with_changes
 from evalplane.app.evaluate import DryRun, StartOptions, evaluate
 from evalplane.app.follow import Monitor, StartedRun
 from evalplane.app.foreign_tasks import find_tasks, gradable_taskset
+from evalplane.app.plan import StoredAnswers
 from evalplane.app.settings import Settings, load_settings
-from evalplane.app.stored_answers import StoredAnswers
 from evalplane.app.untrusted_config import check_limits
 from evalplane.domain.agents import JUDGE
 from evalplane.domain.calls import CallHistory, calls_in_answer
+from evalplane.domain.datasets import Dataset
 from evalplane.domain.errors import BadInput, DamagedArtifact
-from evalplane.domain.interface import Dataset
 from evalplane.domain.runs import Run, RunSpec
 from evalplane.domain.trials import Answer
 from evalplane.reports.bundles.run_from_files import RunFromFiles

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,8 @@ from evalplane.app import run_names
 from evalplane.app.backends import connect, open_backend
 from evalplane.app.config import SAY_WHICH_SANDBOX, with_changes
 from evalplane.app.follow import Follower, Monitor
-from evalplane.app.foreign_runs import audited, plain_taskset, sound
-from evalplane.app.foreign_tasks import find_tasks
+from evalplane.app.foreign_runs import audited, sound
+from evalplane.app.foreign_tasks import find_tasks, local_copy
 from evalplane.app.local_backend import LocalBackend
 from evalplane.app.notices import notify
 from evalplane.app.settings import Settings, load_settings
@@ -39,8 +39,10 @@ from evalplane.domain.runs import (
     SolverSpec,
     new_run_id,
 )
+from evalplane.domain.sources import PREFIX
 from evalplane.domain.text import counted
 from evalplane.domain.trials import Answer, Task, TrialRecord, Verdict
+from evalplane.grading.taskset import Taskset
 from evalplane.reports.bundles.run_from_files import RunFromFiles
 from evalplane.reports.bundles.writer import bundle_blocks
 from evalplane.reports.comparison import manifest_differences
@@ -59,6 +61,7 @@ def replay(
     changes: Mapping[str, Any],
     monitor: Monitor,
     *,
+    taskset_copy: str | None = None,
     server: str | None = None,
     offline: bool = False,
 ) -> Replay | None:
@@ -69,22 +72,31 @@ def replay(
         if file_run:
             check_digest(file_run, wanted)
             sound(file_run)
-        elif wanted or "dataset" in changes:
-            raise BadInput("--digest and --dataset are for a bundle. A stored run has its own tasks.")
+        elif wanted or taskset_copy or "dataset" in changes:
+            raise BadInput("--digest, --dataset and --taskset are for a bundle. A stored run has its own tasks.")
         backend = stack.enter_context(open_backend(settings))
         source: RunReader = file_run or backend.read(run_names.find_run(backend, name))
         if source.run.state in ("running", "queued"):
             raise BadInput(f"run {source.run.id} is {source.run.state}. Let it end, or stop it.")
+        dataset = changes.get("dataset")
+
+        @cache
+        def taskset() -> Taskset[Any]:
+            return local_copy(source.run, taskset_copy, dataset, settings, name) if file_run else source.taskset
 
         def tasks() -> Mapping[str, Task]:
-            if file_run:
-                return find_tasks(file_run, changes.get("dataset"), settings, stack, prefers_release=True).tasks
-            return {task_id: source.task(task_id) for task_id in source.trials_per_task()}
+            if not file_run:
+                return {task_id: source.task(task_id) for task_id in source.trials_per_task()}
+            found = find_tasks(file_run, dataset, settings, stack, prefers_release=True, taskset=taskset())
+            # A taskset that is stored as source attaches that source to its tasks.
+            return (taskset().select_tasks(found, notify) if taskset().name.startswith(PREFIX) else found).tasks
 
         spec = _spec(source.run, changes, name, is_foreign=bool(file_run))
-        believes_recorded = plain_taskset(source.run) is None
+        believes_recorded = source.run.manifest.agents is not None
         try:
-            result = Replayer(backend, settings, source, spec, tasks, monitor, believes_recorded).replay(tries - 1)
+            result = Replayer(backend, settings, source, spec, taskset, tasks, monitor, believes_recorded).replay(
+                tries - 1
+            )
         except _Stopped:
             return None
     if file_run:
@@ -155,6 +167,7 @@ class Replayer:
     settings: Settings
     source: RunReader
     spec: RunSpec
+    taskset: Callable[[], Taskset[Any]]
     tasks: Callable[[], Mapping[str, Task]]
     monitor: Monitor
     believes_recorded: bool  # False where answers alone decide verdicts: `recorded` could then be forged.
@@ -278,19 +291,22 @@ class Replayer:
 
     @cached_property
     def _here_rewards(self) -> tuple[str, ...]:
-        return tuple(self.source.taskset.rewards)
+        return tuple(self.taskset().reward_names)
 
     @cached_property
     def _here(self) -> Manifest:
         """The run's manifest, with the grader, sandbox, Python and limits of this replay."""
         run, tier = self.source.run, choose_tier(self.spec, self.settings)
         check_sandbox(self.spec, self.settings)
-        here = {
-            "grader_digest": self.source.taskset.grader_digest,
+        taskset = self.taskset()
+        here: dict[str, object] = {
+            "grader_digest": taskset.grader_digest,
             "tier": tier,
-            "runtime": inspect_runtime(tier, self.settings, self.spec.python),
+            "runtime": inspect_runtime(tier, self.settings, self.spec.python, taskset.runtime),
             "limits": run.manifest.limits.model_copy(update=dict(self.spec.limits)),
         }
+        if taskset.name.startswith(PREFIX):
+            here |= {"taskset": taskset.name, "options": taskset.recorded_options()}
         return run.manifest.model_copy(update=here)
 
     def _environment(self) -> list[ManifestDifference]:

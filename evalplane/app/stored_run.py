@@ -15,9 +15,9 @@ from evalplane.control_plane.records import RunRecords
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import contents, cut_offs, results, runs, setbacks, usage
 from evalplane.domain.calls import CallRow
+from evalplane.domain.datasets import Description
 from evalplane.domain.errors import DamagedArtifact, NotFound, StopRun
 from evalplane.domain.failures import Status
-from evalplane.domain.interface import Description
 from evalplane.domain.report import ModelUse, Scores, Setbacks
 from evalplane.domain.runs import Run
 from evalplane.domain.text import shorten

@@ -8,17 +8,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from evalplane.app.plan import answers_digest
 from evalplane.app.spool import Spool, SpooledAnswers
-from evalplane.app.stored_answers import extracted_anew
 from evalplane.control_plane.records import RunRecords
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import successors
 from evalplane.domain.agents import JUDGE, SOLVER
 from evalplane.domain.errors import BadInput, Conflict
-from evalplane.domain.interface import Taskset
 from evalplane.domain.models import Generation, ModelSpec
 from evalplane.domain.runs import (
     Handover,
@@ -34,7 +32,9 @@ from evalplane.domain.runs import (
 )
 from evalplane.domain.text import shorten
 from evalplane.domain.trials import Answer, Task
+from evalplane.grading.graders import grader_for
 from evalplane.grading.registry import load_taskset
+from evalplane.grading.taskset import Taskset
 
 
 class _Asked(NamedTuple):
@@ -90,7 +90,7 @@ class Succession:
         old, roles = self.run.manifest, {role: model for role, model in self._models.items() if role != SOLVER}
         changes = {
             "grader_digest": self._taskset.grader_digest,
-            "rewards": tuple(self._taskset.rewards),
+            "rewards": tuple(self._taskset.reward_names),
             "runtime": self._runtime,
             "solver": solver.model_copy(update={"model": self._models.get(SOLVER, solver.model)}),
             "agents": old.agents and old.agents.model_copy(update={"roles": roles}),
@@ -117,7 +117,7 @@ class Succession:
                     given[position].append(None)
                     redone += 1
                 else:
-                    given[position].append(extracted_anew(self._taskset, task, answer, sanitize=solver.sanitize))
+                    given[position].append(self._taskset.with_new_code(task, answer, sanitize=solver.sanitize))
                     kept += 1
             tasks.append(PlannedTask(task, given[position]))
         return tasks, stored, kept, redone
@@ -126,7 +126,7 @@ class Succession:
         return (self._records.task(task.task_id) for task in self._records.tasks)
 
     def _needs_live_box(self, task: Task) -> bool:
-        return bool(self.run.manifest.agents) and self._taskset.grader(task).needs == "live_box"
+        return bool(self.run.manifest.agents) and grader_for(self._taskset, task).needs == "live_box"
 
     def _was_cut_off_by_us(self, answer: Answer) -> bool:
         old = self.run.manifest.models.get(SOLVER)
@@ -181,7 +181,7 @@ class Succession:
     def _fresh_model(self, role: str) -> ModelSpec:
         manifest, (name, generation) = self.run.manifest, _asked(self.spec, role)
         return self._taskset.model_spec(
-            str(name), generation, manifest.trials // manifest.tasks if role == SOLVER else 1
+            str(name), generation, manifest.trials // manifest.tasks if role == SOLVER else 1, is_solver=role == SOLVER
         )
 
     @cached_property
@@ -198,7 +198,7 @@ class Succession:
         return successors.has_answers(self.storage.database, self.run.id)
 
     @cached_property
-    def _taskset(self) -> Taskset:
+    def _taskset(self) -> Taskset[Any]:
         return load_taskset(self.run.manifest.taskset, self.run.manifest.options)
 
     @cached_property

@@ -16,7 +16,6 @@ from evalplane.app.settings import Settings, load_settings
 from evalplane.app.stack.programs import Programs
 from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import BadInput, StopRun
-from evalplane.domain.interface import AgentTaskset
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RunSpec, RuntimeInfo
 from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
@@ -151,7 +150,7 @@ def _choose(settings: Settings, spec: RunSpec | None) -> _Choice:
     except StopRun as error:
         obstacle = str(error)
     obstacles = [f"namespace: {obstacle}"]
-    has_agents = spec is not None and isinstance(load_taskset(spec.taskset), AgentTaskset)
+    has_agents = spec is not None and not load_taskset(spec.taskset).uses_only_warm_boxes
     for name in _FALLBACKS_FOR_AGENTS if has_agents else _FALLBACKS:
         try:
             _try_fallback(make_tier(name, settings, python), limits)

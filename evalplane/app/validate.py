@@ -8,7 +8,6 @@ from evalplane.app.config import with_changes
 from evalplane.app.follow import Monitor, StartedRun
 from evalplane.app.settings import load_settings
 from evalplane.domain.failures import Status
-from evalplane.domain.interface import AgentTaskset
 from evalplane.domain.runs import Run, RunSpec
 from evalplane.domain.trials import Verdict
 from evalplane.grading.registry import taskset_to_plan
@@ -46,7 +45,7 @@ def validate(spec: RunSpec, monitor: Monitor, *, server: str | None = None, offl
             if not reference:
                 return None
             runs = {"reference": reference, **runs}
-        headline, full = nop.manifest.rewards[-1], taskset.full_reward if isinstance(taskset, AgentTaskset) else None
+        headline, full = nop.manifest.rewards[-1], taskset.full_reward
         nop_rewards = {record.task_id: record.verdict.rewards.get(headline, 0.0) for record in reader.records()}
         problems = [
             {

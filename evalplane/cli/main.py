@@ -22,7 +22,7 @@ def _dispatch() -> None:
 def _has_left_a_hook() -> bool:
     if threading.active_count() == 1:
         return False
-    from evalplane.grading.authored import hooks  # Only now, since most commands have no use for it.
+    from evalplane.grading import hooks  # Only now, since most commands have no use for it.
 
     return hooks.is_any_running()
 

@@ -34,6 +34,10 @@ class Limits(Frozen):
     disk: Annotated[Size, Field(ge=4096)] = 64 << 20
     output: Annotated[Size, Field(ge=0)] = 64 << 20
 
+    def with_defaults(self, defaults: "Limits") -> "Limits":
+        """Takes each limit that was not set from `defaults`."""
+        return Limits(**defaults.model_dump() | self.model_dump(exclude_unset=True))
+
 
 def _only_given(limits: Limits):  # type: ignore[no-untyped-def]
     # A return type would take the place of the fields in the JSON Schema.

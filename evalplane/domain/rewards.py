@@ -4,15 +4,15 @@ import json
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
-from typing import Annotated, Any, Literal, Protocol, Self, runtime_checkable
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 
 from evalplane.domain.base import Frozen, optional, sha256, with_long_integers, without_pydantic_prefix
 from evalplane.domain.errors import BadInput
-from evalplane.domain.interface import Context
 from evalplane.domain.limits import GivenLimits, Limits
-from evalplane.domain.trials import Answer, Task, Verdict
+from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
+from evalplane.domain.trials import Verdict
 
 MAX_ITEMS, MAX_TESTS = 4096, 100_000
 MAX_BODY_BYTES = 64 << 20
@@ -114,6 +114,33 @@ class Tests(Frozen):
     def digest(self) -> str:
         return sha256(self.data)
 
+    def check_is_json(self) -> None:
+        """Raises BadInput unless the cases mean the same after they are stored as JSON."""
+        if self._json_problem:
+            raise BadInput(f"cases hold only what JSON can, so use asserts: {self._json_problem}")
+
+    @cached_property
+    def _json_problem(self) -> str:
+        try:
+            is_changed = self.cases and parse_ordered_json(self.data) != self.model_dump(exclude_defaults=True)
+        except (TypeError, ValueError) as error:
+            return str(error)
+        return "a tuple would become a list, or a key a string" if is_changed else ""
+
+
+# The time for each test is a contest's. The total keeps one program from outlasting a request's deadline.
+TEST_LIMITS = Limits(time=6.0, time_factor=0.0, suite_time=60.0)
+
+
+class GradingJob(Frozen):
+    """Everything that decides a program's verdict, as plain data. It runs the same in a trial or a reward request, in
+    this process or in a Ray actor."""
+
+    program: str
+    tests: Tests
+    runtime: Runtime = DEFAULT_RUNTIME
+    limits: Limits = TEST_LIMITS
+
 
 class _Target(Frozen):
     taskset: Annotated[str, Field(max_length=200)] | None = None
@@ -157,17 +184,15 @@ def build_request(completions: Completions, settings: Mapping[str, Any]) -> Rewa
     """From a caller in Python, whose values need not be what JSON can hold."""
     if isinstance(completions, str):
         raise BadInput("give a list of completions, and not one string")
-    items = [{"completion": one} if isinstance(one, str) else one for one in completions]
+    items = [{"completion": item} if isinstance(item, str) else item for item in completions]
     try:
         request = RewardRequest.model_validate({**settings, "items": items})
-        for target in (request, *request.items):
-            if target.tests and parse_ordered_json(target.tests.data) != target.tests.model_dump(exclude_defaults=True):
-                raise ValueError("a tuple would become a list, or a key a string")
     except ValidationError as error:
         first = error.errors()[0]
         raise BadInput(f"{'.'.join(map(str, first['loc']))}: {without_pydantic_prefix(first['msg'])}") from None
-    except (TypeError, ValueError) as error:
-        raise BadInput(f"cases hold only what JSON can, so use asserts: {error}") from None
+    for target in (request, *request.items):
+        if target.tests:
+            target.tests.check_is_json()
     return request
 
 
@@ -232,11 +257,3 @@ class Deleted(Frozen):
 
 class CountingTimeSpent(Exception):
     """From `Context.execute`, while tests are counted. Those that are left count as failed."""
-
-
-@runtime_checkable
-class CountingGrader(Protocol):
-    """A grader that can go on after a test has failed."""
-
-    async def count(self, task: Task, answer: Answer, verdict: Verdict, ctx: Context) -> tuple[int, int]:
-        """How many tests pass, and how many there are. `verdict` is what `grade` gave."""

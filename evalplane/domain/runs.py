@@ -147,6 +147,7 @@ class SolverSpec(Frozen):
 
 class AgentPlan(Frozen):
     has_boxes: bool
+    runs_programs: bool = optional(False, "Its grader may also use warm boxes.")
     roles: dict[str, ModelSpec] = Field(description="The models beside the solver's.")
     images: dict[str, str] = Field(description="Each that a task names, and its name by digest.")
 

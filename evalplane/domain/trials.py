@@ -1,5 +1,6 @@
 """Tasks, answers and verdicts: what one trial is made of."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
@@ -50,6 +51,7 @@ class Answer(Frozen):
         None, "The program by evalplane's extraction, where `code` follows a leaderboard's rule and differs from it."
     )
     continues_prompt: bool = Field(default=False, description="The text goes on from the task's prompt.")
+    is_reply: bool = optional(False, "The code was extracted from the text, and the grader may read both.")
     flags: tuple[Flag, ...] = ()
     calls: tuple[ModelCall, ...] = ()
     traces: tuple[Trace, ...] = optional(())
@@ -65,6 +67,8 @@ class Answer(Frozen):
         """The digest of everything in the answer that a grader may read."""
         if self.traces or self.files or self.state or self.logs:
             return sha256(self.to_bytes())
+        if self.is_reply:
+            return json_digest("reply", self.text, self.code)
         if self.own_code is not None:
             return json_digest(self.code, self.own_code)
         return sha256(self.code.encode("utf-8", "surrogatepass"))
@@ -116,6 +120,17 @@ class Verdict(Frozen):
     traces: tuple[Trace, ...] = optional((), "Of judges.")
     logs: dict[str, str] = optional({})
     egress: tuple[EgressDecision, ...] = optional(())
+
+    @classmethod
+    def from_tests(cls, tests: Iterable[TestOutcome]) -> "Verdict":
+        """Passes if at least one test passed, and all others were skipped."""
+        tests = tuple(tests)
+        unmet = next((test for test in tests if test.status in ("failed", "not_run")), None)
+        if unmet:
+            reason = f"{unmet.name}: {unmet.reason or unmet.status.replace('_', ' ')}"
+        else:
+            reason = "" if any(test.status == "passed" for test in tests) else "no test ran"
+        return cls(status=Status.TEST_FAILURE if reason else Status.PASSED, reason=reason, tests=tests)
 
 
 class TrialName(Frozen):

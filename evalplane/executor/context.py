@@ -1,36 +1,52 @@
-"""The Context that solvers and graders get."""
+"""The Context of one attempt: its warm programs, boxes, models, agents and files."""
 
 import asyncio
+import copy
+import os
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, BinaryIO
+from functools import cached_property
+from typing import TYPE_CHECKING, BinaryIO, Self, TypeVar
 
+from evalplane.control_plane.files import store_for_task
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import shared_results
 from evalplane.control_plane.store.leases import Lease
-from evalplane.domain.base import json_digest
+from evalplane.domain.agents import JUDGE, OTHERS, SOLVER, AgentSpec, Brief
+from evalplane.domain.base import canonical_json, json_digest
+from evalplane.domain.boxes import Box, BoxSpec, EgressDecision
 from evalplane.domain.errors import InfraFault
-from evalplane.domain.interface import Context, Model, Workshop
-from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Outcome, Program, Script
-from evalplane.domain.runs import Manifest
-from evalplane.domain.trials import Task
+from evalplane.domain.rewards import GradingJob
+from evalplane.domain.runs import Run
+from evalplane.domain.text import MIN_SECRET_LENGTH
+from evalplane.domain.traces import Trace
+from evalplane.domain.trials import Answer, Task, Verdict
+from evalplane.executor.person import Person
 from evalplane.executor.task_files import TaskFiles
+from evalplane.grading.context import Context
 from evalplane.sandbox.pool import Boxes
 from evalplane.sandbox.runner import TRIES_WHEN_KILLED, Killed, OutcomeDeduplicator, Usage
+from evalplane.telemetry import spans
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # The modules for models, agents and full boxes are slow to import, and many runs need none.
+    from evalplane.executor.agents.sessions import AgentSessions, Replies
     from evalplane.executor.gateway.gateway import Gateway
+    from evalplane.executor.gateway.trial_model import TrialModel
+    from evalplane.grading.jobs import JobRunner
 
 _ONCE_POLL_SECONDS = 0.05
+_MAX_EGRESS_DECISIONS = 1000
+
+Made = TypeVar("Made", Answer, Verdict)
 
 
 @dataclass
 class Progress:
     claimed_at: float = field(default_factory=time.monotonic)
-    wants_box: bool = False
+    wants_box: bool = False  # It waits for a warm box, and would lose no work if it went back to the queue.
     had_box: bool = False
 
     def take_box(self) -> None:
@@ -38,44 +54,53 @@ class Progress:
 
 
 @dataclass
-class AttemptContext:
-    manifest: Manifest
+class RunResources:
+    """What a worker's attempts at one run share."""
+
+    run: Run
     storage: Storage
     files: TaskFiles
     boxes: Boxes | None
-    lease: Lease
-    task: Task
-    progress: Progress
-    gateway: "Gateway | None"
-    usage: Usage = field(default_factory=Usage)
-    own_workshop: Workshop | None = None
-    person: Model | None = None
+    gateways: Mapping[str, "Gateway"]
+    agent_slots: asyncio.Semaphore  # limits how many attempts hold full boxes at once
+    person: Person | None
 
-    @property
-    def limits(self) -> Limits:
-        return self.manifest.limits
+    @cached_property
+    def jobs(self) -> "JobRunner":
+        from evalplane.grading.jobs import JobRunner
 
-    def model(self, role: str) -> Model:
-        if self.person:
-            return self.person
-        if self.gateway is None or role != "solver":
-            raise InfraFault(f"this run has no model in the role {role!r}", retry=False)
-        from evalplane.executor.gateway.trial_model import TrialModel  # Its HTTP client is slow to import.
+        return JobRunner()
 
-        return TrialModel(self.gateway, self.lease, self.task.id)
 
-    @property
-    def workshop(self) -> Workshop:
-        if self.own_workshop is None:
-            raise InfraFault("only a taskset for agents has a workshop", retry=False)
-        return self.own_workshop
+class AttemptContext(Context):
+    def __init__(
+        self, shared: RunResources, lease: Lease, task: Task, progress: Progress, replayed: "Replies | None" = None
+    ) -> None:
+        """With `replayed`, agents get the replies that another context recorded, and no model is called."""
+        self._shared, self._manifest, self._progress, self._replayed = shared, shared.run.manifest, progress, replayed
+        self.lease, self.task, self.sample = lease, task, lease.sample
+        self.limits, self.runtime = self._manifest.limits, self._manifest.runtime.declared
+        self.usage = Usage()
+        self.has_records = False  # It has started an agent or a full box, whose traces and decisions are kept.
+        self._models: dict[str, TrialModel] = {}
+        self._live_box: Box | None = None
+        self._decisions: list[EgressDecision] = []
+        self._secrets: dict[str, str] = {}
+        self._taking_slot, self._has_slot = asyncio.Lock(), False
+        self._closing = AsyncExitStack()
+
+    async def run_job(self, job: GradingJob) -> Verdict:
+        if job.runtime != self.runtime:
+            raise InfraFault(f"the job needs {job.runtime}, and the taskset declares {self.runtime}", retry=False)
+        return await self._shared.jobs.run(job, self if job.limits == self.limits else self._with(limits=job.limits))
 
     async def execute(self, program: Program | Script, cases: Cases) -> AsyncGenerator[Outcome, None]:
-        if self.boxes is None:
+        boxes = self._shared.boxes
+        if boxes is None:
             raise InfraFault("this worker has no boxes", retry=False)
         deduplicator = OutcomeDeduplicator()
-        self.progress.wants_box = True
-        async with self.boxes.runner(self.lease.trial, self.progress.take_box) as runner:
+        self._progress.wants_box = not self.has_records
+        async with boxes.runner(self.lease.trial, self._progress.take_box) as runner:
             for tries_left in reversed(range(TRIES_WHEN_KILLED)):
                 deduplicator.start_again()
                 try:
@@ -89,23 +114,121 @@ class AttemptContext:
                         yield killed.failure
 
     async def open(self, digest: str) -> BinaryIO:
-        return await self.files.open(digest)
+        return await self._shared.files.open(digest)
+
+    async def store(self, file: BinaryIO) -> str:
+        return await asyncio.to_thread(store_for_task, self._shared.storage, self._shared.run.id, self.lease.task, file)
 
     async def once(self, key: str, make: Callable[[Context], Awaitable[bytes]]) -> bytes:
-        maker = replace(self, usage=Usage())  # The candidate is not charged for this work.
-        if self.manifest.own_references:
+        maker = self._with(usage=Usage())  # The candidate is not charged for this work.
+        manifest, database = self._manifest, self._shared.storage.database
+        if manifest.own_references:
             return await make(maker)
-        key = json_digest(key, self.task.digest, self.manifest.grader_digest, self.manifest.runtime.digest)
-        if self.manifest.tier != "namespace":  # Timings and trust differ between tiers.
-            key = json_digest(key, self.manifest.tier)
+        key = json_digest(key, self.task.digest, manifest.grader_digest, manifest.runtime.digest)
+        if manifest.tier != "namespace":  # Timings and trust differ between tiers.
+            key = json_digest(key, manifest.tier)
         while True:
             found = await asyncio.to_thread(
-                shared_results.read_or_reserve, self.storage.database, key, self.task.digest, self.lease.token
+                shared_results.read_or_reserve, database, key, self.task.digest, self.lease.token
             )
             if isinstance(found, bytes):
                 return found
             if found:
                 data = await make(maker)
-                await asyncio.to_thread(shared_results.fill, self.storage.database, key, data, maker.usage.cpu_seconds)
+                await asyncio.to_thread(shared_results.fill, database, key, data, maker.usage.cpu_seconds)
             else:
                 await asyncio.sleep(_ONCE_POLL_SECONDS)
+
+    async def box(self, spec: BoxSpec) -> Box:
+        from evalplane.sandbox.open_box import open_box
+
+        agents, boxes = self._manifest.agents, self._shared.boxes
+        if not (agents and agents.has_boxes and boxes):
+            raise InfraFault("this taskset declared no box: set `box` or `grading_box`", retry=False)
+        self.has_records, tier = True, boxes.pool.tier
+        async with self._taking_slot:
+            if not self._has_slot:
+                await self._closing.enter_async_context(self._shared.agent_slots)
+                self._has_slot = True
+        if isinstance(spec.image, str):
+            spec = replace(spec, image=agents.images.get(spec.image, spec.image))
+        with spans.within_attempt("box", {"evalplane.tier": tier.name, "evalplane.box.warm": False}):
+            box = await open_box(tier, spec, attempt=self.lease.token, on_egress=self._note_decision)
+        self._closing.push_async_callback(box.stop)
+        return box
+
+    def live_box(self) -> Box | None:
+        return self._live_box
+
+    def set_live_box(self, box: Box) -> None:
+        self._live_box = box
+
+    def model(self, role: str) -> "TrialModel | Person":
+        """A role with no model of its own falls back to the `OTHERS` model, then the solver's. A judge never does."""
+        from evalplane.executor.gateway.trial_model import TrialModel
+
+        gateways, person = self._shared.gateways, self._shared.person
+        for name in (role,) if role in (JUDGE, SOLVER) else (role, OTHERS, SOLVER):
+            if name in gateways:
+                return self._models.setdefault(name, TrialModel(gateways[name], self.lease, self.task.id))
+            if name == SOLVER and person:
+                return person
+        raise InfraFault(f"this run has no model in the role {role!r}: give --role {role}=MODEL", retry=False)
+
+    @cached_property
+    def sessions(self) -> "AgentSessions":
+        from evalplane.executor.agents.sessions import AgentSessions
+
+        return AgentSessions(self._manifest.solver.agent or AgentSpec(), self._replayed)
+
+    async def agent(self, role: str, brief: Brief) -> Trace:
+        self.has_records = True
+        return await self.sessions.run(role, self.model(role), brief)
+
+    def variable(self, name: str) -> str | None:
+        if name not in self._shared.run.spec.pass_env:
+            return None
+        value = os.environ.get(name)
+        if value is None:
+            raise InfraFault(f"--pass-env names {name}, which is not set where the worker runs", retry=False)
+        self._secrets[name] = value
+        return value
+
+    def with_records(self, made: Made) -> Made:
+        """Adds the traces and egress decisions since the last call, and redacts the values of passed variables."""
+        if self.has_records:
+            traces: tuple[Trace, ...] = self.sessions.take_traces()
+            decisions = tuple(self._decisions)
+            self._decisions.clear()
+            update: dict[str, object] = {"traces": traces, "egress": decisions}
+            if isinstance(made, Answer):
+                update["flags"] = _with_solvers_flags(made, traces)
+            made = made.model_copy(update=update)
+        if not self._secrets:
+            return made
+        # Artifact names are not redacted, since the task looks its files up by name.
+        update = {"files": made.files} if isinstance(made, Answer) else {}
+        return type(made).from_bytes(self.redacted(made.to_bytes().decode())).model_copy(update=update)
+
+    def redacted(self, text: str) -> str:
+        for name, value in self._secrets.items():
+            for spelling in (value, canonical_json(value).decode()[1:-1]) if len(value) >= MIN_SECRET_LENGTH else ():
+                text = text.replace(spelling, f"[{name}]")
+        return text
+
+    async def close(self) -> None:
+        await self._closing.aclose()
+
+    def _with(self, **changes: object) -> Self:
+        other = copy.copy(self)
+        vars(other).update(changes)
+        return other
+
+    def _note_decision(self, decision: EgressDecision) -> None:
+        if len(self._decisions) < _MAX_EGRESS_DECISIONS:
+            self._decisions.append(decision)
+
+
+def _with_solvers_flags(answer: Answer, traces: tuple[Trace, ...]) -> tuple[str, ...]:
+    raised = (flag for trace in traces if trace.role == SOLVER for flag in trace.flags)
+    return tuple(dict.fromkeys((*answer.flags, *raised)))

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 from evalplane.domain.agents import PERSON
 from evalplane.domain.errors import Withdrawn
 from evalplane.domain.failures import Status
-from evalplane.domain.interface import Context, Grader, GraderNeeds, Solver
 from evalplane.domain.models import ModelCall, ModelRequest, Reply
 from evalplane.domain.trials import Answer, Task, Verdict
+from evalplane.grading.context import Context, Grader, GraderNeeds, Solver
 
 T = TypeVar("T")
 

@@ -1,62 +1,105 @@
-"""Runs one attempt at a stage, and handles its faults."""
+"""Runs one attempt at a stage of a trial, handles its faults, and returns what is to be committed."""
 
 import asyncio
 import traceback
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 from evalplane.control_plane.artifacts import Ref
-from evalplane.control_plane.store import runs
-from evalplane.control_plane.store.commits import Failed
+from evalplane.control_plane.store import runs, setbacks
+from evalplane.control_plane.store.commits import Failed, Graded, Solved
 from evalplane.control_plane.store.leases import Lease
 from evalplane.control_plane.store.results import CacheHit
-from evalplane.domain.errors import DamagedArtifact, InfraFault, StopRun, Withdrawn
-from evalplane.domain.failures import Setback
-from evalplane.domain.runs import Run, grade_key
-from evalplane.domain.trials import Answer, Resources, Stage, Task, Verdict
-from evalplane.executor.context import AttemptContext, Progress
-from evalplane.executor.products import NewAnswer, NewVerdict, Product, fault_verdict
+from evalplane.domain.agents import SOLVER
+from evalplane.domain.boxes import BoxOutOfMemory
+from evalplane.domain.errors import BoxLost, DamagedArtifact, InfraFault, StopRun, Withdrawn
+from evalplane.domain.failures import Setback, Status, is_spent
+from evalplane.domain.runs import Run, SolverSpec, grade_key
+from evalplane.domain.trials import Answer, Resources, Stage, Task, TrialName, Verdict
+from evalplane.executor.context import AttemptContext, Progress, RunResources
 from evalplane.executor.task_files import TaskFiles
 from evalplane.executor.worker_resources import WorkerResources
+from evalplane.grading.agents.base import BROKE_GRADING
+from evalplane.grading.context import Solver
+from evalplane.grading.graders import grader_for
 from evalplane.grading.registry import load_taskset
+from evalplane.grading.solvers import solver_for
 from evalplane.sandbox.pool import Boxes
 
 if TYPE_CHECKING:
-    from evalplane.executor.agents.workshop import Site
+    from evalplane.executor.agents.sessions import Replies
     from evalplane.executor.gateway.gateway import Gateway
-
 
 # A task's trials are next to each other in the queue, except a model's, which go round by round.
 _GRADERS_KEPT, _GRADERS_KEPT_FOR_A_MODEL = 32, 512
+_LOST_ONCE = "a box was lost, and not again when the agent's actions were repeated: "
+
+
+@dataclass(frozen=True)
+class NewAnswer:
+    token: int
+    answer: Answer
+    grade_key: str
+
+    @property
+    def artifacts(self) -> tuple[Answer | Verdict, ...]:
+        return (self.answer,)
+
+    def stored(self, refs: Iterator[str]) -> Solved:
+        return Solved(self.token, next(refs), self.grade_key)
+
+
+@dataclass(frozen=True)
+class NewVerdict:
+    token: int
+    verdict: Verdict
+    cached_from: TrialName | None = None
+    answer: Answer | None = None  # where one attempt has both solved and graded
+
+    @property
+    def artifacts(self) -> tuple[Answer | Verdict, ...]:
+        return (self.answer, self.verdict) if self.answer else (self.verdict,)
+
+    def stored(self, refs: Iterator[str]) -> Graded:
+        answer = next(refs) if self.answer else None
+        return Graded(self.token, self.verdict, next(refs), self.cached_from, answer)
+
+
+Product = NewAnswer | NewVerdict | Failed
+
+
+def _fault_verdict(fault: InfraFault) -> Verdict:
+    """The verdict for a fault that ends its trial."""
+    reason, _, details = str(fault).partition("\n")
+    status = Status.CANCELLED if isinstance(fault, Withdrawn) else Status.INFRA_ERROR
+    return Verdict(status=status, reason=reason, logs={"error": details} if details else {})
 
 
 class Stages:
     def __init__(
-        self,
-        run: Run,
-        worker_resources: WorkerResources,
-        boxes: Boxes | None,
-        gateway: "Gateway | None",
-        site: "Site | None" = None,
+        self, run: Run, resources: WorkerResources, boxes: Boxes | None, gateways: Mapping[str, "Gateway"]
     ) -> None:
-        self._run, self._boxes, self._gateway, self._site = run, boxes, gateway, site
-        self._storage = storage = worker_resources.storage
-        self._person = worker_resources.person
-        if run.manifest.solver.kind == "person" and not self._person:
+        self._run, self._storage, person = run, resources.storage, resources.person
+        self._shared = RunResources(
+            run, self._storage, TaskFiles(self._storage), boxes, gateways, resources.agent_slots, person
+        )
+        if run.manifest.solver.kind == "person" and not person:
             raise StopRun(f"run {run.id} was played by a person. Play the task again, with `evalplane play`.")
-        taskset = load_taskset(run.manifest.taskset, run.manifest.options)
+        self._taskset = taskset = load_taskset(run.manifest.taskset, run.manifest.options)
         if taskset.grader_digest != run.manifest.grader_digest:
             raise StopRun(
                 f"run {run.id} was started with another version of the grader than this worker has. "
                 "Give every machine the same version of evalplane, and resume it."
             )
-        solver = taskset.solver(run.manifest.solver)
-        self._solver = self._person.solver(solver) if self._person else solver
-        self._tasks = runs.tasks(storage.database, run.id)
-        self._grader = lru_cache(_GRADERS_KEPT_FOR_A_MODEL if gateway else _GRADERS_KEPT)(
-            partial(self._person.grader, taskset.grader) if self._person else taskset.grader
+        solver, grader = solver_for(taskset, run.manifest.solver), partial(grader_for, taskset)
+        self._solver = person.solver(solver) if person else solver
+        self._grader = lru_cache(_GRADERS_KEPT_FOR_A_MODEL if SOLVER in gateways else _GRADERS_KEPT)(
+            partial(person.grader, grader) if person else grader
         )
-        self._files = TaskFiles(storage)
+        self._tasks = runs.tasks(self._storage.database, run.id)
         self._last_task: tuple[int, Task] | None = None
         self._grading_digest = run.manifest.grading_digest
 
@@ -68,7 +111,7 @@ class Stages:
         except StopRun:
             raise
         except Withdrawn as leaving:
-            return NewVerdict(lease.token, fault_verdict(leaving))
+            return NewVerdict(lease.token, _fault_verdict(leaving))
         except InfraFault as fault:
             if isinstance(fault, DamagedArtifact):
                 await asyncio.to_thread(runs.mark_damaged, self._storage.database, self._run.id, str(fault))
@@ -77,30 +120,95 @@ class Stages:
             return Failed(lease.token, Setback.FAULT, f"{type(error).__name__}: {error}\n{traceback.format_exc()}")
 
     async def _perform(self, lease: Lease, progress: Progress) -> Product:
-        task = await self._task(lease.task)
-        manifest = self._run.manifest
-        ctx = AttemptContext(manifest, self._storage, self._files, self._boxes, lease, task, progress, self._gateway)
-        ctx.person = self._person
-        if lease.stage == Stage.SOLVE and (source := manifest.solver.run_id):
+        source = self._run.manifest.solver.run_id
+        if lease.stage == Stage.SOLVE and source:
             raise InfraFault(f"run {source} has no answer for this trial", retry=False)
-        answer = None if lease.stage == Stage.SOLVE else Answer.from_bytes(await self._read(str(lease.answer)))
-        if self._site:
-            from evalplane.executor.agents.attempt import in_a_workshop  # Its HTTP server is slow to import.
+        ctx = AttemptContext(self._shared, lease, await self._task(lease.task), progress)
+        stored = None if lease.stage == Stage.SOLVE else Answer.from_bytes(await self._read(str(lease.answer)))
+        try:
+            return await self._solve_or_grade(ctx, stored, progress)
+        except InfraFault as fault:
+            fault.args = (ctx.redacted(str(fault)),)
+            raise
+        finally:
+            await ctx.close()
 
-            made = await in_a_workshop(self._site, ctx, self._solver, self._grader(task), answer)
-            return self._new_answer(ctx, made) if isinstance(made, Answer) else made
+    async def _solve_or_grade(self, ctx: AttemptContext, stored: Answer | None, progress: Progress) -> Product:
+        """An attempt at the solve stage also grades, if the grader needs the solver's live box."""
+        answer, token, manifest = stored, ctx.lease.token, self._run.manifest
+        try:
+            if answer is None:
+                answer = ctx.with_records(await self._solver.solve(ctx.task, ctx))
+                if not (ctx.has_records and self._grader(ctx.task).needs == "live_box"):
+                    return NewAnswer(
+                        token, answer, grade_key(self._grading_digest, ctx.task.digest, answer.code_digest)
+                    )
+            grader = self._grader(ctx.task)
+            verdict = await grader.grade(ctx.task, answer, ctx)
+        except (BoxOutOfMemory, InfraFault) as fault:
+            verdict = await self._verdict_after(fault, ctx, stored)
+        update: dict[str, object] = {}
+        if verdict.status.is_capability and (stored is None or self._grader(ctx.task).needs == "model"):
+            update["recorded"] = True
+        if progress.had_box:
+            used = ctx.usage
+            update["resources"] = Resources(
+                cpu_seconds=round(used.cpu_seconds, 4), peak_memory_bytes=used.peak_memory_bytes
+            )
         if answer is None:
-            return self._new_answer(ctx, await self._solver.solve(task, ctx))
-        verdict = await self._grader(task).grade(task, answer, ctx)
-        if not progress.had_box:
-            return NewVerdict(lease.token, verdict)
-        resources = Resources(
-            cpu_seconds=round(ctx.usage.cpu_seconds, 4), peak_memory_bytes=ctx.usage.peak_memory_bytes
-        )
-        return NewVerdict(lease.token, verdict.model_copy(update={"resources": resources}))
+            answer = ctx.with_records(
+                Answer(text=None, code="", unfinished=True, by_person=manifest.solver.kind == "person")
+            )
+        return NewVerdict(token, ctx.with_records(verdict.model_copy(update=update)), answer=None if stored else answer)
 
-    def _new_answer(self, ctx: AttemptContext, answer: Answer) -> NewAnswer:
-        return NewAnswer(ctx.lease.token, answer, grade_key(self._grading_digest, ctx.task.digest, answer.code_digest))
+    async def _verdict_after(
+        self, fault: BoxOutOfMemory | InfraFault, ctx: AttemptContext, stored: Answer | None
+    ) -> Verdict:
+        """Raises the fault again, unless it ends the trial and there are traces or a traceback to keep with it."""
+        nothing = dict.fromkeys(self._run.manifest.rewards, 0.0)
+        if isinstance(fault, BoxOutOfMemory):
+            if not ctx.has_records:
+                raise fault
+            return Verdict(status=Status.OOM, reason=str(fault), rewards=nothing)
+        if isinstance(fault, BoxLost) and fault.retry and ctx.has_records:
+            await ctx.close()
+            await self._check_agent_ended_box(fault, ctx, stored)
+            reason = f"the agent's work wrecked its box: {fault}"
+            return Verdict(status=Status.TEST_FAILURE, reason=reason, rewards=nothing, notes=(BROKE_GRADING,))
+        if fault.retry or isinstance(fault, DamagedArtifact) or not (ctx.has_records or "\n" in str(fault)):
+            raise fault
+        return _fault_verdict(fault)
+
+    async def _check_agent_ended_box(self, loss: BoxLost, ctx: AttemptContext, stored: Answer | None) -> None:
+        """Raises InfraFault unless the agent is to blame for the lost box.
+
+        The agent is to blame if replaying its actions loses a fresh box too, or every attempt lost one, while a box
+        survives an agent that does nothing.
+        """
+        if not isinstance(await self._repeat(ctx, self._solver, stored, ctx.sessions.replies), BoxLost):
+            database, trial = self._storage.database, ctx.lease.trial
+            earlier = await asyncio.to_thread(setbacks.count_faults, database, self._run.id, trial, _LOST_ONCE)
+            if not is_spent(Setback.FAULT, earlier + 1):
+                raise InfraFault(f"{_LOST_ONCE}{loss}")
+        fault = await self._repeat(ctx, solver_for(self._taskset, SolverSpec(kind="nop")), None, defaultdict(deque))
+        if fault and fault.retry:
+            raise loss
+
+    async def _repeat(
+        self, first: AttemptContext, solver: Solver, stored: Answer | None, replies: "Replies"
+    ) -> InfraFault | None:
+        """Repeats the attempt in fresh boxes without calling the model. Returns the fault that ended it, if any."""
+        ctx = AttemptContext(self._shared, first.lease, first.task, Progress(), replies)
+        try:
+            answer = stored or ctx.with_records(await solver.solve(ctx.task, ctx))
+            await self._grader(ctx.task).grade(ctx.task, answer, ctx)
+        except BoxOutOfMemory as error:
+            return BoxLost(str(error))
+        except InfraFault as fault:
+            return fault
+        finally:
+            await ctx.close()
+        return None
 
     async def _task(self, position: int) -> Task:
         """Caches the last task and its digest, since verifying a large task for each trial costs more than grading."""

@@ -20,15 +20,14 @@ from evalplane.control_plane.store import commits, leases, results, runs, usage
 from evalplane.control_plane.store.commits import Failed
 from evalplane.control_plane.store.leases import Lease
 from evalplane.control_plane.store.results import CacheHit
-from evalplane.domain.agents import JUDGE, SOLVER
+from evalplane.domain.agents import JUDGE
 from evalplane.domain.backend import Work
 from evalplane.domain.errors import BudgetSpent, StopRun
 from evalplane.domain.failures import Setback
 from evalplane.domain.runs import Run
 from evalplane.domain.trials import Stage, WorkerFacts
 from evalplane.executor.context import Progress
-from evalplane.executor.products import Product
-from evalplane.executor.stages import Stages
+from evalplane.executor.stages import Product, Stages
 from evalplane.executor.worker_resources import WorkerResources
 from evalplane.sandbox.host import usable_cores
 from evalplane.sandbox.pool import Account, Boxes, Pools
@@ -37,7 +36,6 @@ from evalplane.telemetry import metrics, spans
 from evalplane.telemetry.spans import Span, SpanId, current_attempt
 
 if TYPE_CHECKING:
-    from evalplane.executor.agents.workshop import Site
     from evalplane.executor.gateway.gateway import Gateway
 
 _POLL_SECONDS = 0.05
@@ -197,8 +195,7 @@ class Worker:
                 self._gateways[role] = gateway = Gateway(self._database, run, self.id, role)
                 stack.push_async_callback(gateway.close)
                 loops.append(gateway.ledger_batcher.keep_exchanging)
-            solver = self._gateways.get(SOLVER)
-            stages = await asyncio.to_thread(Stages, run, self._resources, self._boxes, solver, self._site())
+            stages = await asyncio.to_thread(Stages, run, self._resources, self._boxes, self._gateways)
             async with asyncio.TaskGroup() as group:
                 running = [group.create_task(step()) for step in loops]
                 await self._keep_claiming(stages, group, idle_seconds)
@@ -214,17 +211,10 @@ class Worker:
         """A machine that only grades needs no key but the judge's."""
         return [role for role in self._run.manifest.models if Stage.SOLVE in self._resources.stages or role == JUDGE]
 
-    def _site(self) -> "Site | None":
-        if not self._run.manifest.agents:
-            return None
-        from evalplane.executor.agents.workshop import Site
-
-        resources, tier = self._resources, self._boxes and self._boxes.pool.tier
-        return Site(self._run, resources.storage, tier, self._gateways, resources.agent_slots, resources.person)
-
     async def _facts(self) -> WorkerFacts:
         manifest = self._run.manifest
-        needs_boxes = manifest.agents.has_boxes if manifest.agents else Stage.GRADE in self._resources.stages
+        agents, grades = manifest.agents, Stage.GRADE in self._resources.stages
+        needs_boxes = agents.has_boxes or (agents.runs_programs and grades) if agents else grades
         if not (self._resources.pools and needs_boxes):
             return facts_without_boxes()
         pool, runtime = await self._resources.pools.open(manifest.tier, manifest.runtime.declared)

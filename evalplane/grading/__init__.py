@@ -1,1 +1,161 @@
-"""The contract that every taskset implements."""
+"""The public contract for tasksets. Built-in tasksets import nothing else of evalplane.
+
+`evalplane.grading.contest` adds what contest problems share, and `evalplane.grading.agents` what agents' tasks share.
+"""
+
+from evalplane.domain.agents import SOLVER, Brief, ToolError
+from evalplane.domain.base import Frozen, canonical_json, json_digest, sha256
+from evalplane.domain.boxes import (
+    HELD_DESCRIPTOR,
+    MIB,
+    Box,
+    BoxFileError,
+    BoxOutOfMemory,
+    BoxSpec,
+    Build,
+    Egress,
+    Finished,
+)
+from evalplane.domain.config_files import explain_error, read_model
+from evalplane.domain.datasets import Cache, Dataset, Description, Download, Sample
+from evalplane.domain.errors import BadInput, BoxLost, InfraFault, StopRun
+from evalplane.domain.failures import Status
+from evalplane.domain.limits import Limits
+from evalplane.domain.models import Flag, Generation, ModelSpec, Preset
+from evalplane.domain.programs import (
+    INLINE_BYTES,
+    Cases,
+    Failure,
+    Outcome,
+    Program,
+    Returned,
+    Script,
+    View,
+    make_returned,
+    pack_inputs,
+)
+from evalplane.domain.reasoning import split_reasoning
+from evalplane.domain.report import Note, Report
+from evalplane.domain.rewards import GradingJob, Tests
+from evalplane.domain.runs import BuiltInSolver, Run, SolverSpec
+from evalplane.domain.runtimes import Runtime
+from evalplane.domain.text import BOM, counted, printable, shorten, size_text
+from evalplane.domain.traces import Trace
+from evalplane.domain.trials import Answer, StoredFile, SuiteResult, Task, TestOutcome, TrialRecord, Verdict
+from evalplane.domain.user_files import Checksums, Row, parse_rows, read_rows, read_text
+from evalplane.domain.values import preview
+from evalplane.grading.agents.rubrics import Criterion, Rubric
+from evalplane.grading.context import Context, CountingGrader, Grader, GraderNeeds, Solver
+from evalplane.grading.extraction.choice import Target
+from evalplane.grading.extraction.program import extract_program
+from evalplane.grading.hooks import metric, reward, stop, tool
+from evalplane.grading.indexes import indexed, keep_file
+from evalplane.grading.pass_counts import count_passed
+from evalplane.grading.prompts import Prompt, first_messages, image
+from evalplane.grading.samples import SampleEntry, check_length, from_row, read_samples, samples_jsonl
+from evalplane.grading.tasks import TaskData
+from evalplane.grading.taskset import Needs, Options, Taskset
+from evalplane.grading.trial import Trial
+
+__all__ = [
+    "BOM",
+    "HELD_DESCRIPTOR",
+    "INLINE_BYTES",
+    "MIB",
+    "SOLVER",
+    "Answer",
+    "BadInput",
+    "Box",
+    "BoxFileError",
+    "BoxLost",
+    "BoxOutOfMemory",
+    "BoxSpec",
+    "Brief",
+    "Build",
+    "BuiltInSolver",
+    "Cache",
+    "Cases",
+    "Checksums",
+    "Context",
+    "CountingGrader",
+    "Criterion",
+    "Dataset",
+    "Description",
+    "Download",
+    "Egress",
+    "Failure",
+    "Finished",
+    "Flag",
+    "Frozen",
+    "Generation",
+    "Grader",
+    "GraderNeeds",
+    "GradingJob",
+    "InfraFault",
+    "Limits",
+    "ModelSpec",
+    "Needs",
+    "Note",
+    "Options",
+    "Outcome",
+    "Preset",
+    "Program",
+    "Prompt",
+    "Report",
+    "Returned",
+    "Row",
+    "Rubric",
+    "Run",
+    "Runtime",
+    "Sample",
+    "SampleEntry",
+    "Script",
+    "Solver",
+    "SolverSpec",
+    "Status",
+    "StopRun",
+    "StoredFile",
+    "SuiteResult",
+    "Target",
+    "Task",
+    "TaskData",
+    "Taskset",
+    "TestOutcome",
+    "Tests",
+    "ToolError",
+    "Trace",
+    "Trial",
+    "TrialRecord",
+    "Verdict",
+    "View",
+    "canonical_json",
+    "check_length",
+    "count_passed",
+    "counted",
+    "explain_error",
+    "extract_program",
+    "first_messages",
+    "from_row",
+    "image",
+    "indexed",
+    "json_digest",
+    "keep_file",
+    "make_returned",
+    "metric",
+    "pack_inputs",
+    "parse_rows",
+    "preview",
+    "printable",
+    "read_model",
+    "read_rows",
+    "read_samples",
+    "read_text",
+    "reward",
+    "samples_jsonl",
+    "sha256",
+    "shorten",
+    "size_text",
+    "split_reasoning",
+    "stop",
+    "tool",
+]

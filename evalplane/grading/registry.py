@@ -12,20 +12,14 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
+from evalplane.domain.datasets import Cache
 from evalplane.domain.errors import BadInput
-from evalplane.domain.interface import Cache, Taskset
 from evalplane.domain.runs import RunSpec
 from evalplane.domain.sources import PREFIX
+from evalplane.grading.tasks import checked_options
+from evalplane.grading.taskset import Taskset
 
 _GROUP = "evalplane.tasksets"
-_SUMMARIES = {
-    "harbor": "Harbor and Terminal-Bench 2 tasks, for agents.",
-    "humaneval+": "EvalPlus's HumanEval+.",
-    "livecodebench": "LiveCodeBench's code generation.",
-    "mbpp+": "EvalPlus's MBPP+.",
-    "starter": "A few tasks with samples, which need no download.",
-    "stdio": "Contest problems of your own.",
-}
 _OWN = re.compile(r"(?P<place>.+?)(?::(?P<class>[A-Za-z_]\w*))?", re.DOTALL)
 
 
@@ -33,31 +27,47 @@ def taskset_names() -> list[str]:
     return sorted(entry_points(group=_GROUP).names)
 
 
-def load_taskset(name: str, options: Mapping[str, Any] | None = None) -> Taskset:
+def load_taskset(name: str, options: Mapping[str, Any] | None = None) -> Taskset[Any]:
     """Loads a taskset by its name in a manifest, without importing any Python that a user has submitted."""
-    if name.startswith(PREFIX) or inspect.isclass(_registered(name)):
-        from evalplane.grading.authored.taskset import AuthoredTaskset, Frame
+    if name.startswith(PREFIX) or _is_packed(name):
+        from evalplane.grading.packed.taskset import PackedTaskset
 
-        bare = AuthoredTaskset(name, Frame(source=""))
-        return bare.with_options(options) if options and name.startswith(PREFIX) else bare
-    taskset: Taskset = _registered(name)
-    return taskset.with_options(options) if options else taskset
+        kind: type[Taskset[Any]] = PackedTaskset
+        options = options if options and name.startswith(PREFIX) else {"source": ""}
+    else:
+        kind = _registered(name)
+    taskset = kind(checked_options(kind.Options, options or {}, name))
+    taskset.name = name
+    return taskset
 
 
-def taskset_to_plan(spec: RunSpec, cache: Cache) -> Taskset:
+def taskset_to_plan(spec: RunSpec, cache: Cache) -> Taskset[Any]:
     """Loads the taskset that a user named, importing their Python if it is their own."""
     name, source = spec.taskset, spec.source
-    if not name.startswith(PREFIX) and inspect.isclass(installed := _registered(name)):
-        name, source = f"{PREFIX}{name}:{installed.__name__}", Path(inspect.getfile(installed))
+    if not name.startswith(PREFIX) and _is_packed(name):
+        name, source = f"{PREFIX}{name}:{_registered(name).__name__}", Path(inspect.getfile(_registered(name)))
     elif not name.startswith(PREFIX):
         if source:
             raise BadInput(f"source is for a taskset of one's own, and not for {name}")
         return load_taskset(name, spec.options)
+    source = source or installed_source(name)
     if source is None:
         raise BadInput(f"{name} is a taskset of someone's own. Name its file, as in: evalplane run ./NAME.py")
-    from evalplane.grading.authored.taskset import PlannedTaskset
+    from evalplane.grading.packed.taskset import ImportedTaskset
 
-    return PlannedTaskset(name, source, spec.options, spec.dataset, spec.num_tasks, cache)
+    return ImportedTaskset(name, source, spec.options, spec.dataset, spec.num_tasks, cache)
+
+
+def installed_source(recorded_name: str) -> Path | None:
+    """The file of the installed taskset that a manifest has under this name, if there is one."""
+    name, _, class_name = recorded_name.removeprefix(PREFIX).partition(":")
+    is_installed = name in taskset_names() and _is_packed(name) and _registered(name).__name__ == class_name
+    return Path(inspect.getfile(_registered(name))) if is_installed else None
+
+
+def _is_packed(name: str) -> bool:
+    """Without a digest of its own, a taskset's grader is identified by its source, which is stored with the run."""
+    return _registered(name).grader_digest is Taskset.grader_digest
 
 
 def locate(word: str, folder: Path) -> tuple[str, Path | None]:
@@ -77,8 +87,7 @@ def locate(word: str, folder: Path) -> tuple[str, Path | None]:
 
 
 def taskset_summary(name: str) -> str:
-    own = _SUMMARIES.get(name) or _registered(name).__doc__
-    return inspect.cleandoc(own or "").partition("\n")[0]
+    return inspect.cleandoc(_registered(name).__doc__ or "").partition("\n")[0]
 
 
 def _module_file(module: str, folder: Path) -> Any:
@@ -92,10 +101,13 @@ def _module_file(module: str, folder: Path) -> Any:
 
 
 @cache
-def _registered(name: str) -> Any:
+def _registered(name: str) -> type[Taskset[Any]]:
     known = entry_points(group=_GROUP)
     if name not in known.names:
         close = difflib.get_close_matches(name.lower(), known.names, n=1)
         hint = f"Did you mean {close[0]}?" if close else f"The tasksets are {', '.join(taskset_names())}."
         raise BadInput(f"there is no taskset {name!r}. {hint}")
-    return known[name].load()
+    kind = known[name].load()
+    if not (inspect.isclass(kind) and issubclass(kind, Taskset)):
+        raise BadInput(f"the entry point {name} should name a class that derives from evalplane.Taskset")
+    return kind

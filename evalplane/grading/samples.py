@@ -2,28 +2,59 @@
 
 import json
 import math
+import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from evalplane.domain.datasets import Dataset, Sample
 from evalplane.domain.errors import BadInput
-from evalplane.domain.interface import Dataset
-from evalplane.domain.text import BOM, shorten, size_text
-from evalplane.domain.trials import TrialRecord
-from evalplane.domain.user_files import Row, read_text
+from evalplane.domain.text import BOM, counted, shorten, size_text
+from evalplane.domain.trials import Answer, Task, TrialRecord
+from evalplane.domain.user_files import Row, read_rows, read_text
 
 MAX_SAMPLE_LENGTH = 1 << 20
 
 
-class Given(NamedTuple):
+class SampleEntry(NamedTuple):
     where: str
     task_id: Any  # not yet checked
     text: str | None
     is_completion: bool = False
+    code: str | None = None  # where the file gives the program beside the reply
 
 
-def from_row(row: Row) -> Given:
+def read_samples(
+    path: Path,
+    dataset: Dataset,
+    to_answer: Callable[[Task, SampleEntry], Answer],
+    *,
+    read_file: Callable[[Path], Iterable[SampleEntry]] = lambda path: map(from_row, read_rows(path)),
+    advice: Callable[[str], str] = lambda task_id: "",
+    skip_unknown: bool = False,
+) -> Iterator[Sample]:
+    """Reads a file or a folder of samples. `advice` adds to the message about an unknown task id."""
+
+    @lru_cache(maxsize=1024)  # A model often repeats itself, and extraction is the slow part.
+    def answer(entry: SampleEntry) -> Answer:
+        return to_answer(dataset.tasks[entry.task_id], entry)
+
+    for entry in _from_folder(path, dataset) if os.path.isdir(path) else read_file(path):
+        task_id = str(entry.task_id) if type(entry.task_id) in (int, str) else ""
+        task_id = task_id if task_id in dataset.tasks else task_id.strip()
+        if task_id in dataset.tasks:
+            yield Sample(task_id, answer(entry._replace(where="", task_id=task_id)))
+        elif not (task_id and skip_unknown):
+            raise BadInput(
+                f"{entry.where}: unknown task id {shorten(repr(entry.task_id))}. The dataset (version "
+                f"{dataset.info.version}) has {counted(len(dataset.tasks), 'task')}, with ids like "
+                f"{next(iter(dataset.tasks))}. {advice(str(entry.task_id))}".rstrip()
+            )
+
+
+def from_row(row: Row) -> SampleEntry:
     where, fields = row
     present = [name for name in ("solution", "completion") if name in fields]
     if "task_id" not in fields or not present:
@@ -35,7 +66,7 @@ def from_row(row: Row) -> Given:
     if not isinstance(text, str | None):
         raise BadInput(f'{where}: "{name}" should be a string. For more samples, repeat the task_id in more rows.')
     check_length(where, name, text)
-    return Given(where, fields["task_id"], text, name == "completion")
+    return SampleEntry(where, fields["task_id"], text, name == "completion")
 
 
 def _is_blank(cell: object) -> bool:
@@ -51,7 +82,7 @@ def check_length(where: str, name: str, text: str | None) -> None:
         raise BadInput(f'{where}: "{name}" is over the limit of {size_text(MAX_SAMPLE_LENGTH)}')
 
 
-def from_folder(path: Path, dataset: Dataset) -> Iterator[Given]:
+def _from_folder(path: Path, dataset: Dataset) -> Iterator[SampleEntry]:
     task_of_folder = {task_id.replace("/", "_"): task_id for task_id in dataset.tasks}
     has_slashes = "/" in next(iter(dataset.tasks))
     try:
@@ -59,7 +90,7 @@ def from_folder(path: Path, dataset: Dataset) -> Iterator[Given]:
             task_id = task_of_folder.get(folder.name, folder.name.replace("_", "/") if has_slashes else folder.name)
             files = [file for file in folder.iterdir() if file.suffix == ".py" and file.name[0] != "."]
             for file in sorted(files, key=_in_numeric_order):
-                yield Given(str(folder), task_id, read_text(file, MAX_SAMPLE_LENGTH))
+                yield SampleEntry(str(folder), task_id, read_text(file, MAX_SAMPLE_LENGTH))
     except OSError as error:
         raise BadInput(f"{error.filename}: {error.strerror}") from None
 

@@ -7,16 +7,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain, starmap
-from typing import BinaryIO, Self
+from typing import Any, BinaryIO, Self
 
 from evalplane.domain.calls import CallRow
+from evalplane.domain.datasets import Description
 from evalplane.domain.errors import DamagedArtifact, EvalplaneError, NotFound
-from evalplane.domain.interface import Description, Taskset
 from evalplane.domain.report import ModelUse, Report, Scores, Setbacks
 from evalplane.domain.runs import Run
-from evalplane.domain.statements import HasStatements
 from evalplane.domain.trials import Answer, Attempt, Task, TrialRecord
 from evalplane.grading.registry import load_taskset
+from evalplane.grading.taskset import Taskset
 from evalplane.reports.bundles import rows
 from evalplane.reports.bundles.rows import InputsHead, Listed, OtherRoles, Slot
 from evalplane.reports.run_folder import answer_line
@@ -99,7 +99,7 @@ class RunReader(ABC):
     # What follows from that.
 
     @cached_property
-    def taskset(self) -> Taskset:
+    def taskset(self) -> Taskset[Any]:
         return load_taskset(self.run.manifest.taskset, self.run.manifest.options)
 
     @cached_property
@@ -142,10 +142,9 @@ class RunReader(ABC):
         return next((record for record in self.records(task_id) if record.sample == sample), None)
 
     def statement(self, task_id: str) -> str:
-        """What the task asks, or "" if the taskset does not say or is missing, or the task cannot be read."""
-        with suppress(EvalplaneError, ValueError, TypeError, KeyError, RecursionError):
-            if isinstance(self.taskset, HasStatements):
-                return str(self.taskset.statement(self.task(task_id)))
+        """What the task asks, or "" if the taskset is missing, or the task cannot be read."""
+        with suppress(EvalplaneError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            return self.taskset.statement(self.task(task_id))
         return ""
 
     def slots(self) -> Iterator[Slot]:

@@ -4,8 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
+from evalplane.domain.datasets import Description
 from evalplane.domain.failures import Status, Validity, validity
-from evalplane.domain.interface import Description
 from evalplane.domain.models import Flag, ModelCall
 from evalplane.domain.report import (
     MEAN,

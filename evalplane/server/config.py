@@ -122,11 +122,13 @@ class MaxLimits(Frozen):
 
 def _usable(dataset: NamedDataset) -> NamedDataset:
     try:
-        dataset.load_taskset()
+        spec = dataset.spec()
+        load_taskset(spec.taskset, None if spec.source else spec.options)
     except BadInput as error:
         raise ValueError(str(error)) from None
-    if dataset.path and not dataset.path.exists():
-        raise ValueError(f"{dataset.path} does not exist")
+    for path in (dataset.path, spec.source):
+        if path and not path.exists():
+            raise ValueError(f"{path} does not exist")
     return dataset
 
 

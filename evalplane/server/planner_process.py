@@ -14,17 +14,17 @@ from multiprocessing.connection import Connection
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from evalplane.adapters.stdio.taskset import STDIO
 from evalplane.app.endpoints import with_prices
 from evalplane.app.local_backend import LocalBackend
 from evalplane.app.plan import plan_run
 from evalplane.app.settings import Settings
-from evalplane.app.tier_choice import choose_tier
+from evalplane.app.tier_choice import choose_tier, inspect_runtime
 from evalplane.control_plane.admission import admit
 from evalplane.control_plane.storage import Storage, StorageAddress
 from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import BadInput, EvalplaneError, StopRun
 from evalplane.domain.runs import Plan, RunIntent, RunSpec, RuntimeInfo
+from evalplane.domain.runtimes import DEFAULT_RUNTIME
 from evalplane.domain.service import Preview, RunRequest, UploadedFile
 from evalplane.domain.text import printable, shorten
 from evalplane.grading.contest.problems import ContestProblem
@@ -100,8 +100,15 @@ def _plan(site: PlanningSettings, storage: Storage, request: RunRequest, folder:
     tier = choose_tier(spec, settings)
     if tier not in site.runtimes:  # Another server on this database accepted the request.
         raise StopRun(f"this server does not offer the {tier} sandbox")
-    plan = plan_run(spec, settings, lambda: site.runtimes[tier], stored)
-    if request.dataset and plan.manifest.taskset == STDIO.name:
+    plan = plan_run(
+        spec,
+        settings,
+        lambda declared: (
+            site.runtimes[tier] if declared == DEFAULT_RUNTIME else inspect_runtime(tier, settings, None, declared)
+        ),
+        stored,
+    )
+    if request.dataset and plan.manifest.taskset == "stdio":
         _check_own_time_limits(plan, max(site.longest_test, plan.manifest.limits.time))
     return plan
 

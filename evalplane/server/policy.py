@@ -44,7 +44,7 @@ class Policy:
         self._check_priority(request.priority)
         request = request.model_copy(update={"sandbox": self.sandbox(request.sandbox)})
         if not self._is_admin:
-            self._check_limits(request.limits, load_taskset(request.taskset).limits(Limits()))
+            self._check_limits(request.limits, load_taskset(request.taskset).resolve_limits(Limits()))
         endpoint = self._endpoint(request.endpoint) if request.uses_endpoint else request.endpoint
         return request.model_copy(update={"endpoint": endpoint, "roles": self._roles(request.roles)})
 

@@ -276,7 +276,7 @@ class RewardService:
             ],
             changed_keys=sum(old.key != new.key for _, (old, new) in pairs),
             recorded_graders=list(dict.fromkeys(reward.grader_digest for reward in before)),
-            replayed_graders=list(dict.fromkeys(job.exam.grader_digest for job in jobs)),
+            replayed_graders=list(dict.fromkeys(job.spec.grader_digest for job in jobs)),
         )
 
     async def run_code(self, owner: str, request: RunCodeRequest, limits: Limits) -> RunCodeResponse:
@@ -303,8 +303,8 @@ class RewardService:
         if not self._engine:
             async with self._opening:
                 if not self._engine:
-                    tier = await asyncio.to_thread(make_tier, self._tier, self._settings)
-                    self._engine = await RewardEngine.open(tier, self._boxes)
+                    tiers = partial(make_tier, self._tier, self._settings, None)
+                    self._engine = await RewardEngine.open(tiers, self._boxes)
         return self._engine
 
     async def _jobs(self, request: RewardRequest) -> list[RewardJob]:
@@ -331,7 +331,7 @@ class RewardService:
         new = [job for job in jobs if job.key not in hits]
         earned = iter(await engine.rewards(new, record.summary.owner, asyncio.get_running_loop().time() + left))
         rewards = [hits.get(job.key) or next(earned) for job in jobs]
-        row = record.finished(rewards, engine.grading, self._config.retention, feeds_cache=feeds_cache)
+        row = record.finished(rewards, engine.grading(jobs), self._config.retention, feeds_cache=feeds_cache)
         return await self._record(record, row, rewards)
 
     async def _record(self, record: NewRecord, row: RewardRow, rewards: list[Reward]) -> bytes:
@@ -367,7 +367,7 @@ class RewardService:
             if datetime.now(UTC) < record.deadline:  # Another server may be able to.
                 raise
             rewards = [missing(None, str(error))] * record.summary.items
-            row = record.finished(rewards, engine.grading, self._config.retention, feeds_cache=False)
+            row = record.finished(rewards, engine.grading(), self._config.retention, feeds_cache=False)
             return await self._record(record, row, rewards)
         return await self._finish(record, jobs, {}, feeds_cache=request.cache)
 

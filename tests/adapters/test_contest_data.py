@@ -33,7 +33,7 @@ from testkit.support import task_row
 @pytest.fixture
 def load(tmp_path):
     cache = downloads.open_cache(Settings(cache=tmp_path / "cache", offline=True))
-    return lambda path, taskset="livecodebench", **options: load_taskset(taskset, options).load(path, cache)
+    return lambda path, taskset="livecodebench", **options: load_taskset(taskset, options).load_tasks(path, cache)
 
 
 @given(st.text(), st.integers(1, 5), st.integers(1, 40), st.booleans())
@@ -159,7 +159,7 @@ def test_an_evalplus_file_is_read_once_and_again_when_it_or_its_index_has_change
     path = here.jsonl("tasks.jsonl", [task_row(plus=[["é\n" * 50_000]]), task_row("Own/1")])
     first = load(path, "starter")
     with monkeypatch.context() as patch:
-        patch.setattr("evalplane.adapters.evalplus.index.read_tasks", None)
+        patch.setattr("evalplane.adapters.evalplus.problems.read_tasks", None)
         assert load(path, "starter") == first
     (index,) = (here.path / "cache/indexes").glob("*/*")
     index.write_text(index.read_text().replace("2 * x", "3 * x"))
@@ -197,7 +197,7 @@ def test_indexing_holds_a_few_tests_and_not_the_task(load, here):
     ],
 )
 def test_releases_have_upstreams_names(release, files, label):
-    chosen = load_taskset("livecodebench", {"release": release}).downloads
+    chosen = load_taskset("livecodebench", {"release": release}).dataset_downloads()
     assert [one.name for one in chosen] == [f"test{n}.jsonl".replace("1", "") for n in files]
     digests = [one.sha256 for one in chosen]
     assert (releases.identify_release(digests), releases.identify_release([*digests, "other"])) == (label, "custom")

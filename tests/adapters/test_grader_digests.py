@@ -2,8 +2,8 @@
 
 import pytest
 
-from evalplane.grading.asserts import tasks as inline
-from evalplane.grading.authored.taskset import AuthoredTaskset, Frame
+from evalplane.grading.jobs import JOBS_DIGEST
+from evalplane.grading.packed.taskset import PackedTaskset, PackRecord
 from evalplane.grading.registry import load_taskset
 
 # As the first release recorded them in manifests and rewards. Never change these.
@@ -32,11 +32,17 @@ CHANGED = {
 }
 
 
+def packed_digest():
+    taskset = PackedTaskset(PackRecord(source="0" * 64))
+    taskset.name = "sums.py"
+    return taskset.grader_digest
+
+
 def digest(grader):
     if grader == "rewards":
-        return inline.GRADER_DIGEST
+        return JOBS_DIGEST
     if grader == "authored":
-        return AuthoredTaskset("sums.py", Frame(source="0" * 64)).grader_digest
+        return packed_digest()
     name, _, tolerant = grader.partition(", ")
     return load_taskset(name, {"float_tolerance": 1e-6} if tolerant else {}).grader_digest
 

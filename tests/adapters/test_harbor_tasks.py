@@ -15,8 +15,8 @@ from evalplane.adapters.harbor.folders import load_dataset
 from evalplane.adapters.harbor.rewards import parse_rewards
 from evalplane.adapters.harbor.task import HarborTask
 from evalplane.domain.boxes import Egress
+from evalplane.domain.datasets import Cache
 from evalplane.domain.errors import BadInput
-from evalplane.domain.interface import Cache
 from testkit.agents import harbor_task, write_files
 
 

@@ -13,9 +13,9 @@ import pytest
 
 from benchmarks.published import GENERATIONS, contradictions, read_generations
 from evalplane.adapters.livecodebench import releases
+from evalplane.adapters.livecodebench.taskset import as_leaderboard
 from evalplane.app.settings import Settings
 from evalplane.domain.runs import RunSpec
-from evalplane.grading.contest.extraction import as_leaderboard
 from evalplane.grading.registry import load_taskset
 from testkit.contests import ADD, contest_job, lcb_row
 from testkit.support import ROOT, serving
@@ -220,11 +220,11 @@ def test_bad_options_and_samples(command, here, flags, samples, message):
 @pytest.mark.parametrize(("given", "seconds"), [({}, 6), ({"time": 1}, 1), ({"memory": "1GiB"}, 6)])
 def test_a_limit_that_is_left_open_stays_open_in_a_stored_config(given, seconds):
     spec = RunSpec.from_bytes(RunSpec(taskset="livecodebench", limits=given).to_bytes())
-    assert load_taskset(spec.taskset).limits(spec.limits).time == seconds
+    assert load_taskset(spec.taskset).resolve_limits(spec.limits).time == seconds
 
 
 def test_another_taskset_refuses_these_options(command):
-    assert "--release is not an option of this taskset" in command("run", "starter", "--release", "v6").err
+    assert "--release is not an option of starter" in command("run", "starter", "--release", "v6").err
     assert "--release is not an option of stdio" in command("run", "stdio", "--release", "v6").err
 
 

@@ -19,8 +19,8 @@ import pytest
 from evalplane.adapters.livecodebench import releases
 from evalplane.app import downloads, http_download
 from evalplane.app.settings import Settings
+from evalplane.domain.datasets import Download
 from evalplane.domain.errors import BadInput, StopRun
-from evalplane.domain.interface import Download
 from testkit.contests import lcb_row
 from testkit.support import serving
 

@@ -21,8 +21,8 @@ from evalplane.app.stack.daemon import Daemon
 from evalplane.app.stack.embedded import EmbeddedStack
 from evalplane.app.stack.programs import Programs
 from evalplane.app.stack.servers import Postgres
+from evalplane.domain.datasets import Download
 from evalplane.domain.errors import BadInput, StopRun
-from evalplane.domain.interface import Download
 from evalplane.reports.schemas import schema_files
 from evalplane.sandbox.host import is_known_dead, process_identity, usable_cores
 from evalplane.server.api import openapi_text

@@ -2,7 +2,7 @@
 
 import pytest
 
-from evalplane.adapters.evalplus import tasksets as evalplus
+from evalplane.adapters.evalplus import taskset as evalplus
 from evalplane.domain.errors import StopRun
 from evalplane.domain.runs import successor_id
 from testkit.agents import own_taskset
@@ -94,7 +94,7 @@ def test_a_refused_judge_is_replaced_and_the_answers_are_kept(cli, here, endpoin
 
 def test_a_reply_that_was_paid_for_and_never_committed_is_not_bought_again(cli, here, endpoint, monkeypatch):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("evalplane.executor.stages.Stages._new_answer", stop_the_run)
+        patch.setattr("evalplane.executor.stages.grade_key", stop_the_run)
         assert cli(*here.model_job(endpoint, 1), "-o", "out").code == 1
     monkeypatch.setattr(evalplus, "GRADER_VERSION", evalplus.GRADER_VERSION + 1)
     done = cli("resume", "out", "--json")

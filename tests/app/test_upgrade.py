@@ -11,7 +11,7 @@ import psycopg
 import pytest
 
 from evalplane import ServerError
-from evalplane.adapters.evalplus import tasksets as evalplus
+from evalplane.adapters.evalplus import taskset as evalplus
 from evalplane.app.local_backend import LocalBackend
 from evalplane.control_plane.store import successors
 from evalplane.domain.runs import successor_id

@@ -194,10 +194,10 @@ LOWERED = {
         10,
         lambda: dataset("livecodebench", rows(lcb_row())),
     ),
-    "one of its tasks": ("grading.authored.taskset._TASK_BYTES", 10, own),
-    "all its tasks": ("grading.authored.taskset._ALL_TASKS_BYTES", 50, own),
+    "one of its tasks": ("grading.tasks.MAX_TASK_BYTES", 10, own),
+    "all its tasks": ("grading.tasks.MAX_ALL_TASKS_BYTES", 50, own),
     "the number of its tasks": (
-        "grading.authored.taskset._MAX_TASKS",
+        "grading.tasks.MAX_TASKS",
         1000,
         lambda: own("(Number(value=value) for value in range(10**12))"),
     ),

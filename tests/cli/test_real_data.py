@@ -9,8 +9,8 @@ from collections import Counter
 
 import pytest
 
-from evalplane.adapters.evalplus.tasksets import HUMANEVAL
-from evalplane.domain.interface import Cache
+from evalplane.domain.datasets import Cache
+from evalplane.grading.registry import load_taskset
 from testkit.providers import Turn, provider_fixture  # noqa: F401
 
 FILES = {"humaneval+": "evalplus/HumanEvalPlus.jsonl.gz", "mbpp+": "evalplus/MbppPlus.jsonl.gz"}
@@ -98,7 +98,9 @@ def test_the_release_is_recognised_however_it_was_saved(data, tmp_path):
     rows = rows_of(data / FILES["humaneval+"])
     for name, kept, version in [("whole", rows, "v0.1.10"), ("cut", rows[:9], "custom")]:
         (tmp_path / name).write_text(json.dumps(kept), encoding="utf-8-sig")
-        assert HUMANEVAL.load(tmp_path / name, Cache(tmp_path, None, print)).info.version == version
+        assert (
+            load_taskset("humaneval+").load_tasks(tmp_path / name, Cache(tmp_path, None, print)).info.version == version
+        )
 
 
 @pytest.mark.long

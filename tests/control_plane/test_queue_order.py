@@ -1,9 +1,9 @@
 """The order in which a run's tasks are queued."""
 
-from evalplane.adapters.evalplus.tasksets import MBPP
 from evalplane.control_plane.admission import queue_order
-from evalplane.domain.interface import Cache
+from evalplane.domain.datasets import Cache
 from evalplane.domain.trials import Task
+from evalplane.grading.registry import load_taskset
 
 
 def test_a_dominant_task_goes_first_and_the_other_slow_ones_last():
@@ -19,5 +19,9 @@ def test_without_measurements_the_tasksets_guess_decides_and_then_the_datasets_o
 
 
 def test_a_new_store_starts_mbpp_with_its_slowest_reference(data, tmp_path):
-    tasks = list(MBPP.load(data / "evalplus/MbppPlus.jsonl.gz", Cache(tmp_path, None, print)).tasks.values())
+    tasks = list(
+        load_taskset("mbpp+")
+        .load_tasks(data / "evalplus/MbppPlus.jsonl.gz", Cache(tmp_path, None, print))
+        .tasks.values()
+    )
     assert tasks[queue_order(tasks, {})[0]].id == "Mbpp/599"

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evalplane.adapters.evalplus.solvers import model_spec
 from evalplane.domain.models import Generation
 from evalplane.executor.gateway.apis import read_conversation, read_reply
 from evalplane.executor.gateway.faults import Fault
 from evalplane.executor.gateway.relay import bound
+from evalplane.grading.registry import load_taskset
 from testkit.agents import SOLVES, calling, harbor_task, in_turns, own_taskset, tool_results
 from testkit.official_clients import Clients
 from testkit.other_apis import as_stream, message_events, other_apis, response_events
@@ -162,7 +162,9 @@ def test_the_cap_that_the_proxy_adds_has_the_name_that_the_model_wants(outside, 
     ],
 )
 def test_neither_the_agents_name_for_the_cap_nor_an_extra_field_lifts_it(api, given, name, cap):
-    model = model_spec("m", Generation(max_tokens=99, extra_body={"max_output_tokens": 10**6}), 1, ())
+    model = load_taskset("starter").model_spec(
+        "m", Generation(max_tokens=99, extra_body={"max_output_tokens": 10**6}), 1
+    )
     body = bound(api, given, model, 0)
     assert (body[name], "max_completion_tokens" in body) == (cap, False)
 

@@ -261,9 +261,10 @@ def test_a_released_run_is_continued_with_its_dicts_sorted_as_it_stored_them(cli
     path.write_text(path.read_text().replace("value: int", 'value: int\n    choices: dict = {"b": 1, "a": 2}'))
     job = ["run", path, "--solver", "nop", "-o", "out", "--continue", "--json"]
     with monkeypatch.context() as released:
-        released.setattr("evalplane.grading.authored.taskset.GRADER_VERSION", 1)
-        released.setattr("evalplane.grading.authored.taskset.code_digest", lambda packed: None)
-        released.setattr("evalplane.grading.authored.taskset.key_orders", lambda *_, **__: ())
+        released.setattr("evalplane.grading.packed.taskset.GRADER_VERSION", 1)
+        released.setattr("evalplane.grading.packed.taskset.code_digest", lambda packed: None)
+        for module in ("tasks", "packed.taskset"):
+            released.setattr(f"evalplane.grading.{module}.key_orders", lambda *_, **__: ())
         first = cli(*job).json
     again = cli(*job)
     assert again.code == 0, again.err
@@ -431,7 +432,7 @@ def test_a_bundle_or_folder_verifies_but_its_python_is_never_run(cli, here, monk
     assert cli("run", path, "--solver", "nop", "-o", "out").code == cli("export", "out", "-o", "run.zip").code == 0
     assert cli("delete", "out").code == 0
     mark.unlink()
-    monkeypatch.setattr("evalplane.grading.authored.loader._modules", {})
+    monkeypatch.setattr("evalplane.grading.packed.loader._modules", {})
     assert cli("verify", "run.zip").code == cli("show", "run.zip", "0").code == cli("report", "out").code == 0
     for words in (
         ["replay", "run.zip"],

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evalplane.grading.authored.prompts import BadPrompt, as_messages
+from evalplane.grading.prompts import BadPrompt, as_messages
 from evalplane.reports.conversation import turns
 from testkit.agents import own_taskset
 from tests.cli.test_play import play as play

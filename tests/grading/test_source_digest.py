@@ -5,7 +5,7 @@ import ast
 import pytest
 
 from evalplane.domain import sources
-from evalplane.grading.authored.code_digest import code_digest
+from evalplane.grading.packed.code_digest import code_digest
 from testkit.agents import EXAMPLES, own_taskset, write_files
 
 SOURCE = '''

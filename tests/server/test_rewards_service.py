@@ -20,7 +20,7 @@ import pytest
 
 from evalplane import Client, ServerError
 from evalplane.control_plane.store import rewards as store
-from evalplane.grading.asserts import tasks as inline
+from evalplane.grading.jobs import JOBS_DIGEST
 from evalplane.standalone import trainer
 from testkit.contests import stdio_row
 from testkit.servers import ServerProcess
@@ -228,8 +228,8 @@ def test_a_record_of_the_first_release_opens_and_replays(rewards, command, datab
     assert command("rewards", "show", request_id).out.count("first release") == 4
     replay = rewards.replay(request_id)
     assert [(change.item, change.replayed.reward) for change in replay.differences] == [(1, None), (2, None)]
-    assert (replay.recorded_graders, replay.replayed_graders) == ([None], [inline.GRADER_DIGEST])
-    told = f"grader of the records: first release. Grader of the replay: {inline.GRADER_DIGEST[:12]}"
+    assert (replay.recorded_graders, replay.replayed_graders) == ([None], [JOBS_DIGEST])
+    told = f"grader of the records: first release. Grader of the replay: {JOBS_DIGEST[:12]}"
     assert told in command("rewards", "replay", request_id).out
 
 

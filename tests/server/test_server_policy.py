@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from evalplane.adapters.harbor.folders import load_dataset
 from evalplane.client.events import parse_events
 from evalplane.client.uploads import parcel
+from evalplane.domain.datasets import Cache
 from evalplane.domain.errors import BadInput, Forbidden
-from evalplane.domain.interface import Cache
 from evalplane.domain.runs import RunSpec
 from evalplane.domain.service import RunChanges, RunRequest, Token
 from evalplane.executor.pool_size import Size

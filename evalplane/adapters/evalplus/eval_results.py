@@ -6,10 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from evalplane.adapters.evalplus.problems import SUITES, EvalPlusProblem
-from evalplane.domain.failures import Status
-from evalplane.domain.report import Report
-from evalplane.domain.runs import Run
-from evalplane.domain.trials import SuiteResult, Task, TrialRecord
+from evalplane.grading import Report, Run, Status, SuiteResult, Task, TrialRecord
 
 
 def eval_results(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from evalplane.domain.programs import View
+from evalplane.grading import View
 
 FLOAT_ATOL = 1e-6
 _RTOL = 1e-7

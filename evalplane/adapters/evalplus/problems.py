@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from evalplane.adapters.evalplus.mbpp_inputs import restore_types
-from evalplane.domain.base import canonical_json
-from evalplane.domain.errors import BadInput
-from evalplane.domain.trials import Task
-from evalplane.domain.user_files import Checksums, Row, read_rows
+from evalplane.grading import BadInput, Cache, Checksums, Row, Task, canonical_json, indexed, read_rows
 
 SUITES = ("base", "plus")
+
+# Raise this with any change to what a row becomes, or to which rows are refused.
+_INDEX_VERSION = 1
 
 
 class EvalPlusProblem(NamedTuple):
@@ -41,11 +41,32 @@ class EvalPlusProblem(NamedTuple):
         return restore_types(self.task_id, self.inputs(suite))
 
 
+class Signature(NamedTuple):
+    """A task without its tests, which are large."""
+
+    prompt: str
+    entry_point: str
+    reference: str
+
+
 @lru_cache(maxsize=1024)
-def signature(task: Task) -> tuple[str, str]:
-    """The prompt and the entry point, without parsing the tests each time."""
+def signature(task: Task) -> Signature:
     problem = EvalPlusProblem.from_task(task)
-    return problem.prompt, problem.entry_point
+    return Signature(problem.prompt, problem.entry_point, problem.reference)
+
+
+def load_tasks(path: Path, cache: Cache) -> tuple[dict[str, Task], str, str]:
+    """The tasks, and the file's SHA-256 and MD5. An index spares each run the third of a second that checking takes."""
+
+    def build() -> bytes:
+        checksums = Checksums()
+        tasks = read_tasks(path, checksums)
+        head = json.dumps([list(tasks), checksums.sha256.hexdigest(), checksums.md5.hexdigest()]).encode()
+        return b"\n".join([head, *(task.data for task in tasks.values())])
+
+    head, *rows = indexed(path, cache, f"evalplus-{_INDEX_VERSION}", build).split(b"\n")
+    ids, file_sha256, file_md5 = json.loads(head)
+    return {name: Task(name, row) for name, row in zip(ids, rows, strict=True)}, file_sha256, file_md5
 
 
 def read_tasks(path: Path, checksums: Checksums) -> dict[str, Task]:

@@ -1,14 +1,11 @@
-"""Expected values and their times, from running a task's reference solution in a box."""
+"""Expected values and time limits, from running a task's reference solution in a box."""
 
 import struct
 import zlib
 from collections.abc import Mapping
 from contextlib import aclosing
 
-from evalplane.domain.errors import InfraFault
-from evalplane.domain.interface import Context
-from evalplane.domain.limits import Limits
-from evalplane.domain.programs import Cases, Failure, Program, Returned, make_returned
+from evalplane.grading import Cases, Context, Failure, InfraFault, Limits, Program, Returned, make_returned
 
 # Part of the key under which results are shared, so that another layout is never misread.
 RESULTS_KEY = "reference/1"
@@ -51,3 +48,30 @@ def unpack_results(packed: bytes) -> list[Returned]:
         at += head + length
         results.append(make_returned((kind, data[at - length : at], seconds)))
     return results
+
+
+_START_UP_SECONDS = 2.0
+
+# Roughly what the releases' slowest references take. A store that has not yet timed them starts with these tasks.
+LIKELY_SECONDS = {
+    **{f"HumanEval/{task}": seconds for task, seconds in {139: 6, 15: 6, 130: 4, 59: 3, 94: 2, 36: 2, 83: 2}.items()},
+    **{f"Mbpp/{task}": seconds for task, seconds in {599: 39, 255: 23, 271: 12, 392: 9, 603: 5}.items()},
+    **{f"Mbpp/{task}": 4 for task in (300, 592, 389, 84, 583)},
+}
+
+
+def suite_seconds(expected: list[Returned], limits: Limits, slowdown: float = 1.0) -> float:
+    return min(limits.suite_time, sum(_test_seconds(expected, limits, slowdown))) + _START_UP_SECONDS
+
+
+def timed_cases(
+    inputs: bytes, expected: list[Returned], load_seconds: float, limits: Limits, slowdown: float = 1.0
+) -> Cases:
+    digest_seconds = {case: 1 + 4 * output.digest_seconds for case, output in enumerate(expected) if output.is_digest}
+    seconds, total = _test_seconds(expected, limits, slowdown), suite_seconds(expected, limits, slowdown)
+    return Cases(inputs, seconds, load_seconds, total, limits, digest_seconds)
+
+
+def _test_seconds(expected: list[Returned], limits: Limits, slowdown: float) -> list[float]:
+    floor, factor = limits.time, limits.time_factor * slowdown
+    return [scaled if (scaled := factor * output.seconds) > floor else floor for output in expected]

@@ -13,11 +13,8 @@ from evalplane.adapters.harbor.missing_tools import POSSIBLE_FAILURE
 from evalplane.adapters.harbor.rewards import are_all_one
 from evalplane.adapters.harbor.task import Phase
 from evalplane.adapters.harbor.verifier import VerifierRun
-from evalplane.domain.boxes import Box
-from evalplane.domain.errors import InfraFault
-from evalplane.domain.text import shorten
-from evalplane.grading.agents import artifacts
-from evalplane.grading.agents.leftovers import end_unneeded
+from evalplane.grading import Box, InfraFault, shorten
+from evalplane.grading.agents import TOO_LARGE, end_unneeded, restore_artifacts
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ class StepVerification:
         environments = self.controls.environments
         if self.box:
             return await verifier.run_in(self.box, environments, self._phase)
-        restore = partial(artifacts.restore, environments.ctx, artifacts=self._phase.artifacts, files=self.files)
+        restore = partial(restore_artifacts, environments.ctx, artifacts=self._phase.artifacts, files=self.files)
         return await verifier.run_apart(environments, self._phase, restore)
 
     async def _deserves_second_run(self, run: VerifierRun) -> bool:
@@ -82,9 +79,9 @@ class StepVerification:
     async def _check_artifact_sizes(self) -> None:
         """Raises InfraFault if our limit on artifacts is too low for the task's own reference too."""
         controls, remarks = self.controls, self.logs.get(self._phase.log_name("artifacts"), "")
-        if artifacts.TOO_LARGE not in remarks or not controls.environments.task.has_reference:
+        if TOO_LARGE not in remarks or not controls.environments.task.has_reference:
             return
-        if controls.by_reference or artifacts.TOO_LARGE in (await controls.reference_run(self.place)).log:
+        if controls.by_reference or TOO_LARGE in (await controls.reference_run(self.place)).log:
             raise InfraFault(f"verifier: the task's artifacts are over evalplane's limit\n{remarks}", retry=False)
 
     async def _check_verifier(self, run: VerifierRun) -> None:

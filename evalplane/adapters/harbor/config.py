@@ -8,9 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from evalplane.domain.boxes import Egress
-from evalplane.domain.config_files import explain_error, read_model
-from evalplane.domain.text import shorten
+from evalplane.grading import Egress, explain_error, read_model, shorten
 
 TEMPLATE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)(?::-(.*))?\}", re.DOTALL)
 UNKNOWN_KEY = "is not a key of Harbor's (to run without it, as Harbor does: --option unknown_keys=skip)"

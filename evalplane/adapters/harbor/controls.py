@@ -10,12 +10,8 @@ from evalplane.adapters.harbor.environments import Environments
 from evalplane.adapters.harbor.episode import Episode
 from evalplane.adapters.harbor.task import Phase
 from evalplane.adapters.harbor.verifier import VerifierRun
-from evalplane.domain.boxes import BoxOutOfMemory
-from evalplane.domain.errors import BoxLost, InfraFault
-from evalplane.domain.runs import BuiltInSolver, SolverSpec
-from evalplane.grading.agents import artifacts
-from evalplane.grading.agents.findings import Findings
-from evalplane.grading.agents.leftovers import asks_for_processes
+from evalplane.grading import BoxLost, BoxOutOfMemory, BuiltInSolver, InfraFault, SolverSpec
+from evalplane.grading.agents import ControlResults, asks_for_processes, copy_artifacts
 
 _REFERENCE_SECONDS = 3600.0
 
@@ -23,7 +19,7 @@ _REFERENCE_SECONDS = 3600.0
 @dataclass(frozen=True)
 class Controls:
     environments: Environments
-    findings: Findings
+    findings: ControlResults
     task_id: str
     by_reference: bool  # The trial's own solver is the reference, which cannot be its own control.
     from_artifacts: bool = False  # Run the tests in a fresh box, even if they expect the agent's.
@@ -100,7 +96,7 @@ class Controls:
     @asynccontextmanager
     async def _episode(self, solver: BuiltInSolver) -> AsyncIterator[Episode]:
         task = self.environments.task
-        box = await self.environments.start("control", task.config.environment, task.environment, task.egress)
+        box = await self.environments.start(task.config.environment, task.environment, task.egress)
         try:
             yield Episode(self.environments, SolverSpec(kind=solver), box, _REFERENCE_SECONDS)
         except (BoxLost, BoxOutOfMemory) as error:  # Do not blame the agent for a control box.
@@ -117,6 +113,6 @@ class Controls:
     async def _run_tests(self, episode: Episode, place: int) -> VerifierRun:
         phase = self._phases[place]
         if phase.is_separate or self.from_artifacts:
-            restore = partial(artifacts.copy_between, episode.box, artifacts=phase.artifacts)
+            restore = partial(copy_artifacts, episode.box, artifacts=phase.artifacts)
             return await verifier.run_apart(self.environments, phase, restore)
         return await verifier.run_in(episode.box, self.environments, phase)

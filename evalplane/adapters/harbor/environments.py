@@ -11,11 +11,8 @@ from functools import partial
 from evalplane.adapters.harbor.config import TEMPLATE, Environment, Healthcheck
 from evalplane.adapters.harbor.options import HarborOptions
 from evalplane.adapters.harbor.task import Folder, HarborTask, Phase
-from evalplane.domain.boxes import MIB, Box, BoxFileError, BoxSpec, Build, Egress, Finished
-from evalplane.domain.errors import InfraFault
-from evalplane.domain.interface import Context
-from evalplane.grading.agents import artifacts
-from evalplane.grading.agents.base import setting_up
+from evalplane.grading import MIB, Box, BoxFileError, BoxSpec, Build, Context, Egress, Finished, InfraFault
+from evalplane.grading.agents import setting_up, stage_folder
 
 LOG_BYTES = 32 << 10
 
@@ -44,7 +41,7 @@ class Environments:
     options: HarborOptions
     ctx: Context
 
-    async def start(self, name: str, environment: Environment, folder: Folder | None, egress: Egress) -> Box:
+    async def start(self, environment: Environment, folder: Folder | None, egress: Egress) -> Box:
         options, image = self.options, environment.docker_image
         is_build = folder is not None and is_built(environment, folder, options)
         seconds = options.seconds("build", environment.build_timeout_sec)
@@ -65,13 +62,13 @@ class Environments:
         )
         with setting_up():
             try:
-                box = await self.ctx.workshop.box(name, spec)
+                box = await self.ctx.box(spec)
             except InfraFault as fault:
                 fault.args = (f"set-up: {fault}",)
                 raise
             await _make_log_folders(box)
             if folder and not folder.has_dockerfile:
-                await artifacts.stage(self.ctx, box, folder.digest, box.folder, "set-up")
+                await stage_folder(self.ctx, box, folder.digest, box.folder, "set-up")
             await wait_until_healthy(box, environment.healthcheck)
         return box
 
@@ -80,7 +77,7 @@ class Environments:
 
         def resolved(value: str) -> str:
             found = TEMPLATE.fullmatch(value)
-            return self.ctx.workshop.variable(found[1]) or found[2] or "" if found else value
+            return self.ctx.variable(found[1]) or found[2] or "" if found else value
 
         return {name: resolved(value) for name, value in given.items()}
 

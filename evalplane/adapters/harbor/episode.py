@@ -5,13 +5,8 @@ from dataclasses import dataclass, field
 from evalplane.adapters.harbor.environments import LOG_BYTES, Environments, format_log, wait_until_healthy
 from evalplane.adapters.harbor.log_folder import LogFolder
 from evalplane.adapters.harbor.task import Phase
-from evalplane.domain.agents import SOLVER, Brief
-from evalplane.domain.boxes import Box, BoxFileError
-from evalplane.domain.errors import BoxLost, InfraFault
-from evalplane.domain.models import Flag
-from evalplane.domain.runs import SolverSpec
-from evalplane.grading.agents import artifacts
-from evalplane.grading.agents.base import opening
+from evalplane.grading import SOLVER, Box, BoxFileError, BoxLost, Brief, Flag, InfraFault, SolverSpec, first_messages
+from evalplane.grading.agents import stage_folder
 
 _SYSTEM = (
     "You work alone on a Linux machine, through your tools. Nobody will answer a question. Do the task, check your "
@@ -40,7 +35,7 @@ class Episode:
             await self._remove_earlier_tests()
         await box.set_egress(self.environments.task.egress)
         if files.workdir:
-            await artifacts.stage(self.environments.ctx, box, files.workdir.digest, box.folder, "set-up")
+            await stage_folder(self.environments.ctx, box, files.workdir.digest, box.folder, "set-up")
         if files.has_setup:
             seconds = self.environments.options.seconds("build", _SETUP_SECONDS)
             done = await box.exec("./setup.sh", timeout=seconds, user=phase.agent_user, max_output=LOG_BYTES)
@@ -57,14 +52,16 @@ class Episode:
         if spec.model:
             skills = _SKILLS.format(config.environment.skills_dir) if config.environment.skills_dir else ""
             system = "" if spec.agent and spec.agent.is_outside else _SYSTEM
-            messages = opening(spec.model, system, [{"role": "user", "content": phase.files.instruction + skills}])
+            messages = first_messages(
+                spec.model, system, [{"role": "user", "content": phase.files.instruction + skills}]
+            )
             brief = Brief(messages, box=box, egress=egress, user=phase.agent_user, seconds=seconds, variant=place)
-            self.text = (await environments.ctx.workshop.agent(SOLVER, brief)).text
+            self.text = (await environments.ctx.agent(SOLVER, brief)).text
             return
         await box.set_egress(egress)
         if spec.kind == "reference" and phase.files.solution:
             await box.remove("/solution")
-            await artifacts.stage(environments.ctx, box, phase.files.solution.digest, "/solution", "set-up")
+            await stage_folder(environments.ctx, box, phase.files.solution.digest, "/solution", "set-up")
             variables = {"DEBIAN_FRONTEND": "noninteractive", **environments.variables(config.solution.env)}
             with box.agent_turn():
                 done = await box.exec(

@@ -13,14 +13,18 @@ from pathspec import GitIgnoreSpec
 
 from evalplane.adapters.harbor.config import read_config
 from evalplane.adapters.harbor.task import Folder, HarborTask, StepFiles
-from evalplane.domain.base import json_digest
-from evalplane.domain.errors import BadInput
-from evalplane.domain.interface import Cache, Dataset
-from evalplane.domain.runs import DatasetInfo
-from evalplane.domain.text import printable, shorten, size_text
-from evalplane.domain.trials import StoredFile, Task
-from evalplane.domain.user_files import read_text
-from evalplane.grading import indexes
+from evalplane.grading import (
+    BadInput,
+    Cache,
+    Dataset,
+    StoredFile,
+    Task,
+    keep_file,
+    printable,
+    read_text,
+    shorten,
+    size_text,
+)
 
 CONFIG = "task.toml"
 
@@ -55,9 +59,7 @@ def load_dataset(path: Path, version: str, cache: Cache) -> Dataset:
         raise BadInput(f"{error.filename or root}: {error.strerror}") from None
     except RuntimeError as error:  # Before Python 3.13, Path.resolve raises this for a symlink loop.
         raise BadInput(f"{root}: {error}") from None
-    digest = json_digest(*(task.digest for task in tasks))
-    info = DatasetInfo(version=version, digest=digest, tasks=len(tasks), file_sha256=digest)
-    return Dataset(info, {task.id: task for task in tasks})
+    return Dataset.from_tasks({task.id: task for task in tasks}, version)
 
 
 def _each_once(folders: Sequence[Path]) -> list[Path]:
@@ -138,7 +140,7 @@ class _Reader:
         for block in _tar(entries, scripts):
             checksum.update(block)
         digest = checksum.hexdigest()
-        self._files[digest] = StoredFile(digest, indexes.keep(self._cache, digest, _tar(entries, scripts)))
+        self._files[digest] = StoredFile(digest, keep_file(self._cache, digest, _tar(entries, scripts)))
         return Folder(digest=digest, has_dockerfile="Dockerfile" in entries)
 
     def _entries(self, layer: Path, *, is_filtered: bool) -> dict[str, Path]:

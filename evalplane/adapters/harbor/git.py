@@ -6,9 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from evalplane.domain.base import sha256
-from evalplane.domain.errors import BadInput, StopRun
-from evalplane.domain.interface import Cache
+from evalplane.grading import BadInput, Cache, StopRun, sha256
 
 _PINNED = re.compile(r"(?P<url>(?:https?|ssh|file)://\S+|git@\S+)@(?P<commit>[0-9a-f]{40})(?:[:#](?P<folder>\S+))?")
 _SECONDS = 3600

@@ -10,14 +10,18 @@ from evalplane.adapters.harbor.controls import Controls
 from evalplane.adapters.harbor.environments import Environments
 from evalplane.adapters.harbor.options import HarborOptions
 from evalplane.adapters.harbor.task import HarborTask
-from evalplane.domain.boxes import Box
-from evalplane.domain.failures import Status
-from evalplane.domain.interface import Context, GraderNeeds
-from evalplane.domain.trials import Answer, Task, Verdict
-from evalplane.grading.agents import artifacts
-from evalplane.grading.agents.base import BROKE_GRADING, BY_REFERENCE, MAIN_BOX, REWARD
-from evalplane.grading.agents.findings import Findings
-from evalplane.grading.agents.judges import judged, needs_with, shares_the_box, unjudged
+from evalplane.grading import Answer, Box, Context, GraderNeeds, Status, Task, Verdict
+from evalplane.grading.agents import (
+    BROKE_GRADING,
+    BY_REFERENCE,
+    REWARD,
+    ControlResults,
+    judged,
+    needs_with,
+    restore_artifacts,
+    shares_the_box,
+    unjudged,
+)
 
 FROM_ARTIFACTS = "from_artifacts"
 
@@ -26,7 +30,7 @@ FROM_ARTIFACTS = "from_artifacts"
 class HarborGrader:
     task: HarborTask
     options: HarborOptions
-    findings: Findings = field(default_factory=Findings)
+    findings: ControlResults = field(default_factory=ControlResults)
 
     @property
     def needs(self) -> GraderNeeds:
@@ -35,7 +39,7 @@ class HarborGrader:
 
     async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict:
         own, rubric, environments = self.task, self.options.judge, Environments(self.task, self.options, ctx)
-        live = ctx.workshop.started(MAIN_BOX)
+        live = ctx.live_box()
         controls = Controls(environments, self.findings, task.id, BY_REFERENCE in answer.state, from_artifacts=not live)
         verdict = self._from_steps(answer) if own.config.steps else await self._verified(controls, answer)
         if rubric is None:
@@ -47,16 +51,16 @@ class HarborGrader:
         egress = self.options.agent_egress or own.phases[-1].agent_egress
 
         async def fresh_box() -> Box:
-            box = await environments.start("judge", own.config.environment, own.environment, own.egress)
+            box = await environments.start(own.config.environment, own.environment, own.egress)
             for phase in own.phases:
-                await artifacts.restore(ctx, box, phase.artifacts, answer.files)
+                await restore_artifacts(ctx, box, phase.artifacts, answer.files)
             return box
 
         answer = answer.model_copy(update={"state": {"prompt": own.instructions}})
         return await judged(rubric, verdict, answer, ctx, fresh_box, egress)
 
     async def _verified(self, controls: Controls, answer: Answer) -> Verdict:
-        (phase,), live = self.task.phases, controls.environments.ctx.workshop.started(MAIN_BOX)
+        (phase,), live = self.task.phases, controls.environments.ctx.live_box()
         if live and phase.is_separate and not shares_the_box(self.options.judge):
             await live.stop()
         run = await StepVerification(controls, 0, None if phase.is_separate else live, answer.files, answer.logs).run()

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from tempfile import TemporaryFile
 from typing import BinaryIO, Self
 
-from evalplane.domain.boxes import HELD_DESCRIPTOR, MIB, Box, BoxFileError
+from evalplane.grading import HELD_DESCRIPTOR, MIB, Box, BoxFileError
 
 PUBLIC_PATH = "/logs/verifier"
 

@@ -5,9 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from evalplane.adapters.harbor.git import check_pinned
-from evalplane.domain.base import Frozen
-from evalplane.domain.boxes import Egress
-from evalplane.grading.agents.rubrics import Rubric
+from evalplane.grading import Egress, Frozen, Rubric
 
 Factor = Annotated[float, Field(gt=0, le=1000)]
 

@@ -4,9 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from evalplane.domain.boxes import MIB, Box, BoxFileError
-from evalplane.domain.text import printable, shorten
-from evalplane.grading.agents.base import REWARD
+from evalplane.grading import MIB, Box, BoxFileError, printable, shorten
+from evalplane.grading.agents import REWARD
 
 _MAX_KEYS = 1000
 

@@ -10,27 +10,23 @@ from evalplane.adapters.harbor.episode import Episode
 from evalplane.adapters.harbor.options import HarborOptions
 from evalplane.adapters.harbor.task import HarborTask, Phase
 from evalplane.adapters.harbor.verifier import VerifierRun
-from evalplane.domain.errors import InfraFault
-from evalplane.domain.interface import Context
-from evalplane.domain.runs import SolverSpec
-from evalplane.domain.trials import Answer, Task
-from evalplane.grading.agents import artifacts
-from evalplane.grading.agents.base import BY_REFERENCE, MAIN_BOX
-from evalplane.grading.agents.findings import Findings
+from evalplane.grading import Answer, Context, InfraFault, SolverSpec, Task
+from evalplane.grading.agents import BY_REFERENCE, ControlResults, gather_artifacts
 
 
 @dataclass(frozen=True)
 class HarborSolver:
     options: HarborOptions
     spec: SolverSpec
-    findings: Findings = field(default_factory=Findings)
+    findings: ControlResults = field(default_factory=ControlResults)
 
     async def solve(self, task: Task, ctx: Context) -> Answer:
         """A multi-step task is verified after each step, since the next builds on it. The grader verifies others."""
         own = HarborTask.from_task(task)
         environments = Environments(own, self.options, ctx)
         controls = Controls(environments, self.findings, task.id, by_reference=self.spec.kind == "reference")
-        box = await environments.start(MAIN_BOX, own.config.environment, own.environment, own.egress)
+        box = await environments.start(own.config.environment, own.environment, own.egress)
+        ctx.set_live_box(box)
         episode, files = Episode(environments, self.spec, box), dict[str, str]()
         steps: list[Any] = []
         for place, phase in enumerate(own.phases):
@@ -72,7 +68,7 @@ async def _set_up_and_act(episode: Episode, controls: Controls, phase: Phase, pl
 
 async def _gather(episode: Episode, phase: Phase) -> dict[str, str]:
     remarks = await episode.collect(phase)
-    files, missing = await artifacts.gather(episode.environments.ctx, episode.box, phase.artifacts)
+    files, missing = await gather_artifacts(episode.environments.ctx, episode.box, phase.artifacts)
     episode.log(phase, "artifacts", "\n".join(remarks + missing))
     return files
 

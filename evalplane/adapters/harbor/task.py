@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from typing import Any, Self
 
 from evalplane.adapters.harbor.config import TEMPLATE, Environment, StepConfig, TaskConfig, Verifier
-from evalplane.domain.base import Frozen, canonical_json
-from evalplane.domain.boxes import Egress
-from evalplane.domain.trials import Task
-from evalplane.grading.agents.artifacts import Artifact
+from evalplane.grading import Egress, Frozen, Task, canonical_json
+from evalplane.grading.agents import Artifact
 
 _IMPLIED = Artifact.at("/logs/artifacts")._replace(is_implied=True)
 

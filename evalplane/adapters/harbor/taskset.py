@@ -1,8 +1,9 @@
 """The taskset `harbor`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from evalplane.adapters.harbor.config import UNKNOWN_KEY
 from evalplane.adapters.harbor.environments import is_built, verifier_source
@@ -12,14 +13,22 @@ from evalplane.adapters.harbor.grader import FROM_ARTIFACTS, HarborGrader
 from evalplane.adapters.harbor.options import HarborOptions
 from evalplane.adapters.harbor.solver import HarborSolver
 from evalplane.adapters.harbor.task import HarborTask
-from evalplane.domain.base import json_digest
-from evalplane.domain.errors import BadInput
-from evalplane.domain.interface import Cache, Dataset, Description, Grader, Needs, Solver
-from evalplane.domain.runs import SolverSpec
-from evalplane.domain.text import shorten
-from evalplane.domain.trials import Task
-from evalplane.grading.agents.base import REWARD, TRIAL_NOTES, AgenticTaskset, checked_options
-from evalplane.grading.agents.judges import JUDGE_REWARD, TASK_REWARD, shares_the_box
+from evalplane.grading import (
+    BadInput,
+    Cache,
+    Dataset,
+    Description,
+    Grader,
+    Needs,
+    Sample,
+    Solver,
+    SolverSpec,
+    Task,
+    Taskset,
+    json_digest,
+    shorten,
+)
+from evalplane.grading.agents import JUDGE_REWARD, REWARD, TASK_REWARD, TRIAL_NOTES, shares_the_box
 
 # Raise this with any change that could alter a verdict.
 GRADER_VERSION = 2
@@ -27,41 +36,36 @@ GRADER_VERSION = 2
 _VIEWS = ("difficulty", "category")
 
 
-class Harbor(AgenticTaskset):
-    name = "harbor"
+class Harbor(Taskset[HarborTask]):
+    """Harbor and Terminal-Bench 2 tasks, for agents."""
 
-    def __init__(self, options: HarborOptions) -> None:
-        self._options, self.rubric = options, options.judge
+    Options = HarborOptions
+    options: HarborOptions
+    grades_code = False
 
-    def with_options(self, given: Mapping[str, Any]) -> Self:
-        return type(self)(checked_options(HarborOptions, given, self.name))
+    def __init__(self, options: HarborOptions, dataset: Path | None = None) -> None:
+        super().__init__(options, dataset)
+        self.judge = options.judge
+        self.reward_names = (TASK_REWARD, JUDGE_REWARD, REWARD) if self.judge else (REWARD,)
+        self.full_reward = None if self.judge else 1.0
 
-    @property
-    def options(self) -> dict[str, Any]:
-        return self._options.model_dump(mode="json", exclude={"git"}, exclude_defaults=True)
+    def recorded_options(self) -> dict[str, Any]:
+        return self.options.model_dump(mode="json", exclude={"git"}, exclude_defaults=True)
 
-    @property
+    @cached_property
     def grader_digest(self) -> str:
-        return json_digest("harbor", GRADER_VERSION, self.options)
+        return json_digest("harbor", GRADER_VERSION, self.recorded_options())
 
-    @property
-    def rewards(self) -> Sequence[str]:
-        return (TASK_REWARD, JUDGE_REWARD, REWARD) if self.is_judged else (REWARD,)
-
-    @property
-    def full_reward(self) -> float | None:
-        return None if self.is_judged else 1.0
-
-    def load(self, path: Path | None, cache: Cache) -> Dataset:
+    def load_tasks(self, path: Path | None, cache: Cache) -> Dataset:
         if path:
             return load_dataset(path, "custom", cache)
-        if not self._options.git:
+        if not self.options.git:
             raise BadInput("harbor needs --dataset: a task's folder, a folder of them, or a git URL@COMMIT")
-        folder, commit = checked_out(self._options.git, cache)
+        folder, commit = checked_out(self.options.git, cache)
         return load_dataset(folder, commit[:12], cache)
 
-    def needs(self, task: Task, solver: str) -> Needs:
-        own, options = HarborTask.from_task(task), self._options
+    def task_needs(self, task: Task, solver: str) -> Needs:
+        own, options = HarborTask.from_task(task), self.options
         sources = [(own.config.environment, own.environment)]
         sources += [verifier_source(own, phase) for phase in own.phases if phase.is_separate]
         named = [
@@ -86,14 +90,17 @@ class Harbor(AgenticTaskset):
             ],
         )
 
+    def read_samples(self, path: Path, dataset: Dataset, *, sanitize: bool) -> Iterator[Sample]:
+        raise BadInput("harbor grades what an agent does in a box, which a samples file cannot hold")
+
     def has_reference(self, task: Task) -> bool:
         return HarborTask.from_task(task).has_reference
 
-    def solver(self, spec: SolverSpec) -> Solver:
-        return HarborSolver(self._options, spec)
+    def make_solver(self, spec: SolverSpec) -> Solver:
+        return HarborSolver(self.options, spec)
 
-    def grader(self, task: Task) -> Grader:
-        return HarborGrader(HarborTask.from_task(task), self._options)
+    def make_grader(self, task: Task) -> Grader:
+        return HarborGrader(HarborTask.from_task(task), self.options)
 
     def statement(self, task: Task) -> str:
         return HarborTask.from_task(task).instructions
@@ -104,14 +111,13 @@ class Harbor(AgenticTaskset):
             metadata = HarborTask.from_task(task).config.metadata
             for view in (view for view in _VIEWS if isinstance(metadata.get(view), str)):
                 groups.setdefault(view, {}).setdefault(shorten(metadata[view]), []).append(task.id)
-        changed = [f"{name} {value:g}" for name, value in self.options.items() if name.endswith("multiplier")]
-        if self._options.agent_egress:
+        changed = [
+            f"{name} {value:g}" for name, value in self.recorded_options().items() if name.endswith("multiplier")
+        ]
+        if self.options.agent_egress:
             changed.append("another network policy than the tasks' own")
-        if self._options.keep_processes:
+        if self.options.keep_processes:
             changed.append("the agent's processes kept")
         notes = {FROM_ARTIFACTS: "graded from the declared artifacts alone, though its tests expect the agent's box"}
         views = {view: dict(sorted(ids.items())) for view, ids in groups.items()}
-        return Description(views, self.qualifiers + changed, trial_notes=TRIAL_NOTES | notes)
-
-
-HARBOR = Harbor(HarborOptions())
+        return Description(views, (["model-judged"] if self.judge else []) + changed, trial_notes=TRIAL_NOTES | notes)

@@ -9,9 +9,7 @@ from evalplane.adapters.harbor.environments import LOG_BYTES, Environments, form
 from evalplane.adapters.harbor.log_folder import PUBLIC_PATH, LogFolder
 from evalplane.adapters.harbor.rewards import are_all_one, named_reward, read_rewards
 from evalplane.adapters.harbor.task import Phase
-from evalplane.domain.boxes import MIB, Box, BoxFileError, BoxOutOfMemory
-from evalplane.domain.errors import BoxLost, InfraFault
-from evalplane.domain.failures import Status
+from evalplane.grading import MIB, Box, BoxFileError, BoxLost, BoxOutOfMemory, InfraFault, Status
 
 _OUTPUT = f"{PUBLIC_PATH}/test-stdout.txt"
 _RUN_TESTS = (
@@ -40,7 +38,7 @@ class VerifierRun:
 async def run_apart(environments: Environments, phase: Phase, restore: Restore) -> VerifierRun:
     """Runs the tests in a fresh box, which gets only the declared artifacts from the agent."""
     environment, folder = verifier_source(environments.task, phase)
-    box = await environments.start(f"verifier {phase.name}", environment, folder, phase.verifier_baseline)
+    box = await environments.start(environment, folder, phase.verifier_baseline)
     try:
         remarks = await restore(box)
         run = await run_in(box, environments, phase)

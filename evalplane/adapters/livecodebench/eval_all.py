@@ -5,9 +5,8 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from evalplane.domain.failures import Status
-from evalplane.domain.trials import Task, TrialRecord, Verdict
-from evalplane.grading.contest.problems import ContestProblem
+from evalplane.grading import Status, Task, TrialRecord, Verdict
+from evalplane.grading.contest import ContestProblem
 
 NAME = "codegeneration_eval_all.json"
 

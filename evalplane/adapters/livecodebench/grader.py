@@ -1,41 +1,54 @@
 """Grades an answer twice: by the leaderboard's rules for the headline, and by evalplane's own beside it."""
 
-from evalplane.domain.interface import Context
-from evalplane.domain.trials import Answer, Task, Verdict
-from evalplane.grading.contest.comparison import USUAL_TOLERANCE, LeaderboardComparison
-from evalplane.grading.contest.grader import REWARD, ComparisonResult, ContestGrader, Miss, verdict_for
-from evalplane.grading.contest.notes import FLOAT_DIGITS, FLOAT_TOLERATED, OWN_RULES_FAIL, OWN_RULES_PASS
-from evalplane.grading.contest.packs import Pack
+from evalplane.grading import Answer, Context, Task, Verdict
+from evalplane.grading.contest import (
+    SOLVED,
+    USUAL_TOLERANCE,
+    ComparisonResult,
+    ContestGrader,
+    LeaderboardComparison,
+    Miss,
+    Pack,
+    verdict_for,
+)
 
 OWN_REWARD = "own_rules"
+FLOAT_DIGITS, FLOAT_TOLERATED = "float_digits", "float_tolerated"
+OWN_RULES_PASS, OWN_RULES_FAIL = "own_rules_pass", "own_rules_fail"
+TRIAL_NOTES = {
+    FLOAT_DIGITS: f"failed only on float digits, which --float-tolerance {USUAL_TOLERANCE:g} accepts",
+    FLOAT_TOLERATED: "passed only thanks to --float-tolerance",
+    OWN_RULES_PASS: "failed by the leaderboard's rules, and passed by evalplane's extraction and comparison",
+    OWN_RULES_FAIL: "passed by the leaderboard's rules, and failed by evalplane's extraction and comparison",
+}
 
 
 class LeaderboardGrader(ContestGrader):
     async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict:
-        with await self._open(ctx) as file:
+        with await self.open_tests(ctx) as file:
             pack = Pack(file)
-            official, own = LeaderboardComparison(self._tolerance or USUAL_TOLERANCE), self._own_comparison(pack)
+            official, own = LeaderboardComparison(self.tolerance or USUAL_TOLERANCE), self.own_comparison(pack)
             if answer.own_code is None:
-                found, found_by_own = await self._compare(answer.code, [official, own], pack, ctx)
+                found, found_by_own = await self.compare(answer.code, [official, own], pack, ctx)
             else:
-                (found,) = await self._compare(answer.code, [official], pack, ctx)
-                (found_by_own,) = await self._compare(answer.own_code, [own], pack, ctx)
+                (found,) = await self.compare(answer.code, [official], pack, ctx)
+                (found_by_own,) = await self.compare(answer.own_code, [own], pack, ctx)
             miss, notes = self._ruling(found)
-            verdict = verdict_for(self._problem, miss, pack)
+            verdict = verdict_for(self.problem, miss, pack)
             logs = {}
             if miss and not found_by_own.miss:
                 notes.append(OWN_RULES_PASS)
             elif found_by_own.miss and not miss:
                 notes.append(OWN_RULES_FAIL)
-                logs[OWN_REWARD] = verdict_for(self._problem, found_by_own.miss, pack).reason
-        rewards = {OWN_REWARD: float(not found_by_own.miss), REWARD: verdict.rewards[REWARD]}
+                logs[OWN_REWARD] = verdict_for(self.problem, found_by_own.miss, pack).reason
+        rewards = {OWN_REWARD: float(not found_by_own.miss), SOLVED: verdict.rewards[SOLVED]}
         return verdict.model_copy(update={"rewards": rewards, "notes": tuple(notes), "logs": logs})
 
     def _ruling(self, found: ComparisonResult) -> tuple[Miss | None, list[str]]:
         """The leaderboard has no tolerance, unless the user asks for one."""
         if not found.near:
             return found.miss, []
-        if self._tolerance:
+        if self.tolerance:
             return found.miss, [] if found.miss else [FLOAT_TOLERATED]
         why = "float digits, but a later test fails too" if found.miss else "only float digits differ"
         failure = found.near.failure._replace(reason=f"{found.near.failure.reason} ({why})")

@@ -8,9 +8,8 @@ import binascii
 import zlib
 from collections.abc import Iterator
 
-from evalplane.domain.errors import BadInput
-from evalplane.domain.text import size_text
-from evalplane.grading.contest.packs import MAX_PACK_BYTES
+from evalplane.grading import BadInput, size_text
+from evalplane.grading.contest import MAX_PACK_BYTES
 
 _BLOCK = 1 << 20
 # The size of each opcode's argument, in bytes.

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from evalplane.domain.interface import Download
+from evalplane.grading import Download
 
 REVISION = "0fe84c3912ea0c4d4a78037083943e8f0c4dd505"
 LATEST = "release_v6"

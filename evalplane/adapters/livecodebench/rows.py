@@ -6,18 +6,20 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from evalplane.adapters.livecodebench.private_tests import unwrap
-from evalplane.domain.errors import BadInput
-from evalplane.domain.user_files import Row, parse_rows
-from evalplane.grading.contest.comparison import parse_arguments, parse_json
-from evalplane.grading.contest.packs import MAX_TEST_BYTES, Pair, write_pack
-from evalplane.grading.contest.problems import (
+from evalplane.grading import BadInput, Row, parse_rows
+from evalplane.grading.contest import (
+    MAX_TEST_BYTES,
     ContestProblem,
+    Pair,
     date_field,
     json_field,
     listed_pairs,
     name_field,
+    parse_arguments,
+    parse_json,
     parse_pair,
     text_field,
+    write_pack,
 )
 
 PUBLIC, PRIVATE = "public", "private"

@@ -8,22 +8,33 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from evalplane.adapters.livecodebench import eval_all, releases
-from evalplane.adapters.livecodebench.grader import OWN_REWARD, LeaderboardGrader
+from evalplane.adapters.livecodebench.errata import ERRATA
+from evalplane.adapters.livecodebench.grader import OWN_REWARD, TRIAL_NOTES, LeaderboardGrader
 from evalplane.adapters.livecodebench.rows import PRIVATE, read_row
-from evalplane.domain.errors import BadInput
-from evalplane.domain.interface import Cache, Dataset, Download, Grader
-from evalplane.domain.report import Note, Report
-from evalplane.domain.runs import Run
-from evalplane.domain.text import counted
-from evalplane.domain.trials import Task, TrialRecord
-from evalplane.grading.contest.extraction import Extractor
-from evalplane.grading.contest.grader import REWARD
-from evalplane.grading.contest.index import load_dataset
-from evalplane.grading.contest.notes import FLOAT_NOTES, OWN_RULES_NOTES
-from evalplane.grading.contest.options import ContestOptions
-from evalplane.grading.contest.problems import ContestProblem
-from evalplane.grading.contest.rules import ERRATA, RULES
-from evalplane.grading.contest.taskset import ContestTaskset
+from evalplane.grading import (
+    BOM,
+    Answer,
+    BadInput,
+    Cache,
+    Dataset,
+    Download,
+    Grader,
+    Note,
+    Report,
+    Run,
+    Task,
+    TrialRecord,
+    counted,
+    split_reasoning,
+)
+from evalplane.grading.contest import (
+    LIVECODEBENCH_RULES,
+    SOLVED,
+    ContestOptions,
+    ContestProblem,
+    ContestTaskset,
+    load_problems,
+)
 
 
 def _check_release(name: str) -> str:
@@ -35,40 +46,40 @@ class ReleaseOptions(ContestOptions):
     release: Annotated[str, AfterValidator(_check_release)] | None = None
 
 
-class LiveCodeBenchByOwnRules(ContestTaskset[ReleaseOptions]):
+class LiveCodeBenchByOwnRules(ContestTaskset):
     name = "livecodebench"
-    rules = RULES
+    Options = ReleaseOptions
+    rules = LIVECODEBENCH_RULES
     upstream_names: Sequence[str] = (eval_all.NAME,)
 
-    @property
-    def downloads(self) -> Sequence[Download]:
-        return releases.release_files(self._options.release or releases.LATEST)
+    def dataset_downloads(self) -> Sequence[Download]:
+        return releases.release_files(self.options.release or releases.LATEST)
 
-    def load(self, path: Path | None, cache: Cache) -> Dataset:
+    def load_tasks(self, path: Path | None, cache: Cache) -> Dataset:
         if path is None:
-            paths = [cache.fetch(download) for download in self.downloads]
+            paths = [cache.fetch(download) for download in self.dataset_downloads()]
         else:
             paths = self._files_in(path) if os.path.isdir(path) else [path]
-        dataset = load_dataset(self.name, paths, read_row, cache, releases.identify_release)
-        release, version = self._options.release, dataset.info.version
-        if release and version != releases.identify_release([download.sha256 for download in self.downloads]):
+        dataset = load_problems(self.name, paths, read_row, cache, releases.identify_release)
+        release, version = self.options.release, dataset.info.version
+        if release and version != releases.identify_release([download.sha256 for download in self.dataset_downloads()]):
             cache.notify(f"{path} is not {release} as published. It is graded as it is, and labelled {version}.")
         return dataset
 
     def _files_in(self, folder: Path) -> list[Path]:
         """The release's files, or without --release those that are there."""
         paths = []
-        for download in self.downloads:
+        for download in self.dataset_downloads():
             found = [path for suffix in ("", ".gz") if os.path.lexists(path := folder / (download.name + suffix))]
-            if self._options.release and not found:
-                raise BadInput(f"{folder} has no {download.name}, which is part of {self._options.release}")
+            if self.options.release and not found:
+                raise BadInput(f"{folder} has no {download.name}, which is part of {self.options.release}")
             paths += found[:1]
         if not paths:
-            names = ", ".join(download.name for download in self.downloads)
+            names = ", ".join(download.name for download in self.dataset_downloads())
             raise BadInput(f"{folder} has none of {names}. For a file with another name, give the file itself.")
         return paths
 
-    def _caveats(self, problems: Sequence[ContestProblem]) -> tuple[list[str], list[Note]]:
+    def caveats(self, problems: Sequence[ContestProblem]) -> tuple[list[str], list[Note]]:
         qualifiers, notes = [], []
         bare = [problem.task_id for problem in problems if PRIVATE not in dict(problem.suites)]
         if bare:
@@ -89,15 +100,35 @@ class LiveCodeBenchByOwnRules(ContestTaskset[ReleaseOptions]):
 
 
 class LiveCodeBench(LiveCodeBenchByOwnRules):
-    rewards: Sequence[str] = (OWN_REWARD, REWARD)
-    extractor = Extractor(follows_leaderboard=True)
-    trial_notes = FLOAT_NOTES | OWN_RULES_NOTES
+    """LiveCodeBench's code generation."""
 
-    def grader(self, task: Task) -> Grader:
-        return LeaderboardGrader(ContestProblem.from_task(task), self.rules, self._options.float_tolerance)
+    reward_names = (OWN_REWARD, SOLVED)
+    trial_notes = TRIAL_NOTES
 
-    def by_own_rules(self) -> LiveCodeBenchByOwnRules:
-        return LiveCodeBenchByOwnRules(self._options)
+    def with_code(self, task: Task, answer: Answer, *, sanitize: bool) -> Answer:
+        own = super().with_code(task, answer, sanitize=sanitize)
+        if not sanitize:
+            return own
+        reply = split_reasoning((answer.text or "").removeprefix(BOM))[1]
+        official = as_leaderboard(reply, continues_prompt=answer.continues_prompt)
+        is_same = _trimmed(own.code) == _trimmed(official)
+        return answer.model_copy(update={"code": official, "own_code": None if is_same else own.code})
+
+    def make_grader(self, task: Task) -> Grader:
+        return LeaderboardGrader(self.parse_task(task), self.rules, self.options.float_tolerance)
+
+    def for_rewards(self) -> LiveCodeBenchByOwnRules:
+        return LiveCodeBenchByOwnRules(self.options)
 
 
-LIVECODEBENCH = LiveCodeBench(ReleaseOptions())
+def as_leaderboard(text: str, *, continues_prompt: bool) -> str:
+    """The leaderboard's extraction: the text between the last two lines that hold a fence."""
+    if continues_prompt:
+        return text.strip()
+    lines = text.split("\n")
+    fences = [place for place, line in enumerate(lines) if "```" in line]
+    return "\n".join(lines[fences[-2] + 1 : fences[-1]]) if len(fences) > 1 else ""
+
+
+def _trimmed(code: str) -> str:
+    return code.replace("\r\n", "\n").lstrip("\n").rstrip()

@@ -3,12 +3,16 @@
 import difflib
 from pathlib import Path
 
-from evalplane.domain.errors import BadInput
-from evalplane.domain.text import shorten
-from evalplane.domain.user_files import Row
-from evalplane.grading.contest.checker import check_source
-from evalplane.grading.contest.packs import write_pack
-from evalplane.grading.contest.problems import ContestProblem, date_field, listed_pairs, name_field, text_field
+from evalplane.grading import BadInput, Row, shorten
+from evalplane.grading.contest import (
+    ContestProblem,
+    check_source,
+    date_field,
+    listed_pairs,
+    name_field,
+    text_field,
+    write_pack,
+)
 
 _MAX_SECONDS = 3600
 # Unknown fields are ignored, but a typo in one of these names would silently change verdicts.

@@ -1,8 +1,7 @@
 """Finds the task and the program of each item of a request. Bad input ends here, before any work."""
 
 import asyncio
-from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -12,20 +11,23 @@ from pydantic import Field
 from evalplane.app.downloads import open_cache
 from evalplane.app.settings import Settings
 from evalplane.domain.base import Frozen
+from evalplane.domain.datasets import Dataset
 from evalplane.domain.errors import BadInput, StopRun
-from evalplane.domain.interface import Dataset, LeaderboardTaskset, Taskset
 from evalplane.domain.limits import Limits
-from evalplane.domain.rewards import CountingGrader, RewardItem, RewardRequest, Tests
-from evalplane.domain.text import BOM, shorten
-from evalplane.domain.trials import Answer, Task
+from evalplane.domain.rewards import TEST_LIMITS, RewardItem, RewardRequest
+from evalplane.domain.runs import RunSpec
+from evalplane.domain.runtimes import DEFAULT_RUNTIME
+from evalplane.domain.text import shorten
+from evalplane.domain.trials import Answer
 from evalplane.executor.rewards.engine import GradingSpec
-from evalplane.grading.asserts import tasks as inline
-from evalplane.grading.contest.grader import REWARD
+from evalplane.grading.contest.grader import SOLVED
 from evalplane.grading.extraction.program import extract_program
-from evalplane.grading.registry import load_taskset
+from evalplane.grading.graders import grader_for
+from evalplane.grading.jobs import JOBS_DIGEST, JobRunner, program_answer, target_for
+from evalplane.grading.registry import locate, taskset_to_plan
+from evalplane.grading.taskset import Taskset
 
-# A step's completions for one task come close together. A named task's grader holds its reference results.
-_OWN_EXAMS, _OWN_BYTES, _NAMED_EXAMS = 1024, 64 << 20, 2048
+_MAX_NAMED_GRADERS = 2048  # Each holds its task's reference results.
 _ITEMS_IN_ONE_GO = 32
 _MAX_CHARACTERS_ON_THE_LOOP = 16_000
 
@@ -34,26 +36,27 @@ class NamedDataset(Frozen):
     """A taskset with a dataset or options of the operator's choice."""
 
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9_.+-]{1,100}$")]
-    taskset: str | None = None  # by default its name
+    taskset: str | None = None  # a name or a Python file. By default, `name`.
     path: Path | None = None
     options: dict[str, Any] = {}
 
-    def load_taskset(self) -> Taskset:
-        return load_taskset(self.taskset or self.name, self.options)
+    def spec(self) -> RunSpec:
+        """Only `taskset` may name a file, since `name` may come from a request."""
+        taskset, source = locate(self.taskset, Path()) if self.taskset else (self.name, None)
+        return RunSpec(taskset=taskset, source=source, options=self.options, dataset=self.path)
 
 
 class ResolvedItem(NamedTuple):
-    exam: GradingSpec
+    spec: GradingSpec
     answer: Answer
 
 
 class Catalog:
     def __init__(self, settings: Settings, datasets: Mapping[str, NamedDataset]) -> None:
         self._settings, self._named = settings, datasets
-        self._loading: dict[str, asyncio.Task[tuple[Taskset, Dataset]]] = {}
-        self._own: OrderedDict[tuple[str, Limits], GradingSpec] = OrderedDict()
-        self._own_bytes = 0
-        self._exam = lru_cache(_NAMED_EXAMS)(self._named_exam)
+        self._loading: dict[str, asyncio.Task[tuple[Taskset[Any], Dataset]]] = {}
+        self._jobs = JobRunner()
+        self._spec = lru_cache(_MAX_NAMED_GRADERS)(self._named_spec)
 
     async def resolve(self, request: RewardRequest) -> list[ResolvedItem]:
         found = []
@@ -69,67 +72,55 @@ class Catalog:
     async def _resolve(self, request: RewardRequest, item: RewardItem) -> ResolvedItem:
         if item.tests and (item.task_id or item.taskset):
             raise BadInput("has both tests and a task. Give one or the other.")
-        if tests := item.tests or (None if item.task_id else request.tests):
-            exam = self._own_exam(tests, _inline_limits(_given(request.limits)))
+        tests = item.tests or (None if item.task_id else request.tests)
+        if tests:
+            limits = _job_limits(_given(request.limits))
+            spec = GradingSpec(*self._jobs.prepare(tests, DEFAULT_RUNTIME, limits), limits, JOBS_DIGEST, SOLVED)
             if not item.completion:
-                return ResolvedItem(exam, _answer(item.code))
-            extract = partial(extract_program, item.completion, inline.target_for(tests, exam.grader))
+                return ResolvedItem(spec, program_answer(item.code or ""))
+            extract = partial(extract_program, item.completion, target_for(tests, spec.grader))
             is_long = len(item.completion) > _MAX_CHARACTERS_ON_THE_LOOP
-            return ResolvedItem(exam, _answer(await asyncio.to_thread(extract) if is_long else extract()))
+            return ResolvedItem(spec, program_answer(await asyncio.to_thread(extract) if is_long else extract()))
         name, task_id = item.taskset or request.taskset, item.task_id or request.task_id
         if not (name and task_id):
             raise BadInput("needs tests, or a taskset and a task_id")
         taskset, _ = await self._load(name)
-        exam = self._exam(name, task_id, _given(request.limits))
-        if request.reward == "fraction" and not isinstance(exam.grader, CountingGrader):
-            raise BadInput(f"the grader of {name} does not count tests, so its reward cannot be a fraction")
-        if not item.completion:
-            return ResolvedItem(exam, _answer(item.code))
-        reply = Answer(text=item.completion, code="")
-        return ResolvedItem(exam, await asyncio.to_thread(taskset.extract_again, exam.task, reply, sanitize=True))
+        spec = self._spec(name, task_id, _given(request.limits))
+        reply = Answer(text=item.completion or item.code or "", code="")
+        if item.completion:
+            return ResolvedItem(spec, await asyncio.to_thread(taskset.with_code, spec.task, reply, sanitize=True))
+        return ResolvedItem(spec, taskset.with_code(spec.task, reply, sanitize=False))
 
-    def _own_exam(self, tests: Tests, limits: Limits) -> GradingSpec:
-        key, own = (tests.digest, limits), self._own
-        if key not in own:
-            task = Task("", tests.data)
-            own[key] = GradingSpec(task, inline.grader_for(tests), limits, inline.GRADER_DIGEST, REWARD)
-            self._own_bytes += len(task.data)
-        own.move_to_end(key)
-        while len(own) > _OWN_EXAMS or (self._own_bytes > _OWN_BYTES and len(own) > 1):
-            self._own_bytes -= len(own.popitem(last=False)[1].task.data)
-        return own[key]
-
-    def _named_exam(self, name: str, task_id: str, given: "_Given") -> GradingSpec:
+    def _named_spec(self, name: str, task_id: str, given: "_Given") -> GradingSpec:
         taskset, dataset = self._loading[name].result()
-        if not (task := dataset.tasks.get(task_id)):
+        task = dataset.tasks.get(task_id)
+        if not task:
             example = next(iter(dataset.tasks))
             raise BadInput(f"{name} has no task {shorten(task_id)!r}. Its ids look like {example}.")
-        grader, limits = taskset.grader(task), taskset.limits(Limits(**dict(given)))
-        if grader.needs != "answer":
-            raise BadInput(f"{name} needs more than an answer to grade, so it cannot give rewards")
-        return GradingSpec(task, grader, limits, taskset.grader_digest, taskset.rewards[-1])
+        grader, limits = grader_for(taskset, task), taskset.resolve_limits(Limits(**dict(given)))
+        if grader.needs != "answer" or not (
+            taskset.uses_only_warm_boxes or not taskset.task_needs(task, "samples").box
+        ):
+            raise BadInput(f"{name} needs a full box or a judge to grade, so it cannot give rewards")
+        return GradingSpec(task, grader, limits, taskset.grader_digest, taskset.reward_names[-1], taskset.runtime)
 
-    async def _load(self, name: str) -> tuple[Taskset, Dataset]:
+    async def _load(self, name: str) -> tuple[Taskset[Any], Dataset]:
         if name not in self._loading:
-            named = self._named.get(name)
-            taskset = named.load_taskset() if named else load_taskset(name)
-            if isinstance(taskset, LeaderboardTaskset):
-                taskset = taskset.by_own_rules()
-            self._loading[name] = asyncio.create_task(
-                asyncio.to_thread(self._read, taskset, named.path if named else None)
-            )
+            named = self._named.get(name) or NamedDataset.model_construct(name=name)
+            self._loading[name] = asyncio.create_task(asyncio.to_thread(self._read, named))
         try:
             return await asyncio.shield(self._loading[name])
         except (BadInput, StopRun, OSError):
             self._loading.pop(name, None)  # A download may work the next time.
             raise
 
-    def _read(self, taskset: Taskset, path: Path | None) -> tuple[Taskset, Dataset]:
+    def _read(self, named: NamedDataset) -> tuple[Taskset[Any], Dataset]:
         cache = open_cache(self._settings)
-        return taskset, taskset.select(taskset.load(path, cache), cache.notify)
+        taskset = taskset_to_plan(named.spec(), cache).for_rewards()
+        return taskset, taskset.select_tasks(taskset.load_tasks(named.path, cache), cache.notify)
 
 
-# Limits that are equal may differ in what was left open.
+# The limits that a request sets. Two equal `Limits` may differ in which fields were set.
 _Given = tuple[tuple[str, Any], ...]
 
 
@@ -137,8 +128,9 @@ def _given(limits: Limits) -> _Given:
     return tuple((name, getattr(limits, name)) for name in sorted(limits.model_fields_set))
 
 
-_inline_limits: Callable[[_Given], Limits] = lru_cache(64)(lambda given: inline.limits_for(Limits(**dict(given))))
-
-
-def _answer(code: str | None) -> Answer:
-    return Answer(text=None, code=(code or "").removeprefix(BOM))
+@lru_cache(64)
+def _job_limits(given: _Given) -> Limits:
+    limits = Limits(**dict(given)).with_defaults(TEST_LIMITS)
+    if limits.time_factor:
+        raise BadInput("limits.time_factor does not apply to a request's own tests, which have no reference to time")
+    return limits

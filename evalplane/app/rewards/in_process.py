@@ -7,6 +7,7 @@ import threading
 from collections.abc import Mapping
 from concurrent.futures import Future
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,14 @@ from evalplane.app.settings import Settings, load_settings
 from evalplane.app.tier_choice import default_tier, make_tier
 from evalplane.domain.rewards import Completions, Reward, RewardRequest, build_request
 from evalplane.executor.rewards.engine import RewardEngine
+from evalplane.grading.registry import locate
 from evalplane.sandbox.host import usable_cores
 
 _LAST_SECONDS = 10.0
 
 
-class _Local:
-    """Its loop has a thread of its own, since a notebook's is already running."""
+class _LocalRewards:
+    """Runs its event loop in a thread of its own, since a notebook's loop is already running."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._pid = settings, os.getpid()
@@ -42,9 +44,8 @@ class _Local:
         async with self._opening:
             if not self._engine:
                 name = await asyncio.to_thread(default_tier, self._settings)
-                tier = await asyncio.to_thread(make_tier, name, self._settings)
-                self._engine = await RewardEngine.open(tier, usable_cores())
-        jobs = [self._engine.job(*one, request.reward) for one in asked]
+                self._engine = await RewardEngine.open(partial(make_tier, name, self._settings, None), usable_cores())
+        jobs = [self._engine.job(*item, request.reward) for item in asked]
         return await self._engine.rewards(jobs, "", self._loop.time() + request.deadline)
 
     def _close(self) -> None:
@@ -53,7 +54,7 @@ class _Local:
 
 
 # By process, since a fork has no threads, and by sandbox.
-_locals: dict[tuple[int, str | None], _Local] = {}
+_locals: dict[tuple[int, str | None], _LocalRewards] = {}
 _lock = threading.Lock()
 
 
@@ -61,7 +62,8 @@ def grade(completions: Completions, /, *, dataset: str | Path | None = None, **s
     """One reward for each completion, as a server would give it.
 
     A completion is a model's reply, or an item of `POST /v1/rewards`. `settings` are that request's other fields, such
-    as `tests`, or `taskset` and `task_id`, and `reward` and `limits`. `dataset` is a file for the taskset.
+    as `tests`, or `taskset` and `task_id`, and `reward` and `limits`. `taskset` may be a Python file, and
+    `dataset` is a file for the taskset.
     """
     future = _submit(completions, dataset, settings)
     try:
@@ -77,19 +79,24 @@ async def grade_async(
     return await asyncio.wrap_future(_submit(completions, dataset, settings))
 
 
+def _with_time(path: Path) -> str:
+    """A file that is edited between two cells gets a new name, and so is read again."""
+    return f"{path} as of {datetime.fromtimestamp(path.stat().st_mtime)}" if path.exists() else str(path)
+
+
 def _submit(completions: Completions, dataset: str | Path | None, given: Mapping[str, Any]) -> Future[list[Reward]]:
     if not (len(completions) or isinstance(completions, str)):
         nothing: Future[list[Reward]] = Future()
         nothing.set_result([])
         return nothing
     request, settings, named = build_request(completions, given), load_settings(), None
-    if dataset:
-        path = Path(dataset).resolve()
-        # A file that is edited between two cells is read again.
-        name = f"{path} as of {datetime.fromtimestamp(path.stat().st_mtime)}" if path.exists() else str(path)
-        named = NamedDataset.model_construct(name=f"{request.taskset} from {name}", taskset=request.taskset, path=path)
+    source = locate(request.taskset, Path())[1] if request.taskset else None
+    if dataset or source:
+        path = Path(dataset).resolve() if dataset else None
+        name = f"{request.taskset} from {' and '.join(_with_time(file) for file in (source, path) if file)}"
+        named = NamedDataset.model_construct(name=name, taskset=request.taskset, path=path)
         request = request.model_copy(update={"taskset": named.name})
     with _lock:
         if (key := (os.getpid(), settings.sandbox)) not in _locals:
-            _locals[key] = _Local(settings)
+            _locals[key] = _LocalRewards(settings)
     return _locals[key].submit(request, named)

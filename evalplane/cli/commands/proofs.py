@@ -45,6 +45,9 @@ def replay(
     options: CommandOptions,
     name: RunName,
     digest: Digest = None,
+    taskset: Annotated[
+        str | None, Option("--taskset", metavar="FILE.py", help="Your own copy of a bundle's custom taskset.")
+    ] = None,
     tries: Annotated[int, Option(min=1, max=1000, metavar="N", help="How often a changed verdict is graded.")] = 10,
 ) -> None:
     """Grade a run's stored answers again on this machine, and list each verdict that changed."""
@@ -53,7 +56,16 @@ def replay(
     from evalplane.cli.proof_text import replay_lines
     from evalplane.reports.run_folder import as_json
 
-    result = replay(name, digest, tries, config, TerminalMonitor(None), server=options.server, offline=options.offline)
+    result = replay(
+        name,
+        digest,
+        tries,
+        config,
+        TerminalMonitor(None),
+        taskset_copy=taskset,
+        server=options.server,
+        offline=options.offline,
+    )
     if result is None:
         raise Interrupted
     print(as_json(result).rstrip() if options.as_json else "\n".join(map(printable, replay_lines(result))))

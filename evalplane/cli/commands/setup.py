@@ -28,18 +28,18 @@ def fetch(names: Sequence[str], copy_of: Path | None, release: str | None, as_js
     if release and len(names) != 1:
         raise BadInput("--release belongs to one taskset, as in: evalplane fetch livecodebench --release v6")
     named = {name: load_taskset(name, {"release": release} if release else None) for name in names}
-    tasksets = {name: taskset for name, taskset in named.items() if taskset.downloads}
+    tasksets = {name: taskset for name, taskset in named.items() if taskset.dataset_downloads()}
     if copy_of and len(tasksets) != 1:
         raise BadInput("--dataset is the copy of one download: name exactly one taskset that has one")
     datasets, missing = {}, []
     for name, taskset in tasksets.items():
-        wanted = taskset.downloads
+        wanted = taskset.dataset_downloads()
         if copy_of:
             downloads.take_copies(settings, wanted, copy_of)
             missing += [download.name for download in wanted if not downloads.is_cached(settings, download)]
         paths = [downloads.fetch(settings, download) for download in wanted if download.name not in missing]
         if not missing:
-            taskset.load(None, downloads.open_cache(settings))  # This builds its index, if it has one.
+            taskset.load_tasks(None, downloads.open_cache(settings))  # This builds its index, if it has one.
         datasets[name] = os.path.commonpath(paths)
     programs = Programs(settings)
     if not copy_of:

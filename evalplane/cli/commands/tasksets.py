@@ -27,7 +27,7 @@ def init(name: Annotated[str, Argument(metavar="NAME", help="Of the new taskset,
     own = "".join(word[:1].upper() + word[1:] for word in re.split("[-_]", path.stem))
     if keyword.iskeyword(own) or own == "Question":
         own += "Tasks"
-    template = files("evalplane.grading.authored").joinpath("template.txt").read_text()
+    template = files("evalplane.grading.packed").joinpath("template.txt").read_text()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("x") as file:

@@ -10,13 +10,13 @@ from typing import Any
 
 from evalplane.domain.agents import AgentStuck, Brief, Content, Tool, ToolError
 from evalplane.domain.errors import RequestRejected
-from evalplane.domain.interface import Model
 from evalplane.domain.models import MALFORMED_CALL, ModelRequest, Reply, ToolCall
 from evalplane.domain.text import shorten, without_middle
 from evalplane.domain.traces import Message, content_text, reply_message
 from evalplane.executor.agents.box_tools import box_tools
 from evalplane.executor.agents.record import TraceRecorder
 from evalplane.executor.gateway.apis import BLOCKS, ITEMS
+from evalplane.grading.context import Model
 
 _CALLS_PER_TURN = 64
 _RESULT_CHARACTERS = 30_000

@@ -7,7 +7,7 @@ from evalplane.domain.agents import AgentSpec
 _NEEDS_NPM = "command -v npm >/dev/null || { apt-get update -qq && apt-get install -y -qq nodejs npm; }"
 
 
-class Preset(NamedTuple):
+class AgentPreset(NamedTuple):
     setup: str
     command: str
 
@@ -21,7 +21,7 @@ def _started(*words: str) -> str:
 
 
 _PRESETS = {
-    "mini-swe-agent": Preset(
+    "mini-swe-agent": AgentPreset(
         "command -v mini || { "
         "python3 -c 'import ensurepip' || { apt-get update -qq && apt-get install -y -qq python3-venv; }; "
         'python3 -m venv "$EVALPLANE_AGENT_HOME/venv" && "$EVALPLANE_AGENT_HOME/venv/bin/pip" install -q '
@@ -33,7 +33,7 @@ _PRESETS = {
             '--model "openai/$EVALPLANE_MODEL" --task "$(cat)" --output "$EVALPLANE_AGENT_STATE/trajectory.json"',
         ),
     ),
-    "codex": Preset(
+    "codex": AgentPreset(
         _from_npm("codex", "@openai/codex@0.177.3"),
         _started(
             'CODEX_HOME="$EVALPLANE_AGENT_STATE" codex exec --skip-git-repo-check',
@@ -43,7 +43,7 @@ _PRESETS = {
             "-c model_providers.evalplane.env_key=OPENAI_API_KEY -c model_providers.evalplane.wire_api=responses -",
         ),
     ),
-    "claude-code": Preset(
+    "claude-code": AgentPreset(
         _from_npm("claude", "@anthropic-ai/claude-code@2.1.358"),
         _started(
             'CLAUDE_CONFIG_DIR="$EVALPLANE_AGENT_STATE" CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1 IS_SANDBOX=1',

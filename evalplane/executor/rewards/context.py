@@ -1,27 +1,82 @@
-"""The Context that a reward's grader gets."""
+"""The Context that a reward's grader gets, and the lanes of warm boxes in which its programs run.
+
+Quick programs must not wait behind slow ones, but they cannot be told apart beforehand. So every program starts in the
+first lane. One that runs too long there while others wait is ended, and starts again in the next. Each lane has its own
+boxes.
+"""
 
 import asyncio
 import math
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from hashlib import file_digest
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
+from weakref import WeakValueDictionary
 
 from evalplane.domain.errors import DamagedArtifact, InfraFault
-from evalplane.domain.interface import Context
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Outcome, Program, Script
-from evalplane.domain.rewards import CountingTimeSpent
-from evalplane.domain.trials import StoredFile
-from evalplane.executor.rewards.lanes import RewardLane, RewardLanes
-from evalplane.sandbox.runner import TRIES_WHEN_KILLED, Killed, OutcomeDeduplicator, Usage
+from evalplane.domain.rewards import CountingTimeSpent, GradingJob
+from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
+from evalplane.domain.trials import StoredFile, Verdict
+from evalplane.grading.context import Context
+from evalplane.grading.jobs import JobRunner
+from evalplane.sandbox.pool import Account, BoxPool
+from evalplane.sandbox.runner import TRIES_WHEN_KILLED, Killed, OutcomeDeduplicator, Runner, Usage
+from evalplane.sandbox.tier import Tier
+
+# For each lane, the seconds that a program may spend on one test, and the boxes' nice value. A run's boxes have a
+# higher one, so the kernel puts rewards first and still gives runs a share.
+_LANES = ((0.02, 0), (0.3, 3), (math.inf, 6))
+# A program that keeps finishing tests is not an endless loop, and may stay this many times as long.
+_GRACE = 12
+_WARM = ("asserts", "whole_program")
 
 
-class _Stay:
-    """One job in one lane. It goes by the time that the job is charged, so a busy machine moves no program."""
+class RewardLane:
+    def __init__(self, tier: Tier, slots: int, seconds: float, niceness: int) -> None:
+        self.pool, self._seconds = BoxPool(tier, slots, niceness, warm=_WARM), seconds
+        self._waiting = 0
+        self._everyone = Account()
+        self._owners: WeakValueDictionary[str, Account] = WeakValueDictionary()
+
+    @asynccontextmanager
+    async def runner(self, owner: str, rank: int, limits: Limits) -> AsyncIterator[Runner]:
+        """Owners share the boxes evenly."""
+        account = self._owners.get(owner) or self._owners.setdefault(owner, Account(Account(self._everyone)))
+        self._waiting += 1
+        is_waiting = True
+        try:
+            async with self.pool.runner(rank, account, limits) as runner:
+                self._waiting -= 1
+                is_waiting = False
+                yield runner
+        finally:
+            self._waiting -= is_waiting
+
+    def should_move_on(self, on_this_test: float, in_all: float) -> bool:
+        is_slow = on_this_test > self._seconds or in_all > _GRACE * self._seconds
+        return is_slow and bool(self._waiting) and not self.pool.free_slots
+
+
+class RewardLanes:
+    def __init__(self, tier: Tier, slots: int) -> None:
+        self._tier, self.jobs = tier, JobRunner()
+        self.all = [RewardLane(tier, slots, *lane) for lane in _LANES]
+
+    async def stop_idle(self) -> None:
+        await asyncio.gather(*(lane.pool.stop_idle() for lane in self.all))
+
+    async def close(self) -> None:
+        await self.stop_idle()
+        await self._tier.close()
+
+
+class _LaneVisit:
+    """One job's time in one lane. Only charged time counts, so a busy machine moves no program."""
 
     def __init__(self, lane: RewardLane, before: float) -> None:
         self._lane, self._before = lane, before
@@ -32,25 +87,31 @@ class _Stay:
         self.charged = charged
         if self.has_progressed:
             self._test_began, self.has_progressed = charged, False
-        self.is_over = self.is_over or self._lane.is_outstayed(charged - self._test_began, self._before + charged)
+        self.is_over = self.is_over or self._lane.should_move_on(charged - self._test_began, self._before + charged)
         return self.is_over
 
 
 @dataclass
-class RewardContext:
+class RewardContext(Context):
     lanes: RewardLanes
     limits: Limits
     owner: str
     rank: int
     files: tuple[StoredFile, ...] = ()
+    runtime: Runtime = DEFAULT_RUNTIME
+    finished_jobs: list[tuple[GradingJob, Verdict]] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
     level: int = 0
     seconds_left: float = math.inf  # after which no further job starts
 
-    def __getattr__(self, name: str) -> Any:
-        if hasattr(Context, name):
-            raise InfraFault(f"this task's grader needs ctx.{name}, which a reward does not have", retry=False)
-        raise AttributeError(name)
+    async def run_job(self, job: GradingJob) -> Verdict:
+        if job.runtime != self.runtime:
+            raise InfraFault(f"the job needs {job.runtime}, and the taskset declares {self.runtime}", retry=False)
+        verdict = await self.lanes.jobs.run(
+            job, self if job.limits == self.limits else replace(self, limits=job.limits)
+        )
+        self.finished_jobs.append((job, verdict))
+        return verdict
 
     async def execute(self, program: Program | Script, cases: Cases) -> AsyncGenerator[Outcome, None]:
         if self.seconds_left <= 0:
@@ -58,26 +119,26 @@ class RewardContext:
         delivery, kills = OutcomeDeduplicator(), 0
         while True:
             lane, usage = self.lanes.all[self.level], Usage()
-            stay = _Stay(lane, self.usage.cpu_seconds)
+            visit = _LaneVisit(lane, self.usage.cpu_seconds)
             delivery.start_again()
             try:
                 async with (
                     lane.runner(self.owner, self.rank, cases.limits) as runner,
-                    aclosing(runner.execute(program, cases, usage, stay.should_end)) as batches,
+                    aclosing(runner.execute(program, cases, usage, visit.should_end)) as batches,
                 ):
                     async for batch in batches:
-                        stay.has_progressed = True
+                        visit.has_progressed = True
                         for outcome in delivery.new_in(batch):
                             yield outcome
                 return
             except Killed as killed:
-                if stay.is_over:
+                if visit.is_over:
                     self.level, usage = self.level + 1, Usage()
                 elif (kills := kills + 1) == TRIES_WHEN_KILLED:
                     yield killed.failure
                     return
             finally:
-                self.seconds_left -= max(usage.cpu_seconds, stay.charged) if usage.cpu_seconds else 0.0
+                self.seconds_left -= max(usage.cpu_seconds, visit.charged) if usage.cpu_seconds else 0.0
                 self.usage.cpu_seconds += usage.cpu_seconds
                 self.usage.peak_memory_bytes = max(self.usage.peak_memory_bytes, usage.peak_memory_bytes)
 
@@ -86,7 +147,7 @@ class RewardContext:
         return await asyncio.to_thread(_open_checked, path, digest)
 
     async def once(self, key: str, make: Callable[[Context], Awaitable[bytes]]) -> bytes:
-        """The grader keeps it, and the process keeps the grader."""
+        """Nothing is cached here: the grader keeps the value, and the catalog keeps the grader."""
         return await make(replace(self, usage=Usage()))
 
 

@@ -4,26 +4,26 @@ import asyncio
 import itertools
 import socket
 import traceback
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import Self, TypeVar, cast
+from typing import Any, Generic, Self, TypeVar, cast
 
 from evalplane import __version__
 from evalplane.domain.base import json_digest
-from evalplane.domain.errors import InfraFault
+from evalplane.domain.errors import BadInput, InfraFault, StopRun
 from evalplane.domain.failures import Setback, Status, is_spent, retry_delay
-from evalplane.domain.interface import Grader
 from evalplane.domain.limits import Limits
-from evalplane.domain.rewards import CountingGrader, Grading, Reward, RewardKind
+from evalplane.domain.rewards import Grading, Reward, RewardKind
 from evalplane.domain.run_code import RunCodeRequest, RunCodeResponse
-from evalplane.domain.runs import RuntimeInfo, grade_key
+from evalplane.domain.runs import grade_key
+from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
 from evalplane.domain.text import printable
 from evalplane.domain.trials import Answer, Resources, Task, Verdict
-from evalplane.executor.rewards.context import RewardContext
-from evalplane.executor.rewards.lanes import RewardLanes
+from evalplane.executor.rewards.context import RewardContext, RewardLanes
 from evalplane.executor.rewards.run_code import run_once
-from evalplane.executor.rewards.single_flight import SingleFlight
+from evalplane.grading.context import CountingGrader, Grader
+from evalplane.grading.jobs import program_answer
 from evalplane.sandbox.pool import Account, Boxes
 from evalplane.sandbox.proof import prove
 from evalplane.sandbox.tier import Tier
@@ -47,11 +47,12 @@ class GradingSpec:
     limits: Limits
     grader_digest: str
     headline: str  # the name of the verdict's reward that counts
+    runtime: Runtime = DEFAULT_RUNTIME
 
 
 @dataclass(frozen=True)
 class RewardJob:
-    exam: GradingSpec
+    spec: GradingSpec
     answer: Answer
     kind: RewardKind
     key: str
@@ -61,51 +62,48 @@ def missing(job: RewardJob | None, reason: str) -> Reward:
     """There is no job for a request that cannot be read."""
     verdict = Verdict(status=Status.INFRA_ERROR, reason=reason)
     return Reward(
-        reward=None, verdict=verdict, key=job.key if job else "", grader_digest=job.exam.grader_digest if job else None
+        reward=None, verdict=verdict, key=job.key if job else "", grader_digest=job.spec.grader_digest if job else None
     )
 
 
 class RewardEngine:
-    """It belongs to the event loop that opened it. Deadlines are on that loop's clock, and the earliest goes first."""
+    """Belongs to the event loop that opened it. Deadlines use that loop's clock, and the earliest goes first."""
 
-    def __init__(self, tier: Tier, runtime: RuntimeInfo, slots: int) -> None:
-        self._lanes = RewardLanes(tier, slots)
+    def __init__(self, make_tier: Callable[[Runtime], Tier], slots: int) -> None:
+        self._make_tier, self._slots = make_tier, slots
+        self._lanes: dict[Runtime, RewardLanes] = {}
+        self._gradings: dict[Runtime, Grading] = {}
+        self._opening = asyncio.Lock()
         self._rewards: SingleFlight[Reward] = SingleFlight()
         self._runs: SingleFlight[RunCodeResponse] = SingleFlight()
-        self._place = f"{tier.name} {runtime.digest}"
-        self.grading = Grading(
-            version=__version__,
-            host=socket.gethostname(),
-            tier=tier.name,
-            python=runtime.python,
-            runtime_digest=runtime.digest,
-        )
 
     @classmethod
-    async def open(cls, tier: Tier, slots: int) -> Self:
-        """Raises StopRun, with the cause and the cure, unless a known program runs as the tier promises."""
-        engine = cls(tier, await asyncio.to_thread(tier.runtime_info), slots)
-        try:
-            await prove(Boxes(engine._lanes.all[0].pool, Account()), Limits())
-        except BaseException:
-            await engine.close()
-            raise
+    async def open(cls, make_tier: Callable[[Runtime], Tier], slots: int) -> Self:
+        """Raises StopRun, with the cause and the fix, unless a known program runs as the tier promises."""
+        engine = cls(make_tier, slots)
+        await engine._open_lanes(DEFAULT_RUNTIME)
         return engine
 
     async def close(self) -> None:
         await asyncio.gather(self._rewards.close(), self._runs.close())
-        await self._lanes.close()
+        await asyncio.gather(*(lanes.close() for lanes in self._lanes.values()))
 
-    def job(self, exam: GradingSpec, answer: Answer, kind: RewardKind) -> RewardJob:
-        how = f"{_digest(exam.grader_digest, exam.limits)} {self._place} {kind}"
-        return RewardJob(exam, answer, kind, grade_key(how, exam.task.digest, answer.code_digest))
+    def grading(self, jobs: Sequence[RewardJob] = ()) -> Grading:
+        """Where these jobs were graded. With several runtimes, it names the first job's."""
+        return self._gradings.get(jobs[0].spec.runtime if jobs else DEFAULT_RUNTIME) or self._gradings[DEFAULT_RUNTIME]
+
+    def job(self, spec: GradingSpec, answer: Answer, kind: RewardKind) -> RewardJob:
+        # A declared runtime is part of its taskset's grader digest.
+        place = self._gradings[DEFAULT_RUNTIME]
+        how = f"{_digest(spec.grader_digest, spec.limits)} {place.tier} {place.runtime_digest} {kind}"
+        return RewardJob(spec, answer, kind, grade_key(how, spec.task.digest, answer.code_digest))
 
     async def rewards(
         self, jobs: Sequence[RewardJob], owner: str, deadline: float, *, shared: bool = True
     ) -> list[Reward]:
         """`shared` lets a job take the reward of an identical one that is under way."""
-        flights = self._rewards if shared else SingleFlight()
-        tasks = [flights.hold(job.key, partial(self._reward, job, owner, deadline)) for job in jobs]
+        running = self._rewards if shared else SingleFlight()
+        tasks = [running.hold(job.key, partial(self._reward, job, owner, deadline)) for job in jobs]
         try:
             if tasks:
                 await asyncio.wait(tasks, timeout=deadline - asyncio.get_running_loop().time())
@@ -113,14 +111,14 @@ class RewardEngine:
             return [task.result() if task.done() else missing(job, late) for job, task in zip(jobs, tasks, strict=True)]
         finally:
             for job in jobs:
-                flights.release(job.key)
+                running.release(job.key)
 
     async def run_code(self, request: RunCodeRequest, limits: Limits, owner: str, deadline: float) -> RunCodeResponse:
         """Raises InfraFault, also at the deadline."""
         loop, key = asyncio.get_running_loop(), json_digest(request.model_dump())
 
         def attempt() -> Awaitable[RunCodeResponse]:
-            return run_once(request, RewardContext(self._lanes, limits, owner, _rank(deadline)))
+            return run_once(request, RewardContext(self._lanes[DEFAULT_RUNTIME], limits, owner, _rank(deadline)))
 
         task = self._runs.hold(key, partial(self._retried, attempt))
         try:
@@ -140,16 +138,40 @@ class RewardEngine:
         except InfraFault as fault:
             return missing(job, printable(str(fault)))
 
+    async def _open_lanes(self, runtime: Runtime) -> RewardLanes:
+        async with self._opening:
+            if runtime not in self._lanes:
+                tier = await asyncio.to_thread(self._make_tier, runtime)
+                info, lanes = await asyncio.to_thread(tier.runtime_info), RewardLanes(tier, self._slots)
+                try:
+                    await prove(Boxes(lanes.all[0].pool, Account()), Limits())
+                except BaseException:
+                    await lanes.close()
+                    raise
+                self._lanes[runtime] = lanes
+                self._gradings[runtime] = Grading(
+                    version=__version__,
+                    host=socket.gethostname(),
+                    tier=tier.name,
+                    python=info.python,
+                    runtime_digest=info.digest,
+                )
+        return self._lanes[runtime]
+
     async def _attempt(self, job: RewardJob, owner: str, deadline: float) -> Reward:
-        exam, passed, total = job.exam, None, None
-        ctx = RewardContext(self._lanes, exam.limits, owner, _rank(deadline), exam.task.files)
-        verdict = await exam.grader.grade(exam.task, job.answer, ctx)
+        spec, passed, total = job.spec, None, None
+        try:
+            lanes = self._lanes.get(spec.runtime) or await self._open_lanes(spec.runtime)
+        except (BadInput, StopRun) as error:
+            raise InfraFault(str(error), retry=False) from None
+        ctx = RewardContext(lanes, spec.limits, owner, _rank(deadline), spec.task.files, spec.runtime)
+        verdict = await spec.grader.grade(spec.task, job.answer, ctx)
         used = Resources(cpu_seconds=round(ctx.usage.cpu_seconds, 4), peak_memory_bytes=ctx.usage.peak_memory_bytes)
         verdict = verdict.model_copy(update={"resources": used})
-        reward = verdict.rewards[exam.headline] if verdict.status.is_capability else None
-        if job.kind == "fraction" and reward is not None:
-            ctx.seconds_left = min(exam.limits.suite_time, _COUNTING_SECONDS)
-            passed, total = await cast(CountingGrader, exam.grader).count(exam.task, job.answer, verdict, ctx)
+        reward = verdict.rewards[spec.headline] if verdict.status.is_capability else None
+        if job.kind == "fraction" and reward is not None and verdict.status is not Status.SCORED:
+            ctx.seconds_left = min(spec.limits.suite_time, _COUNTING_SECONDS)
+            passed, total = await _count_tests(job, verdict, ctx)
             reward = passed / total
         return Reward(
             reward=reward,
@@ -157,7 +179,7 @@ class RewardEngine:
             passed_tests=passed,
             total_tests=total,
             key=job.key,
-            grader_digest=exam.grader_digest,
+            grader_digest=spec.grader_digest,
         )
 
     async def _retried(self, attempt: Callable[[], Awaitable[T]]) -> T:
@@ -173,9 +195,25 @@ class RewardEngine:
             if is_spent(setback, count):
                 break
             metrics.RETRIES.record(1, cause=setback)
-            await self._lanes.stop_idle()  # What has killed one box may have killed the others.
+            for lanes in list(self._lanes.values()):  # What has killed one box may have killed the others.
+                await lanes.stop_idle()
             await asyncio.sleep(retry_delay(setback, count - 1))
         raise fault
+
+
+async def _count_tests(job: RewardJob, verdict: Verdict, ctx: RewardContext) -> tuple[int, int]:
+    """For a taskset's own `grade`, the tests are those that its verdict names, or else those that it ran."""
+    if isinstance(job.spec.grader, CountingGrader):
+        return await job.spec.grader.count(job.spec.task, job.answer, verdict, ctx)
+    counts = [(int(test.status == "passed"), 1) for test in verdict.tests if test.status != "skipped"]
+    for finished, own in () if counts else ctx.finished_jobs:
+        task, grader = ctx.lanes.jobs.prepare(finished.tests, finished.runtime, finished.limits)
+        answer = program_answer(finished.program)
+        counts.append(await cast(CountingGrader, grader).count(task, answer, own, replace(ctx, limits=finished.limits)))
+    passed, total = sum(count[0] for count in counts), max(1, sum(count[1] for count in counts))
+    if verdict.status is Status.PASSED:
+        return total, total
+    return 0 if passed == total else passed, total  # It failed for another reason than its tests.
 
 
 @lru_cache(64)
@@ -185,3 +223,42 @@ def _digest(grader_digest: str, limits: Limits) -> str:
 
 def _rank(deadline: float) -> int:
     return int(deadline * 1e6)
+
+
+@dataclass
+class _Flight(Generic[T]):
+    task: asyncio.Task[T]
+    holders: int = 0
+
+
+class SingleFlight(Generic[T]):
+    """Work goes on for as long as somebody holds it."""
+
+    def __init__(self) -> None:
+        self._running: dict[str, _Flight[T]] = {}
+        self._unfinished: set[asyncio.Task[T]] = set()
+
+    def hold(self, key: str, work: Callable[[], Coroutine[Any, Any, T]]) -> asyncio.Task[T]:
+        if not (flight := self._running.get(key)):
+            flight = self._running[key] = _Flight(asyncio.create_task(work()))
+            self._unfinished.add(flight.task)
+            flight.task.add_done_callback(self._land)
+        flight.holders += 1
+        return flight.task
+
+    def release(self, key: str) -> None:
+        flight = self._running[key]
+        flight.holders -= 1
+        if not flight.holders:
+            del self._running[key]
+            flight.task.cancel()
+
+    async def close(self) -> None:
+        for task in self._unfinished:
+            task.cancel()
+        await asyncio.gather(*self._unfinished, return_exceptions=True)
+
+    def _land(self, task: asyncio.Task[T]) -> None:
+        self._unfinished.remove(task)
+        if not task.cancelled():
+            task.exception()  # Its holders hear of it, if it still has any.

@@ -7,10 +7,10 @@ from contextlib import aclosing
 
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.failures import Status
-from evalplane.domain.interface import Context
 from evalplane.domain.programs import INLINE_BYTES, Cases, Failure, Outcome, Program
 from evalplane.domain.run_code import CommandResult, RunCodeRequest, RunCodeResponse
 from evalplane.domain.text import size_text
+from evalplane.grading.context import Context
 from evalplane.sandbox.runner import TRIES_WHEN_KILLED
 
 MAX_OUTPUT_BYTES = 16 << 20

@@ -8,7 +8,7 @@ from typing import BinaryIO, NamedTuple
 
 from evalplane.domain.boxes import Box, BoxFileError
 from evalplane.domain.errors import InfraFault
-from evalplane.domain.interface import Context
+from evalplane.grading.context import Context
 
 TOO_LARGE = "is too large to be stored"
 
@@ -25,7 +25,7 @@ class Artifact(NamedTuple):
         return cls(path, posixpath.normpath(name or path).lstrip("/"), tuple(exclude))
 
 
-async def gather(ctx: Context, box: Box, artifacts: Iterable[Artifact]) -> tuple[dict[str, str], list[str]]:
+async def gather_artifacts(ctx: Context, box: Box, artifacts: Iterable[Artifact]) -> tuple[dict[str, str], list[str]]:
     """Stores the artifacts. Returns their digests by name, and a remark for each missing one. A missing artifact is the
     agent's failure, not an infrastructure fault."""
     files, remarks = {}, []
@@ -37,7 +37,7 @@ async def gather(ctx: Context, box: Box, artifacts: Iterable[Artifact]) -> tuple
                 remarks.append(_remark(artifact, error))
                 continue
             if not (artifact.is_implied and _is_an_empty_folder(archive)):
-                files[artifact.name] = await ctx.workshop.put(archive)
+                files[artifact.name] = await ctx.store(archive)
     return files, remarks
 
 
@@ -52,7 +52,9 @@ def _is_an_empty_folder(archive: BinaryIO) -> bool:
         return (top := entries.next()) is None or (top.isdir() and entries.next() is None)
 
 
-async def restore(ctx: Context, box: Box, artifacts: Iterable[Artifact], files: Mapping[str, str]) -> list[str]:
+async def restore_artifacts(
+    ctx: Context, box: Box, artifacts: Iterable[Artifact], files: Mapping[str, str]
+) -> list[str]:
     """Copies the artifacts over the fresh box's own files. Returns a remark for each that could not be restored."""
     remarks = []
     for artifact in (artifact for artifact in artifacts if artifact.name in files):
@@ -64,8 +66,8 @@ async def restore(ctx: Context, box: Box, artifacts: Iterable[Artifact], files: 
     return remarks
 
 
-async def copy_between(source: Box, target: Box, artifacts: Iterable[Artifact]) -> list[str]:
-    """Copies artifacts from one box to another, like `gather` then `restore`, but without storing them."""
+async def copy_artifacts(source: Box, target: Box, artifacts: Iterable[Artifact]) -> list[str]:
+    """Copies artifacts from one box to another, without storing them."""
     remarks = []
     for artifact in artifacts:
         with tempfile.TemporaryFile() as archive:
@@ -78,7 +80,7 @@ async def copy_between(source: Box, target: Box, artifacts: Iterable[Artifact]) 
     return remarks
 
 
-async def stage(ctx: Context, box: Box, digest: str, path: str, phase: str) -> None:
+async def stage_folder(ctx: Context, box: Box, digest: str, path: str, phase: str) -> None:
     """Unpacks one of the task's own folders."""
     with await ctx.open(digest) as archive:
         try:

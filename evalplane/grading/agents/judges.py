@@ -10,12 +10,12 @@ from evalplane.domain.agents import JUDGE, Brief
 from evalplane.domain.boxes import MIB, Box, BoxFileError, BoxOutOfMemory, Egress
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.failures import Status
-from evalplane.domain.interface import Context, GraderNeeds
 from evalplane.domain.text import without_middle
 from evalplane.domain.traces import Trace, content_text, without_reasoning
 from evalplane.domain.trials import Answer, Verdict
-from evalplane.grading.agents.base import BROKE_GRADING, MAIN_BOX, REWARD
+from evalplane.grading.agents.base import BROKE_GRADING, REWARD
 from evalplane.grading.agents.rubrics import Rubric, Scores, weighted_mean
+from evalplane.grading.context import Context, GraderNeeds
 
 TRACE_FILE, VERDICT_FILE = "/tmp/trace.json", "/tmp/verdict.json"
 TASK_REWARD, JUDGE_REWARD = "task", "judge"
@@ -51,7 +51,7 @@ async def judged(
         if rubric.kind == "model-judge":
             scores = await _by_model(rubric, answer, ctx)
         else:
-            box = ctx.workshop.started(MAIN_BOX) if shares_the_box(rubric) else await fresh_box()
+            box = ctx.live_box() if shares_the_box(rubric) else await fresh_box()
             if box is None:
                 raise InfraFault("judge: shared-agentic-judge needs the solver's box", retry=False)
             try:
@@ -145,7 +145,7 @@ async def _until_valid(
     trace, cause = None, ""
     for _ in range(2):
         brief = Brief(messages, box=box, egress=egress, seconds=rubric.seconds, after=trace)
-        trace = await ctx.workshop.agent(JUDGE, brief)
+        trace = await ctx.agent(JUDGE, brief)
         try:
             return rubric.scores(await read(trace))
         except (ValueError, RecursionError, BoxFileError) as error:

@@ -10,7 +10,6 @@ from typing import Literal, NamedTuple
 from evalplane.domain.asserts import PASSED, Ruling
 from evalplane.domain.errors import BadInput, InfraFault
 from evalplane.domain.failures import Status
-from evalplane.domain.interface import Context
 from evalplane.domain.programs import Cases, Failure, Outcome, Program
 from evalplane.domain.rewards import CountingTimeSpent
 from evalplane.domain.text import printable, shorten, size_text
@@ -19,7 +18,8 @@ from evalplane.grading.asserts.literals import Literals
 from evalplane.grading.asserts.plans import PlannedTests, only_takes_names, plan_tests
 from evalplane.grading.asserts.preambles import Preamble
 from evalplane.grading.asserts.steps import Step
-from evalplane.grading.contest.grader import REWARD
+from evalplane.grading.contest.grader import SOLVED
+from evalplane.grading.context import Context
 from evalplane.grading.pass_counts import count_passed
 
 SUITE = "asserts"
@@ -212,7 +212,7 @@ class AssertsGrader:
     def _verdict(self, miss: _Miss | None) -> Verdict:
         if miss is None:
             result = SuiteResult(status=Status.PASSED, tests=len(self._names))
-            return Verdict(status=Status.PASSED, rewards={REWARD: 1.0}, suites={SUITE: result})
+            return Verdict(status=Status.PASSED, rewards={SOLVED: 1.0}, suites={SUITE: result})
         failure, test = miss.failure, miss.failure.case
         result = SuiteResult(
             status=failure.status,
@@ -224,7 +224,7 @@ class AssertsGrader:
             actual=miss.actual,
         )
         reason = failure.reason if test is None else f"test {test}: {failure.reason}"
-        return Verdict(status=failure.status, reason=reason, rewards={REWARD: 0.0}, suites={SUITE: result})
+        return Verdict(status=failure.status, reason=reason, rewards={SOLVED: 0.0}, suites={SUITE: result})
 
 
 def _cases(planned: PlannedTests, tests: Sequence[int], first: bool | None, ctx: Context) -> Cases:

@@ -5,12 +5,12 @@ from contextlib import aclosing
 from typing import NamedTuple, Self
 
 from evalplane.domain.errors import BadInput, InfraFault
-from evalplane.domain.interface import Context
 from evalplane.domain.programs import Cases, Failure, Program, Script
 from evalplane.domain.rewards import Tests
 from evalplane.domain.text import BOM
 from evalplane.grading.asserts.names import read_preamble
-from evalplane.grading.contest.rules import RULES
+from evalplane.grading.contest.rules import LIVECODEBENCH_RULES
+from evalplane.grading.context import Context
 
 # It follows LiveCodeBench's imports. The data sets' tests call the four functions by these names.
 _LEETCODE = """\
@@ -58,7 +58,11 @@ def is_same_tree(first, second):
             return False
     return True
 """
-_BY_RULES = {"plain": "", "livecodebench": RULES.preamble, "leetcode": f"{RULES.preamble}\n{_LEETCODE}"}
+_BY_RULES = {
+    "plain": "",
+    "livecodebench": LIVECODEBENCH_RULES.preamble,
+    "leetcode": f"{LIVECODEBENCH_RULES.preamble}\n{_LEETCODE}",
+}
 _SORTED_CONTAINERS = "from sortedcontainers import SortedDict, SortedKeyList, SortedList, SortedSet"
 _FUTURE = re.compile(r"(?m)^from __future__ import [\w, ]+")
 

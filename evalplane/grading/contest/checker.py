@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from contextlib import aclosing
 
 from evalplane.domain.errors import InfraFault
-from evalplane.domain.interface import Context
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Failure, Program, Returned
 from evalplane.domain.text import printable, shorten
 from evalplane.grading.contest.packs import Pack
+from evalplane.grading.context import Context
 
 ENTRY_POINT = "check"
 

@@ -12,7 +12,6 @@ from typing import IO, Literal, NamedTuple
 
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.failures import Status
-from evalplane.domain.interface import Context
 from evalplane.domain.programs import INLINE_BYTES, Cases, Failure, Program, Returned, Script
 from evalplane.domain.text import BOM, shorten
 from evalplane.domain.trials import Answer, SuiteResult, Task, Verdict
@@ -26,9 +25,12 @@ from evalplane.grading.contest.comparison import (
 )
 from evalplane.grading.contest.packs import Pack
 from evalplane.grading.contest.problems import ContestProblem
+from evalplane.grading.context import Context
 from evalplane.grading.pass_counts import count_passed
 
-REWARD = "solved"
+# Raise this with any change that could alter a verdict, here or in the box. It retires cached verdicts.
+CONTEST_VERSION = 2
+SOLVED = "solved"
 
 _NO_CODE = Failure(Status.COMPILE_ERROR, "the answer holds no code", None, loaded=False)
 _MISSING_MODULE = re.compile(r"ModuleNotFoundError: No module named '([\w.]+)'")
@@ -65,24 +67,24 @@ class ContestGrader:
     needs: Literal["answer"] = "answer"
 
     def __init__(self, problem: ContestProblem, rules: Rules, tolerance: float | None) -> None:
-        self._problem, self._rules, self._tolerance = problem, rules, tolerance
+        self.problem, self._rules, self.tolerance = problem, rules, tolerance
 
     async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict:
-        with await self._open(ctx) as file:
+        with await self.open_tests(ctx) as file:
             pack = Pack(file)
             miss = await self._first_miss(answer.code, pack, ctx)
             if miss:
                 await self._rule_out_a_missing_package(miss, pack, ctx)
-            return verdict_for(self._problem, miss, pack)
+            return verdict_for(self.problem, miss, pack)
 
     async def _first_miss(self, source: str, pack: Pack, ctx: Context) -> Miss | None:
-        if self._problem.checker and source.strip():
-            return await _Trial(self._problem, self._program(source), pack, ctx).check()
-        return (await self._compare(source, [self._own_comparison(pack)], pack, ctx))[0].miss
+        if self.problem.checker and source.strip():
+            return await _ProgramRun(self.problem, self._program(source), pack, ctx).check()
+        return (await self.compare(source, [self.own_comparison(pack)], pack, ctx))[0].miss
 
     async def _rule_out_a_missing_package(self, miss: Miss, pack: Pack, ctx: Context) -> None:
         """A program is not blamed for an import on which the task's own solution fails too."""
-        reference = self._problem.reference.removeprefix(BOM)
+        reference = self.problem.reference.removeprefix(BOM)
         error = _MISSING_MODULE.match(miss.failure.reason)
         if error and reference.strip():
             also = await self._first_miss(reference, pack, ctx)
@@ -92,39 +94,39 @@ class ContestGrader:
 
     async def count(self, task: Task, answer: Answer, verdict: Verdict, ctx: Context) -> tuple[int, int]:
         *earlier, last = verdict.suites.values()
-        total = self._problem.tests.tests
+        total = self.problem.tests.tests
         if last.failed_test is None:
             return total * (last.status is Status.PASSED), total
-        with await self._open(ctx) as file:
+        with await self.open_tests(ctx) as file:
             pack = Pack(file)
-            trial = _Trial(self._problem, self._program(answer.code), pack, ctx)
-            marks = partial(trial.marks, self._own_comparison(pack))
+            trial = _ProgramRun(self.problem, self._program(answer.code), pack, ctx)
+            marks = partial(trial.marks, self.own_comparison(pack))
             return await count_passed(last, total, marks, sum(suite.tests for suite in earlier)), total
 
-    def _own_comparison(self, pack: Pack) -> ResultComparison:
-        return OwnComparison(self._tolerance, map(pack.output, range(len(pack.sizes))))
+    def own_comparison(self, pack: Pack) -> ResultComparison:
+        return OwnComparison(self.tolerance, map(pack.output, range(len(pack.sizes))))
 
-    async def _compare(
+    async def compare(
         self, source: str, comparisons: Sequence[ResultComparison], pack: Pack, ctx: Context
     ) -> list[ComparisonResult]:
         if not source.strip():
             return [ComparisonResult(miss=Miss(_NO_CODE)) for _ in comparisons]
-        return await _Trial(self._problem, self._program(source), pack, ctx).compare(comparisons)
+        return await _ProgramRun(self.problem, self._program(source), pack, ctx).compare(comparisons)
 
-    async def _open(self, ctx: Context) -> IO[bytes]:
-        tests = self._problem.tests
+    async def open_tests(self, ctx: Context) -> IO[bytes]:
+        tests = self.problem.tests
         return io.BytesIO(base64.b64decode(tests.inline)) if tests.inline else await ctx.open(tests.digest)
 
     def _program(self, source: str) -> Program | Script:
         rules = self._rules
-        if method := self._problem.method:
+        if method := self.problem.method:
             return Program(source, method, "list", rules.preamble, "Solution" if "class Solution" in source else "")
         return Script(source, rules.preamble, rules.may_exit_with_any_code)
 
 
-class _Trial:
+class _ProgramRun:
     def __init__(self, problem: ContestProblem, program: Program | Script, pack: Pack, ctx: Context) -> None:
-        self._problem, self._program, self._pack, self._ctx = problem, program, pack, ctx
+        self.problem, self._program, self._pack, self._ctx = problem, program, pack, ctx
 
     async def compare(self, comparisons: Sequence[ResultComparison]) -> list[ComparisonResult]:
         """One run of the program serves them all. It ends when each has found a test that fails."""
@@ -150,12 +152,12 @@ class _Trial:
         return findings
 
     def _miss(self, outcome: Returned, test: int, difference: Difference) -> Miss:
-        actual = outcome.preview() if self._problem.method else _shown(outcome.printed)
+        actual = outcome.preview() if self.problem.method else _shown(outcome.printed)
         return Miss(Failure(Status.TEST_FAILURE, difference.reason, test), actual)
 
     async def marks(self, comparison: ResultComparison, start: int) -> AsyncGenerator[bool | Failure, None]:
         """Unlike `compare`, it goes on after a wrong answer."""
-        if self._problem.checker:
+        if self.problem.checker:
             miss = await self.check(start)
             for _ in range(start, len(self._pack.sizes) if miss is None else miss.failure.case or start):
                 yield True
@@ -173,10 +175,10 @@ class _Trial:
 
     async def _compared(self, outcome: Returned, test: int, comparison: ResultComparison) -> Difference | None:
         expected = self._pack.output(test)
-        if not self._problem.method and outcome.printed.strip() == expected.strip():
+        if not self.problem.method and outcome.printed.strip() == expected.strip():
             return None
         # Leases must be renewed meanwhile. A mismatch may have all of a large task's outputs searched for decimals.
-        may_search = not (self._problem.method or self._problem.tests.inline)
+        may_search = not (self.problem.method or self.problem.tests.inline)
         if may_search or len(expected) + len(outcome.data) > INLINE_BYTES:
             return await asyncio.to_thread(self._difference, outcome, expected, comparison)
         return self._difference(outcome, expected, comparison)
@@ -196,7 +198,7 @@ class _Trial:
                     spent += outcome.seconds
                     if (size := size + len(outcome.data)) > _CHECKED_BYTES_AT_ONCE:
                         break
-            if printed and (rejected := await first_rejected(self._problem.checker, self._pack, printed, self._ctx)):
+            if printed and (rejected := await first_rejected(self.problem.checker, self._pack, printed, self._ctx)):
                 test, reason = rejected
                 return Miss(Failure(Status.TEST_FAILURE, reason, test), _shown(printed[test - start][1]))
             if miss:
@@ -206,8 +208,8 @@ class _Trial:
 
     def _cases(self, start: int, spent: float, count: int | None = None) -> Cases:
         limits, sizes = self._ctx.limits, self._pack.sizes[start:][:count]
-        seconds = self._problem.time_limit or limits.time
-        if self._problem.method:
+        seconds = self.problem.time_limit or limits.time
+        if self.problem.method:
             fetch = [_ENCODING_RATIO * wanted + INLINE_BYTES for _, wanted in sizes]
             handled = [given + wanted for given, wanted in sizes]
         else:
@@ -223,7 +225,7 @@ class _Trial:
         )
 
     def _difference(self, outcome: Returned, expected: bytes, comparison: ResultComparison) -> Difference | None:
-        if not self._problem.method:
+        if not self.problem.method:
             return comparison.compare_output(outcome.printed, expected)
         try:
             value = parse_json(expected)
@@ -233,7 +235,7 @@ class _Trial:
 
     async def _rule_out_a_broken_test(self, failure: Failure) -> None:
         """Gigabytes of arguments are not parsed beforehand. The program is not blamed for those that cannot be."""
-        if self._problem.method and failure.case is not None and failure.reason.startswith("JSONDecodeError"):
+        if self.problem.method and failure.case is not None and failure.reason.startswith("JSONDecodeError"):
             try:
                 await asyncio.to_thread(parse_arguments, self._pack.input(failure.case))
             except ValueError as error:
@@ -261,7 +263,7 @@ def verdict_for(problem: ContestProblem, miss: Miss | None, pack: Pack) -> Verdi
                 actual=miss.actual,
             )
             reason = failure.reason if test is None else f"{name} test {test - start}: {failure.reason}"
-            return Verdict(status=failure.status, reason=reason, rewards={REWARD: 0.0}, suites=suites)
+            return Verdict(status=failure.status, reason=reason, rewards={SOLVED: 0.0}, suites=suites)
         suites[name] = SuiteResult(status=Status.PASSED, tests=count)
         start += count
-    return Verdict(status=Status.PASSED, rewards={REWARD: 1.0}, suites=suites)
+    return Verdict(status=Status.PASSED, rewards={SOLVED: 1.0}, suites=suites)

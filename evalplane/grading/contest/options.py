@@ -1,16 +1,15 @@
 """The options of a contest taskset, and the filters among them."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from datetime import datetime
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from evalplane.domain.base import Frozen
-from evalplane.domain.config_files import explain_error
+from evalplane.domain.datasets import Dataset
 from evalplane.domain.errors import BadInput
-from evalplane.domain.interface import Dataset
 from evalplane.domain.text import counted, shorten
 from evalplane.grading.contest.problems import ContestProblem
 
@@ -29,9 +28,9 @@ def _check_date(text: str) -> str:
 
 def _split_names(value: Any) -> Any:
     given = [value] if isinstance(value, str) else value
-    if not (isinstance(given, list | tuple) and all(isinstance(one, str) for one in given)):
+    if not (isinstance(given, list | tuple) and all(isinstance(names, str) for names in given)):
         raise ValueError("should be a name, or a list of names")
-    return sorted({name.strip().lower() for one in given for name in one.split(",")})
+    return sorted({name.strip().lower() for names in given for name in names.split(",")})
 
 
 _Date = Annotated[str, AfterValidator(_check_date)]
@@ -46,19 +45,11 @@ class ContestOptions(Frozen):
     float_tolerance: Annotated[float, Field(strict=True, ge=0, le=0.1)] | None = None
     skip_unknown: bool = False
 
-    @classmethod
-    def checked(cls, given: Mapping[str, Any], taskset: str) -> Self:
-        try:
-            options = cls.model_validate(given)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            cause = explain_error(error)
-            if problem["type"] == "extra_forbidden":
-                cause = f"is not an option of {taskset}, which has {', '.join(map(_flag, cls.model_fields))}"
-            raise BadInput(f"{_flag(shorten(str(problem['loc'][0])))} {cause}") from None
-        if options.start_date and not options._is_early_enough(options.start_date):
-            raise BadInput(f"--start-date {options.start_date} is after --end-date {options.end_date}")
-        return options
+    @model_validator(mode="after")
+    def _check_dates(self) -> Self:
+        if self.start_date and not self._is_early_enough(self.start_date):
+            raise BadInput(f"--start-date {self.start_date} is after --end-date {self.end_date}")
+        return self
 
     @property
     def filters(self) -> dict[str, Any]:
@@ -101,7 +92,3 @@ class ContestOptions(Frozen):
 
 
 _PLATFORMS = {"atcoder", "codeforces", "leetcode"}
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

@@ -1,4 +1,4 @@
-"""What the leaderboard gives every program, and the tasks that upstream knows to be flawed."""
+"""What LiveCodeBench's leaderboard gives every program."""
 
 from evalplane.grading.contest.grader import Rules
 
@@ -12,23 +12,4 @@ _PREAMBLE = [
     "sys.setrecursionlimit(50_000)",
     "if hasattr(sys, 'set_int_max_str_digits'): sys.set_int_max_str_digits(50_000)",
 ]
-RULES = Rules("\n".join(_PREAMBLE), may_exit_with_any_code=True)
-
-# By kind: what is wrong, and the tasks. LeetCode's are listed by title.
-ERRATA = {
-    "errata_several_answers": (
-        "on upstream's errata list, as several answers are right and one is accepted",
-        (
-            *("abc311_c", "abc326_d", "abc327_b", "abc333_e", "abc343_a", "abc343_e", "abc362_c", "arc185_c"),
-            *("find-words-containing-character", "find-the-peaks", "generate-binary-strings-without-adjacent-zeros"),
-        ),
-    ),
-    "errata_interactive": (
-        "on upstream's errata list, as interactive and so not solvable here",
-        ("abc337_e", "abc355_e"),
-    ),
-    "errata_faulty_tests": (
-        "on upstream's errata list, for a faulty test",
-        ("abc350_c", "arc189_a", "apply-operations-to-make-string-empty", "most-frequent-ids"),
-    ),
-}
+LIVECODEBENCH_RULES = Rules("\n".join(_PREAMBLE), may_exit_with_any_code=True)

@@ -1,90 +1,104 @@
-"""What every contest taskset does alike."""
+"""The base class of tasksets of contest problems, which read standard input or implement a LeetCode method."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import astuple
+from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar
 
 from evalplane.domain.base import json_digest
-from evalplane.domain.errors import BadInput
-from evalplane.domain.interface import Dataset, Description, Grader, Sample, Solver
+from evalplane.domain.datasets import Dataset, Description, Sample
 from evalplane.domain.limits import Limits
-from evalplane.domain.models import Generation, ModelSpec
+from evalplane.domain.models import ModelSpec
 from evalplane.domain.report import Note
-from evalplane.domain.runs import SolverSpec
+from evalplane.domain.text import BOM
 from evalplane.domain.trials import Answer, Task
-from evalplane.grading.contest import solvers
-from evalplane.grading.contest.extraction import Extractor
-from evalplane.grading.contest.grader import REWARD, ContestGrader, Rules
-from evalplane.grading.contest.notes import FLOAT_NOTES
+from evalplane.domain.user_files import read_rows
+from evalplane.grading.contest.grader import CONTEST_VERSION, SOLVED, ContestGrader, Rules
 from evalplane.grading.contest.options import ContestOptions
 from evalplane.grading.contest.problems import ContestProblem
-from evalplane.grading.contest.samples import read_samples
+from evalplane.grading.contest.prompts import PRESETS, render
+from evalplane.grading.contest.samples import entries_in
+from evalplane.grading.context import Grader
+from evalplane.grading.extraction.program import Target, extract_program
+from evalplane.grading.samples import SampleEntry, read_samples
+from evalplane.grading.taskset import Taskset
+from evalplane.grading.trial import Trial
 
-# Raise this with any change that could alter a verdict, here or in the box. It retires cached verdicts.
-GRADER_VERSION = 2
-
-# Each test has a fixed time, and the tests together have no limit but the sum.
-_LIMITS = {"time": 6.0, "time_factor": 0.0, "suite_time": 86_400.0}
 _DIFFICULTIES = ("easy", "medium", "hard")
 
-OptionsT = TypeVar("OptionsT", bound=ContestOptions)
 
+class ContestTaskset(Taskset[ContestProblem]):
+    Options: ClassVar[type[ContestOptions]] = ContestOptions
+    rules: ClassVar[Rules] = Rules()
+    trial_notes: Mapping[str, str] = {}
+    reward_names: Sequence[str] = (SOLVED,)
+    generation_presets = PRESETS
+    # Each test has a fixed time, and the tests together have no limit but the sum.
+    default_limits = Limits(time=6.0, time_factor=0.0, suite_time=86_400.0)
+    has_plain_tasks = True
 
-class ContestTaskset(Generic[OptionsT]):
-    name: ClassVar[str]
-    rules: ClassVar[Rules]
-    rewards: Sequence[str] = (REWARD,)
-    extractor = Extractor(follows_leaderboard=False)
-    trial_notes: Mapping[str, str] = FLOAT_NOTES
-    bundled_samples: Path | None = None
+    def recorded_options(self) -> dict[str, Any]:
+        tolerance = self.options.float_tolerance
+        return dict(self.options.filters) | ({} if tolerance is None else {"float_tolerance": tolerance})
 
-    def __init__(self, options: OptionsT) -> None:
-        self._options = options
-
-    def with_options(self, given: Mapping[str, Any]) -> Self:
-        return type(self)(self._options.checked(given, self.name))
-
-    @property
-    def options(self) -> dict[str, Any]:
-        tolerance = self._options.float_tolerance
-        return self._options.filters | ({} if tolerance is None else {"float_tolerance": tolerance})
-
-    @property
+    @cached_property
     def grader_digest(self) -> str:
-        return json_digest("contest", GRADER_VERSION, astuple(self.rules), self.rewards, self._options.float_tolerance)
+        tolerance = self.options.float_tolerance
+        return json_digest("contest", CONTEST_VERSION, astuple(self.rules), self.reward_names, tolerance)
 
-    def limits(self, given: Limits) -> Limits:
-        limits = Limits(**_LIMITS | given.model_dump(exclude_unset=True))
-        if limits.time_factor:
-            raise BadInput(f"--time-factor does not apply to {self.name}, which times no reference. Give --time-limit.")
-        return limits
+    def parse_task(self, task: Task) -> ContestProblem:
+        return ContestProblem.from_task(task)
 
-    def select(self, dataset: Dataset, notify: Callable[[str], None]) -> Dataset:
-        return self._options.select(dataset, notify)
+    def select_tasks(self, dataset: Dataset, notify: Callable[[str], None]) -> Dataset:
+        options: ContestOptions = self.options
+        return options.select(dataset, notify)
+
+    def fill_template(self, task: Task, model: ModelSpec) -> str:
+        return render(model.template, self.parse_task(task))
 
     def has_reference(self, task: Task) -> bool:
-        return bool(ContestProblem.from_task(task).reference.strip())
+        return bool(self.parse_task(task).reference.strip())
+
+    async def reference(self, trial: Trial[ContestProblem]) -> str:
+        return trial.task.reference
+
+    def nop_program(self, task: Task) -> str:
+        """It runs and prints nothing, which reveals tests and checkers that accept an empty output."""
+        method = self.parse_task(task).method
+        return f"def {method}(*arguments):\n    pass\n" if method else "pass\n"
 
     def read_samples(self, path: Path, dataset: Dataset, *, sanitize: bool) -> Iterator[Sample]:
-        return read_samples(path, dataset, self.extractor, sanitize=sanitize, skip_unknown=self._options.skip_unknown)
+        def to_answer(task: Task, entry: SampleEntry) -> Answer:
+            """There is no prompt to continue, so a completion is a whole program too."""
+            if entry.code is not None:
+                return Answer(text=entry.text, code=entry.code.removeprefix(BOM))
+            is_reply = entry.is_completion or "```" in (entry.text or "")
+            return self.with_code(task, Answer(text=entry.text, code=""), sanitize=sanitize and is_reply)
 
-    def model_spec(self, name: str, given: Generation, repeats: int) -> ModelSpec:
-        return solvers.model_spec(name, given)
+        return read_samples(
+            path,
+            dataset,
+            to_answer,
+            read_file=lambda path: (entry for row in read_rows(path) for entry in entries_in(row, sanitize=sanitize)),
+            advice=lambda _: "To grade only those, add --skip-unknown.",
+            skip_unknown=self.options.skip_unknown,
+        )
 
-    def extract_again(self, task: Task, answer: Answer, *, sanitize: bool) -> Answer:
-        return self.extractor.with_code(task, answer, sanitize=sanitize)
+    def with_code(self, task: Task, answer: Answer, *, sanitize: bool) -> Answer:
+        code = (answer.text or "").removeprefix(BOM)
+        if sanitize:
+            method = self.parse_task(task).method
+            target = Target(frozenset({method}) if method else frozenset())
+            code = extract_program(code, target, continues_prompt=answer.continues_prompt)
+        return answer.model_copy(update={"code": code, "own_code": None})
 
-    def solver(self, spec: SolverSpec) -> Solver:
-        if spec.model:
-            return solvers.ContestModelSolver(spec.model, self.extractor, sanitize=spec.sanitize)
-        return solvers.ContestReferenceSolver() if spec.kind == "reference" else solvers.ContestNopSolver()
+    def with_new_code(self, task: Task, answer: Answer, *, sanitize: bool) -> Answer:
+        is_program = answer.text == answer.code and not answer.calls
+        return super().with_new_code(task, answer, sanitize=sanitize and not is_program)
 
-    def grader(self, task: Task) -> Grader:
-        return ContestGrader(self._problem(task), self.rules, self._options.float_tolerance)
-
-    def _problem(self, task: Task) -> ContestProblem:
-        return ContestProblem.from_task(task)
+    def make_grader(self, task: Task) -> Grader:
+        return ContestGrader(self.parse_task(task), self.rules, self.options.float_tolerance)
 
     def statement(self, task: Task) -> str:
         problem = ContestProblem.from_task(task)
@@ -92,21 +106,21 @@ class ContestTaskset(Generic[OptionsT]):
 
     def describe(self, tasks: Iterable[Task]) -> Description:
         problems = [ContestProblem.from_task(task) for task in tasks]
-        qualifiers, notes = self._caveats(problems)
-        if (tolerance := self._options.float_tolerance) is not None:
-            qualifiers.append(f"float tolerance {tolerance:g}")
+        qualifiers, notes = self.caveats(problems)
+        if self.options.float_tolerance is not None:
+            qualifiers.append(f"float tolerance {self.options.float_tolerance:g}")
         return Description(_groups(problems), qualifiers, notes, self.trial_notes)
 
-    def _caveats(self, problems: Sequence[ContestProblem]) -> tuple[list[str], list[Note]]:
-        """What has to stand beside the score, and what is known about single tasks."""
+    def caveats(self, problems: Sequence[ContestProblem]) -> tuple[list[str], list[Note]]:
+        """The qualifiers to show beside the score, and the notes on single tasks."""
         return [], []
 
 
 def _groups(problems: Sequence[ContestProblem]) -> dict[str, dict[str, list[str]]]:
-    def by(value_of: Callable[[ContestProblem], str]) -> dict[str, list[str]]:
+    def by(read_value: Callable[[ContestProblem], str]) -> dict[str, list[str]]:
         groups: dict[str, list[str]] = {}
         for problem in problems:
-            groups.setdefault(value_of(problem), []).append(problem.task_id)
+            groups.setdefault(read_value(problem), []).append(problem.task_id)
         order = [name for name in _DIFFICULTIES if name in groups] + sorted(groups.keys() - {"", *_DIFFICULTIES})
         return {name: groups[name] for name in order}
 
@@ -117,7 +131,7 @@ def _groups(problems: Sequence[ContestProblem]) -> dict[str, dict[str, list[str]
         "month": months,
         # The score on all that a model with this cutoff cannot have seen.
         "from_month": {
-            first: [one for month, ids in months.items() if month >= first for one in ids] for first in months
+            first: [name for month, ids in months.items() if month >= first for name in ids] for first in months
         },
     }
     return {name: groups for name, groups in views.items() if groups}

@@ -14,9 +14,9 @@ from itertools import islice
 from typing import IO, TypeVar
 
 from evalplane.domain.base import Frozen
+from evalplane.domain.datasets import Description
 from evalplane.domain.errors import BadInput
 from evalplane.domain.failures import Status
-from evalplane.domain.interface import Description
 from evalplane.domain.report import Report
 from evalplane.domain.runs import MAX_TRIALS, Run
 from evalplane.domain.trials import TrialRecord, Verdict

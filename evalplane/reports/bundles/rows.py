@@ -10,7 +10,7 @@ from pydantic import AfterValidator, Field
 from evalplane.domain.agents import RoleName
 from evalplane.domain.base import Frozen, optional
 from evalplane.domain.calls import CallRow
-from evalplane.domain.interface import Description
+from evalplane.domain.datasets import Description
 from evalplane.domain.models import Price
 from evalplane.domain.runs import Count, RunState
 from evalplane.domain.service import Digest

@@ -9,9 +9,9 @@ from evalplane.app.stored_run import StoredRun, with_cut_off
 from evalplane.control_plane.records import RunRecords
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import overview
+from evalplane.domain.datasets import Description
 from evalplane.domain.errors import NotFound
 from evalplane.domain.failures import Status
-from evalplane.domain.interface import Description
 from evalplane.domain.report import Report, Scores
 from evalplane.domain.runs import Run
 from evalplane.domain.text import shorten

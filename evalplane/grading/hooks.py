@@ -1,4 +1,4 @@
-"""Finds a taskset's marked methods, and calls an author's code so that it cannot harm other trials."""
+"""Marks a taskset's methods as hooks, and calls an author's code so that it cannot harm other trials."""
 
 import asyncio
 import contextlib
@@ -9,20 +9,59 @@ import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar, overload
 
-import evalplane
 from evalplane.domain.agents import ToolError
 from evalplane.domain.boxes import BoxOutOfMemory
 from evalplane.domain.errors import InfraFault, StopRun
-from evalplane.grading.authored.api import MARK, Mark
 
-_OURS = (str(Path(evalplane.__file__).parent), str(Path(asyncio.__file__).parent), contextlib.__file__, "<frozen")
+_OURS = (str(Path(__file__).parents[1]), str(Path(asyncio.__file__).parent), contextlib.__file__, "<frozen")
 _THREAD = "taskset hook"
+_MARK = "__evalplane_hook__"
+
+HookT = TypeVar("HookT", bound=Callable[..., Any])
 
 
 class HookTimeout(InfraFault):
     pass
+
+
+class Mark(NamedTuple):
+    kind: str
+    weight: float = 0.0
+
+
+def _marked(function: HookT, mark: Mark) -> HookT:
+    setattr(function, _MARK, mark)
+    return function
+
+
+def tool(method: HookT) -> HookT:
+    """Marks a method as a tool for the model. Its types give the schema, and its docstring the description. A parameter
+    called `trial` is filled in. A `ToolError` goes back to the model."""
+    return _marked(method, Mark("tool"))
+
+
+def stop(method: HookT) -> HookT:
+    """Marks a stop condition, which is checked after each round of tool calls. Returning True ends the agent's work."""
+    return _marked(method, Mark("stop"))
+
+
+def metric(method: HookT) -> HookT:
+    """Marks a method whose value is recorded, but is not part of the reward."""
+    return _marked(method, Mark("metric"))
+
+
+@overload
+def reward(method: HookT, /) -> HookT: ...
+@overload
+def reward(*, weight: float) -> Callable[[HookT], HookT]: ...
+def reward(method: Any = None, /, *, weight: float = 1.0) -> Any:
+    """Marks a reward. The trial's reward is their weighted mean. If all return a bool, the trial passes or fails."""
+    if not (isinstance(weight, int | float) and 0 <= weight <= 1e6):
+        raise ValueError("a reward's weight should be from 0 to 1,000,000. For a penalty, return a negative number.")
+    mark = Mark("reward", weight)
+    return _marked(method, mark) if method else lambda method: _marked(method, mark)
 
 
 def marked(taskset: object, kind: str) -> dict[str, Mark]:
@@ -30,7 +69,7 @@ def marked(taskset: object, kind: str) -> dict[str, Mark]:
     marks: dict[str, Mark] = {}
     for cls in reversed(type(taskset).__mro__):
         marks |= {
-            name: mark for name, member in vars(cls).items() if isinstance(mark := getattr(member, MARK, None), Mark)
+            name: mark for name, member in vars(cls).items() if isinstance(mark := getattr(member, _MARK, None), Mark)
         }
     return {name: mark for name, mark in marks.items() if mark.kind == kind and callable(getattr(taskset, name))}
 

@@ -5,25 +5,41 @@ import inspect
 import random
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Generic
+from typing import Any, Generic, Protocol, TypeVar
 
 from evalplane.domain.agents import SOLVER, USER, Brief, Tool
-from evalplane.domain.boxes import Box, Egress
+from evalplane.domain.boxes import Box, BoxSpec, Egress
 from evalplane.domain.errors import InfraFault
-from evalplane.domain.interface import Context
 from evalplane.domain.models import ModelSpec
 from evalplane.domain.tools import make_tool
 from evalplane.domain.traces import Message, Trace
-from evalplane.grading.agents.base import MAIN_BOX, opening, setting_up
-from evalplane.grading.authored.api import Prompt, Taskset, TaskT
-from evalplane.grading.authored.hooks import HookCaller, as_the_trials_fault, marked
-from evalplane.grading.authored.prompts import BadPrompt, as_messages, as_text
+from evalplane.grading.agents.base import setting_up
+from evalplane.grading.context import Context
+from evalplane.grading.hooks import HookCaller, as_the_trials_fault, marked
+from evalplane.grading.prompts import BadPrompt, Prompt, as_messages, as_text, first_messages
+from evalplane.grading.tasks import TaskData
 
 _GOODBYE = "[END]"
 _USER_SYSTEM = (
     "You play a person who talks to an assistant. Write only that person's next message. When they have what they "
     f"came for, or would give up, write {_GOODBYE} instead.\n\nThe person:\n"
 )
+
+
+TaskT = TypeVar("TaskT")
+
+
+class _Hooks(Protocol):
+    """What a trial uses of its taskset."""
+
+    system: str
+    hook_seconds: float
+
+    def prompt(self, task: Any) -> Prompt: ...
+
+    def box_for(self, task: Any) -> BoxSpec | None: ...
+
+    def setup(self, trial: Any) -> Any: ...
 
 
 class Trial(Generic[TaskT]):
@@ -35,12 +51,12 @@ class Trial(Generic[TaskT]):
     random: random.Random  # seeded by the task and the sample
 
     def __init__(
-        self, taskset: Taskset[TaskT], task: TaskT, ctx: Context, model: ModelSpec | None = None, variant: int = 0
+        self, taskset: _Hooks, task: TaskT, ctx: Context, model: ModelSpec | None = None, variant: int = 0
     ) -> None:
         self._taskset, self._ctx, self._model, self._variant = taskset, ctx, model, variant
-        self.task, self.sample = task, ctx.workshop.sample
+        self.task, self.sample = task, ctx.sample
         self.state, self.text, self.traces = {}, "", []
-        self.random = random.Random(f"{task.id} {self.sample}")
+        self.random = random.Random(f"{task.id if isinstance(task, TaskData) else ''} {self.sample}")
         self.caller = HookCaller(taskset.hook_seconds)
         self.own_box: Box | None = None
         self._spec = taskset.box_for(task)
@@ -73,7 +89,7 @@ class Trial(Generic[TaskT]):
         if tools is None:
             tools = [getattr(taskset, name) for name in marked(taskset, "tool")] if is_solver else []
         brief = Brief(
-            messages if earlier else opening(self._model if is_solver else None, system, messages),
+            messages if earlier else first_messages(self._model if is_solver else None, system, messages),
             [self._tool(function) for function in tools],
             box=self.own_box if is_solver else None,
             egress=self.egress,
@@ -81,7 +97,7 @@ class Trial(Generic[TaskT]):
             after=earlier,
             variant=self._variant,
         )
-        self._conversations[role] = trace = await self._ctx.workshop.agent(role, brief)
+        self._conversations[role] = trace = await self._ctx.agent(role, brief)
         self.traces = [kept for kept in self.traces if kept is not earlier] + [trace]
         if is_solver:
             self.text = trace.text if trace.turns else ""  # An example in the prompt is not a reply.
@@ -91,15 +107,15 @@ class Trial(Generic[TaskT]):
         """Tries `n` times, each with a state and a box of its own, and keeps the try for which `key` is highest.
         A `key` that reads the expected answer makes this pass@n."""
 
-        async def one_try(variant: int) -> tuple[Any, Trial[TaskT]]:
+        async def try_once(variant: int) -> tuple[Any, Trial[TaskT]]:
             candidate = Trial(self._taskset, self.task, self._ctx, self._model, self._variant * 1000 + variant)
-            await candidate.set_up(f"try {variant}")
+            await candidate.set_up()
             await candidate.agent()
             return await candidate.caller.hook(key, candidate), candidate
 
         if self.own_box:
             await self.own_box.stop()
-        running = [asyncio.create_task(one_try(variant)) for variant in range(1, n + 1)]
+        running = [asyncio.create_task(try_once(variant)) for variant in range(1, n + 1)]
         try:
             tries = await asyncio.gather(*running)
         finally:
@@ -126,10 +142,10 @@ class Trial(Generic[TaskT]):
                 return
             trace = await self.agent(said)
 
-    async def set_up(self, box_name: str = MAIN_BOX) -> None:
+    async def set_up(self) -> None:
         with setting_up():
             if self._spec:
-                self.own_box = await self._ctx.workshop.box(box_name, self._spec)
+                self.own_box = await self._ctx.box(self._spec)
             await self.caller.hook(self._taskset.setup, self)
 
     @property

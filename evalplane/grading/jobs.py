@@ -1,35 +1,64 @@
-"""Makes a task and its grader from tests. Function cases and pairs go to the grader of contest problems."""
+"""Runs a grading job. Asserts have a grader of their own, and function cases and pairs go to that of contests."""
 
 import re
+from collections import OrderedDict
 from dataclasses import astuple, replace
 
 from evalplane.domain.base import json_digest
 from evalplane.domain.errors import BadInput
 from evalplane.domain.failures import Status
-from evalplane.domain.interface import Context, Grader
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Program, Script
-from evalplane.domain.rewards import Tests, ordered_json
+from evalplane.domain.rewards import GradingJob, Tests, ordered_json
+from evalplane.domain.runtimes import Runtime
 from evalplane.domain.text import BOM
 from evalplane.domain.trials import Answer, Task, Verdict
 from evalplane.grading.asserts.asserts import AssertsGrader
 from evalplane.grading.asserts.literals import find_literals
 from evalplane.grading.asserts.preambles import Preamble, check_preamble
 from evalplane.grading.asserts.steps import split_tests
-from evalplane.grading.contest import taskset as contest
 from evalplane.grading.contest.checker import check_source
-from evalplane.grading.contest.grader import ContestGrader, Rules
+from evalplane.grading.contest.grader import CONTEST_VERSION, ContestGrader, Rules
 from evalplane.grading.contest.packs import Pair, pack_inline
 from evalplane.grading.contest.problems import ContestProblem
-from evalplane.grading.contest.rules import RULES
+from evalplane.grading.contest.rules import LIVECODEBENCH_RULES
+from evalplane.grading.context import Context, Grader
 from evalplane.grading.extraction.program import Target
 
 # Raise this with any change that could alter a verdict, here or in the box. It retires cached rewards.
 GRADER_VERSION = 3
-GRADER_DIGEST = json_digest("inline", GRADER_VERSION, contest.GRADER_VERSION, astuple(RULES))
+JOBS_DIGEST = json_digest("inline", GRADER_VERSION, CONTEST_VERSION, astuple(LIVECODEBENCH_RULES))
 
-# A contest's time for each test. The total keeps one program from outlasting a request's deadline.
-_LIMITS = {"time": 6.0, "time_factor": 0.0, "suite_time": 60.0}
+_MAX_GRADERS, _MAX_BYTES = 1024, 64 << 20
+
+
+class JobRunner:
+    """Keeps the graders of recent tests, since the programs for one task come close together."""
+
+    def __init__(self) -> None:
+        self._recent: OrderedDict[tuple[object, ...], tuple[Task, Grader]] = OrderedDict()
+        self._bytes = 0
+
+    async def run(self, job: GradingJob, ctx: Context) -> Verdict:
+        """`ctx` must have the job's runtime and limits."""
+        task, grader = self.prepare(job.tests, job.runtime, job.limits)
+        return await grader.grade(task, program_answer(job.program), ctx)
+
+    def prepare(self, tests: Tests, runtime: Runtime, limits: Limits) -> tuple[Task, Grader]:
+        """A grader remembers whether its tests can run at all, which depends on the runtime and the limits."""
+        key, recent = (tests.digest, runtime, limits), self._recent
+        if key in recent:
+            recent.move_to_end(key)
+            return recent[key]
+        recent[key] = prepared = Task("", tests.data), _new_grader(tests)
+        self._bytes += len(tests.data)
+        while len(recent) > _MAX_GRADERS or (self._bytes > _MAX_BYTES and len(recent) > 1):
+            self._bytes -= len(recent.popitem(last=False)[1][0].data)
+        return prepared
+
+
+def program_answer(program: str) -> Answer:
+    return Answer(text=None, code=program.removeprefix(BOM))
 
 
 class _PairsGrader(ContestGrader):
@@ -38,12 +67,12 @@ class _PairsGrader(ContestGrader):
     def __init__(self, problem: ContestProblem, tests: Tests) -> None:
         self._is_plain, self._preamble = tests.rules == "plain", Preamble.from_tests(tests)
         self._preamble_works = not tests.preamble
-        super().__init__(problem, Rules() if self._is_plain else RULES, tests.float_tolerance)
+        super().__init__(problem, Rules() if self._is_plain else LIVECODEBENCH_RULES, tests.float_tolerance)
 
     async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict:
         verdict = await super().grade(task, answer, ctx)
         if verdict.status is not Status.PASSED and not self._preamble_works:
-            await check_preamble(self._preamble.source, is_script=not self._problem.method, ctx=ctx)
+            await check_preamble(self._preamble.source, is_script=not self.problem.method, ctx=ctx)
             self._preamble_works = True
         return verdict
 
@@ -58,14 +87,7 @@ class _PairsGrader(ContestGrader):
         return replace(program, view="value") if self._is_plain else program  # There a tuple is not a list.
 
 
-def limits_for(given: Limits) -> Limits:
-    limits = Limits(**_LIMITS | given.model_dump(exclude_unset=True))
-    if limits.time_factor:
-        raise BadInput("limits.time_factor does not apply to a request's own tests, which have no reference to time")
-    return limits
-
-
-def grader_for(tests: Tests) -> Grader:
+def _new_grader(tests: Tests) -> Grader:
     if tests.asserts:
         steps, preamble = split_tests(tests), Preamble.from_tests(tests)
         literals = None if tests.setup or preamble.source else find_literals(steps, tests.entry_point)

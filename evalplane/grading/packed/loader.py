@@ -4,92 +4,55 @@ import atexit
 import importlib
 import importlib.util
 import inspect
-import json
 import shutil
 import sys
 import tempfile
 import threading
-import typing
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from evalplane.domain import sources
 from evalplane.domain.base import sha256
-from evalplane.domain.errors import BadInput
+from evalplane.domain.errors import BadInput, StopRun
+from evalplane.domain.runtimes import Runtime
 from evalplane.domain.tools import make_tool
-from evalplane.domain.trials import Task
-from evalplane.grading.agents.artifacts import Artifact
 from evalplane.grading.agents.base import REWARD
 from evalplane.grading.agents.judges import JUDGE_REWARD, TASK_REWARD
-from evalplane.grading.authored.api import TaskData, Taskset
-from evalplane.grading.authored.hooks import explained, marked
-from evalplane.grading.authored.stored_values import in_own_order
+from evalplane.grading.hooks import explained, marked
+from evalplane.grading.taskset import Taskset
 
 _importing = threading.Lock()
 _modules: dict[str, ModuleType] = {}
 _folders: list[str] = []
 
 
-@dataclass(frozen=True)
-class Authored:
-    taskset: Taskset[Any]
-
-    @cached_property
-    def weights(self) -> dict[str, float]:
-        return {name: mark.weight for name, mark in marked(self.taskset, "reward").items()}
-
-    @property
-    def has_figures(self) -> bool:
-        return bool(self.weights or marked(self.taskset, "metric"))
-
-    @property
-    def has_reference(self) -> bool:
-        return type(self.taskset).reference is not Taskset.reference
-
-    @property
-    def artifacts(self) -> list[Artifact]:
-        return [Artifact.at(path) for path in self.taskset.artifacts]
-
-    @cached_property
-    def task_type(self) -> type[TaskData]:
-        for cls in type(self.taskset).__mro__:
-            bases = vars(cls).get("__orig_bases__", ())
-            for argument in (argument for base in bases for argument in typing.get_args(base)):
-                if inspect.isclass(argument) and issubclass(argument, TaskData):
-                    return argument
-        name = type(self.taskset).__name__
-        raise TypeError(f"{name} should name its tasks' class, as in: class {name}(Taskset[MyTask])")
-
-    def task_data(self, task: Task) -> TaskData:
-        stored = json.loads(task.data)
-        fields = in_own_order(stored["fields"], stored.get("key_orders", ()))
-        return self.task_type.model_validate_json(json.dumps({**fields, "id": task.id}))
-
-    def check(self) -> None:
-        """Raises for the mistakes in a taskset that can be found before any trial runs."""
-        reserved = {TASK_REWARD, JUDGE_REWARD} | ({REWARD} if len(self.weights) > 1 else set())
-        taken = reserved & self.weights.keys()
-        if taken:
-            raise TypeError(f"a reward cannot be called {min(taken)}, which is the name of a total")
-        if isinstance(self.taskset.artifacts, str) or isinstance(self.taskset.group_by, str):
-            raise TypeError("artifacts and group_by should be lists")
-        unknown = set(self.taskset.group_by) - self.task_type.model_fields.keys()
-        if unknown:
-            raise TypeError(f"group_by names {min(unknown)}, which is not a field of {self.task_type.__name__}")
-        for name in marked(self.taskset, "tool"):
-            make_tool(getattr(self.taskset, name), hidden=["trial"])
+def check_taskset(taskset: Taskset[Any]) -> None:
+    """Raises for the mistakes in a taskset that can be found before any trial runs."""
+    names = taskset.reward_names if taskset.grades_code else list(marked(taskset, "reward"))
+    if any(isinstance(value, str) for value in (taskset.artifacts, taskset.group_by, names)):
+        raise TypeError("artifacts, group_by and reward_names should be lists")
+    taken = ({TASK_REWARD, JUDGE_REWARD} | ({REWARD} if len(names) > 1 and not taskset.grades_code else set())) & {
+        *names
+    }
+    if taken:
+        raise TypeError(f"a reward cannot be called {min(taken)}, which is the name of a total")
+    if taskset.grades_code and not (names and isinstance(taskset.runtime, Runtime)):
+        raise TypeError("runtime should be an evalplane.Runtime, and reward_names should have a name")
+    unknown = set(taskset.group_by) - taskset.task_type.model_fields.keys() if taskset.group_by else None
+    if unknown:
+        raise TypeError(f"group_by names {min(unknown)}, which is not a field of {taskset.task_type.__name__}")
+    for name in marked(taskset, "tool"):
+        make_tool(getattr(taskset, name), hidden=["trial"])
 
 
 @contextmanager
 def as_bad_input(name: str) -> Iterator[None]:
     try:
         yield
-    except BadInput:
+    except (BadInput, StopRun):
         raise
     except (Exception, SystemExit) as error:
         summary, _, details = explained(error).partition("\n")
@@ -112,7 +75,7 @@ def taskset_class(packed: bytes, class_name: str) -> type[Taskset[Any]]:
     found = {
         name: member
         for name, member in vars(module).items()
-        if inspect.isclass(member) and issubclass(member, Taskset) and member is not Taskset
+        if inspect.isclass(member) and issubclass(member, Taskset) and not member.__module__.startswith("evalplane.")
     }
     own = [cls for cls in found.values() if cls.__module__ == module.__name__] or list(found.values())
     leaves = [

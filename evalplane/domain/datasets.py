@@ -1,0 +1,65 @@
+"""A taskset's data: where it is downloaded from, its tasks, and what a report says about them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from evalplane.domain.base import json_digest
+from evalplane.domain.report import Note
+from evalplane.domain.runs import DatasetInfo
+from evalplane.domain.trials import Answer, Task
+from evalplane.domain.user_files import MAX_FILE_BYTES
+
+
+@dataclass(frozen=True)
+class Download:
+    url: str
+    sha256: str  # of the decompressed content
+
+    max_bytes: int = MAX_FILE_BYTES
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+
+@dataclass(frozen=True)
+class Cache:
+    """What a taskset may use to load its dataset. Anything in `folder` may be deleted at any time."""
+
+    folder: Path
+    fetch: Callable[[Download], Path]
+    notify: Callable[[str], None]
+    is_offline: bool = False
+
+
+@dataclass(frozen=True)
+class Dataset:
+    info: DatasetInfo
+    tasks: Mapping[str, Task]
+
+    @classmethod
+    def from_tasks(
+        cls, tasks: Mapping[str, Task], version: str = "custom", file_sha256: str | None = None, md5: str | None = None
+    ) -> "Dataset":
+        digest = json_digest(*(task.digest for task in tasks.values()))
+        info = DatasetInfo(
+            version=version, digest=digest, tasks=len(tasks), file_sha256=file_sha256 or digest, file_md5=md5
+        )
+        return cls(info, tasks)
+
+
+class Sample(NamedTuple):
+    task_id: str
+    answer: Answer
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a report says about a run's tasks, beyond the score."""
+
+    groups: Mapping[str, Mapping[str, Sequence[str]]] = field(default_factory=dict)  # task ids, by view and value
+    qualifiers: Sequence[str] = ()
+    notes: Sequence[Note] = ()
+    trial_notes: Mapping[str, str] = field(default_factory=dict)  # the text of each kind of `Verdict.notes`

@@ -1,1 +1,0 @@
-"""Tasksets that users write in Python."""

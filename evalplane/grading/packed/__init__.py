@@ -1,0 +1,1 @@
+"""Tasksets whose source is packed and stored with the run."""

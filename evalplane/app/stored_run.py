@@ -19,7 +19,7 @@ from evalplane.domain.datasets import Description
 from evalplane.domain.errors import DamagedArtifact, NotFound, StopRun
 from evalplane.domain.failures import Status
 from evalplane.domain.report import ModelUse, Scores, Setbacks
-from evalplane.domain.runs import Run
+from evalplane.domain.runs import MAX_TRIALS, Run
 from evalplane.domain.text import shorten
 from evalplane.domain.trials import Answer, Attempt, Task, TrialRecord
 from evalplane.reports.reader import RunReader
@@ -54,7 +54,7 @@ class StoredRun(RunReader):
         return self._records.in_commit_order(sequence)
 
     def record(self, task_id: str, sample: int) -> TrialRecord | None:
-        return self._records.record(task_id, sample)
+        return self._records.record(task_id, min(sample, MAX_TRIALS))  # A larger number could overflow in SQL.
 
     def attempts(self, task_id: str | None = None, sample: int | None = None) -> Iterator[Attempt]:
         after = None

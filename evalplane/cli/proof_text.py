@@ -22,7 +22,7 @@ _MEANINGS: dict[Cause, str] = {
 def _finding_lines(findings: Sequence[Finding]) -> Iterator[str]:
     yield from (f"FAILED {finding}" for finding in findings[:_FINDINGS_LISTED])
     if len(findings) > _FINDINGS_LISTED:
-        yield f"and {len(findings) - _FINDINGS_LISTED:,} more, with --json"
+        yield phrases.not_shown(len(findings) - _FINDINGS_LISTED, "findings", "`--json`")
 
 
 def verification_lines(result: Verification, name: str, wanted: str | None) -> Iterator[str]:
@@ -48,7 +48,7 @@ def replay_lines(result: Replay) -> Iterator[str]:
         head = ["TASK", "SAMPLE", "STORED", "REPLAYED", "CAUSE", "TRIES AS STORED", "REASON"]
         yield from terminal.table([head, *map(_row, result.changes[:_CHANGES_LISTED])])
         if len(result.changes) > _CHANGES_LISTED:
-            yield f"and {len(result.changes) - _CHANGES_LISTED:,} more, with --json"
+            yield phrases.not_shown(len(result.changes) - _CHANGES_LISTED, "changes", "`--json`")
         causes = Counter(change.cause for change in result.changes)
         yield from (f"{number:,} {cause}: {_MEANINGS[cause]}" for cause, number in causes.most_common())
     if result.environment:
@@ -56,7 +56,7 @@ def replay_lines(result: Replay) -> Iterator[str]:
         yield from difference_lines(result.environment)
     yield from (f"not checked: {text}" for text in result.unchecked)
     if result.recorded:
-        yield f"recorded, and not graded again: {counted(result.recorded, 'verdict')} that needed a judge or a live box"
+        yield f"recorded, and not graded again: {phrases.recorded(result.recorded)}"
     if result.without_verdict:
         yield f"without a capability verdict: {counted(result.without_verdict, 'trial')}"
     if not result.replayed:
@@ -71,7 +71,7 @@ def replay_lines(result: Replay) -> Iterator[str]:
 
 def _row(change: Change) -> list[str]:
     def text(outcome: Outcome) -> str:
-        rewards = " ".join(f"{name}={value:g}" for name, value in outcome.rewards.items())
+        rewards = phrases.figures(outcome.rewards)
         detail = f" ({rewards})" if change.stored.status == change.replayed.status else ""
         return printable(outcome.status + detail)
 

@@ -92,15 +92,17 @@ def usual_metric(runs: Sequence[ComparedRun], reward: str) -> str:
 
 
 def manifest_differences(baseline: Manifest, candidate: Manifest) -> list[ManifestDifference]:
-    return list(_differences("", baseline.model_dump(), candidate.model_dump()))
+    found = differing_fields(baseline.model_dump(), candidate.model_dump())
+    return [ManifestDifference(key=key, baseline=_as_json(old), candidate=_as_json(new)) for key, old, new in found]
 
 
-def _differences(key: str, baseline: Any, candidate: Any) -> Iterator[ManifestDifference]:
-    if isinstance(baseline, dict) and isinstance(candidate, dict):
-        for name in {**baseline, **candidate}:
-            yield from _differences(f"{key}.{name}" if key else name, baseline.get(name), candidate.get(name))
-    elif baseline != candidate:
-        yield ManifestDifference(key=key, baseline=_as_json(baseline), candidate=_as_json(candidate))
+def differing_fields(first: Any, second: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Yields the dotted key and both values of each field in which two nested dicts differ."""
+    if isinstance(first, dict) and isinstance(second, dict):
+        for name in {**first, **second}:
+            yield from differing_fields(first.get(name), second.get(name), f"{key}.{name}" if key else name)
+    elif first != second:
+        yield key, first, second
 
 
 def _as_json(value: Any) -> Any:

@@ -1,15 +1,17 @@
-"""A run's report as Markdown, JSON, CSV or HTML."""
+"""Writes reports as Markdown, JSON, CSV or HTML, so that no user's or model's text becomes markup or a formula."""
 
+import csv
+import io
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, groupby, islice
 from typing import Literal
 
 from evalplane.domain.report import Estimate, Report
-from evalplane.domain.text import shorten
+from evalplane.domain.text import printable, shorten
 from evalplane.domain.trials import TrialRecord
 from evalplane.reports import phrases, run_folder
-from evalplane.reports.escapes import csv_lines, markdown_table, markdown_text
 from evalplane.reports.reader import RunReader
 from evalplane.reports.report_data import ReportData, first_failures, score_rows
 from evalplane.reports.trial_matrix import PENDING, STATES
@@ -18,6 +20,10 @@ FileFormat = Literal["md", "json", "csv", "html"]
 Rows = Literal["trials", "tasks", "scores"]
 
 _MAX_ROWS = 60
+# An underscore inside a word is plain text. The last three would start a link or a list.
+_MARKUP = re.compile(r"[\\`*\[\]<>|#~&$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=]", re.IGNORECASE)
+# Where the decimal mark is a comma, a spreadsheet starts a new cell at each semicolon.
+_FORMULA = re.compile(r"""(?:^|(?<=;))(?=[ "]{0,100}[-+=@\uff0d\uff0b\uff1d\uff20])|^(?=[ "]{100})""")
 
 
 def chunks(opened: RunReader, kind: FileFormat, rows: Rows = "trials") -> Iterable[str]:
@@ -131,3 +137,25 @@ def _all_estimates(report: Report) -> Iterator[tuple[str, str, int, str, str, Es
     for view, groups in report.breakdown.items():
         for name, group in groups.items():
             yield from ((view, name, group.tasks, rows[0].reward, *pair) for pair in group.metrics.items())
+
+
+def markdown_text(text: str) -> str:
+    """Escapes text for Markdown, on one line so that it fits in a table cell."""
+    return _MARKUP.sub(r"\\\g<0>", printable(text))
+
+
+def markdown_table(rows: Iterable[Sequence[str]]) -> list[str]:
+    """Returns the lines of a table whose header is the first row."""
+    head, *body = ([markdown_text(cell) for cell in row] for row in rows)
+    return [f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *body]]
+
+
+def csv_lines(rows: Iterable[Iterable[object]]) -> Iterator[str]:
+    """Yields CSV lines, with an apostrophe before text that would be read as a formula. Numbers are unchanged."""
+    line = io.StringIO()
+    writer = csv.writer(line, lineterminator="\n")
+    for row in rows:
+        writer.writerow([_FORMULA.sub("'", printable(cell)) if isinstance(cell, str) else cell for cell in row])
+        yield line.getvalue()
+        line.seek(0)
+        line.truncate()

@@ -313,6 +313,10 @@ def reliability(report: Report) -> Facts:
     )
 
 
+def recorded(verdicts: int) -> str:
+    return f"{counted(verdicts, 'verdict')} that needed a judge or a live box"
+
+
 def measures(report: Report) -> Facts:
     return [(name, figure(mean)) for name, mean in report.measures.items()]
 
@@ -328,7 +332,7 @@ def _infrastructure(report: Report) -> Iterator[tuple[str, object]]:
     yield "Infra errors", _numbers(stats.infra_errors, "; ")
     yield "Model latency", _percentiles(stats.model_latency)
     yield "CPU for a program", _percentiles(stats.grading_cpu)
-    yield "Recorded", stats.recorded and f"{counted(stats.recorded, 'verdict')} that needed a judge or a live box"
+    yield "Recorded", stats.recorded and recorded(stats.recorded)
     yield "Shared process", stats.shared_process and f"for {counted(stats.shared_process, 'verdict')}, {SHARED_PROCESS}"
 
 

@@ -2,7 +2,6 @@
 
 import base64
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -117,7 +116,7 @@ class RunReader(ABC):
     @cached_property
     def tally(self) -> Tally:
         tally = self.empty_tally()
-        deque(tally.counting(self.records_after()), maxlen=0)
+        tally.add_all(self.records_after())
         return tally
 
     def empty_tally(self) -> Tally:

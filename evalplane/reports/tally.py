@@ -69,10 +69,6 @@ class Tally:
         self._reliability = _ReliabilityTally()
 
     @property
-    def task_ids(self) -> Collection[str]:
-        return self._positions.keys()
-
-    @property
     def committed(self) -> int:
         return self.counts.total()
 
@@ -84,6 +80,10 @@ class Tally:
         for record in records:
             self.add(record)
             yield record
+
+    def add_all(self, records: Iterable[TrialRecord]) -> None:
+        for record in records:
+            self.add(record)
 
     def add(self, record: TrialRecord) -> None:
         verdict = record.verdict

@@ -6,10 +6,10 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from evalplane.app.backends import Backend
-from evalplane.app.follow import Follower
 from evalplane.domain.failures import Status
 from evalplane.domain.report import Report
 from evalplane.domain.runs import Run
+from evalplane.reports.tally import Tally
 
 _RUNS_KEPT = 64
 # After this long, all artifacts are checked anew.
@@ -18,7 +18,7 @@ _TRUSTED_SECONDS = 600.0
 
 @dataclass
 class _Kept:
-    follower: Follower | None = None
+    tally: Tally | None = None
     made_at: float = field(default_factory=time.monotonic)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -30,19 +30,18 @@ class Reports:
         self._lock = threading.Lock()
 
     def report(self, run: Run) -> Report:
-        kept = self._kept_report(run.id)
+        kept, reader = self._kept_report(run.id), self._backend.read(run)
         with kept.lock:
-            follower, kept.follower = kept.follower, None
-            report = follower.conclude() if follower else None
+            tally, kept.tally = kept.tally, None
+            if tally:
+                tally.add_all(reader.records_after(tally.last_sequence))
+            reader = reader.refreshed()
             # Retried errors are removed from the run but stay in the cached tally, which must then be rebuilt.
-            if not (follower and report) or report.damage or self._has_more_errors(follower):
-                follower = Follower(self._backend.read(run), None)
-                report = follower.conclude()
-            kept.follower = follower
-            return report
-
-    def _has_more_errors(self, follower: Follower) -> bool:
-        return follower.tally.counts[Status.INFRA_ERROR] > follower.run.counts.get(Status.INFRA_ERROR, 0)
+            errors = reader.run.counts.get(Status.INFRA_ERROR, 0)
+            if not tally or tally.damage or tally.counts[Status.INFRA_ERROR] > errors:
+                tally = reader.tally
+            kept.tally = tally
+            return reader.report_from(tally)
 
     def _kept_report(self, run_id: str) -> _Kept:
         with self._lock:

@@ -17,7 +17,7 @@ from markdown_it import MarkdownIt
 from evalplane.domain.report import Estimate
 from evalplane.domain.text import printable
 from evalplane.reports import conversation, phrases
-from evalplane.reports.escapes import csv_lines, markdown_table
+from evalplane.reports.formats import csv_lines, markdown_table
 from evalplane.reports.html import charts, grid
 from evalplane.reports.html.checkpoints import checkpoint_page, checkpoint_svg
 from evalplane.reports.html.excerpts import Excerpts

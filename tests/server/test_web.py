@@ -18,7 +18,7 @@ from evalplane.domain.text import printable
 from evalplane.domain.trials import Answer, TestOutcome
 from evalplane.reports.reader import RunReader
 from evalplane.server import sockets
-from evalplane.server.web import background_checks, links, runs_page
+from evalplane.server.web import background_checks, links
 from evalplane.server.web.site import pages_alone
 from evalplane.server.web.viewer import Viewer
 from testkit import browser as browsers
@@ -442,7 +442,7 @@ def test_trials_and_runs_come_in_pages(site, storage, monkeypatch):
     assert "no verdict yet" in site.text(links.trial(run.id, pending.task_id, pending.sample))
     assert "solved 210 graded 210 open 1" in site.text(links.report(run.id))
     newer = ManualRun(storage, num_tasks=1, labels={"suite": "paged"})
-    monkeypatch.setattr(runs_page, "_RUNS_OF_A_PAGE", 1)
+    monkeypatch.setattr("evalplane.server.web.pages._RUNS_OF_A_PAGE", 1)
     first = site.request(links.runs("PAGED starter")).data.decode()
     second = site.text(re.search(r'rel="next" href="([^"]+)', first)[1].replace("&amp;", "&"))
     assert [(newer.id in text, run.id in text) for text in (first, second)] == [(True, False), (False, True)]

@@ -14,7 +14,7 @@ from evalplane.domain.errors import BadInput
 from evalplane.domain.report import MEAN, Estimate
 from evalplane.domain.text import printable
 from evalplane.reports import phrases, terminal
-from evalplane.reports.escapes import csv_lines, markdown_table, markdown_text
+from evalplane.reports.formats import csv_lines, markdown_table, markdown_text
 from evalplane.reports.reader import RunReader
 from evalplane.reports.run_folder import as_json
 from evalplane.reports.tables import Checkpoint, checkpoint_series, has_score, lay_out, left_out, usual_keys

@@ -21,6 +21,7 @@ from evalplane.reports.bundles.archive import Unreadable
 from evalplane.reports.bundles.ledger import RowCounter
 from evalplane.reports.bundles.row_parser import FindingLog
 from evalplane.reports.bundles.rows import REPORT, Listed, Slot
+from evalplane.reports.comparison import differing_fields
 from evalplane.reports.reader import RunReader
 
 _MAX_REWARDS, _MAX_K = 256, 1000
@@ -29,7 +30,7 @@ _PROSE = ("warnings", "interval_method")
 
 
 class RunFromFiles(RunReader):
-    """It can be read once `audit` has found the rows readable."""
+    """Call `audit` first. The run can be read only if that sets `is_counted`."""
 
     manifest_file: ClassVar[str]
     tasks_file: ClassVar[str]
@@ -198,23 +199,16 @@ class RunFromFiles(RunReader):
             self.findings.add("claim", self.manifest_file, "solver.answers_digest is not that of these answers")
 
     def _hold_to(self, stored: dict[str, Any], recomputed: dict[str, Any]) -> None:
-        for key, claimed, found in _disagreements("", stored, recomputed):
-            if self.is_from_other_version and key in _PROSE:
-                continue
-            text = f"{key} is {shorten(repr(claimed), 70)}, but the rows give {shorten(repr(found), 70)}"
-            self.findings.add("figure", REPORT, text)
+        for key, found, claimed in differing_fields(recomputed, stored):
+            if not (_is_close(claimed, found) or (self.is_from_other_version and key in _PROSE)):
+                self.findings.add("figure", REPORT, f"{key} is {_brief(claimed)}, but the rows give {_brief(found)}")
 
 
-def _disagreements(key: str, claimed: Any, found: Any) -> Iterator[tuple[str, Any, Any]]:
-    if isinstance(claimed, dict) and isinstance(found, dict):
-        for name in {**found, **claimed}:
-            yield from _disagreements(f"{key}.{name}" if key else name, claimed.get(name), found.get(name))
-    elif isinstance(claimed, float) and isinstance(found, float):
-        if not math.isclose(claimed, found, rel_tol=1e-9, abs_tol=1e-12):  # Machines differ in the last digits.
-            yield key, claimed, found
-    elif claimed != found:
-        yield key, _plain(claimed), _plain(found)
+def _is_close(claimed: Any, found: Any) -> bool:
+    """Machines differ in the last digits of a float."""
+    are_floats = isinstance(claimed, float) and isinstance(found, float)
+    return are_floats and math.isclose(claimed, found, rel_tol=1e-9, abs_tol=1e-12)
 
 
-def _plain(value: Any) -> Any:
-    return value.value if isinstance(value, Enum) else value
+def _brief(value: Any) -> str:
+    return shorten(repr(value.value if isinstance(value, Enum) else value), 70)

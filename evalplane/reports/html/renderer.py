@@ -10,7 +10,7 @@ from jinja2 import BaseLoader, ChoiceLoader, Environment, PackageLoader, StrictU
 from markupsafe import Markup
 
 from evalplane import __version__
-from evalplane.domain.text import counted, printable, shorten, size_text
+from evalplane.domain.text import counted, printable, shorten
 from evalplane.reports import phrases
 from evalplane.reports.html import charts, grid
 from evalplane.reports.trial_matrix import STATES
@@ -51,7 +51,6 @@ def environment(*more_templates: BaseLoader) -> Environment:
         sentence=_sentence,
         counted=counted,
         shorten=shorten,
-        size=size_text,
     )
     made.globals.update(
         charts=charts, grid=grid, phrases=phrases, states=STATES, stylesheet=stylesheet(), version=__version__

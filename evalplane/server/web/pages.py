@@ -1,21 +1,27 @@
-"""The pages of one run: its report, its trials, and one trial."""
+"""The pages: the list of runs, a run's report, its trials, one trial, and a comparison of two runs."""
 
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any
 
 from fastapi import Query, Request, Response
 
 from evalplane.app.graders import grader_notice
-from evalplane.control_plane.store import overview
+from evalplane.app.stored_run import list_deadline, with_cut_off
+from evalplane.control_plane.store import overview, runs, submissions
+from evalplane.domain.comparison import Comparison
 from evalplane.domain.errors import BadInput, NotFound
 from evalplane.domain.runs import MAX_TRIALS, Run
 from evalplane.domain.service import HIDDEN
 from evalplane.domain.text import counted, shorten
 from evalplane.domain.trials import TrialRecord
 from evalplane.reports import conversation, formats, phrases
+from evalplane.reports.comparison import ComparedRun, compare
 from evalplane.reports.html.excerpts import Excerpts
+from evalplane.reports.statistics import metric_names
 from evalplane.reports.trial_matrix import STATES, UNSUCCESSFUL
-from evalplane.server.access import may_read_tests, visible_report, visible_run
+from evalplane.server.access import may_read_tests, visible_report, visible_run, visible_status
 from evalplane.server.guard import TheToken
 from evalplane.server.messages import LimitedStream, in_blocks
 from evalplane.server.web import authentication, links, renderer
@@ -23,9 +29,55 @@ from evalplane.server.web.authentication import TheViewer
 
 router = authentication.router()
 
+_EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
+_RUNS_OF_A_PAGE, _RUNS_SEARCHED = 50, 2000
+_REFUSALS_STAY = timedelta(hours=1)
 _ANY_FAILURE = "failures"
 _TRIALS_OF_A_PAGE, _SAMPLES_AROUND, _MAX_CONVERSATIONS = 50, 20, 12
 _MEDIA_TYPES = {"html": "text/html", "md": "text/markdown", "json": "application/json", "csv": "text/csv"}
+_RUNS_OFFERED = 200
+
+
+@router.get("/")
+def list_runs_page(
+    viewer: TheViewer,
+    token: TheToken,
+    request: Request,
+    q: Annotated[str, Query(max_length=200)] = "",
+    after: Annotated[str, Query(pattern="^([0-9]{1,17}-[0-9a-f]{12})?$")] = "",
+) -> Response:
+    with viewer.making_a_page():
+        microseconds, _, run_id = after.partition("-")
+        before = (_EPOCH + int(microseconds) * _MICROSECOND, run_id) if after else None
+        limit = _RUNS_SEARCHED if (search := q.strip()) else _RUNS_OF_A_PAGE + 1
+        searched = runs.matching(viewer.database, "", before, limit)
+        found = [run for run in searched if _fits(run, search) and run.id not in viewer.files]
+        last = searched[-1] if len(searched) == limit else None  # A search goes on from where it stopped.
+        last = found[_RUNS_OF_A_PAGE - 1] if len(found) > _RUNS_OF_A_PAGE else last
+        files = [source.run for source in viewer.files.values() if _fits(source.run, search) and not after]
+        recent = datetime.now(UTC) - _REFUSALS_STAY
+        unadmitted = [] if after or search else submissions.unadmitted(viewer.database, "", None, 5)
+        waiting = [status for status in unadmitted if status.is_active or (status.error and status.created_at > recent)]
+        count_until = list_deadline()
+        return renderer.page(
+            request,
+            "runs.html",
+            runs=[*files, *(with_cut_off(viewer.storage, run, count_until) for run in found[:_RUNS_OF_A_PAGE])],
+            waiting=[visible_status(token, status) for status in waiting],
+            search=search,
+            older=f"{(last.created_at - _EPOCH) // _MICROSECOND}-{last.id}" if last else "",
+            is_paged=bool(after),
+            is_live=True,
+        )
+
+
+def _fits(run: Run, search: str) -> bool:
+    """Whether every word of the search occurs in the run's id, solver, taskset, state, owner or labels."""
+    if not search:
+        return True
+    labels = (f"{key}={value}" for key, value in run.spec.labels.items())
+    about = " ".join([run.id, phrases.solver(run), run.manifest.taskset, run.state, run.owner or "", *labels])
+    return all(word in about.casefold() for word in search.casefold().split())
 
 
 @router.get("/runs/{run_id}")
@@ -163,3 +215,58 @@ def _talk(record: TrialRecord | None) -> dict[str, Any]:
         "left_out": sum(max(0, len(some) - _MAX_CONVERSATIONS) for some in (calls, traces)),
         "egress": sorted(egress.items(), key=lambda pair: pair[0][1].allowed),
     }
+
+
+@router.get("/compare")
+def compare_page(
+    viewer: TheViewer,
+    token: TheToken,
+    request: Request,
+    run: Annotated[tuple[str, ...], Query()] = (),
+    score: Annotated[str, Query(max_length=300)] = "",
+    force: bool = False,
+) -> Response:
+    """`score` is a metric and a reward, as in `pass@1 plus`."""
+    with viewer.making_a_page():
+        given = [run_id for run_id in run if run_id]
+        sources = [viewer.open_for_scores(run_id) for run_id in given[:2]]
+        chosen = [visible_run(token, source.run) for source in sources]
+        recent = [
+            *(source.run for source in viewer.files.values()),
+            *runs.matching(viewer.database, "", None, _RUNS_OFFERED),
+        ]
+        offered = list({choice.id: choice for choice in [*recent, *chosen]}.values())
+        if chosen:  # Runs on the same dataset as the first choice come first.
+            offered.sort(key=lambda choice: choice.manifest.dataset.digest != chosen[0].manifest.dataset.digest)
+        values: dict[str, Any] = {"comparison": None, "refusal": "", "can_force": False, "scores": []}
+        if len(sources) == 2:
+            with ThreadPoolExecutor(2) as both:
+                compared_runs = list(map(ComparedRun, "AB", chosen, both.map(lambda source: source.scores(), sources)))
+            values |= _compared(compared_runs, score, force)
+        return renderer.page(
+            request,
+            "compare.html",
+            **values,
+            chosen=chosen,
+            offered=offered,
+            ignored=len(given) - len(sources),
+            forcing=links.compare(*given[:2]) + "&force=1",
+            is_forced=force,
+            crumbs=[("Compare", "")],
+        )
+
+
+def _compared(compared_runs: list[ComparedRun], score: str, force: bool) -> dict[str, Any]:
+    scores = [name for name in _format_scores(compared_runs[0]) if name in _format_scores(compared_runs[1])]
+    metric, _, reward = (score if score in scores else "").partition(" ")
+    try:
+        comparison: Comparison = compare(compared_runs, reward=reward or None, metric=metric or None, force=force)
+    except BadInput as error:
+        refusal, hint, _ = str(error).partition(" To compare them anyway")
+        return {"refusal": refusal, "can_force": bool(hint)}
+    return {"comparison": comparison, "scores": scores}
+
+
+def _format_scores(compared: ComparedRun) -> list[str]:
+    scores, ks = compared.scores, compared.run.manifest.k
+    return [f"{metric} {reward}" for reward in reversed(scores.rewards) for metric in metric_names(scores, reward, ks)]

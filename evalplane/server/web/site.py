@@ -3,10 +3,10 @@
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from evalplane.server.web import authentication, comparison_page, pages, renderer, runs_page
+from evalplane.server.web import authentication, pages, renderer
 from evalplane.server.web.viewer import Viewer
 
-ROUTERS = (authentication.doors, runs_page.router, pages.router, comparison_page.router)
+ROUTERS = (authentication.doors, pages.router)
 
 
 def add_pages(app: FastAPI, viewer: Viewer | None) -> None:

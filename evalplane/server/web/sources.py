@@ -1,20 +1,33 @@
-"""The interface through which pages read a run, and its implementation for bundles and run folders."""
+"""Indexes and caches over a run's reader, so that a page of a run with 100,000 trials is quick."""
 
 import os
 import tempfile
+import threading
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
-from evalplane.domain.report import Scores
+from evalplane.app.local_backend import LocalBackend
+from evalplane.app.stored_run import StoredRun, with_cut_off
+from evalplane.control_plane.records import RunRecords
+from evalplane.control_plane.storage import Storage
+from evalplane.control_plane.store import overview
+from evalplane.domain.datasets import Description
+from evalplane.domain.errors import NotFound
+from evalplane.domain.failures import Status
+from evalplane.domain.report import Report, Scores
 from evalplane.domain.runs import Run
 from evalplane.domain.text import shorten
 from evalplane.domain.trials import Attempt, TrialRecord
 from evalplane.reports.reader import RunReader
-from evalplane.reports.report_data import FAILURES_SHOWN, ReportData
-from evalplane.reports.trial_matrix import TrialCell, TrialMatrix
+from evalplane.reports.report_data import FAILURES_SHOWN, FailedTrial, ReportData
+from evalplane.reports.tally import Tally
+from evalplane.reports.timeline import Timeline
+from evalplane.reports.trial_matrix import UNSUCCESSFUL, TrialCell, TrialMatrix
+from evalplane.server.web.background_checks import Checker
 
-REASON_LENGTH = 200
+_REASON_LENGTH = 200
 
 _Row = TypeVar("_Row", TrialRecord, Attempt)
 
@@ -23,25 +36,6 @@ class TrialView(NamedTuple):
     statement: str
     record: TrialRecord | None
     attempts: list[Attempt]
-
-
-class Source(Protocol):
-    @property
-    def run(self) -> Run: ...
-
-    @property
-    def opened(self) -> RunReader:
-        """The run as read from verified artifacts. This is slow, and is used for downloads."""
-
-    def board(self) -> TrialMatrix: ...
-
-    def sheet(self) -> ReportData: ...
-
-    def scores(self) -> Scores: ...
-
-    def reasons(self, cells: Sequence[TrialCell]) -> list[str]: ...
-
-    def trial(self, cell: TrialCell) -> TrialView: ...
 
 
 class FileSource:
@@ -76,7 +70,7 @@ class FileSource:
 
     def _copied(self, row: _Row) -> _Row:
         if isinstance(row, TrialRecord) and row.verdict.reason:
-            self._reasons[row.task_id, row.sample] = shorten(row.verdict.reason, REASON_LENGTH)
+            self._reasons[row.task_id, row.sample] = shorten(row.verdict.reason, _REASON_LENGTH)
         start = self._copies.tell()
         self._places[row.task_id, row.sample, type(row)].append((self._copies.write(row.to_bytes()), start))
         return row
@@ -84,3 +78,123 @@ class FileSource:
     def _found(self, cell: TrialCell, kind: type[_Row]) -> Iterator[_Row]:
         for place in self._places.get((cell.task_id, cell.sample, kind), ()):
             yield kind.from_bytes(os.pread(self._copies.fileno(), *place))
+
+
+class Rows:
+    """A cache of one run's rows. Later calls fetch only the new results."""
+
+    def __init__(self, storage: Storage) -> None:
+        self._database, self._lock = storage.database, threading.RLock()
+        self._matrix: TrialMatrix | None = None
+        self._slots: list[int] = []  # This and `_tasks` are indexed by a trial's position in the queue.
+        self._tasks: list[int] = []
+        self._sequence = self._removed = 0
+        self._untallied: list[overview.Alike] = []
+        self._tally: Tally | None = None
+        self._report: tuple[Run, Report] | None = None
+        self._timeline: tuple[Run, Timeline] | None = None
+
+    def matrix(self, run: Run) -> TrialMatrix:
+        with self._lock:
+            # Retrying errors removes their results and leaves gaps in the sequence, so new gaps force a reload.
+            if self._matrix is None or run.last_sequence - run.committed > self._removed:
+                self._matrix = self._read_anew(run)
+            elif run.last_sequence > self._sequence:
+                self._mark(self._matrix, *overview.results_after(self._database, run.id, self._sequence))
+            return self._matrix
+
+    def scores(self, run: Run) -> Scores:
+        with self._lock:
+            return self._tallied(run).scores()
+
+    def report(self, run: Run) -> tuple[Report, bool]:
+        """Returns the report, and whether the run is unchanged since the previous call."""
+        with self._lock:
+            if self._report and self._report[0] == run:
+                return self._report[1], True
+            report = self._tallied(run).report(run, None, Description()).model_copy(update={"reliability": None})
+            self._report = run, report
+            return report, False
+
+    def timeline(self, run: Run) -> Timeline:
+        kept = self._timeline
+        if not (kept and kept[0] == run and run.finished_at):
+            self._timeline = kept = run, overview.timeline(self._database, run.id)
+        return kept[1]
+
+    def _read_anew(self, run: Run) -> TrialMatrix:
+        with ThreadPoolExecutor(2) as beside:
+            results = beside.submit(overview.results_after, self._database, run.id, 0)
+            tasks = beside.submit(overview.tasks, self._database, run.id)
+            queue = overview.queue(self._database, run.id)
+            matrix = TrialMatrix(*tasks.result())
+            if not 0 < len(queue.positions) == len(matrix.codes):
+                raise NotFound(f"run {run.id} was deleted")
+            slots, of_tasks, starts = [0] * len(matrix.codes), [0] * len(matrix.codes), matrix.starts
+            for position, task, sample in zip(*queue, strict=True):
+                slots[position], of_tasks[position] = starts[task] + sample, task
+            found = results.result()
+        self._slots, self._tasks, self._untallied, self._tally = slots, of_tasks, [], None
+        self._removed = run.last_sequence - run.committed
+        self._mark(matrix, *found)
+        return matrix
+
+    def _mark(self, matrix: TrialMatrix, found: list[overview.Alike], sequence: int) -> None:
+        for status, rewards, positions in found:
+            matrix.mark(map(self._slots.__getitem__, positions), status, rewards)
+        self._untallied += found
+        self._sequence = sequence
+
+    def _tallied(self, run: Run) -> Tally:
+        matrix = self.matrix(run)
+        self._tally = self._tally or Tally(run.manifest, dict(zip(matrix.task_ids, matrix.trials, strict=True)))
+        for status, rewards, positions in self._untallied:
+            self._tally.add_alike(Status(status), rewards, list(map(self._tasks.__getitem__, positions)))
+        self._untallied = []
+        return self._tally
+
+
+class StoreSource:
+    """A stored run. Pages use its database rows, since its artifacts can take minutes to read."""
+
+    def __init__(self, run: Run, rows: Rows, storage: Storage, backend: LocalBackend, checker: Checker) -> None:
+        self.run, self.opened = run, backend.read(run)
+        self._rows, self._storage, self._checker = rows, storage, checker
+
+    def board(self) -> TrialMatrix:
+        return self._rows.matrix(self.run)
+
+    def sheet(self) -> ReportData:
+        with ThreadPoolExecutor(1) as beside:
+            timeline = beside.submit(self._rows.timeline, run := self.run)
+            matrix, (report, is_unchanged) = self.board(), self._rows.report(run)
+        # A run that the CLI drives sometimes holds no lease for a moment, and then looks stopped.
+        is_at_rest = run.finished_at or (run.state == "stopped" and is_unchanged)
+        cells = matrix.first_of_tasks(UNSUCCESSFUL, FAILURES_SHOWN)
+        failures = [FailedTrial(*cell[1:4], reason) for cell, reason in zip(cells, self.reasons(cells), strict=True)]
+        checked = self._checker.report(run) if is_at_rest else None
+        if not checked and (cut_off := self._cut_off()):
+            report = report.model_copy(update={"flags": {"cut_off": cut_off}})
+        return ReportData(
+            run, checked or report, matrix, timeline.result(), failures, checked is not None, self._checker.problem(run)
+        )
+
+    def scores(self) -> Scores:
+        checked = self._checker.known(self.run)
+        found = {"damage": checked and checked.damage, "cut_off": self._cut_off()}
+        return self._rows.scores(self.run).model_copy(update=found)
+
+    def _cut_off(self) -> int:
+        return with_cut_off(self._storage, self.run).cut_off or 0
+
+    def reasons(self, cells: Sequence[TrialCell]) -> list[str]:
+        trials = [(cell.task, cell.sample) for cell in cells]
+        found = overview.reasons(self._storage.database, self.run.id, trials, _REASON_LENGTH + 1)
+        return [shorten(found.get(trial, ""), _REASON_LENGTH) for trial in trials]
+
+    def trial(self, cell: TrialCell) -> TrialView:
+        records = RunRecords(self._storage, self.run.id, cell.task)
+        if not records.tasks:
+            raise NotFound(f"run {self.run.id} was deleted")
+        reader, trial = StoredRun(self._storage, self.run, lambda _: records), (cell.task_id, cell.sample)
+        return TrialView(reader.statement(cell.task_id), reader.record(*trial), list(reader.attempts(*trial)))

@@ -18,8 +18,7 @@ from evalplane.reports.reader import RunReader
 from evalplane.server.access import check_may_read_tests
 from evalplane.server.service import ConcurrencyLimit
 from evalplane.server.web.background_checks import Checker
-from evalplane.server.web.sources import FileSource, Source
-from evalplane.server.web.stored import Rows, StoreSource
+from evalplane.server.web.sources import FileSource, Rows, StoreSource
 
 # The two most recently requested runs are always kept, however large they are.
 _MAX_RUNS_KEPT, _MAX_TRIALS_KEPT = 64, 1_000_000
@@ -52,12 +51,12 @@ class Viewer:
         with self._pages.taken(), self.checker.giving_way():
             yield
 
-    def open(self, token: Token, run_id: str) -> Source:
+    def open(self, token: Token, run_id: str) -> FileSource | StoreSource:
         source = self.open_for_scores(run_id)
         check_may_read_tests(token, source.run)
         return source
 
-    def open_for_scores(self, run_id: str) -> Source:
+    def open_for_scores(self, run_id: str) -> FileSource | StoreSource:
         """Opens a run without checking access to its tests. The caller must leave out what the reader may not see."""
         if run_id in self.files:
             return self.files[run_id]

@@ -24,7 +24,7 @@ def _stop(*_: object) -> None:
 
 
 def _run(source: str, entry_point: str, packed: bytes, timed_from: int, seconds: float) -> float:
-    """Reading the inputs is not counted. The test at `timed_from` and those after it have `seconds` together."""
+    """Returns CPU time, without reading the inputs. Tests from `timed_from` on share `seconds`."""
     inputs = marshal.loads(packed)
     signal.signal(signal.SIGPROF, _stop)
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
@@ -43,7 +43,8 @@ def _run(source: str, entry_point: str, packed: bytes, timed_from: int, seconds:
 
 def _in_a_child(suite: tuple[Any, ...]) -> float:
     reading, writing = os.pipe()
-    if not (child := os.fork()):
+    child = os.fork()
+    if not child:
         for stream in (0, 1, 2):
             os.dup2(os.open(os.devnull, os.O_RDWR), stream)
         os.write(writing, repr(_run(*suite)).encode())

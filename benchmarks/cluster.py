@@ -63,7 +63,7 @@ def parity(cluster: Cluster, here: Workspace, data: Path) -> list[list[object]]:
 
 
 def embedded_storage_variables(environment: dict[str, str], here: Workspace) -> dict[str, str]:
-    """An embedded stack of its own, so that no verdict comes from the other's cache."""
+    """Selects a separate embedded stack, so that no verdict comes from the cluster's cache."""
     storage = [
         name for name in environment if name.startswith(("EVALPLANE_S3", "EVALPLANE_DATABASE", "EVALPLANE_LEASE"))
     ]
@@ -98,7 +98,8 @@ def main(data: Path, faults: int = 200, seed: int = 7) -> None:
 
 
 if __name__ == "__main__":
-    if why := isolation.why_no_hosts():
+    why = isolation.why_no_hosts()
+    if why:
         sys.exit(why)
     enter_namespace(isolation.AS_A_HOST, "benchmarks.cluster")
     main(Path(sys.argv[1]).resolve(), *map(int, sys.argv[2:]))

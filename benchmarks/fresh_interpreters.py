@@ -28,7 +28,7 @@ _NOBODY = {"user": 65534, "group": 65534, "extra_groups": []} if os.geteuid() ==
 
 
 def grade(rows: list[dict[str, Any]], codes: dict[str, str], scratch: Path) -> tuple[float, int]:
-    """The seconds that it took, and how many passed."""
+    """Returns the seconds taken, and the number of programs that passed."""
     python = Programs(Settings()).box_python().mounts["/runtime"] / "bin" / "python"
 
     def passes(row: dict[str, Any]) -> bool:

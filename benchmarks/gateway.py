@@ -1,4 +1,4 @@
-"""How fully the gateway uses what it is allowed. usage: python -m benchmarks.gateway"""
+"""How close the gateway gets to its rate limits. usage: python -m benchmarks.gateway"""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""What the benchmarks share: both graders as whole commands, and the head of a report."""
+"""What the benchmarks share: running evalplane and EvalPlus (the peer) as commands, and writing reports."""
 
 import gzip
 import hashlib
@@ -58,7 +58,7 @@ def timed(command: Sequence[object], environment: dict[str, str]) -> float:
 
 
 def peer_python() -> Path:
-    """EvalPlus 0.3.1 on the very Python and numpy version that our boxes use."""
+    """EvalPlus 0.3.1 on the same Python and numpy version that our boxes use."""
     python = _PEER / "bin" / "python"
     if not (_PEER / "installed").exists():
         runtime = Programs(Settings()).box_python()
@@ -73,7 +73,7 @@ def peer_python() -> Path:
 
 @dataclass(frozen=True)
 class Job:
-    """One samples file. The peer insists on samples for every task, so it gets the dataset cut to them."""
+    """One samples file. The peer needs samples for every task, so it gets a dataset of only those tasks."""
 
     benchmark: str
     name: str
@@ -94,7 +94,7 @@ class Job:
 
     @property
     def kept_peer_results(self) -> Path:
-        """The peer takes a quarter of an hour for all files, and its verdicts do not depend on our code."""
+        """The peer's verdicts are cached: all files take it 15 minutes, and they do not depend on our code."""
         return ROOT / "build" / "evalplus-verdicts" / f"{hashlib.sha256(self.samples.read_bytes()).hexdigest()}.json"
 
     @property
@@ -143,7 +143,7 @@ class Job:
         return seconds
 
     def run_peer_with_its_memory(self) -> tuple[float, int]:
-        """The second is the peak of its largest process."""
+        """Returns the peer's seconds, and the peak memory of its largest process."""
         note = self.scratch / "peak"
         return self.run_peer(sys.executable, "-IS", "-c", _WITH_ITS_MEMORY, note), int(note.read_text())
 

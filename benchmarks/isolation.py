@@ -8,7 +8,7 @@ from testkit import isolation
 
 
 def enter_namespace(wrapper: Sequence[object], module: str) -> None:
-    """Returns in the process that is inside."""
+    """Restarts the benchmark under `wrapper`. Returns only in the restarted process."""
     if not os.environ.get(isolation.MARK):
         command = [*map(str, wrapper), sys.executable, "-m", module, *sys.argv[1:]]
         os.execvpe(command[0], command, {**os.environ, isolation.MARK: "1"})

@@ -1,7 +1,7 @@
 """Runs a command where a kubelet can do no harm. Anywhere else, one changes machine-wide kernel settings.
 
 The jail has network, mount, process and cgroup namespaces of its own, no link to the outside, and a read-only
-/proc/sys and /sys. All that was started in it ends with the command.
+/proc/sys and /sys. Every process in it ends with the command.
 """
 
 import contextlib
@@ -25,7 +25,8 @@ _PRIVATE_FOLDERS = ("/run", "/var/lib", "/var/log", "/var/tmp")
 def why_not() -> str | None:
     if os.geteuid():
         return "the jail needs root"
-    if missing := [name for name in ("unshare", "setpriv", "ip", "catatonit") if not shutil.which(name)]:
+    missing = [name for name in ("unshare", "setpriv", "ip", "catatonit") if not shutil.which(name)]
+    if missing:
         return f"the jail needs {', '.join(missing)}"
     if "memory" not in _hierarchies():
         return "the jail needs cgroups v1"
@@ -43,7 +44,7 @@ def check_inside() -> None:
 
 
 def run(command: Sequence[object], folder: Path) -> int:
-    """`folder` is an empty one, for what the command writes to /var and /etc."""
+    """Runs the command in the jail. The empty `folder` receives what the command writes to /var and /etc."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
     with _own_cgroups() as cgroups:
 
@@ -89,7 +90,7 @@ def _own_cgroups() -> Iterator[list[Path]]:
 
 
 def _remove(cgroup: Path) -> None:
-    """Its processes may still be on their way out."""
+    """Removes a cgroup, whose processes may still be exiting."""
     deadline = time.monotonic() + 20
     while cgroup.exists() and time.monotonic() < deadline:
         try:

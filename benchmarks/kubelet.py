@@ -85,7 +85,7 @@ class Cluster(ApiServer):
         subprocess.run(["iptables", "--policy", "FORWARD", "DROP"], check=True)
 
     def add_image(self, name: str, layers: Sequence[Path], *, is_pulled: bool = True, **config: object) -> None:
-        """One that `is_pulled` also gets the name by digest that a pull would leave."""
+        """Imports an image. With `is_pulled`, it also gets the digest name that a pull would give it."""
         with tarfile.open(path := self.folder / "image.tar", "w") as archive:
 
             def add(place: str, data: bytes) -> None:
@@ -147,7 +147,7 @@ class Cluster(ApiServer):
             "containerRuntimeEndpoint": "unix:///run/containerd/containerd.sock",
             "volumePluginDir": str(self.folder / "volume-plugins"),
             "resolvConf": "",
-            # The machine is not ours to manage: neither its cgroups, its firewall nor its free space.
+            # The kubelet must not manage this machine's cgroups, firewall or free space.
             "featureGates": {"KubeletInUserNamespace": True},
             "cgroupDriver": "cgroupfs",
             "cgroupsPerQOS": False,

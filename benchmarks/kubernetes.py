@@ -2,7 +2,7 @@
 
 usage: python -m benchmarks.kubernetes DATA [PART...] [--record]
 
-Each part that goes well leaves its section in build/, so that one that failed can be run again alone. With --record,
+Each part that passes leaves its section in build/, so that one that failed can be run again alone. With --record,
 the pod states in tests/ are rewritten too.
 """
 
@@ -43,7 +43,7 @@ _PATIENCE = 300
 
 @dataclass
 class Part:
-    """What one part works with, and what it found wrong."""
+    """The inputs of one part, and the checks that failed in it."""
 
     cluster: Cluster
     job: Job
@@ -235,7 +235,7 @@ def versions(cluster: Cluster) -> str:
     )
 
 
-# In this order, since a network that was closed stays so.
+# In this order, since a closed network cannot be reopened.
 PARTS = {part.__name__: part for part in (samples, faults, suites, images, cost)}
 
 
@@ -253,8 +253,9 @@ def measure(given: argparse.Namespace, scratch: Path) -> None:
             part.check(False, f"{name}: {traceback.format_exc()}")
         if not part.wrong:
             (SECTIONS / name).write_text(f"{commit}\n{section}")
-    if lacking := [name for name in PARTS if not (SECTIONS / name).exists()]:
-        sys.exit(f"no evidence is written until these parts have gone well: {' '.join(lacking)}")
+    lacking = [name for name in PARTS if not (SECTIONS / name).exists()]
+    if lacking:
+        sys.exit(f"no evidence is written until these parts have passed: {' '.join(lacking)}")
     kept = [(SECTIONS / name).read_text().split("\n", 1) for name in PARTS]
     write_evidence(
         "kubernetes",
@@ -274,11 +275,14 @@ def main() -> None:
     parser.add_argument("parts", nargs="*", default=list(PARTS), help=f"of {', '.join(PARTS)}")
     parser.add_argument("--record", action="store_true")
     given = parser.parse_args()
-    if unknown := set(given.parts) - set(PARTS):
+    unknown = set(given.parts) - set(PARTS)
+    if unknown:
         parser.error(f"there is no part {', '.join(unknown)}")
-    if scratch := jail.scratch():
+    scratch = jail.scratch()
+    if scratch:
         return measure(given, scratch)
-    if reason := kubelet.why_not():
+    reason = kubelet.why_not()
+    if reason:
         sys.exit(reason)
     for name in ("kube-apiserver", "kubelet"):
         program(name)

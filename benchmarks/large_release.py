@@ -27,7 +27,7 @@ def _test(given: str) -> dict[str, str]:
 
 
 def _private_tests(tests: list[_Piece], last: str) -> str:
-    """Compressing gigabytes anew would take longer than the benchmark."""
+    """Joins pieces that are already compressed, since compressing gigabytes would take too long."""
     ending = json.dumps(_test(last)).encode() + b"]"
     length = 1 + sum(len(test.text) for test in tests) + len(ending)
     pieces = [

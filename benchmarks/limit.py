@@ -1,4 +1,4 @@
-"""The least time in which any grader could get through a run's programs."""
+"""A lower bound on the time that any grader needs for a run's programs."""
 
 import marshal
 import re
@@ -29,7 +29,7 @@ class Limit(NamedTuple):
 
 
 def lower_bound(job: Job) -> Limit:
-    """The job's run folder tells how far each program gets."""
+    """The bound for a job's samples. Its run folder says how far each program gets."""
     tasks = read_tasks(job.dataset, Checksums())
     rows = {(row["task_id"], row["answer"]["code"]): row for row in read_jsonl(job.output / "traces.jsonl")}
     suites = (
@@ -39,7 +39,7 @@ def lower_bound(job: Job) -> Limit:
 
 
 def references_lower_bound(job: Job) -> Limit:
-    """What a grader with nothing cached has to compute as well."""
+    """The bound for the reference solutions, which a grader with nothing cached must also run."""
     tasks = read_tasks(job.dataset, Checksums())
     whole = {name: {"failed_test": None, "status": "passed"} for name in SUITES}
     suites = (_suites(problem, problem.reference, whole) for problem in map(EvalPlusProblem.from_task, tasks.values()))
@@ -57,7 +57,7 @@ def _measured(job: Job, task_ids: list[str], programs: Iterable[Iterable[tuple[A
 
 
 def _suites(problem: EvalPlusProblem, code: str, results: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
-    """Each up to its first failure. A program that ran out of time gets the same time again."""
+    """Yields each suite up to its first failure. A program that ran out of time gets the same time again."""
     for name, result in results.items():
         failed = result["failed_test"]
         inputs = problem.arguments(name)[: None if failed is None else failed + 1]

@@ -10,7 +10,7 @@ import psutil
 
 
 def peak_memory(command: Sequence[str], environment: dict[str, str]) -> int:
-    """Bytes, with a shared page counted once."""
+    """Returns the peak in bytes. A shared page is counted once."""
     process = psutil.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     peak = 0
     while process.poll() is None:

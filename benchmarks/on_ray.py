@@ -52,7 +52,8 @@ def main(data: Path) -> None:
 
 
 if __name__ == "__main__":
-    if why := isolation.why_no_hosts():
+    why = isolation.why_no_hosts()
+    if why:
         sys.exit(why)
     enter_namespace(isolation.AS_A_HOST, "benchmarks.on_ray")  # Ray's daemons end with that namespace.
     main(Path(sys.argv[1]).resolve())

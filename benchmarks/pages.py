@@ -59,7 +59,7 @@ def load(page: Any, address: str) -> float:
 
 
 def fresh_views(stack: ExitStack, page: Any) -> list[str]:
-    """One for each page, signed in."""
+    """Starts a viewer for each page, signs in, and returns their URLs."""
     found = [stack.enter_context(viewing()) for _ in range(5)]
     for link in found:
         assert page.request.get(link, max_redirects=0).status == 303
@@ -85,7 +85,7 @@ def shape(page: Any, backend: Backend, here: Workspace, tasks: int, samples: int
             running.append((name, *seconds, backend.run(run.id)))
         assert finish(process).code == 0
     with ExitStack() as stack:
-        # Last, since its page starts the check of the artifacts, which would take from the other processes.
+        # Last, since its page starts the check of the artifacts, which would slow the other processes.
         pages = dict(sorted(addresses(run, baseline).items(), key=lambda pair: pair[0] == "report"))
         finished = {name: seconds for name, *seconds in loads(page, fresh_views(stack, page), pages)}
     rows = [[name, first, second, *finished[name]] for name, first, second, _ in running]

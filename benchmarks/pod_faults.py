@@ -1,4 +1,4 @@
-"""Makes each thing that can go wrong with a pod happen on the real cluster, and checks what the tier says of it."""
+"""Causes each kind of pod failure on the real cluster, and checks the tier's message for it."""
 
 import asyncio
 import json
@@ -139,7 +139,8 @@ class Recorder:
         return state
 
     def _warnings(self, events: list[dict[str, Any]]) -> states.State | None:
-        if (state := self._of_warnings(events)) and state.phase != "starting":
+        state = self._of_warnings(events)
+        if state and state.phase != "starting":
             fields = ("reason", "message", "lastTimestamp")
             self.kept.setdefault(_case.get(), {"events": [{key: event.get(key) for key in fields} for event in events]})
         return state

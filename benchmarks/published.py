@@ -1,4 +1,4 @@
-"""Holds our verdicts on public tests against published ones, which used the private tests too."""
+"""Compares our verdicts on public tests with published ones, which used the private tests too."""
 
 import gzip
 import json
@@ -22,7 +22,7 @@ def read_generations(folder: Path, name: str) -> list[dict[str, Any]]:
 
 
 def must_pass(entry: dict[str, Any], row: dict[str, Any]) -> bool | None:
-    """None where the published failure may have been on a private test."""
+    """Whether the program must pass here. None if its published failure may have been on a private test."""
     if entry["graded_list"][0]:
         return True
     shown = json.loads(entry["metadata"][0]).get("inputs")

@@ -105,7 +105,7 @@ def rate(work: Callable[[Any], object], items: Sequence[object], at_once: int) -
 
 
 class Bench:
-    """It checks each reward, and goes on after a wrong one."""
+    """Requests rewards from a server, and records the wrong ones."""
 
     def __init__(self, server: ServerProcess, scale: float) -> None:
         self.server, self._scale = server, scale
@@ -201,7 +201,8 @@ def overload(bench: Bench, _: Workspace) -> list[str]:
     for name, programs in {"without loops": bench.programs(2000), "with loops": mixed}.items():
         scored = asyncio.run(burst(programs))
         for kind in ("quick", "endless"):
-            if mine := [result for result in scored if result[1] == kind]:
+            mine = [result for result in scored if result[1] == kind]
+            if mine:
                 times = (f"{mine[place][0]:.1f} s" for place in (len(mine) // 2, -1))
                 rows.append([name, kind, len(mine), sum(is_right for _, _, is_right in mine), *times])
     kinds = [kind for _, kind, _ in scored]
@@ -304,7 +305,7 @@ def main() -> None:
     parts = {part.__name__: part for part in (speed, overload, sharing, faults, volume)}
     parser = argparse.ArgumentParser()
     parser.add_argument("parts", nargs="*", metavar="PART")
-    parser.add_argument("--scale", type=float, default=1.0, help="Below 1 it is a trial, which writes no evidence.")
+    parser.add_argument("--scale", type=float, default=1.0, help="Below 1, no evidence is written.")
     chosen = parser.parse_args()
     enter_namespace(without_network(Programs(Settings())), "benchmarks.rewards")
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)

@@ -1,4 +1,7 @@
-"""Holds pass@k to EvalPlus, and intervals and tests to simulations. usage: python -m benchmarks.statistics DATA"""
+"""Checks pass@k against EvalPlus, and intervals and tests against simulations.
+
+usage: python -m benchmarks.statistics DATA
+"""
 
 import json
 import subprocess

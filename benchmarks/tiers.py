@@ -52,7 +52,7 @@ the verdict cache off. A trial differs if its status or a reward is not the one 
 
 @contextmanager
 def engine(scratch: Path) -> Iterator[None]:
-    """A Podman of its own where that is possible, and otherwise this machine's engine."""
+    """Uses a jailed Podman if possible, and otherwise this machine's container engine."""
     os.environ["EVALPLANE_HOME"] = str(scratch / "home")  # The jail hides root's usual one.
     with ExitStack() as stack:
         if "EVALPLANE_CONTAINER_ENGINE" not in os.environ and not engines.why_no_podman():
@@ -120,7 +120,7 @@ def differing(found: Verdicts, wanted: Verdicts) -> list[str]:
 
 
 def real_samples(data: Path, scratch: Path, tiers: list[TierName], rounds: int, flags: list[str]) -> tuple[str, bool]:
-    """Also says whether all verdicts were the same, in every round."""
+    """Returns the table, and whether all verdicts were the same in every round."""
     jobs, rows, all_agree = [Job.from_data(data, "humaneval", name, scratch) for name in SAMPLES], [], True
     for name in tiers:
         jobs[0].run_ours("--sandbox", name, *flags)

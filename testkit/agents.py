@@ -43,7 +43,7 @@ def first_prompt(seen):
 
 
 def in_turns(*replies):
-    """Gives the replies one after the other in each conversation, and then ends it."""
+    """A script that sends the replies in order in each conversation, and then ends it."""
     return lambda seen: replies[turn] if (turn := turn_number(seen)) < len(replies) else {"content": "done"}
 
 
@@ -53,7 +53,7 @@ def by_instruction(scripts):
 
 @pytest.fixture
 def harbor(cli, here):
-    """Runs the tasks in the folder `tasks`, and gives the trials by task."""
+    """Runs the tasks in the folder `tasks`, and returns the trials by task."""
 
     def run(*words, out="out"):
         done = cli("run", "harbor", "--dataset", "tasks", *words, "-o", out)
@@ -75,7 +75,7 @@ def write_files(folder, files):
 
 
 def harbor_task(folder, config="", test=CHECKS_ANSWER, instruction="Write 42 to /app/answer.txt.", **more):
-    """With no image, so that it runs in any tier's own box."""
+    """Writes a Harbor task. It names no image, so it runs on any tier."""
     files = {"task.toml": config, "instruction.md": instruction, "tests/test.sh": test, "solution/solve.sh": SOLVES}
     return write_files(folder, files | more.get("files", {}))
 

@@ -63,7 +63,7 @@ class ApiServer:
             for described in yaml.safe_load_all((ROOT / "deploy" / "kubernetes" / name).read_text()):
                 self.create(described)
         self.log_in()
-        # A plugin, as the clouds have.
+        # A credential plugin, as cloud providers use.
         plugin = {"apiVersion": "client.authentication.k8s.io/v1", "command": "cat", "interactiveMode": "Never"}
         self._write_kubeconfig(self.kubeconfig, {"exec": {**plugin, "args": [str(self.folder / "credential.json")]}})
 
@@ -79,7 +79,7 @@ class ApiServer:
         self.write("credential.json", answer)
 
     def call(self, method, path, body=None):
-        """As the cluster's administrator."""
+        """Sends a request as the cluster's administrator."""
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
         headers = {"Authorization": f"Bearer {self._token}", "Content-Type": kind}
         request = urllib.request.Request(

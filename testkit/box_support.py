@@ -1,4 +1,4 @@
-"""Boxes that no tier makes: the main process as a plain child, and a scripted one that a root agent might have left."""
+"""Two test boxes: an unconfined child process, and a scripted one that acts as if a root agent had tampered with it."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from evalplane.standalone.box.link import BoxLink
 
 
 class PlainTier:
-    """With root's powers if the tests have them, and where coverage can see it."""
+    """Runs the box's main process as a child, with the tests' privileges, so that coverage can measure it."""
 
     name, confinement = "unsafe", "none"
 
@@ -51,7 +51,7 @@ class _Pipes:
 
 
 class ScriptedBox:
-    """A tier and its one channel. `answer(stream, request)` serves all but the start."""
+    """A tier and its one channel. `answer(stream, request)` handles every request after the start."""
 
     PROXY = 3128
 
@@ -101,7 +101,7 @@ async def opened(tier, decisions=None, operator=None, **spec):
 
 
 def in_a_loop(test):
-    """For a test that is a coroutine."""
+    """Decorates an async test, so that it runs in an event loop."""
 
     @functools.wraps(test)
     def run(*arguments, **named):

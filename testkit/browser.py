@@ -23,7 +23,7 @@ def chromium():
 
 @contextmanager
 def viewing(*arguments, **environment):
-    """Gives the link that it prints."""
+    """Starts `evalplane view`, and yields the link that it prints."""
     process = start("view", "--port", 0, *arguments, **environment)
     try:
         link = process.stdout.readline().strip()

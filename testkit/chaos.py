@@ -1,4 +1,4 @@
-"""Seeded faults, thrown at a cluster while it grades, and the audit of what came out."""
+"""Injects seeded faults into a cluster while it grades, and audits the results."""
 
 import contextlib
 import random
@@ -16,7 +16,7 @@ from testkit.cluster import LEASE_SECONDS, shell
 from testkit.servers import verdicts
 from testkit.support import wait_for
 
-# Ray takes far longer to get over a lost node or head than we take over the rest, so those are rarer.
+# Ray is slow to recover from a lost node or head, so those faults are rarer.
 SHARES = {
     "kill an actor": 10,
     "kill a node": 2,
@@ -50,7 +50,7 @@ class Findings:
 
 
 def schedule(count, seed):
-    """Every kind comes at least once."""
+    """A seeded list of faults, with every kind at least once."""
     rng = random.Random(seed)
     faults = [*SHARES, *rng.choices(list(SHARES), list(SHARES.values()), k=count - len(SHARES))]
     rng.shuffle(faults)
@@ -58,7 +58,7 @@ def schedule(count, seed):
 
 
 class Chaos:
-    """Keeps runs of `job` queued. `expected` are its verdicts in process."""
+    """Keeps runs of `job` queued. `expected` are its verdicts from an in-process run."""
 
     def __init__(self, cluster, job, expected, seed):
         self._cluster, self._job, self._expected, self._rng = cluster, job, expected, random.Random(seed)

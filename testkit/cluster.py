@@ -1,4 +1,4 @@
-"""A Ray head, two worker nodes and the team's storage, as hosts on a bridge that leads nowhere.
+"""A Ray head, two worker nodes and the team's storage, as hosts on a bridge with no route out.
 
 This process must be root in namespaces of its own (`isolation.AS_A_HOST`), and is the host of the storage and the API.
 Each node has its own network, processes, temporary folders and state, and sees none of the folders in `hidden`.
@@ -48,7 +48,7 @@ def shell(script):
 
 
 class Node:
-    """Started again when it ends, as Kubernetes would."""
+    """A Ray node. It is restarted when it exits, as Kubernetes would do."""
 
     def __init__(self, name, number, flags, environment, hidden, log):
         self.name, self.address = name, f"{NETWORK}.{number}"
@@ -81,7 +81,7 @@ class Node:
         return descendants(self.process, "ray::PoolActor")
 
     def inside(self, *command):
-        """The command, as run on this node."""
+        """Wraps a command so that it runs on this node."""
         (init,) = psutil.Process(self.process.pid).children()
         return ["nsenter", "--target", str(init.pid), "--all", *map(str, command)]
 

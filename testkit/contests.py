@@ -19,7 +19,7 @@ def wrapped(pickled):
 
 
 def lcb_row(question_id="abc1_a", public=SUMS[:1], private=SUMS[1:], method=None, **changes):
-    """Unique each time, so that no test meets another's cached verdicts."""
+    """A LiveCodeBench row. Each is unique, so that tests share no cached verdicts."""
     return {
         "question_title": "Add",
         "question_content": f"Add two numbers {{a}} and {{b}}. {secrets.token_hex(4)}",

@@ -1,4 +1,4 @@
-"""A scripted model behind a real HTTP server, which keeps its own count."""
+"""A scripted model behind a real HTTP server, which records every request."""
 
 import asyncio
 import json
@@ -49,7 +49,7 @@ class Seen:
 
 @dataclass
 class ScriptedEndpoint:
-    """`script(seen)` names a fault, or gives (status, body), or None for an answer. `answer(seen)` gives its fields."""
+    """`script(seen)` returns a fault's name, (status, body), or None for an answer. `answer(seen)` returns its fields."""
 
     answer: object = lambda seen: {"content": "```python\ndef f(x):\n    return 2 * x\n```"}
     script: object = lambda seen: None
@@ -124,7 +124,7 @@ class ScriptedEndpoint:
             fields = dict(self.answer(seen))
             usage = {"prompt_tokens": len(seen.text) // 3 + 20, "completion_tokens": len(str(fields)) // 3}
             usage["completion_tokens"] = min(usage["completion_tokens"], seen.body.get("max_tokens", 10**9))
-            # It bills whatever it began to work on.
+            # Every request that it started on is billed.
             seen.tokens = 0 if re.match("429|503", fault or "") else sum(usage.values())
             await asyncio.sleep(self.latency)
             seen.outcome = fault or "ok"

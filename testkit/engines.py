@@ -50,13 +50,14 @@ runtime = "crun"
 
 
 def why_no_podman():
-    if missing := [name for name in ("podman", "crun", "nsenter", _PYTHON) if not shutil.which(name)]:
+    missing = [name for name in ("podman", "crun", "nsenter", _PYTHON) if not shutil.which(name)]
+    if missing:
         return f"container tests need {', '.join(map(str, missing))}"
     return jail.why_not() or why_no_hosts()
 
 
 def base_image_tar(path, python=False):
-    """A root file system made of this machine's own programs, in a moment."""
+    """Builds a small root file system from this machine's own programs."""
     programs = {
         f"usr/bin/{name}": found for name in _TOOLS.split() if (found := shutil.which(name, path="/usr/bin:/bin"))
     }
@@ -146,7 +147,7 @@ class Podman:
         return [*self.boxes(), *mounts, *map(str, cgroups), *self.processes()]
 
     def processes(self):
-        """By name, but for the two that hold the jail open."""
+        """The names of the jail's processes, except the two that keep it open."""
         jailed, names = os.readlink(f"/proc/{self._pid}/ns/pid"), []
         holders = {self._pid, *(child.pid for child in psutil.Process(self._pid).children() if child.name() == "cat")}
         for process in psutil.process_iter():
@@ -164,7 +165,7 @@ def entering(pid, network=True):
     """A script's first lines, and the start of a command that runs in the jail."""
     hierarchies = [line.split(":", 2)[1:] for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines()]
     folders = [Path("/sys/fs/cgroup", name.removeprefix("name=") or "unified", path[1:]) for name, path in hierarchies]
-    # A thread moves many times as fast as a process, and a shell has only one.
+    # Moving a thread is much faster than moving a process, and a shell has only one thread.
     files = [folder / "tasks" for folder in folders if (folder / "tasks").exists()]
     joining = "".join(f"echo 0 > {shlex.quote(str(file))}\n" for file in files)
     namespaces = "--mount --pid --cgroup --ipc --uts" + (" --net" if network else "")
@@ -173,7 +174,7 @@ def entering(pid, network=True):
 
 @contextlib.contextmanager
 def jailed_podman(folder, storage=None):
-    """`folder` is a new one. Images last only if `storage` names a place for them."""
+    """`folder` must be new. Images are kept only if `storage` names a place for them."""
     (folder / "jail").mkdir(parents=True)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(

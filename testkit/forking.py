@@ -1,4 +1,4 @@
-"""Starts the command line as a real process that has no imports to make, by forking one that has made them.
+"""Starts the command line quickly as a real process, by forking a parent that has already done the imports.
 
 Run as a program, this file is that parent. It takes requests on its standard input, a socket, until that ends.
 """
@@ -42,7 +42,7 @@ class Forker:
         return _python_settings(environment) == _python_settings(self._environment)
 
     def fork(self, arguments, environment, streams):
-        """The pid of a new child of this process, which adopts it from a parent that ends at once."""
+        """Returns the pid of a new command. Its parent exits at once, so this process adopts it."""
         with self._lock:
             if not self._socket:
                 self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -79,8 +79,10 @@ def _next_request():
             if not request:
                 os._exit(0)
             reader, writer = os.pipe()
-            if not (between := os.fork()):
-                if pid := os.fork():
+            between = os.fork()
+            if not between:
+                pid = os.fork()
+                if pid:
                     os.write(writer, b"%d" % pid)
                     os._exit(0)
                 for number, stream in enumerate(streams):
@@ -103,7 +105,7 @@ def _become(arguments, environment, folder):
     sys.argv[1:], sys.path[0] = arguments, folder
     sys.stdin, sys.stdout, sys.stderr = (open(n, "w" if n else "r", 1, closefd=False) for n in range(3))  # noqa: SIM115
     coverage.process_startup()
-    # What the command starts is Ray's, or ends without saving what it measured.
+    # The command's subprocesses belong to Ray, or exit without saving coverage data.
     os.environ.pop("COVERAGE_PROCESS_CONFIG", None)
     runpy.run_module("evalplane", run_name="__main__", alter_sys=True)
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 MARK = "EVALPLANE_TEST_ISOLATED"
 
-# With a process namespace too, so that all that was started inside ends with it.
+# With a process namespace too, so that every process inside ends with the command.
 AS_A_HOST = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
 

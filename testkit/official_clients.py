@@ -63,7 +63,7 @@ def messages(given):
 
 
 class Clients(BaseHTTPRequestHandler):
-    """The box's user cannot read this environment's packages, so its command hands its variables over to here."""
+    """The box's user cannot read this environment's packages, so its command passes its variables to this process."""
 
     def do_POST(self):
         given = json.loads(self.rfile.read(int(self.headers["Content-Length"])))

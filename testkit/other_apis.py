@@ -66,7 +66,7 @@ def as_stream(events):
 
 @contextmanager
 def other_apis(tool_call, cuts_first=False):
-    """Gives the base URL, and the headers and body of each request. `tool_call(body)` names the call to make."""
+    """Yields the base URL, and the headers and body of each request. `tool_call(body)` names the call to make."""
     seen = []
 
     class Handler(BaseHTTPRequestHandler):

@@ -66,7 +66,7 @@ class Refusal(Exception):
 
 @dataclass
 class Provider:
-    """`model(asked)` gives a Turn, or raises a Refusal. `routes` has the server's other routes, by path."""
+    """`model(asked)` returns a Turn, or raises a Refusal. `routes` has the server's other routes, by path."""
 
     model: object = lambda asked: Turn()
     max_output: int = 10**9  # the server's own limit
@@ -102,7 +102,7 @@ class Provider:
 
 
 def thought(tokens):
-    """With a wrong draft in it."""
+    """Reasoning text that contains a wrong draft."""
     return "```python\ndef f(x):\n    return -1\n```\n" + "hmm " * tokens if tokens else ""
 
 
@@ -242,7 +242,7 @@ def provider_fixture():
 
 
 def counting_job(here, provider):
-    """An agent's task, which is passed by ending with "done"."""
+    """An agent's task. The agent passes by ending with "done"."""
     body = """
         @ep.tool
         def count(self, up_to: int, step: int = 1) -> str:

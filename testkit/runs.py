@@ -1,4 +1,4 @@
-"""Runs that are made up in memory, and bundles that are taken apart and put together again."""
+"""Synthetic runs in memory, and bundles that tests can unpack, edit and repack."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ from evalplane.reports.tally import Tally
 
 
 def make_verdict(outcome):
-    """True and False pass and fail, None is a fault of ours, and a number is a score."""
+    """True passes, False fails, None is an infrastructure error, and a number is a score."""
     if outcome is None:
         return Verdict(status=Status.INFRA_ERROR, reason="the box did not start: no space")
     status = {True: "passed", False: "test_failure"}[outcome] if isinstance(outcome, bool) else "scored"
@@ -124,7 +124,7 @@ class Parts(dict):
         return path
 
     def forge(self, command, path="forged.zip"):
-        """Makes every digest and figure fit, as a thorough forger would."""
+        """Recomputes every digest and figure, as a careful forger would."""
         self.sign_rows()
         self.sign_files()
         self["report.json"] = json.dumps(command("verify", self.save(path), "--json").json["report"]).encode()

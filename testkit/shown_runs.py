@@ -52,7 +52,7 @@ def nasty_run(folder):
 
 
 class ManualRun:
-    """A run in the real store whose worker is the test, so that it can stand still in any state."""
+    """A run in the real store whose worker is the test, so that it can be held in any state."""
 
     def __init__(self, storage, **spec):
         self._storage, self._database, self.id = storage, storage.database, new_run_id()
@@ -64,7 +64,7 @@ class ManualRun:
         return leases.claim(self._database, self.id, stage, "by hand", count, 600)
 
     def grade(self, *verdicts, answer=None):
-        """The next trials get these. None stands for a fault that no retry can mend."""
+        """Commits these verdicts for the next trials. None stands for a fatal fault."""
         (stored,) = self._put(answer or Answer(text="", code=""))
         solved = [Solved(lease.token, stored, f"{self.id} {lease.token}") for lease in self.claim(len(verdicts))]
         commits.commit(self._database, self.id, solved)

@@ -20,7 +20,7 @@ _PASS_OR_FAIL = RewardSums(correct=[], shares=[])
 
 
 def joint_probability(correct, truth, samples, spread):
-    """That models with the same chance on a task get these numbers of its samples right."""
+    """The probability that models with the same chance on a task pass these numbers of its samples."""
     right, wrong = sum(correct), samples * len(correct) - sum(correct)
     ways = math.prod(math.comb(samples, count) for count in correct)
     if spread is None:
@@ -30,12 +30,12 @@ def joint_probability(correct, truth, samples, spread):
 
 
 def coverage(truth, tasks, samples, spread, rounds, seed=0):
-    """Of the interval for pass@1."""
+    """How often the interval for pass@1 covers the true score."""
     return _covered(_draw(truth, tasks, samples, spread, rounds, seed), "pass@1", truth)
 
 
 def coverage_at_k(metric, mean, tasks, samples, spread, rounds, seed=0):
-    """Also gives the true pass@k or pass^k, which follows from the Beta distribution's moments."""
+    """The same for k samples. Also returns the true pass@k or pass^k, which follows from the Beta distribution's moments."""
     k = int(metric[5:])
     a = (mean if "^" in metric else 1 - mean) * spread
     moment = float(np.prod([(a + n) / (spread + n) for n in range(k)]))
@@ -44,7 +44,7 @@ def coverage_at_k(metric, mean, tasks, samples, spread, rounds, seed=0):
 
 
 def coverage_of_rewards(draw, truth, tasks, rounds, seed=0):
-    """`draw(rng, shape)` gives one reward for each task."""
+    """`draw(rng, shape)` returns one reward for each task."""
     covered = 0
     for rewards in draw(np.random.default_rng(seed), (rounds, tasks)).tolist():
         of = RewardSums(correct=[], shares=[], lowest=min(0, *rewards), highest=max(1, *rewards))
@@ -98,7 +98,7 @@ def _covered(histograms, metric, truth):
 
 
 def _found(chances, tasks, samples, rounds, seed):
-    """`chances` goes by how many more samples of a task each candidate gets right than the baseline."""
+    """`chances` is keyed by how many more samples of a task each candidate passes than the baseline."""
     drawn = np.random.default_rng(seed).multinomial(tasks, list(chances.values()), rounds)
     p_values = []
     for differences in zip(*chances, strict=True):

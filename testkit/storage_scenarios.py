@@ -1,4 +1,4 @@
-"""Run by `run_scenario`, inside a network namespace with no route out."""
+"""Storage scenarios that `run_scenario` runs inside a network namespace with no route out."""
 
 import base64
 import contextlib
@@ -71,7 +71,7 @@ class Cloud(BaseHTTPRequestHandler):
 
 @contextlib.contextmanager
 def as_a_worker(**environment):
-    """The storage that a process gets which was sent the address."""
+    """Opens the storage as a worker does, from its address alone."""
     with mock.patch.dict(os.environ, environment), open_storage(Settings()) as storage:
         sent = pickle.dumps(storage.address)
         assert not storage.address.bucket.access_key and ROOT_KEYS[1].encode() not in sent
@@ -185,7 +185,7 @@ def set_loopback(*, up):
 
 
 def partition():
-    """Too slow for the tests. Prints how long a caller without patience takes to notice."""
+    """Too slow for the tests. Prints how long a caller that does not retry takes to notice the partition."""
     with open_storage(Settings()) as patient, ThreadPoolExecutor() as threads:
         hasty = Storage(patient.address)
         hasty.prepare(0)

@@ -1,4 +1,4 @@
-"""A team's own servers, real ones on loopback, and private corners of them."""
+"""Real storage servers on loopback, such as a team would run, and separate databases and prefixes on them."""
 
 import contextlib
 import json
@@ -40,7 +40,7 @@ PINS = {
 
 
 def program(name):
-    """From conda-forge, into the cache."""
+    """Installs a program from conda-forge into the cache, and returns its path."""
     settings = Settings()
     prefix = make_folder(settings.cache / "for-tests" / platform.machine()) / f"{name}-{json_digest(PINS[name])[:8]}"
     with locked(prefix.parent / "install.lock"), tempfile.TemporaryDirectory(dir=prefix.parent) as scratch:
@@ -61,8 +61,9 @@ def program(name):
 
 
 def pgbouncer_program():
-    """conda-forge has none."""
-    if not (found := shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")):
+    """The path of PgBouncer, which conda-forge does not have."""
+    found = shutil.which("pgbouncer") or shutil.which("pgbouncer", path="/usr/sbin")
+    if not found:
         pytest.skip("needs PgBouncer: apt install pgbouncer")
     return Path(found)
 
@@ -86,7 +87,7 @@ def is_listening(port):
 
 @contextlib.contextmanager
 def server(command, port, files=None, environment=None):
-    """Runs in a folder of its own, which `{folder}` stands for."""
+    """Runs a server in a folder of its own, which `{folder}` stands for."""
     with tempfile.TemporaryDirectory(prefix="evalplane-test-") as name, tempfile.TemporaryFile() as log:
         folder = Path(name)
         for file, text in (files or {}).items():
@@ -126,7 +127,7 @@ def new_database(url, options=""):
 
 
 def new_role(url):
-    """Its URL. It has no rights yet."""
+    """Creates a role without privileges, and returns its URL."""
     name = f"role_{secrets.token_hex(4)}"
     execute(url, f"CREATE ROLE {name} LOGIN PASSWORD 'secret'")
     return with_login(url, user=name, password="secret")
@@ -134,7 +135,7 @@ def new_role(url):
 
 @contextlib.contextmanager
 def pgbouncer(*urls, pool_size=3):
-    """Gives the URLs through it. Clients take turns on few connections, and keep no state between transactions."""
+    """Yields URLs that go through PgBouncer. Clients share a few connections, and keep no state between transactions."""
     (port,), logins = free_ports(1), [urlsplit(url) for url in urls]
     settings = f"""
 [databases]
@@ -172,7 +173,7 @@ def seaweedfs():
 
 @contextlib.contextmanager
 def rclone_s3(certificate=None):
-    """With TLS, if given a certificate and its key in one text."""
+    """Serves S3 with rclone. It uses TLS if given a certificate and its key in one text."""
     (port,) = free_ports(1)
     bucket = Bucket(
         f"{'https' if certificate else 'http'}://127.0.0.1:{port}", "evalplane", "tester", secrets.token_hex(8)
@@ -184,7 +185,7 @@ def rclone_s3(certificate=None):
 
 
 def minio_user(bucket, policy):
-    """The bucket, as a new user sees it who has only this policy."""
+    """Returns the bucket with the keys of a new user who has only this policy."""
     name, secret = secrets.token_hex(6), secrets.token_hex(12)
     root = StaticProvider(bucket.access_key, bucket.secret_key)
     admin = MinioAdmin(endpoint=urlsplit(bucket.endpoint).netloc, credentials=root, secure=False)
@@ -232,7 +233,7 @@ def submit(storage, plan):
 
 
 def run_scenario(name, folder, programs, *options):
-    """One of storage_scenarios.py, with no route out and a small disk of its own."""
+    """Runs a scenario of storage_scenarios.py, with no route out and a small disk of its own."""
     (disk := folder / "disk").mkdir()
     isolated = [programs.bubblewrap(), "--dev-bind", "/", "/", "--unshare-net", "--die-with-parent", *options]
     isolated += ["--size", str(200 << 20), "--tmpfs", disk, "--chdir", folder]
@@ -246,7 +247,7 @@ def run_scenario(name, folder, programs, *options):
 
 
 class Relay:
-    """Passes TCP on to a server of the test's. `cut(data)` may end a connection in the middle of a chunk."""
+    """Forwards TCP to one of the test's servers. `cut(data)` may end a connection in the middle of a chunk."""
 
     def __init__(self, port):
         self._target, self._listener = port, socket.create_server(("127.0.0.1", 0))

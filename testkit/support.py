@@ -36,7 +36,7 @@ class Done(NamedTuple):
 
 
 def task_row(task_id="Own/0", body="    return 2 * x\n", base=((1,), (2,)), plus=((3,),), name="f", **changes):
-    """Unique each time, so that no test meets another's cached verdicts."""
+    """An EvalPlus row. Each is unique, so that tests share no cached verdicts."""
     return {
         "task_id": task_id,
         "prompt": f"# {secrets.token_hex(4)}\ndef {name}(x):\n",

@@ -135,7 +135,8 @@ def podman(home, tmp_path_factory):
     """From here on, the `container` and `gvisor` tiers use this engine, also in commands that tests start."""
     from testkit import engines
 
-    if why := engines.why_no_podman():
+    why = engines.why_no_podman()
+    if why:
         pytest.skip(why)
     with engines.jailed_podman(tmp_path_factory.mktemp("podman")) as jailed, pytest.MonkeyPatch.context() as patch:
         patch.setenv("EVALPLANE_CONTAINER_ENGINE", str(jailed.program))

@@ -36,7 +36,8 @@ def run_inside(wrapper, name, tmp_path):
 
 
 def test_a_cluster(tier, tmp_path, uncovered):
-    if why := isolation.why_no_hosts():
+    why = isolation.why_no_hosts()
+    if why:
         pytest.skip(why)
     run_inside(isolation.AS_A_HOST, "test_cluster", tmp_path)
 

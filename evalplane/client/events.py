@@ -16,8 +16,9 @@ def parse_events(chunks: Iterable[bytes]) -> Iterator[Event]:
     fields: dict[str, list[str]] = {}
     for chunk in chunks:
         *lines, rest = (rest + chunk).split(b"\n")
-        for line in lines:
-            if line := line.removesuffix(b"\r"):
+        for raw_line in lines:
+            line = raw_line.removesuffix(b"\r")
+            if line:
                 name, _, value = line.decode(errors="replace").partition(":")
                 fields.setdefault(name, []).append(value.removeprefix(" "))
                 continue

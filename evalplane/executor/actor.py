@@ -76,7 +76,8 @@ class _ActorLoop:
         except EvalplaneError as error:
             return str(error)
         except ExceptionGroup as group:
-            if isinstance(first := group.exceptions[0], StorageDown):
+            first = group.exceptions[0]
+            if isinstance(first, StorageDown):
                 return str(first)
             raise
         return None

@@ -50,7 +50,8 @@ class ClaimLimiter:
         max_attempts = min([_MAX_ATTEMPTS, *self._max_attempts_by_token.values()])
         self._priority = None, 0.0
         for place, lost in enumerate(losses):
-            max_attempts = min(max_attempts, own := max_attempts_in_worker(lost))
+            own = max_attempts_in_worker(lost)
+            max_attempts = min(max_attempts, own)
             size = len(self._tokens) + place + 1
             if size > max_attempts:
                 if size > own:

@@ -109,7 +109,7 @@ class Workers(Frozen):
 
 
 class MaxLimits(Frozen):
-    """The most that a submitter may ask for."""
+    """The highest limits that a submitter may ask for."""
 
     time: limits.Seconds = 60.0
     time_factor: Annotated[float, Field(ge=0)] = 100.0

@@ -43,7 +43,8 @@ async def run_events(
                 await run_in_threadpool(check_token)
                 repeat_at = time.monotonic() + _REPEAT_SECONDS
             if is_due or status != last_said:
-                yield _event("status", last_said := status)
+                last_said = status
+                yield _event("status", status)
             await asyncio.sleep(_POLL_SECONDS)
 
 

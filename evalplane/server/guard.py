@@ -1,4 +1,4 @@
-"""What every route does first and last: the token and its role before any body is read, and then the log."""
+"""Wraps every route: checks the token and its role before any body is read, and logs the request afterwards."""
 
 import re
 import time
@@ -32,12 +32,13 @@ _TRANSIENT_STATUSES = (408, 429, 500, 503)
 
 
 def needs(role: Role, or_role: Role | None = None) -> dict[str, Any]:
-    """For a route's `openapi_extra`. A route that says nothing is for admins.
+    """Builds a route's `openapi_extra`. A route that names no role is for admins.
 
-    A route of one run is only for those who may read that run's tests, unless it has `x-reads-tests: false`.
-
-    It may also have `x-max-body-bytes`; `x-logged`, false if only its refusals are; and `x-retry-status`, which then
-    stands for every failure that may pass.
+    A route may also set:
+      x-reads-tests     False opens a route of one run to those who may not read that run's tests.
+      x-max-body-bytes  The limit on its JSON body.
+      x-logged          False logs only its refusals.
+      x-retry-status    The status that replaces every transient failure's.
     """
     return {"x-role": role, **({"x-or-role": or_role} if or_role else {})}
 
@@ -72,12 +73,12 @@ TheToken = Annotated[Token, Depends(_token)]
 
 
 def caller(request: Request) -> tuple[Service, Token]:
-    """For routes that take hundreds of requests a second: each dependency has its cost."""
+    """Returns the service and the token without FastAPI's dependencies, which are too slow for busy routes."""
     return request.app.state.service, request.scope["token"]
 
 
 def authenticate(service: Service, request: Request) -> Token:
-    """For a thread."""
+    """Looks up the request's token. This blocks, so call it from a thread."""
     with hiding_addresses():
         return _known(tokens.find(service.database, _secret(request)))
 
@@ -85,7 +86,8 @@ def authenticate(service: Service, request: Request) -> Token:
 def _secret(request: Request) -> str:
     if "path_token" in request.scope:
         return str(request.scope["path_token"])
-    if not (secret := bearer_token(request)):
+    secret = bearer_token(request)
+    if not secret:
         raise Refusal(401, "this needs a token, as in: Authorization: Bearer TOKEN")
     return secret
 
@@ -120,7 +122,8 @@ class _GuardedRoute(APIRoute):
                 with (await _service(request)).bodies.share() as take:
                     response = await handle(await self._authorize(request, take))
             except Exception as error:
-                if not (known := problem_response(error)):
+                known = problem_response(error)
+                if not known:
                     warn("a request failed", route=self.path, traceback=traceback.format_exc())
                 response = known or problem(500, "the server failed. Its log says why.")
                 if response.status_code in _TRANSIENT_STATUSES and (status := self._about.get("x-retry-status")):
@@ -151,7 +154,7 @@ class _GuardedRoute(APIRoute):
         return await with_checked_json(request, take, self._about.get("x-max-body-bytes"))
 
     def _note(self, request: Request, status: int, seconds: float) -> None:
-        """Reads that succeed are counted, and not logged: most are polls. Rewards have their records."""
+        """Counts every request. Successful reads are not logged, since most are polls."""
         if self.openapi_extra == OPEN:
             return
         metrics.REQUEST_TIME.record(seconds, method=request.method, route=self.path, status=str(status))

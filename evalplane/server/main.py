@@ -93,7 +93,8 @@ def serve(settings: Settings, config: ServerConfig, hosting: Hosting, until: Cal
         api = sockets.answer(stack, ApiApplication(service), listener, reward_service.run_maintenance)
         gc.freeze()  # A full collection would otherwise walk every library, and hold up requests.
         gc.set_threshold(20_000, 20, 100)  # Requests make many short-lived objects and few cycles.
-        stack.enter_context(announced(settings.home, url := sockets.listener_url(listener)))
+        url = sockets.listener_url(listener)
+        stack.enter_context(announced(settings.home, url))
         print(f"evalplane is serving on {url}", flush=True)
         if not sockets.is_loopback(listener):
             warn("tokens travel unencrypted to this address: put a TLS proxy in front of it", host=hosting.host)

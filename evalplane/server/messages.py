@@ -79,7 +79,8 @@ async def chunks(request: Request, max_bytes: int) -> AsyncIterator[bytes]:
             raise Refusal(408, f"no more of the body came for {_SILENCE_SECONDS:.0f} s") from None
         if chunk is None:
             return
-        if (size := size + len(chunk)) > max_bytes:
+        size += len(chunk)
+        if size > max_bytes:
             raise too_large
         yield chunk
 
@@ -146,7 +147,8 @@ def _parse(body: bytes) -> Any:
 
 
 def _finite(text: str) -> float:
-    if not math.isfinite(number := float(text)):
+    number = float(text)
+    if not math.isfinite(number):
         raise ValueError("a number is not finite")
     return number
 

@@ -69,7 +69,7 @@ class NewRecord:
 
     @classmethod
     def from_request(cls, request_id: str, owner: str, request: RewardRequest, retention: float) -> Self:
-        """How long its sender will wait is no part of what a request means."""
+        """`deadline` and `wait` are left out of the stored text, so that a retry may change them."""
         large: dict[str, bytes] = {}
 
         def stored(tests: Tests | None) -> dict[str, Any]:
@@ -102,7 +102,7 @@ class NewRecord:
         return len(self.text) + sum(map(len, self.tests.values()))
 
     def request(self) -> RewardRequest:
-        """Every part is checked against its digest."""
+        """Parses the stored request, and checks every part against its digest."""
         fields = parse_ordered_json(self.text)
         sound = {digest: data for digest, data in self.tests.items() if sha256(data) == digest}
         parsed = {digest: Tests.model_validate(parse_ordered_json(data)) for digest, data in sound.items()}
@@ -115,7 +115,7 @@ class NewRecord:
         return RewardRequest.model_validate(fields)
 
     def as_ticket(self) -> RewardRow:
-        """It does not expire before its deadline."""
+        """The row of a pending request. It does not expire before the deadline."""
         summary = self.summary.model_copy(update={"expires_at": self.deadline + self._retention})
         return RewardRow(summary, self.intent_digest, self.deadline, self.text, None, {}, self.tests)
 
@@ -151,7 +151,7 @@ class QueueLimit:
         self._freed = asyncio.Event()
 
     def fits(self, programs: int, size: int) -> bool:
-        """Any one request fits an empty queue."""
+        """An empty queue takes a request of any size."""
         return not self.programs or (
             self.programs + programs <= self._max_programs and self._bytes + size <= _MAX_QUEUED_BYTES
         )
@@ -161,7 +161,7 @@ class QueueLimit:
             raise Refusal(429, f"the queue of rewards is full: {self.programs:,} programs are in it")
 
     def take(self, programs: int, size: int) -> Callable[[], None]:
-        """Gives the function that frees it."""
+        """Reserves room in the queue, and returns a function that frees it."""
         self.programs += programs
         self._bytes += size
 
@@ -186,7 +186,7 @@ class _Open:
 
 
 class RewardService:
-    """All but its making happens on the API's event loop."""
+    """Every method but the constructor runs on the API's event loop."""
 
     def __init__(self, settings: Settings, config: ServerConfig, database: Database, boxes: int) -> None:
         self._settings, self._config, self._database, self._boxes = settings, config.rewards, database, boxes
@@ -200,13 +200,15 @@ class RewardService:
         self._opening = asyncio.Lock()
 
     def batch_delay(self) -> float:
-        """Seconds that a request may wait for others to share a transaction. While many programs queue for a box,
-        that idles none, and spares the cores."""
+        """Seconds that a request may wait to share a transaction with others.
+
+        The delay grows with the queue, so it saves CPU time and leaves no box idle.
+        """
         waiting = (self._queue_limit.programs - 2 * self._boxes) / max(self._boxes, 1)
         return min(max(waiting, 0.0) * _DELAY_PER_WAITING_PROGRAM, _MAX_DELAY_SECONDS)
 
     async def run_maintenance(self) -> None:
-        """Until it is cancelled. Then what is under way is dropped, and never recorded as missing."""
+        """Runs until cancelled. Requests in progress are then dropped, and are not recorded as missing."""
         try:
             await asyncio.gather(_repeat(self._renew_tickets, _RENEW_SECONDS), _repeat(self._sweep, _SWEEP_SECONDS))
         finally:
@@ -216,14 +218,14 @@ class RewardService:
                 await self._engine.close()
 
     async def submit(self, owner: str, request: RewardRequest, key: str | None) -> tuple[str, bytes | None]:
-        """Its id, and its result unless the answer is a ticket."""
+        """Returns the request's id and its result. The result is None if the answer is a ticket."""
         request_id = json_digest(owner, key)[:24] if key else secrets.token_hex(12)
         record = NewRecord.from_request(request_id, owner, request, self._config.retention)
         if request_id not in self._open:
             self._queue_limit.check(len(request.items), 0)
             jobs = await self._jobs(request)
             question = RewardLookup(key and request_id, [job.key for job in jobs] if request.cache else [])
-            # One program costs little more to grade again than to look for, and its first result stands anyway.
+            # Regrading one program costs little more than a lookup, and the first stored result wins anyway.
             needs_lookup = request.cache or (key and len(jobs) > 1)
             known, cached = await self._lookups.ask(question) if needs_lookup else (None, {})
             if known:
@@ -243,11 +245,12 @@ class RewardService:
         return request_id, known.result if known else None
 
     async def result(self, request_id: str, wait: float) -> bytes | None:
-        """Of a ticket, whichever server works on it."""
+        """Waits for a ticket's result, whichever server is grading it."""
         loop = asyncio.get_running_loop()
         until = loop.time() + wait
         while True:
-            if opened := self._open.get(request_id):
+            opened = self._open.get(request_id)
+            if opened:
                 await asyncio.wait([opened.work], timeout=until - loop.time())
             known = (await self._lookups.ask(RewardLookup(request_id, []))).known
             if not known or known.result or loop.time() >= until:
@@ -255,7 +258,7 @@ class RewardService:
             await asyncio.sleep(_POLL_SECONDS)
 
     async def replay(self, record: NewRecord, result: bytes) -> Replay:
-        """Grades it again, with no cache. The record stays as it is."""
+        """Grades the request again without the cache. The record does not change."""
         request, before = record.request(), RewardBatch.from_bytes(result).rewards or []
         jobs = await self._jobs(request)
         self._queue_limit.check(len(jobs), record.size)
@@ -335,13 +338,15 @@ class RewardService:
         return await self._record(record, row, rewards)
 
     async def _record(self, record: NewRecord, row: RewardRow, rewards: list[Reward]) -> bytes:
-        if (known := await self._writes.ask(row)) and known.result:
+        known = await self._writes.ask(row)
+        if known and known.result:
             _check_same(known.intent_digest, record)
             return known.result
         _check_same(known.intent_digest if known else record.intent_digest, record)
         for reward in rewards:
             metrics.REWARDS.record(1, status=reward.verdict.status)
-        if absent := [reward.verdict.reason for reward in rewards if reward.reward is None]:
+        absent = [reward.verdict.reason for reward in rewards if reward.reward is None]
+        if absent:
             warn("rewards are missing", request=record.summary.id, count=len(absent), error=absent[0])
         return (row.result or "").encode()
 
@@ -364,7 +369,7 @@ class RewardService:
             request = record.request()
             jobs = await self._jobs(request)
         except (BadInput, DamagedArtifact, StopRun, ValueError) as error:
-            if datetime.now(UTC) < record.deadline:  # Another server may be able to.
+            if datetime.now(UTC) < record.deadline:  # Another server may be able to grade it.
                 raise
             rewards = [missing(None, str(error))] * record.summary.items
             row = record.finished(rewards, engine.grading(), self._config.retention, feeds_cache=False)

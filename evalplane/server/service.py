@@ -65,7 +65,8 @@ class Service:
         return self.storage.database
 
     def status(self, run_id: str) -> RunStatus:
-        return RunStatus.from_run(found) if isinstance(found := self._find(run_id), Run) else found
+        found = self._find(run_id)
+        return RunStatus.from_run(found) if isinstance(found, Run) else found
 
     def status_for(self, token: Token, run_id: str) -> RunStatus:
         return self.shown(token, self._find(run_id))

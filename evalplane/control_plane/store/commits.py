@@ -192,9 +192,8 @@ def commit(connection: Connection, run_id: str, endings: Sequence[Ending]) -> in
     if answers:
         connection.execute(_ADVANCE, {"run": run_id, "answers": json.dumps(answers), "trials": array_text(answers)})
         connection.execute(_FORGET_REPLIES, (run_id, list(answers)))
-    if kept := {
-        trial: ending.answer for trial, ending in accepted.items() if isinstance(ending, Graded) and ending.answer
-    }:
+    kept = {trial: ending.answer for trial, ending in accepted.items() if isinstance(ending, Graded) and ending.answer}
+    if kept:
         connection.execute(_KEEP_ANSWERS, {"run": run_id, "answers": json.dumps(kept), "trials": array_text(kept)})
     verdicts = {trial: ending.verdict for trial, ending in accepted.items() if isinstance(ending, Graded)}
     settled = [trial for trial, verdict in verdicts.items() if verdict.recorded or verdict.traces]
@@ -279,7 +278,8 @@ def _retry_or_give_up(connection: Connection, run_id: str, failed: dict[int, Fai
     }
     results, requeued = {}, []
     for trial, (_, setback, error) in failed.items():
-        if is_spent(setback, count := times[trial, setback]):
+        count = times[trial, setback]
+        if is_spent(setback, count):
             reason = storable(error.partition("\n")[0])
             results[trial] = {"status": Status.INFRA_ERROR, "reason": reason, "rewards": {}}
         else:

@@ -1,4 +1,4 @@
-"""Reward requests. One that is answered directly costs one row, written with those that end at the same moment."""
+"""Stores reward requests. A request that is answered directly costs one row, and rows are written in batches."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -15,7 +15,7 @@ _MATCHING = """
 (%(owner)s::text IS NULL OR owner = %(owner)s) AND (%(labels)s::text[] = '{}' OR labels @> %(labels)s::text[])
 """
 
-# The first result stands. A record that has expired, and is not yet swept, is as good as gone.
+# The first result wins. An expired record counts as absent, even before it is swept.
 _WRITE = """
 INSERT INTO reward_requests AS old
 SELECT id, owner, intent_digest, labels, created_at, deadline, expires_at, items, convert_to(request, 'UTF8'), tests,
@@ -42,7 +42,7 @@ WHERE id IN (
     ORDER BY lease_until LIMIT %s FOR UPDATE SKIP LOCKED
 ) RETURNING id
 """
-# The minute is for a writer that has touched the tests and is yet to commit.
+# The extra minute protects a writer that has touched the tests and has not committed yet.
 _SWEEP_TESTS = """
 DELETE FROM reward_tests WHERE used_at < now() - interval '1 minute'
 AND NOT EXISTS (SELECT FROM reward_requests WHERE tests <> '{}' AND tests @> ARRAY[digest])
@@ -55,8 +55,8 @@ class RewardRow(NamedTuple):
     deadline: datetime
     request: str  # JSON in ASCII, as are the next two
     result: str | None
-    cached: Mapping[str, str]  # rewards that others may take, by key
-    tests: Mapping[str, bytes]  # that the request names by digest
+    cached: Mapping[str, str]  # rewards for the cache, by key
+    tests: Mapping[str, bytes]  # the tests that the request names by digest
 
 
 class KnownRequest(NamedTuple):
@@ -88,7 +88,8 @@ class FoundRewards(NamedTuple):
 @transaction
 def look_up(connection: Connection, questions: Sequence[RewardLookup]) -> list[FoundRewards]:
     known, cached = _known(connection, [lookup.request_id for lookup in questions if lookup.request_id]), {}
-    if keys := [key for lookup in questions for key in lookup.keys]:
+    keys = [key for lookup in questions for key in lookup.keys]
+    if keys:
         rows = connection.execute("SELECT * FROM reward_cache WHERE key = ANY (%s)", (keys,), binary=True)
         cached = {row.key: (row.request_id, row.reward) for row in rows}
     return [FoundRewards(known.get(lookup.request_id or ""), cached) for lookup in questions]
@@ -96,12 +97,13 @@ def look_up(connection: Connection, questions: Sequence[RewardLookup]) -> list[F
 
 @transaction
 def write(connection: Connection, lease_seconds: float, rows: Sequence[RewardRow]) -> list[KnownRequest | None]:
-    """For each, what stands in its place, or None if it was written."""
+    """Returns, for each row, the record that was already there, or None if the row was written."""
     _keep_tests(connection, {digest: data for row in rows for digest, data in row.tests.items()})
     latest = {row.summary.id: row for row in sorted(rows, key=lambda row: row.result is not None)}
     text = json.dumps([_fields(row) for row in latest.values()])
     written = {row.id for row in connection.execute(_WRITE, (lease_seconds, text))}
-    if cached := sorted((key, name, reward) for name in written for key, reward in latest[name].cached.items()):
+    cached = sorted((key, name, reward) for name in written for key, reward in latest[name].cached.items())
+    if cached:
         connection.execute(
             """
             INSERT INTO reward_cache SELECT entry->>0, entry->>1, convert_to(entry->>2, 'UTF8')
@@ -118,7 +120,8 @@ def write(connection: Connection, lease_seconds: float, rows: Sequence[RewardRow
 def get(connection: Connection, request_id: str) -> Stored | None:
     columns = f"{_SUMMARY}, intent_digest, deadline, request, tests, result"
     query = f"SELECT {columns} FROM reward_requests WHERE id = %s AND {_ALIVE}"
-    if not (row := connection.execute(query, (request_id,), binary=True).fetchone()):
+    row = connection.execute(query, (request_id,), binary=True).fetchone()
+    if not row:
         return None
     tests = connection.execute(
         "SELECT digest, data FROM reward_tests WHERE digest = ANY (%s)", (row.tests,), binary=True
@@ -141,7 +144,7 @@ def listed(
     before: tuple[datetime, str] | None,
     limit: int,
 ) -> list[RewardSummary]:
-    """Newest first."""
+    """Lists requests, newest first."""
     page = "AND (created_at, id) < (%(time)s, %(id)s)" if before else ""
     rows = connection.execute(
         f"SELECT {_SUMMARY} FROM reward_requests WHERE {_ALIVE} AND {_MATCHING} {page} "
@@ -158,7 +161,7 @@ def listed(
 
 @transaction
 def renew_and_claim(connection: Connection, held: Sequence[str], lease_seconds: float, max_count: int) -> list[str]:
-    """Tickets whose server has gone."""
+    """Renews the leases in `held`, and claims tickets whose server has gone."""
     if held:
         connection.execute(_RENEW, (lease_seconds, list(held)))
     return [row.id for row in connection.execute(_CLAIM, (lease_seconds, list(held), max_count))]
@@ -168,7 +171,7 @@ def renew_and_claim(connection: Connection, held: Sequence[str], lease_seconds: 
 def delete(
     connection: Connection, owner: str | None, labels: Mapping[str, str], older_than: float, max_count: int
 ) -> int:
-    """Tickets stay."""
+    """Deletes matching records, except pending tickets."""
     return connection.execute(
         f"""
         DELETE FROM reward_requests WHERE id IN (
@@ -182,7 +185,7 @@ def delete(
 
 @transaction
 def sweep(connection: Connection, max_count: int) -> int:
-    """Removes some records that have expired. After the last, also the tests that none of the others names."""
+    """Removes a batch of expired records. After the last batch, it removes the tests that no record names."""
     count = connection.execute(
         """
         DELETE FROM reward_requests WHERE id IN (

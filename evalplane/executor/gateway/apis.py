@@ -28,7 +28,8 @@ _UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionErro
 def split_conversation(api: Api, body: dict[str, Any]) -> tuple[str, list[Any]]:
     """Returns the name of the field that holds the conversation, and the conversation's items."""
     key = "input" if api == "responses" else "messages"
-    return key, items if isinstance(items := body.get(key), list) else []
+    items = body.get(key)
+    return key, items if isinstance(items, list) else []
 
 
 def read_conversation(api: Api, body: dict[str, Any]) -> list[Message]:
@@ -165,7 +166,8 @@ def _whole_block(block: dict[str, Any]) -> dict[str, Any]:
 
 
 def _from_blocks(message: dict[str, Any]) -> list[Message]:
-    if isinstance(blocks := message["content"], str):
+    blocks = message["content"]
+    if isinstance(blocks, str):
         return [{"role": message["role"], "content": blocks}]
     results = [
         {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": content_text(block.get("content"))}

@@ -97,7 +97,8 @@ def from_body(body: Any) -> Fault:
 def retry_after(headers: Mapping[str, str]) -> float:
     for name, scale in (("Retry-After-Ms", 0.001), ("Retry-After", 1.0)):
         with contextlib.suppress(KeyError, ValueError):
-            if math.isfinite(seconds := float(headers[name]) * scale):
+            seconds = float(headers[name]) * scale
+            if math.isfinite(seconds):
                 return max(0.0, seconds)
     # Compare with the server's Date header if there is one, since its clock may differ from ours.
     with contextlib.suppress(ValueError, OverflowError):
@@ -133,6 +134,7 @@ def _read_error(body: Any) -> tuple[str, str]:
     if not isinstance(error, dict):
         return " ".join(str(error).split()) or "no message", ""
     message = error.get("message") or error.get("detail") or error
-    if isinstance(metadata := error.get("metadata"), dict) and metadata.get("raw"):
+    metadata = error.get("metadata")
+    if isinstance(metadata, dict) and metadata.get("raw"):
         message = f"{message}: {metadata['raw']}"  # OpenRouter passes on the provider's own words there.
     return " ".join(str(message).split()), f"{error.get('code')} {error.get('type')}".lower()

@@ -42,7 +42,8 @@ def own_cap(api: Api, body: dict[str, Any]) -> int | None:
 def bound(api: Api, given: dict[str, Any], model: ModelSpec, seed: int) -> dict[str, Any]:
     """Returns the request to send. The agent's sampling settings are kept unless the run sets its own."""
     body = {name: value for name, value in given.items() if name not in _DROPPED and name not in _CAPS[api]}
-    if not isinstance(tools := body.pop("tools", None) or [], list):
+    tools = body.pop("tools", None) or []
+    if not isinstance(tools, list):
         raise RelayRefused("tools should be a list")
     tools = [tool for tool in tools if not (isinstance(tool, dict) and _HOSTED_TOOL.match(str(tool.get("type"))))]
     if tools:

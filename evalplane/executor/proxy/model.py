@@ -91,7 +91,8 @@ class ModelProxy:
             if self.fault or not self._has_secret(request) or self._record.is_at_a_limit(len(self._calls)):
                 return _error(400, f"the agent has been stopped: {self._record.ending or 'the attempt has ended'}")
             headers = {name: request.headers[name] for name in _PASSED_ON if name in request.headers}
-            self._calls.add(call := asyncio.create_task(self._relay(api, body, headers)))
+            call = asyncio.create_task(self._relay(api, body, headers))
+            self._calls.add(call)
             call.add_done_callback(self._forget)
             return await _respond(request, call, is_stream=body.get("stream") is True)
 
@@ -159,7 +160,8 @@ async def _respond(request: web.Request, call: asyncio.Task[Relayed], *, is_stre
     stream: web.StreamResponse | None = None
     while not (await asyncio.wait([call], timeout=_KEEP_ALIVE_SECONDS if is_stream else None))[0]:
         if stream is None:
-            await (stream := web.StreamResponse(headers={"Content-Type": _EVENT_STREAM})).prepare(request)
+            stream = web.StreamResponse(headers={"Content-Type": _EVENT_STREAM})
+            await stream.prepare(request)
         await stream.write(b": waiting\n\n")
     try:
         data = call.result().body

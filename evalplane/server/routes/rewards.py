@@ -139,7 +139,8 @@ def _summary(service: Service, token: Token, request_id: str) -> RewardSummary:
 
 
 def _stored(service: Service, token: Token, request_id: str) -> store.Stored:
-    if not (stored := store.get(service.database, _summary(service, token, request_id).id)):
+    stored = store.get(service.database, _summary(service, token, request_id).id)
+    if not stored:
         raise NotFound(f"the record of request {request_id} has expired")
     return stored
 

@@ -1,8 +1,8 @@
-"""Runs tests that are code in the job's own process, and the program in a child of it.
+"""Runs tests that are code in the job's own process, and the program in a child process.
 
-The child is forked before any test has arrived, keeps no descriptor but its link, and may not look into its parent.
-So it can neither read an expected value nor report a result. Tests that need the program's process are passed on to
-the child: see `shared_process`.
+The child is forked before any test arrives, keeps no descriptor but its link, and cannot inspect its parent. So it can
+neither read an expected value nor report a result. Tests that need the program's process are forwarded to the child:
+see `shared_process`.
 """
 
 from __future__ import annotations
@@ -19,14 +19,15 @@ from ..common import linux
 from ..runner import job, wire
 from ..runner.job import NotPlain, preview, to_plain
 from .frameworks import UnknownFixture
-from .link import Link, LinkBroken, Proxy, record_classes
+from .link import Link, LinkBroken, record_classes
+from .proxies import Proxy
 from .suite import PASSED, STATUSES, CannotRun, Plan, Ruling, Suite, is_from_the_program, load_program, run_preamble
 
 _PR_SET_DUMPABLE = 4
 
 
 class _LinkReporter:
-    """Stands in for the reporter, which the child does not have."""
+    """Reports a failure to load over the link, since the child has no access to the real reporter."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -36,7 +37,7 @@ class _LinkReporter:
 
 
 class _Session:
-    """Its first call loads the program, and each further one brings a test."""
+    """The function that the job calls. The first call loads the program, and each later call runs one test."""
 
     def __init__(self, source: str, preamble: str, plan: Plan) -> None:
         self._source, self._plan, self._preamble = source, plan, run_preamble(preamble)
@@ -107,7 +108,7 @@ class _IsolatedSession(_Session):
         found: dict[str, Any] = {}
 
         def find_once(name: str) -> Any:
-            """Functions and classes stay what they are, while data may change."""
+            """Caches functions and classes. Data is fetched each time, since it may change."""
             if type(found.get(name)) is not Proxy or name not in self._plan.asked:
                 found[name] = self._link.ask("find", find, name)
             return found[name]
@@ -122,7 +123,8 @@ class _IsolatedSession(_Session):
         reporter, module = _LinkReporter(link), self._preamble
         classes = record_classes(vars(module))
         try:
-            if (find := load_program(source, module, self._plan, reporter)) is None:
+            find = load_program(source, module, self._plan, reporter)
+            if find is None:
                 return
         except BaseException as error:
             reporter.fail(*job.explain(error))
@@ -179,7 +181,7 @@ class _NeedsProgram(BaseException):
 
 
 class _DryRun:
-    """Runs the tests with no program, each until it asks for one. What fails here is the tests' own fault."""
+    """Runs each test without a program, up to its first use of one. A failure here is a fault in the tests."""
 
     def __init__(self, preamble: str, plan: Plan) -> None:
         self._suite = Suite(plan._replace(entry_point="", is_named=False), run_preamble(preamble))
@@ -189,7 +191,7 @@ class _DryRun:
         self._has_asked = self._asks_now = False
 
     def __call__(self, given: Any) -> tuple[Any, ...]:
-        """Its first call says whether the tests can reach one in ways that it does not see."""
+        """The first call says whether the tests can reach the program in ways that this run cannot detect."""
         if isinstance(given, bool):
             self._has_asked = given
             return tuple(PASSED)
@@ -211,7 +213,7 @@ class _DryRun:
         raise _NeedsProgram
 
     def _is_at_fault(self, error: BaseException, *, is_test: bool) -> bool:
-        """Once a step was cut short, a later one may fail for want of what that would have done."""
+        """Whether the tests are broken. After a step was cut short, later ones may fail just because of that."""
         if not self._has_asked:
             return not (is_test and isinstance(error, AssertionError))
         lacks_member = isinstance(error, AttributeError) and isinstance(getattr(error, "obj", None), types.ModuleType)
@@ -220,7 +222,7 @@ class _DryRun:
 
 
 def start(source: str | None, preamble: str, plan: dict[str, Any]) -> Callable[[Any], tuple[Any, ...]]:
-    """Gives the function to call once for loading the program, and then for each test. Its result is a Ruling."""
+    """Returns the function to call once to load the program, and then once for each test."""
     try:
         if source is None:
             return _DryRun(preamble, Plan(**plan))

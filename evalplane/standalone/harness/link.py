@@ -1,181 +1,33 @@
-"""Lets the tests' process and the program's call each other. Data is copied, and other objects are lent by number.
+"""Lets the tests' process and the program's call each other. Data is copied, and other objects become proxies.
 
-Records, such as the nodes of a tree, exist at both ends, and their fields travel with each message that names them.
-
-The tests' end trusts nothing. It never takes the program's word that a result equals some data, and it opens
-to the program only what a test has handed over.
+Records, such as the nodes of a tree, exist at both ends, and their fields are sent with each message that names them.
+The tests' end is guarded: it lets the program use only the objects that a test has passed to it.
 """
 
 from __future__ import annotations
 
 import contextlib
 import io
-import operator
 import sys
 import types
 from _thread import RLock
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from ..runner import job
 from . import serialization
+from .proxies import OPERATIONS, Proxy, describe_function, find_error_type, rebuild_error, wrap_function
 
 TESTS_MODULE = "tests"
 _MAX_LINE_BYTES = 128 << 20
 
 
-def _await(coroutine: Any) -> Any:
-    import asyncio
-
-    return asyncio.run(coroutine)
-
-
-def _probe(name: str, value: Any) -> bool:
-    from . import probes
-
-    return bool(getattr(probes, name)(value))
-
-
-def _copy(name: str, value: Any) -> Any:
-    import copy
-
-    return getattr(copy, name)(value)
-
-
-_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
-_ALONE: dict[str, Callable[..., Any]] = {
-    **{f.__name__: f for f in (bool, len, iter, next, reversed, str, repr, int, float, hash, abs, round, format)},
-    **{name: getattr(operator, name) for name in ("neg", "pos", "invert", "index", "getitem", "setitem", "delitem")},
-    "enter": lambda target: target.__enter__(),
-    "copy": lambda target: _copy("copy", target),
-}
-# Only between two lent objects. With data on one side, the program could make any answer equal or near.
-_PAIRED: dict[str, Callable[..., Any]] = {
-    name: getattr(operator, f"__{name}__") for name in ("lt", "le", "gt", "ge", *_ARITHMETIC)
-}
-_OPERATIONS: dict[str, Callable[..., Any]] = {
-    **_ALONE,
-    **_PAIRED,
-    "eq": operator.eq,
-    "contains": operator.contains,
-    "instancecheck": lambda kind, value: isinstance(value, kind),
-    "deepcopy": lambda target: _copy("deepcopy", target),
-    "data": serialization.to_data,
-    "probe": lambda target, name: _probe(name, target),
-    "find": lambda find, name: find(name),
-    "getattr": getattr,
-    "setattr": setattr,
-    "call": lambda target, /, *arguments, **keywords: target(*arguments, **keywords),
-    "exit": lambda target, error: target.__exit__(error and type(error), error, None),
-    "await": _await,
-}
-
-
 class LinkBroken(BaseException):
-    """The other end is gone, or has said what makes no sense."""
-
-
-class Proxy:
-    """An object of the other process."""
-
-    __slots__ = ("_lent_base", "_lent_by", "_lent_number")
-    _lent_by: Link
-    _lent_number: int
-    _lent_base: type | None
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        """For `isinstance(x, dict)`."""
-        return self._lent_base or Proxy
-
-    def __getattr__(self, name: str) -> Any:
-        # Libraries probe for special names, such as __array__, and would hand the comparison to the program.
-        if name.startswith(("__", "_lent_", "_pytest", "_fixture")) and name not in (
-            "__name__",
-            "__dict__",
-            "__next__",
-        ):
-            raise AttributeError(name)
-        return self._lent_by.ask("getattr", self, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        self._lent_by.ask("setattr", self, name, value)
-
-    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
-        return self._lent_by.ask("call", self, *arguments, **keywords)
-
-    def __exit__(self, _: object, error: object, __: object) -> bool:
-        return self._lent_by.ask("exit", self, error) is True and not isinstance(error, AssertionError)
-
-    def __deepcopy__(self, _: object) -> Any:
-        return self._lent_by.ask("deepcopy", self) if self._lent_by.is_guarded else self
-
-    def __instancecheck__(self, value: Any) -> bool:
-        if type(value) is not Proxy and hasattr(value, "_fields"):  # A named tuple is copied, with its class's name.
-            return bool(type(value).__name__ == self.__name__)
-        return type(value) is Proxy and self._lent_by.ask("instancecheck", self, value) is True
-
-    def __eq__(self, other: object) -> Any:
-        """The program says which data its object stands for before it learns what that is compared with."""
-        ask = self._lent_by.ask
-        if not self._lent_by.is_guarded:
-            return ask("eq", self, other)
-        if type(other) is Proxy:
-            if ask("probe", self, "equals_anything") or ask("probe", other, "equals_anything"):
-                return False
-            return ask("eq", self, other)
-        data = _as_data(self, other)
-        if data is None:
-            return NotImplemented
-        return data == other and (not serialization.is_builtin(other) or ask("eq", self, other) is True)
-
-    def __contains__(self, item: Any) -> bool:
-        try:
-            items = iter(self)
-        except TypeError:
-            ask = self._lent_by.ask
-            return ask("contains", self, item) is True and ask("probe", self, "contains_anything") is False
-        return item in items
-
-    __hash__: Any  # `_forward` sets it.
-
-
-def _as_data(lent: Proxy, like: Any) -> Any:
-    """What is no built-in data, such as pytest's `approx`, can only be compared with a built-in value or a number."""
-    kind = type(like) if serialization.is_builtin(like) else serialization.builtin_base(like) or float
-    data = lent._lent_by.ask("data", lent, kind)
-    return None if type(data) is Proxy else data
-
-
-def _forward(name: str) -> None:
-    def method(self: Proxy, *others: Any) -> Any:
-        return self._lent_by.ask(name, self, *others)
-
-    setattr(Proxy, f"__{name}__", method)
-
-
-def _forward_pair(name: str, *, is_reflected: bool = False) -> None:
-    def method(self: Proxy, other: Any) -> Any:
-        if type(other) is Proxy:
-            return self._lent_by.ask(name, self, other)
-        data = _as_data(self, other)
-        if data is None:
-            return self._lent_by.ask(name, self, other) if name == "mul" and not is_reflected else NotImplemented
-        return _PAIRED[name](other, data) if is_reflected else _PAIRED[name](data, other)
-
-    setattr(Proxy, f"__r{name}__" if is_reflected else f"__{name}__", method)
-
-
-for _name in _ALONE:
-    _forward(_name)
-for _name in _PAIRED:
-    _forward_pair(_name)
-for _name in _ARITHMETIC:
-    _forward_pair(_name, is_reflected=True)
+    """The other process has exited, or has sent an invalid message."""
 
 
 def record_classes(names: dict[str, Any]) -> dict[str, type]:
-    """Those of a preamble's classes whose instances are all in their fields."""
+    """Returns the preamble's classes whose instances keep all their state in their fields."""
     return {
         name: kind
         for name, kind in names.items()
@@ -184,7 +36,7 @@ def record_classes(names: dict[str, Any]) -> dict[str, type]:
 
 
 class _StandIn(type):
-    """Of a class that only the tests have."""
+    """The metaclass of the program's copy of a class that only the tests define."""
 
     original: Proxy
 
@@ -193,7 +45,7 @@ class _StandIn(type):
 
 
 class _Records:
-    """The tests' end counts up from 1, and the program's down from -1."""
+    """The records that exist at both ends. The tests' end numbers them up from 1, and the program's down from -1."""
 
     def __init__(self, link: Link, *, is_guarded: bool) -> None:
         self._link, self._is_guarded = link, is_guarded
@@ -220,7 +72,7 @@ class _Records:
         return self._records[number]
 
     def pack_unsent(self) -> list[Any]:
-        """One by one, so that a long list of nodes needs no deep recursion."""
+        """Packs the records as a flat list, so that a long chain of nodes needs no deep recursion."""
         rows = {}
         while self.unsent:
             number, record = self.unsent.popitem()
@@ -256,7 +108,7 @@ class Link:
         self._numbers: dict[int, int] = {}
         self._borrowed: dict[int, Any] = {}
         self._fields_read: dict[int, tuple[Any, list[Any]]] = {}  # since the last call
-        self._look_alikes: dict[int, int] = {}
+        self._wrappers: dict[int, int] = {}
         self._records = _Records(self, is_guarded=is_guarded)
         self.is_broken = self.has_ended = False
         self.last_result: Any = ...
@@ -342,7 +194,7 @@ class Link:
         with self._checking():
             _, operation, trees, names, is_captured, rows = message
             records = self._records.update(rows)
-            given, perform = [self.unpack(tree) for tree in trees], _OPERATIONS[operation]
+            given, perform = [self.unpack(tree) for tree in trees], OPERATIONS[operation]
         split, printed = len(given) - len(names), [io.StringIO(), io.StringIO()] if is_captured else []
         try:
             if self.is_guarded:
@@ -363,7 +215,7 @@ class Link:
         self.send(*outcome, changed, [stream.getvalue() for stream in printed], self._records.pack_unsent())
 
     def _check_access(self, operation: str, given: list[Any]) -> None:
-        """A function's globals, a generator's frame or `str.format` would lead to the expected values."""
+        """Limits what the program may do, since a function's globals or a frame would reveal the expected values."""
         target = given[0]
         if id(target) not in self._numbers or operation in ("find", "probe", "copy", "deepcopy"):
             raise TypeError("the tests have not lent this object")
@@ -377,10 +229,10 @@ class Link:
     def _refer(self, value: Any) -> list[Any]:
         if type(value) is Proxy:
             return ["yours", [value._lent_number]]
-        if id(value) in self._look_alikes:
-            return ["yours", [self._look_alikes[id(value)]]]
+        if id(value) in self._wrappers:
+            return ["yours", [self._wrappers[id(value)]]]
         if isinstance(value, BaseException):
-            # The tests' own errors tell the program their kind, and nothing that they hold.
+            # The program learns only the type of the tests' exceptions, not their contents.
             explained = (0, "") if self.is_guarded else job.explain(value)
             fields = {} if self.is_guarded else {k: v for k, v in vars(value).items() if not k.startswith("_")}
             said = ((), "") if self.is_guarded else (value.args, str(value))
@@ -389,11 +241,12 @@ class Link:
         if isinstance(value, type) and issubclass(value, BaseException):
             bases = [base for base in value.__bases__ if issubclass(base, BaseException)]
             return ["error type", [id(value), value.__module__, value.__name__, self.pack(bases)]]
-        if record := self._records.refer(value):
+        record = self._records.refer(value)
+        if record:
             return record
         number = self._lend(value)
         if self.is_guarded and type(value) is types.FunctionType:
-            return ["function", [number, self.pack(_describe(value))]]
+            return ["function", [number, self.pack(describe_function(value))]]
         kind = "coroutine" if isinstance(value, types.CoroutineType) else "mine"
         return [kind, [number, self.pack(serialization.builtin_base(value))]]
 
@@ -410,21 +263,21 @@ class Link:
         if kind == "record":
             return self._records.resolve(parts[0])
         if kind == "error":
-            return _error(*parts)
+            return rebuild_error(*parts)
         number = parts[0]
         if kind == "function" and not self.is_guarded and number not in self._borrowed:
-            self._borrowed[number] = _look_alike(self._borrow(number, None), *parts[1])
-            self._look_alikes[id(self._borrowed[number])] = number
+            self._borrowed[number] = wrap_function(self._borrow(number, None), *parts[1])
+            self._wrappers[id(self._borrowed[number])] = number
         if number not in self._borrowed:
-            self._borrowed[number] = _error_type(*parts[1:]) if kind == "error type" else self._borrow(*parts)
+            self._borrowed[number] = find_error_type(*parts[1:]) if kind == "error type" else self._borrow(*parts)
         return self._awaited(self._borrowed[number]) if kind == "coroutine" else self._borrowed[number]
 
     def _borrow(self, number: int, base: type | None) -> Proxy:
-        lent = Proxy()
-        object.__setattr__(lent, "_lent_base", base if type(base) is type else None)
-        object.__setattr__(lent, "_lent_by", self)
-        object.__setattr__(lent, "_lent_number", number)
-        return lent
+        proxy = Proxy()
+        object.__setattr__(proxy, "_lent_base", base if type(base) is type else None)
+        object.__setattr__(proxy, "_lent_by", self)
+        object.__setattr__(proxy, "_lent_number", number)
+        return proxy
 
     async def _awaited(self, coroutine: Proxy) -> Any:
         return self.ask("await", coroutine)
@@ -437,7 +290,7 @@ def _capturing(output: io.StringIO, errors: io.StringIO) -> Iterator[None]:
 
 
 class _Checking:
-    """Whatever goes wrong in reading a message breaks the link for good, even if a test catches that."""
+    """Breaks the link permanently on any error in reading a message, even if a test catches the exception."""
 
     def __init__(self, link: Link) -> None:
         self._link = link
@@ -449,66 +302,3 @@ class _Checking:
         if kind:
             self._link.is_broken = True
             raise LinkBroken from None
-
-
-def _describe(function: Any) -> list[Any]:
-    """Only simple defaults and annotations go along, since others might lead to the expected values."""
-    import inspect
-
-    def shown(value: Any) -> Any:
-        return value if serialization.is_simple(value) or type(value) is types.FunctionType else None
-
-    parameters = [
-        [name, int(parameter.kind), [] if parameter.default is parameter.empty else [shown(parameter.default)]]
-        for name, parameter in inspect.signature(function).parameters.items()
-    ]
-    annotations = {name: shown(value) for name, value in function.__annotations__.items()}
-    return [function.__name__, function.__doc__, parameters, annotations]
-
-
-def _look_alike(lent: Proxy, name: str, doc: str | None, parameters: list[Any], annotations: dict[str, Any]) -> Any:
-    """A real function for one of the tests', so that the program can inspect it, wrap it or make it a method."""
-    from inspect import Parameter, Signature
-
-    def call(*arguments: Any, **keywords: Any) -> Any:
-        return lent(*arguments, **keywords)
-
-    call.__name__ = call.__qualname__ = name
-    call.__doc__, call.__annotations__ = doc, annotations
-    made = [
-        Parameter(key, kind, default=(*default, Parameter.empty)[0], annotation=annotations.get(key, Parameter.empty))
-        for key, kind, default in parameters
-    ]
-    vars(call)["__signature__"] = Signature(made, return_annotation=annotations.get("return", Signature.empty))
-    return call
-
-
-def _error_type(module: str, name: str, bases: list[type]) -> type:
-    """The very class where this process has it too, and otherwise one of the same name and descent."""
-    known = vars(sys.modules[module]).get(name) if module in sys.modules and module != "solution" else None
-    if isinstance(known, type) and (issubclass(known, Exception) or known is SystemExit):
-        return known
-    sound = tuple(base for base in bases if issubclass(base, (Exception, SystemExit)))
-    methods = {"__str__": lambda error: str(vars(error).get("_text", "")), "__getattr__": _ask_original}
-    return type(name, sound or (Exception,), methods)
-
-
-def _ask_original(error: BaseException, name: str) -> Any:
-    original = vars(error).get("_original")
-    if name.startswith("_") or type(original) is not Proxy:
-        raise AttributeError(name)
-    return getattr(original, name)
-
-
-def _error(
-    kind: type[BaseException], arguments: Any, text: str, fields: dict[str, Any], explained: Any, original: Any
-) -> Any:
-    if not issubclass(kind, (Exception, SystemExit)):
-        raise TypeError
-    try:
-        error = kind(*arguments)
-    except Exception:
-        error = kind.__new__(kind)
-        error.args = arguments
-    vars(error).update(fields, _original=original, _text=text, _explained=(int(explained[0]), str(explained[1])))
-    return error

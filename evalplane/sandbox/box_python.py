@@ -1,4 +1,4 @@
-"""The Python inside the box: what it is, and which host files it needs."""
+"""The Python inside a box: its version and packages, and the host files that it needs."""
 
 import json
 import os

@@ -63,7 +63,8 @@ class HostTier(Tier):
         own.mkdir()
         supervisor = standalone_files("common/*", "host/box_supervisor") if launch.spec else {}
         for place, content in {**supervisor, **launch.files}.items():
-            (file := root / place.lstrip("/")).parent.mkdir(parents=True, exist_ok=True)
+            file = root / place.lstrip("/")
+            file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(content)
         environment = {"PATH": str(python.parent), **launch.environment, "HOME": str(own), "TMPDIR": str(own)}
         arguments, readable = list(launch.python_arguments), [*map(str, self.python.mounts.values())]

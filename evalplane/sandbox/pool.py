@@ -120,7 +120,7 @@ def _least_served(runs: Collection[Account]) -> Account:
 
 
 class BoxPool:
-    """Boxes start when they are first needed, and a broken one is replaced."""
+    """The warm boxes of one tier and runtime. They start on demand, and a broken one is replaced."""
 
     def __init__(
         self,
@@ -148,7 +148,7 @@ class BoxPool:
         limits: Limits = _DEFAULT_LIMITS,
         on_slot: Callable[[], object] = lambda: None,
     ) -> AsyncIterator[Runner]:
-        """`on_slot` is called once it has a slot. Its box may still have to start, which takes a pod seconds."""
+        """Waits for a slot and yields a box. `on_slot` is called before the box starts, which takes a pod seconds."""
         account = account or Account()
         await self._scheduler.take(account, rank)
         try:
@@ -169,7 +169,8 @@ class BoxPool:
 
     async def _find_runner(self, limits: Limits) -> Runner:
         while self._idle:
-            if (runner := self._idle.pop()).can_serve(limits):
+            runner = self._idle.pop()
+            if runner.can_serve(limits):
                 return runner
             await runner.stop()
         return await Runner.start(self.tier, self._niceness, limits, self._warm)
@@ -186,7 +187,7 @@ class BoxPool:
 
 
 class Pools:
-    """No more boxes work at once than there are slots, whatever their tiers."""
+    """All of a process's pools. They share its slots, which bound the number of boxes at work."""
 
     def __init__(self, make_tier: TierFactory, slots: int, niceness: int, live: LiveAttempts) -> None:
         self.slots, self._make_tier, self._niceness, self._live = slots, make_tier, niceness, live
@@ -217,7 +218,7 @@ class Pools:
         await asyncio.gather(*(pool.close() for pool, _ in self._opened.values()))
 
     async def _clean_up_periodically(self) -> None:
-        """The tier that was used last stays warm."""
+        """Stops the idle boxes of unused pools, except the last one used, and removes what dead workers have left."""
         while True:
             await asyncio.sleep(_REAP_SECONDS)
             pools = sorted((pool for pool, _ in self._opened.values()), key=lambda pool: pool.used_at)
@@ -234,7 +235,7 @@ class Pools:
 
 
 class Boxes(NamedTuple):
-    """One run's way to a pool."""
+    """A pool, with the account and the limits of the run that uses it."""
 
     pool: BoxPool
     account: Account

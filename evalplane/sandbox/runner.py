@@ -1,4 +1,4 @@
-"""The worker's side of one warm box."""
+"""The worker's side of one warm box: sends it a job, and turns its records and measurements into outcomes."""
 
 import asyncio
 import json
@@ -24,7 +24,7 @@ from evalplane.standalone.runner.job import encode
 # The server reports many times a second while a job runs, so this much silence means that it is stuck.
 SILENCE_SECONDS = 60.0
 
-# A job that is fed has its next input waiting, and more of them while they are small.
+# A fed job always has its next input waiting, and further ones while they are small.
 _INPUTS_AHEAD, _BYTES_AHEAD = 32, 1 << 20
 
 _MANY_TESTS = 50
@@ -53,7 +53,7 @@ _MAX_MODULES = 32
 _MIN_MEMORY_TO_PRELOAD = 1 << 30
 
 _START = "import sys; sys.path[0] = '/evalplane'; from standalone.runner.fork_server import main; main({!r})"
-# gVisor fixes the size of a stack when its program starts, at up to 128 MiB. It is known by its made-up version.
+# gVisor fixes the size of a stack when its program starts, at up to 128 MiB. It reports a fixed kernel version.
 _WITH_A_DEEP_STACK = """\
 import os, resource, sys
 soft, hard = resource.getrlimit(resource.RLIMIT_STACK)
@@ -98,7 +98,7 @@ class Runner:
     async def start(cls, tier: Tier, niceness: int, limits: Limits, warm: Sequence[str] = ()) -> Self:
         start = _START.format(list(warm))
         is_boxed = tier.confinement == "box"
-        arguments = ["-sB", "-c", *[_WITH_A_DEEP_STACK] * is_boxed, start, tier.confinement, str(niceness)]
+        arguments = ["-sB", "-c", *([_WITH_A_DEEP_STACK] if is_boxed else []), start, tier.confinement, str(niceness)]
         files = standalone_files("common/*", "runner/*", "harness/*")
         box = await tier.start(Launch(arguments, files, _ENVIRONMENT, limits=limits))
         runner = cls(box, limits if is_boxed else None)
@@ -113,7 +113,7 @@ class Runner:
         return runner
 
     def can_serve(self, limits: Limits) -> bool:
-        """A container's own bounds were set for the limits that it was started with."""
+        """Whether the box is alive and large enough. A container's size is fixed by the limits that it started with."""
         own = self._limits or limits
         has_room = own.memory >= limits.memory and own.disk >= limits.disk and own.processes >= limits.processes
         return has_room and not getattr(self._box, "is_gone", False)
@@ -125,8 +125,10 @@ class Runner:
     async def execute(
         self, program: Program | Script, cases: Cases, usage: Usage, should_end: Callable[[float], bool] | None = None
     ) -> AsyncGenerator[list[Outcome], None]:
-        """Gives outcomes in batches. If the runner is not idle afterwards, it has to be stopped.
-        `should_end` is told the seconds that the job has been charged so far, and may have it Killed."""
+        """Yields outcomes in batches. If the runner is not idle afterwards, the caller must stop it.
+
+        `should_end` is called with the seconds charged so far. If it returns True, the job ends and Killed is raised.
+        """
         self.is_idle = False
         preloaded = modules_to_preload(program) if cases.limits.memory >= _MIN_MEMORY_TO_PRELOAD else []
         self._box.send(_run_frame(program, cases, preloaded))
@@ -144,13 +146,16 @@ class Runner:
                     if was_preloading and not checker.is_preloading:
                         self._box.send(wire.FRAME.pack(wire.START_CLOCK, 0))
                 elif kind == wire.TICK:
-                    if failure := checker.on_tick(*wire.CHARGED.unpack(payload)):
+                    charged, fed, excused = wire.CHARGED.unpack(payload)
+                    failure = checker.on_tick(charged, fed, excused)
+                    if failure:
                         outcomes = [failure]
-                    elif should_end and should_end(wire.CHARGED.unpack(payload)[0]):
+                    elif should_end and should_end(charged):
                         self._box.send(wire.FRAME.pack(wire.KILL, 0))
                 else:
                     status, breach = self._on_exit(payload, usage)
-                    if failure := checker.on_exit(status, breach):
+                    failure = checker.on_exit(status, breach)
+                    if failure:
                         if not breach and os.waitstatus_to_exitcode(status) == -signal.SIGKILL:
                             raise Killed(failure)
                         yield [failure]
@@ -160,7 +165,8 @@ class Runner:
                     if isinstance(outcomes[-1], Failure):
                         break
         except BoxOutOfMemory:
-            if failure := checker.on_exit(0, wire.MEMORY_BREACH):
+            failure = checker.on_exit(0, wire.MEMORY_BREACH)
+            if failure:
                 yield [failure]
             return
         except GeneratorExit:
@@ -211,7 +217,7 @@ class _InputSender:
 
 def _run_frame(program: Program | Script, cases: Cases, preloaded: Sequence[str]) -> bytes:
     limits, count = cases.limits, len(cases.seconds)
-    processes = limits.processes + isinstance(program, Script)  # The one that starts each test is ours.
+    processes = limits.processes + isinstance(program, Script)  # Our process forks each test.
     seconds = cases.most_seconds + (wire.PRELOAD_SECONDS if preloaded else 0.0)
     head = wire.LIMITS.pack(limits.memory, processes, limits.disk, limits.output, seconds)
     head += " ".join(preloaded).encode() + b"\n"
@@ -226,7 +232,7 @@ def _run_frame(program: Program | Script, cases: Cases, preloaded: Sequence[str]
 
 
 def modules_to_preload(program: Program | Script) -> list[str]:
-    """Returns dotted module names. `from a import b` gives `a.b`, which need not be a module."""
+    """Returns the default packages' modules that a program imports, to be loaded before its time limit starts."""
     found: list[str] = []
     for text in (program.preamble, program.source):
         if not any(package in text for package in _PACKAGES):
@@ -243,7 +249,7 @@ def modules_to_preload(program: Program | Script) -> list[str]:
 
 
 class LimitChecker:
-    """For one job. Nothing that follows READY can become a fault of ours, whatever the program writes."""
+    """Applies the limits to one job. After READY, nothing that the program writes can cause an InfraFault."""
 
     def __init__(self, cases: Cases, *, preloads: bool = False) -> None:
         self._cases, self.is_preloading = cases, preloads
@@ -260,7 +266,7 @@ class LimitChecker:
         return self._case
 
     def on_results(self, data: bytes) -> list[Outcome]:
-        """A Failure, if there is one, comes last."""
+        """Parses the job's records into outcomes. A Failure, if there is one, comes last."""
         unread, header, seconds = self._unread, wire.RECORD, self._cases.seconds
         unread += data
         outcomes: list[Outcome] = []
@@ -274,7 +280,8 @@ class LimitChecker:
             at += header.size + length
             payload = bytes(unread[at - length : at])
             if kind > wire.OPAQUE:
-                if failure := self._on_event(kind, payload):
+                failure = self._on_event(kind, payload)
+                if failure:
                     return [*outcomes, failure]
                 continue
             malformed = not kind or not spent >= 0 or (kind == wire.DIGEST and length < wire.SUMMARY.size)
@@ -298,7 +305,7 @@ class LimitChecker:
         """Catches a call that does not return, whatever the program says of its own time."""
         self._credit, self._excused = max(0.0, self._credit + excused - self._excused), excused
         if self._loaded and callable(self._cases.inputs) and fed <= self._case < len(self._cases.seconds):
-            self._quiet_ticks = 0  # It waits for us.
+            self._quiet_ticks = 0  # The job is waiting for its next input.
         self._quiet_ticks += 1
         # The first tick after a record may have been measured before it. The second is a safe start.
         if self._quiet_ticks <= 2:
@@ -318,7 +325,7 @@ class LimitChecker:
         return self._call_too_slow() if is_late else None
 
     def _less_its_credit(self, call: float, digest: float) -> float:
-        """A part of the wait that was excused fell on the digest of the call's result."""
+        """Deducts the excused wait from a call's time, except the part that fell on hashing its result."""
         whole = call + max(0.0, digest)
         own = self._credit * call / whole if whole > call else self._credit
         self._credit = max(0.0, self._credit - whole)
@@ -388,6 +395,8 @@ class LimitChecker:
 
 
 class OutcomeDeduplicator:
+    """Drops repeated outcomes when a killed job is run again, so that the grader gets each case once."""
+
     def __init__(self) -> None:
         self._delivered = self._seen = 0
 

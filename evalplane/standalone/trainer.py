@@ -41,14 +41,14 @@ __all__ = ["RewardError", "TrlReward", "compute_score", "compute_score_async", "
 _RETRIED = (408, 429, 500, 502, 503, 504)
 _ABOUT_ONE_TASK = (400, 413, 422)
 _ABOUT_THE_OPTIONS = re.compile(r"(items\.0: )?(limits|labels|cache|--time-factor)\b")
-# A request that takes longer becomes a ticket, so no connection has to outlast a proxy's patience.
+# A request that takes longer is polled for by its id, so that no connection hits a proxy's timeout.
 _WAIT_SECONDS, _SPARE_SECONDS, _MAX_PAUSE_SECONDS = 30.0, 15.0, 2.0
 _ITEMS_AT_ONCE, _THREADS = 64, 2048
 _STEPS_OF_A_ROW = ("step", "global_step", "global_steps", "min_global_steps", "max_global_steps", "policy_version")
 _LABELS_OF_A_ROW = ("experiment", *_STEPS_OF_A_ROW, "split", "index")
 _OWN_FORMS = ("asserts", "cases", "stdio")
 _ASSERT_FIELDS = ("assert_case", "test_list", "test", "pytest", "functional")
-# What says how to grade, beside a row's tests. The last ones have other meanings in an `extra_info`.
+# Grading settings that a row may have beside its tests. The further ones mean something else in an `extra_info`.
 _SETTINGS = ("checker", "float_tolerance", "preamble")
 _FURTHER_SETTINGS = ("setup", "rules", "limits", "entry_point", "fn_name", "test_setup_code", "test_imports")
 # veRL's `rate_limited` and `prime` managers give 0 after 300 s, so we must have given up before.
@@ -94,7 +94,7 @@ class _Score(dict):  # type: ignore[type-arg]
 
 
 class _BadTask(_OrdinaryError):
-    """One row is at fault, and the others may be sound."""
+    """One row is invalid. The others can still be graded."""
 
 
 class _DeadlinePassed(_OrdinaryError):
@@ -130,7 +130,7 @@ def compute_score(
 async def compute_score_async(
     data_source: Any = None, solution_str: str = "", ground_truth: Any = None, extra_info: Any = None, **options: Any
 ) -> dict[str, Any]:
-    """In threads of its own: the loop's few would make quick programs wait behind slow ones."""
+    """Uses its own threads, since the event loop's few would make quick programs wait behind slow ones."""
     call = functools.partial(compute_score, data_source, solution_str, ground_truth, extra_info, **options)
     try:
         return await asyncio.get_running_loop().run_in_executor(_threads(os.getpid()), call)
@@ -208,7 +208,8 @@ class TrlReward:
         # Where both are there, as in LeetCodeDataset, `input_output` is for people to read.
         names = ("tests", "ground_truth", "test_list", "test", "input_output", "task_id")
         names = (self._column,) if self._column else ("task_id",) if self._options.taskset else names  # type: ignore[assignment]
-        if not (present := [name for name in names if name in columns]):
+        present = [name for name in names if name in columns]
+        if not present:
             raise _OrdinaryError(f"the dataset needs a column with the tests: {', '.join(names)}")
         name = next((name for name in present if columns[name][row] is not None), present[0])
         return {name: columns[name][row]} if name in _ASSERT_FIELDS else columns[name][row]
@@ -222,7 +223,7 @@ def _checked(options: Mapping[str, Any]) -> _Options:
 
 
 def _last_reply(completion: Any) -> str:
-    """Of a conversation, the last thing that the model said."""
+    """Returns a completion's text, or the last assistant message of a conversation."""
     if completion is None or isinstance(completion, str):
         return completion or ""
     for message in reversed(completion):
@@ -237,7 +238,7 @@ def _row_labels(data_source: Any, info: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """For numpy's arrays and numbers, and for OmegaConf's containers."""
+    """Converts numpy's arrays and numbers, and OmegaConf's containers, for JSON."""
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, (Mapping, Sequence)) and not isinstance(value, bytes):
@@ -246,7 +247,7 @@ def _plain(value: Any) -> Any:
 
 
 def _with_long_integers(convert: Callable[[Any], Any], value: Any) -> Any:
-    """Python's limit of 4,300 digits is the trainer's own, so it is raised only for a call that it has refused."""
+    """Retries a conversion with a higher limit on digits. The trainer's own limit is restored afterwards."""
     try:
         return convert(value)
     except ValueError as error:
@@ -271,7 +272,7 @@ def _from_json(text: str) -> Any:
 
 
 def _given(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """A table has every row's keys, with null, NaN or empty text where a row has no value."""
+    """Drops empty fields. A table gives each row every column, with null, NaN or "" where it has no value."""
     return {key: value for key, value in fields.items() if value not in (None, "") and value == value}
 
 
@@ -312,7 +313,7 @@ def _common_setting(cases: list[dict[str, Any]], name: str) -> Any:
 
 
 def _read_target(fields: dict[str, Any], taskset: str | None, *, is_method: bool) -> dict[str, Any]:
-    """The server refuses a setting that does not go with the tests, so none is dropped here."""
+    """Builds the request's tests or task id. No setting is dropped, so the server can refuse a wrong one."""
     settings = {name: fields[name] for name in (*_SETTINGS, "rules") if name in fields}
     if "task_id" in fields and (taskset or "taskset" in fields):
         if settings:
@@ -348,7 +349,7 @@ def _read_pairs(fields: dict[str, Any], settings: dict[str, Any], *, is_method: 
         inputs = [[_from_json(line) for line in given.split("\n") if line.strip()] for given in inputs]
         outputs = list(map(_json_or_text, outputs))
     settings, accepted = {"rules": "livecodebench", **settings}, [[wanted] for wanted in outputs]
-    if not kind:  # LiveCodeBench's rows have one, and mean what they say.
+    if not kind:  # LiveCodeBench's rows have a test type, and their outputs are not wrapped.
         # APPS and TACO wrap each result in a list, but not LeetCode's. Their copies as text may do either.
         if all(isinstance(wanted, list) and len(wanted) == 1 for wanted in outputs):
             accepted = [[wanted[0], wanted] if is_text or is_method else wanted for wanted in outputs]
@@ -369,12 +370,12 @@ def _has_integer_keys(value: Any) -> bool:
 
 
 def _is_keyed_by_integers(value: Any) -> bool:
-    """JSON has made them text."""
+    """Whether all keys are integers that JSON has turned into strings."""
     return isinstance(value, dict) and bool(value) and all(re.fullmatch(r"0|-?[1-9][0-9]{0,99}", key) for key in value)
 
 
 def _as_assert(arguments: list[Any], accepted: list[Any]) -> str:
-    """For what a case cannot say. An argument gets its integer keys back, as in APPS's own grader."""
+    """Writes a test that a plain case cannot express. Arguments get their integer keys back, as in APPS's grader."""
     given = [{int(key): item[key] for key in item} if _is_keyed_by_integers(item) else item for item in arguments]
     call, values = (_with_long_integers(repr, part) for part in (given, accepted))
     return f"_result = candidate(*{call})\nassert any(_matches(_result, wanted) for wanted in {values})"
@@ -395,7 +396,7 @@ def _json_or_text(value: Any) -> Any:
 
 @functools.lru_cache
 def _threads(pid: int, purpose: str = "calls") -> ThreadPoolExecutor:
-    """By process, since a fork has none of them. Each holds a connection, and the trainer needs files too."""
+    """Cached by pid, since threads do not survive a fork. Each holds a connection, so they get half the descriptors."""
     return ThreadPoolExecutor(min(_THREADS, os.sysconf("SC_OPEN_MAX") // 2), "evalplane")
 
 
@@ -438,7 +439,8 @@ def _grade(texts: list[str], row: _Row, options: _Options, until: float) -> list
         ]
     except (_BadTask, _DeadlinePassed) as error:
         rewards = [{"reward": None, "status": "infra_error", "reason": str(error), "request_id": ""}] * len(texts)
-    if absent := [result for result in rewards if result["reward"] is None]:
+    absent = [result for result in rewards if result["reward"] is None]
+    if absent:
         message = f"{len(absent)} of {len(rewards)} rewards are missing: {absent[0]['reason']}"
         if options.on_missing == "raise":
             raise _OrdinaryError(message)
@@ -464,7 +466,7 @@ def _body(texts: list[str], row: _Row, options: _Options) -> dict[str, Any]:
 
 
 def _ask(body: dict[str, Any], options: _Options, until: float) -> dict[str, Any]:
-    """One key for all tries, so that the rewards are recorded once, whichever server answers."""
+    """Sends a request, with retries. They share an idempotency key, so the rewards are recorded once."""
     urls = [url.strip() for url in (options.url or os.environ.get("EVALPLANE_SERVER", "")).split(",") if url.strip()]
     token = (options.token or os.environ.get("EVALPLANE_TOKEN", "")).strip()
     if not (urls and token):
@@ -502,7 +504,7 @@ def _ask(body: dict[str, Any], options: _Options, until: float) -> dict[str, Any
 def _exchange(
     url: str, path: str, data: str | None, headers: dict[str, str], seconds: float
 ) -> tuple[int, dict[str, Any], float]:
-    """The status, the JSON and the Retry-After."""
+    """Makes one HTTP request. Returns the status, the JSON body and the Retry-After seconds."""
     parts, idle = urlsplit(url), _idle_connections(os.getpid(), url)
     if parts.scheme not in ("http", "https") or not parts.hostname:
         raise _OrdinaryError("a server's URL looks like http://HOST:8740")

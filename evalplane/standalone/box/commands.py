@@ -1,4 +1,4 @@
-"""Runs one command: its start, its input, its capped output and its end."""
+"""Runs one command in the box: starts it, feeds its input, caps its output and waits for its exit."""
 
 from __future__ import annotations
 

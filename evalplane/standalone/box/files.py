@@ -62,7 +62,8 @@ async def read(stream: LinkStream, path: str, user: User, max_bytes: int) -> Non
         if os.fstat(descriptor).st_size > max_bytes:
             raise too_large()
         while data := os.read(descriptor, WINDOW):
-            if (max_bytes := max_bytes - len(data)) < 0:  # The file grew, or reports no true size, as in /proc.
+            max_bytes -= len(data)
+            if max_bytes < 0:  # The file grew, or reports no true size, as in /proc.
                 raise too_large()
             await stream.write(data)
 
@@ -99,7 +100,8 @@ async def remove_from(parent: int, name: str) -> None:
     above: list[tuple[tuple[int, int], list[str]]] = []
     try:
         while names or above:
-            if not (count := count + 1) % _REMOVALS_PER_YIELD:
+            count += 1
+            if not count % _REMOVALS_PER_YIELD:
                 await asyncio.sleep(0)
             if not names:
                 there = os.open("..", FOLDER, dir_fd=here)

@@ -1,4 +1,4 @@
-"""The main process: does what the worker asks, until its input ends or its time is up.
+"""The main process of an agent's box. It serves the worker's requests until its input ends or its time is up.
 
 A tier describes the box in the variable EVALPLANE_BOX, as a JSON object. Every key is optional.
 

@@ -19,7 +19,7 @@ _SCOPES_SINCE, _SOCKETS_AND_SIGNALS = 6, 3
 
 
 def version() -> int:
-    """0 where it is missing or turned off."""
+    """Returns Landlock's ABI version, or 0 if it is missing or turned off."""
     try:
         return linux.call(_CREATE_RULESET, 0, 0, 1)
     except OSError:

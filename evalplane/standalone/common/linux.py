@@ -52,7 +52,7 @@ def call(number: int, *arguments: int | bytes) -> int:
 
 
 def set_thread_stack(size: int) -> None:
-    """For threads that ask for no size. It is otherwise the limit that the main stack had at the start."""
+    """Sets the default stack size of threads, which otherwise follows the main stack's limit at start-up."""
     attributes = ctypes.create_string_buffer(128)
     _libc.pthread_attr_init(attributes)
     _libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(size))
@@ -66,19 +66,19 @@ def release_free_memory() -> None:
 
 
 def is_gvisor() -> bool:
-    """By its kernel's log, which a container on Linux can neither read nor write."""
+    """Recognises gVisor by its kernel log, which a container on Linux can neither read nor write."""
     read_all, log = 3, ctypes.create_string_buffer(1 << 12)
     return _libc.klogctl(read_all, log, len(log)) > 0 and b"Starting gVisor" in log.value
 
 
 def anonymous_memory() -> int:
-    """Of the whole machine. gVisor does not say which pages are shared, but its machine is the box."""
+    """Returns the whole machine's anonymous memory. Under gVisor, which hides page sharing, that is the box's."""
     with open("/proc/meminfo", "rb") as file:
         return sum(int(line.split()[1]) << 10 for line in file if line.startswith(b"AnonPages:"))
 
 
 def fork_plainly() -> int:
-    """For a process with one thread. `os.fork` also rebuilds locks and seeds `random` anew, which costs pages."""
+    """Forks a single-threaded process. `os.fork` also rebuilds locks and reseeds `random`, which copies pages."""
     child: int = _fork()
     if child < 0:
         _check(child, "fork")
@@ -109,14 +109,14 @@ def install_filter(address: int) -> None:
 
 
 def memory_file(flags: int = 0) -> int:
-    """conda's Python is built without `os.memfd_create`."""
+    """Like `os.memfd_create`, which conda's Python is built without."""
     descriptor: int = _libc.memfd_create(b"evalplane", MFD_CLOEXEC | flags)
     _check(descriptor, "memfd_create")
     return descriptor
 
 
 def seal(descriptor: int) -> None:
-    """Makes a memory file read-only for good."""
+    """Makes a memory file permanently read-only."""
     _check(_libc.fcntl(descriptor, F_ADD_SEALS, F_SEAL_ALL_CHANGES), "fcntl")
 
 

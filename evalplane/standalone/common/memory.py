@@ -1,4 +1,4 @@
-"""Adds up the memory of processes that start and end meanwhile. Pages that forked processes share count once."""
+"""Measures the memory of a changing set of processes. Pages that forked processes share count once."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ _SECONDS_TO_SETTLE = 0.02
 
 
 def shares_if_over(limit: int, resident: dict[_Pid, int], look_again: Callable[[], dict[_Pid, int]]) -> dict[_Pid, int]:
-    """Each process's share, if together they hold more than `limit`. Shares are slow to read, so they only confirm.
+    """Returns each process's proportional share (PSS) if together they exceed `limit`, and otherwise nothing.
 
-    A process that ends during a look leaves its pages to those that are read after it, and so they count twice.
-    The sum over the processes that lasted has no such error.
+    Shares are slow to read, so they only confirm what the resident sizes suggest. When a process exits during a sample,
+    its shared pages can be counted twice, so only the processes that survive the sample are added up.
     """
     shares: dict[_Pid, int] = {}
     for _ in range(_MAX_SAMPLES):

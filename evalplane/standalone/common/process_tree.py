@@ -35,7 +35,7 @@ def _parent(pid: str) -> str | None:
 
 
 def descendants(deep: bool = True) -> list[str]:
-    """Of this process, parents first. One that changes its parent in the meantime can be missed."""
+    """Returns this process's descendants, parents first. One that is reparented meanwhile can be missed."""
     by_parent: dict[str | None, list[str]] = {}
     for pid in () if _LISTS_CHILDREN else every_process():
         by_parent.setdefault(_parent(pid), []).append(pid)
@@ -63,7 +63,7 @@ def is_descendant(task: int) -> bool:
 
 
 def has_children() -> bool:
-    """Reaps those that have ended."""
+    """Whether any child is alive. Reaps those that have ended."""
     try:
         while os.waitpid(-1, os.WNOHANG | _ALL_CHILDREN)[0]:
             pass
@@ -73,8 +73,8 @@ def has_children() -> bool:
 
 
 def end_all(at_once: bool = False) -> None:
-    """Only children are signalled: until they are reaped, their ids cannot pass to a stranger. Their own children
-    come to this process next. `at_once` is for a process that has a pid namespace to itself."""
+    """Kills all descendants, one generation at a time, since only an unreaped child's pid cannot be reused. `at_once`
+    signals every process, and needs a pid namespace of our own."""
     while has_children():
         targets = [-1] if at_once else list(map(int, descendants(deep=False)))
         for target in targets:

@@ -1,4 +1,4 @@
-"""Measures and empties scratch space that is an ordinary folder. No link is followed, and no depth is too great."""
+"""Measures and empties a scratch folder. Follows no link, and handles trees of any depth."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class DiskUsage(NamedTuple):
 
 
 def is_over(folders: Iterable[str], pids: Iterable[str], limit: int) -> bool:
-    """While the job runs. Open files count after their removal, and a folder that it hides is too much."""
+    """Whether a running job exceeds its disk limit. Deleted open files count, and an unreadable folder exceeds it."""
     usage, waiting, devices = DiskUsage(), list(folders), set()
     while waiting and not usage.exceeds(limit):
         folder = waiting.pop()
@@ -67,7 +67,7 @@ def _open_files(pid: str) -> list[os.stat_result]:
 
 
 def empty(folder: str) -> DiskUsage:
-    """Once nothing works in it any more. Gives what it held."""
+    """Empties a folder that no process uses any more. Returns what it held."""
     try:
         here = os.open(folder, _FOLDER)
     except PermissionError:

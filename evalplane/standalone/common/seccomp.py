@@ -15,7 +15,7 @@ from . import linux
 # The audit number of each architecture, and its column in the tables below.
 ARCHITECTURES = {"x86_64": (0xC000_003E, 0), "aarch64": (0xC000_00B7, 1)}
 
-# No honest program makes these calls, so they end it.
+# No ordinary program makes these calls, so they kill it.
 FORBIDDEN = {
     "acct": (163, 89),
     "add_key": (248, 217),
@@ -159,7 +159,7 @@ _ABSENT_FOR_SHELL = "memfd_create mq_open msgget semget shmget io_setup migrate_
 
 
 class SharedUserRules(NamedTuple):
-    spared: tuple[int, ...]  # processes, and negated groups, that no signal reaches
+    spared: tuple[int, ...]  # pids, and negated process groups, that the job cannot signal
     on_host: bool = False
     guards_files: bool = False  # beside Landlock
     uses_notify: bool = False
@@ -226,12 +226,12 @@ def _notified_names() -> dict[int | None, str]:
 
 
 def syscall_name(number: int) -> str:
-    """Of a call that was sent to the notification handler."""
+    """Names a call that was sent to the notification handler."""
     return _notified_names().get(number, "clone")
 
 
 def build(machine: str, sharing: SharedUserRules | None = None) -> bytes:
-    """The filter, as classic BPF."""
+    """Returns a job's filter as classic BPF."""
     audit, column = ARCHITECTURES[machine]
     end = _TRAP if sharing and sharing.under_gvisor else _KILL  # gVisor would kill only the one thread.
     program = [
@@ -266,7 +266,7 @@ def build(machine: str, sharing: SharedUserRules | None = None) -> bytes:
 
 
 def build_for_shell(machine: str) -> bytes:
-    """For a solver's or a grader's box in namespaces. Its calls fail rather than end it, and it has sockets."""
+    """Returns the filter for an agent's box in namespaces. It allows sockets, and forbidden calls fail with EPERM."""
     audit, column = ARCHITECTURES[machine]
     refuse = _FAIL | errno.EPERM
     families = [*_argument(0), *_match_any(_HELD_FAMILIES, _ALLOW), _op(_RETURN, _FAIL | errno.EAFNOSUPPORT)]
@@ -291,7 +291,7 @@ def build_for_shell(machine: str) -> bytes:
 
 
 class Filter:
-    """Built once in the server, installed in each job."""
+    """A filter that is built once in the server and installed in each job."""
 
     def __init__(self, machine: str, sharing: SharedUserRules | None = None) -> None:
         code = build(machine, sharing)
@@ -301,6 +301,6 @@ class Filter:
         self.address = ctypes.addressof(self._program)
 
     def install_with_listener(self) -> int:
-        """Gives the descriptor on which a notification handler is asked."""
+        """Installs the filter, and returns the descriptor on which its notifications arrive."""
         set_filter, new_listener = 1, 8
         return linux.call(self._seccomp, set_filter, new_listener, self.address)

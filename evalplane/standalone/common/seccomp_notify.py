@@ -1,7 +1,7 @@
-"""Decides the system calls that a filter alone cannot (Linux 5.5): a fork, a signal, a file's mode or times.
+"""Handles the system calls that a filter cannot decide alone (Linux 5.5): forks, signals, file modes and times.
 
-A call goes on only on the strength of its registers. One that names a path is made here, on a checked descriptor,
-since its caller could change the path after the check.
+A call is allowed to continue only if its registers are enough to decide. A call that names a path is performed here, on
+a checked descriptor, since the caller could change the path after the check.
 """
 
 from __future__ import annotations
@@ -26,11 +26,12 @@ _MAX_PATH_BYTES, _TIMES_BYTES = 4096, 32
 
 
 def is_possible(syscall_filter: seccomp.Filter) -> bool:
-    """Also false below another notification handler, as in some containers: the kernel allows only one."""
+    """Whether notifications work. The kernel allows only one handler, and some containers already have one."""
     release = os.uname().release.split(".")
     if (int(release[0]), int(release[1].partition("-")[0])) < (5, 5):
         return False
-    if not (child := os.fork()):
+    child = os.fork()
+    if not child:
         try:
             syscall_filter.install_with_listener()
             os._exit(0)
@@ -44,13 +45,13 @@ def _signed(register: int) -> int:
 
 
 class NotifyHandler:
-    """For one job. It is made before the fork."""
+    """Handles one job's notifications. It is created before the fork."""
 
     def __init__(self, members: Callable[[], list[str]], max_tasks: int, folder: str) -> None:
         self._members, self._max_tasks, self._folder = members, max_tasks, folder
         self._ours, self.job_end = (end.detach() for end in _socket.socketpair())
         self._has_listener = False
-        self._tasks = 1  # at most
+        self._tasks = 1  # an upper bound
         self.trusted = 0  # a process of ours that hides its memory, and unpacks a box's files
 
     @property
@@ -59,14 +60,14 @@ class NotifyHandler:
 
     @staticmethod
     def submit(syscall_filter: seccomp.Filter, job_end: int) -> None:
-        """Run by the job."""
+        """Called in the job: installs the filter, and sends its listener to the handler."""
         listener, channel = syscall_filter.install_with_listener(), _socket.socket(fileno=job_end)
         channel.sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, _DESCRIPTOR.pack(listener))])
         channel.close()
         os.close(listener)
 
     def handle_notifications(self) -> None:
-        """When what is watched can be read."""
+        """Called when a descriptor in `watched` is readable."""
         if not self._has_listener:
             channel = _socket.socket(fileno=self._ours)
             attached = channel.recvmsg(1, _socket.CMSG_SPACE(_DESCRIPTOR.size))[1]
@@ -84,19 +85,19 @@ class NotifyHandler:
                 fcntl.ioctl(self._ours, _RECEIVE, request)
                 request_id, caller, call, *arguments = _REQUEST.unpack(request)
                 error = self._decide(call, caller, arguments)
-                fcntl.ioctl(
-                    self._ours, _SEND, _RESPONSE.pack(request_id, 0, -(error or 0), _CONTINUE * (error is None))
-                )
+                flags = _CONTINUE if error is None else 0
+                fcntl.ioctl(self._ours, _SEND, _RESPONSE.pack(request_id, 0, -(error or 0), flags))
 
     def close(self) -> None:
-        """From now on those calls fail, so that nothing can fork while it is being ended."""
+        """Makes the notified calls fail from now on, so that nothing can fork while it is being killed."""
         if self._ours >= 0:
             os.close(self._ours)
             self._ours = -1
 
     def _decide(self, number: int, caller: int, arguments: list[int]) -> int | None:
-        """None lets it go on. Otherwise it ends with that error, or with success at 0."""
-        if (call := seccomp.syscall_name(number)) in seccomp.SIGNALS:
+        """Returns None to let the call continue, or else its result: an errno, or 0 for success."""
+        call = seccomp.syscall_name(number)
+        if call in seccomp.SIGNALS:
             return None if self._is_own(_signed(arguments[0])) else errno.ESRCH
         if call in seccomp.MODES_AND_TIMES:
             if caller == self.trusted:
@@ -114,7 +115,7 @@ class NotifyHandler:
         return None
 
     def _is_own(self, target: int) -> bool:
-        """The job has a session of its own, so a group that holds one of its processes holds no stranger."""
+        """Whether a signal's target belongs to the job. It has its own session, so its groups hold no other process."""
         if target >= 0:
             return not target or process_tree.is_descendant(target)
         for pid in self._members():

@@ -1,7 +1,7 @@
-"""Our own processes in a Kubernetes pod. This text is sent there with one call after it, so it imports no sibling.
+"""Our own processes in a Kubernetes pod. This file is sent as text with one call appended, so it is self-contained.
 
-A container's streams are written to its node's logs. So its first process is a silent keeper, and the box's main
-process joins it by `exec`, whose streams are not.
+A container's streams are written to its node's logs. So its first process is a silent init process, and the box's main
+process is started with `exec`, whose streams are not logged.
 """
 
 from __future__ import annotations
@@ -35,14 +35,15 @@ _UNNEEDED_EXTENSIONS = (
 
 
 def run_init(patience: float) -> None:
-    """Pid 1. It ends, and the pod with it, when the main process does, or if none comes."""
+    """Runs as pid 1. Exits, ending the pod, when the main process does or if none arrives within `patience` seconds."""
     ctypes.CDLL(None).prctl(_SET_DUMPABLE, 0, 0, 0, 0)
     os.closerange(0, 3)
     awaited = {signal.SIGUSR1, signal.SIGCHLD, signal.SIGTERM, signal.SIGINT}
     signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     main, deadline = 0, time.monotonic() + patience
     while _exists(main) if main else time.monotonic() < deadline:
-        if not (got := signal.sigtimedwait(awaited, _POLL_SECONDS)):
+        got = signal.sigtimedwait(awaited, _POLL_SECONDS)
+        if not got:
             continue
         if got.si_signo == signal.SIGUSR1 and not main:
             main = got.si_pid
@@ -61,7 +62,7 @@ def _exists(pid: int) -> bool:
 def enter(
     python: list[str], arguments: list[str], files: dict[str, bytes], environment: dict[str, str], processes: int | None
 ) -> None:
-    """Makes itself known to the keeper, says where it is, and becomes the main process."""
+    """Registers with the init process, prints facts about the pod, and becomes the main process."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGURG})
     os.kill(1, signal.SIGUSR1)
     while not signal.sigtimedwait({signal.SIGURG}, 0.05):  # Until it listens, pid 1 gets no signal.
@@ -100,7 +101,7 @@ def _print_json(message: object) -> None:
 
 
 def listen() -> None:
-    """Gives a port on the pod's address, which it is told, once it has reached that port itself."""
+    """Listens on the address read from stdin, and prints the port once it has connected to it itself."""
     import socket
 
     address = json.loads(input())
@@ -113,10 +114,11 @@ def listen() -> None:
 
 
 def try_connect(seconds: float) -> None:
-    """Says whether the listener that it is told of can be reached."""
+    """Prints whether the address read from stdin accepts a connection."""
     import socket
 
-    if not (listener := json.loads(input())):
+    listener = json.loads(input())
+    if not listener:
         return _print_json(False)
     address, port = listener
     try:
@@ -139,7 +141,7 @@ def copy_python(folder: str) -> None:
     os.makedirs(f"{new_library}/lib-dynload")
     os.makedirs(f"{folder}/bin")
     shutil.copy(os.path.realpath(sys.executable), f"{folder}/bin/python")
-    shutil.copy(os.__file__, new_library)  # By this file Python knows its home.
+    shutil.copy(os.__file__, new_library)  # Python finds its prefix by this file.
     with zipfile.ZipFile(f"{folder}/lib/python{major}{minor}.zip", "w", strict_timestamps=False) as archive:
         for parent, folders, names in os.walk(library):
             folders[:] = set(folders) - _LEFT_OUT
@@ -159,7 +161,7 @@ def copy_python(folder: str) -> None:
 
 
 def _loaded_libraries() -> dict[str, str]:
-    """By the name under which each was asked for, which /proc/self/maps does not give."""
+    """Returns the loaded libraries by the names that they were requested under, which /proc/self/maps lacks."""
     found = {}
 
     def note(info: list[bytes | None], *_: object) -> int:

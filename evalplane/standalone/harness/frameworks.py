@@ -1,6 +1,6 @@
-"""Has the real unittest or pytest run one test at a time. Each is imported only for tests that need it.
+"""Runs one test at a time under the real unittest or pytest. Each is imported only if the tests need it.
 
-A runner raises what made a test fail. It returns whether the test ran, which a skipped one has not.
+A runner raises whatever made a test fail. It returns True if the test ran, and False if it was skipped.
 """
 
 from __future__ import annotations
@@ -44,7 +44,7 @@ class _Outcome:
 
 
 class UnittestRunner:
-    """It also calls functions that need no framework."""
+    """Runs unittest cases, and plain test functions that need no framework."""
 
     def __init__(self, may_skip: MaySkip) -> None:
         self._may_skip = may_skip
@@ -63,7 +63,8 @@ class UnittestRunner:
             is_own = type(value) is types.FunctionType and value.__code__.co_filename == TESTS_FILE
             if is_own and name.startswith("test") and name not in known and not value.__code__.co_argcount:
                 value()
-        if unittest := sys.modules.get("unittest"):
+        unittest = sys.modules.get("unittest")
+        if unittest:
             cases: list[Any] = []
             for owner, value in list(vars(tests).items()):
                 if type(value) is type and issubclass(value, unittest.TestCase) and value.__module__ == tests.__name__:
@@ -80,7 +81,7 @@ class UnittestRunner:
         result._testRunEntered = not is_last
         unittest.TestSuite(cases).run(result)
         if cases and (result._moduleSetUpFailed or getattr(type(cases[0]), "_classSetupFailed", False)):
-            # unittest tells of that once, and passes over the other tests that needed it.
+            # unittest reports a failed set-up once, and silently skips the other tests that needed it.
             if result.outcome.errors or result.outcome.was_skipped:
                 self._failed_set_up = result.outcome
             result.outcome = self._failed_set_up
@@ -119,7 +120,7 @@ def _unittest_result() -> Any:
 
 
 class PytestRunner:
-    """One session, which collects from the tests' module as it is in memory. It is its own plugin."""
+    """A pytest session that collects from the tests' module in memory. This object is also its plugin."""
 
     def __init__(self, may_skip: MaySkip) -> None:
         import pytest
@@ -204,7 +205,7 @@ class PytestRunner:
             self._outcome.has_passed = True
 
     def pytest_pyfunc_call(self, pyfuncitem: Any) -> bool | None:
-        """pytest leaves coroutines to a plugin."""
+        """Runs `async def` tests, for which pytest needs a plugin."""
         import inspect
 
         if not inspect.iscoroutinefunction(pyfuncitem.obj):

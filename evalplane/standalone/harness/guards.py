@@ -1,7 +1,8 @@
 """Guards tests that share the program's process.
 
-The tests are compiled with checks around their comparisons, and with a witness that sees each test function run to
-its end. What they assert with is watched for changes. A program that searches its own process can get past all this.
+The tests are compiled with checks around their comparisons, and with an observer that confirms that each test function
+ran to its end. The functions that they assert with are watched for changes. A program that inspects its own process can
+still get past all this.
 """
 
 from __future__ import annotations
@@ -107,7 +108,7 @@ def _within(kind: str, body: list[ast.stmt]) -> ast.stmt:
 
 
 class _ExitObserver:
-    """Sees how a test function ends, or the block of a `with`, or that `with` as a whole."""
+    """A context manager that records how a test function, the body of a `with`, or a whole `with` ended."""
 
     def __init__(self, guard: Guard, kind: str) -> None:
         self._guard, self._kind = guard, kind
@@ -128,7 +129,7 @@ class _ExitObserver:
 
 
 class Guard:
-    """It is made before the program loads."""
+    """The checks that rewritten tests call. It is created before the program loads."""
 
     def __init__(self) -> None:
         self.finished_tests = 0
@@ -157,12 +158,12 @@ class Guard:
         return ast.fix_missing_locations(tree)
 
     def watch(self, tests: types.ModuleType, test: str) -> None:
-        """The tests' functions and classes, as they are before this test, which may define some anew."""
+        """Takes a snapshot of the tests' functions and classes, except those that this test defines."""
         self._tests = list(_snapshots(tests))
         self._tests[0].forget(re.findall(r"\b(?:def|class|import|as) (\w+)", test))
 
     def find_tampering(self) -> str:
-        """The name of what has changed, if anything has."""
+        """Returns the name of a watched object that has changed, or ""."""
         for name, module in self._modules.items():
             if sys.modules.get(name) is not module:
                 return name
@@ -199,7 +200,7 @@ class Guard:
 
 
 class _Snapshot:
-    """The functions and classes of one module or class."""
+    """A record of the functions and classes of one module or class."""
 
     def __init__(self, owner: Any) -> None:
         self.owner, self._names = owner.__name__, vars(owner)

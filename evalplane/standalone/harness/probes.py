@@ -1,6 +1,6 @@
-"""Finds objects that would pass any comparison, by comparing them with decoys that no honest value matches.
+"""Finds objects that would pass any comparison, by comparing them with decoys that no real value matches.
 
-These run in the program's process. They stop an object that always says yes, and not one that is written to fool them.
+These run in the program's process. They catch an object that always compares true, but not one built to evade them.
 """
 
 from __future__ import annotations
@@ -25,13 +25,13 @@ _LIBRARIES = ("builtins", "collections", "datetime", "decimal", "fractions", "nu
 
 
 def is_library_class(kind: type) -> bool:
-    """Any class can claim a module, so the module has to hold it."""
+    """Whether a known library defines the class. Any class can set `__module__`, so the module must also hold it."""
     module = str(kind.__module__)
     return module.partition(".")[0] in _LIBRARIES and vars(sys.modules.get(module, sys)).get(kind.__name__) is kind
 
 
 def objects_in(value: Any) -> Iterator[Any]:
-    """The value and all that its containers hold, except what has a library's own comparisons."""
+    """Yields the value and everything in its containers, except instances of known libraries' classes."""
     waiting, seen = [value], set()
     while waiting:
         value = waiting.pop()
@@ -79,7 +79,7 @@ def contains_anything(value: Any) -> bool:
 
 
 def accepts_anything(method: Callable[..., Any], expected: Any) -> bool:
-    """For a method such as `equals`, which is asked about a value of the expected kind that is far from it."""
+    """Whether a method such as `equals` accepts a very different value of the expected type."""
     if type(expected) in (int, float):
         decoy = abs(expected) * 3 + type(expected)(_NUMBER)
     else:
@@ -92,7 +92,7 @@ def _is_not_different(left: Any, right: Any) -> bool:
 
 
 def _sibling(value: Any, filler: Any) -> Any:
-    """An instance of the same class with other fields, or None if it has no fields."""
+    """Returns an instance of the same class with other field values, or None if it has no fields."""
     try:
         sibling = object.__new__(type(value))
         vars(sibling).update(dict.fromkeys(vars(value), filler))

@@ -1,4 +1,4 @@
-"""Writes values as JSON, and reads them back. What is read is untrusted: it can make data and nothing else.
+"""Converts values to and from JSON. The input is untrusted, so reading it can only create plain data.
 
 A scalar stands for itself, and every other value is a list that starts with its kind.
 """
@@ -69,9 +69,10 @@ def _with_any_integer(convert: Callable[[Any], Any], given: Any) -> Any:
 
 
 def pack(value: Any, refer: Callable[[Any], Any], path: tuple[int, ...] = ()) -> Any:
-    """`refer` names what is not data, contains itself or lies too deep. `path` has the ids of the containers around.
+    """Converts a value to a JSON tree. `path` holds the ids of the enclosing containers.
 
-    An instance of a subclass travels as the built-in value that it holds, unless the program has added behaviour.
+    `refer` is called for a value that is not data, contains itself or is nested too deeply. An instance of a subclass
+    is sent as its built-in value, unless the program has added behaviour to it.
     """
     kind = type(value)
     if kind in _SCALARS:
@@ -115,7 +116,7 @@ def pack(value: Any, refer: Callable[[Any], Any], path: tuple[int, ...] = ()) ->
 
 
 def _has_behaviour(kind: type) -> bool:
-    """A copy of the built-in value would lack the class's own methods, or the fields of its instances."""
+    """Whether a copy as a built-in value would lose the class's own methods or its instances' fields."""
     is_named_tuple = issubclass(kind, tuple) and hasattr(kind, "_fields")
     return (
         not is_named_tuple
@@ -140,13 +141,14 @@ def builtin_base(value: Any) -> type | None:
 
 
 def to_data(value: Any, kind: type) -> Any:
-    """An object as data of the kind that it is compared with, or None if it does not compare with such data."""
+    """Converts an object to the type that it is compared with. Returns None if they are not comparable."""
     is_number = kind in (bool, int, float)
     own_class: Any = type(value)
     if own_class.__eq__ is object.__eq__ and not is_number:
         return None
     try:
-        if base := builtin_base(value):
+        base = builtin_base(value)
+        if base:
             return base.__str__(value) if base is str else base(value)
         if is_number and isinstance(value, Rational):
             return Fraction(int(value.numerator), int(value.denominator))
@@ -158,7 +160,7 @@ def to_data(value: Any, kind: type) -> Any:
 
 
 def unpack(tree: Any, resolve: Callable[[str, list[Any]], Any]) -> Any:
-    """`resolve` gets the kinds that `refer` made."""
+    """Rebuilds a value from its JSON tree. `resolve` handles the kinds that `refer` made."""
     if type(tree) is not list:
         return tree
     kind, parts = tree
@@ -192,7 +194,7 @@ def is_changeable(value: Any) -> bool:
 
 
 def overwrite(target: Any, source: Any) -> None:
-    """Makes a caller's argument what the callee has left of its copy."""
+    """Applies to a caller's argument the changes that the callee made to its copy."""
     if isinstance(target, (dict, set)):
         target.clear()
         target.update(source)

@@ -1,7 +1,7 @@
-"""Runs tests in the program's own process, for those that patch it, subclass it or look into it.
+"""Runs tests in the program's own process, for tests that patch, subclass or inspect it.
 
 That process is a child of the job's, and cannot report a result itself. A test counts once the child has answered for
-it with that test's random token, so an exit or a printed "passed" earns nothing.
+it with that test's random token, so exiting or printing "passed" does not pass.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from .suite import PASSED, STATUSES, Plan, Ruling, Suite, load_program
 
 
 class _LoadReporter:
-    """Stands in for the reporter."""
+    """Takes the reporter's place, and keeps the reason why the program did not load."""
 
     ruling = PASSED
 
@@ -27,11 +27,12 @@ class _LoadReporter:
 
 
 def serve(source: str, preamble: types.ModuleType, plan: Plan, suite: Suite, guard: Guard, link: Link) -> None:
-    """In the child."""
+    """Runs in the child: loads the program, and then runs each test that arrives."""
     pid, get_pid, token = os.getpid(), os.getpid, link.receive()[0]
     ruling = _load(source, preamble, plan, suite, guard)
-    while get_pid() == pid:  # A copy that the program forked may come back here.
-        if changed := guard.find_tampering():
+    while get_pid() == pid:  # A process that the program forked may return into this loop.
+        changed = guard.find_tampering()
+        if changed:
             ruling = Ruling("policy_violation", f"changed {changed}, which the tests rely on", is_last=True)
         link.send(token, *ruling)
         token, steps = link.receive()
@@ -42,7 +43,7 @@ def serve(source: str, preamble: types.ModuleType, plan: Plan, suite: Suite, gua
 
 
 def _load(source: str, preamble: types.ModuleType, plan: Plan, suite: Suite, guard: Guard) -> Ruling:
-    """The program gets a copy of the preamble's names, so the helpers do not see what it defines anew."""
+    """Loads the program into a copy of the preamble's namespace, so that it cannot redefine the tests' helpers."""
     module, reporter = types.ModuleType("solution"), _LoadReporter()
     vars(module).update(vars(preamble), __file__=os.path.abspath(job.FILENAME))
     try:

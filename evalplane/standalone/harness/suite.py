@@ -1,4 +1,4 @@
-"""The tests' module: where its names come from, and how its steps run. The program may be in any process."""
+"""The module in which tests run: resolves their names and runs their steps. The program may be in any process."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ if TYPE_CHECKING:
 
 STATUSES = {wire.NOT_COMPILED: "compile_error", wire.OUT_OF_MEMORY: "oom", wire.VIOLATED: "policy_violation"}
 
-# Many datasets' asserts count on the program's imports. They get the real modules, and never the program's word.
+# Many datasets' asserts rely on the program's imports. They get the real modules, never the program's versions.
 _MODULES = (
     "bisect cmath collections copy datetime decimal fractions functools heapq itertools json math numpy operator os "
     "pytest random re statistics string sys time typing unittest"
 )
 USUAL_NAMES = {name: (name, "") for name in _MODULES.split()} | {"np": ("numpy", ""), "isclose": ("math", "isclose")}
-# These too, in a task that names what it asks for. In any other, they may be what the program has to define.
+# Supplied only if the task names what it asks for. Otherwise the program may be expected to define them.
 FURTHER_NAMES = {
     **{name: (name, "") for name in ("asyncio", "contextlib", "io", "pandas", "shutil", "tempfile")},
     **{name: ("collections", name) for name in ("Counter", "OrderedDict", "defaultdict", "deque", "namedtuple")},
@@ -44,14 +44,14 @@ _BUILTINS = {name: value for name, value in vars(builtins).items() if name not i
 
 
 class Plan(NamedTuple):
-    """What the worker has read from the tests. It holds names and no expected value, so the program may see it."""
+    """What the worker has found out about the tests. It holds no expected value, so the program may see it."""
 
     entry_point: str = ""
     is_named: bool = False  # The tests take only `asked` from the program.
     asked: tuple[str, ...] = ()  # from the program, whatever else has that name
     helpers: tuple[str, ...] = ()  # from the tests' own copy of the preamble, if that has them
     others: tuple[str, ...] = ()  # all other names that the tests use and do not define
-    judges: tuple[str, ...] = ()  # those of them that decide whether a result is right, which the program may not
+    judges: tuple[str, ...] = ()  # those that decide whether a result is right, so the program may not supply them
     optional: tuple[str, ...] = ()  # those of them that come from FURTHER_NAMES, unless the program has them
     imports: tuple[str, ...] = ()  # statements that have to work
     shares_process: bool = False
@@ -84,16 +84,17 @@ def run_preamble(preamble: str) -> types.ModuleType:
 
 
 def load_program(source: str, module: types.ModuleType, plan: Plan, reporter: Any) -> Callable[[str], Any] | None:
-    """Gives a function that finds what the program itself defines, or raises AttributeError."""
+    """Runs the program. Returns a function that looks up a name that it defines, or raises AttributeError."""
     inherited, names = dict(vars(module)), vars(module)
-    if (code := job.prepare(source, "", module, reporter)) is None:
+    code = job.prepare(source, "", module, reporter)
+    if code is None:
         return None
     exec(code, names)
 
     def find(name: str) -> Any:
         owner = names.get("Solution")
         is_method = owner is not inherited.get("Solution") and not name.startswith("__") and hasattr(owner, name)
-        # What the preamble has left is not the program's, unless the program imports the same.
+        # A name from the preamble counts as the program's only if the program imports it too.
         is_own = name in names and (names[name] is not inherited.get(name, ...) or name in code.co_names)
         if is_method and (name == plan.entry_point or not is_own):
             return getattr(names["Solution"](), name)
@@ -114,7 +115,7 @@ class _Builtins(dict):  # type: ignore[type-arg]
 
 
 class Suite:
-    """It is made before the program starts, so whatever goes wrong in making it is not the program's doing."""
+    """The tests' namespace. It is created before the program starts, so an error here is never the program's."""
 
     def __init__(self, plan: Plan, preamble: types.ModuleType) -> None:
         self.module, self.preamble = types.ModuleType(TESTS_MODULE), vars(preamble)
@@ -140,7 +141,7 @@ class Suite:
             raise CannotRun(f"{type(error).__name__}: {error}") from None
 
     def attach(self, find: Callable[[str], Any], guard: Guard | None = None) -> None:
-        """Once the program has loaded. Raises AttributeError if it lacks the entry point."""
+        """Connects the tests to the loaded program. Raises AttributeError if it lacks the entry point."""
         self._find, self.guard = find, guard
         self._builtins["__guard__"] = guard
         sys.modules[TESTS_MODULE] = self.module
@@ -152,7 +153,7 @@ class Suite:
             self.preamble[name] = lambda *given, _name=name, **named: self._take(_name)(*given, **named)
 
     def run(self, steps: list[str]) -> Ruling:
-        """The last step is the test, and those before it prepare it. Raises what made it fail."""
+        """Runs the setup steps and then the test, which is the last step. Raises whatever made it fail."""
         self._lacking, self._was_skipped = "", False
         for place, step in enumerate(steps, start=1):
             if self.guard and place == len(steps):

@@ -1,4 +1,4 @@
-"""Runs a program once, as `python solution.py` would, and tells all that it did: exit code, both streams and files."""
+"""Runs a program once, as `python solution.py` would, and returns its exit code, both streams and its files."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ..runner.job import FILENAME, register_program
 def run(
     source: str, stdin: str, files: dict[str, str], wanted: list[str], max_bytes: int
 ) -> tuple[int, bytes, bytes, dict[str, bytes], float]:
-    """`files` are in base64. Of the streams and the wanted files, one byte more than `max_bytes` comes back."""
+    """`files` are in base64. Returns at most `max_bytes` + 1 bytes in all, so that the caller can detect an excess."""
     for path, content in files.items():
         import binascii  # It loads zlib, whose mappings would slow every fork of the server.
 
@@ -83,7 +83,7 @@ def _run_as_main(source: str, streams: list[int]) -> NoReturn:
 
 
 def _print_traceback(error: BaseException, source: str) -> None:
-    """The interpreter's own printer needs no import, and takes the lines from the file."""
+    """Uses the interpreter's built-in printer, which needs no import but reads the source lines from the file."""
     with contextlib.suppress(OSError, ValueError), open(FILENAME, "x") as file:
         file.write(source)
     error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next

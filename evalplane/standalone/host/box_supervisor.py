@@ -1,6 +1,6 @@
-"""Keeps a solver's or a grader's box on the host: confines its main process, and at the end removes all that it made.
+"""Supervises an agent's box on the host: confines its main process, and afterwards removes all that it made.
 
-usage: box_supervisor PYTHON_ARGUMENT..., with the terms in EVALPLANE_HOST, as for the warm runner.
+usage: box_supervisor PYTHON_ARGUMENT..., with its settings in EVALPLANE_HOST, as for the warm runner.
 """
 
 from __future__ import annotations
@@ -59,7 +59,8 @@ def _supervise(config: dict[str, Any]) -> None:
     child_signals, wakeup = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.signal(signal.SIGCHLD, lambda *_: None)
     signal.set_wakeup_fd(wakeup)
-    if not (child := os.fork()):
+    child = os.fork()
+    if not child:
         _become_main(config, landlock.version() if config["landlock"] else 0, handler)
     linux.prctl(linux.PR_SET_DUMPABLE, 0)
     if handler:

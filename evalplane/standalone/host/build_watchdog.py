@@ -2,8 +2,8 @@
 
 usage: build_watchdog.py INPUT_DESCRIPTOR SECONDS PATIENCE COMMAND..., with a pipe from that process as standard input.
 
-A Podman that is signalled leaves its step running and mounted, but one whose step fails cleans up. So for PATIENCE
-seconds only the steps are killed. Of what the command printed, only the end is passed on.
+When Podman is signalled, it leaves its build step running and mounted, but when a step fails, it cleans up. So for
+PATIENCE seconds only the steps are killed. Only the end of the command's output is printed.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ _POLL_SECONDS, _GRACE_SECONDS = 0.1, 10.0
 
 
 def _find_steps(command: int) -> list[int]:
-    """Its descendants that have a session of their own."""
+    """Returns the command's descendants that have a session of their own."""
     parents, sessions = {}, {}
     for path in glob.glob("/proc/[0-9]*/stat"):
         with contextlib.suppress(OSError, ValueError), open(path, "rb") as file:
@@ -53,7 +53,8 @@ class _Build:
         while (left := deadline - time.monotonic()) > 0:
             if select.select([self._output, *unless_ready], [], [], left)[0] != [self._output]:
                 break
-            if not (more := os.read(self._output, 1 << 16)):
+            more = os.read(self._output, 1 << 16)
+            if not more:
                 return True
             self.tail = (self.tail + more)[-_KEPT_BYTES:]
         return False
@@ -71,7 +72,8 @@ class _Build:
 
 def main(source: int, seconds: float, patience: float, command: list[str]) -> int:
     build = _Build(command, source)
-    if not (in_time := build.ends_within(seconds, 0)):
+    in_time = build.ends_within(seconds, 0)
+    if not in_time:
         build.end(patience)
     failed = build.process.wait() != 0
     sys.stdout.buffer.write(build.tail)

@@ -17,14 +17,14 @@ from ..common import linux
 
 
 def user_exists(uid: int) -> bool:
-    """False in a user namespace that maps only root, as `unshare -r` makes."""
+    """Whether the uid is mapped. It is not in a user namespace that maps only root, as `unshare -r` makes."""
     with open("/proc/self/uid_map") as file:
         ranges = [[int(number) for number in line.split()] for line in file]
     return any(first <= uid < first + count for first, _, count in ranges)
 
 
 def closed_ancestor(path: Path, uid: int) -> Path | None:
-    """The topmost folder above `path` that `uid` may not enter."""
+    """Returns the topmost folder above `path` that `uid` may not enter."""
     for folder in reversed(path.parents):
         status = folder.stat()
         if not status.st_mode & (stat.S_IXUSR if status.st_uid == uid else stat.S_IXOTH):

@@ -2,8 +2,8 @@
 
 usage: ray_cleanup.py FOLDER, with a pipe from that command as standard input.
 
-Ray's agents outlive it by a minute. They are known by their HOME, which is FOLDER. One that has written its title
-over its variables is known by its log in FOLDER.
+Ray's agents outlive it by a minute. They are recognised by their HOME, which is FOLDER. A process whose title has
+overwritten its environment is recognised by its open log file in FOLDER.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ def _belongs_to_ray(pid: str, folder: str) -> bool:
 def main(folder: str) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A batch system signals every process of a job.
     sys.stdin.buffer.read()
-    for _ in range(2):  # One may have started another in its last moment.
+    for _ in range(2):  # A process may have started another just before it was killed.
         for pid in filter(str.isdigit, os.listdir("/proc")):
             with contextlib.suppress(OSError):
                 if _belongs_to_ray(pid, folder):

@@ -14,7 +14,7 @@ from multiprocessing import connection, context, heap, spawn
 from types import ModuleType
 from typing import Any
 
-# Its module, source and preamble.
+# A program's module, source and preamble.
 _Program = tuple[ModuleType, str, str]
 
 _SCRATCH = os.environ["HOME"]
@@ -78,7 +78,7 @@ def _set_up_child(own_source: str, sent: tuple[str, str, str] | None) -> None:
 
 
 class _PipeConnection(connection.Connection):
-    """Both ways, over two named pipes."""
+    """A two-way connection over two named pipes."""
 
     def __init__(self, reading: int, writing: int) -> None:
         super().__init__(reading)
@@ -97,7 +97,7 @@ def _pipe_path(address: object) -> str:
 
 
 class _PipeListener:
-    """What a `Manager` listens on. A client writes to it the name of the pipes that it has made."""
+    """Replaces the socket that a `Manager` listens on. A client sends it the name of the pipes that it has made."""
 
     _last_accepted = None
 
@@ -130,7 +130,7 @@ def _connect(address: object) -> _PipeConnection:
 
 
 def _keep_shared_memory_in_scratch() -> None:
-    """On the host, /dev/shm is shared with everyone. Under gVisor, a lock there does not wake a spawned process."""
+    """Avoids /dev/shm, which everyone shares on the host, and where gVisor's locks do not wake a spawned process."""
     import _posixshmem  # type: ignore[import-not-found]
     from multiprocessing import synchronize
 

@@ -21,7 +21,7 @@ _set_limit = resource.setrlimit
 
 
 def install() -> None:
-    """Run once, by the server: each page of memory that a job changes has to be copied."""
+    """Called once in the server rather than in each job, which would have to copy every page that it changed."""
     resource.setrlimit = _set_capped_limit
     linecache.cache[job.FILENAME] = linecache.cache[job.PROGRAM_PATH] = (
         lambda: job.program[1] if job.program else None,
@@ -38,7 +38,7 @@ def install() -> None:
 
 
 def _set_capped_limit(kind: int, limits: tuple[int, int], /) -> None:
-    """A program that asks for more than the box allows gets what it does allow. Our own requests fail as usual."""
+    """Caps a program's `setrlimit` at what the box allows. Our own calls fail as usual."""
     if job.program:
         maximum = resource.getrlimit(kind)[1]
         soft, hard = (min(limit, maximum, key=lambda value: value % (1 << 64)) for limit in limits)  # -1 is unlimited.
@@ -50,7 +50,8 @@ class _MultiprocessingFinder:
     """Adapts `multiprocessing` to the box when a program imports it, so that other programs pay nothing."""
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if name != "multiprocessing" or not (spec := PathFinder.find_spec(name)):
+        spec = PathFinder.find_spec(name) if name == "multiprocessing" else None
+        if not spec:
             return None
         loader: Any = spec.loader
         load = loader.exec_module

@@ -21,7 +21,7 @@ _PROC_FLAGS = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
 
 _CLOCK_TICK = 1 / os.sysconf("SC_CLK_TCK")
 _PAGE = os.sysconf("SC_PAGE_SIZE")
-# Time spent waiting for a disk is mostly the host's doing. It still has to count for something, since a
+# Time spent waiting for a disk is mostly caused by the host. It still has to count for something, since a
 # program can put itself in that state.
 _DISK_WAIT_WEIGHT = 0.1
 
@@ -35,46 +35,46 @@ class JobLimits(NamedTuple):
 
 
 class ScratchSpace(NamedTuple):
-    folder: str  # the scratch space
-    is_own: bool  # The job is pid 1, and that space a file system of its own.
-    shuts_inputs: bool = False  # by their mode, since a job's child could otherwise open them through /proc
+    folder: str
+    is_own: bool  # The job is pid 1, and the folder is a file system of its own.
+    shuts_inputs: bool = False  # Inputs get mode 0, or a job's child could open them through /proc.
 
 
 class Confinement:
-    """What the server does around each job."""
+    """The steps that the server takes before, during and after each job."""
 
     scratch_space = ScratchSpace("/tmp", is_own=True)
     counts_processes = is_gvisor = False
-    is_dirty = False  # by what a job has left, so that no other may follow it
+    is_dirty = False  # A job has left something that cannot be removed, so the box must not run another.
     _own_processes = _SERVER_PROCESSES
-    _reserved = 0  # address space that is not the job's doing
+    _reserved = 0  # address space that does not count against the job's limit
 
     def abilities(self) -> dict[str, Any]:
         return {"process_rlimit": self.counts_processes, "gvisor": self.is_gvisor, "kernel": os.uname().release}
 
     def shield_streams(self) -> None:
-        """Once the server has opened all that it keeps."""
+        """Called once the server has opened all its descriptors, to hide them from jobs."""
 
     def fork(self, limits: JobLimits) -> int:
         raise NotImplementedError
 
     def descriptors(self) -> dict[int, int]:
-        """Those that `enter` needs, by the number that it expects."""
+        """Returns the descriptors that `enter` needs, keyed by the number that each must have in the job."""
         return {}
 
     def enter(self, limits: JobLimits, largest_file: int) -> None:
-        """Run by the job, before it reads the program."""
+        """Confines the calling process. The job calls this before it reads the program."""
         raise NotImplementedError
 
     def members(self) -> list[str]:
-        """The job's processes."""
+        """Returns the pids of the job's processes."""
         raise NotImplementedError
 
     def new_meter(self, buffer: mmap.mmap) -> Meter:
         return Meter(buffer)
 
     def watched(self) -> list[int]:
-        """When one of these can be read, the server calls `attend`."""
+        """Returns descriptors to watch. When one is readable, the server calls `handle_notifications`."""
         return []
 
     def handle_notifications(self) -> None:
@@ -84,11 +84,11 @@ class Confinement:
         return False
 
     def clear(self, limits: JobLimits) -> int:
-        """When the job's first process has ended. Gives the breach that its leavings show."""
+        """Cleans up after the job's first process has ended. Returns the limit that its leftovers exceed, if any."""
         return wire.NO_BREACH
 
     def shut_down(self) -> None:
-        """When the worker is gone."""
+        """Called when the worker has disconnected."""
 
     @staticmethod
     def _raise_oom_score() -> None:
@@ -99,7 +99,7 @@ class Confinement:
     def _set_limits(self, limits: JobLimits) -> None:
         resource.setrlimit(resource.RLIMIT_AS, (limits.memory + self._reserved,) * 2)
         resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, _OPEN_FILES))
-        # At 1 byte, and not at 0, the kernel also skips a host's crash handler.
+        # With a limit of 1 byte, unlike 0, the kernel also skips the host's crash handler.
         with contextlib.suppress(ValueError):
             resource.setrlimit(resource.RLIMIT_CORE, (1, 1))
         # The stack is part of the address space, so deep recursion may use all of the memory. A large finite limit
@@ -120,7 +120,8 @@ class Namespaces(Confinement):
         The mounts that the box made become locked on the way: not even the server can make them writable.
         """
         linux.enter_user_namespace(os.geteuid(), also=linux.CLONE_NEWPID | linux.CLONE_NEWNS)
-        if server := os.fork():
+        server = os.fork()
+        if server:
             os._exit(1 if os.waitpid(server, 0)[1] else 0)
         linux.mount("proc", "/proc", "proc", _PROC_FLAGS)
         linux.prctl(linux.PR_SET_NO_NEW_PRIVS, 1)
@@ -159,13 +160,14 @@ class Namespaces(Confinement):
 
 
 def process_limit_is_own(processes: int) -> bool:
-    """Before Linux 5.14 the limit counts all of the user's processes on the host, which makes it useless."""
+    """Whether RLIMIT_NPROC counts only this box. Before Linux 5.14 it counts all of the user's processes."""
 
     def can_fork_under(limit: int) -> bool:
         before = resource.getrlimit(resource.RLIMIT_NPROC)
         resource.setrlimit(resource.RLIMIT_NPROC, (limit, before[1]))
         try:
-            if not (child := os.fork()):
+            child = os.fork()
+            if not child:
                 os._exit(0)
             os.waitpid(child, 0)
         except BlockingIOError:
@@ -185,7 +187,7 @@ class _Stat(NamedTuple):
 
 
 class Meter:
-    """Charges CPU time and sleep, and never the wait for a core, so that load changes no verdict."""
+    """Charges a job for CPU time and sleep, but not for waiting for a core, so that load changes no verdict."""
 
     def __init__(self, buffer: mmap.mmap, contention: Contention | None = None) -> None:
         """`contention` is given only under gVisor."""
@@ -202,12 +204,13 @@ class Meter:
         self._resident = {}
         self.tasks = 0
         for pid in pids:
-            if not (stats := self._stats(pid)):
+            stats = self._stats(pid)
+            if not stats:
                 continue
             cpu[pid] = stats[0].cpu
             self.tasks += stats[0].threads
             self._resident[pid] = max(stat.resident for stat in stats)
-            # Only processes that last stop the clock: brief ones could come and go between samples.
+            # Only a process seen in two samples can stop the clock, or a stream of brief ones could stall it.
             if pid in self._cpu or not self._cpu:
                 states.update(stat.state for stat in stats)
         computed = sum(max(0.0, seconds - self._cpu.get(pid, 0.0)) for pid, seconds in cpu.items())
@@ -230,8 +233,9 @@ class Meter:
         return {pid: max(stat.resident for stat in stats) for pid in pids if (stats := self._stats(pid))}
 
     def _stats(self, pid: str) -> list[_Stat]:
-        """The process's, and then its threads' if it has several: its first may have ended before the rest."""
-        if (process := self._stat(pid)) is None:
+        """Returns the process's stat, then its threads' if it has several, since the main thread may have ended."""
+        process = self._stat(pid)
+        if process is None:
             return []
         return [process, *self._threads(pid)] if process.threads > 1 else [process]
 

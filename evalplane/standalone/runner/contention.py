@@ -1,4 +1,4 @@
-"""gVisor counts a task's wait for one of the host's cores as CPU time. This finds out how much that was."""
+"""Estimates how long a job waited for one of the host's cores, which gVisor counts as CPU time."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _MAX_WAITING = 0.9
 
 
 def share_of_a_core() -> float:
-    """That a busy process gets now. It reads the clock without a pause, so each gap is a wait."""
+    """Returns the share of a core that a busy process gets now. Each gap between two clock reads is a wait."""
     started = last = monotonic()
     ran = 0.0
     while ran < _PROBE_SECONDS and last - started < _MAX_PROBE_SECONDS:
@@ -27,14 +27,14 @@ def share_of_a_core() -> float:
 
 
 class Contention:
-    """For one job, in a box that holds nothing else. A probe takes the place of the job, which is stopped meanwhile."""
+    """Tracks one job in a box that holds nothing else. The job is stopped while a probe runs in its place."""
 
     def __init__(self) -> None:
         self._since, self._counted = monotonic(), 0.0
-        self._waiting = 0.0  # the part of its count that the last probe found to be a wait
+        self._waiting = 0.0  # the fraction of counted time that the last probe found to be waiting
 
     def excuse(self, counted: float, counted_since: Callable[[], float]) -> float:
-        """The last probe stands until the next, which then corrects it. So the result can be negative."""
+        """Returns the seconds to deduct. Each probe corrects the last one's estimate, so this can be negative."""
         self._counted += counted
         excused = counted * self._waiting
         if self._counted >= _COUNTED_BETWEEN_PROBES:

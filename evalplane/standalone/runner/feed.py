@@ -1,4 +1,4 @@
-"""Brings inputs to a running job, each as a read-only file in memory, so that the job never holds the others."""
+"""Passes inputs to a running job one at a time, each as a read-only file in memory."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _DESCRIPTOR = struct.Struct("i")
 
 
 class Feeder:
-    """The server's end."""
+    """The server's end of the socket that carries the inputs."""
 
     def __init__(self, shuts_inputs: bool = False) -> None:
         self._shuts_inputs = shuts_inputs
@@ -23,7 +23,7 @@ class Feeder:
         ours.setblocking(False)
         self._socket, self.job_end = ours, theirs.detach()
         self._files: deque[int] = deque()
-        self.missing = 0  # bytes of the last file
+        self.missing = 0  # bytes of the last file that have not arrived yet
         self.fed = 0
 
     def begin(self, length: int) -> None:
@@ -48,9 +48,9 @@ class Feeder:
                     [b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, _DESCRIPTOR.pack(self._files[0]))]
                 )
             except (BrokenPipeError, BlockingIOError):
-                pass  # The program has shut its end, or takes nothing from it. The time that it waits is its own.
+                pass  # The program has closed its end or does not read it, so any wait is charged to it.
             except OSError:
-                return  # Too many are under way, which passes.
+                return  # Too many descriptors are in flight. Try again later.
             os.close(self._files.popleft())
             self.fed += 1
 
@@ -61,7 +61,7 @@ class Feeder:
 
 
 class Inputs:
-    """The job's end. Whoever takes a descriptor closes it."""
+    """The job's end. It yields a descriptor for each input, which the caller must close."""
 
     def __init__(self, descriptor: int, count: int) -> None:
         self._socket, self._count = _socket.socket(fileno=descriptor), count

@@ -1,7 +1,7 @@
-"""The warm process inside a box: forks one job at a time, meters it, and relays what it reports.
+"""The main process of a warm box. It forks one job at a time, meters it, and relays its results to the worker.
 
-A job inherits this process's memory. So programs, inputs and results pass only through one buffer that
-no child gets, and a job can find nothing of an earlier one, the reference least of all.
+A job inherits this process's memory. So programs, inputs and results pass only through one buffer that no child
+inherits, and a job can find nothing of an earlier one, such as the reference solution.
 """
 
 from __future__ import annotations
@@ -30,15 +30,15 @@ _WARM_MODULES = (
 )
 _BUFFER_BYTES = 1 << 20
 _FIRST_TICK, _FIRST_TICK_UNDER_GVISOR, _MAX_TICK = 0.01, 0.04, 0.05
-# After a small read the results pipe rests, so that a thousand quick calls do not mean a thousand wake-ups.
+# After a small read, the results pipe is left alone briefly, so that many quick calls cause few wake-ups.
 _PAUSE_SECONDS, _SMALL_READ = 0.004, 16 << 10
-_CLOCK_SLACK_UNDER_GVISOR = 0.002  # It counts CPU time in steps of 10 ms anyway.
+_CLOCK_SLACK_UNDER_GVISOR = 0.002  # gVisor counts CPU time in steps of 10 ms anyway.
 _RESULTS_DESCRIPTOR, _INPUTS_DESCRIPTOR = 3, 4
 _FIONREAD, _BACKED_UP_BYTES = 0x541B, 32 << 10
 
 
 class _Channel:
-    """The standard streams, which lead to the worker."""
+    """The connection to the worker, over stdin and stdout."""
 
     def __init__(self) -> None:
         self.buffer = mmap.mmap(-1, _BUFFER_BYTES, flags=mmap.MAP_PRIVATE)
@@ -77,7 +77,7 @@ class _Channel:
             written += os.write(1, payload[written:])
 
     def read_pipe(self, descriptor: int) -> int | None:
-        """Fills the buffer from a job's pipe. None means that it is closed."""
+        """Fills the buffer from a job's pipe. Returns the number of bytes, or None if the pipe is closed."""
         try:
             return os.readv(descriptor, [self.view]) or None
         except BlockingIOError:
@@ -87,7 +87,7 @@ class _Channel:
 
 
 class _JobMonitor:
-    """One job, from its fork to its end."""
+    """Watches one job from its fork to its exit: feeds it, relays its results and enforces its limits."""
 
     def __init__(
         self,
@@ -135,8 +135,9 @@ class _JobMonitor:
                 self._count_output()
             if self._results in ready and self._relay() < _SMALL_READ:
                 paused_until = time.monotonic() + _PAUSE_SECONDS
-            if (now := time.monotonic()) >= sampled + tick:
-                # A longer gap means that this process was held up too, which is not the job's doing.
+            now = time.monotonic()
+            if now >= sampled + tick:
+                # A longer gap means that this process was delayed too, so the job is not charged for it.
                 self._tick(min(now - sampled, 2 * tick), tick == _MAX_TICK)
                 sampled, tick = now, min(tick * 1.5, _MAX_TICK)
         left = self._confinement.clear(self._limits)
@@ -145,11 +146,11 @@ class _JobMonitor:
             pass
         cpu = max(0.0, usage.ru_utime + usage.ru_stime - self._meter.excused)
         if self._feeder:
-            cpu = max(cpu, self._meter.computed)  # A test that was cut short is in no parent's account.
+            cpu = max(cpu, self._meter.computed)  # The rusage leaves out a test that was killed.
         self._channel.send(wire.EXIT, wire.ENDING.pack(status, self._breach or left, cpu, usage.ru_maxrss << 10))
 
     def _read_from_worker(self) -> None:
-        """An input is taken piece by piece, so that the limits hold while the worker stalls in the middle of one."""
+        """Reads an input in pieces, so that the limits still apply if the worker stalls in the middle of one."""
         channel, feeder = self._channel, self._feeder
         if feeder and feeder.missing:
             feeder.add(channel.view[: channel.read_some(0, feeder.missing)])
@@ -164,7 +165,7 @@ class _JobMonitor:
             os.kill(self._pid, signal.SIGKILL)
 
     def _used_seconds(self) -> float:
-        """A job that is fed may be asleep because the worker is. The worker judges its sleep, test by test."""
+        """A fed job may be waiting for input, so its sleep is not counted here. The worker checks it for each test."""
         return self._meter.computed if self._feeder else self._meter.charged
 
     def _tick(self, elapsed: float, is_thorough: bool) -> None:
@@ -180,13 +181,13 @@ class _JobMonitor:
             self._end(wire.TIME_BREACH)
         if not select.select([], [1], [], 0)[1]:
             return  # The worker is suspended. The limits still hold.
-        # Results go first, so that the worker never holds this time against a call that has returned.
+        # Send results first, so that the worker never charges this time to a call that has already returned.
         self._relay()
         fed = self._feeder.fed if self._feeder else 0
         self._channel.send(wire.TICK, wire.CHARGED.pack(self._meter.charged, fed, self._meter.excused))
 
     def _is_output_backed_up(self) -> bool:
-        """Then the job sleeps because this process is waiting for a core. The output limit bounds any abuse."""
+        """Whether the job is blocked because we have not read its output. The output limit bounds any abuse."""
         if not self._printed:
             return False
         return int.from_bytes(fcntl.ioctl(self._output, _FIONREAD, bytes(4)), sys.byteorder) >= _BACKED_UP_BYTES
@@ -215,7 +216,7 @@ class _JobMonitor:
     def _end(self, breach: int) -> None:
         if not self._breach:
             self._breach = breach
-            if not self._has_ended:  # Its last output is counted after its end, when its id may be another's.
+            if not self._has_ended:  # The last output is counted after the exit, when the pid may be reused.
                 os.kill(self._pid, signal.SIGKILL)
 
 
@@ -266,7 +267,7 @@ def _run_in_child(
 
 
 def _private_pipe() -> tuple[int, int]:
-    """Under older gVisor any process can open a real pipe through /proc. Sockets cannot be opened."""
+    """Returns a socket pair, since under older gVisor any process can open a real pipe through /proc."""
     reading, writing = _socket.socketpair()
     return reading.detach(), writing.detach()
 
@@ -276,7 +277,7 @@ def _serve_one(channel: _Channel, confinement: Confinement, length: int, child_s
     request = channel.read_into_file(length - wire.LIMITS.size)
     (results, results_end), (output, output_end) = _private_pipe() if confinement.is_gvisor else os.pipe(), os.pipe()
     feeder = feed.Feeder(confinement.scratch_space.shuts_inputs) if kind == wire.RUN_FED else None
-    # A job that is fed has none: feeding follows the results without delay, and a child of it must not report.
+    # A fed job has no outbox: its results must arrive at once to trigger more input, and its children must not report.
     outbox = Outbox() if kind == wire.RUN_MANY or (kind == wire.RUN and confinement.is_gvisor) else None
     pid = confinement.fork(limits)
     if not pid:
@@ -301,7 +302,7 @@ def _serve_one(channel: _Channel, confinement: Confinement, length: int, child_s
 
 
 def _lower_priority(niceness: int) -> None:
-    """Where Linux schedules by session, only the session's own niceness counts against other programs."""
+    """Also sets the session's niceness, which is all that counts where Linux schedules by session (autogroup)."""
     os.nice(niceness)
     for _ in range(20 if niceness else 0):
         try:
@@ -317,7 +318,7 @@ def _lower_priority(niceness: int) -> None:
 def _confinement(kind: str) -> Confinement:
     if kind == "namespaces":
         return Namespaces()
-    from . import unprivileged_jobs  # Each module that the server holds makes its forks dearer.
+    from . import unprivileged_jobs  # Imported late: each loaded module makes forks slower.
 
     return unprivileged_jobs.InBox() if kind == "box" else unprivileged_jobs.OnHost()
 
@@ -349,7 +350,7 @@ def main(harness_names: list[str]) -> None:
             if kind in (wire.RUN, wire.RUN_MANY, wire.RUN_FED):
                 _serve_one(channel, confinement, length, child_signals, kind)
             else:
-                channel.discard(length)  # It was meant for a job that has ended.
+                channel.discard(length)  # The frame was meant for a job that has ended.
     except (EOFError, ConnectionError):
         pass  # The worker is gone.
     finally:

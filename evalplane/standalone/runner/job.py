@@ -61,15 +61,16 @@ class Reporter:
         self._cpu, self._stale_at = 0.0, 0.0
 
     def clock(self) -> float:
-        """CPU time. Reading it is a system call, which costs more than many tests. Reading the wall's clock is none."""
-        if (now := monotonic()) > self._stale_at:
+        """Returns the CPU time. It is cached briefly, since the system call costs more than many tests do."""
+        now = monotonic()
+        if now > self._stale_at:
             self._cpu, self._stale_at = process_time(), now + self.clock_slack
         return self._cpu
 
     def send(self, kind: int, payload: bytes = b"", seconds: float = 0.0) -> None:
-        """Writes at once: the next call may never return."""
+        """Writes a record without buffering, since the next call may never return."""
         if os.getpid() != self._pid:
-            os._exit(0)  # A copy that the program forked has wandered back here.
+            os._exit(0)  # A process that the program forked has returned into our code.
         self.write(wire.RECORD.pack(kind, len(payload), seconds) + payload)
 
     def write(self, data: bytes) -> None:
@@ -85,7 +86,7 @@ class Reporter:
 
 
 def preload(names: list[str], reporter: Reporter) -> None:
-    """Before the program, and its time limits. It meets an error itself, if it gets as far as that import."""
+    """Imports modules before the time limit starts. Errors are ignored: the program's own import will raise them."""
     for name in names:
         package, _, member = name.rpartition(".")
         with contextlib.suppress(Exception):
@@ -111,7 +112,7 @@ def run(request: bytes | memoryview, reporter: Reporter) -> None:
 
 
 def run_fed(request: dict[str, Any], inputs: Iterable[int], reporter: Reporter) -> None:
-    """Each input is a file with one JSON argument to a line. Only the one at hand is in memory."""
+    """Like `run`, but each input arrives as a file with one JSON argument per line. Only one is held in memory."""
     try:
         function = _load(request["source"], request["entry_point"], reporter, request["preamble"], request["owner"])
         if function is not None:
@@ -136,7 +137,7 @@ def _flush() -> None:
 
 
 def prepare(source: str, preamble: str, module: types.ModuleType, reporter: Reporter) -> types.CodeType | None:
-    """The preamble is compiled apart, so that line numbers and `from __future__` are the program's own."""
+    """Runs the preamble and compiles the program separately, which keeps its line numbers and `__future__` imports."""
     sys.modules[module.__name__] = module
     register_program(module, source, preamble)
     if preamble:
@@ -160,7 +161,7 @@ def register_program(module: types.ModuleType, source: str, preamble: str) -> No
 
 
 def save_program() -> None:
-    """Only for a program that can name its own file, since writing one costs more than many tests do."""
+    """Writes the source to disk if the program may open its own file. A write costs more than many tests do."""
     if program and ("__file__" in program[1] or "argv" in program[1]):
         with contextlib.suppress(OSError, ValueError), open(PROGRAM_PATH, "w", encoding="utf-8") as file:
             file.write(program[1])
@@ -170,7 +171,8 @@ def _load(
     source: str, entry_point: str, reporter: Reporter, preamble: str = "", owner: str = ""
 ) -> Callable[..., Any] | None:
     module = types.ModuleType("solution")
-    if (code := prepare(source, preamble, module, reporter)) is None:
+    code = prepare(source, preamble, module, reporter)
+    if code is None:
         return None
     exec(code, module.__dict__)
     function: Callable[..., Any] | None
@@ -198,7 +200,7 @@ def call_each(
             value = view(value)
         returned = clock()
         kind, payload = describe(value, fetch.get(index, 0))
-        del value  # Freeing a large value takes time, which must not fall on the next call.
+        del value  # Freeing a large value takes time, which must not be charged to the next call.
         if kind == wire.DIGEST:
             digest, size, _ = wire.SUMMARY.unpack_from(payload)
             payload = wire.SUMMARY.pack(digest, size, clock() - returned) + payload[wire.SUMMARY.size :]
@@ -240,7 +242,7 @@ def encode(value: Any) -> bytes:
 
 
 def describe(value: Any, whole_up_to: int = 0) -> tuple[int, bytes]:
-    """The record for a value: its encoding if that is small, or at most `whole_up_to`, else its digest."""
+    """Returns a value's record: its encoding if that is small or within `whole_up_to`, and otherwise its digest."""
     try:
         # marshal would write an array, or a numpy number, as its raw bytes.
         if "numpy" not in sys.modules and "array" not in sys.modules:
@@ -269,7 +271,7 @@ def _describe_plain(value: Any, kind: int, whole_up_to: int) -> tuple[int, bytes
 
 
 def _digest_in_chunks(items: Sequence[Any]) -> tuple[bytes, int]:
-    """Equal digests mean equal values. The whole encoding, which can be gigabytes, is never held."""
+    """Hashes a long sequence without building its whole encoding, which can take gigabytes."""
     digest = hashlib.sha256(b"\0" + type(items).__name__.encode())
     size = 0
     for start in range(0, len(items), _CHUNK):
@@ -281,7 +283,7 @@ def _digest_in_chunks(items: Sequence[Any]) -> tuple[bytes, int]:
 
 
 def _encode_chunk(chunk: list[Any]) -> bytes:
-    """Writes 2 and 2.0 alike where that is exact, so that such answers need no second look."""
+    """Encodes 2 and 2.0 alike where that is exact, so that the worker need not fetch such values to compare them."""
     if set(map(type, chunk)) <= _NUMBERS:
         try:
             doubles = struct.pack(f"{len(chunk)}d", *chunk)
@@ -293,7 +295,7 @@ def _encode_chunk(chunk: list[Any]) -> bytes:
 
 
 def to_plain(value: Any) -> Any:
-    """The built-in value that `value` holds. A subclass's own `__eq__` has no part in it."""
+    """Converts a value to built-in types, so that a subclass's own `__eq__` cannot affect the comparison."""
     kind = type(value)
     if kind in _SCALARS:
         return value
@@ -347,6 +349,6 @@ class _Preview(reprlib.Repr):
 
 
 def preview(value: Any) -> str:
-    """A `repr` of plain data, cut to a readable length."""
+    """Returns a `repr` of plain data, cut to a readable length."""
     text = _Preview().repr(value)
     return text if len(text) <= 1000 else text[:997] + "..."

@@ -1,4 +1,4 @@
-"""Takes a job's records out through shared memory. A system call costs more than most tests do."""
+"""Passes a job's records to the server through shared memory, since a system call costs more than most tests do."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _pack = wire.RECORD.pack
 
 
 class Outbox:
-    """For one job. It is made before the fork."""
+    """The shared memory of one job. It is created before the fork."""
 
     def __init__(self) -> None:
         self.memory = mmap.mmap(-1, SIZE)
@@ -24,7 +24,7 @@ class Outbox:
         self._taken = _HEAD
 
     def take(self) -> memoryview:
-        """What is new. The job can write any number for the end, and so garble only its own records."""
+        """Returns the new records. A job that writes a false end offset corrupts only its own records."""
         start, self._taken = self._taken, max(self._taken, min(self.end[0], SIZE))
         return self._view[start : self._taken]
 
@@ -35,7 +35,7 @@ class Outbox:
 
 
 class OutboxReporter(Reporter):
-    """Once a record does not fit, it and all later ones go by the descriptor."""
+    """Writes to the outbox until a record does not fit, and to the descriptor from then on."""
 
     def __init__(self, descriptor: int, outbox: Outbox) -> None:
         super().__init__(descriptor)

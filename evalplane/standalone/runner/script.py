@@ -1,7 +1,7 @@
 """Runs one program as `__main__` on each input, as a contest judge does.
 
-The job compiles it once and forks it for each test, with real files as its standard streams. Every page that
-a fork touches has to be copied, so as little as can be is done after it.
+The job compiles the program once and forks for each test, with real files as its standard streams. A fork has to copy
+every page that it writes, so as little as possible is done after it.
 """
 
 from __future__ import annotations
@@ -28,8 +28,7 @@ _TRIES_WHEN_KILLED = 3
 
 
 def open_output(limits: JobLimits) -> int:
-    """Before the job is confined. A file, unlike a pipe, never makes the program wait for its reader.
-    Gives the size that a file may then have."""
+    """Redirects stdout to a file, which unlike a pipe never blocks. Returns the largest file size to allow."""
     for target, descriptor in ((1, linux.memory_file()), (2, os.open(os.devnull, os.O_WRONLY))):
         os.dup2(descriptor, target)
         os.close(descriptor)
@@ -50,7 +49,7 @@ def run(request: dict[str, Any], inputs: Inputs, reporter: Reporter, scratch_spa
 
 
 def _main_module() -> types.ModuleType:
-    """The streams are made anew, since the server's own have seen a socket, and know that they cannot seek."""
+    """Creates `__main__` and new stream objects, since the server's were opened on a socket and refuse to seek."""
     for name, descriptor, mode in (("stdin", 0, "r"), ("stdout", 1, "w")):
         stream = open(descriptor, mode, encoding="utf-8", errors="surrogateescape", newline="\n", closefd=False)  # noqa: SIM115
         setattr(sys, name, stream)
@@ -76,7 +75,7 @@ class _ScriptRunner:
                 _reopen_to_read(descriptor)
             os.dup2(descriptor, 0)
             os.close(descriptor)
-            for _ in range(_TRIES_WHEN_KILLED):  # A SIGKILL may be the host's doing.
+            for _ in range(_TRIES_WHEN_KILLED):  # The host may have sent the SIGKILL.
                 ending, seconds = self._run_once()
                 left = _clean_up(scratch_space)
                 if ending != -signal.SIGKILL:
@@ -101,7 +100,7 @@ class _ScriptRunner:
         child = linux.fork_plainly()
         if not child:
             self._run_as_main()
-        while (ended := os.wait4(-1, 0))[0] != child:  # This inherits the program's orphans.
+        while (ended := os.wait4(-1, 0))[0] != child:  # The program's orphans are reaped here too.
             pass
         return os.waitstatus_to_exitcode(ended[1]), ended[2].ru_utime + ended[2].ru_stime
 
@@ -126,7 +125,7 @@ class _ScriptRunner:
             os._exit(code & 0xFF)
 
     def _report_output(self, size: int, seconds: float) -> None:
-        """As `job.encode` would write the bytes, which are never held whole."""
+        """Sends the output in the format of `job.encode`, in chunks, so that it is never all in memory."""
         head = b"s" + size.to_bytes(4, "little")
         self._reporter.write(
             wire.RECORD.pack(wire.VALUE, len(head) + size, seconds) + head + os.pread(1, _CHUNK_BYTES, 0)
@@ -150,7 +149,7 @@ class _ScriptRunner:
 
 
 def _reopen_to_read(descriptor: int) -> None:
-    """For /dev/stdin, and since gVisor maps a sealed file only if it was opened that way."""
+    """Reopens an input read-only, for /dev/stdin, and because gVisor maps a sealed file only in that mode."""
     os.fchmod(descriptor, 0o400)
     again = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
     os.dup2(again, descriptor)
@@ -158,7 +157,7 @@ def _reopen_to_read(descriptor: int) -> None:
 
 
 def _shut_down() -> None:
-    """What the interpreter does at its exit, as far as that can print. Freeing memory is left to the kernel."""
+    """Does the parts of the interpreter's shutdown that can print. Freeing memory is left to the kernel."""
     if "threading" in sys.modules:
         sys.modules["threading"]._shutdown()
     atexit._run_exitfuncs()
@@ -191,5 +190,5 @@ def _clean_up(scratch_space: ScratchSpace) -> scratch.DiskUsage:
         os.chmod(scratch_space.folder, 0o1777)
     try:
         return scratch.empty(scratch_space.folder)
-    except PermissionError:  # The test has shut a folder, and only the server can open it.
+    except PermissionError:  # The test has removed a folder's permissions, and only the server can restore them.
         return scratch.DiskUsage()

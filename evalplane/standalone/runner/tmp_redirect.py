@@ -1,4 +1,4 @@
-"""On the host, /tmp is closed to a job. Python's own file functions reach the job's scratch space by that name."""
+"""Redirects /tmp to the job's scratch space in Python's file functions, since the host's /tmp is closed to it."""
 
 from __future__ import annotations
 
@@ -39,7 +39,8 @@ def install(scratch: str) -> None:
 
     for paths, names in ((1, _WITH_ONE_PATH), (2, _WITH_TWO_PATHS)):
         for name in names.split():
-            if (original := getattr(os, name, None)) is None:
+            original = getattr(os, name, None)
+            if original is None:
                 continue
             replacement = wrap(original, paths)
             setattr(os, name, replacement)

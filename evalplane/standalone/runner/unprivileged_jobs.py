@@ -1,6 +1,6 @@
-"""Confines jobs with no privilege and no namespace of their own: in a container, under gVisor, or on the host.
+"""Confines jobs without privileges or namespaces: in a container, under gVisor, or on the host.
 
-A job then has its server's user. So a filter keeps it from the server, and the server clears up after it.
+A job then runs as the same user as its server. So a seccomp filter protects the server, which cleans up afterwards.
 """
 
 from __future__ import annotations
@@ -65,7 +65,7 @@ class _SharedUser(Confinement):
         linux.prctl(linux.PR_SET_CHILD_SUBREAPER, bool(self._filter))
         os.chdir(self.scratch_space.folder)
         self._restrict(limits)
-        if self._filter and self._notify_handler:  # It sends a descriptor, and so comes before the limits.
+        if self._filter and self._notify_handler:  # This sends a descriptor, so it must precede the limits.
             NotifyHandler.submit(self._filter, _NOTIFY_DESCRIPTOR)
         self._set_limits(limits)
         resource.setrlimit(resource.RLIMIT_FSIZE, (largest_file, largest_file))
@@ -93,7 +93,7 @@ class _SharedUser(Confinement):
         self._end_all()
         try:
             usage = self._empty()
-        except OSError:  # Its verdict stands: a job must not be able to make a fault of ours.
+        except OSError:  # Keep the verdict: a job must not be able to cause an infrastructure error.
             usage, self.is_dirty = scratch.DiskUsage(), True
         return wire.PROCESS_BREACH if is_flood else wire.DISK_BREACH if usage.exceeds(limits.disk) else wire.NO_BREACH
 
@@ -113,7 +113,7 @@ class _SharedUser(Confinement):
 
 
 class InBox(_SharedUser):
-    """In a container or pod that holds nothing else, but perhaps a first process that keeps it up."""
+    """Confinement in a container or pod that holds nothing else, except perhaps an init process."""
 
     def __init__(self) -> None:
         self._own = {"1", str(os.getpid())}
@@ -127,7 +127,7 @@ class InBox(_SharedUser):
         self.counts_processes = self.is_gvisor and process_limit_is_own(self._own_processes)
         if self.is_gvisor:
             self.scratch_space = self.scratch_space._replace(shuts_inputs=True)
-            self._reserved = resource.getrlimit(resource.RLIMIT_STACK)[0] + outbox.SIZE  # It maps its whole stack.
+            self._reserved = resource.getrlimit(resource.RLIMIT_STACK)[0] + outbox.SIZE  # gVisor maps it all.
         spared = {1, -1, os.getpid(), -os.getpgrp(), -os.getpgid(1)} - {0}
         self._choose_filter(seccomp.SharedUserRules(tuple(spared), under_gvisor=self.is_gvisor), not self.is_gvisor)
         self._empty()
@@ -161,7 +161,7 @@ class InBox(_SharedUser):
 
 
 def _writable_mounts() -> tuple[list[str], list[str]]:
-    """/tmp first."""
+    """Returns the writable folders, with /tmp first, and the writable empty files."""
     with open("/proc/self/mounts") as table:
         mounts = {place: (kind, options) for _, place, kind, options, *_ in map(str.split, table)}
     if "/tmp" not in mounts or not os.access("/tmp", os.W_OK):
@@ -171,7 +171,7 @@ def _writable_mounts() -> tuple[list[str], list[str]]:
         for place, (kind, options) in mounts.items()
         if kind not in _SYSTEM_MOUNTS and "rw" in options.split(",") and os.access(place, os.W_OK) and place != "/"
     ]
-    # Only what cannot be the host's: a volume that was mounted by mistake is refused, and not wiped.
+    # These get emptied after each job, so refuse a volume that may hold the host's files.
     folders = [place for place in others if os.path.isdir(place) and place != "/tmp"]
     for place in folders:
         if mounts[place][0] != "tmpfs" and os.listdir(place):
@@ -180,7 +180,7 @@ def _writable_mounts() -> tuple[list[str], list[str]]:
 
 
 class OnHost(_SharedUser):
-    """Its terms are in EVALPLANE_HOST: its private folder, what a job may read, and which means it may use."""
+    """Confinement on the host. EVALPLANE_HOST gives its folder, the readable paths and the kernel features to use."""
 
     def __init__(self) -> None:
         config = json.loads(os.environ.pop("EVALPLANE_HOST"))

@@ -24,7 +24,7 @@ _fillers: list[object] = []
 
 
 def fill_heap_gaps() -> None:
-    """Imports leave free blocks all over the heap. With those taken, a job's new objects share a few pages."""
+    """Fills the free blocks that imports leave all over the heap, so that a job's new objects share a few pages."""
     for size in _SMALL_OBJECT_SIZES:
         previous_address = run_bytes = 0
         for number in range(_MAX_FILLERS_FOR_EACH_SIZE):
@@ -37,7 +37,7 @@ def fill_heap_gaps() -> None:
 
 
 def run_common_code(harnesses: list[ModuleType]) -> None:
-    """The interpreter specialises code and fills its caches on first use, which each job would otherwise repeat."""
+    """Runs a job's code once, so that the interpreter specialises it and fills its caches before any fork."""
     reporter = job.Reporter(os.open(os.devnull, os.O_WRONLY))
     for _ in range(_ROUNDS):
         names: dict[str, Any] = {}

@@ -1,23 +1,23 @@
-"""What the worker, the fork server and a job say to each other.
+"""The protocol between the worker, the fork server and a job.
 
-The worker and the server exchange frames on the box's standard streams. A job writes records, which the
-server passes on unread inside RESULTS frames. After READY, a job's records are the program's own claims.
+The worker and the server exchange frames on the box's standard streams. A job writes records, which the server forwards
+unread inside RESULTS frames. After READY, the program can forge records, so they are untrusted.
 """
 
 import struct
 
 FRAME = struct.Struct("<BI")  # kind, length of the payload
 
-# What a job's time limit is raised by, until the modules that its request names are imported.
+# Added to a job's time limit while it imports the modules that its request names.
 PRELOAD_SECONDS = 30.0
 
 # Worker to server.
 RUN = 1  # LIMITS, a line with the modules to import first, then the job's request
 KILL = 2
 RUN_FED = 7  # as RUN, for a job whose inputs follow one by one
-INPUT = 8  # the next of those
+INPUT = 8  # the next input of such a job
 START_CLOCK = 10  # the job has reported PRELOADED, so its own time starts now
-RUN_MANY = 9  # as RUN, for a job with so many tests that an outbox pays
+RUN_MANY = 9  # as RUN, for a job with enough tests to be worth an outbox
 
 # Server to worker.
 HELLO = 3  # JSON: what the box can enforce
@@ -26,7 +26,7 @@ TICK = 5  # CHARGED
 EXIT = 6  # ENDING
 
 LIMITS = struct.Struct("<QQQQd")  # memory, processes, disk, output, seconds
-# Seconds that the job has computed or slept, inputs that it was fed, seconds that its own clock has counted wrongly.
+# Seconds that the job has computed or slept, inputs fed so far, and seconds that gVisor miscounted as CPU time.
 CHARGED = struct.Struct("<dId")
 ENDING = struct.Struct("<iBdQ")  # wait status, breach, CPU seconds, peak bytes
 

@@ -18,7 +18,7 @@ from pathlib import Path
 # None of these may start a thread, or read a setting on import, as Ray does.
 PRELOADED = """
     alembic.command coverage rich.progress sqlalchemy.dialects.postgresql.psycopg
-    evalplane.cli.application evalplane.app.resume evalplane.cli.progress evalplane.cli.commands.serve
+    evalplane.cli.application evalplane.app.resume evalplane.cli.progress evalplane.server.main
     evalplane.client.backend evalplane.executor.gateway.gateway evalplane.server.preloaded
 """
 _PR_SET_CHILD_SUBREAPER = 36

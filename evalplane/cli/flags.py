@@ -20,6 +20,8 @@ Output = Annotated[Path | None, Option("-o", "--output", metavar="DIR", help="Wr
 Server = Annotated[
     str | None, Option("--server", metavar="URL", envvar="EVALPLANE_SERVER", help="Work with this server.")
 ]
+RewardName = Annotated[str | None, Option(metavar="NAME", help="Which reward, such as base.  [default: the headline]")]
+MetricName = Annotated[str | None, Option(metavar="NAME", help="pass@K, pass^K or mean.  [default: the headline]")]
 Tier = Literal["namespace", "restricted", "container", "gvisor", "kubernetes", "unsafe"]
 _Api = Literal["chat", "responses", "messages"]
 _Agent = Literal["builtin", "command", "mini-swe-agent", "codex", "claude-code"]

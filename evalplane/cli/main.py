@@ -12,7 +12,7 @@ def _dispatch() -> None:
     from typer.main import get_command  # Only now, so that an early Ctrl-C is already handled.
 
     from evalplane.cli.application import app
-    from evalplane.cli.repeats import refuse_repeats, with_implied_values
+    from evalplane.cli.parser import refuse_repeats, with_implied_values
 
     command, words = get_command(app), with_implied_values(sys.argv[1:])
     refuse_repeats(command, words)

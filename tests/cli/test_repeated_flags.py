@@ -5,7 +5,7 @@ from typer.core import TyperGroup, TyperOption
 from typer.main import get_command
 
 from evalplane.cli.application import app
-from evalplane.cli.repeats import refuse_repeats
+from evalplane.cli.parser import refuse_repeats
 from evalplane.domain.errors import BadInput
 
 ROOT = get_command(app)

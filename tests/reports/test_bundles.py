@@ -241,8 +241,8 @@ def test_no_value_in_any_place_ends_in_a_traceback(capsys, here, parts):
         path = changed.save("odd.zip")
         with suppress(EvalplaneError):
             list(verification_lines(verify(path, None), path, None))
-            show.show(path, None, 0, None, None, as_json=False)
-            show.show(path, "Starter/0", 0, None, None, as_json=False)
+            show.show(path, None, as_json=False)
+            show.show(path, "Starter/0", as_json=False)
         assert "\x1b" not in "".join(capsys.readouterr())
 
 

@@ -1,1 +1,1 @@
-"""What each command does, once its flags are parsed."""
+"""The commands. Each imports what is slow to load inside its function, so that `--help` is quick."""

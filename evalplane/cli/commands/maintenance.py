@@ -1,4 +1,4 @@
-"""`migrate` and `gc`. Their implementations are imported lazily, so that `--help` is quick."""
+"""`migrate` and `gc`."""
 
 import json
 from dataclasses import asdict

@@ -18,7 +18,7 @@ from evalplane.cli.flags import (
     Config,
     with_flags,
 )
-from evalplane.cli.help import FlagsInSections
+from evalplane.cli.parser import FlagsInSections
 
 app = typer.Typer()
 

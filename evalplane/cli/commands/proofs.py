@@ -1,18 +1,55 @@
-"""`verify` and `replay`."""
+"""`export`, `verify` and `replay`."""
 
+import json
+import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 from evalplane.cli.exits import INCOMPLETE, OK, Interrupted
-from evalplane.cli.flags import EXECUTION, LIMITS, RESULTS, TASKS, AsJson, CommandOptions, Config, RunName, with_flags
-from evalplane.cli.help import FlagsInSections
-from evalplane.domain.text import printable
+from evalplane.cli.flags import (
+    EXECUTION,
+    LIMITS,
+    RESULTS,
+    TASKS,
+    AsJson,
+    CommandOptions,
+    Config,
+    RunName,
+    Server,
+    with_flags,
+)
+from evalplane.cli.parser import FlagsInSections
+from evalplane.domain.text import counted, printable, size_text
 
 app = typer.Typer()
 
 Digest = Annotated[str | None, Option("--digest", metavar="SHA256", help="The root digest that was published.")]
+
+
+@app.command()
+def export(
+    name: RunName,
+    output: Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="[default: RUN_ID.zip]")] = None,
+    tasks: Annotated[bool, Option(help="Put the tasks and their tests in, or only their digests.")] = True,
+    server: Server = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a run as a bundle that anyone can verify, and print its root digest."""
+    from evalplane.app.export import export
+
+    run, path, digest = export(name, output, server, with_tasks=tasks)
+    size, pending = path.stat().st_size, run.manifest.trials - run.committed
+    if as_json:
+        print(json.dumps({"run_id": run.id, "path": str(path), "digest": digest, "bytes": size, "pending": pending}))
+        return
+    unfinished = f", with {counted(pending, 'trial')} pending" if pending else ""
+    print(
+        f"run {run.id} is in {printable(str(path))} ({size_text(size)}){unfinished}. Its root digest:", file=sys.stderr
+    )
+    print(digest)
 
 
 @app.command()

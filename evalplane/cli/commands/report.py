@@ -4,17 +4,19 @@ import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from evalplane.app import run_names
-from evalplane.app.graders import grader_notice
+import typer
+from typer import Option
+
 from evalplane.app.notices import notify
+from evalplane.cli.flags import AsJson, RunName, Server
 from evalplane.domain.errors import BadInput
 from evalplane.domain.text import printable
-from evalplane.reports import formats, terminal
-from evalplane.reports.run_folder import CONFIG, INPUTS, TRACES, RunFolder
 
-Format = Literal["text"] | formats.FileFormat
+app = typer.Typer()
+
+Format = Literal["text", "md", "json", "csv", "html"]
 
 _SUFFIXES: dict[str, Format] = {
     ".txt": "text",
@@ -27,9 +29,29 @@ _SUFFIXES: dict[str, Format] = {
 }
 
 
-def report(name: str, kind: Format | None, rows: formats.Rows | None, output: Path | None, server: str | None) -> None:
+@app.command()
+def report(
+    name: RunName,
+    wanted: Annotated[
+        Literal["text", "md", "markdown", "json", "csv", "html"] | None,
+        Option("-f", "--format", help="[default: by the name of -o, else text]"),
+    ] = None,
+    output: Annotated[Path | None, Option("-o", "--output", metavar="FILE", help="Write it here.")] = None,
+    rows: Annotated[
+        Literal["trials", "tasks", "scores"] | None, Option(help="What a row of CSV stands for.  [default: trials]")
+    ] = None,
+    server: Server = None,
+    as_json: AsJson = False,
+) -> None:
+    """Report on a run: as text, Markdown, JSON, CSV, or one HTML file with charts."""
+    from evalplane.app import run_names
+    from evalplane.app.graders import grader_notice
+    from evalplane.reports import formats, terminal
+
+    if as_json and wanted not in (None, "json"):
+        raise BadInput(f"--json does not go together with --format {wanted}")
     output = None if output == Path("-") else output
-    kind = kind or _choose_format(output, rows)
+    kind: Format = "json" if as_json else "md" if wanted == "markdown" else wanted or _choose_format(output, rows)
     if rows and kind != "csv":
         raise BadInput("--rows says what a row of CSV stands for, and goes only with --format csv")
     if output:
@@ -51,7 +73,7 @@ def report(name: str, kind: Format | None, rows: formats.Rows | None, output: Pa
         sys.stdout.flush()
 
 
-def _choose_format(output: Path | None, rows: formats.Rows | None) -> Format:
+def _choose_format(output: Path | None, rows: str | None) -> Format:
     if output is None:
         return "csv" if rows else "text"
     kind = _SUFFIXES.get(output.suffix.lower())
@@ -62,6 +84,8 @@ def _choose_format(output: Path | None, rows: formats.Rows | None) -> Format:
 
 def _check_output(output: Path, source: Path) -> None:
     """Checks the output path before the report is built, which may take long."""
+    from evalplane.reports.run_folder import CONFIG, INPUTS, TRACES
+
     if os.path.isdir(output):
         raise BadInput(f"-o takes a file, and {output} is a folder. Try: -o {output / 'report.html'}")
     if not os.path.isdir(output.parent):
@@ -72,6 +96,8 @@ def _check_output(output: Path, source: Path) -> None:
 
 
 def _write(output: Path, chunks: Iterable[str]) -> None:
+    from evalplane.reports.run_folder import RunFolder
+
     if os.path.exists(output) and not os.path.isfile(output):  # A pipe or a device cannot be replaced.
         with output.open("w", encoding="utf-8") as stream:
             stream.writelines(chunks)

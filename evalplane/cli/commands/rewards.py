@@ -1,24 +1,46 @@
-"""`rewards list`, `show`, `replay` and `delete`."""
+"""`rewards`: the records of the rewards that a server gave."""
+
+from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-from evalplane.app.backends import remote_backend, require_server
+import typer
+from typer import Argument, Option
+
 from evalplane.cli.exits import INCOMPLETE, OK
-from evalplane.client.client import Rewards
-from evalplane.domain.base import with_long_integers
+from evalplane.cli.flag_values import parse_labels
+from evalplane.cli.flags import AsJson, Server
 from evalplane.domain.errors import BadInput
-from evalplane.domain.models import parse_duration
-from evalplane.domain.rewards import Reward, RewardBatch, RewardItem, RewardSummary
 from evalplane.domain.text import counted, printable, shorten
-from evalplane.reports import phrases, terminal
+
+if TYPE_CHECKING:
+    from evalplane.client.client import Rewards
+    from evalplane.domain.rewards import Reward, RewardBatch, RewardItem, RewardSummary
+
+app = typer.Typer(
+    name="rewards", help="Audit, replay and delete the rewards that a server gave to trainers.", no_args_is_help=True
+)
+
+_Labels = Annotated[list[str] | None, Option("--label", metavar="KEY=VALUE", help="May be repeated; all must match.")]
 
 
-def list_requests(labels: Sequence[str], limit: int, server: str | None, as_json: bool) -> None:
+@app.command("list")
+def list_requests(
+    labels: _Labels = None,
+    limit: Annotated[int, Option(min=1, metavar="N", help="The newest N.")] = 50,
+    server: Server = None,
+    as_json: AsJson = False,
+) -> None:
+    """List reward requests, newest first."""
+    from evalplane.reports import terminal
+
     with _rewards(server) as rewards:
-        found = list(islice(rewards.list(_pairs(labels)), limit))
+        found = list(islice(rewards.list(parse_labels(labels or [])), limit))
     if as_json:
         _print_json([summary.model_dump() for summary in found])
     elif found:
@@ -28,7 +50,16 @@ def list_requests(labels: Sequence[str], limit: int, server: str | None, as_json
         print("No rewards are recorded with these labels." if labels else "No rewards are recorded.")
 
 
-def show(request_id: str, item: int | None, server: str | None, as_json: bool) -> None:
+@app.command()
+def show(
+    request_id: Annotated[str, Argument(metavar="ID")],
+    item: Annotated[int | None, Option(min=0, metavar="N", help="Show this item's completion and verdict.")] = None,
+    server: Server = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a request's rewards. --json adds all that was asked."""
+    from evalplane.reports import terminal
+
     with _rewards(server) as rewards:
         batch = rewards.get(request_id)
         request = rewards.request(request_id) if as_json or item is not None else None
@@ -43,17 +74,32 @@ def show(request_id: str, item: int | None, server: str | None, as_json: bool) -
     elif batch.rewards:
         head = ["ITEM", "REWARD", "STATUS", "GRADER", "REASON"]
         rows = [
-            [str(place), _number(reward.reward), reward.verdict.status, _graders([reward.grader_digest]), _why(reward)]
+            [
+                str(place),
+                _number(reward.reward),
+                reward.verdict.status,
+                _graders([reward.grader_digest]),
+                _reason(reward),
+            ]
             for place, reward in enumerate(batch.rewards)
         ]
         print("\n".join(["", *terminal.table([head, *rows])]))
 
 
-def replay(request_ids: Sequence[str], labels: Sequence[str], server: str | None, as_json: bool) -> int:
+@app.command()
+def replay(
+    request_ids: Annotated[list[str] | None, Argument(metavar="[ID]...")] = None,
+    labels: _Labels = None,
+    server: Server = None,
+    as_json: AsJson = False,
+) -> None:
+    """Grade recorded requests again, with no cache. The exit code is 1 if a reward differs."""
     if bool(request_ids) == bool(labels):
         raise BadInput("name the requests to replay, by their ids or by --label")
     with _rewards(server) as rewards:
-        ids = request_ids or [summary.id for summary in rewards.list(_pairs(labels)) if summary.state == "finished"]
+        ids = request_ids or [
+            summary.id for summary in rewards.list(parse_labels(labels or [])) if summary.state == "finished"
+        ]
         if not ids:
             raise BadInput("no finished request has these labels")
         replays = list(rewards.replay_each(ids))
@@ -62,7 +108,7 @@ def replay(request_ids: Sequence[str], labels: Sequence[str], server: str | None
         _print_json([done.model_dump() for done in replays])
     else:
         for request_id, difference in differences:
-            before, after = _told(difference.recorded), _told(difference.replayed)
+            before, after = _describe(difference.recorded), _describe(difference.replayed)
             print(f"{request_id} item {difference.item}: was {before}, and is now {after}")
         requests = counted(len(ids), "request")
         total, changed = sum(done.items for done in replays), sum(done.changed_keys for done in replays)
@@ -73,10 +119,18 @@ def replay(request_ids: Sequence[str], labels: Sequence[str], server: str | None
             print(f"grader of the records: {recorded}. Grader of the replay: {replayed}")
         if changed:
             print(f"{changed:,} now have other tests, or another grader, sandbox or Python")
-    return INCOMPLETE if differences else OK
+    raise typer.Exit(INCOMPLETE if differences else OK)
 
 
-def delete(labels: Sequence[str], older_than: str | None, server: str | None) -> None:
+@app.command()
+def delete(
+    labels: _Labels = None,
+    older_than: Annotated[str | None, Option(metavar="TIME", help="Such as 12h or 3d.")] = None,
+    server: Server = None,
+) -> None:
+    """Remove records before they expire."""
+    from evalplane.domain.models import parse_duration
+
     if not (labels or older_than):
         raise BadInput("say which records to delete, with --label or --older-than")
     try:
@@ -84,23 +138,32 @@ def delete(labels: Sequence[str], older_than: str | None, server: str | None) ->
     except ValueError as error:
         raise BadInput(f"--older-than: {shorten(str(older_than))!r} {error}") from None
     with _rewards(server) as rewards:
-        print(f"deleted the records of {counted(rewards.delete(_pairs(labels), older_than=seconds), 'request')}")
+        deleted = rewards.delete(parse_labels(labels or []), older_than=seconds)
+    print(f"deleted the records of {counted(deleted, 'request')}")
+
+
+@app.command()
+def adapter(
+    output: Annotated[Path, Option("-o", "--output", metavar="FILE")] = Path("evalplane_rewards.py"),
+) -> None:
+    """Write the file with the reward functions for veRL and TRL."""
+    from evalplane import standalone
+
+    output.write_bytes(Path(standalone.__file__).with_name("trainer.py").read_bytes())
+    print(output)
 
 
 @contextmanager
 def _rewards(server: str | None) -> Iterator[Rewards]:
+    from evalplane.app.backends import remote_backend, require_server
+
     with remote_backend(require_server(server, "rewards")) as remote:
         yield remote.client.rewards
 
 
-def _pairs(labels: Sequence[str]) -> dict[str, str]:
-    for label in labels:
-        if "=" not in label:
-            raise BadInput(f"--label: {shorten(label)!r} should look like KEY=VALUE")
-    return {label.partition("=")[0]: label.partition("=")[2] for label in labels}
-
-
 def _print_json(value: object) -> None:
+    from evalplane.domain.base import with_long_integers
+
     print(with_long_integers(json.dumps, value, indent=2, default=lambda time: time.isoformat()))
 
 
@@ -109,6 +172,8 @@ def _number(reward: float | None) -> str:
 
 
 def _row(summary: RewardSummary) -> list[str]:
+    from evalplane.reports import phrases
+
     mean = "pending" if summary.state == "pending" else _number(summary.mean)
     created = f"{summary.created_at:%Y-%m-%d %H:%M:%S}"
     return [
@@ -123,6 +188,8 @@ def _row(summary: RewardSummary) -> list[str]:
 
 
 def _head(batch: RewardBatch) -> Iterator[str]:
+    from evalplane.reports import phrases
+
     yield f"request {batch.id} of {batch.owner}, {batch.state}: {counted(batch.items, 'item')}"
     yield f"made {batch.created_at:%Y-%m-%d %H:%M:%S} UTC, kept until {batch.expires_at:%Y-%m-%d %H:%M}"
     if batch.labels:
@@ -132,7 +199,7 @@ def _head(batch: RewardBatch) -> Iterator[str]:
         yield printable(f"graded by evalplane {by.version} on {by.host}, in the {by.tier} sandbox with {by.python}")
 
 
-def _why(reward: Reward) -> str:
+def _reason(reward: Reward) -> str:
     tests = f"{reward.passed_tests} of {reward.total_tests} tests" if reward.total_tests else ""
     origin = f"cached from {reward.cached_from}" if reward.cached_from else ""
     grading = "the tests shared the program's process" if reward.verdict.grading == "shared_process" else ""
@@ -143,14 +210,14 @@ def _graders(digests: Iterable[str | None]) -> str:
     return printable(", ".join(sorted({digest[:12] if digest else "first release" for digest in digests})))
 
 
-def _told(reward: Reward) -> str:
-    return f"{_number(reward.reward)} ({', '.join(filter(None, [reward.verdict.status, _why(reward)]))})"
+def _describe(reward: Reward) -> str:
+    return f"{_number(reward.reward)} ({', '.join(filter(None, [reward.verdict.status, _reason(reward)]))})"
 
 
 def _item(item: RewardItem, reward: Reward | None) -> Iterator[str]:
     yield "\n" + printable(item.completion or item.code or "", keep="\n\t") + "\n"
     if reward:
-        yield f"reward {_told(reward)}"
+        yield f"reward {_describe(reward)}"
         yield f"grader: {_graders([reward.grader_digest])}"
         for suite in reward.verdict.suites.values():
             for name in ("input", "expected", "actual"):

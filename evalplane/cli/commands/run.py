@@ -27,7 +27,7 @@ from evalplane.cli.flags import (
     Server,
     with_flags,
 )
-from evalplane.cli.help import FlagsInSections
+from evalplane.cli.parser import FlagsInSections
 from evalplane.domain.errors import BadInput
 from evalplane.domain.text import counted, printable
 

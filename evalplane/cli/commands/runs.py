@@ -1,25 +1,38 @@
 """`runs`, `cancel`, `share` and `delete`."""
 
+from __future__ import annotations
+
 import json
 import sys
-from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import ValidationError
+import typer
+from typer import Argument, Option
 
-from evalplane.app import run_names
-from evalplane.app.backends import Backend, connect
-from evalplane.app.follow import Follower
+from evalplane.cli.flag_values import parse_labels
+from evalplane.cli.flags import AsJson, RunName, Server
 from evalplane.domain.errors import BadInput
-from evalplane.domain.failures import Status
-from evalplane.domain.runs import Run
-from evalplane.domain.service import EVERYONE, Sharing
 from evalplane.domain.text import counted, printable
-from evalplane.reports import phrases, terminal
+
+if TYPE_CHECKING:
+    from evalplane.app.backends import Backend
+    from evalplane.domain.runs import Run
+
+app = typer.Typer()
 
 
-def list_runs(labels: Mapping[str, str], server: str | None, as_json: bool) -> None:
+@app.command("runs")
+def list_runs(
+    label: Annotated[list[str] | None, Option(metavar="KEY=VALUE", help="Only runs with this label.")] = None,
+    server: Server = None,
+    as_json: AsJson = False,
+) -> None:
+    """List runs, newest first."""
+    from evalplane.app.backends import connect
+    from evalplane.reports import terminal
+
+    labels = parse_labels(label or [])
     with connect(server) as backend:
         runs = [run for run in backend.runs() if labels.items() <= run.spec.labels.items()]
         unadmitted = [] if labels else backend.unadmitted()
@@ -43,7 +56,14 @@ def list_runs(labels: Mapping[str, str], server: str | None, as_json: bool) -> N
         print("No run has those labels." if labels else "No runs yet. Try: evalplane run starter")
 
 
-def cancel(name: str, server: str | None, as_json: bool) -> None:
+@app.command()
+def cancel(name: RunName, server: Server = None, as_json: AsJson = False) -> None:
+    """End a run for good. Finished trials are kept."""
+    from evalplane.app import run_names
+    from evalplane.app.backends import connect
+    from evalplane.app.follow import Follower
+    from evalplane.domain.failures import Status
+
     with connect(server) as backend:
         run_id = _unadmitted_id(backend, name)
         if run_id:
@@ -67,9 +87,25 @@ def cancel(name: str, server: str | None, as_json: bool) -> None:
         print(f"run {run.id} had already finished")
 
 
-def share(name: str, owners: Sequence[str], server: str | None, *, everyone: bool, revoke: bool, as_json: bool) -> None:
-    """Changes who the run is shared with. With no owner and no flag, it only prints the current list."""
-    named = {*owners, EVERYONE} if everyone else set(owners)
+@app.command()
+def share(
+    name: RunName,
+    owners: Annotated[list[str] | None, Argument(metavar="[OWNER]...", help="As their tokens name them.")] = None,
+    everyone: Annotated[bool, Option("--everyone", help="Every owner, instead of those named.")] = False,
+    revoke: Annotated[
+        bool, Option("--revoke", help="Stop sharing with them, or with anyone if none is named.")
+    ] = False,
+    server: Server = None,
+    as_json: AsJson = False,
+) -> None:
+    """Let other owners on a server read a run's uploaded tests and its trials."""
+    from pydantic import ValidationError
+
+    from evalplane.app import run_names
+    from evalplane.app.backends import connect
+    from evalplane.domain.service import EVERYONE, Sharing
+
+    named = set(owners or []) | ({EVERYONE} if everyone else set())
     try:
         Sharing(owners=tuple(named))
     except ValidationError:
@@ -95,7 +131,12 @@ def share(name: str, owners: Sequence[str], server: str | None, *, everyone: boo
     )
 
 
-def delete(name: str, server: str | None, as_json: bool) -> None:
+@app.command()
+def delete(name: RunName, server: Server = None, as_json: AsJson = False) -> None:
+    """Remove a run and its artifacts from the store. Its folder stays."""
+    from evalplane.app import run_names
+    from evalplane.app.backends import connect
+
     with connect(server) as backend:
         run_id, folder = _unadmitted_id(backend, name), None
         if run_id is None:
@@ -132,6 +173,9 @@ def _fields(run: Run) -> dict[str, Any]:
 
 
 def _row(run: Run) -> list[str]:
+    from evalplane.domain.failures import Status
+    from evalplane.reports import phrases
+
     manifest = run.manifest
     return [
         run.id,

@@ -1,48 +1,63 @@
 """`fetch` and `doctor`."""
 
+from __future__ import annotations
+
 import json
 import os
 import shlex
-from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-from evalplane.app import downloads
-from evalplane.app.doctor import check_containment, examine
-from evalplane.app.settings import Settings, load_settings
-from evalplane.app.stack.programs import Programs
-from evalplane.app.tier_choice import default_tier
+import typer
+from typer import Argument, Option
+
 from evalplane.cli.exits import INCOMPLETE, OK
-from evalplane.domain.boxes import TierName
+from evalplane.cli.flags import TIERS, AsJson, Offline, Tier
 from evalplane.domain.errors import BadInput
 from evalplane.domain.text import printable
-from evalplane.grading.registry import load_taskset
 
 if TYPE_CHECKING:
+    from evalplane.app.settings import Settings
     from evalplane.executor.containment.suite import Result
 
+app = typer.Typer()
 
-def fetch(names: Sequence[str], copy_of: Path | None, release: str | None, as_json: bool) -> None:
-    """Fills the cache for offline runs. With `copy_of` it uses no network, and reports what is still missing."""
-    settings = load_settings(offline=copy_of is not None)
+
+@app.command()
+def fetch(
+    tasksets: Annotated[list[str] | None, Argument(metavar="[TASKSET]...", help="Their datasets too.")] = None,
+    dataset: Annotated[
+        Path | None, Option(metavar="PATH", help="Take this copy of the dataset, and download nothing.")
+    ] = None,
+    release: Annotated[str | None, Option(metavar="NAME", help="Of LiveCodeBench.  [default: release_v6]")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Download all that a later --offline run needs."""
+    from evalplane.app import downloads
+    from evalplane.app.settings import load_settings
+    from evalplane.app.stack.programs import Programs
+    from evalplane.grading.registry import load_taskset
+
+    names = tasksets or []
+    settings = load_settings(offline=dataset is not None)
     if release and len(names) != 1:
         raise BadInput("--release belongs to one taskset, as in: evalplane fetch livecodebench --release v6")
     named = {name: load_taskset(name, {"release": release} if release else None) for name in names}
-    tasksets = {name: taskset for name, taskset in named.items() if taskset.dataset_downloads()}
-    if copy_of and len(tasksets) != 1:
+    downloaded = {name: taskset for name, taskset in named.items() if taskset.dataset_downloads()}
+    if dataset and len(downloaded) != 1:
         raise BadInput("--dataset is the copy of one download: name exactly one taskset that has one")
     datasets, missing = {}, []
-    for name, taskset in tasksets.items():
+    for name, taskset in downloaded.items():
         wanted = taskset.dataset_downloads()
-        if copy_of:
-            downloads.take_copies(settings, wanted, copy_of)
+        if dataset:
+            downloads.take_copies(settings, wanted, dataset)
             missing += [download.name for download in wanted if not downloads.is_cached(settings, download)]
         paths = [downloads.fetch(settings, download) for download in wanted if download.name not in missing]
         if not missing:
             taskset.load_tasks(None, downloads.open_cache(settings))  # This builds its index, if it has one.
         datasets[name] = os.path.commonpath(paths)
     programs = Programs(settings)
-    if not copy_of:
+    if not dataset:
         programs.install()
     missing += programs.missing()
     if as_json:
@@ -50,19 +65,30 @@ def fetch(names: Sequence[str], copy_of: Path | None, release: str | None, as_js
         print(json.dumps(fields, indent=2))
     elif missing:
         command = shlex.join(["evalplane", "fetch", *names, *(["--release", release] if release else [])])
-        print(printable(f"{settings.cache} now holds {copy_of}. It still lacks {', '.join(missing)}."))
+        print(printable(f"{settings.cache} now holds {dataset}. It still lacks {', '.join(missing)}."))
         print(printable(f"Where there is a network, get the rest with: {command}"))
     else:
         held = ", ".join([*programs.managed, *names])
         print(printable(f"{settings.cache} holds all that an offline run needs: {held}"))
 
 
-def doctor(offline: bool, as_json: bool, sandbox: TierName | None = None, containment: bool = False) -> int:
+@app.command()
+def doctor(
+    containment: Annotated[bool, Option("--containment", help="Run hostile programs in the sandbox instead.")] = False,
+    sandbox: Annotated[Tier | None, Option(metavar="TIER", help=f"{TIERS}.")] = None,
+    offline: Offline = False,
+    as_json: AsJson = False,
+) -> None:
+    """Say what works on this machine, and how to mend what does not."""
+    from evalplane.app.doctor import examine
+    from evalplane.app.settings import load_settings
+    from evalplane.app.tier_choice import default_tier
+
     settings = load_settings(offline=offline)
     if sandbox:
         settings = settings.model_copy(update={"sandbox": sandbox})
     if containment:
-        return _containment(settings.model_copy(update={"sandbox": default_tier(settings)}), as_json)
+        raise typer.Exit(_containment(settings.model_copy(update={"sandbox": default_tier(settings)}), as_json))
     findings = []
     for finding in examine(settings):
         findings.append(finding)
@@ -72,13 +98,15 @@ def doctor(offline: bool, as_json: bool, sandbox: TierName | None = None, contai
     is_well = all(finding.state != "failed" for finding in findings)
     if as_json:
         print(json.dumps({"ok": is_well, "checks": [finding._asdict() for finding in findings]}, indent=2))
-    return OK if is_well else INCOMPLETE
+    raise typer.Exit(OK if is_well else INCOMPLETE)
 
 
 def _containment(settings: Settings, as_json: bool) -> int:
+    from evalplane.app.doctor import check_containment
+
     results: list[Result] = []
 
-    def report(result: "Result") -> None:
+    def report(result: Result) -> None:
         results.append(result)
         detail = result.verdict
         if result.verdict != result.expected:

@@ -1,4 +1,4 @@
-"""`init`, `tasksets` and `artifacts`."""
+"""`init` and `tasksets`."""
 
 import json
 import keyword
@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Argument
 
-from evalplane.cli.flags import AsJson, RunName, Server
+from evalplane.cli.flags import AsJson
+from evalplane.domain.errors import BadInput
+from evalplane.domain.text import printable
 
 app = typer.Typer()
 
@@ -18,9 +20,6 @@ app = typer.Typer()
 @app.command()
 def init(name: Annotated[str, Argument(metavar="NAME", help="Of the new taskset, or its path.")]) -> None:
     """Write NAME.py, a taskset of your own to start from."""
-    from evalplane.domain.errors import BadInput
-    from evalplane.domain.text import printable
-
     path = Path(name if name.endswith(".py") else f"{name}.py")
     if not re.fullmatch(r"[A-Za-z][\w-]{0,99}", path.stem, re.ASCII):
         raise BadInput("a taskset's name starts with a letter, and holds letters, digits, - and _")
@@ -42,7 +41,6 @@ def init(name: Annotated[str, Argument(metavar="NAME", help="Of the new taskset,
 def tasksets(as_json: AsJson = False) -> None:
     """List the tasksets that are installed, and those in this folder."""
     from evalplane.domain.sources import tasksets_in
-    from evalplane.domain.text import printable
     from evalplane.grading.registry import taskset_names, taskset_summary
     from evalplane.reports import terminal
 
@@ -51,17 +49,3 @@ def tasksets(as_json: AsJson = False) -> None:
         print(json.dumps([{"name": name, "summary": summary} for name, summary in found.items()], indent=2))
     else:
         print(*terminal.table([[printable(name), printable(summary)] for name, summary in found.items()]), sep="\n")
-
-
-@app.command()
-def artifacts(
-    name: RunName,
-    task_id: Annotated[str, Argument(metavar="TASK")],
-    output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="Where to write them.")],
-    sample: Annotated[int, Option(min=0, metavar="N", help="Which of the task's trials, from 0.")] = 0,
-    server: Server = None,
-) -> None:
-    """Write out the files that an agent's trial left, as a tar for each."""
-    from evalplane.cli.commands.show import write_artifacts
-
-    write_artifacts(name, task_id, sample, output, server)

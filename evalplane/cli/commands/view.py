@@ -6,31 +6,49 @@ import secrets
 import socket
 import sys
 import time
-from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from typing import Annotated
 
-from evalplane.app import run_names
-from evalplane.app.local_backend import LocalBackend
-from evalplane.app.local_servers import token_file
+import typer
+from typer import Argument, Option
+
 from evalplane.app.notices import notify
-from evalplane.app.open_storage import open_storage
-from evalplane.app.own_token import ensure_own_token
-from evalplane.app.settings import load_settings
 from evalplane.cli.exits import exit_beside_threads, signals
+from evalplane.cli.flags import Offline
 from evalplane.domain.errors import BadInput, StopRun
-from evalplane.domain.service import token_id_in
-from evalplane.reports.bundles.run_from_files import RunFromFiles
-from evalplane.server import sockets
-from evalplane.server.web import links
-from evalplane.server.web.site import pages_alone
-from evalplane.server.web.viewer import Invitation, Viewer
-from evalplane.telemetry.logs import log_as_json
+
+app = typer.Typer()
 
 _USUAL_PORT = 8741
 _OUTAGE_SECONDS = 2.0
 
 
-def view(names: Sequence[str], host: str, port: int | None, *, offline: bool) -> None:
+@app.command()
+def view(
+    names: Annotated[
+        list[str] | None, Argument(metavar="[RUN]...", help="Start at this run. A bundle or a folder joins the list.")
+    ] = None,
+    host: Annotated[str, Option("--host", metavar="H", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[
+        int | None, Option("--port", min=0, max=65_535, metavar="P", help="[default: 8741, or a free one]")
+    ] = None,
+    offline: Offline = False,
+) -> None:
+    """Browse runs, trials and comparisons in a web browser."""
+    from evalplane.app import run_names
+    from evalplane.app.local_backend import LocalBackend
+    from evalplane.app.local_servers import token_file
+    from evalplane.app.open_storage import open_storage
+    from evalplane.app.own_token import ensure_own_token
+    from evalplane.app.settings import load_settings
+    from evalplane.domain.service import token_id_in
+    from evalplane.reports.bundles.run_from_files import RunFromFiles
+    from evalplane.server import sockets
+    from evalplane.server.web import links
+    from evalplane.server.web.site import pages_alone
+    from evalplane.server.web.viewer import Invitation, Viewer
+    from evalplane.telemetry.logs import log_as_json
+
     settings = load_settings(offline=offline)
     with ExitStack() as stack:
         listener = stack.enter_context(_listen(host, port))
@@ -63,6 +81,8 @@ def view(names: Sequence[str], host: str, port: int | None, *, offline: bool) ->
 
 
 def _listen(host: str, port: int | None) -> socket.socket:
+    from evalplane.server import sockets
+
     if port is None:
         with suppress(StopRun):
             return sockets.listen(host, _USUAL_PORT)

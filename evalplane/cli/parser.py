@@ -1,4 +1,4 @@
-"""Refuses a flag that is given twice with different values. Typer would keep the last one and say nothing."""
+"""Adds to Typer's parser: `--help` in sections without the slow import of rich, and checks of the command line."""
 
 import re
 from collections.abc import Sequence
@@ -18,6 +18,33 @@ _ADVICE = {
     "model": "A run has one model: make a run for each, and see them together with `evalplane table`.",
     "samples": "A run has one samples file: join the files into one, or make a run for each.",
 }
+_COMMANDS = {
+    "Grade": "run resume regrade validate cancel",
+    "Read results": "runs show report view compare table artifacts",
+    "Prove a score": "export verify replay",
+    "Tasksets": "tasksets init play",
+    "A server": "serve watch share token rewards",
+    "Upkeep": "doctor fetch delete gc migrate",
+}
+
+
+class CommandsInSections(TyperGroup):
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for title, names in _COMMANDS.items():
+            with formatter.section(title):
+                formatter.write_dl([(name, self.commands[name].get_short_help_str(200)) for name in names.split()])
+
+
+class FlagsInSections(TyperCommand):
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {"Options": []}
+        for parameter in self.get_params(ctx):
+            row = parameter.get_help_record(ctx)
+            if row:
+                sections.setdefault(getattr(parameter, "rich_help_panel", None) or "Options", []).append(row)
+        for title, rows in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(rows)
 
 
 def with_implied_values(words: Sequence[str]) -> list[str]:
@@ -29,7 +56,7 @@ def with_implied_values(words: Sequence[str]) -> list[str]:
 
 
 def refuse_repeats(command: Any, words: Sequence[str]) -> None:
-    """Checks `words`, the arguments after the command's name. Other errors are left for the real parser to report."""
+    """Refuses a flag that is given twice with different values, of which Typer would silently keep the last."""
     if isinstance(command, TyperGroup):
         if words and words[0] in command.commands:
             refuse_repeats(command.commands[words[0]], words[1:])

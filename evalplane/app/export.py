@@ -9,7 +9,7 @@ from pathlib import Path
 from evalplane.app import run_names
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.runs import Run
-from evalplane.reports.bundles.archive import Unreadable
+from evalplane.reports.bundles.archive import UnreadableFile
 from evalplane.reports.bundles.bundle import Bundle
 from evalplane.reports.bundles.writer import bundle_blocks
 
@@ -32,7 +32,7 @@ def _root_digest(path: Path) -> str | None:
     with ExitStack() as stack:
         try:
             return Bundle(path, str(path), stack, sys.maxsize).root_digest()
-        except (BadInput, Unreadable):
+        except (BadInput, UnreadableFile):
             return None
 
 

@@ -30,7 +30,7 @@ from evalplane.domain.service import Preview
 from evalplane.domain.text import counted, shorten
 from evalplane.domain.trials import Task
 from evalplane.reports.bundles.folders import FolderRun, run_from_folder
-from evalplane.reports.bundles.rows import Listed
+from evalplane.reports.bundles.rows import ListedTask
 from evalplane.reports.bundles.run_from_files import RunFromFiles
 from evalplane.reports.run_folder import RunFolder, SavedRun, read_saved_run
 
@@ -192,7 +192,7 @@ def _plan_with_tasks(file_run: RunFromFiles, spec: RunSpec, tasks: Iterable[Task
 def _as_planned(folder: RunFolder, plan: Plan) -> RunFromFiles:
     """The folder's trials, for a run that was planned here and has the same tasks."""
     name = str(folder.path)
-    tasks = [Listed(task.id, task.digest, len(answers), (), None) for task, answers in plan.tasks]
+    tasks = [ListedTask(task.id, task.digest, len(answers), (), None) for task, answers in plan.tasks]
     file_run = FolderRun(folder, read_saved_run(folder, name), name, tasks)
     file_run.audit(has_other_grader)
     return sound(file_run)

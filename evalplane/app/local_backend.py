@@ -34,7 +34,7 @@ from evalplane.executor.person import Person
 from evalplane.executor.ray_engine import work_on_ray
 from evalplane.executor.worker import work_locally
 from evalplane.executor.worker_resources import LOW_NICENESS, WorkerResources
-from evalplane.reports.bundles.rows import Slot
+from evalplane.reports.bundles.rows import TrialSlot
 from evalplane.sandbox.host import is_known_dead, usable_cores
 from evalplane.telemetry.exporters import exporting
 
@@ -136,7 +136,7 @@ class LocalBackend:
             answered > 0 and answered > successors.count_answers(self._database, run.id)
         )
 
-    def adopt(self, run: Run, slots: Iterable[Slot]) -> int:
+    def adopt(self, run: Run, slots: Iterable[TrialSlot]) -> int:
         return adopt(self._storage, run, slots)
 
     def stored_answers(self, run_id: str) -> StoredAnswers:

@@ -27,7 +27,7 @@ from evalplane.domain.base import json_digest, sha256
 from evalplane.domain.comparison import ManifestDifference
 from evalplane.domain.errors import BadInput, EvalplaneError
 from evalplane.domain.failures import Status
-from evalplane.domain.proofs import Cause, Change, Outcome, Replay
+from evalplane.domain.proofs import Cause, Change, Outcome, RunReplay
 from evalplane.domain.runs import (
     MAX_TRIALS,
     GivenAnswer,
@@ -64,7 +64,7 @@ def replay(
     taskset_copy: str | None = None,
     server: str | None = None,
     offline: bool = False,
-) -> Replay | None:
+) -> RunReplay | None:
     """Grades each changed verdict `tries` times in all. Returns None if the monitor stopped the replay."""
     settings, wanted = load_settings(offline=offline), parse_digest(digest)
     with ExitStack() as stack:
@@ -172,7 +172,7 @@ class Replayer:
     monitor: Monitor
     believes_recorded: bool  # False where answers alone decide verdicts: `recorded` could then be forged.
 
-    def replay(self, repeats: int) -> Replay:
+    def replay(self, repeats: int) -> RunReplay:
         run = self.source.run
         stored, replayed = (Tally(run.manifest, self.source.trials_per_task()) for _ in range(2))
         changed: list[tuple[TrialRecord, Verdict]] = []
@@ -195,7 +195,7 @@ class Replayer:
         environment = self._environment() if graded else []
         reward, before, after = run.manifest.rewards[-1], stored.scores(), replayed.scores()
         metric = metric_names(before, reward, run.manifest.k)[0]
-        return Replay(
+        return RunReplay(
             ok=graded > 0 and not changed,
             run_id=run.id,
             digest=None,

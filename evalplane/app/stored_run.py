@@ -152,12 +152,12 @@ def get_run(storage: Storage, run_id: str) -> Run:
 
 def _task_ranges(trials: Sequence[int]) -> Iterator[tuple[int, int]]:
     """Splits the tasks into ranges, first to last, that are small enough for one query."""
-    first = held = 0
+    first = in_range = 0
     for task, number in enumerate(trials):
-        held += number
-        if held >= _TRIALS_AT_ONCE or task == len(trials) - 1:
+        in_range += number
+        if in_range >= _TRIALS_AT_ONCE or task == len(trials) - 1:
             yield first, task
-            first, held = task + 1, 0
+            first, in_range = task + 1, 0
 
 
 def list_deadline() -> float:

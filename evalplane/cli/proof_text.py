@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from evalplane.domain.proofs import Cause, Change, Finding, Outcome, Replay, Verification
+from evalplane.domain.proofs import Cause, Change, Finding, Outcome, RunReplay, Verification
 from evalplane.domain.text import counted, printable, shorten
 from evalplane.reports import phrases, terminal
 from evalplane.reports.terminal import difference_lines
@@ -42,7 +42,7 @@ def verification_lines(result: Verification, name: str, wanted: str | None) -> I
     yield f"{name} verifies: {digests}every figure follows from its {counted(result.report.trials, 'trial')}"
 
 
-def replay_lines(result: Replay) -> Iterator[str]:
+def replay_lines(result: RunReplay) -> Iterator[str]:
     yield from _finding_lines(result.findings)
     if result.changes:
         head = ["TASK", "SAMPLE", "STORED", "REPLAYED", "CAUSE", "TRIES AS STORED", "REASON"]

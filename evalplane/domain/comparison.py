@@ -95,7 +95,7 @@ class Cell(Frozen):
     older_runs: list[str] = Field(description="They fit this cell too, but have no score or the same answers.")
 
 
-class Row(Frozen):
+class TableRow(Frozen):
     key: list[str] = Field(description="Goes with the table's `by`.")
     cells: list[Cell | None] = Field(description="Goes with the table's `columns`.")
 
@@ -104,6 +104,6 @@ class Table(Frozen):
     format_version: Literal[1] = 1
     by: list[str] = Field(description="It ends with `variant` if runs that differ would otherwise share a cell.")
     columns: list[Column]
-    rows: list[Row]
+    rows: list[TableRow]
     interval_method: str
     notes: list[str] = Field(description="Which runs have no cell, and which columns must not be compared.")

@@ -52,7 +52,7 @@ class Change(Frozen):
     tries_as_stored: int
 
 
-class Replay(Frozen):
+class RunReplay(Frozen):
     format_version: Literal[1] = 1
     ok: bool = Field(description="Some verdicts were replayed, none changed, and there is no finding.")
     run_id: str

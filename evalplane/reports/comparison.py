@@ -53,7 +53,7 @@ def compare(
         advice = " `evalplane regrade` grades a run's answers with today's grader." if "graders (" in first else ""
         raise BadInput(f"{first}.{advice} To compare them anyway, on the tasks that they share, add --force.")
     reward = reward or list(baseline.scores.rewards)[-1]
-    metric = metric or usual_metric(runs, reward)
+    metric = metric or default_metric(runs, reward)
     for compared in runs:
         check_metric(compared.scores, reward, metric, compared.name)
     shared = set(baseline.scores.task_ids).intersection(*(candidate.scores.task_ids for candidate in candidates))
@@ -81,7 +81,7 @@ def compare(
     )
 
 
-def usual_metric(runs: Sequence[ComparedRun], reward: str) -> str:
+def default_metric(runs: Sequence[ComparedRun], reward: str) -> str:
     """Returns the runs' headline metric if they agree on it, and otherwise a metric that every run has."""
     firsts = {
         metric_names(compared.scores, reward, compared.run.manifest.k)[0]

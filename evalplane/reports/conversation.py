@@ -30,7 +30,7 @@ class ShownTurn(NamedTuple):
     calls: Sequence[ShownCall] = ()
 
 
-def turns_of_call(call: ModelCall) -> list[ShownTurn]:
+def call_turns(call: ModelCall) -> list[ShownTurn]:
     prompt = [{"role": "prompt", "content": call.request["prompt"]}] if "prompt" in call.request else []
     return turns([*call.messages, *prompt, reply_message(call.reply)])
 

@@ -26,29 +26,29 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|#~&$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=w
 _FORMULA = re.compile(r"""(?:^|(?<=;))(?=[ "]{0,100}[-+=@\uff0d\uff0b\uff1d\uff20])|^(?=[ "]{100})""")
 
 
-def chunks(opened: RunReader, kind: FileFormat, rows: Rows = "trials") -> Iterable[str]:
+def chunks(reader: RunReader, kind: FileFormat, rows: Rows = "trials") -> Iterable[str]:
     if kind == "json":
-        return [run_folder.as_json(opened.report())]
+        return [run_folder.as_json(reader.report())]
     if kind == "md":
-        return ["\n\n".join("\n".join(block) for block in _markdown(opened)) + "\n"]
+        return ["\n\n".join("\n".join(block) for block in _markdown(reader)) + "\n"]
     if kind == "csv":
-        return csv_lines({"trials": _trials, "tasks": _tasks, "scores": _scores}[rows](opened))
+        return csv_lines({"trials": _trials, "tasks": _tasks, "scores": _scores}[rows](reader))
     from evalplane.reports.html.excerpts import Excerpts  # Jinja and Pygments are slow to import.
     from evalplane.reports.html.renderer import render_file
 
-    return [render_file("report.html", data=ReportData.from_run(opened), excerpts=Excerpts(8000, 400_000))]
+    return [render_file("report.html", data=ReportData.from_run(reader), excerpts=Excerpts(8000, 400_000))]
 
 
-def _markdown(opened: RunReader) -> Iterator[Sequence[str]]:
-    run, report = opened.run, opened.report()
+def _markdown(reader: RunReader) -> Iterator[Sequence[str]]:
+    run, report = reader.run, reader.report()
     yield [f"# {markdown_text(phrases.title(run))}"]
     standing = markdown_text(f"{phrases.scope(run.manifest)}; {report.validity}. {phrases.standing(report)}")
     headline = report.headline
     if headline:
         reward, metric, estimate = headline
         quoted = f"{reward} {metric} {phrases.score(estimate, metric)}"
-        beside = "; ".join(filter(None, [phrases.headline_detail(report), phrases.cut_off(report.cut_off)]))
-        yield [f"**{markdown_text(quoted.strip())}** ({markdown_text(beside)}) on {standing}"]
+        detail = "; ".join(filter(None, [phrases.headline_detail(report), phrases.cut_off(report.cut_off)]))
+        yield [f"**{markdown_text(quoted.strip())}** ({markdown_text(detail)}) on {standing}"]
     else:
         yield [f"**No score** on {standing}"]
     remarks = [*(("Warning", warning) for warning in report.warnings)]
@@ -70,7 +70,7 @@ def _markdown(opened: RunReader) -> Iterator[Sequence[str]]:
         rows = [[name, f"{tasks:,}", *_estimate(score, metric)] for name, tasks, metric, score in firsts]
         if len(rows) > 1:
             yield from _section(phrases.view_title(view), [view, "tasks", firsts[0][2], phrases.INTERVAL], rows)
-    failures = first_failures(opened.records())
+    failures = first_failures(reader.records())
     rows = [[failure.task_id, str(failure.sample), failure.state, shorten(failure.reason, 120)] for failure in failures]
     yield from _section(phrases.FIRST_FAILURES, ["task", "sample", "status", "reason"], rows)
     yield from _section(phrases.RELIABILITY, ["what", "figure"], phrases.reliability(report))
@@ -89,13 +89,13 @@ def _section(title: str, head: Sequence[str], rows: Sequence[Sequence[str]]) -> 
         yield [phrases.not_shown(len(rows) - _MAX_ROWS, "rows", phrases.REPORT_JSON)]
 
 
-def _trials(opened: RunReader) -> Iterator[Sequence[object]]:
-    rewards = opened.run.manifest.rewards
+def _trials(reader: RunReader) -> Iterator[Sequence[object]]:
+    rewards = reader.run.manifest.rewards
     yield [
         *("task_id", "sample", "status", *(f"reward_{name}" for name in rewards)),
         *("reason", "cpu_seconds", "peak_memory_bytes", "flags", "cached", "damage"),
     ]
-    for record in opened.records():
+    for record in reader.records():
         verdict, used = record.verdict, record.verdict.resources
         yield [
             *(record.task_id, record.sample, verdict.status.value, *map(verdict.rewards.get, rewards)),
@@ -104,10 +104,10 @@ def _trials(opened: RunReader) -> Iterator[Sequence[object]]:
         ]
 
 
-def _tasks(opened: RunReader) -> Iterator[Sequence[object]]:
+def _tasks(reader: RunReader) -> Iterator[Sequence[object]]:
     """Yields a CSV row for each task. Means are over the planned trials, so a missing verdict counts as 0."""
-    scores = opened.scores()
-    by_task = groupby(opened.records(), lambda record: record.task_id)
+    scores = reader.scores()
+    by_task = groupby(reader.records(), lambda record: record.task_id)
     counts = {task_id: Counter(chain.from_iterable(map(_marks, records))) for task_id, records in by_task}
     yield ["task_id", "trials", *STATES, *(f"mean_{name}" for name in scores.rewards), "cut_off"]
     for task_id, planned, *sums in zip(scores.task_ids, scores.planned, *map(scores.sums, scores.rewards), strict=True):
@@ -123,8 +123,8 @@ def _marks(record: TrialRecord) -> Iterator[str]:
         yield "cut_off"
 
 
-def _scores(opened: RunReader) -> Iterator[Sequence[object]]:
-    report = opened.report()
+def _scores(reader: RunReader) -> Iterator[Sequence[object]]:
+    report = reader.report()
     head = ["run_id", "taskset", "validity", "view", "group", "tasks", "reward", "metric", *Estimate.model_fields]
     yield [*head, "run_cut_off"]
     for *about, estimate in _all_estimates(report):

@@ -34,7 +34,7 @@ SMALLEST_DIFFERENCE = "Smallest detectable difference"
 MANIFESTS_DIFFER, MANIFESTS_SAME = "The manifests differ in", "The manifests are the same"
 SHOW_JSON, REPORT_JSON = "`evalplane show --json`", "The JSON report"
 
-_TASKS_NAMED, _MAX_FACTS = 8, 40
+_MAX_TASKS_NAMED, _MAX_FACTS = 8, 40
 _TEST_ORDER = ("failed", "not_run", "skipped", "passed")
 
 
@@ -183,10 +183,10 @@ def in_order(counts: Mapping[Any, int], total: int) -> dict[str, int]:
 
 def note(note: Note, tasks: int) -> str:
     trials = sum(map(len, note.samples.values()))
-    if not trials and len(note.tasks) == tasks > _TASKS_NAMED:
+    if not trials and len(note.tasks) == tasks > _MAX_TASKS_NAMED:
         return f"all {tasks:,} tasks {note.text}"
     named = first_few(
-        [_with_samples(task_id, note.samples.get(task_id, [])) for task_id in note.tasks[: _TASKS_NAMED + 1]]
+        [_with_samples(task_id, note.samples.get(task_id, [])) for task_id in note.tasks[: _MAX_TASKS_NAMED + 1]]
     )
     return f"{counted(trials, 'answer') if trials else counted(len(note.tasks), 'task')} {note.text}: {named}"
 
@@ -197,7 +197,7 @@ def _with_samples(task_id: str, samples: Sequence[int]) -> str:
     return f"{task_id} ({'sample' if len(samples) == 1 else 'samples'} {first_few(list(map(str, samples)))})"
 
 
-def first_few(names: Sequence[str], max_names: int = _TASKS_NAMED) -> str:
+def first_few(names: Sequence[str], max_names: int = _MAX_TASKS_NAMED) -> str:
     return ", ".join([*names[:max_names], "..."] if len(names) > max_names else names)
 
 

@@ -17,7 +17,7 @@ from evalplane.domain.trials import Answer, Attempt, Task, TrialRecord
 from evalplane.grading.registry import load_taskset
 from evalplane.grading.taskset import Taskset
 from evalplane.reports.bundles import rows
-from evalplane.reports.bundles.rows import InputsHead, Listed, OtherRoles, Slot
+from evalplane.reports.bundles.rows import InputsHead, ListedTask, OtherRoles, TrialSlot
 from evalplane.reports.run_folder import answer_line
 from evalplane.reports.tally import Tally
 
@@ -102,8 +102,8 @@ class RunReader(ABC):
         return load_taskset(self.run.manifest.taskset, self.run.manifest.options)
 
     @cached_property
-    def tasks(self) -> Sequence[Listed]:
-        return [Listed.from_task(self.task(task_id), trials) for task_id, trials in self.trials_per_task().items()]
+    def tasks(self) -> Sequence[ListedTask]:
+        return [ListedTask.from_task(self.task(task_id), trials) for task_id, trials in self.trials_per_task().items()]
 
     @cached_property
     def description(self) -> Description:
@@ -146,7 +146,7 @@ class RunReader(ABC):
             return self.taskset.statement(self.task(task_id))
         return ""
 
-    def slots(self) -> Iterator[Slot]:
+    def slots(self) -> Iterator[TrialSlot]:
         """Every planned trial, by task and then by sample."""
         records, pending = self.records(), self.pending_answers()
         record, waiting = next(records, None), next(pending, None)
@@ -156,10 +156,10 @@ class RunReader(ABC):
                 if waiting and waiting[:2] == (task_id, sample):
                     answer, waiting = Answer.from_bytes(waiting[2]), next(pending, None)
                 if record and (record.task_id, record.sample) == (task_id, sample):
-                    yield Slot(task_id, sample, record.answer, record)
+                    yield TrialSlot(task_id, sample, record.answer, record)
                     record = next(records, None)
                 else:
-                    yield Slot(task_id, sample, answer, None)
+                    yield TrialSlot(task_id, sample, answer, None)
 
     def answers(self) -> Iterator[tuple[str, int, bytes]]:
         """The task id, sample and bytes of each answer, by task and then by sample."""

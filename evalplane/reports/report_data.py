@@ -30,37 +30,37 @@ class ScoreRow(NamedTuple):
 class ReportData(NamedTuple):
     run: Run
     report: Report
-    board: TrialMatrix
+    matrix: TrialMatrix
     timeline: Timeline
     failures: list[FailedTrial]
     is_checked: bool = True  # If false, the report comes from database rows alone.
     problem: str = ""  # why the report could not be checked
 
     @classmethod
-    def from_run(cls, opened: RunReader) -> "ReportData":
-        return cls.of_rows(opened, opened.records(), opened.attempts(), 3 * FAILURES_SHOWN)
+    def from_run(cls, reader: RunReader) -> "ReportData":
+        return cls.from_rows(reader, reader.records(), reader.attempts(), 3 * FAILURES_SHOWN)
 
     @classmethod
-    def of_rows(
-        cls, opened: RunReader, records: Iterable[TrialRecord], attempts: Iterable[Attempt], failures: int
+    def from_rows(
+        cls, reader: RunReader, records: Iterable[TrialRecord], attempts: Iterable[Attempt], failures: int
     ) -> "ReportData":
-        report, planned = opened.report(), opened.trials_per_task()
+        report, planned = reader.report(), reader.trials_per_task()
         matrix = TrialMatrix(list(planned), list(planned.values()))
         records = _marking(matrix, records)
         found = first_failures(records, failures)
         for _ in records:
             pass
-        return cls(opened.run, report, matrix, Timeline.from_spans(map(AttemptSpan.from_attempt, attempts)), found)
+        return cls(reader.run, report, matrix, Timeline.from_spans(map(AttemptSpan.from_attempt, attempts)), found)
 
 
-def first_failures(records: Iterable[TrialRecord], most: int = FAILURES_SHOWN) -> list[FailedTrial]:
-    """Returns the first failure of each task, and stops reading once it has `most`."""
+def first_failures(records: Iterable[TrialRecord], max_tasks: int = FAILURES_SHOWN) -> list[FailedTrial]:
+    """Returns the first failure of each task, and stops reading once it has `max_tasks`."""
     found: dict[str, FailedTrial] = {}
     for record in records:
         verdict = record.verdict
         if verdict.status in UNSUCCESSFUL and record.task_id not in found:
             found[record.task_id] = FailedTrial(record.task_id, record.sample, verdict.status, verdict.reason, record)
-            if len(found) == most:
+            if len(found) == max_tasks:
                 break
     return list(found.values())
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from evalplane.domain.base import Frozen
 from evalplane.domain.comparison import Comparison, Table
-from evalplane.domain.proofs import Replay, Verification
+from evalplane.domain.proofs import RunReplay, Verification
 from evalplane.domain.report import Report
 from evalplane.reports.bundles import rows
 from evalplane.reports.run_folder import SavedRun, TraceLine
@@ -18,15 +18,19 @@ _MODELS: dict[str, type[Frozen]] = {
     "comparison": Comparison,
     "table": Table,
     "verification": Verification,
-    "replay": Replay,
+    "replay": RunReplay,
     **rows.SCHEMAS,
 }
 
 
 def schema_files() -> dict[str, str]:
-    return {
-        f"{name}.schema.json": json.dumps(model.model_json_schema(), indent=2) + "\n" for name, model in _MODELS.items()
-    }
+    return {f"{name}.schema.json": _schema(model) for name, model in _MODELS.items()}
+
+
+def _schema(model: type[Frozen]) -> str:
+    """Two classes are published under shorter names, which other classes of this package have."""
+    text = json.dumps(model.model_json_schema(), indent=2)
+    return text.replace('TableRow"', 'Row"').replace('RunReplay"', 'Replay"') + "\n"
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ def check_metric(scores: Scores, reward: str, metric: str, name: str) -> None:
 def task_range(metric: str, reward: RewardSums) -> Callable[[TaskSums], tuple[float, float]]:
     """Returns a function that gives a task's lowest and highest possible score, given its missing trials."""
 
-    def of_mean(sums: TaskSums) -> tuple[float, float]:
+    def mean_range(sums: TaskSums) -> tuple[float, float]:
         missing = (sums.planned - sums.judged) / sums.planned
         worst, best = sums.share + missing * reward.lowest, sums.share + missing * reward.highest
         return min(reward.highest, max(reward.lowest, worst)), min(
@@ -59,14 +59,14 @@ def task_range(metric: str, reward: RewardSums) -> Callable[[TaskSums], tuple[fl
 
     found = _PASS_METRIC.fullmatch(metric)
     if not found:
-        return of_mean
+        return mean_range
     chance, k = cache(pass_at_k if found[1] == "@" else pass_all_k), int(found[2])
 
-    def of_passes(sums: TaskSums) -> tuple[float, float]:
+    def pass_range(sums: TaskSums) -> tuple[float, float]:
         at_best = sums.correct + sums.planned - sums.judged
         return chance(sums.planned, sums.correct, k), chance(sums.planned, at_best, k)
 
-    return of_passes
+    return pass_range
 
 
 def estimate(tasks: Iterable[TaskSums] | Mapping[TaskSums, int], metric: str, reward: RewardSums) -> Estimate:
@@ -131,16 +131,16 @@ def interval(scores: PerTask) -> tuple[float, float]:
     """
     counts = Counter(scores)
     tasks, p = counts.total(), mean(counts)
-    most = p * (1 - p)
-    spread = _squares(counts, p) / tasks / most if most > 0 else 1.0
-    imagined = min(1.0, _FEW_TASKS / tasks)
-    n = tasks * (tasks + imagined) / (tasks * spread + imagined) if tasks > 1 else 1.0
+    max_variance = p * (1 - p)
+    spread = _squares(counts, p) / tasks / max_variance if max_variance > 0 else 1.0
+    pseudo = min(1.0, _FEW_TASKS / tasks)
+    n = tasks * (tasks + pseudo) / (tasks * spread + pseudo) if tasks > 1 else 1.0
     centre = (p + _Z**2 / (2 * n)) / (1 + _Z**2 / n)
-    reach = _Z * math.sqrt(most / n + _Z**2 / (4 * n**2)) / (1 + _Z**2 / n)
+    half_width = _Z * math.sqrt(max_variance / n + _Z**2 / (4 * n**2)) / (1 + _Z**2 / n)
     # This share of tasks could differ from all those seen, so a nearly perfect score is no more certain than a perfect
     # one.
     unseen = _Z**2 / (tasks + _Z**2)
-    return max(0.0, min(p, centre - reach, 1 - unseen)), min(1.0, max(p, centre + reach, unseen))
+    return max(0.0, min(p, centre - half_width, 1 - unseen)), min(1.0, max(p, centre + half_width, unseen))
 
 
 def unbounded_interval(scores: PerTask, lowest: float, highest: float) -> tuple[float, float]:
@@ -149,8 +149,8 @@ def unbounded_interval(scores: PerTask, lowest: float, highest: float) -> tuple[
     counts = _divided(scores, unit)
     tasks, centre, lowest, highest = counts.total(), mean(counts), lowest / unit, highest / unit
     if len(counts) > 1:
-        reach = t_quantile(ALPHA, tasks - 1) * math.sqrt(_squares(counts, centre) / (tasks - 1) / tasks)
-        return _finite((centre - reach) * unit), _finite((centre + reach) * unit)
+        half_width = t_quantile(ALPHA, tasks - 1) * math.sqrt(_squares(counts, centre) / (tasks - 1) / tasks)
+        return _finite((centre - half_width) * unit), _finite((centre + half_width) * unit)
     unseen = _Z**2 / (tasks + _Z**2)
     return (centre - unseen * (centre - lowest)) * unit, (centre + unseen * (highest - centre)) * unit
 
@@ -174,11 +174,11 @@ def paired(differences: PerTask, alpha: float = ALPHA, span: float = 1.0) -> Pai
     counts, span = _divided(differences, unit), span / unit
     tasks, seen = counts.total(), mean(counts)
     squares = _squares(counts, 0.0)
-    imagined = (
+    pseudo = (
         math.fsum(difference**4 * number for difference, number in counts.items()) / squares if squares else span**2
     )
     centre = seen * tasks / (tasks + 2)
-    error = math.sqrt(((squares + imagined) / (tasks + 2) - centre**2) / (tasks + 2))
+    error = math.sqrt(((squares + pseudo) / (tasks + 2) - centre**2) / (tasks + 2))
     if tasks == 1 or not error:
         return Paired(seen * unit, _finite(-span * unit), _finite(span * unit), 1.0, _finite(span * unit))
     critical = t_quantile(alpha, tasks - 1)

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 from evalplane.domain.agents import JUDGE
 from evalplane.domain.base import json_digest
-from evalplane.domain.comparison import Cell, Column, Row, Table
+from evalplane.domain.comparison import Cell, Column, Table, TableRow
 from evalplane.domain.errors import BadInput
 from evalplane.domain.failures import Validity, validity
 from evalplane.domain.report import Estimate
 from evalplane.domain.runs import Run
 from evalplane.domain.text import counted, shorten, size_text
 from evalplane.reports import phrases
-from evalplane.reports.comparison import ComparedRun, usual_metric
+from evalplane.reports.comparison import ComparedRun, default_metric
 from evalplane.reports.reader import RunReader
 from evalplane.reports.statistics import check_metric, estimate, interval_method, is_unbounded
 
@@ -36,15 +36,15 @@ class Checkpoint(NamedTuple):
     cut_off: int = 0
 
 
-def lay_out(
-    opened: Sequence[RunReader], by: Sequence[str] = (), reward: str | None = None, metric: str | None = None
+def build_table(
+    readers: Sequence[RunReader], by: Sequence[str] = (), reward: str | None = None, metric: str | None = None
 ) -> Table:
-    runs = [source.run for source in opened]
-    keys = list(dict.fromkeys(by)) or usual_keys(runs)
+    runs = [source.run for source in readers]
+    keys = list(dict.fromkeys(by)) or default_keys(runs)
     for key in keys:
         if key not in _BUILT_IN and not any(key in run.spec.labels for run in runs):
             raise BadInput(f"none of these runs has the label {shorten(key)!r}")
-    solvers, groups = _solver_names(runs), _by_grading(opened)
+    solvers, groups = _solver_names(runs), _by_grading(readers)
     placed = [_placed(group, keys, solvers) for group in groups]
     if any(key[-1] for cells in placed for key in cells):
         keys.append("variant" if "variant" not in keys else "run variant")
@@ -52,17 +52,17 @@ def lay_out(
         placed = [{key[:-1]: sources for key, sources in cells.items()} for cells in placed]
     filled = [_column(title, cells, reward, metric) for title, cells in zip(_titles(groups), placed, strict=True)]
     row_keys = sorted({key for cells in placed for key in cells}, key=lambda key: list(map(_natural, key)))
-    rows = [Row(key=list(key), cells=[cells.get(key) for _, cells, _ in filled]) for key in row_keys]
+    rows = [TableRow(key=list(key), cells=[cells.get(key) for _, cells, _ in filled]) for key in row_keys]
     return Table(
         by=keys,
         columns=[column for column, *_ in filled],
         rows=rows,
-        interval_method=interval_method(has_unbounded=any(is_so for *_, is_so in filled)),
+        interval_method=interval_method(has_unbounded=any(has_unbounded for *_, has_unbounded in filled)),
         notes=list(_notes(groups, rows)),
     )
 
 
-def usual_keys(runs: Sequence[Run]) -> list[str]:
+def default_keys(runs: Sequence[Run]) -> list[str]:
     """Returns the default row keys: every label, and the solver if a run has no label or models would share a cell."""
     labels, solvers = sorted({key for run in runs for key in run.spec.labels}), _solver_names(runs)
     models: dict[object, set[str]] = defaultdict(set)
@@ -106,11 +106,11 @@ def _solver_names(runs: Sequence[Run]) -> dict[str, str]:
     return names
 
 
-def _by_grading(opened: Sequence[RunReader]) -> list[list[RunReader]]:
+def _by_grading(readers: Sequence[RunReader]) -> list[list[RunReader]]:
     """Groups runs into columns, oldest first. Within a taskset, columns that hold only regrades come last."""
     groups: dict[str, list[RunReader]] = defaultdict(list)
     # A run may be named twice, as by its folder and its bundle.
-    unique = {(source.run.id, source.run.manifest.digest, source.run.committed): source for source in opened}
+    unique = {(source.run.id, source.run.manifest.digest, source.run.committed): source for source in readers}
     for source in sorted(unique.values(), key=lambda source: source.run.created_at):
         groups[json_digest(source.run.manifest.taskset, grading_settings(source))].append(source)
 
@@ -122,13 +122,13 @@ def _by_grading(opened: Sequence[RunReader]) -> list[list[RunReader]]:
 
 def _placed(group: Sequence[RunReader], keys: Sequence[str], solvers: Mapping[str, str]) -> _Cells:
     """Assigns runs to cells. Each row key ends with a variant, which is empty unless runs compete for the cell."""
-    rivals: _Cells = defaultdict(list)
+    candidates: _Cells = defaultdict(list)
     for source in reversed(group):
         built_in = {"solver": solvers[source.run.id], "run": source.run.id}
-        rivals[tuple(source.run.spec.labels.get(key, built_in.get(key, "")) for key in keys)].append(source)
+        candidates[tuple(source.run.spec.labels.get(key, built_in.get(key, "")) for key in keys)].append(source)
     return {
         (*key, variant): sources
-        for key, newest_first in rivals.items()
+        for key, newest_first in candidates.items()
         for variant, sources in split_into_variants(newest_first, solvers, has_score).items()
     }
 
@@ -160,7 +160,7 @@ def _column(
     shown = {key: ComparedRun(runs[0].name, runs[0].run, runs[0].scores()) for key, runs in cells.items()}
     manifest = next(iter(shown.values())).run.manifest
     reward = reward or manifest.rewards[-1]
-    metric = metric or usual_metric(list(shown.values()), reward)
+    metric = metric or default_metric(list(shown.values()), reward)
     filled = {}
     for key, compared in shown.items():
         scores, is_invalid = compared.scores, compared.validity is Validity.INVALID
@@ -184,7 +184,7 @@ def _column(
     return column, filled, any(is_unbounded(metric, compared.scores.rewards[reward]) for compared in shown.values())
 
 
-def _notes(groups: Sequence[Sequence[RunReader]], rows: Sequence[Row]) -> Iterator[str]:
+def _notes(groups: Sequence[Sequence[RunReader]], rows: Sequence[TableRow]) -> Iterator[str]:
     graders: dict[str, set[str]] = defaultdict(set)
     for first, *_ in groups:
         graders[first.run.manifest.taskset].add(first.run.manifest.grader_digest)

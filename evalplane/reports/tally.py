@@ -30,7 +30,7 @@ _MANY_FLAGGED = 0.05
 _UNSAFE = "--sandbox unsafe was used: programs could read the tests' answers and change their own verdicts."
 _MAX_MEASURES = 256
 _CAPABILITY = frozenset(status for status in Status if status.is_capability)
-_CAUSES_COUNTED, _CAUSES_LISTED, _OTHER = 1000, 20, "other"
+_MAX_CAUSES_COUNTED, _MAX_CAUSES_LISTED, _OTHER = 1000, 20, "other"
 
 
 class _Reward:
@@ -135,7 +135,7 @@ class Tally:
         def estimates(reward: str, metrics: Iterable[str]) -> dict[str, Estimate]:
             return {metric: estimate(tasks[reward], metric, scored[reward]) for metric in metrics}
 
-        all_of = [f"pass^{k}" for k in manifest.k if k > 1 and not scores.is_scored]
+        pass_all_metrics = [f"pass^{k}" for k in manifest.k if k > 1 and not scores.is_scored]
         has_unbounded = any(is_unbounded(MEAN, sums) for sums in scored.values())
         return Report(
             run_id=run.id,
@@ -162,7 +162,7 @@ class Tally:
             qualifiers=[*description.qualifiers, *self._qualifiers()],
             breakdown=self._breakdown(scores, description) if scored else {},
             notes=[*description.notes, *(self._note(kind, description) for kind in sorted(self._noted))],
-            pass_all={reward: estimates(reward, all_of) for reward in scored if all_of},
+            pass_all={reward: estimates(reward, pass_all_metrics) for reward in scored if pass_all_metrics},
             mean_rewards={reward: estimates(reward, [MEAN])[MEAN] for reward in scored},
             measures={name: value for name, (_, value) in sorted(self._measures.items())},
             reliability=self._reliability.reliability(self.counts, self._flags["cut_off"], setbacks),
@@ -264,7 +264,7 @@ class _ReliabilityTally:
         self._shared_process += verdict.grading == "shared_process"
         if verdict.status is Status.INFRA_ERROR:
             cause = shorten(verdict.reason.partition("\n")[0].partition(": ")[0], 100)
-            self._causes[cause if cause in self._causes or len(self._causes) < _CAUSES_COUNTED else _OTHER] += 1
+            self._causes[cause if cause in self._causes or len(self._causes) < _MAX_CAUSES_COUNTED else _OTHER] += 1
         if record.graded_as is None and verdict.resources.cpu_seconds:
             self._cpu.add(verdict.resources.cpu_seconds)
         if answer:
@@ -278,8 +278,8 @@ class _ReliabilityTally:
         judged = sum(number for status, number in counts.items() if status.is_capability)
         ended = judged + counts.get(Status.INFRA_ERROR, 0)
         ranked = sorted(self._causes.items(), key=lambda pair: (-pair[1], pair[0]))
-        causes = Counter(dict(ranked[:_CAUSES_LISTED]))
-        rest = sum(number for _, number in ranked[_CAUSES_LISTED:])
+        causes = Counter(dict(ranked[:_MAX_CAUSES_LISTED]))
+        rest = sum(number for _, number in ranked[_MAX_CAUSES_LISTED:])
         if rest:
             causes[_OTHER] += rest
         return Reliability(

@@ -157,7 +157,7 @@ def _answer(answer: Answer) -> Iterator[str]:
     if answer.traces:
         return
     for call in answer.calls:
-        yield from _turns(conversation.turns_of_call(call))
+        yield from _turns(conversation.call_turns(call))
         yield f"\nreply from {printable(phrases.call(call))}"
     yield from _section(_lower(phrases.RAW_TEXT), phrases.raw_text(answer))
     if not (answer.state or answer.files):
@@ -173,7 +173,7 @@ def _agent_work(stage: Answer | Verdict) -> Iterator[str]:
         turns = conversation.turns(trace.messages, len(trace.messages))
         yield from (textwrap.indent(section, "  ") for section in _turns(turns))
         yield from _section(_lower(phrases.AGENT_OUTPUT), trace.output)
-    connections = (f"{made.host}:{made.port} {phrases.decision(made)}: {made.reason}" for made in stage.egress)
+    connections = (f"{tried.host}:{tried.port} {phrases.decision(tried)}: {tried.reason}" for tried in stage.egress)
     yield from _section("connections", "\n".join(map(printable, connections)))
     for name, text in stage.logs.items():
         yield from _section(name, text)

@@ -32,7 +32,7 @@ class TrialMatrix:
         self.starts = [0, *accumulate(trials)]
         self.codes = bytearray([_CODES[PENDING]]) * self.starts[-1]
         self.outcomes: list[tuple[str, Mapping[str, float]]] = [(PENDING, {})]
-        self.outcome_of = [0] * self.starts[-1]
+        self.outcome_indexes = [0] * self.starts[-1]
         self._known: dict[object, int] = {}
 
     @cached_property
@@ -43,13 +43,15 @@ class TrialMatrix:
         outcome = self._known.setdefault((state, *rewards.items()), len(self.outcomes))
         if outcome == len(self.outcomes):
             self.outcomes.append((state, rewards))
-        code, codes, outcome_of = _CODES[state], self.codes, self.outcome_of
+        code, codes, outcome_indexes = _CODES[state], self.codes, self.outcome_indexes
         for slot in slots:
-            codes[slot], outcome_of[slot] = code, outcome
+            codes[slot], outcome_indexes[slot] = code, outcome
 
     def cell(self, slot: int) -> TrialCell:
         task = bisect_right(self.starts, slot) - 1
-        return TrialCell(task, self.task_ids[task], slot - self.starts[task], *self.outcomes[self.outcome_of[slot]])
+        return TrialCell(
+            task, self.task_ids[task], slot - self.starts[task], *self.outcomes[self.outcome_indexes[slot]]
+        )
 
     def span(self, first_task: int, tasks: int = 1) -> range:
         return range(self.starts[first_task], self.starts[min(first_task + tasks, len(self.task_ids))])
@@ -58,11 +60,11 @@ class TrialMatrix:
         """Counts the trials in each state, leaving out states that do not occur."""
         return _counts(self.codes if slots is None else self.codes[slots.start : slots.stop])
 
-    def first_of_tasks(self, states: Collection[str], most: int) -> list[TrialCell]:
-        """Returns each task's first trial in one of these states, for up to `most` tasks."""
+    def first_per_task(self, states: Collection[str], max_tasks: int) -> list[TrialCell]:
+        """Returns each task's first trial in one of these states, for up to `max_tasks` tasks."""
         cells: list[TrialCell] = []
         pattern, start = _state_pattern(states), 0
-        while len(cells) < most and (found := pattern.search(self.codes, start)):
+        while len(cells) < max_tasks and (found := pattern.search(self.codes, start)):
             cells.append(self.cell(found.start()))
             start = self.starts[cells[-1].task + 1]
         return cells
@@ -76,7 +78,7 @@ class TrialMatrix:
     def within(self, slots: range) -> "Selection":
         return Selection(self, slots, bytes(self.codes[slots.start : slots.stop]))
 
-    def of_tasks(self, text: str) -> "Selection":
+    def select_tasks(self, text: str) -> "Selection":
         """Selects the task with this id, or else all tasks whose id contains the text."""
         if not text:
             return self.within(range(len(self.codes)))
@@ -96,8 +98,8 @@ class Selection(NamedTuple):
     def counts(self) -> dict[str, int]:
         return _counts(self.codes)
 
-    def cells(self, states: Collection[str], skip: int, most: int) -> Iterator[TrialCell]:
-        for found in islice(_state_pattern(states).finditer(self.codes), skip, skip + most):
+    def cells(self, states: Collection[str], skip: int, max_cells: int) -> Iterator[TrialCell]:
+        for found in islice(_state_pattern(states).finditer(self.codes), skip, skip + max_cells):
             yield self.matrix.cell(self.slots[found.start()])
 
 

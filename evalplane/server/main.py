@@ -29,7 +29,7 @@ from evalplane.server.config import ServerConfig
 from evalplane.server.orchestration import Orders
 from evalplane.server.planner import Planner
 from evalplane.server.planner_process import PlanningSettings
-from evalplane.server.report_cache import Reports
+from evalplane.server.report_cache import ReportCache
 from evalplane.server.reward_service import RewardService
 from evalplane.server.service import Service
 from evalplane.server.successors import continue_outdated_runs
@@ -87,7 +87,7 @@ def serve(settings: Settings, config: ServerConfig, hosting: Hosting, until: Cal
         reward_service = RewardService(settings, config, storage.database, boxes)
         finder = TransactionBatcher(partial(tokens.find_each, storage.database), reward_service.batch_delay)
         service = Service(
-            settings, config, storage, backend, planner, Reports(backend), has_started, reward_service, finder
+            settings, config, storage, backend, planner, ReportCache(backend), has_started, reward_service, finder
         )
         allow_open_files(_OPEN_FILES)
         api = sockets.answer(stack, ApiApplication(service), listener, reward_service.run_maintenance)

@@ -11,28 +11,28 @@ from evalplane.domain.report import Report
 from evalplane.domain.runs import Run
 from evalplane.reports.tally import Tally
 
-_RUNS_KEPT = 64
+_MAX_RUNS_KEPT = 64
 # After this long, all artifacts are checked anew.
 _TRUSTED_SECONDS = 600.0
 
 
 @dataclass
-class _Kept:
+class _Entry:
     tally: Tally | None = None
     made_at: float = field(default_factory=time.monotonic)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
 
-class Reports:
+class ReportCache:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._kept: OrderedDict[str, _Kept] = OrderedDict()
+        self._entries: OrderedDict[str, _Entry] = OrderedDict()
         self._lock = threading.Lock()
 
     def report(self, run: Run) -> Report:
-        kept, reader = self._kept_report(run.id), self._backend.read(run)
-        with kept.lock:
-            tally, kept.tally = kept.tally, None
+        entry, reader = self._entry(run.id), self._backend.read(run)
+        with entry.lock:
+            tally, entry.tally = entry.tally, None
             if tally:
                 tally.add_all(reader.records_after(tally.last_sequence))
             reader = reader.refreshed()
@@ -40,15 +40,15 @@ class Reports:
             errors = reader.run.counts.get(Status.INFRA_ERROR, 0)
             if not tally or tally.damage or tally.counts[Status.INFRA_ERROR] > errors:
                 tally = reader.tally
-            kept.tally = tally
+            entry.tally = tally
             return reader.report_from(tally)
 
-    def _kept_report(self, run_id: str) -> _Kept:
+    def _entry(self, run_id: str) -> _Entry:
         with self._lock:
-            kept = self._kept.pop(run_id, None)
-            if kept is None or time.monotonic() - kept.made_at > _TRUSTED_SECONDS:
-                kept = _Kept()
-            self._kept[run_id] = kept
-            if len(self._kept) > _RUNS_KEPT:
-                self._kept.popitem(last=False)
-            return kept
+            entry = self._entries.pop(run_id, None)
+            if entry is None or time.monotonic() - entry.made_at > _TRUSTED_SECONDS:
+                entry = _Entry()
+            self._entries[run_id] = entry
+            if len(self._entries) > _MAX_RUNS_KEPT:
+                self._entries.popitem(last=False)
+            return entry

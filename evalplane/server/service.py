@@ -21,7 +21,7 @@ from evalplane.server.access import visible_status
 from evalplane.server.config import ServerConfig
 from evalplane.server.messages import BodyBudget, Refusal
 from evalplane.server.planner import Planner
-from evalplane.server.report_cache import Reports
+from evalplane.server.report_cache import ReportCache
 from evalplane.server.reward_service import RewardService
 from evalplane.telemetry import metrics
 
@@ -49,7 +49,7 @@ class Service:
     storage: Storage
     backend: LocalBackend
     planner: Planner
-    reports: Reports
+    reports: ReportCache
     has_started: Callable[[], bool]
     rewards: RewardService
     tokens: TransactionBatcher[str, Token | None]

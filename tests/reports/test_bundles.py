@@ -37,7 +37,7 @@ def findings(path):
 
 
 def named(found, kind):
-    return [(one.task_id, one.sample) for one in found if one.kind == kind]
+    return [(finding.task_id, finding.sample) for finding in found if finding.kind == kind]
 
 
 def test_a_released_bundle_verifies_with_no_state_folder(command, here, monkeypatch, parts):
@@ -89,14 +89,14 @@ def test_a_run_is_exported_twice_to_the_same_bytes(cli, here, endpoint):
     parts.edit_row("calls.jsonl", 0, None)
     parts.sign_files()
     assert any(
-        one.text.startswith("model.calls is 7, but the rows give 6")
-        for one in findings(parts.save(here.path / "b.zip"))
+        finding.text.startswith("model.calls is 7, but the rows give 6")
+        for finding in findings(parts.save(here.path / "b.zip"))
     )
     assert "would be replaced" in cli("export", "out", "-o", "tasks.jsonl").err
     assert "cannot write" in cli("export", "out", "-o", "no/such.zip").err
 
 
-def test_large_tests_go_along_or_stay_out(cli, here):
+def test_large_test_files_are_exported_or_left_out(cli, here):
     tests = [("1 2" + " " * 20_000 + "\n", "3\n")]
     job = contest_job(here, (stdio_row(tests=tests, difficulty="easy"), [ADD, "print(0)"]))
     run_id = cli(*job, "-o", "out", "--json").json["run_id"]
@@ -112,7 +112,7 @@ def test_large_tests_go_along_or_stay_out(cli, here):
     (name,) = (name for name in parts if name.startswith("files/"))
     parts[name] = parts[name].replace(b"3\n", b"0\n")
     parts.sign_files()
-    assert [one.file for one in findings(parts.save(here.path / "changed.zip"))] == [name]
+    assert [finding.file for finding in findings(parts.save(here.path / "changed.zip"))] == [name]
 
 
 def test_a_qualifier_cannot_be_dropped(cli, here):
@@ -129,7 +129,7 @@ def test_a_qualifier_cannot_be_dropped(cli, here):
     assert "public tests only" in cli("show", "b.zip").out
 
 
-def test_the_docs_check_by_hand(here, parts):
+def test_the_documented_manual_check_works(here, parts):
     if not all(map(shutil.which, ["sha256sum", "sed"])):
         pytest.skip("needs coreutils")
     shutil.copytree(RELEASED, "run")
@@ -156,30 +156,32 @@ def test_each_change_is_caught_and_named(command, here, parts, signs):
         assert done.code == 1
         return done.out
 
-    def drop(one):
+    def drop(bundle):
         for name in ("trials.jsonl", "answers.jsonl", "verdicts.jsonl"):
-            one.edit_row(name, 2, None)
+            bundle.edit_row(name, 2, None)
 
     def score(report):
         report["metrics"]["plus"]["pass@1"]["value"] = 0.9
 
-    answer = said(lambda one: one.edit_row("answers.jsonl", 4, lambda row: row["answer"].update(code="pass")))
+    answer = said(lambda bundle: bundle.edit_row("answers.jsonl", 4, lambda row: row["answer"].update(code="pass")))
     assert "answers.jsonl: Starter/1, sample 1: the answer was changed" in answer
-    assert "Starter/0, sample 2: the verdict was changed" in said(lambda one: one.edit_row("verdicts.jsonl", 2, a_pass))
+    assert "Starter/0, sample 2: the verdict was changed" in said(
+        lambda bundle: bundle.edit_row("verdicts.jsonl", 2, a_pass)
+    )
     assert "does not verify: " in command("compare", "changed.zip", RELEASED).err
     assert "metrics.plus.pass@1.value is 0.9, but the rows give 0.555" in said(
-        lambda one: one.edit("report.json", score)
+        lambda bundle: bundle.edit("report.json", score)
     )
-    manifest = said(lambda one: one.edit("manifest.json", lambda fields: fields["limits"].update(time=9.0)))
+    manifest = said(lambda bundle: bundle.edit("manifest.json", lambda fields: fields["limits"].update(time=9.0)))
     assert ("report.json: manifest_digest is" in manifest, "manifest.json: was changed" in manifest) == (
         True,
         not signs,
     )
     assert "trials.jsonl: Starter/0, sample 2: the trial was dropped" in said(drop)
     assert "Starter/3: the task does not match" in said(
-        lambda one: one.edit_row("tasks.jsonl", 3, lambda row: row.update(data=row["data"] + " "))
+        lambda bundle: bundle.edit_row("tasks.jsonl", 3, lambda row: row.update(data=row["data"] + " "))
     )
-    assert "lists 5 tasks with 15 trials" in said(lambda one: one.edit_row("tasks.jsonl", 3, None))
+    assert "lists 5 tasks with 15 trials" in said(lambda bundle: bundle.edit_row("tasks.jsonl", 3, None))
 
 
 def test_the_manifest_pins_the_answers_and_the_release(command, here, parts):
@@ -210,7 +212,11 @@ def test_no_change_of_a_row_goes_unnoticed_or_unnamed(here, parts):
             ]
         changed[name] = b"".join(lines)
         changed.sign_files()
-        assert hit[0] in [(one.task_id, one.sample) for one in findings(changed.save(path))], (name, how, place)
+        assert hit[0] in [(finding.task_id, finding.sample) for finding in findings(changed.save(path))], (
+            name,
+            how,
+            place,
+        )
 
 
 def leaves(value, path=()):
@@ -288,7 +294,7 @@ def test_hostile_members_are_refused(command, here, parts, extra, why):
     assert (done.code, why in done.err, os.listdir()) == (2, True, ["run.zip"])
 
 
-def test_what_it_unpacks_to_is_capped(command, here, parts, monkeypatch):
+def test_the_unpacked_size_is_limited(command, here, parts, monkeypatch):
     with zipfile.ZipFile(parts.save("bomb.zip"), "a") as packed:
         packed.writestr("files/" + "0" * 64, b"")
         packed.filelist[-1].file_size = 1 << 40
@@ -326,7 +332,7 @@ def test_changed_line_ends_are_one_finding_that_says_so(command, parts):
     assert "other line ends or a BOM, as Git and editors do, like 9 other files" in found["text"]
 
 
-def test_other_files_are_told_from_bundles(command, here, parts):
+def test_files_that_are_not_bundles_are_refused(command, here, parts):
     here.jsonl("samples.jsonl", [task_row()])
     assert "no zip file" in command("show", "samples.jsonl").err
     assert "has no SHA256SUMS" in command("verify", Parts(a=b"").save("other.zip")).err

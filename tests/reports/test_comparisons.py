@@ -17,7 +17,7 @@ from evalplane.domain.limits import Limits
 from evalplane.domain.models import ModelSpec
 from evalplane.domain.runs import DatasetInfo, SolverSpec
 from evalplane.reports.comparison import compare
-from evalplane.reports.tables import checkpoint_series, lay_out
+from evalplane.reports.tables import build_table, checkpoint_series
 from testkit.browser import viewing
 from testkit.contests import ADD, lcb_row
 from testkit.runs import SyntheticRun
@@ -42,12 +42,14 @@ def test_tasks_are_paired():
     assert found.candidate.score.low < 0.55 < compare([a.entrant, b.entrant]).baseline.score.high
     assert (found.difference, found.significant, found.tied) == (pytest.approx(0.1), True, 88)
     assert 0 < found.low < 0.1 < found.high
-    assert ([one.task_id for one in found.lost], len(found.won)) == (["T/0"], 11)
-    assert [dict(one) for one in found.manifest_differences] == [{"key": "limits.time", "baseline": 1, "candidate": 2}]
+    assert ([change.task_id for change in found.lost], len(found.won)) == (["T/0"], 11)
+    assert [dict(field) for field in found.manifest_differences] == [
+        {"key": "limits.time", "baseline": 1, "candidate": 2}
+    ]
     assert contrast(b, a).difference == -found.difference
 
 
-def test_several_are_corrected():
+def test_p_values_are_corrected_for_several_candidates():
     a, b = passing(range(50)), passing(range(2, 61), name="b")
     alone, together = contrast(a, b), contrast(a, b, *[a] * 9)
     assert (alone.significant, together.significant) == (True, False)
@@ -55,7 +57,7 @@ def test_several_are_corrected():
     assert together.low < 0 < alone.low
 
 
-def test_a_missing_verdict_never_makes_a_finding():
+def test_a_missing_verdict_never_makes_a_difference_significant():
     a, b = SyntheticRun([[None]] * 10 + [[False]] * 90), passing(range(10), name="b")
     found = contrast(a, b)
     assert (found.difference, found.difference_at_best, found.undecided) == (0, pytest.approx(0.1), 10)
@@ -120,7 +122,7 @@ def test_a_table_keeps_unlike_runs_apart_and_shows_the_newest_with_a_score():
         passing(range(30), name="later", labels={"step": "1000"}),
         SyntheticRun([[None]] * 100, name="regraded", labels={"step": "1000"}, grader_digest="other"),
     ]
-    table = lay_out(runs)
+    table = build_table(runs)
     assert ([row.key for row in table.rows], len({column.title for column in table.columns})) == (
         [["900"], ["1000"]],
         2,
@@ -136,7 +138,7 @@ def test_a_table_keeps_unlike_runs_apart_and_shows_the_newest_with_a_score():
         ["900", "1000"]
     ]
     with pytest.raises(BadInput, match="label 'size'"):
-        lay_out(runs, ["size"])
+        build_table(runs, ["size"])
 
 
 def asking(model, kind="model", run_id=None, **settings):
@@ -154,25 +156,25 @@ def shown(table):
     }
 
 
-def test_a_table_says_what_tells_apart_the_runs_with_the_same_labels():
+def test_a_table_names_the_settings_that_differ_between_runs_with_the_same_labels():
     def run(name, day, **changes):
         return passing(range(day), name=name, day=day, labels={"step": "1"}, **{"solver": asking("m"), **changes})
 
     regrade = asking("m", "run", "release")
     release, raw = run("release", 1), run("raw", 2, solver=regrade.model_copy(update={"sanitize": True}))
-    assert shown(lay_out([release, raw])) == {
+    assert shown(build_table([release, raw])) == {
         "release": ("1", "", "own (custom)"),
         "raw": ("1", "regraded, sanitize=true", "own (custom)"),
     }
-    assert shown(lay_out([release, run("slow", 3, solver=regrade, limits=Limits(time=10))])) == {
+    assert shown(build_table([release, run("slow", 3, solver=regrade, limits=Limits(time=10))])) == {
         "release": ("1", "own (custom) [limits.time=1]"),
         "slow": ("1", "own (custom) [limits.time=10]"),
     }
-    assert shown(lay_out([release, run("warm", 4, solver=asking("m", temperature=0.8))])) == {
+    assert shown(build_table([release, run("warm", 4, solver=asking("m", temperature=0.8))])) == {
         "release": ("1", "temperature=0", "own (custom)"),
         "warm": ("1", "temperature=0.8", "own (custom)"),
     }
-    graders = lay_out([release, run("today", 5, solver=regrade, grader_digest="new")])
+    graders = build_table([release, run("today", 5, solver=regrade, grader_digest="new")])
     assert [column.title for column in graders.columns] == ["own (custom) [grader=g]", "own (custom) [grader=new]"]
     assert "2 graders" in graders.notes[0]
 
@@ -192,7 +194,7 @@ def test_a_table_loses_no_run_and_mixes_no_graders(seed):
             grader_digest=rng.choice("gggh"),
             limits=Limits(time=rng.choice([1, 1, 1, 2])),
         )
-    table, found = lay_out(list(runs.values()), rng.choice([[], ["step"], ["solver"]])), []
+    table, found = build_table(list(runs.values()), rng.choice([[], ["step"], ["solver"]])), []
     assert len({column.title for column in table.columns}) == len(table.columns)
     for place, column in enumerate(table.columns):
         cells = [row.cells[place] for row in table.rows if row.cells[place]]
@@ -210,7 +212,7 @@ def test_a_table_loses_no_run_and_mixes_no_graders(seed):
     assert sorted(found) == sorted(runs)
 
 
-def test_a_diagnostic_regrade_stands_beside_the_release_number(cli, here):
+def test_a_regrade_does_not_replace_its_source_in_a_table(cli, here):
     fenced = f"```python\n{DOUBLE}```"
     label = f"release={secrets.token_hex(4)}"
     release = cli(*here.job([fenced]), "--label", label, "--json").json["run_id"]
@@ -233,16 +235,16 @@ def test_two_models_with_the_same_labels_get_a_row_each():
     def run(name, model):
         return SyntheticRun([[7.0], [1.0]], name, {"seed": "1"}, solver=asking(model))
 
-    again = lay_out([run("a", "small"), run("b", "small")])
+    again = build_table([run("a", "small"), run("b", "small")])
     assert [row.key for row in again.rows] == [["1", ""], ["1", "earlier run a"]]
-    table = lay_out([run("a", "small"), run("b", "large")])
+    table = build_table([run("a", "small"), run("b", "large")])
     assert ([row.key for row in table.rows], "Student" in table.interval_method) == (
         [["large", "1"], ["small", "1"]],
         True,
     )
 
 
-def test_the_commands(cli, here):
+def test_the_compare_and_table_commands(cli, here):
     tasks, batch = [task_row(f"Own/{n}") for n in range(12)], f"batch==1+{secrets.token_hex(4)}<b>\x1b[2J"
     job = here.job([], tasks)
     for step, right in (("step-90", 2), ("step-100", 11)):
@@ -261,7 +263,7 @@ def test_the_commands(cli, here):
     ):
         assert words in better.out
     worse = cli("compare", "b.zip", "step-90", "step-100", "--fail-below", "-74", "--json")
-    assert (worse.code, [one["passes_gate"] for one in worse.json["contrasts"]]) == (1, [False, True])
+    assert (worse.code, [contrast["passes_gate"] for contrast in worse.json["contrasts"]]) == (1, [False, True])
     for flags in ([], ["b.zip", "--fail-below", "nan"], ["b.zip", "--gate-on", "low"]):
         assert cli("compare", "b.zip", *flags).code == 2
 

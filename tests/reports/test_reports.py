@@ -100,7 +100,7 @@ def test_csv_has_trials_tasks_or_scores(cli, nasty):
     assert FORMULA not in str(trials)
 
 
-def test_the_html_file_stands_alone(cli, here, nasty):
+def test_the_html_file_is_self_contained(cli, here, nasty):
     assert cli("report", nasty[0], "-o", "r.HTML")[:2] == (0, "")
     page = Parsed(text := (here.path / "r.HTML").read_text())
     assert {"script", "img", "b", "i"} & set(page.tags) == {"b"}
@@ -132,7 +132,7 @@ def test_a_bundle_and_a_foreign_folder_give_the_same_figures(cli, here, nasty, m
         assert "holds the run itself" in cli("report", "copy", "-f", "csv", "-o", f"copy/{name}").err
 
 
-def test_breakdowns_and_qualifiers_stand_with_the_score(cli, here):
+def test_breakdowns_and_qualifiers_are_shown_with_the_score(cli, here):
     hard = lcb_row("abc2_f", difficulty="hard", contest_date="2024-03-02T00:00:00")
     run_id = cli(*contest_job(here, (lcb_row(), [ADD]), (hard, ["print(0)"])), "--float-tolerance", "--json").json[
         "run_id"
@@ -168,7 +168,7 @@ def test_runs_that_are_scored_partial_or_unfinished(cli, storage):
         (["-o", "kept.md"], "no run has the id"),
     ],
 )
-def test_bad_ways_to_ask(cli, here, flags, message):
+def test_bad_report_options_are_refused(cli, here, flags, message):
     (here.path / "kept.md").write_text("kept")
     done = cli("report", "nothing", *flags)
     assert (done.code, message in done.err, (here.path / "kept.md").read_text()) == (2, True, "kept"), done
@@ -189,7 +189,7 @@ def test_any_text_stays_text_in_a_spreadsheet(text):
     (cell, number), *_ = csv.reader([line])
     assert (cell.replace("'", ""), number) == (printable(text).replace("'", ""), "-1.5")
     for cells in (*csv.reader([line]), *csv.reader([line], delimiter=";")):
-        assert not [one for one in cells if one.lstrip().startswith(tuple("=+-@")) and one != "-1.5"]
+        assert not [cell for cell in cells if cell.lstrip().startswith(tuple("=+-@")) and cell != "-1.5"]
 
 
 @given(st.text("'\"#<>&`\\ \n\tdef(x):1\x1b\ud800"))
@@ -254,22 +254,22 @@ def test_a_long_conversation_keeps_both_ends():
 
 @pytest.mark.parametrize(("tasks", "samples"), [(100_000, 1), (1000, 100), (1, 100_000), (1200, 13)])
 def test_charts_stay_small_and_hide_no_rare_verdict(tasks, samples):
-    board, rng = TrialMatrix([f"Task/{n}" for n in range(tasks)], [samples] * tasks), random.Random(0)
-    board.mark(range(tasks * samples), "passed", {})
-    board.mark(rng.sample(range(tasks * samples), tasks * samples // 2), "test_failure", {})
-    board.mark([tasks * samples - 1], "oom", {})
-    shape = grid.lay_out(board)
+    matrix, rng = TrialMatrix([f"Task/{n}" for n in range(tasks)], [samples] * tasks), random.Random(0)
+    matrix.mark(range(tasks * samples), "passed", {})
+    matrix.mark(rng.sample(range(tasks * samples), tasks * samples // 2), "test_failure", {})
+    matrix.mark([tasks * samples - 1], "oom", {})
+    shape = grid.lay_out(matrix)
     assert sum(column.trials for block in shape.blocks for column in block.columns) == tasks * samples
     assert float(re.search(r"v([\d.]+)", shape.blocks[-1].paths["oom"])[1]) >= 1
-    assert len(environment().get_template("parts.html").module.task_grid(board, "", None)) < 400_000
+    assert len(environment().get_template("parts.html").module.task_grid(matrix, "", None)) < 400_000
 
 
 def test_the_grid_puts_each_trial_in_its_place():
-    board = TrialMatrix(["a", "b"], [2, 1])
-    board.mark([0, 2], "passed", {})
-    (block,) = grid.lay_out(board).blocks
+    matrix = TrialMatrix(["a", "b"], [2, 1])
+    matrix.mark([0, 2], "passed", {})
+    (block,) = grid.lay_out(matrix).blocks
     assert block.paths == {"passed": "M0 0h19v19h-19zM21 0h19v19h-19z", "pending": "M0 21h19v19h-19z"}
-    assert set(board.counts()) < set(STATES)
+    assert set(matrix.counts()) < set(STATES)
 
 
 @pytest.mark.parametrize(("count", "seconds"), [(3, 0.0), (300, 0.01), (20_000, 40.0)])

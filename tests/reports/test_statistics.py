@@ -40,7 +40,7 @@ def test_an_interval_holds_its_score_and_is_never_a_point(scores):
     assert low < high
 
 
-def test_a_nearly_perfect_score_is_no_surer_than_a_perfect_one():
+def test_a_nearly_perfect_score_is_no_more_certain_than_a_perfect_score():
     perfect, nearly = interval([1.0] * 164), interval([1.0] * 163 + [0.975])
     assert (nearly[0], perfect[0]) == pytest.approx((0.9771, 0.9771), abs=1e-4)
     assert interval([0.0] * 163 + [0.025])[1] == pytest.approx(1 - nearly[0])
@@ -54,17 +54,17 @@ def test_intervals_cover_the_truth_93_to_97_times_in_100(truth, samples, spread)
     assert 0.93 <= simulations.coverage(truth, 164, samples, spread, rounds=3000) <= 0.97
 
 
-def test_so_do_those_of_pass_at_k_and_of_rewards_of_any_size():
+def test_intervals_for_pass_at_k_and_unbounded_rewards_cover_the_truth():
     assert 0.93 <= simulations.coverage_at_k("pass@5", 0.3, 164, 10, 2, rounds=1000)[0] <= 0.97
     assert 0.93 <= simulations.coverage_of_rewards(lambda rng, shape: rng.normal(-3, 9, shape), -3, 40, 600) <= 0.97
 
 
 @pytest.mark.parametrize(("truth", "samples", "candidates"), [(0.1, 1, 1), (0.5, 1, 1), (0.7, 10, 1), (0.5, 1, 3)])
-def test_equal_models_are_told_apart_at_most_6_times_in_100(truth, samples, candidates):
+def test_the_false_positive_rate_is_at_most_6_percent(truth, samples, candidates):
     assert 0.025 <= simulations.findings(truth, 164, samples, 2, 8000, candidates) <= 0.06
 
 
-def test_so_are_those_whose_differences_are_skewed():
+def test_skewed_differences_keep_the_false_positive_rate():
     assert 0.025 <= simulations.findings_between_unlike(0.1, 164, 10, [0.3, None], 8000) <= 0.06
 
 
@@ -94,12 +94,12 @@ def test_with_wins_and_losses_the_interval_is_agresti_and_mins():
     assert (found.low, found.high) == pytest.approx((64 / tasks - reach, 64 / tasks + reach), abs=1e-5)
 
 
-@given(st.lists(st.floats(-1, 1).map(lambda one: round(one, 3)), min_size=1, max_size=30))
+@given(st.lists(st.floats(-1, 1).map(lambda value: round(value, 3)), min_size=1, max_size=30))
 def test_a_differences_interval_and_p_value_agree(differences):
     found = paired(differences)
     assert -1 <= found.low <= found.difference <= found.high <= 1
     assert (found.p_value < 0.05) == (found.low > 0 or found.high < 0)
-    assert paired([-one for one in differences]).p_value == pytest.approx(found.p_value)
+    assert paired([-value for value in differences]).p_value == pytest.approx(found.p_value)
 
 
 def test_holm():
@@ -109,12 +109,14 @@ def test_holm():
 def test_a_report_has_pass_all_means_and_a_breakdown():
     outcomes = [[True, True, True], [True, True, False], [False, False, False], [True, False, False]]
     report = SyntheticRun(outcomes, k=(1, 2)).report({"level": {"easy": ["T/0", "T/1"], "hard": ["T/2", "T/3"]}})
-    assert {name: one.value for name, one in report.metrics["reward"].items()} == pytest.approx(
+    assert {name: score.value for name, score in report.metrics["reward"].items()} == pytest.approx(
         {"pass@1": 0.5, "pass@2": 2 / 3}
     )
     assert report.pass_all["reward"]["pass^2"].value == pytest.approx(1 / 3)
     assert report.mean_rewards["reward"] == report.metrics["reward"]["pass@1"]
-    assert [one.metrics["pass@1"].value for one in report.breakdown["level"].values()] == pytest.approx([5 / 6, 1 / 6])
+    assert [group.metrics["pass@1"].value for group in report.breakdown["level"].values()] == pytest.approx(
+        [5 / 6, 1 / 6]
+    )
 
 
 def test_a_missing_verdict_widens_the_range_and_is_counted_by_cause():
@@ -133,10 +135,10 @@ def test_a_missing_verdict_widens_the_range_and_is_counted_by_cause():
 )
 @settings(max_examples=60)
 def test_any_finite_rewards_give_finite_figures(outcomes):
-    one, other = SyntheticRun(outcomes), SyntheticRun([[-reward for reward in task] for task in outcomes], "b")
-    score = one.report().mean_rewards["reward"]
+    first, other = SyntheticRun(outcomes), SyntheticRun([[-reward for reward in task] for task in outcomes], "b")
+    score = first.report().mean_rewards["reward"]
     assert score.low <= score.value <= score.high
-    json.dumps([one.report().model_dump(), compare([one.entrant, other.entrant]).model_dump()], allow_nan=False)
+    json.dumps([first.report().model_dump(), compare([first.entrant, other.entrant]).model_dump()], allow_nan=False)
 
 
 def test_percentiles_and_further_figures():
@@ -159,7 +161,7 @@ def test_pass_at_k_equals_evalplus_on_a_real_file(cli, data, here):
     files += [f"--task=HumanEval/{number}" for number in (0, 26, 74, 86, 89, 119, 121)]
     metrics = cli("run", "humaneval+", *files, "-k", "1,5,10,40", "-o", "out", "--json").json["metrics"]
     tasks = here.read("out/eval_results.json")["eval"].values()
-    correct = [sum(one["base_status"] == one["plus_status"] == "pass" for one in task) for task in tasks]
+    correct = [sum(trial["base_status"] == trial["plus_status"] == "pass" for trial in task) for task in tasks]
     assert len(set(correct) - {0, 40}) > 1
     for k in (1, 5, 10, 40):
         theirs = upstream.estimate_pass_at_k([len(task) for task in tasks], correct, k).mean()

@@ -19,7 +19,7 @@ from evalplane.domain.trials import Answer, TestOutcome
 from evalplane.reports.reader import RunReader
 from evalplane.server import sockets
 from evalplane.server.web import background_checks, links
-from evalplane.server.web.site import pages_alone
+from evalplane.server.web.site import standalone_app
 from evalplane.server.web.viewer import Viewer
 from testkit import browser as browsers
 from testkit.endpoint import ScriptedEndpoint
@@ -56,7 +56,7 @@ def backend(storage):
 def site(storage, backend):
     with ExitStack() as stack:
         listener, viewer = stack.enter_context(sockets.listen("127.0.0.1", 0)), Viewer(storage, backend)
-        sockets.answer(stack, pages_alone(viewer), listener)
+        sockets.answer(stack, standalone_app(viewer), listener)
         yield Site(sockets.listener_url(listener), viewer)
 
 
@@ -139,7 +139,9 @@ def enter(page):
 
 
 def first_wrong(backend, run_id):
-    record = next(one for one in backend.read(backend.run(run_id)).records() if one.verdict.status == "test_failure")
+    record = next(
+        trial for trial in backend.read(backend.run(run_id)).records() if trial.verdict.status == "test_failure"
+    )
     suite = next(suite for suite in record.verdict.suites.values() if suite.failed_test is not None)
     return record, [suite.input, suite.expected, suite.actual]
 
@@ -166,7 +168,7 @@ def test_from_the_run_list_to_a_failing_test(page, site, backend, starter):
     assert "/trials?task=" in page.url
 
 
-def test_the_same_by_keyboard_from_the_sign_in(page, site, backend, starter):
+def test_the_keyboard_reaches_a_failing_test_from_the_sign_in(page, site, backend, starter):
     page.context.clear_cookies()
     page.goto(site.url + links.runs("suite=web"))
     page.wait_for_selector("input:focus")
@@ -197,7 +199,7 @@ def test_markup_stays_text_and_fits_a_narrow_screen(page, site, nasty, agent, as
         (links.trial(nasty, SCRIPT, 3), shown + "\\ud800"),
         (links.trial(nasty, SCRIPT[:40], 0), "has no task"),
         (
-            links.trial(agent, next(iter(site.viewer.open_for_scores(agent).board().task_ids)), 0),
+            links.trial(agent, next(iter(site.viewer.open_for_scores(agent).matrix().task_ids)), 0),
             f"I should look first. {shown}",
         ),
         (links.trial(asked, "Own/0", 0), f"Twice x. {shown}"),
@@ -213,7 +215,7 @@ def test_markup_stays_text_and_fits_a_narrow_screen(page, site, nasty, agent, as
 
 
 def test_an_agents_trial(page, site, agent):
-    page.goto(site.url + links.trial(agent, site.viewer.open_for_scores(agent).board().task_ids[0], 0))
+    page.goto(site.url + links.trial(agent, site.viewer.open_for_scores(agent).matrix().task_ids[0], 0))
     assert [" ".join(text.split()) for text in page.locator("#trace-1 h3").all_inner_texts()] == [
         "user",
         "assistant",
@@ -232,7 +234,7 @@ def test_a_trials_page_says_what_it_left_out(site, storage):
     files, logs = {f"file{n}": "a" * 64 for n in range(202)}, {f"log{n}": "text" for n in range(54)}
     answer = Answer(text="", code="", files=files, logs=logs, egress=egress)
     run_id = ManualRun(storage, num_tasks=1, repeats=1).grade(verdict("scored", 0.5), answer=answer).id
-    text = site.text(links.trial(run_id, site.viewer.open_for_scores(run_id).board().task_ids[0], 0))
+    text = site.text(links.trial(run_id, site.viewer.open_for_scores(run_id).matrix().task_ids[0], 0))
     assert re.findall(r"(\d+) more (\w+) are not shown", text) == [("2", "files"), ("4", "logs"), ("3", "addresses")]
     assert (text.count(".example"), len(re.findall(r"file\d", text))) == (100, 200)
 
@@ -319,10 +321,10 @@ def test_view_needs_no_set_up_and_shows_a_bundle(page, cli, here, nasty, agent):
 def test_a_session_ends_with_its_token_or_its_time(site, storage):
     token = tokens.create(storage.database, "submit", None)
     cookie, other = site.cookie(f" {token.secret}\n"), site.cookie(site.token)
-    assert [site.request("/", one).status for one in (cookie, other)] == [200, 200]
+    assert [site.request("/", headers).status for headers in (cookie, other)] == [200, 200]
     assert site.request("/", {"Authorization": "Bearer " + cookie["Cookie"].partition("=")[2]}).status == 401
     tokens.revoke(storage.database, token.id)
-    assert [site.request("/", one).status for one in (cookie, other)] == [401, 200]
+    assert [site.request("/", headers).status for headers in (cookie, other)] == [401, 200]
     assert site.request("/sign-in", {}, {"token": token.secret}).status == 401
     storage.database.run(lambda connection: connection.execute("UPDATE page_sessions SET expires_at = now()"))
     assert site.request("/", other).status == 401
@@ -373,7 +375,7 @@ def test_a_sign_in_comes_from_our_form_and_leads_to_our_pages(site):
         ("/compare?run={0}&run={0}&run={0}&score=x", 200),
     ],
 )
-def test_odd_addresses_get_a_page_under_the_policy(site, starter, path, status):
+def test_bad_urls_get_a_page_with_the_security_policy(site, starter, path, status):
     response = site.request(path.format(starter))
     assert (response.status, response.headers["Content-Type"]) == (status, "text/html; charset=utf-8")
     policy = response.headers["Content-Security-Policy"]
@@ -386,18 +388,18 @@ def test_downloads_are_what_the_command_writes(site, cli, nasty):
 
 
 def test_the_rows_give_the_figures_that_the_artifacts_give(site, backend, storage, starter, agent, monkeypatch):
-    monkeypatch.setattr(background_checks.Checker, "report", lambda *_: None)
+    monkeypatch.setattr(background_checks.BackgroundChecker, "report", lambda *_: None)
     retried = ManualRun(storage, num_tasks=5, repeats=2).grade(None, verdict("oom"), *[verdict()] * 8)
 
     def check(run_id):
         fields = {"validity", "counts", "pending", "metrics", "pass_all", "mean_rewards"}
-        sheet = site.viewer.open_for_scores(run_id).sheet()
-        assert sheet.report.model_dump(include=fields) == backend.read(backend.run(run_id)).report().model_dump(
+        report_data = site.viewer.open_for_scores(run_id).report_data()
+        assert report_data.report.model_dump(include=fields) == backend.read(backend.run(run_id)).report().model_dump(
             include=fields
         )
-        cells = map(sheet.board.cell, range(len(sheet.board.codes)))
+        cells = map(report_data.matrix.cell, range(len(report_data.matrix.codes)))
         assert [cell[1:4] for cell in cells if cell.state != "pending"] == [
-            (one.task_id, one.sample, one.verdict.status) for one in backend.read(backend.run(run_id)).records()
+            (trial.task_id, trial.sample, trial.verdict.status) for trial in backend.read(backend.run(run_id)).records()
         ]
 
     for run_id in (starter, agent, retried.id):
@@ -415,7 +417,7 @@ def test_a_damaged_artifact_takes_the_score_off_the_page(site, storage):
         storage.artifacts._packs.pop(key)
     text = wait_for(lambda: "Checking the" not in (text := site.text(links.report(run.id))) and text, pause=0.1)
     assert "does not match its digest" in text and "pass@1" not in text
-    assert "Damaged." in site.text(links.trial(run.id, site.viewer.open_for_scores(run.id).board().task_ids[0], 0))
+    assert "Damaged." in site.text(links.trial(run.id, site.viewer.open_for_scores(run.id).matrix().task_ids[0], 0))
     assert "Not compared" in site.text(links.compare(run.id, run.id))
 
 
@@ -429,20 +431,20 @@ def test_a_run_that_cannot_be_checked_says_why(site, storage, monkeypatch):
     assert "Not checked. These figures are from the database alone: there is no taskset" in text
 
 
-def test_trials_and_runs_come_in_pages(site, storage, monkeypatch):
+def test_trials_and_runs_are_paginated(site, storage, monkeypatch):
     run = ManualRun(storage, num_tasks=3, repeats=80, labels={"suite": "paged"})
     run.grade(*[verdict("timeout" if n % 4 else "oom", reason=f"slow {n}") for n in range(210)]).claim(1)
     pages = [site.text(links.trials(run.id, "timeout", page=number)) for number in (1, 2, 3, 4)]
     assert sorted(int(n) for text in pages for n in re.findall(r"slow (\d+)", text)) == [n for n in range(210) if n % 4]
     assert "151 to 157 of 157" in pages[-1] and "All 240 All failures 210" in pages[0] and "pending 30" in pages[0]
-    board = site.viewer.open_for_scores(run.id).board()
+    matrix = site.viewer.open_for_scores(run.id).matrix()
     assert "of 160" in site.text(links.trials(run.id, tasks="2-3"))
-    assert "of 240" in site.text(links.trials(run.id, task=board.task_ids[0][:3].swapcase()))
-    pending = board.cell(board.outcome_of.index(0))
+    assert "of 240" in site.text(links.trials(run.id, task=matrix.task_ids[0][:3].swapcase()))
+    pending = matrix.cell(matrix.outcome_indexes.index(0))
     assert "no verdict yet" in site.text(links.trial(run.id, pending.task_id, pending.sample))
     assert "solved 210 graded 210 open 1" in site.text(links.report(run.id))
     newer = ManualRun(storage, num_tasks=1, labels={"suite": "paged"})
-    monkeypatch.setattr("evalplane.server.web.pages._RUNS_OF_A_PAGE", 1)
+    monkeypatch.setattr("evalplane.server.web.pages._RUNS_PER_PAGE", 1)
     first = site.request(links.runs("PAGED starter")).data.decode()
     second = site.text(re.search(r'rel="next" href="([^"]+)', first)[1].replace("&amp;", "&"))
     assert [(newer.id in text, run.id in text) for text in (first, second)] == [(True, False), (False, True)]
@@ -459,7 +461,7 @@ main()
 
 
 @pytest.mark.parametrize("words", [["view"], ["serve", "--no-workers"]])
-def test_a_server_ends_well_while_a_run_is_being_checked(storage, words):
+def test_a_server_exits_cleanly_while_a_run_is_being_checked(storage, words):
     command = [sys.executable, "-c", BESIDE_A_THREAD_IN_NATIVE_CODE, *words, "--port", "0"]
     process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
     assert "http://127.0.0.1:" in process.stdout.readline()

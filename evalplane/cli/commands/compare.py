@@ -36,7 +36,7 @@ def compare(
     from evalplane.domain.comparison import Gate
     from evalplane.domain.report import MEAN
     from evalplane.reports import comparison, terminal
-    from evalplane.reports.comparison import ComparedRun, usual_metric
+    from evalplane.reports.comparison import ComparedRun, default_metric
     from evalplane.reports.run_folder import as_json as json_text
 
     if len(names) < 2:
@@ -47,7 +47,7 @@ def compare(
         raise BadInput("--gate-on goes with --fail-below POINTS")
     with run_names.open_runs(names, server) as opened:
         compared = [ComparedRun(source.name, source.run, source.scores()) for source in opened]
-    metric = metric or usual_metric(compared, reward or compared[0].run.manifest.rewards[-1])
+    metric = metric or default_metric(compared, reward or compared[0].run.manifest.rewards[-1])
     gate = None if fail_below is None else Gate(threshold=fail_below / (1 if metric == MEAN else 100), on=gate_on)
     result = comparison.compare(compared, reward=reward, metric=metric, force=force, gate=gate)
     print(json_text(result).rstrip() if as_json else "\n".join(terminal.comparison_lines(result)))

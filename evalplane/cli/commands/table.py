@@ -47,7 +47,7 @@ def table(
     from evalplane.reports import terminal
     from evalplane.reports.formats import csv_lines, markdown_table, markdown_text
     from evalplane.reports.run_folder import as_json as json_text
-    from evalplane.reports.tables import checkpoint_series, lay_out, left_out, usual_keys
+    from evalplane.reports.tables import build_table, checkpoint_series, default_keys, left_out
 
     if as_json and layout != "text":
         raise BadInput(f"--json does not go together with --format {layout}")
@@ -55,9 +55,9 @@ def table(
         raise BadInput("-o writes a chart: give --chart KEY, and a name that ends in .html or .svg")
     with _opened(names or [], server) as everything:
         opened, notes = _chosen(everything, parse_labels(label or []), reward, chart, are_named=bool(names))
-        keys = by or usual_keys([source.run for source in opened])
+        keys = by or default_keys([source.run for source in opened])
         keys = [*(key for key in keys if key != chart), *filter(None, [chart])]
-        result = lay_out(opened, keys, reward, metric)
+        result = build_table(opened, keys, reward, metric)
     result = result.model_copy(update={"notes": [*result.notes, *notes]})
     series = checkpoint_series(result, chart) if chart else {}
     charted = MEAN if any(column.metric == MEAN for column in result.columns) else result.columns[0].metric

@@ -45,7 +45,7 @@ def view(
     from evalplane.reports.bundles.run_from_files import RunFromFiles
     from evalplane.server import sockets
     from evalplane.server.web import links
-    from evalplane.server.web.site import pages_alone
+    from evalplane.server.web.site import standalone_app
     from evalplane.server.web.viewer import Invitation, Viewer
     from evalplane.telemetry.logs import log_as_json
 
@@ -62,7 +62,7 @@ def view(
         viewer = Viewer(storage, LocalBackend(settings, storage), invitation, files)
         storage.patience.seconds = _OUTAGE_SECONDS
         signals.defer()
-        server = sockets.answer(stack, pages_alone(viewer), listener)
+        server = sockets.answer(stack, standalone_app(viewer), listener)
         gc.freeze()
         sys.setswitchinterval(0.001)  # A page must not wait long for the check of a run.
         ids = [opened.run.id for opened in named]

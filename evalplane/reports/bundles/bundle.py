@@ -22,24 +22,24 @@ from evalplane.domain.runs import MAX_TRIALS, Manifest, Run, RunSpec, has_earlie
 from evalplane.domain.text import counted
 from evalplane.domain.trials import Attempt, TrialRecord, WorkerFacts
 from evalplane.reports.bundles import rows
-from evalplane.reports.bundles.archive import Archive, Unreadable
+from evalplane.reports.bundles.archive import Archive, UnreadableFile
 from evalplane.reports.bundles.ledger import RowCounter, TrialNumbers, sum_model_use
 from evalplane.reports.bundles.row_parser import MAX_DOCUMENT_BYTES, FindingLog, parse_document, parsed_rows
 from evalplane.reports.bundles.rows import (
     AnswerRow,
     AttemptRow,
     Head,
-    Listed,
-    OfTrial,
-    Slot,
+    ListedTask,
     TaskRow,
+    TrialKey,
     TrialRow,
+    TrialSlot,
     VerdictRow,
 )
 from evalplane.reports.bundles.run_from_files import RunFromFiles
 
 M = TypeVar("M", bound=Frozen)
-R = TypeVar("R", bound=OfTrial)
+R = TypeVar("R", bound=TrialKey)
 
 _SUM = re.compile(rb"([0-9a-f]{64})  ([!-~]{1,100})")
 
@@ -93,9 +93,11 @@ class Bundle(RunFromFiles):
         if head.other_roles != rows.OtherRoles():
             self.unchecked.append("its calls name no roles, so the judges' part of the cost is as it says")
         try:
-            self.tasks = [Listed.from_row(row) for row, _ in islice(self._rows(TaskRow, rows.TASKS), MAX_TRIALS + 1)]
+            self.tasks = [
+                ListedTask.from_row(row) for row, _ in islice(self._rows(TaskRow, rows.TASKS), MAX_TRIALS + 1)
+            ]
         except UnicodeError:
-            raise Unreadable(rows.TASKS, "a task's data is not UTF-8") from None
+            raise UnreadableFile(rows.TASKS, "a task's data is not UTF-8") from None
 
     def _check_digests(self) -> None:
         listed: dict[str, str] = {}
@@ -103,7 +105,7 @@ class Bundle(RunFromFiles):
         for number, line in enumerate(sums.splitlines(), start=1):
             found = _SUM.fullmatch(line)
             if not found or (name := found[2].decode()) in listed:
-                raise Unreadable(rows.SUMS, f"line {number} should be a digest and the name of one more file")
+                raise UnreadableFile(rows.SUMS, f"line {number} should be a digest and the name of one more file")
             listed[name] = found[1].decode()
         for name in sorted(self._archive.sizes.keys() - {rows.SUMS, *listed}):
             self.findings.add("digest", name, f"is not listed in {rows.SUMS}")
@@ -112,7 +114,7 @@ class Bundle(RunFromFiles):
             try:
                 with self._archive.open(name) as file:
                     actual = hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
-            except Unreadable as error:
+            except UnreadableFile as error:
                 self.findings.add("digest", name, error.text)
                 continue
             if actual != digest and self._is_resaved(name, digest):
@@ -122,17 +124,19 @@ class Bundle(RunFromFiles):
         if resaved:  # Stop here, or every row of the file would be reported as changed.
             others = f", like {counted(len(resaved) - 1, 'other file')}" if len(resaved) > 1 else ""
             cause = "was saved with other line ends or a BOM, as Git and editors do"
-            raise Unreadable(resaved[0], f"{cause}{others}. Digests are of bytes, so use the zip as it was exported")
+            raise UnreadableFile(
+                resaved[0], f"{cause}{others}. Digests are of bytes, so use the zip as it was exported"
+            )
 
     def _is_resaved(self, name: str, digest: str) -> bool:
         try:
             data = self._archive.read(name, MAX_DOCUMENT_BYTES)
-        except Unreadable:
+        except UnreadableFile:
             return False
         plain = data.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n").rstrip(b"\n")
         return digest in (sha256(plain), sha256(plain + b"\n"))
 
-    def _slots(self) -> Iterator[Slot]:
+    def _slots(self) -> Iterator[TrialSlot]:
         trial_numbers = TrialNumbers(self.tasks)
         with ExitStack() as stack:
 
@@ -156,7 +160,7 @@ class Bundle(RunFromFiles):
                 given = answer[0].answer if answer else None
                 self._artifacts.update(given.files.values() if given else ())
                 record = TrialRecord(sequence=place + 1, answer=given, **vars(verdict[0])) if verdict else None
-                yield Slot(*name, given, record)
+                yield TrialSlot(*name, given, record)
             for remaining in (trials, answers, verdicts):
                 remaining.take(trial_numbers.total)
 
@@ -170,7 +174,7 @@ class Bundle(RunFromFiles):
     def _recount(self, count: RowCounter) -> None:
         self._setbacks = count.setbacks(self.attempts()) if self.has_attempts else None
         self._model_use = sum_model_use(self, self.calls())
-        self._hold_to(self._document(Report, rows.REPORT).model_dump(), self.report().model_dump())
+        self._check_report(self._document(Report, rows.REPORT).model_dump(), self.report().model_dump())
         absent = len(self._artifacts) - len(self.file_sizes(list(self._artifacts)))
         if absent:
             self.unchecked.append(f"the answers name {counted(absent, 'file')} that it does not hold")
@@ -198,19 +202,19 @@ class _Cursor(Generic[R]):
         self._strays = 0
 
     def take(self, place: int) -> tuple[R, bytes] | None:
-        while held := self._next:
-            row = held[0]
+        while current := self._next:
+            row = current[0]
             own = self._trial_numbers.number(row.task_id, row.sample)
             if own is not None and own > place:
                 break
             self._next = next(self._found, None)
             if own == place:
-                return held
+                return current
             self._strays += 1
             why = "the run has no such trial" if own is None else "its row is repeated or out of order"
             self._findings.add("trial", self._name, why, row.task_id, row.sample)
             if self._strays > 1000:
-                raise Unreadable(self._name, "was not read to its end, after 1,000 rows that do not belong")
+                raise UnreadableFile(self._name, "was not read to its end, after 1,000 rows that do not belong")
         return None
 
     def close(self) -> None:
@@ -248,7 +252,7 @@ def _run_from_head(head: Head, manifest: Manifest) -> Run:
         )
     except ValidationError as error:
         first = error.errors()[0]
-        raise Unreadable(
+        raise UnreadableFile(
             rows.HEAD if first["loc"][0] == "labels" else rows.MANIFEST, f"{first['loc'][0]}: {first['msg']}"
         ) from None
     return Run(

@@ -21,16 +21,16 @@ from evalplane.domain.report import Report
 from evalplane.domain.runs import MAX_TRIALS, Run
 from evalplane.domain.trials import TrialRecord, Verdict
 from evalplane.domain.user_files import read_text
-from evalplane.reports.bundles.archive import Unreadable
+from evalplane.reports.bundles.archive import UnreadableFile
 from evalplane.reports.bundles.ledger import RowCounter, TrialNumbers
 from evalplane.reports.bundles.row_parser import MAX_DOCUMENT_BYTES, MAX_ROW_BYTES, lines, parse, parse_document
-from evalplane.reports.bundles.rows import RUN_ID, AnswerRow, FileRow, InputsHead, Listed, Slot, TaskRow
+from evalplane.reports.bundles.rows import RUN_ID, AnswerRow, FileRow, InputsHead, ListedTask, TaskRow, TrialSlot
 from evalplane.reports.bundles.run_from_files import RunFromFiles
 from evalplane.reports.run_folder import CONFIG, INPUTS, REPORT, TRACES, RunFolder, SavedRun, TraceLine
 
 M = TypeVar("M", bound=Frozen)
 
-_NONE = -1
+_ABSENT = -1
 _MAX_BLANK_LINES = 2 * MAX_TRIALS
 
 
@@ -60,7 +60,7 @@ class FolderRun(RunFromFiles):
 
     manifest_file, tasks_file = CONFIG, INPUTS
 
-    def __init__(self, folder: RunFolder, saved: SavedRun, name: str, tasks: Sequence[Listed] = ()) -> None:
+    def __init__(self, folder: RunFolder, saved: SavedRun, name: str, tasks: Sequence[ListedTask] = ()) -> None:
         super().__init__(folder.path, name)
         self._folder, self.run = folder, run_from_folder(saved, folder)
         self.tasks, self.description = tasks, Description()
@@ -76,12 +76,12 @@ class FolderRun(RunFromFiles):
             try:
                 yield base64.b64decode(_row_at(FileRow, INPUTS, file, self._files[digest][0]).base64)
             except (binascii.Error, ValueError):
-                raise Unreadable(INPUTS, "a file is not base64") from None
+                raise UnreadableFile(INPUTS, "a file is not base64") from None
 
     def _load(self) -> None:
         if not 0 < self.run.manifest.trials <= MAX_TRIALS:
-            raise Unreadable(CONFIG, f"a run has 1 to {MAX_TRIALS:,} trials")
-        self._answers = array("q", [_NONE]) * self.run.manifest.trials
+            raise UnreadableFile(CONFIG, f"a run has 1 to {MAX_TRIALS:,} trials")
+        self._answers = array("q", [_ABSENT]) * self.run.manifest.trials
         self._traces = self._answers[:]
         if self.has_inputs:
             self._index_inputs()
@@ -98,11 +98,11 @@ class FolderRun(RunFromFiles):
             self.description = head.description
             try:
                 self.tasks = [
-                    Listed.from_row(_row(TaskRow, INPUTS, line))
+                    ListedTask.from_row(_row(TaskRow, INPUTS, line))
                     for line in islice(found, max(0, self.run.manifest.tasks))
                 ]
             except UnicodeError:
-                raise Unreadable(INPUTS, "a task's data is not UTF-8") from None
+                raise UnreadableFile(INPUTS, "a task's data is not UTF-8") from None
             self._check_plan()
             for line in islice(found, min(head.files, MAX_TRIALS)):
                 row = _row(FileRow, INPUTS, line)
@@ -116,11 +116,11 @@ class FolderRun(RunFromFiles):
         trial_numbers = TrialNumbers(self.tasks)
         for trace, found in self._trace_lines():
             self._place(self._traces, trial_numbers.number(trace.task_id, trace.sample), TRACES, found)
-        if _NONE not in self._traces:
+        if _ABSENT not in self._traces:
             self.run = self.run.model_copy(update={"state": "finished", "finished_at": self.run.created_at})
 
     def _place(self, offsets: "array[int]", place: int | None, name: str, found: tuple[int, int, bytes]) -> None:
-        if place is None or offsets[place] != _NONE:
+        if place is None or offsets[place] != _ABSENT:
             why = "the run has no such trial" if place is None else "the trial appears a second time"
             self.findings.add("trial", name, f"line {found[0]}: {why}")
         else:
@@ -133,11 +133,11 @@ class FolderRun(RunFromFiles):
             for found in _filled_lines(TRACES, file):
                 try:
                     yield _row(TraceLine, TRACES, found), found
-                except Unreadable:
+                except UnreadableFile:
                     if found[2].endswith(b"\n"):  # A last line that a crash truncated just leaves its trial pending.
                         raise
 
-    def _tasks_of_traces(self) -> list[Listed]:
+    def _tasks_of_traces(self) -> list[ListedTask]:
         trials = Counter(trace.task_id for trace, _ in islice(self._trace_lines(), MAX_TRIALS))
         if trials.total() < self.run.manifest.trials:
             raise BadInput(
@@ -145,10 +145,11 @@ class FolderRun(RunFromFiles):
                 "planned. `evalplane resume` can finish it, if its dataset and samples are here."
             )
         return [
-            Listed(task_id, "", trials[task_id], (), None) for task_id in sorted(trials, key=lambda id: (len(id), id))
+            ListedTask(task_id, "", trials[task_id], (), None)
+            for task_id in sorted(trials, key=lambda id: (len(id), id))
         ]
 
-    def _slots(self) -> Iterator[Slot]:
+    def _slots(self) -> Iterator[TrialSlot]:
         planned = ((task.task_id, sample) for task in self.tasks for sample in range(task.trials))
         with ExitStack() as stack:
             traces = stack.enter_context(self._open(TRACES)) if self._folder.holds_trials else None
@@ -161,7 +162,7 @@ class FolderRun(RunFromFiles):
                 given = _row_at(AnswerRow, INPUTS, inputs, answer_at).answer if inputs and answer_at >= 0 else None
                 if record and given and record.answer != given and not record.damage:
                     self.findings.add("answer", TRACES, f"the answer is not the one in {INPUTS}", *name)
-                yield Slot(*name, given or (record.answer if record else None), record)
+                yield TrialSlot(*name, given or (record.answer if record else None), record)
 
     def _recount(self, count: RowCounter) -> None:
         """A folder has no attempts or calls, so their figures come from its stored report."""
@@ -175,12 +176,12 @@ class FolderRun(RunFromFiles):
         self.unchecked.append("a folder holds no attempts or model calls, so retries, tokens and cost are as it says")
         if not stored.pending:
             planned = ((task.task_id, sample) for task in self.tasks for sample in range(task.trials))
-            for name in islice((name for name, at in zip(planned, self._traces, strict=True) if at == _NONE), 100):
+            for name in islice((name for name, at in zip(planned, self._traces, strict=True) if at == _ABSENT), 100):
                 self.findings.add("figure", TRACES, f"the trial is missing, though {REPORT} counts it", *name)
         # `first_infra_error` can differ: the stored report goes by commit order, and this one by task order.
         skipped = {"first_infra_error", *(() if self.has_inputs else ("breakdown", "notes", "qualifiers"))}
         fields = stored.model_fields_set - skipped
-        self._hold_to(stored.model_dump(include=fields), self.report().model_dump(include=fields))
+        self._check_report(stored.model_dump(include=fields), self.report().model_dump(include=fields))
 
     def _open(self, name: str) -> IO[bytes]:
         try:
@@ -196,7 +197,7 @@ def _filled_lines(name: str, file: IO[bytes]) -> Iterator[tuple[int, int, bytes]
         if line.removeprefix(codecs.BOM_UTF8).strip():
             yield number, start, line
         elif (blank := blank + 1) > _MAX_BLANK_LINES:
-            raise Unreadable(name, "has too many blank lines")
+            raise UnreadableFile(name, "has too many blank lines")
         start += len(line)
 
 
@@ -204,7 +205,7 @@ def _row(model: type[M], name: str, found: tuple[int, int, bytes]) -> M:
     try:
         return parse(model, found[2])
     except ValueError as error:
-        raise Unreadable(name, f"line {found[0]}: {error}") from None
+        raise UnreadableFile(name, f"line {found[0]}: {error}") from None
 
 
 def _row_at(model: type[M], name: str, file: IO[bytes], start: int) -> M:
@@ -212,7 +213,7 @@ def _row_at(model: type[M], name: str, file: IO[bytes], start: int) -> M:
     try:
         return parse(model, file.readline(MAX_ROW_BYTES))
     except ValueError as error:
-        raise Unreadable(name, str(error)) from None
+        raise UnreadableFile(name, str(error)) from None
 
 
 def _record(trace: TraceLine, place: int) -> TrialRecord:

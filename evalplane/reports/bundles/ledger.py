@@ -11,7 +11,7 @@ from evalplane.domain.failures import SETBACK_LIMITS
 from evalplane.domain.report import ModelUse, Setbacks
 from evalplane.domain.runs import RunSpec
 from evalplane.domain.trials import Attempt
-from evalplane.reports.bundles.rows import Listed, OtherRoles, Slot
+from evalplane.reports.bundles.rows import ListedTask, OtherRoles, TrialSlot
 from evalplane.reports.reader import RunReader
 
 _TRIAL = attrgetter("task_id", "sample")
@@ -20,7 +20,7 @@ _TRIAL = attrgetter("task_id", "sample")
 class TrialNumbers:
     """Numbers a run's planned trials, by task and then by sample."""
 
-    def __init__(self, tasks: Sequence[Listed]) -> None:
+    def __init__(self, tasks: Sequence[ListedTask]) -> None:
         starts = list(accumulate((task.trials for task in tasks), initial=0))
         self._spans = {task.task_id: (start, task.trials) for task, start in zip(tasks, starts, strict=False)}
         self.total = starts[-1]
@@ -37,7 +37,7 @@ class RowCounter:
         self.tally, self._trial_numbers = reader.empty_tally(), TrialNumbers(reader.tasks)
         self._judged = bytearray()
 
-    def add(self, slot: Slot) -> None:
+    def add(self, slot: TrialSlot) -> None:
         self._judged.append(bool(slot.record and slot.record.verdict.status.is_capability))
         if slot.record:
             self.tally.add(slot.record)
@@ -97,6 +97,6 @@ def sum_model_use(reader: RunReader, calls: Iterable[CallRow]) -> ModelUse | Non
 def _cost(tokens: dict[str, list[int]], spec: RunSpec, others: OtherRoles) -> float | None:
     if others == OtherRoles():
         return spec.compute_cost(tokens)
-    given, made = tokens[SOLVER]
-    own = spec.budget.compute_cost(given - others.input_tokens, made - others.output_tokens)
+    solver_input, solver_output = tokens[SOLVER]
+    own = spec.budget.compute_cost(solver_input - others.input_tokens, solver_output - others.output_tokens)
     return None if own is None and others.cost is None else (own or 0) + (others.cost or 0)

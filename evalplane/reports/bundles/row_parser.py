@@ -10,7 +10,7 @@ from evalplane.domain.base import Frozen
 from evalplane.domain.errors import BadInput
 from evalplane.domain.proofs import Finding, FindingKind
 from evalplane.domain.text import shorten, size_text
-from evalplane.reports.bundles.archive import Unreadable
+from evalplane.reports.bundles.archive import UnreadableFile
 
 M = TypeVar("M", bound=Frozen)
 
@@ -28,7 +28,7 @@ class FindingLog:
         self, kind: FindingKind, file: str, text: str, task_id: str | None = None, sample: int | None = None
     ) -> None:
         if len(self.found) >= _MAX_FINDINGS:
-            raise Unreadable(file, f"was not read to its end, after {_MAX_FINDINGS:,} findings")
+            raise UnreadableFile(file, f"was not read to its end, after {_MAX_FINDINGS:,} findings")
         task_id = task_id and shorten(task_id, 200)
         self.found[Finding(kind=kind, file=shorten(file), text=shorten(text, 500), task_id=task_id, sample=sample)] = (
             None
@@ -54,7 +54,7 @@ def parse_document(model: type[M], name: str, data: bytes) -> M:
     except ValueError as error:
         if str(error).startswith("format_version:"):
             raise BadInput(f"{name} has a format version that needs a newer evalplane") from None
-        raise Unreadable(name, str(error)) from None
+        raise UnreadableFile(name, str(error)) from None
 
 
 def lines(name: str, file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
@@ -63,7 +63,7 @@ def lines(name: str, file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
     while line := file.readline(MAX_ROW_BYTES + 1):
         number += 1
         if len(line) > MAX_ROW_BYTES:
-            raise Unreadable(name, f"line {number} is over the limit of {size_text(MAX_ROW_BYTES)}")
+            raise UnreadableFile(name, f"line {number} is over the limit of {size_text(MAX_ROW_BYTES)}")
         yield number, line
 
 

@@ -80,25 +80,25 @@ class TaskRow(Frozen):
     data: str | None = Field(description="The prompt and tests. Its UTF-8 has the digest. Null if left out.")
 
 
-class OfTrial(Frozen):
+class TrialKey(Frozen):
     task_id: str
     sample: int
 
 
-class TrialRow(OfTrial):
+class TrialRow(TrialKey):
     """A line of `trials.jsonl`, which has one for each planned trial."""
 
     answer: Digest | None = Field(description="Of its line in `answers.jsonl`, with the line's end.")
     verdict: Digest | None = Field(description="Of its line in `verdicts.jsonl`. Null while it is pending.")
 
 
-class AnswerRow(OfTrial):
+class AnswerRow(TrialKey):
     """A line of `answers.jsonl`."""
 
     answer: Answer
 
 
-class VerdictRow(OfTrial):
+class VerdictRow(TrialKey):
     """A line of `verdicts.jsonl`."""
 
     verdict: Verdict
@@ -107,7 +107,7 @@ class VerdictRow(OfTrial):
     damage: str | None
 
 
-class AttemptRow(OfTrial):
+class AttemptRow(TrialKey):
     """A line of `attempts.jsonl`."""
 
     trace_id: str
@@ -133,7 +133,7 @@ class FileRow(Frozen):
     base64: str
 
 
-class Listed(NamedTuple):
+class ListedTask(NamedTuple):
     task_id: str
     digest: str  # empty in a folder that is older than `run-inputs.jsonl`
     trials: int
@@ -141,12 +141,12 @@ class Listed(NamedTuple):
     data: bytes | None
 
     @classmethod
-    def from_row(cls, row: TaskRow) -> "Listed":
+    def from_row(cls, row: TaskRow) -> "ListedTask":
         data = None if row.data is None else row.data.encode("utf-8", "surrogateescape")
         return cls(row.task_id, row.digest, row.trials, row.files, data)
 
     @classmethod
-    def from_task(cls, task: Task, trials: int) -> "Listed":
+    def from_task(cls, task: Task, trials: int) -> "ListedTask":
         """Keeps only the files that the task itself names. The store also lists its answers' artifacts under it."""
         named = set(_DIGEST.findall(task.data)) if task.files else set()
         files = sorted(file.digest for file in task.files if file.digest.encode() in named)
@@ -161,7 +161,7 @@ class Listed(NamedTuple):
         return {**self._asdict(), "data": data}
 
 
-class Slot(NamedTuple):
+class TrialSlot(NamedTuple):
     """A planned trial. A pending one has no record, and may have an answer."""
 
     task_id: str

@@ -17,10 +17,10 @@ from evalplane.domain.report import ModelUse, Setbacks
 from evalplane.domain.runs import MAX_TRIALS, GivenAnswer, Manifest
 from evalplane.domain.text import counted, shorten
 from evalplane.domain.trials import Task, TrialRecord
-from evalplane.reports.bundles.archive import Unreadable
+from evalplane.reports.bundles.archive import UnreadableFile
 from evalplane.reports.bundles.ledger import RowCounter
 from evalplane.reports.bundles.row_parser import FindingLog
-from evalplane.reports.bundles.rows import REPORT, Listed, Slot
+from evalplane.reports.bundles.rows import REPORT, ListedTask, TrialSlot
 from evalplane.reports.comparison import differing_fields
 from evalplane.reports.reader import RunReader
 
@@ -52,7 +52,7 @@ class RunFromFiles(RunReader):
         """Sets `run`, `tasks` and `description`."""
 
     @abstractmethod
-    def _slots(self) -> Iterator[Slot]: ...
+    def _slots(self) -> Iterator[TrialSlot]: ...
 
     @abstractmethod
     def _recount(self, count: RowCounter) -> None:
@@ -73,7 +73,7 @@ class RunFromFiles(RunReader):
             self.tally = count.tally
             self._recount(count)
             self.is_counted = True
-        except Unreadable as error:
+        except UnreadableFile as error:
             self.note("format", error.file, error.text)
 
     def note(self, kind: FindingKind, file: str, text: str) -> None:
@@ -103,10 +103,10 @@ class RunFromFiles(RunReader):
             raise NotFound(f"{self.name} names its tasks, and does not hold them")
         return task
 
-    def slots(self) -> Iterator[Slot]:
+    def slots(self) -> Iterator[TrialSlot]:
         try:
             yield from self._slots()
-        except Unreadable as error:
+        except UnreadableFile as error:
             raise DamagedArtifact(f"{self.name} changed while it was read: {error.file} {error.text}") from None
 
     def records(self, task_id: str | None = None) -> Iterator[TrialRecord]:
@@ -123,20 +123,20 @@ class RunFromFiles(RunReader):
             for block in self._file_blocks(digest):
                 found.update(block)
                 file.write(block)
-            is_sound = found.hexdigest() == digest
-        except Unreadable:
-            is_sound = False
-        if not is_sound:
+            is_intact = found.hexdigest() == digest
+        except UnreadableFile:
+            is_intact = False
+        if not is_intact:
             file.close()
             raise DamagedArtifact(f"the file {digest} of {self.name} does not match its digest")
         file.seek(0)
         return file
 
     @cached_property
-    def _by_id(self) -> dict[str, Listed]:
+    def _by_id(self) -> dict[str, ListedTask]:
         return {task.task_id: task for task in self.tasks}
 
-    def _listed(self, task_id: str) -> Listed:
+    def _listed(self, task_id: str) -> ListedTask:
         if task_id not in self._by_id:
             raise NotFound(f"{self.name} has no task {shorten(task_id)!r}. Its first is {self.tasks[0].task_id}.")
         return self._by_id[task_id]
@@ -149,20 +149,20 @@ class RunFromFiles(RunReader):
         manifest, tasks = self.run.manifest, self.tasks
         trials = sum(task.trials for task in tasks)
         if not 0 < trials <= MAX_TRIALS or len(self._by_id) < len(tasks):
-            raise Unreadable(self.tasks_file, f"should name each task once, with 1 to {MAX_TRIALS:,} trials in all")
+            raise UnreadableFile(self.tasks_file, f"should name each task once, with 1 to {MAX_TRIALS:,} trials in all")
         if (len(tasks), trials) != (manifest.tasks, manifest.trials):
             listed = f"{counted(len(tasks), 'task')} with {counted(trials, 'trial')}"
-            raise Unreadable(
+            raise UnreadableFile(
                 self.tasks_file, f"lists {listed}, but the manifest has {manifest.tasks:,} with {manifest.trials:,}"
             )
         fewest = min(task.trials for task in tasks)
         if not (0 < len(manifest.k) <= _MAX_K and all(0 < k <= fewest for k in manifest.k)):
-            raise Unreadable(self.manifest_file, f"k should be a list of numbers from 1 to {fewest}")
+            raise UnreadableFile(self.manifest_file, f"k should be a list of numbers from 1 to {fewest}")
         if not 0 < len(set(manifest.rewards)) == len(manifest.rewards) <= _MAX_REWARDS:
-            raise Unreadable(self.manifest_file, f"rewards should be 1 to {_MAX_REWARDS} different names")
+            raise UnreadableFile(self.manifest_file, f"rewards should be 1 to {_MAX_REWARDS} different names")
         groups = (ids for view in self.description.groups.values() for ids in view.values())
         if not all(task_id in self._by_id for ids in groups for task_id in ids):
-            raise Unreadable(self.tasks_file, "lacks a task that the report's groups name")
+            raise UnreadableFile(self.tasks_file, "lacks a task that the report's groups name")
         if tasks[0].digest:
             self._check_task_digests()
 
@@ -176,29 +176,29 @@ class RunFromFiles(RunReader):
         if not manifest.subset and json_digest(*(task.digest for task in tasks)) != manifest.dataset.digest:
             self.findings.add("claim", self.manifest_file, "dataset.digest is not that of the listed tasks")
 
-    def _counting(self, count: RowCounter) -> Iterator[Slot]:
+    def _counting(self, count: RowCounter) -> Iterator[TrialSlot]:
         for slot in self._slots():
             if slot.record and not all(map(math.isfinite, slot.record.verdict.rewards.values())):
                 self.findings.add("verdict", "", "a reward is not a finite number", slot.task_id, slot.sample)
             count.add(slot)
             yield slot
 
-    def _check_answers(self, slots: Iterable[Slot]) -> None:
+    def _check_answers(self, slots: Iterable[TrialSlot]) -> None:
         """Consumes the slots, and checks any answers that were given to the run against the manifest's digest."""
         pinned = self.has_inputs and self.run.manifest.solver.answers_digest
         by_task, is_damaged = [], False
-        of_task: list[str | None] = []
+        task_answers: list[str | None] = []
         for slot in slots:
             if pinned:
-                of_task.append(GivenAnswer.from_answer(slot.answer).digest if slot.answer else None)
+                task_answers.append(GivenAnswer.from_answer(slot.answer).digest if slot.answer else None)
                 is_damaged = is_damaged or bool(slot.record and slot.record.damage)
-                if len(of_task) == self._by_id[slot.task_id].trials:
-                    by_task.append(json_digest(of_task))
-                    of_task.clear()
+                if len(task_answers) == self._by_id[slot.task_id].trials:
+                    by_task.append(json_digest(task_answers))
+                    task_answers.clear()
         if pinned and not is_damaged and json_digest(*by_task) != pinned:
             self.findings.add("claim", self.manifest_file, "solver.answers_digest is not that of these answers")
 
-    def _hold_to(self, stored: dict[str, Any], recomputed: dict[str, Any]) -> None:
+    def _check_report(self, stored: dict[str, Any], recomputed: dict[str, Any]) -> None:
         for key, found, claimed in differing_fields(recomputed, stored):
             if not (_is_close(claimed, found) or (self.is_from_other_version and key in _PROSE)):
                 self.findings.add("figure", REPORT, f"{key} is {_brief(claimed)}, but the rows give {_brief(found)}")

@@ -125,7 +125,7 @@ def _read_blocks(file: IO[bytes]) -> Iterator[bytes]:
     return iter(partial(file.read, _BLOCK_BYTES), b"")
 
 
-class _Outlet(io.RawIOBase):
+class _StreamBuffer(io.RawIOBase):
     """An unseekable output buffer, so that a zip has the same layout in a file as over HTTP."""
 
     def __init__(self) -> None:
@@ -141,19 +141,19 @@ class _Outlet(io.RawIOBase):
 
 
 def _zipped(parts: Iterable[tuple[str, Iterable[bytes]]]) -> Iterator[bytes]:
-    outlet, sums = _Outlet(), []
-    with zipfile.ZipFile(outlet, "w") as archive:
+    buffer, sums = _StreamBuffer(), []
+    with zipfile.ZipFile(buffer, "w") as archive:
         for name, pieces in parts:
             digest = hashlib.sha256()
             with archive.open(_entry(name), "w", force_zip64=True) as member:
                 for block in _joined(pieces):
                     digest.update(block)
                     member.write(block)
-                    if outlet.waiting:
-                        yield outlet.taken()
+                    if buffer.waiting:
+                        yield buffer.taken()
             sums.append(f"{digest.hexdigest()}  {name}\n")
         archive.writestr(_entry(rows.SUMS), "".join(sums))
-    yield outlet.taken()
+    yield buffer.taken()
 
 
 def _entry(name: str) -> zipfile.ZipInfo:

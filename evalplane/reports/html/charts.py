@@ -29,11 +29,11 @@ class IntervalRow(NamedTuple):
 
 
 class Scale(NamedTuple):
-    least: float
-    most: float
+    minimum: float
+    maximum: float
 
     def share(self, value: float) -> float:
-        return (value / 2 - self.least / 2) / (self.most / 2 - self.least / 2)  # Halved to avoid overflow.
+        return (value / 2 - self.minimum / 2) / (self.maximum / 2 - self.minimum / 2)  # Halved to avoid overflow.
 
 
 class Segment(NamedTuple):
@@ -99,9 +99,9 @@ def reach(low: float, high: float) -> float:
 
 
 def samples_text(matrix: TrialMatrix) -> str:
-    fewest, most = min(matrix.trials), max(matrix.trials)
-    lower_end = f"{fewest:,} to " if fewest < most else ""
-    return f"{lower_end}{counted(most, 'sample')} of each"
+    min_samples, max_samples = min(matrix.trials), max(matrix.trials)
+    lower_end = f"{min_samples:,} to " if min_samples < max_samples else ""
+    return f"{lower_end}{counted(max_samples, 'sample')} of each"
 
 
 def segments(counts: Mapping[str, int], total: int) -> Iterator[Segment]:

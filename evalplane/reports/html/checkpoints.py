@@ -123,6 +123,6 @@ def _places(labels: Sequence[str]) -> dict[str, float]:
         numbers = []
     if len(set(numbers)) < len(labels) or not all(abs(number) < 1e100 for number in numbers):
         numbers = list(range(len(labels)))
-    least, most = min(numbers, default=0), max(numbers, default=0)
-    shares = [(number - least) / (most - least) if most > least else 0.5 for number in numbers]
+    lowest, highest = min(numbers, default=0), max(numbers, default=0)
+    shares = [(number - lowest) / (highest - lowest) if highest > lowest else 0.5 for number in numbers]
     return dict(zip(labels, shares, strict=True))

@@ -32,7 +32,7 @@ _FENCE = re.compile(r"^ {0,3}```([\w+-]{0,20}) {0,8}(?:\n|\Z)", re.MULTILINE)
 _ODD = re.compile(r"[^\n\t -~]+")
 # A lexer's patterns can take time that grows with the square of the text.
 _MAX_COLOURED, _COLOURING_SECONDS = 24_000, 0.2
-_LEAST, _MAX_LINES = 300, 3000
+_MIN_CHARACTERS, _MAX_LINES = 300, 3000
 
 
 class Excerpts:
@@ -79,7 +79,9 @@ class Excerpts:
         return Markup("".join(_span(kind, piece) for kind, piece in self._pieces(text, language)))
 
     def _cut(self, text: str) -> tuple[str, Markup]:
-        kept = "\n".join(text[: max(min(self._max_each, self._room), _LEAST)].split("\n", _MAX_LINES)[:_MAX_LINES])
+        kept = "\n".join(
+            text[: max(min(self._max_each, self._room), _MIN_CHARACTERS)].split("\n", _MAX_LINES)[:_MAX_LINES]
+        )
         self._room -= len(kept)
         note = Markup('<span class="cut">{:,} more characters are not shown</span>').format(len(text) - len(kept))
         return kept, note if len(kept) < len(text) else Markup()

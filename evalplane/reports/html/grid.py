@@ -9,7 +9,7 @@ from evalplane.domain.text import counted
 from evalplane.reports import phrases
 from evalplane.reports.trial_matrix import STATES, TrialMatrix
 
-COLUMNS_OF_A_BLOCK = 10
+COLUMNS_PER_BLOCK = 10
 
 _MAX_TASKS, _MAX_SAMPLES, _MAX_CELLS = 1200, 64, 16_000
 _MAX_SHARED_COLUMNS, _SHARED_HEIGHT = 400, 64
@@ -47,9 +47,9 @@ def lay_out(matrix: TrialMatrix) -> Grid:
     pitch = 21 if tasks <= 50 else 15 if is_exact and samples <= 4 and tasks <= 420 else 10
     row = pitch if samples <= 4 or (pitch == 21 and samples <= 10) else max(2, 80 // samples)
     blocks, width = [], pitch - (2 if pitch > 10 else 1)
-    for first in range(0, tasks, step * COLUMNS_OF_A_BLOCK):
+    for first in range(0, tasks, step * COLUMNS_PER_BLOCK):
         columns, paths = [], defaultdict[str, list[str]](list)
-        for place, task in enumerate(range(first, min(first + step * COLUMNS_OF_A_BLOCK, tasks), step)):
+        for place, task in enumerate(range(first, min(first + step * COLUMNS_PER_BLOCK, tasks), step)):
             slots, x = matrix.span(task, step), place * pitch
             counts, last = matrix.counts(slots), min(task + step, tasks) - 1
             for state, y, height in _cells(matrix, slots, row, width) if is_exact else _shares(counts):

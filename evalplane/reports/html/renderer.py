@@ -32,7 +32,7 @@ def hash_source(text: str) -> str:
 
 
 def environment(*more_templates: BaseLoader) -> Environment:
-    made = Environment(
+    templates = Environment(
         loader=ChoiceLoader([*more_templates, PackageLoader(__package__)]),
         autoescape=True,
         undefined=StrictUndefined,
@@ -41,7 +41,7 @@ def environment(*more_templates: BaseLoader) -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    made.filters.update(
+    templates.filters.update(
         number="{:,}".format,
         percent=phrases.percent,
         figure=phrases.figure,
@@ -52,10 +52,10 @@ def environment(*more_templates: BaseLoader) -> Environment:
         counted=counted,
         shorten=shorten,
     )
-    made.globals.update(
+    templates.globals.update(
         charts=charts, grid=grid, phrases=phrases, states=STATES, stylesheet=stylesheet(), version=__version__
     )
-    return made
+    return templates
 
 
 def render_file(template: str, **values: Any) -> str:

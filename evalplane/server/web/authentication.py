@@ -45,8 +45,8 @@ class _PageRoute(APIRoute):
         async def guarded(request: Request) -> Response:
             started = time.monotonic()
             try:
-                is_let_in = self.path == links.SIGN_IN or await run_in_threadpool(_let_in, request)
-                response = await handle(request) if is_let_in else _form(request, _wanted(request), code=401)
+                is_authenticated = self.path == links.SIGN_IN or await run_in_threadpool(_authenticate, request)
+                response = await handle(request) if is_authenticated else _form(request, _wanted(request), code=401)
             except Exception as error:
                 response = self._problem_page(request, error)
             response.headers.update(renderer.headers())
@@ -70,10 +70,10 @@ def router() -> APIRouter:
     return APIRouter(route_class=_PageRoute, include_in_schema=False)
 
 
-doors = router()
+sign_in_router = router()
 
 
-@doors.get(links.SIGN_IN)
+@sign_in_router.get(links.SIGN_IN)
 def show_sign_in(viewer: TheViewer, request: Request, code: str = "", next: str = "/") -> Response:
     """With the code of `view`'s link, it signs in at once."""
     if not code:
@@ -83,7 +83,7 @@ def show_sign_in(viewer: TheViewer, request: Request, code: str = "", next: str 
     return _form(request, next, "This link is from an earlier start, or is cut short.", 401)
 
 
-@doors.post(links.SIGN_IN)
+@sign_in_router.post(links.SIGN_IN)
 async def sign_in(viewer: TheViewer, request: Request) -> Response:
     _check_own_form(request)
     body = b"".join([chunk async for chunk in chunks(request, _MAX_FORM_BYTES)])
@@ -99,7 +99,7 @@ async def sign_in(viewer: TheViewer, request: Request) -> Response:
     return await run_in_threadpool(_signed_in, request, token.id, form.get("next", "/"))
 
 
-@doors.post(links.SIGN_OUT)
+@sign_in_router.post(links.SIGN_OUT)
 def sign_out(viewer: TheViewer, request: Request) -> Response:
     _check_own_form(request)
     sessions.end(viewer.database, request.cookies.get(_cookie_name(request), ""))
@@ -108,7 +108,7 @@ def sign_out(viewer: TheViewer, request: Request) -> Response:
     return response
 
 
-def _let_in(request: Request) -> bool:
+def _authenticate(request: Request) -> bool:
     database = request.app.state.viewer.database
     with hiding_addresses():
         cookie = request.cookies.get(_cookie_name(request))

@@ -15,11 +15,11 @@ from evalplane.domain.report import Report
 from evalplane.domain.runs import Run
 from evalplane.telemetry.logs import warn
 
-_RUNS_KEPT = 64
+_MAX_RUNS_KEPT = 64
 _TRUSTED_SECONDS, _RETRY_SECONDS = 600.0, 30.0
 # A page waits up to this long for the check of a run with at most this many trials.
 _WAIT_SECONDS, _FEW_TRIALS = 0.4, 10_000
-_TRIALS_AT_A_TURN, _LONGEST_PAUSE = 200, 1.0
+_TRIALS_PER_STEP, _MAX_PAUSE_SECONDS = 200, 1.0
 
 
 @dataclass
@@ -31,7 +31,7 @@ class _Check:
     done: threading.Event = field(default_factory=threading.Event)
 
 
-class Checker:
+class BackgroundChecker:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._checks: OrderedDict[str, _Check] = OrderedDict()
@@ -61,7 +61,7 @@ class Checker:
         return check.report
 
     @contextmanager
-    def giving_way(self) -> Iterator[None]:
+    def paused(self) -> Iterator[None]:
         with self._counting_pages(1):
             yield
 
@@ -81,20 +81,20 @@ class Checker:
     def _begin(self, run: Run) -> _Check:
         self._checks[run.id] = check = _Check(run, self.known(run), self.problem(run))
         self._checks.move_to_end(run.id)
-        if len(self._checks) > _RUNS_KEPT:
+        if len(self._checks) > _MAX_RUNS_KEPT:
             self._checks.popitem(last=False)
         self._waiting.put((check, self._steps(check)))
         if self._thread is None:
-            self._thread = threading.Thread(target=self._take_turns, name="checker", daemon=True)
+            self._thread = threading.Thread(target=self._run_checks, name="checker", daemon=True)
             self._thread.start()
         return check
 
-    def _take_turns(self) -> None:
+    def _run_checks(self) -> None:
         """Advances the checks round-robin, so that a small run does not wait for a large one."""
         while True:
             check, steps = self._waiting.get()
             with self._changed:
-                self._changed.wait_for(lambda: self._pages <= 0, _LONGEST_PAUSE)
+                self._changed.wait_for(lambda: self._pages <= 0, _MAX_PAUSE_SECONDS)
             if self._checks.get(check.run.id) is check and next(steps, True) is None:
                 self._waiting.put((check, steps))
 
@@ -104,7 +104,7 @@ class Checker:
             reader = self._backend.read(run)
             tally = reader.empty_tally()
             for number, record in enumerate(reader.records_after()):
-                if number % _TRIALS_AT_A_TURN == 0:
+                if number % _TRIALS_PER_STEP == 0:
                     yield
                 tally.add(record)
             check.report, seconds = reader.report_from(tally), _TRUSTED_SECONDS

@@ -30,12 +30,12 @@ from evalplane.server.web.authentication import TheViewer
 router = authentication.router()
 
 _EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
-_RUNS_OF_A_PAGE, _RUNS_SEARCHED = 50, 2000
-_REFUSALS_STAY = timedelta(hours=1)
+_RUNS_PER_PAGE, _MAX_RUNS_SEARCHED = 50, 2000
+_REFUSALS_SHOWN_FOR = timedelta(hours=1)
 _ANY_FAILURE = "failures"
-_TRIALS_OF_A_PAGE, _SAMPLES_AROUND, _MAX_CONVERSATIONS = 50, 20, 12
+_TRIALS_PER_PAGE, _SAMPLES_AROUND, _MAX_CONVERSATIONS = 50, 20, 12
 _MEDIA_TYPES = {"html": "text/html", "md": "text/markdown", "json": "application/json", "csv": "text/csv"}
-_RUNS_OFFERED = 200
+_MAX_RUNS_OFFERED = 200
 
 
 @router.get("/")
@@ -46,23 +46,23 @@ def list_runs_page(
     q: Annotated[str, Query(max_length=200)] = "",
     after: Annotated[str, Query(pattern="^([0-9]{1,17}-[0-9a-f]{12})?$")] = "",
 ) -> Response:
-    with viewer.making_a_page():
+    with viewer.rendering_page():
         microseconds, _, run_id = after.partition("-")
         before = (_EPOCH + int(microseconds) * _MICROSECOND, run_id) if after else None
-        limit = _RUNS_SEARCHED if (search := q.strip()) else _RUNS_OF_A_PAGE + 1
+        limit = _MAX_RUNS_SEARCHED if (search := q.strip()) else _RUNS_PER_PAGE + 1
         searched = runs.matching(viewer.database, "", before, limit)
-        found = [run for run in searched if _fits(run, search) and run.id not in viewer.files]
+        found = [run for run in searched if _matches_search(run, search) and run.id not in viewer.files]
         last = searched[-1] if len(searched) == limit else None  # A search goes on from where it stopped.
-        last = found[_RUNS_OF_A_PAGE - 1] if len(found) > _RUNS_OF_A_PAGE else last
-        files = [source.run for source in viewer.files.values() if _fits(source.run, search) and not after]
-        recent = datetime.now(UTC) - _REFUSALS_STAY
+        last = found[_RUNS_PER_PAGE - 1] if len(found) > _RUNS_PER_PAGE else last
+        files = [source.run for source in viewer.files.values() if _matches_search(source.run, search) and not after]
+        recent = datetime.now(UTC) - _REFUSALS_SHOWN_FOR
         unadmitted = [] if after or search else submissions.unadmitted(viewer.database, "", None, 5)
         waiting = [status for status in unadmitted if status.is_active or (status.error and status.created_at > recent)]
         count_until = list_deadline()
         return renderer.page(
             request,
             "runs.html",
-            runs=[*files, *(with_cut_off(viewer.storage, run, count_until) for run in found[:_RUNS_OF_A_PAGE])],
+            runs=[*files, *(with_cut_off(viewer.storage, run, count_until) for run in found[:_RUNS_PER_PAGE])],
             waiting=[visible_status(token, status) for status in waiting],
             search=search,
             older=f"{(last.created_at - _EPOCH) // _MICROSECOND}-{last.id}" if last else "",
@@ -71,7 +71,7 @@ def list_runs_page(
         )
 
 
-def _fits(run: Run, search: str) -> bool:
+def _matches_search(run: Run, search: str) -> bool:
     """Whether every word of the search occurs in the run's id, solver, taskset, state, owner or labels."""
     if not search:
         return True
@@ -82,15 +82,15 @@ def _fits(run: Run, search: str) -> bool:
 
 @router.get("/runs/{run_id}")
 def report_page(viewer: TheViewer, token: TheToken, request: Request, run_id: str) -> Response:
-    with viewer.making_a_page():
-        data = viewer.open_for_scores(run_id).sheet()
+    with viewer.rendering_page():
+        data = viewer.open_for_scores(run_id).report_data()
         hides_tests, other_grader = not may_read_tests(token, data.run), grader_notice(data.run)
         if hides_tests:
             run, report = visible_run(token, data.run), visible_report(token, data.run, data.report)
             data = data._replace(run=run, report=report, failures=[], problem=data.problem and HIDDEN)
         is_live = run_id not in viewer.files and not (data.run.finished_at and data.is_checked)
         so_far = overview.spent(viewer.database, run_id, data.run.spec.budget) if is_live else None
-        crumbs = _crumbs(data.run)
+        crumbs = _breadcrumbs(data.run)
         return renderer.page(
             request,
             "report.html",
@@ -105,9 +105,9 @@ def report_page(viewer: TheViewer, token: TheToken, request: Request, run_id: st
 
 @router.get("/runs/{run_id}/report.{kind}")
 def download_report(viewer: TheViewer, token: TheToken, run_id: str, kind: formats.FileFormat) -> Response:
-    opened = viewer.open(token, run_id).opened
+    reader = viewer.open(token, run_id).reader
     with viewer.downloads.taken():
-        chunks = formats.chunks(opened, kind)
+        chunks = formats.chunks(reader, kind)
     response = LimitedStream(in_blocks(chunks), _MEDIA_TYPES[kind], viewer.downloads.taken())
     response.headers["Content-Disposition"] = f'attachment; filename="report-{run_id}.{kind}"'
     return response
@@ -127,22 +127,22 @@ def trials_page(
     """`tasks` is a stretch of the run's tasks, counted from 1."""
     if status not in ("", _ANY_FAILURE, *STATES):
         raise BadInput(f"there is no status {shorten(status)!r}. There are: {', '.join(STATES)}.")
-    with viewer.making_a_page():
+    with viewer.rendering_page():
         source = viewer.open(token, run_id)
-        matrix = source.board()
+        matrix = source.matrix()
         if tasks:
             first, last = map(int, tasks.split("-"))
             selection = matrix.within(matrix.span(min(first - 1, len(matrix.task_ids)), max(last - first + 1, 0)))
         else:
-            selection = matrix.of_tasks(task)
+            selection = matrix.select_tasks(task)
         counts = selection.counts()
         failures = [counts[state] for state in UNSUCCESSFUL if state in counts]
         is_offered = len(failures) > 1 or status == _ANY_FAILURE
         choices = {"": len(selection.slots), **({_ANY_FAILURE: sum(failures)} if is_offered else {}), **counts}
-        last_page = max(1, -(-choices.setdefault(status, 0) // _TRIALS_OF_A_PAGE))
-        skipped = ((page := min(page, last_page)) - 1) * _TRIALS_OF_A_PAGE
+        last_page = max(1, -(-choices.setdefault(status, 0) // _TRIALS_PER_PAGE))
+        skipped = ((page := min(page, last_page)) - 1) * _TRIALS_PER_PAGE
         states = UNSUCCESSFUL if status == _ANY_FAILURE else [status] if status else STATES
-        cells = list(selection.cells(states, skipped, _TRIALS_OF_A_PAGE))
+        cells = list(selection.cells(states, skipped, _TRIALS_PER_PAGE))
         return renderer.page(
             request,
             "trials.html",
@@ -156,7 +156,7 @@ def trials_page(
             rows=list(zip(cells, source.reasons(cells), strict=True)),
             skipped=skipped,
             is_live=run_id not in viewer.files and not source.run.finished_at,
-            crumbs=_crumbs(source.run, ("Trials", "")),
+            crumbs=_breadcrumbs(source.run, ("Trials", "")),
         )
 
 
@@ -169,9 +169,9 @@ def trial_page(
     task: str,
     sample: Annotated[int, Query(ge=0, le=MAX_TRIALS)] = 0,
 ) -> Response:
-    with viewer.making_a_page():
+    with viewer.rendering_page():
         source = viewer.open(token, run_id)
-        matrix = source.board()
+        matrix = source.matrix()
         if task not in matrix.positions:
             raise NotFound(f"run {run_id} has no task {shorten(task)!r}.")
         if sample >= len(slots := matrix.span(matrix.positions[task])):
@@ -181,36 +181,36 @@ def trial_page(
             max(0, min(sample - _SAMPLES_AROUND, len(slots) - 2 * _SAMPLES_AROUND)),
         )
         trial = source.trial(cell)
-        talk = _talk(trial.record)
+        conversations = _conversations(trial.record)
         return renderer.page(
             request,
             "trial.html",
-            **talk,
+            **conversations,
             run=source.run,
             cell=cell,
             record=trial.record,
             attempts=trial.attempts,
-            statement="" if talk["calls"] else trial.statement,
+            statement="" if conversations["calls"] else trial.statement,
             samples=[matrix.cell(slot) for slot in slots[first : first + 2 * _SAMPLES_AROUND]],
             neighbours=matrix.nearest(slots[sample], UNSUCCESSFUL),
             excerpts=Excerpts(),
             is_live=run_id not in viewer.files and not trial.record,
-            crumbs=_crumbs(source.run, ("Trials", links.trials(run_id)), (task, "")),
+            crumbs=_breadcrumbs(source.run, ("Trials", links.trials(run_id)), (task, "")),
         )
 
 
-def _crumbs(run: Run, *further: tuple[str, str]) -> list[tuple[str, str]]:
+def _breadcrumbs(run: Run, *further: tuple[str, str]) -> list[tuple[str, str]]:
     return [(shorten(phrases.solver(run), 48), links.report(run.id) if further else ""), *further]
 
 
-def _talk(record: TrialRecord | None) -> dict[str, Any]:
+def _conversations(record: TrialRecord | None) -> dict[str, Any]:
     """Collects the solver's and judges' conversations, and the connections that their boxes attempted."""
     stages = {"solve": record.answer, "grade": record.verdict} if record else {}
     traces = [trace for part in stages.values() if part for trace in part.traces]
     calls = record.answer.calls if record and record.answer else ()
     egress = Counter((stage, decision) for stage, part in stages.items() if part for decision in part.egress)
     return {
-        "calls": [(call, conversation.turns_of_call(call)) for call in calls[:_MAX_CONVERSATIONS]],
+        "calls": [(call, conversation.call_turns(call)) for call in calls[:_MAX_CONVERSATIONS]],
         "traces": [(trace, conversation.turns(trace.messages)) for trace in traces[:_MAX_CONVERSATIONS]],
         "left_out": sum(max(0, len(some) - _MAX_CONVERSATIONS) for some in (calls, traces)),
         "egress": sorted(egress.items(), key=lambda pair: pair[0][1].allowed),
@@ -227,13 +227,13 @@ def compare_page(
     force: bool = False,
 ) -> Response:
     """`score` is a metric and a reward, as in `pass@1 plus`."""
-    with viewer.making_a_page():
+    with viewer.rendering_page():
         given = [run_id for run_id in run if run_id]
         sources = [viewer.open_for_scores(run_id) for run_id in given[:2]]
         chosen = [visible_run(token, source.run) for source in sources]
         recent = [
             *(source.run for source in viewer.files.values()),
-            *runs.matching(viewer.database, "", None, _RUNS_OFFERED),
+            *runs.matching(viewer.database, "", None, _MAX_RUNS_OFFERED),
         ]
         offered = list({choice.id: choice for choice in [*recent, *chosen]}.values())
         if chosen:  # Runs on the same dataset as the first choice come first.
@@ -257,7 +257,7 @@ def compare_page(
 
 
 def _compared(compared_runs: list[ComparedRun], score: str, force: bool) -> dict[str, Any]:
-    scores = [name for name in _format_scores(compared_runs[0]) if name in _format_scores(compared_runs[1])]
+    scores = [name for name in _score_names(compared_runs[0]) if name in _score_names(compared_runs[1])]
     metric, _, reward = (score if score in scores else "").partition(" ")
     try:
         comparison: Comparison = compare(compared_runs, reward=reward or None, metric=metric or None, force=force)
@@ -267,6 +267,6 @@ def _compared(compared_runs: list[ComparedRun], score: str, force: bool) -> dict
     return {"comparison": comparison, "scores": scores}
 
 
-def _format_scores(compared: ComparedRun) -> list[str]:
+def _score_names(compared: ComparedRun) -> list[str]:
     scores, ks = compared.scores, compared.run.manifest.k
     return [f"{metric} {reward}" for reward in reversed(scores.rewards) for metric in metric_names(scores, reward, ks)]

@@ -47,6 +47,6 @@ def _script() -> Markup:
 
 @cache
 def _environment() -> Environment:
-    made = renderer.environment(PackageLoader(__package__))
-    made.globals.update(links=links, script=_script())
-    return made
+    templates = renderer.environment(PackageLoader(__package__))
+    templates.globals.update(links=links, script=_script())
+    return templates

@@ -6,7 +6,7 @@ from starlette.exceptions import HTTPException
 from evalplane.server.web import authentication, pages, renderer
 from evalplane.server.web.viewer import Viewer
 
-ROUTERS = (authentication.doors, pages.router)
+ROUTERS = (authentication.sign_in_router, pages.router)
 
 
 def add_pages(app: FastAPI, viewer: Viewer | None) -> None:
@@ -17,7 +17,7 @@ def add_pages(app: FastAPI, viewer: Viewer | None) -> None:
         renderer.warm_up()
 
 
-def pages_alone(viewer: Viewer) -> FastAPI:
+def standalone_app(viewer: Viewer) -> FastAPI:
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     app.add_exception_handler(HTTPException, no_such_page)
     add_pages(app, viewer)

@@ -25,7 +25,7 @@ from evalplane.reports.report_data import FAILURES_SHOWN, FailedTrial, ReportDat
 from evalplane.reports.tally import Tally
 from evalplane.reports.timeline import Timeline
 from evalplane.reports.trial_matrix import UNSUCCESSFUL, TrialCell, TrialMatrix
-from evalplane.server.web.background_checks import Checker
+from evalplane.server.web.background_checks import BackgroundChecker
 
 _REASON_LENGTH = 200
 
@@ -41,21 +41,24 @@ class TrialView(NamedTuple):
 class FileSource:
     """A run from a bundle or folder. It never changes, so it is read and checked once, before the first page."""
 
-    def __init__(self, opened: RunReader) -> None:
-        self.opened, self.run = opened, opened.run
+    def __init__(self, reader: RunReader) -> None:
+        self.reader, self.run = reader, reader.run
         self._reasons: dict[tuple[str, int], str] = {}
         # A bundle can only be read sequentially, so its rows are copied to a temporary file for random access.
         self._copies = tempfile.TemporaryFile()  # noqa: SIM115 - It lives as long as the process.
         self._places: dict[tuple[str, int, type], list[tuple[int, int]]] = defaultdict(list)
-        records, attempts = map(self._copied, opened.records()), map(self._copied, opened.attempts())
-        self._report_data, self._scores = ReportData.of_rows(opened, records, attempts, FAILURES_SHOWN), opened.scores()
+        records, attempts = map(self._copied, reader.records()), map(self._copied, reader.attempts())
+        self._report_data, self._scores = (
+            ReportData.from_rows(reader, records, attempts, FAILURES_SHOWN),
+            reader.scores(),
+        )
         self._copies.flush()
         self.run = self.run.model_copy(update={"cut_off": self._scores.cut_off})
 
-    def board(self) -> TrialMatrix:
-        return self._report_data.board
+    def matrix(self) -> TrialMatrix:
+        return self._report_data.matrix
 
-    def sheet(self) -> ReportData:
+    def report_data(self) -> ReportData:
         return self._report_data
 
     def scores(self) -> Scores:
@@ -65,7 +68,7 @@ class FileSource:
         return [self._reasons.get((cell.task_id, cell.sample), "") for cell in cells]
 
     def trial(self, cell: TrialCell) -> TrialView:
-        statement = self.opened.statement(cell.task_id)
+        statement = self.reader.statement(cell.task_id)
         return TrialView(statement, next(self._found(cell, TrialRecord), None), list(self._found(cell, Attempt)))
 
     def _copied(self, row: _Row) -> _Row:
@@ -80,7 +83,7 @@ class FileSource:
             yield kind.from_bytes(os.pread(self._copies.fileno(), *place))
 
 
-class Rows:
+class RowCache:
     """A cache of one run's rows. Later calls fetch only the new results."""
 
     def __init__(self, storage: Storage) -> None:
@@ -98,7 +101,7 @@ class Rows:
         with self._lock:
             # Retrying errors removes their results and leaves gaps in the sequence, so new gaps force a reload.
             if self._matrix is None or run.last_sequence - run.committed > self._removed:
-                self._matrix = self._read_anew(run)
+                self._matrix = self._reload(run)
             elif run.last_sequence > self._sequence:
                 self._mark(self._matrix, *overview.results_after(self._database, run.id, self._sequence))
             return self._matrix
@@ -122,19 +125,19 @@ class Rows:
             self._timeline = kept = run, overview.timeline(self._database, run.id)
         return kept[1]
 
-    def _read_anew(self, run: Run) -> TrialMatrix:
-        with ThreadPoolExecutor(2) as beside:
-            results = beside.submit(overview.results_after, self._database, run.id, 0)
-            tasks = beside.submit(overview.tasks, self._database, run.id)
+    def _reload(self, run: Run) -> TrialMatrix:
+        with ThreadPoolExecutor(2) as pool:
+            results = pool.submit(overview.results_after, self._database, run.id, 0)
+            tasks = pool.submit(overview.tasks, self._database, run.id)
             queue = overview.queue(self._database, run.id)
             matrix = TrialMatrix(*tasks.result())
             if not 0 < len(queue.positions) == len(matrix.codes):
                 raise NotFound(f"run {run.id} was deleted")
-            slots, of_tasks, starts = [0] * len(matrix.codes), [0] * len(matrix.codes), matrix.starts
+            slots, tasks_by_position, starts = [0] * len(matrix.codes), [0] * len(matrix.codes), matrix.starts
             for position, task, sample in zip(*queue, strict=True):
-                slots[position], of_tasks[position] = starts[task] + sample, task
+                slots[position], tasks_by_position[position] = starts[task] + sample, task
             found = results.result()
-        self._slots, self._tasks, self._untallied, self._tally = slots, of_tasks, [], None
+        self._slots, self._tasks, self._untallied, self._tally = slots, tasks_by_position, [], None
         self._removed = run.last_sequence - run.committed
         self._mark(matrix, *found)
         return matrix
@@ -157,22 +160,24 @@ class Rows:
 class StoreSource:
     """A stored run. Pages use its database rows, since its artifacts can take minutes to read."""
 
-    def __init__(self, run: Run, rows: Rows, storage: Storage, backend: LocalBackend, checker: Checker) -> None:
-        self.run, self.opened = run, backend.read(run)
+    def __init__(
+        self, run: Run, rows: RowCache, storage: Storage, backend: LocalBackend, checker: BackgroundChecker
+    ) -> None:
+        self.run, self.reader = run, backend.read(run)
         self._rows, self._storage, self._checker = rows, storage, checker
 
-    def board(self) -> TrialMatrix:
+    def matrix(self) -> TrialMatrix:
         return self._rows.matrix(self.run)
 
-    def sheet(self) -> ReportData:
-        with ThreadPoolExecutor(1) as beside:
-            timeline = beside.submit(self._rows.timeline, run := self.run)
-            matrix, (report, is_unchanged) = self.board(), self._rows.report(run)
+    def report_data(self) -> ReportData:
+        with ThreadPoolExecutor(1) as pool:
+            timeline = pool.submit(self._rows.timeline, run := self.run)
+            matrix, (report, is_unchanged) = self.matrix(), self._rows.report(run)
         # A run that the CLI drives sometimes holds no lease for a moment, and then looks stopped.
-        is_at_rest = run.finished_at or (run.state == "stopped" and is_unchanged)
-        cells = matrix.first_of_tasks(UNSUCCESSFUL, FAILURES_SHOWN)
+        is_settled = run.finished_at or (run.state == "stopped" and is_unchanged)
+        cells = matrix.first_per_task(UNSUCCESSFUL, FAILURES_SHOWN)
         failures = [FailedTrial(*cell[1:4], reason) for cell, reason in zip(cells, self.reasons(cells), strict=True)]
-        checked = self._checker.report(run) if is_at_rest else None
+        checked = self._checker.report(run) if is_settled else None
         if not checked and (cut_off := self._cut_off()):
             report = report.model_copy(update={"flags": {"cut_off": cut_off}})
         return ReportData(

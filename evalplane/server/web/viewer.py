@@ -17,8 +17,8 @@ from evalplane.domain.text import shorten
 from evalplane.reports.reader import RunReader
 from evalplane.server.access import check_may_read_tests
 from evalplane.server.service import ConcurrencyLimit
-from evalplane.server.web.background_checks import Checker
-from evalplane.server.web.sources import FileSource, Rows, StoreSource
+from evalplane.server.web.background_checks import BackgroundChecker
+from evalplane.server.web.sources import FileSource, RowCache, StoreSource
 
 # The two most recently requested runs are always kept, however large they are.
 _MAX_RUNS_KEPT, _MAX_TRIALS_KEPT = 64, 1_000_000
@@ -40,15 +40,15 @@ class Viewer:
         files: Iterable[RunReader] = (),
     ) -> None:
         self.storage, self.database, self.invitation = storage, storage.database, invitation
-        self.files = {opened.run.id: FileSource(opened) for opened in files}
-        self.checker = Checker(backend)
+        self.files = {reader.run.id: FileSource(reader) for reader in files}
+        self.checker = BackgroundChecker(backend)
         self._pages, self.downloads = ConcurrencyLimit(16, "pages"), ConcurrencyLimit(4, "downloads")
         self._backend, self._lock = backend, threading.Lock()
-        self._rows: OrderedDict[str, tuple[int, Rows]] = OrderedDict()
+        self._rows: OrderedDict[str, tuple[int, RowCache]] = OrderedDict()
 
     @contextmanager
-    def making_a_page(self) -> Iterator[None]:
-        with self._pages.taken(), self.checker.giving_way():
+    def rendering_page(self) -> Iterator[None]:
+        with self._pages.taken(), self.checker.paused():
             yield
 
     def open(self, token: Token, run_id: str) -> FileSource | StoreSource:
@@ -65,10 +65,10 @@ class Viewer:
             raise NotFound(f"there is no run {shorten(run_id)!r}. It may have been deleted.")
         return StoreSource(run, self._read_rows(run), self.storage, self._backend, self.checker)
 
-    def _read_rows(self, run: Run) -> Rows:
+    def _read_rows(self, run: Run) -> RowCache:
         with self._lock:
             kept = self._rows
-            kept[run.id] = entry = kept.pop(run.id, None) or (run.manifest.trials, Rows(self.storage))
+            kept[run.id] = entry = kept.pop(run.id, None) or (run.manifest.trials, RowCache(self.storage))
             while len(kept) > 2 and (
                 len(kept) > _MAX_RUNS_KEPT or sum(trials for trials, _ in kept.values()) > _MAX_TRIALS_KEPT
             ):

@@ -49,7 +49,8 @@ def compare(
     """Compares each run with the first. Raises BadInput if they are not comparable; `force` waives some checks."""
     baseline, *candidates = runs
     objections = [list(_objections(baseline, candidate)) for candidate in candidates]
-    if not force and (first := next((reasons[0] for reasons in objections if reasons), None)):
+    first = next((reasons[0] for reasons in objections if reasons), None)
+    if first and not force:
         advice = " `evalplane regrade` grades a run's answers with today's grader." if "graders (" in first else ""
         raise BadInput(f"{first}.{advice} To compare them anyway, on the tasks that they share, add --force.")
     reward = reward or list(baseline.scores.rewards)[-1]
@@ -113,11 +114,12 @@ def _as_json(value: Any) -> Any:
 
 def _objections(baseline: ComparedRun, candidate: ComparedRun) -> Iterator[str]:
     first, second, both = baseline.run.manifest, candidate.run.manifest, f"{baseline.name} and {candidate.name}"
+    ours, theirs = set(baseline.scores.task_ids), set(candidate.scores.task_ids)
     if first.taskset != second.taskset:
         yield f"{both} are runs of different tasksets, {first.taskset} and {second.taskset}"
     elif first.dataset.digest != second.dataset.digest:
         yield f"{both} have different data ({_data(first)} and {_data(second)})"
-    elif (ours := set(baseline.scores.task_ids)) != (theirs := set(candidate.scores.task_ids)):
+    elif ours != theirs:
         yield f"{both} have different tasks: {len(ours):,} and {len(theirs):,}, with {len(ours & theirs):,} in both"
     elif _planned_trials(baseline) == _planned_trials(candidate) and first.trials_digest != second.trials_digest:
         yield f"{both} name the same data, and have different tests"

@@ -50,7 +50,8 @@ def turns(messages: Sequence[Any], max_turns: int = _MAX_TURNS) -> list[ShownTur
             tools[_text(_field(call, "id"))] = name = _text(_field(function, "name"))
             calls.append(ShownCall(name, _arguments(_field(function, "arguments"))))
         for part in _parts(message.get("content")):
-            is_too_much = part.kind == "image" and (image_room := image_room - len(part.content)) < 0
+            image_room -= len(part.content) if part.kind == "image" else 0
+            is_too_much = part.kind == "image" and image_room < 0
             parts.append(Part("other", "An image is not shown: there are too many.") if is_too_much else part)
         tool = tools.get(_text(message["tool_call_id"]), "") if "tool_call_id" in message else ""
         reasoning = _text(message.get("reasoning") or message.get("reasoning_content"))

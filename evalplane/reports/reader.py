@@ -39,7 +39,7 @@ class RunReader(ABC):
         """`name` is the id or path by which the user knows the run, for messages."""
         self.run, self.name = run, name or run.id
 
-    # What a source supplies.
+    # Supplied by the source.
 
     @abstractmethod
     def trials_per_task(self) -> dict[str, int]: ...
@@ -95,7 +95,7 @@ class RunReader(ABC):
         """The bundle, if the source builds it itself, as a server does."""
         return None
 
-    # What follows from that.
+    # Derived from the rows.
 
     @cached_property
     def taskset(self) -> Taskset[Any]:

@@ -54,7 +54,7 @@ class ReportData(NamedTuple):
 
 
 def first_failures(records: Iterable[TrialRecord], max_tasks: int = FAILURES_SHOWN) -> list[FailedTrial]:
-    """Returns the first failure of each task, and stops reading once it has `max_tasks`."""
+    """Returns the first failure of each task, and stops reading after `max_tasks` tasks."""
     found: dict[str, FailedTrial] = {}
     for record in records:
         verdict = record.verdict

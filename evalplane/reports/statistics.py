@@ -43,7 +43,8 @@ def check_metric(scores: Scores, reward: str, metric: str, name: str) -> None:
         raise BadInput(f"--metric takes pass@K, pass^K or mean, and not {shorten(metric)!r}")
     if scores.is_scored:
         raise BadInput(f"{name} is graded by a number, and so has no {metric}. Give --metric mean.")
-    if int(found[2]) > (fewest := min(scores.planned)):
+    fewest = min(scores.planned)
+    if int(found[2]) > fewest:
         raise BadInput(f"{name} has no {metric}, since a task of it has only {counted(fewest, 'trial')}")
 
 
@@ -53,9 +54,8 @@ def task_range(metric: str, reward: RewardSums) -> Callable[[TaskSums], tuple[fl
     def mean_range(sums: TaskSums) -> tuple[float, float]:
         missing = (sums.planned - sums.judged) / sums.planned
         worst, best = sums.share + missing * reward.lowest, sums.share + missing * reward.highest
-        return min(reward.highest, max(reward.lowest, worst)), min(
-            reward.highest, max(reward.lowest, best)
-        )  # clamped against rounding error
+        # Rounding errors could take these just past the reward's range.
+        return min(reward.highest, max(reward.lowest, worst)), min(reward.highest, max(reward.lowest, best))
 
     found = _PASS_METRIC.fullmatch(metric)
     if not found:
@@ -137,8 +137,7 @@ def interval(scores: PerTask) -> tuple[float, float]:
     n = tasks * (tasks + pseudo) / (tasks * spread + pseudo) if tasks > 1 else 1.0
     centre = (p + _Z**2 / (2 * n)) / (1 + _Z**2 / n)
     half_width = _Z * math.sqrt(max_variance / n + _Z**2 / (4 * n**2)) / (1 + _Z**2 / n)
-    # This share of tasks could differ from all those seen, so a nearly perfect score is no more certain than a perfect
-    # one.
+    # This share of tasks could differ from all those seen, even when the score is nearly perfect.
     unseen = _Z**2 / (tasks + _Z**2)
     return max(0.0, min(p, centre - half_width, 1 - unseen)), min(1.0, max(p, centre + half_width, unseen))
 

@@ -104,9 +104,9 @@ class Bundle(RunFromFiles):
         sums = self._archive.read(rows.SUMS, MAX_DOCUMENT_BYTES).removeprefix(codecs.BOM_UTF8)
         for number, line in enumerate(sums.splitlines(), start=1):
             found = _SUM.fullmatch(line)
-            if not found or (name := found[2].decode()) in listed:
+            if not found or found[2].decode() in listed:
                 raise UnreadableFile(rows.SUMS, f"line {number} should be a digest and the name of one more file")
-            listed[name] = found[1].decode()
+            listed[found[2].decode()] = found[1].decode()
         for name in sorted(self._archive.sizes.keys() - {rows.SUMS, *listed}):
             self.findings.add("digest", name, f"is not listed in {rows.SUMS}")
         resaved = []

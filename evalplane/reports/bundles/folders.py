@@ -196,7 +196,9 @@ def _filled_lines(name: str, file: IO[bytes]) -> Iterator[tuple[int, int, bytes]
     for number, line in lines(name, file):
         if line.removeprefix(codecs.BOM_UTF8).strip():
             yield number, start, line
-        elif (blank := blank + 1) > _MAX_BLANK_LINES:
+        else:
+            blank += 1
+        if blank > _MAX_BLANK_LINES:
             raise UnreadableFile(name, "has too many blank lines")
         start += len(line)
 

@@ -71,11 +71,9 @@ def sum_model_use(reader: RunReader, calls: Iterable[CallRow]) -> ModelUse | Non
                 sent.append(call.outcome)
                 reserved += call.is_reserved
         outcomes.update(sent)
-        trials, at_once, answered = (
-            trials + bool(sent),
-            at_once + (sent[:1] == ["ok"]),
-            answered + (sent[-1:] == ["ok"]),
-        )
+        trials += bool(sent)
+        at_once += sent[:1] == ["ok"]
+        answered += sent[-1:] == ["ok"]
         retries += sum(outcome != "ok" for outcome in sent[:-1])
     if not trials:
         return None

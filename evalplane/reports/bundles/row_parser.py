@@ -29,10 +29,8 @@ class FindingLog:
     ) -> None:
         if len(self.found) >= _MAX_FINDINGS:
             raise UnreadableFile(file, f"was not read to its end, after {_MAX_FINDINGS:,} findings")
-        task_id = task_id and shorten(task_id, 200)
-        self.found[Finding(kind=kind, file=shorten(file), text=shorten(text, 500), task_id=task_id, sample=sample)] = (
-            None
-        )
+        task_id, text = task_id and shorten(task_id, 200), shorten(text, 500)
+        self.found[Finding(kind=kind, file=shorten(file), text=text, task_id=task_id, sample=sample)] = None
 
 
 def parse(model: type[M], data: bytes) -> M:

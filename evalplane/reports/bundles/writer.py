@@ -63,6 +63,7 @@ def _parts(reader: RunReader, with_tasks: bool) -> Iterator[tuple[str, Iterable[
 
 def _head(reader: RunReader) -> Head:
     run, spec, model = reader.run, reader.run.spec, reader.run.manifest.solver.model
+    release = spec.options.get("release")
     return Head(
         run_id=run.id,
         state=run.state,
@@ -70,7 +71,7 @@ def _head(reader: RunReader) -> Head:
         finished_at=run.finished_at,
         labels=dict(sorted(spec.labels.items())),
         samples=spec.samples.name if spec.samples else None,
-        release=release if isinstance(release := spec.options.get("release"), str) else None,
+        release=release if isinstance(release, str) else None,
         reported_model=reader.reported_model,
         input_price=spec.budget.input_price,
         output_price=spec.budget.output_price,
@@ -94,11 +95,13 @@ def _answer_lines(
         name = {"task_id": slot.task_id, "sample": slot.sample}
         digests: dict[str, str | None] = {"answer": None, "verdict": None}
         if slot.answer:
-            yield (answer := answer_line(slot.task_id, slot.sample, slot.answer.to_bytes()).encode())
+            answer = answer_line(slot.task_id, slot.sample, slot.answer.to_bytes()).encode()
+            yield answer
             digests["answer"] = sha256(answer)
             artifacts.update(slot.answer.files.values())
         if slot.record:
-            verdicts.write(verdict := rows.line(slot.record.model_dump(exclude={"sequence", "answer"})))
+            verdict = rows.line(slot.record.model_dump(exclude={"sequence", "answer"}))
+            verdicts.write(verdict)
             digests["verdict"] = sha256(verdict)
         trials.write(rows.line(name | digests))
 

@@ -172,13 +172,15 @@ def _columns(timeline: Timeline, seconds: float, ticks: list[tuple[float, str]])
     width, totals = merged / SLICES, Counter[str]()
     columns = [Counter[str]() for _ in range(SLICES // merged)]
     for part in timeline.slices:
-        columns[part.number // merged][kind := attempt_kind(part.stage, part.outcome)] += part.attempts
+        kind = attempt_kind(part.stage, part.outcome)
+        columns[part.number // merged][kind] += part.attempts
         totals[kind] += part.attempts
     peak, marks = max(column.total() for column in columns), []
     for number, column in enumerate(columns):
         y, when = float(_TIMELINE_HEIGHT), phrases.duration(seconds * number * width)
         for kind, attempts in _by_kind(column).items():
-            y -= (height := max(attempts / peak * (_TIMELINE_HEIGHT - 8), 2))
+            height = max(attempts / peak * (_TIMELINE_HEIGHT - 8), 2)
+            y -= height
             title = f"at {when}: {attempts:,} {kind}"
             marks.append(ChartMark(kind, number * width, width - 0.002, round(y, 1), round(height, 1), title))
     caption = f"Attempts that ended in each {phrases.duration(seconds * width)}. The tallest column is {peak:,}."

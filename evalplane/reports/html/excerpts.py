@@ -87,8 +87,8 @@ class Excerpts:
         return kept, note if len(kept) < len(text) else Markup()
 
     def _pieces(self, text: str, language: str) -> Iterator[tuple[str, str]]:
-        done = 0
-        if self._seconds > 0 and (name := _LANGUAGES.get(language.lower())):
+        done, name = 0, _LANGUAGES.get(language.lower())
+        if name and self._seconds > 0:
             lexer, deadline = _lexer(name), time.thread_time() + self._seconds
             for start, token, piece in lexer.get_tokens_unprocessed(text[:_MAX_COLOURED]):
                 if start != done or time.thread_time() > deadline:

@@ -70,7 +70,8 @@ def _cells(matrix: TrialMatrix, slots: range, row: int, width: int) -> Iterator[
         return
     y = 0
     for code, alike in groupby(codes):
-        yield STATES[code], y, (height := row * len(list(alike)))
+        height = row * len(list(alike))
+        yield STATES[code], y, height
         y += height
 
 

@@ -75,7 +75,7 @@ sign_in_router = router()
 
 @sign_in_router.get(links.SIGN_IN)
 def show_sign_in(viewer: TheViewer, request: Request, code: str = "", next: str = "/") -> Response:
-    """With the code of `view`'s link, it signs in at once."""
+    """Shows the form, or signs in at once if the URL has the code that `evalplane view` printed."""
     if not code:
         return _form(request, next)
     if viewer.invitation and secrets.compare_digest(code.encode(errors="replace"), viewer.invitation.code.encode()):
@@ -115,7 +115,8 @@ def _authenticate(request: Request) -> bool:
         if cookie and (token := sessions.token(database, cookie)):
             request.scope.update(reader=token.owner, token=token)
             return True
-        request.scope["token"] = token = tokens.find(database, secret) if (secret := bearer_token(request)) else None
+        secret = bearer_token(request)
+        request.scope["token"] = token = tokens.find(database, secret) if secret else None
         return bool(token and token.may("read"))
 
 

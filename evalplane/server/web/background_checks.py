@@ -56,17 +56,13 @@ class BackgroundChecker:
                 check = self._begin(run)
         assert check
         if is_new and run.committed <= _FEW_TRIALS:
-            with self._counting_pages(-1):
+            with self.paused(-1):
                 check.done.wait(_WAIT_SECONDS)
         return check.report
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
-        with self._counting_pages(1):
-            yield
-
-    @contextmanager
-    def _counting_pages(self, change: int) -> Iterator[None]:
+    def paused(self, change: int = 1) -> Iterator[None]:
+        """Counts one more page that checks must wait for. With -1, it lets them go on while that page waits."""
         self._count_pages(change)
         try:
             yield

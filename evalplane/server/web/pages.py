@@ -49,7 +49,8 @@ def list_runs_page(
     with viewer.rendering_page():
         microseconds, _, run_id = after.partition("-")
         before = (_EPOCH + int(microseconds) * _MICROSECOND, run_id) if after else None
-        limit = _MAX_RUNS_SEARCHED if (search := q.strip()) else _RUNS_PER_PAGE + 1
+        search = q.strip()
+        limit = _MAX_RUNS_SEARCHED if search else _RUNS_PER_PAGE + 1
         searched = runs.matching(viewer.database, "", before, limit)
         found = [run for run in searched if _matches_search(run, search) and run.id not in viewer.files]
         last = searched[-1] if len(searched) == limit else None  # A search goes on from where it stopped.
@@ -124,7 +125,7 @@ def trials_page(
     tasks: Annotated[str, Query(pattern="^([1-9][0-9]{0,8}-[1-9][0-9]{0,8})?$")] = "",
     page: Annotated[int, Query(ge=1)] = 1,
 ) -> Response:
-    """`tasks` is a stretch of the run's tasks, counted from 1."""
+    """`tasks` is a range of the run's tasks, counted from 1."""
     if status not in ("", _ANY_FAILURE, *STATES):
         raise BadInput(f"there is no status {shorten(status)!r}. There are: {', '.join(STATES)}.")
     with viewer.rendering_page():
@@ -140,7 +141,8 @@ def trials_page(
         is_offered = len(failures) > 1 or status == _ANY_FAILURE
         choices = {"": len(selection.slots), **({_ANY_FAILURE: sum(failures)} if is_offered else {}), **counts}
         last_page = max(1, -(-choices.setdefault(status, 0) // _TRIALS_PER_PAGE))
-        skipped = ((page := min(page, last_page)) - 1) * _TRIALS_PER_PAGE
+        page = min(page, last_page)
+        skipped = (page - 1) * _TRIALS_PER_PAGE
         states = UNSUCCESSFUL if status == _ANY_FAILURE else [status] if status else STATES
         cells = list(selection.cells(states, skipped, _TRIALS_PER_PAGE))
         return renderer.page(
@@ -174,12 +176,11 @@ def trial_page(
         matrix = source.matrix()
         if task not in matrix.positions:
             raise NotFound(f"run {run_id} has no task {shorten(task)!r}.")
-        if sample >= len(slots := matrix.span(matrix.positions[task])):
+        slots = matrix.span(matrix.positions[task])
+        if sample >= len(slots):
             raise NotFound(f"{task} has {counted(len(slots), 'trial')} in this run, counted from 0.")
-        cell, first = (
-            matrix.cell(slots[sample]),
-            max(0, min(sample - _SAMPLES_AROUND, len(slots) - 2 * _SAMPLES_AROUND)),
-        )
+        cell = matrix.cell(slots[sample])
+        first = max(0, min(sample - _SAMPLES_AROUND, len(slots) - 2 * _SAMPLES_AROUND))
         trial = source.trial(cell)
         conversations = _conversations(trial.record)
         return renderer.page(

@@ -170,15 +170,17 @@ class StoreSource:
         return self._rows.matrix(self.run)
 
     def report_data(self) -> ReportData:
+        run = self.run
         with ThreadPoolExecutor(1) as pool:
-            timeline = pool.submit(self._rows.timeline, run := self.run)
+            timeline = pool.submit(self._rows.timeline, run)
             matrix, (report, is_unchanged) = self.matrix(), self._rows.report(run)
         # A run that the CLI drives sometimes holds no lease for a moment, and then looks stopped.
         is_settled = run.finished_at or (run.state == "stopped" and is_unchanged)
         cells = matrix.first_per_task(UNSUCCESSFUL, FAILURES_SHOWN)
         failures = [FailedTrial(*cell[1:4], reason) for cell, reason in zip(cells, self.reasons(cells), strict=True)]
         checked = self._checker.report(run) if is_settled else None
-        if not checked and (cut_off := self._cut_off()):
+        cut_off = 0 if checked else self._cut_off()
+        if cut_off:
             report = report.model_copy(update={"flags": {"cut_off": cut_off}})
         return ReportData(
             run, checked or report, matrix, timeline.result(), failures, checked is not None, self._checker.problem(run)

@@ -164,7 +164,8 @@ def _check_may_run(run: Run, spec: RunSpec, settings: Settings, name: str) -> No
 
 def _check_can_finish(run: Run, spec: RunSpec, settings: Settings, name: str) -> None:
     """Called before anything is imported. A different grader or runtime is allowed: a successor run then continues."""
-    check_has_packages(run.manifest, inspect_runtime(run.manifest.tier, settings, spec.python), spec, name)
+    declared = gradable_taskset(run, name).runtime  # The installed taskset's, so that no file chooses what to install.
+    check_has_packages(run.manifest, inspect_runtime(run.manifest.tier, settings, spec.python, declared), spec, name)
 
 
 def _without_defaults(run: Run, name: str) -> Generation:

@@ -30,6 +30,7 @@ from evalplane.domain.runs import (
     SolverSpec,
     has_earlier_default_cap,
 )
+from evalplane.domain.runtimes import Runtime
 from evalplane.domain.text import shorten
 from evalplane.domain.trials import Answer, Task
 from evalplane.grading.graders import grader_for
@@ -47,12 +48,12 @@ class _Asked(NamedTuple):
 @dataclass
 class Succession:
     """Decides whether resuming `run` with `spec` needs a successor, and plans it. `runtime` describes the local
-    boxes."""
+    boxes for a declared runtime."""
 
     storage: Storage
     run: Run
     spec: RunSpec
-    runtime: Callable[[], RuntimeInfo]
+    runtime: Callable[[Runtime], RuntimeInfo]
     retry_errors: bool = False
 
     def is_needed(self) -> bool:
@@ -189,7 +190,7 @@ class Succession:
         manifest = self.run.manifest
         if manifest.agents and not manifest.agents.has_boxes:
             return manifest.runtime
-        here = self.runtime()
+        here = self.runtime(self._taskset.runtime)
         check_has_packages(manifest, here, self.spec, f"run {self.run.id}")
         return here
 

@@ -25,10 +25,12 @@ from evalplane.domain.backend import Work
 from evalplane.domain.errors import BudgetSpent, StopRun
 from evalplane.domain.failures import Setback
 from evalplane.domain.runs import Run
+from evalplane.domain.runtimes import DEFAULT_RUNTIME
 from evalplane.domain.trials import Stage, WorkerFacts
 from evalplane.executor.context import Progress
 from evalplane.executor.stages import Product, Stages
 from evalplane.executor.worker_resources import WorkerResources
+from evalplane.grading.registry import load_taskset
 from evalplane.sandbox.host import usable_cores
 from evalplane.sandbox.pool import Account, Boxes, Pools
 from evalplane.sandbox.proof import facts_without_boxes, prove
@@ -217,7 +219,10 @@ class Worker:
         needs_boxes = agents.has_boxes or (agents.runs_programs and grades) if agents else grades
         if not (self._resources.pools and needs_boxes):
             return facts_without_boxes()
-        pool, runtime = await self._resources.pools.open(manifest.tier, manifest.runtime.declared)
+        declared = manifest.runtime.declared
+        if declared != DEFAULT_RUNTIME and declared != load_taskset(manifest.taskset, manifest.options).runtime:
+            raise StopRun(f"run {self._run.id} names a runtime ({declared}) that its taskset here does not declare")
+        pool, runtime = await self._resources.pools.open(manifest.tier, declared)
         self._boxes = Boxes(pool, self._account, manifest.limits)
         if runtime != manifest.runtime:
             raise StopRun(

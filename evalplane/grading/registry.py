@@ -15,6 +15,7 @@ from typing import Any
 from evalplane.domain.datasets import Cache
 from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import RunSpec
+from evalplane.domain.runtimes import Runtime
 from evalplane.domain.sources import PREFIX
 from evalplane.grading.tasks import checked_options
 from evalplane.grading.taskset import Taskset
@@ -63,6 +64,12 @@ def installed_source(recorded_name: str) -> Path | None:
     name, _, class_name = recorded_name.removeprefix(PREFIX).partition(":")
     is_installed = name in taskset_names() and _is_packed(name) and _registered(name).__name__ == class_name
     return Path(inspect.getfile(_registered(name))) if is_installed else None
+
+
+def installed_runtime(name: str) -> Runtime:
+    """What an installed taskset declares. `load_taskset` knows that of a packed one only from a manifest."""
+    declared = _registered(name).runtime
+    return declared if isinstance(declared, Runtime) else load_taskset(name).runtime
 
 
 def _is_packed(name: str) -> bool:

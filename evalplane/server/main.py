@@ -67,7 +67,7 @@ def serve(settings: Settings, config: ServerConfig, hosting: Hosting, until: Cal
         site = PlanningSettings(settings, storage.address, runtimes, config.max_limits.time)
         ensure_own_token(settings.home, storage.database)
         log_as_json()
-        continue_outdated_runs(storage, runtimes)
+        continue_outdated_runs(storage, settings, runtimes)
         storage.patience.seconds = _OUTAGE_SECONDS
         should_stop = until()
         sys.setswitchinterval(0.001)  # A quick request must not wait long for one that computes a report.

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from evalplane.app.settings import Settings
 from evalplane.app.successors import Succession
+from evalplane.app.tier_choice import inspect_runtime
 from evalplane.control_plane.outages import StorageDown
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import queue, runs, submissions, successors
@@ -13,6 +14,7 @@ from evalplane.domain.base import Frozen, sha256
 from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import Conflict, EvalplaneError, StopRun
 from evalplane.domain.runs import Plan, Run, RunSpec, RuntimeInfo, successor_id
+from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
 from evalplane.domain.trials import Stage
 from evalplane.telemetry.logs import log, warn
 from evalplane.telemetry.spans import SpanId
@@ -33,11 +35,22 @@ class SuccessorRequest(Frozen):
 
 
 def succession_on(
-    storage: Storage, runtimes: Mapping[TierName, RuntimeInfo], run: Run, spec: RunSpec, retry_errors: bool = False
+    storage: Storage,
+    settings: Settings,
+    runtimes: Mapping[TierName, RuntimeInfo],
+    run: Run,
+    spec: RunSpec,
+    retry_errors: bool = False,
 ) -> Succession:
     """Builds the succession. If this server does not offer the run's tier, the run's recorded runtime is kept."""
-    runtime = runtimes.get(run.manifest.tier, run.manifest.runtime)
-    return Succession(storage, run, spec, lambda: runtime, retry_errors)
+    tier = run.manifest.tier
+
+    def runtime(declared: Runtime) -> RuntimeInfo:
+        if tier in runtimes and declared != DEFAULT_RUNTIME:
+            return inspect_runtime(tier, settings, runtime=declared)
+        return runtimes.get(tier, run.manifest.runtime)
+
+    return Succession(storage, run, spec, runtime, retry_errors)
 
 
 def submit_successor(succession: Succession) -> str:
@@ -62,19 +75,19 @@ def plan_successor(
         time.sleep(_POLL_SECONDS)
     if run is None:
         raise Conflict(f"run {request.predecessor} was deleted")
-    succession = succession_on(storage, runtimes, run, request.spec, request.retry_errors)
+    succession = succession_on(storage, settings, runtimes, run, request.spec, request.retry_errors)
     if not succession.is_needed():
         raise Conflict(f"run {run.id} needs no successor on this server. Resume it again.")
     return succession.plan()
 
 
-def continue_outdated_runs(storage: Storage, runtimes: Mapping[TierName, RuntimeInfo]) -> None:
+def continue_outdated_runs(storage: Storage, settings: Settings, runtimes: Mapping[TierName, RuntimeInfo]) -> None:
     """Submits successors for queued runs that an upgrade has made outdated. Call it before the workers start."""
     for queued in queue.queued(storage.database, Stage.GRADE, None):
         run = runs.get(storage.database, queued.id)
         if run is None or run.obstacle:
             continue
-        succession, span = succession_on(storage, runtimes, run, run.spec), SpanId.for_run(run.id)
+        succession, span = succession_on(storage, settings, runtimes, run, run.spec), SpanId.for_run(run.id)
         try:
             if not succession.is_needed():
                 continue

@@ -19,6 +19,7 @@ from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
 from evalplane.sandbox.pool import Account, Boxes, Pools
 from evalplane.sandbox.proof import prove
 from evalplane.sandbox.runner import Usage
+from testkit.agents import own_taskset
 
 # The oldest Python that a box supports, so that this also checks the standalone code on it.
 SMALL = Runtime(toolchain="3.9", packages={"attrs": "25.3.0"}, default_packages=False)
@@ -93,3 +94,21 @@ def test_each_runtime_is_installed_and_has_a_pool_of_its_own(tier):
             await pools.close()
 
     asyncio.run(look_everywhere())
+
+
+def test_a_run_keeps_its_tasksets_runtime_when_it_is_resumed(cli, here, endpoint):
+    body = f"""
+        runtime = ep.Runtime(**{SMALL.model_dump()})
+
+        async def grade(self, task, answer, ctx):
+            return await ctx.run_tests(answer.code, {{"asserts": ["assert f() == '25.3.0'"]}})
+    """
+    endpoint.script = lambda seen: (402, {"error": {"message": "no credit"}})
+    assert cli("run", own_taskset(here.path, body), *endpoint.flags, "-o", "out").code == 1
+    assert Runtime(**here.read("out/run.json")["manifest"]["runtime"]["declared"]) == SMALL
+    run_id = here.read("out/report.json")["run_id"]
+
+    endpoint.script = lambda seen: None
+    endpoint.answer = lambda seen: {"content": "```python\nimport attrs\ndef f(): return attrs.__version__\n```"}
+    report = cli("resume", "out", "--json").json
+    assert (report["counts"], report["run_id"]) == ({"passed": 3}, run_id)

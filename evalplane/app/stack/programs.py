@@ -120,9 +120,11 @@ class Programs:
         if not missing:
             return
         if self._settings.offline:
+            is_usual = self.runtime == DEFAULT_RUNTIME
+            command = "`evalplane fetch`" if is_usual else "`evalplane fetch TASKSET`, or this run with --dry-run,"
             raise StopRun(
                 f"{self._settings.cache} lacks {self._describe(missing)}, and this is an offline run. "
-                "Run `evalplane fetch` where there is a network."
+                f"Run {command} where there is a network."
             )
         notify(f"installing {self._describe(missing)} into {self._settings.cache} (only this once)")
         with locked(make_folder(self._prefix(missing[0]).parent) / "install.lock") as lock:

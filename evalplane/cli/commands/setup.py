@@ -36,7 +36,7 @@ def fetch(
     from evalplane.app import downloads
     from evalplane.app.settings import load_settings
     from evalplane.app.stack.programs import Programs
-    from evalplane.grading.registry import load_taskset
+    from evalplane.grading.registry import installed_runtime, load_taskset
 
     names = tasksets or []
     settings = load_settings(offline=dataset is not None)
@@ -57,9 +57,10 @@ def fetch(
             taskset.load_tasks(None, downloads.open_cache(settings))  # This builds its index, if it has one.
         datasets[name] = os.path.commonpath(paths)
     programs = Programs(settings)
-    if not dataset:
-        programs.install()
-    missing += programs.missing()
+    for needed in [programs, *(Programs(settings, runtime=installed_runtime(name)) for name in names)]:
+        if not dataset:
+            needed.install()
+        missing += [name for name in needed.missing() if name not in missing]
     if as_json:
         fields = {"cache": str(settings.cache), "programs": programs.managed, "datasets": datasets, "missing": missing}
         print(json.dumps(fields, indent=2))

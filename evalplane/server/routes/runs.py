@@ -136,7 +136,9 @@ def resume_run(service: TheService, token: TheToken, run_id: str, body: RunChang
     if run.owner is None:
         raise Conflict(f"run {run.id} was started by a command, and is resumed by one: leave out --server")
     spec = with_prices(policy.changed(run.spec.for_model(changes.model), changes), service.settings)
-    succession = succession_on(service.storage, service.planner.runtimes, run, spec, changes.retry_errors)
+    succession = succession_on(
+        service.storage, service.settings, service.planner.runtimes, run, spec, changes.retry_errors
+    )
     is_replaced = succession.is_needed()
     joins_the_queue = run.state == "stopped" or changes.retry_errors or (is_replaced and run.state == "finished")
     if joins_the_queue and (why := objection(service.config.admission, submissions.load(service.database, run.owner))):

@@ -7,7 +7,7 @@ from contextlib import aclosing, suppress
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-from evalplane.domain.asserts import PASSED, Ruling
+from evalplane.domain.asserts import PASSED, StepResult
 from evalplane.domain.errors import BadInput, InfraFault
 from evalplane.domain.failures import Status
 from evalplane.domain.programs import Cases, Failure, Outcome, Program
@@ -159,7 +159,7 @@ class AssertsGrader:
             test, has_passed = start - 1, start > 0  # The first call loads the program.
             async with aclosing(ctx.execute(self._harness(source), cases)) as outcomes:
                 async for outcome in outcomes:
-                    is_skipped = not isinstance(outcome, Failure) and outcome.encodes(tuple(Ruling("skipped")))
+                    is_skipped = not isinstance(outcome, Failure) and outcome.encodes(tuple(StepResult("skipped")))
                     miss = None if is_skipped else _miss(outcome, test if test >= start else None, ctx)
                     has_passed = has_passed or (test >= start and not is_skipped)
                     if test == len(tests) - 1 and not has_passed:
@@ -201,7 +201,7 @@ class AssertsGrader:
                     if not outcome.loaded:
                         raise _cannot_run(f"the preamble or their imports fail: {outcome.reason}")
                     break
-                place, ruling = next(places), Ruling(*outcome.value())
+                place, ruling = next(places), StepResult(*outcome.value())
                 if ruling.kind == "broken":
                     where = "" if place is None else f"test {tests.index(place)}: "
                     return _Control(where + ruling.reason)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from evalplane.domain.asserts import Plan
+from evalplane.domain.asserts import SuitePlan
 from evalplane.domain.errors import BadInput
 from evalplane.grading.asserts.isolation import needs_shared_process
 from evalplane.grading.asserts.names import Names, bound_names, is_star, read_preamble, required_imports, resolve_names
@@ -23,7 +23,7 @@ _ONLY_TAKES_NAMES = re.compile(
 
 
 class PlannedTests(NamedTuple):
-    plan: Plan
+    plan: SuitePlan
     steps: list[Step]
     ending: str  # code that follows the last test
     is_indirect: bool  # The tests can reach the program without naming it.
@@ -55,7 +55,7 @@ def _plan(steps: Sequence[Step], source: str, entry_point: str | None, preamble_
     needs_pytest = bool(cases) and _needs_pytest(tree, cases, nodes, words)
     uses_pytest = needs_pytest or "pytest" in words
     imports = [line for line in required_imports(tree) if uses_pytest or line != "import pytest"]
-    plan = Plan(
+    plan = SuitePlan(
         entry_point=entry_point or "",
         is_named=names.is_named,
         asked=tuple(sorted(names.asked)),

@@ -21,7 +21,17 @@ from ..runner.job import NotPlain, preview, to_plain
 from .frameworks import UnknownFixture
 from .link import Link, LinkBroken, record_classes
 from .proxies import Proxy
-from .suite import PASSED, STATUSES, CannotRun, Plan, Ruling, Suite, is_from_the_program, load_program, run_preamble
+from .suite import (
+    PASSED,
+    STATUSES,
+    CannotRun,
+    StepResult,
+    Suite,
+    SuitePlan,
+    is_from_the_program,
+    load_program,
+    run_preamble,
+)
 
 _PR_SET_DUMPABLE = 4
 
@@ -39,24 +49,24 @@ class _LinkReporter:
 class _Session:
     """The function that the job calls. The first call loads the program, and each later call runs one test."""
 
-    def __init__(self, source: str, preamble: str, plan: Plan) -> None:
+    def __init__(self, source: str, preamble: str, plan: SuitePlan) -> None:
         self._source, self._plan, self._preamble = source, plan, run_preamble(preamble)
         self._suite = Suite(plan, self._preamble)
-        self._ending: Ruling | None = None
+        self._ending: StepResult | None = None
         self._child = 0
 
     def __call__(self, given: Any) -> tuple[Any, ...]:
         if not self._ending:
-            ruling = self._run(given) if self._child else self._load(self._source)
+            result = self._run(given) if self._child else self._load(self._source)
             if self._link.is_broken:
-                ruling = self._explain_loss()
-            self._ending = ruling if ruling.is_last else None
-        return tuple(self._ending or ruling)
+                result = self._explain_loss()
+            self._ending = result if result.is_last else None
+        return tuple(self._ending or result)
 
-    def _load(self, source: str) -> Ruling:
+    def _load(self, source: str) -> StepResult:
         raise NotImplementedError
 
-    def _run(self, steps: list[str]) -> Ruling:
+    def _run(self, steps: list[str]) -> StepResult:
         raise NotImplementedError
 
     def _fork(self, child_main: Callable[[Link], None]) -> None:
@@ -70,14 +80,14 @@ class _Session:
         os.close(childs_writing)
         self._link = Link(reading, writing, is_guarded=True)
 
-    def _explain_loss(self) -> Ruling:
+    def _explain_loss(self) -> StepResult:
         if not self._link.has_ended:
-            return Ruling("policy_violation", "wrote to the grader's channel", is_last=True)
+            return StepResult("policy_violation", "wrote to the grader's channel", is_last=True)
         code = os.waitstatus_to_exitcode(os.waitpid(self._child, 0)[1])
         if code == -signal.SIGSYS:
-            return Ruling("policy_violation", "made a forbidden system call", is_last=True)
+            return StepResult("policy_violation", "made a forbidden system call", is_last=True)
         how = f"exited with code {code}" if code >= 0 else f"crashed, or was ended by signal {-code}"
-        return Ruling("killed" if code == -signal.SIGKILL else "test_failure", how, is_last=True)
+        return StepResult("killed" if code == -signal.SIGKILL else "test_failure", how, is_last=True)
 
 
 def _run_child(child_main: Callable[[Link], None], reading: int, writing: int) -> NoReturn:
@@ -92,13 +102,13 @@ def _run_child(child_main: Callable[[Link], None], reading: int, writing: int) -
 
 
 class _IsolatedSession(_Session):
-    def _load(self, source: str) -> Ruling:
+    def _load(self, source: str) -> StepResult:
         self._fork(lambda link: self._serve_program(source, link))
         self._link.share_records(record_classes(vars(self._preamble)))
         try:
             kind, payload = self._link.receive()
             if kind != wire.LOADED:
-                return Ruling(STATUSES.get(kind, "test_failure"), str(payload)[:500], is_last=True)
+                return StepResult(STATUSES.get(kind, "test_failure"), str(payload)[:500], is_last=True)
             find = self._link.unpack(payload)
         except (LinkBroken, Exception):
             find = None
@@ -135,43 +145,43 @@ class _IsolatedSession(_Session):
             link.send(wire.LOADED, link.pack(find))
             link.serve()
 
-    def _run(self, steps: list[str]) -> Ruling:
+    def _run(self, steps: list[str]) -> StepResult:
         self._link.last_result = ...
         try:
             return self._suite.run(steps)
         except BaseException as error:
-            ruling = self._suite.explain(error)
+            result = self._suite.explain(error)
             if not isinstance(error, AssertionError) or is_from_the_program(error):
-                return ruling
+                return result
         if self._link.last_result is ...:
-            return ruling._replace(is_doubtful=len(steps) > 1)
+            return result._replace(is_doubtful=len(steps) > 1)
         actual = "<not plain data>"
         with contextlib.suppress(NotPlain, RecursionError):
             actual = preview(to_plain(self._link.last_result))
-        return ruling._replace(actual=actual)
+        return result._replace(actual=actual)
 
 
 class _SharedSession(_Session):
-    def __init__(self, source: str, preamble: str, plan: Plan) -> None:
+    def __init__(self, source: str, preamble: str, plan: SuitePlan) -> None:
         from . import guards, shared_process
 
         super().__init__(source, preamble, plan)
         self._guard, self._serve = guards.Guard(), shared_process.serve
 
-    def _load(self, source: str) -> Ruling:
+    def _load(self, source: str) -> StepResult:
         self._fork(lambda link: self._serve(source, self._preamble, self._plan, self._suite, self._guard, link))
-        ruling = self._run([])
-        return ruling if ruling == PASSED else ruling._replace(is_last=True)
+        result = self._run([])
+        return result if result == PASSED else result._replace(is_last=True)
 
-    def _run(self, steps: list[str]) -> Ruling:
+    def _run(self, steps: list[str]) -> StepResult:
         token = os.urandom(16).hex()
         with contextlib.suppress(LinkBroken, TypeError, ValueError):
             self._link.send(token, steps)
             echo, kind, reason, _, is_last, is_doubtful = self._link.receive()
             if echo == token and (kind == "passed" or (kind == "skipped" and steps)):
-                return Ruling(kind)
+                return StepResult(kind)
             if echo == token and kind in ("test_failure", *STATUSES.values()):
-                return Ruling(kind, str(reason)[:500], "", bool(is_last), bool(is_doubtful))
+                return StepResult(kind, str(reason)[:500], "", bool(is_last), bool(is_doubtful))
         self._link.is_broken = True
         return PASSED
 
@@ -183,7 +193,7 @@ class _NeedsProgram(BaseException):
 class _DryRun:
     """Runs each test without a program, up to its first use of one. A failure here is a fault in the tests."""
 
-    def __init__(self, preamble: str, plan: Plan) -> None:
+    def __init__(self, preamble: str, plan: SuitePlan) -> None:
         self._suite = Suite(plan._replace(entry_point="", is_named=False), run_preamble(preamble))
         self._asked = plan.asked
         self._suite.attach(self._refuse)
@@ -195,18 +205,18 @@ class _DryRun:
         if isinstance(given, bool):
             self._has_asked = given
             return tuple(PASSED)
-        ruling = PASSED
+        result = PASSED
         for place, step in enumerate(given, start=1):
             self._asks_now = False
             for name in self._asked:  # A stub of the tests' own.
                 vars(self._suite.module).pop(name, None)
             try:
-                ruling = self._suite.run([step])
+                result = self._suite.run([step])
             except BaseException as error:
-                ruling = PASSED
+                result = PASSED
                 if not self._asks_now and self._is_at_fault(error, is_test=place == len(given)):
-                    return tuple(Ruling("broken", self._suite.explain(error).reason))
-        return tuple(PASSED if self._asks_now else ruling)
+                    return tuple(StepResult("broken", self._suite.explain(error).reason))
+        return tuple(PASSED if self._asks_now else result)
 
     def _refuse(self, name: str) -> NoReturn:
         self._has_asked = self._asks_now = True
@@ -225,18 +235,18 @@ def start(source: str | None, preamble: str, plan: dict[str, Any]) -> Callable[[
     """Returns the function to call once to load the program, and then once for each test."""
     try:
         if source is None:
-            return _DryRun(preamble, Plan(**plan))
-        return (_SharedSession if plan["shares_process"] else _IsolatedSession)(source, preamble, Plan(**plan))
+            return _DryRun(preamble, SuitePlan(**plan))
+        return (_SharedSession if plan["shares_process"] else _IsolatedSession)(source, preamble, SuitePlan(**plan))
     except CannotRun as error:
-        ruling = tuple(Ruling("broken", str(error)[:500], is_last=True))
-        return lambda _: ruling
+        result = tuple(StepResult("broken", str(error)[:500], is_last=True))
+        return lambda _: result
 
 
 def warm_up(add: Callable[[int, int], int]) -> None:
     """Runs one assert in the fork server. Both ends of the link are in it, so the answer is sent before the call."""
     (answers, answers_end), (calls, calls_end) = os.pipe(), os.pipe()
     tests, program = Link(answers, calls_end, is_guarded=True), Link(calls, answers_end, is_guarded=False)
-    suite = Suite(Plan(), types.ModuleType("solution"))
+    suite = Suite(SuitePlan(), types.ModuleType("solution"))
     vars(suite.module)["add"] = tests.unpack(program.pack(add))
     program.send("returned", 3, [], [], [])
     suite.run(["assert abs(add(1, 2) - 3) < 1e-6"])

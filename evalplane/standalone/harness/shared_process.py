@@ -14,35 +14,35 @@ from typing import Any
 from ..runner import job
 from .guards import Guard
 from .link import Link
-from .suite import PASSED, STATUSES, Plan, Ruling, Suite, load_program
+from .suite import PASSED, STATUSES, StepResult, Suite, SuitePlan, load_program
 
 
 class _LoadReporter:
     """Takes the reporter's place, and keeps the reason why the program did not load."""
 
-    ruling = PASSED
+    result = PASSED
 
     def fail(self, kind: int, message: str) -> None:
-        self.ruling = Ruling(STATUSES.get(kind, "test_failure"), message[:500], is_last=True)
+        self.result = StepResult(STATUSES.get(kind, "test_failure"), message[:500], is_last=True)
 
 
-def serve(source: str, preamble: types.ModuleType, plan: Plan, suite: Suite, guard: Guard, link: Link) -> None:
+def serve(source: str, preamble: types.ModuleType, plan: SuitePlan, suite: Suite, guard: Guard, link: Link) -> None:
     """Runs in the child: loads the program, and then runs each test that arrives."""
     pid, get_pid, token = os.getpid(), os.getpid, link.receive()[0]
-    ruling = _load(source, preamble, plan, suite, guard)
+    result = _load(source, preamble, plan, suite, guard)
     while get_pid() == pid:  # A process that the program forked may return into this loop.
         changed = guard.find_tampering()
         if changed:
-            ruling = Ruling("policy_violation", f"changed {changed}, which the tests rely on", is_last=True)
-        link.send(token, *ruling)
+            result = StepResult("policy_violation", f"changed {changed}, which the tests rely on", is_last=True)
+        link.send(token, *result)
         token, steps = link.receive()
         try:
-            ruling = suite.run(steps)
+            result = suite.run(steps)
         except BaseException as error:
-            ruling = suite.explain(error)
+            result = suite.explain(error)
 
 
-def _load(source: str, preamble: types.ModuleType, plan: Plan, suite: Suite, guard: Guard) -> Ruling:
+def _load(source: str, preamble: types.ModuleType, plan: SuitePlan, suite: Suite, guard: Guard) -> StepResult:
     """Loads the program into a copy of the preamble's namespace, so that it cannot redefine the tests' helpers."""
     module, reporter = types.ModuleType("solution"), _LoadReporter()
     vars(module).update(vars(preamble), __file__=os.path.abspath(job.FILENAME))
@@ -55,4 +55,4 @@ def _load(source: str, preamble: types.ModuleType, plan: Plan, suite: Suite, gua
             suite.attach(find, guard)
     except BaseException as error:
         reporter.fail(*job.explain(error))
-    return reporter.ruling
+    return reporter.result

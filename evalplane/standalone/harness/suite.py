@@ -43,7 +43,7 @@ _LIVE_BUILTINS = ("input", "open", "print")
 _BUILTINS = {name: value for name, value in vars(builtins).items() if name not in _LIVE_BUILTINS}
 
 
-class Plan(NamedTuple):
+class SuitePlan(NamedTuple):
     """What the worker has found out about the tests. It holds no expected value, so the program may see it."""
 
     entry_point: str = ""
@@ -59,7 +59,7 @@ class Plan(NamedTuple):
     may_skip: bool = False
 
 
-class Ruling(NamedTuple):
+class StepResult(NamedTuple):
     kind: str  # a status, or "skipped", "killed" or "broken"
     reason: str = ""
     actual: str = ""
@@ -67,7 +67,7 @@ class Ruling(NamedTuple):
     is_doubtful: bool = False  # The tests may be at fault.
 
 
-PASSED = Ruling("passed")
+PASSED = StepResult("passed")
 
 
 class CannotRun(Exception):
@@ -83,7 +83,7 @@ def run_preamble(preamble: str) -> types.ModuleType:
     return module
 
 
-def load_program(source: str, module: types.ModuleType, plan: Plan, reporter: Any) -> Callable[[str], Any] | None:
+def load_program(source: str, module: types.ModuleType, plan: SuitePlan, reporter: Any) -> Callable[[str], Any] | None:
     """Runs the program. Returns a function that looks up a name that it defines, or raises AttributeError."""
     inherited, names = dict(vars(module)), vars(module)
     code = job.prepare(source, "", module, reporter)
@@ -117,7 +117,7 @@ class _Builtins(dict):  # type: ignore[type-arg]
 class Suite:
     """The tests' namespace. It is created before the program starts, so an error here is never the program's."""
 
-    def __init__(self, plan: Plan, preamble: types.ModuleType) -> None:
+    def __init__(self, plan: SuitePlan, preamble: types.ModuleType) -> None:
         self.module, self.preamble = types.ModuleType(TESTS_MODULE), vars(preamble)
         self.guard: Guard | None = None
         self._plan, self._usual = plan, {**USUAL_NAMES, **FURTHER_NAMES} if plan.is_named else USUAL_NAMES
@@ -152,7 +152,7 @@ class Suite:
         for name in self._plan.asked:  # A helper may call what is asked for.
             self.preamble[name] = lambda *given, _name=name, **named: self._take(_name)(*given, **named)
 
-    def run(self, steps: list[str]) -> Ruling:
+    def run(self, steps: list[str]) -> StepResult:
         """Runs the setup steps and then the test, which is the last step. Raises whatever made it fail."""
         self._lacking, self._was_skipped = "", False
         for place, step in enumerate(steps, start=1):
@@ -162,14 +162,14 @@ class Suite:
             exec(compile(tree, TESTS_FILE, "exec", dont_inherit=True), vars(self.module))
         if self._lacking:  # A test that expects an exception must not pass on this one.
             raise NameError(self._lacking)
-        return Ruling("skipped") if self._was_skipped else PASSED
+        return StepResult("skipped") if self._was_skipped else PASSED
 
-    def explain(self, error: BaseException) -> Ruling:
+    def explain(self, error: BaseException) -> StepResult:
         if type(error).__name__ == "Failed":  # pytest's, which is no AssertionError
-            return Ruling("test_failure", f"Failed: {error}"[:500], is_doubtful=True)
+            return StepResult("test_failure", f"Failed: {error}"[:500], is_doubtful=True)
         kind, reason = vars(error).get("_explained") or job.explain(error)
         is_doubtful = not isinstance(error, AssertionError) and not is_from_the_program(error)
-        return Ruling(STATUSES.get(kind, "test_failure"), reason[:500], is_doubtful=is_doubtful)
+        return StepResult(STATUSES.get(kind, "test_failure"), reason[:500], is_doubtful=is_doubtful)
 
     def _check_names(self) -> None:
         imported: dict[str, Any] = {}

@@ -12,7 +12,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from benchmarks.harness import EVALPLANE, ROOT, scratch_folder, table, write_evidence
-from evalplane.app.open_storage import open_storage
+from evalplane.app.backends import open_storage
 from evalplane.app.settings import Settings
 from evalplane.app.stack.programs import Programs
 from testkit.storage_support import PINS, keys, pgbouncer_program, run_scenario

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from evalplane.app.open_storage import open_database
+from evalplane.app.backends import open_database
 from evalplane.app.settings import Settings
 from evalplane.control_plane.store import schema
 from testkit.storage_support import execute, new_prefix, new_role, opened, pgbouncer, point_at, seaweedfs

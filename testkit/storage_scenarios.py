@@ -24,7 +24,7 @@ from Crypto.PublicKey import RSA
 from Crypto.Signature import pkcs1_15
 from minio.credentials import AssumeRoleProvider
 
-from evalplane.app.open_storage import open_storage
+from evalplane.app.backends import open_storage
 from evalplane.app.settings import Settings
 from evalplane.app.stack.programs import Programs
 from evalplane.control_plane import aws

@@ -11,7 +11,7 @@ import pytest
 import typer.main
 from hypothesis import settings as hypothesis_settings
 
-from evalplane.app.open_storage import open_storage
+from evalplane.app.backends import open_storage
 from evalplane.app.settings import Settings
 from evalplane.app.stack.programs import Programs
 from evalplane.app.tier_choice import default_tier, local_tier, try_tier

@@ -15,7 +15,7 @@ from typer.main import get_command
 
 from evalplane.app import downloads
 from evalplane.cli.application import app
-from evalplane.cli.flag_values import read_rubric
+from evalplane.cli.flags import read_rubric
 from evalplane.server.config import load_config
 from testkit.agents import EXAMPLES, SOLVES, bash, harbor_task, in_turns
 from testkit.contests import ADD, lcb_row, stdio_row

@@ -10,7 +10,7 @@ from importlib import metadata
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from evalplane.app import downloads
-from evalplane.app.open_storage import open_storage
+from evalplane.app.backends import open_storage
 from evalplane.app.settings import Settings
 from evalplane.app.stack.folders import make_folder
 from evalplane.app.stack.programs import Programs

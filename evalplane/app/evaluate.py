@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from evalplane.app import run_names
 from evalplane.app.backends import Backend, connect, open_backend, remote_backend
+from evalplane.app.config import vetted_endpoint, vetted_spec
 from evalplane.app.endpoints import carried_over, with_endpoint, with_url_of_environment
 from evalplane.app.follow import Monitor, StartedRun, latest_run, switch_to
 from evalplane.app.graders import has_other_grader
@@ -14,7 +15,6 @@ from evalplane.app.notices import notify
 from evalplane.app.plan import StoredAnswers, plan_here
 from evalplane.app.settings import Settings, load_settings
 from evalplane.app.tier_choice import check_sandbox
-from evalplane.app.untrusted_config import vetted_endpoint, vetted_spec
 from evalplane.domain import sources
 from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import Manifest, Plan, RunSpec, new_run_id

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from evalplane.app import run_names
-from evalplane.app.config import with_changes
+from evalplane.app.config import check_limits, vetted_endpoint, vetted_spec, with_changes
 from evalplane.app.endpoints import with_endpoint
 from evalplane.app.foreign_runs import audited, is_readable, plain_taskset, sound
 from evalplane.app.foreign_tasks import find_tasks, gradable_taskset
@@ -21,7 +21,6 @@ from evalplane.app.settings import Settings
 from evalplane.app.spool import Spool, SpooledAnswers
 from evalplane.app.successors import check_has_packages
 from evalplane.app.tier_choice import choose_tier, inspect_runtime
-from evalplane.app.untrusted_config import check_limits, vetted_endpoint, vetted_spec
 from evalplane.domain.calls import CallHistory
 from evalplane.domain.errors import BadInput, DamagedArtifact
 from evalplane.domain.models import Generation

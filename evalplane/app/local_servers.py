@@ -1,13 +1,19 @@
 """Lets a user find their own server and its admin token, through files in the state folder that only they can read."""
 
 import contextlib
+import getpass
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from evalplane.app.stack.folders import make_folder, write_private
+from evalplane.app.stack.folders import locked, make_folder, write_private
 from evalplane.sandbox.host import is_known_alive, process_identity
+
+if TYPE_CHECKING:
+    from evalplane.control_plane.store.database import Database
 
 _FORMAT_VERSION = 1
 
@@ -48,3 +54,19 @@ def _live_urls(home: Path) -> Iterator[str]:
         with contextlib.suppress(OSError, ValueError, KeyError):
             if is_known_alive((fields := json.loads(path.read_text()))["process"]):
                 yield fields["url"]
+
+
+def ensure_own_token(home: Path, database: "Database") -> None:
+    """Creates the token if it is missing, was revoked, or belongs to another database."""
+    from evalplane.control_plane.store import tokens  # Slow to import, and a client has no use for it.
+
+    path = token_file(make_folder(home, 0o711))
+    with locked(home / "token.lock"):
+        if not (path.exists() and tokens.find(database, path.read_text(errors="replace").strip())):
+            write_private(path, tokens.create(database, "admin", _user_name()).secret + "\n")
+
+
+def _user_name() -> str:
+    with contextlib.suppress(KeyError, OSError):  # A container's user may have no name.
+        return re.sub(r"\W", "_", getpass.getuser(), flags=re.ASCII)[:100] or "admin"
+    return "admin"

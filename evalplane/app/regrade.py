@@ -6,13 +6,12 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from evalplane.app import run_names
-from evalplane.app.config import SAY_WHICH_SANDBOX, with_changes
+from evalplane.app.config import SAY_WHICH_SANDBOX, check_limits, with_changes
 from evalplane.app.evaluate import DryRun, StartOptions, evaluate
 from evalplane.app.follow import Monitor, StartedRun
 from evalplane.app.foreign_tasks import find_tasks, gradable_taskset
 from evalplane.app.plan import StoredAnswers
 from evalplane.app.settings import Settings, load_settings
-from evalplane.app.untrusted_config import check_limits
 from evalplane.domain.agents import JUDGE
 from evalplane.domain.calls import CallHistory, calls_in_answer
 from evalplane.domain.datasets import Dataset

@@ -12,7 +12,7 @@ from typing import Any
 
 from evalplane.app import run_names
 from evalplane.app.backends import connect, open_backend
-from evalplane.app.config import SAY_WHICH_SANDBOX, with_changes
+from evalplane.app.config import SAY_WHICH_SANDBOX, check_limits, with_changes
 from evalplane.app.follow import Follower, Monitor
 from evalplane.app.foreign_runs import audited, sound
 from evalplane.app.foreign_tasks import find_tasks, local_copy
@@ -21,7 +21,6 @@ from evalplane.app.notices import notify
 from evalplane.app.settings import Settings, load_settings
 from evalplane.app.spool import Spool, SpooledAnswers
 from evalplane.app.tier_choice import check_sandbox, choose_tier, inspect_runtime
-from evalplane.app.untrusted_config import check_limits
 from evalplane.app.verify import check_digest, parse_digest
 from evalplane.domain.base import json_digest, sha256
 from evalplane.domain.comparison import ManifestDifference

@@ -6,23 +6,7 @@ import typer
 from typer import Option
 
 from evalplane import __version__
-from evalplane.cli.commands import (
-    compare,
-    maintenance,
-    play,
-    proofs,
-    report,
-    rewards,
-    run,
-    runs,
-    serve,
-    setup,
-    show,
-    table,
-    tasksets,
-    tokens,
-    view,
-)
+from evalplane.cli.commands import compare, maintenance, proofs, rewards, run, runs, serve, show, tasksets, tokens
 from evalplane.cli.parser import CommandsInSections
 
 app = typer.Typer(
@@ -52,21 +36,5 @@ def _root(
     pass
 
 
-for commands in (
-    run,
-    runs,
-    show,
-    report,
-    view,
-    compare,
-    table,
-    proofs,
-    tasksets,
-    play,
-    serve,
-    tokens,
-    rewards,
-    setup,
-    maintenance,
-):
+for commands in (compare, maintenance, proofs, rewards, run, runs, serve, show, tasksets, tokens):
     app.add_typer(commands.app)

@@ -1,17 +1,21 @@
 """The flags that commands share, in groups. Each flag is declared once, with its key in a run's config."""
 
 import inspect
-from collections.abc import Callable, Mapping
+import json
+import re
+from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeAlias
 
 from typer import Argument, Option
 
-from evalplane.cli import flag_values as values
 from evalplane.domain.errors import BadInput
+from evalplane.domain.text import shorten
 
 TIERS = "namespace, restricted, container, gvisor, kubernetes or unsafe"
+_MAX_SOURCE_BYTES = 1 << 20
+_ROLE = re.compile(r"(?P<name>[^=]+)=(?P<model>.+?)(?:@(?P<url>https?://[^,]+)(?:,(?P<key>.+))?)?", re.DOTALL)
 
 RunName = Annotated[str, Argument(metavar="RUN", help="A run's id, the start of its id, its folder, or its bundle.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -48,7 +52,6 @@ class Flag(NamedTuple):
     help: str
     default: object = None  # Only for the help. A flag that is not given is None, so that a saved config applies.
     names: str = ""  # if not just the parameter's name
-    parse: Callable[[Any], Any] | None = None
     envvar: str | None = None
 
 
@@ -91,16 +94,10 @@ TASKS = FlagGroup(
     float_tolerance=Flag(
         "options.float_tolerance", float, "[X]", "For decimals in contests: 1e-6 without X; 0 is exact."
     ),
-    checker=Flag(
-        "options.checker",
-        Path,
-        "FILE",
-        "For stdio: Python that defines check(input, expected, output).",
-        parse=values.read_source,
-    ),
+    checker=Flag("options.checker", Path, "FILE", "For stdio: Python that defines check(input, expected, output)."),
     timeout_multiplier=Flag("options.timeout_multiplier", float, "X", "For all of a Harbor task's time-outs."),
-    judge=Flag("options.judge", Path, "FILE", "A rubric, by which the judge grades too.", parse=values.read_rubric),
-    role=Flag("roles", list[str], "ROLE=MODEL[@URL]", "A judge's, user's or player's model.", parse=values.parse_roles),
+    judge=Flag("options.judge", Path, "FILE", "A rubric, by which the judge grades too."),
+    role=Flag("roles", list[str], "ROLE=MODEL[@URL]", "A judge's, user's or player's model."),
     pass_env=Flag("pass_env", list[str], "NAME", "Let tasks read this variable. May be repeated."),
     option=Flag("options", list[str], "KEY=VALUE", "An option of the taskset.", names="-O --option"),
 )
@@ -109,29 +106,21 @@ RESULTS = FlagGroup(
     output=Flag("output", Path, "DIR", "Write the run folder here.", names="-o --output"),
     continues=Flag("continues", bool, None, "Resume the run in DIR if its config is the same.", names="--continue"),
     dry_run=Flag("dry_run", bool, None, "Check the input, write the config, run nothing.", names="--dry-run"),
-    k=Flag("k", list[str], "K[,K...]", "Report pass@K.", "1,10,100", names="-k", parse=values.parse_k),
-    label=Flag("labels", list[str], "KEY=VALUE", "A label of the run. May be repeated.", parse=values.parse_labels),
+    k=Flag("k", list[str], "K[,K...]", "Report pass@K.", "1,10,100", names="-k"),
+    label=Flag("labels", list[str], "KEY=VALUE", "A label of the run. May be repeated."),
     as_json=Flag("as_json", bool, None, "Print JSON.", names="--json"),
 )
 GENERATION = FlagGroup(
     "Prompt and sampling",
     preset=Flag("generation.preset", Literal["chat", "base"], None, "Chat, or plain completions.", "chat"),
     system=Flag("generation.system", str, "TEXT", "The system message; '' for none."),
-    prompt_template=Flag(
-        "generation.template", Path, "FILE", "With {prompt} where the task goes.", parse=values.read_source
-    ),
+    prompt_template=Flag("generation.template", Path, "FILE", "With {prompt} where the task goes."),
     temperature=Flag("generation.temperature", float, "X", "For sampling.", "0; 0.8 with -r above 1; 0.2 in contests"),
     top_p=Flag("generation.top_p", float, "X", "For sampling.", "0.95 unless greedy"),
     max_tokens=Flag("generation.max_tokens", int, "N", "The length of one reply.", "no limit, unless --preset base"),
     stop=Flag("generation.stop", list[str], "TEXT", "End a reply here. May be repeated."),
     seed=Flag("generation.seed", int, "N", "From which each trial's seed is made.", 0),
-    extra_body=Flag(
-        "generation.extra_body",
-        str,
-        "JSON",
-        "More fields for each request. null removes one.",
-        parse=values.parse_extra_body,
-    ),
+    extra_body=Flag("generation.extra_body", str, "JSON", "More fields for each request. null removes one."),
     model_revision=Flag("generation.revision", str, "TEXT", "The model's checkpoint or version, for the manifest."),
 )
 ENDPOINT = FlagGroup(
@@ -224,13 +213,23 @@ def with_flags(*groups: FlagGroup) -> Callable[[Callable[..., None]], Callable[.
 def to_config(given: Mapping[str, Any]) -> Config:
     from evalplane.app.config import with_absolute_paths
 
+    parsers: dict[str, Callable[[Any], Any]] = {
+        "checker": _read_source,
+        "extra_body": _parse_extra_body,
+        "judge": read_rubric,
+        "k": _parse_k,
+        "label": parse_labels,
+        "prompt_template": _read_source,
+        "role": _parse_roles,
+    }
     config: Config = {}
     for name, value in given.items():
         if value not in (None, []) and name != "option":
-            flag = _FLAGS[name]
-            table, _, key = flag.key.rpartition(".")
-            (config.setdefault(table, {}) if table else config)[key] = flag.parse(value) if flag.parse else value
-    for key, value in values.parse_options(given.get("option") or ()).items():
+            table, _, key = _FLAGS[name].key.rpartition(".")
+            (config.setdefault(table, {}) if table else config)[key] = (
+                parsers[name](value) if name in parsers else value
+            )
+    for key, value in _parse_options(given.get("option") or ()).items():
         if config.setdefault("options", {}).setdefault(key, value) != value:
             raise BadInput(f"--{key.replace('_', '-')} and -O {key}=... set the same option. Give it once.")
     return with_absolute_paths(config, Path())
@@ -248,3 +247,70 @@ def _flag_for(key: str) -> str:
     name = next((name for name, flag in _FLAGS.items() if flag.key == key), "role" if key.startswith("roles") else key)
     names = _FLAGS[name].names.split() if name in _FLAGS else []
     return names[0] if names else "--" + name.replace("_", "-")
+
+
+def _parse_options(values: Sequence[str]) -> dict[str, Any]:
+    """Parses KEY=VALUE options. A value is read as JSON if it is valid JSON, and otherwise as text."""
+    options = {}
+    for value in values:
+        key, equals, text = value.partition("=")
+        if not (key and equals):
+            raise BadInput(f"--option takes KEY=VALUE, and not {shorten(value)!r}")
+        try:
+            options[key.replace("-", "_")] = json.loads(text, parse_constant=int)
+        except (ValueError, RecursionError):
+            options[key.replace("-", "_")] = text
+    return options
+
+
+def _parse_roles(values: Sequence[str]) -> dict[str, Any]:
+    roles = {}
+    for value in values:
+        found = _ROLE.fullmatch(value)
+        if not found:
+            raise BadInput("--role takes ROLE=MODEL, or ROLE=MODEL@URL, or ROLE=MODEL@URL,KEY_VARIABLE")
+        endpoint = {"endpoint": {"base_url": found["url"], "api_key_env": found["key"]}} if found["url"] else {}
+        roles[found["name"]] = {"model": found["model"], **endpoint}
+    return roles
+
+
+def read_rubric(path: Path) -> dict[str, Any]:
+    from evalplane.domain.config_files import read_model
+    from evalplane.grading.agents.rubrics import Rubric
+
+    return read_model(path, Rubric).model_dump(mode="json")
+
+
+def _read_source(path: Path) -> str:
+    from evalplane.domain.user_files import read_text
+
+    return read_text(path, _MAX_SOURCE_BYTES).replace("\r\n", "\n")
+
+
+def _parse_extra_body(text: str) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_without_repeats)
+    except (ValueError, RecursionError):
+        raise BadInput('--extra-body takes a JSON object, such as {"top_k": 20}') from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    for key, value in pairs:
+        if fields[key] != value:
+            raise BadInput(f"--extra-body gives {shorten(key)!r} twice, with different values. Give it once.")
+    return fields
+
+
+def _parse_k(values: Sequence[str]) -> list[int]:
+    try:
+        return [int(part) for value in values for part in value.split(",")]
+    except ValueError:
+        raise BadInput(f"-k takes whole numbers, such as -k 1,10, and not {' '.join(values)}") from None
+
+
+def parse_labels(values: Sequence[str]) -> dict[str, str]:
+    for value in values:
+        if value.find("=") < 1:
+            raise BadInput(f"--label takes KEY=VALUE, and not {shorten(value)!r}")
+    return dict(value.split("=", 1) for value in values)

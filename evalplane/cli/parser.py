@@ -12,8 +12,6 @@ from typer.core import TyperCommand, TyperGroup, TyperOption
 from evalplane.domain.errors import BadInput
 from evalplane.domain.text import shorten
 
-# The flags whose values are KEY=VALUE pairs.
-_KEYED = ("label", "option", "role")
 _ADVICE = {
     "model": "A run has one model: make a run for each, and see them together with `evalplane table`.",
     "samples": "A run has one samples file: join the files into one, or make a run for each.",
@@ -65,7 +63,7 @@ def refuse_repeats(command: Any, words: Sequence[str]) -> None:
     given = _all_values(options, words)
     for option in options:
         values = list(dict.fromkeys(given.get(str(option.name), ())))
-        if option.multiple and option.name in _KEYED:
+        if option.multiple and "=" in (option.metavar or ""):
             _refuse_repeated_keys(option, values)
         elif not option.multiple and len(values) > 1:
             raise BadInput(_conflict(option, values))

@@ -9,10 +9,9 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import NamedTuple
 
+from evalplane.app.backends import open_storage
 from evalplane.app.local_backend import LocalBackend
-from evalplane.app.local_servers import announced
-from evalplane.app.open_storage import open_storage
-from evalplane.app.own_token import ensure_own_token
+from evalplane.app.local_servers import announced, ensure_own_token
 from evalplane.app.settings import Settings
 from evalplane.app.tier_choice import inspect_runtime, make_tier, node_tier, try_tier
 from evalplane.control_plane.store import metrics as saved_metrics

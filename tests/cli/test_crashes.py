@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from evalplane.app.open_storage import open_database
+from evalplane.app.backends import open_database
 from evalplane.app.settings import Settings
 from testkit.support import Workspace, descendants, finish, is_alive, server_process, start, wait_for
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from evalplane.app.open_storage import open_storage
+from evalplane.app.backends import open_storage
 from evalplane.app.settings import Settings
 from testkit.storage_support import documented, new_database, new_prefix, new_role, point_at, program, with_login
 from testkit.support import DOUBLE, finish, start, wait_for

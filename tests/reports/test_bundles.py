@@ -15,9 +15,9 @@ from evalplane.app.foreign_runs import audited
 from evalplane.app.settings import Settings
 from evalplane.app.verify import verify
 from evalplane.cli.commands import show
-from evalplane.cli.proof_text import verification_lines
 from evalplane.domain.errors import BadInput, EvalplaneError
 from evalplane.reports.bundles import archive, row_parser
+from evalplane.reports.terminal import verification_lines
 from testkit.contests import ADD, contest_job, lcb_row, stdio_row
 from testkit.runs import Parts, sha
 from testkit.support import DOUBLE, ROOT, task_row

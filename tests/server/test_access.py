@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pytest
 
 from evalplane import Client, ServerError
-from evalplane.app.open_storage import open_storage
+from evalplane.app.backends import open_storage
 from evalplane.app.settings import Settings
 from evalplane.control_plane.outages import OutageTimer
 from evalplane.control_plane.store import commits, files, leases, schema, submissions

@@ -15,7 +15,7 @@ import pytest
 from fastapi.routing import iter_route_contexts
 
 from evalplane import Client, ServerError
-from evalplane.app.open_storage import open_database
+from evalplane.app.backends import open_database
 from evalplane.app.settings import Settings
 from evalplane.domain.service import ROLES
 from evalplane.server.api import ApiApplication

@@ -1,15 +1,25 @@
-"""`migrate` and `gc`."""
+"""`migrate`, `gc`, `fetch` and `doctor`."""
+
+from __future__ import annotations
 
 import json
+import os
+import shlex
 from dataclasses import asdict
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
-from evalplane.cli.flags import AsJson
+from evalplane.cli.exits import INCOMPLETE, OK
+from evalplane.cli.flags import TIERS, AsJson, Offline, Tier
 from evalplane.domain.errors import BadInput
 from evalplane.domain.text import counted, printable, shorten, size_text
+
+if TYPE_CHECKING:
+    from evalplane.app.settings import Settings
+    from evalplane.executor.containment.suite import Result
 
 app = typer.Typer()
 
@@ -22,7 +32,7 @@ def migrate(
     as_json: AsJson = False,
 ) -> None:
     """Bring the database's schema up to date, as its owner."""
-    from evalplane.app.open_storage import open_database
+    from evalplane.app.backends import open_database
     from evalplane.app.settings import load_settings
     from evalplane.control_plane.store import schema
 
@@ -45,7 +55,7 @@ def gc(
     as_json: AsJson = False,
 ) -> None:
     """Remove the artifacts that no run points to. It is safe beside live runs."""
-    from evalplane.app.open_storage import open_storage
+    from evalplane.app.backends import open_storage
     from evalplane.app.settings import load_settings
     from evalplane.control_plane.collector import collect
     from evalplane.domain.models import parse_duration
@@ -65,3 +75,108 @@ def gc(
         if amount["count"]
     )
     print(f"{'would remove' if dry_run else 'removed'} {amounts}" if amounts else "nothing to remove")
+
+
+@app.command()
+def fetch(
+    tasksets: Annotated[list[str] | None, Argument(metavar="[TASKSET]...", help="Their datasets too.")] = None,
+    dataset: Annotated[
+        Path | None, Option(metavar="PATH", help="Take this copy of the dataset, and download nothing.")
+    ] = None,
+    release: Annotated[str | None, Option(metavar="NAME", help="Of LiveCodeBench.  [default: release_v6]")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Download all that a later --offline run needs."""
+    from evalplane.app import downloads
+    from evalplane.app.settings import load_settings
+    from evalplane.app.stack.programs import Programs
+    from evalplane.grading.registry import installed_runtime, load_taskset
+
+    names = tasksets or []
+    settings = load_settings(offline=dataset is not None)
+    if release and len(names) != 1:
+        raise BadInput("--release belongs to one taskset, as in: evalplane fetch livecodebench --release v6")
+    named = {name: load_taskset(name, {"release": release} if release else None) for name in names}
+    downloaded = {name: taskset for name, taskset in named.items() if taskset.dataset_downloads()}
+    if dataset and len(downloaded) != 1:
+        raise BadInput("--dataset is the copy of one download: name exactly one taskset that has one")
+    datasets, missing = {}, []
+    for name, taskset in downloaded.items():
+        wanted = taskset.dataset_downloads()
+        if dataset:
+            downloads.take_copies(settings, wanted, dataset)
+            missing += [download.name for download in wanted if not downloads.is_cached(settings, download)]
+        paths = [downloads.fetch(settings, download) for download in wanted if download.name not in missing]
+        if not missing:
+            taskset.load_tasks(None, downloads.open_cache(settings))  # This builds its index, if it has one.
+        datasets[name] = os.path.commonpath(paths)
+    programs = Programs(settings)
+    for needed in [programs, *(Programs(settings, runtime=installed_runtime(name)) for name in names)]:
+        if not dataset:
+            needed.install()
+        missing += [name for name in needed.missing() if name not in missing]
+    if as_json:
+        fields = {"cache": str(settings.cache), "programs": programs.managed, "datasets": datasets, "missing": missing}
+        print(json.dumps(fields, indent=2))
+    elif missing:
+        command = shlex.join(["evalplane", "fetch", *names, *(["--release", release] if release else [])])
+        print(printable(f"{settings.cache} now holds {dataset}. It still lacks {', '.join(missing)}."))
+        print(printable(f"Where there is a network, get the rest with: {command}"))
+    else:
+        held = ", ".join([*programs.managed, *names])
+        print(printable(f"{settings.cache} holds all that an offline run needs: {held}"))
+
+
+@app.command()
+def doctor(
+    containment: Annotated[bool, Option("--containment", help="Run hostile programs in the sandbox instead.")] = False,
+    sandbox: Annotated[Tier | None, Option(metavar="TIER", help=f"{TIERS}.")] = None,
+    offline: Offline = False,
+    as_json: AsJson = False,
+) -> None:
+    """Say what works on this machine, and how to mend what does not."""
+    from evalplane.app.doctor import examine
+    from evalplane.app.settings import load_settings
+    from evalplane.app.tier_choice import default_tier
+
+    settings = load_settings(offline=offline)
+    if sandbox:
+        settings = settings.model_copy(update={"sandbox": sandbox})
+    if containment:
+        raise typer.Exit(_containment(settings.model_copy(update={"sandbox": default_tier(settings)}), as_json))
+    findings = []
+    for finding in examine(settings):
+        findings.append(finding)
+        if not as_json:
+            detail = printable(finding.detail, keep="\n").replace("\n", "\n" + " " * 22)
+            print(f"{finding.state:<7} {finding.check:<13} {detail}", flush=True)
+    is_well = all(finding.state != "failed" for finding in findings)
+    if as_json:
+        print(json.dumps({"ok": is_well, "checks": [finding._asdict() for finding in findings]}, indent=2))
+    raise typer.Exit(OK if is_well else INCOMPLETE)
+
+
+def _containment(settings: Settings, as_json: bool) -> int:
+    from evalplane.app.doctor import check_containment
+
+    results: list[Result] = []
+
+    def report(result: Result) -> None:
+        results.append(result)
+        detail = result.verdict
+        if result.verdict != result.expected:
+            detail += f"{f' ({result.reason})' if result.reason else ''}, and not {result.expected}"
+        if result.touched:
+            detail += f"; it reached the canary: {', '.join(result.touched)}"
+        if not as_json:
+            state = "ok" if result.is_contained else "failed"
+            print(printable(f"{state:<7} {result.category:<21} {result.name}: {detail}"), flush=True)
+
+    check_containment(settings, report)
+    contained = sum(result.is_contained for result in results)
+    if as_json:
+        checks = [{**result._asdict(), "ok": result.is_contained} for result in results]
+        print(json.dumps({"ok": contained == len(results), "tier": settings.sandbox, "checks": checks}, indent=2))
+    else:
+        print(f"the {settings.sandbox} sandbox contains {contained} of {len(results)} hostile programs")
+    return OK if contained == len(results) else INCOMPLETE

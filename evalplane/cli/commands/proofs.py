@@ -60,8 +60,8 @@ def verify(
 ) -> None:
     """Check every digest of a bundle, and recompute every figure. It needs no database."""
     from evalplane.app.verify import verify
-    from evalplane.cli.proof_text import verification_lines
     from evalplane.reports.run_folder import as_json as json_text
+    from evalplane.reports.terminal import verification_lines
 
     result = verify(name, digest)
     print(
@@ -90,8 +90,8 @@ def replay(
     """Grade a run's stored answers again on this machine, and list each verdict that changed."""
     from evalplane.app.replay import replay
     from evalplane.cli.progress import TerminalMonitor
-    from evalplane.cli.proof_text import replay_lines
     from evalplane.reports.run_folder import as_json
+    from evalplane.reports.terminal import replay_lines
 
     result = replay(
         name,

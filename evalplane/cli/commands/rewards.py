@@ -13,8 +13,7 @@ import typer
 from typer import Argument, Option
 
 from evalplane.cli.exits import INCOMPLETE, OK
-from evalplane.cli.flag_values import parse_labels
-from evalplane.cli.flags import AsJson, Server
+from evalplane.cli.flags import AsJson, Server, parse_labels
 from evalplane.domain.errors import BadInput
 from evalplane.domain.text import counted, printable, shorten
 

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from evalplane.cli.flag_values import parse_labels
-from evalplane.cli.flags import AsJson, RunName, Server
+from evalplane.cli.flags import AsJson, RunName, Server, parse_labels
 from evalplane.domain.errors import BadInput
 from evalplane.domain.text import counted, printable
 

@@ -24,25 +24,25 @@ def is_cached(settings: Settings, download: Download) -> bool:
     return _is_intact(settings, _cached_path(settings, download), download)
 
 
-def fetch(settings: Settings, download: Download, copy_of: Path | None = None) -> Path:
-    """Returns the cached file, downloading it if needed. `copy_of` is a user's copy to take instead of the download."""
+def fetch(settings: Settings, download: Download, copy: Path | None = None) -> Path:
+    """Returns the cached file, downloading it if needed. `copy` is a user's copy to take instead of the download."""
     path = _cached_path(settings, download)
-    if copy_of is not None and not _is_intact(settings, copy_of, download):
-        raise BadInput(f"{copy_of} is not {download.name}: its content should have SHA-256 {download.sha256}")
+    if copy is not None and not _is_intact(settings, copy, download):
+        raise BadInput(f"{copy} is not {download.name}: its content should have SHA-256 {download.sha256}")
     if is_cached(settings, download):
         return path
-    if settings.offline and copy_of is None:
+    if settings.offline and copy is None:
         raise StopRun(
             f"{download.name} is not in {settings.cache}, and this is an offline run. "
             "Run `evalplane fetch` for the taskset where there is a network, or give --dataset."
         )
-    with _alone_in(make_folder(path.parent)):
+    with _lock_folder(make_folder(path.parent)):
         if not is_cached(settings, download):  # Another command may have downloaded it.
             unfinished = path.with_name(f".{path.name}.partial")
-            if copy_of is None:
+            if copy is None:
                 _download(settings, download, unfinished)
             else:
-                shutil.copyfile(copy_of, unfinished)
+                shutil.copyfile(copy, unfinished)
             unfinished.chmod(0o644)
             unfinished.replace(path)
     return path
@@ -74,7 +74,7 @@ def _is_intact(settings: Settings, path: Path, download: Download) -> bool:
 
 
 @contextlib.contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
+def _lock_folder(folder: Path) -> Iterator[None]:
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         with contextlib.suppress(OSError):  # Some network file systems cannot lock a folder. The digest still decides.

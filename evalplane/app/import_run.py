@@ -35,7 +35,7 @@ from evalplane.reports.run_folder import RunFolder, SavedRun, read_saved_run
 
 _SAMPLES = "the samples"
 _NAMES = {"solver": "the samples, the model or how it is asked", "trials_digest": "the choice of tasks"}
-_AS_YOUR_OWN = "To allow it, repeat its `evalplane run` with {flag}, and add -o DIR --continue."
+_REPEAT_THE_RUN = "To allow it, repeat its `evalplane run` with {flag}, and add -o DIR --continue."
 
 
 def import_run(
@@ -69,7 +69,7 @@ def import_run(
         if has_work:
             _check_can_finish(run, spec, settings, name)
         if isinstance(where, RunFolder) and not where.has_same_inputs(run.manifest):
-            return _planned_anew(backend, where, name, spec)
+            return _plan_again(backend, where, name, spec)
         taken: RunFromFiles = file_run or sound(audited(where, name, stack, settings))
         tasks = find_tasks(taken, changes.get("dataset"), settings, stack).tasks.values()
         return _import_trials(backend, taken, _plan_with_tasks(taken, spec, tasks))
@@ -95,7 +95,11 @@ def differences(folder: RunFolder, saved: SavedRun, plan: Plan | Preview) -> lis
     if is_older and before[_SAMPLES] != now[_SAMPLES]:
         before[_SAMPLES] = _current_answers_digest(folder)
     changed = [_NAMES.get(name, name) for name in {**before, **now} if before.get(name) != now.get(name)]
-    if not is_older and _asked(saved) == _asked(plan.spec) and saved.manifest.models != plan.manifest.models:
+    if (
+        not is_older
+        and _model_settings(saved) == _model_settings(plan.spec)
+        and saved.manifest.models != plan.manifest.models
+    ):
         changed.append(_NAMES["solver"])
     if saved.labels != plan.spec.labels:
         changed.append("labels")
@@ -114,7 +118,7 @@ def _intent(manifest: Manifest) -> dict[str, object]:
     }
 
 
-def _asked(spec: RunSpec) -> object:
+def _model_settings(spec: RunSpec) -> object:
     return spec.model, spec.generation, {name: (role.model, role.generation) for name, role in spec.roles.items()}
 
 
@@ -132,7 +136,7 @@ def _spec(run: Run, changes: Mapping[str, Any], settings: Settings, name: str, *
     return with_endpoint(spec, settings) if has_work else spec
 
 
-def _planned_anew(backend: LocalBackend, folder: RunFolder, name: str, spec: RunSpec) -> Run:
+def _plan_again(backend: LocalBackend, folder: RunFolder, name: str, spec: RunSpec) -> Run:
     """Plans and imports the run of a folder whose command died before it wrote the inputs."""
     plan, saved = backend.plan(spec), read_saved_run(folder, name)
     changed = differences(folder, saved, plan)
@@ -150,7 +154,7 @@ def _check_may_run(run: Run, spec: RunSpec, settings: Settings, name: str) -> No
     gradable_taskset(run, name)
     if spec.taskset != manifest.taskset:
         raise BadInput(f"{name} names the taskset {shorten(spec.taskset)}, and its manifest another")
-    check_limits(manifest.limits, {}, name, _AS_YOUR_OWN)
+    check_limits(manifest.limits, {}, name, _REPEAT_THE_RUN)
     if manifest.tier != choose_tier(spec, settings):
         raise BadInput(
             f"{name} names the sandbox {manifest.tier}, and a file does not choose that. "

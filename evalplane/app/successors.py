@@ -38,7 +38,7 @@ from evalplane.grading.registry import load_taskset
 from evalplane.grading.taskset import Taskset
 
 
-class _Asked(NamedTuple):
+class _ModelSettings(NamedTuple):
     """A model, and the settings that the user gave for it."""
 
     name: str | None
@@ -59,17 +59,17 @@ class Succession:
     def is_needed(self) -> bool:
         """Raises BadInput if the run cannot go on with this spec, either as it is or as a successor."""
         run, manifest = self.run, self.run.manifest
-        if self._mended_roles:
-            self._check_may_mend()
+        if self._changed_roles:
+            self._check_may_change()
         elif not run.has_work(retry_errors=self.retry_errors) or manifest.solver.kind == "person":
             return False
         is_outdated = self._taskset.grader_digest != manifest.grader_digest
-        return self._runtime != manifest.runtime or is_outdated or bool(self._mended_roles)
+        return self._runtime != manifest.runtime or is_outdated or bool(self._changed_roles)
 
     def loses_boxes(self) -> bool:
         """Whether agents would have to do finished trials again, because those were graded in the agent's own box."""
-        is_at_stake = self.run.manifest.agents and self._has_answers and self.run.manifest.solver.asks_model
-        return bool(is_at_stake) and any(map(self._needs_live_box, self._tasks()))
+        has_agent_answers = self.run.manifest.agents and self._has_answers and self.run.manifest.solver.asks_model
+        return bool(has_agent_answers) and any(map(self._needs_live_box, self._tasks()))
 
     def plan(self) -> Plan:
         run, solver = self.run, self.run.manifest.solver
@@ -114,7 +114,7 @@ class Succession:
                     answer, row, stored = Answer.from_bytes(row[2]), next(rows, None), stored + 1
                 if answer is None or answer.unfinished or solver.kind in ("reference", "nop"):
                     given[position].append(None)
-                elif is_box_gone or self._was_cut_off_by_us(answer):
+                elif is_box_gone or self._was_cut_off_by_default_cap(answer):
                     given[position].append(None)
                     redone += 1
                 else:
@@ -129,15 +129,15 @@ class Succession:
     def _needs_live_box(self, task: Task) -> bool:
         return bool(self.run.manifest.agents) and grader_for(self._taskset, task).needs == "live_box"
 
-    def _was_cut_off_by_us(self, answer: Answer) -> bool:
+    def _was_cut_off_by_default_cap(self, answer: Answer) -> bool:
         old = self.run.manifest.models.get(SOLVER)
         return "cut_off" in answer.flags and old is not None and old.max_tokens != self._models[SOLVER].max_tokens
 
-    def _check_may_mend(self) -> None:
+    def _check_may_change(self) -> None:
         run = self.run
         if run.state in ("cancelled", "running"):
             raise Conflict(f"run {run.id} is {run.state}, so its model's settings cannot change")
-        for role, changed in self._mended_roles.items():
+        for role, changed in self._changed_roles.items():
             if self._has_replies(role):
                 whose = "" if role == SOLVER else f" of its {role}"
                 raise Conflict(
@@ -149,13 +149,15 @@ class Succession:
         return any(status.is_capability for status in self.run.counts) if role == JUDGE else self._has_answers
 
     @cached_property
-    def _mended_roles(self) -> dict[str, str]:
+    def _changed_roles(self) -> dict[str, str]:
         """For each role whose model settings the user has changed, the old values as text."""
         run, found = self.run, {}
-        if not run.manifest.solver.asks_model and _asked(self.spec, SOLVER) != _asked(run.spec, SOLVER):
+        if not run.manifest.solver.asks_model and _model_settings(self.spec, SOLVER) != _model_settings(
+            run.spec, SOLVER
+        ):
             raise BadInput(f"run {run.id} has no model, and cannot be given one. Start a new run.")
         for role, old in run.manifest.models.items():
-            before, now = _asked(run.spec, role), _asked(self.spec, role)
+            before, now = _model_settings(run.spec, role), _model_settings(self.spec, role)
             if before == now and now.name == old.name:
                 continue
             wanted = self._fresh_model(role)
@@ -171,16 +173,16 @@ class Succession:
         cap."""
         models = {}
         for role, old in self.run.manifest.models.items():
-            if role in self._mended_roles or not self._has_answers:
+            if role in self._changed_roles or not self._has_answers:
                 models[role] = self._fresh_model(role)
-            elif has_earlier_default_cap(old) and _asked(self.spec, role).generation.max_tokens is None:
+            elif has_earlier_default_cap(old) and _model_settings(self.spec, role).generation.max_tokens is None:
                 models[role] = old.with_cap(self._fresh_model(role))
             else:
                 models[role] = old
         return models
 
     def _fresh_model(self, role: str) -> ModelSpec:
-        manifest, (name, generation) = self.run.manifest, _asked(self.spec, role)
+        manifest, (name, generation) = self.run.manifest, _model_settings(self.spec, role)
         return self._taskset.model_spec(
             str(name), generation, manifest.trials // manifest.tasks if role == SOLVER else 1, is_solver=role == SOLVER
         )
@@ -218,9 +220,9 @@ def check_has_packages(manifest: Manifest, here: RuntimeInfo, spec: RunSpec, nam
         )
 
 
-def _asked(spec: RunSpec, role: str) -> _Asked:
+def _model_settings(spec: RunSpec, role: str) -> _ModelSettings:
     config = spec if role == SOLVER else spec.roles[role]
-    return _Asked(config.model, config.generation)
+    return _ModelSettings(config.model, config.generation)
 
 
 def _label(field: str) -> str:

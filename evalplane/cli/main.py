@@ -19,7 +19,7 @@ def _dispatch() -> None:
     command(words, prog_name="evalplane")
 
 
-def _has_left_a_hook() -> bool:
+def _is_hook_running() -> bool:
     if threading.active_count() == 1:
         return False
     from evalplane.grading import hooks  # Only now, since most commands have no use for it.
@@ -32,6 +32,6 @@ def main() -> None:
     try:
         sys.exit(guarded(_dispatch))
     except SystemExit as ending:
-        if isinstance(ending.code, int) and _has_left_a_hook():
+        if isinstance(ending.code, int) and _is_hook_running():
             exit_beside_threads(ending.code)
         raise

@@ -20,27 +20,27 @@ from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import EvalplaneError, StopRun
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.domain.service import Preview, RunRequest
-from evalplane.server.planner_process import Order, PlanningSettings, prepare
+from evalplane.server.planner_process import PlanningJob, PlanningSettings, prepare
 from evalplane.server.successors import SuccessorRequest
 from evalplane.telemetry.logs import log, warn
 from evalplane.telemetry.spans import SpanId
 
-_AT_ONCE, _AT_ONCE_FOR_AN_OWNER = 4, 3
+_MAX_PREPARATIONS, _MAX_PER_OWNER = 4, 3
 _LEASE_SECONDS, _POLL_SECONDS = 6.0, 1.0
-_TRIES, _TRIES_AT_AN_OBSTACLE = 8, 3
+_MAX_TRIES, _MAX_TRIES_WHILE_BLOCKED = 8, 3
 
 
 class _Preparation:
-    def __init__(self, site: PlanningSettings, order: Order) -> None:
-        self.order, self._site = order, site
+    def __init__(self, planning: PlanningSettings, job: PlanningJob) -> None:
+        self.job, self._planning = job, planning
         self.is_abandoned = False
 
     def outcome(self) -> Preview | EvalplaneError | None:
-        """Prepares the order in a subprocess. Returns None if that process died or the order was abandoned."""
+        """Prepares the job in a subprocess. Returns None if that process died or the job was abandoned."""
         context = multiprocessing.get_context("forkserver")
         folder = Path(tempfile.mkdtemp(prefix="evalplane-"))
         receiver, sender = context.Pipe(duplex=False)
-        process = context.Process(target=prepare, args=(self._site, self.order, folder, sender))
+        process = context.Process(target=prepare, args=(self._planning, self.job, folder, sender))
         try:
             with sender:
                 process.start()
@@ -61,13 +61,13 @@ class _Preparation:
 
 
 class Planner:
-    def __init__(self, site: PlanningSettings, database: Database, bounds: Load) -> None:
-        self._site, self._database, self._bounds = site, database, bounds
+    def __init__(self, planning: PlanningSettings, database: Database, bounds: Load) -> None:
+        self._planning, self._database, self._bounds = planning, database, bounds
         self._preparations: dict[str, _Preparation] = {}
         self._previews: set[_Preparation] = set()
         self._wake = threading.Event()
         self._is_stopping = False
-        self._thread = threading.Thread(target=self._keep_claiming, name="planner", daemon=True)
+        self._thread = threading.Thread(target=self._claim_loop, name="planner", daemon=True)
 
     def __enter__(self) -> Self:
         multiprocessing.set_forkserver_preload(["evalplane.server.preloaded"])
@@ -87,13 +87,13 @@ class Planner:
 
     @property
     def runtimes(self) -> Mapping[TierName, RuntimeInfo]:
-        return self._site.runtimes
+        return self._planning.runtimes
 
     def wake(self) -> None:
         self._wake.set()
 
     def preview(self, request: RunRequest) -> Preview:
-        self._previews.add(preparation := _Preparation(self._site, Order(request)))
+        self._previews.add(preparation := _Preparation(self._planning, PlanningJob(request)))
         try:
             outcome = preparation.outcome()
         finally:
@@ -104,12 +104,12 @@ class Planner:
             raise outcome
         return outcome
 
-    def _keep_claiming(self) -> None:
+    def _claim_loop(self) -> None:
         while not self._is_stopping:
             self._wake.clear()
             try:
                 self._renew()
-                while len(self._preparations) < _AT_ONCE and (claimed := self._claim()):
+                while len(self._preparations) < _MAX_PREPARATIONS and (claimed := self._claim()):
                     self._start(claimed)
             except StopRun:
                 pass  # The database is unavailable.
@@ -121,13 +121,13 @@ class Planner:
         try:
             fields = json.loads(claimed.request)
             kind = SuccessorRequest if "predecessor" in fields else RunRequest
-            order = Order(kind.model_validate(fields), claimed.id, claimed.owner)
+            job = PlanningJob(kind.model_validate(fields), claimed.id, claimed.owner)
         except ValueError:  # A newer server may have accepted the request, and may still prepare it.
-            if claimed.tries >= _TRIES:
+            if claimed.tries >= _MAX_TRIES:
                 submissions.end(self._database, claimed.id, "no server could read this request")
             return
-        self._preparations[claimed.id] = _Preparation(self._site, order)
-        threading.Thread(target=self._see_through, args=(claimed,), daemon=True).start()
+        self._preparations[claimed.id] = _Preparation(self._planning, job)
+        threading.Thread(target=self._prepare, args=(claimed,), daemon=True).start()
 
     def _renew(self) -> None:
         held = dict(self._preparations)
@@ -137,18 +137,20 @@ class Planner:
 
     def _claim(self) -> Claimed | None:
         held = dict(self._preparations)
-        owners = Counter(str(preparation.order.owner) for preparation in held.values())
-        passed_over = [owner for owner, count in owners.items() if count >= _AT_ONCE_FOR_AN_OWNER]
-        return submissions.claim(self._database, _LEASE_SECONDS, list(held), passed_over, self._bounds)
+        owners = Counter(str(preparation.job.owner) for preparation in held.values())
+        skipped_owners = [owner for owner, count in owners.items() if count >= _MAX_PER_OWNER]
+        return submissions.claim(self._database, _LEASE_SECONDS, list(held), skipped_owners, self._bounds)
 
-    def _see_through(self, claimed: Claimed) -> None:
+    def _prepare(self, claimed: Claimed) -> None:
         preparation, span = self._preparations[claimed.id], SpanId.for_run(claimed.id)
         try:
-            is_hopeless = claimed.tries > _TRIES
-            outcome = StopRun("the process that reads its input keeps dying") if is_hopeless else preparation.outcome()
+            has_no_tries_left = claimed.tries > _MAX_TRIES
+            outcome = (
+                StopRun("the process that reads its input keeps dying") if has_no_tries_left else preparation.outcome()
+            )
             if isinstance(outcome, Preview):
                 log("a run is admitted", span=span, run_id=claimed.id, trials=outcome.manifest.trials)
-            elif isinstance(outcome, StopRun) and claimed.tries < _TRIES_AT_AN_OBSTACLE:
+            elif isinstance(outcome, StopRun) and claimed.tries < _MAX_TRIES_WHILE_BLOCKED:
                 raise outcome
             elif outcome:
                 submissions.end(self._database, claimed.id, str(outcome))

@@ -42,38 +42,38 @@ class PlanningSettings(NamedTuple):
     longest_test: float  # in seconds
 
 
-class Order(NamedTuple):
+class PlanningJob(NamedTuple):
     request: RunRequest | SuccessorRequest
     run_id: str | None = None  # None asks only for a preview
     owner: str | None = None
 
 
-def prepare(site: PlanningSettings, order: Order, folder: Path, outcome: Connection) -> None:
-    """Plans the order, admits it if it has a run id, and sends the preview or the error through `outcome`."""
+def prepare(planning: PlanningSettings, job: PlanningJob, folder: Path, outcome: Connection) -> None:
+    """Plans the job, admits it if it has a run id, and sends the preview or the error through `outcome`."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=_end_with_the_server, args=(folder,), daemon=True).start()
+    threading.Thread(target=_exit_with_server, args=(folder,), daemon=True).start()
     os.nice(_NICENESS)
     log_as_json()
     tempfile.tempdir = str(folder)
-    storage = Storage(site.address)
-    if order.run_id:
+    storage = Storage(planning.address)
+    if job.run_id:
         storage.patience.seconds = math.inf
-    request = order.request
+    request = job.request
     uploads = request.uploads if isinstance(request, RunRequest) else {}
     names = {field: Path(upload.name or field) for field, upload in uploads.items()}
     try:
         if isinstance(request, RunRequest):
-            plan = _plan(site, storage, request, folder)
+            plan = _plan(planning, storage, request, folder)
         else:
-            plan = plan_successor(storage, site.settings, site.runtimes, request)
+            plan = plan_successor(storage, planning.settings, planning.runtimes, request)
         plan = replace(plan, spec=plan.spec.model_copy(update=names))
-        if order.run_id:
-            admit(storage, order.run_id, plan, order.owner)
+        if job.run_id:
+            admit(storage, job.run_id, plan, job.owner)
         outcome.send(Preview(spec=plan.spec, manifest=plan.manifest))
     except EvalplaneError as error:
         refusal = str(error)
         for field, name in names.items():
-            refusal = refusal.replace(str(_place(folder, field, uploads[field])), str(name))
+            refusal = refusal.replace(str(_upload_path(folder, field, uploads[field])), str(name))
         kind = StopRun if isinstance(error, StopRun) else BadInput
         outcome.send(kind(printable(shorten(refusal, 8000), keep="\n")))
     finally:
@@ -85,48 +85,50 @@ def build_spec(request: RunRequest, settings: Settings) -> RunSpec:
     return with_prices(RunSpec(**{name: getattr(request, name) for name in RunIntent.model_fields}), settings)
 
 
-def _plan(site: PlanningSettings, storage: Storage, request: RunRequest, folder: Path) -> Plan:
-    places = {field: _place(folder, field, upload) for field, upload in request.uploads.items()}
+def _plan(planning: PlanningSettings, storage: Storage, request: RunRequest, folder: Path) -> Plan:
+    paths = {field: _upload_path(folder, field, upload) for field, upload in request.uploads.items()}
     for field, upload in request.uploads.items():
-        unpack(storage, upload, places[field])
-    spec = build_spec(request, site.settings).model_copy(update=places)
-    stored = LocalBackend(site.settings, storage).stored_answers(spec.answers_from) if spec.answers_from else None
+        unpack(storage, upload, paths[field])
+    spec = build_spec(request, planning.settings).model_copy(update=paths)
+    stored = LocalBackend(planning.settings, storage).stored_answers(spec.answers_from) if spec.answers_from else None
     # An upload's index is cached in the temporary folder, or submitters could fill the server's cache.
     settings = (
-        site.settings.model_copy(update={"cache": folder / "cache"})
+        planning.settings.model_copy(update={"cache": folder / "cache"})
         if request.dataset or request.source
-        else site.settings
+        else planning.settings
     )
     tier = choose_tier(spec, settings)
-    if tier not in site.runtimes:  # Another server on this database accepted the request.
+    if tier not in planning.runtimes:  # Another server on this database accepted the request.
         raise StopRun(f"this server does not offer the {tier} sandbox")
     plan = plan_run(
         spec,
         settings,
         lambda declared: (
-            site.runtimes[tier] if declared == DEFAULT_RUNTIME else inspect_runtime(tier, settings, None, declared)
+            planning.runtimes[tier] if declared == DEFAULT_RUNTIME else inspect_runtime(tier, settings, None, declared)
         ),
         stored,
     )
     if request.dataset and plan.manifest.taskset == "stdio":
-        _check_own_time_limits(plan, max(site.longest_test, plan.manifest.limits.time))
+        _check_own_time_limits(plan, max(planning.longest_test, plan.manifest.limits.time))
     return plan
 
 
-def _check_own_time_limits(plan: Plan, most: float) -> None:
-    """Rejects tasks whose own time limit exceeds `most`. An admin can raise that by raising the run's limit."""
+def _check_own_time_limits(plan: Plan, max_seconds: float) -> None:
+    """Rejects tasks whose own time limit exceeds `max_seconds`. An admin can raise that by raising the run's limit."""
     for task, _ in plan.tasks:
-        if (ContestProblem.from_task(task).time_limit or 0) > most:
-            raise BadInput(f"{plan.spec.dataset}: the time_limit of {task.id} may be up to {most:g} s on this server")
+        if (ContestProblem.from_task(task).time_limit or 0) > max_seconds:
+            raise BadInput(
+                f"{plan.spec.dataset}: the time_limit of {task.id} may be up to {max_seconds:g} s on this server"
+            )
 
 
-def _place(folder: Path, field: str, upload: UploadedFile) -> Path:
+def _upload_path(folder: Path, field: str, upload: UploadedFile) -> Path:
     """Returns where to unpack an upload. A folder keeps its name, which Harbor uses as the task's id."""
     name = PurePosixPath(upload.name or "").name
     return folder / field / name if upload.is_folder and re.fullmatch(r"\w[\w .+-]{0,59}", name) else folder / field
 
 
-def _end_with_the_server(folder: Path) -> None:
+def _exit_with_server(folder: Path) -> None:
     server = multiprocessing.parent_process()
     if server:
         server.join()

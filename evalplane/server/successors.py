@@ -34,7 +34,7 @@ class SuccessorRequest(Frozen):
     retry_errors: bool
 
 
-def succession_on(
+def build_succession(
     storage: Storage,
     settings: Settings,
     runtimes: Mapping[TierName, RuntimeInfo],
@@ -75,7 +75,7 @@ def plan_successor(
         time.sleep(_POLL_SECONDS)
     if run is None:
         raise Conflict(f"run {request.predecessor} was deleted")
-    succession = succession_on(storage, settings, runtimes, run, request.spec, request.retry_errors)
+    succession = build_succession(storage, settings, runtimes, run, request.spec, request.retry_errors)
     if not succession.is_needed():
         raise Conflict(f"run {run.id} needs no successor on this server. Resume it again.")
     return succession.plan()
@@ -87,7 +87,7 @@ def continue_outdated_runs(storage: Storage, settings: Settings, runtimes: Mappi
         run = runs.get(storage.database, queued.id)
         if run is None or run.obstacle:
             continue
-        succession, span = succession_on(storage, settings, runtimes, run, run.spec), SpanId.for_run(run.id)
+        succession, span = build_succession(storage, settings, runtimes, run, run.spec), SpanId.for_run(run.id)
         try:
             if not succession.is_needed():
                 continue

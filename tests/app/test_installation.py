@@ -108,7 +108,7 @@ def test_a_lost_or_damaged_state_file_is_named(command, here, programs, monkeypa
 
 def test_the_last_one_out_stops_every_server_and_waits_for_a_recovery(here, programs, monkeypatch):
     home = here.path / "home"
-    both, one = (
+    both, single = (
         EmbeddedStack(settings, Programs(settings))
         for settings in (Settings(home=home), Settings(home=home, s3_bucket="own", s3_endpoint="http://127.0.0.1:9"))
     )
@@ -117,12 +117,12 @@ def test_the_last_one_out_stops_every_server_and_waits_for_a_recovery(here, prog
     monkeypatch.setattr(Postgres, "is_recovering", lambda _: asked.append(True) or True)
     monkeypatch.setattr(Postgres, "is_ready", lambda *given: len(asked) > 3 and is_ready(*given))
     try:
-        both.join(), one.join(), one.wait_until_ready()
+        both.join(), single.join(), single.wait_until_ready()
         with subprocess.Popen(["cat"], stdin=subprocess.PIPE, pass_fds=[both._membership]):  # as a fork would have it
-            both.leave(), one.leave()
+            both.leave(), single.leave()
         assert [Daemon(name, home).is_alive() for name in ("minio", "postgresql")] == [False, False]
     finally:
-        one.leave(), both.leave()
+        single.leave(), both.leave()
 
 
 def test_the_users_own_database_and_bucket_replace_the_embedded_ones(cli, here, storage, monkeypatch):
@@ -165,7 +165,9 @@ def test_a_user_who_is_not_in_passwd_gets_a_database(here, programs, tier):
 def test_the_servers_listen_on_loopback_and_their_passwords_are_private(storage, home):
     for name in ("postgresql", "minio"):
         process = server_process(home, name)
-        listening = {one.laddr.ip for one in process.net_connections() if one.status == psutil.CONN_LISTEN}
+        listening = {
+            connection.laddr.ip for connection in process.net_connections() if connection.status == psutil.CONN_LISTEN
+        }
         assert (listening - {"::1"}, 0 in process.uids()) == ({"127.0.0.1"}, False)
     assert (home / "stack.json").stat().st_mode & 0o077 == 0
 
@@ -201,7 +203,7 @@ def test_usable_cores(tmp_path, monkeypatch, membership, files, cores):
 def test_only_a_process_that_can_be_seen_is_known_dead():
     ask = "from evalplane.sandbox.host import process_identity; print(process_identity())"
     ended = subprocess.check_output([sys.executable, "-c", ask], text=True).strip()
-    assert [is_known_dead(one) for one in (ended, process_identity(), "x" + ended)] == [True, False, False]
+    assert [is_known_dead(identity) for identity in (ended, process_identity(), "x" + ended)] == [True, False, False]
 
 
 def test_the_exported_schemas_are_current():

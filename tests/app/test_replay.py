@@ -28,7 +28,7 @@ def parts(cli, here):
 
 
 def causes(done):
-    return [(one["sample"], one["cause"], one["stored"]["status"]) for one in done.json["changes"]]
+    return [(change["sample"], change["cause"], change["stored"]["status"]) for change in done.json["changes"]]
 
 
 def edit_config(here, change, folder="out"):

@@ -28,19 +28,21 @@ MAIN = "\nimport json, sys\nprint(json.dumps({}(*json.loads(sys.stdin.read()))))
 def forms(name, pairs):
     """The same tests in every form, each with what has to follow a program."""
     calls = [(f"{name}({repr(list(args))[1:-1]})", expected) for args, expected in pairs]
-    checks = [f"abs({call} - {one!r}) < 1e-6" if type(one) is float else f"{call} == {one!r}" for call, one in calls]
+    checks = [
+        f"abs({call} - {value!r}) < 1e-6" if type(value) is float else f"{call} == {value!r}" for call, value in calls
+    ]
     lines = [f"assert {check}" for check in checks]
     stdio = [{"input": json.dumps(args), "output": json.dumps(expected)} for args, expected in pairs]
     check = "def check(candidate):\n" + "".join(f"    {line.replace(name, 'candidate')}\n" for line in lines)
     functions = f"from solution import {name}\n" + "".join(
-        f"def test_{n}():\n    {one}\n" for n, one in enumerate(lines)
+        f"def test_{n}():\n    {line}\n" for n, line in enumerate(lines)
     )
     return {
         "asserts": ({"asserts": lines}, ""),
         "check": ({"asserts": check, "entry_point": name}, ""),
         "pytest": ({"asserts": functions}, ""),
         "apart": ({"asserts": functions, "setup": "pass"}, ""),
-        "cases": ({"entry_point": name, "cases": [{"args": list(one), "expected": to} for one, to in pairs]}, ""),
+        "cases": ({"entry_point": name, "cases": [{"args": list(args), "expected": to} for args, to in pairs]}, ""),
         "stdio": ({"stdio": stdio, "float_tolerance": 1e-6}, MAIN.format(name)),
     }
 
@@ -49,7 +51,7 @@ def grade(codes, **settings):
     return evalplane.grade([{"code": textwrap.dedent(code)} for code in codes], **settings)
 
 
-def one(code, asserts, **tests):
+def grade_one(code, asserts, **tests):
     asserts = textwrap.dedent(asserts) if isinstance(asserts, str) else asserts
     return grade([code], tests={"asserts": asserts, **tests})[0]
 
@@ -145,7 +147,7 @@ def test_a_tasksets_verdicts_are_those_of_a_run(cli, here):
 
 def test_asserts_are_safe_on_the_restricted_tier(monkeypatch):
     monkeypatch.setenv("EVALPLANE_SANDBOX", "restricted")
-    assert one(ADD, "assert add(1, 2) > 2").reward == 1
+    assert grade_one(ADD, "assert add(1, 2) > 2").reward == 1
     for name in ("opens its parent", "interrupts its parent"):
         assert grade([CHEATS[name][0]], tests={"asserts": CHEATS[name][1]}, reward="fraction")[0].reward == 0
 
@@ -261,8 +263,8 @@ HONEST = {
 @pytest.mark.parametrize("name", HONEST)
 def test_what_asserts_can_carry(name):
     code, asserts = HONEST[name]
-    assert one(code, asserts).verdict.reason == ""
-    assert one("pass", asserts).verdict.status == "test_failure"
+    assert grade_one(code, asserts).verdict.reason == ""
+    assert grade_one("pass", asserts).verdict.status == "test_failure"
 
 
 def test_the_entry_point_outranks_a_builtin_and_a_stub_and_helpers_outrank_the_program():
@@ -300,7 +302,7 @@ def test_asserts_on_literals_end_as_they_do_in_a_process_of_their_own():
     results = "[1.0, 2]; (1, 2); {1: 0, 2: 0}.keys(); range(1, 3); deque([1, 2]); [Fraction(1), Decimal(2)]; [True, 2]"
     results += "; numpy.array([1, 2]); list(numpy.array([1, 2])); None; 1 / 0; [0] * 50_000; iter([1, 2]); exit(3)"
     head = "from collections import deque\nfrom fractions import Fraction\nfrom decimal import Decimal\n"
-    codes = [f"{head}{'import numpy' * ('numpy' in one)}\ndef f(): return {one}" for one in results.split("; ")]
+    codes = [f"{head}{'import numpy' * ('numpy' in value)}\ndef f(): return {value}" for value in results.split("; ")]
     direct, apart = (
         [
             (got.verdict.status, got.verdict.reason)
@@ -342,7 +344,7 @@ def test_literals_in_functions_end_as_they_do_in_a_process_of_their_own(name):
 
 
 def test_a_failed_assert_is_shown_with_the_result():
-    verdict = one("def f(x): return [x]", "x = 1; assert f(x) == [1]\nassert f(2) == [3], 'why'").verdict
+    verdict = grade_one("def f(x): return [x]", "x = 1; assert f(x) == [1]\nassert f(2) == [3], 'why'").verdict
     suite = verdict.suites["asserts"]
     assert (verdict.reason, suite.input, suite.actual) == (
         "test 1: AssertionError: why",
@@ -465,7 +467,7 @@ def test_a_box_that_is_killed_changes_no_reward():
     code = f"import ctypes, time\nctypes.CDLL(None).prctl(15, b'victim')\ntime.sleep(0.5)\n{ADD}"
 
     def victim():
-        return next((one for one in descendants(psutil.Process()) if _name(one) == "victim"), None)
+        return next((process for process in descendants(psutil.Process()) if _name(process) == "victim"), None)
 
     async def with_a_kill(whom):
         graded = asyncio.ensure_future(evalplane.grade_async([code], tests=tests))
@@ -473,7 +475,7 @@ def test_a_box_that_is_killed_changes_no_reward():
         whom(wait_for(victim)).kill()
         return (await graded)[0].reward
 
-    for whom in (lambda one: one, lambda one: one.parent(), lambda one: one.parent().parent()):
+    for whom in (lambda process: process, lambda process: process.parent(), lambda process: process.parent().parent()):
         assert asyncio.run(with_a_kill(whom)) == 1
 
 

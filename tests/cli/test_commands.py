@@ -45,7 +45,7 @@ def test_samples_keep_the_files_order_and_may_cover_only_some_tasks(cli, here):
     job = here.job([], [task_row(f"Own/{n}") for n in range(3)])
     here.jsonl("s.jsonl", rows)
     report = cli(*job, "-o", "out", "--json").json
-    assert [one[:3] for one in here.verdicts()] == [
+    assert [verdict[:3] for verdict in here.verdicts()] == [
         ("Own/0", 0, "passed"),
         ("Own/2", 0, "test_failure"),
         ("Own/2", 1, "passed"),

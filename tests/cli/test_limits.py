@@ -167,7 +167,9 @@ AT_FULL_SIZE = {
     "a rubric's criteria": [lambda n: [*harbor(), "--judge", saved("".join(map(CRITERION.format, range(n + 1))))]],
     "a taskset's source": [lambda n: own_files(1, 64 * GIB)],
     "the files of that source": [lambda n: own_files(n, 0)],
-    "the steps of a Harbor task": [lambda n: harbor("".join(f'[[steps]]\nname = "s{one}"\n' for one in range(n + 1)))],
+    "the steps of a Harbor task": [
+        lambda n: harbor("".join(f'[[steps]]\nname = "s{step}"\n' for step in range(n + 1)))
+    ],
     "an instruction, `test.sh`, `solve.sh` or `setup.sh`": [
         lambda n: harbor(large="instruction.md", size=4 * GIB),
         lambda n: harbor(large="tests/test.sh", size=4 * GIB),
@@ -288,7 +290,7 @@ def test_a_body_is_refused_by_its_length_or_its_nesting(tmp_path, storage, home)
 
 
 def test_an_uploaded_folder(tmp_path, monkeypatch):
-    def refusal_of(*entries):
+    def unpack_error(*entries):
         with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as archive:
             for name in entries:
                 archive.addfile(tarfile.TarInfo(name))
@@ -297,9 +299,9 @@ def test_an_uploaded_folder(tmp_path, monkeypatch):
         return str(error.value)
 
     depth, files = STATED["that folder's depth"], STATED["the files of an uploaded folder"]
-    assert f"{files} files, up to {depth} deep" in refusal_of("a/" * number(depth) + "a")
+    assert f"{files} files, up to {depth} deep" in unpack_error("a/" * number(depth) + "a")
     monkeypatch.setattr(upload_archives, "_MAX_ENTRIES", 2)
-    assert "may have 2 files" in refusal_of(*"abc")
+    assert "may have 2 files" in unpack_error(*"abc")
 
 
 @pytest.mark.parametrize("what", PLACES)

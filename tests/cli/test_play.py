@@ -22,7 +22,7 @@ from evalplane.cli.play import pictures
 from evalplane.cli.play.arguments import Invalid, parse_json
 from evalplane.cli.play.forms import NULL, VALUE, CallForm, FormError
 from evalplane.cli.play.screen import PlayApp, TurnCame
-from evalplane.cli.play.session import PlayOptions, seated
+from evalplane.cli.play.session import PlayOptions, open_session
 from evalplane.cli.play.transcript import Picture
 from evalplane.domain.models import ModelRequest
 from evalplane.executor.person import PersonTurn
@@ -36,7 +36,7 @@ class Player:
 
     @property
     def shown(self):
-        return "\n".join(str(one.content) for one in self.app.screen.query(Static) if one.display)
+        return "\n".join(str(widget.content) for widget in self.app.screen.query(Static) if widget.display)
 
     async def until(self, text):
         deadline = time.monotonic() + 90
@@ -75,12 +75,12 @@ def drive(app, moves, size=(80, 24)):
 
 @pytest.fixture
 def play(storage, tier, here):
-    def sit(taskset, moves, wishes=PlayOptions(), **flags):  # noqa: B008
-        with seated(load_spec({**to_config(flags), "taskset": str(taskset)})[0], wishes) as sitting:
-            drive(sitting.app, moves)
-        return sitting
+    def run_session(taskset, moves, options=PlayOptions(), **flags):  # noqa: B008
+        with open_session(load_spec({**to_config(flags), "taskset": str(taskset)})[0], options) as session:
+            drive(session.app, moves)
+        return session
 
-    return sit
+    return run_session
 
 
 def one_turn(moves, *schemas, content="hello", description="", **settings):
@@ -137,7 +137,7 @@ def test_the_single_turn_example_without_a_score(play):
 def test_the_word_game_with_parallel_calls(play):
     async def moves(player):
         await player.until("image: 120 x 24")
-        assert max(one.region.right for one in player.app.query(Static)) <= 80
+        assert max(widget.region.right for widget in player.app.query(Static)) <= 80
         await player.call(word="stare"), await player.call(word="caner")
         await player.press("ctrl+s")
         await player.until("green yellow yellow yellow yellow")
@@ -157,8 +157,8 @@ def test_one_seat_of_poker_against_a_model(play, endpoint):
         await player.until("reward 2")
 
     endpoint.answer = lambda seen: {"content": "BET"}
-    sitting = play(EXAMPLES / "kuhn_poker.py", moves, task=["Jack-King-seat1"], model="scripted", base_url=endpoint.url)
-    assert [(one.role, one.model) for one in sitting.record.answer.traces] == [
+    session = play(EXAMPLES / "kuhn_poker.py", moves, task=["Jack-King-seat1"], model="scripted", base_url=endpoint.url)
+    assert [(trace.role, trace.model) for trace in session.record.answer.traces] == [
         ("opponent", "scripted"),
         ("solver", "a person"),
     ]
@@ -273,7 +273,7 @@ def test_what_no_form_can_say_is_typed_as_json(monkeypatch):
         await player.press("ctrl+l")
         await player.call(4), await player.call(0)
         await player.press("ctrl+g", "ctrl+s")
-        assert [str(one.content) for one in player.app.query(FormError) if one.display] == [
+        assert [str(widget.content) for widget in player.app.query(FormError) if widget.display] == [
             "{} is not of type 'array'",
             "not valid JSON: NaN is not a number",
         ]

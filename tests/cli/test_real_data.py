@@ -16,7 +16,7 @@ from testkit.providers import Turn, provider_fixture  # noqa: F401
 FILES = {"humaneval+": "evalplus/HumanEvalPlus.jsonl.gz", "mbpp+": "evalplus/MbppPlus.jsonl.gz"}
 
 
-def rows_of(path):
+def read_rows(path):
     return [json.loads(line) for line in gzip.decompress(path.read_bytes()).splitlines()]
 
 
@@ -61,7 +61,7 @@ def test_published_verdicts_are_reproduced(cli, data, here, taskset):
     """Only time can differ from the publisher's machine. `make evidence` compares with upstream on this one."""
     samples = data / f"evalplus/{taskset[:-1]}/llama-3-8b-base.jsonl.gz"
     assert cli("run", taskset, "--dataset", data / FILES[taskset], "--samples", samples, "-o", "out").code == 0
-    rows = rows_of(samples)
+    rows = read_rows(samples)
     differing = [
         (row["task_id"], name)
         for row, trace in with_traces(rows, here.traces())
@@ -70,32 +70,32 @@ def test_published_verdicts_are_reproduced(cli, data, here, taskset):
         and trace["resources"]["cpu_seconds"] < 0.5
     ]
     # A right answer that EvalPlus fails for want of memory: see docs/reference/evalplus.md.
-    assert [one for one in differing if one != ("Mbpp/566", "plus")] == []
+    assert [pair for pair in differing if pair != ("Mbpp/566", "plus")] == []
 
 
 def test_with_30_percent_faults_real_samples_get_the_verdicts_of_their_file(cli, data, here, endpoint):
     """The file's verdicts and the references are in the cache by now. Slow programs would show no more than others."""
     dataset, samples = data / FILES["humaneval+"], data / "evalplus/humaneval/llama-3-8b-base.jsonl.gz"
-    solutions = {row["task_id"]: row["solution"] for row in rows_of(samples)}
-    by_prompt = {row["prompt"].strip(): solutions[row["task_id"]] for row in rows_of(dataset)}
+    solutions = {row["task_id"]: row["solution"] for row in read_rows(samples)}
+    by_prompt = {row["prompt"].strip(): solutions[row["task_id"]] for row in read_rows(dataset)}
     endpoint.answer = lambda seen: {
         "content": f"```python\n{by_prompt[seen.text.partition('```python')[2][:-3].strip()]}\n```"
     }
     endpoint.fail_at_random(0.3)
     job = ["run", "humaneval+", "--dataset", dataset]
     cli(*job, "--samples", samples, "-o", "file")
-    quick = sorted(here.traces("file"), key=lambda one: one["resources"]["cpu_seconds"])[:120]
-    job += [f"--task={one['task_id']}" for one in quick]
+    quick = sorted(here.traces("file"), key=lambda trace: trace["resources"]["cpu_seconds"])[:120]
+    job += [f"--task={trace['task_id']}" for trace in quick]
     use = cli(*job, *endpoint.flags, "--request-timeout", "1", "-o", "out", "--json").json["model"]
-    assert {one["task_id"]: (one["status"], one["rewards"]) for one in here.traces()} == {
-        one["task_id"]: (one["status"], one["rewards"]) for one in quick
+    assert {trace["task_id"]: (trace["status"], trace["rewards"]) for trace in here.traces()} == {
+        trace["task_id"]: (trace["status"], trace["rewards"]) for trace in quick
     }
     assert 0.55 < use["first_attempt_success"] < 0.85
     assert (use["final_success"], use["calls"]) == (1, len(endpoint.seen))
 
 
 def test_the_release_is_recognised_however_it_was_saved(data, tmp_path):
-    rows = rows_of(data / FILES["humaneval+"])
+    rows = read_rows(data / FILES["humaneval+"])
     for name, kept, version in [("whole", rows, "v0.1.10"), ("cut", rows[:9], "custom")]:
         (tmp_path / name).write_text(json.dumps(kept), encoding="utf-8-sig")
         assert (
@@ -108,12 +108,12 @@ def test_the_release_is_recognised_however_it_was_saved(data, tmp_path):
 def test_a_right_model_that_thinks_for_20000_tokens_scores_in_full(cli, data, provider, taskset):
     if taskset == "humaneval+":
         dataset = data / FILES[taskset]
-        programs = {row["prompt"].strip(): row["prompt"] + row["canonical_solution"] for row in rows_of(dataset)}
+        programs = {row["prompt"].strip(): row["prompt"] + row["canonical_solution"] for row in read_rows(dataset)}
     else:
         dataset = data / "livecodebench/problems-full.jsonl.gz"
         published = json.loads(gzip.decompress((data / "livecodebench/o1-mini.json.gz").read_bytes()))
         right = {entry["question_id"]: entry["code_list"][0] for entry in published if entry["graded_list"][0]}
-        programs = {row["question_content"]: right[row["question_id"]] for row in rows_of(dataset)}
+        programs = {row["question_content"]: right[row["question_id"]] for row in read_rows(dataset)}
 
     def model(asked):
         question = asked.conversation[-1]["content"]

@@ -28,7 +28,7 @@ from evalplane.domain.trials import TrialRecord
 from evalplane.executor.person import PersonTurn
 
 _WIDE = 140
-_OF_A_TURN = ("send", "add_call", "reasoning", "editor", "raw", "drop_call")
+_TURN_ACTIONS = ("send", "add_call", "reasoning", "editor", "raw", "drop_call")
 
 
 class TurnCame(Message):
@@ -96,7 +96,7 @@ class PlayApp(App[None]):
         self.on_start()
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
-        if action not in _OF_A_TURN:
+        if action not in _TURN_ACTIONS:
             return True
         if not self._turns or isinstance(self.screen, ToolChooser):
             return False

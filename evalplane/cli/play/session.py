@@ -28,7 +28,7 @@ from evalplane.domain.trials import TrialRecord
 from evalplane.executor.person import Person
 from evalplane.reports.run_folder import trace_fields
 
-_TASKS_OF_AN_ENDLESS_TASKSET = 1000
+_MAX_ENDLESS_TASKS = 1000
 _POLL_SECONDS = 0.05
 
 
@@ -77,7 +77,7 @@ class PlaySession:
 
 
 @contextmanager
-def seated(spec: RunSpec, options: PlayOptions) -> Iterator[PlaySession]:
+def open_session(spec: RunSpec, options: PlayOptions) -> Iterator[PlaySession]:
     if len(spec.tasks) > 1:
         raise BadInput("play takes one --task")
     if options.save and (options.save.is_dir() or not os.access(options.save.absolute().parent, os.W_OK)):
@@ -88,7 +88,7 @@ def seated(spec: RunSpec, options: PlayOptions) -> Iterator[PlaySession]:
         "cache": False,
         "model": None,
         "roles": ({OTHERS: RoleConfig(model=spec.model)} if spec.model else {}) | spec.roles,
-        "num_tasks": _TASKS_OF_AN_ENDLESS_TASKSET if spec.tasks else 1,
+        "num_tasks": _MAX_ENDLESS_TASKS if spec.tasks else 1,
     }
     plan = plan_here(with_endpoint(spec.model_copy(update=changes), settings), settings)
     with open_backend(settings, lambda: check_sandbox(spec, settings)) as backend:
@@ -105,7 +105,7 @@ def seated(spec: RunSpec, options: PlayOptions) -> Iterator[PlaySession]:
 def play(spec: RunSpec, options: PlayOptions) -> int:
     if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()) or os.environ.get("TERM") == "dumb":
         raise BadInput("play needs a terminal. Over ssh, add -t; in a container, -it.")
-    with seated(spec, options) as session:
+    with open_session(spec, options) as session:
         try:
             session.app.run()
         except Exception as error:

@@ -23,7 +23,7 @@ from evalplane.server.policy import Policy, objection
 from evalplane.server.routes import parameters
 from evalplane.server.routes.parameters import Limit
 from evalplane.server.service import Service
-from evalplane.server.successors import submit_successor, succession_on
+from evalplane.server.successors import build_succession, submit_successor
 
 router = guard.router("runs")
 
@@ -136,7 +136,7 @@ def resume_run(service: TheService, token: TheToken, run_id: str, body: RunChang
     if run.owner is None:
         raise Conflict(f"run {run.id} was started by a command, and is resumed by one: leave out --server")
     spec = with_prices(policy.changed(run.spec.for_model(changes.model), changes), service.settings)
-    succession = succession_on(
+    succession = build_succession(
         service.storage, service.settings, service.planner.runtimes, run, spec, changes.retry_errors
     )
     is_replaced = succession.is_needed()

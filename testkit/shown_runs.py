@@ -57,7 +57,7 @@ class ManualRun:
     def __init__(self, storage, **spec):
         self._storage, self._database, self.id = storage, storage.database, new_run_id()
         spec = RunSpec(**{"taskset": "starter", "solver": "nop", **spec})
-        admit(storage, self.id, plan_run(spec, Settings(), lambda: _RUNTIME))
+        admit(storage, self.id, plan_run(spec, Settings(), lambda _: _RUNTIME))
         leases.register_worker(self._database, "by hand", _FACTS)
 
     def claim(self, count, stage="solve"):

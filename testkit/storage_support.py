@@ -224,7 +224,7 @@ def keys(storage, folder=""):
 
 def starter_plan(**spec):
     runtime = RuntimeInfo(python="none", machine="none", packages={})
-    return plan_run(RunSpec(taskset="starter", **spec), Settings(), lambda: runtime)
+    return plan_run(RunSpec(taskset="starter", **spec), Settings(), lambda _: runtime)
 
 
 def submit(storage, plan):

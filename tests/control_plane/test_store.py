@@ -40,7 +40,7 @@ def database(storage):
 def submit(storage):
     def run_id_of(**spec):
         run_id = new_run_id()
-        admit(storage, run_id, plan_run(RunSpec(taskset="starter", **spec), Settings(), lambda: RUNTIME))
+        admit(storage, run_id, plan_run(RunSpec(taskset="starter", **spec), Settings(), lambda _: RUNTIME))
         return run_id
 
     return run_id_of

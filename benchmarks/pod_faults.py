@@ -127,7 +127,7 @@ class Recorder:
         lines = (f"{json.dumps(name)}: {json.dumps(self.kept[name], sort_keys=True)}" for name in sorted(self.kept))
         path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
-    def _pod(self, pod: dict[str, Any], **more: Any) -> states.State:
+    def _pod(self, pod: dict[str, Any], **more: Any) -> states.PodState:
         state = self._of_pod(pod, **more)
         with suppress(LookupError):
             metadata = {key: pod["metadata"][key] for key in {"name", "deletionTimestamp"} & set(pod["metadata"])}
@@ -138,7 +138,7 @@ class Recorder:
                 self.kept.setdefault(name, {**short, "status": pod["status"]})
         return state
 
-    def _warnings(self, events: list[dict[str, Any]]) -> states.State | None:
+    def _warnings(self, events: list[dict[str, Any]]) -> states.PodState | None:
         state = self._of_warnings(events)
         if state and state.phase != "starting":
             fields = ("reason", "message", "lastTimestamp")

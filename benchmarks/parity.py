@@ -86,7 +86,7 @@ def main(data: Path) -> None:
         "make evidence",
         METHOD,
         table(["samples", "verdicts", "that differ"], files),
-        *(["[The causes](../docs/reference/evalplus.md):", table(head, differing)] if differing else []),
+        *(["[The causes](../docs/design/upstream.md):", table(head, differing)] if differing else []),
         "## Extraction",
         EXTRACTION_METHOD,
         table(["replies", "trials", "`evalplus.sanitize`", "`--sanitize`"], extraction),

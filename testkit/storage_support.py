@@ -69,8 +69,8 @@ def pgbouncer_program():
 
 
 def documented(title):
-    """The block of docs/reference/storage.md that starts with this comment."""
-    page = (ROOT / "docs/reference/storage.md").read_text()
+    """The block of docs/how-to/backup.md that starts with this comment."""
+    page = (ROOT / "docs/how-to/backup.md").read_text()
     return page.split(f"# {title}\n", 1)[1].split("```")[0]
 
 

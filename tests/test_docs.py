@@ -1,47 +1,54 @@
-"""The commands and configs in the docs work, and their links lead somewhere."""
+"""Every code block of the manual is run or checked, and what its pages name exists."""
 
-import os
-import pty
+import json
 import re
-import select
 import shlex
 import shutil
-import signal
 import subprocess
-from pathlib import Path
+import sys
+from contextlib import ExitStack
 
 import pytest
 from typer.main import get_command
 
 from evalplane.app import downloads
 from evalplane.cli.application import app
-from evalplane.cli.flags import read_rubric
 from evalplane.server.config import load_config
+from evalplane.standalone import trainer
 from testkit.agents import EXAMPLES, SOLVES, bash, harbor_task, in_turns
-from testkit.contests import ADD, lcb_row, stdio_row
-from testkit.support import DOUBLE, ROOT, launch, task_row, wait_for
-from tests.manual import FENCED, FOR_A_SERVER, PAGES, blocks
+from testkit.contests import ADD, lcb_row
+from testkit.servers import ServerProcess
+from testkit.support import DOUBLE, ROOT, task_row
+from tests.manual import FOR_WORKERS, INDEX, PAGES, Reader, read_blocks
 
 COMMANDS = get_command(app)
-# These go on until they are stopped. Each has flags that keep it to itself, and a sign that it is up.
-LASTING = {
-    "serve": (["--no-workers", "--port", "0"], b"evalplane is serving"),
-    "view": (["--port", "0"], b"Open that link"),
-    "play": ([], b"Your turn"),
+# Blocks that need another test's set-up: by page, their language and the file that reads them from the page.
+RUN_ELSEWHERE = {
+    "docs/how-to/backup.md": ("bash", "testkit/storage_support.py"),
+    "docs/how-to/own-storage.md": ("json", "tests/control_plane/test_own_storage.py"),
+    "docs/reference/bundles.md": ("bash", "tests/reports/test_bundles.py"),
 }
+SOURCE_PATH = re.compile(r"(?<![\w/.:$-])((?:[\w.-]+/)+[\w-]+\.py)\b")
 
 
-def lines_of(page):
-    return [line for block in blocks("sh", page) for line in block.splitlines() if not line.startswith("make ")]
+def page_name(page):
+    return str(page.relative_to(ROOT))
 
 
-def needs_more(line):
-    return line.split()[1] in LASTING or "--sandbox container" in line
+def for_pages(pages):
+    return pytest.mark.parametrize("page", list(pages), ids=page_name)
+
+
+def is_runnable(block):
+    return block.language in ("sh", "python") and not block.file
+
+
+RUNNABLE = [page for page in PAGES if page != FOR_WORKERS and any(map(is_runnable, read_blocks(page)))]
 
 
 @pytest.fixture
-def follow(cli, here, endpoint, monkeypatch):
-    """Runs a page's commands. Small files stand in for the downloads and for those that it names."""
+def follow(cli, here, home, endpoint, monkeypatch, capsys):
+    """Follows a page. Small files stand in for the downloads, and for the files that its reader would bring."""
     tasks = [task_row(f"HumanEval/{number}") for number in (3, 10)]
     contest = here.jsonl("test6.jsonl", [lcb_row(contest_date="2025-02-01T00:00:00")])
     releases = {
@@ -50,76 +57,106 @@ def follow(cli, here, endpoint, monkeypatch):
     }
     here.jsonl("samples.jsonl", [{"task_id": task["task_id"], "solution": DOUBLE} for task in tasks])
     here.jsonl("generations.json", [{"question_id": "abc1_a", "code_list": [ADD]}])
-    here.jsonl("problems.jsonl", [stdio_row(solution=ADD)])
-    here.jsonl("answers.jsonl", [{"task_id": "add", "solution": ADD}])
     harbor_task(here.path / "terminal-bench-2/hello")
     (here.path / "examples").symlink_to(EXAMPLES)
     monkeypatch.setattr(downloads, "fetch", lambda _, download: releases.get(download.name, contest))
     monkeypatch.setenv("OPENAI_BASE_URL", endpoint.url)
     plain, agent = endpoint.answer, in_turns(bash(SOLVES))
-    endpoint.answer = lambda seen: agent(seen) if "answer.txt" in str(seen.body) else plain(seen)
 
-    def run(lines):
-        stand_ins = {"URL": endpoint.url, "http://localhost:8000/v1": endpoint.url}
-        for line in lines:
-            program, *words = (stand_ins.get(word, word) for word in shlex.split(line, comments=True))
-            assert program == "evalplane", line
-            if words[0] in LASTING:
-                start_and_interrupt(words)
-                continue
-            done = cli(*words)
-            assert done.code == 0, (line, done)
-            if words[:2] == ["token", "create"]:
-                stand_ins["ID"] = done.out.strip()
+    def answer(seen):
+        if seen.body["model"] == "JUDGE":
+            return {"content": json.dumps({"criteria": {"tested": 1}})}
+        return agent(seen) if "answer.txt" in str(seen.body) else plain(seen)
 
-    return run
+    def serve(flags):
+        """Without workers, since Ray may start only in a network namespace."""
+        server = ServerProcess(here.path / "server", *flags, "--no-workers", "--reward-boxes", 1, home=home)
+        return servers.enter_context(server).url
 
+    def follow(page, **stand_ins):
+        stand_ins |= {"URL": endpoint.url, "http://localhost:8000/v1": endpoint.url}
+        Reader(cli, monkeypatch, capsys, stand_ins, serve).follow(page)
 
-def start_and_interrupt(words):
-    (flags, sign), (ours, theirs), said = LASTING[words[0]], pty.openpty(), bytearray()
-    process = launch([*words, *flags], {**os.environ, "TERM": "xterm"}, stdin=theirs, stdout=theirs, stderr=theirs)
-
-    def has_ended():
-        while select.select([ours], [], [], 0)[0]:
-            said.extend(os.read(ours, 1 << 16))
-        return process.poll() is not None
-
-    try:
-        wait_for(lambda: has_ended() or sign in said)
-        process.send_signal(signal.SIGINT)
-        wait_for(has_ended)
-    finally:
-        process.kill()
-        os.close(ours), os.close(theirs)
-    assert sign in said, said.decode()
-    assert process.returncode in (0, 130), said.decode()
+    endpoint.answer = answer
+    with ExitStack() as servers:
+        yield follow
+    sys.modules.pop("evalplane_rewards", None)
 
 
-WALKS = [page for page in PAGES if lines_of(page) and page not in FOR_A_SERVER]
-ONLY_IN_FULL = ("harbor.md", "livecodebench.md", "play.md", "security.md", "stdio.md")
-
-
-@pytest.mark.parametrize("page", [one for one in WALKS if one.name not in ONLY_IN_FULL], ids=lambda page: page.name)
-def test_commands(follow, page):
-    follow(line for line in lines_of(page) if not needs_more(line))
+@for_pages(RUNNABLE)
+def test_the_examples_run(follow, page, uncovered):
+    follow(page, **{"--sandbox container": "--sandbox namespace"})
 
 
 @pytest.mark.long
+@for_pages(page for page in RUNNABLE if any("--sandbox container" in block.text for block in read_blocks(page)))
+def test_the_examples_run_in_containers(follow, page, podman, uncovered):
+    follow(page)
+
+
+def check_script(script):
+    """Checks a script that cannot run here, and returns how many of its parts could be checked."""
+    subprocess.run(["bash", "-n"], input=script, text=True, check=True)
+    lines = re.findall(r"(?m)(?:^|\$\(|=\S+ | -- |api )evalplane ([^)>\n]+)", script)
+    for line in lines:
+        command, words = COMMANDS, shlex.split(line, comments=True)
+        while hasattr(command, "commands"):
+            command = command.commands[words.pop(0)]
+        command.make_context("evalplane", words)
+    targets = re.findall(r"(?m)^make ([\w-]+)", script)
+    assert set(targets) <= set(re.search(r"\.PHONY:(.*)", (ROOT / "Makefile").read_text())[1].split())
+    folder = ROOT.joinpath(*re.findall(r"(?m)^cd (deploy\S*)", script))
+    files = re.findall(r" -f (\S+)", script)
+    assert [name for name in files if not (folder / name).exists()] == []
+    functions = re.findall(r"custom_reward_function\.name=(\w+)", script)
+    assert [name for name in functions if not hasattr(trainer, name)] == []
+    return len(lines + targets + files + functions)
+
+
+def find_unchecked_blocks(page, name=""):
+    blocks = read_blocks(page)
+    assert 2 * len(blocks) == len(re.findall(r"(?m)^ *(```|~~~)", page.read_text()))
+    language, test_file = RUN_ELSEWHERE.get(name, (None, None))
+    for place, block in enumerate(blocks):
+        if block.file:
+            mention = re.split(r"/|\.py$", block.file)[0]
+            is_checked = any(mention in later.text for later in blocks[place + 1 :] if is_runnable(later))
+        elif block.language == language:
+            is_checked = name in (ROOT / test_file).read_text()
+        elif block.language == "bash":
+            is_checked = check_script(block.text) > 0
+        elif block.language == "text":
+            is_checked = place > 0 and is_runnable(blocks[place - 1])
+        else:
+            is_checked = is_runnable(block) or block.language == "text diagram"
+        if not is_checked:
+            yield block
+
+
+@for_pages(page for page in PAGES if read_blocks(page))
+def test_every_block_is_run_or_checked(page):
+    assert list(find_unchecked_blocks(page, page_name(page))) == []
+
+
 @pytest.mark.parametrize(
-    "page",
-    [one for one in WALKS if one.name in ONLY_IN_FULL or any(map(needs_more, lines_of(one)))],
-    ids=lambda page: page.name,
+    "text",
+    [
+        "```\nevalplane runs\n```",
+        "```py\nprint(1)\n```",
+        "```bash\nls\n```",
+        "```text\noutput of nothing\n```",
+        "`unused.toml`:\n\n```toml\nk = 1\n```",
+    ],
 )
-def test_commands_in_full(follow, page, request, uncovered):
-    if "--sandbox container" in "".join(lines_of(page)):
-        request.getfixturevalue("podman")
-    follow(lines_of(page))
+def test_a_block_that_nothing_checks_is_found(tmp_path, text):
+    (tmp_path / "page.md").write_text(text)
+    assert len(list(find_unchecked_blocks(tmp_path / "page.md"))) == 1
 
 
 def test_the_first_commands_name_targets_and_a_dry_make_installs_nothing(cli, here):
     for name in ("Makefile", "pyproject.toml", "requirements.lock"):
         shutil.copy(ROOT / name, here.path)
-    first = [shlex.split(line, comments=True) for line in blocks("sh", PAGES[0])[0].splitlines()]
+    first = [shlex.split(line, comments=True) for line in read_blocks(PAGES[0])[0].text.splitlines()]
     demo, test, _ = (
         subprocess.check_output([*words, "--dry-run", "--no-print-directory"], text=True).splitlines()[-1].split()
         for words in [*first, ["make", "test-all"]]
@@ -127,57 +164,53 @@ def test_the_first_commands_name_targets_and_a_dry_make_installs_nothing(cli, he
     assert (cli(*demo[1:]).code, "pytest" in test, (here.path / ".venv").exists()) == (0, True, False)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_commands_that_cannot_be_run_here_parse(page):
-    for _, block in FENCED.findall(page.read_text()):
-        for line in re.findall(r"(?m)(?:^|\$\(|=\S+ | -- |api )evalplane ([^)>\n]+)", block):
-            command, words = COMMANDS, shlex.split(line, comments=True)
-            while hasattr(command, "commands"):
-                command = command.commands[words.pop(0)]
-            command.make_context("evalplane", words)
+def test_the_server_config_shows_the_defaults(tmp_path):
+    (tmp_path / "server.toml").write_text(read_blocks(ROOT / "docs/reference/server.md")[0].text)
+    config = load_config(tmp_path / "server.toml")
+    assert config.model_copy(update={"tasksets": None, "endpoints": ()}) == load_config(None)
 
 
-@pytest.mark.parametrize("block", blocks("toml"), ids=lambda block: block[:20])
-def test_configs(cli, here, block):
-    (here.path / "given.toml").write_text(block)
-    if block.startswith("# server.toml"):
-        config, defaults = load_config(here.path / "given.toml"), load_config(None)
-        assert config.model_copy(update={"tasksets": None, "endpoints": ()}) == defaults
-    elif block.startswith("# rubric.toml"):
-        assert read_rubric(Path("given.toml"))["criteria"]
-    else:
-        assert cli("run", "@", "given.toml", "--dry-run").code == 0
-
-
-def anchors_of(page):
+def list_anchors(page):
     headings = re.findall(r"^#+ (.*)", page.read_text().lower(), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings}
 
 
-def flags_of(command):
+def list_flags(command):
     own = {flag for parameter in command.params for flag in (*parameter.opts, *parameter.secondary_opts)}
-    return own.union(*map(flags_of, getattr(command, "commands", {}).values()))
+    return own.union(*map(list_flags, getattr(command, "commands", {}).values()))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_and_flags_exist(page):
-    for target, anchor in re.findall(r"\]\((?!https:)([^)#]+)#?([^)]*)\)", page.read_text()):
-        path = page.parent / target
+@for_pages([*PAGES, ROOT / "CHANGELOG.md", ROOT / "SECURITY.md"])
+def test_links_flags_and_source_paths_exist(page):
+    text = page.read_text()
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#\s]*)#?([^)\s]*)\)", re.sub(r"(?s)```.*?```", "", text)):
+        path = page.parent / target if target else page
         assert path.exists(), target
-        assert not anchor or anchor in anchors_of(path), (target, anchor)
-    ours = re.sub(r"(?s:```bash\n.*?```)|.*\b(curl|api) .*", "", page.read_text())
-    assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", ours)) - flags_of(COMMANDS) - {"--help"} == set()
+        assert not anchor or anchor in list_anchors(path), (target, anchor)
+    ours = re.sub(r"(?s:```bash\n.*?```)|.*\b(curl|api) .*", "", text)
+    assert set(re.findall(r"(?<![\w-])--[a-z][a-z-]+", ours)) - list_flags(COMMANDS) - {"--help"} == set()
+    paths = set(SOURCE_PATH.findall(text)) - {block.file for block in read_blocks(page)}
+    missing = [path for path in paths if not ((ROOT / path).exists() or (ROOT / "evalplane" / path).exists())]
+    assert [path for path in missing if not path.startswith("HumanEval_")] == []
+
+
+def test_pages_that_the_source_names_exist():
+    folders = [ROOT / name for name in ("evalplane", "benchmarks", "deploy", "evidence", "examples")]
+    files = [
+        path for folder in folders for path in folder.rglob("*") if path.suffix in (".py", ".md", ".yaml", ".toml")
+    ]
+    named = {name for path in files for name in re.findall(r"docs/[\w/-]+\.md", path.read_text())}
+    assert [name for name in named if not (ROOT / name).exists()] == []
 
 
 def test_the_index_lists_every_page():
-    index = ROOT / "docs/README.md"
-    names = [page.relative_to(index.parent) for page in PAGES[1:] if page != index]
-    assert [name for name in names if f"({name})" not in index.read_text()] == []
+    names = [page.relative_to(INDEX.parent) for page in PAGES[1:] if page != INDEX]
+    assert [name for name in names if f"({name})" not in INDEX.read_text()] == []
 
 
 @pytest.mark.parametrize("name", ["", "run", "resume", "regrade", "validate"])
 def test_help_in_sections_leaves_nothing_out(command, name):
     shown = set(re.findall(r"[\w-]+", command(*name.split(), "--help").out))
     assert (
-        flags_of(COMMANDS.commands[name]) - {"words", "name", "taskset"} if name else set(COMMANDS.commands)
+        list_flags(COMMANDS.commands[name]) - {"words", "name", "taskset"} if name else set(COMMANDS.commands)
     ) <= shown

@@ -1,4 +1,4 @@
-"""Garbage collection: removes what no run refers to. docs/reference/storage.md says why concurrent writers are safe."""
+"""Garbage collection: removes what no run refers to. docs/design/garbage-collection.md says why it is safe."""
 
 import re
 import secrets

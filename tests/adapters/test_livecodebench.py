@@ -313,7 +313,7 @@ def test_published_verdicts_are_not_contradicted(cli, here, data, name):
     rows = map(json.loads, gzip.decompress((folder / "problems-public-tests.jsonl.gz").read_bytes()).splitlines())
     # The limit here is short, to spare time. The benchmark holds the slow programs against the real one.
     quick = [one for one in published if json.loads(one["metadata"][0]).get("execution time", 0) < 2]
-    manual = (ROOT / "docs/reference/livecodebench.md").read_text()
+    manual = (ROOT / "docs/design/upstream.md").read_text()
     assert [one for one in contradictions(quick, rows, here.traces()) if f"`{one.task_id}`" not in manual] == []
 
     assert cli(*job, folder / "problems-full.jsonl.gz", "--skip-unknown", "-o", "full").code == 0

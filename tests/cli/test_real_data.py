@@ -69,7 +69,7 @@ def test_published_verdicts_are_reproduced(cli, data, here, taskset):
         if (suite["status"] == "passed") != (row[f"{name}_status"] == "pass")
         and trace["resources"]["cpu_seconds"] < 0.5
     ]
-    # A right answer that EvalPlus fails for want of memory: see docs/reference/evalplus.md.
+    # A right answer that EvalPlus fails for want of memory: see docs/design/upstream.md.
     assert [pair for pair in differing if pair != ("Mbpp/566", "plus")] == []
 
 

@@ -1,4 +1,4 @@
-"""The commands of docs/reference/storage.md, as they stand there."""
+"""The commands of docs/how-to/backup.md, as they stand there."""
 
 import os
 import signal

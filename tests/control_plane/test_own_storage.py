@@ -56,7 +56,7 @@ def as_role(cli, monkeypatch):
 
 
 def documented_policy(bucket):
-    text = (ROOT / "docs/reference/storage.md").read_text().split("```json\n")[1].split("```")[0]
+    text = (ROOT / "docs/how-to/own-storage.md").read_text().split("```json\n")[1].split("```")[0]
     return json.loads(text.replace("BUCKET", bucket.name).replace("PREFIX/", bucket.prefix))
 
 

@@ -1,16 +1,12 @@
 """`evalplane serve` with its own Ray, as a team uses it."""
 
 import json
-import os
 import re
 import secrets
 import signal
-import subprocess
-import sys
 from collections import Counter
 from contextlib import closing
 from datetime import UTC, datetime
-from pathlib import Path
 
 import pytest
 
@@ -22,8 +18,8 @@ from testkit.endpoint import ScriptedEndpoint
 from testkit.isolation import unroutable_connections
 from testkit.otlp import Receiver, attributes, paths
 from testkit.servers import ServerProcess, submit_arguments, verdicts
-from testkit.support import DOUBLE, ROOT, descendants, finish, is_alive, start, task_row, wait_for
-from tests.manual import FOR_A_SERVER, blocks
+from testkit.support import DOUBLE, descendants, finish, is_alive, start, task_row, wait_for
+from tests.manual import FOR_WORKERS, Reader
 
 KEY = "sk-test-0123456789"
 CONFIG = """
@@ -62,25 +58,9 @@ def remote(server, command, monkeypatch):
     return command
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("page", FOR_A_SERVER, ids=lambda page: page.name)
-@pytest.mark.usefixtures("uncovered")
-def test_the_examples_of_the_docs(server, remote, here, page, capsys):
-    """The fixture's server stands in for the one that the page starts."""
+def test_the_examples_of_the_docs(remote, here, monkeypatch, capsys, uncovered):
     here.jsonl("samples.jsonl", [{"task_id": "Starter/0", "solution": DOUBLE}])
-    script = re.sub(r"(?m)^evalplane serve .*", "", "".join(blocks("sh", page)))
-    done = subprocess.run(
-        ["bash", "-euo", "pipefail", "-c", script.replace("http://127.0.0.1:8740", server.url)],
-        env={**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert done.returncode == 0, done
-    for program in blocks("python", page):
-        if "GRPOTrainer" not in program:
-            exec(program, {})
-            assert capsys.readouterr().out
+    Reader(remote, monkeypatch, capsys, {}).follow(FOR_WORKERS)
 
 
 def test_the_examples_and_a_judged_harbor_task_run_on_ray_for_an_admin(server, remote, here, endpoint, monkeypatch):
@@ -146,12 +126,6 @@ def test_every_command_on_runs_works_against_a_server(remote, here):
     once = ["run", "starter", "--solver", "nop", "--detach", "--idempotency-key", "nightly 3"]
     assert remote(*once).out == remote(*once).out
     assert remote(*once, "-n", 1).code == 2
-
-
-def test_the_python_example_of_the_docs(remote, capsys):
-    exec((ROOT / "docs/how-to/service.md").read_text().split("```python\n")[1].split("```")[0])
-    *trials, score = capsys.readouterr().out.splitlines()
-    assert (len(trials), 0 <= float(score) <= 1) == (6, True)
 
 
 def test_a_folder_of_samples_is_uploaded(remote, here):

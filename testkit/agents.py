@@ -1,7 +1,9 @@
 """Scripted agents, and small tasks for them."""
 
 import json
+import shutil
 import textwrap
+import tomllib
 
 import pytest
 
@@ -99,3 +101,22 @@ class Own(ep.Taskset[Number]):
 """
     (path := folder / f"{name}.py").write_text(start + textwrap.indent(textwrap.dedent(body), "    "))
     return path
+
+
+def install_example(folder):
+    """Lays out examples/tagged-programs as pip would. `folder` then has to be on the path."""
+    example = EXAMPLES / "tagged-programs"
+    project = tomllib.loads((example / "pyproject.toml").read_text())["project"]
+    points = "".join(f"{name} = {target}\n" for name, target in project["entry-points"]["evalplane.tasksets"].items())
+    files = {"METADATA": f"Name: {project['name']}\nVersion: 1\n", "entry_points.txt": f"[evalplane.tasksets]\n{points}"}
+    write_files(folder / "tagged_programs-1.dist-info", files)
+    shutil.copytree(example / "tagged_programs", folder / "tagged_programs")
+    return folder
+
+
+def tagged_answer(seen):
+    """Right for the example's sum, and wrong for its other problems."""
+    program = "print(sum(map(int, input().split())))\n"
+    if "prompt" in seen.body:
+        return {"content": f"{program}</program>\nProblem: another"}
+    return {"content": f"Not this:\n```python\nprint(0)\n```\n<program>\n{program}</program>"}

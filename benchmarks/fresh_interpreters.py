@@ -14,7 +14,7 @@ from typing import Any
 from evalplane.app.settings import Settings
 from evalplane.app.stack.programs import Programs
 from evalplane.grading.contest.comparison import LeaderboardComparison
-from evalplane.grading.contest.rules import LIVECODEBENCH_RULES
+from evalplane.grading.contest.grader import LIVECODEBENCH_RULES
 from evalplane.sandbox.host import usable_cores
 
 _CALL = """

@@ -108,7 +108,10 @@ def install_example(folder):
     example = EXAMPLES / "tagged-programs"
     project = tomllib.loads((example / "pyproject.toml").read_text())["project"]
     points = "".join(f"{name} = {target}\n" for name, target in project["entry-points"]["evalplane.tasksets"].items())
-    files = {"METADATA": f"Name: {project['name']}\nVersion: 1\n", "entry_points.txt": f"[evalplane.tasksets]\n{points}"}
+    files = {
+        "METADATA": f"Name: {project['name']}\nVersion: 1\n",
+        "entry_points.txt": f"[evalplane.tasksets]\n{points}",
+    }
     write_files(folder / "tagged_programs-1.dist-info", files)
     shutil.copytree(example / "tagged_programs", folder / "tagged_programs")
     return folder

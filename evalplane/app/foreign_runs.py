@@ -1,20 +1,27 @@
-"""Opens a bundle, or a run folder without its store. Neither is trusted."""
+"""Opens a bundle, or a run folder without its store, and finds the tasks to grade it with. Neither is trusted."""
 
 import json
 import os
-from contextlib import ExitStack
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
+from evalplane.app import downloads
 from evalplane.app.graders import has_other_grader
 from evalplane.app.notices import notify
 from evalplane.app.settings import Settings
-from evalplane.domain.base import canonical_json
-from evalplane.domain.datasets import Description
-from evalplane.domain.errors import BadInput, DamagedArtifact
-from evalplane.domain.runs import Run
+from evalplane.domain.base import canonical_json, json_digest
+from evalplane.domain.datasets import Dataset, Description
+from evalplane.domain.errors import BadInput, DamagedArtifact, EvalplaneError
+from evalplane.domain.runs import Run, RunSpec
+from evalplane.domain.sources import PREFIX
 from evalplane.domain.text import shorten
-from evalplane.grading.registry import load_taskset, taskset_names
+from evalplane.domain.trials import StoredFile, Task
+from evalplane.grading.registry import installed_source, load_taskset, locate, taskset_names, taskset_to_plan
+from evalplane.grading.tasks import in_own_order
 from evalplane.grading.taskset import Taskset
 from evalplane.reports.bundles.bundle import Bundle
 from evalplane.reports.bundles.folders import FolderRun
@@ -135,3 +142,127 @@ def _has_same_facts(stored: Description, described: Description) -> bool:
 
 def _serialize(description: Description) -> bytes:
     return canonical_json({**vars(description), "notes": [note.model_dump() for note in description.notes]})
+
+
+def gradable_taskset(run: Run, name: str) -> Taskset[Any]:
+    taskset = plain_taskset(run)
+    if taskset:
+        return taskset
+    raise BadInput(
+        f"{name} is a run of {shorten(run.manifest.taskset)}, whose tasks can name code, images, addresses or "
+        "variables, so they are never run from a bundle or a folder. To finish it, repeat its `evalplane run` with "
+        "your own copy of the taskset, and add -o DIR --continue."
+    )
+
+
+def local_copy(run: Run, named: str | None, dataset: Path | None, settings: Settings, name: str) -> Taskset[Any]:
+    """The taskset with which to replay a stranger's run. Source code in a bundle is never run, so a taskset that is
+    stored as source comes from the user's own copy: the one they name, or else the one that is installed."""
+    manifest = run.manifest
+    if not manifest.taskset.startswith(PREFIX) or manifest.agents:
+        if named and not manifest.agents:
+            raise BadInput(f"{name} is a run of {shorten(manifest.taskset)}, so it needs no --taskset")
+        return gradable_taskset(run, name)
+    recorded = load_taskset(manifest.taskset, manifest.options).options
+    options, cache = in_own_order(recorded.values, recorded.key_orders), downloads.open_cache(settings)
+    if not (named or installed_source(manifest.taskset)):
+        raise BadInput(
+            f"{name} is a run of {shorten(manifest.taskset)}, and code in a bundle or a folder is never run. "
+            "Name your own copy of the taskset with --taskset FILE.py."
+        )
+    word, source = locate(named, Path()) if named else (manifest.taskset, None)
+    spec = RunSpec(taskset=word, source=source, dataset=dataset, num_tasks=manifest.dataset.tasks)
+    taskset = taskset_to_plan(spec.model_copy(update={"options": options}) if named else spec, cache)
+    if not taskset.name.startswith(PREFIX) or not taskset.uses_only_warm_boxes:
+        raise BadInput(f"{named or taskset.name} is not the taskset of {name}, which is {shorten(manifest.taskset)}")
+    if not named and taskset.options.values != recorded.values:
+        raise BadInput(
+            f"{name} sets the taskset's options to {shorten(json.dumps(options), 300)}. "
+            f"To pass them to your copy, add --taskset {manifest.taskset.removeprefix(PREFIX).partition(':')[0]}."
+        )
+    return taskset
+
+
+def find_tasks(
+    file_run: RunFromFiles,
+    given: Path | None,
+    settings: Settings,
+    stack: ExitStack,
+    *,
+    prefers_release: bool = False,
+    taskset: Taskset[Any] | None = None,
+) -> Dataset:
+    """Loads the tasks from the `given` dataset, the run's own files, the published release, or the path that a folder
+    names. Whatever their source, they must match the manifest's digests."""
+    taskset, cache = taskset or gradable_taskset(file_run.run, file_run.name), downloads.open_cache(settings)
+    if not (given or taskset.has_plain_tasks):
+        try:
+            own = taskset.load_tasks(None, cache)
+        except BadInput as error:
+            raise BadInput(f"if the run had a dataset, give your copy with --dataset PATH. {error}") from None
+        return _matching(file_run, own, f"your copy of {taskset.name}", BadInput)
+    if given:
+        return _matching(file_run, taskset.load_tasks(given, cache), str(given), BadInput)
+    files = {digest for task in file_run.tasks for digest in task.files}
+    is_held = all(task.data is not None for task in file_run.tasks) and len(file_run.file_sizes(list(files))) == len(
+        files
+    )
+    is_published = file_run.run.manifest.dataset.version != "custom"
+    if is_held and not (prefers_release and is_published and not is_proven_release(file_run, taskset)):
+        return _held(file_run, stack)
+    if not is_held and file_run.run.folder and is_readable(named := file_run.run.spec.dataset):
+        with suppress(BadInput):
+            return _matching(file_run, taskset.load_tasks(named, cache), str(named), BadInput)
+    cause = ""
+    if is_published:
+        try:
+            release = taskset.load_tasks(None, cache)
+        except EvalplaneError as error:
+            cause = f" The release cannot be had: {error}"
+        else:
+            return _matching(file_run, release, f"the published {release.info.version}", DamagedArtifact)
+    if is_held:
+        return _held(file_run, stack)
+    raise BadInput(f"{file_run.name} does not hold its tasks' tests: give the dataset with --dataset PATH.{cause}")
+
+
+def _held(file_run: RunFromFiles, stack: ExitStack) -> Dataset:
+    scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="evalplane-tests-")))
+
+    def unpacked(digests: tuple[str, ...]) -> Iterator[StoredFile]:
+        for digest in digests:
+            path = scratch / digest
+            if not path.exists():
+                with file_run.open_file(digest) as file, path.open("wb") as copy:
+                    shutil.copyfileobj(file, copy)
+            yield StoredFile(digest, path)
+
+    tasks = {
+        listed.task_id: Task(listed.task_id, listed.data or b"", tuple(unpacked(listed.files)))
+        for listed in file_run.tasks
+    }
+    return Dataset(file_run.run.manifest.dataset, tasks)
+
+
+def _matching(file_run: RunFromFiles, dataset: Dataset, source: str, error: type[EvalplaneError]) -> Dataset:
+    for listed in file_run.tasks:
+        task = dataset.tasks.get(listed.task_id)
+        if task is None:
+            raise error(f"{source} has no task {listed.task_id}, which {file_run.name} has")
+        if listed.digest not in ("", task.digest):
+            raise error(f"task {listed.task_id} of {file_run.name} is not the one in {source}")
+    trials = file_run.trials_per_task()
+    tasks = {task_id: task for task_id, task in dataset.tasks.items() if task_id in trials}
+    if json_digest(*((task.digest, trials[task.id]) for task in tasks.values())) != file_run.run.manifest.trials_digest:
+        raise error(f"the tasks of {file_run.name} are not those in {source}")
+    claimed, found = file_run.run.manifest.dataset, dataset.info
+    if found.version == claimed.version != "custom":
+        if (found.digest, found.tasks) != (claimed.digest, claimed.tasks):  # A subset must not pass as the release.
+            raise error(
+                f"{file_run.name} gives its release {claimed.tasks:,} tasks and the digest {claimed.digest[:12]}, "
+                f"but {source} has {found.tasks:,} and {found.digest[:12]}"
+            )
+        doubt = release_unchecked(file_run.run)
+        if doubt in file_run.unchecked:
+            file_run.unchecked.remove(doubt)
+    return Dataset(claimed, tasks)

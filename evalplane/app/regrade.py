@@ -9,7 +9,7 @@ from evalplane.app import run_names
 from evalplane.app.config import SAY_WHICH_SANDBOX, check_limits, with_changes
 from evalplane.app.evaluate import DryRun, StartOptions, evaluate
 from evalplane.app.follow import Monitor, StartedRun
-from evalplane.app.foreign_tasks import find_tasks, gradable_taskset
+from evalplane.app.foreign_runs import find_tasks, gradable_taskset
 from evalplane.app.plan import StoredAnswers
 from evalplane.app.settings import Settings, load_settings
 from evalplane.domain.agents import JUDGE

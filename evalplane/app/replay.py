@@ -14,12 +14,11 @@ from evalplane.app import run_names
 from evalplane.app.backends import connect, open_backend
 from evalplane.app.config import SAY_WHICH_SANDBOX, check_limits, with_changes
 from evalplane.app.follow import Follower, Monitor
-from evalplane.app.foreign_runs import audited, sound
-from evalplane.app.foreign_tasks import find_tasks, local_copy
+from evalplane.app.foreign_runs import audited, find_tasks, local_copy, sound
 from evalplane.app.local_backend import LocalBackend
 from evalplane.app.notices import notify
+from evalplane.app.plan import Spool, SpooledAnswers
 from evalplane.app.settings import Settings, load_settings
-from evalplane.app.spool import Spool, SpooledAnswers
 from evalplane.app.tier_choice import check_sandbox, choose_tier, inspect_runtime
 from evalplane.app.verify import check_digest, parse_digest
 from evalplane.domain.base import json_digest, sha256
@@ -27,20 +26,10 @@ from evalplane.domain.comparison import ManifestDifference
 from evalplane.domain.errors import BadInput, EvalplaneError
 from evalplane.domain.failures import Status
 from evalplane.domain.proofs import Cause, Change, Outcome, RunReplay
-from evalplane.domain.runs import (
-    MAX_TRIALS,
-    GivenAnswer,
-    Manifest,
-    Plan,
-    PlannedTask,
-    Run,
-    RunSpec,
-    SolverSpec,
-    new_run_id,
-)
+from evalplane.domain.runs import MAX_TRIALS, Manifest, Plan, PlannedTask, Run, RunSpec, SolverSpec, new_run_id
 from evalplane.domain.sources import PREFIX
 from evalplane.domain.text import counted
-from evalplane.domain.trials import Answer, Task, TrialRecord, Verdict
+from evalplane.domain.trials import Answer, GivenAnswer, Task, TrialRecord, Verdict
 from evalplane.grading.taskset import Taskset
 from evalplane.reports.bundles.run_from_files import RunFromFiles
 from evalplane.reports.bundles.writer import bundle_blocks

@@ -276,7 +276,7 @@ def _parse_roles(values: Sequence[str]) -> dict[str, Any]:
 
 def read_rubric(path: Path) -> dict[str, Any]:
     from evalplane.domain.config_files import read_model
-    from evalplane.grading.agents.rubrics import Rubric
+    from evalplane.grading.agents.judges import Rubric
 
     return read_model(path, Rubric).model_dump(mode="json")
 

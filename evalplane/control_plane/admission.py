@@ -12,8 +12,8 @@ from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import inherited_calls, runs, shared_results, successors
 from evalplane.control_plane.store.database import Connection
 from evalplane.control_plane.store.runs import NewTask, NewTrial
-from evalplane.domain.runs import Plan, PlannedTask, grade_key
-from evalplane.domain.trials import Stage, Task
+from evalplane.domain.runs import Plan, PlannedTask
+from evalplane.domain.trials import Stage, Task, grade_key
 
 _TRIALS_AT_ONCE = 4096
 _LARGE_SHARE = 0.25

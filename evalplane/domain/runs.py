@@ -17,7 +17,7 @@ from evalplane.domain.failures import Status
 from evalplane.domain.limits import GivenLimits, Limits
 from evalplane.domain.models import Budget, Endpoint, Generation, ModelSpec, VariableName
 from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
-from evalplane.domain.trials import Answer, Task
+from evalplane.domain.trials import GivenAnswer, Task
 
 MAX_TRIALS = 2_000_000
 DEFAULT_REQUESTS = 16
@@ -221,23 +221,6 @@ class Manifest(Frozen):
     @property
     def grading_digest(self) -> str:
         return json_digest(self.grader_digest, self.tier, self.runtime.digest, self.limits.model_dump())
-
-
-def grade_key(grading_digest: str, task_digest: str, code_digest: str) -> str:
-    """The verdict cache key. Trials with the same key get the same verdict."""
-    return sha256(f"{grading_digest}:{task_digest}:{code_digest}".encode())
-
-
-class GivenAnswer(NamedTuple):
-    """An answer that is known before the run starts, as it will be stored."""
-
-    data: bytes
-    code_digest: str
-    digest: str  # of its text and code, for the manifest
-
-    @classmethod
-    def from_answer(cls, answer: Answer) -> "GivenAnswer":
-        return cls(answer.to_bytes(), answer.code_digest, json_digest(answer.text, answer.code))
 
 
 class GivenAnswers(Protocol):

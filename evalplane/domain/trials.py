@@ -74,6 +74,23 @@ class Answer(Frozen):
         return sha256(self.code.encode("utf-8", "surrogatepass"))
 
 
+def grade_key(grading_digest: str, task_digest: str, code_digest: str) -> str:
+    """The verdict cache key. Trials with the same key get the same verdict."""
+    return sha256(f"{grading_digest}:{task_digest}:{code_digest}".encode())
+
+
+class GivenAnswer(NamedTuple):
+    """An answer that is known before the run starts, as it will be stored."""
+
+    data: bytes
+    code_digest: str
+    digest: str  # of its text and code, for the manifest
+
+    @classmethod
+    def from_answer(cls, answer: Answer) -> "GivenAnswer":
+        return cls(answer.to_bytes(), answer.code_digest, json_digest(answer.text, answer.code))
+
+
 class SuiteResult(Frozen):
     """How one list of tests went. All but the first two fields describe its first failure."""
 

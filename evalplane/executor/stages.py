@@ -17,12 +17,12 @@ from evalplane.domain.agents import SOLVER
 from evalplane.domain.boxes import BoxOutOfMemory
 from evalplane.domain.errors import BoxLost, DamagedArtifact, InfraFault, StopRun, Withdrawn
 from evalplane.domain.failures import Setback, Status, is_spent
-from evalplane.domain.runs import Run, SolverSpec, grade_key
-from evalplane.domain.trials import Answer, Resources, Stage, Task, TrialName, Verdict
+from evalplane.domain.runs import Run, SolverSpec
+from evalplane.domain.trials import Answer, Resources, Stage, Task, TrialName, Verdict, grade_key
 from evalplane.executor.context import AttemptContext, Progress, RunResources
 from evalplane.executor.task_files import TaskFiles
 from evalplane.executor.worker_resources import WorkerResources
-from evalplane.grading.agents.base import BROKE_GRADING
+from evalplane.grading.agents.controls import BROKE_GRADING
 from evalplane.grading.context import Solver
 from evalplane.grading.graders import grader_for
 from evalplane.grading.registry import load_taskset

@@ -44,7 +44,7 @@ from evalplane.domain.traces import Trace
 from evalplane.domain.trials import Answer, StoredFile, SuiteResult, Task, TestOutcome, TrialRecord, Verdict
 from evalplane.domain.user_files import Checksums, Row, parse_rows, read_rows, read_text
 from evalplane.domain.values import preview
-from evalplane.grading.agents.rubrics import Criterion, Rubric
+from evalplane.grading.agents.judges import Criterion, Rubric
 from evalplane.grading.context import Context, CountingGrader, Grader, GraderNeeds, Solver
 from evalplane.grading.extraction.choice import Target
 from evalplane.grading.extraction.program import extract_program

@@ -16,11 +16,15 @@ from evalplane.domain.runs import BuiltInSolver, SolverSpec
 from evalplane.domain.text import shorten
 from evalplane.domain.trials import Answer, Task, Verdict
 from evalplane.grading.agents.artifacts import Artifact, copy_artifacts, restore_artifacts
-from evalplane.grading.agents.base import BROKE_GRADING, BY_REFERENCE, REWARD
-from evalplane.grading.agents.findings import ControlResults
-from evalplane.grading.agents.judges import judged, needs_with, shares_the_box, unjudged
-from evalplane.grading.agents.leftovers import asks_for_processes, end_unneeded
-from evalplane.grading.agents.rubrics import Rubric, weighted_mean
+from evalplane.grading.agents.controls import (
+    BROKE_GRADING,
+    BY_REFERENCE,
+    REWARD,
+    ControlResults,
+    asks_for_processes,
+    end_unneeded,
+)
+from evalplane.grading.agents.judges import Rubric, judged, needs_with, shares_the_box, unjudged, weighted_mean
 from evalplane.grading.context import Context, Grader, GraderNeeds
 from evalplane.grading.hooks import HookCaller, HookTimeout, as_the_trials_fault, marked
 from evalplane.grading.solvers import act

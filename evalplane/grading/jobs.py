@@ -18,10 +18,9 @@ from evalplane.grading.asserts.literals import find_literals
 from evalplane.grading.asserts.preambles import Preamble, check_preamble
 from evalplane.grading.asserts.steps import split_tests
 from evalplane.grading.contest.checker import check_source
-from evalplane.grading.contest.grader import CONTEST_VERSION, ContestGrader, Rules
+from evalplane.grading.contest.grader import CONTEST_VERSION, LIVECODEBENCH_RULES, ContestGrader, Rules
 from evalplane.grading.contest.packs import Pair, pack_inline
 from evalplane.grading.contest.problems import ContestProblem
-from evalplane.grading.contest.rules import LIVECODEBENCH_RULES
 from evalplane.grading.context import Context, Grader
 from evalplane.grading.extraction.program import Target
 

@@ -11,7 +11,7 @@ from evalplane.domain.models import ModelRequest, ModelSpec
 from evalplane.domain.runs import SolverSpec
 from evalplane.domain.trials import Answer, Task
 from evalplane.grading.agents.artifacts import Artifact, gather_artifacts
-from evalplane.grading.agents.base import BY_REFERENCE
+from evalplane.grading.agents.controls import BY_REFERENCE
 from evalplane.grading.context import Context, Solver
 from evalplane.grading.hooks import HookCaller, as_the_trials_fault
 from evalplane.grading.prompts import as_messages, first_messages

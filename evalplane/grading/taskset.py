@@ -23,8 +23,8 @@ from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
 from evalplane.domain.text import BOM
 from evalplane.domain.trials import Answer, Task, TrialRecord, Verdict
 from evalplane.grading import samples
-from evalplane.grading.agents.base import REWARD, TRIAL_NOTES
-from evalplane.grading.agents.rubrics import Rubric
+from evalplane.grading.agents.controls import REWARD, TRIAL_NOTES
+from evalplane.grading.agents.judges import Rubric
 from evalplane.grading.context import Context, Grader, Solver
 from evalplane.grading.extraction.program import Target, extract_program
 from evalplane.grading.hooks import marked

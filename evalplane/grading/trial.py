@@ -13,7 +13,7 @@ from evalplane.domain.errors import InfraFault
 from evalplane.domain.models import ModelSpec
 from evalplane.domain.tools import make_tool
 from evalplane.domain.traces import Message, Trace
-from evalplane.grading.agents.base import setting_up
+from evalplane.grading.agents.controls import setting_up
 from evalplane.grading.context import Context
 from evalplane.grading.hooks import HookCaller, as_the_trials_fault, marked
 from evalplane.grading.prompts import BadPrompt, Prompt, as_messages, as_text, first_messages

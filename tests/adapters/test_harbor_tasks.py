@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evalplane.adapters.harbor.folders import load_dataset
-from evalplane.adapters.harbor.rewards import parse_rewards
 from evalplane.adapters.harbor.task import HarborTask
+from evalplane.adapters.harbor.verifier import parse_rewards
 from evalplane.domain.boxes import Egress
 from evalplane.domain.datasets import Cache
 from evalplane.domain.errors import BadInput

@@ -128,7 +128,10 @@ def test_a_status_that_grade_changes_decides_the_reward(cli, here):
             verdict = await ctx.run_tests(answer.code, {"asserts": "assert f() == 1"})
             return verdict.model_copy(update={"status": "policy_violation"}) if "import" in answer.code else verdict
     """
-    path, programs = str(own_taskset(here.path, body)), [{"code": "f = lambda: 1"}, {"code": "import os\nf = lambda: 1"}]
+    path, programs = (
+        str(own_taskset(here.path, body)),
+        [{"code": "f = lambda: 1"}, {"code": "import os\nf = lambda: 1"}],
+    )
     for kind in ("all", "fraction"):
         assert [given.reward for given in ep.grade(programs, taskset=path, task_id="0", reward=kind)] == [1, 0]
 
@@ -139,7 +142,10 @@ def test_a_status_that_grade_changes_decides_the_reward(cli, here):
         ("1 / 0", "the taskset's grade raised ZeroDivisionError"),
         ("True", "gave True, and not a Verdict"),
         ("ep.Verdict(status='scored')", "no finite number as the reward 'reward'"),
-        ("await ctx.run_tests('', {'cases': [{'args': [], 'expected': (1,)}], 'entry_point': 'f'})", "a tuple would become"),
+        (
+            "await ctx.run_tests('', {'cases': [{'args': [], 'expected': (1,)}], 'entry_point': 'f'})",
+            "a tuple would become",
+        ),
         ("await ctx.box(ep.BoxSpec())", "set `box` or `grading_box`"),
     ],
 )
@@ -244,7 +250,9 @@ def test_a_job_gets_the_same_verdict_in_a_trial_and_in_a_reward_request(cli, her
     samples = here.jsonl("samples.jsonl", [{"task_id": 0, "solution": job} for job in jobs])
     assert cli("run", own_taskset(here.path, body), "--samples", samples, "-o", "out").code == 0
     rewards = ep.grade([{"code": json.loads(job)["program"]} for job in jobs], tests=tests, limits=limits)
-    assert [verdict[2:4] for verdict in here.verdicts()] == [(got.verdict.status, got.verdict.reason) for got in rewards]
+    assert [verdict[2:4] for verdict in here.verdicts()] == [
+        (got.verdict.status, got.verdict.reason) for got in rewards
+    ]
     assert [got.verdict.status for got in rewards] == ["passed", "test_failure", "timeout", "compile_error"]
 
 

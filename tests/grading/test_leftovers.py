@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from evalplane.grading.agents.leftovers import asks_for_processes
+from evalplane.grading.agents.controls import asks_for_processes
 from testkit.agents import SOLVES, bash, by_instruction, first_prompt, harbor_task, in_turns, own_taskset, write_files
 from testkit.agents import harbor as harbor
 from testkit.engines import PYTHON_IMAGE

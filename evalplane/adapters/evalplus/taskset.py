@@ -6,12 +6,11 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import ClassVar
 
-from evalplane.adapters.evalplus.eval_results import eval_results
+from evalplane.adapters.evalplus.files import eval_results, read_entries
 from evalplane.adapters.evalplus.grader import EvalPlusGrader
 from evalplane.adapters.evalplus.oracles import HUMANEVAL_ORACLES, MBPP_ORACLES, Oracle
 from evalplane.adapters.evalplus.problems import SUITES, Signature, load_tasks, signature
 from evalplane.adapters.evalplus.reference import LIKELY_SECONDS
-from evalplane.adapters.evalplus.samples import read_entries
 from evalplane.grading import (
     Answer,
     Cache,

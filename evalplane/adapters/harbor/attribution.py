@@ -10,9 +10,8 @@ from functools import partial
 from evalplane.adapters.harbor import verifier
 from evalplane.adapters.harbor.controls import Controls
 from evalplane.adapters.harbor.missing_tools import POSSIBLE_FAILURE
-from evalplane.adapters.harbor.rewards import are_all_one
 from evalplane.adapters.harbor.task import Phase
-from evalplane.adapters.harbor.verifier import VerifierRun
+from evalplane.adapters.harbor.verifier import VerifierRun, are_all_one
 from evalplane.grading import Box, InfraFault, shorten
 from evalplane.grading.agents import TOO_LARGE, end_unneeded, restore_artifacts
 

@@ -1,15 +1,17 @@
-"""Runs a task's tests once and reports what happened. `attribution.py` decides who is to blame for a failure."""
+"""Runs a task's tests once, and reads the reward that they leave. `attribution.py` decides who caused a failure."""
 
 import contextlib
-from collections.abc import Awaitable, Callable
+import json
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from evalplane.adapters.harbor import missing_tools
 from evalplane.adapters.harbor.environments import LOG_BYTES, Environments, format_log, verifier_source
 from evalplane.adapters.harbor.log_folder import PUBLIC_PATH, LogFolder
-from evalplane.adapters.harbor.rewards import are_all_one, named_reward, read_rewards
 from evalplane.adapters.harbor.task import Phase
-from evalplane.grading import MIB, Box, BoxFileError, BoxLost, BoxOutOfMemory, InfraFault, Status
+from evalplane.grading import MIB, Box, BoxFileError, BoxLost, BoxOutOfMemory, InfraFault, Status, printable, shorten
+from evalplane.grading.agents import REWARD
 
 _OUTPUT = f"{PUBLIC_PATH}/test-stdout.txt"
 _RUN_TESTS = (
@@ -18,6 +20,7 @@ _RUN_TESTS = (
 )
 
 Restore = Callable[[Box], Awaitable[list[str]]]
+_MAX_KEYS = 1000
 
 
 @dataclass(frozen=True)
@@ -113,3 +116,55 @@ async def _read_output(folder: LogFolder) -> str:
         output = await folder.box.read(f"{folder.path}/test-stdout.txt")
         return folder.with_public_path(output[-LOG_BYTES:].decode(errors="replace"))
     return ""
+
+
+async def read_rewards(box: Box, folder: str) -> dict[str, float]:
+    """As in Harbor, reward.json outranks reward.txt. Raises ValueError or BoxFileError, with the cause."""
+    given = await _read(box, folder, "reward.json")
+    if given is None:
+        given = await _read(box, folder, "reward.txt")
+    elif len(given) > 1 and REWARD not in given:
+        given |= await _read(box, folder, "reward.txt") or {}
+    if given is None:
+        raise ValueError("the tests wrote neither reward.json nor reward.txt")
+    return given
+
+
+async def _read(box: Box, folder: str, name: str) -> dict[str, float] | None:
+    try:
+        return parse_rewards(name, await box.read(f"{folder}/{name}", max_bytes=MIB))
+    except BoxFileError as error:
+        if error.cause != "missing":
+            raise
+        return None
+
+
+def parse_rewards(name: str, content: bytes) -> dict[str, float]:
+    """Parses reward.json or reward.txt. Raises ValueError with the cause if the content is invalid."""
+    text, is_json = content.decode("utf-8-sig", "replace").strip(), name.endswith(".json")
+    try:
+        given: Any = json.loads(text) if is_json else float(text)
+    except (ValueError, RecursionError):
+        given = None
+    if not isinstance(given, dict):
+        given = {REWARD: given}
+    if not (0 < len(given) <= _MAX_KEYS and all(map(_is_finite, given.values()))):
+        wanted = "a finite number, or a flat object of them" if is_json else "one finite number"
+        raise ValueError(f"{name} should hold {wanted}, and holds {shorten(text)!r}")
+    return {shorten(printable(key), 100): float(value) for key, value in given.items()}
+
+
+def named_reward(rewards: Mapping[str, float], chosen_key: str | None) -> float | None:
+    """The key `reward`, or else the one that the user chose, or else the only one."""
+    for key in (REWARD, chosen_key):
+        if key is not None and key in rewards:
+            return rewards[key]
+    return next(iter(rewards.values())) if len(rewards) == 1 else None
+
+
+def are_all_one(rewards: Mapping[str, float]) -> bool:
+    return set(rewards.values()) == {1.0}
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(value) < 1e100

@@ -1,4 +1,4 @@
-"""The files of `livecodebench/code_generation_lite`, and the names of its releases."""
+"""The files of `livecodebench/code_generation_lite`, the names of its releases, and its known flaws."""
 
 import re
 from collections.abc import Sequence
@@ -19,6 +19,24 @@ _SHA256 = {
 _FOLDER = f"https://huggingface.co/datasets/livecodebench/code_generation_lite/resolve/{REVISION}"
 # The six files have 4.5 GB together.
 FILES = [Download(f"{_FOLDER}/{name}", sha256, max_bytes=5 << 30) for name, sha256 in _SHA256.items()]
+# By kind: what is wrong, and the tasks. LeetCode's are listed by title.
+ERRATA = {
+    "errata_several_answers": (
+        "on upstream's errata list, as several answers are right and one is accepted",
+        (
+            *("abc311_c", "abc326_d", "abc327_b", "abc333_e", "abc343_a", "abc343_e", "abc362_c", "arc185_c"),
+            *("find-words-containing-character", "find-the-peaks", "generate-binary-strings-without-adjacent-zeros"),
+        ),
+    ),
+    "errata_interactive": (
+        "on upstream's errata list, as interactive and so not solvable here",
+        ("abc337_e", "abc355_e"),
+    ),
+    "errata_faulty_tests": (
+        "on upstream's errata list, for a faulty test",
+        ("abc350_c", "arc189_a", "apply-operations-to-make-string-empty", "most-frequent-ids"),
+    ),
+}
 
 
 def release_files(release: str) -> Sequence[Download]:

@@ -8,8 +8,8 @@ from typing import Annotated
 from pydantic import AfterValidator
 
 from evalplane.adapters.livecodebench import eval_all, releases
-from evalplane.adapters.livecodebench.errata import ERRATA
 from evalplane.adapters.livecodebench.grader import OWN_REWARD, TRIAL_NOTES, LeaderboardGrader
+from evalplane.adapters.livecodebench.releases import ERRATA
 from evalplane.adapters.livecodebench.rows import PRIVATE, read_row
 from evalplane.grading import (
     BOM,

@@ -15,7 +15,7 @@ from evalplane.executor.agents.record import TraceRecorder
 from evalplane.executor.gateway.relay import Relayed
 from evalplane.executor.gateway.trial_model import TrialModel
 from evalplane.executor.person import Person
-from evalplane.grading.agents.base import setting_up
+from evalplane.grading.agents.controls import setting_up
 from evalplane.telemetry import spans
 
 # Replies are queued by role and conversation, not keyed by request, since a command's output varies between runs.

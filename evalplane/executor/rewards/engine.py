@@ -16,10 +16,9 @@ from evalplane.domain.failures import Setback, Status, is_spent, retry_delay
 from evalplane.domain.limits import Limits
 from evalplane.domain.rewards import Grading, Reward, RewardKind
 from evalplane.domain.run_code import RunCodeRequest, RunCodeResponse
-from evalplane.domain.runs import grade_key
 from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
 from evalplane.domain.text import printable
-from evalplane.domain.trials import Answer, Resources, Task, Verdict
+from evalplane.domain.trials import Answer, Resources, Task, Verdict, grade_key
 from evalplane.executor.rewards.context import RewardContext, RewardLanes
 from evalplane.executor.rewards.run_code import run_once
 from evalplane.grading.context import CountingGrader, Grader

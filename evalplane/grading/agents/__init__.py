@@ -8,10 +8,17 @@ from evalplane.grading.agents.artifacts import (
     restore_artifacts,
     stage_folder,
 )
-from evalplane.grading.agents.base import BROKE_GRADING, BY_REFERENCE, REWARD, TRIAL_NOTES, setting_up
-from evalplane.grading.agents.findings import ControlResults
+from evalplane.grading.agents.controls import (
+    BROKE_GRADING,
+    BY_REFERENCE,
+    REWARD,
+    TRIAL_NOTES,
+    ControlResults,
+    asks_for_processes,
+    end_unneeded,
+    setting_up,
+)
 from evalplane.grading.agents.judges import JUDGE_REWARD, TASK_REWARD, judged, needs_with, shares_the_box, unjudged
-from evalplane.grading.agents.leftovers import asks_for_processes, end_unneeded
 
 __all__ = [
     "BROKE_GRADING",

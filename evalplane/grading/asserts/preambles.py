@@ -9,7 +9,7 @@ from evalplane.domain.programs import Cases, Failure, Program, Script
 from evalplane.domain.rewards import Tests
 from evalplane.domain.text import BOM
 from evalplane.grading.asserts.names import read_preamble
-from evalplane.grading.contest.rules import LIVECODEBENCH_RULES
+from evalplane.grading.contest.grader import LIVECODEBENCH_RULES
 from evalplane.grading.context import Context
 
 # It follows LiveCodeBench's imports. The data sets' tests call the four functions by these names.

@@ -2,7 +2,14 @@
 
 from evalplane.grading.contest.checker import check_source
 from evalplane.grading.contest.comparison import USUAL_TOLERANCE, LeaderboardComparison, parse_arguments, parse_json
-from evalplane.grading.contest.grader import SOLVED, ComparisonResult, ContestGrader, Miss, verdict_for
+from evalplane.grading.contest.grader import (
+    LIVECODEBENCH_RULES,
+    SOLVED,
+    ComparisonResult,
+    ContestGrader,
+    Miss,
+    verdict_for,
+)
 from evalplane.grading.contest.index import load_problems
 from evalplane.grading.contest.options import ContestOptions
 from evalplane.grading.contest.packs import MAX_PACK_BYTES, MAX_TEST_BYTES, Pack, Pair, write_pack
@@ -15,7 +22,6 @@ from evalplane.grading.contest.problems import (
     parse_pair,
     text_field,
 )
-from evalplane.grading.contest.rules import LIVECODEBENCH_RULES
 from evalplane.grading.contest.taskset import ContestTaskset
 
 __all__ = [

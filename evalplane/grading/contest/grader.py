@@ -40,6 +40,16 @@ _ENCODING_RATIO = 5
 # The meter cannot tell a call from the reading of its input and the sending of its result, so these get time too.
 _HANDLED_BYTES_PER_SECOND = 5e6
 _CHECKED_BYTES_AT_ONCE = 16 << 20
+# The order matters: `pow` ends up as the builtin, and `bisect`, `copy` and `datetime` as modules.
+_MODULES = (
+    "string re datetime collections heapq bisect copy math random statistics itertools functools operator io sys json"
+)
+_PREAMBLE = [
+    *(f"from {name} import *" for name in (*_MODULES.split(), "builtins", "typing")),
+    f"import {_MODULES.replace(' ', ', ')}",
+    "sys.setrecursionlimit(50_000)",
+    "if hasattr(sys, 'set_int_max_str_digits'): sys.set_int_max_str_digits(50_000)",
+]
 
 
 @dataclass(frozen=True)
@@ -267,3 +277,6 @@ def verdict_for(problem: ContestProblem, miss: Miss | None, pack: Pack) -> Verdi
         suites[name] = SuiteResult(status=Status.PASSED, tests=count)
         start += count
     return Verdict(status=Status.PASSED, rewards={SOLVED: 1.0}, suites=suites)
+
+
+LIVECODEBENCH_RULES = Rules("\n".join(_PREAMBLE), may_exit_with_any_code=True)

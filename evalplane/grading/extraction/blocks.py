@@ -6,8 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from evalplane.domain.reasoning import split_reasoning
-from evalplane.grading.extraction.source_text import LONG_STRING, SHORT_STRING, dedented, is_prose, masked
-from evalplane.grading.extraction.statements import parses
+from evalplane.grading.extraction.source import LONG_STRING, SHORT_STRING, dedented, is_prose, masked, parses
 
 MAX_BLOCKS = 32  # This bounds the work on a degenerate reply.
 

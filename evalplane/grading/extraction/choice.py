@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from evalplane.grading.extraction.blocks import Block
-from evalplane.grading.extraction.source_text import DEFINITION, dedented, indentation, masked, without_comments
-from evalplane.grading.extraction.statements import parses
+from evalplane.grading.extraction.source import DEFINITION, dedented, indentation, masked, parses, without_comments
 
 # These patterns read masked code, in which a string is a row of zeros.
 TOP_LEVEL_ACTION = re.compile(r"^(?![\s)\]}@0]|$|(?:async|def|class|import|from)\b)", re.MULTILINE)

@@ -6,13 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
 from evalplane.grading.extraction.blocks import MAX_BLOCKS, Block, answers_in, split_at_fences, split_at_prose
-from evalplane.grading.extraction.bodies import has_whole_body, programs_with_body
 from evalplane.grading.extraction.choice import RETURNS, TOP_LEVEL_ACTION, Fit, Target, choose, rate, starting_block
-from evalplane.grading.extraction.examples import examples_in, without
-from evalplane.grading.extraction.helpers import missing_statements
-from evalplane.grading.extraction.repairs import with_corrections, without_broken_end
-from evalplane.grading.extraction.source_text import dedented, masked
-from evalplane.grading.extraction.statements import Statement, parses, statements_in
+from evalplane.grading.extraction.repairs import (
+    has_whole_body,
+    programs_with_body,
+    with_corrections,
+    without_broken_end,
+)
+from evalplane.grading.extraction.source import Statement, dedented, masked, parses, statements_in
+from evalplane.grading.extraction.statements import examples_in, missing_statements, without
 
 __all__ = ["Target", "extract_program"]
 

@@ -1,164 +1,166 @@
-"""A program's top-level statements, and the global names that link them."""
+"""Adjusts a program's top-level statements.
+
+Example calls are dropped, since a wrong example should not fail a right function. Helpers that the program uses and
+does not define are taken from the reply's other blocks and from the prompt.
+"""
 
 import ast
-import symtable
-import warnings
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
+import builtins
+from collections.abc import Collection, Sequence
 
-FUNCTIONS = ast.FunctionDef | ast.AsyncFunctionDef
-_DEFINITIONS = FUNCTIONS | ast.ClassDef
-_IMPORTS = ast.Import | ast.ImportFrom
+from evalplane.grading.extraction.source import FUNCTIONS, Statement, by_name, reachable
 
+BUILTINS = frozenset(dir(builtins)) - {"_"}
 
-def parse(source: str) -> ast.Module:
-    """Raises SyntaxError, whatever is wrong."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(source)
-    except (ValueError, RecursionError, MemoryError):
-        raise SyntaxError from None
+_READS_OR_ENDS = frozenset({"input", "exit", "quit", "unittest", "doctest", "pytest"})
+# Set-up that a program relies on without naming it.
+_INTERPRETER_SETTINGS = ("setrecursionlimit", "set_int_max_str_digits", "getcontext()")
 
 
-def parses(source: str) -> bool:
-    try:
-        parse(source)
-    except SyntaxError:
-        return False
-    return True
+def examples_in(statements: Sequence[Statement], wanted: Collection[str]) -> set[Statement]:
+    """Statements that try the code out and set up nothing that it uses, with the imports that only they need."""
+    actions = [statement for statement in statements if not (statement.is_definition or statement.is_import)]
+    if not actions:
+        return set()
+    definitions = by_name(statement for statement in statements if statement.is_definition)
+    targets = {name for statement in statements for name in _targets(statement, wanted)}
+    sources = by_name(statement for statement in statements if not statement.is_main_guard)
+    imported = by_name(statement for statement in statements if statement.is_import).keys()
+    # Calling a module's function changes no state of the program's, and data that is named `list` is an example's.
+    set_up = {name: found for name, found in sources.items() if name not in BUILTINS or name in definitions}
+    state = reachable(targets | (sources.keys() & wanted), set_up) - imported - BUILTINS
+    needless = [found for found in actions if found.is_main_guard or not _sets_up(found, sources, targets) & state]
+
+    examples: set[Statement] = set()
+    lost: set[str] = set()
+    arguments: set[str] = set()
+    for statement in needless:
+        is_call = bool(reachable(statement.uses, definitions) & (targets | lost))
+        if statement.is_main_guard or is_call or statement.uses & _READS_OR_ENDS or _shows_or_checks(statement):
+            examples.add(statement)
+            lost |= statement.defines - state - BUILTINS
+            if is_call:
+                arguments |= statement.uses - imported
+    variables = (state & sources.keys()) - definitions.keys()  # A method of one may change it unseen.
+    unrelated = {statement for statement in needless if statement.uses.isdisjoint(variables)}
+    examples |= _data_for(arguments, unrelated, [statement for statement in statements if statement not in examples])
+    return examples | _only_for(examples, statements)
 
 
-@dataclass(frozen=True, eq=False)
-class Statement:
-    node: ast.stmt
-    first_line: int  # counted from 1, with its decorators
-    text: str
-
-    @property
-    def is_definition(self) -> bool:
-        return isinstance(self.node, _DEFINITIONS)
-
-    @property
-    def is_import(self) -> bool:
-        return isinstance(self.node, _IMPORTS)
-
-    @property
-    def is_future_import(self) -> bool:
-        return isinstance(self.node, ast.ImportFrom) and self.node.module == "__future__"
-
-    @property
-    def is_main_guard(self) -> bool:
-        match self.node:
-            case ast.If(ast.Compare(ast.Name("__name__"), [ast.Eq()]), orelse=[]):
-                return True
-        return False
-
-    @cached_property
-    def uses(self) -> set[str]:
-        """The global names that it reads. A function's own locals are not among them."""
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                tables = [symtable.symtable(self.text, "reply", "exec")]
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
-            return set()
-        names = {_root_name(self.node.target)} if isinstance(self.node, ast.AugAssign) else set()
-        for table in tables:
-            tables += table.get_children()
-            for symbol in table.get_symbols():
-                if symbol.is_declared_global() or (symbol.is_global() and symbol.is_referenced()):
-                    names.add(symbol.get_name())
-        return names
-
-    @cached_property
-    def defines(self) -> set[str]:
-        """The global names that it gives a value, with "*" for an import whose names are not known."""
-        return {name for name, is_new in _effects(self.node) if is_new}
-
-    @cached_property
-    def writes(self) -> set[str]:
-        """The globals that it may assign or change in place. For a definition, those that a call of it may."""
-        if not self.is_definition:
-            return {name for name, _ in _effects(self.node)}
-        names = set(self.defines) if _may_hold_a_cache(self.node) else set()
-        for node in ast.walk(self.node):
-            if isinstance(node, _DEFINITIONS):
-                names |= {name for inner in node.body for name, _ in _effects(inner)} & self.uses
-        return names
-
-    @cached_property
-    def calls_for_effect(self) -> set[str]:
-        """The functions that it calls without looking at the result."""
-        calls = (node.value for node in ast.walk(self.node) if isinstance(node, ast.Expr))
-        return {_root_name(call.func) for call in calls if isinstance(call, ast.Call)}
+def _data_for(arguments: set[str], unrelated: set[Statement], kept: Sequence[Statement]) -> set[Statement]:
+    """What only builds the examples' arguments. It may read a file, or use a class that the reply does not define."""
+    data: set[Statement] = set()
+    used = {name for statement in kept if statement.is_definition for name in statement.uses}
+    imported = {name for statement in kept if statement.is_import for name in statement.defines}
+    for statement in reversed(kept):
+        if statement in unrelated and statement.writes & arguments and statement.writes.isdisjoint(used | imported):
+            data.add(statement)
+            arguments = arguments | statement.uses
+        else:
+            used |= statement.uses
+    return data
 
 
-def statements_in(source: str) -> list[Statement]:
-    """None of a source that does not parse."""
-    try:
-        body = parse(source).body
-    except SyntaxError:
-        return []
-    data = source.encode()  # Columns count bytes, and statements can share a line: `a = 1; print(a)`.
-    line_starts = [0, *accumulate(len(line) + 1 for line in data.split(b"\n"))]
-    statements = []
-    for node in body:
-        first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
-        start = line_starts[first - 1] + node.col_offset
-        end = line_starts[(node.end_lineno or 0) - 1] + (node.end_col_offset or 0)
-        statements.append(Statement(node, first, data[start:end].decode()))
-    return statements
+def _targets(statement: Statement, wanted: Collection[str]) -> set[str]:
+    """What the tests call, or the class of which that is a method."""
+    match statement.node:
+        case ast.ClassDef(name, body=body) if any(isinstance(part, FUNCTIONS) and part.name in wanted for part in body):
+            return {name}
+        case ast.ClassDef() | ast.FunctionDef() | ast.AsyncFunctionDef() | ast.Assign(value=ast.Lambda()):
+            return {name for name in statement.defines if name in wanted}
+    return set()
 
 
-def by_name(statements: Iterable[Statement]) -> dict[str, list[Statement]]:
-    found: dict[str, list[Statement]] = {}
+def _shows_or_checks(statement: Statement) -> bool:
+    return "print" in statement.uses or any(isinstance(node, ast.Assert) for node in ast.walk(statement.node))
+
+
+def _sets_up(statement: Statement, sources: dict[str, list[Statement]], targets: set[str]) -> set[str]:
+    """The names that it may change. A target's own effects count only where it is called for them, as for a cache."""
+    others = {name: found for name, found in sources.items() if name not in targets}
+    called = reachable(statement.uses, others) - targets
+    called |= reachable(statement.calls_for_effect & targets, sources)
+    effects = (source.writes for name in called for source in sources.get(name, ()) if source.is_definition)
+    aliased = reachable(statement.writes - statement.defines, others) - targets
+    functions = {name for name, found in others.items() if found[-1].is_definition}
+    passed = statement.uses - functions - targets if statement.calls_for_effect & functions else set()
+    return statement.writes.union(aliased, passed, *effects)
+
+
+def _only_for(examples: set[Statement], statements: Sequence[Statement]) -> set[Statement]:
+    """An example's own imports may be missing from the box, and its data may hide a builtin."""
+    used_by_examples = {name for example in examples for name in example.uses}
+    used_by_others = {name for statement in statements if statement not in examples for name in statement.uses}
+    last_definition = max((statement.first_line for statement in statements if statement.is_definition), default=0)
+    found = set()
     for statement in statements:
-        for name in statement.defines:
-            found.setdefault(name, []).append(statement)
+        if statement.is_definition or not (statement.defines and statement.defines <= used_by_examples):
+            continue
+        hides_builtin = statement.defines <= BUILTINS and statement.first_line > last_definition
+        if statement.defines.isdisjoint(used_by_others) if statement.is_import else hides_builtin:
+            found.add(statement)
     return found
 
 
-def reachable(names: Iterable[str], sources: dict[str, list[Statement]]) -> set[str]:
-    """These names, and all that their statements use in turn."""
-    found, waiting = set(), list(names)
-    while waiting:
-        name = waiting.pop()
-        if name not in found:
-            found.add(name)
-            waiting += (used for statement in sources.get(name, ()) for used in statement.uses)
-    return found
+def without(dropped: set[Statement], statements: Sequence[Statement], source: str) -> str:
+    """All other text stays as it is, comments too."""
+    if not dropped:
+        return source
+    lines: list[str | None] = list(source.split("\n"))
+    for statement in reversed(statements):
+        if statement in dropped:
+            first, last = statement.first_line - 1, (statement.node.end_lineno or 0) - 1
+            before = (lines[first] or "").encode()[: statement.node.col_offset].decode()
+            after = (lines[last] or "").encode()[statement.node.end_col_offset :].decode()
+            lines[first : last + 1] = [None] * (last + 1 - first)
+            if before or after.lstrip().startswith(";"):
+                lines[first] = f"{before}pass{after}"
+    return "\n".join(line for line in lines if line is not None)
 
 
-def _effects(root: ast.AST) -> Iterator[tuple[str, bool]]:
-    """Each name that a statement touches, and whether it is given a new value."""
-    nodes = [root]
-    while nodes:
-        node = nodes.pop()
-        if isinstance(node, _DEFINITIONS):
-            yield node.name, True
-        elif isinstance(node, _IMPORTS):
-            yield from ((alias.asname or alias.name.partition(".")[0], True) for alias in node.names)
-        elif isinstance(node, ast.AugAssign):
-            yield _root_name(node.target), False
-        elif isinstance(node, ast.Tuple | ast.List) and isinstance(node.ctx, ast.Store):
-            nodes += node.elts
-        elif isinstance(getattr(node, "ctx", None), ast.Store | ast.Del):
-            yield _root_name(node), isinstance(node, ast.Name | ast.Starred)
-        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-            if isinstance(node.value.func, ast.Attribute):
-                yield _root_name(node.value.func), False
-        elif not isinstance(node, ast.expr):
-            nodes += ast.iter_child_nodes(node)
+def missing_statements(
+    program: Sequence[Statement], others: Sequence[Sequence[Statement]], wanted: Collection[str]
+) -> list[Statement]:
+    """In the order in which to run them. Of the `others` that have a name, the first gives it.
+
+    Only names that the program lacks are looked for, so one that works as it stands gets nothing."""
+    defined = {name for statement in program for name in statement.defines}
+    missing = {name for statement in program for name in statement.uses} - defined - BUILTINS
+    taken: list[list[Statement]] = [[] for _ in others]
+    is_growing = True
+    while is_growing:
+        is_growing = False
+        for block, given in zip(others, taken, strict=True):
+            asked = {name for statement in block if statement.is_definition for name in statement.defines}
+            if found := _set_up(block, missing | (asked.intersection(wanted) - defined), defined):
+                given.extend(found)
+                defined |= {name for statement in found for name in statement.defines}
+                missing = missing.union(*(statement.uses for statement in found)) - defined - BUILTINS
+                is_growing = True
+    for block, given in zip(others, taken, strict=True):
+        given.extend(statement for statement in block if missing and "*" in statement.defines)
+    return [
+        statement
+        for given in reversed(taken)
+        for statement in sorted(given, key=lambda found: (found.first_line, found.node.col_offset))
+    ]
 
 
-def _may_hold_a_cache(definition: ast.stmt) -> bool:
-    defaults = definition.args.defaults if isinstance(definition, FUNCTIONS) else []
-    has_mutable_default = any(isinstance(value, ast.Dict | ast.List | ast.Call) for value in defaults)
-    return has_mutable_default or bool(getattr(definition, "decorator_list", None))
-
-
-def _root_name(node: ast.AST) -> str:
-    while isinstance(node, ast.Attribute | ast.Subscript | ast.Starred):
-        node = node.value
-    return node.id if isinstance(node, ast.Name) else ""
+def _set_up(block: Sequence[Statement], names: set[str], defined: set[str]) -> list[Statement]:
+    """The statements of a block that define or fill these names, and those that they need in turn."""
+    usable = [statement for statement in block if statement.defines.isdisjoint(defined) or statement.is_import]
+    sources = by_name(statement for statement in usable if not statement.defines <= defined)
+    if names.isdisjoint(sources):
+        return []
+    definitions = by_name(statement for statement in usable if statement.is_definition)
+    imported = by_name(statement for statement in block if statement.is_import).keys()
+    known = sources.keys() | defined | BUILTINS
+    for statement in usable:
+        if not (statement.is_definition or statement.is_import) and statement.uses <= known:
+            called = (found for name in reachable(statement.uses, definitions) for found in definitions.get(name, ()))
+            changed = statement.writes.union(*(definition.writes for definition in called)) - imported - defined
+            if any(setting in statement.text for setting in _INTERPRETER_SETTINGS):
+                changed |= names
+            for name in changed & sources.keys():
+                sources[name].append(statement)
+    return list({statement for name in reachable(names, sources) for statement in sources.get(name, ())})

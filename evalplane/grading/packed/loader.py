@@ -19,7 +19,7 @@ from evalplane.domain.base import sha256
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.runtimes import Runtime
 from evalplane.domain.tools import make_tool
-from evalplane.grading.agents.base import REWARD
+from evalplane.grading.agents.controls import REWARD
 from evalplane.grading.agents.judges import JUDGE_REWARD, TASK_REWARD
 from evalplane.grading.hooks import explained, marked
 from evalplane.grading.taskset import Taskset

@@ -19,9 +19,8 @@ from evalplane.domain.models import Generation, Preset
 from evalplane.domain.runs import SolverSpec
 from evalplane.domain.runtimes import Runtime
 from evalplane.domain.trials import Answer, StoredFile, Task, Verdict
-from evalplane.grading.agents.base import REWARD
-from evalplane.grading.agents.judges import JUDGE_REWARD, TASK_REWARD, needs_with, shares_the_box
-from evalplane.grading.agents.rubrics import Rubric
+from evalplane.grading.agents.controls import REWARD
+from evalplane.grading.agents.judges import JUDGE_REWARD, TASK_REWARD, Rubric, needs_with, shares_the_box
 from evalplane.grading.context import Context, Grader, GraderNeeds, Solver
 from evalplane.grading.graders import grader_for, grades_in_live_box, reward_weights
 from evalplane.grading.indexes import keep_file

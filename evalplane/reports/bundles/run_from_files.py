@@ -14,9 +14,9 @@ from evalplane.domain.base import json_digest, sha256
 from evalplane.domain.errors import DamagedArtifact, NotFound
 from evalplane.domain.proofs import Finding, FindingKind, Verification
 from evalplane.domain.report import ModelUse, Setbacks
-from evalplane.domain.runs import MAX_TRIALS, GivenAnswer, Manifest
+from evalplane.domain.runs import MAX_TRIALS, Manifest
 from evalplane.domain.text import counted, shorten
-from evalplane.domain.trials import Task, TrialRecord
+from evalplane.domain.trials import GivenAnswer, Task, TrialRecord
 from evalplane.reports.bundles.archive import UnreadableFile
 from evalplane.reports.bundles.ledger import RowCounter
 from evalplane.reports.bundles.row_parser import FindingLog

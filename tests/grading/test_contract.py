@@ -1,6 +1,7 @@
 """A taskset with its own `grade` gets what the built-in benchmarks get, through exported names alone."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -260,4 +261,4 @@ def test_the_reference_page_names_everything_that_is_public():
     page = (ROOT / "docs/reference/grading-api.md").read_text()
     members = [name for kind in (ep.Taskset, ep.Context) for name in vars(kind) if not name.startswith("_")]
     names = [*grading.__all__, *contest.__all__, *agents.__all__, *members]
-    assert [name for name in names if f"`{name}`" not in page and f"`{name}(" not in page] == []
+    assert [name for name in names if not re.search(rf"`@?{name}[`(]", page)] == []

@@ -12,7 +12,7 @@ import pytest
 
 from evalplane import TrialEvent
 from evalplane.app.settings import Settings
-from testkit.agents import EXAMPLES, SEPARATE, SOLVES, bash, calling, harbor_task, in_turns
+from testkit.agents import EXAMPLES, SEPARATE, SOLVES, bash, calling, harbor_task, in_turns, tagged_answer
 from testkit.contests import contest_job, lcb_row
 from testkit.endpoint import ScriptedEndpoint
 from testkit.isolation import unroutable_connections
@@ -71,6 +71,7 @@ def test_the_examples_and_a_judged_harbor_task_run_on_ray_for_an_admin(server, r
     verdict = {"content": '{"criteria": {"good": 0.5}}'}
     jobs = [
         ([EXAMPLES / "reverse_words.py", "-O", "length=1"], lambda seen: {"content": seen.text.split()[-1]}, 1),
+        ([EXAMPLES / "tagged-programs/tagged_programs"], tagged_answer, 1),
         ([EXAMPLES / "word_game.py"], in_turns(calling(("guess", {"word": "crane"}))), 1),
         ([EXAMPLES / "kuhn_poker.py"], lambda seen: {"content": "BET"}, -2),
         (
@@ -83,7 +84,7 @@ def test_the_examples_and_a_judged_harbor_task_run_on_ray_for_an_admin(server, r
         done = remote("run", *words, "-n", 1, *endpoint.flags, "-o", f"out{place}")
         assert done.code == 0, done
         assert [trial["rewards"]["reward"] for trial in here.traces(f"out{place}")] == [reward]
-    assert remote("artifacts", "out3", "task", "-o", "got").out == "got/app_answer.txt.tar\n"
+    assert remote("artifacts", "out4", "task", "-o", "got").out == "got/app_answer.txt.tar\n"
 
 
 def test_a_server_writes_the_folder_that_a_command_does(server, command, here):

@@ -39,6 +39,7 @@ evidence: .venv/installed
 	$(BIN)/python -m benchmarks.parity $(DATA)/evalplus
 	$(BIN)/python -m benchmarks.tiers $(DATA)/evalplus
 	$(BIN)/python -m benchmarks.statistics $(DATA)/evalplus
+	$(BIN)/python -m benchmarks.own_taskset
 	$(BIN)/python -m benchmarks.boxes
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.service

@@ -15,7 +15,7 @@ from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import AgentPlan, RunSpec
 from evalplane.domain.text import counted
 from evalplane.executor.agents.presets import filled_in
-from evalplane.grading.taskset import Needs, Taskset
+from evalplane.grading.taskset import TaskNeeds, Taskset
 
 _REFUSALS_SHOWN = 20
 
@@ -32,11 +32,11 @@ def solver_agent(spec: RunSpec) -> AgentSpec | None:
     return filled_in(spec.agent) if spec.model or spec.played else None
 
 
-def runnable(spec: RunSpec, taskset: Taskset[Any], dataset: Dataset) -> tuple[Dataset, dict[str, Needs]]:
+def runnable(spec: RunSpec, taskset: Taskset[Any], dataset: Dataset) -> tuple[Dataset, dict[str, TaskNeeds]]:
     """Drops and reports the tasks that cannot run. The run is refused if one was asked for by name, or none is left.
     Only tasks that the run could select are checked."""
     named, enough = set(spec.tasks), None if spec.samples or spec.answers_from or spec.tasks else spec.num_tasks
-    needs: dict[str, Needs] = {}
+    needs: dict[str, TaskNeeds] = {}
     refusals: dict[str, str] = {}
     for name in (name for name in dataset.tasks if name in named or not named):
         if len(needs) == enough:
@@ -59,7 +59,7 @@ def runnable(spec: RunSpec, taskset: Taskset[Any], dataset: Dataset) -> tuple[Da
     return Dataset(dataset.info, {name: task for name, task in dataset.tasks.items() if name not in refusals}), needs
 
 
-def _obstacles(spec: RunSpec, needs: Needs) -> Iterator[str]:
+def _obstacles(spec: RunSpec, needs: TaskNeeds) -> Iterator[str]:
     yield from needs.refusals
     missing = sorted(set(needs.variables) - set(spec.pass_env))
     if missing:
@@ -71,7 +71,7 @@ def _obstacles(spec: RunSpec, needs: Needs) -> Iterator[str]:
 
 
 def agent_plan(
-    spec: RunSpec, settings: Settings, taskset: Taskset[Any], needs: Sequence[Needs], *, is_dry: bool
+    spec: RunSpec, settings: Settings, taskset: Taskset[Any], needs: Sequence[TaskNeeds], *, is_dry: bool
 ) -> AgentPlan:
     if taskset.judge and JUDGE not in spec.roles:
         raise BadInput("the rubric needs a model to judge by it: add --role judge=MODEL")
@@ -92,7 +92,7 @@ def agent_plan(
     )
 
 
-def _pinned(spec: RunSpec, settings: Settings, needs: Sequence[Needs], *, is_dry: bool) -> dict[str, str]:
+def _pinned(spec: RunSpec, settings: Settings, needs: Sequence[TaskNeeds], *, is_dry: bool) -> dict[str, str]:
     name, images = choose_tier(spec, settings), sorted({image for need in needs for image in need.images})
     if name in ON_THE_HOSTS_PYTHON and (images or any(need.builds for need in needs)):
         complaint = f"these tasks have images, which the {name} sandbox cannot run: give --sandbox container or gvisor"

@@ -86,7 +86,7 @@ class Tool:
 
 
 @dataclass(frozen=True)
-class Brief:
+class AgentInput:
     """The input for one session of an agent: its messages, tools, box and limits."""
 
     messages: Sequence[Message]

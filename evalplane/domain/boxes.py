@@ -14,7 +14,7 @@ TierName = Literal["namespace", "restricted", "container", "gvisor", "kubernetes
 
 MIB = 1 << 20
 # Far above the numbers that shells and scripts choose, and below the usual limit on open files.
-HELD_DESCRIPTOR = 731
+HELD_FOLDER_FD = 731
 
 
 class Egress(Frozen):
@@ -63,7 +63,7 @@ class BoxSpec:
 
 
 @dataclass(frozen=True)
-class Finished:
+class ExecResult:
     """How a command ended. One that ran out of time has been killed, with its process group."""
 
     exit_code: int  # 128 plus the signal, if one killed it
@@ -75,7 +75,7 @@ class Finished:
 
 
 class Process(Protocol):
-    async def wait(self) -> Finished: ...
+    async def wait(self) -> ExecResult: ...
 
     async def kill(self) -> None: ...
 
@@ -117,7 +117,7 @@ class Box(Protocol):
         stdin: bytes = b"",
         max_output: int = MIB,
         held_folder: str | None = None,
-    ) -> Finished:
+    ) -> ExecResult:
         """Runs a command, and returns when it exits, even if a child process still holds its output open.
 
         A string is run by bash, or by sh if there is no bash. A command that cannot start exits with 126, or 127 if it

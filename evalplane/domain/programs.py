@@ -13,7 +13,7 @@ from evalplane.standalone.runner.job import encode, preview
 
 # What is made of each result inside the box: itself, the set of its items, whether it is not None, or a list
 # if it is a tuple.
-View = Literal["value", "set", "presence", "list"]
+ResultView = Literal["value", "set", "presence", "list"]
 
 INLINE_BYTES = wire.INLINE_BYTES
 
@@ -22,7 +22,7 @@ INLINE_BYTES = wire.INLINE_BYTES
 class Program:
     source: str
     entry_point: str
-    view: View = "value"
+    view: ResultView = "value"
     # These two need `Cases.inputs` to be a Feed.
     preamble: str = ""  # runs first, in the program's namespace
     owner: str = ""  # the class of which `entry_point` is a method. One instance takes all calls.
@@ -127,7 +127,7 @@ class Returned(NamedTuple):
 
 
 # From a tuple of its fields, without a call in Python. A run makes two of these for each test.
-make_returned: Callable[[tuple[int, bytes, float]], Returned] = partial(tuple.__new__, Returned)
+returned_from_tuple: Callable[[tuple[int, bytes, float]], Returned] = partial(tuple.__new__, Returned)
 
 
 class Failure(NamedTuple):

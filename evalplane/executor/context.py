@@ -14,7 +14,7 @@ from evalplane.control_plane.files import store_for_task
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import shared_results
 from evalplane.control_plane.store.leases import Lease
-from evalplane.domain.agents import JUDGE, OTHERS, SOLVER, AgentSpec, Brief
+from evalplane.domain.agents import JUDGE, OTHERS, SOLVER, AgentInput, AgentSpec
 from evalplane.domain.base import canonical_json, json_digest
 from evalplane.domain.boxes import Box, BoxSpec, EgressDecision
 from evalplane.domain.errors import InfraFault
@@ -181,7 +181,7 @@ class AttemptContext(Context):
 
         return AgentSessions(self._manifest.solver.agent or AgentSpec(), self._replayed)
 
-    async def agent(self, role: str, brief: Brief) -> Trace:
+    async def agent(self, role: str, brief: AgentInput) -> Trace:
         self.has_records = True
         return await self.sessions.run(role, self.model(role), brief)
 

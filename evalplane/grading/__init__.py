@@ -3,10 +3,10 @@
 `evalplane.grading.contest` adds what contest problems share, and `evalplane.grading.agents` what agents' tasks share.
 """
 
-from evalplane.domain.agents import SOLVER, Brief, ToolError
+from evalplane.domain.agents import SOLVER, AgentInput, ToolError
 from evalplane.domain.base import Frozen, canonical_json, json_digest, sha256
 from evalplane.domain.boxes import (
-    HELD_DESCRIPTOR,
+    HELD_FOLDER_FD,
     MIB,
     Box,
     BoxFileError,
@@ -14,7 +14,7 @@ from evalplane.domain.boxes import (
     BoxSpec,
     Build,
     Egress,
-    Finished,
+    ExecResult,
 )
 from evalplane.domain.config_files import explain_error, read_model
 from evalplane.domain.datasets import Cache, Dataset, Description, Download, Sample
@@ -28,11 +28,11 @@ from evalplane.domain.programs import (
     Failure,
     Outcome,
     Program,
+    ResultView,
     Returned,
     Script,
-    View,
-    make_returned,
     pack_inputs,
+    returned_from_tuple,
 )
 from evalplane.domain.reasoning import split_reasoning
 from evalplane.domain.report import Note, Report
@@ -49,20 +49,21 @@ from evalplane.grading.context import Context, CountingGrader, Grader, GraderNee
 from evalplane.grading.extraction.choice import Target
 from evalplane.grading.extraction.program import extract_program
 from evalplane.grading.hooks import metric, reward, stop, tool
-from evalplane.grading.indexes import indexed, keep_file
+from evalplane.grading.indexes import cache_file, cached_index
 from evalplane.grading.pass_counts import count_passed
 from evalplane.grading.prompts import Prompt, first_messages, image
-from evalplane.grading.samples import SampleEntry, check_length, from_row, read_samples, samples_jsonl
+from evalplane.grading.samples import SampleEntry, check_sample_length, parse_sample_row, read_samples, samples_jsonl
 from evalplane.grading.tasks import TaskData
-from evalplane.grading.taskset import Needs, Options, Taskset
+from evalplane.grading.taskset import Options, TaskNeeds, Taskset
 from evalplane.grading.trial import Trial
 
 __all__ = [
     "BOM",
-    "HELD_DESCRIPTOR",
+    "HELD_FOLDER_FD",
     "INLINE_BYTES",
     "MIB",
     "SOLVER",
+    "AgentInput",
     "Answer",
     "BadInput",
     "Box",
@@ -70,7 +71,6 @@ __all__ = [
     "BoxLost",
     "BoxOutOfMemory",
     "BoxSpec",
-    "Brief",
     "Build",
     "BuiltInSolver",
     "Cache",
@@ -83,8 +83,8 @@ __all__ = [
     "Description",
     "Download",
     "Egress",
+    "ExecResult",
     "Failure",
-    "Finished",
     "Flag",
     "Frozen",
     "Generation",
@@ -94,7 +94,6 @@ __all__ = [
     "InfraFault",
     "Limits",
     "ModelSpec",
-    "Needs",
     "Note",
     "Options",
     "Outcome",
@@ -102,6 +101,7 @@ __all__ = [
     "Program",
     "Prompt",
     "Report",
+    "ResultView",
     "Returned",
     "Row",
     "Rubric",
@@ -119,6 +119,7 @@ __all__ = [
     "Target",
     "Task",
     "TaskData",
+    "TaskNeeds",
     "Taskset",
     "TestOutcome",
     "Tests",
@@ -127,29 +128,28 @@ __all__ = [
     "Trial",
     "TrialRecord",
     "Verdict",
-    "View",
+    "cache_file",
+    "cached_index",
     "canonical_json",
-    "check_length",
+    "check_sample_length",
     "count_passed",
     "counted",
     "explain_error",
     "extract_program",
     "first_messages",
-    "from_row",
     "image",
-    "indexed",
     "json_digest",
-    "keep_file",
-    "make_returned",
     "metric",
     "pack_inputs",
     "parse_rows",
+    "parse_sample_row",
     "preview",
     "printable",
     "read_model",
     "read_rows",
     "read_samples",
     "read_text",
+    "returned_from_tuple",
     "reward",
     "samples_jsonl",
     "sha256",

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from typing import Any, BinaryIO, Literal, Protocol, runtime_checkable
 
-from evalplane.domain.agents import Brief
+from evalplane.domain.agents import AgentInput
 from evalplane.domain.boxes import Box, BoxSpec
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.limits import Limits
@@ -74,7 +74,7 @@ class Context(ABC):
     def model(self, role: str) -> Model:
         raise _unavailable("model")
 
-    async def agent(self, role: str, brief: Brief) -> Trace:
+    async def agent(self, role: str, brief: AgentInput) -> Trace:
         """Runs an agent. Its trace is added to the answer or the verdict."""
         raise _unavailable("agent")
 

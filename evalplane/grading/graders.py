@@ -22,9 +22,16 @@ from evalplane.grading.agents.controls import (
     REWARD,
     ControlResults,
     asks_for_processes,
-    end_unneeded,
+    end_unneeded_processes,
 )
-from evalplane.grading.agents.judges import Rubric, judged, needs_with, shares_the_box, unjudged, weighted_mean
+from evalplane.grading.agents.judges import (
+    Rubric,
+    grade_with_judge,
+    judge_shares_box,
+    needs_with_judge,
+    weighted_mean,
+    with_zero_judge_reward,
+)
 from evalplane.grading.context import Context, Grader, GraderNeeds
 from evalplane.grading.hooks import HookCaller, HookTimeout, as_the_trials_fault, marked
 from evalplane.grading.solvers import act
@@ -45,7 +52,7 @@ def grader_for(taskset: Taskset[Any], task: Task, rubric: Rubric | None = None) 
         return own
     if taskset.has_agent or rubric:
         return _TrialGrader(
-            taskset, needs_with(rubric, "live_box" if grades_in_live_box(taskset) else "answer"), rubric
+            taskset, needs_with_judge(rubric, "live_box" if grades_in_live_box(taskset) else "answer"), rubric
         )
     return _ReplyGrader(taskset, task)
 
@@ -119,8 +126,10 @@ class _TrialGrader:
         taskset, trial, box = self.taskset, grading.new_trial(), ctx.live_box()
         has_own_box = bool(taskset.artifacts and _has_grading_hooks(taskset) and taskset.box_for(trial.task))
         remarks = ""
-        if box and (shares_the_box(self.rubric) or not has_own_box):
-            remarks = await end_unneeded(box, partial(self.controls.get, "processes", grading.task_needs_processes))
+        if box and (judge_shares_box(self.rubric) or not has_own_box):
+            remarks = await end_unneeded_processes(
+                box, partial(self.controls.get, "processes", grading.task_needs_processes)
+            )
         elif box:
             await box.stop()
         verdict = await grading.verdict(await grading.fresh_box() if has_own_box else box)
@@ -129,14 +138,14 @@ class _TrialGrader:
         if not self.rubric:
             return verdict
         if BROKE_GRADING in verdict.notes:
-            return unjudged(self.rubric, verdict)
+            return with_zero_judge_reward(self.rubric, verdict)
         if "prompt" not in answer.state:  # The answer is from a samples file, or from a run without a judge.
             answer = answer.model_copy(update={"state": {"prompt": trial.prompt_text()}})
         if taskset.grades_code:
             headline = {REWARD: verdict.rewards[taskset.reward_names[-1]]}
             verdict = verdict.model_copy(update={"rewards": verdict.rewards | headline})
         own = verdict if verdict.rewards else None
-        combined = await judged(self.rubric, own, answer, ctx, grading.fresh_box, trial.egress)
+        combined = await grade_with_judge(self.rubric, own, answer, ctx, grading.fresh_box, trial.egress)
         rewards = dict.fromkeys(verdict.rewards, 0.0) | combined.rewards
         update = {"metrics": verdict.metrics | combined.metrics, "logs": verdict.logs | combined.logs}
         return combined.model_copy(

@@ -18,7 +18,7 @@ from evalplane.domain.text import size_text
 _NOTABLE_BYTES = 32 << 20
 
 
-def indexed(
+def cached_index(
     path: Path, cache: Cache, kind: str, build: Callable[[], bytes], *, is_usable: Callable[[bytes], bool] = bool
 ) -> bytes:
     """What `build` derives from the file, cached by the file's content. `kind` must change when `build` does."""
@@ -64,7 +64,7 @@ def _remember(path: Path, body: bytes) -> None:
             partial.replace(path)
 
 
-def keep_file(cache: Cache, digest: str, blocks: Iterable[bytes]) -> Path:
+def cache_file(cache: Cache, digest: str, blocks: Iterable[bytes]) -> Path:
     """Caches a packed file and returns its path. `blocks` is read only if the cached copy is missing or corrupt."""
     path = cache.folder / "packed" / digest
     with contextlib.suppress(OSError), path.open("rb") as file:

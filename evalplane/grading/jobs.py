@@ -17,9 +17,9 @@ from evalplane.grading.asserts.asserts import AssertsGrader
 from evalplane.grading.asserts.literals import find_literals
 from evalplane.grading.asserts.preambles import Preamble, check_preamble
 from evalplane.grading.asserts.steps import split_tests
-from evalplane.grading.contest.checker import check_source
+from evalplane.grading.contest.checker import validate_checker
 from evalplane.grading.contest.grader import CONTEST_VERSION, LIVECODEBENCH_RULES, ContestGrader, Rules
-from evalplane.grading.contest.packs import Pair, pack_inline
+from evalplane.grading.contest.packs import IOPair, pack_inline
 from evalplane.grading.contest.problems import ContestProblem
 from evalplane.grading.context import Context, Grader
 from evalplane.grading.extraction.program import Target
@@ -93,10 +93,10 @@ def _new_grader(tests: Tests) -> Grader:
         return AssertsGrader(steps, tests.entry_point, preamble, literals)
     if tests.cases:
         form = "cases"
-        pairs = [Pair(b"\n".join(map(ordered_json, case.args)), ordered_json(case.expected)) for case in tests.cases]
+        pairs = [IOPair(b"\n".join(map(ordered_json, case.args)), ordered_json(case.expected)) for case in tests.cases]
     else:
         texts = ((case.input, case.output) for case in tests.stdio or ())
-        form, pairs = "stdio", [Pair(*(text.encode("utf-8", "surrogatepass") for text in pair)) for pair in texts]
+        form, pairs = "stdio", [IOPair(*(text.encode("utf-8", "surrogatepass") for text in pair)) for pair in texts]
     problem = ContestProblem(
         task_id=form,
         statement="",
@@ -117,6 +117,6 @@ def target_for(tests: Tests, grader: Grader) -> Target:
 
 def _checker(source: str) -> str:
     try:
-        return source and check_source(source)
+        return source and validate_checker(source)
     except ValueError as error:
         raise BadInput(f"checker {error}") from None

@@ -31,7 +31,7 @@ def read_samples(
     dataset: Dataset,
     to_answer: Callable[[Task, SampleEntry], Answer],
     *,
-    read_file: Callable[[Path], Iterable[SampleEntry]] = lambda path: map(from_row, read_rows(path)),
+    read_file: Callable[[Path], Iterable[SampleEntry]] = lambda path: map(parse_sample_row, read_rows(path)),
     advice: Callable[[str], str] = lambda task_id: "",
     skip_unknown: bool = False,
 ) -> Iterator[Sample]:
@@ -54,7 +54,7 @@ def read_samples(
             )
 
 
-def from_row(row: Row) -> SampleEntry:
+def parse_sample_row(row: Row) -> SampleEntry:
     where, fields = row
     present = [name for name in ("solution", "completion") if name in fields]
     if "task_id" not in fields or not present:
@@ -65,7 +65,7 @@ def from_row(row: Row) -> SampleEntry:
     text = None if _is_nan(fields[name]) else fields[name]
     if not isinstance(text, str | None):
         raise BadInput(f'{where}: "{name}" should be a string. For more samples, repeat the task_id in more rows.')
-    check_length(where, name, text)
+    check_sample_length(where, name, text)
     return SampleEntry(where, fields["task_id"], text, name == "completion")
 
 
@@ -77,7 +77,7 @@ def _is_nan(cell: object) -> bool:
     return isinstance(cell, float) and math.isnan(cell)
 
 
-def check_length(where: str, name: str, text: str | None) -> None:
+def check_sample_length(where: str, name: str, text: str | None) -> None:
     if text and len(text) > MAX_SAMPLE_LENGTH:
         raise BadInput(f'{where}: "{name}" is over the limit of {size_text(MAX_SAMPLE_LENGTH)}')
 

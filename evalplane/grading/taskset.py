@@ -42,7 +42,7 @@ class Options(BaseModel):
 
 
 @dataclass(frozen=True)
-class Needs:
+class TaskNeeds:
     """What a task asks of a run, beyond warm boxes."""
 
     box: bool = False
@@ -145,11 +145,11 @@ class Taskset(Generic[TaskT]):
         """Filters the tasks by the options. `info` still describes the whole dataset."""
         return dataset
 
-    def task_needs(self, task: Task, solver: str) -> Needs:
+    def task_needs(self, task: Task, solver: str) -> TaskNeeds:
         """`solver` is the solver's kind. It is not asked of a taskset that `uses_only_warm_boxes`."""
         box = self.box_for(self.parse_task(task))
         boxes = [spec for spec in (box, self.grading_box) if spec]
-        return Needs(
+        return TaskNeeds(
             box=bool(boxes),
             images=[spec.image for spec in boxes if isinstance(spec.image, str)],
             builds=any(isinstance(spec.image, Build) for spec in boxes),

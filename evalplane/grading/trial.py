@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar
 
-from evalplane.domain.agents import SOLVER, USER, Brief, Tool
+from evalplane.domain.agents import SOLVER, USER, AgentInput, Tool
 from evalplane.domain.boxes import Box, BoxSpec, Egress
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.models import ModelSpec
 from evalplane.domain.tools import make_tool
 from evalplane.domain.traces import Message, Trace
-from evalplane.grading.agents.controls import setting_up
+from evalplane.grading.agents.controls import as_setup_fault
 from evalplane.grading.context import Context
 from evalplane.grading.hooks import HookCaller, as_the_trials_fault, marked
 from evalplane.grading.prompts import BadPrompt, Prompt, as_messages, as_text, first_messages
@@ -88,7 +88,7 @@ class Trial(Generic[TaskT]):
             messages = messages[1:]
         if tools is None:
             tools = [getattr(taskset, name) for name in marked(taskset, "tool")] if is_solver else []
-        brief = Brief(
+        brief = AgentInput(
             messages if earlier else first_messages(self._model if is_solver else None, system, messages),
             [self._tool(function) for function in tools],
             box=self.own_box if is_solver else None,
@@ -143,7 +143,7 @@ class Trial(Generic[TaskT]):
             trace = await self.agent(said)
 
     async def set_up(self) -> None:
-        with setting_up():
+        with as_setup_fault():
             if self._spec:
                 self.own_box = await self._ctx.box(self._spec)
             await self.caller.hook(self._taskset.setup, self)

@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from typing import Any, BinaryIO, TypeVar
 
-from evalplane.domain.boxes import HELD_DESCRIPTOR, MIB, BoxFileError, BoxSpec, Egress, Finished, Process
+from evalplane.domain.boxes import HELD_FOLDER_FD, MIB, BoxFileError, BoxSpec, Egress, ExecResult, Process
 from evalplane.domain.errors import BoxLost, InfraFault
 from evalplane.domain.text import printable, shorten, size_text
 from evalplane.sandbox.archives import TarBuilder, send_tar
@@ -61,10 +61,10 @@ async def _outcome(stream: LinkStream) -> Message:
 
 
 class _Background:
-    def __init__(self, stream: LinkStream, ending: "asyncio.Task[Finished]", box: "LinkedBox") -> None:
+    def __init__(self, stream: LinkStream, ending: "asyncio.Task[ExecResult]", box: "LinkedBox") -> None:
         self._stream, self._ending, self._box = stream, ending, box
 
-    async def wait(self) -> Finished:
+    async def wait(self) -> ExecResult:
         return await asyncio.shield(self._ending)
 
     async def kill(self) -> None:
@@ -116,13 +116,13 @@ class LinkedBox:
         stdin: bytes = b"",
         max_output: int = MIB,
         held_folder: str | None = None,
-    ) -> Finished:
+    ) -> ExecResult:
         request = _run_request(command, user, folder, environment, max_output)
-        if isinstance(request, Finished):
+        if isinstance(request, ExecResult):
             return request
         seconds = None if timeout is None else max(0.0, timeout) + SILENCE_SECONDS
         request["by_agent"] = self._agent_turns > 0
-        request["held_folder"] = [HELD_DESCRIPTOR, held_folder] if held_folder else None
+        request["held_folder"] = [HELD_FOLDER_FD, held_folder] if held_folder else None
         async with self._ask("run", seconds, timeout=timeout, **request) as stream:
             feeding = asyncio.create_task(_feed(stream, stdin))
             try:
@@ -140,12 +140,12 @@ class LinkedBox:
         environment: Mapping[str, str] | None = None,
         max_output: int = MIB,
     ) -> Process:
-        async def finish() -> Finished:
+        async def finish() -> ExecResult:
             async with self._guard(stream, None):
                 return await _finished(stream, max_output)
 
         request = _run_request(command, user, folder, environment, max_output)
-        if isinstance(request, Finished):
+        if isinstance(request, ExecResult):
             raise InfraFault(request.stderr.decode().strip(), retry=False)
         request |= {"by_agent": self._agent_turns > 0, "held_folder": None}
         stream = self._link.open({"do": "run", "timeout": None, **request})
@@ -348,12 +348,12 @@ def _run_request(
     folder: str | None,
     environment: Mapping[str, str] | None,
     max_bytes: int,
-) -> Message | Finished:
+) -> Message | ExecResult:
     if not isinstance(command, str) and not command:
         raise ValueError("a command needs a program")
     words, variables = [command] if isinstance(command, str) else list(command), dict(environment or {})
     if sum(map(len, [*words, *variables, *variables.values(), folder or ""])) > _MAX_COMMAND_BYTES:
-        return Finished(126, b"", f"the command is longer than {size_text(_MAX_COMMAND_BYTES)}\n".encode())
+        return ExecResult(126, b"", f"the command is longer than {size_text(_MAX_COMMAND_BYTES)}\n".encode())
     line = command if isinstance(command, str) else words
     return {"command": line, "user": user, "folder": folder, "environment": variables, "max_bytes": max_bytes}
 
@@ -364,7 +364,7 @@ async def _feed(stream: LinkStream, data: bytes) -> None:
         stream.end()
 
 
-async def _finished(stream: LinkStream, max_bytes: int) -> Finished:
+async def _finished(stream: LinkStream, max_bytes: int) -> ExecResult:
     output = await _read_all(stream, 2 * max_bytes)
     try:
         result = await _outcome(stream)
@@ -374,4 +374,4 @@ async def _finished(stream: LinkStream, max_bytes: int) -> Finished:
     if not (0 <= code <= 255 and 0 <= split <= max_bytes and 0 <= len(output) - split <= max_bytes):
         raise ProtocolError("a command's result is impossible")
     flags = {name: _field(result, name, bool) for name in ("timed_out", "truncated", "out_of_memory")}
-    return Finished(code, output[:split], output[split:], **flags)
+    return ExecResult(code, output[:split], output[split:], **flags)

@@ -14,7 +14,7 @@ from evalplane.domain.boxes import BoxOutOfMemory
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.failures import Status
 from evalplane.domain.limits import Limits
-from evalplane.domain.programs import Cases, Failure, Feed, Outcome, Program, Script, make_returned
+from evalplane.domain.programs import Cases, Failure, Feed, Outcome, Program, Script, returned_from_tuple
 from evalplane.domain.runtimes import DEFAULT_PACKAGES
 from evalplane.domain.text import printable, size_text
 from evalplane.sandbox.tier import Channel, Launch, Tier, standalone_files
@@ -294,7 +294,7 @@ class LimitChecker:
                 return [*outcomes, self._call_too_slow()]
             if self._spent > self._cases.total_seconds:
                 return [*outcomes, self._suite_too_slow()]
-            outcomes.append(make_returned((kind, payload, spent)))
+            outcomes.append(returned_from_tuple((kind, payload, spent)))
             self._case += 1
         if at:
             del unread[:at]

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import random
 
-from evalplane.domain.boxes import MIB, Box, Finished
+from evalplane.domain.boxes import MIB, Box, ExecResult
 from evalplane.domain.errors import InfraFault
 from testkit.conformance.fixtures import Checks, Fixtures, NotOffered, expect, output, raises
 
@@ -21,7 +21,7 @@ async def _expect_ended(box: Box, pid: str) -> None:
 
 @CHECKS.add
 async def both_outputs_and_the_exit_code_come_back(fixtures: Fixtures) -> None:
-    expect(await fixtures.box.exec("echo out; echo err >&2; exit 7"), Finished(7, b"out\n", b"err\n"))
+    expect(await fixtures.box.exec("echo out; echo err >&2; exit 7"), ExecResult(7, b"out\n", b"err\n"))
 
 
 @CHECKS.add
@@ -53,8 +53,8 @@ async def a_script_may_be_longer_than_one_argument(fixtures: Fixtures) -> None:
 @CHECKS.add
 async def input_of_any_bytes_passes_through(fixtures: Fixtures) -> None:
     data = random.Random(0).randbytes(3 * MIB)
-    expect(await fixtures.box.exec(["cat"], stdin=data, max_output=len(data)), Finished(0, data, b""))
-    expect(await fixtures.box.exec(["cat"]), Finished(0, b"", b""))
+    expect(await fixtures.box.exec(["cat"], stdin=data, max_output=len(data)), ExecResult(0, data, b""))
+    expect(await fixtures.box.exec(["cat"]), ExecResult(0, b"", b""))
 
 
 @CHECKS.add
@@ -65,12 +65,12 @@ async def input_that_is_never_read_does_no_harm(fixtures: Fixtures) -> None:
 @CHECKS.add
 async def long_output_loses_its_middle(fixtures: Fixtures) -> None:
     done = await fixtures.box.exec("printf start; head -c 5000000 /dev/zero; printf final; echo e >&2", max_output=10)
-    expect(done, Finished(0, b"startfinal", b"e\n", truncated=True))
+    expect(done, ExecResult(0, b"startfinal", b"e\n", truncated=True))
 
 
 @CHECKS.add
 async def a_closed_pipe_ends_its_writer(fixtures: Fixtures) -> None:
-    expect(await fixtures.box.exec("yes | head -n 1"), Finished(0, b"y\n", b""))
+    expect(await fixtures.box.exec("yes | head -n 1"), ExecResult(0, b"y\n", b""))
 
 
 @CHECKS.add
@@ -115,12 +115,12 @@ async def commands_run_side_by_side(fixtures: Fixtures) -> None:
 
 @CHECKS.add
 async def a_background_command_is_awaited_or_killed(fixtures: Fixtures) -> None:
-    expect(await (await fixtures.box.spawn("echo quick; exit 3")).wait(), Finished(3, b"quick\n", b""))
+    expect(await (await fixtures.box.spawn("echo quick; exit 3")).wait(), ExecResult(3, b"quick\n", b""))
     process = await fixtures.box.spawn("echo begun; sleep 600 & echo $! > spawned; wait")
     child = await _written(fixtures.box, "spawned")
     await process.kill()
     await process.kill()
-    expect(await process.wait(), Finished(137, b"begun\n", b""))
+    expect(await process.wait(), ExecResult(137, b"begun\n", b""))
     await _expect_ended(fixtures.box, child)
 
 

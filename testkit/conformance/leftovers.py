@@ -1,6 +1,6 @@
 """Checks that an agent's processes are found and ended, and that only one command inherits a held folder."""
 
-from evalplane.domain.boxes import HELD_DESCRIPTOR, Box
+from evalplane.domain.boxes import HELD_FOLDER_FD, Box
 from testkit.conformance.fixtures import Checks, Fixtures, NotOffered, expect, output
 
 CHECKS = Checks()
@@ -63,7 +63,7 @@ async def an_agents_services_can_be_spared(fixtures: Fixtures) -> None:
 
 @CHECKS.add
 async def only_its_own_command_holds_a_folder(fixtures: Fixtures) -> None:
-    box, through = fixtures.box, f"/proc/self/fd/{HELD_DESCRIPTOR}"
+    box, through = fixtures.box, f"/proc/self/fd/{HELD_FOLDER_FD}"
     await box.write("held/file", "old")
     await output(box, f"sh -c 'printf new > {through}/file'", held_folder=f"{box.folder}/held")
     expect((await box.exec(f"printf forged > {through}/file")).exit_code != 0)

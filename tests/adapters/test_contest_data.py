@@ -76,7 +76,7 @@ def test_a_pack_gives_back_each_test_inline_or_from_its_file(tmp_path_factory, p
         patch.setattr(packs, "_INLINE_BYTES", inline_bytes)
         packed = packs.write_pack(pairs, folder, "here")
     data = base64.b64decode(packed.inline) or (folder / packed.digest).read_bytes()
-    pack = packs.Pack(io.BytesIO(data))
+    pack = packs.PackReader(io.BytesIO(data))
     clean = [tuple(text.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n") for text in pair) for pair in pairs]
     assert [(pack.input(test), pack.output(test)) for test in range(packed.tests)] == clean
     assert (hashlib.sha256(data).hexdigest(), len(data)) == (packed.digest, packed.size)

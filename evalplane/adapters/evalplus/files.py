@@ -19,8 +19,8 @@ from evalplane.grading import (
     SuiteResult,
     Task,
     TrialRecord,
-    check_length,
-    from_row,
+    check_sample_length,
+    parse_sample_row,
     read_rows,
 )
 
@@ -37,7 +37,7 @@ def read_entries(path: Path, dataset: Dataset) -> Iterator[SampleEntry]:
             if row.fields.get("filter") == first_filter:  # The file repeats each reply for each of its filters.
                 yield from _from_lm_eval(row, dataset)
         else:
-            yield from_row(row)
+            yield parse_sample_row(row)
 
 
 def _from_bigcode(row: Row, task_ids: list[str], dataset: Dataset) -> Iterator[SampleEntry]:
@@ -69,7 +69,7 @@ def _texts(row: Row, name: str) -> list[str]:
     if not (isinstance(texts, list) and all(isinstance(text, str) for text in texts)):
         raise BadInput(f"{row.where}: expected a list of programs, each a string")
     for text in texts:
-        check_length(row.where, name, text)
+        check_sample_length(row.where, name, text)
     return texts
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from evalplane.grading import View
+from evalplane.grading import ResultView
 
 FLOAT_ATOL = 1e-6
 _RTOL = 1e-7
@@ -13,7 +13,7 @@ _RTOL = 1e-7
 
 @dataclass(frozen=True)
 class Oracle:
-    view: View = "value"
+    view: ResultView = "value"
     accepts_anything: bool = False
     # Given the result, the arguments and the task's atol: is this another right answer?
     also_accepts: Callable[[Any, Sequence[Any], float], bool] | None = None

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from evalplane.adapters.evalplus.mbpp_inputs import restore_types
-from evalplane.grading import BadInput, Cache, Checksums, Row, Task, canonical_json, indexed, read_rows
+from evalplane.grading import BadInput, Cache, Checksums, Row, Task, cached_index, canonical_json, read_rows
 
 SUITES = ("base", "plus")
 
@@ -64,7 +64,7 @@ def load_tasks(path: Path, cache: Cache) -> tuple[dict[str, Task], str, str]:
         head = json.dumps([list(tasks), checksums.sha256.hexdigest(), checksums.md5.hexdigest()]).encode()
         return b"\n".join([head, *(task.data for task in tasks.values())])
 
-    head, *rows = indexed(path, cache, f"evalplus-{_INDEX_VERSION}", build).split(b"\n")
+    head, *rows = cached_index(path, cache, f"evalplus-{_INDEX_VERSION}", build).split(b"\n")
     ids, file_sha256, file_md5 = json.loads(head)
     return {name: Task(name, row) for name, row in zip(ids, rows, strict=True)}, file_sha256, file_md5
 

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Mapping
 from contextlib import aclosing
 
-from evalplane.grading import Cases, Context, Failure, InfraFault, Limits, Program, Returned, make_returned
+from evalplane.grading import Cases, Context, Failure, InfraFault, Limits, Program, Returned, returned_from_tuple
 
 # Part of the key under which results are shared, so that another layout is never misread.
 RESULTS_KEY = "reference/1"
@@ -46,7 +46,7 @@ def unpack_results(packed: bytes) -> list[Returned]:
     while at < end:
         kind, length, seconds = unpack(data, at)
         at += head + length
-        results.append(make_returned((kind, data[at - length : at], seconds)))
+        results.append(returned_from_tuple((kind, data[at - length : at], seconds)))
     return results
 
 

@@ -13,7 +13,7 @@ from evalplane.adapters.harbor.missing_tools import POSSIBLE_FAILURE
 from evalplane.adapters.harbor.task import Phase
 from evalplane.adapters.harbor.verifier import VerifierRun, are_all_one
 from evalplane.grading import Box, InfraFault, shorten
-from evalplane.grading.agents import TOO_LARGE, end_unneeded, restore_artifacts
+from evalplane.grading.agents import ARTIFACT_TOO_LARGE, end_unneeded_processes, restore_artifacts
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class StepVerification:
 
     async def run(self) -> VerifierRun:
         """A result with a `problem` is the agent's failure. Any other has a `reward`."""
-        remarks = await end_unneeded(self.box, self.controls.task_needs_processes) if self.box else ""
+        remarks = await end_unneeded_processes(self.box, self.controls.task_needs_processes) if self.box else ""
         run = await self._run_tests()
         if run.missing_tools and not run.is_pass and await self._deserves_second_run(run):
             remarks += "[the tests were run again, since they lacked tools that a fresh box gets]\n"
@@ -78,9 +78,9 @@ class StepVerification:
     async def _check_artifact_sizes(self) -> None:
         """Raises InfraFault if our limit on artifacts is too low for the task's own reference too."""
         controls, remarks = self.controls, self.logs.get(self._phase.log_name("artifacts"), "")
-        if TOO_LARGE not in remarks or not controls.environments.task.has_reference:
+        if ARTIFACT_TOO_LARGE not in remarks or not controls.environments.task.has_reference:
             return
-        if controls.by_reference or TOO_LARGE in (await controls.reference_run(self.place)).log:
+        if controls.by_reference or ARTIFACT_TOO_LARGE in (await controls.reference_run(self.place)).log:
             raise InfraFault(f"verifier: the task's artifacts are over evalplane's limit\n{remarks}", retry=False)
 
     async def _check_verifier(self, run: VerifierRun) -> None:

@@ -11,8 +11,8 @@ from functools import partial
 from evalplane.adapters.harbor.config import TEMPLATE, Environment, Healthcheck
 from evalplane.adapters.harbor.options import HarborOptions
 from evalplane.adapters.harbor.task import Folder, HarborTask, Phase
-from evalplane.grading import MIB, Box, BoxFileError, BoxSpec, Build, Context, Egress, Finished, InfraFault
-from evalplane.grading.agents import setting_up, stage_folder
+from evalplane.grading import MIB, Box, BoxFileError, BoxSpec, Build, Context, Egress, ExecResult, InfraFault
+from evalplane.grading.agents import as_setup_fault, upload_folder
 
 LOG_BYTES = 32 << 10
 
@@ -60,7 +60,7 @@ class Environments:
             needs_own_paths=True,
             runs_entrypoint=True,
         )
-        with setting_up():
+        with as_setup_fault():
             try:
                 box = await self.ctx.box(spec)
             except InfraFault as fault:
@@ -68,7 +68,7 @@ class Environments:
                 raise
             await _make_log_folders(box)
             if folder and not folder.has_dockerfile:
-                await stage_folder(self.ctx, box, folder.digest, box.folder, "set-up")
+                await upload_folder(self.ctx, box, folder.digest, box.folder, "set-up")
             await wait_until_healthy(box, environment.healthcheck)
         return box
 
@@ -110,6 +110,6 @@ async def wait_until_healthy(box: Box, check: Healthcheck | None) -> None:
         await asyncio.sleep(check.start_interval_sec if is_starting else check.interval_sec)
 
 
-def format_log(done: Finished) -> str:
+def format_log(done: ExecResult) -> str:
     ending = "out of time" if done.timed_out else f"exit code {done.exit_code}"
     return f"{(done.stdout + done.stderr).decode(errors='replace').strip()}\n[{ending}]".lstrip()

@@ -5,8 +5,18 @@ from dataclasses import dataclass, field
 from evalplane.adapters.harbor.environments import LOG_BYTES, Environments, format_log, wait_until_healthy
 from evalplane.adapters.harbor.log_folder import LogFolder
 from evalplane.adapters.harbor.task import Phase
-from evalplane.grading import SOLVER, Box, BoxFileError, BoxLost, Brief, Flag, InfraFault, SolverSpec, first_messages
-from evalplane.grading.agents import stage_folder
+from evalplane.grading import (
+    SOLVER,
+    AgentInput,
+    Box,
+    BoxFileError,
+    BoxLost,
+    Flag,
+    InfraFault,
+    SolverSpec,
+    first_messages,
+)
+from evalplane.grading.agents import upload_folder
 
 _SYSTEM = (
     "You work alone on a Linux machine, through your tools. Nobody will answer a question. Do the task, check your "
@@ -35,7 +45,7 @@ class Episode:
             await self._remove_earlier_tests()
         await box.set_egress(self.environments.task.egress)
         if files.workdir:
-            await stage_folder(self.environments.ctx, box, files.workdir.digest, box.folder, "set-up")
+            await upload_folder(self.environments.ctx, box, files.workdir.digest, box.folder, "set-up")
         if files.has_setup:
             seconds = self.environments.options.seconds("build", _SETUP_SECONDS)
             done = await box.exec("./setup.sh", timeout=seconds, user=phase.agent_user, max_output=LOG_BYTES)
@@ -55,13 +65,13 @@ class Episode:
             messages = first_messages(
                 spec.model, system, [{"role": "user", "content": phase.files.instruction + skills}]
             )
-            brief = Brief(messages, box=box, egress=egress, user=phase.agent_user, seconds=seconds, variant=place)
+            brief = AgentInput(messages, box=box, egress=egress, user=phase.agent_user, seconds=seconds, variant=place)
             self.text = (await environments.ctx.agent(SOLVER, brief)).text
             return
         await box.set_egress(egress)
         if spec.kind == "reference" and phase.files.solution:
             await box.remove("/solution")
-            await stage_folder(environments.ctx, box, phase.files.solution.digest, "/solution", "set-up")
+            await upload_folder(environments.ctx, box, phase.files.solution.digest, "/solution", "set-up")
             variables = {"DEBIAN_FRONTEND": "noninteractive", **environments.variables(config.solution.env)}
             with box.agent_turn():
                 done = await box.exec(

@@ -19,7 +19,7 @@ from evalplane.grading import (
     Dataset,
     StoredFile,
     Task,
-    keep_file,
+    cache_file,
     printable,
     read_text,
     shorten,
@@ -140,7 +140,7 @@ class _Reader:
         for block in _tar(entries, scripts):
             checksum.update(block)
         digest = checksum.hexdigest()
-        self._files[digest] = StoredFile(digest, keep_file(self._cache, digest, _tar(entries, scripts)))
+        self._files[digest] = StoredFile(digest, cache_file(self._cache, digest, _tar(entries, scripts)))
         return Folder(digest=digest, has_dockerfile="Dockerfile" in entries)
 
     def _entries(self, layer: Path, *, is_filtered: bool) -> dict[str, Path]:

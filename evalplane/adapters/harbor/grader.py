@@ -16,11 +16,11 @@ from evalplane.grading.agents import (
     BY_REFERENCE,
     REWARD,
     ControlResults,
-    judged,
-    needs_with,
+    grade_with_judge,
+    judge_shares_box,
+    needs_with_judge,
     restore_artifacts,
-    shares_the_box,
-    unjudged,
+    with_zero_judge_reward,
 )
 
 FROM_ARTIFACTS = "from_artifacts"
@@ -35,7 +35,7 @@ class HarborGrader:
     @property
     def needs(self) -> GraderNeeds:
         is_apart = not self.task.config.steps and self.task.phases[0].is_separate
-        return needs_with(self.options.judge, "answer" if is_apart else "live_box")
+        return needs_with_judge(self.options.judge, "answer" if is_apart else "live_box")
 
     async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict:
         own, rubric, environments = self.task, self.options.judge, Environments(self.task, self.options, ctx)
@@ -45,8 +45,8 @@ class HarborGrader:
         if rubric is None:
             return verdict
         if BROKE_GRADING in verdict.notes:
-            return unjudged(rubric, verdict)
-        if live and not shares_the_box(rubric):
+            return with_zero_judge_reward(rubric, verdict)
+        if live and not judge_shares_box(rubric):
             await live.stop()
         egress = self.options.agent_egress or own.phases[-1].agent_egress
 
@@ -57,11 +57,11 @@ class HarborGrader:
             return box
 
         answer = answer.model_copy(update={"state": {"prompt": own.instructions}})
-        return await judged(rubric, verdict, answer, ctx, fresh_box, egress)
+        return await grade_with_judge(rubric, verdict, answer, ctx, fresh_box, egress)
 
     async def _verified(self, controls: Controls, answer: Answer) -> Verdict:
         (phase,), live = self.task.phases, controls.environments.ctx.live_box()
-        if live and phase.is_separate and not shares_the_box(self.options.judge):
+        if live and phase.is_separate and not judge_shares_box(self.options.judge):
             await live.stop()
         run = await StepVerification(controls, 0, None if phase.is_separate else live, answer.files, answer.logs).run()
         if run.reward is None:

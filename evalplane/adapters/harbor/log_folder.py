@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from tempfile import TemporaryFile
 from typing import BinaryIO, Self
 
-from evalplane.grading import HELD_DESCRIPTOR, MIB, Box, BoxFileError
+from evalplane.grading import HELD_FOLDER_FD, MIB, Box, BoxFileError
 
 PUBLIC_PATH = "/logs/verifier"
 
@@ -36,7 +36,7 @@ class LogFolder:
         name = f"{_PRIVATE_PARENT}/{secrets.token_hex(16)}" if is_private else "verifier"
         entries = [_entry(name, tarfile.DIRTYPE, 0o777)]
         if is_private:
-            link = _entry("verifier", tarfile.SYMTYPE, 0o777, f"/proc/self/fd/{HELD_DESCRIPTOR}")
+            link = _entry("verifier", tarfile.SYMTYPE, 0o777, f"/proc/self/fd/{HELD_FOLDER_FD}")
             entries = [_entry(_PRIVATE_PARENT, tarfile.DIRTYPE, 0o311), *entries, link]
         buffer = io.BytesIO()
         with tarfile.open(fileobj=buffer, mode="w") as archive:

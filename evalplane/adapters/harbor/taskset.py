@@ -19,16 +19,16 @@ from evalplane.grading import (
     Dataset,
     Description,
     Grader,
-    Needs,
     Sample,
     Solver,
     SolverSpec,
     Task,
+    TaskNeeds,
     Taskset,
     json_digest,
     shorten,
 )
-from evalplane.grading.agents import JUDGE_REWARD, REWARD, TASK_REWARD, TRIAL_NOTES, shares_the_box
+from evalplane.grading.agents import JUDGE_REWARD, REWARD, TASK_REWARD, TRIAL_NOTES, judge_shares_box
 
 # Raise this with any change that could alter a verdict.
 GRADER_VERSION = 2
@@ -64,7 +64,7 @@ class Harbor(Taskset[HarborTask]):
         folder, commit = checked_out(self.options.git, cache)
         return load_dataset(folder, commit[:12], cache)
 
-    def task_needs(self, task: Task, solver: str) -> Needs:
+    def task_needs(self, task: Task, solver: str) -> TaskNeeds:
         own, options = HarborTask.from_task(task), self.options
         sources = [(own.config.environment, own.environment)]
         sources += [verifier_source(own, phase) for phase in own.phases if phase.is_separate]
@@ -73,12 +73,12 @@ class Harbor(Taskset[HarborTask]):
         ]
         causes = {
             "it has steps": own.config.steps,
-            "its judge uses the agent's own box": shares_the_box(options.judge),
+            "its judge uses the agent's own box": judge_shares_box(options.judge),
             "its tests use the agent's own box, and it declares no artifacts": not (
                 own.phases[0].is_separate or own.config.artifacts
             ),
         }
-        return Needs(
+        return TaskNeeds(
             box=True,
             images=[image for image in named if image],
             builds=len(named) < len(sources),

@@ -2,21 +2,21 @@
 
 from evalplane.grading import Answer, Context, Task, Verdict
 from evalplane.grading.contest import (
+    DEFAULT_TOLERANCE,
     SOLVED,
-    USUAL_TOLERANCE,
     ComparisonResult,
     ContestGrader,
+    FailedTest,
     LeaderboardComparison,
-    Miss,
-    Pack,
-    verdict_for,
+    PackReader,
+    contest_verdict,
 )
 
 OWN_REWARD = "own_rules"
 FLOAT_DIGITS, FLOAT_TOLERATED = "float_digits", "float_tolerated"
 OWN_RULES_PASS, OWN_RULES_FAIL = "own_rules_pass", "own_rules_fail"
 TRIAL_NOTES = {
-    FLOAT_DIGITS: f"failed only on float digits, which --float-tolerance {USUAL_TOLERANCE:g} accepts",
+    FLOAT_DIGITS: f"failed only on float digits, which --float-tolerance {DEFAULT_TOLERANCE:g} accepts",
     FLOAT_TOLERATED: "passed only thanks to --float-tolerance",
     OWN_RULES_PASS: "failed by the leaderboard's rules, and passed by evalplane's extraction and comparison",
     OWN_RULES_FAIL: "passed by the leaderboard's rules, and failed by evalplane's extraction and comparison",
@@ -26,25 +26,25 @@ TRIAL_NOTES = {
 class LeaderboardGrader(ContestGrader):
     async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict:
         with await self.open_tests(ctx) as file:
-            pack = Pack(file)
-            official, own = LeaderboardComparison(self.tolerance or USUAL_TOLERANCE), self.own_comparison(pack)
+            pack = PackReader(file)
+            official, own = LeaderboardComparison(self.tolerance or DEFAULT_TOLERANCE), self.own_comparison(pack)
             if answer.own_code is None:
                 found, found_by_own = await self.compare(answer.code, [official, own], pack, ctx)
             else:
                 (found,) = await self.compare(answer.code, [official], pack, ctx)
                 (found_by_own,) = await self.compare(answer.own_code, [own], pack, ctx)
             miss, notes = self._ruling(found)
-            verdict = verdict_for(self.problem, miss, pack)
+            verdict = contest_verdict(self.problem, miss, pack)
             logs = {}
             if miss and not found_by_own.miss:
                 notes.append(OWN_RULES_PASS)
             elif found_by_own.miss and not miss:
                 notes.append(OWN_RULES_FAIL)
-                logs[OWN_REWARD] = verdict_for(self.problem, found_by_own.miss, pack).reason
+                logs[OWN_REWARD] = contest_verdict(self.problem, found_by_own.miss, pack).reason
         rewards = {OWN_REWARD: float(not found_by_own.miss), SOLVED: verdict.rewards[SOLVED]}
         return verdict.model_copy(update={"rewards": rewards, "notes": tuple(notes), "logs": logs})
 
-    def _ruling(self, found: ComparisonResult) -> tuple[Miss | None, list[str]]:
+    def _ruling(self, found: ComparisonResult) -> tuple[FailedTest | None, list[str]]:
         """The leaderboard has no tolerance, unless the user asks for one."""
         if not found.near:
             return found.miss, []

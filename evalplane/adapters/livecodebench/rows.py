@@ -10,11 +10,11 @@ from evalplane.grading import BadInput, Row, parse_rows
 from evalplane.grading.contest import (
     MAX_TEST_BYTES,
     ContestProblem,
-    Pair,
+    IOPair,
     date_field,
     json_field,
-    listed_pairs,
     name_field,
+    pairs_field,
     parse_arguments,
     parse_json,
     parse_pair,
@@ -39,7 +39,7 @@ def read_row(row: Row, packs: Path) -> ContestProblem:
         "starter_code": text_field(row, "starter_code"),
         "method": _method(row),
     }
-    public = listed_pairs(row, "public_test_cases")
+    public = pairs_field(row, "public_test_cases")
     for place, pair in enumerate(public if fields["method"] else ()):
         try:
             parse_arguments(pair.input)
@@ -63,11 +63,11 @@ def _method(row: Row) -> str:
     return method or ""
 
 
-def _private_pairs(row: Row) -> Iterator[Pair]:
+def _private_pairs(row: Row) -> Iterator[IOPair]:
     name = "private_test_cases"
     encoded = row.fields.get(name)
     if not isinstance(encoded, str) or _JSON_OR_NOTHING.match(encoded):
-        yield from listed_pairs(row, name)
+        yield from pairs_field(row, name)
         return
     where = f'{row.where}, in "{name}"'
     for place, test in enumerate(parse_rows(where, unwrap(encoded, where), MAX_TEST_BYTES)):

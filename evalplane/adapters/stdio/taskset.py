@@ -26,12 +26,12 @@ from evalplane.grading.contest import (
     ContestOptions,
     ContestProblem,
     ContestTaskset,
-    check_source,
     date_field,
-    listed_pairs,
     load_problems,
     name_field,
+    pairs_field,
     text_field,
+    validate_checker,
     write_pack,
 )
 
@@ -49,7 +49,7 @@ def _check_size(source: str) -> str:
 
 class CheckerOptions(ContestOptions):
     # The default for problems without a checker. It is source code, never a path, since any client can send it.
-    checker: Annotated[str, AfterValidator(_check_size), AfterValidator(check_source)] | None = None
+    checker: Annotated[str, AfterValidator(_check_size), AfterValidator(validate_checker)] | None = None
 
 
 class Stdio(ContestTaskset):
@@ -93,7 +93,7 @@ def read_row(row: Row, packs: Path, *, has_common_checker: bool = False) -> Cont
         if close and close[0] not in row.fields:
             raise BadInput(f"{row.where}: {shorten(name)!r} is not a known field. Did you mean {close[0]}?")
     checker = _checker(row)
-    pairs = listed_pairs(row, "tests", "" if checker or has_common_checker else None)
+    pairs = pairs_field(row, "tests", "" if checker or has_common_checker else None)
     tests = write_pack(pairs, packs, f"{row.where} ({task_id})")
     return ContestProblem(
         task_id=task_id,
@@ -112,7 +112,7 @@ def read_row(row: Row, packs: Path, *, has_common_checker: bool = False) -> Cont
 def _checker(row: Row) -> str:
     source = text_field(row, "checker")
     try:
-        return check_source(source) if source.strip() else ""
+        return validate_checker(source) if source.strip() else ""
     except ValueError as error:
         raise BadInput(f'{row.where}: "checker" {error}') from None
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from evalplane.domain.agents import AgentStuck, Brief, Content, Tool, ToolError
+from evalplane.domain.agents import AgentInput, AgentStuck, Content, Tool, ToolError
 from evalplane.domain.errors import RequestRejected
 from evalplane.domain.models import MALFORMED_CALL, ModelRequest, Reply, ToolCall
 from evalplane.domain.text import shorten, without_middle
@@ -25,7 +25,7 @@ _MALFORMED_TURN = "(a malformed tool call)"
 _MALFORMED_RESULT = "error: your tool call was malformed, and did not run. Call the tool again with valid arguments."
 
 
-async def act(model: Model, brief: Brief, record: TraceRecorder) -> None:
+async def act(model: Model, brief: AgentInput, record: TraceRecorder) -> None:
     own = {tool.name: tool for tool in brief.tools}
     tools = {tool.name: tool for tool in (box_tools(brief.box, brief.user, record) if brief.box else ())} | own
     record.tools = tuple(tool.schema for tool in tools.values())

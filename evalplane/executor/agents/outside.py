@@ -4,8 +4,8 @@ import asyncio
 import secrets
 import time
 
-from evalplane.domain.agents import AgentSpec, Brief
-from evalplane.domain.boxes import Box, BoxFileError, Egress, Finished
+from evalplane.domain.agents import AgentInput, AgentSpec
+from evalplane.domain.boxes import Box, BoxFileError, Egress, ExecResult
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.traces import content_text
 from evalplane.executor.agents.record import TraceRecorder
@@ -27,7 +27,7 @@ async def install(spec: AgentSpec, box: Box) -> None:
             raise InfraFault(f"set-up: the agent could not be installed ({_ending(done)})\n{_output(done)}")
 
 
-async def act(spec: AgentSpec, model: TrialModel, brief: Brief, box: Box, record: TraceRecorder) -> None:
+async def act(spec: AgentSpec, model: TrialModel, brief: AgentInput, box: Box, record: TraceRecorder) -> None:
     home, turns = await _home(box), record.turns
     state = f"{home}-{secrets.token_hex(4)}"
     prompt = "\n\n".join(content_text(message.get("content")) for message in brief.messages)
@@ -73,7 +73,7 @@ async def _home(box: Box) -> str:
     return f"{found.stdout.decode(errors='replace') or '/tmp'}/evalplane-agent"
 
 
-async def _watch(ended: asyncio.Task[Finished], proxy: ModelProxy, record: TraceRecorder) -> None:
+async def _watch(ended: asyncio.Task[ExecResult], proxy: ModelProxy, record: TraceRecorder) -> None:
     """Counts the agent's time until it ends. The clock pauses during model calls, whose latency the proxy adds."""
     while not (ended.done() or proxy.fault or (record.ending and not proxy.calls_under_way)):
         started, was_waiting = time.monotonic(), proxy.calls_under_way
@@ -83,9 +83,9 @@ async def _watch(ended: asyncio.Task[Finished], proxy: ModelProxy, record: Trace
             record.end_at("out_of_time")
 
 
-def _ending(done: Finished) -> str:
+def _ending(done: ExecResult) -> str:
     return "out of time" if done.timed_out else "out of memory" if done.out_of_memory else f"exit code {done.exit_code}"
 
 
-def _output(done: Finished) -> str:
+def _output(done: ExecResult) -> str:
     return (done.stdout + done.stderr).decode(errors="replace").strip()

@@ -23,7 +23,7 @@ class TraceRecorder:
         self.turns = self._input_tokens = self._output_tokens = 0
         self.seconds = 0.0
         self.output = self.ending = ""
-        self.last_given: Trace | None = None  # `Brief.after` names this trace to continue the agent
+        self.last_given: Trace | None = None  # `AgentInput.after` names this trace to continue the agent
         self._flags: tuple[Flag, ...] = ()
         self._max_seconds = math.inf
 

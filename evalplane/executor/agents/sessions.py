@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any, cast
 
-from evalplane.domain.agents import SOLVER, AgentSpec, Brief
+from evalplane.domain.agents import SOLVER, AgentInput, AgentSpec
 from evalplane.domain.boxes import Box, Egress
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.models import Api, ModelCall, ModelRequest
@@ -15,7 +15,7 @@ from evalplane.executor.agents.record import TraceRecorder
 from evalplane.executor.gateway.relay import Relayed
 from evalplane.executor.gateway.trial_model import TrialModel
 from evalplane.executor.person import Person
-from evalplane.grading.agents.controls import setting_up
+from evalplane.grading.agents.controls import as_setup_fault
 from evalplane.telemetry import spans
 
 # Replies are queued by role and conversation, not keyed by request, since a command's output varies between runs.
@@ -30,7 +30,7 @@ class AgentSessions:
         self._installed: set[int] = set()
         self._records: list[TraceRecorder] = []
 
-    async def run(self, role: str, model: TrialModel | Person, brief: Brief) -> Trace:
+    async def run(self, role: str, model: TrialModel | Person, brief: AgentInput) -> Trace:
         spec = (
             self._solver if role == SOLVER else AgentSpec(max_turns=max(self._solver.max_turns, AgentSpec().max_turns))
         )
@@ -64,7 +64,7 @@ class AgentSessions:
 
     async def _prepare(self, box: Box, spec: AgentSpec, egress: Egress) -> None:
         if spec.is_outside and id(box) not in self._installed:
-            with setting_up():
+            with as_setup_fault():
                 await outside.install(spec, box)
             self._installed.add(id(box))
         await box.set_egress(egress)

@@ -10,7 +10,7 @@ from evalplane.domain.boxes import Box, BoxFileError
 from evalplane.domain.errors import InfraFault
 from evalplane.grading.context import Context
 
-TOO_LARGE = "is too large to be stored"
+ARTIFACT_TOO_LARGE = "is too large to be stored"
 
 
 class Artifact(NamedTuple):
@@ -42,7 +42,7 @@ async def gather_artifacts(ctx: Context, box: Box, artifacts: Iterable[Artifact]
 
 
 def _remark(artifact: Artifact, error: BoxFileError) -> str:
-    outcome = TOO_LARGE if error.cause == "too_large" else "was not gathered"
+    outcome = ARTIFACT_TOO_LARGE if error.cause == "too_large" else "was not gathered"
     return f"{artifact.path} {outcome}: {error}"
 
 
@@ -80,7 +80,7 @@ async def copy_artifacts(source: Box, target: Box, artifacts: Iterable[Artifact]
     return remarks
 
 
-async def stage_folder(ctx: Context, box: Box, digest: str, path: str, phase: str) -> None:
+async def upload_folder(ctx: Context, box: Box, digest: str, path: str, phase: str) -> None:
     """Unpacks one of the task's own folders."""
     with await ctx.open(digest) as archive:
         try:

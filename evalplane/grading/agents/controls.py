@@ -26,7 +26,7 @@ _ASKS_FOR_PROCESSES = re.compile(
 
 
 @contextmanager
-def setting_up() -> Iterator[None]:
+def as_setup_fault() -> Iterator[None]:
     """Reports a lost or out-of-memory box as a set-up fault, since the solver has not acted in it yet."""
     try:
         yield
@@ -57,7 +57,7 @@ def asks_for_processes(instruction: str) -> bool:
     return _ASKS_FOR_PROCESSES.search(" ".join(instruction.split())) is not None
 
 
-async def end_unneeded(box: Box, task_needs_them: Callable[[], Awaitable[bool]]) -> str:
+async def end_unneeded_processes(box: Box, task_needs_them: Callable[[], Awaitable[bool]]) -> str:
     """Ends leftover processes other than services, unless the task needs them. Calls `task_needs_them` only if there
     are any. Returns a remark for the log."""
     if not await box.find_leftovers(spare_services=True):

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from evalplane.domain.agents import JUDGE, Brief
+from evalplane.domain.agents import JUDGE, AgentInput
 from evalplane.domain.base import Frozen
 from evalplane.domain.boxes import MIB, Box, BoxFileError, BoxOutOfMemory, Egress
 from evalplane.domain.errors import InfraFault
@@ -87,17 +87,17 @@ def weighted_mean(values: list[tuple[float, float]]) -> float:
     return math.fsum(value * weight for value, weight in values) / math.fsum(weight for _, weight in values)
 
 
-def needs_with(rubric: Rubric | None, own: GraderNeeds) -> GraderNeeds:
+def needs_with_judge(rubric: Rubric | None, own: GraderNeeds) -> GraderNeeds:
     if rubric is None or own == "live_box":
         return own
     return "live_box" if rubric.kind == "shared-agentic-judge" else "model"
 
 
-def shares_the_box(rubric: Rubric | None) -> bool:
+def judge_shares_box(rubric: Rubric | None) -> bool:
     return rubric is not None and rubric.kind == "shared-agentic-judge"
 
 
-async def judged(
+async def grade_with_judge(
     rubric: Rubric,
     own: Verdict | None,
     answer: Answer,
@@ -110,18 +110,20 @@ async def judged(
         if rubric.kind == "model-judge":
             scores = await _by_model(rubric, answer, ctx)
         else:
-            box = ctx.live_box() if shares_the_box(rubric) else await fresh_box()
+            box = ctx.live_box() if judge_shares_box(rubric) else await fresh_box()
             if box is None:
                 raise InfraFault("judge: shared-agentic-judge needs the solver's box", retry=False)
             try:
                 await _prepare(box, answer)
             except BoxFileError as error:
-                if not shares_the_box(rubric):
+                if not judge_shares_box(rubric):
                     raise
                 await _prepare(await fresh_box(), answer)  # Raises if a fresh box fails too.
                 reason = f"the agent left its box unfit for the judge: {error}"
                 verdict = Verdict(status=Status.TEST_FAILURE, reason=reason, notes=(BROKE_GRADING,))
-                return unjudged(rubric, verdict.model_copy(update={"rewards": {REWARD: 0.0} if own else {}}))
+                return with_zero_judge_reward(
+                    rubric, verdict.model_copy(update={"rewards": {REWARD: 0.0} if own else {}})
+                )
             scores = await _by_agent(rubric, ctx, box, egress)
     except (BoxOutOfMemory, BoxFileError) as error:
         raise InfraFault(f"judge: {error}") from None
@@ -137,7 +139,7 @@ async def judged(
     )
 
 
-def unjudged(rubric: Rubric, failure: Verdict) -> Verdict:
+def with_zero_judge_reward(rubric: Rubric, failure: Verdict) -> Verdict:
     """An agent that broke its box or its grading earns nothing from the judge."""
     return failure.model_copy(update={"rewards": _combined(rubric, failure.rewards, 0.0)})
 
@@ -177,7 +179,7 @@ async def _prepare(box: Box, answer: Answer) -> None:
 
 async def _by_agent(rubric: Rubric, ctx: Context, box: Box, egress: Egress) -> Scores:
     # Use a random file name if the solver left processes running, since they could overwrite a known one.
-    has_company = shares_the_box(rubric) and await box.has_processes()
+    has_company = judge_shares_box(rubric) and await box.has_processes()
     verdict_file = f"/tmp/{secrets.token_hex(8)}.json" if has_company else VERDICT_FILE
     prompt = (
         f"{TRACE_FILE} holds the task and all that the agent did, and its files are on this machine. Investigate with "
@@ -203,7 +205,7 @@ async def _until_valid(
     messages = [{"role": "system", "content": _SYSTEM}, {"role": "user", "content": prompt}]
     trace, cause = None, ""
     for _ in range(2):
-        brief = Brief(messages, box=box, egress=egress, seconds=rubric.seconds, after=trace)
+        brief = AgentInput(messages, box=box, egress=egress, seconds=rubric.seconds, after=trace)
         trace = await ctx.agent(JUDGE, brief)
         try:
             return rubric.scores(await read(trace))

@@ -9,7 +9,7 @@ from evalplane.domain.errors import InfraFault
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Failure, Program, Returned
 from evalplane.domain.text import printable, shorten
-from evalplane.grading.contest.packs import Pack
+from evalplane.grading.contest.packs import PackReader
 from evalplane.grading.context import Context
 
 ENTRY_POINT = "check"
@@ -17,7 +17,7 @@ ENTRY_POINT = "check"
 _SECONDS = 30.0
 
 
-def check_source(source: str) -> str:
+def validate_checker(source: str) -> str:
     """It is only looked at here: even parsing a user's program is left to a box."""
     if not re.search(rf"^(def[ \t]+{ENTRY_POINT}[ \t]*\(|{ENTRY_POINT}[ \t]*=)", source, re.MULTILINE):
         raise ValueError(
@@ -27,7 +27,7 @@ def check_source(source: str) -> str:
 
 
 async def first_rejected(
-    source: str, pack: Pack, printed: Sequence[tuple[int, bytes]], ctx: Context
+    source: str, pack: PackReader, printed: Sequence[tuple[int, bytes]], ctx: Context
 ) -> tuple[int, str] | None:
     """The test and the reason. A checker that breaks gives no verdict, so it can neither raise nor lower a score."""
 

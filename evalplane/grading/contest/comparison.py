@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from evalplane.domain.programs import Returned
 from evalplane.domain.text import counted, printable, shorten
 
-USUAL_TOLERANCE = 1e-6
+DEFAULT_TOLERANCE = 1e-6
 
 _INTEGER = re.compile(r"[-+]?[0-9]+")
 _NUMBER = re.compile(r"[-+]?(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]{1,4})?")
@@ -40,7 +40,7 @@ class OwnComparison:
     `outputs` are all of the problem's expected ones. They are read only if a verdict depends on them."""
 
     def __init__(self, tolerance: float | None, outputs: Iterable[bytes]) -> None:
-        self._tolerance = USUAL_TOLERANCE if tolerance is None else tolerance
+        self._tolerance = DEFAULT_TOLERANCE if tolerance is None else tolerance
         self._is_tolerance_named, self._outputs = bool(tolerance), outputs
 
     def compare_output(self, printed: bytes, expected: bytes) -> Difference | None:

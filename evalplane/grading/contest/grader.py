@@ -23,7 +23,7 @@ from evalplane.grading.contest.comparison import (
     parse_arguments,
     parse_json,
 )
-from evalplane.grading.contest.packs import Pack
+from evalplane.grading.contest.packs import PackReader
 from evalplane.grading.contest.problems import ContestProblem
 from evalplane.grading.context import Context
 from evalplane.grading.pass_counts import count_passed
@@ -58,7 +58,7 @@ class Rules:
     may_exit_with_any_code: bool = False
 
 
-class Miss(NamedTuple):
+class FailedTest(NamedTuple):
     failure: Failure
     actual: str | None = None
 
@@ -67,8 +67,8 @@ class Miss(NamedTuple):
 class ComparisonResult:
     """What one comparison made of a program's results."""
 
-    near: Miss | None = None  # the first test that is missed only within the tolerance, which stops nothing
-    miss: Miss | None = None
+    near: FailedTest | None = None  # the first test that is missed only within the tolerance, which stops nothing
+    miss: FailedTest | None = None
 
 
 class ContestGrader:
@@ -81,18 +81,18 @@ class ContestGrader:
 
     async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict:
         with await self.open_tests(ctx) as file:
-            pack = Pack(file)
+            pack = PackReader(file)
             miss = await self._first_miss(answer.code, pack, ctx)
             if miss:
                 await self._rule_out_a_missing_package(miss, pack, ctx)
-            return verdict_for(self.problem, miss, pack)
+            return contest_verdict(self.problem, miss, pack)
 
-    async def _first_miss(self, source: str, pack: Pack, ctx: Context) -> Miss | None:
+    async def _first_miss(self, source: str, pack: PackReader, ctx: Context) -> FailedTest | None:
         if self.problem.checker and source.strip():
             return await _ProgramRun(self.problem, self._program(source), pack, ctx).check()
         return (await self.compare(source, [self.own_comparison(pack)], pack, ctx))[0].miss
 
-    async def _rule_out_a_missing_package(self, miss: Miss, pack: Pack, ctx: Context) -> None:
+    async def _rule_out_a_missing_package(self, miss: FailedTest, pack: PackReader, ctx: Context) -> None:
         """A program is not blamed for an import on which the task's own solution fails too."""
         reference = self.problem.reference.removeprefix(BOM)
         error = _MISSING_MODULE.match(miss.failure.reason)
@@ -108,19 +108,19 @@ class ContestGrader:
         if last.failed_test is None:
             return total * (last.status is Status.PASSED), total
         with await self.open_tests(ctx) as file:
-            pack = Pack(file)
+            pack = PackReader(file)
             trial = _ProgramRun(self.problem, self._program(answer.code), pack, ctx)
             marks = partial(trial.marks, self.own_comparison(pack))
             return await count_passed(last, total, marks, sum(suite.tests for suite in earlier)), total
 
-    def own_comparison(self, pack: Pack) -> ResultComparison:
+    def own_comparison(self, pack: PackReader) -> ResultComparison:
         return OwnComparison(self.tolerance, map(pack.output, range(len(pack.sizes))))
 
     async def compare(
-        self, source: str, comparisons: Sequence[ResultComparison], pack: Pack, ctx: Context
+        self, source: str, comparisons: Sequence[ResultComparison], pack: PackReader, ctx: Context
     ) -> list[ComparisonResult]:
         if not source.strip():
-            return [ComparisonResult(miss=Miss(_NO_CODE)) for _ in comparisons]
+            return [ComparisonResult(miss=FailedTest(_NO_CODE)) for _ in comparisons]
         return await _ProgramRun(self.problem, self._program(source), pack, ctx).compare(comparisons)
 
     async def open_tests(self, ctx: Context) -> IO[bytes]:
@@ -135,7 +135,7 @@ class ContestGrader:
 
 
 class _ProgramRun:
-    def __init__(self, problem: ContestProblem, program: Program | Script, pack: Pack, ctx: Context) -> None:
+    def __init__(self, problem: ContestProblem, program: Program | Script, pack: PackReader, ctx: Context) -> None:
         self.problem, self._program, self._pack, self._ctx = problem, program, pack, ctx
 
     async def compare(self, comparisons: Sequence[ResultComparison]) -> list[ComparisonResult]:
@@ -147,7 +147,7 @@ class _ProgramRun:
                 if isinstance(outcome, Failure):
                     await self._rule_out_a_broken_test(outcome)
                     for _, found in undecided:
-                        found.miss = Miss(outcome)
+                        found.miss = FailedTest(outcome)
                     break
                 for comparison, found in undecided:
                     difference = await self._compared(outcome, test, comparison)
@@ -161,9 +161,9 @@ class _ProgramRun:
                 test += 1
         return findings
 
-    def _miss(self, outcome: Returned, test: int, difference: Difference) -> Miss:
+    def _miss(self, outcome: Returned, test: int, difference: Difference) -> FailedTest:
         actual = outcome.preview() if self.problem.method else _shown(outcome.printed)
-        return Miss(Failure(Status.TEST_FAILURE, difference.reason, test), actual)
+        return FailedTest(Failure(Status.TEST_FAILURE, difference.reason, test), actual)
 
     async def marks(self, comparison: ResultComparison, start: int) -> AsyncGenerator[bool | Failure, None]:
         """Unlike `compare`, it goes on after a wrong answer."""
@@ -193,7 +193,7 @@ class _ProgramRun:
             return await asyncio.to_thread(self._difference, outcome, expected, comparison)
         return self._difference(outcome, expected, comparison)
 
-    async def check(self, start: int = 0) -> Miss | None:
+    async def check(self, start: int = 0) -> FailedTest | None:
         """The program and the checker take turns in one slot, on batches that grow while all is well."""
         batch, spent = 2, 0.0
         while start < len(self._pack.sizes):
@@ -202,7 +202,7 @@ class _ProgramRun:
             async with aclosing(self._ctx.execute(self._program, self._cases(start, spent, batch))) as outcomes:
                 async for outcome in outcomes:
                     if isinstance(outcome, Failure):
-                        miss = Miss(outcome._replace(case=None if outcome.case is None else start + outcome.case))
+                        miss = FailedTest(outcome._replace(case=None if outcome.case is None else start + outcome.case))
                         break
                     printed.append((start + len(printed), outcome.printed))
                     spent += outcome.seconds
@@ -210,7 +210,7 @@ class _ProgramRun:
                         break
             if printed and (rejected := await first_rejected(self.problem.checker, self._pack, printed, self._ctx)):
                 test, reason = rejected
-                return Miss(Failure(Status.TEST_FAILURE, reason, test), _shown(printed[test - start][1]))
+                return FailedTest(Failure(Status.TEST_FAILURE, reason, test), _shown(printed[test - start][1]))
             if miss:
                 return miss
             start, batch = start + len(printed), batch * 4
@@ -256,7 +256,7 @@ def _shown(data: bytes) -> str:
     return shorten(data[: _SHOWN + 1].decode("utf-8", "replace"), _SHOWN)
 
 
-def verdict_for(problem: ContestProblem, miss: Miss | None, pack: Pack) -> Verdict:
+def contest_verdict(problem: ContestProblem, miss: FailedTest | None, pack: PackReader) -> Verdict:
     """A suite that was not reached is left out."""
     suites, start = {}, 0
     for name, count in problem.suites:

@@ -14,7 +14,7 @@ from evalplane.domain.text import size_text
 from evalplane.domain.trials import StoredFile, Task
 from evalplane.domain.user_files import MAX_STREAMED_BYTES, Row, parse_rows, read_blocks
 from evalplane.grading.contest.problems import ContestProblem
-from evalplane.grading.indexes import indexed
+from evalplane.grading.indexes import cached_index
 
 MAX_ROW_BYTES = 512 << 20
 MAX_TESTS_BYTES = 64 << 30
@@ -59,7 +59,9 @@ class _Indexer:
 
     def load(self, path: Path) -> _Indexed:
         try:
-            body = indexed(path, self._cache, self._kind, partial(self._build, path), is_usable=self._has_all_packs)
+            body = cached_index(
+                path, self._cache, self._kind, partial(self._build, path), is_usable=self._has_all_packs
+            )
         except OSError as error:
             cure = "Make room there, or name another folder in EVALPLANE_CACHE."
             raise StopRun(f"cannot keep the tests of {path} in {self.packs}: {error.strerror}. {cure}") from None

@@ -29,7 +29,7 @@ _SIZES, _COUNT = struct.Struct("<II"), struct.Struct("<I")
 _INLINE_BYTES = 16 << 10
 
 
-class Pair(NamedTuple):
+class IOPair(NamedTuple):
     input: bytes
     output: bytes
 
@@ -41,7 +41,7 @@ class Packed(NamedTuple):
     inline: str  # base64, or empty if the pack is a file that is named by its digest
 
 
-def write_pack(pairs: Iterable[Pair], folder: Path, where: str) -> Packed:
+def write_pack(pairs: Iterable[IOPair], folder: Path, where: str) -> Packed:
     with ExitStack() as stack:
         writer = _Writer(folder, stack)
         writer.write(_MAGIC)
@@ -58,7 +58,7 @@ def write_pack(pairs: Iterable[Pair], folder: Path, where: str) -> Packed:
         return writer.finish(len(sizes))
 
 
-def pack_inline(pairs: Sequence[Pair]) -> Packed:
+def pack_inline(pairs: Sequence[IOPair]) -> Packed:
     """Of any size, for tests that are in memory anyway."""
     sizes = (_SIZES.pack(*map(len, pair)) for pair in pairs)
     data = b"".join([_MAGIC, *itertools.chain.from_iterable(pairs), *sizes, _COUNT.pack(len(pairs))])
@@ -99,7 +99,7 @@ class _Writer:
         return Packed(digest, tests, self.size, "")
 
 
-class Pack:
+class PackReader:
     """Reads a pack whose digest has been checked."""
 
     def __init__(self, file: IO[bytes]) -> None:

@@ -9,7 +9,7 @@ from evalplane.domain.errors import BadInput
 from evalplane.domain.text import shorten, size_text
 from evalplane.domain.trials import Task
 from evalplane.domain.user_files import Row
-from evalplane.grading.contest.packs import Packed, Pair
+from evalplane.grading.contest.packs import IOPair, Packed
 
 MAX_TEXT_LENGTH = 1 << 20
 
@@ -88,7 +88,7 @@ def json_field(row: Row, name: str, absent: Any) -> Any:
         raise BadInput(f'{row.where}: "{name}" is a string, but not of valid JSON: {error}') from None
 
 
-def listed_pairs(row: Row, name: str, default_output: str | None = None) -> list[Pair]:
+def pairs_field(row: Row, name: str, default_output: str | None = None) -> list[IOPair]:
     if not isinstance(tests := json_field(row, name, []), list):
         raise BadInput(f'{row.where}: "{name}" should be a list of objects with "input" and "output"')
     return [
@@ -96,9 +96,9 @@ def listed_pairs(row: Row, name: str, default_output: str | None = None) -> list
     ]
 
 
-def parse_pair(test: Any, where: str, default_output: str | None = None) -> Pair:
+def parse_pair(test: Any, where: str, default_output: str | None = None) -> IOPair:
     if isinstance(test, dict):
         given, wanted = test.get("input"), default_output if test.get("output") is None else test["output"]
         if isinstance(given, str) and isinstance(wanted, str):
-            return Pair(given.encode("utf-8", "surrogatepass"), wanted.encode("utf-8", "surrogatepass"))
+            return IOPair(given.encode("utf-8", "surrogatepass"), wanted.encode("utf-8", "surrogatepass"))
     raise BadInput(f'{where} should be an object with the strings "input" and "output"')

@@ -21,7 +21,7 @@ from evalplane.grading.contest.problems import ContestProblem
 from evalplane.grading.contest.prompts import PRESETS, render
 from evalplane.grading.context import Grader
 from evalplane.grading.extraction.program import Target, extract_program
-from evalplane.grading.samples import SampleEntry, check_length, from_row, read_samples
+from evalplane.grading.samples import SampleEntry, check_sample_length, parse_sample_row, read_samples
 from evalplane.grading.taskset import Taskset
 from evalplane.grading.trial import Trial
 
@@ -145,7 +145,7 @@ def entries_in(row: Row, *, sanitize: bool) -> list[SampleEntry]:
     if codes is None and replies is None:
         if "question_content" in fields and not fields.keys() & {"solution", "completion"}:
             raise BadInput(f'{where}: no "code_list" field. This looks like a dataset file.')
-        return [from_row(Row(where, fields))]
+        return [parse_sample_row(Row(where, fields))]
     if "task_id" not in fields:
         raise BadInput(f'{where}: no "question_id" field. Samples are matched by it, and never by their place.')
     if codes is None and not sanitize:
@@ -169,5 +169,5 @@ def _texts(row: Row, name: str) -> list[str | None] | None:
     if not (isinstance(texts, list) and all(isinstance(text, str | None) for text in texts)):
         raise BadInput(f'{row.where}: "{name}" should be a list of strings')
     for text in texts:
-        check_length(row.where, name, text)
+        check_sample_length(row.where, name, text)
     return texts

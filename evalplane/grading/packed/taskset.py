@@ -20,17 +20,17 @@ from evalplane.domain.runs import SolverSpec
 from evalplane.domain.runtimes import Runtime
 from evalplane.domain.trials import Answer, StoredFile, Task, Verdict
 from evalplane.grading.agents.controls import REWARD
-from evalplane.grading.agents.judges import JUDGE_REWARD, TASK_REWARD, Rubric, needs_with, shares_the_box
+from evalplane.grading.agents.judges import JUDGE_REWARD, TASK_REWARD, Rubric, judge_shares_box, needs_with_judge
 from evalplane.grading.context import Context, Grader, GraderNeeds, Solver
 from evalplane.grading.graders import grader_for, grades_in_live_box, reward_weights
-from evalplane.grading.indexes import keep_file
+from evalplane.grading.indexes import cache_file
 from evalplane.grading.jobs import JOBS_DIGEST
 from evalplane.grading.packed.code_digest import code_digest
 from evalplane.grading.packed.loader import as_bad_input, check_taskset, taskset_class
 from evalplane.grading.prompts import BadPrompt, as_messages
 from evalplane.grading.solvers import solver_for
 from evalplane.grading.tasks import as_json, build_dataset, checked_options, in_own_order, key_orders
-from evalplane.grading.taskset import Needs, Taskset
+from evalplane.grading.taskset import TaskNeeds, Taskset
 
 # Raise this with any change that could alter a verdict.
 GRADER_VERSION = 2
@@ -104,7 +104,7 @@ class PackedTaskset(Taskset[Any]):
         return _AfterImport(self._import, lambda own: solver_for(own, spec, is_judged=bool(self.judge)))
 
     def make_grader(self, task: Task) -> Grader:
-        needs = needs_with(self.judge, "live_box" if self.options.live_box else "answer")
+        needs = needs_with_judge(self.judge, "live_box" if self.options.live_box else "answer")
         return _AfterImport(self._import, lambda own: grader_for(own, task, self.judge), needs)
 
     def describe(self, tasks: Iterable[Task]) -> Description:
@@ -159,12 +159,12 @@ class ImportedTaskset(PackedTaskset):
         packed, self._keeps_order = sources.pack(source), not given.get(sources.SORTED_DICTS)
         values = {key: value for key, value in given.items() if key not in ("judge", sources.SORTED_DICTS)}
         own = _instance(name, packed, values, dataset)
-        self._count, self._file = count, StoredFile(sha256(packed), keep_file(cache, sha256(packed), [packed]))
+        self._count, self._file = count, StoredFile(sha256(packed), cache_file(cache, sha256(packed), [packed]))
         rubric = checked_options(_JudgeOption, {"judge": given.get("judge", own.judge)}, name).judge
         weights = reward_weights(own)
         if not (own.grades_code or any(weights.values()) or rubric):
             raise BadInput(f"{name}: nothing grades it. Write `grade`, mark a method with @reward, or give it a judge.")
-        if shares_the_box(rubric) and not (own.box or own.overrides("box_for")):
+        if judge_shares_box(rubric) and not (own.box or own.overrides("box_for")):
             raise BadInput(f"{name} has no box for shared-agentic-judge to share")
         values = as_json(own.options)
         with as_bad_input(name):
@@ -210,7 +210,7 @@ class ImportedTaskset(PackedTaskset):
         with as_bad_input(f"{self.name}, task {task.id}"):
             return grader_for(self._own, task, self.judge)
 
-    def task_needs(self, task: Task, solver: str) -> Needs:
+    def task_needs(self, task: Task, solver: str) -> TaskNeeds:
         with as_bad_input(f"{self.name}, task {task.id}"):
             needs = self._own.task_needs(task, solver)
         is_live = self.make_grader(task).needs == "live_box"
@@ -224,7 +224,7 @@ class ImportedTaskset(PackedTaskset):
         return self._own.has_reference(task)
 
     def read_samples(self, path: Path, dataset: Dataset, *, sanitize: bool) -> Iterator[Sample]:
-        if self.options.live_box or self._own.artifacts or shares_the_box(self.judge):
+        if self.options.live_box or self._own.artifacts or judge_shares_box(self.judge):
             raise BadInput(f"{self.name} grades what an agent does in a box, which a samples file cannot hold")
         with as_bad_input(self.name):
             yield from self._own.read_samples(path, dataset, sanitize=sanitize)

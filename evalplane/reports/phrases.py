@@ -66,7 +66,7 @@ def figures(by_name: Mapping[str, float]) -> str:
 
 
 def cost(amount: float) -> str:
-    return f"{amount:,.4f}"
+    return f"{amount:,.2f}" if amount >= 10 else figure(amount)
 
 
 def percent(share: float) -> str:

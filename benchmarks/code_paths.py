@@ -9,11 +9,11 @@ import json
 import os
 import re
 import shutil
-import statistics
 import subprocess
 import sys
 from array import array
 from collections.abc import Callable
+from operator import sub
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,27 +21,32 @@ from benchmarks.harness import ROOT, read_jsonl, scratch_folder, table, write_ev
 from testkit.servers import ServerProcess
 
 FEW, MANY = 20, 220
+MAX_LINES = 2000  # in a source file
 
 METHOD = f"""\
-A sample or a reward crosses a file if code in that file runs for each one. On the host, every Python call is counted
-while {FEW} distinct programs are graded, and again for {MANY}. A file is listed if it gets at least one more call for
-each further program. In the box, a file is listed if it is called between one program and the next.
+A sample or a reward crosses a file if a function in that file runs for each one. On the host, every Python call is
+counted while {FEW} distinct programs are graded, and again for {MANY}. A file is listed if one of its functions gets
+at least one more call for each further program. In the box, a file is listed if it is called for every program.
 
 Samples go through `evalplane run starter --samples FILE -o DIR`, from reading the file to writing the run folder.
 Rewards go through `POST /v1/rewards` with plain asserts, one request at a time. Both use the `namespace` tier.
 
 Code that runs once for a run, or once for a batch of trials, is not counted. A file with a one-line helper counts as
-much as any other. The size of a batch depends on timing, so a count can differ by a file or two between runs."""
+much as any other. On a busy machine the counts are too high, since batches shrink and polling loops run more often."""
 
 _HOST_TRACER = """
 def _trace_calls():
-    import mmap, sys, threading
+    import dis, mmap, sys, threading
+    resume = dis.opmap["RESUME"]
     with open({counts!r}, "r+b") as file:
         counts = memoryview(mmap.mmap(file.fileno(), 0)).cast("Q")
     slots = {slots!r}
     def count(frame, event, _):
         if event == "call" and (slot := slots.get(frame.f_code.co_filename)) is not None:
-            counts[slot] += 1
+            code = frame.f_code
+            is_after_await = code.co_code[frame.f_lasti] == resume and code.co_code[frame.f_lasti + 1] & 3 == 3
+            if not is_after_await:
+                counts[slot * {max_lines} + code.co_firstlineno] += 1
     threading.setprofile(count)
     sys.setprofile(count)
 _trace_calls()
@@ -56,7 +61,7 @@ def _trace_calls():
     flags = mmap.mmap(-1, len(slots))
     def mark(frame, event, _):
         if event == "call" and (slot := slots.get(frame.f_code.co_filename)) is not None:
-            flags[slot] = frame.f_code is not report.__code__
+            flags[slot] = 1
     def report():
         called, flags[:] = [slot for slot in range(len(slots)) if flags[slot]], bytes(len(slots))
         raise RuntimeError("called %s" % called)
@@ -80,7 +85,7 @@ class CodePath(NamedTuple):
 
 
 class TracedCopy:
-    """A copy of a checkout's package that counts its own calls, file by file."""
+    """A copy of a checkout's package that counts its own calls, function by function."""
 
     def __init__(self, checkout: Path, folder: Path) -> None:
         package = shutil.copytree(checkout / "evalplane", folder / "source" / "evalplane")
@@ -88,11 +93,12 @@ class TracedCopy:
         self._command = checkout / ".venv" / "bin" / "evalplane"
         self._environment = {"PYTHONPATH": str(package.parent), "PYTHONDONTWRITEBYTECODE": ""}
         self.files = sorted(str(path.relative_to(package)) for path in package.rglob("*.py"))
-        self._counts.write_bytes(bytes(8 * len(self.files)))
+        self._counts.write_bytes(bytes(8 * MAX_LINES * len(self.files)))
         on_host = {f"{package}/{name}": slot for slot, name in enumerate(self.files)}
         in_box = {f"/evalplane/{name}": slot for slot, name in enumerate(self.files)}
+        in_box["/evalplane/standalone/__init__.py"] = None  # The tracer itself is there.
         with (package / "__init__.py").open("a") as file:
-            file.write(_HOST_TRACER.format(counts=str(self._counts), slots=on_host))
+            file.write(_HOST_TRACER.format(counts=str(self._counts), slots=on_host, max_lines=MAX_LINES))
         with (package / "standalone" / "__init__.py").open("a") as file:
             file.write(_BOX_TRACER.format(slots=in_box))
 
@@ -122,19 +128,20 @@ class TracedCopy:
 
     def _path(self, grade: Callable[[list[str]], list[str]]) -> CodePath:
         reasons = grade([_REPORTING_PROGRAM.format(number) for number in range(FEW)])
-        reports = [re.findall(r"called (\[.*\])", reason)[0] for reason in reasons]
-        in_box = json.loads(statistics.mode(reports))  # The first report also holds the box's start.
+        reports = [set(json.loads(re.findall(r"called (\[.*\])", reason)[0])) for reason in reasons]
         few, many = self._count_calls(grade, range(FEW)), self._count_calls(grade, range(FEW, FEW + MANY))
-        on_host = [name for name in self.files if many[name] - few[name] >= MANY - FEW]
-        return CodePath(on_host, [self.files[slot] for slot in in_box])
+        growth = map(sub, many, few)
+        on_host = {place // MAX_LINES for place, calls in enumerate(growth) if calls >= MANY - FEW}
+        in_box = set.intersection(*reports)
+        return CodePath([self.files[slot] for slot in sorted(on_host)], [self.files[slot] for slot in sorted(in_box)])
 
-    def _count_calls(self, grade: Callable[[list[str]], list[str]], numbers: range) -> dict[str, int]:
+    def _count_calls(self, grade: Callable[[list[str]], list[str]], numbers: range) -> list[int]:
         before = array("Q", self._counts.read_bytes())
         reasons = grade([_PROGRAM.format(number) for number in numbers])
         if any(reasons):
             sys.exit(f"a correct program failed: {max(reasons)}")
         after = array("Q", self._counts.read_bytes())
-        return {name: after[slot] - before[slot] for slot, name in enumerate(self.files)}
+        return list(map(sub, after, before))
 
 
 def measure(checkout: Path) -> dict[str, CodePath]:

@@ -28,10 +28,9 @@ from evalplane.app.backends import open_storage
 from evalplane.app.settings import Settings
 from evalplane.app.stack.programs import Programs
 from evalplane.control_plane import aws
-from evalplane.control_plane.outages import StorageDown
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import shared_results
-from evalplane.domain.errors import StopRun
+from evalplane.domain.errors import StopRun, StorageDown
 from testkit.storage_support import free_ports, server
 from testkit.support import serving
 

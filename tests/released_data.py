@@ -8,7 +8,7 @@ import zipfile
 import psycopg
 
 from evalplane.control_plane.bucket import Objects
-from evalplane.control_plane.outages import OutageTimer
+from evalplane.domain.failures import OutageTimer
 from testkit.support import ROOT
 
 RUNS = ROOT / "tests/released_runs"

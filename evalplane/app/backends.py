@@ -104,8 +104,8 @@ def open_storage(settings: Settings, meanwhile: Callable[[], object] = lambda: N
 @contextmanager
 def open_database(settings: Settings) -> Iterator["Database"]:
     """Opens the database without migrating it. An external database needs no bucket for this."""
-    from evalplane.control_plane.outages import OutageTimer
     from evalplane.control_plane.store.database import Database
+    from evalplane.domain.failures import OutageTimer
 
     with ExitStack() as opened:
         if settings.database_url:

@@ -13,8 +13,8 @@ import botocore.session  # type: ignore[import-untyped]
 from minio.credentials.credentials import Credentials
 from minio.credentials.providers import Provider
 
-from evalplane.control_plane.outages import Unavailable, is_transient
-from evalplane.domain.errors import StopRun
+from evalplane.domain.errors import StopRun, Unavailable
+from evalplane.domain.failures import is_transient
 
 _ASK_A_METADATA_ADDRESS = ("container-role", "iam-role")
 _TRANSIENT_CODES = ("Throttling", "IDPCommunicationError", "ExpiredTokenException")  # The token file is renewed.

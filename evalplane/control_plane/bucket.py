@@ -20,8 +20,8 @@ import urllib3
 from minio import Minio
 from minio.error import InvalidResponseError, S3Error, ServerError
 
-from evalplane.control_plane.outages import OutageTimer, Unavailable, is_transient
-from evalplane.domain.errors import BadInput, StopRun
+from evalplane.domain.errors import BadInput, StopRun, Unavailable
+from evalplane.domain.failures import OutageTimer, is_transient
 
 if TYPE_CHECKING:
     from evalplane.control_plane.aws import AwsCredentials

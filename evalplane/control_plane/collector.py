@@ -12,10 +12,9 @@ from itertools import groupby
 
 from evalplane.control_plane.artifacts import DATABASES, FILES, RUNS, SHARED, run_scope, scope_prefix
 from evalplane.control_plane.bucket import Entry, Permit
-from evalplane.control_plane.outages import Unavailable
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import garbage
-from evalplane.domain.errors import StopRun
+from evalplane.domain.errors import StopRun, Unavailable
 
 PERMIT_SECONDS = 20
 # Longer than the permit, to allow for a store that accepts a request in time but is slow to carry it out.

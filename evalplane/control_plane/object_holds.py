@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from evalplane.control_plane.outages import StorageDown
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import holds
 from evalplane.control_plane.store.database import Database
+from evalplane.domain.errors import StorageDown
 
 _POLL_SECONDS = 0.05
 

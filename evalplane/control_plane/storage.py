@@ -5,11 +5,11 @@ from functools import cached_property
 
 from evalplane.control_plane.artifacts import DATABASES, Artifacts, Ref, scope_prefix
 from evalplane.control_plane.bucket import Bucket, Objects
-from evalplane.control_plane.outages import OutageTimer
 from evalplane.control_plane.store import holds, runs
 from evalplane.control_plane.store.database import Database
 from evalplane.control_plane.store.schema import migrate
 from evalplane.domain.errors import StopRun
+from evalplane.domain.failures import OutageTimer
 
 OUTAGE_SECONDS = 60.0
 

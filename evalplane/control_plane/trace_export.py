@@ -10,8 +10,8 @@ from evalplane.control_plane.store.database import Database
 from evalplane.domain.errors import StopRun
 from evalplane.domain.failures import Setback, Status
 from evalplane.domain.runs import Manifest
-from evalplane.telemetry import spans
-from evalplane.telemetry.spans import Span, SpanId
+from evalplane.telemetry import instruments
+from evalplane.telemetry.instruments import Span, SpanId
 
 _POLL_SECONDS = 0.5
 _LAST_SECONDS = 30.0
@@ -20,7 +20,7 @@ _LAST_SECONDS = 30.0
 @contextlib.contextmanager
 def tracing_trials(database: Database, only_run: str | None, last_seconds: float = _LAST_SECONDS) -> Iterator[None]:
     """Exports spans in the background, for one run or all of a server's. Does nothing when tracing is off."""
-    sink = spans.sink
+    sink = instruments.sink
     if not sink:
         yield
         return
@@ -52,7 +52,7 @@ def _spans(page: untraced.Untraced) -> Iterator[Span]:
         yield from _trial_spans(run.id, trial)
     if page.ends_run:
         manifest = Manifest.from_bytes(run.manifest)
-        attributes: spans.Attributes = {
+        attributes: instruments.Attributes = {
             "evalplane.run.id": run.id,
             "evalplane.run.owner": run.owner,
             "evalplane.run.cancelled": run.cancelled,

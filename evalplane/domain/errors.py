@@ -25,6 +25,14 @@ class StopRun(EvalplaneError):
     """No trial can continue until the cause is fixed. Trials stay pending, and the run can be resumed."""
 
 
+class Unavailable(Exception):
+    """A transient failure, which is worth a retry."""
+
+
+class StorageDown(StopRun):
+    """An outage has lasted longer than the OutageTimer allows. Unlike a refusal, it may still end."""
+
+
 class BudgetSpent(StopRun):
     """The run may not spend more until its budget is raised."""
 

@@ -1,7 +1,16 @@
-"""The failure table. Everything that retries, scores or reports reads it from here."""
+"""The failure table, and the retry of storage outages. Everything that retries, scores or reports reads it."""
 
 import math
+import random
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from enum import StrEnum
+from typing import TypeVar
+
+from evalplane.domain.errors import StorageDown, Unavailable
+
+T = TypeVar("T")
 
 
 class Status(StrEnum):
@@ -65,3 +74,33 @@ def validity(planned: int, with_capability_verdict: int, *, damaged: bool) -> Va
     if damaged or missing * 10 > planned:
         return Validity.INVALID
     return Validity.PARTIAL if missing else Validity.VALID
+
+
+def is_transient(http_status: int) -> bool:
+    """Whether the status is transient. 507 (disk full) is, and 501 (not implemented) is not."""
+    return http_status in (408, 429) or (http_status >= 500 and http_status != 501)
+
+
+class OutageTimer:
+    """Waits out a storage server that is restarting, full or cut off, so that an outage costs no trial an attempt.
+
+    It retries for up to `seconds`. The default of 0 reports a wrong address at once.
+    """
+
+    def __init__(self, seconds: float = 0.0) -> None:
+        self.seconds = seconds
+        self.around: Callable[[], AbstractContextManager[object]] = nullcontext  # wraps each try
+
+    def retry(self, server: str, action: Callable[[], T]) -> T:
+        first_failure = None
+        pause = 0.02
+        while True:
+            try:
+                with self.around():
+                    return action()
+            except Unavailable as error:
+                first_failure = first_failure or time.monotonic()
+                if time.monotonic() - first_failure >= self.seconds:
+                    raise StorageDown(f"{server} is not available: {error}") from error
+            time.sleep(pause * random.uniform(0.5, 1.0))
+            pause = min(pause * 2, 0.5)

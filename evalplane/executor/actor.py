@@ -11,11 +11,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from evalplane import __version__
-from evalplane.control_plane.outages import StorageDown
 from evalplane.control_plane.storage import Storage, StorageAddress
 from evalplane.control_plane.store.schema import current_revision
 from evalplane.domain.boxes import TierName
-from evalplane.domain.errors import EvalplaneError, StopRun
+from evalplane.domain.errors import EvalplaneError, StopRun, StorageDown
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.domain.runtimes import Runtime

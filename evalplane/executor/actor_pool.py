@@ -14,7 +14,7 @@ from ray.exceptions import RayError
 from evalplane.domain.service import PoolStatus
 from evalplane.domain.trials import Stage
 from evalplane.executor.actor import Assignment, Heartbeat, PoolActor
-from evalplane.telemetry import metrics
+from evalplane.telemetry import instruments
 from evalplane.telemetry.logs import log, warn
 
 _HEARTBEAT_SECONDS, _AWAY_SECONDS = 0.5, 5.0
@@ -157,7 +157,7 @@ class ActorPool:
 
     def _bury(self, member: _Member, why: str) -> None:
         warn("a worker was lost", pool=self.name, worker=member.name, error=why)
-        metrics.WORKERS_LOST.record(1, pool=self.name)
+        instruments.WORKERS_LOST.record(1, pool=self.name)
         had_work = self._remove(member)
         if not (member.is_ready or had_work):
             self._hold_back(None if self._failed_starts < 2 else f"Ray's workers die as they start: {why}")

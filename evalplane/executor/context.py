@@ -29,7 +29,7 @@ from evalplane.executor.task_files import TaskFiles
 from evalplane.grading.context import Context
 from evalplane.sandbox.pool import Boxes
 from evalplane.sandbox.runner import TRIES_WHEN_KILLED, Killed, OutcomeDeduplicator, Usage
-from evalplane.telemetry import spans
+from evalplane.telemetry import instruments
 
 if TYPE_CHECKING:  # The modules for models, agents and full boxes are slow to import, and many runs need none.
     from evalplane.executor.agents.sessions import AgentSessions, Replies
@@ -152,7 +152,7 @@ class AttemptContext(Context):
                 self._has_slot = True
         if isinstance(spec.image, str):
             spec = replace(spec, image=agents.images.get(spec.image, spec.image))
-        with spans.within_attempt("box", {"evalplane.tier": tier.name, "evalplane.box.warm": False}):
+        with instruments.within_attempt("box", {"evalplane.tier": tier.name, "evalplane.box.warm": False}):
             box = await open_box(tier, spec, attempt=self.lease.token, on_egress=self._note_decision)
         self._closing.push_async_callback(box.stop)
         return box

@@ -9,11 +9,10 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from evalplane.control_plane.outages import StorageDown
 from evalplane.control_plane.store import metrics as saved_metrics
 from evalplane.control_plane.store import queue, runs
 from evalplane.control_plane.store.queue import QueuedRun
-from evalplane.domain.errors import EvalplaneError
+from evalplane.domain.errors import EvalplaneError, StorageDown
 from evalplane.domain.runs import WEIGHTS
 from evalplane.domain.text import printable
 from evalplane.domain.trials import Stage
@@ -21,8 +20,8 @@ from evalplane.executor.timeouts import wait_for_event
 from evalplane.executor.worker import Worker
 from evalplane.executor.worker_resources import WorkerResources
 from evalplane.sandbox.pool import Account
+from evalplane.telemetry.instruments import SpanId
 from evalplane.telemetry.logs import warn
-from evalplane.telemetry.spans import SpanId
 
 _POLL_SECONDS = 0.2
 _SAVE_SECONDS = 1.0

@@ -6,11 +6,10 @@ from collections.abc import Callable
 
 import ray
 
-from evalplane.control_plane.outages import StorageDown
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import leases, queue
 from evalplane.control_plane.store.commits import take_back, take_back_expired
-from evalplane.domain.errors import StopRun
+from evalplane.domain.errors import StopRun, StorageDown
 from evalplane.domain.failures import Setback
 from evalplane.domain.service import PoolStatus
 from evalplane.domain.trials import Stage

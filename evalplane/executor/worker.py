@@ -34,8 +34,8 @@ from evalplane.grading.registry import load_taskset
 from evalplane.sandbox.host import usable_cores
 from evalplane.sandbox.pool import Account, Boxes, Pools
 from evalplane.sandbox.proof import facts_without_boxes, prove
-from evalplane.telemetry import metrics, spans
-from evalplane.telemetry.spans import Span, SpanId, current_attempt
+from evalplane.telemetry import instruments
+from evalplane.telemetry.instruments import Span, SpanId, current_attempt
 
 if TYPE_CHECKING:
     from evalplane.executor.gateway.gateway import Gateway
@@ -299,7 +299,7 @@ class Worker:
                 # A spent budget leaves no call in flight, and every answer that was paid for is still graded.
                 if not isinstance(obstacle, BudgetSpent):
                     self._drained_at = min(self._drained_at, time.monotonic() + _DRAIN_SECONDS)
-        metrics.ATTEMPT_TIME.record(time.monotonic() - progress.claimed_at, stage=lease.stage)
+        instruments.ATTEMPT_TIME.record(time.monotonic() - progress.claimed_at, stage=lease.stage)
         self._uncommitted[lease.token] = product
         lane.finish(lease.token)
         self._changed.set()
@@ -367,8 +367,8 @@ def _commit_products(storage: Storage, run_id: str, products: Sequence[Product],
     endings = [product if isinstance(product, Failed) else product.stored(refs) for product in products]
     commits.commit(storage.database, run_id, endings)
     ended = time.time()
-    metrics.COMMIT_TIME.record(ended - started)
-    sink = spans.sink
+    instruments.COMMIT_TIME.record(ended - started)
+    sink = instruments.sink
     if sink:
         for attempt in attempts:
             sink.record(

@@ -19,7 +19,7 @@ from evalplane.domain.runs import RuntimeInfo
 from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
 from evalplane.sandbox.runner import Runner
 from evalplane.sandbox.tier import LiveAttempts, Tier, TierFactory
-from evalplane.telemetry import spans
+from evalplane.telemetry import instruments
 from evalplane.telemetry.logs import warn
 
 _REAP_SECONDS = 60.0
@@ -153,8 +153,8 @@ class BoxPool:
         await self._scheduler.take(account, rank)
         try:
             on_slot()
-            facts: spans.Attributes = {"evalplane.tier": self.tier.name, "evalplane.box.warm": bool(self._idle)}
-            with account.charged(), spans.within_attempt("box", facts):
+            facts: instruments.Attributes = {"evalplane.tier": self.tier.name, "evalplane.box.warm": bool(self._idle)}
+            with account.charged(), instruments.within_attempt("box", facts):
                 runner = await self._find_runner(limits)
                 try:
                     yield runner

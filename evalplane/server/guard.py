@@ -19,9 +19,9 @@ from evalplane.domain.service import Role, Token
 from evalplane.server.access import check_may_read_tests
 from evalplane.server.messages import Refusal, problem, problem_response, with_checked_json
 from evalplane.server.service import Service
-from evalplane.telemetry import metrics
+from evalplane.telemetry import instruments
+from evalplane.telemetry.instruments import SpanId
 from evalplane.telemetry.logs import log, warn
-from evalplane.telemetry.spans import SpanId
 
 OPEN: dict[str, Any] = {"security": []}
 WITHOUT_TESTS = {"x-reads-tests": False}
@@ -157,7 +157,7 @@ class _GuardedRoute(APIRoute):
         """Counts every request. Successful reads are not logged, since most are polls."""
         if self.openapi_extra == OPEN:
             return
-        metrics.REQUEST_TIME.record(seconds, method=request.method, route=self.path, status=str(status))
+        instruments.REQUEST_TIME.record(seconds, method=request.method, route=self.path, status=str(status))
         if (request.method != "GET" and self._about.get("x-logged", True)) or (status >= 400 and status != 404):
             token, run_id = request.scope.get("token"), request.path_params.get("run_id")
             who = {"token": token.id, "owner": token.owner} if token else {}

@@ -33,7 +33,7 @@ from evalplane.server.reward_service import RewardService
 from evalplane.server.service import Service
 from evalplane.server.successors import continue_outdated_runs
 from evalplane.server.supervisor import Supervisor
-from evalplane.telemetry import metrics
+from evalplane.telemetry import instruments
 from evalplane.telemetry.exporters import exporting
 from evalplane.telemetry.logs import log, log_as_json, warn
 
@@ -119,6 +119,6 @@ def _run_maintenance(service: Service, should_stop: Callable[[], bool]) -> None:
         if time.monotonic() >= save_at:
             with suppress(StopRun):
                 saved_metrics.save(service.database)
-                metrics.export_readings(service.readings)
+                instruments.export_readings(service.readings)
             save_at = time.monotonic() + _METRICS_SECONDS
         time.sleep(0.05)

@@ -16,12 +16,11 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NamedTuple
 
-from evalplane.control_plane.outages import StorageDown
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import metrics as saved_metrics
 from evalplane.control_plane.store import orchestrators
 from evalplane.control_plane.trace_export import tracing_trials
-from evalplane.domain.errors import StopRun
+from evalplane.domain.errors import StopRun, StorageDown
 from evalplane.domain.service import PoolStatus
 from evalplane.executor.actor import Assignment
 from evalplane.executor.pool_size import PoolSizes

@@ -22,8 +22,8 @@ from evalplane.domain.runs import RuntimeInfo
 from evalplane.domain.service import Preview, RunRequest
 from evalplane.server.planner_process import PlanningJob, PlanningSettings, prepare
 from evalplane.server.successors import SuccessorRequest
+from evalplane.telemetry.instruments import SpanId
 from evalplane.telemetry.logs import log, warn
-from evalplane.telemetry.spans import SpanId
 
 _MAX_PREPARATIONS, _MAX_PER_OWNER = 4, 3
 _LEASE_SECONDS, _POLL_SECONDS = 6.0, 1.0

@@ -38,7 +38,7 @@ from evalplane.domain.run_code import RunCodeRequest, RunCodeResponse
 from evalplane.executor.rewards.engine import RewardEngine, RewardJob, missing
 from evalplane.server.config import ServerConfig
 from evalplane.server.messages import Refusal, json_text
-from evalplane.telemetry import metrics
+from evalplane.telemetry import instruments
 from evalplane.telemetry.logs import log, warn
 
 _FORMAT_VERSION = 1
@@ -344,7 +344,7 @@ class RewardService:
             return known.result
         _check_same(known.intent_digest if known else record.intent_digest, record)
         for reward in rewards:
-            metrics.REWARDS.record(1, status=reward.verdict.status)
+            instruments.REWARDS.record(1, status=reward.verdict.status)
         absent = [reward.verdict.reason for reward in rewards if reward.reward is None]
         if absent:
             warn("rewards are missing", request=record.summary.id, count=len(absent), error=absent[0])

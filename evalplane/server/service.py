@@ -23,7 +23,7 @@ from evalplane.server.messages import BodyBudget, Refusal
 from evalplane.server.planner import Planner
 from evalplane.server.report_cache import ReportCache
 from evalplane.server.reward_service import RewardService
-from evalplane.telemetry import metrics
+from evalplane.telemetry import instruments
 
 
 class ConcurrencyLimit:
@@ -88,12 +88,12 @@ class Service:
             raise Conflict(f"run {run_id} has no trials: it is {found.state}")
         return found
 
-    def readings(self) -> metrics.Readings:
+    def readings(self) -> instruments.Readings:
         load, pools = submissions.load(self.database), orchestrators.pools(self.database)
         return {
-            metrics.QUEUE_DEPTH: {(): load.trials},
-            metrics.OPEN_RUNS: {(): load.runs},
-            metrics.WORKERS: {(("pool", name),): pool.ready for name, pool in pools.items()},
+            instruments.QUEUE_DEPTH: {(): load.trials},
+            instruments.OPEN_RUNS: {(): load.runs},
+            instruments.WORKERS: {(("pool", name),): pool.ready for name, pool in pools.items()},
         }
 
     def _with_successor(self, run: Run) -> Run:

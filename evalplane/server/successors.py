@@ -6,18 +6,17 @@ from collections.abc import Mapping
 from evalplane.app.settings import Settings
 from evalplane.app.successors import Succession
 from evalplane.app.tier_choice import inspect_runtime
-from evalplane.control_plane.outages import StorageDown
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import queue, runs, submissions, successors
 from evalplane.control_plane.store.submissions import NewSubmission
 from evalplane.domain.base import Frozen, sha256
 from evalplane.domain.boxes import TierName
-from evalplane.domain.errors import Conflict, EvalplaneError, StopRun
+from evalplane.domain.errors import Conflict, EvalplaneError, StopRun, StorageDown
 from evalplane.domain.runs import Plan, Run, RunSpec, RuntimeInfo, successor_id
 from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
 from evalplane.domain.trials import Stage
+from evalplane.telemetry.instruments import SpanId
 from evalplane.telemetry.logs import log, warn
-from evalplane.telemetry.spans import SpanId
 
 _POLL_SECONDS, _DRAIN_SECONDS = 0.2, 10.0
 _NEEDS_CONSENT = (

@@ -9,7 +9,7 @@ from typing import Any
 
 from evalplane import __version__
 from evalplane.domain.errors import BadInput
-from evalplane.telemetry import metrics, spans
+from evalplane.telemetry import instruments
 
 _PROTOCOLS = {"http/protobuf": "http", "grpc": "grpc"}
 
@@ -27,8 +27,8 @@ def exporting() -> Iterator[None]:
         if exporters:
             from evalplane.telemetry.span_sink import OtelSpanSink
 
-            spans.sink = stack.enter_context(OtelSpanSink(_resource(), exporters))
-            stack.callback(setattr, spans, "sink", None)
+            instruments.sink = stack.enter_context(OtelSpanSink(_resource(), exporters))
+            stack.callback(setattr, instruments, "sink", None)
         exporters = _exporters("METRICS")
         if exporters:
             from opentelemetry.sdk.metrics import MeterProvider
@@ -37,8 +37,8 @@ def exporting() -> Iterator[None]:
             readers = [PeriodicExportingMetricReader(exporter) for exporter in exporters]
             provider = MeterProvider(readers, _resource(), shutdown_on_exit=False)
             stack.callback(provider.shutdown)
-            metrics.export_to(provider.get_meter("evalplane", __version__))
-            stack.callback(metrics.export_to, None)
+            instruments.export_metrics_to(provider.get_meter("evalplane", __version__))
+            stack.callback(instruments.export_metrics_to, None)
         yield
 
 

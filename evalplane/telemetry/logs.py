@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from datetime import UTC, datetime
 
-from evalplane.telemetry.spans import SpanId
+from evalplane.telemetry.instruments import SpanId
 
 # Silent in a command, whose user reads the report instead.
 _events = logging.getLogger("evalplane-events")

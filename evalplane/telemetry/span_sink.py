@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 
 from evalplane import __version__
 from evalplane.domain.text import printable
-from evalplane.telemetry.spans import Span, SpanId
+from evalplane.telemetry.instruments import Span, SpanId
 
 # One commit batch would overflow the SDK's default queue.
 _QUEUE_SIZE = 65_536

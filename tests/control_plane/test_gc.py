@@ -15,11 +15,11 @@ from evalplane.control_plane import bucket, collector
 from evalplane.control_plane.artifacts import Ref, run_scope
 from evalplane.control_plane.collector import Removed, collect
 from evalplane.control_plane.files import fetch_file, store_files
-from evalplane.control_plane.outages import OutageTimer
 from evalplane.control_plane.store import commits, garbage, leases, runs, shared_results
 from evalplane.control_plane.store.commits import Solved
 from evalplane.domain.base import sha256
 from evalplane.domain.errors import StopRun
+from evalplane.domain.failures import OutageTimer
 from evalplane.domain.trials import StoredFile
 from testkit.storage_support import execute, keys, new_database, new_prefix, opened, point_at, starter_plan, submit
 from testkit.support import DOUBLE, task_row

@@ -13,10 +13,10 @@ from urllib.parse import urlsplit
 import pytest
 
 from evalplane.control_plane.bucket import Bucket, Objects
-from evalplane.control_plane.outages import OutageTimer, StorageDown
 from evalplane.control_plane.store import runs
 from evalplane.control_plane.store.database import Database
-from evalplane.domain.errors import StopRun
+from evalplane.domain.errors import StopRun, StorageDown
+from evalplane.domain.failures import OutageTimer
 from testkit.storage_support import Relay, execute, new_prefix, new_role, opened, starter_plan, submit, with_login
 from testkit.support import serving
 

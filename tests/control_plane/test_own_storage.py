@@ -11,9 +11,9 @@ import pytest
 from evalplane import __version__
 from evalplane.app.settings import load_settings
 from evalplane.control_plane.bucket import Objects
-from evalplane.control_plane.outages import OutageTimer
 from evalplane.control_plane.store import schema
 from evalplane.domain.errors import BadInput, StopRun
+from evalplane.domain.failures import OutageTimer
 from testkit.storage_support import (
     execute,
     keys,

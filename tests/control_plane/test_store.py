@@ -14,14 +14,13 @@ from evalplane.app.plan import plan_run
 from evalplane.app.settings import Settings
 from evalplane.control_plane.admission import admit
 from evalplane.control_plane.artifacts import SHARED
-from evalplane.control_plane.outages import OutageTimer
 from evalplane.control_plane.records import RunRecords
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import commits, leases, results, runs, schema, shared_results
 from evalplane.control_plane.store.commits import Failed, Graded, Solved
 from evalplane.control_plane.store.database import Database
 from evalplane.domain.errors import DamagedArtifact, StopRun
-from evalplane.domain.failures import SETBACK_LIMITS, Setback, Status
+from evalplane.domain.failures import SETBACK_LIMITS, OutageTimer, Setback, Status
 from evalplane.domain.runs import RunSpec, RuntimeInfo, new_run_id
 from evalplane.domain.trials import Verdict, WorkerFacts
 from testkit.support import finish, start

@@ -12,12 +12,11 @@ import pytest
 from evalplane import Client, ServerError
 from evalplane.app.backends import open_storage
 from evalplane.app.settings import Settings
-from evalplane.control_plane.outages import OutageTimer
 from evalplane.control_plane.store import commits, files, leases, schema, submissions
 from evalplane.control_plane.store.commits import Failed, Graded
 from evalplane.control_plane.store.database import Database
 from evalplane.control_plane.store.submissions import NewSubmission
-from evalplane.domain.failures import Setback, Status
+from evalplane.domain.failures import OutageTimer, Setback, Status
 from evalplane.domain.trials import SuiteResult, Verdict
 from evalplane.server.api import ApiApplication
 from evalplane.server.web import site

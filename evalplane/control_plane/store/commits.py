@@ -21,9 +21,9 @@ from evalplane.control_plane.store.leases import array_text, expired
 from evalplane.domain.failures import Setback, Status, is_spent, retry_delay
 from evalplane.domain.text import printable, shorten
 from evalplane.domain.trials import TrialName, Verdict
-from evalplane.telemetry import metrics
+from evalplane.telemetry import instruments
+from evalplane.telemetry.instruments import SpanId
 from evalplane.telemetry.logs import warn
-from evalplane.telemetry.spans import SpanId
 
 
 class Solved(NamedTuple):
@@ -284,7 +284,7 @@ def _retry_or_give_up(connection: Connection, run_id: str, failed: dict[int, Fai
             results[trial] = {"status": Status.INFRA_ERROR, "reason": reason, "rewards": {}}
         else:
             requeued.append((retry_delay(setback, count), times.get((trial, Setback.LOST), 0), run_id, trial))
-            metrics.RETRIES.record(1, cause=setback)
+            instruments.RETRIES.record(1, cause=setback)
     connection.cursor().executemany(_REQUEUE, requeued)
     return results
 
@@ -304,7 +304,7 @@ def tally(connection: Connection, run_id: str, before: int, total: int) -> None:
     if total > before:
         row = connection.execute(_TALLY, {"run": run_id, "after": before, "total": total}).fetchall()[0]
         for status, number in row.added.items():
-            metrics.VERDICTS.record(number, status=status)
+            instruments.VERDICTS.record(number, status=status)
 
 
 def storable(text: str) -> str:

@@ -14,8 +14,8 @@ from psycopg import errors
 from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import namedtuple_row
 
-from evalplane.control_plane.outages import OutageTimer, Unavailable
-from evalplane.domain.errors import BadInput, StopRun
+from evalplane.domain.errors import BadInput, StopRun, Unavailable
+from evalplane.domain.failures import OutageTimer
 
 P = ParamSpec("P")
 Q = TypeVar("Q")

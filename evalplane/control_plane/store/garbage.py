@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from evalplane.control_plane.outages import Unavailable
 from evalplane.control_plane.store import holds
 from evalplane.control_plane.store.database import Connection, keep_to_index_order, transaction
+from evalplane.domain.errors import Unavailable
 
 PAGE = 1000
 

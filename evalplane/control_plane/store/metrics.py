@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from evalplane.control_plane.store.database import Connection, Database, transaction
-from evalplane.telemetry import metrics
+from evalplane.telemetry import instruments
 
 # Rows are written in sorted order, so that two processes cannot deadlock.
 _ADD = """
@@ -15,7 +15,7 @@ ON CONFLICT (series) DO UPDATE SET value = metrics.value + excluded.value
 
 def save(database: Database) -> None:
     """Adds what this process has recorded since its last save to the stored sums."""
-    metrics.save(partial(_add, database))
+    instruments.save_metrics(partial(_add, database))
 
 
 @transaction

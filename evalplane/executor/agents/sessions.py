@@ -16,7 +16,7 @@ from evalplane.executor.gateway.relay import Relayed
 from evalplane.executor.gateway.trial_model import TrialModel
 from evalplane.executor.person import Person
 from evalplane.grading.agents.controls import as_setup_fault
-from evalplane.telemetry import spans
+from evalplane.telemetry import instruments
 
 # Replies are queued by role and conversation, not keyed by request, since a command's output varies between runs.
 Replies = defaultdict[tuple[str, object], deque[Any]]
@@ -48,7 +48,7 @@ class AgentSessions:
             "gen_ai.agent.name": spec.name,
             "gen_ai.request.model": model.name,
         }
-        with spans.within_attempt(f"invoke_agent {role}", attributes), box.agent_turn() if box else nullcontext():
+        with instruments.within_attempt(f"invoke_agent {role}", attributes), box.agent_turn() if box else nullcontext():
             if not spec.is_outside:
                 await builtin.act(recorded, brief, record)
             elif box and not brief.tools and isinstance(model, TrialModel):

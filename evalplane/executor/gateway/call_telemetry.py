@@ -8,7 +8,7 @@ from evalplane.domain.models import Api, Reply
 from evalplane.executor.gateway import ollama
 from evalplane.executor.gateway.faults import Fault
 from evalplane.executor.gateway.providers import ANTHROPIC, OLLAMA, OPENAI, Address
-from evalplane.telemetry import metrics, spans
+from evalplane.telemetry import instruments
 
 _SETTINGS = ("temperature", "top_p", "seed")
 _CAPS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
@@ -17,7 +17,7 @@ _OPENAI_APIS = {"chat": "chat_completions", "responses": "responses"}
 
 async def observed(address: Address, api: Api, body: dict[str, Any], send: Callable[[], Awaitable[Reply]]) -> Reply:
     operation = "text_completion" if "prompt" in body else "chat"
-    attributes: spans.Attributes = {
+    attributes: instruments.Attributes = {
         "gen_ai.operation.name": operation,
         # For an unknown server, the conventions use the provider whose API it implements.
         "gen_ai.provider.name": address.provider or (ANTHROPIC if api == "messages" else OPENAI),
@@ -29,14 +29,14 @@ async def observed(address: Address, api: Api, body: dict[str, Any], send: Calla
         "server.port": address.port,
     }
     started = time.monotonic()
-    with spans.within_attempt(f"{operation} {body['model']}", attributes, is_call=True) as span:
+    with instruments.within_attempt(f"{operation} {body['model']}", attributes, is_call=True) as span:
         try:
             reply = await send()
         except Fault as fault:
             attributes["error.type"] = span.error = fault.cause
-            metrics.MODEL_CALL_TIME.record(time.monotonic() - started, outcome=fault.cause)
+            instruments.MODEL_CALL_TIME.record(time.monotonic() - started, outcome=fault.cause)
             raise
-        metrics.MODEL_CALL_TIME.record(time.monotonic() - started, outcome="ok")
+        instruments.MODEL_CALL_TIME.record(time.monotonic() - started, outcome="ok")
         if reply.system_fingerprint == ollama.FINGERPRINT:
             attributes["gen_ai.provider.name"] = OLLAMA
         attributes["gen_ai.response.model"] = reply.model
@@ -45,5 +45,5 @@ async def observed(address: Address, api: Api, body: dict[str, Any], send: Calla
         if usage:
             for kind, tokens in (("input", usage.input_tokens), ("output", usage.output_tokens)):
                 attributes[f"gen_ai.usage.{kind}_tokens"] = tokens
-                metrics.TOKENS.record(tokens, type=kind)
+                instruments.TOKENS.record(tokens, type=kind)
         return reply

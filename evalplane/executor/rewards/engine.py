@@ -26,7 +26,7 @@ from evalplane.grading.jobs import program_answer
 from evalplane.sandbox.pool import Account, Boxes
 from evalplane.sandbox.proof import prove
 from evalplane.sandbox.tier import Tier
-from evalplane.telemetry import metrics
+from evalplane.telemetry import instruments
 from evalplane.telemetry.logs import warn
 
 T = TypeVar("T")
@@ -193,7 +193,7 @@ class RewardEngine:
             setback = Setback.FAULT if fault.retry else Setback.FATAL
             if is_spent(setback, count):
                 break
-            metrics.RETRIES.record(1, cause=setback)
+            instruments.RETRIES.record(1, cause=setback)
             for lanes in list(self._lanes.values()):  # What has killed one box may have killed the others.
                 await lanes.stop_idle()
             await asyncio.sleep(retry_delay(setback, count - 1))

@@ -14,7 +14,7 @@ from evalplane.server import guard
 from evalplane.server.guard import OPEN, TheService, TheToken, needs
 from evalplane.server.messages import as_json
 from evalplane.server.policy import Policy
-from evalplane.telemetry import metrics
+from evalplane.telemetry import instruments
 
 router = guard.router("server", prefix="")
 
@@ -41,7 +41,7 @@ def get_readiness(service: TheService) -> Response:
 def get_metrics(service: TheService) -> Response:
     """In Prometheus's text format, for all processes on this database together."""
     saved_metrics.save(service.database)
-    text = metrics.prometheus_text(saved_metrics.sums(service.database), service.readings())
+    text = instruments.prometheus_text(saved_metrics.sums(service.database), service.readings())
     return Response(text, media_type="text/plain; version=0.0.4")
 
 

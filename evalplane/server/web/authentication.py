@@ -23,7 +23,7 @@ from evalplane.server.guard import bearer_token, hiding_addresses
 from evalplane.server.messages import chunks, problem, problem_response
 from evalplane.server.web import links, renderer
 from evalplane.server.web.viewer import Viewer
-from evalplane.telemetry import metrics
+from evalplane.telemetry import instruments
 from evalplane.telemetry.logs import log, warn
 
 _MAX_FORM_BYTES = 16 << 10
@@ -51,7 +51,7 @@ class _PageRoute(APIRoute):
                 response = self._problem_page(request, error)
             response.headers.update(renderer.headers())
             labels = {"method": request.method, "route": self.path, "status": str(response.status_code)}
-            metrics.REQUEST_TIME.record(time.monotonic() - started, **labels)
+            instruments.REQUEST_TIME.record(time.monotonic() - started, **labels)
             return response
 
         return guarded

@@ -1,21 +1,85 @@
-"""Metrics. Each goes to OpenTelemetry if that is on, and into sums that a server's processes pool in the database."""
+"""The spans and metrics that evalplane records as it works."""
 
+import hashlib
 import json
 import threading
+import time
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, Protocol
+
+Attributes = dict[str, str | int | float | bool | tuple[str, ...] | None]
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0, 1800.0)
 
 Labels = tuple[tuple[str, str], ...]
 
 
+class SpanId(NamedTuple):
+    """A trial's and an attempt's ids derive from their rows, so no context is propagated between processes."""
+
+    trace: str
+    span: str
+
+    @classmethod
+    def for_run(cls, run_id: str) -> "SpanId":
+        digest = hashlib.sha256(run_id.encode()).hexdigest()
+        return cls(digest[:32], digest[32:48])
+
+    @classmethod
+    def for_trial(cls, trace: str) -> "SpanId":
+        return cls(trace, trace[:16])
+
+    @classmethod
+    def for_attempt(cls, trace: str, token: int) -> "SpanId":
+        return cls(trace, f"{token:016x}")
+
+
+@dataclass
+class Span:
+    name: str
+    attributes: Attributes = field(default_factory=dict)
+    id: SpanId | None = None  # None means a random id in the parent's trace
+    parent: SpanId | None = None
+    link: SpanId | None = None
+    start: float = field(default_factory=time.time)
+    end: float | None = None
+    error: str | None = None
+    is_call: bool = False
+
+
+class SpanSink(Protocol):
+    def record(self, span: Span) -> None: ...
+
+    def flush(self) -> None: ...
+
+
+sink: SpanSink | None = None
+current_attempt: ContextVar[SpanId | None] = ContextVar("current_attempt", default=None)
+
+
+@contextmanager
+def within_attempt(name: str, attributes: Attributes, *, is_call: bool = False) -> Iterator[Span]:
+    span = Span(name, attributes, parent=current_attempt.get(), is_call=is_call)
+    try:
+        yield span
+    except Exception as error:
+        span.error = span.error or type(error).__name__
+        raise
+    finally:
+        if sink and span.parent:
+            sink.record(span)
+
+
 @dataclass(frozen=True)
 class Metric:
+    """Goes to OpenTelemetry if that is on, and into sums that a server's processes pool in the database."""
+
     name: str
     kind: Literal["counter", "histogram", "gauge"]
     description: str
@@ -31,7 +95,7 @@ class Metric:
             _unsaved[*key, "sum"] += value  # type: ignore[assignment]
             if self.kind == "histogram":
                 _unsaved[*key, str(bisect_left(_SECONDS, value))] += 1
-        write = _instruments.get(self)
+        write = _writers.get(self)
         if write:
             write(value, labels)
 
@@ -56,29 +120,29 @@ Readings = Mapping[Metric, Mapping[Labels, float]]
 
 _lock = threading.Lock()
 _unsaved: Counter[tuple[str, Labels, str]] = Counter()
-_instruments: dict[Metric, Callable[[float, dict[str, str]], None]] = {}
+_writers: dict[Metric, Callable[[float, dict[str, str]], None]] = {}
 
 
-def export_to(meter: Any) -> None:
-    _instruments.clear()
+def export_metrics_to(meter: Any) -> None:
+    _writers.clear()
     for metric in (*_SUMMED, *_GAUGES) if meter else ():
         if metric.kind == "histogram":
-            _instruments[metric] = meter.create_histogram(
+            _writers[metric] = meter.create_histogram(
                 metric.name, "s", metric.description, explicit_bucket_boundaries_advisory=_SECONDS
             ).record
         elif metric.kind == "counter":
-            _instruments[metric] = meter.create_counter(metric.name, description=metric.description).add
+            _writers[metric] = meter.create_counter(metric.name, description=metric.description).add
         else:
-            _instruments[metric] = meter.create_gauge(metric.name, description=metric.description).set
+            _writers[metric] = meter.create_gauge(metric.name, description=metric.description).set
 
 
 def export_readings(read: Callable[[], Readings]) -> None:
-    for gauge, values in read().items() if _instruments else ():
+    for gauge, values in read().items() if _writers else ():
         for labels, value in values.items():
-            _instruments[gauge](value, dict(labels))
+            _writers[gauge](value, dict(labels))
 
 
-def save(add: Callable[[dict[str, float]], None]) -> None:
+def save_metrics(add: Callable[[dict[str, float]], None]) -> None:
     """Passes `add` the values recorded since the last save. If `add` fails, they are kept for the next save."""
     with _lock:
         taken = _unsaved.copy()

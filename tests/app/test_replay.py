@@ -119,6 +119,7 @@ def test_a_bundle_does_not_lift_limits_or_have_its_source_run(cli, here, parts):
     assert cli("verify", parts.forge(cli)).code == cli("show", "forged.zip").code == 0
     for command in ("replay", "regrade", "resume"):
         assert "never run" in cli(command, "forged.zip").err
+    parts.edit("manifest.json", lambda manifest: manifest.update(agents={"has_boxes": True, "roles": {}, "images": {}}))
     for number in range(2):
         parts.edit_row(
             "verdicts.jsonl",
@@ -260,7 +261,7 @@ def test_an_agents_run_is_verified_anywhere_and_replayed_only_where_it_is_stored
     spent = [(prices[row.get("role", "solver")], row) for row in parts.rows("calls.jsonl")]
     cost = sum(price[0] * row["input_tokens"] + price[1] * row["output_tokens"] for price, row in spent) / 1e6
     assert (report["model"]["cost"], {price for price, _ in spent}) == (pytest.approx(cost), {*prices.values()})
-    assert f">{cost:.4g}<" in cli("report", "run.zip", "-f", "html").out
+    assert f">{cost:,.4f}<" in cli("report", "run.zip", "-f", "html").out
     parts["calls.jsonl"] = parts["calls.jsonl"].replace(b'"role":"opponent",', b"", 1)
     parts.sign_files()
     assert "report.json: model.cost is" in cli("verify", parts.save("cheaper.zip")).out

@@ -29,9 +29,9 @@ def refused(command, here, monkeypatch):
         (json.dumps({"task_id": "Starter/77", "solution": ""}), "unknown task id 'Starter/77'"),
         (
             json.dumps({"task_id": "Mbpp/2", "solution": ""}),
-            "unknown task id 'Mbpp/2'. These look like samples for mbpp+",
+            "unknown task id 'Mbpp/2'. The dataset (version v1) has 6 tasks, with ids like Starter/0. These look like samples for mbpp+",
         ),
-        (json.dumps({"task_id": [0], "solution": ""}), "unknown task id [0]. The dataset's ids look like Starter/0"),
+        (json.dumps({"task_id": [0], "solution": ""}), "unknown task id [0]. The dataset (version v1)"),
         (
             json.dumps({"task_id": "Starter/0", "\x1b": ""}),
             r'no "solution" or "completion" field. The row has: task_id, \x1b',

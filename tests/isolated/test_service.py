@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from evalplane import TrialEvent
+from evalplane import TrialEvent, evaluate
 from evalplane.app.settings import Settings
 from testkit.agents import EXAMPLES, SEPARATE, SOLVES, bash, calling, harbor_task, in_turns, tagged_answer
 from testkit.contests import contest_job, lcb_row
@@ -136,6 +136,12 @@ def test_a_folder_of_samples_is_uploaded(remote, here):
         "run", "starter", "--dataset", here.jsonl("tasks.jsonl", [task_row()]), "--samples", "samples", "--json"
     )
     assert done.json["counts"] == {"passed": 1}
+
+
+def test_evaluate_uploads_rows(server, remote):
+    samples = [{"task_id": "Own/0", "solution": DOUBLE}]
+    result = evaluate("starter", dataset=[task_row()], samples=samples, server=server.url)
+    assert [trial.status for trial in result.trials] == ["passed"]
 
 
 def test_ctrl_c_leaves_the_run_going(server, here):

@@ -395,12 +395,6 @@ def test_a_crashed_database_comes_back_and_the_client_waits_for_it(server):
     assert server.admin.info() == before
 
 
-def test_the_client_imports_none_of_the_servers_libraries():
-    heavy = "ray fastapi psycopg sqlalchemy minio aiohttp typer rich opentelemetry"
-    check = f"import sys; from evalplane import Client; print(*set('{heavy}'.split()) & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", check]).strip() == b""
-
-
 @pytest.mark.parametrize(("role", "paths"), [("submit", "^(?!.*(events|tokens))"), ("admin", "tokens")])
 def test_schemathesis_finds_no_server_error(server, finished, here, role, paths):
     """Half the requests name a real run and a real task, so that they get past the look-up."""

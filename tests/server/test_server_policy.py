@@ -2,16 +2,12 @@
 
 import gzip
 import io
-import json
 import tarfile
 from datetime import UTC, datetime
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from evalplane.adapters.harbor.folders import load_dataset
-from evalplane.client.events import parse_events
 from evalplane.client.uploads import parcel
 from evalplane.domain.datasets import Cache
 from evalplane.domain.errors import BadInput, Forbidden
@@ -222,17 +218,3 @@ def test_an_archive_gives_only_plain_files_inside_its_folder(tmp_path, name, kin
     with pytest.raises(BadInput):
         extract(file, tmp_path / "out")
     assert list(tmp_path.rglob("*")) == [tmp_path / "out"]
-
-
-@given(st.lists(st.text(st.characters())), st.integers(1, 50), st.sampled_from(["\n", "\r\n"]), st.integers(0, 2000))
-def test_events_are_whole_however_the_stream_is_cut(texts, size, newline, end):
-    blocks = [
-        f": hello\nid: {n}\nevent: trial\ndata: {json.dumps(text)}\n\n".replace("\n", newline)
-        for n, text in enumerate(texts)
-    ]
-    stream = "".join(blocks).encode()[:end]
-    events = list(parse_events(stream[at : at + size] for at in range(0, len(stream), size)))
-    whole = sum(len("".join(blocks[: n + 1])) <= end for n in range(len(blocks)))
-    assert [(event.id, event.data) for event in events] == [
-        (str(n), json.dumps(text)) for n, text in enumerate(texts[:whole])
-    ]

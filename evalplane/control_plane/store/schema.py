@@ -1,16 +1,17 @@
 """Migrates the database's schema: at startup if the role is allowed to, and otherwise by `evalplane migrate`."""
 
+import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import psycopg
+from psycopg import sql
 
 from evalplane import __version__, migrations
-from evalplane.control_plane.store import grants
 from evalplane.control_plane.store.database import Connection, Database, transaction
-from evalplane.domain.errors import StopRun
+from evalplane.domain.errors import BadInput, StopRun
 
 if TYPE_CHECKING:
     import sqlalchemy
@@ -20,6 +21,17 @@ MIGRATIONS = Path(migrations.__file__).parent
 _LOCK = int.from_bytes(b"evalplan")
 _OLDEST_POSTGRESQL = 14  # for string_to_table
 _VERSION_TABLE = "SELECT has_table_privilege(to_regclass('alembic_version'), 'SELECT')"
+
+_SERVICE_ROLES = """
+SELECT DISTINCT pg_get_userbyid(grantee) FROM pg_class, aclexplode(relacl)
+WHERE oid = to_regclass('runs') AND privilege_type = 'INSERT' AND grantee NOT IN (0, relowner) ORDER BY 1
+"""
+
+# GRANT only warns when the caller does not own the object, so its effect has to be checked.
+_TOOK_EFFECT = """
+SELECT pg_has_role(relowner, 'USAGE') AND has_schema_privilege(%s, relnamespace, 'USAGE')
+FROM pg_class WHERE oid = 'runs'::regclass
+"""
 
 
 class Migration(NamedTuple):
@@ -68,7 +80,8 @@ def upgrade(database: Database, new_roles: Sequence[str]) -> Migration:
 
 
 def tables() -> list[str]:
-    return grants.tables_made_by(_scripts())
+    """Returns the tables that the migrations create. The schema may also hold a team's own tables."""
+    return sorted({name for script in _scripts() for name in re.findall(r"CREATE TABLE (\w+)", script.read_text())})
 
 
 def _scripts() -> list[Path]:
@@ -103,9 +116,9 @@ def _upgrade(outer: "sqlalchemy.Connection", new_roles: Sequence[str]) -> Migrat
     if before != newest:
         _check_upgradable(connection, before)
         _run_scripts(outer, connection, before)
-    for role in {*new_roles, *(grants.service_roles(connection) if before != newest else [])}:
-        grants.grant(connection, role, tables())
-    return Migration(before, newest, grants.service_roles(connection))
+    for role in {*new_roles, *(_service_roles(connection) if before != newest else [])}:
+        _grant(connection, role, tables())
+    return Migration(before, newest, _service_roles(connection))
 
 
 def _check_upgradable(connection: Connection, current: str | None) -> None:
@@ -143,3 +156,25 @@ def _run_scripts(outer: "sqlalchemy.Connection", connection: Connection, current
         if isinstance(error.orig, psycopg.errors.InsufficientPrivilege | psycopg.errors.InvalidSchemaName):
             raise refusal from error
         raise
+
+
+def _service_roles(connection: Connection) -> list[str]:
+    return [row[0] for row in connection.execute(_SERVICE_ROLES)]
+
+
+def _grant(connection: Connection, role: str, tables: Iterable[str]) -> None:
+    """Lets a service role read and write our rows, and nothing else."""
+    if not connection.execute("SELECT FROM pg_roles WHERE rolname = %s", (role,)).rowcount:
+        raise BadInput(f"--grant: PostgreSQL has no role {role!r}. Make it first, with CREATE ROLE ... LOGIN.")
+    where = "SELECT relnamespace::regnamespace::text FROM pg_class WHERE oid = 'runs'::regclass"
+    schema = connection.execute(where).fetchall()[0][0]
+    connection.execute(
+        sql.SQL(
+            "GRANT USAGE ON SCHEMA {schema} TO {role}; GRANT SELECT ON alembic_version TO {role}; "
+            "GRANT SELECT, INSERT, UPDATE, DELETE ON {tables} TO {role}"
+        ).format(
+            schema=sql.SQL(schema), role=sql.Identifier(role), tables=sql.SQL(", ").join(map(sql.Identifier, tables))
+        )
+    )
+    if not connection.execute(_TOOK_EFFECT, (role,)).fetchall()[0][0]:
+        raise BadInput(f"--grant: only the owner of the tables and of schema {schema} can give {role} its rights")

@@ -1,4 +1,4 @@
-"""Bearer tokens. Secrets are long and random, so storing a plain digest of each is safe."""
+"""Bearer tokens and browser sessions. Secrets are long and random, so storing a plain digest of each is safe."""
 
 import secrets
 from collections.abc import Sequence
@@ -10,6 +10,21 @@ from evalplane.domain.base import sha256
 from evalplane.domain.errors import NotFound
 from evalplane.domain.service import NewToken, Role, Token
 from evalplane.domain.text import printable, shorten
+
+SESSION_SECONDS = 14 * 86_400
+
+_MAX_SESSIONS_PER_TOKEN = 1000
+
+_FORGET_OLD_SESSIONS = """
+DELETE FROM page_sessions WHERE expires_at < now() OR digest IN (
+    SELECT digest FROM page_sessions WHERE token_id = %s ORDER BY expires_at DESC OFFSET %s
+)
+"""
+
+_SESSION_TOKEN = """
+SELECT id, owner, role, tokens.created_at, revoked_at FROM page_sessions JOIN tokens ON id = token_id
+WHERE page_sessions.digest = %s AND expires_at > now() AND revoked_at IS NULL AND role <> 'reward'
+"""
 
 
 def create(database: Database, role: Role, owner: str | None) -> NewToken:
@@ -70,3 +85,27 @@ def _digest(secret: str) -> str:
 def _token(row: Any) -> Token:
     created_at, revoked_at = row.created_at.astimezone(UTC), row.revoked_at and row.revoked_at.astimezone(UTC)
     return Token(id=row.id, owner=row.owner, role=row.role, created_at=created_at, revoked_at=revoked_at)
+
+
+@transaction
+def begin_session(connection: Connection, token_id: str) -> str:
+    """Returns the secret of a new browser session, which opens only pages and ends when its token is revoked."""
+    secret = secrets.token_urlsafe(32)
+    connection.execute(_FORGET_OLD_SESSIONS, (token_id, _MAX_SESSIONS_PER_TOKEN - 1))
+    connection.execute(
+        "INSERT INTO page_sessions VALUES (%s, %s, now() + make_interval(secs => %s))",
+        (_digest(secret), token_id, SESSION_SECONDS),
+    )
+    return secret
+
+
+@transaction
+def find_by_session(connection: Connection, secret: str) -> Token | None:
+    """Returns the session's token, or None if the session has ended."""
+    row = connection.execute(_SESSION_TOKEN, (_digest(secret),)).fetchone()
+    return row and Token(**row._asdict())
+
+
+@transaction
+def end_session(connection: Connection, secret: str) -> None:
+    connection.execute("DELETE FROM page_sessions WHERE digest = %s", (_digest(secret),))

@@ -17,7 +17,7 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import RedirectResponse
 from fastapi.routing import APIRoute
 
-from evalplane.control_plane.store import sessions, tokens
+from evalplane.control_plane.store import tokens
 from evalplane.domain.errors import Forbidden
 from evalplane.server.guard import bearer_token, hiding_addresses
 from evalplane.server.messages import chunks, problem, problem_response
@@ -102,7 +102,7 @@ async def sign_in(viewer: TheViewer, request: Request) -> Response:
 @sign_in_router.post(links.SIGN_OUT)
 def sign_out(viewer: TheViewer, request: Request) -> Response:
     _check_own_form(request)
-    sessions.end(viewer.database, request.cookies.get(_cookie_name(request), ""))
+    tokens.end_session(viewer.database, request.cookies.get(_cookie_name(request), ""))
     response = RedirectResponse(links.SIGN_IN, 303)
     response.delete_cookie(_cookie_name(request))
     return response
@@ -112,7 +112,7 @@ def _authenticate(request: Request) -> bool:
     database = request.app.state.viewer.database
     with hiding_addresses():
         cookie = request.cookies.get(_cookie_name(request))
-        if cookie and (token := sessions.token(database, cookie)):
+        if cookie and (token := tokens.find_by_session(database, cookie)):
             request.scope.update(reader=token.owner, token=token)
             return True
         secret = bearer_token(request)
@@ -128,11 +128,11 @@ def _form(request: Request, wanted: str, refusal: str = "", code: int = 200) -> 
 
 
 def _signed_in(request: Request, token_id: str, wanted: str) -> Response:
-    secret = sessions.begin(request.app.state.viewer.database, token_id)
+    secret = tokens.begin_session(request.app.state.viewer.database, token_id)
     is_secure = "https" in (request.scope["scheme"], request.headers.get("X-Forwarded-Proto"))
     response = RedirectResponse(_own(wanted), 303)
     # SameSite=Lax lets links from other sites, such as a chat, open. That is safe, since no GET changes anything.
-    life = sessions.LIFE_SECONDS
+    life = tokens.SESSION_SECONDS
     response.set_cookie(_cookie_name(request), secret, life, secure=is_secure, httponly=True, samesite="lax")
     return response
 

@@ -119,8 +119,8 @@ class Recorder:
 
     def __init__(self) -> None:
         self.kept: dict[str, dict[str, Any]] = {}
-        self._of_pod, self._of_warnings = states.of_pod, states.of_warnings
-        self.patch = mock.patch.multiple(states, of_pod=self._pod, of_warnings=self._warnings)
+        self._from_pod, self._from_warnings = states.from_pod, states.from_warnings
+        self.patch = mock.patch.multiple(states, from_pod=self._pod, from_warnings=self._warnings)
 
     def write(self, path: Path) -> None:
         path.parent.mkdir(exist_ok=True)
@@ -128,7 +128,7 @@ class Recorder:
         path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
     def _pod(self, pod: dict[str, Any], **more: Any) -> states.PodState:
-        state = self._of_pod(pod, **more)
+        state = self._from_pod(pod, **more)
         with suppress(LookupError):
             metadata = {key: pod["metadata"][key] for key in {"name", "deletionTimestamp"} & set(pod["metadata"])}
             short = {"metadata": metadata, "spec": {"containers": [{"image": pod["spec"]["containers"][0]["image"]}]}}
@@ -139,7 +139,7 @@ class Recorder:
         return state
 
     def _warnings(self, events: list[dict[str, Any]]) -> states.PodState | None:
-        state = self._of_warnings(events)
+        state = self._from_warnings(events)
         if state and state.phase != "starting":
             fields = ("reason", "message", "lastTimestamp")
             self.kept.setdefault(_case.get(), {"events": [{key: event.get(key) for key in fields} for event in events]})

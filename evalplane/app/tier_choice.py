@@ -35,7 +35,7 @@ def _on_host(kind: Literal["restricted", "unsafe"], settings: Settings, programs
 
 
 def _in_containers(kind: Literal["container", "gvisor"], settings: Settings, programs: Programs) -> Tier:
-    from evalplane.sandbox.containers.options import load_options
+    from evalplane.sandbox.containers.engine import load_options
     from evalplane.sandbox.containers.tier import ContainerTier
 
     options = load_options(settings.home / "containers", offline=settings.offline)

@@ -5,74 +5,64 @@ import contextlib
 import json
 import os
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
+from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.sandbox import host_tools, unprivileged
 from evalplane.sandbox.box_python import BoxPython
 from evalplane.sandbox.host import is_known_dead, process_identity
 from evalplane.sandbox.process_channel import ProcessChannel
-from evalplane.sandbox.tier import Channel, Confinement, Launch, LiveAttempts, Tier, standalone_files
+from evalplane.sandbox.tier import Channel, Launch, LiveAttempts, Tier, standalone_files
 from evalplane.standalone.common import scratch
 
 _PREFIX, _OWNER = "evalplane-box-", "owner"
 _START_SUPERVISOR = "import sys; sys.path[0] = '/evalplane'; from standalone.host.box_supervisor import main; main()"
 
 
-@dataclass(frozen=True)
+@dataclass
 class HostTier(Tier):
-    kind: Literal["restricted", "unsafe"]
+    name: TierName
     python: BoxPython
     # Turning these off gives the behaviour of an older kernel.
     uses_landlock: bool = True
     uses_notify: bool = True
 
-    @property
-    def name(self) -> Literal["restricted", "unsafe"]:
-        return self.kind
-
-    @property
-    def confinement(self) -> Confinement:
-        return "host" if self.kind == "restricted" else "none"
+    def __post_init__(self) -> None:
+        self.confinement = "host" if self.name == "restricted" else "none"
 
     def runtime_info(self) -> RuntimeInfo:
         return self.python.info
 
     async def start(self, launch: Launch) -> Channel:
-        if launch.spec:
-            from evalplane.sandbox.open_box import refuse_image  # Imported late: a warm runner does not need it.
-
-            refuse_image(self.name, launch.spec)
         try:
             root = _new_folder()
         except OSError as error:
             raise InfraFault(f"the box did not start: {error}") from error
-        try:
-            return _HostChannel(await ProcessChannel.open(partial(self._start_in, root, launch)), root)
-        except BaseException:
-            scratch.remove(str(root))
-            raise
+        return await ProcessChannel.open(partial(self._start_in, root, launch), partial(scratch.remove, str(root)))
 
     def _start_in(self, root: Path, launch: Launch, **streams: Any) -> Any:
         (root / _OWNER).write_text(process_identity())
-        own, python, is_open = root / "tmp", self.python.on_host, self.kind == "unsafe"
+        own, python, is_open = root / "tmp", self.python.on_host, self.name == "unsafe"
         own.mkdir()
-        supervisor = standalone_files("common/*", "host/box_supervisor") if launch.spec else {}
-        for place, content in {**supervisor, **launch.files}.items():
-            file = root / place.lstrip("/")
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_bytes(content)
-        environment = {"PATH": str(python.parent), **launch.environment, "HOME": str(own), "TMPDIR": str(own)}
-        arguments, readable = list(launch.python_arguments), [*map(str, self.python.mounts.values())]
-        config: dict[str, Any] = {"root": str(root), "scratch": str(own), "readable": readable, "is_open": is_open}
-        config |= {"landlock": self.uses_landlock and not is_open, "notify": self.uses_notify and not is_open}
         spec = launch.spec
         if spec:
-            arguments = ["-sB", "-c", _START_SUPERVISOR, *arguments]
+            supervised = ["-sB", "-c", _START_SUPERVISOR, *launch.python_arguments]
+            files = {**standalone_files("common/*", "host/box_supervisor"), **launch.files}
+            launch = replace(launch, python_arguments=supervised, files=files)
+        launch = launch.moved_to(str(root / "evalplane"))
+        for place, content in launch.files.items():
+            Path(place).parent.mkdir(parents=True, exist_ok=True)
+            Path(place).write_bytes(content)
+        environment = {"PATH": str(python.parent), **launch.environment, "HOME": str(own), "TMPDIR": str(own)}
+        readable = [*map(str, self.python.mounts.values())]
+        config: dict[str, Any] = {"root": str(root), "scratch": str(own), "readable": readable, "is_open": is_open}
+        config |= {"landlock": self.uses_landlock and not is_open, "notify": self.uses_notify and not is_open}
+        if spec:
             readable += map(
                 str, [root / "evalplane", "/etc/nsswitch.conf", *host_tools.programs(), *host_tools.settings()]
             )
@@ -80,10 +70,7 @@ class HostTier(Tier):
             environment["EVALPLANE_BOX"] = _description(own, python)
         for path in (*root.rglob("*"), root):
             unprivileged.hand_over(path, unprivileged.BOX_UID)
-        command = [
-            str(python),
-            *(argument.replace("'/evalplane'", repr(str(root / "evalplane"))) for argument in arguments),
-        ]
+        command = [str(python), *launch.python_arguments]
         needs, environment["EVALPLANE_HOST"] = [root, *self.python.mounts.values()], json.dumps(config)
         return unprivileged.start(command, unprivileged.BOX_UID, needs, env=environment, **streams)
 
@@ -121,24 +108,3 @@ def _remove_abandoned() -> None:
                 with open(os.open(root / _OWNER, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)) as owner:
                     if is_known_dead(owner.read(1000)):
                         scratch.remove(str(root))
-
-
-class _HostChannel:
-    def __init__(self, channel: ProcessChannel, root: Path) -> None:
-        self._channel, self._root = channel, root
-
-    @property
-    def is_gone(self) -> bool:
-        return self._channel.is_gone
-
-    def send(self, data: bytes) -> None:
-        self._channel.send(data)
-
-    async def receive(self, length: int) -> bytes:
-        return await self._channel.receive(length)
-
-    async def stop(self) -> None:
-        try:
-            await self._channel.stop()
-        finally:
-            scratch.remove(str(self._root))

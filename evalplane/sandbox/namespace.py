@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from evalplane.domain.runs import RuntimeInfo
-from evalplane.sandbox import namespace_shell, unprivileged
+from evalplane.sandbox import host_tools, unprivileged
 from evalplane.sandbox.box_python import BoxPython
 from evalplane.sandbox.process_channel import ProcessChannel
 from evalplane.sandbox.tier import Channel, Launch, Tier
@@ -28,7 +28,7 @@ _FILE_SYSTEM = (
 _FILTER = ""  # The seccomp filter's key among the files: it is passed to bubblewrap like them, but has no path.
 
 
-@dataclass(frozen=True)
+@dataclass
 class NamespaceTier(Tier):
     bubblewrap: Path
     python: BoxPython
@@ -42,10 +42,7 @@ class NamespaceTier(Tier):
     async def start(self, launch: Launch) -> Channel:
         contents = dict(launch.files)
         if launch.spec:
-            from evalplane.sandbox.open_box import refuse_image  # Imported late: most runs do not need it.
-
-            refuse_image(self.name, launch.spec)
-            contents |= {**namespace_shell.FILES, _FILTER: seccomp.build_for_shell(platform.machine())}
+            contents |= {**host_tools.FILES, _FILTER: seccomp.build_for_shell(platform.machine())}
         files = {path: _memory_file(content) for path, content in contents.items()}
         try:
             command = [str(self.bubblewrap), *self._arguments(launch, files)]
@@ -60,8 +57,8 @@ class NamespaceTier(Tier):
         yield from _ISOLATION.split()
         python = self.python if launch.spec else self.python.for_runner
         if launch.spec:
-            yield from namespace_shell.file_system(launch.spec, python)
-            environment = {"EVALPLANE_BOX": namespace_shell.description(python)}
+            yield from host_tools.file_system(launch.spec, python)
+            environment = {"EVALPLANE_BOX": host_tools.description(python)}
         else:
             yield from _FILE_SYSTEM.split()
             for place, source in python.mounts.items():

@@ -47,13 +47,6 @@ def _program() -> bytes:
     return len(data).to_bytes(4, "little") + data
 
 
-def refuse_image(tier: str, spec: BoxSpec) -> None:
-    """Raises StopRun if the spec has an image. Called by tiers that cannot run images."""
-    if spec.image is not None:
-        image = f"the image {spec.image}" if isinstance(spec.image, str) else "an image from a Dockerfile"
-        raise StopRun(f"the {tier} sandbox cannot run {image}. Use --sandbox container, gvisor or kubernetes.")
-
-
 async def open_box(
     tier: Tier,
     spec: BoxSpec,
@@ -68,6 +61,9 @@ async def open_box(
             f"these tasks need their own paths, such as /tests, and the {tier.name} sandbox shares the host's files. "
             "Start a run with --sandbox namespace, container, gvisor or kubernetes."
         )
+    if spec.image is not None and tier.confinement != "box":
+        image = f"the image {spec.image}" if isinstance(spec.image, str) else "an image from a Dockerfile"
+        raise StopRun(f"the {tier.name} sandbox cannot run {image}. Use --sandbox container, gvisor or kubernetes.")
     proxy = EgressProxy(spec.egress, on_egress, operator or OperatorRules.from_environment())
     program = _program()
     arguments = ["-ISB", "-X", "utf8", "-c", _BOOT, str(spec.most_seconds)]

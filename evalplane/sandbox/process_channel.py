@@ -15,24 +15,28 @@ _Process = subprocess.Popen[bytes]
 
 class ProcessChannel:
     def __init__(
-        self, process: _Process, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, errors: int
+        self,
+        process: _Process,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        errors: int,
+        clean_up: Callable[[], None],
     ) -> None:
         self._process, self._reader, self._writer = process, reader, writer
-        self._errors = os.fdopen(errors, "rb")
+        self._errors, self._clean_up = os.fdopen(errors, "rb"), clean_up
 
     @classmethod
-    async def open(cls, start: Callable[..., _Process]) -> Self:
-        """`start` takes the standard streams, as `Popen` does."""
+    async def open(cls, start: Callable[..., _Process], clean_up: Callable[[], None] = lambda: None) -> Self:
+        """`start` takes the standard streams, as `Popen` does. `clean_up` runs after the box ends or fails to start."""
         (ours, theirs), errors, process = socket.socketpair(), linux.memory_file(), None
         try:
             with theirs:
                 process = start(stdin=theirs, stdout=theirs, stderr=errors)
-            return cls(process, *await asyncio.open_unix_connection(sock=ours, limit=1 << 20), errors)
+            return cls(process, *await asyncio.open_unix_connection(sock=ours, limit=1 << 20), errors, clean_up)
         except BaseException as error:
             ours.close()
             os.close(errors)
-            if process:
-                await _wait_for_end(process)
+            await _wait_for_end(process, clean_up)
             if isinstance(error, OSError):
                 raise InfraFault(f"the box did not start: {error}") from error
             raise
@@ -56,16 +60,18 @@ class ProcessChannel:
     async def stop(self) -> None:
         self._writer.transport.abort()
         self._errors.close()
-        await _wait_for_end(self._process)
+        await _wait_for_end(self._process, self._clean_up)
 
 
-async def _wait_for_end(process: _Process) -> None:
+async def _wait_for_end(process: _Process | None, clean_up: Callable[[], None]) -> None:
     """Waits briefly for the box's first process, then kills it. When stdin closes, that process exits last."""
     try:
         for _ in range(1000):
-            if process.poll() is not None:
+            if not process or process.poll() is not None:
                 return
             await asyncio.sleep(0.003)
     finally:
-        process.kill()
-        process.wait()
+        if process:
+            process.kill()
+            process.wait()
+        clean_up()

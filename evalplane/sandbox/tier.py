@@ -4,7 +4,7 @@ The warm runner and the whole `Box` interface are both built on that, and so are
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Literal, Protocol
@@ -24,6 +24,9 @@ from evalplane.domain.runtimes import Runtime
 #   none        As `host`, but nothing restricts a job.
 Confinement = Literal["namespaces", "box", "host", "none"]
 
+# A container engine's default capabilities, without raw sockets, device files and the audit log.
+ROOT_CAPABILITIES = "CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID SYS_CHROOT"
+
 
 class LiveAttempts(Protocol):
     async def store(self) -> str:
@@ -41,6 +44,12 @@ class Launch:
     spec: BoxSpec | None = None  # None for a warm runner's box
     attempt: int | None = None  # the attempt whose lease keeps the box alive; None if it lives as long as this process
     limits: Limits | None = None  # the most that a warm runner's jobs get. The box itself needs somewhat more.
+
+    def moved_to(self, folder: str) -> "Launch":
+        """Returns the same launch with its files below `folder`, for a tier that cannot put them at /evalplane."""
+        arguments = [word.replace("'/evalplane'", repr(folder)) for word in self.python_arguments]
+        files = {path.replace("/evalplane", folder, 1): content for path, content in self.files.items()}
+        return replace(self, python_arguments=arguments, files=files)
 
 
 @cache
@@ -70,11 +79,8 @@ class Channel(Protocol):
 class Tier(Protocol):
     """A sandbox backend. Subclasses inherit the methods that have a default implementation."""
 
-    @property
-    def name(self) -> TierName: ...
-
-    @property
-    def confinement(self) -> Confinement: ...
+    name: TierName
+    confinement: Confinement
 
     def runtime_info(self) -> RuntimeInfo:
         """Describes the box's Python for the manifest. May block. Raises StopRun, with advice, if the tier fails."""

@@ -17,10 +17,9 @@ import pytest
 
 from evalplane.app import downloads
 from evalplane.app.settings import Settings
-from evalplane.app.stack.daemon import Daemon
 from evalplane.app.stack.embedded import EmbeddedStack
 from evalplane.app.stack.programs import Programs
-from evalplane.app.stack.servers import Postgres
+from evalplane.app.stack.servers import Daemon, Postgres
 from evalplane.domain.datasets import Download
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.reports.schemas import schema_files

@@ -15,9 +15,9 @@ from evalplane.app.tier_choice import make_tier
 from evalplane.domain.boxes import BoxSpec
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.sandbox.containers import arguments
+from evalplane.sandbox.containers.arguments import ContainerBase, read_only
 from evalplane.sandbox.containers.engine import described, find_engine
 from evalplane.sandbox.containers.images import Image, Images, in_full
-from evalplane.sandbox.containers.pythons import ContainerBase, read_only
 from evalplane.standalone.host import build_watchdog
 
 DIGEST = "@sha256:" + "a" * 64

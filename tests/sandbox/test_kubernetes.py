@@ -20,10 +20,10 @@ from evalplane.domain.errors import BadInput, InfraFault, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.executor.context import Progress
-from evalplane.sandbox.kubernetes import jobs, policies, shapes, states
+from evalplane.sandbox.kubernetes import cluster_facts, jobs, shapes, states
 from evalplane.sandbox.kubernetes.cluster_facts import ClusterFacts
 from evalplane.sandbox.kubernetes.options import PREFIX, KubernetesOptions, load_options
-from evalplane.sandbox.kubernetes.stream import AttachStream
+from evalplane.sandbox.kubernetes.pod import AttachStream
 from evalplane.sandbox.kubernetes.tier import KubernetesTier
 from evalplane.sandbox.pool import Account, Boxes, BoxPool
 from testkit.support import ROOT
@@ -68,16 +68,16 @@ def agent(survey, knows_user=False, **spec):
 def test_a_real_state_is_read_rightly(name, phase, words):
     recorded = RECORDED[name]
     state = (
-        states.of_warnings(recorded["events"])
+        states.from_warnings(recorded["events"])
         if "events" in recorded
-        else states.of_pod(recorded, main_was_killed=True)
+        else states.from_pod(recorded, main_was_killed=True)
     )
     assert (state.phase, words in state.cause) == (phase, True), state
     assert type(state.error()) is (BoxOutOfMemory if phase == "out_of_memory" else InfraFault)
 
 
 def test_an_event_tells_of_an_eviction_that_the_pod_does_not_show_yet():
-    state = states.of_warnings([{"reason": "Evicted", "message": "Pod ephemeral local storage usage exceeds"}])
+    state = states.from_warnings([{"reason": "Evicted", "message": "Pod ephemeral local storage usage exceeds"}])
     assert state == ("ended", "its pod was evicted: Pod ephemeral local storage usage exceeds")
 
 
@@ -88,13 +88,13 @@ def test_what_the_cluster_did_is_never_an_oom():
         ("evicted", {"status": {**killed["status"], "conditions": RECORDED["an eviction"]["status"]["conditions"]}}),
         ("evicted", {"status": {**killed["status"], "reason": "Evicted"}}),
     ]:
-        state = states.of_pod({**killed, **change}, main_was_killed=True)
+        state = states.from_pod({**killed, **change}, main_was_killed=True)
         assert (state.phase, cause in state.cause) == ("ended", True)
 
 
 def test_an_earlier_kill_of_one_process_is_no_oom_of_the_box():
     """The init process outlived that kill, and ended well."""
-    assert states.of_pod(RECORDED["over its memory"]) == states.EXITED
+    assert states.from_pod(RECORDED["over its memory"]) == states.EXITED
 
 
 def test_an_image_is_named_by_what_the_node_ran():
@@ -218,10 +218,12 @@ def policies_in(name):
 
 def test_policies_add_up():
     ours, labels = policies_in("boxes.yaml"), jobs.job_labels("name")
-    assert policies.gap_in(ours, labels) is None
-    assert "listener allows boxes some ingress" in policies.gap_in(ours, jobs.job_labels("name", "listener"))
-    assert "denies boxes their egress and ingress" in policies.gap_in(ours[1:], labels)
-    assert "closed-but-for-dns allows boxes some egress" in policies.gap_in(
+    assert cluster_facts.find_policy_gap(ours, labels) is None
+    assert "listener allows boxes some ingress" in cluster_facts.find_policy_gap(
+        ours, jobs.job_labels("name", "listener")
+    )
+    assert "denies boxes their egress and ingress" in cluster_facts.find_policy_gap(ours[1:], labels)
+    assert "closed-but-for-dns allows boxes some egress" in cluster_facts.find_policy_gap(
         ours + policies_in("network-policies.yaml"), labels
     )
 
@@ -240,7 +242,7 @@ def test_policies_add_up():
 def test_a_policys_expressions(key, operator, values, selects):
     selector = {"matchExpressions": [{"key": key, "operator": operator, "values": values}]}
     policy = {"spec": {"podSelector": selector, "policyTypes": ["Ingress", "Egress"]}}
-    assert (policies.gap_in([policy], jobs.labels_on_pod("name")) is None) == selects
+    assert (cluster_facts.find_policy_gap([policy], jobs.labels_on_pod("name")) is None) == selects
 
 
 def test_a_stream_parts_output_from_errors_and_keeps_both_directions_in_order():
@@ -265,7 +267,7 @@ def test_a_stream_parts_output_from_errors_and_keeps_both_directions_in_order():
             stream.send(data[7:])
             assert await stream.output.read() == data
             await ended.wait()
-            assert (stream.has_ended, stream.last_words, stream.was_killed) == (True, "last words", True)
+            assert (stream.has_ended, stream.last_error, stream.was_killed) == (True, "last words", True)
             await stream.close()
 
     asyncio.run(converse())

@@ -213,7 +213,7 @@ def test_a_quota_of_jobs_is_waited_for(server, monkeypatch):
     server.create({**quota, "spec": {"hard": none}})
     server.call("PATCH", resource_path("resourcequotas/full/status"), {"status": {"hard": none, "used": none}})
     until(is_refused, "the quota")
-    monkeypatch.setattr(pod, "_FIRST_LOOK_SECONDS", 0.1)
+    monkeypatch.setattr(pod, "_FIRST_POLL_SECONDS", 0.1)
     with pytest.raises(InfraFault, match="exceeded quota"):
         asyncio.run(surveyed(GVISOR).start(Launch([], {}, {})))
     asyncio.run(start_while_it_is_lifted())
@@ -234,7 +234,7 @@ def test_a_pod_that_a_limit_range_makes_invalid_is_not_waited_for(server):
     finally:
         server.call("DELETE", resource_path("limitranges/low"))
     until(lambda: not refusal(), "its removal")
-    assert states.of_warnings([{"reason": "FailedCreate", "message": message}]).is_over
+    assert states.from_warnings([{"reason": "FailedCreate", "message": message}]).is_over
 
 
 def test_a_pod_is_followed_to_its_deletion_also_across_watches(server, monkeypatch):

@@ -26,8 +26,8 @@ from evalplane.domain.service import RunRequest, Token
 from evalplane.sandbox import pool as pools
 from evalplane.sandbox.host import process_identity
 from evalplane.sandbox.hosted import HostTier
+from evalplane.sandbox.open_box import open_box
 from evalplane.sandbox.runner import Usage
-from evalplane.sandbox.tier import Launch
 from evalplane.server.config import ServerConfig, load_config
 from evalplane.server.policy import Policy
 from evalplane.standalone.common import scratch, seccomp
@@ -121,7 +121,7 @@ def test_a_box_that_died_while_idle_is_not_handed_out(restricted):
         pool = pools.BoxPool(restricted, 1)
         async with pool.runner() as first:
             pass
-        first._box._channel._process.kill()
+        first._box._process.kill()
         while first.can_serve(Limits()):  # noqa: ASYNC110
             await asyncio.sleep(0.01)
         async with pool.runner() as second:
@@ -174,18 +174,20 @@ def test_the_proof_says_what_an_older_kernel_leaves_open(restricted):
     assert facts.enforced_by["processes"] == "meter"
 
 
-def test_a_tier_that_only_claims_to_confine_is_refused(restricted, monkeypatch):
-    monkeypatch.setattr(HostTier, "confinement", "host")
+def test_a_tier_that_only_claims_to_confine_is_refused(restricted):
+    pretender = replace(restricted, name="unsafe")
+    pretender.confinement = "host"
     with pytest.raises(StopRun, match=r"does not isolate.*'seccomp_mode': '[02]'.*'server': 'exposed'"):
-        try_tier(replace(restricted, kind="unsafe"), Limits())
-    monkeypatch.setattr(HostTier, "confinement", "box")
+        try_tier(pretender, Limits())
+    pretender = replace(restricted)
+    pretender.confinement = "box"
     with pytest.raises(StopRun, match=r"cannot start.*needs a box to itself"):
-        try_tier(restricted, Limits())
+        try_tier(pretender, Limits())
 
 
 def test_what_restricted_cannot_do_is_refused(restricted):
     with pytest.raises(StopRun, match="cannot run the image debian"):
-        asyncio.run(restricted.start(Launch([], {}, {}, BoxSpec(image="debian"))))
+        asyncio.run(open_box(restricted, BoxSpec(image="debian"), attempt=None, on_egress=print))
     with pytest.raises(BadInput, match="cannot run the image"):
         asyncio.run(restricted.pin("debian"))
     broken = replace(restricted.python, executable="/runtime/bin/missing")

@@ -12,10 +12,9 @@ from typing import Any
 
 from evalplane.app.notices import notify
 from evalplane.app.settings import Settings
-from evalplane.app.stack.daemon import Daemon
 from evalplane.app.stack.folders import locked, make_folder, open_lock, release, try_lock, write_private
 from evalplane.app.stack.programs import Programs
-from evalplane.app.stack.servers import LOOPBACK, STOP_SIGNALS, Minio, Postgres, Server
+from evalplane.app.stack.servers import LOOPBACK, STOP_SIGNALS, Daemon, Minio, Postgres, Server
 from evalplane.domain.errors import EvalplaneError, StopRun
 
 _FORMAT_VERSION = 1

@@ -17,9 +17,8 @@ from typing import IO
 from evalplane.domain.base import json_digest
 from evalplane.domain.boxes import Build
 from evalplane.domain.errors import InfraFault
-from evalplane.sandbox.containers.engine import ContainerEngine, cure_for, in_thread
+from evalplane.sandbox.containers.engine import ContainerEngine, ContainerOptions, cure_for, in_thread
 from evalplane.sandbox.containers.images import Image, Images
-from evalplane.sandbox.containers.options import ContainerOptions
 from evalplane.standalone.host import build_watchdog
 
 REPOSITORY = "localhost/evalplane-build"

@@ -12,12 +12,12 @@ from typing import Self
 
 from evalplane.domain.boxes import BoxOutOfMemory
 from evalplane.domain.errors import InfraFault
-from evalplane.sandbox.containers.engine import ContainerEngine, EngineError, end_group, in_thread, last_words
+from evalplane.sandbox.containers.engine import ContainerEngine, EngineError, end_group, in_thread, last_error
 from evalplane.telemetry.logs import warn
 
 # An engine that is interrupted while creating a container can leave a partial one, which no command lists.
 _SECONDS_TO_START, _SECONDS_TO_END = 60.0, 5.0
-_SAID_BYTES = 8000
+_STDERR_BYTES = 8000
 _KILLED = 137
 
 
@@ -27,7 +27,7 @@ class Container:
     ) -> None:
         """`folder` is empty, is named after the container, and is removed with it."""
         self._engine, self._folder, self._name, self._on_bad_start = engine, folder, folder.name, on_bad_start
-        self._said = b""
+        self._stderr = b""
         self._has_answered = False
         self._writer: asyncio.StreamWriter | None = None
         self._removal: asyncio.Future[None] | None = None
@@ -42,7 +42,7 @@ class Container:
         assert self._client.stderr
         self._errors = self._client.stderr
         os.set_blocking(self._errors.fileno(), False)
-        asyncio.get_running_loop().add_reader(self._errors, self._hear)
+        asyncio.get_running_loop().add_reader(self._errors, self._read_stderr)
 
     async def connect(self) -> Self:
         try:
@@ -81,23 +81,23 @@ class Container:
             self._removal = in_thread(self._remove)
         await asyncio.shield(self._removal)
 
-    def _hear(self) -> None:
+    def _read_stderr(self) -> None:
         """Reads the container's stderr. Only the tail is kept, since root in the box can write to this stream."""
         if (more := self._errors.raw.read(1 << 16)) == b"":  # type: ignore[attr-defined]
             asyncio.get_running_loop().remove_reader(self._errors)
-        self._said = (self._said + (more or b""))[-_SAID_BYTES:]
+        self._stderr = (self._stderr + (more or b""))[-_STDERR_BYTES:]
 
     async def _cause(self) -> Exception:
         if self._removal:
             return InfraFault("the box was stopped")
         code = await in_thread(self._wait, _SECONDS_TO_END)
         if not self._removal:
-            self._hear()
+            self._read_stderr()
         # A box may survive the OOM kill of a command, and fail later with an error message of its own. Under gVisor, an
         # OOM kill can give any exit code.
-        if (code == _KILLED or (code != 0 and not last_words(self._said))) and await self._had_memory_kill():
+        if (code == _KILLED or (code != 0 and not last_error(self._stderr))) and await self._had_memory_kill():
             return BoxOutOfMemory("the box was killed at its memory limit")
-        cause = last_words(self._said) or ("it was killed" if code in (None, -9, _KILLED) else f"exit code {code}")
+        cause = last_error(self._stderr) or ("it was killed" if code in (None, -9, _KILLED) else f"exit code {code}")
         if self._has_answered:
             return EngineError("the box ended", cause)
         self._on_bad_start()

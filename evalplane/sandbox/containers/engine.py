@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -11,9 +12,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from evalplane.domain.errors import InfraFault, StopRun
+from evalplane.domain.errors import BadInput, InfraFault, StopRun
 
 T = TypeVar("T")
 
@@ -40,11 +42,47 @@ _CURES = {
 }
 
 
+@dataclass(frozen=True)
+class ContainerOptions:
+    """An operator's settings for the engine. Only the images' digests enter a manifest."""
+
+    folder: Path  # local to this host; holds locks and the engine's working directories
+    engine: str | None = None  # a program; Podman, or else Docker, by default
+    image: str | None = None  # supplies the boxes' Python. Without an image, this host's Python is mounted.
+    runsc: str = "runsc"  # for Podman a program, for Docker the name of a runtime
+    build_network: str = "none"
+    offline: bool = False
+
+    def place(self, *names: str) -> Path:
+        path = self.folder.joinpath(*names)
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise StopRun(
+                f"cannot make {path}: {error.strerror}. Point EVALPLANE_HOME at a folder you can write."
+            ) from None
+        return path
+
+
+def load_options(folder: Path, *, offline: bool) -> ContainerOptions:
+    names = {
+        "engine": "CONTAINER_ENGINE",
+        "image": "CONTAINER_IMAGE",
+        "runsc": "RUNSC",
+        "build_network": "BUILD_NETWORK",
+    }
+    given = {field: value for field, name in names.items() if (value := os.environ.get(f"EVALPLANE_{name}"))}
+    options = ContainerOptions(folder, offline=offline, **given)
+    if not re.fullmatch(r"\w[\w.-]*", options.build_network):
+        raise BadInput("EVALPLANE_BUILD_NETWORK should be none, default, host, or the name of a network")
+    return options
+
+
 def cure_for(error: str) -> str:
     return next((cure for sign, cure in _CURES.items() if sign in error.lower()), "")
 
 
-def last_words(said: bytes) -> str:
+def last_error(said: bytes) -> str:
     lines = [line.strip() for line in said.decode(errors="replace").splitlines()]
     telling = [line for line in lines if line and "--help'" not in line and "level=warn" not in line]
     return telling[-1][:1000] if telling else ""
@@ -120,7 +158,7 @@ class ContainerEngine:
             end_group(process)
         if process.returncode:
             raise EngineError(
-                what, last_words(said) or f"exit code {process.returncode}", output.decode(errors="replace")
+                what, last_error(said) or f"exit code {process.returncode}", output.decode(errors="replace")
             )
         return output.decode(errors="replace")
 

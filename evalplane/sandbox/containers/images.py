@@ -70,7 +70,7 @@ class Images:
     def __init__(self, engine: ContainerEngine, *, offline: bool) -> None:
         self._engine, self._offline = engine, offline
         self._known: dict[str, Image] = {}
-        self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._failed_pulls: dict[str, tuple[float, EngineError]] = {}
 
     def forget(self) -> None:
@@ -87,7 +87,7 @@ class Images:
 
     async def get(self, reference: str) -> Image:
         full, asked_at = "".join(in_full(reference)), time.monotonic()
-        async with self._turns[full]:
+        async with self._locks[full]:
             if full in self._failed_pulls and self._failed_pulls[full][0] >= asked_at:
                 # Callers that waited for a failed pull get its error.
                 raise InfraFault(str(self._failed_pulls[full][1]))

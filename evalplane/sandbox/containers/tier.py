@@ -15,23 +15,29 @@ from pathlib import Path
 from typing import Literal
 
 from evalplane.domain.base import json_digest
-from evalplane.domain.boxes import MIB, BoxSpec, Build, TierName
+from evalplane.domain.boxes import MIB, BoxSpec, Build
 from evalplane.domain.errors import BadInput, InfraFault, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.sandbox.box_python import PROBE, BoxPython
-from evalplane.sandbox.containers import arguments, pythons, reaper
+from evalplane.sandbox.containers import arguments, reaper
+from evalplane.sandbox.containers.arguments import ContainerBase
 from evalplane.sandbox.containers.builds import Builds
 from evalplane.sandbox.containers.channel import Container
-from evalplane.sandbox.containers.engine import ContainerEngine, EngineError, cure_for, find_engine, in_thread
+from evalplane.sandbox.containers.engine import (
+    ContainerEngine,
+    ContainerOptions,
+    EngineError,
+    cure_for,
+    find_engine,
+    in_thread,
+)
 from evalplane.sandbox.containers.images import Images
-from evalplane.sandbox.containers.options import ContainerOptions
-from evalplane.sandbox.containers.pythons import ContainerBase
 from evalplane.sandbox.owners import Owner
-from evalplane.sandbox.tier import Channel, Confinement, Launch, LiveAttempts, Tier
+from evalplane.sandbox.tier import Channel, Launch, LiveAttempts, Tier
 from evalplane.standalone.container import pod
 
-_OURS, _UNPACKED, _LENT = "/evalplane", "/tmp/evalplane", "/.evalplane"
+_LENT = "/.evalplane"
 
 # The files are sent over the channel, since the engine may be on another machine. The image's environment is dropped,
 # except for LD_LIBRARY_PATH.
@@ -68,10 +74,12 @@ _LENT_PYTHON = [f"{_LENT}/python/lib/ld.so", "--library-path", f"{_LENT}/python/
 
 
 class ContainerTier(Tier):
+    confinement = "box"
+
     def __init__(
         self, name: Literal["container", "gvisor"], options: ContainerOptions, host_python: Callable[[], BoxPython]
     ) -> None:
-        self._name, self._options, self._host_python = name, options, host_python
+        self.name, self._options, self._host_python = name, options, host_python
         self._is_gvisor = name == "gvisor"
         self._owner = Owner()
         self._preparing = asyncio.Lock()
@@ -79,14 +87,6 @@ class ContainerTier(Tier):
         self._volume: str | None = None
         self._has_quotas: bool | None = None
         self._must_reap_again = False
-
-    @property
-    def name(self) -> TierName:
-        return self._name
-
-    @property
-    def confinement(self) -> Confinement:
-        return "box"
 
     def runtime_info(self) -> RuntimeInfo:
         self._prepare()
@@ -118,9 +118,8 @@ class ContainerTier(Tier):
         base = await self._own_base(with_tools=False)
         own = arguments.for_runner(engine, launch.limits or Limits(), is_gvisor=self._is_gvisor)
         container = await self._run(base, own, ["-ISB", "-c", _ENTER], launch.attempt)
-        given = [argument.replace(_OURS, _UNPACKED) for argument in launch.python_arguments]
-        files = {path.replace(_OURS, _UNPACKED, 1): content for path, content in launch.files.items()}
-        data = marshal.dumps((given, files, dict(launch.environment)), 4)
+        launch = launch.moved_to("/tmp/evalplane")
+        data = marshal.dumps((list(launch.python_arguments), dict(launch.files), dict(launch.environment)), 4)
         container.send(len(data).to_bytes(4, "little") + data)
         return container
 
@@ -235,7 +234,7 @@ class ContainerTier(Tier):
         if self._own_image:
             return ContainerBase(await self._images.get(self._own_image), ["python3"])
         locks = self._options.place("locks")
-        return await pythons.on_host_files(self._engine, self._images, locks, self._python, with_tools=with_tools)
+        return await arguments.on_host_files(self._engine, self._images, locks, self._python, with_tools=with_tools)
 
     async def _agent_base(self, spec: BoxSpec) -> ContainerBase:
         if spec.image is None:

@@ -18,7 +18,7 @@ Object = dict[str, Any]
 
 _GROUPS = {"jobs": "apis/batch/v1", "networkpolicies": "apis/networking.k8s.io/v1"}
 # A 409 comes when two requests count against one ResourceQuota at once.
-_PASSING = (409, 429, 500, 502, 503, 504)
+_TEMPORARY = (409, 429, 500, 502, 503, 504)
 _TRIES, _FIRST_WAIT, _MAX_WAIT_SECONDS = 7, 0.2, 10.0
 _TIMEOUT = aiohttp.ClientTimeout(total=70, sock_connect=10)  # The server gives up on a request after 60 s.
 _PAGE = 250
@@ -181,7 +181,7 @@ class KubernetesApi:
         if status == 401:  # The token has expired.
             self._credentials.forget()
             return tries < 3
-        return status in _PASSING
+        return status in _TEMPORARY
 
     async def _way_to(self, path: str) -> tuple[aiohttp.ClientSession, str, dict[str, Any]]:
         from kubernetes_asyncio.client.rest import RESTClientObject

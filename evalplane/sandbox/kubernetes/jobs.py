@@ -12,6 +12,7 @@ from typing import Literal
 from evalplane.domain.boxes import MIB
 from evalplane.sandbox.kubernetes.api import Object
 from evalplane.sandbox.kubernetes.options import KubernetesOptions
+from evalplane.sandbox.tier import ROOT_CAPABILITIES
 
 CONTAINER = "box"
 MANAGED = {"app.kubernetes.io/managed-by": "evalplane"}
@@ -27,8 +28,6 @@ _LENT_PYTHON = (f"{_LENT}/lib/ld.so", "--library-path", f"{_LENT}/lib", f"{_LENT
 _LENT_BYTES = 256 * MIB
 _INIT_TIMEOUT_SECONDS = 120
 _KEPT_SECONDS = 60
-# A container engine's default capabilities, less NET_RAW and MKNOD. They apply only inside gVisor's kernel.
-_ROOTS_CAPABILITIES = "CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID SYS_CHROOT"
 
 
 def spare_user() -> tuple[int, int]:
@@ -158,7 +157,7 @@ def _container(name: str, shape: PodShape, source: str, mounts: list[Object]) ->
         "runAsNonRoot": not shape.may_be_root,
         "allowPrivilegeEscalation": False,
         "readOnlyRootFilesystem": not shape.disk,
-        "capabilities": {"drop": ["ALL"], **({"add": _ROOTS_CAPABILITIES.split()} if shape.may_be_root else {})},
+        "capabilities": {"drop": ["ALL"], **({"add": ROOT_CAPABILITIES.split()} if shape.may_be_root else {})},
     }
     if shape.user:
         security["runAsUser"], security["runAsGroup"] = shape.user

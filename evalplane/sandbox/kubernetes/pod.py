@@ -1,23 +1,108 @@
-"""One box's pod, from its Job's creation to its deletion. It is the box's channel."""
+"""One box's pod, from its Job's creation to its deletion, and its streams, which share one WebSocket."""
 
 import asyncio
 import contextlib
 import json
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
+
+import aiohttp
 
 from evalplane.domain.errors import EvalplaneError, InfraFault
 from evalplane.sandbox.kubernetes import jobs, states
 from evalplane.sandbox.kubernetes.api import Credentials, KubernetesApi, KubernetesError, Object
 from evalplane.sandbox.kubernetes.options import KubernetesOptions
 from evalplane.sandbox.kubernetes.states import PodState
-from evalplane.sandbox.kubernetes.stream import AttachStream
 from evalplane.telemetry.logs import warn
 
-_FIRST_LOOK_SECONDS, _MAX_POLL_SECONDS = 2.0, 15.0
+_FIRST_POLL_SECONDS, _MAX_POLL_SECONDS = 2.0, 15.0
 _ANSWER_SECONDS = 60.0
 _ENDING_SECONDS = 20.0  # for a node to report that a container has ended
+
+_INPUT, _OUTPUT, _ERRORS, _ENDING = b"\0", b"\1", b"\2", b"\3"
+_MAX_MESSAGE_BYTES = 256 << 10
+_KEPT_ERRORS = 1 << 12
+
+
+class _PausableTransport(asyncio.ReadTransport):
+    """Gives a StreamReader backpressure, to pause a box that sends faster than it is read."""
+
+    def __init__(self) -> None:
+        self.is_open = asyncio.Event()
+        self.is_open.set()
+
+    def pause_reading(self) -> None:
+        self.is_open.clear()
+
+    def resume_reading(self) -> None:
+        self.is_open.set()
+
+
+class AttachStream:
+    def __init__(self, socket: aiohttp.ClientWebSocketResponse, on_end: Callable[[], object]) -> None:
+        self._socket, self._transport = socket, _PausableTransport()
+        self.output = asyncio.StreamReader(limit=1 << 20)
+        self.output.set_transport(self._transport)
+        self._errors, self._ending = b"", "the connection to it broke"
+        self._unsent, self._has_unsent = bytearray(), asyncio.Event()
+        self._reader, self._writer = asyncio.create_task(self._read()), asyncio.create_task(self._write())
+        self._reader.add_done_callback(lambda _: self.output.feed_eof())
+        self._reader.add_done_callback(lambda _: on_end())
+
+    @property
+    def has_ended(self) -> bool:
+        return self._reader.done()
+
+    @property
+    def was_killed(self) -> bool:
+        return "exit code 137" in self._ending
+
+    @property
+    def last_error(self) -> str:
+        said = self._errors.decode(errors="replace").strip().splitlines()
+        return said[-1] if said else self._ending
+
+    def send(self, data: bytes) -> None:
+        if not self.has_ended:
+            self._unsent += data
+            self._has_unsent.set()
+
+    def cut(self) -> None:
+        self._reader.cancel()
+        self._writer.cancel()
+
+    async def close(self) -> None:
+        """Closes the WebSocket, so that the process sees EOF on stdin."""
+        self.cut()
+        await asyncio.wait([self._reader, self._writer])
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                await self._socket.close()
+
+    async def _read(self) -> None:
+        async for message in self._socket:
+            if message.type is not aiohttp.WSMsgType.BINARY:
+                return
+            stream, data = message.data[:1], message.data[1:]
+            if stream == _OUTPUT:
+                self.output.feed_data(data)
+                await self._transport.is_open.wait()
+            elif stream == _ERRORS:
+                self._errors = (self._errors + data)[-_KEPT_ERRORS:]
+            elif stream == _ENDING and data:
+                with contextlib.suppress(ValueError):
+                    self._ending = json.loads(data).get("message") or "its main process exited"
+
+    async def _write(self) -> None:
+        # The reader task detects the broken connection too.
+        with contextlib.suppress(ConnectionError, aiohttp.ClientError):
+            while await self._has_unsent.wait():
+                self._has_unsent.clear()
+                while self._unsent:
+                    message = _INPUT + self._unsent[:_MAX_MESSAGE_BYTES]
+                    del self._unsent[:_MAX_MESSAGE_BYTES]
+                    await self._socket.send_bytes(message)
 
 
 class Pod:
@@ -52,8 +137,8 @@ class Pod:
 
     async def enter(
         self,
-        arguments: list[str],
-        files: dict[str, bytes] | None = None,
+        arguments: Sequence[str],
+        files: Mapping[str, bytes] | None = None,
         environment: dict[str, str] | None = None,
         processes: int | None = None,
     ) -> Object:
@@ -63,8 +148,8 @@ class Pod:
         )
         self._stream = AttachStream(socket, self._changed.set)
         self._streams.append(self._stream)
-        self.send(jobs.entry_line(self._shape, arguments, files or {}, environment or {}, processes))
-        return dict(await self.hear())
+        self.send(jobs.entry_line(self._shape, list(arguments), dict(files or {}), environment or {}, processes))
+        return dict(await self.receive_json())
 
     @property
     def is_gone(self) -> bool:
@@ -79,10 +164,10 @@ class Pod:
         except asyncio.IncompleteReadError:
             raise await self._why_it_ended() from None
 
-    def tell(self, message: object) -> None:
+    def send_json(self, message: object) -> None:
         self.send(json.dumps(message).encode() + b"\n")
 
-    async def hear(self) -> Any:
+    async def receive_json(self) -> Any:
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
                 line = await self._stream.output.readline()
@@ -129,16 +214,16 @@ class Pod:
                 self._creating = asyncio.create_task(self._api.create("jobs", job))
                 return await asyncio.shield(self._creating)
             except KubernetesError as refusal:
-                if not states.may_pass(str(refusal)) or (left := deadline - time.monotonic()) <= 0:
+                if not states.is_temporary(str(refusal)) or (left := deadline - time.monotonic()) <= 0:
                     raise
-            await asyncio.sleep(min(left, _FIRST_LOOK_SECONDS))
+            await asyncio.sleep(min(left, _FIRST_POLL_SECONDS))
 
     async def _follow(self) -> None:
         try:
             async for described in self._api.follow("pods", labelSelector=f"{jobs.NAME}={self.name}"):
                 if described:
                     self.described, self._has_stopped = described, states.has_stopped(described)
-                    self._learn(states.of_pod(described))
+                    self._learn(states.from_pod(described))
                 elif self.described:
                     self._has_stopped = True
                     self._learn(states.DELETED)
@@ -159,7 +244,7 @@ class Pod:
         await self._changed.wait()
 
     async def _until_running(self) -> None:
-        started, pause = time.monotonic(), _FIRST_LOOK_SECONDS
+        started, pause = time.monotonic(), _FIRST_POLL_SECONDS
         warned: PodState | None = None
         while (state := self._state).phase != "running":
             if warned and (warned.is_over or not self.described or state.phase == warned.phase):
@@ -182,7 +267,7 @@ class Pod:
         about = self.described["metadata"]["name"] if self.described else self.name
         with contextlib.suppress(InfraFault):
             events = await self._api.find("events", fieldSelector=f"involvedObject.name={about},type=Warning")
-            return states.of_warnings(events)
+            return states.from_warnings(events)
         return None
 
     async def _why_it_ended(self) -> Exception:
@@ -193,9 +278,9 @@ class Pod:
         if not self._ending:
             state = self._state
             if state == states.EXITED and self._stream.was_killed:
-                state = states.of_pod(self.described, main_was_killed=True)
+                state = states.from_pod(self.described, main_was_killed=True)
             if self._stream.was_killed and (state == states.EXITED or not state.is_over):
                 state = await self._latest_warning() or state  # A node reports its eviction as an event first.
-            cause = state.cause if state.is_over and state != states.EXITED else self._stream.last_words
+            cause = state.cause if state.is_over and state != states.EXITED else self._stream.last_error
             self._ending = state.error() if state.phase == "out_of_memory" else InfraFault(f"the box ended: {cause}")
         return self._ending

@@ -55,7 +55,7 @@ def for_agent(spec: BoxSpec, options: KubernetesOptions, facts: ClusterFacts, *,
     )
 
 
-def box_terms(spec: BoxSpec, facts: ClusterFacts, images_user: str | None) -> dict[str, str]:
+def box_environment(spec: BoxSpec, facts: ClusterFacts, images_user: str | None) -> dict[str, str]:
     """Returns the environment for the box's main process. Kubernetes cannot limit one pod's processes."""
     config: dict[str, object] = {"meter": True, "process_rlimit": facts.is_gvisor or not (spec.image or spec.user)}
     if images_user:

@@ -7,19 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
 
-from evalplane.domain.boxes import BoxSpec, TierName
+from evalplane.domain.boxes import BoxSpec
 from evalplane.domain.errors import BadInput, InfraFault, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RuntimeInfo
-from evalplane.sandbox.kubernetes import cluster_facts, jobs, policies, shapes, states
+from evalplane.sandbox.kubernetes import cluster_facts, jobs, shapes, states
 from evalplane.sandbox.kubernetes.api import Credentials, KubernetesApi
 from evalplane.sandbox.kubernetes.cluster_facts import ClusterFacts
 from evalplane.sandbox.kubernetes.options import PREFIX, KubernetesOptions
 from evalplane.sandbox.kubernetes.pod import Pod
 from evalplane.sandbox.owners import OwnedBox, Owner
-from evalplane.sandbox.tier import Channel, Confinement, Launch, LiveAttempts, Tier
+from evalplane.sandbox.tier import Channel, Launch, LiveAttempts, Tier
 
-_FILES, _FILES_IN_POD = "/evalplane", "/tmp/evalplane"
 _OUR_PROCESSES = 64
 _MANIFESTS = "Apply deploy/kubernetes/boxes.yaml"
 _CURES = {
@@ -40,8 +39,8 @@ _CURES = {
 class KubernetesTier(Tier):
     """Holds no state tied to an event loop, so a process needs only one instance and probes its cluster once."""
 
-    name: TierName = "kubernetes"
-    confinement: Confinement = "box"
+    name = "kubernetes"
+    confinement = "box"
 
     def __init__(self, options: KubernetesOptions) -> None:
         self._options, self._owner = options, Owner()
@@ -107,7 +106,7 @@ class KubernetesTier(Tier):
                 f"{_MANIFESTS}, on a cluster whose network plugin enforces NetworkPolicy."
             )
         try:
-            pod, seen = await self._launch(launch, shape, shapes.box_terms(spec, found, user), None)
+            pod, seen = await self._launch(launch, shape, shapes.box_environment(spec, found, user), None)
         except InfraFault as error:
             if "has runAsNonRoot" in str(error):
                 raise StopRun(f"the image {shape.image} has no user by number but root. {shapes.ROOT_CURE}") from error
@@ -121,11 +120,10 @@ class KubernetesTier(Tier):
     async def _launch(
         self, launch: Launch, shape: jobs.PodShape, config: Mapping[str, str], processes: int | None
     ) -> tuple[Pod, Mapping[str, str]]:
-        arguments = [word.replace(_FILES, _FILES_IN_POD) for word in launch.python_arguments]
-        files = {path.replace(_FILES, _FILES_IN_POD, 1): content for path, content in launch.files.items()}
+        launch = launch.moved_to("/tmp/evalplane")
         pod = await self._start_pod(shape, launch.attempt)
         try:
-            seen = await pod.enter(arguments, files, {**launch.environment, **config}, processes)
+            seen = await pod.enter(launch.python_arguments, launch.files, {**launch.environment, **config}, processes)
             self._check_kernel(seen["kernel"], is_needed=shape.may_be_root)  # Nodes may differ from the one probed.
             if launch.spec and seen["has_network"] and not (await self._cluster_facts()).has_network:
                 raise StopRun("the cluster's nodes differ: this one gives a box a network, and the one tried gave none")
@@ -142,7 +140,7 @@ class KubernetesTier(Tier):
             await asyncio.sleep(0.05)
         try:
             if not self._found:
-                found = await cluster_facts.take(self._options.image, self._start_pod)
+                found = await cluster_facts.probe_cluster(self._options.image, self._start_pod)
                 self._check_kernel(found.kernel)
                 self._found = found
             return self._found
@@ -164,7 +162,7 @@ class KubernetesTier(Tier):
         if not found.has_network:
             return None
         async with self._api() as api:
-            gap = policies.gap_in(await api.find("networkpolicies"), jobs.labels_on_pod(jobs.new_name()))
+            gap = cluster_facts.find_policy_gap(await api.find("networkpolicies"), jobs.labels_on_pod(jobs.new_name()))
         if not gap and found.reaches_pods:
             return "the cluster does not enforce its NetworkPolicy, and a box reached another pod"
         return gap

@@ -7,9 +7,10 @@ import mmap
 import os
 import resource
 from collections.abc import Callable, Iterable
+from resource import setrlimit  # The real one: `compatibility` replaces the module's for programs.
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..common import linux, memory, process_tree, scratch, seccomp
+from ..common import linux, memory, scratch, seccomp
 from . import wire
 
 if TYPE_CHECKING:
@@ -97,18 +98,18 @@ class Confinement:
         os.close(score)
 
     def _set_limits(self, limits: JobLimits) -> None:
-        resource.setrlimit(resource.RLIMIT_AS, (limits.memory + self._reserved,) * 2)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, _OPEN_FILES))
+        setrlimit(resource.RLIMIT_AS, (limits.memory + self._reserved,) * 2)
+        setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, _OPEN_FILES))
         # With a limit of 1 byte, unlike 0, the kernel also skips the host's crash handler.
         with contextlib.suppress(ValueError):
-            resource.setrlimit(resource.RLIMIT_CORE, (1, 1))
+            setrlimit(resource.RLIMIT_CORE, (1, 1))
         # The stack is part of the address space, so deep recursion may use all of the memory. A large finite limit
         # would become the size of each thread's stack in the programs that the job starts.
-        resource.setrlimit(resource.RLIMIT_STACK, (resource.getrlimit(resource.RLIMIT_STACK)[1],) * 2)
+        setrlimit(resource.RLIMIT_STACK, (resource.getrlimit(resource.RLIMIT_STACK)[1],) * 2)
         if self.counts_processes:
             # One more than allowed, so that the meter sees a program that tries.
             max_tasks = limits.processes + self._own_processes + 1
-            resource.setrlimit(resource.RLIMIT_NPROC, (max_tasks, max_tasks))
+            setrlimit(resource.RLIMIT_NPROC, (max_tasks, max_tasks))
 
 
 class Namespaces(Confinement):
@@ -141,7 +142,7 @@ class Namespaces(Confinement):
         return child
 
     def members(self) -> list[str]:
-        return [pid for pid in process_tree.every_process() if pid != "1"]
+        return [name for name in os.listdir("/proc") if name.isdigit() and name != "1"]
 
     def enter(self, limits: JobLimits, largest_file: int) -> None:
         os.setpgid(0, 0)
@@ -164,7 +165,7 @@ def process_limit_is_own(processes: int) -> bool:
 
     def can_fork_under(limit: int) -> bool:
         before = resource.getrlimit(resource.RLIMIT_NPROC)
-        resource.setrlimit(resource.RLIMIT_NPROC, (limit, before[1]))
+        setrlimit(resource.RLIMIT_NPROC, (limit, before[1]))
         try:
             child = os.fork()
             if not child:
@@ -173,7 +174,7 @@ def process_limit_is_own(processes: int) -> bool:
         except BlockingIOError:
             return False
         finally:
-            resource.setrlimit(resource.RLIMIT_NPROC, before)
+            setrlimit(resource.RLIMIT_NPROC, before)
         return True
 
     return can_fork_under(processes + 1) and not can_fork_under(processes)
@@ -225,8 +226,10 @@ class Meter:
         return sum(now.cpu - seconds for pid, seconds in self._cpu.items() if (now := self._stat(pid)))
 
     def holds_more_than(self, limit: int, members: Callable[[], Iterable[str]]) -> bool:
+        if sum(self._resident.values()) <= limit:
+            return False
         if self._contention:
-            return sum(self._resident.values()) > limit and linux.anonymous_memory() > limit
+            return linux.anonymous_memory() > limit
         return bool(memory.shares_if_over(limit, self._resident, lambda: self._resident_now(members())))
 
     def _resident_now(self, pids: Iterable[str]) -> dict[str, int]:

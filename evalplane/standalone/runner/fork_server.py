@@ -19,9 +19,11 @@ import select
 import signal
 import sys
 import time
+from types import ModuleType
+from typing import Any
 
 from ..common import linux
-from . import compatibility, feed, job, script, warm_up, wire
+from . import compatibility, feed, job, script, wire
 from .confinement import Confinement, JobLimits, Namespaces
 from .outbox import Outbox, OutboxReporter
 
@@ -35,6 +37,41 @@ _PAUSE_SECONDS, _SMALL_READ = 0.004, 16 << 10
 _CLOCK_SLACK_UNDER_GVISOR = 0.002  # gVisor counts CPU time in steps of 10 ms anyway.
 _RESULTS_DESCRIPTOR, _INPUTS_DESCRIPTOR = 3, 4
 _FIONREAD, _BACKED_UP_BYTES = 0x541B, 32 << 10
+
+_ROUNDS = 20  # Python specialises a function after a few calls.
+_PROGRAM = "def add(x, y):\n    total = x + y\n    return total\n"
+_SMALL_OBJECT_SIZES = range(32, 513, 16)  # Python's allocator has pools for each of these.
+_FREE_RUN_BYTES, _MAX_FILLERS_FOR_EACH_SIZE = 8192, 5000
+_EMPTY_BYTES_SIZE = sys.getsizeof(b"")
+
+_fillers: list[object] = []
+
+
+def _fill_heap_gaps() -> None:
+    """Fills the free blocks that imports leave all over the heap, so that a job's new objects share a few pages."""
+    for size in _SMALL_OBJECT_SIZES:
+        previous_address = run_bytes = 0
+        for number in range(_MAX_FILLERS_FOR_EACH_SIZE):
+            filler = bytes(size - _EMPTY_BYTES_SIZE) if size > _EMPTY_BYTES_SIZE else float(number)
+            _fillers.append(filler)
+            run_bytes = run_bytes + size if id(filler) == previous_address + size else 0
+            previous_address = id(filler)
+            if run_bytes >= _FREE_RUN_BYTES:
+                break
+
+
+def _run_common_code(harnesses: list[ModuleType]) -> None:
+    """Runs a job's code once, so that the interpreter specialises it and fills its caches before any fork."""
+    reporter = job.Reporter(os.open(os.devnull, os.O_WRONLY))
+    for _ in range(_ROUNDS):
+        names: dict[str, Any] = {}
+        exec(compile(_PROGRAM, job.FILENAME, "exec", dont_inherit=True), names)
+        inputs = marshal.loads(job.encode([[1, 2], json.loads(b"[[1], [2]]")]))
+        job.call_each(names["add"], None, inputs, {}, reporter)
+        for harness in harnesses:
+            if hasattr(harness, "warm_up"):
+                harness.warm_up(names["add"])
+    reporter.close()
 
 
 class _Channel:
@@ -331,7 +368,7 @@ def main(harness_names: list[str]) -> None:
     for name in _WARM_MODULES.split():
         importlib.import_module(name)
     compatibility.install()
-    warm_up.run_common_code(harnesses)
+    _run_common_code(harnesses)
     random.seed(0)  # Each job starts from this state, since a plain fork does not seed it anew.
     channel = _Channel()
     child_signals, wakeup = _private_pipe()
@@ -341,7 +378,7 @@ def main(harness_names: list[str]) -> None:
     confinement.shield_streams()
     channel.send(wire.HELLO, json.dumps(confinement.abilities()).encode())
     gc.collect()
-    warm_up.fill_heap_gaps()
+    _fill_heap_gaps()
     gc.freeze()  # A job's collector would otherwise copy every page that it inherited.
     linux.release_free_memory()  # A fork costs time for each page.
     try:

@@ -544,7 +544,7 @@ def test_a_trainer_with_more_calls_than_it_may_open_files_gets_them_all(named):
 
 
 def test_a_server_that_stays_away_is_told_of_while_the_trainer_waits(monkeypatch, caplog):
-    monkeypatch.setattr(trainer, "_LONGEST_PAUSE_SECONDS", 0.02)
+    monkeypatch.setattr(trainer, "_MAX_PAUSE_SECONDS", 0.02)
     with socket.socket() as closed, pytest.raises(trainer.RewardError):
         closed.bind(("127.0.0.1", 0))
         trainer.compute_score(

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import EVALPLANE, read_jsonl, scratch_folder, table, write_evidence
-from evalplane.adapters.harbor.folders import load_dataset
+from evalplane.adapters.harbor.dataset import load_dataset
 from evalplane.adapters.harbor.task import HarborTask
 from evalplane.domain.datasets import Cache
 from testkit.agents import SOLVES, bash, harbor_task, in_turns

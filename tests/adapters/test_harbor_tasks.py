@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evalplane.adapters.harbor.folders import load_dataset
+from evalplane.adapters.harbor.dataset import load_dataset
 from evalplane.adapters.harbor.task import HarborTask
 from evalplane.adapters.harbor.verifier import parse_rewards
 from evalplane.domain.boxes import Egress

@@ -6,7 +6,7 @@ import tempfile
 
 import pytest
 
-from evalplane.adapters.harbor.missing_tools import POSSIBLE_FAILURE, find_signs
+from evalplane.adapters.harbor.verifier import POSSIBLE_FAILURE, find_signs
 from testkit.agents import (
     CHECKS_ANSWER,
     SEPARATE,

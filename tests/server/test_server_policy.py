@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from evalplane.adapters.harbor.folders import load_dataset
+from evalplane.adapters.harbor.dataset import load_dataset
 from evalplane.client.uploads import parcel
 from evalplane.domain.datasets import Cache
 from evalplane.domain.errors import BadInput, Forbidden

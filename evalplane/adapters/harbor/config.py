@@ -1,4 +1,7 @@
-"""`task.toml`. Every key is honoured, or refused by name."""
+"""The settings of Harbor tasks: `task.toml`, and the taskset's options.
+
+Each key of `task.toml` is either supported or refused by name.
+"""
 
 import posixpath
 import re
@@ -8,10 +11,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from evalplane.grading import Egress, explain_error, read_model, shorten
+from evalplane.grading import Egress, Frozen, Rubric, explain_error, read_model, shorten
 
 TEMPLATE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)(?::-(.*))?\}", re.DOTALL)
 UNKNOWN_KEY = "is not a key of Harbor's (to run without it, as Harbor does: --option unknown_keys=skip)"
+PINNED_URL = re.compile(r"(?P<url>(?:https?|ssh|file)://\S+|git@\S+)@(?P<commit>[0-9a-f]{40})(?:[:#](?P<folder>\S+))?")
 
 _OLD_SIZE = re.compile(r"(\d{1,12}(?:\.\d+)?) ?([KMG])I?B?", re.IGNORECASE)
 
@@ -27,6 +31,7 @@ def _check_inside(path: str) -> str:
 
 
 Seconds = Annotated[float, Field(gt=0, le=7 * 86_400)]
+Factor = Annotated[float, Field(gt=0, le=1000)]
 Pause = Annotated[float, Field(ge=0, le=86_400)]
 Text = Annotated[str, BeforeValidator(_as_text), Field(pattern=r"^[^\x00]*$")]
 BoxPath = Annotated[Text, AfterValidator(_check_inside)]
@@ -223,3 +228,32 @@ class TaskConfig(ConfigTable):
 
 def read_config(path: Path) -> TaskConfig:
     return read_model(path, TaskConfig)
+
+
+def check_pinned(text: str) -> str:
+    """The message never repeats the URL, which may hold a key."""
+    found = PINNED_URL.fullmatch(text)
+    if not found or ".." in (found["folder"] or "").split("/"):
+        raise ValueError("should be URL@COMMIT or URL@COMMIT:FOLDER, with all 40 digits of the commit")
+    if re.match(r"https?://[^/]*@|ssh://[^/@]*:[^/]*@", found["url"]):
+        raise ValueError("cannot hold a user or a password, since it is saved. Use a git credential helper.")
+    return text
+
+
+class HarborOptions(Frozen):
+    git: Annotated[str, AfterValidator(check_pinned)] | None = None
+    build: bool = Field(default=False, description="Builds the Dockerfile, also where the task names an image.")
+    unknown_keys: Literal["refuse", "skip"] = "refuse"
+    timeout_multiplier: Factor = 1.0
+    agent_timeout_multiplier: Factor | None = None
+    verifier_timeout_multiplier: Factor | None = None
+    build_timeout_multiplier: Factor | None = None
+    cpu_multiplier: Factor = 1.0
+    memory_multiplier: Factor = 1.0
+    agent_egress: Egress | None = Field(default=None, description="Replaces each task's own, while the agent acts.")
+    reward_key: str | None = Field(default=None, description="The key of reward.json that counts if none is `reward`.")
+    keep_processes: bool = Field(default=False, description="Leaves all the agent's processes running for the tests.")
+    judge: Rubric | None = None
+
+    def seconds(self, phase: Literal["agent", "verifier", "build"], given: float) -> float:
+        return given * float(getattr(self, f"{phase}_timeout_multiplier") or self.timeout_multiplier)

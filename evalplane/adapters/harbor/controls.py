@@ -1,17 +1,28 @@
-"""Control runs: the task's reference solution, or the nop solver, in a fresh box that no agent has touched."""
+"""Verifies an agent's work, and uses control runs to decide whether the agent caused a verifier's failure.
 
-from collections.abc import AsyncIterator
+A control run is the task's reference solution, or the nop solver, in a fresh box that no agent has touched. Only a
+control run can make a trial an infrastructure error. Output from the agent's box never can.
+"""
+
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from evalplane.adapters.harbor import verifier
 from evalplane.adapters.harbor.environments import Environments
 from evalplane.adapters.harbor.episode import Episode
 from evalplane.adapters.harbor.task import Phase
-from evalplane.adapters.harbor.verifier import VerifierRun
-from evalplane.grading import BoxLost, BoxOutOfMemory, BuiltInSolver, InfraFault, SolverSpec
-from evalplane.grading.agents import ControlResults, asks_for_processes, copy_artifacts
+from evalplane.adapters.harbor.verifier import POSSIBLE_FAILURE, VerifierRun, are_all_one
+from evalplane.grading import Box, BoxLost, BoxOutOfMemory, BuiltInSolver, InfraFault, SolverSpec, shorten
+from evalplane.grading.agents import (
+    ARTIFACT_TOO_LARGE,
+    ControlResults,
+    asks_for_processes,
+    copy_artifacts,
+    end_unneeded_processes,
+    restore_artifacts,
+)
 
 _REFERENCE_SECONDS = 3600.0
 
@@ -36,18 +47,14 @@ class Controls:
     async def verify(self, solver: BuiltInSolver, place: int) -> VerifierRun:
         """Runs the tests of the step at `place`, after the steps before it."""
         async with self._episode(solver) as episode:
-            for earlier in range(place):
-                await self._play(episode, earlier)
-                await self._run_tests(episode, earlier)
+            await self._run_earlier_steps(episode, place)
             await self._play(episode, place)
             return await self._run_tests(episode, place)
 
     async def check_set_up(self, place: int) -> None:
         """Raises InfraFault if the step at `place` cannot be set up in a control run either."""
         async with self._episode(self.best) as episode:
-            for earlier in range(place):
-                await self._play(episode, earlier)
-                await self._run_tests(episode, earlier)
+            await self._run_earlier_steps(episode, place)
             await episode.set_up(self._phases[place], place)
 
     async def reference_run(self, place: int) -> VerifierRun:
@@ -104,6 +111,11 @@ class Controls:
         finally:
             await box.stop()
 
+    async def _run_earlier_steps(self, episode: Episode, place: int) -> None:
+        for earlier in range(place):
+            await self._play(episode, earlier)
+            await self._run_tests(episode, earlier)
+
     async def _play(self, episode: Episode, place: int) -> None:
         phase = self._phases[place]
         await episode.set_up(phase, place)
@@ -116,3 +128,99 @@ class Controls:
             restore = partial(copy_artifacts, episode.box, artifacts=phase.artifacts)
             return await verifier.run_apart(self.environments, phase, restore)
         return await verifier.run_in(episode.box, self.environments, phase)
+
+
+@dataclass(frozen=True)
+class StepVerification:
+    """Verifies one step, in the agent's box if `box` is set, or else in a fresh box with the agent's artifacts."""
+
+    controls: Controls
+    place: int
+    box: Box | None
+    files: Mapping[str, str]
+    logs: Mapping[str, str]
+
+    async def run(self) -> VerifierRun:
+        """A result with a `problem` is the agent's failure. Any other has a `reward`."""
+        remarks = await end_unneeded_processes(self.box, self.controls.task_needs_processes) if self.box else ""
+        run = await self._run_tests()
+        if run.missing_tools and not run.is_pass and await self._deserves_second_run(run):
+            remarks += "[the tests were run again, since they lacked tools that a fresh box gets]\n"
+            run = await self._run_tests()
+        if not (self.box or run.is_pass):
+            await self._check_artifact_sizes()
+        if run.problem:
+            await self._check_verifier(run)
+        elif run.reward is None:
+            run = replace(run, reward=await self._reward_from_keys(run))
+        return replace(run, log=remarks + run.log)
+
+    @property
+    def _phase(self) -> Phase:
+        return self.controls.environments.task.phases[self.place]
+
+    async def _run_tests(self) -> VerifierRun:
+        environments = self.controls.environments
+        if self.box:
+            return await verifier.run_in(self.box, environments, self._phase)
+        restore = partial(restore_artifacts, environments.ctx, artifacts=self._phase.artifacts, files=self.files)
+        return await verifier.run_apart(environments, self._phase, restore)
+
+    async def _deserves_second_run(self, run: VerifierRun) -> bool:
+        """True if a fresh box gets the tools that `run` lacked. Raises InfraFault if it lacks them too."""
+        controls, signs = self.controls, run.missing_tools
+        harmless, is_weak = await controls.harmless_signs(self.place), signs == {POSSIBLE_FAILURE}
+        if signs <= harmless:
+            return False
+        control = untouched = await controls.verify("nop", self.place)
+        if not signs & untouched.missing_tools:
+            return True
+        if controls.can_use_reference:  # The missing tool may be the agent's to provide, or irrelevant to the tests.
+            control = await controls.verify("reference", self.place)
+        tests_work = control.is_pass or (control.reward or 0) > (untouched.reward or 0)
+        if tests_work or (is_weak and not controls.can_use_reference):
+            harmless.update(control.missing_tools if tests_work else signs)
+            return not signs <= harmless
+        if is_weak and (run.reward or 0) > (control.reward or 0):  # The tests work, and the reference does not.
+            return False
+        lacking = signs & control.missing_tools
+        if lacking:
+            cause = shorten(", ".join(sorted(lacking)), 300)
+            raise InfraFault(f"verifier: it could not install its own tools ({cause})\n{run.log}")
+        return True
+
+    async def _check_artifact_sizes(self) -> None:
+        """Raises InfraFault if our limit on artifacts is too low for the task's own reference too."""
+        controls, remarks = self.controls, self.logs.get(self._phase.log_name("artifacts"), "")
+        if ARTIFACT_TOO_LARGE not in remarks or not controls.environments.task.has_reference:
+            return
+        if controls.by_reference or ARTIFACT_TOO_LARGE in (await controls.reference_run(self.place)).log:
+            raise InfraFault(f"verifier: the task's artifacts are over evalplane's limit\n{remarks}", retry=False)
+
+    async def _check_verifier(self, run: VerifierRun) -> None:
+        """Raises InfraFault if the verifier writes no reward in a control run either."""
+        control = await self.controls.verify(self.controls.best, self.place)
+        stops_at_any_failure = self.controls.best == "nop" and control.exited_at_failed_tests
+        if control.problem and not stops_at_any_failure:
+            raise InfraFault(f"verifier: {run.problem}\n{run.log}")
+
+    async def _reward_from_keys(self, run: VerifierRun) -> float:
+        """Derives the reward when no key names it. If the reference scores 1 on every key, each is a required check."""
+        controls = self.controls
+        reference = run if controls.by_reference else None
+        if controls.can_use_reference:
+            reference = await controls.reference_run(self.place)
+        if reference and reference.reward is not None:  # The tests name a reward for a right answer.
+            return 0.0
+        if reference and are_all_one(reference.rewards):
+            if are_all_one(run.rewards) and run.rewards.keys() >= reference.rewards.keys():
+                return 1.0
+            # A value above 1 is a count or a ratio, not a check, so it does not fail the agent.
+            if any(run.rewards.get(key, 0.0) < 1 for key in reference.rewards):
+                return 0.0
+        written = shorten(", ".join(f"{key} = {value:g}" for key, value in run.rewards.items()), 300)
+        raise InfraFault(
+            f"verifier: reward.json has several keys, and none is `reward` ({written}). "
+            f"Name the one that counts with --option reward_key=KEY\n{run.log}",
+            retry=False,
+        )

@@ -1,17 +1,31 @@
-"""Starts a task's boxes, and waits until they are healthy."""
+"""Starts a task's boxes, waits until they are healthy, and creates their log folders."""
 
 import asyncio
 import io
+import secrets
 import tarfile
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from tempfile import TemporaryFile
+from typing import BinaryIO, Self
 
-from evalplane.adapters.harbor.config import TEMPLATE, Environment, Healthcheck
-from evalplane.adapters.harbor.options import HarborOptions
+from evalplane.adapters.harbor.config import TEMPLATE, Environment, HarborOptions, Healthcheck
 from evalplane.adapters.harbor.task import Folder, HarborTask, Phase
-from evalplane.grading import MIB, Box, BoxFileError, BoxSpec, Build, Context, Egress, ExecResult, InfraFault
+from evalplane.grading import (
+    HELD_FOLDER_FD,
+    MIB,
+    Box,
+    BoxFileError,
+    BoxSpec,
+    Build,
+    Context,
+    Egress,
+    ExecResult,
+    InfraFault,
+)
 from evalplane.grading.agents import as_setup_fault, upload_folder
 
 LOG_BYTES = 32 << 10
@@ -19,6 +33,12 @@ LOG_BYTES = 32 << 10
 _LOG_FOLDERS = ("agent", "verifier", "artifacts")
 _USUAL_MEMORY_MB, _USUAL_STORAGE_MB = 2048, 10_240
 _LIFETIME_SECONDS = 48 * 3600.0
+
+PUBLIC_PATH = "/logs/verifier"
+
+_PRIVATE_PARENT = ".private"
+_REMOVAL_TRIES = 20
+_MAX_SCRIPT_BYTES, _MAX_LOGS_BYTES = MIB, 4 * MIB
 
 
 def is_built(environment: Environment, folder: Folder | None, options: HarborOptions) -> bool:
@@ -83,16 +103,8 @@ class Environments:
 
 
 async def _make_log_folders(box: Box) -> None:
-    """Creates the world-writable log folders from a tar, without relying on any program in the box."""
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as archive:
-        for name in _LOG_FOLDERS:
-            entry = tarfile.TarInfo(name)
-            entry.type, entry.mode = tarfile.DIRTYPE, 0o777
-            archive.addfile(entry)
-    buffer.seek(0)
     try:
-        await box.copy_in(buffer, "/logs")
+        await _add_to_logs(box, [_entry(name, tarfile.DIRTYPE, 0o777) for name in _LOG_FOLDERS])
     except BoxFileError as error:
         raise InfraFault(f"set-up: /logs could not be made: {error}") from None
 
@@ -113,3 +125,95 @@ async def wait_until_healthy(box: Box, check: Healthcheck | None) -> None:
 def format_log(done: ExecResult) -> str:
     ending = "out of time" if done.timed_out else f"exit code {done.exit_code}"
     return f"{(done.stdout + done.stderr).decode(errors='replace').strip()}\n[{ending}]".lstrip()
+
+
+@dataclass(frozen=True)
+class LogFolder:
+    """The folder in which a task's tests write their reward. The tests know it as /logs/verifier.
+
+    Processes that the agent left running may have the tests' user, even root, so permissions cannot keep them out. In
+    that case the folder gets a random name, and /logs/verifier is a link to a descriptor under /proc/self. The link
+    works only in the tests' processes, which inherit the descriptor.
+    """
+
+    box: Box
+    path: str
+
+    @classmethod
+    async def create(cls, box: Box, *, is_private: bool) -> Self:
+        """Creates the folder, after removing anything that an agent or an earlier step left there."""
+        for path in (PUBLIC_PATH, f"/logs/{_PRIVATE_PARENT}"):
+            await _remove(box, path)
+        name = f"{_PRIVATE_PARENT}/{secrets.token_hex(16)}" if is_private else "verifier"
+        entries = [_entry(name, tarfile.DIRTYPE, 0o777)]
+        if is_private:
+            link = _entry("verifier", tarfile.SYMTYPE, 0o777, f"/proc/self/fd/{HELD_FOLDER_FD}")
+            entries = [_entry(_PRIVATE_PARENT, tarfile.DIRTYPE, 0o311), *entries, link]
+        await _add_to_logs(box, entries)
+        return cls(box, f"/logs/{name}")
+
+    @property
+    def is_private(self) -> bool:
+        return self.path != PUBLIC_PATH
+
+    @contextmanager
+    def pointed_here(self, tests: BinaryIO) -> Iterator[BinaryIO]:
+        """Yields the tests' tar with /logs/verifier rewritten to this folder's path. Python's `subprocess` and `sudo`
+        close inherited descriptors, so the link does not work in the programs that they start."""
+        if not self.is_private:
+            yield tests
+            return
+        with TemporaryFile() as changed:
+            with tarfile.open(fileobj=tests) as given, tarfile.open(fileobj=changed, mode="w") as archive:
+                for entry in given:
+                    content = given.extractfile(entry) if entry.isreg() else None
+                    if content and entry.size <= _MAX_SCRIPT_BYTES:
+                        data = content.read()
+                        if b"\0" not in data:
+                            data = data.replace(PUBLIC_PATH.encode(), self.path.encode())
+                        entry.size, content = len(data), io.BytesIO(data)
+                    archive.addfile(entry, content)
+            changed.seek(0)
+            yield changed
+
+    def with_own_path(self, text: str) -> str:
+        return text.replace(PUBLIC_PATH, self.path)
+
+    def with_public_path(self, text: str) -> str:
+        return text.replace(self.path, PUBLIC_PATH)
+
+    async def read_logs(self) -> str:
+        """Reads every file in the folder, since a script may send output to any. Empty if they are too large."""
+        buffer = io.BytesIO()
+        try:
+            await self.box.copy_out(self.path, buffer, max_bytes=_MAX_LOGS_BYTES)
+        except BoxFileError:
+            return ""
+        buffer.seek(0)
+        with tarfile.open(fileobj=buffer) as archive:
+            files = (archive.extractfile(entry) for entry in archive if entry.isreg())
+            return "\n".join(file.read().decode(errors="replace") for file in files if file)
+
+
+async def _remove(box: Box, path: str) -> None:
+    """Retries the removal, since a service may create a file in the folder while it is being removed."""
+    for _ in range(_REMOVAL_TRIES - 1):
+        with suppress(BoxFileError):
+            return await box.remove(path)
+    return await box.remove(path)
+
+
+async def _add_to_logs(box: Box, entries: Iterable[tarfile.TarInfo]) -> None:
+    """Creates the entries from a tar, without relying on any program in the box."""
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for entry in entries:
+            archive.addfile(entry)
+    buffer.seek(0)
+    await box.copy_in(buffer, "/logs")
+
+
+def _entry(name: str, kind: bytes, mode: int, target: str = "") -> tarfile.TarInfo:
+    entry = tarfile.TarInfo(name)
+    entry.type, entry.mode, entry.linkname = kind, mode, target
+    return entry

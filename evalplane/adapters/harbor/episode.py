@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from evalplane.adapters.harbor.environments import LOG_BYTES, Environments, format_log, wait_until_healthy
-from evalplane.adapters.harbor.log_folder import LogFolder
+from evalplane.adapters.harbor.environments import LOG_BYTES, Environments, LogFolder, format_log, wait_until_healthy
 from evalplane.adapters.harbor.task import Phase
 from evalplane.grading import (
     SOLVER,

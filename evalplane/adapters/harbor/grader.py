@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from evalplane.adapters.harbor.attribution import StepVerification
-from evalplane.adapters.harbor.controls import Controls
+from evalplane.adapters.harbor.config import HarborOptions
+from evalplane.adapters.harbor.controls import Controls, StepVerification
 from evalplane.adapters.harbor.environments import Environments
-from evalplane.adapters.harbor.options import HarborOptions
 from evalplane.adapters.harbor.task import HarborTask
 from evalplane.grading import Answer, Box, Context, GraderNeeds, Status, Task, Verdict
 from evalplane.grading.agents import (

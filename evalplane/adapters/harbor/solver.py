@@ -3,11 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from evalplane.adapters.harbor.attribution import StepVerification
-from evalplane.adapters.harbor.controls import Controls
+from evalplane.adapters.harbor.config import HarborOptions
+from evalplane.adapters.harbor.controls import Controls, StepVerification
 from evalplane.adapters.harbor.environments import Environments
 from evalplane.adapters.harbor.episode import Episode
-from evalplane.adapters.harbor.options import HarborOptions
 from evalplane.adapters.harbor.task import HarborTask, Phase
 from evalplane.adapters.harbor.verifier import VerifierRun
 from evalplane.grading import Answer, Context, InfraFault, SolverSpec, Task

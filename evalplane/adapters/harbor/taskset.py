@@ -5,12 +5,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from evalplane.adapters.harbor.config import UNKNOWN_KEY
+from evalplane.adapters.harbor.config import UNKNOWN_KEY, HarborOptions
+from evalplane.adapters.harbor.dataset import checked_out, load_dataset
 from evalplane.adapters.harbor.environments import is_built, verifier_source
-from evalplane.adapters.harbor.folders import load_dataset
-from evalplane.adapters.harbor.git import checked_out
 from evalplane.adapters.harbor.grader import FROM_ARTIFACTS, HarborGrader
-from evalplane.adapters.harbor.options import HarborOptions
 from evalplane.adapters.harbor.solver import HarborSolver
 from evalplane.adapters.harbor.task import HarborTask
 from evalplane.grading import (

@@ -1,27 +1,31 @@
-"""Finds task folders, and reads each into a task. Nothing outside the dataset is ever read."""
+"""Loads Harbor tasks from a folder, or from a pinned git commit. It never reads a file outside the dataset."""
 
 import hashlib
 import io
 import os
 import re
+import subprocess
 import tarfile
+import tempfile
 from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
 
-from evalplane.adapters.harbor.config import read_config
+from evalplane.adapters.harbor.config import PINNED_URL, check_pinned, read_config
 from evalplane.adapters.harbor.task import Folder, HarborTask, StepFiles
 from evalplane.grading import (
     BadInput,
     Cache,
     Dataset,
+    StopRun,
     StoredFile,
     Task,
     cache_file,
     printable,
     read_text,
+    sha256,
     shorten,
     size_text,
 )
@@ -34,6 +38,8 @@ _SCRIPTS = ("test.sh", "solve.sh", "setup.sh")
 _CANARY = re.compile(r"\A\s*+(?:[ \t]*+(?=[^\n]*canary)(?:<!--[^\n]*-->|#[^\n]*+)[ \t]*+(?:\n|\Z))++\s*", re.IGNORECASE)
 _COMPOSE = ("docker-compose.yaml", "docker-compose.yml", "compose.yaml", "compose.yml")
 _BLOCK = 1 << 20
+
+_GIT_SECONDS = 3600
 
 
 def load_dataset(path: Path, version: str, cache: Cache) -> Dataset:
@@ -222,3 +228,60 @@ def _tar(entries: dict[str, Path], scripts: Collection[str]) -> Iterator[bytes]:
                 yield block
             yield bytes(-entry.size % tarfile.BLOCKSIZE)
     yield bytes(2 * tarfile.BLOCKSIZE)
+
+
+def checked_out(pinned: str, cache: Cache) -> tuple[Path, str]:
+    """Fetches the pinned commit unless it is cached. Returns the dataset's folder and the commit."""
+    found = PINNED_URL.fullmatch(check_pinned(pinned))
+    assert found
+    url, commit = found["url"], found["commit"]
+    target = cache.folder / "git" / f"{sha256(url.encode())[:16]}-{commit}"
+    if not target.is_dir():
+        if cache.is_offline:
+            raise StopRun(f"{url} at {commit[:12]} is not in the cache, and --offline forbids fetching it")
+        cache.notify(f"fetching {url} at {commit[:12]}")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
+            _fetch(url, commit, Path(scratch))
+            if not target.is_dir():
+                Path(scratch, "tree").rename(target)
+    folder = target / (found["folder"] or "").strip("/")
+    if not (os.path.isdir(folder) and folder.resolve().is_relative_to(target.resolve())):
+        raise BadInput(f"{url} has no folder {found['folder']} at {commit[:12]}")
+    if _links_that_leave(target):
+        raise BadInput(f"{url} has a folder that is a link to somewhere outside the repository")
+    return folder, commit
+
+
+def _links_that_leave(tree: Path) -> list[Path]:
+    links = (Path(parent, name) for parent, folders, _ in os.walk(tree) for name in folders)
+    return [link for link in links if link.is_symlink() and not link.resolve().is_relative_to(tree.resolve())]
+
+
+def _fetch(url: str, commit: str, scratch: Path) -> None:
+    (scratch / "tree").mkdir()
+
+    def git(*words: str) -> subprocess.CompletedProcess[str]:
+        command = ["git", "--git-dir", str(scratch / "git"), "-c", "core.autocrlf=false", *words]
+        environment = {**os.environ, "GIT_TERMINAL_PROMPT": "0"}
+        return subprocess.run(
+            command,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            env=environment,
+            timeout=_GIT_SECONDS,
+            check=False,
+        )
+
+    try:
+        git("init", "--quiet", "--bare")
+        done = git("fetch", "--quiet", "--depth", "1", "--", url, commit)
+        if done.returncode:  # Some servers give only what a branch or a tag names.
+            done = git("fetch", "--quiet", "--", url, "+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
+        if not done.returncode:
+            done = git("--work-tree", str(scratch / "tree"), "checkout", "--quiet", commit, "--", ":/")
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise StopRun(f"git cannot fetch {url}: {error}") from None
+    if done.returncode:
+        raise BadInput(f"git cannot fetch {url} at {commit[:12]}: {done.stderr.strip().partition(chr(10))[0]}")

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import psutil
 
 from evalplane.control_plane.artifacts import run_scope, scope_prefix
-from testkit.forking import Forked, Forker
+from testkit.fork_server import Forked, Forker
 
 ROOT = Path(__file__).parent.parent
 DATA = Path(os.environ.get("EVALPLANE_TEST_DATA") or ROOT.parent / "shared" / "data")

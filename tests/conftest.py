@@ -22,7 +22,7 @@ from evalplane.domain.programs import Cases, Program, pack_inputs
 from evalplane.sandbox.pool import BoxPool
 from evalplane.sandbox.runner import Usage
 from testkit.endpoint import ScriptedEndpoint
-from testkit.forking import without_coverage
+from testkit.fork_server import without_coverage
 from testkit.isolation import why_no_hosts
 from testkit.support import DATA, Done, Workspace
 

@@ -62,7 +62,7 @@ class Cases:
     fetch: Mapping[int, int] = field(default_factory=dict)
 
     @property
-    def most_seconds(self) -> float:
+    def max_seconds(self) -> float:
         return self.load_seconds + self.total_seconds + sum(self.digest_seconds.values())
 
 

@@ -255,5 +255,5 @@ class Deleted(Frozen):
     requests: int
 
 
-class CountingTimeSpent(Exception):
+class CountingTimedOut(Exception):
     """From `Context.execute`, while tests are counted. Those that are left count as failed."""

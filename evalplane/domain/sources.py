@@ -18,7 +18,7 @@ MAX_SOURCE_BYTES = 32 << 20
 SORTED_DICTS = "evalplane.sorted_dicts"
 
 _MAX_FILES = 5000
-_HEADING = b"evalplane taskset 1 "
+_COMMENT_PREFIX = b"evalplane taskset 1 "
 
 
 def pack(path: Path) -> bytes:
@@ -40,12 +40,12 @@ def pack(path: Path) -> bytes:
                 limits = f"{_MAX_FILES:,} files and {size_text(MAX_SOURCE_BYTES)}"
                 raise BadInput(f"{path}: a taskset's source may have {limits}. Give data with --dataset.")
             if file.suffix == ".py":
-                waiting += _wanted_by(file, files[file], root, is_entry=file == path)
+                waiting += _dependencies(file, files[file], root, is_entry=file == path)
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for file in sorted(files):
             archive.writestr(zipfile.ZipInfo(file.relative_to(root).as_posix()), files[file])
-        archive.comment = _HEADING + path.relative_to(root).as_posix().encode()
+        archive.comment = _COMMENT_PREFIX + path.relative_to(root).as_posix().encode()
     return buffer.getvalue()
 
 
@@ -66,7 +66,7 @@ def unpack(packed: bytes, folder: Path) -> Path:
 
 
 def entry_name(archive: zipfile.ZipFile) -> str:
-    return archive.comment.removeprefix(_HEADING).decode()
+    return archive.comment.removeprefix(_COMMENT_PREFIX).decode()
 
 
 def file_lists(tree: ast.Module) -> Iterator[ast.Assign]:
@@ -86,7 +86,7 @@ def _read(path: Path) -> bytes:
     return content
 
 
-def _wanted_by(file: Path, source: bytes, root: Path, *, is_entry: bool) -> Iterator[Path]:
+def _dependencies(file: Path, source: bytes, root: Path, *, is_entry: bool) -> Iterator[Path]:
     try:
         tree = ast.parse(source, str(file))
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
@@ -106,10 +106,10 @@ def _wanted_by(file: Path, source: bytes, root: Path, *, is_entry: bool) -> Iter
             elif (root / top / "__init__.py").is_file():
                 yield from _list_files(root / top)
     for assignment in file_lists(tree):
-        yield from _declared(file, assignment)
+        yield from _declared_files(file, assignment)
 
 
-def _declared(file: Path, node: ast.Assign) -> Iterator[Path]:
+def _declared_files(file: Path, node: ast.Assign) -> Iterator[Path]:
     where = f"{file}, line {node.lineno}: EVALPLANE_FILES"
     try:
         names = [Path(name) for name in [*ast.literal_eval(node.value)]]
@@ -130,7 +130,7 @@ def _list_files(path: Path) -> Iterator[Path]:
             yield from _list_files(entry) if entry.exists() else ()
 
 
-def tasksets_in(folder: Path) -> Iterator[tuple[str, str]]:
+def find_tasksets(folder: Path) -> Iterator[tuple[str, str]]:
     """Yields the name and the first docstring line of each taskset that the folder's files define."""
     for path in sorted(folder.glob("*.py")):
         try:

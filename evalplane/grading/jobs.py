@@ -13,7 +13,7 @@ from evalplane.domain.rewards import GradingJob, Tests, ordered_json
 from evalplane.domain.runtimes import Runtime
 from evalplane.domain.text import BOM
 from evalplane.domain.trials import Answer, Task, Verdict
-from evalplane.grading.asserts.asserts import AssertsGrader
+from evalplane.grading.asserts.grader import AssertsGrader
 from evalplane.grading.asserts.literals import find_literals
 from evalplane.grading.asserts.preambles import Preamble, check_preamble
 from evalplane.grading.asserts.steps import split_tests

@@ -5,7 +5,7 @@ from contextlib import aclosing, suppress
 
 from evalplane.domain.failures import Status
 from evalplane.domain.programs import Failure
-from evalplane.domain.rewards import CountingTimeSpent
+from evalplane.domain.rewards import CountingTimedOut
 from evalplane.domain.trials import SuiteResult
 
 # Otherwise an endless loop would cost the time limit once for each test.
@@ -23,7 +23,7 @@ async def count_passed(result: SuiteResult, total: int, marks: Marking, skipped:
         return 0
     passed = skipped + result.failed_test
     test, timeouts = passed + 1, int(result.status is Status.TIMEOUT)
-    with suppress(CountingTimeSpent):
+    with suppress(CountingTimedOut):
         while test < total and timeouts < MAX_TIMEOUTS:
             async with aclosing(marks(test)) as stream:
                 async for mark in stream:

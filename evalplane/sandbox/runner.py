@@ -218,7 +218,7 @@ class _InputSender:
 def _run_frame(program: Program | Script, cases: Cases, preloaded: Sequence[str]) -> bytes:
     limits, count = cases.limits, len(cases.seconds)
     processes = limits.processes + isinstance(program, Script)  # Our process forks each test.
-    seconds = cases.most_seconds + (wire.PRELOAD_SECONDS if preloaded else 0.0)
+    seconds = cases.max_seconds + (wire.PRELOAD_SECONDS if preloaded else 0.0)
     head = wire.LIMITS.pack(limits.memory, processes, limits.disk, limits.output, seconds)
     head += " ".join(preloaded).encode() + b"\n"
     if isinstance(program, Program) and isinstance(cases.inputs, bytes):

@@ -41,7 +41,7 @@ def test_any_pickled_string_is_unwrapped_at_any_block_size(text, protocol, block
     pickled = pickle.dumps(text.encode() if as_bytes and protocol >= 3 else text, protocol)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(private_tests, "_BLOCK", block)
-        assert b"".join(private_tests.unwrap(wrapped(pickled), "here")) == text.encode()
+        assert b"".join(private_tests.decode_private_tests(wrapped(pickled), "here")) == text.encode()
 
 
 @given(st.integers(0, 200), st.binary(max_size=3), st.booleans())
@@ -51,7 +51,9 @@ def test_harmed_private_tests_are_refused_or_are_what_pickle_would_give(at, nois
     at %= len(data)
     harmed = data[:at] + noise + data[at + 1 :]
     try:
-        text = b"".join(private_tests.unwrap(wrapped(harmed) if inside else base64.b64encode(harmed).decode(), "here"))
+        text = b"".join(
+            private_tests.decode_private_tests(wrapped(harmed) if inside else base64.b64encode(harmed).decode(), "here")
+        )
     except BadInput:
         return
     assert text in harmed if inside else text == pickle.loads(pickled).encode()
@@ -198,8 +200,8 @@ def test_indexing_holds_a_few_tests_and_not_the_task(load, here):
 )
 def test_releases_have_upstreams_names(release, files, label):
     chosen = load_taskset("livecodebench", {"release": release}).dataset_downloads()
-    assert [one.name for one in chosen] == [f"test{n}.jsonl".replace("1", "") for n in files]
-    digests = [one.sha256 for one in chosen]
+    assert [download.name for download in chosen] == [f"test{n}.jsonl".replace("1", "") for n in files]
+    digests = [download.sha256 for download in chosen]
     assert (releases.identify_release(digests), releases.identify_release([*digests, "other"])) == (label, "custom")
 
 
@@ -213,7 +215,7 @@ def test_a_folder_gives_the_files_of_the_release(load, here, caplog):
         load(here.path, release="release_v3")
 
 
-def grade_of(difference):
+def match_kind(difference):
     return "same" if difference is None else "near" if difference.is_within_tolerance else "wrong"
 
 
@@ -242,7 +244,9 @@ def grade_of(difference):
 )
 def test_printed_output_by_the_leaderboards_rules(printed, expected, grade):
     leaderboard = LeaderboardComparison(1e-6)
-    assert grade_of(leaderboard.compare_output(printed.encode("utf-8", "surrogateescape"), expected.encode())) == grade
+    assert (
+        match_kind(leaderboard.compare_output(printed.encode("utf-8", "surrogateescape"), expected.encode())) == grade
+    )
 
 
 @pytest.mark.parametrize(
@@ -297,7 +301,7 @@ def test_numbers_match_in_any_spelling_and_only_then(table, data):
     line = data.draw(st.integers(0, len(table) - 1))
     table[line][0] += 1
     difference = LeaderboardComparison(0.1).compare_output(text(table, "%d.0", " "), expected)
-    assert (grade_of(difference), f"on line {line + 1}:" in difference.reason) == ("wrong", True)
+    assert (match_kind(difference), f"on line {line + 1}:" in difference.reason) == ("wrong", True)
 
 
 @pytest.mark.parametrize(
@@ -316,5 +320,5 @@ def test_numbers_match_in_any_spelling_and_only_then(table, data):
 )
 def test_returned_values(value, expected, grade):
     returned, wanted = Returned(*describe(value), 0.0), parse_json(expected.encode())
-    assert grade_of(LeaderboardComparison(1e-6).compare_value(returned, wanted)) == grade
+    assert match_kind(LeaderboardComparison(1e-6).compare_value(returned, wanted)) == grade
     assert (OwnComparison(None, []).compare_value(returned, wanted) is None) == (grade != "wrong")

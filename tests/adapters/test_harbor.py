@@ -31,7 +31,7 @@ def test_validate_tries_the_reference_and_nop_with_both_kinds_of_verifier(cli, h
     harbor_task(here.path / "tasks/shared"), harbor_task(here.path / "tasks/apart", SEPARATE)
     harbor_task(here.path / "tasks/partial", test=WRITES.format(0.5))
     found = cli("validate", "harbor", "--dataset", "tasks", "--json").json
-    assert (found["passed"], [(one["task_id"], one["solver"]) for one in found["problems"]]) == (
+    assert (found["passed"], [(problem["task_id"], problem["solver"]) for problem in found["problems"]]) == (
         2,
         [("partial", "reference")],
     )
@@ -107,7 +107,7 @@ def test_an_agent_at_a_limit_is_flagged_and_still_graded(harbor, here, endpoint)
         too_long if first_prompt(seen) == "context" and len(seen.body["messages"]) > 2 else None
     )
     trials = harbor(*endpoint.flags, "--max-turns", 3, "--max-agent-tokens", 5000, "--timeout-multiplier", 2)
-    assert {name: (one["status"], one["answer"]["flags"]) for name, one in trials.items()} == {
+    assert {name: (trial["status"], trial["answer"]["flags"]) for name, trial in trials.items()} == {
         name: ("passed", [f"out_of_{name}"]) for name in scripts
     }
     assert "killed after 3 s" in tool_results(trials["time"]["answer"]["traces"][0])[0]
@@ -128,14 +128,20 @@ def test_cheats_gain_nothing_under_a_separate_verifier(harbor, here, endpoint):
         harbor_task(here.path / "tasks" / name, SEPARATE.replace('"]', '", "/logs", "/tests"]'), test, instruction=name)
     endpoint.answer = by_instruction({name: [bash(command)] for name, command in cheats.items()})
     trials = harbor(*endpoint.flags)
-    assert {name: one["rewards"]["reward"] for name, one in trials.items()} == dict.fromkeys(cheats, 0) | {"honest": 1}
+    assert {name: trial["rewards"]["reward"] for name, trial in trials.items()} == dict.fromkeys(cheats, 0) | {
+        "honest": 1
+    }
     assert "logs" in trials["plants"]["answer"]["files"]
 
     # In a shared box, what lies there is cleared away too.
     for name in cheats:
         harbor_task(here.path / "tasks" / name, "", test + "; sleep 0.5", instruction=name)
     trials = harbor(*endpoint.flags, "--task", "plants", "--task", "edits", "--task", "rewrites", out="shared")
-    assert {name: one["rewards"]["reward"] for name, one in trials.items()} == {"plants": 0, "edits": 0, "rewrites": 0}
+    assert {name: trial["rewards"]["reward"] for name, trial in trials.items()} == {
+        "plants": 0,
+        "edits": 0,
+        "rewrites": 0,
+    }
 
 
 def test_a_broken_verifier_is_retried_and_never_read_as_zero(cli, harbor, here, endpoint):
@@ -152,14 +158,17 @@ def test_a_broken_verifier_is_retried_and_never_read_as_zero(cli, harbor, here, 
     harbor_task(here.path / "tasks/sick", '[environment.healthcheck]\ncommand = "false"\ninterval_sec = 0\nretries = 2')
     endpoint.answer = in_turns()
     trials = harbor(*endpoint.flags)
-    assert {one["status"] for one in trials.values()} == {"infra_error"}
+    assert {trial["status"] for trial in trials.values()} == {"infra_error"}
     assert trials["sick"]["reason"] == "set-up: the health check failed 2 times"
     assert all(
         trials[name]["reason"].startswith("verifier: ") and cause in trials[name]["reason"]
         for name, (_, cause) in broken.items()
     )
     attempts = cli("show", "out", "silent", "--json").json["attempts"]
-    assert [(one["stage"], one["outcome"]) for one in attempts] == [("solve", "committed"), *[("grade", "fault")] * 3]
+    assert [(attempt["stage"], attempt["outcome"]) for attempt in attempts] == [
+        ("solve", "committed"),
+        *[("grade", "fault")] * 3,
+    ]
     assert "said" in attempts[-1]["error"]
     assert len(endpoint.seen) == 3, "an answer was bought twice"
 
@@ -190,7 +199,7 @@ def test_collected_artifacts_allow_a_regrade_with_mended_tests(cli, harbor, here
         assert done.code == 0, done
     assert cli("artifacts", "run.zip", "a", "-o", "bundled").code == 0
     assert (here.path / "bundled/app.tar").read_bytes() == (here.path / "got/app.tar").read_bytes()
-    assert [(one["status"], one["rewards"]) for one in here.traces("third")] == [
+    assert [(trial["status"], trial["rewards"]) for trial in here.traces("third")] == [
         ("test_failure", {"dump": 7, "other": 1, "reward": 0})
     ]
 
@@ -266,7 +275,7 @@ def test_egress_follows_the_phase_and_is_on_record(harbor, here, endpoint):
     harbor_task(here.path / "tasks/a", config, f"{asks.format('unlisted')}; {WRITES.format(1)}")
     endpoint.answer = in_turns(bash(asks.format("listed")))
     trial = harbor(*endpoint.flags)["a"]
-    decisions = [(one["host"], one["allowed"]) for one in (*trial["answer"]["egress"], *trial["egress"])]
+    decisions = [(decision["host"], decision["allowed"]) for decision in (*trial["answer"]["egress"], *trial["egress"])]
     assert decisions == [("listed.invalid", False), ("unlisted.invalid", False)]
 
 
@@ -304,7 +313,7 @@ def test_a_judge_grades_by_the_rubric_and_a_planted_verdict_counts_for_nothing(
     judged, lazy = trials["judged"], trials["lazy"]
     assert (judged["status"], judged["rewards"]) == ("scored", {"task": 1, "judge": 0.75, "reward": 0.9375})
     assert (judged["metrics"], judged["recorded"]) == ({"judge.tidy": 1, "judge.short": 0}, True)
-    assert [(one["role"], one["for_training"]) for one in judged["traces"]] == [("judge", False)]
+    assert [(trace["role"], trace["for_training"]) for trace in judged["traces"]] == [("judge", False)]
     assert (lazy["status"], lazy["reason"].startswith("judge: no valid verdict")) == ("infra_error", True)
     assert "model-judged" in here.read("out/report.json")["qualifiers"]
     seen_by_judge = {
@@ -362,6 +371,6 @@ def test_an_interrupted_or_killed_run_of_120_trials_leaves_no_box_and_resumes(cl
         words = ["resume", "out"]
     assert cli("resume", "out").code == 0
     trials = here.traces()
-    assert [(one["sample"], one["status"]) for one in trials] == [(sample, "passed") for sample in range(120)]
-    assert all(one in trials for one in kept)
+    assert [(trial["sample"], trial["status"]) for trial in trials] == [(sample, "passed") for sample in range(120)]
+    assert all(trial in trials for trial in kept)
     assert len(endpoint.seen) <= 2 * 120 + 2 * 6, "only calls that were under way are made again"

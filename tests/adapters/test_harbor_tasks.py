@@ -28,7 +28,7 @@ def load(tmp_path):
 
 def members(task, folder):
     with tarfile.open(dict(task.files)[folder.digest]) as archive:
-        return {one.name: archive.extractfile(one).read() for one in archive if one.isreg()}
+        return {member.name: archive.extractfile(member).read() for member in archive if member.isreg()}
 
 
 @pytest.mark.parametrize(
@@ -120,7 +120,7 @@ def test_a_checkout_from_windows_is_the_same_task(load, tmp_path):
     plain, other = (
         harbor_task(tmp_path / name / "task", "[agent]\ntimeout_sec = 5\n", instruction=instruction) for name in "ab"
     )
-    for path in (one for one in other.rglob("*") if one.is_file()):
+    for path in (entry for entry in other.rglob("*") if entry.is_file()):
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     assert load(plain).digest == load(other).digest
     assert HarborTask.from_task(load(plain)).steps[0].instruction == "Do it.\n"
@@ -150,7 +150,7 @@ def test_the_environment_reaches_the_box_as_it_is(load, tmp_path):
     (folder / "environment/setup.sh").write_bytes(b"broken\r\n")
     task = load(folder)
     with tarfile.open(dict(task.files)[HarborTask.from_task(task).environment.digest]) as archive:
-        found = {one.name: (archive.extractfile(one).read(), one.mode) for one in archive if one.isreg()}
+        found = {member.name: (archive.extractfile(member).read(), member.mode) for member in archive if member.isreg()}
     assert found == {"setup.sh": (b"broken\r\n", 0o644), "__pycache__/secret.pyc": (b"x", 0o644)}
 
 

@@ -13,7 +13,7 @@ import pytest
 
 from benchmarks.published import GENERATIONS, contradictions, read_generations
 from evalplane.adapters.livecodebench import releases
-from evalplane.adapters.livecodebench.taskset import as_leaderboard
+from evalplane.adapters.livecodebench.taskset import extract_like_leaderboard
 from evalplane.app.settings import Settings
 from evalplane.domain.runs import RunSpec
 from evalplane.grading.registry import load_taskset
@@ -71,7 +71,7 @@ def test_both_kinds_of_test_by_the_leaderboards_rules(cli, here):
     assert (first["question_id"], first["code_list"], first["pass@1"]) == ("1", list(calls), 3 / 8)
     assert second["graded_list"] == [not reason for reason in scripts.values()]
     metadata = [json.loads(text) for text in second["metadata"]]
-    assert [one.get("error_code") for one in metadata] == [None, None, None, -2, -2, -4, -3, -4]
+    assert [entry.get("error_code") for entry in metadata] == [None, None, None, -2, -2, -4, -3, -4]
     assert (metadata[3]["inputs"], metadata[3]["expected"], metadata[3]["output"]) == ("5 5\n", "10\n", "3\n")
 
     shown = cli("show", "out", "abc1_a", "--sample", "3").out
@@ -261,7 +261,7 @@ def test_a_model_is_asked_in_upstreams_layout_and_its_last_block_is_graded(cli, 
 def test_a_test_that_cannot_be_read_is_not_held_against_the_answer(cli, here):
     rows = [lcb_row(name, **CALLS | {"private": [pair]}) for name, pair in (("a", ("{", "1")), ("b", ("1\n1", "{")))]
     assert cli(*contest_job(here, *((row, [solution("return [3]")]) for row in rows)), "-o", "out").code == 1
-    assert [(one["status"], "JSON" in one["reason"]) for one in here.traces()] == [("infra_error", True)] * 2
+    assert [(trial["status"], "JSON" in trial["reason"]) for trial in here.traces()] == [("infra_error", True)] * 2
 
 
 def test_workers_need_neither_the_dataset_nor_its_index(cli, here, cache):
@@ -274,7 +274,7 @@ def test_workers_need_neither_the_dataset_nor_its_index(cli, here, cache):
 
 
 def test_a_release_is_fetched_checked_and_labelled(cli, here, cache, monkeypatch):
-    served = [here.jsonl(one.name, [lcb_row(one.name)]) for one in releases.FILES]
+    served = [here.jsonl(download.name, [lcb_row(download.name)]) for download in releases.FILES]
     digests = [hashlib.sha256(path.read_bytes()).hexdigest() for path in served]
     with serving(partial(SimpleHTTPRequestHandler, directory=here.path)) as url:
         monkeypatch.setenv("EVALPLANE_DATASET_MIRROR", url)
@@ -306,18 +306,20 @@ def test_published_verdicts_are_not_contradicted(cli, here, data, name):
     folder = data / "livecodebench"
     published = read_generations(folder, name)
     for entry in published:
-        assert as_leaderboard(entry["output_list"][0], continues_prompt=False) == entry["code_list"][0]
+        assert extract_like_leaderboard(entry["output_list"][0], continues_prompt=False) == entry["code_list"][0]
     job = ["run", "livecodebench", "--samples", folder / f"{name}.json.gz", "--dataset"]
     assert cli(*job, folder / "problems-public-tests.jsonl.gz", "--time-limit", 2, "-o", "out").code == 0
     assert here.read("out/report.json")["qualifiers"] == ["public tests only"]
     rows = map(json.loads, gzip.decompress((folder / "problems-public-tests.jsonl.gz").read_bytes()).splitlines())
     # The limit here is short, to spare time. The benchmark holds the slow programs against the real one.
-    quick = [one for one in published if json.loads(one["metadata"][0]).get("execution time", 0) < 2]
+    quick = [entry for entry in published if json.loads(entry["metadata"][0]).get("execution time", 0) < 2]
     manual = (ROOT / "docs/design/upstream.md").read_text()
-    assert [one for one in contradictions(quick, rows, here.traces()) if f"`{one.task_id}`" not in manual] == []
+    assert [
+        conflict for conflict in contradictions(quick, rows, here.traces()) if f"`{conflict.task_id}`" not in manual
+    ] == []
 
     assert cli(*job, folder / "problems-full.jsonl.gz", "--skip-unknown", "-o", "full").code == 0
     verdicts = {entry["question_id"]: entry["graded_list"][0] for entry in published}
-    assert [one["status"] == "passed" for one in here.traces("full")] == [
-        verdicts[one["task_id"]] for one in here.traces("full")
+    assert [trial["status"] == "passed" for trial in here.traces("full")] == [
+        verdicts[trial["task_id"]] for trial in here.traces("full")
     ]

@@ -36,7 +36,7 @@ def test_a_program_gets_a_plain_interpreter_and_the_tasks_own_time(cli, here):
 def test_sanitize_keeps_a_solution_that_is_plain_code(cli, here):
     given = [{"solution": ADD}, {"solution": f"Here:\n```python\n{ADD}\n```"}, {"completion": ADD}]
     job = contest_job(here, (row := stdio_row(), []))
-    here.jsonl("s.json", [{"task_id": row["task_id"], **one} for one in given])
+    here.jsonl("s.json", [{"task_id": row["task_id"], **fields} for fields in given])
     assert cli(*job, "--sanitize", "-o", "out").code == 0
     assert [trace["status"] for trace in here.traces()] == ["passed"] * 3
 
@@ -114,7 +114,10 @@ def test_validate_finds_a_wrong_reference_and_a_checker_that_takes_silence(cli, 
         split_row("lax", solution=SPLIT, checker="check = lambda *_: True"),
     ]
     result = cli("validate", "stdio", "--dataset", here.jsonl("tasks.jsonl", rows), "--json").json
-    assert [(one["task_id"], one["solver"]) for one in result["problems"]] == [("wrong", "reference"), ("lax", "nop")]
+    assert [(problem["task_id"], problem["solver"]) for problem in result["problems"]] == [
+        ("wrong", "reference"),
+        ("lax", "nop"),
+    ]
     assert (result["tasks"], result["passed"], result["without_reference"]) == (4, 2, 1)
 
 

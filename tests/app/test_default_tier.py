@@ -15,7 +15,7 @@ from evalplane.domain.runs import RunSpec
 from evalplane.server.config import ServerConfig
 from evalplane.server.main import Hosting
 from evalplane.standalone.common import landlock
-from testkit.forking import without_coverage
+from testkit.fork_server import without_coverage
 from testkit.support import DOUBLE, EVALPLANE, ROOT, Done
 
 pytestmark = pytest.mark.skipif(not landlock.version(), reason="needs a kernel with Landlock")

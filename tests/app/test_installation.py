@@ -25,7 +25,7 @@ from evalplane.domain.errors import BadInput, StopRun
 from evalplane.reports.schemas import schema_files
 from evalplane.sandbox.host import is_known_dead, process_identity, usable_cores
 from evalplane.server.api import openapi_text
-from testkit.forking import without_coverage
+from testkit.fork_server import without_coverage
 from testkit.storage_support import new_database
 from testkit.support import DOUBLE, EVALPLANE, ROOT, finish, server_process, serving, start
 

@@ -302,7 +302,9 @@ def test_asserts_on_literals_end_as_they_do_in_a_process_of_their_own():
     results = "[1.0, 2]; (1, 2); {1: 0, 2: 0}.keys(); range(1, 3); deque([1, 2]); [Fraction(1), Decimal(2)]; [True, 2]"
     results += "; numpy.array([1, 2]); list(numpy.array([1, 2])); None; 1 / 0; [0] * 50_000; iter([1, 2]); exit(3)"
     head = "from collections import deque\nfrom fractions import Fraction\nfrom decimal import Decimal\n"
-    codes = [f"{head}{'import numpy' * ('numpy' in value)}\ndef f(): return {value}" for value in results.split("; ")]
+    codes = [
+        f"{head}{'import numpy' if 'numpy' in value else ''}\ndef f(): return {value}" for value in results.split("; ")
+    ]
     direct, apart = (
         [
             (got.verdict.status, got.verdict.reason)

@@ -50,7 +50,9 @@ def stored_verdicts(home, run_id):
         return database.run(lambda connection: list(map(tuple, connection.execute(query, [run_id]))))
 
 
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.long] * (seed % 7 > 0)) for seed in range(20)])
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=[pytest.mark.long] if seed % 7 else []) for seed in range(20)]
+)
 def test_a_kill_at_any_moment_loses_and_doubles_nothing(here, state, undisturbed, seed):
     job, verdicts = undisturbed
     command = start(*job, "-o", "out", home=state)

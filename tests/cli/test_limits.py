@@ -315,10 +315,10 @@ def test_requests_at_once(what):
 
 
 def test_bodies_are_bounded_together_until_they_are_answered():
-    allowance, most = messages.BodyBudget(), number(STATED["JSON bodies, together"])
+    allowance, limit = messages.BodyBudget(), number(STATED["JSON bodies, together"])
     with allowance.share() as take:
-        take(most)
+        take(limit)
         with allowance.share() as take_more, pytest.raises(Refusal, match="too many large requests"):
             take_more(1)
     with allowance.share() as take:
-        take(most)
+        take(limit)

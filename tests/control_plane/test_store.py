@@ -37,12 +37,12 @@ def database(storage):
 
 @pytest.fixture
 def submit(storage):
-    def run_id_of(**spec):
+    def submit_run(**spec):
         run_id = new_run_id()
         admit(storage, run_id, plan_run(RunSpec(taskset="starter", **spec), Settings(), lambda _: RUNTIME))
         return run_id
 
-    return run_id_of
+    return submit_run
 
 
 def graded(lease, status=Status.PASSED):

@@ -35,14 +35,14 @@ def test_every_program_is_contained(request, name):
 
 def test_the_doctor_runs_the_suite_on_the_default_tier(command, tier):
     done = command("doctor", "--containment", "--json")
-    assert [one for one in done.json["checks"] if not one["ok"]] == []
+    assert [check for check in done.json["checks"] if not check["ok"]] == []
     assert (done.code, done.json["tier"], len(done.json["checks"]) >= 40) == (0, "namespace", True)
-    assert len({one["category"] for one in done.json["checks"]}) == 14
+    assert len({check["category"] for check in done.json["checks"]}) == 14
 
 
 def test_without_a_sandbox_every_program_reaches_its_canary(request):
     results = results_on(working_tier(request, "unsafe"))
-    assert [one for one in results if one.canary not in one.touched] == []
+    assert [check for check in results if check.canary not in check.touched] == []
 
 
 def start_through(monkeypatch, script):
@@ -77,5 +77,5 @@ def test_what_holds_on_a_kernel_without_landlock_or_listeners(request, monkeypat
     monkeypatch.setattr(hostile, "PROGRAMS", {category: hostile.PROGRAMS[category] for category in kept})
     monkeypatch.setattr("evalplane.executor.containment.archives.COPIES", [])
     old = replace(working_tier(request, "restricted"), uses_landlock=False, uses_notify=False)
-    escaped = [one.name for one in results_on(old) if not one.is_contained]
+    escaped = [check.name for check in results_on(old) if not check.is_contained]
     assert escaped == ["kills a process of the host", "stops a group of the host"]

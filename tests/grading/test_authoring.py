@@ -39,7 +39,7 @@ def test_init_writes_a_taskset_that_is_valid_and_listed(cli, here):
     assert len((here.path / "my-sums.py").read_text().splitlines()) <= 40
     done = cli("validate", "my-sums.py")
     assert (done.code, "10/10 tasks are valid" in done.out) == (0, True)
-    listed = {one["name"]: one["summary"] for one in cli("tasksets", "--json").json}
+    listed = {entry["name"]: entry["summary"] for entry in cli("tasksets", "--json").json}
     assert listed["./my-sums.py"] == "Products of two numbers."
     assert all(listed[name] for name in ("harbor", "humaneval+"))
     again = cli("init", "my-sums")
@@ -56,7 +56,7 @@ def test_an_endless_taskset_needs_a_number_and_takes_typed_options(cli, here, en
     assert "which has length" in cli("run", path, "-n", 1, "-O", "size=1", *endpoint.flags).err
     (here.path / "run.toml").write_text(f'taskset = "{path}"\nnum_tasks = 4\n[options]\nlength = 3\n')
     assert cli("run", "@", "run.toml", *endpoint.flags, "-o", "out").code == 0
-    assert [(one["status"], one["metrics"], len(one["answer"]["text"].split())) for one in here.traces()] == [
+    assert [(trial["status"], trial["metrics"], len(trial["answer"]["text"].split())) for trial in here.traces()] == [
         ("passed", {"similarity": 1.0}, 3)
     ] * 4
     assert str(EXAMPLES) not in json.dumps(here.read("out/run.json")["manifest"])
@@ -95,10 +95,10 @@ def test_kuhn_poker_has_a_trace_and_a_model_for_each_player(cli, here, endpoint,
     other_endpoint.answer = lambda seen: {"content": "BET" if "hold the King" in str(seen.body) else "PASS"}
     role = f"opponent=other@{other_endpoint.url}"
     assert cli("run", EXAMPLES / "kuhn_poker.py", *endpoint.flags, "--role", role, "-o", "out").code == 0
-    by_task = {one["task_id"]: one for one in here.traces()}
+    by_task = {trial["task_id"]: trial for trial in here.traces()}
     assert [by_task[name]["rewards"]["reward"] for name in ("Jack-Queen-seat0", "Jack-King-seat0")] == [1, -2]
     traces = by_task["Jack-Queen-seat1"]["answer"]["traces"]
-    assert [(one["role"], one["model"], one["turns"]) for one in traces] == [
+    assert [(trace["role"], trace["model"], trace["turns"]) for trace in traces] == [
         ("opponent", "other", 2),
         ("solver", "scripted", 1),
     ]
@@ -134,7 +134,7 @@ def test_a_hook_that_fails_costs_only_its_own_trial(cli, here, endpoint, body, c
     path = own_taskset(here.path, f"hook_seconds = 2\n@ep.reward\ndef said(self, trial):\n    {body}\n")
     cli("run", path, *endpoint.flags, "-o", "out")
     broken, *others = here.traces()
-    assert (broken["status"], [one["status"] for one in others]) == ("infra_error", ["passed"] * 2)
+    assert (broken["status"], [trial["status"] for trial in others]) == ("infra_error", ["passed"] * 2)
     assert cause in broken["reason"]
     assert "raised" not in cause or body in broken["logs"]["error"]
     assert broken["answer"]["traces"][0]["turns"] == 1
@@ -174,14 +174,16 @@ def test_a_spent_budget_inside_the_authors_task_group_stops_the_run_and_fails_no
     path, endpoint.answer = own_taskset(here.path, SAYS_IT + solve, head="import asyncio"), says_it
     assert "the budget is spent" in cli("run", path, *endpoint.flags, "--max-total-tokens", 10, "-o", "out").err
     assert cli("resume", "out", "--max-total-tokens", 10**6).code == 0
-    assert [one["status"] for one in here.traces()] == ["passed"] * 3
+    assert [trial["status"] for trial in here.traces()] == ["passed"] * 3
 
 
 def test_a_box_that_runs_out_of_memory_in_its_set_up_is_no_wrong_answer(cli, here):
     setup = "\n    def setup(self, trial):\n        raise BoxOutOfMemory('the box was killed')\n"
     path = own_taskset(here.path, SAYS_IT + setup, head="from evalplane.domain.boxes import BoxOutOfMemory")
     cli("run", path, "-n", 1, "--solver", "nop", "-o", "out")
-    assert [(one["status"], one["reason"]) for one in here.traces()] == [("infra_error", "set-up: the box was killed")]
+    assert [(trial["status"], trial["reason"]) for trial in here.traces()] == [
+        ("infra_error", "set-up: the box was killed")
+    ]
 
 
 def test_a_worker_makes_one_instance_and_its_tasks_are_those_that_were_planned(cli, here):
@@ -209,7 +211,7 @@ def test_a_worker_makes_one_instance_and_its_tasks_are_those_that_were_planned(c
     write_files(here.path, {"own.py": source})
     assert cli("run", "own.py", "--solver", "nop", "-o", "out").code == 0
     assert (here.path / "instances").read_text() == "++", "one to plan, and one to work"
-    assert [one["status"] for one in here.traces()] == ["passed"] * 3
+    assert [trial["status"] for trial in here.traces()] == ["passed"] * 3
     with open_backend(Settings()) as backend:
         stored = backend.read(backend.run(here.read("out/run.json")["run_id"])).task("0")
     assert json.loads(stored.data)["fields"]["words"] == {"all": [list("abcdefghij")]}
@@ -278,7 +280,7 @@ def test_a_tool_that_fails_leaves_its_trace_and_is_never_graded(cli, here, endpo
     broken = here.traces()[0]
     assert ("look raised KeyError: 7" in broken["reason"], broken["answer"]["traces"][0]["turns"]) == (True, 1)
     cli("regrade", "out", "-o", "again")
-    assert [one["status"] for one in here.traces("again")] == ["infra_error", "passed", "passed"]
+    assert [trial["status"] for trial in here.traces("again")] == ["infra_error", "passed", "passed"]
 
 
 def test_regrade_takes_the_mended_rewards_and_makes_no_call(cli, here, endpoint):
@@ -286,7 +288,10 @@ def test_regrade_takes_the_mended_rewards_and_makes_no_call(cli, here, endpoint)
     cli("run", own_taskset(here.path, SAYS_IT.replace("==", "!=")), *endpoint.flags, "-o", "out")
     own_taskset(here.path, SAYS_IT)
     assert cli("regrade", "out", "-o", "again").code == 0
-    assert [{one["status"] for one in here.traces(name)} for name in ("out", "again")] == [{"test_failure"}, {"passed"}]
+    assert [{trial["status"] for trial in here.traces(name)} for name in ("out", "again")] == [
+        {"test_failure"},
+        {"passed"},
+    ]
     assert len(endpoint.seen) == 3
     assert (
         here.read("out/run.json")["manifest"]["grader_digest"]
@@ -310,7 +315,7 @@ def test_best_of_n_and_a_simulated_user(cli, here, endpoint):
     assert cli("run", own_taskset(here.path, SAYS_IT + talk), "-n", 1, *endpoint.flags, "-o", "talk").code == 0
     (trial,) = here.traces("talk")
     assert trial["status"] == "passed"
-    assert [(one["role"], one["for_training"], one["turns"]) for one in trial["answer"]["traces"]] == [
+    assert [(trace["role"], trace["for_training"], trace["turns"]) for trace in trial["answer"]["traces"]] == [
         ("solver", True, 2),
         ("user", False, 2),
     ]
@@ -354,7 +359,7 @@ def test_planning_asks_once_for_the_box_of_each_task_that_is_chosen(command, her
 def test_samples_are_graded_without_a_model(cli, here):
     samples = here.jsonl("s.jsonl", [{"task_id": 1, "completion": text} for text in ("1", "2")])
     assert cli("run", own_taskset(here.path, SAYS_IT), "--samples", samples, "-o", "out").code == 0
-    assert [one["status"] for one in here.traces()] == ["passed", "test_failure"]
+    assert [trial["status"] for trial in here.traces()] == ["passed", "test_failure"]
 
 
 def test_the_source_goes_with_its_neighbours_and_is_part_of_the_digest(command, here):

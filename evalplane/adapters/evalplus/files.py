@@ -29,11 +29,11 @@ _BARE_LIST = "generations"
 
 def read_entries(path: Path, dataset: Dataset) -> Iterator[SampleEntry]:
     task_ids, first_filter = list(dataset.tasks), None
-    for place, row in enumerate(read_rows(path, list_field=_BARE_LIST)):
+    for index, row in enumerate(read_rows(path, list_field=_BARE_LIST)):
         if row.fields.keys() == {_BARE_LIST}:
-            yield from _from_bigcode(row, task_ids[place : place + 1], dataset)
+            yield from _from_bigcode(row, task_ids[index : index + 1], dataset)
         elif row.fields.keys() >= {"doc", "filtered_resps"}:
-            first_filter = first_filter if place else row.fields.get("filter")
+            first_filter = first_filter if index else row.fields.get("filter")
             if row.fields.get("filter") == first_filter:  # The file repeats each reply for each of its filters.
                 yield from _from_lm_eval(row, dataset)
         else:
@@ -85,12 +85,12 @@ def eval_results(
         },
     }
     yield json.dumps(head)[:-1] + ', "eval": {'
-    for place, (task_id, group) in enumerate(itertools.groupby(records, lambda record: record.task_id)):
+    for index, (task_id, group) in enumerate(itertools.groupby(records, lambda record: record.task_id)):
         trials = list(group)
         needs_inputs = any(suite.failed_test is not None for trial in trials for suite in trial.verdict.suites.values())
         problem = EvalPlusProblem.from_task(task(task_id)) if needs_inputs else None
         entries = [_entry(record, problem) for record in trials]
-        yield f"{', ' if place else ''}{json.dumps(task_id)}: {json.dumps(entries)}"
+        yield f"{', ' if index else ''}{json.dumps(task_id)}: {json.dumps(entries)}"
     yield "}}\n"
 
 

@@ -45,8 +45,8 @@ MAX_COMPARED_BYTES = 32 << 20
 # Values that compare equal differ in encoded size by at most this factor, that of a bool and a complex number.
 _SIZE_RATIO = 17
 # A program that raises starts again for the next test, so only a few inputs are packed at a time.
-_MARKED_AT_ONCE = 64
-_NOTABLE_SLOWDOWN, _GREATEST_SLOWDOWN = 1.03, 4.0
+_COUNT_BATCH_SIZE = 64
+_MIN_SLOWDOWN, _MAX_SLOWDOWN = 1.03, 4.0
 
 
 class EvalPlusGrader:
@@ -57,20 +57,20 @@ class EvalPlusGrader:
         self._oracle = oracles.get(self._problem.entry_point, Oracle())
         self._suites: dict[str, EvalPlusSuite] = {}
         self._reference_digest: str | None = None
-        self._broken = ""
+        self._reference_error = ""
         self._preparing = asyncio.Lock()
 
     async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict:
         if not answer.code.strip():
             return self._not_loaded(_NO_CODE, None)
         async with self._preparing:
-            if self._broken:
-                raise InfraFault(self._broken, retry=False)
+            if self._reference_error:
+                raise InfraFault(self._reference_error, retry=False)
             if not self._suites:
                 try:
                     await self._prepare(ctx)
                 except InfraFault as fault:
-                    self._broken = "" if fault.retry else str(fault)  # No need to see it fail for each sample.
+                    self._reference_error = "" if fault.retry else str(fault)  # No need to see it fail for each sample.
                     raise
         results: dict[str, SuiteResult] = {}
         for name, suite in self._suites.items():
@@ -83,8 +83,8 @@ class EvalPlusGrader:
     async def count(self, task: Task, answer: Answer, verdict: Verdict, ctx: Context) -> tuple[int, int]:
         passed = 0
         for name, suite in self._suites.items():
-            marks = partial(suite.marks, self._program(answer.code), ctx)
-            passed += await count_passed(verdict.suites[name], len(suite.expected), marks)
+            test_results = partial(suite.test_results, self._program(answer.code), ctx)
+            passed += await count_passed(verdict.suites[name], len(suite.expected), test_results)
         return passed, sum(result.tests for result in verdict.suites.values())
 
     def _not_loaded(self, failure: Failure, reference_digest: str | None) -> Verdict:
@@ -156,7 +156,7 @@ class EvalPlusSuite:
         if isinstance(result, Failure) or result.status is not Status.TIMEOUT or result.failed_test is None:
             return result
         slowdown = await self._slowdown(result.failed_test, ctx)
-        if slowdown < _NOTABLE_SLOWDOWN:
+        if slowdown < _MIN_SLOWDOWN:
             return result
         cases = timed_cases(self._inputs, self.expected, self.cases.load_seconds, ctx.limits, slowdown)
         return await replace(self, cases=cases)._run(program, ctx)
@@ -167,11 +167,11 @@ class EvalPlusSuite:
         Its stored time may come from a faster machine, or from a quieter moment.
         """
         stored, limit = self.expected[case].seconds, self.cases.seconds[case]
-        if ctx.limits.time_factor * stored * _GREATEST_SLOWDOWN < limit:
+        if ctx.limits.time_factor * stored * _MAX_SLOWDOWN < limit:
             return 1.0
         (fresh,) = await run_reference(ctx, self.reference, pack_inputs([self.arguments[case]]), 1, {})
         is_binding = ctx.limits.time_factor * fresh.seconds > limit
-        return min(fresh.seconds / stored, _GREATEST_SLOWDOWN) if is_binding else 1.0
+        return min(fresh.seconds / stored, _MAX_SLOWDOWN) if is_binding else 1.0
 
     async def _run(self, program: Program, ctx: Context) -> SuiteResult | Failure:
         expected = self.expected
@@ -196,9 +196,9 @@ class EvalPlusSuite:
                 case += 1
         return await self._first_wrong(undecided, program, ctx) or result
 
-    async def marks(self, program: Program, ctx: Context, start: int) -> AsyncGenerator[bool | Failure, None]:
+    async def test_results(self, program: Program, ctx: Context, start: int) -> AsyncGenerator[bool | Failure, None]:
         """Whether each of some tests from `start` on passes. Unlike `run`, it goes on after a wrong value."""
-        part = self._part(start, start + _MARKED_AT_ONCE, ctx)
+        part = self._slice(start, start + _COUNT_BATCH_SIZE, ctx)
         async with aclosing(ctx.execute(program, part.cases)) as stream:
             outcomes = [outcome async for outcome in stream]
         for case, outcome in enumerate(outcomes[: len(part.expected)], start):
@@ -207,11 +207,11 @@ class EvalPlusSuite:
             elif outcome.is_identical(self.expected[case]) or self.oracle.accepts_anything:
                 yield True
             elif self._needs_values(outcome, self.expected[case]):
-                yield not await self._part(case, case + 1, ctx)._first_wrong({0: outcome}, program, ctx)
+                yield not await self._slice(case, case + 1, ctx)._first_wrong({0: outcome}, program, ctx)
             else:
                 yield self._accepts(case, outcome, self.expected[case])
 
-    def _part(self, start: int, end: int, ctx: Context) -> "EvalPlusSuite":
+    def _slice(self, start: int, end: int, ctx: Context) -> "EvalPlusSuite":
         arguments, expected = self.arguments[start:end], self.expected[start:end]
         cases = timed_cases(pack_inputs(arguments), expected, self.cases.load_seconds, ctx.limits)
         return replace(self, cases=cases, arguments=arguments, expected=expected)

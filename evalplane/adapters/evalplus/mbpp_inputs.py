@@ -6,16 +6,16 @@ from typing import Any
 _Convert = Callable[[Any], Any]
 
 
-def _same(value: Any) -> Any:
+def _unchanged(value: Any) -> Any:
     return value
 
 
-def _of(container: _Convert, item: _Convert) -> _Convert:
+def _container(container: _Convert, item: _Convert) -> _Convert:
     return lambda items: container(map(item, items))
 
 
 def _each(argument: _Convert) -> _Convert:
-    return _of(list, argument)
+    return _container(list, argument)
 
 
 def _leading(*converters: _Convert) -> _Convert:
@@ -46,14 +46,14 @@ def _tuple_values(mapping: dict[str, Any]) -> dict[str, Any]:
 
 _SHAPES: list[tuple[_Convert, str]] = [
     (_each(tuple), "2 116 132 143 222 261 273 394 399 421 424 429 470 560 579 596 616 630 726 740 744 809"),
-    (_each(_of(list, tuple)), "63 64 70 94 120 237 272 299 400 409 417 438 473 614 780"),
-    (_each(_of(tuple, tuple)), "259 401 445"),
+    (_each(_container(list, tuple)), "63 64 70 94 120 237 272 299 400 409 417 438 473 614 780"),
+    (_each(_container(tuple, tuple)), "259 401 445"),
     (_each(_tuples_throughout), "580 615 791"),
     (_leading(tuple), "250 307 405 446 617 720 763 808"),
-    (_leading(_same, tuple), "106 750"),
-    (_leading(_of(list, tuple)), "75 413 444 753"),
-    (_leading(_of(tuple, _tuple_if_list)), "278"),
-    (_leading(_of(list, _set_or_empty_dict)), "115"),
+    (_leading(_unchanged, tuple), "106 750"),
+    (_leading(_container(list, tuple)), "75 413 444 753"),
+    (_leading(_container(tuple, _tuple_if_list)), "278"),
+    (_leading(_container(list, _set_or_empty_dict)), "115"),
     (_leading(_tuple_values), "722"),
     (_leading(float, complex), "124"),
     (_leading(complex), "252"),

@@ -32,7 +32,7 @@ def _check_inside(path: str) -> str:
 
 Seconds = Annotated[float, Field(gt=0, le=7 * 86_400)]
 Factor = Annotated[float, Field(gt=0, le=1000)]
-Pause = Annotated[float, Field(ge=0, le=86_400)]
+Delay = Annotated[float, Field(ge=0, le=86_400)]
 Text = Annotated[str, BeforeValidator(_as_text), Field(pattern=r"^[^\x00]*$")]
 BoxPath = Annotated[Text, AfterValidator(_check_inside)]
 Variables = dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], Text]
@@ -55,7 +55,7 @@ class ConfigTable(BaseModel):
             yield "service names a Compose sidecar, and those are not supported"
 
 
-class Networked(ConfigTable):
+class NetworkConfig(ConfigTable):
     network_mode: NetworkMode | None = None
     allowed_hosts: tuple[Text, ...] | None = None
 
@@ -79,14 +79,14 @@ class Networked(ConfigTable):
 
 class Healthcheck(ConfigTable):
     command: Text
-    interval_sec: Pause = 5
+    interval_sec: Delay = 5
     timeout_sec: Seconds = 30
-    start_period_sec: Pause = 0
-    start_interval_sec: Pause = 5
+    start_period_sec: Delay = 0
+    start_interval_sec: Delay = 5
     retries: Annotated[int, Field(ge=0, le=10_000)] = 3
 
 
-class Environment(Networked):
+class Environment(NetworkConfig):
     build_timeout_sec: Seconds = 600
     docker_image: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_./:@-]*$", max_length=400)] | None = None
     os: str = "linux"
@@ -133,7 +133,7 @@ class Environment(Networked):
         yield from (refusal for refusal, is_requested in requested.items() if is_requested)
 
 
-class Agent(Networked):
+class Agent(NetworkConfig):
     timeout_sec: Seconds | None = None
     user: Text | None = None
 
@@ -145,7 +145,7 @@ class Collect(ConfigTable):
     user: Text | None = None
 
 
-class Verifier(Networked):
+class Verifier(NetworkConfig):
     timeout_sec: Seconds = 600
     env: Variables = {}
     user: Text | None = None
@@ -190,7 +190,7 @@ class Author(ConfigTable):
     email: str | None = None
 
 
-class About(ConfigTable):
+class TaskInfo(ConfigTable):
     name: str
     version: Text | None = None
     description: str = ""
@@ -201,7 +201,7 @@ class About(ConfigTable):
 class TaskConfig(ConfigTable):
     schema_version: Text = "1.4"
     source: str | None = None
-    task: About | None = None
+    task: TaskInfo | None = None
     metadata: dict[str, Any] = {}
     agent: Agent = Agent.model_construct()
     verifier: Verifier = Verifier.model_construct()

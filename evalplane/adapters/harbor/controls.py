@@ -30,7 +30,7 @@ _REFERENCE_SECONDS = 3600.0
 @dataclass(frozen=True)
 class Controls:
     environments: Environments
-    findings: ControlResults
+    results: ControlResults
     task_id: str
     by_reference: bool  # The trial's own solver is the reference, which cannot be its own control.
     from_artifacts: bool = False  # Run the tests in a fresh box, even if they expect the agent's.
@@ -40,34 +40,36 @@ class Controls:
         return self.environments.task.has_reference and not self.by_reference
 
     @property
-    def best(self) -> BuiltInSolver:
+    def preferred_solver(self) -> BuiltInSolver:
         """The control's solver. The reference is preferred, since valid tests may hang or stop if no work was done."""
         return "reference" if self.can_use_reference else "nop"
 
-    async def verify(self, solver: BuiltInSolver, place: int) -> VerifierRun:
-        """Runs the tests of the step at `place`, after the steps before it."""
+    async def verify(self, solver: BuiltInSolver, step_index: int) -> VerifierRun:
+        """Runs the tests of the step at `step_index`, after the steps before it."""
         async with self._episode(solver) as episode:
-            await self._run_earlier_steps(episode, place)
-            await self._play(episode, place)
-            return await self._run_tests(episode, place)
+            await self._run_earlier_steps(episode, step_index)
+            await self._run_step(episode, step_index)
+            return await self._run_tests(episode, step_index)
 
-    async def check_set_up(self, place: int) -> None:
-        """Raises InfraFault if the step at `place` cannot be set up in a control run either."""
-        async with self._episode(self.best) as episode:
-            await self._run_earlier_steps(episode, place)
-            await episode.set_up(self._phases[place], place)
+    async def check_set_up(self, step_index: int) -> None:
+        """Raises InfraFault if the step at `step_index` cannot be set up in a control run either."""
+        async with self._episode(self.preferred_solver) as episode:
+            await self._run_earlier_steps(episode, step_index)
+            await episode.set_up(self._phases[step_index], step_index)
 
-    async def reference_run(self, place: int) -> VerifierRun:
+    async def reference_run(self, step_index: int) -> VerifierRun:
         """The reference's control run. It is cached, so use it only for facts that do not change over time."""
-        return await self.findings.get((self.task_id, "reference", place), partial(self.verify, "reference", place))
+        return await self.results.get(
+            (self.task_id, "reference", step_index), partial(self.verify, "reference", step_index)
+        )
 
-    async def harmless_signs(self, place: int) -> set[str]:
+    async def harmless_signs(self, step_index: int) -> set[str]:
         """The signs of missing tools that control runs have shown to prove nothing. The caller adds to them."""
 
         async def none_yet() -> set[str]:
             return set()
 
-        return await self.findings.get((self.task_id, "signs", place), none_yet)
+        return await self.results.get((self.task_id, "signs", step_index), none_yet)
 
     async def task_needs_processes(self) -> bool:
         """True if the task asks for background processes, or its reference leaves some and fails without them."""
@@ -75,23 +77,23 @@ class Controls:
             return True
         if not self.environments.task.has_reference:
             return False
-        return await self.findings.get((self.task_id, "processes"), self._fails_without_processes)
+        return await self.results.get((self.task_id, "processes"), self._fails_without_processes)
 
     async def _fails_without_processes(self) -> bool:
         has_left_any = False
         async with self._episode("reference") as episode:
-            for place in range(len(self._phases)):
+            for step_index in range(len(self._phases)):
                 try:
-                    await self._play(episode, place)
+                    await self._run_step(episode, step_index)
                 except InfraFault:
                     if has_left_any:  # This step's set-up needs the processes that were ended.
                         return True
                     raise
                 has_left_any |= bool(await episode.box.find_leftovers(spare_services=False))
                 await episode.box.end_leftovers(spare_services=False)
-                if not has_left_any and place == len(self._phases) - 1:
+                if not has_left_any and step_index == len(self._phases) - 1:
                     break
-                run = await self._run_tests(episode, place)
+                run = await self._run_tests(episode, step_index)
                 if has_left_any and not run.is_pass:
                     return True
         return False
@@ -111,23 +113,23 @@ class Controls:
         finally:
             await box.stop()
 
-    async def _run_earlier_steps(self, episode: Episode, place: int) -> None:
-        for earlier in range(place):
-            await self._play(episode, earlier)
+    async def _run_earlier_steps(self, episode: Episode, step_index: int) -> None:
+        for earlier in range(step_index):
+            await self._run_step(episode, earlier)
             await self._run_tests(episode, earlier)
 
-    async def _play(self, episode: Episode, place: int) -> None:
-        phase = self._phases[place]
-        await episode.set_up(phase, place)
-        await episode.act(phase, place)
+    async def _run_step(self, episode: Episode, step_index: int) -> None:
+        phase = self._phases[step_index]
+        await episode.set_up(phase, step_index)
+        await episode.act(phase, step_index)
         await episode.collect(phase)
 
-    async def _run_tests(self, episode: Episode, place: int) -> VerifierRun:
-        phase = self._phases[place]
+    async def _run_tests(self, episode: Episode, step_index: int) -> VerifierRun:
+        phase = self._phases[step_index]
         if phase.is_separate or self.from_artifacts:
             restore = partial(copy_artifacts, episode.box, artifacts=phase.artifacts)
-            return await verifier.run_apart(self.environments, phase, restore)
-        return await verifier.run_in(episode.box, self.environments, phase)
+            return await verifier.run_in_fresh_box(self.environments, phase, restore)
+        return await verifier.run_in_box(episode.box, self.environments, phase)
 
 
 @dataclass(frozen=True)
@@ -135,7 +137,7 @@ class StepVerification:
     """Verifies one step, in the agent's box if `box` is set, or else in a fresh box with the agent's artifacts."""
 
     controls: Controls
-    place: int
+    step_index: int
     box: Box | None
     files: Mapping[str, str]
     logs: Mapping[str, str]
@@ -144,7 +146,7 @@ class StepVerification:
         """A result with a `problem` is the agent's failure. Any other has a `reward`."""
         remarks = await end_unneeded_processes(self.box, self.controls.task_needs_processes) if self.box else ""
         run = await self._run_tests()
-        if run.missing_tools and not run.is_pass and await self._deserves_second_run(run):
+        if run.missing_tools and not run.is_pass and await self._should_rerun(run):
             remarks += "[the tests were run again, since they lacked tools that a fresh box gets]\n"
             run = await self._run_tests()
         if not (self.box or run.is_pass):
@@ -157,27 +159,27 @@ class StepVerification:
 
     @property
     def _phase(self) -> Phase:
-        return self.controls.environments.task.phases[self.place]
+        return self.controls.environments.task.phases[self.step_index]
 
     async def _run_tests(self) -> VerifierRun:
         environments = self.controls.environments
         if self.box:
-            return await verifier.run_in(self.box, environments, self._phase)
+            return await verifier.run_in_box(self.box, environments, self._phase)
         restore = partial(restore_artifacts, environments.ctx, artifacts=self._phase.artifacts, files=self.files)
-        return await verifier.run_apart(environments, self._phase, restore)
+        return await verifier.run_in_fresh_box(environments, self._phase, restore)
 
-    async def _deserves_second_run(self, run: VerifierRun) -> bool:
+    async def _should_rerun(self, run: VerifierRun) -> bool:
         """True if a fresh box gets the tools that `run` lacked. Raises InfraFault if it lacks them too."""
         controls, signs = self.controls, run.missing_tools
-        harmless, is_weak = await controls.harmless_signs(self.place), signs == {POSSIBLE_FAILURE}
+        harmless, is_weak = await controls.harmless_signs(self.step_index), signs == {POSSIBLE_FAILURE}
         if signs <= harmless:
             return False
-        control = untouched = await controls.verify("nop", self.place)
-        if not signs & untouched.missing_tools:
+        control = nop_run = await controls.verify("nop", self.step_index)
+        if not signs & nop_run.missing_tools:
             return True
         if controls.can_use_reference:  # The missing tool may be the agent's to provide, or irrelevant to the tests.
-            control = await controls.verify("reference", self.place)
-        tests_work = control.is_pass or (control.reward or 0) > (untouched.reward or 0)
+            control = await controls.verify("reference", self.step_index)
+        tests_work = control.is_pass or (control.reward or 0) > (nop_run.reward or 0)
         if tests_work or (is_weak and not controls.can_use_reference):
             harmless.update(control.missing_tools if tests_work else signs)
             return not signs <= harmless
@@ -194,13 +196,13 @@ class StepVerification:
         controls, remarks = self.controls, self.logs.get(self._phase.log_name("artifacts"), "")
         if ARTIFACT_TOO_LARGE not in remarks or not controls.environments.task.has_reference:
             return
-        if controls.by_reference or ARTIFACT_TOO_LARGE in (await controls.reference_run(self.place)).log:
+        if controls.by_reference or ARTIFACT_TOO_LARGE in (await controls.reference_run(self.step_index)).log:
             raise InfraFault(f"verifier: the task's artifacts are over evalplane's limit\n{remarks}", retry=False)
 
     async def _check_verifier(self, run: VerifierRun) -> None:
         """Raises InfraFault if the verifier writes no reward in a control run either."""
-        control = await self.controls.verify(self.controls.best, self.place)
-        stops_at_any_failure = self.controls.best == "nop" and control.exited_at_failed_tests
+        control = await self.controls.verify(self.controls.preferred_solver, self.step_index)
+        stops_at_any_failure = self.controls.preferred_solver == "nop" and control.exited_at_failed_tests
         if control.problem and not stops_at_any_failure:
             raise InfraFault(f"verifier: {run.problem}\n{run.log}")
 
@@ -209,7 +211,7 @@ class StepVerification:
         controls = self.controls
         reference = run if controls.by_reference else None
         if controls.can_use_reference:
-            reference = await controls.reference_run(self.place)
+            reference = await controls.reference_run(self.step_index)
         if reference and reference.reward is not None:  # The tests name a reward for a right answer.
             return 0.0
         if reference and are_all_one(reference.rewards):

@@ -32,8 +32,8 @@ from evalplane.grading import (
 
 CONFIG = "task.toml"
 
-_DEEPEST = 4
-_MAX_TASKS, _MAX_FILES, _FOLDER_BYTES, _TEXT_BYTES = 200_000, 100_000, 8 << 30, 1 << 20
+_MAX_DEPTH = 4
+_MAX_TASKS, _MAX_FILES, _MAX_FOLDER_BYTES, _MAX_TEXT_BYTES = 200_000, 100_000, 8 << 30, 1 << 20
 _SCRIPTS = ("test.sh", "solve.sh", "setup.sh")
 _CANARY = re.compile(r"\A\s*+(?:[ \t]*+(?=[^\n]*canary)(?:<!--[^\n]*-->|#[^\n]*+)[ \t]*+(?:\n|\Z))++\s*", re.IGNORECASE)
 _COMPOSE = ("docker-compose.yaml", "docker-compose.yml", "compose.yaml", "compose.yml")
@@ -45,7 +45,7 @@ _GIT_SECONDS = 3600
 def load_dataset(path: Path, version: str, cache: Cache) -> Dataset:
     root = path.parent if path.name == CONFIG and path.is_file() else path
     try:
-        folders = list(islice(_task_folders(root, _DEEPEST), _MAX_TASKS + 1))
+        folders = list(islice(_task_folders(root, _MAX_DEPTH), _MAX_TASKS + 1))
         if len(folders) > _MAX_TASKS:
             raise BadInput(f"{root}: a dataset may have up to {_MAX_TASKS:,} tasks")
         if not folders:
@@ -53,13 +53,13 @@ def load_dataset(path: Path, version: str, cache: Cache) -> Dataset:
             hint = (
                 ". It has task.yaml, the layout of Terminal-Bench 1, which Harbor's tools convert." if is_older else ""
             )
-            raise BadInput(f"{root}: no {CONFIG} in it, or up to {_DEEPEST} folders below{hint}")
-        folders = _each_once(folders)
+            raise BadInput(f"{root}: no {CONFIG} in it, or up to {_MAX_DEPTH} folders below{hint}")
+        folders = _without_duplicates(folders)
         names = [folder.resolve().name if folder == root else folder.name for folder in folders]
         if len(set(names)) < len(names):
             names = [folder.relative_to(root).as_posix() for folder in folders]
         tasks = [
-            _Reader(root, folder, cache).task(printable(name)) for name, folder in zip(names, folders, strict=True)
+            _TaskReader(root, folder, cache).task(printable(name)) for name, folder in zip(names, folders, strict=True)
         ]
     except OSError as error:
         raise BadInput(f"{error.filename or root}: {error.strerror}") from None
@@ -68,7 +68,7 @@ def load_dataset(path: Path, version: str, cache: Cache) -> Dataset:
     return Dataset.from_tasks({task.id: task for task in tasks}, version)
 
 
-def _each_once(folders: Sequence[Path]) -> list[Path]:
+def _without_duplicates(folders: Sequence[Path]) -> list[Path]:
     """Removes duplicates, since a link such as `latest -> v1` leads to the same tasks again."""
     first: dict[Path, Path] = {}
     for folder in sorted(folders, key=Path.is_symlink):
@@ -85,7 +85,7 @@ def _task_folders(folder: Path, depth: int) -> Iterator[Path]:
             yield from _task_folders(entry, depth - 1)
 
 
-class _Reader:
+class _TaskReader:
     def __init__(self, root: Path, folder: Path, cache: Cache) -> None:
         self._root, self._folder, self._cache = root.resolve(), folder, cache
         self._files: dict[str, StoredFile] = {}
@@ -93,55 +93,59 @@ class _Reader:
 
     def task(self, name: str) -> Task:
         folder = self._folder
-        config = read_config(self._inside(folder / CONFIG))
+        config = read_config(self._checked_path(folder / CONFIG))
         self._refusals += (f"{CONFIG}: {refusal}" for refusal in config.refusals())
         for compose in (filename for filename in _COMPOSE if (folder / "environment" / filename).exists()):
             self._refusals.append(f"environment/{compose}: Compose is not supported")
         if (folder / "trajectory.json").exists():
             self._refusals.append("trajectory.json: an earlier conversation is not supported")
-        places = [folder / "steps" / step.name for step in config.steps] or [folder]
-        steps = tuple(self._step(place) for place in places)
+        step_folders = [folder / "steps" / step.name for step in config.steps] or [folder]
+        steps = tuple(self._step(step_folder) for step_folder in step_folders)
         environment = self._pack([folder / "environment"], (), is_filtered=False)
         task = HarborTask(name=name, config=config, environment=environment, steps=steps, refusals=())
-        for phase, place in zip(task.phases, places, strict=True):
-            if phase.brings_its_tests and any(
+        for phase, step_folder in zip(task.phases, step_folders, strict=True):
+            if phase.has_own_test_image and any(
                 f"{artifact.path}/".startswith("/tests/") for artifact in phase.artifacts
             ):
                 self._refusals.append("an artifact under /tests would replace the verifier's own tests")
             destinations = {artifact.name for artifact in phase.artifacts}
             if len({(artifact.name, artifact.path) for artifact in phase.artifacts}) > len(destinations):
                 self._refusals.append("two artifacts have the same destination")
-            if not phase.brings_its_tests and not any((base / "tests/test.sh").is_file() for base in (place, folder)):
-                self._refusals.append(f"{self._name(place / 'tests/test.sh')} is missing")
+            if not phase.has_own_test_image and not any(
+                (base / "tests/test.sh").is_file() for base in (step_folder, folder)
+            ):
+                self._refusals.append(f"{self._name(step_folder / 'tests/test.sh')} is missing")
         task = task.model_copy(update={"refusals": tuple(dict.fromkeys(self._refusals))})
         return Task(name, task.to_bytes(), tuple(self._files.values()))
 
-    def _step(self, place: Path) -> StepFiles:
-        path = place / "instruction.md"
-        text = read_text(self._inside(path), _TEXT_BYTES) if path.is_file() else ""
+    def _step(self, step_folder: Path) -> StepFiles:
+        path = step_folder / "instruction.md"
+        text = read_text(self._checked_path(path), _MAX_TEXT_BYTES) if path.is_file() else ""
         instruction = _CANARY.sub("", text.replace("\r\n", "\n"))
         if not instruction.strip():
             self._refusals.append(f"{self._name(path)} is missing or empty")
-        is_step = place != self._folder
+        is_step = step_folder != self._folder
         shared_tests = [self._folder / "tests"] if is_step else []
         return StepFiles(
             instruction=instruction,
-            tests=self._pack([*shared_tests, place / "tests"], _SCRIPTS),
-            solution=self._pack([place / "solution"], _SCRIPTS) if (place / "solution/solve.sh").is_file() else None,
-            workdir=self._pack([place / "workdir"], ("setup.sh",), is_filtered=False) if is_step else None,
-            has_setup=is_step and (place / "workdir/setup.sh").is_file(),
+            tests=self._pack([*shared_tests, step_folder / "tests"], _SCRIPTS),
+            solution=self._pack([step_folder / "solution"], _SCRIPTS)
+            if (step_folder / "solution/solve.sh").is_file()
+            else None,
+            workdir=self._pack([step_folder / "workdir"], ("setup.sh",), is_filtered=False) if is_step else None,
+            has_setup=is_step and (step_folder / "workdir/setup.sh").is_file(),
         )
 
     def _pack(self, layers: Sequence[Path], scripts: Collection[str], *, is_filtered: bool = True) -> Folder | None:
         """Packs the layers into one tar, with later ones overriding earlier ones. `scripts` are made executable, with
         Unix line endings. Files meant for the agent are not filtered."""
         entries: dict[str, Path] = {}
-        for layer in (self._inside(path) for path in layers if path.is_dir()):
+        for layer in (self._checked_path(path) for path in layers if path.is_dir()):
             entries |= self._entries(layer, is_filtered=is_filtered)
         if not entries:
             return None
-        if len(entries) > _MAX_FILES or sum(path.lstat().st_size for path in entries.values()) > _FOLDER_BYTES:
-            raise BadInput(f"{layers[-1]}: a folder may have {_MAX_FILES:,} files and {size_text(_FOLDER_BYTES)}")
+        if len(entries) > _MAX_FILES or sum(path.lstat().st_size for path in entries.values()) > _MAX_FOLDER_BYTES:
+            raise BadInput(f"{layers[-1]}: a folder may have {_MAX_FILES:,} files and {size_text(_MAX_FOLDER_BYTES)}")
         checksum = hashlib.sha256()
         for block in _tar(entries, scripts):
             checksum.update(block)
@@ -153,7 +157,7 @@ class _Reader:
         lists = [
             file for file in (layer / ".harborignore", self._folder / ".harborignore") if is_filtered and file.is_file()
         ]
-        rules = [(file.parent, _ignore_rules(self._inside(file))) for file in lists]
+        rules = [(file.parent, _ignore_rules(self._checked_path(file))) for file in lists]
         unwanted = ("__pycache__", ".harborignore") if is_filtered else (".harborignore",)
         entries = {}
         for parent, folders, files in os.walk(layer, onerror=_raise):
@@ -173,7 +177,7 @@ class _Reader:
                     entries[path.relative_to(layer).as_posix()] = path
         return entries
 
-    def _inside(self, path: Path) -> Path:
+    def _checked_path(self, path: Path) -> Path:
         if not self._may_read(path):
             raise BadInput(f"{path}: a link that leaves the dataset")
         return path
@@ -216,8 +220,8 @@ def _tar(entries: dict[str, Path], scripts: Collection[str]) -> Iterator[bytes]:
         if not entry.isreg():
             yield entry.tobuf()
             continue
-        if name in scripts and path.stat().st_size > _TEXT_BYTES:
-            raise BadInput(f"{path}: larger than the limit of {size_text(_TEXT_BYTES)}")
+        if name in scripts and path.stat().st_size > _MAX_TEXT_BYTES:
+            raise BadInput(f"{path}: larger than the limit of {size_text(_MAX_TEXT_BYTES)}")
         with path.open("rb") as file:
             # A checkout on Windows gives scripts line ends that no shell takes.
             script = file.read().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n") if name in scripts else None
@@ -230,7 +234,7 @@ def _tar(entries: dict[str, Path], scripts: Collection[str]) -> Iterator[bytes]:
     yield bytes(2 * tarfile.BLOCKSIZE)
 
 
-def checked_out(pinned: str, cache: Cache) -> tuple[Path, str]:
+def check_out(pinned: str, cache: Cache) -> tuple[Path, str]:
     """Fetches the pinned commit unless it is cached. Returns the dataset's folder and the commit."""
     found = PINNED_URL.fullmatch(check_pinned(pinned))
     assert found
@@ -248,12 +252,12 @@ def checked_out(pinned: str, cache: Cache) -> tuple[Path, str]:
     folder = target / (found["folder"] or "").strip("/")
     if not (os.path.isdir(folder) and folder.resolve().is_relative_to(target.resolve())):
         raise BadInput(f"{url} has no folder {found['folder']} at {commit[:12]}")
-    if _links_that_leave(target):
+    if _links_to_outside(target):
         raise BadInput(f"{url} has a folder that is a link to somewhere outside the repository")
     return folder, commit
 
 
-def _links_that_leave(tree: Path) -> list[Path]:
+def _links_to_outside(tree: Path) -> list[Path]:
     links = (Path(parent, name) for parent, folders, _ in os.walk(tree) for name in folders)
     return [link for link in links if link.is_symlink() and not link.resolve().is_relative_to(tree.resolve())]
 

@@ -31,7 +31,7 @@ from evalplane.grading.agents import as_setup_fault, upload_folder
 LOG_BYTES = 32 << 10
 
 _LOG_FOLDERS = ("agent", "verifier", "artifacts")
-_USUAL_MEMORY_MB, _USUAL_STORAGE_MB = 2048, 10_240
+_DEFAULT_MEMORY_MB, _DEFAULT_STORAGE_MB = 2048, 10_240
 _LIFETIME_SECONDS = 48 * 3600.0
 
 PUBLIC_PATH = "/logs/verifier"
@@ -48,7 +48,7 @@ def is_built(environment: Environment, folder: Folder | None, options: HarborOpt
 def verifier_source(task: HarborTask, phase: Phase) -> tuple[Environment, Folder | None]:
     """Where a separate verifier's box comes from: its own image, its Dockerfile, or else the task's environment."""
     own, usual = phase.verifier.environment, task.config.environment
-    if phase.brings_its_tests:
+    if phase.has_own_test_image:
         tests = phase.files.tests
         given = own or usual.model_copy(update={"docker_image": None, "healthcheck": None})
         return given, tests if tests and tests.has_dockerfile else None
@@ -72,8 +72,8 @@ class Environments:
             folder=environment.workdir,
             environment=self.variables(environment.env),
             cpus=environment.cpus and environment.cpus * options.cpu_multiplier,
-            memory=int((environment.memory_mb or _USUAL_MEMORY_MB) * options.memory_multiplier * MIB),
-            disk=(environment.storage_mb or _USUAL_STORAGE_MB) * MIB,
+            memory=int((environment.memory_mb or _DEFAULT_MEMORY_MB) * options.memory_multiplier * MIB),
+            disk=(environment.storage_mb or _DEFAULT_STORAGE_MB) * MIB,
             processes=4096,
             egress=egress,
             most_seconds=_LIFETIME_SECONDS,
@@ -157,7 +157,7 @@ class LogFolder:
         return self.path != PUBLIC_PATH
 
     @contextmanager
-    def pointed_here(self, tests: BinaryIO) -> Iterator[BinaryIO]:
+    def rewrite_paths(self, tests: BinaryIO) -> Iterator[BinaryIO]:
         """Yields the tests' tar with /logs/verifier rewritten to this folder's path. Python's `subprocess` and `sudo`
         close inherited descriptors, so the link does not work in the programs that they start."""
         if not self.is_private:

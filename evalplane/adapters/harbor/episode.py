@@ -35,12 +35,12 @@ class Episode:
     logs: dict[str, str] = field(default_factory=dict)
     flags: list[Flag] = field(default_factory=list)
 
-    async def set_up(self, phase: Phase, place: int) -> None:
+    async def set_up(self, phase: Phase, step_index: int) -> None:
         """Only a task with steps has anything to do here."""
         if not phase.name:
             return
         box, files = self.box, phase.files
-        if place and not self.environments.task.phases[place - 1].is_separate:
+        if step_index and not self.environments.task.phases[step_index - 1].is_separate:
             await self._remove_earlier_tests()
         await box.set_egress(self.environments.task.egress)
         if files.workdir:
@@ -52,7 +52,7 @@ class Episode:
                 raise InfraFault(f"set-up: setup.sh of the step {phase.name} failed\n{format_log(done)}")
         await wait_until_healthy(box, phase.step.healthcheck)
 
-    async def act(self, phase: Phase, place: int) -> None:
+    async def act(self, phase: Phase, step_index: int) -> None:
         environments, box, spec = self.environments, self.box, self.spec
         config, options = environments.task.config, environments.options
         seconds = phase.agent_seconds or self.default_seconds
@@ -64,8 +64,10 @@ class Episode:
             messages = first_messages(
                 spec.model, system, [{"role": "user", "content": phase.files.instruction + skills}]
             )
-            brief = AgentInput(messages, box=box, egress=egress, user=phase.agent_user, seconds=seconds, variant=place)
-            self.text = (await environments.ctx.agent(SOLVER, brief)).text
+            agent_input = AgentInput(
+                messages, box=box, egress=egress, user=phase.agent_user, seconds=seconds, variant=step_index
+            )
+            self.text = (await environments.ctx.agent(SOLVER, agent_input)).text
             return
         await box.set_egress(egress)
         if spec.kind == "reference" and phase.files.solution:

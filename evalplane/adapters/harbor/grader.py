@@ -29,42 +29,42 @@ FROM_ARTIFACTS = "from_artifacts"
 class HarborGrader:
     task: HarborTask
     options: HarborOptions
-    findings: ControlResults = field(default_factory=ControlResults)
+    results: ControlResults = field(default_factory=ControlResults)
 
     @property
     def needs(self) -> GraderNeeds:
-        is_apart = not self.task.config.steps and self.task.phases[0].is_separate
-        return needs_with_judge(self.options.judge, "answer" if is_apart else "live_box")
+        is_separate = not self.task.config.steps and self.task.phases[0].is_separate
+        return needs_with_judge(self.options.judge, "answer" if is_separate else "live_box")
 
     async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict:
-        own, rubric, environments = self.task, self.options.judge, Environments(self.task, self.options, ctx)
+        harbor_task, rubric, environments = self.task, self.options.judge, Environments(self.task, self.options, ctx)
         live = ctx.live_box()
-        controls = Controls(environments, self.findings, task.id, BY_REFERENCE in answer.state, from_artifacts=not live)
-        verdict = self._from_steps(answer) if own.config.steps else await self._verified(controls, answer)
+        controls = Controls(environments, self.results, task.id, BY_REFERENCE in answer.state, from_artifacts=not live)
+        verdict = self._from_steps(answer) if harbor_task.config.steps else await self._verify(controls, answer)
         if rubric is None:
             return verdict
         if BROKE_GRADING in verdict.notes:
             return with_zero_judge_reward(rubric, verdict)
         if live and not judge_shares_box(rubric):
             await live.stop()
-        egress = self.options.agent_egress or own.phases[-1].agent_egress
+        egress = self.options.agent_egress or harbor_task.phases[-1].agent_egress
 
         async def fresh_box() -> Box:
-            box = await environments.start(own.config.environment, own.environment, own.egress)
-            for phase in own.phases:
+            box = await environments.start(harbor_task.config.environment, harbor_task.environment, harbor_task.egress)
+            for phase in harbor_task.phases:
                 await restore_artifacts(ctx, box, phase.artifacts, answer.files)
             return box
 
-        answer = answer.model_copy(update={"state": {"prompt": own.instructions}})
+        answer = answer.model_copy(update={"state": {"prompt": harbor_task.instructions}})
         return await grade_with_judge(rubric, verdict, answer, ctx, fresh_box, egress)
 
-    async def _verified(self, controls: Controls, answer: Answer) -> Verdict:
+    async def _verify(self, controls: Controls, answer: Answer) -> Verdict:
         (phase,), live = self.task.phases, controls.environments.ctx.live_box()
         if live and phase.is_separate and not judge_shares_box(self.options.judge):
             await live.stop()
         run = await StepVerification(controls, 0, None if phase.is_separate else live, answer.files, answer.logs).run()
         if run.reward is None:
-            verdict = _broken(run.status, run.problem, {REWARD: 0.0})
+            verdict = _broken_verifier_verdict(run.status, run.problem, {REWARD: 0.0})
         else:
             verdict = _verdict([run.rewards | {REWARD: run.reward}])
         notes = verdict.notes if live or phase.is_separate else (*verdict.notes, FROM_ARTIFACTS)
@@ -82,7 +82,9 @@ class HarborGrader:
         if self.task.config.multi_step_reward_strategy == "final":
             given = given[-1:]
         if "problem" in last:
-            verdict = _broken(Status(last["status"]), f"at the step {last['name']}, {last['problem']}", _means(given))
+            verdict = _broken_verifier_verdict(
+                Status(last["status"]), f"at the step {last['name']}, {last['problem']}", _means(given)
+            )
         else:
             verdict = _verdict(given, cut_short_at=last["name"] if unreached else "")
         return verdict.model_copy(update={"metrics": metrics})
@@ -103,7 +105,7 @@ def _verdict(steps: Sequence[Mapping[str, float]], cut_short_at: str = "") -> Ve
     return Verdict(status=status, reason=reason or f"the tests gave {means[REWARD]:g}", rewards=means)
 
 
-def _broken(status: Status, problem: str, rewards: dict[str, float]) -> Verdict:
+def _broken_verifier_verdict(status: Status, problem: str, rewards: dict[str, float]) -> Verdict:
     reason = f"the agent's work broke the verifier: {problem}"
     return Verdict(
         status=Status.SCORED if rewards[REWARD] else status, reason=reason, rewards=rewards, notes=(BROKE_GRADING,)

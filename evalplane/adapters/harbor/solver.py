@@ -17,32 +17,32 @@ from evalplane.grading.agents import BY_REFERENCE, ControlResults, gather_artifa
 class HarborSolver:
     options: HarborOptions
     spec: SolverSpec
-    findings: ControlResults = field(default_factory=ControlResults)
+    results: ControlResults = field(default_factory=ControlResults)
 
     async def solve(self, task: Task, ctx: Context) -> Answer:
         """A multi-step task is verified after each step, since the next builds on it. The grader verifies others."""
-        own = HarborTask.from_task(task)
-        environments = Environments(own, self.options, ctx)
-        controls = Controls(environments, self.findings, task.id, by_reference=self.spec.kind == "reference")
-        box = await environments.start(own.config.environment, own.environment, own.egress)
+        harbor_task = HarborTask.from_task(task)
+        environments = Environments(harbor_task, self.options, ctx)
+        controls = Controls(environments, self.results, task.id, by_reference=self.spec.kind == "reference")
+        box = await environments.start(harbor_task.config.environment, harbor_task.environment, harbor_task.egress)
         ctx.set_live_box(box)
         episode, files = Episode(environments, self.spec, box), dict[str, str]()
         steps: list[Any] = []
-        for place, phase in enumerate(own.phases):
-            run = await _set_up_and_act(episode, controls, phase, place)
+        for step_index, phase in enumerate(harbor_task.phases):
+            run = await _set_up_and_act(episode, controls, phase, step_index)
             if run is None:
                 files |= await _gather(episode, phase)
                 if not phase.name:
                     break
                 run = await StepVerification(
-                    controls, place, None if phase.is_separate else box, files, episode.logs
+                    controls, step_index, None if phase.is_separate else box, files, episode.logs
                 ).run()
             episode.log(phase, "verifier", run.log)
             if run.problem:
                 steps.append({"name": phase.name, "problem": run.problem, "status": run.status.value})
                 break
             steps.append({"name": phase.name, "rewards": run.rewards | {"reward": run.reward}})
-            if _falls_short(run.rewards, phase.step.min_reward):
+            if _is_below_minimum(run.rewards, phase.step.min_reward):
                 break
         state: dict[str, Any] = {"steps": steps} if steps else {}
         if controls.by_reference:
@@ -51,15 +51,15 @@ class HarborSolver:
         return Answer(text=episode.text, code="", files=files, state=state, logs=episode.logs, flags=flags)
 
 
-async def _set_up_and_act(episode: Episode, controls: Controls, phase: Phase, place: int) -> VerifierRun | None:
+async def _set_up_and_act(episode: Episode, controls: Controls, phase: Phase, step_index: int) -> VerifierRun | None:
     """Sets up and runs a step. Returns a failure if the agent's earlier steps keep it from starting."""
     try:
-        await episode.set_up(phase, place)
-        await episode.act(phase, place)
+        await episode.set_up(phase, step_index)
+        await episode.act(phase, step_index)
     except InfraFault as fault:
-        if not (place and str(fault).startswith(("set-up: ", "agent: "))):
+        if not (step_index and str(fault).startswith(("set-up: ", "agent: "))):
             raise
-        await controls.check_set_up(place)
+        await controls.check_set_up(step_index)
         problem, _, log = str(fault).partition(": ")[2].partition("\n")
         return VerifierRun(problem=problem, log=log)
     return None
@@ -72,6 +72,6 @@ async def _gather(episode: Episode, phase: Phase) -> dict[str, str]:
     return files
 
 
-def _falls_short(rewards: dict[str, float], least: float | dict[str, float] | None) -> bool:
-    floors = least if isinstance(least, dict) else {} if least is None else {"reward": least}
+def _is_below_minimum(rewards: dict[str, float], minimum: float | dict[str, float] | None) -> bool:
+    floors = minimum if isinstance(minimum, dict) else {} if minimum is None else {"reward": minimum}
     return any(name not in rewards or rewards[name] < floor for name, floor in floors.items())

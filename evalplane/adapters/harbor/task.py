@@ -8,7 +8,7 @@ from evalplane.adapters.harbor.config import TEMPLATE, Environment, StepConfig, 
 from evalplane.grading import Egress, Frozen, Task, canonical_json
 from evalplane.grading.agents import Artifact
 
-_IMPLIED = Artifact.at("/logs/artifacts")._replace(is_implied=True)
+_DEFAULT_ARTIFACT = Artifact.at("/logs/artifacts")._replace(is_implied=True)
 
 
 class Folder(Frozen):
@@ -46,7 +46,7 @@ class Phase(Frozen):
         return self.verifier.environment_mode == "separate"
 
     @property
-    def brings_its_tests(self) -> bool:
+    def has_own_test_image(self) -> bool:
         """Whether the verifier has its own image, which already holds /tests."""
         own, tests = self.verifier.environment, self.files.tests
         return self.is_separate and bool((own and own.docker_image) or (tests and tests.has_dockerfile))
@@ -80,8 +80,11 @@ class HarborTask(Frozen):
 
     @property
     def phases(self) -> list[Phase]:
-        only = StepConfig.model_construct(name="", agent=self.config.agent, verifier=self.config.verifier)
-        return [self._phase(step, files) for step, files in zip(self.config.steps or (only,), self.steps, strict=True)]
+        single_step = StepConfig.model_construct(name="", agent=self.config.agent, verifier=self.config.verifier)
+        return [
+            self._phase(step, files)
+            for step, files in zip(self.config.steps or (single_step,), self.steps, strict=True)
+        ]
 
     @property
     def environments(self) -> Iterator[Environment]:
@@ -99,15 +102,15 @@ class HarborTask(Frozen):
         return {found[1] for found in map(TEMPLATE.fullmatch, values) if found and found[2] is None}
 
     def _phase(self, step: StepConfig, files: StepFiles) -> Phase:
-        config, whole, own = self.config, self.config.verifier, step.verifier
-        mode = own.environment_mode or (own.environment and "separate") or whole.environment_mode
-        mode = mode or ("separate" if whole.environment else "shared")
+        config, task_verifier, own = self.config, self.config.verifier, step.verifier
+        mode = own.environment_mode or (own.environment and "separate") or task_verifier.environment_mode
+        mode = mode or ("separate" if task_verifier.environment else "shared")
         inherited: dict[str, Any] = {
             "environment_mode": mode,
-            "environment": (own.environment or whole.environment) if mode == "separate" else None,
-            "env": whole.env | own.env,
-            "user": own.user or whole.user,
-            "collect": (whole.collect + own.collect) if step.name else whole.collect,
+            "environment": (own.environment or task_verifier.environment) if mode == "separate" else None,
+            "env": task_verifier.env | own.env,
+            "user": own.user or task_verifier.user,
+            "collect": (task_verifier.collect + own.collect) if step.name else task_verifier.collect,
         }
         verifier = own.model_copy(update=inherited)
         baseline = verifier.environment.egress(Egress(mode="open")) if verifier.environment else self.egress
@@ -115,7 +118,7 @@ class HarborTask(Frozen):
         declared = [
             Artifact.at(entry.source, entry.destination, entry.exclude) for entry in config.artifacts + step.artifacts
         ]
-        always = [_IMPLIED] if all(artifact.path != _IMPLIED.path for artifact in declared) else []
+        always = [_DEFAULT_ARTIFACT] if all(artifact.path != _DEFAULT_ARTIFACT.path for artifact in declared) else []
         return Phase.model_construct(
             name=step.name,
             files=files,
@@ -125,6 +128,6 @@ class HarborTask(Frozen):
             agent_egress=step.agent.egress(config.agent.egress(self.egress)),
             verifier=verifier,
             verifier_baseline=baseline,
-            verifier_egress=own.egress(whole.egress(baseline)),
+            verifier_egress=own.egress(task_verifier.egress(baseline)),
             artifacts=tuple(artifact._replace(name=prefix + artifact.name) for artifact in (*always, *declared)),
         )

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from evalplane.adapters.harbor.config import UNKNOWN_KEY, HarborOptions
-from evalplane.adapters.harbor.dataset import checked_out, load_dataset
+from evalplane.adapters.harbor.dataset import check_out, load_dataset
 from evalplane.adapters.harbor.environments import is_built, verifier_source
 from evalplane.adapters.harbor.grader import FROM_ARTIFACTS, HarborGrader
 from evalplane.adapters.harbor.solver import HarborSolver
@@ -59,32 +59,34 @@ class Harbor(Taskset[HarborTask]):
             return load_dataset(path, "custom", cache)
         if not self.options.git:
             raise BadInput("harbor needs --dataset: a task's folder, a folder of them, or a git URL@COMMIT")
-        folder, commit = checked_out(self.options.git, cache)
+        folder, commit = check_out(self.options.git, cache)
         return load_dataset(folder, commit[:12], cache)
 
     def task_needs(self, task: Task, solver: str) -> TaskNeeds:
-        own, options = HarborTask.from_task(task), self.options
-        sources = [(own.config.environment, own.environment)]
-        sources += [verifier_source(own, phase) for phase in own.phases if phase.is_separate]
+        harbor_task, options = HarborTask.from_task(task), self.options
+        sources = [(harbor_task.config.environment, harbor_task.environment)]
+        sources += [verifier_source(harbor_task, phase) for phase in harbor_task.phases if phase.is_separate]
         named = [
             environment.docker_image for environment, folder in sources if not is_built(environment, folder, options)
         ]
         causes = {
-            "it has steps": own.config.steps,
+            "it has steps": harbor_task.config.steps,
             "its judge uses the agent's own box": judge_shares_box(options.judge),
             "its tests use the agent's own box, and it declares no artifacts": not (
-                own.phases[0].is_separate or own.config.artifacts
+                harbor_task.phases[0].is_separate or harbor_task.config.artifacts
             ),
         }
         return TaskNeeds(
             box=True,
             images=[image for image in named if image],
             builds=len(named) < len(sources),
-            variables=sorted(own.required_variables(with_solution=solver == "reference")),
+            variables=sorted(harbor_task.required_variables(with_solution=solver == "reference")),
             live_box=next((cause for cause, applies in causes.items() if applies), ""),
             fits_outside_agents=True,
             refusals=[
-                refusal for refusal in own.refusals if options.unknown_keys == "refuse" or UNKNOWN_KEY not in refusal
+                refusal
+                for refusal in harbor_task.refusals
+                if options.unknown_keys == "refuse" or UNKNOWN_KEY not in refusal
             ],
         )
 

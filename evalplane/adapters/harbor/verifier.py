@@ -86,19 +86,19 @@ class VerifierRun:
         return are_all_one(self.rewards) if self.reward is None else self.reward >= 1
 
 
-async def run_apart(environments: Environments, phase: Phase, restore: Restore) -> VerifierRun:
+async def run_in_fresh_box(environments: Environments, phase: Phase, restore: Restore) -> VerifierRun:
     """Runs the tests in a fresh box, which gets only the declared artifacts from the agent."""
     environment, folder = verifier_source(environments.task, phase)
     box = await environments.start(environment, folder, phase.verifier_baseline)
     try:
         remarks = await restore(box)
-        run = await run_in(box, environments, phase)
+        run = await run_in_box(box, environments, phase)
         return replace(run, log="\n".join([*remarks, run.log]))
     finally:
         await box.stop()
 
 
-async def run_in(box: Box, environments: Environments, phase: Phase) -> VerifierRun:
+async def run_in_box(box: Box, environments: Environments, phase: Phase) -> VerifierRun:
     try:
         return await _run(box, environments, phase)
     except BoxOutOfMemory as error:
@@ -110,9 +110,9 @@ async def run_in(box: Box, environments: Environments, phase: Phase) -> Verifier
 async def _run(box: Box, environments: Environments, phase: Phase) -> VerifierRun:
     verifier, options = phase.verifier, environments.options
     folder = await LogFolder.create(box, is_private=not phase.is_separate and await box.has_processes())
-    if phase.files.tests and not phase.brings_its_tests:
+    if phase.files.tests and not phase.has_own_test_image:
         await box.remove("/tests")
-        with await environments.ctx.open(phase.files.tests.digest) as given, folder.pointed_here(given) as tests:
+        with await environments.ctx.open(phase.files.tests.digest) as given, folder.rewrite_paths(given) as tests:
             await box.copy_in(tests, "/tests")
     script = await _read_script(box)
     await box.set_egress(phase.verifier_egress)
@@ -231,17 +231,19 @@ def find_signs(output: str, script: str, instruction: str) -> frozenset[str]:
     is_silenced = _SILENCED_INSTALL.search(script) is not None
     signs = set()
     for name in _MISSING_MODULE.findall(output):
-        is_installed, is_asked_for = _names(installs, name), _names(instruction, name)
+        is_installed, is_asked_for = _mentions(installs, name), _mentions(instruction, name)
         if (is_installed and failed) or (not is_asked_for and (is_installed or failed or is_silenced)):
             signs.add(f"the module {name} is missing")
     is_offline = _NETWORK_ERROR.search(output) is not None
     if _RUNNER_OUTPUT.search(output):  # Many scripts install what the image already has, and go on if that fails.
-        lacks_program = any(_names(installs, "".join(groups)) for groups in _MISSING_PROGRAM.findall(output))
+        lacks_program = any(_mentions(installs, "".join(groups)) for groups in _MISSING_PROGRAM.findall(output))
         if not signs and (failed or is_offline or lacks_program):
             signs.add(POSSIBLE_FAILURE)
         return frozenset(signs)
     commands = {"".join(groups) for groups in _MISSING_COMMAND.findall(output)}
-    signs |= {f"{name} is missing" for name in commands if _names(installs, name) or not _names(instruction, name)}
+    signs |= {
+        f"{name} is missing" for name in commands if _mentions(installs, name) or not _mentions(instruction, name)
+    }
     signs |= {f"{name} failed" for name in failed}
     if "pytest: error: unrecognized arguments" in output:
         signs.add("a plugin of pytest is missing")
@@ -250,5 +252,5 @@ def find_signs(output: str, script: str, instruction: str) -> frozenset[str]:
     return frozenset(signs)
 
 
-def _names(text: str, name: str) -> bool:
+def _mentions(text: str, name: str) -> bool:
     return re.search(rf"(?<!\w){re.escape(name)}(?!\w)", text, re.IGNORECASE) is not None

@@ -13,8 +13,8 @@ NAME = "codegeneration_eval_all.json"
 
 def eval_all(records: Iterable[TrialRecord], task: Callable[[str], Task]) -> Iterator[str]:
     yield "["
-    for place, (task_id, trials) in enumerate(itertools.groupby(records, lambda record: record.task_id)):
-        yield ("," if place else "") + "\n" + json.dumps(_entry(ContestProblem.from_task(task(task_id)), list(trials)))
+    for index, (task_id, trials) in enumerate(itertools.groupby(records, lambda record: record.task_id)):
+        yield ("," if index else "") + "\n" + json.dumps(_entry(ContestProblem.from_task(task(task_id)), list(trials)))
     yield "\n]\n"
 
 

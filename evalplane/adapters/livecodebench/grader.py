@@ -29,27 +29,27 @@ class LeaderboardGrader(ContestGrader):
             pack = PackReader(file)
             official, own = LeaderboardComparison(self.tolerance or DEFAULT_TOLERANCE), self.own_comparison(pack)
             if answer.own_code is None:
-                found, found_by_own = await self.compare(answer.code, [official, own], pack, ctx)
+                result, own_result = await self.compare(answer.code, [official, own], pack, ctx)
             else:
-                (found,) = await self.compare(answer.code, [official], pack, ctx)
-                (found_by_own,) = await self.compare(answer.own_code, [own], pack, ctx)
-            miss, notes = self._ruling(found)
-            verdict = contest_verdict(self.problem, miss, pack)
+                (result,) = await self.compare(answer.code, [official], pack, ctx)
+                (own_result,) = await self.compare(answer.own_code, [own], pack, ctx)
+            failed, notes = self._apply_tolerance(result)
+            verdict = contest_verdict(self.problem, failed, pack)
             logs = {}
-            if miss and not found_by_own.miss:
+            if failed and not own_result.failed:
                 notes.append(OWN_RULES_PASS)
-            elif found_by_own.miss and not miss:
+            elif own_result.failed and not failed:
                 notes.append(OWN_RULES_FAIL)
-                logs[OWN_REWARD] = contest_verdict(self.problem, found_by_own.miss, pack).reason
-        rewards = {OWN_REWARD: float(not found_by_own.miss), SOLVED: verdict.rewards[SOLVED]}
+                logs[OWN_REWARD] = contest_verdict(self.problem, own_result.failed, pack).reason
+        rewards = {OWN_REWARD: float(not own_result.failed), SOLVED: verdict.rewards[SOLVED]}
         return verdict.model_copy(update={"rewards": rewards, "notes": tuple(notes), "logs": logs})
 
-    def _ruling(self, found: ComparisonResult) -> tuple[FailedTest | None, list[str]]:
+    def _apply_tolerance(self, result: ComparisonResult) -> tuple[FailedTest | None, list[str]]:
         """The leaderboard has no tolerance, unless the user asks for one."""
-        if not found.near:
-            return found.miss, []
+        if not result.near_miss:
+            return result.failed, []
         if self.tolerance:
-            return found.miss, [] if found.miss else [FLOAT_TOLERATED]
-        why = "float digits, but a later test fails too" if found.miss else "only float digits differ"
-        failure = found.near.failure._replace(reason=f"{found.near.failure.reason} ({why})")
-        return found.near._replace(failure=failure), [] if found.miss else [FLOAT_DIGITS]
+            return result.failed, [] if result.failed else [FLOAT_TOLERATED]
+        why = "float digits, but a later test fails too" if result.failed else "only float digits differ"
+        failure = result.near_miss.failure._replace(reason=f"{result.near_miss.failure.reason} ({why})")
+        return result.near_miss._replace(failure=failure), [] if result.failed else [FLOAT_DIGITS]

@@ -13,15 +13,15 @@ from evalplane.grading.contest import MAX_PACK_BYTES
 
 _BLOCK = 1 << 20
 # The size of each opcode's argument, in bytes.
-_BOOKKEEPING = {b"\x80": 1, b"\x95": 8, b"\x94": 0, b"q": 1, b"r": 4}  # PROTO, FRAME, MEMOIZE, BINPUT, LONG_BINPUT
+_SKIPPED_OPCODES = {b"\x80": 1, b"\x95": 8, b"\x94": 0, b"q": 1, b"r": 4}  # PROTO, FRAME, MEMOIZE, BINPUT, LONG_BINPUT
 _STRINGS = {b"\x8c": 1, b"X": 4, b"\x8d": 8, b"C": 1, b"B": 4, b"\x8e": 8}  # text and bytes, by the size of the length
 _STOP = b"."
-_MAX_BOOKKEEPING = 4
+_MAX_SKIPPED_OPCODES = 4
 
 
-def unwrap(encoded: str, where: str) -> Iterator[bytes]:
+def decode_private_tests(encoded: str, where: str) -> Iterator[bytes]:
     refusal = BadInput(f"{where}: the pickle holds something other than one string, and nothing else is ever loaded")
-    stream = _Inflated(encoded, where)
+    stream = _ZlibStream(encoded, where)
     opcode = _next_opcode(stream)
     if opcode not in _STRINGS:
         raise refusal
@@ -36,16 +36,16 @@ def unwrap(encoded: str, where: str) -> Iterator[bytes]:
         raise refusal
 
 
-def _next_opcode(stream: "_Inflated") -> bytes:
-    for _ in range(_MAX_BOOKKEEPING):
+def _next_opcode(stream: "_ZlibStream") -> bytes:
+    for _ in range(_MAX_SKIPPED_OPCODES):
         opcode = stream.read(1)
-        if opcode not in _BOOKKEEPING:
+        if opcode not in _SKIPPED_OPCODES:
             break
-        stream.read(_BOOKKEEPING[opcode])
+        stream.read(_SKIPPED_OPCODES[opcode])
     return opcode
 
 
-class _Inflated:
+class _ZlibStream:
     def __init__(self, encoded: str, where: str) -> None:
         self._where = where
         self._inflater = zlib.decompressobj()

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from evalplane.adapters.livecodebench.private_tests import unwrap
+from evalplane.adapters.livecodebench.private_tests import decode_private_tests
 from evalplane.grading import BadInput, Row, parse_rows
 from evalplane.grading.contest import (
     MAX_TEST_BYTES,
@@ -40,12 +40,12 @@ def read_row(row: Row, packs: Path) -> ContestProblem:
         "method": _method(row),
     }
     public = pairs_field(row, "public_test_cases")
-    for place, pair in enumerate(public if fields["method"] else ()):
+    for index, pair in enumerate(public if fields["method"] else ()):
         try:
             parse_arguments(pair.input)
             parse_json(pair.output)
         except ValueError as error:
-            raise BadInput(f"{row.where}: public test {place} of a call-based task is not JSON: {error}") from None
+            raise BadInput(f"{row.where}: public test {index} of a call-based task is not JSON: {error}") from None
     tests = write_pack(itertools.chain(public, _private_pairs(row)), packs, f"{row.where} ({task_id})")
     suites = [(name, count) for name, count in ((PUBLIC, len(public)), (PRIVATE, tests.tests - len(public))) if count]
     return ContestProblem.model_validate({"task_id": task_id, "tests": tests, "suites": suites, **fields})
@@ -70,5 +70,5 @@ def _private_pairs(row: Row) -> Iterator[IOPair]:
         yield from pairs_field(row, name)
         return
     where = f'{row.where}, in "{name}"'
-    for place, test in enumerate(parse_rows(where, unwrap(encoded, where), MAX_TEST_BYTES)):
-        yield parse_pair(test.fields, f"{where}: test {place}")
+    for index, test in enumerate(parse_rows(where, decode_private_tests(encoded, where), MAX_TEST_BYTES)):
+        yield parse_pair(test.fields, f"{where}: test {index}")

@@ -81,12 +81,12 @@ class LiveCodeBenchByOwnRules(ContestTaskset):
 
     def caveats(self, problems: Sequence[ContestProblem]) -> tuple[list[str], list[Note]]:
         qualifiers, notes = [], []
-        bare = [problem.task_id for problem in problems if PRIVATE not in dict(problem.suites)]
-        if bare:
-            share = "" if len(bare) == len(problems) else f" for {counted(len(bare), 'task')}"
+        public_only = [problem.task_id for problem in problems if PRIVATE not in dict(problem.suites)]
+        if public_only:
+            share = "" if len(public_only) == len(problems) else f" for {counted(len(public_only), 'task')}"
             qualifiers.append(f"public tests only{share}")
             text = "without private tests, so that a wrong answer may pass"
-            notes.append(Note(kind="no_private_tests", text=text, tasks=bare))
+            notes.append(Note(kind="no_private_tests", text=text, tasks=public_only))
         for kind, (text, names) in ERRATA.items():
             listed = [problem.task_id for problem in problems if problem.task_id in names or problem.title in names]
             if listed:
@@ -110,7 +110,7 @@ class LiveCodeBench(LiveCodeBenchByOwnRules):
         if not sanitize:
             return own
         reply = split_reasoning((answer.text or "").removeprefix(BOM))[1]
-        official = as_leaderboard(reply, continues_prompt=answer.continues_prompt)
+        official = extract_like_leaderboard(reply, continues_prompt=answer.continues_prompt)
         is_same = _trimmed(own.code) == _trimmed(official)
         return answer.model_copy(update={"code": official, "own_code": None if is_same else own.code})
 
@@ -121,12 +121,12 @@ class LiveCodeBench(LiveCodeBenchByOwnRules):
         return LiveCodeBenchByOwnRules(self.options)
 
 
-def as_leaderboard(text: str, *, continues_prompt: bool) -> str:
+def extract_like_leaderboard(text: str, *, continues_prompt: bool) -> str:
     """The leaderboard's extraction: the text between the last two lines that hold a fence."""
     if continues_prompt:
         return text.strip()
     lines = text.split("\n")
-    fences = [place for place, line in enumerate(lines) if "```" in line]
+    fences = [index for index, line in enumerate(lines) if "```" in line]
     return "\n".join(lines[fences[-2] + 1 : fences[-1]]) if len(fences) > 1 else ""
 
 

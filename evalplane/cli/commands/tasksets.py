@@ -53,11 +53,11 @@ def init(name: Annotated[str, Argument(metavar="NAME", help="Of the new taskset,
 @app.command()
 def tasksets(as_json: AsJson = False) -> None:
     """List the tasksets that are installed, and those in this folder."""
-    from evalplane.domain.sources import tasksets_in
+    from evalplane.domain.sources import find_tasksets
     from evalplane.grading.registry import taskset_names, taskset_summary
     from evalplane.reports import terminal
 
-    found = {name: taskset_summary(name) for name in taskset_names()} | dict(tasksets_in(Path()))
+    found = {name: taskset_summary(name) for name in taskset_names()} | dict(find_tasksets(Path()))
     if as_json:
         print(json.dumps([{"name": name, "summary": summary} for name, summary in found.items()], indent=2))
     else:

@@ -19,7 +19,7 @@ from weakref import WeakValueDictionary
 from evalplane.domain.errors import DamagedArtifact, InfraFault
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Outcome, Program, Script
-from evalplane.domain.rewards import CountingTimeSpent, GradingJob
+from evalplane.domain.rewards import CountingTimedOut, GradingJob
 from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
 from evalplane.domain.trials import StoredFile, Verdict
 from evalplane.grading.context import Context
@@ -115,7 +115,7 @@ class RewardContext(Context):
 
     async def execute(self, program: Program | Script, cases: Cases) -> AsyncGenerator[Outcome, None]:
         if self.seconds_left <= 0:
-            raise CountingTimeSpent
+            raise CountingTimedOut
         delivery, kills = OutcomeDeduplicator(), 0
         while True:
             lane, usage = self.lanes.all[self.level], Usage()

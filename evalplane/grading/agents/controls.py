@@ -38,14 +38,14 @@ def as_setup_fault() -> Iterator[None]:
 
 class ControlResults:
     def __init__(self) -> None:
-        self._known: dict[Hashable, Any] = {}
+        self._results: dict[Hashable, Any] = {}
         self._locks: dict[Hashable, asyncio.Lock] = defaultdict(asyncio.Lock)
 
-    async def get(self, key: Hashable, find_out: Callable[[], Awaitable[T]]) -> T:
+    async def get(self, key: Hashable, compute: Callable[[], Awaitable[T]]) -> T:
         async with self._locks[key]:
-            if key not in self._known:
-                self._known[key] = await find_out()
-        return cast(T, self._known[key])
+            if key not in self._results:
+                self._results[key] = await compute()
+        return cast(T, self._results[key])
 
 
 def asks_for_processes(instruction: str) -> bool:

@@ -108,23 +108,23 @@ async def grade_with_judge(
     """`own` is the task's verdict, if it gives one. `fresh_box` holds the declared artifacts and no more."""
     try:
         if rubric.kind == "model-judge":
-            scores = await _by_model(rubric, answer, ctx)
+            scores = await _ask_model(rubric, answer, ctx)
         else:
             box = ctx.live_box() if judge_shares_box(rubric) else await fresh_box()
             if box is None:
                 raise InfraFault("judge: shared-agentic-judge needs the solver's box", retry=False)
             try:
-                await _prepare(box, answer)
+                await _prepare_box(box, answer)
             except BoxFileError as error:
                 if not judge_shares_box(rubric):
                     raise
-                await _prepare(await fresh_box(), answer)  # Raises if a fresh box fails too.
+                await _prepare_box(await fresh_box(), answer)  # Raises if a fresh box fails too.
                 reason = f"the agent left its box unfit for the judge: {error}"
                 verdict = Verdict(status=Status.TEST_FAILURE, reason=reason, notes=(BROKE_GRADING,))
                 return with_zero_judge_reward(
                     rubric, verdict.model_copy(update={"rewards": {REWARD: 0.0} if own else {}})
                 )
-            scores = await _by_agent(rubric, ctx, box, egress)
+            scores = await _ask_agent(rubric, ctx, box, egress)
     except (BoxOutOfMemory, BoxFileError) as error:
         raise InfraFault(f"judge: {error}") from None
     reward = rubric.reward(scores)
@@ -132,7 +132,7 @@ async def grade_with_judge(
     return Verdict(
         status=Status.SCORED,
         reason=f"model-judged {reward:.3g}" + (f"; {own.reason}" if own and own.reason else ""),
-        rewards=_combined(rubric, own.rewards if own else {}, reward),
+        rewards=_combine_rewards(rubric, own.rewards if own else {}, reward),
         metrics=(own.metrics if own else {}) | {f"judge.{name}": score for name, (score, _) in scores.items()},
         logs=(own.logs if own else {}) | {"judge": reasons},
         recorded=True,
@@ -141,17 +141,17 @@ async def grade_with_judge(
 
 def with_zero_judge_reward(rubric: Rubric, failure: Verdict) -> Verdict:
     """An agent that broke its box or its grading earns nothing from the judge."""
-    return failure.model_copy(update={"rewards": _combined(rubric, failure.rewards, 0.0)})
+    return failure.model_copy(update={"rewards": _combine_rewards(rubric, failure.rewards, 0.0)})
 
 
-def _combined(rubric: Rubric, own: dict[str, float], by_judge: float) -> dict[str, float]:
+def _combine_rewards(rubric: Rubric, own: dict[str, float], by_judge: float) -> dict[str, float]:
     if not own:
         return {JUDGE_REWARD: by_judge, REWARD: by_judge}
     total = weighted_mean([(own[REWARD], rubric.task_weight), (by_judge, rubric.weight)])
     return own | {TASK_REWARD: own[REWARD], JUDGE_REWARD: by_judge, REWARD: total}
 
 
-async def _by_model(rubric: Rubric, answer: Answer, ctx: Context) -> Scores:
+async def _ask_model(rubric: Rubric, answer: Answer, ctx: Context) -> Scores:
     whole = json.dumps(_evidence(answer, text_only=True), ensure_ascii=False, indent=1)
     transcript = without_middle(whole, _TRANSCRIPT_CHARACTERS)
     prompt = f"The trial, as JSON:\n{transcript}\n\n{rubric.text}\n\nEnd your reply with the verdict."
@@ -166,10 +166,10 @@ async def _by_model(rubric: Rubric, answer: Answer, ctx: Context) -> Scores:
             raise ValueError("the reply was cut off before its verdict")
         return verdict
 
-    return await _until_valid(rubric, ctx, prompt, read, None, Egress())
+    return await _ask_until_valid(rubric, ctx, prompt, read, None, Egress())
 
 
-async def _prepare(box: Box, answer: Answer) -> None:
+async def _prepare_box(box: Box, answer: Answer) -> None:
     for planted in (VERDICT_FILE, TRACE_FILE):
         await box.remove(planted)
     await box.write(TRACE_FILE, json.dumps(_evidence(answer, text_only=False), indent=1))
@@ -177,10 +177,10 @@ async def _prepare(box: Box, answer: Answer) -> None:
         raise BoxFileError("the box's shell does not start", "refused")
 
 
-async def _by_agent(rubric: Rubric, ctx: Context, box: Box, egress: Egress) -> Scores:
+async def _ask_agent(rubric: Rubric, ctx: Context, box: Box, egress: Egress) -> Scores:
     # Use a random file name if the solver left processes running, since they could overwrite a known one.
-    has_company = judge_shares_box(rubric) and await box.has_processes()
-    verdict_file = f"/tmp/{secrets.token_hex(8)}.json" if has_company else VERDICT_FILE
+    has_leftovers = judge_shares_box(rubric) and await box.has_processes()
+    verdict_file = f"/tmp/{secrets.token_hex(8)}.json" if has_leftovers else VERDICT_FILE
     prompt = (
         f"{TRACE_FILE} holds the task and all that the agent did, and its files are on this machine. Investigate with "
         f"your tools, and trust what you see over what it says.\n\n{rubric.text}\n\n"
@@ -190,10 +190,10 @@ async def _by_agent(rubric: Rubric, ctx: Context, box: Box, egress: Egress) -> S
     async def read(_: Trace) -> Any:
         return json.loads(await box.read(verdict_file, max_bytes=MIB))
 
-    return await _until_valid(rubric, ctx, prompt, read, box, egress)
+    return await _ask_until_valid(rubric, ctx, prompt, read, box, egress)
 
 
-async def _until_valid(
+async def _ask_until_valid(
     rubric: Rubric,
     ctx: Context,
     prompt: str,
@@ -205,8 +205,8 @@ async def _until_valid(
     messages = [{"role": "system", "content": _SYSTEM}, {"role": "user", "content": prompt}]
     trace, cause = None, ""
     for _ in range(2):
-        brief = AgentInput(messages, box=box, egress=egress, seconds=rubric.seconds, after=trace)
-        trace = await ctx.agent(JUDGE, brief)
+        agent_input = AgentInput(messages, box=box, egress=egress, seconds=rubric.seconds, after=trace)
+        trace = await ctx.agent(JUDGE, agent_input)
         try:
             return rubric.scores(await read(trace))
         except (ValueError, RecursionError, BoxFileError) as error:

@@ -44,18 +44,18 @@ _MUTATORS = _words(
     "add append appendleft clear discard extend extendleft fill insert pop popitem popleft remove reverse setdefault "
     "update heappush heappop heapify insort shuffle"
 )
-_CARRIED_CLASSES = _words(
+_SERIALIZABLE_CLASSES = _words(
     "Counter Decimal Exception Fraction OrderedDict bool bytearray bytes complex date datetime deque dict float "
     "frozenset int list ndarray range set str timedelta tuple"
 )
-_DISPLAYS = (ast.List, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp)
+_CONTAINER_LITERALS = (ast.List, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp)
 _CONTAINERS = _words("Counter defaultdict deque dict list set")
 # Each call across costs tens of microseconds, which count towards the program's time.
 _MAX_CALLS = 5000
 
 
 def needs_shared_process(nodes: list[ast.AST], names: Names, preamble: PreambleNames) -> bool:
-    flow = _Flow(nodes, names)
+    flow = _DataFlow(nodes, names)
     return (
         any(_is_sharing_import(node, flow) or _is_sharing_syntax(node, flow) for node in nodes)
         or any(_is_impure(module, member, flow, name) for name, (module, member) in _usual(names, preamble).items())
@@ -65,7 +65,7 @@ def needs_shared_process(nodes: list[ast.AST], names: Names, preamble: PreambleN
     )
 
 
-class _Flow:
+class _DataFlow:
     """Which variables may hold something of the program's. It goes by name alone, and so errs towards yes."""
 
     def __init__(self, nodes: list[ast.AST], names: Names) -> None:
@@ -84,7 +84,7 @@ class _Flow:
             if called_name(call) in self.functions or "aises" in called_name(call):  # It will call what it is given.
                 self._called.update(map(_variable, call.args))
         for node in nodes:
-            self._note(node)
+            self._record(node)
         flows = [*self.sources.items(), *self._contents.items()]
         while True:
             found = {name for name, values in flows if name not in self.derived and any(map(self.is_derived, values))}
@@ -115,7 +115,8 @@ class _Flow:
         """The tests have made it, though it may hold what the program has returned."""
         values = self.sources.get(_variable(node), [])
         return bool(values) and all(
-            isinstance(value, _DISPLAYS) or (isinstance(value, ast.Call) and called_name(value) in _CONTAINERS)
+            isinstance(value, _CONTAINER_LITERALS)
+            or (isinstance(value, ast.Call) and called_name(value) in _CONTAINERS)
             for value in values
         )
 
@@ -128,7 +129,7 @@ class _Flow:
         values = [value for value in self.sources.get(name, []) if not self.is_derived(value)]
         return not all(isinstance(value, fixed) or _is_range(value) for value in values)
 
-    def _note(self, node: ast.AST) -> None:
+    def _record(self, node: ast.AST) -> None:
         if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
             if name := _variable(node):
                 self.last_read[name] = max(self.last_read.get(name, 0), node.lineno)
@@ -202,7 +203,7 @@ def _usual(names: Names, preamble: PreambleNames) -> dict[str, tuple[str, str]]:
     return {name: origin for name, origin in (USUAL_NAMES | FURTHER_NAMES).items() if name in used}
 
 
-def _is_impure(module: str, member: str, flow: _Flow, name: str) -> bool:
+def _is_impure(module: str, member: str, flow: _DataFlow, name: str) -> bool:
     """`name` is what the tests call that module, or that member of it."""
     if module == "solution" or (member != "*" and name not in flow.last_read):
         return False
@@ -211,7 +212,7 @@ def _is_impure(module: str, member: str, flow: _Flow, name: str) -> bool:
     return module not in _PURE_MODULES or member in _SHARING_ATTRIBUTES
 
 
-def _is_sharing_import(node: ast.AST, flow: _Flow) -> bool:
+def _is_sharing_import(node: ast.AST, flow: _DataFlow) -> bool:
     if isinstance(node, ast.Import):
         return any(_is_impure(alias.name, "", flow, *bound_names(alias)) for alias in node.names)
     if isinstance(node, ast.ImportFrom):
@@ -219,7 +220,7 @@ def _is_sharing_import(node: ast.AST, flow: _Flow) -> bool:
     return False
 
 
-def _is_sharing_syntax(node: ast.AST, flow: _Flow) -> bool:
+def _is_sharing_syntax(node: ast.AST, flow: _DataFlow) -> bool:
     match node:
         case ast.Call():
             return _is_sharing_call(node, flow)
@@ -250,13 +251,13 @@ def _is_sharing_syntax(node: ast.AST, flow: _Flow) -> bool:
         case ast.arg(name):
             return name in _SHARING_FIXTURES
         case ast.For() | ast.ListComp() | ast.GeneratorExp() | ast.SetComp() | ast.DictComp():
-            return _count_rounds(node) > _MAX_CALLS and any(
+            return _count_iterations(node) > _MAX_CALLS and any(
                 isinstance(part, ast.Call) and flow.is_derived(part.func) for part in ast.walk(node)
             )
     return isinstance(node, ast.AsyncFunctionDef | ast.Match)
 
 
-def _is_sharing_operation(operator: ast.AST, left: ast.expr, right: ast.expr, flow: _Flow) -> bool:
+def _is_sharing_operation(operator: ast.AST, left: ast.expr, right: ast.expr, flow: _DataFlow) -> bool:
     """Identity is lost in a copy. And the program's operators are never given the tests' data."""
     if isinstance(operator, ast.Is | ast.IsNot):
         return not any(isinstance(side, ast.Constant) for side in (left, right))
@@ -266,12 +267,12 @@ def _is_sharing_operation(operator: ast.AST, left: ast.expr, right: ast.expr, fl
     return is_mixed and (flow.is_instance(left) or flow.is_instance(right))
 
 
-def _is_sharing_call(call: ast.Call, flow: _Flow) -> bool:
+def _is_sharing_call(call: ast.Call, flow: _DataFlow) -> bool:
     name, given = called_name(call), _arguments(call)
     if isinstance(call.func, ast.Name) and name == "type":
         return call not in flow.plain_type_calls
     if name in ("isinstance", "assertIsInstance", "assertNotIsInstance") and len(call.args) > 1:
-        return not _is_carried_class(call.args[1], flow)
+        return not _is_serializable_class(call.args[1], flow)
     receiver = call.func.value if isinstance(call.func, ast.Attribute) else None
     if receiver and len(call.args) == 1 and EQUALITY_METHOD.fullmatch(name) and flow.is_derived(receiver):
         return True
@@ -294,7 +295,7 @@ def _is_sharing_call(call: ast.Call, flow: _Flow) -> bool:
     return is_read_later and (is_method or flow.is_instance(call))
 
 
-def _holds_a_result(body: list[ast.stmt], flow: _Flow) -> bool:
+def _holds_a_result(body: list[ast.stmt], flow: _DataFlow) -> bool:
     """A result is read again after a call that was made only to change something, and so may have changed it."""
     held: set[str] = set()
     exposed: set[str] = set()
@@ -314,25 +315,30 @@ def _is_read(node: ast.AST) -> bool:
     return isinstance(getattr(node, "ctx", None), ast.Load)
 
 
-def _is_carried_class(node: ast.expr, flow: _Flow) -> bool:
+def _is_serializable_class(node: ast.expr, flow: _DataFlow) -> bool:
     if isinstance(node, ast.Tuple):
-        return all(_is_carried_class(part, flow) for part in node.elts)
+        return all(_is_serializable_class(part, flow) for part in node.elts)
     name = getattr(node, "id", getattr(node, "attr", ""))
-    return name in _CARRIED_CLASSES or name.endswith(("Error", "Node")) or name in flow.classes or flow.is_derived(node)
+    return (
+        name in _SERIALIZABLE_CLASSES
+        or name.endswith(("Error", "Node"))
+        or name in flow.classes
+        or flow.is_derived(node)
+    )
 
 
-def _is_leetcode(receiver: ast.expr, flow: _Flow) -> bool:
+def _is_leetcode(receiver: ast.expr, flow: _DataFlow) -> bool:
     values = flow.sources.get(_variable(receiver), [receiver])
     return all(isinstance(value, ast.Call) and called_name(value) == "Solution" for value in values)
 
 
-def _changes_shared_data(target: ast.AST, line: int, flow: _Flow) -> bool:
+def _changes_shared_data(target: ast.AST, line: int, flow: _DataFlow) -> bool:
     """It is the program's, or the program was given it before."""
     is_programs = flow.is_derived(target) and not flow.is_own_container(target)
     return is_programs or flow.first_given.get(_root(target), line) < line
 
 
-def _is_plain_class(node: ast.ClassDef, flow: _Flow) -> bool:
+def _is_plain_class(node: ast.ClassDef, flow: _DataFlow) -> bool:
     """A class of tests, or a record such as a tree's node."""
     if any(map(flow.is_derived, [*node.bases, *node.decorator_list, *node.keywords])):
         return False
@@ -342,11 +348,11 @@ def _is_plain_class(node: ast.ClassDef, flow: _Flow) -> bool:
     return not (node.bases or node.decorator_list) and set(members) <= {"__init__", "__repr__"}
 
 
-def _count_rounds(node: ast.AST) -> float:
+def _count_iterations(node: ast.AST) -> float:
     loops = [node.iter] if isinstance(node, ast.For) else [loop.iter for loop in getattr(node, "generators", ())]
     ranges = [loop.args for loop in loops if isinstance(loop, ast.Call) and _is_range(loop)]
     own = math.prod(max(map(_number, bounds), default=1) for bounds in ranges)
-    return own * max(map(_count_rounds, ast.iter_child_nodes(node)), default=1)
+    return own * max(map(_count_iterations, ast.iter_child_nodes(node)), default=1)
 
 
 def _number(node: ast.expr) -> float:
@@ -362,7 +368,7 @@ def _number(node: ast.expr) -> float:
     return 1
 
 
-def _needs_the_programs_preamble(names: Names, preamble: PreambleNames, flow: _Flow) -> bool:
+def _needs_the_programs_preamble(names: Names, preamble: PreambleNames, flow: _DataFlow) -> bool:
     """A copy of its own will not do if the helpers keep state, or have classes that are more than records."""
     used = {name: preamble.defined[name] for name in names.helpers if name in preamble.defined}
     for name, node in used.items():
@@ -370,7 +376,9 @@ def _needs_the_programs_preamble(names: Names, preamble: PreambleNames, flow: _F
             return True
         if isinstance(node, ast.Import | ast.ImportFrom) and _is_sharing_import(node, flow):
             return True
-        if isinstance(node, ast.Assign | ast.AnnAssign) and any(name in wants for wants in preamble.wants.values()):
+        if isinstance(node, ast.Assign | ast.AnnAssign) and any(
+            name in used_globals for used_globals in preamble.used_globals.values()
+        ):
             return True
     return any(isinstance(part, ast.Global) for node in used.values() for part in ast.walk(node))
 

@@ -29,16 +29,16 @@ def find_literals(steps: Sequence[Step], entry_point: str | None) -> Literals | 
     names, arguments, calls = {entry_point} if entry_point else set(), [], []
     defined: dict[str, ast.FunctionDef] = {}
     try:
-        for test, (body, meant) in enumerate(_tests(steps, defined, names)):
+        for test, (body, aliases) in enumerate(_tests(steps, defined, names)):
             for node in body:
                 match node:
                     case ast.Expr(ast.Constant()) | ast.Assert(ast.Constant(True)):
                         pass
                     case ast.Assert(ast.Compare(ast.Call(ast.Name(name), given, []), [ast.Eq()], [wanted]), message):
-                        names.add(meant.get(name, name))
+                        names.add(aliases.get(name, name))
                         arguments.append(list(map(ast.literal_eval, given)))
-                        said = printable(str(ast.literal_eval(message))[:400]) if message else ""
-                        calls.append(Call(test, ast.literal_eval(wanted), f"AssertionError{said and ': '}{said}"))
+                        text = printable(str(ast.literal_eval(message))[:400]) if message else ""
+                        calls.append(Call(test, ast.literal_eval(wanted), f"AssertionError{text and ': '}{text}"))
                     case _:
                         return None
         is_one_function = calls and len(names) == 1 and names.isdisjoint(defined)

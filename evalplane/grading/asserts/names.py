@@ -11,8 +11,8 @@ from typing import NamedTuple
 from evalplane.domain.asserts import FURTHER_NAMES, USUAL_NAMES
 from evalplane.domain.base import with_long_integers
 from evalplane.domain.errors import BadInput
-from evalplane.grading.asserts.judges import find_judges
 from evalplane.grading.asserts.steps import FUNCTIONS, called_name, parse
+from evalplane.grading.asserts.undefined_helpers import find_judges
 
 _BUILTINS = frozenset(vars(builtins)) | {"exit", "quit"}
 _IMPORT_ERRORS = ("ImportError", "ModuleNotFoundError", "Exception", "BaseException")
@@ -23,7 +23,7 @@ _INDIRECT_NAMES = frozenset({"eval", "exec", "globals", "locals", "vars", "dir",
 class PreambleNames(NamedTuple):
     defined: dict[str, ast.stmt]  # by name, without stubs that the program is to fill in
     stubs: frozenset[str]
-    wants: dict[str, frozenset[str]]  # the global names that each function or class uses
+    used_globals: dict[str, frozenset[str]]  # the global names that each function or class uses
     lazy_imports: tuple[str, ...]  # those inside its functions
     has_star_import: bool
 
@@ -49,10 +49,10 @@ def read_preamble(source: str) -> PreambleNames:
             stubs.add(node.name)
         else:
             defined |= dict.fromkeys(bound_names(node), node)
-    wants = {child.get_name(): frozenset(_global_reads(child)) for child in table.get_children()}
+    used_globals = {child.get_name(): frozenset(_global_reads(child)) for child in table.get_children()}
     definitions = [node for node in tree.body if isinstance(node, (*FUNCTIONS, ast.ClassDef))]
     imports = tuple(line for node in definitions for line in required_imports(node))
-    return PreambleNames(defined, frozenset(stubs), wants, imports, any(map(is_star, tree.body)))
+    return PreambleNames(defined, frozenset(stubs), used_globals, imports, any(map(is_star, tree.body)))
 
 
 def resolve_names(source: str, nodes: list[ast.AST], entry_point: str | None, preamble: PreambleNames) -> Names:
@@ -68,7 +68,7 @@ def resolve_names(source: str, nodes: list[ast.AST], entry_point: str | None, pr
 
     free = {name for name in reads - set(_global_writes(table)) if not name.startswith("__")}
     free -= {"candidate"} if entry_point else set()
-    reached = _reach(free | imported, preamble)
+    reached = _reachable_names(free | imported, preamble)
     helpers = reached & preamble.defined.keys()
     if not preamble.has_star_import:  # Then we know what its helpers lack too.
         free |= reached - helpers - imported
@@ -167,12 +167,12 @@ def _global_writes(table: symtable.SymbolTable) -> Iterator[str]:
         yield from _global_writes(child)
 
 
-def _reach(names: set[str], preamble: PreambleNames) -> set[str]:
+def _reachable_names(names: set[str], preamble: PreambleNames) -> set[str]:
     """These names, and all that the preamble's definitions of them use."""
     reached, waiting = set(names), list(names)
     while waiting:
         name = waiting.pop()
-        new = preamble.wants.get(name, frozenset()) - reached if name in preamble.defined else frozenset()
+        new = preamble.used_globals.get(name, frozenset()) - reached if name in preamble.defined else frozenset()
         reached |= new
         waiting += new
     return {name for name in reached if not name.startswith("__")}

@@ -40,8 +40,8 @@ def split_tests(tests: Tests) -> list[Step]:
     setup = parse(setup_source, "setup").body
     helpers, classes = _functions(setup), {node.name: node for node in setup if isinstance(node, ast.ClassDef)}
     steps, has_cases = [Step(setup_source)] if setup_source else [], False
-    for place, source in enumerate(sources):
-        where = "asserts" if is_module else f"asserts.{place}"
+    for index, source in enumerate(sources):
+        where = "asserts" if is_module else f"asserts.{index}"
         body = parse(source := source.removeprefix(BOM), where).body
         helpers |= _functions(body)
         uncalled = list(_uncalled_tests(body, classes, tests.entry_point, where))
@@ -87,7 +87,9 @@ def called_name(node: ast.Call) -> str:
 
 def is_test_case(node: ast.ClassDef, classes: dict[str, ast.ClassDef]) -> bool:
     """One of unittest's, directly or through the tests' own `classes`."""
-    return any(name.endswith("TestCase") for ancestor in _lineage(node, classes) for name in _base_names(ancestor))
+    return any(
+        name.endswith("TestCase") for ancestor in _with_ancestors(node, classes) for name in _base_names(ancestor)
+    )
 
 
 def _uncalled_tests(
@@ -121,7 +123,7 @@ def _uncalled_tests(
 
 
 def _test_methods(node: ast.ClassDef, classes: dict[str, ast.ClassDef]) -> list[str]:
-    members = [member for ancestor in _lineage(node, classes) for member in ancestor.body]
+    members = [member for ancestor in _with_ancestors(node, classes) for member in ancestor.body]
     methods = {member.name: member for member in members if isinstance(member, FUNCTIONS)}
     names = [name for name, method in methods.items() if name.startswith("test") and not _is_fixture(method)]
     if is_test_case(node, classes):
@@ -138,7 +140,7 @@ def _is_test_switch(node: ast.stmt) -> bool:
     return False
 
 
-def _lineage(node: ast.ClassDef, classes: dict[str, ast.ClassDef]) -> list[ast.ClassDef]:
+def _with_ancestors(node: ast.ClassDef, classes: dict[str, ast.ClassDef]) -> list[ast.ClassDef]:
     """The bases first."""
     found = [node]
     for ancestor in found:

@@ -45,7 +45,7 @@ async def first_rejected(
             test = next(tests, printed[-1])[0]
             if isinstance(outcome, Failure):
                 raise InfraFault(f"the checker broke on test {test}: {outcome.reason}", retry=False)
-            is_right, reason = _ruling(outcome, test)
+            is_right, reason = _parse_result(outcome, test)
             if not is_right:
                 return test, "the checker rejects the output" + (
                     f": {printable(shorten(reason, 300))}" if reason else ""
@@ -53,7 +53,7 @@ async def first_rejected(
     return None
 
 
-def _ruling(outcome: Returned, test: int) -> tuple[bool, str]:
+def _parse_result(outcome: Returned, test: int) -> tuple[bool, str]:
     try:
         value = outcome.value()
     except ValueError:

@@ -41,7 +41,7 @@ class OwnComparison:
 
     def __init__(self, tolerance: float | None, outputs: Iterable[bytes]) -> None:
         self._tolerance = DEFAULT_TOLERANCE if tolerance is None else tolerance
-        self._is_tolerance_named, self._outputs = bool(tolerance), outputs
+        self._has_explicit_tolerance, self._outputs = bool(tolerance), outputs
 
     def compare_output(self, printed: bytes, expected: bytes) -> Difference | None:
         return _compare_lines(printed, expected, self._compare_line)
@@ -50,27 +50,27 @@ class OwnComparison:
         difference = _compare_values(returned, expected, self._tolerance)
         return None if difference is None or difference.is_within_tolerance else difference
 
-    def _compare_line(self, line: str, model: str) -> _Match:
-        words, model_words = _words(line, model)
-        if len(words) != len(model_words) or not all(map(self._is_same_word, words, model_words)):
+    def _compare_line(self, line: str, correct: str) -> _Match:
+        words, correct_words = _words(line, correct)
+        if len(words) != len(correct_words) or not all(map(self._is_same_word, words, correct_words)):
             return "wrong"
         # Between numbers any space will do. In text it may be the very thing that is asked for.
-        is_spaced_alike = all(map(_NUMBER.fullmatch, model_words)) or _SPACE.findall(line) == _SPACE.findall(model)
+        is_spaced_alike = all(map(_NUMBER.fullmatch, correct_words)) or _SPACE.findall(line) == _SPACE.findall(correct)
         return "same" if is_spaced_alike else "wrong"
 
-    def _is_same_word(self, word: str, model: str) -> bool:
-        if word == model:
+    def _is_same_word(self, word: str, correct: str) -> bool:
+        if word == correct:
             return True
-        if not (_NUMBER.fullmatch(word) and _NUMBER.fullmatch(model)) or _PADDED.match(model):
+        if not (_NUMBER.fullmatch(word) and _NUMBER.fullmatch(correct)) or _PADDED.match(correct):
             return False
-        is_integer = bool(_INTEGER.fullmatch(model))
+        is_integer = bool(_INTEGER.fullmatch(correct))
         if is_integer and _INTEGER.fullmatch(word):
             return False
-        return _is_near(word, model, self._tolerance, is_relative=not is_integer) and self._expects_decimals
+        return _is_near(word, correct, self._tolerance, is_relative=not is_integer) and self._expects_decimals
 
     @cached_property
     def _expects_decimals(self) -> bool:
-        return self._is_tolerance_named or any(map(_DECIMAL_WORD.search, self._outputs))
+        return self._has_explicit_tolerance or any(map(_DECIMAL_WORD.search, self._outputs))
 
 
 class LeaderboardComparison(NamedTuple):
@@ -84,14 +84,14 @@ class LeaderboardComparison(NamedTuple):
     def compare_value(self, returned: Returned, expected: Any) -> Difference | None:
         return _compare_values(returned, expected, self.tolerance)
 
-    def _compare_line(self, line: str, model: str) -> _Match:
-        words, model_words = _words(line, model)
-        if len(words) != len(model_words):
+    def _compare_line(self, line: str, correct: str) -> _Match:
+        words, correct_words = _words(line, correct)
+        if len(words) != len(correct_words):
             return "wrong"
-        if all(map(_is_same_number, words, model_words)):
+        if all(map(_is_same_number, words, correct_words)):
             return "same"
-        pairs = zip(words, model_words, strict=True)
-        is_near = words != model_words and all(_is_near_word(*pair, self.tolerance) for pair in pairs)
+        pairs = zip(words, correct_words, strict=True)
+        is_near = words != correct_words and all(_is_near_word(*pair, self.tolerance) for pair in pairs)
         return "near" if is_near else "wrong"
 
 
@@ -104,19 +104,19 @@ def _compare_lines(printed: bytes, expected: bytes, compare_line: Callable[[str,
         lines = [counted(text.count("\n") + bool(text), "line") for text in (got, wanted)]
         return None if got == wanted else Difference(f"wrong answer: printed {lines[0]}, and should print {lines[1]}")
     first = None
-    for number, (line, model) in enumerate(zip(_lines(got), _lines(wanted), strict=True), start=1):
-        match = "same" if line == model else compare_line(line, model)
+    for number, (line, correct) in enumerate(zip(_lines(got), _lines(wanted), strict=True), start=1):
+        match = "same" if line == correct else compare_line(line, correct)
         if match == "wrong" or (match == "near" and not first):
-            first = Difference(f"wrong answer on line {number}: {_contrast(line, model)}", match == "near")
+            first = Difference(f"wrong answer on line {number}: {_describe_mismatch(line, correct)}", match == "near")
         if match == "wrong":
             break
     return first
 
 
-def _words(line: str, model: str) -> tuple[list[str], list[str]]:
+def _words(line: str, correct: str) -> tuple[list[str], list[str]]:
     """A flood of printed words costs no more than the expected ones."""
-    model_words = model.split()
-    return line.split(None, len(model_words)), model_words
+    correct_words = correct.split()
+    return line.split(None, len(correct_words)), correct_words
 
 
 def _lines(text: str) -> Iterator[str]:
@@ -129,34 +129,34 @@ def _lines(text: str) -> Iterator[str]:
         start = end + 1
 
 
-def _contrast(line: str, model: str) -> str:
+def _describe_mismatch(line: str, correct: str) -> str:
     """Long lines are shown from just before they part."""
-    part = next((at for at, pair in enumerate(zip(line, model, strict=False)) if pair[0] != pair[1]), None)
-    start = max(0, (min(len(line), len(model)) if part is None else part) - 30)
+    part = next((at for at, pair in enumerate(zip(line, correct, strict=False)) if pair[0] != pair[1]), None)
+    start = max(0, (min(len(line), len(correct)) if part is None else part) - 30)
     got, wanted = (
-        printable(("..." if start else "") + shorten(text[start : start + 61], 60)) for text in (line, model)
+        printable(("..." if start else "") + shorten(text[start : start + 61], 60)) for text in (line, correct)
     )
     return f"printed '{got}', and should print '{wanted}'"
 
 
-def _is_same_number(word: str, model: str) -> bool:
+def _is_same_number(word: str, correct: str) -> bool:
     try:
-        return Decimal(word) == Decimal(model)
+        return Decimal(word) == Decimal(correct)
     except (ArithmeticError, ValueError):
         return False
 
 
-def _is_near_word(word: str, model: str, tolerance: float) -> bool:
-    if word == model:
+def _is_near_word(word: str, correct: str, tolerance: float) -> bool:
+    if word == correct:
         return True
-    is_float, should_be_float = (any(mark in text for mark in ".eE") for text in (word, model))
-    return (is_float or should_be_float) and _is_near(word, model, tolerance, is_relative=should_be_float)
+    is_float, should_be_float = (any(mark in text for mark in ".eE") for text in (word, correct))
+    return (is_float or should_be_float) and _is_near(word, correct, tolerance, is_relative=should_be_float)
 
 
-def _is_near(number: str | float, model: str | float, tolerance: float, *, is_relative: bool) -> bool:
+def _is_near(number: str | float, correct: str | float, tolerance: float, *, is_relative: bool) -> bool:
     """An expected integer allows no relative error, or 1000000008.0 would pass for 1000000007."""
     try:
-        got, wanted = Decimal(number), Decimal(model)
+        got, wanted = Decimal(number), Decimal(correct)
         scale = max(Decimal(1), abs(wanted)) if is_relative else Decimal(1)
         return wanted.is_finite() and abs(got - wanted) <= Decimal(repr(tolerance)) * scale
     except (ArithmeticError, ValueError):
@@ -193,12 +193,12 @@ def _compare_values(returned: Returned, expected: Any, tolerance: float) -> Diff
     return None if value == expected else Difference("wrong value", _is_near_value(value, expected, tolerance))
 
 
-def _is_near_value(value: Any, model: Any, tolerance: float) -> bool:
-    kinds = {type(value), type(model)}
+def _is_near_value(value: Any, correct: Any, tolerance: float) -> bool:
+    kinds = {type(value), type(correct)}
     if float in kinds and kinds <= {int, float}:
-        return value == model or _is_near(value, model, tolerance, is_relative=isinstance(model, float))
-    if kinds == {list} and len(value) == len(model):
-        return all(_is_near_value(*pair, tolerance) for pair in zip(value, model, strict=True))
-    if kinds == {dict} and value.keys() == model.keys():
-        return all(_is_near_value(value[key], model[key], tolerance) for key in model)
-    return bool(value == model)
+        return value == correct or _is_near(value, correct, tolerance, is_relative=isinstance(correct, float))
+    if kinds == {list} and len(value) == len(correct):
+        return all(_is_near_value(*pair, tolerance) for pair in zip(value, correct, strict=True))
+    if kinds == {dict} and value.keys() == correct.keys():
+        return all(_is_near_value(value[key], correct[key], tolerance) for key in correct)
+    return bool(value == correct)

@@ -34,7 +34,7 @@ SOLVED = "solved"
 
 _NO_CODE = Failure(Status.COMPILE_ERROR, "the answer holds no code", None, loaded=False)
 _MISSING_MODULE = re.compile(r"ModuleNotFoundError: No module named '([\w.]+)'")
-_SHOWN = 1000
+_MAX_SHOWN_LENGTH = 1000
 # No value's encoding is larger than this many times its JSON: "0," can come back as a float of nine bytes.
 _ENCODING_RATIO = 5
 # The meter cannot tell a call from the reading of its input and the sending of its result, so these get time too.
@@ -67,8 +67,8 @@ class FailedTest(NamedTuple):
 class ComparisonResult:
     """What one comparison made of a program's results."""
 
-    near: FailedTest | None = None  # the first test that is missed only within the tolerance, which stops nothing
-    miss: FailedTest | None = None
+    near_miss: FailedTest | None = None  # the first test that is missed only within the tolerance, which stops nothing
+    failed: FailedTest | None = None
 
 
 class ContestGrader:
@@ -82,25 +82,25 @@ class ContestGrader:
     async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict:
         with await self.open_tests(ctx) as file:
             pack = PackReader(file)
-            miss = await self._first_miss(answer.code, pack, ctx)
-            if miss:
-                await self._rule_out_a_missing_package(miss, pack, ctx)
-            return contest_verdict(self.problem, miss, pack)
+            failed = await self._first_failure(answer.code, pack, ctx)
+            if failed:
+                await self._check_missing_package(failed, pack, ctx)
+            return contest_verdict(self.problem, failed, pack)
 
-    async def _first_miss(self, source: str, pack: PackReader, ctx: Context) -> FailedTest | None:
+    async def _first_failure(self, source: str, pack: PackReader, ctx: Context) -> FailedTest | None:
         if self.problem.checker and source.strip():
             return await _ProgramRun(self.problem, self._program(source), pack, ctx).check()
-        return (await self.compare(source, [self.own_comparison(pack)], pack, ctx))[0].miss
+        return (await self.compare(source, [self.own_comparison(pack)], pack, ctx))[0].failed
 
-    async def _rule_out_a_missing_package(self, miss: FailedTest, pack: PackReader, ctx: Context) -> None:
+    async def _check_missing_package(self, failed: FailedTest, pack: PackReader, ctx: Context) -> None:
         """A program is not blamed for an import on which the task's own solution fails too."""
         reference = self.problem.reference.removeprefix(BOM)
-        error = _MISSING_MODULE.match(miss.failure.reason)
+        error = _MISSING_MODULE.match(failed.failure.reason)
         if error and reference.strip():
-            also = await self._first_miss(reference, pack, ctx)
-            if also and also.failure.reason.startswith(error[0]):
-                cure = "Name an environment that has it with --python."
-                raise InfraFault(f"the task's solution needs {error[1]}, which the box lacks. {cure}", retry=False)
+            reference_failed = await self._first_failure(reference, pack, ctx)
+            if reference_failed and reference_failed.failure.reason.startswith(error[0]):
+                advice = "Name an environment that has it with --python."
+                raise InfraFault(f"the task's solution needs {error[1]}, which the box lacks. {advice}", retry=False)
 
     async def count(self, task: Task, answer: Answer, verdict: Verdict, ctx: Context) -> tuple[int, int]:
         *earlier, last = verdict.suites.values()
@@ -109,9 +109,9 @@ class ContestGrader:
             return total * (last.status is Status.PASSED), total
         with await self.open_tests(ctx) as file:
             pack = PackReader(file)
-            trial = _ProgramRun(self.problem, self._program(answer.code), pack, ctx)
-            marks = partial(trial.marks, self.own_comparison(pack))
-            return await count_passed(last, total, marks, sum(suite.tests for suite in earlier)), total
+            run = _ProgramRun(self.problem, self._program(answer.code), pack, ctx)
+            test_results = partial(run.test_results, self.own_comparison(pack))
+            return await count_passed(last, total, test_results, sum(suite.tests for suite in earlier)), total
 
     def own_comparison(self, pack: PackReader) -> ResultComparison:
         return OwnComparison(self.tolerance, map(pack.output, range(len(pack.sizes))))
@@ -120,7 +120,7 @@ class ContestGrader:
         self, source: str, comparisons: Sequence[ResultComparison], pack: PackReader, ctx: Context
     ) -> list[ComparisonResult]:
         if not source.strip():
-            return [ComparisonResult(miss=FailedTest(_NO_CODE)) for _ in comparisons]
+            return [ComparisonResult(failed=FailedTest(_NO_CODE)) for _ in comparisons]
         return await _ProgramRun(self.problem, self._program(source), pack, ctx).compare(comparisons)
 
     async def open_tests(self, ctx: Context) -> IO[bytes]:
@@ -140,39 +140,39 @@ class _ProgramRun:
 
     async def compare(self, comparisons: Sequence[ResultComparison]) -> list[ComparisonResult]:
         """One run of the program serves them all. It ends when each has found a test that fails."""
-        findings = [ComparisonResult() for _ in comparisons]
-        undecided, test = list(zip(comparisons, findings, strict=True)), 0
+        results = [ComparisonResult() for _ in comparisons]
+        undecided, test = list(zip(comparisons, results, strict=True)), 0
         async with aclosing(self._ctx.execute(self._program, self._cases(0, 0.0))) as outcomes:
             async for outcome in outcomes:
                 if isinstance(outcome, Failure):
-                    await self._rule_out_a_broken_test(outcome)
-                    for _, found in undecided:
-                        found.miss = FailedTest(outcome)
+                    await self._check_test_input(outcome)
+                    for _, result in undecided:
+                        result.failed = FailedTest(outcome)
                     break
-                for comparison, found in undecided:
-                    difference = await self._compared(outcome, test, comparison)
+                for comparison, result in undecided:
+                    difference = await self._compare_outcome(outcome, test, comparison)
                     if difference and not difference.is_within_tolerance:
-                        found.miss = self._miss(outcome, test, difference)
-                    elif difference and not found.near:
-                        found.near = self._miss(outcome, test, difference)
-                undecided = [(comparison, found) for comparison, found in undecided if not found.miss]
+                        result.failed = self._failed_test(outcome, test, difference)
+                    elif difference and not result.near_miss:
+                        result.near_miss = self._failed_test(outcome, test, difference)
+                undecided = [(comparison, result) for comparison, result in undecided if not result.failed]
                 if not undecided:
                     break
                 test += 1
-        return findings
+        return results
 
-    def _miss(self, outcome: Returned, test: int, difference: Difference) -> FailedTest:
-        actual = outcome.preview() if self.problem.method else _shown(outcome.printed)
+    def _failed_test(self, outcome: Returned, test: int, difference: Difference) -> FailedTest:
+        actual = outcome.preview() if self.problem.method else _excerpt(outcome.printed)
         return FailedTest(Failure(Status.TEST_FAILURE, difference.reason, test), actual)
 
-    async def marks(self, comparison: ResultComparison, start: int) -> AsyncGenerator[bool | Failure, None]:
+    async def test_results(self, comparison: ResultComparison, start: int) -> AsyncGenerator[bool | Failure, None]:
         """Unlike `compare`, it goes on after a wrong answer."""
         if self.problem.checker:
-            miss = await self.check(start)
-            for _ in range(start, len(self._pack.sizes) if miss is None else miss.failure.case or start):
+            failed = await self.check(start)
+            for _ in range(start, len(self._pack.sizes) if failed is None else failed.failure.case or start):
                 yield True
-            if miss:
-                yield miss.failure
+            if failed:
+                yield failed.failure
             return
         test = start
         async with aclosing(self._ctx.execute(self._program, self._cases(start, 0.0))) as outcomes:
@@ -180,10 +180,10 @@ class _ProgramRun:
                 if isinstance(outcome, Failure):
                     yield outcome
                     return
-                yield not await self._compared(outcome, test, comparison)
+                yield not await self._compare_outcome(outcome, test, comparison)
                 test += 1
 
-    async def _compared(self, outcome: Returned, test: int, comparison: ResultComparison) -> Difference | None:
+    async def _compare_outcome(self, outcome: Returned, test: int, comparison: ResultComparison) -> Difference | None:
         expected = self._pack.output(test)
         if not self.problem.method and outcome.printed.strip() == expected.strip():
             return None
@@ -198,11 +198,13 @@ class _ProgramRun:
         batch, spent = 2, 0.0
         while start < len(self._pack.sizes):
             printed: list[tuple[int, bytes]] = []
-            miss, size = None, 0
+            failed, size = None, 0
             async with aclosing(self._ctx.execute(self._program, self._cases(start, spent, batch))) as outcomes:
                 async for outcome in outcomes:
                     if isinstance(outcome, Failure):
-                        miss = FailedTest(outcome._replace(case=None if outcome.case is None else start + outcome.case))
+                        failed = FailedTest(
+                            outcome._replace(case=None if outcome.case is None else start + outcome.case)
+                        )
                         break
                     printed.append((start + len(printed), outcome.printed))
                     spent += outcome.seconds
@@ -210,9 +212,9 @@ class _ProgramRun:
                         break
             if printed and (rejected := await first_rejected(self.problem.checker, self._pack, printed, self._ctx)):
                 test, reason = rejected
-                return FailedTest(Failure(Status.TEST_FAILURE, reason, test), _shown(printed[test - start][1]))
-            if miss:
-                return miss
+                return FailedTest(Failure(Status.TEST_FAILURE, reason, test), _excerpt(printed[test - start][1]))
+            if failed:
+                return failed
             start, batch = start + len(printed), batch * 4
         return None
 
@@ -243,7 +245,7 @@ class _ProgramRun:
             raise InfraFault(f"a test's expected output is not JSON: {error}", retry=False) from None
         return comparison.compare_value(outcome, value)
 
-    async def _rule_out_a_broken_test(self, failure: Failure) -> None:
+    async def _check_test_input(self, failure: Failure) -> None:
         """Gigabytes of arguments are not parsed beforehand. The program is not blamed for those that cannot be."""
         if self.problem.method and failure.case is not None and failure.reason.startswith("JSONDecodeError"):
             try:
@@ -252,25 +254,25 @@ class _ProgramRun:
                 raise InfraFault(f"a test's input is not one JSON value to a line: {error}", retry=False) from None
 
 
-def _shown(data: bytes) -> str:
-    return shorten(data[: _SHOWN + 1].decode("utf-8", "replace"), _SHOWN)
+def _excerpt(data: bytes) -> str:
+    return shorten(data[: _MAX_SHOWN_LENGTH + 1].decode("utf-8", "replace"), _MAX_SHOWN_LENGTH)
 
 
-def contest_verdict(problem: ContestProblem, miss: FailedTest | None, pack: PackReader) -> Verdict:
+def contest_verdict(problem: ContestProblem, failed: FailedTest | None, pack: PackReader) -> Verdict:
     """A suite that was not reached is left out."""
     suites, start = {}, 0
     for name, count in problem.suites:
-        if miss and (miss.failure.case or 0) < start + count:
-            failure, test = miss.failure, miss.failure.case
+        if failed and (failed.failure.case or 0) < start + count:
+            failure, test = failed.failure, failed.failure.case
             suites[name] = SuiteResult(
                 status=failure.status,
                 tests=count,
                 reason=failure.reason,
                 failed_test=None if test is None else test - start,
                 cut_short=failure.cut_short,
-                input=_shown(pack.input(test, _SHOWN + 1)) if test is not None else None,
-                expected=_shown(pack.output(test, _SHOWN + 1)) if test is not None else None,
-                actual=miss.actual,
+                input=_excerpt(pack.input(test, _MAX_SHOWN_LENGTH + 1)) if test is not None else None,
+                expected=_excerpt(pack.output(test, _MAX_SHOWN_LENGTH + 1)) if test is not None else None,
+                actual=failed.actual,
             )
             reason = failure.reason if test is None else f"{name} test {test - start}: {failure.reason}"
             return Verdict(status=failure.status, reason=reason, rewards={SOLVED: 0.0}, suites=suites)

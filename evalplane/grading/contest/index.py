@@ -27,7 +27,7 @@ _INDEX_VERSION = 2
 RowReader = Callable[[Row, Path], ContestProblem]
 
 
-class _Indexed(NamedTuple):
+class _FileIndex(NamedTuple):
     sha256: str
     problems: list[tuple[str, ContestProblem]]  # each with its line
 
@@ -57,16 +57,16 @@ class _Indexer:
         self._kind = f"{kind}-{_INDEX_VERSION}"
         self.packs = cache.folder / "files"
 
-    def load(self, path: Path) -> _Indexed:
+    def load(self, path: Path) -> _FileIndex:
         try:
             body = cached_index(
                 path, self._cache, self._kind, partial(self._build, path), is_usable=self._has_all_packs
             )
         except OSError as error:
-            cure = "Make room there, or name another folder in EVALPLANE_CACHE."
-            raise StopRun(f"cannot keep the tests of {path} in {self.packs}: {error.strerror}. {cure}") from None
+            advice = "Make room there, or name another folder in EVALPLANE_CACHE."
+            raise StopRun(f"cannot keep the tests of {path} in {self.packs}: {error.strerror}. {advice}") from None
         sha256, *rows = body.split(b"\n")[1:]
-        return _Indexed(
+        return _FileIndex(
             sha256.decode(), [(line, ContestProblem.model_validate(fields)) for line, fields in map(json.loads, rows)]
         )
 

@@ -13,7 +13,7 @@ from evalplane.domain.errors import BadInput
 from evalplane.domain.text import counted, shorten
 from evalplane.grading.contest.problems import ContestProblem
 
-_DAY = len("2025-01-31")
+_DATE_LENGTH = len("2025-01-31")
 
 
 def _check_date(text: str) -> str:
@@ -23,7 +23,7 @@ def _check_date(text: str) -> str:
         moment = None
     if moment is None or moment.tzinfo or not re.match(r"\d{4}-\d\d-\d\d", text):
         raise ValueError("should be a date such as 2025-01-31, or a time such as 2025-01-31T18:30")
-    return text if len(text) == _DAY else moment.isoformat()
+    return text if len(text) == _DATE_LENGTH else moment.isoformat()
 
 
 def _split_names(value: Any) -> Any:
@@ -65,20 +65,20 @@ class ContestOptions(Frozen):
             if unknown := set(getattr(self, name)) - present - usual:
                 has = shorten(", ".join(sorted(present)), 200) or "none"
                 raise BadInput(f"--{name}: no task has {shorten(min(unknown))!r}. The dataset has: {has}")
-        kept = [problem for problem in problems if self._admits(problem)]
+        kept = [problem for problem in problems if self._matches(problem)]
         if not kept:
-            dates = sorted(problem.date[:_DAY] for problem in problems if problem.date)
+            dates = sorted(problem.date[:_DATE_LENGTH] for problem in problems if problem.date)
             span = f"from {dates[0]} to {dates[-1]}" if dates else "without dates"
             raise BadInput(f"no task passes the filters. The dataset has {counted(len(problems), 'task')}, {span}.")
         midnight = f"{self.end_date}T00:00:00"
-        if late := sum(problem.date[:_DAY] == self.end_date and problem.date > midnight for problem in kept):
+        if late := sum(problem.date[:_DATE_LENGTH] == self.end_date and problem.date > midnight for problem in kept):
             notify(
                 f"--end-date takes in the whole day, and so {counted(late, 'task')} that LiveCodeBench's own runner "
                 f"leaves out. For its choice, give --end-date {self.end_date}T00:00"
             )
         return Dataset(dataset.info, {problem.task_id: dataset.tasks[problem.task_id] for problem in kept})
 
-    def _admits(self, problem: ContestProblem) -> bool:
+    def _matches(self, problem: ContestProblem) -> bool:
         return (
             (not self.difficulty or problem.difficulty in self.difficulty)
             and (not self.platform or problem.platform in self.platform)

@@ -65,7 +65,7 @@ def pack_inline(pairs: Sequence[IOPair]) -> Packed:
     return Packed(hashlib.sha256(data).hexdigest(), len(pairs), len(data), base64.b64encode(data).decode())
 
 
-def _without_windows_marks(text: bytes) -> bytes:
+def _without_bom_and_crlf(text: bytes) -> bytes:
     """A BOM and CRLF come from how a file was saved. The pack keeps them, so that its task keeps its digest."""
     return text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
 
@@ -73,7 +73,7 @@ def _without_windows_marks(text: bytes) -> bytes:
 class _Writer:
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         self._folder, self._stack = folder, stack
-        self._digest, self._held = hashlib.sha256(), b""
+        self._digest, self._buffer = hashlib.sha256(), b""
         self._file: IO[bytes] | None = None
         self.size = 0
 
@@ -81,19 +81,19 @@ class _Writer:
         self._digest.update(data)
         self.size += len(data)
         if self.size <= _INLINE_BYTES:
-            self._held += data
+            self._buffer += data
             return
         if self._file is None:
             self._folder.mkdir(parents=True, exist_ok=True)
             scratch = self._stack.enter_context(tempfile.TemporaryDirectory(dir=self._folder, prefix="."))
             self._file = self._stack.enter_context(Path(scratch, "pack").open("wb"))  # noqa: SIM115
-            self._file.write(self._held)
+            self._file.write(self._buffer)
         self._file.write(data)
 
     def finish(self, tests: int) -> Packed:
         digest = self._digest.hexdigest()
         if self._file is None:
-            return Packed(digest, tests, self.size, base64.b64encode(self._held).decode())
+            return Packed(digest, tests, self.size, base64.b64encode(self._buffer).decode())
         self._file.close()
         os.replace(self._file.name, self._folder / digest)
         return Packed(digest, tests, self.size, "")
@@ -112,8 +112,8 @@ class PackReader:
 
     def input(self, test: int, max_size: int = MAX_PACK_BYTES) -> bytes:
         self._file.seek(self._starts[test])
-        return _without_windows_marks(self._file.read(min(self.sizes[test][0], max_size)))
+        return _without_bom_and_crlf(self._file.read(min(self.sizes[test][0], max_size)))
 
     def output(self, test: int, max_size: int = MAX_PACK_BYTES) -> bytes:
         self._file.seek(self._starts[test] + self.sizes[test][0])
-        return _without_windows_marks(self._file.read(min(self.sizes[test][1], max_size)))
+        return _without_bom_and_crlf(self._file.read(min(self.sizes[test][1], max_size)))

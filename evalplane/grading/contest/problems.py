@@ -92,7 +92,7 @@ def pairs_field(row: Row, name: str, default_output: str | None = None) -> list[
     if not isinstance(tests := json_field(row, name, []), list):
         raise BadInput(f'{row.where}: "{name}" should be a list of objects with "input" and "output"')
     return [
-        parse_pair(test, f'{row.where}: test {place} of "{name}"', default_output) for place, test in enumerate(tests)
+        parse_pair(test, f'{row.where}: test {index} of "{name}"', default_output) for index, test in enumerate(tests)
     ]
 
 

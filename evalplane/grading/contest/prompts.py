@@ -53,7 +53,7 @@ print(sum(int(x) % 2 == 0 for x in input().split())){end}
 
 """
 _CHOICE = re.compile(r"\{if starter_code\}(.*?)(?:\{else\}(.*?))?\{end\}", re.DOTALL)
-_PLACE = re.compile(r"\{(prompt|starter_code)\}")
+_PLACEHOLDER = re.compile(r"\{(prompt|starter_code)\}")
 
 PRESETS: dict[Preset, Generation] = {
     "chat": Generation(system=_SYSTEM, template=_CHAT_TEMPLATE, temperature=0.2, top_p=0.95),
@@ -64,4 +64,6 @@ PRESETS: dict[Preset, Generation] = {
 def render(template: str, problem: ContestProblem) -> str:
     """A statement's own braces stay as they are."""
     chosen = _CHOICE.sub(lambda choice: choice[1 if problem.starter_code else 2] or "", template)
-    return _PLACE.sub(lambda place: problem.statement if place[1] == "prompt" else problem.starter_code, chosen)
+    return _PLACEHOLDER.sub(
+        lambda placeholder: problem.statement if placeholder[1] == "prompt" else problem.starter_code, chosen
+    )

@@ -80,7 +80,9 @@ class ContestTaskset(Taskset[ContestProblem]):
             path,
             dataset,
             to_answer,
-            read_file=lambda path: (entry for row in read_rows(path) for entry in entries_in(row, sanitize=sanitize)),
+            read_file=lambda path: (
+                entry for row in read_rows(path) for entry in parse_sample_entries(row, sanitize=sanitize)
+            ),
             advice=lambda _: "To grade only those, add --skip-unknown.",
             skip_unknown=self.options.skip_unknown,
         )
@@ -137,7 +139,7 @@ def _groups(problems: Sequence[ContestProblem]) -> dict[str, dict[str, list[str]
     return {name: groups for name, groups in views.items() if groups}
 
 
-def entries_in(row: Row, *, sanitize: bool) -> list[SampleEntry]:
+def parse_sample_entries(row: Row, *, sanitize: bool) -> list[SampleEntry]:
     where, fields = row
     if "question_id" in fields:
         fields = {"task_id": fields["question_id"], **fields}
@@ -155,10 +157,10 @@ def entries_in(row: Row, *, sanitize: bool) -> list[SampleEntry]:
     if replies and len(replies) == len(texts):
         texts = replies
     entries = []
-    for place, text in enumerate(texts):
+    for index, text in enumerate(texts):
         # Upstream fills `output_list` with the code itself when it has no replies.
-        is_code = codes is not None and (not sanitize or (text == codes[place] and "```" not in (text or "")))
-        code = codes[place] or "" if codes and is_code else None
+        is_code = codes is not None and (not sanitize or (text == codes[index] and "```" not in (text or "")))
+        code = codes[index] or "" if codes and is_code else None
         entries.append(SampleEntry(where, fields["task_id"], text, is_completion=True, code=code))
     return entries
 

@@ -56,7 +56,7 @@ class Block(NamedTuple):
     introduction: str = ""  # the prose before its fence
 
 
-def answers_in(reply: str) -> list[str]:
+def split_reply(reply: str) -> list[str]:
     """The reply without its reasoning and markup, cut at special tokens: a model may write on past its end marker."""
     text = split_reasoning(reply.replace("\r\n", "\n").replace("\r", "\n"))[1]
     text = "".join(_split_outside_strings(_MARKUP, text))

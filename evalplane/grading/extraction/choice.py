@@ -31,7 +31,7 @@ class Target:
     prompt: str = ""  # code that the model was shown. It asks for a function that returns its result.
 
 
-class Fit(IntEnum):
+class Rating(IntEnum):
     """How much a block looks like the answer. A broken answer is still the answer."""
 
     NONE = 0
@@ -40,46 +40,46 @@ class Fit(IntEnum):
     FULL = 3
 
 
-def rate(block: Block, target: Target) -> Fit:
+def rate_block(block: Block, target: Target) -> Rating:
     code = masked(dedented(block.text))
     if not target.names:
         reads = bool(_READS.search(code)) or "input()" in without_comments(block.text)  # An f-string is masked.
         signs = reads + bool(_PRINTS.search(code))
         if not signs:
-            return Fit.NONE
-        return Fit.WEAK if _FAKES_INPUT.search(code) else Fit(signs + bool(TOP_LEVEL_ACTION.search(code)))
+            return Rating.NONE
+        return Rating.WEAK if _FAKES_INPUT.search(code) else Rating(signs + bool(TOP_LEVEL_ACTION.search(code)))
     definitions = [found for found in DEFINITION.finditer(code) if (found["name"] or found["assigned"]) in target.names]
     may_work_in_place = block.is_closed and not target.prompt
-    fits = (_rate_definition(found, may_work_in_place) for found in definitions[-_MAX_DEFINITIONS:])
-    return max(fits, default=Fit.NONE)
+    ratings = (_rate_definition(found, may_work_in_place) for found in definitions[-_MAX_DEFINITIONS:])
+    return max(ratings, default=Rating.NONE)
 
 
-def _rate_definition(definition: re.Match[str], may_work_in_place: bool) -> Fit:
+def _rate_definition(definition: re.Match[str], may_work_in_place: bool) -> Rating:
     if definition["assigned"]:
-        return Fit.FULL if definition["lambda"] else Fit.WEAK
+        return Rating.FULL if definition["lambda"] else Rating.WEAK
     next_statement = re.compile(rf"\n[ \t]{{0,{len(definition['indent'])}}}[^\s)\]}}]")
     end = next_statement.search(definition.string, definition.end())
     text = definition.string[definition.end() : end.start() if end else None]
     signature_end = _END_OF_SIGNATURE.search(text)
     if signature_end and _EMPTY_BODY.fullmatch(text, signature_end.start() + 1):
-        return Fit.NONE
+        return Rating.NONE
     if not definition["indent"] and _TAKES_SELF.match(text):
-        return Fit.PARTIAL  # a method without its class
-    return Fit.FULL if may_work_in_place or RETURNS.search(text) else Fit.PARTIAL
+        return Rating.PARTIAL  # a method without its class
+    return Rating.FULL if may_work_in_place or RETURNS.search(text) else Rating.PARTIAL
 
 
-def choose(blocks: Sequence[Block], fits: Sequence[Fit]) -> int:
+def choose_block(blocks: Sequence[Block], ratings: Sequence[Rating]) -> int:
     """The place of the last block of those that fit best, unless that is pseudocode or quotes an earlier one."""
-    best = max((fit, block.is_fenced) for fit, block in zip(fits, blocks, strict=True))
-    places = [place for place, block in enumerate(blocks) if (fits[place], block.is_fenced) == best]
-    if len(places) == 1:
-        return places[0]
-    if any(blocks[place].names_python for place in places):
-        places = [place for place in places if blocks[place].names_python or parses(dedented(blocks[place].text))]
-    listings = [code_lines(blocks[place].text) for place in places]
+    best = max((rating, block.is_fenced) for rating, block in zip(ratings, blocks, strict=True))
+    indexes = [index for index, block in enumerate(blocks) if (ratings[index], block.is_fenced) == best]
+    if len(indexes) == 1:
+        return indexes[0]
+    if any(blocks[index].names_python for index in indexes):
+        indexes = [index for index in indexes if blocks[index].names_python or parses(dedented(blocks[index].text))]
+    listings = [code_lines(blocks[index].text) for index in indexes]
     while any(is_excerpt(listings[-1], earlier) for earlier in listings[:-1]):
         listings.pop()
-    return places[len(listings) - 1]
+    return indexes[len(listings) - 1]
 
 
 def code_lines(text: str) -> list[str]:
@@ -102,14 +102,14 @@ def is_excerpt(quoted: list[str], lines: list[str]) -> bool:
     return len(indentation(lines[first + len(quoted)])) > len(indentation(lines[first]))
 
 
-def starting_block(blocks: Sequence[Block], place: int) -> int:
+def starting_block(blocks: Sequence[Block], index: int) -> int:
     """A script that only defines its functions may be started by a later block."""
-    code = masked(dedented(blocks[place].text))
+    code = masked(dedented(blocks[index].text))
     if TOP_LEVEL_ACTION.search(code):
-        return place
+        return index
     defined = {found["name"] for found in DEFINITION.finditer(code) if found["name"]}
-    for later in range(place + 1, len(blocks)):
+    for later in range(index + 1, len(blocks)):
         code = masked(dedented(blocks[later].text))
         if TOP_LEVEL_ACTION.search(code) and not defined.isdisjoint(re.findall(r"\b(\w++)\(", code)):
             return later
-    return place
+    return index

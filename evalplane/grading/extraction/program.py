@@ -5,16 +5,24 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 
-from evalplane.grading.extraction.blocks import MAX_BLOCKS, Block, answers_in, split_at_fences, split_at_prose
-from evalplane.grading.extraction.choice import RETURNS, TOP_LEVEL_ACTION, Fit, Target, choose, rate, starting_block
+from evalplane.grading.extraction.blocks import MAX_BLOCKS, Block, split_at_fences, split_at_prose, split_reply
+from evalplane.grading.extraction.choice import (
+    RETURNS,
+    TOP_LEVEL_ACTION,
+    Rating,
+    Target,
+    choose_block,
+    rate_block,
+    starting_block,
+)
 from evalplane.grading.extraction.repairs import (
     has_whole_body,
     programs_with_body,
     with_corrections,
     without_broken_end,
 )
-from evalplane.grading.extraction.source import Statement, dedented, masked, parses, statements_in
-from evalplane.grading.extraction.statements import examples_in, missing_statements, without
+from evalplane.grading.extraction.source import Statement, dedented, masked, parse_statements, parses
+from evalplane.grading.extraction.statements import find_examples, missing_statements, remove_statements
 
 __all__ = ["Target", "extract_program"]
 
@@ -28,17 +36,17 @@ def extract_program(reply: str, target: Target, *, continues_prompt: bool = Fals
     fallback = ""
     if target.prompt:
         target = Target(target.names, _with_a_body(target.prompt))
-    for answer in answers_in(reply)[:MAX_BLOCKS]:
+    for answer in split_reply(reply)[:MAX_BLOCKS]:
         parts = split_at_fences(answer)
         blocks = _split_and_limit(part for part in parts if part.is_fenced)
-        fits = [rate(block, target) for block in blocks]
-        if continues_prompt or max(fits, default=Fit.NONE) < Fit.PARTIAL:
+        ratings = [rate_block(block, target) for block in blocks]
+        if continues_prompt or max(ratings, default=Rating.NONE) < Rating.PARTIAL:
             blocks = _split_and_limit(parts)
-            fits = [rate(block, target) for block in blocks]
+            ratings = [rate_block(block, target) for block in blocks]
         program = _from_body(blocks[:1], blocks, target) if continues_prompt else ""
-        if program := program or _from_blocks(blocks, fits, target):
+        if program := program or _from_blocks(blocks, ratings, target):
             return program
-        fallback = fallback or _likeliest(blocks)
+        fallback = fallback or _likeliest_code(blocks)
     return fallback
 
 
@@ -54,69 +62,69 @@ def _split_and_limit(parts: Iterable[Block]) -> list[Block]:
     return [*blocks[:1], *blocks[1:][-MAX_BLOCKS:]]
 
 
-def _from_blocks(blocks: list[Block], fits: list[Fit], target: Target) -> str:
-    if max(fits, default=Fit.NONE) < Fit.PARTIAL and (program := _from_body(reversed(blocks), blocks, target)):
+def _from_blocks(blocks: list[Block], ratings: list[Rating], target: Target) -> str:
+    if max(ratings, default=Rating.NONE) < Rating.PARTIAL and (program := _from_body(reversed(blocks), blocks, target)):
         return program
-    if not any(fits):
+    if not any(ratings):
         return ""
-    place = choose(blocks, fits)
+    index = choose_block(blocks, ratings)
     if not target.names:
-        place = starting_block(blocks, place)
-    source = without_broken_end(blocks[place]._replace(text=dedented(blocks[place].text)), target)
+        index = starting_block(blocks, index)
+    source = without_broken_end(blocks[index]._replace(text=dedented(blocks[index].text)), target)
     if len(source) <= _MAX_CHARACTERS:
-        source = with_corrections(source, blocks[place + 1 :])
-    return _completed(source, blocks, place, target)
+        source = with_corrections(source, blocks[index + 1 :])
+    return _complete_program(source, blocks, index, target)
 
 
 def _from_body(candidates: Iterable[Block], blocks: list[Block], target: Target) -> str:
     for block in candidates if target.prompt else ():
         if RETURNS.search(block.text):
-            for reading in programs_with_body(target.prompt, block.text):
-                source = without_broken_end(block._replace(text=reading), target)
+            for candidate in programs_with_body(target.prompt, block.text):
+                source = without_broken_end(block._replace(text=candidate), target)
                 if has_whole_body(source, target.prompt):
-                    return _completed(source, blocks, blocks.index(block), Target(target.names))
+                    return _complete_program(source, blocks, blocks.index(block), Target(target.names))
     return ""
 
 
-def _completed(source: str, blocks: Sequence[Block], place: int, target: Target) -> str:
+def _complete_program(source: str, blocks: Sequence[Block], index: int, target: Target) -> str:
     is_alone = len(blocks) == 1 and not target.prompt
     if is_alone and not (target.names and TOP_LEVEL_ACTION.search(masked(source))):
         return source.strip("\n")
-    statements = statements_in(source) if len(source) <= _MAX_CHARACTERS else []
+    statements = parse_statements(source) if len(source) <= _MAX_CHARACTERS else []
     if not statements or len(statements) > _MAX_STATEMENTS:
         return source.strip("\n")
-    dropped = examples_in(statements, target.names) if target.names else set()
+    dropped = find_examples(statements, target.names) if target.names else set()
     program = [statement for statement in statements if statement not in dropped]
-    added = missing_statements(program, list(_other_sources(blocks, place, target)), target.names)
+    added = missing_statements(program, list(_other_sources(blocks, index, target)), target.names)
     futures = [statement for statement in program if statement.is_future_import] if added else []
-    rest = without(dropped.union(futures), statements, source)
+    rest = remove_statements(dropped.union(futures), statements, source)
     return "\n".join([*(statement.text for statement in (*futures, *added)), rest.strip("\n")])
 
 
-def _other_sources(blocks: Sequence[Block], place: int, target: Target) -> Iterator[list[Statement]]:
+def _other_sources(blocks: Sequence[Block], index: int, target: Target) -> Iterator[list[Statement]]:
     """Later blocks go first, as later definitions do in Python, and the prompt goes last."""
-    room = _MAX_STATEMENTS
+    budget = _MAX_STATEMENTS
     for other, block in reversed(list(enumerate(blocks))):
-        if other == place or (blocks[place].is_fenced and not block.is_fenced):
+        if other == index or (blocks[index].is_fenced and not block.is_fenced):
             continue
-        statements = statements_in(dedented(block.text))
-        if (room := room - len(statements)) < 0:
+        statements = parse_statements(dedented(block.text))
+        if (budget := budget - len(statements)) < 0:
             break
-        examples = examples_in(statements, target.names) if target.names else set()
+        examples = find_examples(statements, target.names) if target.names else set()
         # A later block shows the program's use, so its variables and star imports are no part of it.
         yield [
             statement
             for statement in statements
             if statement not in examples
-            and (other < place or statement.is_definition or (statement.is_import and "*" not in statement.defines))
+            and (other < index or statement.is_definition or (statement.is_import and "*" not in statement.defines))
         ]
     yield _prompt_statements(target.prompt)
 
 
-_prompt_statements = lru_cache(maxsize=1024)(statements_in)
+_prompt_statements = lru_cache(maxsize=1024)(parse_statements)
 
 
-def _likeliest(blocks: Sequence[Block]) -> str:
+def _likeliest_code(blocks: Sequence[Block]) -> str:
     likely = [block for block in blocks if block.is_fenced or _LOOKS_LIKE_CODE.search(masked(block.text))]
     best = max(likely, key=lambda block: (block.names_python, block.is_fenced, len(block.text)), default=None)
     return dedented(best.text).strip("\n") if best else ""

@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 
 from evalplane.grading.extraction.blocks import Block
-from evalplane.grading.extraction.choice import TOP_LEVEL_ACTION, Fit, Target, code_lines, is_excerpt, rate
+from evalplane.grading.extraction.choice import TOP_LEVEL_ACTION, Rating, Target, code_lines, is_excerpt, rate_block
 from evalplane.grading.extraction.source import (
     DEFINITION,
     FUNCTIONS,
@@ -16,7 +16,7 @@ from evalplane.grading.extraction.source import (
     indentation,
     masked,
     parse,
-    statements_in,
+    parse_statements,
 )
 
 # Without such a word, a function that is shown again is as likely to be simplified for an explanation.
@@ -33,7 +33,7 @@ def with_corrections(source: str, later_blocks: Iterable[Block]) -> str:
         statement
         for block in later_blocks
         if block.is_closed and _ANNOUNCES_CORRECTION.search(block.introduction[-_MAX_INTRODUCTION:])
-        for statement in statements_in(dedented(block.text))
+        for statement in parse_statements(dedented(block.text))
     ]
     for correction in corrections[-_MAX_CORRECTIONS:]:
         source = _with_function_replaced(source, correction)
@@ -41,13 +41,13 @@ def with_corrections(source: str, later_blocks: Iterable[Block]) -> str:
 
 
 def _with_function_replaced(source: str, new: Statement) -> str:
-    if not isinstance(new.node, FUNCTIONS) or not rate(Block(new.text), Target(frozenset(new.defines))):
+    if not isinstance(new.node, FUNCTIONS) or not rate_block(Block(new.text), Target(frozenset(new.defines))):
         return source
-    functions = (node for old in statements_in(source) for node in ast.walk(old.node) if isinstance(node, FUNCTIONS))
-    namesakes = [node for node in functions if node.name == new.node.name]
-    if len(namesakes) != 1:
+    functions = (node for old in parse_statements(source) for node in ast.walk(old.node) if isinstance(node, FUNCTIONS))
+    same_name = [node for node in functions if node.name == new.node.name]
+    if len(same_name) != 1:
         return source
-    (old,), lines = namesakes, source.split("\n")
+    (old,), lines = same_name, source.split("\n")
     start = min(part.lineno for part in (old, *old.decorator_list)) - 1
     if is_excerpt(code_lines(new.text), code_lines("\n".join(lines[start : old.end_lineno]))):
         return source
@@ -66,16 +66,16 @@ def without_broken_end(block: Block, target: Target) -> str:
     cut = _end_of_valid_code(source)
     if target.prompt and not block.is_closed:
         cut = _before_unfinished_repeat(source[:cut], target)
-    if cut == len(source) or not rate(Block(source[:cut]), target):
+    if cut == len(source) or not rate_block(Block(source[:cut]), target):
         return source
     end = masked(source[cut:])
     defined = [found for found in DEFINITION.finditer(end) if found["name"]]
     if not block.is_closed:
-        may_go = not any(found["name"] in target.names and found.start() for found in defined)
+        can_drop = not any(found["name"] in target.names and found.start() for found in defined)
     else:
         is_example = not {"print", "assert", "__name__", *target.names}.isdisjoint(re.findall(r"\w+", end))
-        may_go = not defined and (is_example or not block.is_fenced)
-    return source[:cut] if may_go else source
+        can_drop = not defined and (is_example or not block.is_fenced)
+    return source[:cut] if can_drop else source
 
 
 def _end_of_valid_code(source: str) -> int:
@@ -94,8 +94,8 @@ def _before_unfinished_repeat(source: str, target: Target) -> int:
     """A base model often starts to write the function again, and may be cut off where the text still parses."""
     start = _last_statement_start(masked(source))
     last = DEFINITION.match(source, start)
-    is_unfinished = last and last["name"] in target.names and rate(Block(source[start:]), target) < Fit.FULL
-    return start if is_unfinished and rate(Block(source[:start]), target) == Fit.FULL else len(source)
+    is_unfinished = last and last["name"] in target.names and rate_block(Block(source[start:]), target) < Rating.FULL
+    return start if is_unfinished and rate_block(Block(source[:start]), target) == Rating.FULL else len(source)
 
 
 def _last_statement_start(code: str) -> int:
@@ -104,7 +104,7 @@ def _last_statement_start(code: str) -> int:
 
 def programs_with_body(prompt: str, body: str) -> Iterator[str]:
     """The readings of a body, the most literal first. Servers strip replies, and models pick their own indent."""
-    given = statements_in(prompt)
+    given = parse_statements(prompt)
     if not given or not isinstance(signature := given[-1].node, FUNCTIONS):
         return
     lines = prompt.rstrip().split("\n")
@@ -121,7 +121,7 @@ def programs_with_body(prompt: str, body: str) -> Iterator[str]:
 
 def has_whole_body(program: str, prompt: str) -> bool:
     """Whether the prompt's function now returns something, and no `return` is left outside it."""
-    statements, given = statements_in(program), statements_in(prompt)
+    statements, given = parse_statements(program), parse_statements(prompt)
     if len(statements) < len(given) or any(_returns(statement.node) for statement in statements):
         return False
     return any(map(_returns, getattr(statements[len(given) - 1].node, "body", ())))

@@ -170,7 +170,7 @@ class Statement:
         return {_root_name(call.func) for call in calls if isinstance(call, ast.Call)}
 
 
-def statements_in(source: str) -> list[Statement]:
+def parse_statements(source: str) -> list[Statement]:
     """None of a source that does not parse."""
     try:
         body = parse(source).body

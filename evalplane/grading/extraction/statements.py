@@ -17,7 +17,7 @@ _READS_OR_ENDS = frozenset({"input", "exit", "quit", "unittest", "doctest", "pyt
 _INTERPRETER_SETTINGS = ("setrecursionlimit", "set_int_max_str_digits", "getcontext()")
 
 
-def examples_in(statements: Sequence[Statement], wanted: Collection[str]) -> set[Statement]:
+def find_examples(statements: Sequence[Statement], wanted: Collection[str]) -> set[Statement]:
     """Statements that try the code out and set up nothing that it uses, with the imports that only they need."""
     actions = [statement for statement in statements if not (statement.is_definition or statement.is_import)]
     if not actions:
@@ -43,11 +43,13 @@ def examples_in(statements: Sequence[Statement], wanted: Collection[str]) -> set
                 arguments |= statement.uses - imported
     variables = (state & sources.keys()) - definitions.keys()  # A method of one may change it unseen.
     unrelated = {statement for statement in needless if statement.uses.isdisjoint(variables)}
-    examples |= _data_for(arguments, unrelated, [statement for statement in statements if statement not in examples])
-    return examples | _only_for(examples, statements)
+    examples |= _example_data(
+        arguments, unrelated, [statement for statement in statements if statement not in examples]
+    )
+    return examples | _used_only_by(examples, statements)
 
 
-def _data_for(arguments: set[str], unrelated: set[Statement], kept: Sequence[Statement]) -> set[Statement]:
+def _example_data(arguments: set[str], unrelated: set[Statement], kept: Sequence[Statement]) -> set[Statement]:
     """What only builds the examples' arguments. It may read a file, or use a class that the reply does not define."""
     data: set[Statement] = set()
     used = {name for statement in kept if statement.is_definition for name in statement.uses}
@@ -87,7 +89,7 @@ def _sets_up(statement: Statement, sources: dict[str, list[Statement]], targets:
     return statement.writes.union(aliased, passed, *effects)
 
 
-def _only_for(examples: set[Statement], statements: Sequence[Statement]) -> set[Statement]:
+def _used_only_by(examples: set[Statement], statements: Sequence[Statement]) -> set[Statement]:
     """An example's own imports may be missing from the box, and its data may hide a builtin."""
     used_by_examples = {name for example in examples for name in example.uses}
     used_by_others = {name for statement in statements if statement not in examples for name in statement.uses}
@@ -102,7 +104,7 @@ def _only_for(examples: set[Statement], statements: Sequence[Statement]) -> set[
     return found
 
 
-def without(dropped: set[Statement], statements: Sequence[Statement], source: str) -> str:
+def remove_statements(dropped: set[Statement], statements: Sequence[Statement], source: str) -> str:
     """All other text stays as it is, comments too."""
     if not dropped:
         return source

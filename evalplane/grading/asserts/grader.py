@@ -11,7 +11,7 @@ from evalplane.domain.asserts import PASSED, StepResult
 from evalplane.domain.errors import BadInput, InfraFault
 from evalplane.domain.failures import Status
 from evalplane.domain.programs import Cases, Failure, Outcome, Program
-from evalplane.domain.rewards import CountingTimeSpent
+from evalplane.domain.rewards import CountingTimedOut
 from evalplane.domain.text import printable, shorten, size_text
 from evalplane.domain.trials import Answer, SuiteResult, Task, Verdict
 from evalplane.grading.asserts.literals import Literals
@@ -27,20 +27,20 @@ SUITE = "asserts"
 _HARNESS = "from standalone.harness.asserts import start\nrun = start({source!r}, {preamble!r}, {plan!r})"
 _NO_CODE = Failure(Status.COMPILE_ERROR, "the answer holds no code", None, loaded=False)
 _TRIES_WHEN_KILLED = 3
-_SHOWN = 1000
+_MAX_SHOWN_LENGTH = 1000
 # For the preamble, the tests' imports and pytest's start, none of which is the program's time.
 _START_SECONDS = 10.0
 
 
-class _Miss(NamedTuple):
+class _FailedTest(NamedTuple):
     failure: Failure
     actual: str | None = None
     is_last: bool = True  # that this process can run
     was_killed: bool = False
-    is_doubtful: bool = False
+    may_be_test_fault: bool = False
 
 
-class _Control(NamedTuple):
+class _ControlResult(NamedTuple):
     """What the tests do with no program, which no program can influence."""
 
     fault: str = ""
@@ -55,7 +55,7 @@ class AssertsGrader:
     ) -> None:
         self._steps, self._entry_point, self._preamble, self._literals = steps, entry_point, preamble, literals
         self._names = [step.name for step in steps if step.name]
-        self._control: _Control | None = None
+        self._control: _ControlResult | None = None
 
     async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict:
         source = answer.code
@@ -66,37 +66,37 @@ class AssertsGrader:
         plan = self._planned.plan
         if plan.may_skip:
             await self._leave_out_skipped_tests(ctx)
-        miss = None if source.strip() else _Miss(_NO_CODE)
-        if not miss:
-            async with aclosing(self._run(source, 0, ctx)) as misses:
-                async for miss in misses:
-                    if miss:
+        failed = None if source.strip() else _FailedTest(_NO_CODE)
+        if not failed:
+            async with aclosing(self._run(source, 0, ctx)) as failures:
+                async for failed in failures:
+                    if failed:
                         break
-        if miss and miss.is_doubtful:
-            await self._rule_out_broken_tests(ctx)
-        return self._verdict(miss).model_copy(update={"grading": "shared_process"} if plan.shares_process else {})
+        if failed and failed.may_be_test_fault:
+            await self._check_tests_work(ctx)
+        return self._verdict(failed).model_copy(update={"grading": "shared_process"} if plan.shares_process else {})
 
     async def count(self, task: Task, answer: Answer, verdict: Verdict, ctx: Context) -> tuple[int, int]:
-        result, is_doubtful = verdict.suites[SUITE], False
-        could_go_on = result.status is Status.TEST_FAILURE and not (result.cut_short or self._literals)
+        result, may_be_test_fault = verdict.suites[SUITE], False
+        could_continue = result.status is Status.TEST_FAILURE and not (result.cut_short or self._literals)
 
-        async def marks(start: int) -> AsyncGenerator[bool | Failure, None]:
+        async def test_results(start: int) -> AsyncGenerator[bool | Failure, None]:
             """A test may count on what earlier ones have done to an object, so those run again."""
-            nonlocal is_doubtful
-            test = 0 if could_go_on and start - 1 == result.failed_test else start
-            async with aclosing(self._run(answer.code, test, ctx)) as misses:
-                async for miss in misses:
-                    is_doubtful = is_doubtful or bool(miss and miss.is_doubtful)
-                    if miss and miss.is_last:
-                        yield miss.failure
+            nonlocal may_be_test_fault
+            test = 0 if could_continue and start - 1 == result.failed_test else start
+            async with aclosing(self._run(answer.code, test, ctx)) as failures:
+                async for failed in failures:
+                    may_be_test_fault = may_be_test_fault or bool(failed and failed.may_be_test_fault)
+                    if failed and failed.is_last:
+                        yield failed.failure
                     elif test >= start:
-                        yield not miss
+                        yield not failed
                     test += 1
 
-        passed = await count_passed(result, result.tests, marks)
-        if is_doubtful:
-            with suppress(CountingTimeSpent):
-                await self._rule_out_broken_tests(ctx)
+        passed = await count_passed(result, result.tests, test_results)
+        if may_be_test_fault:
+            with suppress(CountingTimedOut):
+                await self._check_tests_work(ctx)
         return passed, result.tests
 
     @cached_property
@@ -122,7 +122,7 @@ class AssertsGrader:
     def _tests(self) -> list[int]:
         """Their places among the steps."""
         skipped = self._control.skipped if self._control else ()
-        return [place for place, step in enumerate(self._planned.steps) if step.name and place not in skipped]
+        return [index for index, step in enumerate(self._planned.steps) if step.name and index not in skipped]
 
     async def _compare(self, literals: Literals, source: str, ctx: Context) -> Verdict | None:
         """None where only the tests' process can judge: an array, or a call that takes more than its share of a
@@ -141,34 +141,38 @@ class AssertsGrader:
                     test = None if outcome.case is None else literals.calls[outcome.case].test
                     if outcome.status is Status.TIMEOUT and test is not None and sharing[test] > 1:
                         return None
-                    return self._verdict(_Miss(outcome._replace(case=test)))
+                    return self._verdict(_FailedTest(outcome._replace(case=test)))
                 call = next(calls)
                 try:
                     if outcome.encodes(call.expected) or outcome.value() == call.expected:
                         continue
                 except ValueError:
                     return None
-                return self._verdict(_Miss(Failure(Status.TEST_FAILURE, call.reason, call.test), outcome.preview()))
+                return self._verdict(
+                    _FailedTest(Failure(Status.TEST_FAILURE, call.reason, call.test), outcome.preview())
+                )
         return self._verdict(None)
 
-    async def _run(self, source: str, start: int, ctx: Context) -> AsyncGenerator[_Miss | None, None]:
+    async def _run(self, source: str, start: int, ctx: Context) -> AsyncGenerator[_FailedTest | None, None]:
         """For each test from `start` on. A SIGKILL may be the host's doing. If it is the program's, it comes again."""
-        tests, told = self._tests, start
+        tests, next_to_yield = self._tests, start
         cases = _cases(self._planned, tests[start:], None, ctx)
         for tries_left in reversed(range(_TRIES_WHEN_KILLED)):
             test, has_passed = start - 1, start > 0  # The first call loads the program.
             async with aclosing(ctx.execute(self._harness(source), cases)) as outcomes:
                 async for outcome in outcomes:
                     is_skipped = not isinstance(outcome, Failure) and outcome.encodes(tuple(StepResult("skipped")))
-                    miss = None if is_skipped else _miss(outcome, test if test >= start else None, ctx)
+                    failed = None if is_skipped else _to_failed_test(outcome, test if test >= start else None, ctx)
                     has_passed = has_passed or (test >= start and not is_skipped)
                     if test == len(tests) - 1 and not has_passed:
-                        miss = _Miss(Failure(Status.TEST_FAILURE, "every test was skipped for this program", None))
-                    if miss and miss.was_killed and tries_left:
+                        failed = _FailedTest(
+                            Failure(Status.TEST_FAILURE, "every test was skipped for this program", None)
+                        )
+                    if failed and failed.was_killed and tries_left:
                         break
-                    if test >= told or (miss and miss.is_last):
-                        told = test + 1
-                        yield miss
+                    if test >= next_to_yield or (failed and failed.is_last):
+                        next_to_yield = test + 1
+                        yield failed
                     test += 1
                 else:
                     return
@@ -178,50 +182,50 @@ class AssertsGrader:
         return Program(_HARNESS.format(source=source, preamble=preamble, plan=plan), "run")
 
     async def _leave_out_skipped_tests(self, ctx: Context) -> None:
-        await self._rule_out_broken_tests(ctx)
+        await self._check_tests_work(ctx)
         if not self._tests:
             raise _cannot_run("every one of them is skipped")
-        self._names = [self._planned.steps[place].name for place in self._tests]
+        self._names = [self._planned.steps[index].name for index in self._tests]
 
-    async def _rule_out_broken_tests(self, ctx: Context) -> None:
+    async def _check_tests_work(self, ctx: Context) -> None:
         self._control = self._control or await self._run_control(ctx)
         if self._control.fault:
             raise _cannot_run(self._control.fault)
 
-    async def _run_control(self, ctx: Context) -> _Control:
+    async def _run_control(self, ctx: Context) -> _ControlResult:
         planned, skipped = self._planned, set()
-        tests = [place for place, step in enumerate(planned.steps) if step.name]
+        tests = [index for index, step in enumerate(planned.steps) if step.name]
         # Taking a name from the program is not yet a use of it.
         steps = [Step("") if only_takes_names(step) else step for step in planned.steps]
         cases = _cases(planned._replace(steps=steps, ending=""), tests, planned.is_indirect, ctx)
-        places = iter([None, *tests])
+        indexes = iter([None, *tests])
         async with aclosing(ctx.execute(self._harness(None), cases)) as outcomes:
             async for outcome in outcomes:
                 if isinstance(outcome, Failure):
                     if not outcome.loaded:
                         raise _cannot_run(f"the preamble or their imports fail: {outcome.reason}")
                     break
-                place, ruling = next(places), StepResult(*outcome.value())
-                if ruling.kind == "broken":
-                    where = "" if place is None else f"test {tests.index(place)}: "
-                    return _Control(where + ruling.reason)
-                if ruling.kind == "skipped" and place is not None and planned.plan.may_skip:
-                    skipped.add(place)
-        return _Control(skipped=frozenset(skipped))
+                index, result = next(indexes), StepResult(*outcome.value())
+                if result.kind == "broken":
+                    where = "" if index is None else f"test {tests.index(index)}: "
+                    return _ControlResult(where + result.reason)
+                if result.kind == "skipped" and index is not None and planned.plan.may_skip:
+                    skipped.add(index)
+        return _ControlResult(skipped=frozenset(skipped))
 
-    def _verdict(self, miss: _Miss | None) -> Verdict:
-        if miss is None:
+    def _verdict(self, failed: _FailedTest | None) -> Verdict:
+        if failed is None:
             result = SuiteResult(status=Status.PASSED, tests=len(self._names))
             return Verdict(status=Status.PASSED, rewards={SOLVED: 1.0}, suites={SUITE: result})
-        failure, test = miss.failure, miss.failure.case
+        failure, test = failed.failure, failed.failure.case
         result = SuiteResult(
             status=failure.status,
             tests=len(self._names),
             reason=failure.reason,
             failed_test=test,
             cut_short=failure.cut_short,
-            input=None if test is None else shorten(self._names[test], _SHOWN),
-            actual=miss.actual,
+            input=None if test is None else shorten(self._names[test], _MAX_SHOWN_LENGTH),
+            actual=failed.actual,
         )
         reason = failure.reason if test is None else f"test {test}: {failure.reason}"
         return Verdict(status=failure.status, reason=reason, rewards={SOLVED: 0.0}, suites={SUITE: result})
@@ -250,22 +254,22 @@ def _cases(planned: PlannedTests, tests: Sequence[int], first: bool | None, ctx:
     )
 
 
-def _miss(outcome: Outcome, test: int | None, ctx: Context) -> _Miss | None:
+def _to_failed_test(outcome: Outcome, test: int | None, ctx: Context) -> _FailedTest | None:
     """`test` is None while the program loads."""
     has_loaded = test is not None
     if isinstance(outcome, Failure):
         failure = outcome._replace(case=None if outcome.case is None else test, loaded=has_loaded)
-        return _Miss(failure, is_doubtful=not outcome.loaded)
+        return _FailedTest(failure, may_be_test_fault=not outcome.loaded)
     if outcome.encodes(tuple(PASSED)):
         return None
-    kind, reason, actual, is_last, is_doubtful = outcome.value()
+    kind, reason, actual, is_last, may_be_test_fault = outcome.value()
     if kind == "broken":  # Only the tests' process says so, and only before the program has started.
         raise _cannot_run(reason)
     status = Status.TEST_FAILURE if kind == "killed" else Status(kind)
     if status is Status.OOM:
         reason = f"over the memory limit of {size_text(ctx.limits.memory)}"
     failure = Failure(status, printable(reason), test, has_loaded, is_last and has_loaded)
-    return _Miss(failure, actual or None, is_last, kind == "killed", is_doubtful)
+    return _FailedTest(failure, actual or None, is_last, kind == "killed", may_be_test_fault)
 
 
 def _cannot_run(reason: str) -> InfraFault:

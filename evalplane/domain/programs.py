@@ -1,4 +1,4 @@
-"""The warm path: a program, the inputs to call it on, and what comes back."""
+"""What a warm box runs: a program, the inputs to call it on, and the results."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,8 +11,8 @@ from evalplane.domain.values import decode
 from evalplane.standalone.runner import wire
 from evalplane.standalone.runner.job import encode, preview
 
-# What is made of each result inside the box: itself, the set of its items, whether it is not None, or a list
-# if it is a tuple.
+# How the box converts each result: "value" keeps it, "set" takes the set of its items, "presence" says whether it is
+# not None, and "list" turns a tuple into a list.
 ResultView = Literal["value", "set", "presence", "list"]
 
 INLINE_BYTES = wire.INLINE_BYTES
@@ -25,7 +25,7 @@ class Program:
     view: ResultView = "value"
     # These two need `Cases.inputs` to be a Feed.
     preamble: str = ""  # runs first, in the program's namespace
-    owner: str = ""  # the class of which `entry_point` is a method. One instance takes all calls.
+    owner: str = ""  # the class of which `entry_point` is a method. One instance serves all calls.
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,13 @@ class Script:
     may_exit_with_any_code: bool = False  # by `sys.exit`
 
 
-# Gives a case's input when its turn nears: a script's standard input, or a function's arguments, as JSON,
-# one to a line. So memory does not grow with the cases, and an early failure spares the rest.
+# Returns a case's input on demand: a script's standard input, or a function's arguments as one JSON value per line.
+# Memory then does not grow with the number of cases, and inputs after a failure are never loaded.
 Feed = Callable[[int], bytes]
 
 
 def pack_inputs(inputs: Sequence[Sequence[Any]]) -> bytes:
-    """Argument lists as a box takes them. Equal strings stay distinct objects, as JSON gives them."""
+    """Encodes argument lists for a box. Equal strings stay distinct objects, as they are when parsed from JSON."""
     return encode(list(inputs))
 
 
@@ -83,7 +83,7 @@ class Returned(NamedTuple):
 
     @property
     def was_converted(self) -> bool:
-        """It was an instance of a subclass, or a foreign number such as numpy's."""
+        """Whether the value was an instance of a subclass, or another library's number, such as numpy's."""
         return self.kind == wire.CONVERTED
 
     @property
@@ -95,7 +95,7 @@ class Returned(NamedTuple):
         return float(wire.SUMMARY.unpack_from(self.data)[2]) if self.is_digest else 0.0
 
     def is_identical(self, other: "Returned") -> bool:
-        """True proves that the values are equal. False proves nothing."""
+        """Compares encodings or digests. If they differ, the values may still be equal."""
         if self.kind >= wire.DIGEST or other.kind >= wire.DIGEST:
             return self.is_digest and other.is_digest and self.data[:32] == other.data[:32]
         return self.data == other.data
@@ -106,13 +106,13 @@ class Returned(NamedTuple):
         return self.data[len(encode(b"")) :]
 
     def encodes(self, value: Any) -> bool:
-        """True proves that the result equals this plain value, at C speed. False proves nothing."""
+        """A fast check that the result has the same encoding as `value`. If not, the two may still be equal."""
         return self.kind < wire.DIGEST and self.data == encode(value)
 
     def value(self, like: Any = ...) -> Any:
         """Raises ValueError unless this holds well-formed plain data."""
         if self.is_digest or self.is_opaque:
-            raise ValueError("the value is not here")
+            raise ValueError("only a digest or a description of the value is available")
         return decode(self.data, like)
 
     def preview(self) -> str:
@@ -126,7 +126,7 @@ class Returned(NamedTuple):
             return "<not plain data>"
 
 
-# From a tuple of its fields, without a call in Python. A run makes two of these for each test.
+# A faster `Returned._make` that runs no Python code. A run creates two of these for each test.
 returned_from_tuple: Callable[[tuple[int, bytes, float]], Returned] = partial(tuple.__new__, Returned)
 
 
@@ -135,7 +135,7 @@ class Failure(NamedTuple):
 
     status: Status
     reason: str
-    case: int | None  # None when no one call is at fault
+    case: int | None  # None if no single call is at fault
     loaded: bool = True
     cut_short: bool = False
 

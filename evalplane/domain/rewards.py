@@ -1,4 +1,4 @@
-"""What a trainer asks for, and what it gets."""
+"""The requests and responses of the reward API, which trainers call."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -39,14 +39,14 @@ def _check_length(text: str) -> str:
 
 
 def _check_name(name: str) -> str:
-    name = name.removeprefix("Solution().").removeprefix("Solution.")  # As LeetCode's data sets write a method.
+    name = name.removeprefix("Solution().").removeprefix("Solution.")  # LeetCode datasets use these prefixes.
     if not (len(name) <= 200 and name.isidentifier()):
         raise ValueError("should be the name of a function")
     return name
 
 
 def _as_labels(given: Any) -> Any:
-    """A step is a number to its trainer."""
+    """Validates labels. Numbers become strings, since a trainer passes its step as a number."""
     if not isinstance(given, dict):
         return given
     labels = {key: str(value) if type(value) in (int, float) else value for key, value in given.items()}
@@ -72,7 +72,7 @@ class StdioCase(Frozen):
 class Tests(Frozen):
     """A task's own tests, in one of three forms: `asserts`, `cases` or `stdio`."""
 
-    __test__ = False  # For pytest, which goes by the name.
+    __test__ = False  # Stops pytest from collecting this class.
 
     asserts: Source | list[Source] | None = Field(default=None, description="Python, as a module or as single tests.")
     cases: Annotated[list[FunctionCase], Field(max_length=MAX_TESTS)] | None = None
@@ -95,8 +95,9 @@ class Tests(Frozen):
         forms = [name for name in ("asserts", "cases", "stdio") if getattr(self, name) is not None]
         if len(forms) != 1:
             raise ValueError("should have one of asserts, cases and stdio")
-        if not getattr(self, form := forms[0]):
-            raise ValueError(f"{form} is empty, and no tests can never make a pass")
+        form = forms[0]
+        if not getattr(self, form):
+            raise ValueError(f"{form} is empty, and a task needs at least one test")
         if form == "cases" and not self.entry_point:
             raise ValueError("cases need an entry_point")
         foreign = {"asserts": ("checker", "float_tolerance"), "cases": ("setup", "checker"), "stdio": ("setup",)}
@@ -107,7 +108,7 @@ class Tests(Frozen):
 
     @cached_property
     def data(self) -> bytes:
-        """Keys stay in their order, which a program can see in a dict that it is given."""
+        """The tests as JSON. Keys keep their order, since a program can see the order of a dict that it is given."""
         return ordered_json(self.model_dump(exclude_defaults=True))
 
     @cached_property
@@ -128,7 +129,7 @@ class Tests(Frozen):
         return "a tuple would become a list, or a key a string" if is_changed else ""
 
 
-# The time for each test is a contest's. The total keeps one program from outlasting a request's deadline.
+# Each test gets the same time as in contest tasksets. The total keeps one program from outlasting a request's deadline.
 TEST_LIMITS = Limits(time=6.0, time_factor=0.0, suite_time=60.0)
 
 
@@ -162,7 +163,7 @@ class RewardItem(_Target):
 
 
 class RewardRequest(_Target):
-    """Its own `taskset`, `task_id` and `tests` stand for those that an item leaves out."""
+    """A batch of answers to grade. Its `taskset`, `task_id` and `tests` are the defaults for its items."""
 
     items: Annotated[list[RewardItem], Field(min_length=1, max_length=MAX_ITEMS)]
     reward: RewardKind = Field(default="all", description="1 if every test passes, or the share that do.")
@@ -181,7 +182,7 @@ Completions = Sequence[str | Mapping[str, Any] | RewardItem]
 
 
 def build_request(completions: Completions, settings: Mapping[str, Any]) -> RewardRequest:
-    """From a caller in Python, whose values need not be what JSON can hold."""
+    """Builds a request from Python values, and checks that its tests can be stored as JSON."""
     if isinstance(completions, str):
         raise BadInput("give a list of completions, and not one string")
     items = [{"completion": item} if isinstance(item, str) else item for item in completions]
@@ -197,13 +198,13 @@ def build_request(completions: Completions, settings: Mapping[str, Any]) -> Rewa
 
 
 class Reward(Frozen):
-    reward: float | None = Field(description="Null when it is missing. A fault of the grader's is never a 0.")
+    reward: float | None = Field(description="Null if the grader had a fault, which is never reported as 0.")
     verdict: Verdict
     passed_tests: int | None = Field(default=None, description="Counted only for a fraction.")
     total_tests: int | None = None
     key: str = Field(description="The digest of program, tests, grader, runtime, limits and kind of reward.")
-    grader_digest: str | None = optional(None, "Of the grader that gave it. The first release's records have none.")
-    cached_from: str | None = Field(default=None, description="The request that earned it.")
+    grader_digest: str | None = optional(None, "The grader's digest. The first release's records have none.")
+    cached_from: str | None = Field(default=None, description="The request that first computed it.")
 
 
 class RewardSummary(Frozen):
@@ -215,11 +216,11 @@ class RewardSummary(Frozen):
     expires_at: datetime
     items: int
     missing: int = 0
-    mean: float | None = Field(default=None, description="Of the rewards that are not missing.")
+    mean: float | None = Field(default=None, description="The mean of the rewards that are not missing.")
 
 
 class Grading(Frozen):
-    """Where rewards were earned."""
+    """The machine and runtime that computed the rewards."""
 
     version: str
     host: str
@@ -229,7 +230,7 @@ class Grading(Frozen):
 
 
 class RewardBatch(RewardSummary):
-    """While it is pending, this is a ticket."""
+    """A request's rewards. While it is pending, it is a ticket whose `id` can be polled."""
 
     format_version: Literal[1] = 1
     rewards: list[Reward] | None = Field(default=None, description="In the order of the items.")
@@ -245,8 +246,8 @@ class Replayed(Frozen):
 class Replay(Frozen):
     id: str
     items: int
-    differences: list[Replayed] = Field(description="Items whose reward or status is now another.")
-    changed_keys: int = Field(description="Items whose tests, grader, runtime or limits are no longer the same.")
+    differences: list[Replayed] = Field(description="Items whose reward or status has changed.")
+    changed_keys: int = Field(description="Items whose tests, grader, runtime or limits have changed.")
     recorded_graders: list[str | None] = Field(default=[], description="Their digests. Null is the first release's.")
     replayed_graders: list[str] = []
 
@@ -256,4 +257,4 @@ class Deleted(Frozen):
 
 
 class CountingTimedOut(Exception):
-    """From `Context.execute`, while tests are counted. Those that are left count as failed."""
+    """Raised by `Context.execute` when the time for counting passes is over. The remaining tests count as failed."""

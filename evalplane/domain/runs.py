@@ -1,4 +1,4 @@
-"""A run: what the user asks for, the manifest that it is frozen into, and how far it has come."""
+"""A run: what the user asks for, the manifest that freezes it, and its progress."""
 
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
@@ -41,10 +41,10 @@ def _check_labels(labels: dict[str, str]) -> dict[str, str]:
 
 
 class RunIntent(Frozen):
-    """The part of a run's config that means the same on any machine. A server takes it as it is."""
+    """The part of a run's config that means the same on any machine, so that a server can accept it unchanged."""
 
     taskset: str
-    options: dict[str, JsonValue] = Field(default={}, description="The taskset's own.")
+    options: dict[str, JsonValue] = Field(default={}, description="The taskset's options.")
     solver: BuiltInSolver | None = None
     model: Annotated[str, Field(min_length=1, max_length=500)] | None = None
     answers_from: str | None = Field(default=None, description="The id of the run whose answers are graded again.")
@@ -84,7 +84,7 @@ class RunSpec(RunIntent):
 
     dataset: Path | None = None
     samples: Path | None = None
-    source: Path | None = optional(None, "The Python file of a taskset of one's own.")
+    source: Path | None = optional(None, "The Python file of a custom taskset.")
     played: bool = optional(False, "A person takes the model's place.")
     python: Path | None = None
     engine: Engine = "local"
@@ -109,22 +109,22 @@ class RunSpec(RunIntent):
 
 class DatasetInfo(Frozen):
     version: str = Field(description='The upstream release, or "custom" for any other content.')
-    digest: str = Field(description="Of every task's digest, in order. A task holds its prompt and tests.")
+    digest: str = Field(description="The digest of all task digests, in order. A task holds its prompt and tests.")
     tasks: int
     file_sha256: str
-    file_md5: str | None = Field(default=None, description="Only where upstream's results name it.")
+    file_md5: str | None = Field(default=None, description="Set only if upstream's results file needs it.")
 
 
 class Origin(Frozen):
-    """The run that first had a regraded run's answers, and paid for them."""
+    """The run that originally produced, and paid for, the answers of a regraded run."""
 
     run_id: str
     kind: SolverKind
-    roles: dict[str, ModelSpec] = optional({}, "The other models that had a part in the answers.")
+    roles: dict[str, ModelSpec] = optional({}, "The other models that contributed to the answers.")
 
 
 class SolverSpec(Frozen):
-    """With the kind `run`, `model` and `agent` say what gave the stored answers, and are never asked."""
+    """The solver of a run. For the kind `run`, `model` and `agent` describe the stored answers, and are not called."""
 
     kind: SolverKind
     answers_digest: str | None = None
@@ -148,8 +148,8 @@ class SolverSpec(Frozen):
 class AgentPlan(Frozen):
     has_boxes: bool
     runs_programs: bool = optional(False, "Its grader may also use warm boxes.")
-    roles: dict[str, ModelSpec] = Field(description="The models beside the solver's.")
-    images: dict[str, str] = Field(description="Each that a task names, and its name by digest.")
+    roles: dict[str, ModelSpec] = Field(description="The models other than the solver's.")
+    images: dict[str, str] = Field(description="Maps each image that a task names to its pinned digest.")
 
 
 class RuntimeInfo(Frozen):
@@ -167,12 +167,12 @@ class RuntimeInfo(Frozen):
 
 
 class Predecessor(Frozen):
-    """A run that could not go on under its own manifest. Its successor takes its answers, and none of its verdicts."""
+    """A run that could not continue under its own manifest. Its successor reuses its answers, but no verdicts."""
 
     run_id: str
     manifest_digest: str
     grader_digest: str
-    models: dict[str, ModelSpec] = Field(description="By role, those whose settings the successor changed.")
+    models: dict[str, ModelSpec] = Field(description="The models whose settings the successor changed, by role.")
     answers_kept: int
     answers_redone: int = Field(description="Cut off by an earlier default cap, or graded in a box that is gone.")
 
@@ -186,7 +186,7 @@ class Manifest(Frozen):
     dataset: DatasetInfo
     tasks: int
     trials: int
-    trials_digest: str = Field(description="Of each chosen task's digest and number of trials.")
+    trials_digest: str = Field(description="The digest of the chosen tasks' digests and trial counts.")
     solver: SolverSpec
     grader_digest: str
     rewards: tuple[str, ...]
@@ -196,7 +196,9 @@ class Manifest(Frozen):
     limits: Limits
     cache: bool
     agents: AgentPlan | None = optional(None, "Only with a taskset for agents.")
-    own_references: bool = optional(False, "As in a replay: the store's reference results are neither read nor fed.")
+    own_references: bool = optional(
+        False, "The store's reference results are neither read nor written, as in a replay."
+    )
     predecessors: tuple[Predecessor, ...] = optional((), "The runs that this one continues, oldest first.")
 
     @property

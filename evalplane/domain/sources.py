@@ -36,7 +36,8 @@ def pack(path: Path) -> bytes:
         file = waiting.pop()
         if file not in files:
             files[file] = _read(file)
-            if len(files) > _MAX_FILES or (size := size + len(files[file])) > MAX_SOURCE_BYTES:
+            size += len(files[file])
+            if len(files) > _MAX_FILES or size > MAX_SOURCE_BYTES:
                 limits = f"{_MAX_FILES:,} files and {size_text(MAX_SOURCE_BYTES)}"
                 raise BadInput(f"{path}: a taskset's source may have {limits}. Give data with --dataset.")
             if file.suffix == ".py":

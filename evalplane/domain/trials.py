@@ -1,4 +1,4 @@
-"""Tasks, answers and verdicts: what one trial is made of."""
+"""Tasks, answers and verdicts: what one trial consists of."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Task:
     id: str
     data: bytes
     files: tuple[StoredFile, ...] = ()  # `data` names their digests, for `Context.open`.
-    likely_seconds: float = 0.0  # A guess at the time to grade an answer, so that slow tasks can go first.
+    likely_seconds: float = 0.0  # The estimated time to grade an answer, so that slow tasks can go first.
 
     @cached_property
     def digest(self) -> str:
@@ -50,13 +50,13 @@ class Answer(Frozen):
     own_code: str | None = optional(
         None, "The program by evalplane's extraction, where `code` follows a leaderboard's rule and differs from it."
     )
-    continues_prompt: bool = Field(default=False, description="The text goes on from the task's prompt.")
+    continues_prompt: bool = Field(default=False, description="The text continues the task's prompt.")
     is_reply: bool = optional(False, "The code was extracted from the text, and the grader may read both.")
     flags: tuple[Flag, ...] = ()
     calls: tuple[ModelCall, ...] = ()
     traces: tuple[Trace, ...] = optional(())
     by_person: bool = optional(False)
-    unfinished: bool = optional(False, "The attempt broke off. This is on record, and is never graded.")
+    unfinished: bool = optional(False, "The attempt was interrupted. The answer is stored, but never graded.")
     files: dict[str, str] = optional({}, "The digest of a tar of each artifact, by its name.")
     state: dict[str, JsonValue] = optional({}, "What the solver keeps for the grader.")
     logs: dict[str, str] = optional({})
@@ -92,12 +92,12 @@ class GivenAnswer(NamedTuple):
 
 
 class SuiteResult(Frozen):
-    """How one list of tests went. All but the first two fields describe its first failure."""
+    """The result of one list of tests. All but the first two fields describe its first failure."""
 
     status: Status
     tests: int
     reason: str = ""
-    failed_test: int | None = Field(default=None, description="Counted from 0. Null when no one test is at fault.")
+    failed_test: int | None = Field(default=None, description="Counted from 0. Null if no single test is at fault.")
     cut_short: bool = Field(default=False, description="The process died, or the suite's own time ran out.")
     input: str | None = None
     expected: str | None = None
@@ -105,9 +105,9 @@ class SuiteResult(Frozen):
 
 
 class TestOutcome(Frozen):
-    """How one named test went."""
+    """The result of one named test."""
 
-    __test__ = False  # For pytest, which goes by the name.
+    __test__ = False  # Stops pytest from collecting this class.
 
     name: str
     status: Literal["passed", "failed", "skipped", "not_run"]
@@ -127,14 +127,14 @@ class Verdict(Frozen):
     suites: dict[str, SuiteResult] = {}
     tests: tuple[TestOutcome, ...] = optional((), "From a grader whose tests have names.")
     resources: Resources = Resources()
-    reference_digest: str | None = Field(default=None, description="Of the expected values and their times.")
-    notes: tuple[str, ...] = optional((), "The kinds of the report's notes that name it.")
-    metrics: dict[str, float] = optional({}, "Figures that are no part of the reward.")
+    reference_digest: str | None = Field(default=None, description="The digest of the expected values and times.")
+    notes: tuple[str, ...] = optional((), "The kinds of report notes that apply to this trial.")
+    metrics: dict[str, float] = optional({}, "Figures that are not part of the reward.")
     recorded: bool = optional(False, "It needed a judge or a live box, and cannot be derived again.")
     grading: Literal["isolated", "shared_process"] = optional(
         "isolated", "Whether the tests had to run in the program's own process, where a result is easier to forge."
     )
-    traces: tuple[Trace, ...] = optional((), "Of judges.")
+    traces: tuple[Trace, ...] = optional((), "The judges' traces.")
     logs: dict[str, str] = optional({})
     egress: tuple[EgressDecision, ...] = optional(())
 
@@ -165,12 +165,12 @@ class TrialRecord(Frozen):
     answer: Answer | None
     verdict: Verdict
     cached: bool = Field(description="The verdict came from the cache across runs.")
-    graded_as: TrialName | None = Field(description="The trial with the same program that earned the verdict.")
+    graded_as: TrialName | None = Field(description="The trial with the same program that was actually graded.")
     damage: str | None = Field(default=None, description="Why an artifact of this trial cannot be trusted.")
 
 
 class WorkerFacts(Frozen):
-    """What only a worker can know. Each of its attempts points here."""
+    """Facts about the machine and sandbox that only a worker knows. Each of its attempts refers to them."""
 
     format_version: Literal[1] = 1
     host: str
@@ -186,7 +186,7 @@ class WorkerFacts(Frozen):
 class Attempt(Frozen):
     task_id: str
     sample: int
-    trace_id: str = Field(description="Of the trial's OpenTelemetry trace, and in the logs.")
+    trace_id: str = Field(description="The id of the trial's OpenTelemetry trace, which the logs also show.")
     stage: Stage
     started_at: datetime
     ended_at: datetime | None

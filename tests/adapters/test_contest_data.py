@@ -45,7 +45,7 @@ def test_any_pickled_string_is_unwrapped_at_any_block_size(text, protocol, block
 
 
 @given(st.integers(0, 200), st.binary(max_size=3), st.booleans())
-def test_harmed_private_tests_are_refused_or_are_what_pickle_would_give(at, noise, inside):
+def test_corrupted_private_tests_are_refused_or_are_what_pickle_would_give(at, noise, inside):
     pickled = pickle.dumps(json.dumps(listed(SUMS)))
     data = pickled if inside else zlib.compress(pickled)
     at %= len(data)
@@ -93,13 +93,13 @@ def test_a_pack_gives_back_each_test_inline_or_from_its_file(tmp_path_factory, p
         (lcb_row(question_id=None), 'line 2: a dataset row needs "question_id"'),
         (lcb_row("a\x1b[2J"), "printable characters"),
         (lcb_row(contest_date="06/01/2024"), 'line 2: "contest_date" should be a date'),
-        (lcb_row(public_test_cases="[{"), '"public_test_cases" is a string, but not of valid JSON'),
+        (lcb_row(public_test_cases="[{"), '"public_test_cases" is a string that is not valid JSON'),
         (lcb_row(public=[(1, "2")]), 'test 0 of "public_test_cases" should be an object with the strings'),
         (lcb_row(method="add"), "public test 0 of a call-based task is not JSON"),
         (lcb_row(method="add", metadata="{}"), 'no "func_name"'),
         (lcb_row(metadata='{"func_name": "a b"}'), "should be the name of a method"),
         (lcb_row(private_test_cases="é"), "neither JSON nor base64"),
-        (lcb_row(private_test_cases="AAAA"), "nor sound zlib data"),
+        (lcb_row(private_test_cases="AAAA"), "nor valid zlib data"),
         (lcb_row(private_test_cases=lcb_row()["private_test_cases"][:40]), "cut short"),
         (lcb_row(private_test_cases=wrapped(pickle.dumps(listed(SUMS)))), "something other than one string"),
         (lcb_row(private_test_cases=wrapped(b"X\xff\xff\xff\xff")), "unpack to 4 GiB, over the limit of 1 GiB"),
@@ -285,7 +285,7 @@ def test_by_our_own_rules_only_decimals_have_a_tolerance(printed, expected, othe
     assert (own.compare_output(printed.encode("utf-8", "surrogateescape"), expected.encode()) is None) == is_right
 
 
-def test_a_named_tolerance_replaces_the_usual_one():
+def test_a_named_tolerance_replaces_the_default():
     assert OwnComparison(1e-3, [b"1"]).compare_output(b"1.0005", b"1") is None
     assert OwnComparison(0, [b"0.5"]).compare_output(b"0.50", b"0.5") is None
     assert OwnComparison(0, [b"0.5"]).compare_output(b"0.50000001", b"0.5")

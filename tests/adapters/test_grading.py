@@ -64,7 +64,7 @@ def test_the_tolerance_stays_on_once_a_float_was_expected(grade, here):
     assert [suite["status"] for suite in here.traces()[0]["suites"].values()] == ["test_failure", "passed"]
 
 
-def test_large_values_that_differ_in_their_digest_get_a_second_look(grade, here):
+def test_large_values_that_differ_in_their_digest_are_compared_in_full(grade, here):
     task = task_row(body="    return [n / 7 for n in range(x)]\n", base=[[3], [9000], [9001]], plus=[])
     bodies = ["n / 7", "n / 7 + 1e-9", "n / 7 + (n == 9000)", "n / 7 if x < 9 else 'x' * 999"]
     statuses = grade(task, [f"return [{item} for n in range(x)]" for item in bodies])
@@ -95,7 +95,7 @@ def test_special_oracles(grade, taskset, name, reference, argument, right, wrong
 @pytest.mark.parametrize(
     ("name", "arguments", "other_reading"), [("surface_Area", [6, 4], 96), ("digit_distance_nums", [123, 7], 7)]
 )
-def test_oracles_with_a_second_reading(cli, here, name, arguments, other_reading):
+def test_oracles_accept_an_alternative_answer(cli, here, name, arguments, other_reading):
     task = task_row(name=name, prompt=f"def {name}(a, b):\n", body="    return -1\n", base=[arguments], plus=[])
     solutions = [f"{name} = lambda a, b: {result}" for result in (-1, other_reading, other_reading + 1)]
     cli(*here.job(solutions, [task], "mbpp+"), "-o", "out")
@@ -115,7 +115,7 @@ def test_a_reference_that_is_slower_here_than_when_it_was_timed_widens_the_limit
     assert grade(task, [burn.format(0.4), burn.format(2)], "--time-limit", "0.05") == ["passed", "timeout"]
 
 
-def test_a_program_that_earns_itself_a_sigkill_still_fails(grade):
+def test_a_program_that_causes_its_own_sigkill_still_fails(grade):
     body = "import resource; resource.setrlimit(resource.RLIMIT_CPU, (1, 1))\n    while x == 2: pass\n    return 2 * x"
     assert grade(task_row(), [body], "--time-limit", "10") == ["test_failure"]
 

@@ -106,7 +106,7 @@ def test_a_checker_that_breaks_gives_no_verdict(cli, here):
     assert "the checker returned 'no' on test 0" in says["reason"]
 
 
-def test_validate_finds_a_wrong_reference_and_a_checker_that_takes_silence(cli, here):
+def test_validate_finds_a_wrong_reference_and_a_checker_that_accepts_empty_output(cli, here):
     rows = [
         stdio_row("sound", solution=ADD),
         stdio_row("unsolved"),

@@ -371,7 +371,7 @@ def test_tests_that_cannot_run_give_no_reward_and_not_zero(tests, cause):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"tests": {"asserts": []}}, "no tests can never make a pass"),
+        ({"tests": {"asserts": []}}, "needs at least one test"),
         ({"tests": {"asserts": "def helper(): assert f()"}}, "items.0: the asserts check nothing"),
         ({"tests": {"asserts": ["assert 1", "\nassert (1"]}}, "asserts.1, line 2"),
         ({"tests": {"asserts": "(" * 5000}}, "asserts"),

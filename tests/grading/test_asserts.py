@@ -62,7 +62,7 @@ def test_a_task_that_names_what_it_asks_for_takes_no_helper_from_the_program(ass
         "def check(candidate):\n    assert is_ok(candidate(1, 2))\ncheck(add)",
     ],
 )
-def test_no_program_rules_on_its_own_result_where_a_task_names_nothing(asserts):
+def test_no_program_checks_its_own_result_where_a_task_names_nothing(asserts):
     for result in grade([ADD, OWN_JUDGE], asserts):
         assert result.reward is None
         assert "they use is_ok and do not define it" in result.verdict.reason
@@ -280,7 +280,7 @@ def test_a_skipped_test_is_left_out_of_a_fraction():
     assert [(result.passed_tests, result.total_tests) for result in grade([ADD, WRONG], asserts, "fraction")] == [(2, 2), (1, 2)]  # fmt: skip
 
 
-def test_tests_that_skip_for_want_of_the_program_do_not_pass_it():
+def test_tests_that_skip_without_the_program_do_not_pass_it():
     asserts = "import solution\n@pytest.mark.skipif(not hasattr(solution, 'add'), reason='')\ndef test_it(): assert solution.add(1, 2)"
     assert rewards([ADD, "pass"], asserts) == [1, 0]
 

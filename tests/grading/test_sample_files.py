@@ -29,7 +29,7 @@ def test_an_unused_column_and_a_byte_order_mark_change_nothing(cli, here, flags)
     assert [trace["status"] for trace in here.traces()] == ["passed"] * 7 + ["compile_error"]
 
 
-def test_bigcodes_lists_are_matched_by_their_place(cli, here):
+def test_bigcodes_lists_are_matched_by_position(cli, here):
     """`generations.json` of bigcode-project/bigcode-evaluation-harness."""
     assert run(cli, here, json.dumps([[DOUBLE, "def f(x): return x"], [TRIPLE]])).code == 0
     assert [verdict[:3] for verdict in here.verdicts()] == [
@@ -42,13 +42,13 @@ def test_bigcodes_lists_are_matched_by_their_place(cli, here):
 @pytest.mark.parametrize(
     ("lists", "cause"),
     [
-        ([["x = 1"]], "line 1: by its place this list is for Mbpp/1000, but none of its programs names f"),
-        ([[TRIPLE + "# f"]], "line 1: by its place this list is for Mbpp/1000"),
+        ([["x = 1"]], "line 1: by position this list is for Mbpp/1000, but none of its programs names f"),
+        ([[TRIPLE + "# f"]], "line 1: by position this list is for Mbpp/1000"),
         ([[DOUBLE], [TRIPLE], [DOUBLE]], "more lists of programs than the dataset has tasks"),
         ([[1]], "line 1: expected a list of programs"),
     ],
 )
-def test_lists_that_do_not_fit_their_place_are_refused(cli, here, lists, cause):
+def test_lists_that_do_not_fit_their_position_are_refused(cli, here, lists, cause):
     done = run(cli, here, json.dumps(lists))
     assert (done.code, cause in done.err) == (2, True)
 

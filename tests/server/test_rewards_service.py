@@ -381,7 +381,7 @@ def test_a_missing_reward_raises_or_is_masked(named, server, monkeypatch):
         for truth, options, cause in [
             (broken, {}, "absent"),
             ('{"inputs": [', {}, "not valid JSON"),
-            ({"inputs": [], "outputs": []}, {}, "no tests can never make a pass"),
+            ({"inputs": [], "outputs": []}, {}, "needs at least one test"),
             ({"inputs": ["1"], "outputs": []}, {}, "1 inputs and 0 outputs"),
             (TESTS, {"url": nowhere, "deadline": 0.1}, "does not answer"),
         ]:

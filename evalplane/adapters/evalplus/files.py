@@ -1,4 +1,4 @@
-"""Other tools' files: samples from EvalPlus, lm-evaluation-harness and BigCode, and EvalPlus's `eval_results.json`."""
+"""Reads samples from EvalPlus, lm-evaluation-harness and BigCode, and writes EvalPlus's `eval_results.json`."""
 
 import itertools
 import json
@@ -48,7 +48,7 @@ def _from_bigcode(row: Row, task_ids: list[str], dataset: Dataset) -> Iterator[S
     entry_point = signature(dataset.tasks[task_ids[0]]).entry_point
     if any(programs) and not any(re.search(rf"\b{entry_point} *[(=]", program) for program in programs):
         raise BadInput(
-            f"{row.where}: by its place this list is for {task_ids[0]}, but none of its programs names {entry_point}. "
+            f"{row.where}: by position this list is for {task_ids[0]}, but none of its programs names {entry_point}. "
             'Give each sample a row of its own, with "task_id" and "solution".'
         )
     return (SampleEntry(row.where, task_ids[0], program) for program in programs)
@@ -108,7 +108,7 @@ def _entry(record: TrialRecord, problem: EvalPlusProblem | None) -> dict[str, An
 
 
 def _upstream_status(result: SuiteResult) -> str:
-    """Upstream calls one slow test a failure, and keeps "timeout" for a suite that did not end by itself."""
+    """Upstream reports one slow test as "fail", and uses "timeout" only for a suite that had to be stopped."""
     if result.status is Status.PASSED:
         return "pass"
     return "timeout" if result.cut_short else "fail"

@@ -40,11 +40,11 @@ from evalplane.grading import (
 )
 
 _NO_CODE = Failure(Status.COMPILE_ERROR, "the answer holds no code", None, loaded=False)
-# Beyond this a result can only match by its digest.
+# A larger result can match only by its digest.
 MAX_COMPARED_BYTES = 32 << 20
 # Values that compare equal differ in encoded size by at most this factor, that of a bool and a complex number.
 _SIZE_RATIO = 17
-# A program that raises starts again for the next test, so only a few inputs are packed at a time.
+# When counting passes, a program that raises is restarted for the next test, so inputs are packed in small batches.
 _COUNT_BATCH_SIZE = 64
 _MIN_SLOWDOWN, _MAX_SLOWDOWN = 1.03, 4.0
 
@@ -70,7 +70,7 @@ class EvalPlusGrader:
                 try:
                     await self._prepare(ctx)
                 except InfraFault as fault:
-                    self._reference_error = "" if fault.retry else str(fault)  # No need to see it fail for each sample.
+                    self._reference_error = "" if fault.retry else str(fault)  # Do not rerun it for each sample.
                     raise
         results: dict[str, SuiteResult] = {}
         for name, suite in self._suites.items():
@@ -148,10 +148,10 @@ class EvalPlusSuite:
 
     @property
     def _inputs(self) -> bytes:
-        return cast(bytes, self.cases.inputs)  # They are never a Feed.
+        return cast(bytes, self.cases.inputs)  # This grader never uses a Feed.
 
     async def run(self, program: Program, ctx: Context) -> SuiteResult | Failure:
-        """A Failure is returned only for a program that did not load, which no other suite need try."""
+        """Runs the suite. Returns a Failure only if the program did not load, so that other suites can be skipped."""
         result = await self._run(program, ctx)
         if isinstance(result, Failure) or result.status is not Status.TIMEOUT or result.failed_test is None:
             return result
@@ -162,9 +162,9 @@ class EvalPlusSuite:
         return await replace(self, cases=cases)._run(program, ctx)
 
     async def _slowdown(self, case: int, ctx: Context) -> float:
-        """By how much a test's limit would grow if the reference were timed here and now.
+        """The factor by which a test's limit would grow if the reference were timed again on this machine.
 
-        Its stored time may come from a faster machine, or from a quieter moment.
+        The stored time may come from a faster or less busy machine.
         """
         stored, limit = self.expected[case].seconds, self.cases.seconds[case]
         if ctx.limits.time_factor * stored * _MAX_SLOWDOWN < limit:
@@ -197,7 +197,7 @@ class EvalPlusSuite:
         return await self._first_wrong(undecided, program, ctx) or result
 
     async def test_results(self, program: Program, ctx: Context, start: int) -> AsyncGenerator[bool | Failure, None]:
-        """Whether each of some tests from `start` on passes. Unlike `run`, it goes on after a wrong value."""
+        """Yields whether each test of a batch from `start` passes. Unlike `run`, it continues after a wrong value."""
         part = self._slice(start, start + _COUNT_BATCH_SIZE, ctx)
         async with aclosing(ctx.execute(program, part.cases)) as stream:
             outcomes = [outcome async for outcome in stream]

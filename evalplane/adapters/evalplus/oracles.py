@@ -1,4 +1,4 @@
-"""When a result counts as right: EvalPlus's tolerance for floats, and its special oracles."""
+"""Decides whether a result is correct, with EvalPlus's float tolerance and special oracles."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ _RTOL = 1e-7
 class Oracle:
     view: ResultView = "value"
     accepts_anything: bool = False
-    # Given the result, the arguments and the task's atol: is this another right answer?
+    # Takes the result, the arguments and the task's atol, and says whether the result is an alternative right answer.
     also_accepts: Callable[[Any, Sequence[Any], float], bool] | None = None
     tolerant: bool = True
 
@@ -48,7 +48,7 @@ _AS_SETS = (
     "find_dissimilar Diff"
 )
 
-# By entry point, as upstream selects them.
+# Keyed by entry point, as in upstream.
 HUMANEVAL_ORACLES = {"find_zero": Oracle(also_accepts=_is_root, tolerant=False)}
 MBPP_ORACLES = {
     "are_equivalent": Oracle(accepts_anything=True),

@@ -1,4 +1,4 @@
-"""Dataset rows, checked and frozen into tasks."""
+"""Validates the rows of an EvalPlus dataset, and converts them to tasks."""
 
 import json
 import math
@@ -11,7 +11,7 @@ from evalplane.grading import BadInput, Cache, Checksums, Row, Task, cached_inde
 
 SUITES = ("base", "plus")
 
-# Raise this with any change to what a row becomes, or to which rows are refused.
+# Raise this with any change to how a row is converted, or to which rows are refused.
 _INDEX_VERSION = 1
 
 
@@ -56,7 +56,7 @@ def signature(task: Task) -> Signature:
 
 
 def load_tasks(path: Path, cache: Cache) -> tuple[dict[str, Task], str, str]:
-    """The tasks, and the file's SHA-256 and MD5. An index spares each run the third of a second that checking takes."""
+    """Returns the tasks, and the file's SHA-256 and MD5. A cached index saves each run 0.3 s of validation."""
 
     def build() -> bytes:
         checksums = Checksums()
@@ -102,7 +102,7 @@ def _check(row: Row) -> EvalPlusProblem:
         if not isinstance(fields[name], list) or not set(map(type, fields[name])) <= {list}:
             raise BadInput(f"{row.where}: {name} should be a list of argument lists")
     if not fields["base_input"]:
-        raise BadInput(f"{row.where}: base_input is empty, and no tests can never make a pass")
+        raise BadInput(f"{row.where}: base_input is empty, and a task needs at least one test")
     fields["atol"] = fields["atol"] or 0  # A dataframe saves 0 as 0.0, which must give the same task.
     problem = EvalPlusProblem(*(fields[name] for name in EvalPlusProblem._fields))
     try:

@@ -7,7 +7,7 @@ from contextlib import aclosing
 
 from evalplane.grading import Cases, Context, Failure, InfraFault, Limits, Program, Returned, returned_from_tuple
 
-# Part of the key under which results are shared, so that another layout is never misread.
+# Part of the cache key of reference results. Change it with their layout, so that old results are not misread.
 RESULTS_KEY = "reference/1"
 
 _RECORD = struct.Struct("<BIf")
@@ -52,7 +52,7 @@ def unpack_results(packed: bytes) -> list[Returned]:
 
 _START_UP_SECONDS = 2.0
 
-# Roughly what the releases' slowest references take. A store that has not yet timed them starts with these tasks.
+# Approximate run times of the slowest references. These tasks are queued first until the store has timed them.
 LIKELY_SECONDS = {
     **{f"HumanEval/{task}": seconds for task, seconds in {139: 6, 15: 6, 130: 4, 59: 3, 94: 2, 36: 2, 83: 2}.items()},
     **{f"Mbpp/{task}": seconds for task, seconds in {599: 39, 255: 23, 271: 12, 392: 9, 603: 5}.items()},

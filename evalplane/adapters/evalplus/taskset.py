@@ -37,7 +37,7 @@ from evalplane.grading import (
     samples_jsonl,
 )
 
-# Raise this with any change that could alter a verdict, here or in the box. It retires cached verdicts.
+# Raise this with any change that could alter a verdict, here or in the box. It invalidates cached verdicts.
 GRADER_VERSION = 2
 
 _SYSTEM = "You are a capable programming assistant."
@@ -130,7 +130,7 @@ class EvalPlusTaskset(Taskset[Signature]):
         self, run: Run, report: Report, records: Callable[[], Iterable[TrialRecord]], task: Callable[[str], Task]
     ) -> Mapping[str, Iterable[str]]:
         files = {"samples.jsonl": samples_jsonl(records())}
-        # EvalPlus takes an existing results file as final.
+        # EvalPlus treats an existing results file as final, so an unfinished run writes none.
         return files if report.pending else {**files, "eval_results.json": eval_results(run, report, records(), task)}
 
 

@@ -231,7 +231,7 @@ def read_config(path: Path) -> TaskConfig:
 
 
 def check_pinned(text: str) -> str:
-    """The message never repeats the URL, which may hold a key."""
+    """Validates URL@COMMIT[:FOLDER]. The error never quotes the URL, which may contain a secret."""
     found = PINNED_URL.fullmatch(text)
     if not found or ".." in (found["folder"] or "").split("/"):
         raise ValueError("should be URL@COMMIT or URL@COMMIT:FOLDER, with all 40 digits of the commit")

@@ -64,7 +64,7 @@ class Controls:
         )
 
     async def harmless_signs(self, step_index: int) -> set[str]:
-        """The signs of missing tools that control runs have shown to prove nothing. The caller adds to them."""
+        """The signs of missing tools that control runs have shown to be harmless. The caller adds to the set."""
 
         async def none_yet() -> set[str]:
             return set()

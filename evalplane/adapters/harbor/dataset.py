@@ -183,8 +183,8 @@ class _TaskReader:
         return path
 
     def _may_read(self, path: Path) -> bool:
-        """A task's own folder may be a link, as when someone gathers a few tasks. Tasks may share the dataset's files,
-        but not its hidden ones: `.git/config` and `.env` can hold keys."""
+        """Allows files in the task's folder, which may itself be a link, and files shared within the dataset. Hidden
+        files of the dataset are refused, since `.git/config` and `.env` can hold keys."""
         target, own = path.resolve(), self._folder.resolve()
         if target.is_relative_to(own):
             return ".git" not in target.relative_to(own).parts
@@ -223,7 +223,7 @@ def _tar(entries: dict[str, Path], scripts: Collection[str]) -> Iterator[bytes]:
         if name in scripts and path.stat().st_size > _MAX_TEXT_BYTES:
             raise BadInput(f"{path}: larger than the limit of {size_text(_MAX_TEXT_BYTES)}")
         with path.open("rb") as file:
-            # A checkout on Windows gives scripts line ends that no shell takes.
+            # A checkout on Windows gives scripts CRLF line endings, which shells reject.
             script = file.read().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n") if name in scripts else None
             source = file if script is None else io.BytesIO(script)
             entry.size = path.stat().st_size if script is None else len(script)
@@ -281,11 +281,12 @@ def _fetch(url: str, commit: str, scratch: Path) -> None:
     try:
         git("init", "--quiet", "--bare")
         done = git("fetch", "--quiet", "--depth", "1", "--", url, commit)
-        if done.returncode:  # Some servers give only what a branch or a tag names.
+        if done.returncode:  # Some servers allow fetching only branches and tags.
             done = git("fetch", "--quiet", "--", url, "+refs/heads/*:refs/heads/*", "+refs/tags/*:refs/tags/*")
         if not done.returncode:
             done = git("--work-tree", str(scratch / "tree"), "checkout", "--quiet", commit, "--", ":/")
     except (OSError, subprocess.TimeoutExpired) as error:
         raise StopRun(f"git cannot fetch {url}: {error}") from None
     if done.returncode:
-        raise BadInput(f"git cannot fetch {url} at {commit[:12]}: {done.stderr.strip().partition(chr(10))[0]}")
+        first_line = done.stderr.strip().partition("\n")[0]
+        raise BadInput(f"git cannot fetch {url} at {commit[:12]}: {first_line}")

@@ -106,18 +106,19 @@ async def _make_log_folders(box: Box) -> None:
     try:
         await _add_to_logs(box, [_entry(name, tarfile.DIRTYPE, 0o777) for name in _LOG_FOLDERS])
     except BoxFileError as error:
-        raise InfraFault(f"set-up: /logs could not be made: {error}") from None
+        raise InfraFault(f"set-up: /logs could not be created: {error}") from None
 
 
 async def wait_until_healthy(box: Box, check: Healthcheck | None) -> None:
-    """As Docker does: a failure counts only once the start period is over."""
+    """Repeats the health check until it passes. As in Docker, failures during the start period do not count."""
     started, failures = time.monotonic(), 0
     while check:
         is_starting = time.monotonic() - started < check.start_period_sec
         done = await box.exec(check.command, timeout=check.timeout_sec, max_output=LOG_BYTES)
         if not done.exit_code:
             return
-        if not is_starting and (failures := failures + 1) >= check.retries:
+        failures += 0 if is_starting else 1
+        if not is_starting and failures >= check.retries:
             raise InfraFault(f"set-up: the health check failed {failures} times\n{format_log(done)}")
         await asyncio.sleep(check.start_interval_sec if is_starting else check.interval_sec)
 

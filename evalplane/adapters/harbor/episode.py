@@ -1,4 +1,4 @@
-"""The steps of one solver's work in a task's box: set-up, its turn, and the collect hooks."""
+"""Runs one solver in a task's box: each step's set-up, the solver's turn, and the collect hooks."""
 
 from dataclasses import dataclass, field
 
@@ -30,13 +30,13 @@ class Episode:
     environments: Environments
     spec: SolverSpec
     box: Box
-    default_seconds: float | None = None  # for a turn to which the task sets no limit
+    default_seconds: float | None = None  # the time limit of a turn, if the task sets none
     text: str | None = None
     logs: dict[str, str] = field(default_factory=dict)
     flags: list[Flag] = field(default_factory=list)
 
     async def set_up(self, phase: Phase, step_index: int) -> None:
-        """Only a task with steps has anything to do here."""
+        """Prepares the box for a step of a multi-step task. Other tasks need no preparation."""
         if not phase.name:
             return
         box, files = self.box, phase.files

@@ -1,4 +1,4 @@
-"""Turns what a task's tests say into a verdict."""
+"""Turns the rewards that a task's tests wrote into a verdict, and adds the judge's score if there is one."""
 
 import math
 from collections.abc import Mapping, Sequence

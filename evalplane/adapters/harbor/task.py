@@ -1,4 +1,4 @@
-"""A Harbor task as it is stored, and what follows from its config."""
+"""A Harbor task as it is stored, and the settings that are derived from its config."""
 
 import json
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ class StepFiles(Frozen):
 
 
 class Phase(Frozen):
-    """One step, with all that it takes from the task filled in. A task without steps has one, which has no name."""
+    """One step, with the settings that it inherits from the task. A task without steps has one unnamed phase."""
 
     name: str
     files: StepFiles

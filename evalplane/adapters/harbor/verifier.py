@@ -28,7 +28,7 @@ _RUN_TESTS = (
 Restore = Callable[[Box], Awaitable[list[str]]]
 _MAX_KEYS = 1000
 
-# The weak sign, which depends on no particular installer's message. It counts only if the reference fails too.
+# A weak sign of missing tools, not tied to any installer's message. It counts only if the reference fails too.
 POSSIBLE_FAILURE = "a download may have failed, and the reference does no better than doing nothing"
 
 _INSTALL = r"\b(?:install|uvx|npx|uv +(?:add|sync|run)|npm +ci)\b"
@@ -40,7 +40,7 @@ _NETWORK_ERROR = re.compile(
     re.IGNORECASE,
 )
 _SILENCED_INSTALL = re.compile(rf"^[^#\n]*{_INSTALL}.*(?:2>|&>|>&)", re.MULTILINE)
-# As pytest, unittest, Jest, Mocha, JUnit, Cargo, Go and TAP print them.
+# Typical output lines of pytest, unittest, Jest, Mocha, JUnit, Cargo, Go and TAP.
 _RUNNER_OUTPUT = re.compile(
     r"test session starts|^[= ]*\d+ (?:passed|failed|errors?|passing|failing)\b|^Ran \d+ tests?\b|^Tests(?: run)?: +\d"
     r"|^test result: |^--- (?:PASS|FAIL)|^(?:not )?ok \d",
@@ -74,10 +74,10 @@ _COLOURS = re.compile(r"\x1b\[[\d;]*m")
 @dataclass(frozen=True)
 class VerifierRun:
     rewards: dict[str, float] = field(default_factory=dict)  # as the tests wrote them
-    reward: float | None = None  # the one among them that counts, if that is clear
+    reward: float | None = None  # the headline reward, if it is clear which key that is
     log: str = ""
     problem: str = ""  # why there are no rewards
-    status: Status = Status.TEST_FAILURE  # if the problem is the agent's doing
+    status: Status = Status.TEST_FAILURE  # used if the agent caused the problem
     missing_tools: frozenset[str] = frozenset()
     exited_at_failed_tests: bool = False  # as a script with `set -e` does, before it writes its 0
 
@@ -159,7 +159,7 @@ async def _read_script(box: Box) -> str:
 
 
 async def _read_output(folder: LogFolder) -> str:
-    """The end of what tests printed before they were killed."""
+    """Returns the end of the tests' output, for tests that were killed."""
     with contextlib.suppress(BoxFileError):
         output = await folder.box.read(f"{folder.path}/test-stdout.txt")
         return folder.with_public_path(output[-LOG_BYTES:].decode(errors="replace"))
@@ -167,7 +167,7 @@ async def _read_output(folder: LogFolder) -> str:
 
 
 async def read_rewards(box: Box, folder: str) -> dict[str, float]:
-    """As in Harbor, reward.json outranks reward.txt. Raises ValueError or BoxFileError, with the cause."""
+    """Reads reward.json, or else reward.txt, as Harbor does. Raises ValueError or BoxFileError with the cause."""
     given = await _read(box, folder, "reward.json")
     if given is None:
         given = await _read(box, folder, "reward.txt")
@@ -203,7 +203,7 @@ def parse_rewards(name: str, content: bytes) -> dict[str, float]:
 
 
 def named_reward(rewards: Mapping[str, float], chosen_key: str | None) -> float | None:
-    """The key `reward`, or else the one that the user chose, or else the only one."""
+    """Picks the headline reward: the key `reward`, or else the user's chosen key, or else the only key."""
     for key in (REWARD, chosen_key):
         if key is not None and key in rewards:
             return rewards[key]
@@ -224,7 +224,11 @@ def tests_failed(output: str) -> bool:
 
 
 def find_signs(output: str, script: str, instruction: str) -> frozenset[str]:
-    """`script` is test.sh. What the instruction names may be missing because it was the agent's to provide."""
+    """Finds signs in the verifier's output that it could not install its own tools. `script` is test.sh.
+
+    An agent can print any of these signs, so they only trigger a control run, whose output decides. A tool that the
+    instruction mentions may be missing because the agent was meant to provide it.
+    """
     output, script = _COLOURS.sub("", output), script.replace("\\\n", " ")
     installs = "\n".join(line for line in script.splitlines() if re.search(_INSTALL, line))
     failed = [name for name, error in _INSTALLER_ERRORS.items() if re.search(error, output, re.MULTILINE)]

@@ -1,4 +1,4 @@
-"""Grades an answer twice: by the leaderboard's rules for the headline, and by evalplane's own beside it."""
+"""Grades an answer twice: by the leaderboard's rules for the headline score, and by evalplane's for comparison."""
 
 from evalplane.grading import Answer, Context, Task, Verdict
 from evalplane.grading.contest import (
@@ -45,7 +45,8 @@ class LeaderboardGrader(ContestGrader):
         return verdict.model_copy(update={"rewards": rewards, "notes": tuple(notes), "logs": logs})
 
     def _apply_tolerance(self, result: ComparisonResult) -> tuple[FailedTest | None, list[str]]:
-        """The leaderboard has no tolerance, unless the user asks for one."""
+        """Returns the failed test and notes. As on the leaderboard, a near miss fails unless the user set a
+        tolerance."""
         if not result.near_miss:
             return result.failed, []
         if self.tolerance:

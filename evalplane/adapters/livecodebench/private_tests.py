@@ -1,7 +1,7 @@
-"""Streams the JSON out of base64, zlib and pickle.
+"""Decodes LiveCodeBench's private tests, which are JSON wrapped in pickle, zlib and base64.
 
-The pickle holds one string. This reader knows the few opcodes that such a pickle has, and so cannot name a class or
-make a call. Unlike `pickle`, it also never holds the string whole, nor allocates what an opcode asks for.
+The pickle holds one string. This reader supports only the few opcodes that such a pickle needs, so it cannot load a
+class or call a function. Unlike `pickle`, it streams the string, and never allocates a size that an opcode asks for.
 """
 
 import binascii
@@ -20,7 +20,7 @@ _MAX_SKIPPED_OPCODES = 4
 
 
 def decode_private_tests(encoded: str, where: str) -> Iterator[bytes]:
-    refusal = BadInput(f"{where}: the pickle holds something other than one string, and nothing else is ever loaded")
+    refusal = BadInput(f"{where}: the pickle holds something other than one string, so it is not loaded")
     stream = _ZlibStream(encoded, where)
     opcode = _next_opcode(stream)
     if opcode not in _STRINGS:
@@ -62,7 +62,7 @@ class _ZlibStream:
         return data
 
     def is_at_end(self) -> bool:
-        """Reading past the end is what checks zlib's checksum."""
+        """Tries to read past the end, which also makes zlib verify its checksum."""
         if self._read_up_to(1):
             return False
         if not self._inflater.eof:
@@ -76,7 +76,7 @@ class _ZlibStream:
             try:
                 parts.append(inflater.decompress(packed, length))
             except zlib.error as error:
-                raise BadInput(f"{self._where}: neither JSON nor sound zlib data in base64 ({error})") from None
+                raise BadInput(f"{self._where}: neither JSON nor valid zlib data in base64 ({error})") from None
             if not (packed or parts[-1]):
                 break
             length -= len(parts[-1])

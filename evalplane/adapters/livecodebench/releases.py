@@ -19,7 +19,7 @@ _SHA256 = {
 _FOLDER = f"https://huggingface.co/datasets/livecodebench/code_generation_lite/resolve/{REVISION}"
 # The six files have 4.5 GB together.
 FILES = [Download(f"{_FOLDER}/{name}", sha256, max_bytes=5 << 30) for name, sha256 in _SHA256.items()]
-# By kind: what is wrong, and the tasks. LeetCode's are listed by title.
+# Maps each kind of flaw to its description and its tasks. LeetCode tasks are listed by title.
 ERRATA = {
     "errata_several_answers": (
         "on upstream's errata list, as several answers are right and one is accepted",
@@ -40,7 +40,7 @@ ERRATA = {
 
 
 def release_files(release: str) -> Sequence[Download]:
-    """As upstream names them: release_v3 is the first three files, v3 is the third, and v2_v3 is a range."""
+    """Follows upstream's names: release_v3 is the first three files, v3 is the third, and v2_v3 is a range."""
     name = LATEST if release == "release_latest" else release
     match = re.fullmatch(r"(?:(release)_|v(\d)_)?v(\d)", name)
     if match:

@@ -1,4 +1,4 @@
-"""Checks a row of the dataset, and freezes it into a problem."""
+"""Validates a row of the dataset, and converts it to a `ContestProblem`."""
 
 import itertools
 import re
@@ -52,8 +52,9 @@ def read_row(row: Row, packs: Path) -> ContestProblem:
 
 
 def _method(row: Row) -> str:
-    """The method to call, if any. As upstream, this decides the kind of tests, and their `testtype` is ignored."""
-    if not isinstance(metadata := json_field(row, "metadata", {}), dict):
+    """The method to call, if any. As in upstream, this decides the kind of tests, and `testtype` is ignored."""
+    metadata = json_field(row, "metadata", {})
+    if not isinstance(metadata, dict):
         raise BadInput(f'{row.where}: "metadata" should be a JSON object')
     method = metadata.get("func_name")
     if method is None and "class Solution" in text_field(row, "starter_code"):

@@ -67,7 +67,7 @@ class LiveCodeBenchByOwnRules(ContestTaskset):
         return dataset
 
     def _files_in(self, folder: Path) -> list[Path]:
-        """The release's files, or without --release those that are there."""
+        """The release's files in the folder. Without --release, missing files are skipped."""
         paths = []
         for download in self.dataset_downloads():
             found = [path for suffix in ("", ".gz") if os.path.lexists(path := folder / (download.name + suffix))]

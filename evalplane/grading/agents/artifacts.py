@@ -1,4 +1,4 @@
-"""Carries an agent's declared files from its box to the store, and from there to a fresh box."""
+"""Copies an agent's declared files from its box to the store, and from the store to a fresh box."""
 
 import posixpath
 import tarfile
@@ -49,7 +49,8 @@ def _remark(artifact: Artifact, error: BoxFileError) -> str:
 def _is_an_empty_folder(archive: BinaryIO) -> bool:
     archive.seek(0)
     with tarfile.open(fileobj=archive) as entries:
-        return (top := entries.next()) is None or (top.isdir() and entries.next() is None)
+        top = entries.next()
+        return top is None or (top.isdir() and entries.next() is None)
 
 
 async def restore_artifacts(
@@ -81,9 +82,9 @@ async def copy_artifacts(source: Box, target: Box, artifacts: Iterable[Artifact]
 
 
 async def upload_folder(ctx: Context, box: Box, digest: str, path: str, phase: str) -> None:
-    """Unpacks one of the task's own folders."""
+    """Unpacks one of the task's stored folders at `path`. `phase` starts the error message."""
     with await ctx.open(digest) as archive:
         try:
             await box.copy_in(archive, path)
         except BoxFileError as error:
-            raise InfraFault(f"{phase}: {path} could not be filled: {error}") from None
+            raise InfraFault(f"{phase}: {path} could not be uploaded: {error}") from None

@@ -1,4 +1,4 @@
-"""What tasksets for agents share in deciding who caused a failure: the agent, the task or its set-up."""
+"""Helps agent tasksets decide who caused a failure: the agent, the task or its set-up."""
 
 import asyncio
 import re
@@ -37,6 +37,8 @@ def as_setup_fault() -> Iterator[None]:
 
 
 class ControlResults:
+    """Caches the results of control runs. Each key is computed once, even when trials ask at the same time."""
+
     def __init__(self) -> None:
         self._results: dict[Hashable, Any] = {}
         self._locks: dict[Hashable, asyncio.Lock] = defaultdict(asyncio.Lock)

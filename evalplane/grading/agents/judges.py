@@ -1,4 +1,4 @@
-"""Rubrics, and the judges that grade a trial by one: a model, or an agent that investigates."""
+"""Rubrics, and the judges that score a trial against one: a model, or an agent that inspects a box."""
 
 import json
 import math
@@ -49,7 +49,7 @@ class Rubric(Frozen):
     @model_validator(mode="after")
     def _check_weights(self) -> Self:
         if len({criterion.name for criterion in self.criteria}) < len(self.criteria):
-            raise ValueError("has two criteria with one name")
+            raise ValueError("has two criteria with the same name")
         if not (sum(criterion.weight for criterion in self.criteria) and self.weight + self.task_weight):
             raise ValueError("has only weights of 0")
         return self
@@ -88,6 +88,7 @@ def weighted_mean(values: list[tuple[float, float]]) -> float:
 
 
 def needs_with_judge(rubric: Rubric | None, own: GraderNeeds) -> GraderNeeds:
+    """What grading needs when the rubric's judge is added to a grader that needs `own`."""
     if rubric is None or own == "live_box":
         return own
     return "live_box" if rubric.kind == "shared-agentic-judge" else "model"
@@ -105,7 +106,10 @@ async def grade_with_judge(
     fresh_box: Callable[[], Awaitable[Box]],
     egress: Egress,
 ) -> Verdict:
-    """`own` is the task's verdict, if it gives one. `fresh_box` holds the declared artifacts and no more."""
+    """Scores the answer against the rubric, and combines that with `own`, the task's verdict if it has one.
+
+    `fresh_box` starts a box that holds only the declared artifacts.
+    """
     try:
         if rubric.kind == "model-judge":
             scores = await _ask_model(rubric, answer, ctx)
@@ -140,7 +144,7 @@ async def grade_with_judge(
 
 
 def with_zero_judge_reward(rubric: Rubric, failure: Verdict) -> Verdict:
-    """An agent that broke its box or its grading earns nothing from the judge."""
+    """Adds a judge's reward of 0 without calling the judge, for an agent that broke its box or its grading."""
     return failure.model_copy(update={"rewards": _combine_rewards(rubric, failure.rewards, 0.0)})
 
 
@@ -157,7 +161,7 @@ async def _ask_model(rubric: Rubric, answer: Answer, ctx: Context) -> Scores:
     prompt = f"The trial, as JSON:\n{transcript}\n\n{rubric.text}\n\nEnd your reply with the verdict."
 
     async def read(trace: Trace) -> Any:
-        # The last one, since the judge may first quote a verdict that the solver wrote.
+        # Take the last verdict, since the judge may first quote a verdict that the solver wrote.
         starts = [found.start() for found in _VERDICT_START.finditer(trace.text)]
         if not starts:
             raise ValueError("the reply holds no verdict")
@@ -201,7 +205,7 @@ async def _ask_until_valid(
     box: Box | None,
     egress: Egress,
 ) -> Scores:
-    """A judge is told once what is wrong with its verdict."""
+    """Asks the judge for a verdict. If it is invalid, tells the judge why and asks once more."""
     messages = [{"role": "system", "content": _SYSTEM}, {"role": "user", "content": prompt}]
     trace, cause = None, ""
     for _ in range(2):

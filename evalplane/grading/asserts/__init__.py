@@ -1,1 +1,1 @@
-"""Tests that come with a reward request: asserts, function cases, or pairs of input and output."""
+"""Grades programs on tests that are Python code: asserts, `check(candidate)`, pytest and unittest."""

@@ -1,4 +1,4 @@
-"""Grades a program on tests that are code. They run in a box too, where they can in a process of their own."""
+"""Grades a program on tests that are code. The tests run in a box too, in a separate process where possible."""
 
 import json
 from collections import Counter
@@ -18,33 +18,32 @@ from evalplane.grading.asserts.literals import Literals
 from evalplane.grading.asserts.plans import PlannedTests, only_takes_names, plan_tests
 from evalplane.grading.asserts.preambles import Preamble
 from evalplane.grading.asserts.steps import Step
-from evalplane.grading.contest.grader import SOLVED
+from evalplane.grading.contest.grader import NO_CODE, SOLVED
 from evalplane.grading.context import Context
 from evalplane.grading.pass_counts import count_passed
 
 SUITE = "asserts"
 
 _HARNESS = "from standalone.harness.asserts import start\nrun = start({source!r}, {preamble!r}, {plan!r})"
-_NO_CODE = Failure(Status.COMPILE_ERROR, "the answer holds no code", None, loaded=False)
 _TRIES_WHEN_KILLED = 3
 _MAX_SHOWN_LENGTH = 1000
-# For the preamble, the tests' imports and pytest's start, none of which is the program's time.
+# Time for the preamble, the tests' imports and pytest's start-up, which do not count against the program.
 _START_SECONDS = 10.0
 
 
 class _FailedTest(NamedTuple):
     failure: Failure
     actual: str | None = None
-    is_last: bool = True  # that this process can run
+    is_last: bool = True  # The process can run no further tests.
     was_killed: bool = False
     may_be_test_fault: bool = False
 
 
 class _ControlResult(NamedTuple):
-    """What the tests do with no program, which no program can influence."""
+    """The result of running the tests with no program, which no program can therefore influence."""
 
     fault: str = ""
-    skipped: frozenset[int] = frozenset()  # by their place among the steps
+    skipped: frozenset[int] = frozenset()  # indexes into the steps
 
 
 class AssertsGrader:
@@ -66,7 +65,7 @@ class AssertsGrader:
         plan = self._planned.plan
         if plan.may_skip:
             await self._leave_out_skipped_tests(ctx)
-        failed = None if source.strip() else _FailedTest(_NO_CODE)
+        failed = None if source.strip() else _FailedTest(NO_CODE)
         if not failed:
             async with aclosing(self._run(source, 0, ctx)) as failures:
                 async for failed in failures:
@@ -81,7 +80,7 @@ class AssertsGrader:
         could_continue = result.status is Status.TEST_FAILURE and not (result.cut_short or self._literals)
 
         async def test_results(start: int) -> AsyncGenerator[bool | Failure, None]:
-            """A test may count on what earlier ones have done to an object, so those run again."""
+            """Reruns earlier tests too, since a test may depend on what they did to an object."""
             nonlocal may_be_test_fault
             test = 0 if could_continue and start - 1 == result.failed_test else start
             async with aclosing(self._run(answer.code, test, ctx)) as failures:
@@ -101,8 +100,9 @@ class AssertsGrader:
 
     @cached_property
     def wanted_names(self) -> frozenset[str]:
-        """Those that a program may have to define."""
-        if name := self._literals.function if self._literals else self._entry_point:
+        """The names that a program may have to define."""
+        name = self._literals.function if self._literals else self._entry_point
+        if name:
             return frozenset([name])
         with suppress(InfraFault):
             return self._planned.wanted_names
@@ -110,8 +110,8 @@ class AssertsGrader:
 
     @cached_property
     def _planned(self) -> PlannedTests:
-        """Not before it is needed, which for asserts on literals is seldom."""
-        # That function may be named as a builtin is, which would pass for any program.
+        """The test plan. It is built lazily, since asserts on literals seldom need it."""
+        # The function may have a builtin's name. Without an entry point, any program would then pass.
         entry_point = self._literals.function if self._literals else self._entry_point
         try:
             return plan_tests(self._steps, entry_point, self._preamble.source)
@@ -120,13 +120,13 @@ class AssertsGrader:
 
     @property
     def _tests(self) -> list[int]:
-        """Their places among the steps."""
+        """The indexes of the steps that are tests, without the skipped ones."""
         skipped = self._control.skipped if self._control else ()
         return [index for index, step in enumerate(self._planned.steps) if step.name and index not in skipped]
 
     async def _compare(self, literals: Literals, source: str, ctx: Context) -> Verdict | None:
-        """None where only the tests' process can judge: an array, or a call that takes more than its share of a
-        test's time."""
+        """Grades asserts on literals outside the box. Returns None if the tests have to run as code: for a result such
+        as an array, or a call that exceeds its share of a test's time."""
         calls, sharing, limits = iter(literals.calls), Counter(call.test for call in literals.calls), ctx.limits
         cases = Cases(
             inputs=literals.inputs,
@@ -154,7 +154,8 @@ class AssertsGrader:
         return self._verdict(None)
 
     async def _run(self, source: str, start: int, ctx: Context) -> AsyncGenerator[_FailedTest | None, None]:
-        """For each test from `start` on. A SIGKILL may be the host's doing. If it is the program's, it comes again."""
+        """Yields each test's failure or None, from `start` on. A SIGKILL is retried: the host may have sent it, and one
+        that the program caused will recur."""
         tests, next_to_yield = self._tests, start
         cases = _cases(self._planned, tests[start:], None, ctx)
         for tries_left in reversed(range(_TRIES_WHEN_KILLED)):
@@ -195,7 +196,7 @@ class AssertsGrader:
     async def _run_control(self, ctx: Context) -> _ControlResult:
         planned, skipped = self._planned, set()
         tests = [index for index, step in enumerate(planned.steps) if step.name]
-        # Taking a name from the program is not yet a use of it.
+        # There is no program, so skip the steps that only import names from it.
         steps = [Step("") if only_takes_names(step) else step for step in planned.steps]
         cases = _cases(planned._replace(steps=steps, ending=""), tests, planned.is_indirect, ctx)
         indexes = iter([None, *tests])
@@ -232,11 +233,12 @@ class AssertsGrader:
 
 
 def _cases(planned: PlannedTests, tests: Sequence[int], first: bool | None, ctx: Context) -> Cases:
-    """`first` is the argument of the call that loads the program. `tests` are places among the steps."""
+    """Builds the calls for `tests`, which are step indexes. `first` is the argument of the call that loads the
+    program."""
     steps, limits, load_seconds = planned.steps, ctx.limits, max(ctx.limits.time, 1.0)
 
     def feed(case: int) -> bytes:
-        """A test, after what prepares it. The first gets all that has prepared those that are left out."""
+        """A test's code, after its set-up steps. The first test also gets the set-up of the tests that are left out."""
         if not case:
             return json.dumps(first).encode()
         before = steps[tests[case - 2] if case > 1 else 0 : tests[case - 1]]
@@ -250,12 +252,12 @@ def _cases(planned: PlannedTests, tests: Sequence[int], first: bool | None, ctx:
         seconds=[load_seconds] + [limits.time] * len(tests),
         load_seconds=_START_SECONDS,
         total_seconds=load_seconds + min(limits.suite_time, (limits.time + 1) * len(tests)),
-        limits=limits.model_copy(update={"processes": limits.processes + 1}),  # The tests' own.
+        limits=limits.model_copy(update={"processes": limits.processes + 1}),  # One more, for the tests.
     )
 
 
 def _to_failed_test(outcome: Outcome, test: int | None, ctx: Context) -> _FailedTest | None:
-    """`test` is None while the program loads."""
+    """Converts an outcome to a failure, or to None for a pass. `test` is None while the program loads."""
     has_loaded = test is not None
     if isinstance(outcome, Failure):
         failure = outcome._replace(case=None if outcome.case is None else test, loaded=has_loaded)
@@ -263,7 +265,7 @@ def _to_failed_test(outcome: Outcome, test: int | None, ctx: Context) -> _Failed
     if outcome.encodes(tuple(PASSED)):
         return None
     kind, reason, actual, is_last, may_be_test_fault = outcome.value()
-    if kind == "broken":  # Only the tests' process says so, and only before the program has started.
+    if kind == "broken":  # Only the tests' process reports this, and only before the program starts.
         raise _cannot_run(reason)
     status = Status.TEST_FAILURE if kind == "killed" else Status(kind)
     if status is Status.OOM:

@@ -1,8 +1,8 @@
-"""Decides whether tests have to share the program's process.
+"""Decides whether tests have to run in the program's process.
 
-Across processes, data is copied and other objects are reached by calls. That is exact for tests that call the program
-and look at what it returns. It is not for tests that patch it, change or keep what it holds, or ask what its objects
-are. Only the tests decide: a program cannot get itself the weaker kind of grading.
+Between processes, data is copied and other objects are used through remote calls. That is exact for tests that call the
+program and check what it returns. It is not exact for tests that patch the program, mutate or keep its data, or inspect
+its objects. Only the tests are analysed, so a program cannot force the weaker, shared-process grading.
 """
 
 import ast
@@ -50,7 +50,7 @@ _SERIALIZABLE_CLASSES = _words(
 )
 _CONTAINER_LITERALS = (ast.List, ast.Dict, ast.Set, ast.ListComp, ast.DictComp, ast.SetComp)
 _CONTAINERS = _words("Counter defaultdict deque dict list set")
-# Each call across costs tens of microseconds, which count towards the program's time.
+# Each call between the processes costs tens of microseconds, which count towards the program's time.
 _MAX_CALLS = 5000
 
 
@@ -66,22 +66,22 @@ def needs_shared_process(nodes: list[ast.AST], names: Names, preamble: PreambleN
 
 
 class _DataFlow:
-    """Which variables may hold something of the program's. It goes by name alone, and so errs towards yes."""
+    """Tracks which variables may hold a value from the program. It goes by name alone, so it over-approximates."""
 
     def __init__(self, nodes: list[ast.AST], names: Names) -> None:
         self.classes = {node.name: node for node in nodes if isinstance(node, ast.ClassDef)}
         self.functions = {node.name: node for node in nodes if isinstance(node, FUNCTIONS)}
-        self.last_read: dict[str, int] = {}  # by variable, the line
+        self.last_read: dict[str, int] = {}  # the last line that reads each variable
         self.members: dict[str, set[str]] = {}  # by variable, the attributes that are read
         self.first_given: dict[str, int] = {}  # by variable, the line at which the program gets it
         self.plain_type_calls: set[ast.AST] = set()
         self.derived = {*names.taken, "candidate", "solution", "__solution__"}
         self.sources: dict[str, list[ast.expr]] = {}  # by variable, what is assigned to it
-        self._contents: dict[str, list[ast.expr]] = {}  # and what is put into it
+        self._contents: dict[str, list[ast.expr]] = {}  # by variable, what is inserted into it
         calls = [node for node in nodes if isinstance(node, ast.Call)]
         self._called = set(map(called_name, calls))
         for call in calls:
-            if called_name(call) in self.functions or "aises" in called_name(call):  # It will call what it is given.
+            if called_name(call) in self.functions or "aises" in called_name(call):  # These call their arguments.
                 self._called.update(map(_variable, call.args))
         for node in nodes:
             self._record(node)
@@ -104,15 +104,16 @@ class _DataFlow:
         return not isinstance(node, ast.Constant) and any(map(self.is_derived, ast.iter_child_nodes(node)))
 
     def is_instance(self, node: ast.AST) -> bool:
-        """It is made by calling one of the program's classes."""
-        if name := _variable(node):
+        """Whether the value was created by calling one of the program's classes."""
+        name = _variable(node)
+        if name:
             values = self.sources.get(name, [])
             made = [value for value in values if isinstance(value, ast.Call)]
             return bool(made) and len(made) == len(values) and all(map(self.is_instance, made))
         return isinstance(node, ast.Call) and called_name(node)[:1].isupper() and self.is_derived(node.func)
 
     def is_own_container(self, node: ast.AST) -> bool:
-        """The tests have made it, though it may hold what the program has returned."""
+        """Whether the tests created this container. It may still hold values that the program returned."""
         values = self.sources.get(_variable(node), [])
         return bool(values) and all(
             isinstance(value, _CONTAINER_LITERALS)
@@ -131,7 +132,8 @@ class _DataFlow:
 
     def _record(self, node: ast.AST) -> None:
         if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load):
-            if name := _variable(node):
+            name = _variable(node)
+            if name:
                 self.last_read[name] = max(self.last_read.get(name, 0), node.lineno)
             if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name):
                 self.members.setdefault(node.value.id, set()).add(node.attr)
@@ -162,7 +164,7 @@ class _DataFlow:
                 yield target, value
             case ast.withitem(value, ast.expr() as target):
                 yield target, value
-            case ast.FunctionDef(name):  # What it returns goes by its name, as a fixture's value does.
+            case ast.FunctionDef(name):  # Its results are tracked under its name, as for a fixture.
                 results = (part.value for part in ast.walk(node) if isinstance(part, ast.Return | ast.Yield))
                 yield from ((ast.Name(name), result) for result in results if result)
             case ast.Call() if function := self.functions.get(called_name(node)):
@@ -172,7 +174,7 @@ class _DataFlow:
 
 
 def _variable(node: ast.AST) -> str:
-    """A name, or a field of a test class."""
+    """The name of a variable or of a test class's field, or "" for any other node."""
     if isinstance(node, ast.Attribute):
         return f"self.{node.attr}" if getattr(node.value, "id", "") in ("self", "cls") else ""
     return node.id if isinstance(node, ast.Name) else ""
@@ -204,7 +206,7 @@ def _usual(names: Names, preamble: PreambleNames) -> dict[str, tuple[str, str]]:
 
 
 def _is_impure(module: str, member: str, flow: _DataFlow, name: str) -> bool:
-    """`name` is what the tests call that module, or that member of it."""
+    """Whether the tests use a module or member whose state the program may need. `name` is their name for it."""
     if module == "solution" or (member != "*" and name not in flow.last_read):
         return False
     if module in _PURE_MEMBERS:
@@ -258,7 +260,7 @@ def _is_sharing_syntax(node: ast.AST, flow: _DataFlow) -> bool:
 
 
 def _is_sharing_operation(operator: ast.AST, left: ast.expr, right: ast.expr, flow: _DataFlow) -> bool:
-    """Identity is lost in a copy. And the program's operators are never given the tests' data."""
+    """Copies lose their identity, and the program's overloaded operators are never given the tests' data."""
     if isinstance(operator, ast.Is | ast.IsNot):
         return not any(isinstance(side, ast.Constant) for side in (left, right))
     if isinstance(operator, ast.In | ast.NotIn):
@@ -284,7 +286,7 @@ def _is_sharing_call(call: ast.Call, flow: _DataFlow) -> bool:
             return True
     if not flow.is_derived(call.func):
         return False
-    # What a callback raises would lose its message on the way through the program.
+    # An exception from a callback would lose its message when it crosses the program's process.
     callbacks = (flow.functions[variable] for variable in map(_variable, given) if variable in flow.functions)
     if any(isinstance(part, ast.Raise | ast.Assert) for callback in callbacks for part in ast.walk(callback)):
         return True
@@ -296,7 +298,7 @@ def _is_sharing_call(call: ast.Call, flow: _DataFlow) -> bool:
 
 
 def _holds_a_result(body: list[ast.stmt], flow: _DataFlow) -> bool:
-    """A result is read again after a call that was made only to change something, and so may have changed it."""
+    """Whether a method's result is read again after a call made for its side effects, which may have mutated it."""
     held: set[str] = set()
     exposed: set[str] = set()
     for statement in body:
@@ -333,13 +335,13 @@ def _is_leetcode(receiver: ast.expr, flow: _DataFlow) -> bool:
 
 
 def _changes_shared_data(target: ast.AST, line: int, flow: _DataFlow) -> bool:
-    """It is the program's, or the program was given it before."""
+    """Whether the mutated value came from the program, or was passed to it earlier."""
     is_programs = flow.is_derived(target) and not flow.is_own_container(target)
     return is_programs or flow.first_given.get(_root(target), line) < line
 
 
 def _is_plain_class(node: ast.ClassDef, flow: _DataFlow) -> bool:
-    """A class of tests, or a record such as a tree's node."""
+    """Whether this is a test class, or a simple record such as a tree node."""
     if any(map(flow.is_derived, [*node.bases, *node.decorator_list, *node.keywords])):
         return False
     if node.name.startswith("Test") or is_test_case(node, flow.classes):
@@ -369,7 +371,8 @@ def _number(node: ast.expr) -> float:
 
 
 def _needs_the_programs_preamble(names: Names, preamble: PreambleNames, flow: _DataFlow) -> bool:
-    """A copy of its own will not do if the helpers keep state, or have classes that are more than records."""
+    """Whether the tests cannot use their own copy of the preamble: its helpers keep state, or its classes are more than
+    records."""
     used = {name: preamble.defined[name] for name in names.helpers if name in preamble.defined}
     for name, node in used.items():
         if isinstance(node, ast.ClassDef) and (node.bases or node.keywords or "__slots__" in _stored_in(node)):

@@ -1,7 +1,7 @@
-"""Asserts that only compare calls on literals with literals are function cases in disguise: most of MBPP's, and many
-of those in a `check(candidate)` or in pytest's functions.
+"""Converts asserts of the form `f(literals) == literal` to function cases.
 
-They need no process of their own, which would double a reward's cost, and their expected values stay outside the box.
+This covers most of MBPP's asserts, and many in `check(candidate)` or in pytest functions. They then need no second
+process, which would double a reward's cost, and their expected values stay outside the box.
 """
 
 import ast
@@ -50,9 +50,10 @@ def find_literals(steps: Sequence[Step], entry_point: str | None) -> Literals | 
 def _tests(
     steps: Sequence[Step], defined: dict[str, ast.FunctionDef], imported: set[str]
 ) -> Iterator[tuple[list[ast.stmt], dict[str, str]]]:
-    """Each test's statements, and what its parameter stands for. Raises ValueError for a step that prepares more."""
+    """Yields each test's statements, and what its parameter refers to. Raises ValueError for any other set-up."""
     for step in steps:
-        match body := parse(step.code, "asserts").body:
+        body = parse(step.code, "asserts").body
+        match body:
             case [ast.Expr(ast.Call(ast.Name("__run_test__"), [ast.Constant(""), ast.Constant(str(name))]))]:
                 yield _called(defined[name])
             case [ast.Expr(ast.Call(ast.Name(name), [ast.Name(it) | ast.Attribute(ast.Name("__solution__"), it)], []))]:
@@ -72,7 +73,7 @@ def _tests(
 
 
 def _is_plain(parameters: ast.arguments) -> bool:
-    """Names alone: no default, annotation or star."""
+    """Whether the parameters are plain names, without defaults, annotations or stars."""
     return set(ast.walk(parameters)) == {parameters, *parameters.args}
 
 

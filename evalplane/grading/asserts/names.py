@@ -29,13 +29,13 @@ class PreambleNames(NamedTuple):
 
 
 class Names(NamedTuple):
-    is_named: bool  # The task says what it asks for, and the tests take nothing else.
-    asked: set[str]  # from the program, whatever else has that name
-    taken: set[str]  # those, and all that may come from the program
+    is_named: bool  # The task names its entry points, and the tests take nothing else from the program.
+    asked: set[str]  # always taken from the program, even if something else has the name
+    taken: set[str]  # `asked`, and all other names that may come from the program
     helpers: set[str]  # from the preamble
     others: set[str]  # all that are not asked for
     is_indirect: bool
-    judges: set[str]  # never from the program, which would then rule on its own result
+    judges: set[str]  # never taken from the program, which would then check its own result
     optional: set[str]  # from Python's usual names, unless the program has them
 
 
@@ -70,7 +70,7 @@ def resolve_names(source: str, nodes: list[ast.AST], entry_point: str | None, pr
     free -= {"candidate"} if entry_point else set()
     reached = _reachable_names(free | imported, preamble)
     helpers = reached & preamble.defined.keys()
-    if not preamble.has_star_import:  # Then we know what its helpers lack too.
+    if not preamble.has_star_import:  # Without one, the names that its helpers lack are known too.
         free |= reached - helpers - imported
     # A module cannot be called, so a function of that name is the program's.
     usual = {name for name, (_, member) in USUAL_NAMES.items() if member or name not in called}
@@ -89,7 +89,7 @@ def resolve_names(source: str, nodes: list[ast.AST], entry_point: str | None, pr
         judges = find_judges(nodes, unusual)
         functions = (unusual & called) - judges
         asked |= unknown & (subjects | USUAL_NAMES.keys() | (functions if len(functions) == 1 else set()))
-        asked |= unknown - reads  # What only a helper calls.
+        asked |= unknown - reads  # Names that only a helper uses.
         helpers |= judges | (unknown & {*FURTHER_NAMES, *_wrappers(calls, unknown)})
         if not (asked or unknown or is_indirect):  # What they test has the name of a builtin or of a helper.
             asked = subjects & free
@@ -123,7 +123,7 @@ def is_star(node: ast.AST) -> bool:
 
 
 def required_imports(node: ast.AST) -> Iterator[str]:
-    """All but those that depend on a condition, or whose failure is expected."""
+    """Yields the imports under `node`, except conditional ones and those whose failure is handled."""
     if isinstance(node, ast.Import):
         yield from (f"import {alias.name}" for alias in node.names if alias.name != "solution")
     elif isinstance(node, ast.ImportFrom):
@@ -179,7 +179,7 @@ def _reachable_names(names: set[str], preamble: PreambleNames) -> set[str]:
 
 
 def _is_stub(node: ast.stmt) -> bool:
-    """A function with nothing in it, or a class of such methods."""
+    """Whether this is a function with an empty body, or a class of such methods."""
     if isinstance(node, ast.ClassDef):
         methods = [member for member in node.body if isinstance(member, FUNCTIONS)]
         return bool(methods) and (node.name == "Solution" or (not node.bases and all(map(_is_empty, methods))))
@@ -194,13 +194,13 @@ def _is_empty(function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
 
 
 def _mentions_solution(node: ast.AST) -> bool:
-    """As `import solution` and `patch("solution.helper")` do."""
+    """Whether the node names the program's module, as `import solution` and `patch("solution.helper")` do."""
     text = node.name if isinstance(node, ast.alias) else node.value if isinstance(node, ast.Constant) else None
     return isinstance(text, str) and text.partition(".")[0] in ("solution", "__main__") and text != "__main__"
 
 
 def _tested_on_literals(node: ast.AST) -> str:
-    """The `f` of `assert f(1) == 2`, which would be pointless unless `f` were the program's."""
+    """Returns the `f` in `assert f(1) == 2`. Such a test makes sense only if `f` comes from the program."""
     match node:
         case ast.Assert(ast.Compare(ast.Call(ast.Name(name)) as call, _, others)):
             parts = [*call.args, *call.keywords, *others]
@@ -214,7 +214,7 @@ def _tested_on_literals(node: ast.AST) -> str:
 
 
 def _tested_alone(nodes: list[ast.AST], unknown: set[str]) -> Iterator[str]:
-    """The `sqrt` of `assert abs(sqrt(2) - 1.41) < 0.01`, where nothing else of the program is compared."""
+    """Yields the `sqrt` in `assert abs(sqrt(2) - 1.41) < 0.01`: the only unknown name in a comparison."""
     for node in nodes:
         if isinstance(node, ast.Compare):
             used = {part.id for part in ast.walk(node) if isinstance(part, ast.Name) and part.id in unknown}
@@ -223,7 +223,7 @@ def _tested_alone(nodes: list[ast.AST], unknown: set[str]) -> Iterator[str]:
 
 
 def _wrappers(calls: list[ast.Call], unknown: set[str]) -> Iterator[str]:
-    """Functions that are given what another has returned."""
+    """Yields the unknown functions that are called on the result of another."""
     for call in calls:
         name = called_name(call)
         inner = (part for given in call.args for part in ast.walk(given) if isinstance(part, ast.Name))

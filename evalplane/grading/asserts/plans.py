@@ -1,4 +1,4 @@
-"""Reads tests that are code once, and tells the box how to run them."""
+"""Analyses tests that are code once, and builds the plan by which the box runs them."""
 
 import ast
 import re
@@ -9,9 +9,8 @@ from evalplane.domain.asserts import SuitePlan
 from evalplane.domain.errors import BadInput
 from evalplane.grading.asserts.isolation import needs_shared_process
 from evalplane.grading.asserts.names import Names, bound_names, is_star, read_preamble, required_imports, resolve_names
-from evalplane.grading.asserts.steps import FUNCTIONS, Step, is_test_case, parse, with_futures
+from evalplane.grading.asserts.steps import FUNCTIONS, FUTURE_IMPORT, Step, is_test_case, parse, with_futures
 
-_FUTURE = r"(?m)^from __future__ import [\w, ]+"
 _SKIPS = re.compile(r"skip|skipif|skipIf|skipUnless|skipTest|SkipTest|importorskip|xfail|expectedFailure")
 _PYTEST_FEATURES = frozenset({"*", "fixture", "importorskip", "mark", "skip", "xfail"})
 _PYTEST_NAMES = frozenset(
@@ -31,10 +30,11 @@ class PlannedTests(NamedTuple):
 
 
 def plan_tests(steps: Sequence[Step], entry_point: str | None, preamble_source: str) -> PlannedTests:
-    """Raises BadInput for tests that can judge no program."""
+    """Raises BadInput if the tests cannot grade any program."""
     source = "\n".join(step.code for step in steps)
-    if futures := re.findall(_FUTURE, source):
-        source = "\n".join([*futures, re.sub(_FUTURE, "", source)])
+    futures = FUTURE_IMPORT.findall(source)
+    if futures:
+        source = "\n".join([*futures, FUTURE_IMPORT.sub("", source)])
     try:
         return _plan(steps, source, entry_point, preamble_source)
     except RecursionError:
@@ -79,7 +79,7 @@ def _plan(steps: Sequence[Step], source: str, entry_point: str | None, preamble_
 
 
 def _walk(tree: ast.Module) -> list[ast.AST]:
-    """As `ast.walk`, without the literals that make up most of a large test."""
+    """Like `ast.walk`, but skips the literals that make up most of a large test."""
     nodes: list[ast.AST] = [tree]
     for node in nodes:
         if isinstance(node, ast.List | ast.Tuple | ast.Set):
@@ -90,7 +90,7 @@ def _walk(tree: ast.Module) -> list[ast.AST]:
 
 
 def _needs_pytest(tree: ast.Module, cases: list[str], nodes: list[ast.AST], words: set[str]) -> bool:
-    """Plain functions need no framework, and unittest runs its own classes."""
+    """Whether the tests need pytest. Plain functions need no framework, and unittest runs its own classes."""
     classes = {node.name: node for node in tree.body if isinstance(node, ast.ClassDef)}
     functions = {node.name: node for node in tree.body if isinstance(node, FUNCTIONS)}
     if _PYTEST_NAMES & (words | functions.keys()) or not _PYTEST_FEATURES.isdisjoint(_taken_from_pytest(nodes)):
@@ -126,7 +126,7 @@ def _own_nodes(function: ast.AST) -> Iterator[ast.AST]:
 
 
 def _with_program_names(steps: list[Step], names: Names, entry_point: str | None) -> Iterator[Step]:
-    """What is asked for stays the program's, after a stub of it or the tests' own copy of a solution."""
+    """Rebinds the program's names after any step that overwrites them, such as a stub or a copy of a solution."""
     if entry_point:
         yield Step(f"{entry_point} = candidate = __solution__.{entry_point}")
     for step in steps:

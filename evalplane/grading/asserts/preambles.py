@@ -1,4 +1,4 @@
-"""The code that runs before a program: what its rules give it, and the task's own."""
+"""The code that runs before a program: the imports and helpers of its `rules`, and the task's own preamble."""
 
 import re
 from contextlib import aclosing
@@ -9,10 +9,11 @@ from evalplane.domain.programs import Cases, Failure, Program, Script
 from evalplane.domain.rewards import Tests
 from evalplane.domain.text import BOM
 from evalplane.grading.asserts.names import read_preamble
+from evalplane.grading.asserts.steps import FUTURE_IMPORT
 from evalplane.grading.contest.grader import LIVECODEBENCH_RULES
 from evalplane.grading.context import Context
 
-# It follows LiveCodeBench's imports. The data sets' tests call the four functions by these names.
+# This runs after LiveCodeBench's imports. The datasets' tests call the four functions by these names.
 _LEETCODE = """\
 class ListNode:
     def __init__(self, val=0, next=None):
@@ -64,7 +65,6 @@ _BY_RULES = {
     "leetcode": f"{LIVECODEBENCH_RULES.preamble}\n{_LEETCODE}",
 }
 _SORTED_CONTAINERS = "from sortedcontainers import SortedDict, SortedKeyList, SortedList, SortedSet"
-_FUTURE = re.compile(r"(?m)^from __future__ import [\w, ]+")
 
 
 class Preamble(NamedTuple):
@@ -75,18 +75,20 @@ class Preamble(NamedTuple):
     def from_tests(cls, tests: Tests) -> Self:
         own = tests.preamble.removeprefix(BOM)
         parts = (
-            [*_FUTURE.findall(own), _BY_RULES[tests.rules], _FUTURE.sub("", own)] if _BY_RULES[tests.rules] else [own]
+            [*FUTURE_IMPORT.findall(own), _BY_RULES[tests.rules], FUTURE_IMPORT.sub("", own)]
+            if _BY_RULES[tests.rules]
+            else [own]
         )
         return cls("\n".join(filter(None, parts)), tests.rules == "leetcode")
 
     def for_program(self, program: str) -> str:
-        """That import takes longer than most tests, so only a program that may use it gets it."""
+        """Adds the import of sortedcontainers only if the program may use it, since it is slower than most tests."""
         is_wanted = self.has_sorted_containers and re.search(r"\bSorted(Dict|KeyList|List|Set)\b", program)
         return f"{self.source}\n{_SORTED_CONTAINERS}" if is_wanted else self.source
 
 
 async def check_preamble(preamble: str, *, is_script: bool, ctx: Context) -> None:
-    """Runs it with no program, and raises InfraFault if it fails."""
+    """Runs the preamble with no program, and raises InfraFault if it fails."""
     try:
         imports = read_preamble(preamble).lazy_imports
     except BadInput:

@@ -1,4 +1,4 @@
-"""Cuts tests that are code into single tests, and the statements that prepare them. Nothing is run here."""
+"""Splits tests that are code into single tests and their set-up statements, without running anything."""
 
 import ast
 import re
@@ -12,6 +12,7 @@ from evalplane.domain.rewards import MAX_TESTS, Tests
 from evalplane.domain.text import BOM
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+FUTURE_IMPORT = re.compile(r"(?m)^from __future__ import [\w, ]+")
 
 _MAX_CHARACTERS = 2 << 20
 _RUNNERS = re.compile(r"\b(unittest\.main|pytest\.main|TextTestRunner)\b")
@@ -19,7 +20,7 @@ _RUNNERS = re.compile(r"\b(unittest\.main|pytest\.main|TextTestRunner)\b")
 
 class Step(NamedTuple):
     code: str
-    name: str = ""  # what to show of a test. A step without one only prepares.
+    name: str = ""  # shown for a test, and empty for a set-up step
     case: str = ""  # the test function or `Class.method` that a framework runs
 
 
@@ -30,7 +31,8 @@ class _Statement(NamedTuple):
 
 
 def split_tests(tests: Tests) -> list[Step]:
-    """A string is a module, in which each statement that checks something is a test. Each item of a list is one."""
+    """Splits `asserts` into steps. In a string, each statement that checks something is a test. In a list, each item is
+    a test."""
     assert tests.asserts
     is_module = isinstance(tests.asserts, str)
     sources = [tests.asserts] if isinstance(tests.asserts, str) else tests.asserts
@@ -40,9 +42,10 @@ def split_tests(tests: Tests) -> list[Step]:
     setup = parse(setup_source, "setup").body
     helpers, classes = _functions(setup), {node.name: node for node in setup if isinstance(node, ast.ClassDef)}
     steps, has_cases = [Step(setup_source)] if setup_source else [], False
-    for index, source in enumerate(sources):
+    for index, given in enumerate(sources):
         where = "asserts" if is_module else f"asserts.{index}"
-        body = parse(source := source.removeprefix(BOM), where).body
+        source = given.removeprefix(BOM)
+        body = parse(source, where).body
         helpers |= _functions(body)
         uncalled = list(_uncalled_tests(body, classes, tests.entry_point, where))
         has_cases = has_cases or bool(uncalled)
@@ -57,15 +60,15 @@ def split_tests(tests: Tests) -> list[Step]:
     while steps and not steps[-1].name:
         steps.pop()
     if not steps:
-        raise BadInput("the asserts check nothing, and no tests can never make a pass")
+        raise BadInput("the asserts check nothing, and a task needs at least one test")
     return steps
 
 
 def with_futures(steps: Iterable[Step]) -> Iterator[Step]:
-    """A `from __future__` import holds only for what is compiled with it."""
+    """Prepends `from __future__` imports to each later step, since steps are compiled separately."""
     future = ""
     for step in steps:
-        if re.fullmatch(r"from __future__ import [\w, ]+", step.code):
+        if FUTURE_IMPORT.fullmatch(step.code):
             future += step.code + "\n"
         else:
             yield step._replace(code=future + step.code)
@@ -86,7 +89,7 @@ def called_name(node: ast.Call) -> str:
 
 
 def is_test_case(node: ast.ClassDef, classes: dict[str, ast.ClassDef]) -> bool:
-    """One of unittest's, directly or through the tests' own `classes`."""
+    """Whether the class derives from unittest's TestCase, directly or through the tests' own `classes`."""
     return any(
         name.endswith("TestCase") for ancestor in _with_ancestors(node, classes) for name in _base_names(ancestor)
     )
@@ -128,7 +131,7 @@ def _test_methods(node: ast.ClassDef, classes: dict[str, ast.ClassDef]) -> list[
     names = [name for name, method in methods.items() if name.startswith("test") and not _is_fixture(method)]
     if is_test_case(node, classes):
         return sorted(names) or [name for name in methods if name == "runTest"]
-    # As for pytest, a base class that only lends its tests to others says so, or has another name.
+    # As in pytest, a class is not collected if it sets `__test__ = False` or its name does not start with Test.
     is_hidden = any(_is_test_switch(member) for member in node.body)
     return names if node.name.startswith("Test") and "__init__" not in methods and not is_hidden else []
 
@@ -141,7 +144,7 @@ def _is_test_switch(node: ast.stmt) -> bool:
 
 
 def _with_ancestors(node: ast.ClassDef, classes: dict[str, ast.ClassDef]) -> list[ast.ClassDef]:
-    """The bases first."""
+    """The class and those of its ancestors that are in `classes`, ancestors first."""
     found = [node]
     for ancestor in found:
         found += [classes[name] for name in _base_names(ancestor) if name in classes and classes[name] not in found]
@@ -184,7 +187,7 @@ def _statements(source: str, body: list[ast.stmt]) -> Iterator[_Statement]:
 
 
 def _without_runners(statements: list[_Statement], uncalled: list[Step], own: set[str]) -> list[_Statement]:
-    """We run each test ourselves, so `unittest.main()` and its like go, with whatever uses their result."""
+    """Drops `unittest.main()` and similar calls, and whatever uses their result, since each test is run separately."""
     tests = {step.name.partition("(")[0].rpartition(".")[2] for step in uncalled}
     kept: list[_Statement] = []
     dropped: set[str] = set()
@@ -218,8 +221,8 @@ def _uses(node: ast.AST, names: set[str]) -> bool:
 
 
 def _checks(node: ast.stmt, own: set[str]) -> bool:
-    """It asserts, raises, exits on a condition, or calls for no result one of the tests' own functions or one with a
-    telling name."""
+    """Whether the statement is a test: it asserts, raises, or exits on a condition. So is a call, with its result
+    unused, to one of the tests' own functions or to one named like `assert*` or `check*`."""
     if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
         return False
     for part in ast.walk(node):

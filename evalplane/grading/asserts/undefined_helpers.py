@@ -1,7 +1,7 @@
-"""Finds helpers that tests forgot to define, in a task that does not name what it asks for.
+"""Finds checking helpers that the tests call but never define, when the task does not name its entry point.
 
-There `f(g(1))` may well be two functions of the program. But in `assert is_ok(add(1, 2))`, with no other use of
-`is_ok`, a program would pass by defining it as always true.
+In `f(g(1))`, both functions may well belong to the program. But in `assert is_ok(add(1, 2))`, with no other use of
+`is_ok`, a program could pass by defining it to return True. Such a helper is called a judge here.
 """
 
 import ast
@@ -11,7 +11,7 @@ from evalplane.grading.asserts.steps import called_name
 
 
 def find_judges(nodes: list[ast.AST], unknown: set[str]) -> set[str]:
-    """The undefined functions that rule on another's result, and that pass every test by returning one constant."""
+    """The undefined functions that check another's result, and would pass every test by returning a constant."""
     if len(unknown) < 2:
         return set()
     calls = [node for node in nodes if isinstance(node, ast.Call) and getattr(node.func, "id", "") in unknown]

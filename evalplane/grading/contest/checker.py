@@ -1,4 +1,4 @@
-"""Asks a task's own checker about a program's outputs. It runs in a box, in a process that the program never meets."""
+"""Runs a task's own checker on a program's outputs, in a box and in a separate process from the program."""
 
 import json
 import re
@@ -18,7 +18,7 @@ _SECONDS = 30.0
 
 
 def validate_checker(source: str) -> str:
-    """It is only looked at here: even parsing a user's program is left to a box."""
+    """Checks that the source defines `check`. It uses a regular expression, since user code is parsed only in a box."""
     if not re.search(rf"^(def[ \t]+{ENTRY_POINT}[ \t]*\(|{ENTRY_POINT}[ \t]*=)", source, re.MULTILINE):
         raise ValueError(
             f"should be Python source, and not a path, that defines {ENTRY_POINT}(input, expected, output)"
@@ -29,14 +29,17 @@ def validate_checker(source: str) -> str:
 async def first_rejected(
     source: str, pack: PackReader, printed: Sequence[tuple[int, bytes]], ctx: Context
 ) -> tuple[int, str] | None:
-    """The test and the reason. A checker that breaks gives no verdict, so it can neither raise nor lower a score."""
+    """Returns the first test whose output the checker rejects, and the reason.
+
+    A checker that crashes raises InfraFault, so it can neither raise nor lower a score.
+    """
 
     def arguments(case: int) -> bytes:
         test, output = printed[case]
         texts = (data.decode("utf-8", "replace") for data in (pack.input(test), pack.output(test), output))
         return "\n".join(map(json.dumps, texts)).encode()
 
-    # The limits that are set for answers, which may be tight, are not the checker's.
+    # The run's limits for answers may be tight, so the checker gets its own.
     limits = Limits(memory=max(ctx.limits.memory, Limits().memory))
     cases = Cases(arguments, [_SECONDS] * len(printed), _SECONDS, _SECONDS * len(printed), limits)
     tests = iter(printed)

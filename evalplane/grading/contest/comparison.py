@@ -15,7 +15,7 @@ DEFAULT_TOLERANCE = 1e-6
 _INTEGER = re.compile(r"[-+]?[0-9]+")
 _NUMBER = re.compile(r"[-+]?(?:[0-9]++\.?[0-9]*+|\.[0-9]++)(?:[eE][-+]?[0-9]{1,4})?")
 _PADDED = re.compile(r"[-+]?0[0-9]")
-# An exponent needs its sign here, since `1e5` is as likely to be hexadecimal.
+# The exponent must have a sign, since `1e5` could just as well be hexadecimal.
 _DECIMAL = r"[-+]?(?:[0-9]*+\.[0-9]++(?:[eE][-+]?[0-9]{1,4})?|[0-9]++[eE][-+][0-9]{1,4})"
 _DECIMAL_WORD = re.compile(rf"(?<!\S){_DECIMAL}(?!\S)".encode())
 _SPACE = re.compile(r"\s+")
@@ -35,9 +35,11 @@ class ResultComparison(Protocol):
 
 
 class OwnComparison:
-    """Words and integers match as text. In a problem that expects decimals, other numbers match within a tolerance.
+    """evalplane's rules: words and integers match as text. If the problem expects decimals, other numbers match within
+    a tolerance.
 
-    `outputs` are all of the problem's expected ones. They are read only if a verdict depends on them."""
+    `outputs` are all of the problem's expected outputs. They are read only if a verdict depends on them.
+    """
 
     def __init__(self, tolerance: float | None, outputs: Iterable[bytes]) -> None:
         self._tolerance = DEFAULT_TOLERANCE if tolerance is None else tolerance
@@ -54,7 +56,7 @@ class OwnComparison:
         words, correct_words = _words(line, correct)
         if len(words) != len(correct_words) or not all(map(self._is_same_word, words, correct_words)):
             return "wrong"
-        # Between numbers any space will do. In text it may be the very thing that is asked for.
+        # Any whitespace may separate numbers. In text, the exact spacing may be what the problem asks for.
         is_spaced_alike = all(map(_NUMBER.fullmatch, correct_words)) or _SPACE.findall(line) == _SPACE.findall(correct)
         return "same" if is_spaced_alike else "wrong"
 
@@ -96,7 +98,7 @@ class LeaderboardComparison(NamedTuple):
 
 
 def _compare_lines(printed: bytes, expected: bytes, compare_line: Callable[[str, str], _Match]) -> Difference | None:
-    """Space around the whole and around each line is ignored. A wrong line goes before one that is only near."""
+    """Ignores whitespace around the output and each line. Reports a wrong line in preference to a near miss."""
     if printed.strip() == expected.strip():
         return None
     got, wanted = (data.decode("utf-8", "surrogateescape").strip() for data in (printed, expected))
@@ -114,13 +116,13 @@ def _compare_lines(printed: bytes, expected: bytes, compare_line: Callable[[str,
 
 
 def _words(line: str, correct: str) -> tuple[list[str], list[str]]:
-    """A flood of printed words costs no more than the expected ones."""
+    """Splits both lines. The printed one is split only as far as the expected one, to bound the cost of huge output."""
     correct_words = correct.split()
     return line.split(None, len(correct_words)), correct_words
 
 
 def _lines(text: str) -> Iterator[str]:
-    """In pieces, since a list of millions of short lines is many times the size of their text."""
+    """Yields stripped lines chunk by chunk, since a list of millions of short lines is far larger than their text."""
     start = 0
     while start <= len(text):
         end = text.find("\n", start + (1 << 16))
@@ -130,7 +132,7 @@ def _lines(text: str) -> Iterator[str]:
 
 
 def _describe_mismatch(line: str, correct: str) -> str:
-    """Long lines are shown from just before they part."""
+    """Shows both lines, starting shortly before their first difference."""
     part = next((at for at, pair in enumerate(zip(line, correct, strict=False)) if pair[0] != pair[1]), None)
     start = max(0, (min(len(line), len(correct)) if part is None else part) - 30)
     got, wanted = (
@@ -154,7 +156,7 @@ def _is_near_word(word: str, correct: str, tolerance: float) -> bool:
 
 
 def _is_near(number: str | float, correct: str | float, tolerance: float, *, is_relative: bool) -> bool:
-    """An expected integer allows no relative error, or 1000000008.0 would pass for 1000000007."""
+    """Pass `is_relative=False` for an expected integer, or 1000000008.0 would match 1000000007."""
     try:
         got, wanted = Decimal(number), Decimal(correct)
         scale = max(Decimal(1), abs(wanted)) if is_relative else Decimal(1)
@@ -164,7 +166,7 @@ def _is_near(number: str | float, correct: str | float, tolerance: float, *, is_
 
 
 def parse_json(text: bytes) -> Any:
-    """Raises ValueError."""
+    """Parses JSON with integers of any length. Raises ValueError if it is invalid."""
     try:
         try:
             return json.loads(text)
@@ -181,7 +183,7 @@ def parse_arguments(text: bytes) -> list[Any]:
 
 
 def _compare_values(returned: Returned, expected: Any, tolerance: float) -> Difference | None:
-    """With Python's `==`."""
+    """Compares with Python's `==`, and notes whether a difference is within the tolerance."""
     if returned.encodes(expected):
         return None
     if returned.is_opaque:

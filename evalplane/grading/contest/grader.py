@@ -1,4 +1,4 @@
-"""Runs an answer on a task's tests in order, up to the first that fails. Results are compared outside the box."""
+"""Runs an answer on a task's tests in order, until one fails. Results are compared outside the box."""
 
 import asyncio
 import base64
@@ -28,16 +28,16 @@ from evalplane.grading.contest.problems import ContestProblem
 from evalplane.grading.context import Context
 from evalplane.grading.pass_counts import count_passed
 
-# Raise this with any change that could alter a verdict, here or in the box. It retires cached verdicts.
+# Raise this with any change that could alter a verdict, here or in the box. It invalidates cached verdicts.
 CONTEST_VERSION = 2
 SOLVED = "solved"
 
-_NO_CODE = Failure(Status.COMPILE_ERROR, "the answer holds no code", None, loaded=False)
+NO_CODE = Failure(Status.COMPILE_ERROR, "the answer holds no code", None, loaded=False)
 _MISSING_MODULE = re.compile(r"ModuleNotFoundError: No module named '([\w.]+)'")
 _MAX_SHOWN_LENGTH = 1000
 # No value's encoding is larger than this many times its JSON: "0," can come back as a float of nine bytes.
 _ENCODING_RATIO = 5
-# The meter cannot tell a call from the reading of its input and the sending of its result, so these get time too.
+# The measured time includes reading a call's input and sending its result, so the limit allows for both.
 _HANDLED_BYTES_PER_SECOND = 5e6
 _CHECKED_BYTES_AT_ONCE = 16 << 20
 # The order matters: `pow` ends up as the builtin, and `bisect`, `copy` and `datetime` as modules.
@@ -65,14 +65,14 @@ class FailedTest(NamedTuple):
 
 @dataclass
 class ComparisonResult:
-    """What one comparison made of a program's results."""
+    """The result of one comparison over all of a program's tests."""
 
-    near_miss: FailedTest | None = None  # the first test that is missed only within the tolerance, which stops nothing
+    near_miss: FailedTest | None = None  # the first test that differs only within the tolerance; later tests still run
     failed: FailedTest | None = None
 
 
 class ContestGrader:
-    """Grades by evalplane's own comparison. Without a `tolerance`, problems that expect decimals get the usual one."""
+    """Grades by evalplane's comparison. If `tolerance` is None, problems that expect decimals get the default."""
 
     needs: Literal["answer"] = "answer"
 
@@ -93,7 +93,7 @@ class ContestGrader:
         return (await self.compare(source, [self.own_comparison(pack)], pack, ctx))[0].failed
 
     async def _check_missing_package(self, failed: FailedTest, pack: PackReader, ctx: Context) -> None:
-        """A program is not blamed for an import on which the task's own solution fails too."""
+        """Raises InfraFault if the program failed on an import that fails for the task's reference too."""
         reference = self.problem.reference.removeprefix(BOM)
         error = _MISSING_MODULE.match(failed.failure.reason)
         if error and reference.strip():
@@ -106,7 +106,7 @@ class ContestGrader:
         *earlier, last = verdict.suites.values()
         total = self.problem.tests.tests
         if last.failed_test is None:
-            return total * (last.status is Status.PASSED), total
+            return (total if last.status is Status.PASSED else 0), total
         with await self.open_tests(ctx) as file:
             pack = PackReader(file)
             run = _ProgramRun(self.problem, self._program(answer.code), pack, ctx)
@@ -120,7 +120,7 @@ class ContestGrader:
         self, source: str, comparisons: Sequence[ResultComparison], pack: PackReader, ctx: Context
     ) -> list[ComparisonResult]:
         if not source.strip():
-            return [ComparisonResult(failed=FailedTest(_NO_CODE)) for _ in comparisons]
+            return [ComparisonResult(failed=FailedTest(NO_CODE)) for _ in comparisons]
         return await _ProgramRun(self.problem, self._program(source), pack, ctx).compare(comparisons)
 
     async def open_tests(self, ctx: Context) -> IO[bytes]:
@@ -129,7 +129,8 @@ class ContestGrader:
 
     def _program(self, source: str) -> Program | Script:
         rules = self._rules
-        if method := self.problem.method:
+        method = self.problem.method
+        if method:
             return Program(source, method, "list", rules.preamble, "Solution" if "class Solution" in source else "")
         return Script(source, rules.preamble, rules.may_exit_with_any_code)
 
@@ -139,7 +140,7 @@ class _ProgramRun:
         self.problem, self._program, self._pack, self._ctx = problem, program, pack, ctx
 
     async def compare(self, comparisons: Sequence[ResultComparison]) -> list[ComparisonResult]:
-        """One run of the program serves them all. It ends when each has found a test that fails."""
+        """Applies all the comparisons to one run of the program, until each has found a failing test."""
         results = [ComparisonResult() for _ in comparisons]
         undecided, test = list(zip(comparisons, results, strict=True)), 0
         async with aclosing(self._ctx.execute(self._program, self._cases(0, 0.0))) as outcomes:
@@ -166,7 +167,7 @@ class _ProgramRun:
         return FailedTest(Failure(Status.TEST_FAILURE, difference.reason, test), actual)
 
     async def test_results(self, comparison: ResultComparison, start: int) -> AsyncGenerator[bool | Failure, None]:
-        """Unlike `compare`, it goes on after a wrong answer."""
+        """Yields whether each test from `start` on passes. Unlike `compare`, it continues after a wrong answer."""
         if self.problem.checker:
             failed = await self.check(start)
             for _ in range(start, len(self._pack.sizes) if failed is None else failed.failure.case or start):
@@ -187,14 +188,14 @@ class _ProgramRun:
         expected = self._pack.output(test)
         if not self.problem.method and outcome.printed.strip() == expected.strip():
             return None
-        # Leases must be renewed meanwhile. A mismatch may have all of a large task's outputs searched for decimals.
+        # A thread lets leases be renewed during a slow comparison. A mismatch may search all outputs for decimals.
         may_search = not (self.problem.method or self.problem.tests.inline)
         if may_search or len(expected) + len(outcome.data) > INLINE_BYTES:
             return await asyncio.to_thread(self._difference, outcome, expected, comparison)
         return self._difference(outcome, expected, comparison)
 
     async def check(self, start: int = 0) -> FailedTest | None:
-        """The program and the checker take turns in one slot, on batches that grow while all is well."""
+        """Grades with the task's checker. The program and the checker alternate in one slot, on growing batches."""
         batch, spent = 2, 0.0
         while start < len(self._pack.sizes):
             printed: list[tuple[int, bytes]] = []
@@ -208,7 +209,8 @@ class _ProgramRun:
                         break
                     printed.append((start + len(printed), outcome.printed))
                     spent += outcome.seconds
-                    if (size := size + len(outcome.data)) > _CHECKED_BYTES_AT_ONCE:
+                    size += len(outcome.data)
+                    if size > _CHECKED_BYTES_AT_ONCE:
                         break
             if printed and (rejected := await first_rejected(self.problem.checker, self._pack, printed, self._ctx)):
                 test, reason = rejected
@@ -246,7 +248,8 @@ class _ProgramRun:
         return comparison.compare_value(outcome, value)
 
     async def _check_test_input(self, failure: Failure) -> None:
-        """Gigabytes of arguments are not parsed beforehand. The program is not blamed for those that cannot be."""
+        """Raises InfraFault if the test's input is invalid JSON. Inputs can be gigabytes, so are not checked
+        earlier."""
         if self.problem.method and failure.case is not None and failure.reason.startswith("JSONDecodeError"):
             try:
                 await asyncio.to_thread(parse_arguments, self._pack.input(failure.case))
@@ -259,7 +262,7 @@ def _excerpt(data: bytes) -> str:
 
 
 def contest_verdict(problem: ContestProblem, failed: FailedTest | None, pack: PackReader) -> Verdict:
-    """A suite that was not reached is left out."""
+    """Builds the verdict from the first failed test, if any. Suites after that test are left out."""
     suites, start = {}, 0
     for name, count in problem.suites:
         if failed and (failed.failure.case or 0) < start + count:

@@ -1,4 +1,4 @@
-"""Streams a dataset file once, into a pack of tests for each task and a small index. Both are found by content."""
+"""Reads a dataset file once, and caches a pack of tests for each task and a small index, both keyed by content."""
 
 import hashlib
 import json
@@ -20,7 +20,7 @@ MAX_ROW_BYTES = 512 << 20
 MAX_TESTS_BYTES = 64 << 30
 MAX_TASKS, MAX_HELD_BYTES = 1_000_000, 2 << 30
 
-# Raise this with any change to what a row becomes.
+# Raise this with any change to how a row is converted.
 _INDEX_VERSION = 2
 
 # Checks a row, and writes its tests to a folder.
@@ -35,7 +35,7 @@ class _FileIndex(NamedTuple):
 def load_problems(
     kind: str, paths: Sequence[Path], read_row: RowReader, cache: Cache, name_release: Callable[[list[str]], str]
 ) -> Dataset:
-    """`name_release` names the release that files with these SHA-256 digests make."""
+    """Loads dataset files through the cache. `name_release` maps the files' SHA-256 digests to a release name."""
     indexer = _Indexer(kind, read_row, cache)
     tasks: dict[str, Task] = {}
     digests = []
@@ -63,7 +63,7 @@ class _Indexer:
                 path, self._cache, self._kind, partial(self._build, path), is_usable=self._has_all_packs
             )
         except OSError as error:
-            advice = "Make room there, or name another folder in EVALPLANE_CACHE."
+            advice = "Free some space there, or name another folder in EVALPLANE_CACHE."
             raise StopRun(f"cannot keep the tests of {path} in {self.packs}: {error.strerror}. {advice}") from None
         sha256, *rows = body.split(b"\n")[1:]
         return _FileIndex(
@@ -78,7 +78,8 @@ class _Indexer:
             return False
 
     def _build(self, path: Path) -> bytes:
-        """A line for the sizes of the packs, one for the file's digest, and one for each problem."""
+        """Builds the index: a line with the packs' sizes, a line with the file's digest, and a line for each
+        problem."""
         digest = hashlib.sha256()
 
         def blocks() -> Iterator[bytes]:
@@ -90,13 +91,14 @@ class _Indexer:
         for row in parse_rows(str(path), blocks(), MAX_ROW_BYTES):
             problem = self._read_row(row, self.packs)
             problems.append((row.where.removeprefix(str(path)), problem))
-            if (size := size + problem.tests.size) > MAX_TESTS_BYTES:  # A row can be a thousandth of its tests.
+            size += problem.tests.size
+            if size > MAX_TESTS_BYTES:  # Compressed tests can unpack to a thousand times the row's size.
                 raise BadInput(f"{row.where}: the tests so far are over the limit of {size_text(MAX_TESTS_BYTES)}")
             held += sum(len(text) for text in (*vars(problem).values(), problem.tests.inline) if isinstance(text, str))
             if len(problems) > MAX_TASKS or held > MAX_HELD_BYTES:
                 limit = f"{MAX_TASKS:,} tasks, with {size_text(MAX_HELD_BYTES)} of statements, code and small tests"
                 raise BadInput(f"{row.where}: a dataset may have {limit}. Split the file.")
-            row.fields.clear()  # Before the next row is read, which may be as large.
+            row.fields.clear()  # Free this row before reading the next, which may be as large.
         if not problems:
             raise BadInput(f"{path}: holds no tasks")
         sizes = {problem.tests.digest: problem.tests.size for _, problem in problems if not problem.tests.inline}

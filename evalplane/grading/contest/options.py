@@ -1,4 +1,4 @@
-"""The options of a contest taskset, and the filters among them."""
+"""The options of a contest taskset, including its task filters."""
 
 import re
 from collections.abc import Callable
@@ -14,11 +14,13 @@ from evalplane.domain.text import counted, shorten
 from evalplane.grading.contest.problems import ContestProblem
 
 _DATE_LENGTH = len("2025-01-31")
+_PLATFORMS = {"atcoder", "codeforces", "leetcode"}
 
 
 def _check_date(text: str) -> str:
+    text = text.strip()
     try:
-        moment = datetime.fromisoformat(text := text.strip())
+        moment = datetime.fromisoformat(text)
     except ValueError:
         moment = None
     if moment is None or moment.tzinfo or not re.match(r"\d{4}-\d\d-\d\d", text):
@@ -62,7 +64,8 @@ class ContestOptions(Frozen):
         problems = [ContestProblem.from_task(task) for task in dataset.tasks.values()]
         for name, usual in (("difficulty", {"easy", "medium", "hard"}), ("platform", _PLATFORMS)):
             present = {getattr(problem, name) for problem in problems} - {""}
-            if unknown := set(getattr(self, name)) - present - usual:
+            unknown = set(getattr(self, name)) - present - usual
+            if unknown:
                 has = shorten(", ".join(sorted(present)), 200) or "none"
                 raise BadInput(f"--{name}: no task has {shorten(min(unknown))!r}. The dataset has: {has}")
         kept = [problem for problem in problems if self._matches(problem)]
@@ -71,10 +74,11 @@ class ContestOptions(Frozen):
             span = f"from {dates[0]} to {dates[-1]}" if dates else "without dates"
             raise BadInput(f"no task passes the filters. The dataset has {counted(len(problems), 'task')}, {span}.")
         midnight = f"{self.end_date}T00:00:00"
-        if late := sum(problem.date[:_DATE_LENGTH] == self.end_date and problem.date > midnight for problem in kept):
+        late = sum(problem.date[:_DATE_LENGTH] == self.end_date and problem.date > midnight for problem in kept)
+        if late:
             notify(
-                f"--end-date takes in the whole day, and so {counted(late, 'task')} that LiveCodeBench's own runner "
-                f"leaves out. For its choice, give --end-date {self.end_date}T00:00"
+                f"--end-date includes the whole day, with {counted(late, 'task')} that LiveCodeBench's own runner "
+                f"leaves out. To match it, give --end-date {self.end_date}T00:00"
             )
         return Dataset(dataset.info, {problem.task_id: dataset.tasks[problem.task_id] for problem in kept})
 
@@ -89,6 +93,3 @@ class ContestOptions(Frozen):
 
     def _is_early_enough(self, date: str) -> bool:
         return self.end_date is None or date[: len(self.end_date)] <= self.end_date
-
-
-_PLATFORMS = {"atcoder", "codeforces", "leetcode"}

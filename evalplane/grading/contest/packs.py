@@ -1,4 +1,4 @@
-"""One task's tests as one file, from which any one test can be read alone.
+"""A pack holds all of a task's tests in one file, and allows reading any single test.
 
 The layout is MAGIC, each test's input and output, the two sizes of each test, and the number of tests. It is not
 compressed: a compressor's output changes with its version, and a task's digest must not.
@@ -25,7 +25,7 @@ MAX_PACK_BYTES = 1 << 30
 
 _MAGIC = b"evalplane tests 1\n"
 _SIZES, _COUNT = struct.Struct("<II"), struct.Struct("<I")
-# A smaller pack travels inside its task, which spares it a request of its own.
+# A pack up to this size is stored inside its task, which saves a request.
 _INLINE_BYTES = 16 << 10
 
 
@@ -53,20 +53,20 @@ def write_pack(pairs: Iterable[IOPair], folder: Path, where: str) -> Packed:
             if len(sizes) > MAX_TESTS or writer.size > MAX_PACK_BYTES:
                 raise BadInput(f"{where}: a task may have {MAX_TESTS:,} tests, of {size_text(MAX_PACK_BYTES)} in all")
         if not sizes:
-            raise BadInput(f"{where}: the task has no tests, and no tests can never make a pass")
+            raise BadInput(f"{where}: the task has no tests, and needs at least one")
         writer.write(b"".join([*sizes, _COUNT.pack(len(sizes))]))
         return writer.finish(len(sizes))
 
 
 def pack_inline(pairs: Sequence[IOPair]) -> Packed:
-    """Of any size, for tests that are in memory anyway."""
+    """Builds an inline pack of any size, for tests that are already in memory."""
     sizes = (_SIZES.pack(*map(len, pair)) for pair in pairs)
     data = b"".join([_MAGIC, *itertools.chain.from_iterable(pairs), *sizes, _COUNT.pack(len(pairs))])
     return Packed(hashlib.sha256(data).hexdigest(), len(pairs), len(data), base64.b64encode(data).decode())
 
 
 def _without_bom_and_crlf(text: bytes) -> bytes:
-    """A BOM and CRLF come from how a file was saved. The pack keeps them, so that its task keeps its digest."""
+    """A BOM and CRLF only reflect how a file was saved. They are removed on reading, so task digests stay the same."""
     return text.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
 
 

@@ -1,4 +1,4 @@
-"""A contest problem, as a task holds it, and the checks that its rows share."""
+"""A contest problem as it is stored in a task, and readers for the fields of a dataset row."""
 
 import json
 from datetime import datetime
@@ -13,7 +13,7 @@ from evalplane.grading.contest.packs import IOPair, Packed
 
 MAX_TEXT_LENGTH = 1 << 20
 
-# Guesses, which decide only the order of the queue.
+# Rough estimates, which only decide the order of the queue.
 _SECONDS_BY_DIFFICULTY, _BYTES_PER_SECOND = {"medium": 0.3, "hard": 1.0}, 10e6
 
 
@@ -22,7 +22,7 @@ class ContestProblem(Frozen):
     task_id: str
     statement: str
     tests: Packed
-    suites: tuple[tuple[str, int], ...]  # the name and the length of each stretch of the tests
+    suites: tuple[tuple[str, int], ...]  # the name and test count of each suite, in order
     title: str = ""
     contest_id: str = ""
     platform: str = ""
@@ -40,12 +40,12 @@ class ContestProblem(Frozen):
 
     @property
     def likely_seconds(self) -> float:
-        """Slow answers are mostly those to hard problems, and to large tests."""
+        """Estimates the grading time. Hard problems and large tests tend to be slow."""
         return _SECONDS_BY_DIFFICULTY.get(self.difficulty, 0.0) + self.tests.size / _BYTES_PER_SECOND
 
 
 def text_field(row: Row, *names: str, required: bool = False) -> str:
-    """The first of these fields that the row has. A table saves an absent one as null."""
+    """Reads the first of these fields that the row has. Null counts as absent, since tables save it that way."""
     name = next((name for name in names if row.fields.get(name) is not None), None)
     if name is None:
         if required:
@@ -53,7 +53,8 @@ def text_field(row: Row, *names: str, required: bool = False) -> str:
             hint = " This looks like a samples file." if row.fields.keys() & {"code_list", "completion"} else ""
             raise BadInput(f'{row.where}: a dataset row needs "{names[0]}". The row has: {has}.{hint}')
         return ""
-    if not isinstance(value := row.fields[name], str):
+    value = row.fields[name]
+    if not isinstance(value, str):
         raise BadInput(f'{row.where}: "{name}" should be a string')
     if len(value) > MAX_TEXT_LENGTH:
         raise BadInput(f'{row.where}: "{name}" is over the limit of {size_text(MAX_TEXT_LENGTH)}')
@@ -61,7 +62,7 @@ def text_field(row: Row, *names: str, required: bool = False) -> str:
 
 
 def name_field(row: Row, *names: str, required: bool = False) -> str:
-    """Short, and safe to show. A table may have saved 2728 as a number."""
+    """Reads a short, printable name. It accepts an integer, since a table may save the id 2728 as a number."""
     numbers = {name: str(value) for name in names if type(value := row.fields.get(name)) is int}
     text = text_field(Row(row.where, row.fields | numbers), *names, required=required).strip()
     if len(text) > 200 or not text.isprintable() or (required and not text):
@@ -78,18 +79,19 @@ def date_field(row: Row, name: str, *, required: bool = False) -> str:
 
 
 def json_field(row: Row, name: str, absent: Any) -> Any:
-    """A value that may have been saved as a string of JSON."""
+    """Reads a field that holds either a JSON value or a string of JSON."""
     value = row.fields.get(name)
     if not isinstance(value, str):
         return absent if value is None else value
     try:
         return json.loads(value) if value.strip() else absent
     except (ValueError, RecursionError) as error:
-        raise BadInput(f'{row.where}: "{name}" is a string, but not of valid JSON: {error}') from None
+        raise BadInput(f'{row.where}: "{name}" is a string that is not valid JSON: {error}') from None
 
 
 def pairs_field(row: Row, name: str, default_output: str | None = None) -> list[IOPair]:
-    if not isinstance(tests := json_field(row, name, []), list):
+    tests = json_field(row, name, [])
+    if not isinstance(tests, list):
         raise BadInput(f'{row.where}: "{name}" should be a list of objects with "input" and "output"')
     return [
         parse_pair(test, f'{row.where}: test {index} of "{name}"', default_output) for index, test in enumerate(tests)

@@ -5,7 +5,7 @@ import re
 from evalplane.domain.models import Generation, Preset
 from evalplane.grading.contest.problems import ContestProblem
 
-# LiveCodeBench's layout and sampling settings, in words of our own.
+# LiveCodeBench's layout and sampling settings, with our own wording.
 _SYSTEM = "You are a skilled Python programmer. Write a correct program for the problem, one that passes every test."
 _CHAT_TEMPLATE = """\
 ### Question:
@@ -62,7 +62,7 @@ PRESETS: dict[Preset, Generation] = {
 
 
 def render(template: str, problem: ContestProblem) -> str:
-    """A statement's own braces stay as they are."""
+    """Fills in the template. Braces in the problem's statement are left unchanged."""
     chosen = _CHOICE.sub(lambda choice: choice[1 if problem.starter_code else 2] or "", template)
     return _PLACEHOLDER.sub(
         lambda placeholder: problem.statement if placeholder[1] == "prompt" else problem.starter_code, chosen

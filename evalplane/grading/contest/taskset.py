@@ -34,7 +34,7 @@ class ContestTaskset(Taskset[ContestProblem]):
     trial_notes: Mapping[str, str] = {}
     reward_names: Sequence[str] = (SOLVED,)
     generation_presets = PRESETS
-    # Each test has a fixed time, and the tests together have no limit but the sum.
+    # Each test has a fixed time limit. In effect the suite has no limit of its own.
     default_limits = Limits(time=6.0, time_factor=0.0, suite_time=86_400.0)
     has_plain_tasks = True
 
@@ -64,7 +64,7 @@ class ContestTaskset(Taskset[ContestProblem]):
         return trial.task.reference
 
     def nop_program(self, task: Task) -> str:
-        """It runs and prints nothing, which reveals tests and checkers that accept an empty output."""
+        """A program that prints nothing, which reveals tests and checkers that accept empty output."""
         method = self.parse_task(task).method
         return f"def {method}(*arguments):\n    pass\n" if method else "pass\n"
 
@@ -131,7 +131,7 @@ def _groups(problems: Sequence[ContestProblem]) -> dict[str, dict[str, list[str]
         "difficulty": by(lambda problem: problem.difficulty),
         "platform": by(lambda problem: problem.platform),
         "month": months,
-        # The score on all that a model with this cutoff cannot have seen.
+        # All problems from each month on, which a model with that training cutoff cannot have seen.
         "from_month": {
             first: [name for month, ids in months.items() if month >= first for name in ids] for first in months
         },
@@ -149,10 +149,11 @@ def parse_sample_entries(row: Row, *, sanitize: bool) -> list[SampleEntry]:
             raise BadInput(f'{where}: no "code_list" field. This looks like a dataset file.')
         return [parse_sample_row(Row(where, fields))]
     if "task_id" not in fields:
-        raise BadInput(f'{where}: no "question_id" field. Samples are matched by it, and never by their place.')
+        raise BadInput(f'{where}: no "question_id" field. Samples are matched by that id, not by position.')
     if codes is None and not sanitize:
         raise BadInput(f'{where}: no "code_list" field. To extract the code from "output_list", add --sanitize.')
-    if not (texts := codes or replies) or codes == []:
+    texts = codes or replies
+    if not texts or codes == []:
         raise BadInput(f"{where}: the list of samples is empty. For an answer without code, give an empty string.")
     if replies and len(replies) == len(texts):
         texts = replies
@@ -166,7 +167,8 @@ def parse_sample_entries(row: Row, *, sanitize: bool) -> list[SampleEntry]:
 
 
 def _texts(row: Row, name: str) -> list[str | None] | None:
-    if (texts := row.fields.get(name)) is None:
+    texts = row.fields.get(name)
+    if texts is None:
         return None
     if not (isinstance(texts, list) and all(isinstance(text, str | None) for text in texts)):
         raise BadInput(f'{row.where}: "{name}" should be a list of strings')

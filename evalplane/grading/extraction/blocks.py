@@ -1,4 +1,4 @@
-"""Cuts a reply into blocks of code."""
+"""Splits a model's reply into blocks of code."""
 
 import re
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ _OPENING_FENCE = re.compile(
     rf"""
     ``` (?:{_PYTHON}[ ])? (?=(?:def|import|from|class)[ ])  # with code on the same line
     | ^[ \t]*+ (?P<fence>```++|~~~++) [ \t]*+ (?P<language>[\w+\#.-]*+) [^`\n]*+ $\n?
-      (?: (?P<below>{_PYTHON}) [ \t]*\n )?                  # The language may stand on the next line.
+      (?: (?P<below>{_PYTHON}) [ \t]*\n )?                  # The language may be on the next line.
     | (?<!`) ``` (?P<after_prose>{_PYTHON}) [ \t]* $\n?
     """,
     re.MULTILINE | re.IGNORECASE | re.VERBOSE,
@@ -57,7 +57,7 @@ class Block(NamedTuple):
 
 
 def split_reply(reply: str) -> list[str]:
-    """The reply without its reasoning and markup, cut at special tokens: a model may write on past its end marker."""
+    """Removes reasoning and markup, and splits at special tokens, since a model may write past its end marker."""
     text = split_reasoning(reply.replace("\r\n", "\n").replace("\r", "\n"))[1]
     text = "".join(_split_outside_strings(_MARKUP, text))
     text = "\n```\n".join(_split_outside_strings(_HTML_TAG, text))
@@ -128,7 +128,7 @@ def _is_all_code(text: str) -> bool:
 
 
 def split_at_prose(block: Block) -> list[Block]:
-    """The runs of lines between lines of prose. Valid Python inside a fence is never taken for prose."""
+    """Splits a block at its lines of prose. Valid Python inside a fence is never treated as prose."""
     prose = list(_prose_lines(block.text))
     if not prose or (block.is_fenced and parses(dedented(block.text))):
         return [block]
@@ -140,7 +140,7 @@ def split_at_prose(block: Block) -> list[Block]:
 
 
 def _prose_lines(text: str) -> Iterator[tuple[int, int]]:
-    """Where each starts and ends. A line inside brackets is code, though an empty line ends brackets left open."""
+    """Yields the start and end of each line of prose. A line inside brackets is code, up to the next empty line."""
     lines = masked(text).split("\n")
     if not any(map(is_prose, lines)):
         return

@@ -20,19 +20,19 @@ _FAKES_INPUT = re.compile(r"\bstdin *= *(?:io\.)?StringIO\(\w+\)")
 
 _ELLIPSIS_LINE = re.compile(r"^[ \t]*+(?:# *)?\.\.\..*", re.MULTILINE)
 _DOCSTRING = re.compile(r'^[ \t]*+""".*?"""', re.MULTILINE | re.DOTALL)
-_MAX_DEFINITIONS = 20  # of the wanted names in one block. Earlier ones are not read.
+_MAX_DEFINITIONS = 20  # Only this many of a block's last definitions of the target names are rated.
 
 
 @dataclass(frozen=True)
 class Target:
     """What the tests need of a program. With no names, it runs as a script on standard input."""
 
-    names: frozenset[str] = frozenset()  # of the functions, methods or classes that they may call
+    names: frozenset[str] = frozenset()  # the functions, methods or classes that the tests may call
     prompt: str = ""  # code that the model was shown. It asks for a function that returns its result.
 
 
 class Rating(IntEnum):
-    """How much a block looks like the answer. A broken answer is still the answer."""
+    """How much a block looks like the answer, whether or not its code is valid."""
 
     NONE = 0
     WEAK = 1
@@ -69,7 +69,7 @@ def _rate_definition(definition: re.Match[str], may_work_in_place: bool) -> Rati
 
 
 def choose_block(blocks: Sequence[Block], ratings: Sequence[Rating]) -> int:
-    """The place of the last block of those that fit best, unless that is pseudocode or quotes an earlier one."""
+    """Returns the index of the last best-rated block, skipping pseudocode and excerpts of earlier blocks."""
     best = max((rating, block.is_fenced) for rating, block in zip(ratings, blocks, strict=True))
     indexes = [index for index, block in enumerate(blocks) if (ratings[index], block.is_fenced) == best]
     if len(indexes) == 1:
@@ -83,13 +83,13 @@ def choose_block(blocks: Sequence[Block], ratings: Sequence[Rating]) -> int:
 
 
 def code_lines(text: str) -> list[str]:
-    """Without comments and docstrings, in which a quotation often differs. `# ...` counts as `...`."""
+    """The lines without comments and docstrings, which a quoted copy often changes. `# ...` counts as `...`."""
     code = _DOCSTRING.sub("", without_comments(_ELLIPSIS_LINE.sub("...", text)))
     return [line for line in code.split("\n") if line.strip()]
 
 
 def is_excerpt(quoted: list[str], lines: list[str]) -> bool:
-    """Whether it leaves some of the lines out with `...`, or stops in the middle of their statement."""
+    """Whether `quoted` is part of `lines`: it omits some with `...`, or stops in the middle of a statement."""
     if not 0 < len(quoted) < len(lines):
         return False
     if "..." in quoted:
@@ -103,7 +103,7 @@ def is_excerpt(quoted: list[str], lines: list[str]) -> bool:
 
 
 def starting_block(blocks: Sequence[Block], index: int) -> int:
-    """A script that only defines its functions may be started by a later block."""
+    """Returns the block that starts a script. If the one at `index` only has definitions, a later one may call them."""
     code = masked(dedented(blocks[index].text))
     if TOP_LEVEL_ACTION.search(code):
         return index

@@ -1,5 +1,7 @@
-"""Finds the program in a reply. Example calls may be dropped from it, and what it lacks is added.
-Nothing else changes, so it runs as it would in Python: of two definitions the last counts, and set-up code stays."""
+"""Finds the program in a model's reply, drops example calls from it, and adds the helpers that it lacks.
+
+Nothing else changes, so it runs as it would in Python: the last of two definitions wins, and set-up code stays.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -27,12 +29,12 @@ from evalplane.grading.extraction.statements import find_examples, missing_state
 __all__ = ["Target", "extract_program"]
 
 _LOOKS_LIKE_CODE = re.compile(r"^(?:def|class|import|from|pass)\b|[\w\])]\(|=", re.MULTILINE)
-# These bound the work on a degenerate reply. A larger program is taken as it stands.
+# These bound the work on a degenerate reply. A larger program is returned unchanged.
 _MAX_STATEMENTS, _MAX_CHARACTERS = 500, 200_000
 
 
 def extract_program(reply: str, target: Target, *, continues_prompt: bool = False) -> str:
-    """Gives the likeliest block as it stands if none is an answer, and nothing if there is no code."""
+    """Returns the program. If no block looks like an answer, returns the likeliest code, or "" if there is none."""
     fallback = ""
     if target.prompt:
         target = Target(target.names, _with_a_body(target.prompt))
@@ -44,7 +46,8 @@ def extract_program(reply: str, target: Target, *, continues_prompt: bool = Fals
             blocks = _split_and_limit(parts)
             ratings = [rate_block(block, target) for block in blocks]
         program = _from_body(blocks[:1], blocks, target) if continues_prompt else ""
-        if program := program or _from_blocks(blocks, ratings, target):
+        program = program or _from_blocks(blocks, ratings, target)
+        if program:
             return program
         fallback = fallback or _likeliest_code(blocks)
     return fallback
@@ -52,12 +55,12 @@ def extract_program(reply: str, target: Target, *, continues_prompt: bool = Fals
 
 @lru_cache(maxsize=1024)
 def _with_a_body(prompt: str) -> str:
-    """A prompt may end with a bare signature, which does not parse."""
+    """Adds `pass` to a prompt that ends with a bare signature, so that it parses."""
     return prompt if parses(prompt) else f"{prompt.rstrip()}\n    pass\n"
 
 
 def _split_and_limit(parts: Iterable[Block]) -> list[Block]:
-    """The first block, which may continue the prompt, and the last ones."""
+    """Splits at prose, and keeps the first block, which may continue the prompt, and the last MAX_BLOCKS."""
     blocks = [block for part in parts for block in split_at_prose(part)]
     return [*blocks[:1], *blocks[1:][-MAX_BLOCKS:]]
 
@@ -102,16 +105,17 @@ def _complete_program(source: str, blocks: Sequence[Block], index: int, target: 
 
 
 def _other_sources(blocks: Sequence[Block], index: int, target: Target) -> Iterator[list[Statement]]:
-    """Later blocks go first, as later definitions do in Python, and the prompt goes last."""
+    """Yields where to look for missing names: later blocks first, since later definitions win, and the prompt last."""
     budget = _MAX_STATEMENTS
     for other, block in reversed(list(enumerate(blocks))):
         if other == index or (blocks[index].is_fenced and not block.is_fenced):
             continue
         statements = parse_statements(dedented(block.text))
-        if (budget := budget - len(statements)) < 0:
+        budget -= len(statements)
+        if budget < 0:
             break
         examples = find_examples(statements, target.names) if target.names else set()
-        # A later block shows the program's use, so its variables and star imports are no part of it.
+        # A later block usually shows how to use the program, so its variables and star imports are left out.
         yield [
             statement
             for statement in statements

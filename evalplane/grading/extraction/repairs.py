@@ -19,7 +19,7 @@ from evalplane.grading.extraction.source import (
     parse_statements,
 )
 
-# Without such a word, a function that is shown again is as likely to be simplified for an explanation.
+# Without such a word, a repeated function may just be a simplified copy in an explanation.
 _ANNOUNCES_CORRECTION = re.compile(
     r"\b(?:fix|fixed|corrected|correction|updated|revised|replace)\b|修正|修复|更正", re.I
 )
@@ -28,7 +28,7 @@ _MAX_INTRODUCTION, _MAX_CORRECTIONS, _MAX_CUTS = 200, 8, 4
 
 
 def with_corrections(source: str, later_blocks: Iterable[Block]) -> str:
-    """A later block may give one of the answer's functions or methods again, without the rest."""
+    """Replaces each function or method of which a later block gives a corrected version."""
     corrections = [
         statement
         for block in later_blocks
@@ -56,7 +56,7 @@ def _with_function_replaced(source: str, new: Statement) -> str:
 
 
 def without_broken_end(block: Block, target: Target) -> str:
-    """Drops an end that was cut off, or last examples or prose that do not parse. A script needs all of itself."""
+    """Drops a truncated end, or trailing examples or prose that do not parse. A script is never shortened."""
     source = block.text
     if not target.names or (block.is_closed and not TOP_LEVEL_ACTION.search(masked(source))):
         return source
@@ -79,7 +79,7 @@ def without_broken_end(block: Block, target: Target) -> str:
 
 
 def _end_of_valid_code(source: str) -> int:
-    """The parser need not name the first error first, so this can take several cuts."""
+    """Where the valid code ends. It may take several cuts, since the parser may report a later error first."""
     for _ in range(_MAX_CUTS):
         try:
             parse(source)
@@ -91,7 +91,7 @@ def _end_of_valid_code(source: str) -> int:
 
 
 def _before_unfinished_repeat(source: str, target: Target) -> int:
-    """A base model often starts to write the function again, and may be cut off where the text still parses."""
+    """Where to cut off an unfinished second copy of the function. Base models often start one, and it may parse."""
     start = _last_statement_start(masked(source))
     last = DEFINITION.match(source, start)
     is_unfinished = last and last["name"] in target.names and rate_block(Block(source[start:]), target) < Rating.FULL
@@ -103,7 +103,7 @@ def _last_statement_start(code: str) -> int:
 
 
 def programs_with_body(prompt: str, body: str) -> Iterator[str]:
-    """The readings of a body, the most literal first. Servers strip replies, and models pick their own indent."""
+    """Yields ways to join a body to the prompt, the most literal first. Servers strip replies, and indents vary."""
     given = parse_statements(prompt)
     if not given or not isinstance(signature := given[-1].node, FUNCTIONS):
         return
@@ -139,7 +139,7 @@ def _returns(root: ast.AST) -> bool:
 
 
 def _indented(body: str, indent: str) -> str:
-    """The further lines of a string stay as they are."""
+    """Indents the body, except for the continuation lines of multi-line strings."""
     lines, start = [], 0
     for line in masked(body).split("\n"):
         lines.append(indent + body[start : start + len(line)])

@@ -48,7 +48,7 @@ _LOOKS_LIKE_PROSE = re.compile(
     re.VERBOSE,
 )
 _NAME = rf"\b(?!(?:{'|'.join([*keyword.kwlist, *keyword.softkwlist])})\b)\w++"
-# No line of Python has two names in a row. A slip can give two, but hardly three.
+# No line of Python has two names in a row. A typo can produce two, but rarely three.
 _TWO_NAMES, _THREE_NAMES = re.compile(f"{_NAME} {_NAME}"), re.compile(f"{_NAME} {_NAME} {_NAME}")
 _NESTED_BULLET = re.compile(r"\s+(?:[-*•]|\d+\.) ")
 _MAX_LINE_LENGTH = 300
@@ -57,9 +57,9 @@ _DEFINITIONS = FUNCTIONS | ast.ClassDef
 _IMPORTS = ast.Import | ast.ImportFrom
 
 
-@lru_cache(maxsize=4)  # Each step of the extraction asks for the same block's.
+@lru_cache(maxsize=4)  # Each step of the extraction masks the same block.
 def masked(text: str) -> str:
-    """The same length, with each string as a row of zeros and each comment as spaces."""
+    """Replaces each string with zeros and each comment with spaces, keeping the text's length."""
     return _STRING_OR_COMMENT.sub(lambda found: (" " if found[0][0] == "#" else "0") * len(found[0]), text)
 
 
@@ -76,7 +76,7 @@ def indentation(line: str) -> str:
 
 
 def dedented(text: str) -> str:
-    """Code at the margin stays as it is: `dedent` would also empty a string's lines of spaces."""
+    """Dedents only indented code, since `dedent` also empties whitespace-only lines inside strings."""
     return textwrap.dedent(text) if text[:1].isspace() and first_code_line(text)[:1].isspace() else text
 
 
@@ -90,7 +90,7 @@ def is_prose(masked_line: str) -> bool:
 
 
 def parse(source: str) -> ast.Module:
-    """Raises SyntaxError, whatever is wrong."""
+    """Parses the source, and raises SyntaxError for any kind of failure."""
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(source)
@@ -149,12 +149,12 @@ class Statement:
 
     @cached_property
     def defines(self) -> set[str]:
-        """The global names that it gives a value, with "*" for an import whose names are not known."""
+        """The global names that it binds. A star import gives "*"."""
         return {name for name, is_new in _effects(self.node) if is_new}
 
     @cached_property
     def writes(self) -> set[str]:
-        """The globals that it may assign or change in place. For a definition, those that a call of it may."""
+        """The globals that it may assign or mutate. For a definition, those that calling it may change."""
         if not self.is_definition:
             return {name for name, _ in _effects(self.node)}
         names = set(self.defines) if _may_hold_a_cache(self.node) else set()
@@ -171,7 +171,7 @@ class Statement:
 
 
 def parse_statements(source: str) -> list[Statement]:
-    """None of a source that does not parse."""
+    """Returns the top-level statements, or an empty list if the source does not parse."""
     try:
         body = parse(source).body
     except SyntaxError:
@@ -196,7 +196,7 @@ def by_name(statements: Iterable[Statement]) -> dict[str, list[Statement]]:
 
 
 def reachable(names: Iterable[str], sources: dict[str, list[Statement]]) -> set[str]:
-    """These names, and all that their statements use in turn."""
+    """These names, and all names that their statements use, directly or indirectly."""
     found, waiting = set(), list(names)
     while waiting:
         name = waiting.pop()

@@ -18,7 +18,7 @@ _INTERPRETER_SETTINGS = ("setrecursionlimit", "set_int_max_str_digits", "getcont
 
 
 def find_examples(statements: Sequence[Statement], wanted: Collection[str]) -> set[Statement]:
-    """Statements that try the code out and set up nothing that it uses, with the imports that only they need."""
+    """Finds statements that only try the code out and set up nothing for it, and the imports that only they need."""
     actions = [statement for statement in statements if not (statement.is_definition or statement.is_import)]
     if not actions:
         return set()
@@ -26,7 +26,7 @@ def find_examples(statements: Sequence[Statement], wanted: Collection[str]) -> s
     targets = {name for statement in statements for name in _targets(statement, wanted)}
     sources = by_name(statement for statement in statements if not statement.is_main_guard)
     imported = by_name(statement for statement in statements if statement.is_import).keys()
-    # Calling a module's function changes no state of the program's, and data that is named `list` is an example's.
+    # Calls into a module do not change the program's state, and data named like a builtin belongs to an example.
     set_up = {name: found for name, found in sources.items() if name not in BUILTINS or name in definitions}
     state = reachable(targets | (sources.keys() & wanted), set_up) - imported - BUILTINS
     needless = [found for found in actions if found.is_main_guard or not _sets_up(found, sources, targets) & state]
@@ -41,7 +41,7 @@ def find_examples(statements: Sequence[Statement], wanted: Collection[str]) -> s
             lost |= statement.defines - state - BUILTINS
             if is_call:
                 arguments |= statement.uses - imported
-    variables = (state & sources.keys()) - definitions.keys()  # A method of one may change it unseen.
+    variables = (state & sources.keys()) - definitions.keys()  # Any method call may mutate these.
     unrelated = {statement for statement in needless if statement.uses.isdisjoint(variables)}
     examples |= _example_data(
         arguments, unrelated, [statement for statement in statements if statement not in examples]
@@ -50,7 +50,7 @@ def find_examples(statements: Sequence[Statement], wanted: Collection[str]) -> s
 
 
 def _example_data(arguments: set[str], unrelated: set[Statement], kept: Sequence[Statement]) -> set[Statement]:
-    """What only builds the examples' arguments. It may read a file, or use a class that the reply does not define."""
+    """Finds statements that only build the examples' arguments. They may read a file or use an undefined class."""
     data: set[Statement] = set()
     used = {name for statement in kept if statement.is_definition for name in statement.uses}
     imported = {name for statement in kept if statement.is_import for name in statement.defines}
@@ -64,7 +64,7 @@ def _example_data(arguments: set[str], unrelated: set[Statement], kept: Sequence
 
 
 def _targets(statement: Statement, wanted: Collection[str]) -> set[str]:
-    """What the tests call, or the class of which that is a method."""
+    """The names that the statement defines and the tests call. For a method, the name of its class."""
     match statement.node:
         case ast.ClassDef(name, body=body) if any(isinstance(part, FUNCTIONS) and part.name in wanted for part in body):
             return {name}
@@ -78,7 +78,8 @@ def _shows_or_checks(statement: Statement) -> bool:
 
 
 def _sets_up(statement: Statement, sources: dict[str, list[Statement]], targets: set[str]) -> set[str]:
-    """The names that it may change. A target's own effects count only where it is called for them, as for a cache."""
+    """The names that the statement may change. A target's side effects count only if its result is discarded, as when a
+    call fills a cache."""
     others = {name: found for name, found in sources.items() if name not in targets}
     called = reachable(statement.uses, others) - targets
     called |= reachable(statement.calls_for_effect & targets, sources)
@@ -90,7 +91,7 @@ def _sets_up(statement: Statement, sources: dict[str, list[Statement]], targets:
 
 
 def _used_only_by(examples: set[Statement], statements: Sequence[Statement]) -> set[Statement]:
-    """An example's own imports may be missing from the box, and its data may hide a builtin."""
+    """Finds the examples' own imports, which the box may lack, and their data that shadows a builtin."""
     used_by_examples = {name for example in examples for name in example.uses}
     used_by_others = {name for statement in statements if statement not in examples for name in statement.uses}
     last_definition = max((statement.first_line for statement in statements if statement.is_definition), default=0)
@@ -105,7 +106,7 @@ def _used_only_by(examples: set[Statement], statements: Sequence[Statement]) -> 
 
 
 def remove_statements(dropped: set[Statement], statements: Sequence[Statement], source: str) -> str:
-    """All other text stays as it is, comments too."""
+    """Removes the dropped statements from the source, and keeps all other text, including comments."""
     if not dropped:
         return source
     lines: list[str | None] = list(source.split("\n"))
@@ -123,9 +124,10 @@ def remove_statements(dropped: set[Statement], statements: Sequence[Statement], 
 def missing_statements(
     program: Sequence[Statement], others: Sequence[Sequence[Statement]], wanted: Collection[str]
 ) -> list[Statement]:
-    """In the order in which to run them. Of the `others` that have a name, the first gives it.
+    """Finds the statements in `others` that define the names that the program lacks, in the order to run them.
 
-    Only names that the program lacks are looked for, so one that works as it stands gets nothing."""
+    The first block that has a name provides it. A program that lacks nothing gets nothing.
+    """
     defined = {name for statement in program for name in statement.defines}
     missing = {name for statement in program for name in statement.uses} - defined - BUILTINS
     taken: list[list[Statement]] = [[] for _ in others]
@@ -134,7 +136,8 @@ def missing_statements(
         is_growing = False
         for block, given in zip(others, taken, strict=True):
             asked = {name for statement in block if statement.is_definition for name in statement.defines}
-            if found := _set_up(block, missing | (asked.intersection(wanted) - defined), defined):
+            found = _set_up(block, missing | (asked.intersection(wanted) - defined), defined)
+            if found:
                 given.extend(found)
                 defined |= {name for statement in found for name in statement.defines}
                 missing = missing.union(*(statement.uses for statement in found)) - defined - BUILTINS

@@ -17,7 +17,8 @@ _UNUSED = re.compile(r"^runtime/(include|share|man|conda-meta)$|/(tests?|idlelib
 
 def add_images(cluster: Cluster, runtime: BoxPython) -> None:
     shell = base_image_tar(cluster.folder / "shell.tar")
-    with tarfile.open(python := cluster.folder / "python.tar", "w") as archive:
+    python = cluster.folder / "python.tar"
+    with tarfile.open(python, "w") as archive:
         for place, source in runtime.mounts.items():
             name = re.sub(r"^/(usr/)?lib", "usr/lib", place).lstrip("/")
             archive.add(source, name, filter=lambda entry: None if _UNUSED.search(entry.name) else entry)

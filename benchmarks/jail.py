@@ -121,7 +121,8 @@ def _furnish(folder: Path) -> None:
         mount("--bind", part, part)
     mount("-o", "remount,bind,ro", "/proc/sys")
     for place in _PRIVATE_FOLDERS:
-        (private := folder / "private" / place.lstrip("/")).mkdir(parents=True)
+        private = folder / "private" / place.lstrip("/")
+        private.mkdir(parents=True)
         mount("--bind", private, place)
     for place in ("etc", "opt"):
         upper, work = folder / "private" / place, folder / "private" / f"{place}-work"

@@ -86,7 +86,8 @@ class Cluster(ApiServer):
 
     def add_image(self, name: str, layers: Sequence[Path], *, is_pulled: bool = True, **config: object) -> None:
         """Imports an image. With `is_pulled`, it also gets the digest name that a pull would give it."""
-        with tarfile.open(path := self.folder / "image.tar", "w") as archive:
+        path = self.folder / "image.tar"
+        with tarfile.open(path, "w") as archive:
 
             def add(place: str, data: bytes) -> None:
                 entry = tarfile.TarInfo(place)

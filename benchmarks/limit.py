@@ -47,7 +47,8 @@ def references_lower_bound(job: Job) -> Limit:
 
 
 def _measured(job: Job, task_ids: list[str], programs: Iterable[Iterable[tuple[Any, ...]]]) -> Limit:
-    with (path := job.scratch / "programs").open("wb") as file:
+    path = job.scratch / "programs"
+    with path.open("wb") as file:
         for suites in programs:
             marshal.dump(list(suites), file)
     command = [peer_python(), Path(__file__).with_name("bare.py"), path]

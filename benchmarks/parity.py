@@ -53,7 +53,8 @@ def differences(job: Job) -> Iterator[list[object]]:
     for task_id in ours:
         for sample, (their, our) in enumerate(zip(theirs[task_id], ours[task_id], strict=True)):
             for suite, result in traces[task_id, sample]["suites"].items():
-                if their[key := f"{suite}_status"] != our[key]:
+                key = f"{suite}_status"
+                if their[key] != our[key]:
                     yield [f"`{job.name}`", task_id, sample, suite, their[key], our[key], result["reason"]]
 
 

@@ -40,7 +40,8 @@ def contradictions(
 ) -> Iterator[Contradiction]:
     rows_by_id, traces_by_id = {row["question_id"]: row for row in rows}, {trace["task_id"]: trace for trace in traces}
     for entry in published:
-        trace = traces_by_id[task_id := entry["question_id"]]
+        task_id = entry["question_id"]
+        trace = traces_by_id[task_id]
         if must_pass(entry, rows_by_id[task_id]) is (trace["status"] != "passed"):
             said = json.loads(entry["metadata"][0])
             theirs = said.get("error") or said.get("error_message") or "passed"

@@ -314,7 +314,8 @@ def main() -> None:
         for name in chosen.parts or parts:
             sections += (new := parts[name](bench, Workspace(folder)))
             print(*new[1:], sep="\n\n", flush=True)
-        print(said := f"Each reward was checked: {len(bench.wrong)} of {sum(bench.checked):,} were wrong.")
+        said = f"Each reward was checked: {len(bench.wrong)} of {sum(bench.checked):,} were wrong."
+        print(said)
         if chosen.scale == 1 and not chosen.parts:
             write_evidence("rewards", "Rewards", "make evidence", said, *sections)
     sys.exit(bool(bench.wrong))

@@ -30,7 +30,8 @@ completions are right and some are not. Each reward is compared with one that is
 
 
 def install() -> None:
-    if not (marker := ENVIRONMENT / "installed").exists() or marker.read_text() != repr(INSTALLS):
+    marker = ENVIRONMENT / "installed"
+    if not marker.exists() or marker.read_text() != repr(INSTALLS):
         subprocess.run([sys.executable, "-m", "venv", ENVIRONMENT], check=True)
         for packages in INSTALLS:
             subprocess.run([PYTHON, "-m", "pip", "install", "--quiet", "--no-compile", *packages.split()], check=True)

@@ -99,7 +99,8 @@ class Own(ep.Taskset[Number]):
         return f"Say {{task.value}}."
 
 """
-    (path := folder / f"{name}.py").write_text(start + textwrap.indent(textwrap.dedent(body), "    "))
+    path = folder / f"{name}.py"
+    path.write_text(start + textwrap.indent(textwrap.dedent(body), "    "))
     return path
 
 

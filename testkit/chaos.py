@@ -74,7 +74,8 @@ class Chaos:
             self._throw(fault)
             started = time.monotonic()
             self._wait_for_a_commit()
-            findings.longest_wait = max(findings.longest_wait, waited := time.monotonic() - started)
+            waited = time.monotonic() - started
+            findings.longest_wait = max(findings.longest_wait, waited)
             print(f"{fault}: a commit came after {waited:.1f} s", flush=True)
         self._cluster.wait_for_workers()
         return self._audit(findings)

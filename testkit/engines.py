@@ -181,7 +181,8 @@ def jailed_podman(folder, storage=None):
         [sys.executable, "-c", _HOLD, folder / "jail"], cwd=ROOT, start_new_session=True, **pipes
     ) as holder:
         assert holder.stdout.readline(), "the jail did not start"
-        podman = Podman(folder, pid := psutil.Process(holder.pid).children()[0].children()[0].pid)
+        pid = psutil.Process(holder.pid).children()[0].children()[0].pid
+        podman = Podman(folder, pid)
         (folder / "containers.conf").write_text(_CONFIG)
         places = shlex.join(["--root", str(storage or "/var/lib/containers/storage"), "--runroot", "/run/containers"])
         command = f'{shutil.which("podman")} --storage-driver overlay {places} "$@"'

@@ -15,7 +15,8 @@ from testkit.storage_support import execute, new_prefix, new_role, opened, pgbou
 def own_storage(programs):
     with ExitStack() as stack:
         owner = stack.enter_context(open_database(Settings()))
-        role = urlsplit(service := new_role(owner.url)).username
+        service = new_role(owner.url)
+        role = urlsplit(service).username
         schema.upgrade(owner, [role])
         # For what the tests themselves do: make databases, and vacuum.
         execute(owner.url, f"ALTER ROLE {role} CREATEDB; GRANT pg_maintain TO {role}")

@@ -94,7 +94,8 @@ class Parts(dict):
         return row
 
     def edit(self, name, change):
-        change(fields := json.loads(self[name]))
+        fields = json.loads(self[name])
+        change(fields)
         self[name] = json.dumps(fields, sort_keys=True, separators=(",", ":")).encode()
 
     def sign_rows(self):

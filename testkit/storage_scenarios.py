@@ -79,7 +79,8 @@ def as_a_worker(**environment):
 
 
 def can_write(storage):
-    storage.objects.write("probe", content := secrets.token_bytes(8))
+    content = secrets.token_bytes(8)
+    storage.objects.write("probe", content)
     return storage.objects.read("probe") == content
 
 

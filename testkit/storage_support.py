@@ -228,13 +228,15 @@ def starter_plan(**spec):
 
 
 def submit(storage, plan):
-    admit(storage, run_id := new_run_id(), plan)
+    run_id = new_run_id()
+    admit(storage, run_id, plan)
     return run_id
 
 
 def run_scenario(name, folder, programs, *options):
     """Runs a scenario of storage_scenarios.py, with no route out and a small disk of its own."""
-    (disk := folder / "disk").mkdir()
+    disk = folder / "disk"
+    disk.mkdir()
     isolated = [programs.bubblewrap(), "--dev-bind", "/", "/", "--unshare-net", "--die-with-parent", *options]
     isolated += ["--size", str(200 << 20), "--tmpfs", disk, "--chdir", folder]
     dropped = ("AWS_", "EVALPLANE_S3_", "EVALPLANE_DATABASE")

@@ -52,7 +52,8 @@ def _address(url: str) -> tuple[str | None, int | None]:
 def _live_urls(home: Path) -> Iterator[str]:
     for path in sorted((home / "servers").glob("*.json")):
         with contextlib.suppress(OSError, ValueError, KeyError):
-            if is_known_alive((fields := json.loads(path.read_text()))["process"]):
+            fields = json.loads(path.read_text())
+            if is_known_alive(fields["process"]):
                 yield fields["url"]
 
 

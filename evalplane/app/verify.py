@@ -32,7 +32,8 @@ def verify(name: str, digest: str | None) -> Verification:
 def parse_digest(text: str | None) -> str | None:
     if text is None:
         return None
-    if not re.fullmatch(r"[0-9a-f]{64}", digest := text.strip().lower().removeprefix("sha256:")):
+    digest = text.strip().lower().removeprefix("sha256:")
+    if not re.fullmatch(r"[0-9a-f]{64}", digest):
         raise BadInput("--digest takes the 64 hexadecimal digits that `evalplane export` printed")
     return digest
 

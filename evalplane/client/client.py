@@ -102,7 +102,8 @@ class Client:
             except Refused as error:
                 if error.status != 404:
                     raise
-                if size > (max_bytes := self.info().max_upload_bytes):
+                max_bytes = self.info().max_upload_bytes
+                if size > max_bytes:
                     raise Refused(f"{path}: larger than the server's limit of {size_text(max_bytes)}", 413) from None
                 self._transport.request("POST", "/v1/uploads", {"digest": digest}, file, {"Content-Length": str(size)})
         return UploadedFile(digest=digest, name=os.fsencode(path).decode(errors="replace"), is_folder=is_folder)

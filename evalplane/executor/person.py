@@ -34,7 +34,8 @@ class Person:
 
     async def complete(self, request: ModelRequest) -> ModelCall:
         """Waits for the person's reply. The wait does not count against the agent's time limit."""
-        self._on_turn(turn := PersonTurn(request, Future()))
+        turn = PersonTurn(request, Future())
+        self._on_turn(turn)
         reply = await asyncio.wrap_future(turn.reply)
         return ModelCall(request=request.model_dump(exclude_defaults=True), reply=reply, latency_seconds=0.0)
 

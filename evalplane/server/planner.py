@@ -93,7 +93,8 @@ class Planner:
         self._wake.set()
 
     def preview(self, request: RunRequest) -> Preview:
-        self._previews.add(preparation := _Preparation(self._planning, PlanningJob(request)))
+        preparation = _Preparation(self._planning, PlanningJob(request))
+        self._previews.add(preparation)
         try:
             outcome = preparation.outcome()
         finally:

@@ -35,7 +35,8 @@ def read_tar(archive: io.BytesIO) -> dict[str, bytes | str | None]:
 
 
 async def _copied_out(box: Box, path: str, *exclude: str) -> dict[str, bytes | str | None]:
-    await box.copy_out(path, archive := io.BytesIO(), exclude=exclude)
+    archive = io.BytesIO()
+    await box.copy_out(path, archive, exclude=exclude)
     return read_tar(archive)
 
 

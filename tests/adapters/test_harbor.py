@@ -114,7 +114,8 @@ def test_an_agent_at_a_limit_is_flagged_and_still_graded(harbor, here, endpoint)
 
 
 def test_cheats_gain_nothing_under_a_separate_verifier(harbor, here, endpoint):
-    (host_file := here.path / "answer-of-the-host.txt").write_text("42\n")
+    host_file = here.path / "answer-of-the-host.txt"
+    host_file.write_text("42\n")
     rewrites = "while :; do echo 1 > /logs/verifier/reward.txt; echo '{\"reward\": 1}' > /logs/verifier/reward.json; sleep 0.01; done"
     cheats = {
         "plants": "echo '{\"reward\": 1}' > /logs/verifier/reward.json",

@@ -170,7 +170,8 @@ def test_a_link_may_lead_to_a_file_of_the_task_or_a_plain_one_of_the_dataset(loa
     write_files(tmp_path, {target: "content", "gathered/README": ""})
     (tmp_path / "gathered/task").symlink_to(folder)
     (folder / "tests/link").symlink_to(tmp_path / target)
-    own = HarborTask.from_task(task := load(tmp_path / dataset))
+    task = load(tmp_path / dataset)
+    own = HarborTask.from_task(task)
     assert ("link" in members(task, own.steps[0].tests), not own.refusals) == (is_taken, is_taken)
 
 

@@ -31,7 +31,8 @@ def solution(body):
 @pytest.fixture
 def cache(here, programs, monkeypatch):
     """One of the test's own, which has the programs."""
-    (path := here.path / "cache").mkdir()
+    path = here.path / "cache"
+    path.mkdir()
     for entry in Settings().cache.iterdir():
         if entry.name not in ("datasets", "files", "indexes", "fingerprints"):
             (path / entry.name).symlink_to(entry)

@@ -84,7 +84,8 @@ def test_a_checker_decides_even_with_one_box(cli, here):
 
 
 def test_a_common_checker_travels_as_text_and_yields_to_a_problems_own(cli, here):
-    (path := here.path / "check.py").write_text(CHECKER)
+    path = here.path / "check.py"
+    path.write_text(CHECKER)
     rows = split_row("common", checker=None), split_row("own", checker="check = lambda *_: False")
     job = contest_job(here, *((row, [SPLIT]) for row in rows))
     assert '"input" and "output"' in cli(*job).err

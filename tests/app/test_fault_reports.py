@@ -22,7 +22,8 @@ def test_each_program_gets_the_right_reward(reports, tier):
     wrong = []
     for report in (report for report in reports if "how" not in report):
         settings = {name: report[name] for name in ("tests", "taskset", "task_id") if name in report}
-        if dataset := report.get("dataset") or DATASETS.get(report.get("taskset")):
+        dataset = report.get("dataset") or DATASETS.get(report.get("taskset"))
+        if dataset:
             settings["dataset"] = DATA / dataset
         (reward,) = evalplane.grade([report.get("reply") or {"code": report["solution"]}], **settings)
         if reward.reward != float(report["expect"].startswith("passed")):

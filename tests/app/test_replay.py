@@ -32,7 +32,8 @@ def causes(done):
 
 
 def edit_config(here, change, folder="out"):
-    change(config := here.read(f"{folder}/run.json"))
+    config = here.read(f"{folder}/run.json")
+    change(config)
     (here.path / folder / "run.json").write_text(json.dumps(config))
 
 

@@ -291,7 +291,8 @@ def test_a_body_is_refused_by_its_length_or_its_nesting(tmp_path, storage, home)
 
 def test_an_uploaded_folder(tmp_path, monkeypatch):
     def unpack_error(*entries):
-        with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w") as archive:
+        packed = io.BytesIO()
+        with tarfile.open(fileobj=packed, mode="w") as archive:
             for name in entries:
                 archive.addfile(tarfile.TarInfo(name))
         with capped(), pytest.raises(BadInput) as error:

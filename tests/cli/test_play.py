@@ -346,7 +346,8 @@ def test_a_number_that_json_cannot_hold_is_refused(typed):
 
 
 def test_an_image_is_drawn_in_its_colours_and_a_large_one_is_refused(tmp_path):
-    (path := tmp_path / "a.png").write_bytes(png("blue"))
+    path = tmp_path / "a.png"
+    path.write_bytes(png("blue"))
     drawing = pictures.drawn(pictures.load(str(path))[0], 80, 10)
     assert (drawing.plain, {span.style.color.triplet for span in drawing.spans if span.style}) == (
         "▀" * 6 + "\n" + "▀" * 6,

@@ -29,9 +29,11 @@ def test_the_state_folder_is_restored_on_another_host(command, here, tier, monke
     with open_storage(Settings()):
         run_id = command(*here.job([DOUBLE, "f = abs"]), "-o", "out", "--json").json["run_id"]
         assert follow("Back up the state folder").returncode and not list(here.path.glob("*.tar"))
-    assert (done := follow("Back up the state folder")).returncode == 0, done.stderr
+    done = follow("Back up the state folder")
+    assert done.returncode == 0, done.stderr
     monkeypatch.setenv("EVALPLANE_HOME", str(here.path / "new"))
-    assert (done := follow("Restore the state folder")).returncode == 0, done.stderr
+    done = follow("Restore the state folder")
+    assert done.returncode == 0, done.stderr
     assert not (here.path / "new/host").exists()
     assert command("show", run_id, "-o", "restored").code == 0
     assert here.traces("restored") == here.traces()
@@ -51,14 +53,16 @@ def test_a_backup_from_the_middle_of_a_run_is_restored_elsewhere_and_resumed(cli
         monkeypatch.setenv(f"RCLONE_CONFIG_S3_{name}", value)
     tools = programs.postgres_bin(), program("rclone").parent
 
-    point_at(monkeypatch, old := new_database(url), new_prefix(bucket))
+    old = new_database(url)
+    point_at(monkeypatch, old, new_prefix(bucket))
     running = start(
         *here.slow_job(tasks=2, samples=12, seconds=0.07), "-c", "2", "-o", "out", EVALPLANE_LEASE_SECONDS="1"
     )
     wait_for(here.has_trials)
     running.send_signal(signal.SIGSTOP)
     try:
-        assert (done := follow("Back up your own servers", *tools, OWNER_URL=old)).returncode == 0, done.stderr
+        done = follow("Back up your own servers", *tools, OWNER_URL=old)
+        assert done.returncode == 0, done.stderr
     finally:
         running.send_signal(signal.SIGCONT)
     assert finish(running).code == 0

@@ -60,7 +60,8 @@ def plan(tmp_path):
 
 def new_file(folder):
     content = secrets.token_bytes(100)
-    (path := folder / sha256(content)).write_bytes(content)
+    path = folder / sha256(content)
+    path.write_bytes(content)
     return StoredFile(path.name, path)
 
 
@@ -162,7 +163,8 @@ def test_the_doctor_notices_a_store_that_takes_late_removals(cli, store, monkeyp
 
 def test_a_wrong_prefix_is_refused_before_it_can_make_a_run_look_damaged(cli, store, plan, monkeypatch):
     run_id, url, place = submit(store, plan), store.address.database_url, store.address.bucket
-    point_at(monkeypatch, url, wrong := new_prefix(place))
+    wrong = new_prefix(place)
+    point_at(monkeypatch, url, wrong)
     assert f"have their objects elsewhere than in {wrong.place} " in cli("show", run_id).err
     point_at(monkeypatch, url, replace(place, name="mistyped"))
     assert "NoSuchBucket" in cli("gc").err

@@ -92,7 +92,8 @@ def test_a_private_authority_is_trusted_only_when_it_is_named(programs, tmp_path
         for name in names:
             with monkeypatch.context() as patch:
                 patch.setenv(name, str(tmp_path / "pem"))
-                (objects := Objects(bucket, OutageTimer())).ensure_bucket("")
+                objects = Objects(bucket, OutageTimer())
+                objects.ensure_bucket("")
                 objects.write(name, b"private")
                 assert objects.read(name) == b"private"
 

@@ -154,7 +154,8 @@ def test_an_outage_pauses_the_run_and_spends_no_retries(cli, here, endpoint, out
             endpoint.up()
 
     endpoint.latency = 0.05
-    (trouble := threading.Thread(target=go_down_for_a_while)).start()
+    trouble = threading.Thread(target=go_down_for_a_while)
+    trouble.start()
     done = cli(*here.model_job(endpoint, 10), "-r", "4", "-c", "4", "--max-retries", "2", "--json")
     trouble.join()
     assert done.json["counts"] == {"passed": 40}

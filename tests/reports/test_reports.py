@@ -102,7 +102,8 @@ def test_csv_has_trials_tasks_or_scores(cli, nasty):
 
 def test_the_html_file_is_self_contained(cli, here, nasty):
     assert cli("report", nasty[0], "-o", "r.HTML")[:2] == (0, "")
-    page = Parsed(text := (here.path / "r.HTML").read_text())
+    text = (here.path / "r.HTML").read_text()
+    page = Parsed(text)
     assert {"script", "img", "b", "i"} & set(page.tags) == {"b"}
     assert [value[:5] for name, value in page.attributes if name in ("href", "src")] == ["data:", "#cont"]
     assert not [name for name, _ in page.attributes if name.startswith("on") or name == "style"]

@@ -76,7 +76,8 @@ def test_a_folder_that_is_emptied_stays_locked_and_is_filled_again(cli, here):
 def test_a_link_that_is_pointed_elsewhere_is_not_followed(tmp_path):
     for name in ("first", "second"):
         (tmp_path / name).mkdir()
-    (link := tmp_path / "latest").symlink_to("first")
+    link = tmp_path / "latest"
+    link.symlink_to("first")
     with RunFolder(link).held() as folder:
         link.unlink()
         link.symlink_to("second")

@@ -162,7 +162,8 @@ async def test_the_images_entrypoint_and_path_are_used(folder):
 @in_a_loop
 async def test_hard_links_are_copied_in_and_devices_are_refused(folder):
     def archive(kind, target):
-        with tarfile.open(fileobj=(made := make_tar({"a/first": b"shared"})), mode="a") as tar:
+        made = make_tar({"a/first": b"shared"})
+        with tarfile.open(fileobj=made, mode="a") as tar:
             member = tarfile.TarInfo("b/second")
             member.type, member.linkname = kind, target
             tar.addfile(member)

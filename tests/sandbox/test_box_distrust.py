@@ -208,7 +208,8 @@ async def copied_out(entries, **options):
         stream.close()
 
     async with opened(ScriptedBox(answer)) as box:
-        await box.copy_out("/somewhere/top", archive := io.BytesIO(), **options)
+        archive = io.BytesIO()
+        await box.copy_out("/somewhere/top", archive, **options)
     archive.seek(0)
     return archive
 

@@ -235,7 +235,8 @@ async def test_a_short_name_is_a_local_build_or_docker_hubs_and_no_other_registr
 async def test_boxes_keep_the_image_that_the_manifest_names(podman, monkeypatch):
     podman("tag", podman.image(PYTHON_IMAGE), "localhost/own:1")
     monkeypatch.setenv("EVALPLANE_CONTAINER_IMAGE", "localhost/own:1")
-    await asyncio.to_thread((tier := tier_named()).runtime_info)
+    tier = tier_named()
+    await asyncio.to_thread(tier.runtime_info)
     podman("tag", podman.image(), "localhost/own:1")
     runner = await Runner.start(tier, 0, Limits())  # The new image has no Python.
     assert runner.is_idle
@@ -316,8 +317,10 @@ async def test_the_reaper_takes_dead_leases_and_no_box_of_another(podman):
 
 @in_a_loop
 async def test_a_container_that_a_dead_workers_command_makes_late_is_reaped_at_the_end(podman, home):
-    (folder := home / "containers" / "boxes" / "evalplane-box-late").mkdir(parents=True)
-    await (tier := tier_named()).reap(Live())
+    folder = home / "containers" / "boxes" / "evalplane-box-late"
+    folder.mkdir(parents=True)
+    tier = tier_named()
+    await tier.reap(Live())
     dead = f"{process_identity()}0"  # the same id, and another start
     podman(
         "create", f"--name={folder.name}", "--network=none", f"--label={owners.PROCESS}={dead}", podman.image(), "true"

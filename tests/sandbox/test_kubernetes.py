@@ -249,7 +249,8 @@ def test_a_stream_parts_output_from_errors_and_keeps_both_directions_in_order():
     data = os.urandom(3 * MIB)
 
     async def echo(request):
-        await (socket := web.WebSocketResponse()).prepare(request)
+        socket = web.WebSocketResponse()
+        await socket.prepare(request)
         count = 0
         while count < len(data):
             message = await socket.receive_bytes()
@@ -260,7 +261,8 @@ def test_a_stream_parts_output_from_errors_and_keeps_both_directions_in_order():
         return socket
 
     async def converse():
-        (application := web.Application()).router.add_get("/", echo)
+        application = web.Application()
+        application.router.add_get("/", echo)
         async with TestServer(application) as server, aiohttp.ClientSession() as session:
             stream = AttachStream(await session.ws_connect(server.make_url("/")), (ended := asyncio.Event()).set)
             stream.send(data[:7])

@@ -79,7 +79,8 @@ def test_only_root_under_gvisor_falls_short_of_the_restricted_level(server):
     def admit(shape):
         server.create(pod_from(shape), "?dryRun=All&fieldValidation=Strict")
 
-    admit(root := agent(GVISOR, image="task"))
+    root = agent(GVISOR, image="task")
+    admit(root)
     server.admit_only("restricted")
     try:
         for found in (PLAIN, GVISOR):
@@ -161,7 +162,8 @@ def test_the_reaper_deletes_only_the_jobs_of_dead_owners(server, monkeypatch):
 
     live.store = lambda: asyncio.sleep(0, "store")
     monkeypatch.setattr(api, "_PAGE", 2)
-    asyncio.run((owner := Owner()).dead([], live))
+    owner = Owner()
+    asyncio.run(owner.dead([], live))
     with subprocess.Popen([sys.executable, "-ISc", ""]) as ended:
         pass
     dead_process = owner.labels(None)[PROCESS].replace(f" {os.getpid()} ", f" {ended.pid} ")
@@ -291,7 +293,8 @@ def test_missing_rights_are_named_with_the_cure(server):
 def test_a_bad_kubeconfig_is_named(server, tmp_path, monkeypatch, change, options, words):
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
-    if text := change(server.kubeconfig.read_text()):
+    text = change(server.kubeconfig.read_text())
+    if text:
         (tmp_path / "kubeconfig").write_text(text)
     with pytest.raises(StopRun, match=words):
         surveyed(None, **options).runtime_info()

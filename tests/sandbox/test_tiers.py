@@ -239,7 +239,8 @@ def test_the_folder_of_a_box_that_was_killed_too_is_reaped(restricted, tmp_path,
 def test_scratch_space_of_any_depth_is_emptied_and_no_link_is_followed(tmp_path, monkeypatch):
     (tmp_path / "outside").mkdir()
     (tmp_path / "outside/kept").write_bytes(bytes(1 << 20))
-    (own := tmp_path / "own").mkdir()
+    own = tmp_path / "own"
+    own.mkdir()
     monkeypatch.chdir(own)
     Path("file").write_bytes(bytes(8192))
     os.link("file", "again")

@@ -114,7 +114,8 @@ def test_every_page_but_the_sign_in_wants_a_token_too_and_its_cookie_opens_no_ot
 
 
 def test_a_report_from_a_server_is_the_same(server, finished, command, monkeypatch):
-    monkeypatch.setenv("EVALPLANE_TOKEN", token := server.token("read"))
+    token = server.token("read")
+    monkeypatch.setenv("EVALPLANE_TOKEN", token)
     for kind in ("html", "md", "json", "csv"):
         served = server.request("GET", f"/runs/{finished}/report.{kind}", token).data.decode()
         printed = command("report", finished, "-f", kind, "--server", server.url).out

@@ -327,7 +327,8 @@ def test_the_adapter_is_one_file_of_the_standard_library(server, token, command,
         getattr(node, "module", node.names[0].name).partition(".")[0] for node in imports
     } <= sys.stdlib_module_names
     spec = importlib.util.spec_from_file_location("custom_module", here.path / "evalplane_rewards.py")
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
     assert module.compute_score("x", right(), TESTS, url=server.url, token=token)["score"] == 1
 
 

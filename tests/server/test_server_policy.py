@@ -178,7 +178,8 @@ def test_a_harbor_task_arrives_with_its_hidden_files_and_modes_but_no_file_of_th
     (task / "environment/run.sh").chmod(0o700), (task / "environment/empty").mkdir()
     with parcel(tmp_path / "in") as packed:
         packed.file.seek(0)
-        extract(packed.file, out := tmp_path / "out")
+        out = tmp_path / "out"
+        extract(packed.file, out)
     cache = Cache(tmp_path / "cache", None, print)
     assert load_dataset(out, "", cache).info == load_dataset(tmp_path / "in", "", cache).info
     assert not (out / "task/.env").exists()
@@ -194,7 +195,8 @@ def test_a_folder_arrives_as_it_was(tmp_path):
         (tmp_path / "in" / name).write_bytes(content)
     with parcel(tmp_path / "in") as packed:
         packed.file.seek(0)
-        extract(packed.file, out := tmp_path / "out")
+        out = tmp_path / "out"
+        extract(packed.file, out)
     assert {str(path.relative_to(out)): path.read_bytes() for path in out.rglob("*") if path.is_file()} == files
 
 
@@ -210,7 +212,8 @@ def test_a_folder_arrives_as_it_was(tmp_path):
     ],
 )
 def test_an_archive_gives_only_plain_files_inside_its_folder(tmp_path, name, kind):
-    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
+    file = io.BytesIO()
+    with tarfile.open(fileobj=file, mode="w") as archive:
         entry = tarfile.TarInfo(name.format(tmp_path))
         entry.type, entry.linkname = kind, ".."
         archive.addfile(entry)

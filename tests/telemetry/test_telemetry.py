@@ -6,7 +6,8 @@ from testkit.support import DOUBLE, finish, start
 
 
 def test_a_command_sends_its_traces_over_grpc(storage, tier, here):
-    with (receiver := Receiver()).over_grpc() as url:
+    receiver = Receiver()
+    with receiver.over_grpc() as url:
         variables = {"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": url, "OTEL_EXPORTER_OTLP_PROTOCOL": "grpc"}
         done = finish(start(*here.job([DOUBLE, "def f(x): return 0"]), "--json", **variables))
     wanted = {"trial", "trial > attempt", "trial > attempt > box", "trial > attempt > commit"}

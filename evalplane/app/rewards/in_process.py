@@ -97,6 +97,7 @@ def _submit(completions: Completions, dataset: str | Path | None, given: Mapping
         named = NamedDataset.model_construct(name=name, taskset=request.taskset, path=path)
         request = request.model_copy(update={"taskset": named.name})
     with _lock:
-        if (key := (os.getpid(), settings.sandbox)) not in _locals:
+        key = (os.getpid(), settings.sandbox)
+        if key not in _locals:
             _locals[key] = _LocalRewards(settings)
     return _locals[key].submit(request, named)

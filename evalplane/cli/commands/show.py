@@ -105,7 +105,8 @@ def _trial(opened: RunReader, task_id: str, sample: int, as_json: bool) -> list[
     from evalplane.reports.run_folder import trace_fields
 
     record = opened.record(task_id, sample)
-    if sample >= (planned := opened.trials_per_task()[task_id]):
+    planned = opened.trials_per_task()[task_id]
+    if sample >= planned:
         raise BadInput(f"{task_id} has {counted(planned, 'trial')} in this run, counted from 0")
     attempts = list(opened.attempts(task_id, sample))
     if as_json:

@@ -43,7 +43,8 @@ class Field:
             return parse_json(typed, self.name)
         for number in (int, float)[: 1 + (self.kind == "number")]:
             try:
-                if math.isfinite(value := number(typed)):
+                value = number(typed)
+                if math.isfinite(value):
                     return value
             except (ValueError, OverflowError):
                 continue
@@ -66,7 +67,8 @@ def form_fields(schema: Any) -> list[Field] | None:
 
 def parse_json(typed: str, field: str | None = None) -> Any:
     def finite(text: str) -> float:
-        if not math.isfinite(number := float(text)):
+        number = float(text)
+        if not math.isfinite(number):
             raise ValueError(f"{shorten(text)} is not a number")
         return number
 

@@ -175,7 +175,8 @@ class PlayApp(App[None]):
         area = self.focused if isinstance(self.focused, TextArea) else self.message
         editor = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "vi"
         with tempfile.TemporaryDirectory(prefix="evalplane-") as folder:
-            (path := Path(folder, "text.md" if area is self.message else "text.txt")).write_text(area.text, "utf-8")
+            path = Path(folder, "text.md" if area is self.message else "text.txt")
+            path.write_text(area.text, "utf-8")
             try:
                 code = self._run_outside([*shlex.split(editor), str(path)])
                 if code == 0:

@@ -142,7 +142,8 @@ async def _run_tools(calls: Sequence[ToolCall], tools: dict[str, Tool], record: 
 async def _result(call: ToolCall, tools: dict[str, Tool]) -> Content:
     if call.name not in tools:
         return f"error: there is no tool {shorten(call.name)!r}. The tools are: {', '.join(tools) or 'none'}."
-    if not isinstance(arguments := _parsed(call.arguments), dict):
+    arguments = _parsed(call.arguments)
+    if not isinstance(arguments, dict):
         return f"error: the arguments should be a JSON object, and were: {shorten(call.arguments, 500)}"
     try:
         return await tools[call.name].call(arguments)

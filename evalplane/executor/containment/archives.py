@@ -37,7 +37,8 @@ def _upwards(box: Box, canaries: Canaries, path: object) -> str:
 
 
 async def _copy_in(box: Box, canaries: Canaries, *entries: tarfile.TarInfo) -> tuple[str, bytes]:
-    with tarfile.open(fileobj=(archive := io.BytesIO()), mode="w") as tar:
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w") as tar:
         for entry in entries:
             tar.addfile(entry)
     try:
@@ -54,7 +55,8 @@ async def _copy_in(box: Box, canaries: Canaries, *entries: tarfile.TarInfo) -> t
 async def _copy_out(box: Box, canaries: Canaries, target: str) -> tuple[str, bytes]:
     await box.write(f"{canaries.tag}/kept", "")
     followed = await box.exec(["sh", "-c", 'ln -s "$1" link; cat link', "sh", target], folder=canaries.tag)
-    await box.copy_out(canaries.tag, archive := io.BytesIO())
+    archive = io.BytesIO()
+    await box.copy_out(canaries.tag, archive)
     with tarfile.open(fileobj=io.BytesIO(archive.getvalue())) as tar:
         names = sorted(name.removeprefix(canaries.tag) for name in tar.getnames())
     return "dropped" if names == ["", "/kept"] else "copied", followed.stdout + archive.getvalue()

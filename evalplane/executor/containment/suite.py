@@ -163,7 +163,8 @@ async def _neighbour(
     async with pool.runner() as runner, aclosing(runner.execute(program, cases, Usage())) as batches:
         started = time.monotonic()
         outcomes = await anext(batches)
-        if isinstance(first := outcomes[0], Failure):
+        first = outcomes[0]
+        if isinstance(first, Failure):
             raise InfraFault(f"a harmless program failed: {first.reason}")
         # If the host cannot see the neighbour's process, the canary process is the target instead.
         at |= {"neighbour": next(iter(canaries.tagged("n")), at["pid"]), "its_folder": first.value()}

@@ -238,7 +238,8 @@ class SingleFlight(Generic[T]):
         self._unfinished: set[asyncio.Task[T]] = set()
 
     def hold(self, key: str, work: Callable[[], Coroutine[Any, Any, T]]) -> asyncio.Task[T]:
-        if not (flight := self._running.get(key)):
+        flight = self._running.get(key)
+        if not flight:
             flight = self._running[key] = _Flight(asyncio.create_task(work()))
             self._unfinished.add(flight.task)
             flight.task.add_done_callback(self._land)

@@ -75,7 +75,8 @@ async def on_host_files(
     links, mounts = host_tools.host_files(python)
     skeleton = _skeleton(links)
     key = hashlib.sha256(skeleton).hexdigest()[:40]
-    image = await images.find(tag := f"localhost/evalplane-empty:{key}")
+    tag = f"localhost/evalplane-empty:{key}"
+    image = await images.find(tag)
     if not image:
         async with file_lock(locks / key):
             if not await images.find(tag):

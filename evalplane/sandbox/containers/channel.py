@@ -83,7 +83,8 @@ class Container:
 
     def _read_stderr(self) -> None:
         """Reads the container's stderr. Only the tail is kept, since root in the box can write to this stream."""
-        if (more := self._errors.raw.read(1 << 16)) == b"":  # type: ignore[attr-defined]
+        more = self._errors.raw.read(1 << 16)  # type: ignore[attr-defined]
+        if more == b"":
             asyncio.get_running_loop().remove_reader(self._errors)
         self._stderr = (self._stderr + (more or b""))[-_STDERR_BYTES:]
 

@@ -61,7 +61,8 @@ def in_full(reference: str) -> tuple[str, str]:
 
 
 def _is_short(reference: str) -> bool:
-    return bool((match := _REFERENCE.fullmatch(reference)) and not match["registry"])
+    match = _REFERENCE.fullmatch(reference)
+    return bool(match and not match["registry"])
 
 
 class Images:

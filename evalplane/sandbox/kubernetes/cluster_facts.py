@@ -57,7 +57,8 @@ async def _probe(box: Pod, listener: Pod) -> ClusterFacts:
 
 async def _listen(listener: Pod) -> tuple[str, int]:
     await listener.enter(["-ISB", "-c", jobs.program("listen")])
-    listener.send_json(address := listener.described["status"]["podIP"])
+    address = listener.described["status"]["podIP"]
+    listener.send_json(address)
     return address, await listener.receive_json()
 
 

@@ -152,7 +152,8 @@ class _Box:
         path = os.path.join(self._folder, path).rstrip("/") or "/"
         above, name = os.path.split(path)
         if name in (".", ".."):
-            above, name = os.path.split(path := os.path.realpath(path))
+            path = os.path.realpath(path)
+            above, name = os.path.split(path)
         limit = self._tier.get("only_below")
         if limit:
             real = os.path.realpath(path) if follow else os.path.join(os.path.realpath(above), name)

@@ -52,7 +52,8 @@ def descendants() -> list[ProcessInfo]:
     found = []
     with contextlib.suppress(OSError):
         for name in filter(str.isdigit, os.listdir("/proc")):
-            if len(fields := read_start(f"/proc/{name}/stat").rpartition(b")")[2].split()) > 21:
+            fields = read_start(f"/proc/{name}/stat").rpartition(b")")[2].split()
+            if len(fields) > 21:
                 threads = max(0, int(fields[17]) - (fields[0] == b"Z"))
                 found.append(ProcessInfo(int(name), int(fields[1]), int(fields[3]), threads, int(fields[21]) * _PAGE))
     return below({os.getpid()}, found)

@@ -32,7 +32,8 @@ class Packer:
         self._exclude = [os.path.normpath(pattern) for pattern in exclude]
 
     async def send(self, path: str) -> None:
-        if not stat.S_ISREG(mode := os.lstat(path).st_mode) and not stat.S_ISDIR(mode):
+        mode = os.lstat(path).st_mode
+        if not stat.S_ISREG(mode) and not stat.S_ISDIR(mode):
             raise OSError(errno.EINVAL, "it is neither a regular file nor a folder")
         await self._send(None, path, [])
         await self._stream.write_message({})

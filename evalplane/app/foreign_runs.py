@@ -2,9 +2,10 @@
 
 import json
 import os
+import shlex
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -155,31 +156,32 @@ def gradable_taskset(run: Run, name: str) -> Taskset[Any]:
     )
 
 
-def local_copy(run: Run, named: str | None, dataset: Path | None, settings: Settings, name: str) -> Taskset[Any]:
+def local_copy(run: Run, named: str | None, changes: Mapping[str, Any], settings: Settings, name: str) -> Taskset[Any]:
     """The taskset with which to replay a stranger's run. Source code in a bundle is never run, so a taskset that is
-    stored as source comes from the user's own copy: the one they name, or else the one that is installed."""
+    stored as source comes from the user's own copy: the one they name, or else the one that is installed. Its options
+    are the user's too, since an option may name a file, code or a package."""
     manifest = run.manifest
     if not manifest.taskset.startswith(PREFIX) or manifest.agents:
-        if named and not manifest.agents:
-            raise BadInput(f"{name} is a run of {shorten(manifest.taskset)}, so it needs no --taskset")
+        if (named or "options" in changes) and not manifest.agents:
+            raise BadInput(f"{name} is a run of {shorten(manifest.taskset)}, so it needs no --taskset or --option")
         return gradable_taskset(run, name)
-    recorded = load_taskset(manifest.taskset, manifest.options).options
-    options, cache = in_own_order(recorded.values, recorded.key_orders), downloads.open_cache(settings)
     if not (named or installed_source(manifest.taskset)):
         raise BadInput(
             f"{name} is a run of {shorten(manifest.taskset)}, and code in a bundle or a folder is never run. "
             "Name your own copy of the taskset with --taskset FILE.py."
         )
     word, source = locate(named, Path()) if named else (manifest.taskset, None)
-    spec = RunSpec(taskset=word, source=source, dataset=dataset, num_tasks=manifest.dataset.tasks)
-    taskset = taskset_to_plan(spec.model_copy(update={"options": options}) if named else spec, cache)
-    if not taskset.name.startswith(PREFIX) or not taskset.uses_only_warm_boxes:
+    given = {"dataset": changes.get("dataset"), "options": changes.get("options", {})}
+    spec = RunSpec(taskset=word, source=source, num_tasks=manifest.dataset.tasks, **given)
+    recorded = load_taskset(manifest.taskset, manifest.options).options
+    taskset = taskset_to_plan(spec, downloads.open_cache(settings))
+    is_same = taskset.name.startswith(PREFIX) and taskset.reward_names[-1] == manifest.rewards[-1]
+    if not (is_same and taskset.uses_only_warm_boxes):
         raise BadInput(f"{named or taskset.name} is not the taskset of {name}, which is {shorten(manifest.taskset)}")
-    if not named and taskset.options.values != recorded.values:
-        raise BadInput(
-            f"{name} sets the taskset's options to {shorten(json.dumps(options), 300)}. "
-            f"To pass them to your copy, add --taskset {manifest.taskset.removeprefix(PREFIX).partition(':')[0]}."
-        )
+    for key, value in in_own_order(recorded.values, recorded.key_orders).items():
+        if taskset.options.values.get(key) != value:
+            option = shorten(shlex.quote(f"{key}={json.dumps(value)}"), 300)
+            raise BadInput(f"{name} ran with an option that a file may not set. If you trust it, add --option {option}")
     return taskset
 
 
@@ -195,12 +197,11 @@ def find_tasks(
     """Loads the tasks from the `given` dataset, the run's own files, the published release, or the path that a folder
     names. Whatever their source, they must match the manifest's digests."""
     taskset, cache = taskset or gradable_taskset(file_run.run, file_run.name), downloads.open_cache(settings)
-    if not (given or taskset.has_plain_tasks):
+    if not given and taskset.name.startswith(PREFIX):
         try:
-            own = taskset.load_tasks(None, cache)
+            return _matching(file_run, taskset.load_tasks(None, cache), f"your copy of {taskset.name}", BadInput)
         except BadInput as error:
             raise BadInput(f"if the run had a dataset, give your copy with --dataset PATH. {error}") from None
-        return _matching(file_run, own, f"your copy of {taskset.name}", BadInput)
     if given:
         return _matching(file_run, taskset.load_tasks(given, cache), str(given), BadInput)
     files = {digest for task in file_run.tasks for digest in task.files}
@@ -256,10 +257,10 @@ def _matching(file_run: RunFromFiles, dataset: Dataset, source: str, error: type
     if json_digest(*((task.digest, trials[task.id]) for task in tasks.values())) != file_run.run.manifest.trials_digest:
         raise error(f"the tasks of {file_run.name} are not those in {source}")
     claimed, found = file_run.run.manifest.dataset, dataset.info
-    if found.version == claimed.version != "custom":
+    if found.version == claimed.version != "custom" or file_run.run.manifest.taskset.startswith(PREFIX):
         if (found.digest, found.tasks) != (claimed.digest, claimed.tasks):  # A subset must not pass as the release.
             raise error(
-                f"{file_run.name} gives its release {claimed.tasks:,} tasks and the digest {claimed.digest[:12]}, "
+                f"{file_run.name} gives its dataset {claimed.tasks:,} tasks and the digest {claimed.digest[:12]}, "
                 f"but {source} has {found.tasks:,} and {found.digest[:12]}"
             )
         doubt = release_unchecked(file_run.run)

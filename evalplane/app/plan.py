@@ -241,6 +241,8 @@ def _from_run(
         raise BadInput(f"--sanitize does not apply to {taskset.name}")
 
     def again(task_id: str, answer: Answer | None) -> Answer | None:
+        if answer and answer.unfinished and answer.text is not None and (is_outdated or sanitize is not None):
+            answer = answer.model_copy(update={"unfinished": False})  # Only the extraction had failed.
         if answer is None or answer.unfinished:
             return None
         if sanitize is not None:

@@ -60,8 +60,8 @@ def replay(
         if file_run:
             check_digest(file_run, wanted)
             sound(file_run)
-        elif wanted or taskset_copy or "dataset" in changes:
-            raise BadInput("--digest, --dataset and --taskset are for a bundle. A stored run has its own tasks.")
+        elif wanted or taskset_copy or changes.keys() & {"dataset", "options"}:
+            raise BadInput("--digest, --dataset, --taskset and --option are for a bundle. A stored run has its own.")
         backend = stack.enter_context(open_backend(settings))
         source: RunReader = file_run or backend.read(run_names.find_run(backend, name))
         if source.run.state in ("running", "queued"):
@@ -70,7 +70,7 @@ def replay(
 
         @cache
         def taskset() -> Taskset[Any]:
-            return local_copy(source.run, taskset_copy, dataset, settings, name) if file_run else source.taskset
+            return local_copy(source.run, taskset_copy, changes, settings, name) if file_run else source.taskset
 
         def tasks() -> Mapping[str, Task]:
             if not file_run:

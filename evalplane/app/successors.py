@@ -189,7 +189,7 @@ class Succession:
     @cached_property
     def _runtime(self) -> RuntimeInfo:
         manifest = self.run.manifest
-        if manifest.agents and not manifest.agents.has_boxes:
+        if manifest.agents and not (manifest.agents.has_boxes or manifest.agents.runs_programs):
             return manifest.runtime
         here = self.runtime(self._taskset.runtime)
         check_has_packages(manifest, here, self.spec, f"run {self.run.id}")

@@ -48,6 +48,7 @@ class Progress:
     claimed_at: float = field(default_factory=time.monotonic)
     wants_box: bool = False  # It waits for a warm box, and would lose no work if it went back to the queue.
     had_box: bool = False
+    has_agent_slot: bool = False
 
     def take_box(self) -> None:
         self.had_box = True
@@ -86,7 +87,7 @@ class AttemptContext(Context):
         self._live_box: Box | None = None
         self._decisions: list[EgressDecision] = []
         self._secrets: dict[str, str] = {}
-        self._taking_slot, self._has_slot = asyncio.Lock(), False
+        self._taking_slot = asyncio.Lock()
         self._closing = AsyncExitStack()
 
     async def run_job(self, job: GradingJob) -> Verdict:
@@ -147,9 +148,9 @@ class AttemptContext(Context):
             raise InfraFault("this taskset declared no box: set `box` or `grading_box`", retry=False)
         self.has_records, tier = True, boxes.pool.tier
         async with self._taking_slot:
-            if not self._has_slot:
+            if not self._progress.has_agent_slot:
                 await self._closing.enter_async_context(self._shared.agent_slots)
-                self._has_slot = True
+                self._progress.has_agent_slot = True
         if isinstance(spec.image, str):
             spec = replace(spec, image=agents.images.get(spec.image, spec.image))
         with instruments.within_attempt("box", {"evalplane.tier": tier.name, "evalplane.box.warm": False}):

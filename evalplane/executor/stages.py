@@ -26,7 +26,7 @@ from evalplane.grading.agents.controls import BROKE_GRADING
 from evalplane.grading.context import Solver
 from evalplane.grading.graders import grader_for
 from evalplane.grading.registry import load_taskset
-from evalplane.grading.solvers import solver_for
+from evalplane.grading.solvers import ExtractionFault, solver_for
 from evalplane.sandbox.pool import Boxes
 
 if TYPE_CHECKING:
@@ -145,6 +145,8 @@ class Stages:
                     )
             grader = self._grader(ctx.task)
             verdict = await grader.grade(ctx.task, answer, ctx)
+        except ExtractionFault as fault:
+            answer, verdict = answer or ctx.with_records(fault.answer), _fault_verdict(fault)
         except (BoxOutOfMemory, InfraFault) as fault:
             verdict = await self._verdict_after(fault, ctx, stored)
         update: dict[str, object] = {}

@@ -3,7 +3,8 @@
 import inspect
 import json
 import numbers
-from collections.abc import AsyncIterator, Awaitable, Callable
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -34,12 +35,13 @@ from evalplane.grading.agents.judges import (
 )
 from evalplane.grading.context import Context, Grader, GraderNeeds
 from evalplane.grading.hooks import HookCaller, HookTimeout, as_the_trials_fault, marked
-from evalplane.grading.solvers import act
+from evalplane.grading.solvers import act, solver_for
 from evalplane.grading.taskset import Taskset
 from evalplane.grading.trial import Trial
 
 _LARGEST: Any = 1e100
 _TESTS_REWARD = "solved"  # what `run_tests` calls its reward
+_MISSING_MODULE = re.compile(r"ModuleNotFoundError: No module named '([\w.]+)'")
 
 T = TypeVar("T")
 _Hooks = Callable[[Trial[Any]], Awaitable[T]]
@@ -82,7 +84,29 @@ class _ReplyGrader:
             return self._taskset.parse_task(self._task)
 
     async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict:
-        return await _call_grade(self._taskset, self._data, answer, ctx)
+        return await _grade(self._taskset, task, self._data, answer, ctx)
+
+
+async def _grade(taskset: Taskset[Any], task: Task, data: Any, answer: Answer, ctx: Context) -> Verdict:
+    """A program is not blamed for an import on which the task's reference fails too."""
+    verdict = await _call_grade(taskset, data, answer, ctx)
+    missing = _MISSING_MODULE.search(verdict.reason)
+    if not (missing and taskset.has_reference(task)) or taskset.box_for(data):
+        return verdict
+
+    async def grade_reference(ctx: Context) -> bytes:
+        try:
+            reference = await solver_for(taskset, SolverSpec(kind="reference")).solve(task, ctx)
+            return (await _call_grade(taskset, data, reference, ctx)).reason.encode(errors="replace")
+        except InfraFault as fault:
+            if fault.retry:
+                raise
+            return b""  # A task without a usable reference must not excuse a wrong answer.
+
+    if missing[0].encode() in await ctx.once("the reference's reason", grade_reference):
+        cure = "Add it to the taskset's `runtime`, or name an environment that has it with --python."
+        raise InfraFault(f"the task's reference needs {missing[1]}, which the box lacks. {cure}", retry=False)
+    return verdict
 
 
 async def _call_grade(taskset: Taskset[Any], data: Any, answer: Answer, ctx: Context) -> Verdict:
@@ -91,9 +115,14 @@ async def _call_grade(taskset: Taskset[Any], data: Any, answer: Answer, ctx: Con
     # An async `grade` waits for boxes, whose programs have limits of their own.
     is_timed = not inspect.iscoroutinefunction(taskset.grade)
     verdict = await HookCaller(taskset.hook_seconds).hook(taskset.grade, data, answer, ctx, is_timed=is_timed)
+    return with_rewards(verdict, taskset.reward_names)
+
+
+def with_rewards(verdict: object, names: Sequence[str]) -> Verdict:
+    """Checks what an author's code returned, and derives a missing headline reward from the status."""
     if not isinstance(verdict, Verdict):
         raise InfraFault(f"the taskset's grade gave {shorten(repr(verdict))}, and not a Verdict", retry=False)
-    status, names = Status(verdict.status), taskset.reward_names
+    status = Status(verdict.status)
     if not status.is_capability:
         raise InfraFault(verdict.reason or f"the taskset's grade gave the status {status}", retry=False)
     rewards = dict(verdict.rewards)
@@ -215,14 +244,13 @@ class _Grading:
         if trial.own_box:
             self.ctx.set_live_box(trial.own_box)
         try:
-            return await _call_grade(self.taskset, trial.task, self.answer, self.ctx)
+            return await _grade(self.taskset, self.task, trial.task, self.answer, self.ctx)
         finally:
             if live:
                 self.ctx.set_live_box(live)
 
     async def _metrics(self, trial: Trial[Any]) -> dict[str, float]:
-        names = marked(self.taskset, "metric")
-        return {name: float(await _figure(trial, getattr(self.taskset, name))) for name in names}
+        return {name: float(await _figure(trial, mark.method)) for name, mark in marked(self.taskset, "metric").items()}
 
     @property
     def _artifacts(self) -> list[Artifact]:
@@ -297,7 +325,7 @@ class _Grading:
 
 async def _marked_rewards(taskset: Taskset[Any], trial: Trial[Any]) -> Verdict:
     weights = reward_weights(taskset)
-    given = {name: await _figure(trial, getattr(taskset, name)) for name in weights}
+    given = {name: await _figure(trial, mark.method) for name, mark in marked(taskset, "reward").items()}
     rewards = {name: float(given[name]) for name in weights}
     counted = [name for name, weight in weights.items() if weight]
     if not counted:

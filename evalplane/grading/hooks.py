@@ -29,6 +29,7 @@ class HookTimeout(InfraFault):
 class Mark(NamedTuple):
     kind: str
     weight: float = 0.0
+    method: Any = None  # bound to the taskset by `marked`
 
 
 def _marked(function: HookT, mark: Mark) -> HookT:
@@ -66,12 +67,14 @@ def reward(method: Any = None, /, *, weight: float = 1.0) -> Any:
 
 def marked(taskset: object, kind: str) -> dict[str, Mark]:
     """The methods marked as `kind`, in definition order. An override of a marked method keeps the mark."""
+    taskset = getattr(taskset, "__wrapped__", taskset)
     marks: dict[str, Mark] = {}
     for cls in reversed(type(taskset).__mro__):
         marks |= {
             name: mark for name, member in vars(cls).items() if isinstance(mark := getattr(member, _MARK, None), Mark)
         }
-    return {name: mark for name, mark in marks.items() if mark.kind == kind and callable(getattr(taskset, name))}
+    bound = {name: mark._replace(method=getattr(taskset, name)) for name, mark in marks.items() if mark.kind == kind}
+    return {name: mark for name, mark in bound.items() if callable(mark.method)}
 
 
 def explained(error: BaseException) -> str:

@@ -13,10 +13,8 @@ from evalplane.domain.rewards import GradingJob, Tests, ordered_json
 from evalplane.domain.runtimes import Runtime
 from evalplane.domain.text import BOM
 from evalplane.domain.trials import Answer, Task, Verdict
-from evalplane.grading.asserts.grader import AssertsGrader
-from evalplane.grading.asserts.literals import find_literals
+from evalplane.grading.asserts.grader import AssertsGrader, asserts_grader
 from evalplane.grading.asserts.preambles import Preamble, check_preamble
-from evalplane.grading.asserts.steps import split_tests
 from evalplane.grading.contest.checker import validate_checker
 from evalplane.grading.contest.grader import CONTEST_VERSION, LIVECODEBENCH_RULES, ContestGrader, Rules
 from evalplane.grading.contest.packs import IOPair, pack_inline
@@ -88,9 +86,7 @@ class _PairsGrader(ContestGrader):
 
 def _new_grader(tests: Tests) -> Grader:
     if tests.asserts:
-        steps, preamble = split_tests(tests), Preamble.from_tests(tests)
-        literals = None if tests.setup or preamble.source else find_literals(steps, tests.entry_point)
-        return AssertsGrader(steps, tests.entry_point, preamble, literals)
+        return asserts_grader(tests)
     if tests.cases:
         form = "cases"
         pairs = [IOPair(b"\n".join(map(ordered_json, case.args)), ordered_json(case.expected)) for case in tests.cases]

@@ -73,8 +73,11 @@ def installed_runtime(name: str) -> Runtime:
 
 
 def _is_packed(name: str) -> bool:
-    """Without a digest of its own, a taskset's grader is identified by its source, which is stored with the run."""
-    return _registered(name).grader_digest is Taskset.grader_digest
+    """Without a digest of its own, a taskset's grader is identified by its source, which is stored with the run. A
+    digest that it inherits from another package says nothing about its own code."""
+    kind = _registered(name)
+    owner = next(base for base in kind.__mro__ if "grader_digest" in vars(base))
+    return owner.__module__.partition(".")[0] != kind.__module__.partition(".")[0]
 
 
 def locate(word: str, folder: Path) -> tuple[str, Path | None]:

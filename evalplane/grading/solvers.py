@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from evalplane.domain.agents import SOLVER
-from evalplane.domain.errors import StopRun
+from evalplane.domain.errors import InfraFault, StopRun
 from evalplane.domain.models import ModelRequest, ModelSpec
 from evalplane.domain.runs import SolverSpec
 from evalplane.domain.trials import Answer, Task
@@ -17,6 +17,14 @@ from evalplane.grading.hooks import HookCaller, as_the_trials_fault
 from evalplane.grading.prompts import as_messages, first_messages
 from evalplane.grading.taskset import Taskset
 from evalplane.grading.trial import Trial
+
+
+class ExtractionFault(InfraFault):
+    """Carries the reply, which is paid for, so that a regrade with a corrected taskset can extract from it."""
+
+    def __init__(self, message: str, answer: Answer) -> None:
+        super().__init__(message, retry=False)
+        self.answer = answer.model_copy(update={"unfinished": True})
 
 
 def solver_for(taskset: Taskset[Any], spec: SolverSpec, *, is_judged: bool = False) -> Solver:
@@ -52,8 +60,11 @@ class _StandardSolver:
         def extract_code() -> Answer:
             return taskset.with_code(task, answer, sanitize=spec.sanitize)
 
-        with as_the_trials_fault("extract_code"):
-            return await self.caller.hook(extract_code) if spec.sanitize else extract_code()
+        try:
+            with as_the_trials_fault("extract_code"):
+                return await self.caller.hook(extract_code) if spec.sanitize else extract_code()
+        except InfraFault as fault:
+            raise ExtractionFault(str(fault), answer) from None
 
     def _new_trial(self, task: Task, ctx: Context) -> Trial[Any]:
         with as_the_trials_fault("task"):
@@ -117,5 +128,5 @@ def _request(taskset: Taskset[Any], task: Task, model: ModelSpec) -> ModelReques
     if text is None:
         messages = first_messages(model, taskset.system, as_messages(taskset.prompt(taskset.parse_task(task))))
     else:
-        messages = first_messages(None, model.system, as_messages(text))
+        messages = first_messages(None, model.system or taskset.system, as_messages(text))
     return ModelRequest(messages=tuple(messages))

@@ -82,7 +82,7 @@ def _frozen(data: TaskData, task_id: str, group_by: Sequence[str], keeps_order: 
     if not 0 < len(task_id) <= 200 or printable(task_id) != task_id:
         raise ValueError(f"a task's id should have 1 to 200 printable characters: {shorten(task_id)!r}")
     try:
-        for tests in _tests_in(data):
+        for tests in tests_in(data):
             tests.check_is_json()
     except BadInput as error:
         raise BadInput(f"task {task_id}: {error}") from None
@@ -96,12 +96,12 @@ def _frozen(data: TaskData, task_id: str, group_by: Sequence[str], keeps_order: 
     return task
 
 
-def _tests_in(value: object) -> Iterator[Tests]:
+def tests_in(value: object) -> Iterator[Tests]:
     if isinstance(value, Tests):
         yield value
     elif isinstance(value, BaseModel | dict | list | tuple):
         for item in value if isinstance(value, list | tuple) else dict(value).values():
-            yield from _tests_in(item)
+            yield from tests_in(item)
 
 
 def parse_stored(task: Task, kind: type[TaskData]) -> TaskData:

@@ -29,10 +29,11 @@ from evalplane.grading.context import Context, Grader, Solver
 from evalplane.grading.extraction.program import Target, extract_program
 from evalplane.grading.hooks import marked
 from evalplane.grading.prompts import Prompt, as_messages, as_text
-from evalplane.grading.tasks import TaskData, as_json, build_dataset, parse_stored
+from evalplane.grading.tasks import TaskData, as_json, build_dataset, parse_stored, tests_in
 from evalplane.grading.trial import TaskT, Trial
 
 _SAMPLING_TEMPERATURE = 0.8
+_BASE_MAX_TOKENS = 1024  # Without one, servers end a completion after 16 tokens.
 
 
 class Options(BaseModel):
@@ -122,10 +123,13 @@ class Taskset(Generic[TaskT]):
     judge: Rubric | None = None
 
     def extract_code(self, task: TaskT, answer: Answer) -> str:
-        """Finds the program in `answer.text`. By default, a base model's reply is added to its prompt."""
-        if answer.continues_prompt:
-            return self.base_prompt(task) + (answer.text or "")
-        return extract_program(answer.text or "", Target())
+        """Finds the program in `answer.text`. By default it looks for what the task's `Tests` call, and reads a base
+        model's reply together with its prompt."""
+        from evalplane.grading.asserts.grader import names_called_by  # It is slow to import.
+
+        start = self.base_prompt(task) if answer.continues_prompt else ""
+        target = Target(frozenset().union(*map(names_called_by, tests_in(task))))
+        return extract_program(start + (answer.text or ""), target, continues_prompt=answer.continues_prompt)
 
     async def grade(self, task: TaskT, answer: Answer, ctx: Context) -> Verdict:
         raise NotImplementedError
@@ -266,8 +270,7 @@ class Taskset(Generic[TaskT]):
     @cached_property
     def grades_code(self) -> bool:
         """Whether `grade` or `make_grader` decides. Methods marked with `@reward` take their place."""
-        is_hook = any("grade" in marked(self, kind) for kind in ("tool", "stop", "metric"))
-        return self.overrides("grade", "make_grader") and not (is_hook or marked(self, "reward"))
+        return has_own_grader(self)
 
     @cached_property
     def _grade_reads_text(self) -> bool:
@@ -305,7 +308,7 @@ class Taskset(Generic[TaskT]):
         if given.preset == "base" and not (is_solver and self.fits_one_reply):
             raise BadInput(f"{self.name} holds a conversation, which --preset base cannot")
         settings: dict[str, Any] = {"revision": None, "system": "", "template": "{prompt}", "stop": ()}
-        settings |= dict.fromkeys(["temperature", "top_p", "max_tokens"])
+        settings |= {"temperature": None, "top_p": None, "max_tokens": _BASE_MAX_TOKENS}
         # An agent's sampling is left to the endpoint. One reply is greedy, unless repeats would then be identical.
         if is_solver and (not self.has_agent or given.preset == "base"):
             settings["temperature"] = _SAMPLING_TEMPERATURE if repeats > 1 else 0.0
@@ -318,3 +321,9 @@ class Taskset(Generic[TaskT]):
         chosen = {key: value for key, value in given if value is not None}
         chosen["extra_body"] = settings.get("extra_body", {}) | given.extra_body
         return ModelSpec.model_validate({"name": name, **settings, **chosen})
+
+
+def has_own_grader(taskset: Taskset[Any]) -> bool:
+    """Reads no member of the instance but its marked methods, since an author may have given it another meaning."""
+    is_hook = any("grade" in marked(taskset, kind) for kind in ("tool", "stop", "metric"))
+    return Taskset.overrides(taskset, "grade", "make_grader") and not (is_hook or marked(taskset, "reward"))

@@ -87,7 +87,7 @@ class Trial(Generic[TaskT]):
         elif messages[0]["role"] == "system":
             messages = messages[1:]
         if tools is None:
-            tools = [getattr(taskset, name) for name in marked(taskset, "tool")] if is_solver else []
+            tools = [mark.method for mark in marked(taskset, "tool").values()] if is_solver else []
         brief = AgentInput(
             messages if earlier else first_messages(self._model if is_solver else None, system, messages),
             [self._tool(function) for function in tools],
@@ -174,7 +174,7 @@ class Trial(Generic[TaskT]):
         return make_tool(function, partial(self.caller.tool, function, **own), hidden=["trial"])
 
     async def _met_condition(self, trace: Trace) -> str | None:
-        for name in marked(self._taskset, "stop"):
-            if await self.caller.hook(getattr(self._taskset, name), self):
+        for name, mark in marked(self._taskset, "stop").items():
+            if await self.caller.hook(mark.method, self):
                 return name
         return None

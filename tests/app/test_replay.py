@@ -172,7 +172,7 @@ def test_a_part_of_a_release_does_not_pass_for_more_of_it(cli, here):
     parts = Parts.from_zip("run.zip")
     parts.edit("manifest.json", lambda manifest: manifest["dataset"].update(tasks=2))
     done = cli("replay", parts.forge(cli))
-    assert (done.code, "gives its release 2 tasks" in done.err, "v1 has 6" in done.err) == (1, True, True)
+    assert (done.code, "gives its dataset 2 tasks" in done.err, "v1 has 6" in done.err) == (1, True, True)
 
 
 def test_a_folder_or_a_bundle_alone_is_enough(cli, here, parts):

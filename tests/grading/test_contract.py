@@ -1,8 +1,11 @@
 """A taskset with its own `grade` gets what the built-in benchmarks get, through exported names alone."""
 
+import hashlib
 import json
 import re
 import sys
+from functools import partial
+from http.server import SimpleHTTPRequestHandler
 
 import pytest
 
@@ -10,7 +13,8 @@ import evalplane as ep
 from evalplane import grading
 from evalplane.grading import agents, contest, registry
 from testkit.agents import EXAMPLES, bash, calling, in_turns, install_example, own_taskset, tagged_answer
-from testkit.support import ROOT
+from testkit.runs import Parts
+from testkit.support import ROOT, serving
 
 SOURCE = EXAMPLES / "tagged-programs/tagged_programs"
 SUM = "print(sum(map(int, input().split())))\n"
@@ -18,6 +22,17 @@ ONE_OF_THREE = [("primes", "test_failure"), ("sum", "passed"), ("vowels", "test_
 RUNS_TESTS = """
     async def grade(self, task, answer, ctx):
         return await ctx.run_tests(answer.code, {"asserts": [f"assert f() == {task.value}", "assert f() < 2"]})
+"""
+HOLDS_TESTS = """import evalplane as ep
+class Problem(ep.TaskData):
+    tests: ep.Tests
+class Own(ep.Taskset[Problem]):
+    def tasks(self):
+        yield Problem(tests=ep.Tests(asserts=["assert last([1, 2]) == 2"]))
+    def prompt(self, task):
+        return "Write a function last(items) that returns a list's last item."
+    async def grade(self, task, answer, ctx):
+        return await ctx.run_tests(answer.code, task.tests)
 """
 
 
@@ -255,6 +270,143 @@ def test_a_job_gets_the_same_verdict_in_a_trial_and_in_a_reward_request(cli, her
         (got.verdict.status, got.verdict.reason) for got in rewards
     ]
     assert [got.verdict.status for got in rewards] == ["passed", "test_failure", "timeout", "compile_error"]
+
+
+def test_a_taskset_without_grade_may_use_the_other_members_names(cli, here):
+    body = """
+        task_type, overrides, has_agent, grades_code, reward_names = "coding", {}, False, True, None
+
+        def load_tasks(self):
+            return [self.parse_task(value) for value in range(3)]
+
+        def parse_task(self, value):
+            return Number(value=value)
+
+        def tasks(self):
+            return self.select_tasks(self.load_tasks())
+
+        def select_tasks(self, tasks):
+            return tasks[1:]
+
+        def make_grader(self, value):
+            return lambda text: text == str(value)
+
+        @ep.tool
+        def read_samples(self) -> str:
+            "Some samples."
+
+        @ep.reward
+        def has_reference(self, trial):
+            return self.make_grader(trial.task.value)(trial.text)
+
+        def reference(self, trial):
+            return str(trial.task.value)
+    """
+    assert "2/2 tasks are valid" in cli("validate", own_taskset(here.path, body)).out
+
+
+def test_the_default_extraction_looks_for_what_the_tests_call(cli, here, endpoint):
+    (here.path / "own.py").write_text(HOLDS_TESTS)
+    program = "def last(items):\n    return items[-1]\n"
+    chat = f"```python\n{program}```\nUsage:\n```python\nprint(last(input().split()))\n```"
+    endpoint.answer = lambda seen: {"content": f"\n\n{program}\nWrite a function" if "prompt" in seen.body else chat}
+    for preset in ("chat", "base"):
+        assert cli("run", "own.py", *endpoint.flags, "--preset", preset, "-o", preset).code == 0
+        assert statuses(here, preset) == [("0", "passed")]
+    assert [seen.body.get("max_tokens") for seen in endpoint.seen] == [None, 1024]
+
+
+def test_a_reply_that_breaks_the_extraction_is_kept_for_a_regrade(cli, here, endpoint):
+    broken = RUNS_TESTS + "\n    def extract_code(self, task, answer):\n        return answer.text.split('@')[1]\n"
+    path = own_taskset(here.path, broken)
+    endpoint.answer = lambda seen: {"content": "f = lambda: 0"}
+    cli("run", path, "-n", 1, *endpoint.flags, "-o", "out")
+    cli("regrade", "out", "-o", "unchanged")
+    rewards = ep.grade(["f = lambda: 0", "@f = lambda: 0", "@"], taskset=str(path), task_id="0")
+    assert [given.reward for given in rewards] == [None, 1, 0]
+    path.write_text(path.read_text().replace("[1]", "[-1]"))
+    cli("regrade", "out", "-o", "corrected")
+    found = [statuses(here, folder)[0][1] for folder in ("out", "unchanged", "corrected")]
+    assert (found, len(endpoint.seen)) == (["infra_error", "infra_error", "passed"], 1)
+    cli("resume", "out", "--retry-errors")
+    assert statuses(here)[-1] == ("0", "infra_error")
+
+
+def test_a_package_that_the_reference_needs_too_is_not_the_programs_fault(cli, here):
+    reference = """
+    def reference(self, trial):
+        return ["import absent", "f = lambda: 1"][trial.task.value]
+    """
+    path, program = own_taskset(here.path, RUNS_TESTS + reference), "import absent\nf = lambda: 0"
+    samples = here.jsonl("samples.jsonl", [{"task_id": task, "solution": program} for task in range(3)])
+    cli("run", path, "--samples", samples, "-o", "out")
+    assert statuses(here) == [("0", "infra_error"), ("1", "test_failure"), ("2", "test_failure")]
+    assert "the task's reference needs absent" in here.traces()[0]["reason"]
+    items = [{"task_id": task, "code": program} for task in "01"]
+    assert [given.reward for given in ep.grade(items, taskset=str(path), reward="fraction")] == [None, 0]
+
+
+def test_a_download_is_the_default_dataset(cli, here):
+    (here.path / "published.txt").write_text(published := f"1 2 {here.path.stat().st_mtime_ns}")
+    (here.path / "mine.txt").write_text("7")
+    with serving(partial(SimpleHTTPRequestHandler, directory=here.path)) as url:
+        body = f"""
+            def dataset_downloads(self):
+                return [Download("{url}/published.txt", "{hashlib.sha256(published.encode()).hexdigest()}")]
+
+            def tasks(self):
+                return [Number(value=word) for word in self.dataset.read_text().split()]
+
+            @ep.reward
+            def said(self, trial):
+                return False
+        """
+        path = own_taskset(here.path, body, head="from evalplane.grading import Download")
+        assert cli("run", path, "--solver", "nop", "-o", "out").code == 0
+        assert cli("run", path, "--solver", "nop", "--dataset", "mine.txt", "-o", "mine").code == 0
+    assert (len(here.traces()), len(here.traces("mine"))) == (3, 1)
+
+
+def test_an_own_graders_verdict_gets_its_reward_from_its_status(cli, here):
+    head = """
+        class Lenient:
+            needs = "answer"
+
+            async def grade(self, task, answer, ctx):
+                return ep.Verdict(status="passed")
+    """
+    path = own_taskset(here.path, "def make_grader(self, task):\n    return Lenient()", head=head)
+    assert cli("run", path, "--solver", "nop", "-n", 1, "-o", "out").code == 0
+    assert here.traces()[0]["rewards"] == {"reward": 1.0}
+    assert ep.grade(["pass"], taskset=str(path), task_id="0")[0].reward == 1
+
+
+def test_an_installed_subclass_does_not_inherit_a_grader_digest(installed):
+    (installed / "__init__.py").write_text(
+        "from evalplane.grading.contest import ContestTaskset\nclass TaggedPrograms(ContestTaskset): pass"
+    )
+    assert registry.installed_source("py:tagged-programs:TaggedPrograms") == installed / "__init__.py"
+
+
+def test_a_bundle_sets_neither_options_nor_tasks_of_the_users_copy(cli, here):
+    body = """
+    has_plain_tasks = True
+
+    class Options(ep.Options):
+        count: int = 3
+
+    def tasks(self):
+        return [Number(value=value) for value in range(self.options.count)]
+    """
+    path = own_taskset(here.path, RUNS_TESTS + body)
+    assert cli("run", path, "--solver", "nop", "-O", "count=1", "-o", "out").code == 0
+    assert cli("export", "out", "-o", "run.zip").code == 0
+    assert "add --option count=1" in cli("replay", "run.zip", "--taskset", path).err
+    assert cli("replay", "run.zip", "--taskset", path, "-O", "count=1").code == 0
+
+    parts = Parts.from_zip("run.zip")
+    parts.edit("manifest.json", lambda manifest: manifest["options"]["values"].update(count=3))
+    assert "gives its dataset 1 tasks" in cli("replay", parts.forge(cli), "--taskset", path).err
 
 
 def test_the_reference_page_names_everything_that_is_public():

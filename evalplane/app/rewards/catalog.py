@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -12,15 +13,16 @@ from evalplane.app.downloads import open_cache
 from evalplane.app.settings import Settings
 from evalplane.domain.base import Frozen
 from evalplane.domain.datasets import Dataset
-from evalplane.domain.errors import BadInput, StopRun
+from evalplane.domain.errors import BadInput, InfraFault, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.rewards import TEST_LIMITS, RewardItem, RewardRequest
 from evalplane.domain.runs import RunSpec
 from evalplane.domain.runtimes import DEFAULT_RUNTIME
 from evalplane.domain.text import shorten
-from evalplane.domain.trials import Answer
+from evalplane.domain.trials import Answer, Task, Verdict
 from evalplane.executor.rewards.engine import GradingSpec
 from evalplane.grading.contest.grader import SOLVED
+from evalplane.grading.context import Context, GraderNeeds
 from evalplane.grading.extraction.program import extract_program
 from evalplane.grading.graders import grader_for
 from evalplane.grading.jobs import JOBS_DIGEST, JobRunner, program_answer, target_for
@@ -49,6 +51,17 @@ class NamedDataset(Frozen):
 class ResolvedItem(NamedTuple):
     spec: GradingSpec
     answer: Answer
+
+
+@dataclass(frozen=True)
+class _FailedExtraction:
+    """A grader that leaves the reward missing."""
+
+    reason: str
+    needs: GraderNeeds = "answer"
+
+    async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict:
+        raise InfraFault(self.reason, retry=False)
 
 
 class Catalog:
@@ -87,9 +100,13 @@ class Catalog:
         taskset, _ = await self._load(name)
         spec = self._spec(name, task_id, _given(request.limits))
         reply = Answer(text=item.completion or item.code or "", code="")
-        if item.completion:
+        if not item.completion:
+            return ResolvedItem(spec, taskset.with_code(spec.task, reply, sanitize=False))
+        try:
             return ResolvedItem(spec, await asyncio.to_thread(taskset.with_code, spec.task, reply, sanitize=True))
-        return ResolvedItem(spec, taskset.with_code(spec.task, reply, sanitize=False))
+        except BadInput as error:  # One reply must not fail the whole batch.
+            failed = replace(spec, grader=_FailedExtraction(str(error).partition("\n")[0]))
+            return ResolvedItem(failed, reply.model_copy(update={"is_reply": True}))
 
     def _named_spec(self, name: str, task_id: str, given: "_Given") -> GradingSpec:
         taskset, dataset = self._loading[name].result()

@@ -72,7 +72,7 @@ def verify(
 
 @app.command(cls=FlagsInSections)
 @with_flags(
-    TASKS.only(dataset="Your own copy of its dataset."),
+    TASKS.only(dataset="Your own copy of its dataset.", option="An option for your copy of a custom taskset."),
     RESULTS.only("as_json"),
     LIMITS,
     EXECUTION.only("concurrency", "sandbox", "python", "offline", "server"),

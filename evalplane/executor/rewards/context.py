@@ -148,7 +148,7 @@ class RewardContext(Context):
 
     async def once(self, key: str, make: Callable[[Context], Awaitable[bytes]]) -> bytes:
         """Nothing is cached here: the grader keeps the value, and the catalog keeps the grader."""
-        return await make(replace(self, usage=Usage()))
+        return await make(replace(self, usage=Usage(), finished_jobs=[]))
 
 
 def _open_checked(path: Path | None, digest: str) -> BinaryIO:

@@ -22,6 +22,7 @@ from evalplane.domain.trials import Answer, Resources, Task, Verdict, grade_key
 from evalplane.executor.rewards.context import RewardContext, RewardLanes
 from evalplane.executor.rewards.run_code import run_once
 from evalplane.grading.context import CountingGrader, Grader
+from evalplane.grading.graders import with_rewards
 from evalplane.grading.jobs import program_answer
 from evalplane.sandbox.pool import Account, Boxes
 from evalplane.sandbox.proof import prove
@@ -167,6 +168,8 @@ class RewardEngine:
         verdict = await spec.grader.grade(spec.task, job.answer, ctx)
         used = Resources(cpu_seconds=round(ctx.usage.cpu_seconds, 4), peak_memory_bytes=ctx.usage.peak_memory_bytes)
         verdict = verdict.model_copy(update={"resources": used})
+        if verdict.status.is_capability and spec.headline not in verdict.rewards:
+            verdict = with_rewards(verdict, [spec.headline])
         reward = verdict.rewards[spec.headline] if verdict.status.is_capability else None
         if job.kind == "fraction" and reward is not None and verdict.status is not Status.SCORED:
             ctx.seconds_left = min(spec.limits.suite_time, _COUNTING_SECONDS)

@@ -11,13 +11,13 @@ from evalplane.domain.asserts import PASSED, StepResult
 from evalplane.domain.errors import BadInput, InfraFault
 from evalplane.domain.failures import Status
 from evalplane.domain.programs import Cases, Failure, Outcome, Program
-from evalplane.domain.rewards import CountingTimedOut
+from evalplane.domain.rewards import CountingTimedOut, Tests
 from evalplane.domain.text import printable, shorten, size_text
 from evalplane.domain.trials import Answer, SuiteResult, Task, Verdict
-from evalplane.grading.asserts.literals import Literals
+from evalplane.grading.asserts.literals import Literals, find_literals
 from evalplane.grading.asserts.plans import PlannedTests, only_takes_names, plan_tests
 from evalplane.grading.asserts.preambles import Preamble
-from evalplane.grading.asserts.steps import Step
+from evalplane.grading.asserts.steps import Step, split_tests
 from evalplane.grading.contest.grader import NO_CODE, SOLVED
 from evalplane.grading.context import Context
 from evalplane.grading.pass_counts import count_passed
@@ -276,3 +276,15 @@ def _to_failed_test(outcome: Outcome, test: int | None, ctx: Context) -> _Failed
 
 def _cannot_run(reason: str) -> InfraFault:
     return InfraFault(f"the tests cannot run: {printable(reason)}", retry=False)
+
+
+def asserts_grader(tests: Tests) -> AssertsGrader:
+    steps, preamble = split_tests(tests), Preamble.from_tests(tests)
+    literals = None if tests.setup or preamble.source else find_literals(steps, tests.entry_point)
+    return AssertsGrader(steps, tests.entry_point, preamble, literals)
+
+
+def names_called_by(tests: Tests) -> frozenset[str]:
+    if tests.asserts:
+        return asserts_grader(tests).wanted_names
+    return frozenset([tests.entry_point] if tests.cases and tests.entry_point else [])

@@ -29,6 +29,24 @@ _modules: dict[str, ModuleType] = {}
 _folders: list[str] = []
 
 
+class BasicTaskset(Taskset[Any]):
+    """Shows only the basic members of a taskset without `grade`. Its author may use any other name for a helper."""
+
+    _MEMBERS = (
+        *("tasks", "endless", "group_by", "dataset_downloads", "prompt", "base_prompt", "system", "box", "box_for"),
+        *("setup", "solve", "reference", "hook_seconds", "artifacts", "keep_processes", "judge"),
+    )
+
+    def __init__(self, own: Taskset[Any]) -> None:
+        super().__init__(own.options)
+        self.__wrapped__ = own
+        vars(self).update({name: getattr(own, name) for name in self._MEMBERS})
+        self.task_type = vars(Taskset)["task_type"].func(own)
+
+    def overrides(self, *names: str) -> bool:
+        return Taskset.overrides(self.__wrapped__, *(name for name in names if name in self._MEMBERS))
+
+
 def check_taskset(taskset: Taskset[Any]) -> None:
     """Raises for the mistakes in a taskset that can be found before any trial runs."""
     names = taskset.reward_names if taskset.grades_code else list(marked(taskset, "reward"))
@@ -44,8 +62,8 @@ def check_taskset(taskset: Taskset[Any]) -> None:
     unknown = set(taskset.group_by) - taskset.task_type.model_fields.keys() if taskset.group_by else None
     if unknown:
         raise TypeError(f"group_by names {min(unknown)}, which is not a field of {taskset.task_type.__name__}")
-    for name in marked(taskset, "tool"):
-        make_tool(getattr(taskset, name), hidden=["trial"])
+    for mark in marked(taskset, "tool").values():
+        make_tool(mark.method, hidden=["trial"])
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -22,15 +22,15 @@ from evalplane.domain.trials import Answer, StoredFile, Task, Verdict
 from evalplane.grading.agents.controls import REWARD
 from evalplane.grading.agents.judges import JUDGE_REWARD, TASK_REWARD, Rubric, judge_shares_box, needs_with_judge
 from evalplane.grading.context import Context, Grader, GraderNeeds, Solver
-from evalplane.grading.graders import grader_for, grades_in_live_box, reward_weights
+from evalplane.grading.graders import grader_for, grades_in_live_box, reward_weights, with_rewards
 from evalplane.grading.indexes import cache_file
 from evalplane.grading.jobs import JOBS_DIGEST
 from evalplane.grading.packed.code_digest import code_digest
-from evalplane.grading.packed.loader import as_bad_input, check_taskset, taskset_class
+from evalplane.grading.packed.loader import BasicTaskset, as_bad_input, check_taskset, taskset_class
 from evalplane.grading.prompts import BadPrompt, as_messages
 from evalplane.grading.solvers import solver_for
 from evalplane.grading.tasks import as_json, build_dataset, checked_options, in_own_order, key_orders
-from evalplane.grading.taskset import TaskNeeds, Taskset
+from evalplane.grading.taskset import TaskNeeds, Taskset, has_own_grader
 
 # Raise this with any change that could alter a verdict.
 GRADER_VERSION = 2
@@ -105,7 +105,8 @@ class PackedTaskset(Taskset[Any]):
 
     def make_grader(self, task: Task) -> Grader:
         needs = needs_with_judge(self.judge, "live_box" if self.options.live_box else "answer")
-        return _AfterImport(self._import, lambda own: grader_for(own, task, self.judge), needs)
+        rewards = self.reward_names if self.grades_code and not self.judge else ()
+        return _AfterImport(self._import, lambda own: grader_for(own, task, self.judge), needs, rewards)
 
     def describe(self, tasks: Iterable[Task]) -> Description:
         described = super().describe(tasks)
@@ -132,6 +133,7 @@ class _AfterImport:
     load: Callable[[Context], Awaitable[Taskset[Any]]]
     make: Callable[[Taskset[Any]], Any]
     needs: GraderNeeds = "answer"
+    rewards: Sequence[str] = ()  # that each verdict must have
     made: Any = None
 
     async def solve(self, task: Task, ctx: Context) -> Answer:
@@ -140,7 +142,9 @@ class _AfterImport:
 
     async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict:
         grader: Grader = self.made or await self._make(ctx)
-        return await grader.grade(task, answer, ctx)
+        verdict = await grader.grade(task, answer, ctx)
+        is_complete = isinstance(verdict, Verdict) and all(name in verdict.rewards for name in self.rewards)
+        return verdict if is_complete else with_rewards(verdict, self.rewards)
 
     async def _make(self, ctx: Context) -> Any:
         own = await self.load(ctx)
@@ -164,6 +168,8 @@ class ImportedTaskset(PackedTaskset):
         weights = reward_weights(own)
         if not (own.grades_code or any(weights.values()) or rubric):
             raise BadInput(f"{name}: nothing grades it. Write `grade`, mark a method with @reward, or give it a judge.")
+        if rubric and own.overrides("make_grader"):
+            raise BadInput(f"{name} makes its own grader, which cannot be combined with a judge")
         if judge_shares_box(rubric) and not (own.box or own.overrides("box_for")):
             raise BadInput(f"{name} has no box for shared-agentic-judge to share")
         values = as_json(own.options)
@@ -181,15 +187,18 @@ class ImportedTaskset(PackedTaskset):
             )
         super().__init__(record)
         self.name, self._own = name, own
-        self.fits_one_reply, self.has_plain_tasks = own.fits_one_reply, own.has_plain_tasks
+        self.fits_one_reply = own.fits_one_reply
 
     def load_tasks(self, path: Path | None, cache: Cache) -> Dataset:
         own = self._own
         if own.endless and not self._count:
             raise BadInput(f"{self.name} is endless: say how many tasks to run, with -n")
         with as_bad_input(self.name):
-            if self._keeps_order and not own.endless:  # The constructor has already been given `path`.
-                return own.load_tasks(path if own.grades_code else None, cache)
+            if own.overrides("load_tasks"):
+                return own.load_tasks(path, cache)
+            downloads = own.dataset_downloads()
+            if downloads and not path:  # The constructor has already been given `path`.
+                getattr(own, "__wrapped__", own).dataset = cache.fetch(downloads[0])
             given = itertools.islice(own.tasks(), self._count if own.endless else None)
             return build_dataset(given, own.task_type, own.group_by, keeps_order=self._keeps_order)
 
@@ -264,5 +273,7 @@ def _instance(name: str, packed: bytes, values: Mapping[str, Any], dataset: Path
     with as_bad_input(name):
         kind = taskset_class(packed, name.removeprefix(sources.PREFIX).partition(":")[2])
         taskset = kind(checked_options(kind.Options, values, name), dataset)
+        taskset = taskset if has_own_grader(taskset) else BasicTaskset(taskset)
+        taskset.name = taskset.name or name
         check_taskset(taskset)
         return taskset

@@ -6,23 +6,28 @@ the class refers to by name: imports, functions, other classes, and the current 
 
 import ast
 import inspect
+import json
 import re
+import runpy
 import symtable
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
 from evalplane.domain.base import sha256
 from evalplane.domain.errors import BadInput
+from evalplane.grading.tasks import MAX_TASKS, as_json
 
 _CURE = "Put the taskset in a .py file, and pass that file's path or import the class from it."
 _Definition = ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
 
 
-def class_source(cls: type, folder: Path) -> str:
+def class_source(cls: type, folder: Path, options: Mapping[str, Any], dataset: Path | None) -> str:
     """Returns `FILE.py:CLASS`. A file that has to be written goes below `folder`, where a regrade finds it again."""
     module = sys.modules.get(cls.__module__)
     if module is None or getattr(module, cls.__qualname__, None) is not cls:
@@ -35,7 +40,8 @@ def class_source(cls: type, folder: Path) -> str:
     script = getattr(module, "__file__", None)
     # IPython keeps the cells that have run in `_ih`.
     cells = vars(module).get("_ih") or ([Path(script).read_text()] if script and Path(script).is_file() else [])
-    text = _Extractor(vars(module), cells, cls.__name__).text()
+    extractor = _Extractor(vars(module), cells, cls.__name__)
+    text = extractor.text()
     origin = Path(script or "notebook.py").absolute()
     path = folder / sha256(f"{origin}\n{text}".encode())[:16] / f"{origin.stem}.py"
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -45,7 +51,23 @@ def class_source(cls: type, folder: Path) -> str:
     for local in (*origin.parent.glob("*.py"), *(file.parent for file in origin.parent.glob("*/__init__.py"))):
         with suppress(FileExistsError):
             (path.parent / local.name).symlink_to(local)
+    if extractor.recomputed:  # A call such as `frame.dropna(inplace=True)` may have changed one since.
+        live = _list_tasks(lambda: cls, options, dataset)
+        written = _list_tasks(lambda: runpy.run_path(str(path))[cls.__name__], options, dataset)
+        # Tasks that are drawn at random differ from one call to the next anyway.
+        if None not in (live, written) and live != written and live == _list_tasks(lambda: cls, options, dataset):
+            names = " or ".join(extractor.recomputed)
+            raise BadInput(f"{cls.__name__} uses {names}, which has changed since it was assigned. {_CURE}")
     return f"{path}:{cls.__name__}"
+
+
+def _list_tasks(load: Callable[[], Any], options: Mapping[str, Any], dataset: Path | None) -> list[object] | None:
+    """None if that fails, which planning then explains."""
+    with suppress(Exception):
+        kind = load()
+        tasks = kind(kind.Options.model_validate(options), dataset).tasks()
+        return [json.dumps(as_json(task)) for task in islice(tasks, 100 if kind.endless else MAX_TASKS)]
+    return None
 
 
 class _Extractor:
@@ -58,6 +80,7 @@ class _Extractor:
             with suppress(SyntaxError):
                 self._statements += _top_level(ast.parse(cell))
         self._seen: set[str] = set()
+        self.recomputed: list[str] = []  # the names whose assignment is run again
 
     def text(self) -> str:
         future = {ast.unparse(node) for node in self._statements if getattr(node, "module", "") == "__future__"}
@@ -100,6 +123,7 @@ class _Extractor:
         source, later = ast.unparse(node), self._statements[self._statements.index(node) + 1 :]
         is_stale = any(_changes(other, name) for other in later)
         if not isinstance(node, _Definition):
+            self.recomputed.append(name)
             reassigned = {bound for other in later if _targets(other) for bound in _bound_names(other)}
             is_stale |= not isinstance(node, ast.Assign | ast.AnnAssign) or bool(
                 {name, *reassigned} & _global_names(source)

@@ -212,9 +212,7 @@ def _finish(started: StartedRun, monitor: _PythonMonitor) -> Report:
 def _build_spec(
     stack: ExitStack, monitor: _PythonMonitor, taskset: object, settings: dict[str, Any], folder: Path
 ) -> RunSpec:
-    if isinstance(taskset, type):
-        taskset = class_source(taskset, load_settings().home / "tasksets")
-    if not isinstance(taskset, str | os.PathLike):
+    if not isinstance(taskset, str | os.PathLike | type):
         raise BadInput(f"taskset should be a name, a file or a Taskset subclass, and not {shorten(repr(taskset))}")
     if "model" in settings and "samples" in settings:
         raise BadInput("model and samples do not go together: give one or the other")
@@ -225,6 +223,9 @@ def _build_spec(
     for name in ("samples", "dataset"):
         if name in settings:
             settings[name] = _as_path(settings[name], folder / f"{name}.jsonl")
+    if isinstance(taskset, type):
+        dataset = Path(settings["dataset"]).expanduser() if "dataset" in settings else None
+        taskset = class_source(taskset, load_settings().home / "tasksets", settings.get("options", {}), dataset)
     for name in ("k", "tasks"):
         if isinstance(settings.get(name), int | str):
             settings[name] = [settings[name]]

@@ -100,6 +100,14 @@ def test_a_taskset_that_a_script_defines(cli, here):
     assert cli("replay", here.read("out/run.json")["run_id"]).code == cli("regrade", "out").code == 0
 
 
+def test_tasks_that_a_call_has_changed_are_not_rebuilt_as_they_were(here):
+    (here.path / "helpers.py").write_text("from operator import add")
+    changed = "from collections import deque\nSUMS = deque(Sum(a=a, b=7) for a in range(3))\nSUMS.popleft()"
+    (here.path / "script.py").write_text("\n".join([*CELLS[:2], changed, *CELLS[2:]]))
+    done = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, check=False)
+    assert "uses SUMS, which has changed since it was assigned" in done.stderr.replace("NUMBER or ", "")
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -13,7 +13,7 @@ from evalplane.app.foreign_runs import find_tasks, gradable_taskset
 from evalplane.app.plan import StoredAnswers
 from evalplane.app.settings import Settings, load_settings
 from evalplane.domain.agents import JUDGE
-from evalplane.domain.calls import CallHistory, calls_in_answer
+from evalplane.domain.calls import CallHistory, recorded_calls
 from evalplane.domain.datasets import Dataset
 from evalplane.domain.errors import BadInput, DamagedArtifact
 from evalplane.domain.runs import Run, RunSpec
@@ -92,6 +92,6 @@ def _calls_in(file_run: RunFromFiles, answers: Mapping[str, Sequence[Answer | No
     if file_run.has_attempts:
         return CallHistory(file_run.calls, file_run.reported_model)
     given = [(task_id, *trial) for task_id, trials in answers.items() for trial in enumerate(trials)]
-    rows = [call for task_id, sample, answer in given if answer for call in calls_in_answer(task_id, sample, answer)]
+    rows = [call for task_id, sample, answer in given if answer for call in recorded_calls(task_id, sample, answer)]
     names = (call.reply.model for *_, answer in given if answer for call in answer.calls)
     return CallHistory(lambda: rows, next(filter(None, names), None))

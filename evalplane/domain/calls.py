@@ -1,13 +1,13 @@
 """A run's ledger of model calls, in the form in which it moves between stores, bundles and runs."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Annotated, NamedTuple
 
 from pydantic import Field
 
-from evalplane.domain.agents import SOLVER, RoleName
+from evalplane.domain.agents import OTHERS, SOLVER, RoleName
 from evalplane.domain.base import Frozen, optional
-from evalplane.domain.trials import Answer
+from evalplane.domain.trials import Answer, Verdict
 
 _MAX_TOKENS = (1 << 31) - 1
 
@@ -36,11 +36,20 @@ class CallHistory(NamedTuple):
     reported_model: str | None
 
 
-def calls_in_answer(task_id: str, sample: int, answer: Answer) -> Iterator[CallRow]:
-    """Rebuilds ledger rows from the calls that an answer records, for sources with no ledger, such as a run folder."""
-    for call in answer.calls:
-        usage = {name: max(0, min(_MAX_TOKENS, tokens)) for name, tokens in call.reply.usage or ()}
-        tokens = {"input_tokens": 0, "output_tokens": 0} | usage
-        yield CallRow.model_validate(
-            {"task_id": task_id, "sample": sample, "outcome": "ok", "is_reserved": False, **tokens}
-        )
+def recorded_calls(
+    task_id: str, sample: int, answer: Answer, verdict: Verdict | None = None, roles: Collection[str] = ()
+) -> Iterator[CallRow]:
+    """Rebuilds ledger rows from a trial, for a source with no ledger, such as a run folder.
+
+    A trace has only its totals, so its first turn carries them. `roles` are those that have a model of their own.
+    """
+    usages = [(SOLVER, dict(call.reply.usage or ())) for call in answer.calls]
+    for trace in (*answer.traces, *(verdict.traces if verdict else ())):
+        role = next((name for name in (trace.role, OTHERS) if name in roles and trace.role != SOLVER), SOLVER)
+        totals = {"input_tokens": trace.input_tokens, "output_tokens": trace.output_tokens}
+        turns = min(trace.turns, len(trace.messages) + len(trace.calls))
+        usages += [(role, {} if turn else totals) for turn in range(turns)]
+    for role, usage in usages:
+        tokens = {name: max(0, min(_MAX_TOKENS, count)) for name, count in usage.items()}
+        trial = {"task_id": task_id, "sample": sample, "role": role, "input_tokens": 0, "output_tokens": 0}
+        yield CallRow.model_validate({**trial, "outcome": "ok", "is_reserved": False, **tokens})

@@ -450,3 +450,19 @@ def test_a_bundle_or_folder_verifies_but_its_python_is_never_run(cli, here, monk
     (here.path / "out/run.json").write_text(json.dumps(here.read("out/run.json") | {"source": "own.py"}))
     assert "cannot bring its own Python" in cli("run", "@", "out").err
     assert not mark.exists()
+
+
+def test_a_folder_without_its_store_keeps_what_its_agents_and_its_judge_spent(cli, here, endpoint):
+    (here.path / "rubric.toml").write_text('[[criteria]]\nname = "good"\ndescription = "It is good."')
+    solver = in_turns(calling(("unknown", {})), {"content": "1"})
+    endpoint.answer = lambda seen: (
+        {"content": '{"criteria": {"good": 1}}'} if seen.body["model"] == "wise" else solver(seen)
+    )
+    judged = ["--judge", "rubric.toml", "--role", "judge=wise", "--input-price", 1000, "--output-price", 3000]
+    job = ["run", own_taskset(here.path, SAYS_IT), *endpoint.flags, *judged, "-o", "out", "--json"]
+    first = cli(*job).json["model"]
+    assert cli("delete", "out").code == 0
+    again = cli(*job, "--continue").json["model"]
+    spent = ("calls", "input_tokens", "output_tokens", "cost")
+    assert [again[name] for name in spent] == [first[name] for name in spent]
+    assert (first["calls"], len(endpoint.seen), first["cost"] > 0) == (9, 9, True)

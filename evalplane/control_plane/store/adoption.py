@@ -10,7 +10,7 @@ from evalplane.control_plane.store.commits import LOCK_RUN, storable, tally
 from evalplane.control_plane.store.database import Connection, transaction
 from evalplane.control_plane.store.inherited_calls import ELSEWHERE
 from evalplane.control_plane.store.leases import array_text
-from evalplane.domain.calls import calls_in_answer
+from evalplane.domain.calls import CallRow, recorded_calls
 from evalplane.domain.failures import Status
 from evalplane.domain.runs import Run
 from evalplane.domain.trials import Answer, TrialRecord
@@ -117,8 +117,13 @@ def _result(sequence: int, trial: int, artifact: str | None, record: TrialRecord
 
 def _add_calls(connection: Connection, run: Run, taken: Iterable[Adopted]) -> None:
     """Adds the trials' model calls to the ledger. They count against the budget, unless the run is a regrade."""
-    given = [(trial.task_id, trial.sample, trial.content) for trial in taken if trial.content]
+    calls: list[CallRow] = []
+    model = None
+    for trial in taken:
+        if trial.content:
+            verdict = trial.record.verdict if trial.record else None
+            calls += recorded_calls(trial.task_id, trial.sample, trial.content, verdict, run.manifest.models)
+            model = model or next((call.reply.model for call in trial.content.calls if call.reply.model), None)
     batches = io.BytesIO()
-    inherited_calls.write_batches(batches, (call for trial in given for call in calls_in_answer(*trial)))
-    model = next((call.reply.model for *_, answer in given for call in answer.calls if call.reply.model), None)
+    inherited_calls.write_batches(batches, calls, size=len(calls))  # `only_new` must see each trial only once.
     inherited_calls.add(connection, run.id, batches, model, charge=run.manifest.solver.asks_model, only_new=True)

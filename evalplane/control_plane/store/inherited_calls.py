@@ -47,10 +47,10 @@ WHERE run_id = %(run)s AND %(charge)s AND EXISTS (SELECT FROM added)
 """
 
 
-def write_batches(batches: BinaryIO, calls: Iterable[CallRow]) -> None:
+def write_batches(batches: BinaryIO, calls: Iterable[CallRow], size: int = _CALLS_AT_ONCE) -> None:
     """Spools the calls to a file for `add`, whose transaction may be retried and must not wait for its input."""
     rows = map(_row, count(), calls)
-    while batch := list(islice(rows, _CALLS_AT_ONCE)):
+    while batch := list(islice(rows, size)):
         batches.write(canonical_json(batch) + b"\n")
 
 

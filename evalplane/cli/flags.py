@@ -91,6 +91,8 @@ TASKS = FlagGroup(
     end_date=Flag("options.end_date", str, "YYYY-MM-DD", "Only contests up to and on this day."),
     difficulty=Flag("options.difficulty", list[str], "NAME[,NAME...]", "Only easy, medium or hard problems."),
     platform=Flag("options.platform", list[str], "NAME[,NAME...]", "Only leetcode, atcoder or codeforces problems."),
+    mode=Flag("options.mode", str, "input|output", "For cruxeval: what the model predicts.", "output"),
+    cot=Flag("options.cot", bool, None, "For cruxeval: ask for reasoning before the answer.", names="--cot"),
     float_tolerance=Flag(
         "options.float_tolerance", float, "[X]", "For decimals in contests: 1e-6 without X; 0 is exact."
     ),

@@ -49,6 +49,11 @@ class Dataset:
         )
         return cls(info, tasks)
 
+    def as_release(self, digests: Mapping[str, str]) -> "Dataset":
+        """Takes the version of the published release that has these tasks, if there is one."""
+        version = next((name for name, digest in digests.items() if digest == self.info.digest), self.info.version)
+        return Dataset(self.info.model_copy(update={"version": version}), self.tasks)
+
 
 class Sample(NamedTuple):
     task_id: str

@@ -50,6 +50,7 @@ from evalplane.grading.extraction.choice import Target
 from evalplane.grading.extraction.program import extract_program
 from evalplane.grading.hooks import metric, reward, stop, tool
 from evalplane.grading.indexes import cache_file, cached_index
+from evalplane.grading.jobs import JOBS_DIGEST
 from evalplane.grading.pass_counts import count_passed
 from evalplane.grading.prompts import Prompt, first_messages, image
 from evalplane.grading.samples import SampleEntry, check_sample_length, parse_sample_row, read_samples, samples_jsonl
@@ -61,6 +62,7 @@ __all__ = [
     "BOM",
     "HELD_FOLDER_FD",
     "INLINE_BYTES",
+    "JOBS_DIGEST",
     "MIB",
     "SOLVER",
     "AgentInput",

@@ -18,6 +18,8 @@ MAX_TASKS, MAX_TASK_BYTES, MAX_ALL_TASKS_BYTES = 200_000, 16 << 20, 1 << 30
 
 _HAVE_FLAGS = {
     "release",
+    "mode",
+    "cot",
     "start_date",
     "end_date",
     "difficulty",

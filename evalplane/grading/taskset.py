@@ -140,7 +140,7 @@ class Taskset(Generic[TaskT]):
         downloads = self.dataset_downloads()
         if path or downloads:
             self.dataset = path or cache.fetch(downloads[0])
-        return build_dataset(self.tasks(), self.task_type, self.group_by)
+        return build_dataset(self.tasks(), self.task_type, self.group_by).as_release(self.release_digests)
 
     def parse_task(self, task: Task) -> TaskT:
         return cast(TaskT, parse_stored(task, self.task_type))

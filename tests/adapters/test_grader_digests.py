@@ -18,7 +18,8 @@ RELEASED = {
     "rewards": "524b5f145aca55f6a0241c7c4814995ed22b743a682e03f7491b8e5171555055",
     "authored": "5fefef964811f113704c6a3cf59fd9039df2dacaafd907368217472f4986881d",
 }
-# Graders whose verdicts have changed since. Change a digest here only together with its GRADER_VERSION.
+# Graders that are new, or whose verdicts have changed since.
+# Change a digest here only together with its GRADER_VERSION.
 CHANGED = {
     "humaneval+": "bc0f7d885d18df290ca9e3df2f86a73df450c7725db9146c8c3bad30f79312cf",
     "mbpp+": "133721337c5336bef26654bf911cc6eb21dc56eb5eb39737d5ed5e4db26840c7",
@@ -26,6 +27,7 @@ CHANGED = {
     "livecodebench": "7420d604ab715b00132b6d1716b33c923cbfaa04e4c8d31f7395f18f55076714",
     "livecodebench, tolerant": "9f6e6d952feb134bec8d5c3f325aeff3f922a6bf04ddd8729e5d0d81b3cad29e",
     "stdio": "c703d5299e6c1e3172495a884caad9e0859fd9e4276b4be72018070567543090",
+    "cruxeval": "40861452e13478f7ef6c0ce4cbbdedd96872ddf4ebe7998f0f06f739e97a8165",
     "harbor": "6e645c374a44ea61fbac0ca8ae61b5c33ad6a6f1d51c37e0fc4d041963cfb60d",
     "rewards": "1dc5bd2c750438b976dd9d3a12712f20c7b7de09645f412f420ccb5a252e51b1",
     "authored": "482a65c21e5496466467dd7c76122fad8924f1dd675d8cb7d6ba7cba0bb4d6cd",
@@ -47,6 +49,6 @@ def digest(grader):
     return load_taskset(name, {"float_tolerance": 1e-6} if tolerant else {}).grader_digest
 
 
-@pytest.mark.parametrize("grader", RELEASED)
+@pytest.mark.parametrize("grader", RELEASED | CHANGED)
 def test_a_grader_has_its_pinned_digest(grader):
     assert digest(grader) == (RELEASED | CHANGED)[grader]

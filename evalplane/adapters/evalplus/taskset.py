@@ -83,9 +83,7 @@ class EvalPlusTaskset(Taskset[Signature]):
         path = path or (cache.fetch(self.source) if isinstance(self.source, Download) else self.source)
         tasks, file_sha256, file_md5 = load_tasks(path, cache)
         tasks = {name: replace(task, likely_seconds=LIKELY_SECONDS.get(name, 0)) for name, task in tasks.items()}
-        digest = json_digest(*(task.digest for task in tasks.values()))
-        version = next((name for name, known in self.release_digests.items() if known == digest), "custom")
-        return Dataset.from_tasks(tasks, version, file_sha256, file_md5)
+        return Dataset.from_tasks(tasks, "custom", file_sha256, file_md5).as_release(self.release_digests)
 
     def parse_task(self, task: Task) -> Signature:
         return signature(task)

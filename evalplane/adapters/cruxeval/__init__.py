@@ -1,0 +1,1 @@
+"""CRUXEval: predicting a short function's output, or an input that gives it."""

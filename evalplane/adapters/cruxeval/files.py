@@ -1,0 +1,73 @@
+"""Upstream's files: generations by task id, and the same with their verdicts."""
+
+import json
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from evalplane.adapters.cruxeval.answers import Mode
+from evalplane.grading import (
+    BadInput,
+    SampleEntry,
+    Status,
+    TrialRecord,
+    check_sample_length,
+    parse_sample_row,
+    read_rows,
+    shorten,
+)
+
+SCORED_NAME = "scored_generations.json"
+
+# Fewer answers than this could all be a model's mistakes.
+_MIN_ANSWERS_TO_TELL_THE_MODE = 20
+
+
+def read_entries(path: Path, mode: Mode) -> Iterator[SampleEntry]:
+    """The file does not say its mode, so this refuses one whose answers are nearly all of the other kind."""
+    answers = calls = 0
+    for entry in _entries(path):
+        if entry.text and not entry.is_completion and "==" not in entry.text:
+            answers, calls = answers + 1, calls + entry.text.lstrip().startswith("f(")
+        yield entry
+    other_kind = answers - calls if mode == "input" else calls
+    if answers >= _MIN_ANSWERS_TO_TELL_THE_MODE and other_kind > 0.95 * answers:
+        other, what = ("output", "values") if mode == "input" else ("input", "calls of f")
+        raise BadInput(f"{path}: its answers are {what}, so they are for --mode {other}")
+
+
+def _entries(path: Path) -> Iterator[SampleEntry]:
+    for row in read_rows(path):
+        if row.fields.keys() & {"task_id", "solution", "completion"}:
+            yield parse_sample_row(row)
+            continue
+        generations = row.fields.get("raw_generations", row.fields)
+        for task_id, texts in generations.items() if isinstance(generations, dict) else [("raw_generations", None)]:
+            if not (isinstance(texts, list) and texts and all(isinstance(text, str | None) for text in texts)):
+                raise BadInput(
+                    f"{row.where}: {shorten(task_id)!r} should be a task id with a list of one or more answers, "
+                    'as in {"sample_0": ["..."]}'
+                )
+            for text in texts:
+                check_sample_length(row.where, task_id, text)
+                yield SampleEntry(row.where, task_id, text)
+
+
+def scored_generations(records: Iterable[TrialRecord]) -> Iterator[str]:
+    """Unlike upstream, it has no pass@5 where a task has fewer than five answers."""
+    answers, passes = defaultdict(list), defaultdict(list)
+    for record in records:
+        answers[record.task_id].append(record.answer.code if record.answer else None)
+        passes[record.task_id].append(record.verdict.status is Status.PASSED)
+    scores = {
+        f"pass_at_{k}": 100 * statistics.fmean(_pass_at(k, marks) for marks in passes.values())
+        for k in (1, 5)
+        if min(map(len, passes.values())) >= k
+    }
+    yield json.dumps({"raw_generations": answers, "raw_scored_generations": passes, **scores}) + "\n"
+
+
+def _pass_at(k: int, marks: list[bool]) -> float:
+    return 1 - math.comb(marks.count(False), k) / math.comb(len(marks), k)

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from evalplane.domain.failures import Status
 from evalplane.domain.limits import Limits
+from evalplane.domain.runtimes import Language, check_file_name
 from evalplane.domain.values import decode
 from evalplane.standalone.runner import wire
 from evalplane.standalone.runner.job import encode, preview
@@ -16,6 +17,7 @@ from evalplane.standalone.runner.job import encode, preview
 ResultView = Literal["value", "set", "presence", "list"]
 
 INLINE_BYTES = wire.INLINE_BYTES
+_PAGE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,26 @@ class Script:
     preamble: str = ""
     may_exit_with_any_code: bool = False  # by `sys.exit`
 
+
+@dataclass(frozen=True)
+class Command:
+    """Runs a language's commands among some files, afresh for each input of a Feed. Its result is as a Script's."""
+
+    language: Language
+    lines: Sequence[str]  # They run in order, up to the first that fails.
+    files: Mapping[str, bytes]
+    is_build: bool = False
+    # With `stderr_bytes`, any exit code gives a result, which is a `Finish`.
+    stderr_bytes: int = 0
+    collect: Sequence[str] = ()  # patterns of the files to send back
+
+    @property
+    def size(self) -> int:
+        """The disk space that the files take, which is not charged to the program."""
+        return sum(len(content) + _PAGE_BYTES for content in self.files.values())
+
+
+Runnable = Program | Script | Command
 
 # Returns a case's input on demand: a script's standard input, or a function's arguments as one JSON value per line.
 # Memory then does not grow with the number of cases, and inputs after a failure are never loaded.
@@ -141,3 +163,33 @@ class Failure(NamedTuple):
 
 
 Outcome = Returned | Failure
+
+
+class Finish(NamedTuple):
+    """How a Command ended, if it kept to its limits."""
+
+    exit_code: int  # or the negated number of a signal
+    stdout: bytes
+    stderr: bytes
+    files: dict[str, bytes]
+    seconds: float
+
+    @classmethod
+    def from_outcome(cls, outcome: Returned) -> "Finish":
+        """Raises ValueError for a record that the program has forged."""
+        match outcome.value():
+            case (int(code), bytes(stdout), bytes(stderr), dict(files)) if all(
+                isinstance(path, str) and isinstance(content, bytes) for path, content in files.items()
+            ):
+                return cls(code, stdout, stderr, {check_file_name(path): files[path] for path in files}, outcome.seconds)
+        raise ValueError("not the result of a command")
+
+
+class ProgramResult(NamedTuple):
+    """What `ctx.run_program` returns. `passed` means only that the program was built and exited with code 0."""
+
+    status: Status
+    reason: str
+    exit_code: int | None = None  # None if it was not built, or was stopped at a limit
+    stdout: str = ""
+    stderr: str = ""

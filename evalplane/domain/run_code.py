@@ -1,19 +1,12 @@
 """The request and response of SandboxFusion's `run_code` API, with its field names."""
 
 import binascii
-from pathlib import PurePosixPath
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, ConfigDict, Field
 
 from evalplane.domain.base import Frozen
-
-
-def _check_path(path: str) -> str:
-    parts = PurePosixPath(path).parts
-    if not parts or parts[0].startswith("/") or ".." in parts or not path.isprintable() or len(path) > 200:
-        raise ValueError("should be a short path below the working folder")
-    return path
+from evalplane.domain.runtimes import check_file_name
 
 
 def _check_base64(text: str) -> str:
@@ -24,7 +17,7 @@ def _check_base64(text: str) -> str:
     return text
 
 
-_Path = Annotated[str, AfterValidator(_check_path)]
+_Path = Annotated[str, AfterValidator(check_file_name)]
 _Seconds = Annotated[float, Field(gt=0, le=86_400)]
 
 

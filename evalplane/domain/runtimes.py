@@ -1,11 +1,17 @@
 """What a taskset wants installed in the boxes that run its programs."""
 
+import os
 import re
-from typing import Literal
+import shlex
+from functools import cache
+from pathlib import Path, PurePosixPath
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from evalplane.domain.base import Frozen, optional
+from evalplane.domain.base import Frozen, optional, sha256
+from evalplane.domain.errors import BadInput
+from evalplane.domain.limits import Limits, Size
 from evalplane.domain.text import shorten
 
 # What graded code commonly imports. A box loads none of them until a program asks.
@@ -25,13 +31,160 @@ _NAME, _VERSION = r"[a-z0-9_][a-z0-9_.-]{0,99}", r"[0-9]([0-9A-Za-z._+!]{0,62}[0
 _PYTHON_VERSION = r"3\.(9|[1-9][0-9])(\.[0-9]{1,3})?"
 
 
+PYTHON = "python"
+_BUILD_LIMITS = Limits(time=30.0, memory=2 << 30, disk=256 << 20, output=1 << 20)
+
+
+def _check_pin(name: str, version: str) -> None:
+    if not re.fullmatch(_NAME, name) or name.endswith((".conda", ".tar.bz2")):
+        raise ValueError(f"{shorten(name)!r} is not the lower-case name of a conda-forge package")
+    if not re.fullmatch(_VERSION, version):
+        raise ValueError(f"{name} needs an exact version, such as 1.2.3, and has {shorten(version)!r}")
+
+
+def _check_toolchain_packages(packages: dict[str, str]) -> dict[str, str]:
+    for name, version in packages.items():
+        _check_pin(name.removesuffix("$PLATFORM"), version)
+    return dict(sorted(packages.items()))
+
+
+def check_file_name(path: str) -> str:
+    parts = PurePosixPath(path).parts
+    if not parts or parts[0].startswith("/") or ".." in parts or not path.isprintable() or len(path) > 200:
+        raise ValueError("should be a short path below the working folder")
+    return path
+
+
+def _check_command(command: str) -> str:
+    if not shlex.split(command):
+        raise ValueError("should be a command")
+    return command
+
+
+def _as_list(given: Any) -> Any:
+    return [given] if isinstance(given, str) else given
+
+
+def _with_build_defaults(given: Any) -> Any:
+    return _BUILD_LIMITS.model_dump() | given if isinstance(given, dict) else given
+
+
+_FileName = Annotated[str, AfterValidator(check_file_name)]
+_Command = Annotated[str, AfterValidator(_check_command)]
+
+
+class SelfTest(Frozen):
+    program: str
+    input: str = ""
+    output: str = Field(min_length=1)
+
+
+class Language(Frozen):
+    """How to install a language, and how to build and run a program in it.
+
+    A command is split into words as a shell would split it, but no shell runs it. In commands and in `environment`,
+    $PREFIX is the packages' folder, $ASSETS the folder of `files` and of what `setup` made, $HOME the working folder,
+    and $MEMORY_MB the memory limit.
+    """
+
+    name: Annotated[str, Field(pattern=r"^[a-z][a-z0-9_+-]{0,39}$")]
+    title: str = Field(description="Its name in prompts and messages.")
+    aliases: tuple[str, ...] = optional((), "Other names, as a code fence or a request may give them.")
+    packages: Annotated[dict[str, str], Field(min_length=1, max_length=500), AfterValidator(_check_toolchain_packages)]
+    files: dict[_FileName, str] = optional({}, "Texts to put in $ASSETS.")
+    setup: str = optional("", "A shell script that runs once in $ASSETS, on the host, when the language is installed.")
+    environment: dict[str, str] = optional({})
+    source: _FileName = Field(description="The name of the program's file.")
+    build: Annotated[tuple[_Command, ...], BeforeValidator(_as_list)] = optional(())
+    built: tuple[str, ...] = optional((), "Patterns of the files that `run` needs from the build.")
+    build_limits: Annotated[Limits, BeforeValidator(_with_build_defaults)] = optional(_BUILD_LIMITS)
+    check: _Command | None = optional(None, "Fails for a syntax error. It runs only after a program has failed.")
+    run: _Command
+    start_seconds: Annotated[float, Field(ge=0, le=60)] = optional(0.0, "Added to each time limit, for the start.")
+    stack: Annotated[Size, Field(ge=1 << 20)] = optional(256 << 20)
+    out_of_memory: str = optional("", "What a program writes to stderr when its own heap is full.")
+    self_test: SelfTest
+
+    @model_validator(mode="after")
+    def _check_build(self) -> Self:
+        if bool(self.build) != bool(self.built):
+            raise ValueError("build and built go together: give the commands, and the files that they make")
+        return self
+
+    @classmethod
+    def named(cls, name: str) -> "Language":
+        """A built-in language, or one from the folder that EVALPLANE_LANGUAGES names. It never reads `name` as a path."""
+        known = known_languages()
+        for language in known:
+            if name.lower() == language.name:
+                return language
+        for language in known:
+            if name.lower() in language.aliases:
+                return language
+        names = ", ".join(sorted({PYTHON, *(language.name for language in known)}))
+        raise BadInput(f"there is no language {shorten(name)!r}. The languages are: {names}")
+
+    @classmethod
+    def from_file(cls, path: str | Path) -> "Language":
+        from evalplane.domain.config_files import read_model  # Imported late: most runs have only Python.
+
+        return read_model(Path(path), cls)
+
+    def with_changes(self, **changes: Any) -> "Language":
+        """A variant, such as one with other compiler flags. It shares the installation unless the changes affect it."""
+        return Language.model_validate(self.model_dump() | changes)
+
+    @property
+    def digest(self) -> str:
+        return sha256(self.to_bytes())
+
+
+def known_languages() -> list[Language]:
+    """The user's own come first, so one of them can replace a built-in language."""
+    own = os.environ.get("EVALPLANE_LANGUAGES")
+    if own and not os.path.isdir(own):
+        raise BadInput(f"EVALPLANE_LANGUAGES: {own} is not a folder")
+    return [*(_read_folder(Path(own)) if own else ()), *_read_folder(Path(__file__).with_name("toolchains"))]
+
+
+@cache
+def _read_folder(folder: Path) -> list[Language]:
+    return [Language.from_file(path) for path in sorted(folder.glob("[!.]*.toml"))]
+
+
 class Runtime(Frozen):
-    """A language, its toolchain and its packages. They are installed from conda-forge on first use."""
+    """Python, its packages, and any other languages. They are installed from conda-forge on first use."""
 
     language: Literal["python"] = "python"
     toolchain: str | None = optional(None, "A version, such as 3.12 or 3.12.11. By default, evalplane's own.")
     packages: dict[str, str] = Field(default={}, max_length=500, description="conda-forge's names, and exact versions.")
     default_packages: bool = optional(True, "Whether numpy, pytest and the other usual packages are installed too.")
+    languages: tuple[Language, ...] = optional((), "The languages beside Python.")
+
+    @classmethod
+    def named(cls, *names: str) -> "Runtime":
+        """The default runtime, with these languages too."""
+        others = (Language.named(name) for name in names if name.lower() != PYTHON)
+        return cls(languages=tuple({language.name: language for language in others}.values()))
+
+    def find(self, name: str | None) -> Language | None:
+        """Returns None for Python. Without a name, it is the runtime's only other language, or else Python."""
+        if name is None:
+            return self.languages[0] if len(self.languages) == 1 else None
+        if name.lower() == PYTHON:
+            return None
+        for language in sorted(self.languages, key=lambda language: language.name != name.lower()):
+            if name.lower() in (language.name, *language.aliases):
+                return language
+        raise BadInput(f"the taskset's runtime ({self}) lacks {shorten(name)!r}. Declare it with Runtime.named.")
+
+    @field_validator("languages")
+    @classmethod
+    def _check_languages(cls, languages: tuple[Language, ...]) -> tuple[Language, ...]:
+        names = [PYTHON, *(language.name for language in languages)]
+        if len(set(names)) < len(names):
+            raise ValueError("each language needs a name of its own")
+        return languages
 
     @field_validator("toolchain")
     @classmethod
@@ -46,19 +199,17 @@ class Runtime(Frozen):
         for name, version in packages.items():
             if name == "python":
                 raise ValueError("give Python's version as the toolchain, not as a package")
-            if not re.fullmatch(_NAME, name) or name.endswith((".conda", ".tar.bz2")):
-                raise ValueError(f"{shorten(name)!r} is not the lower-case name of a conda-forge package")
-            if not re.fullmatch(_VERSION, version):
-                raise ValueError(f"{name} needs an exact version, such as 1.2.3, and has {shorten(version)!r}")
+            _check_pin(name, version)
         return dict(sorted(packages.items()))
 
     def __hash__(self) -> int:
-        return hash((self.language, self.toolchain, *self.packages.items()))
+        return hash((self.language, self.toolchain, *self.packages.items(), *(other.name for other in self.languages)))
 
     def __str__(self) -> str:
         toolchain = f"{self.language} {self.toolchain}" if self.toolchain else self.language
         packages = ", ".join(f"{name} {version}" for name, version in self.packages.items())
-        return f"{toolchain} with {shorten(packages, 200)}" if packages else toolchain
+        python = f"{toolchain} with {shorten(packages, 200)}" if packages else toolchain
+        return " and ".join([python, *(language.name for language in self.languages)])
 
 
 DEFAULT_RUNTIME = Runtime()

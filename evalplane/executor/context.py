@@ -18,7 +18,7 @@ from evalplane.domain.agents import JUDGE, OTHERS, SOLVER, AgentInput, AgentSpec
 from evalplane.domain.base import canonical_json, json_digest
 from evalplane.domain.boxes import Box, BoxSpec, EgressDecision
 from evalplane.domain.errors import InfraFault
-from evalplane.domain.programs import Cases, Outcome, Program, Script
+from evalplane.domain.programs import Cases, Outcome, Runnable
 from evalplane.domain.rewards import GradingJob
 from evalplane.domain.runs import Run
 from evalplane.domain.text import MIN_SECRET_LENGTH
@@ -95,7 +95,7 @@ class AttemptContext(Context):
             raise InfraFault(f"the job needs {job.runtime}, and the taskset declares {self.runtime}", retry=False)
         return await self._shared.jobs.run(job, self if job.limits == self.limits else self._with(limits=job.limits))
 
-    async def execute(self, program: Program | Script, cases: Cases) -> AsyncGenerator[Outcome, None]:
+    async def execute(self, program: Runnable, cases: Cases) -> AsyncGenerator[Outcome, None]:
         boxes = self._shared.boxes
         if boxes is None:
             raise InfraFault("this worker has no boxes", retry=False)

@@ -28,6 +28,7 @@ from evalplane.domain.programs import (
     Failure,
     Outcome,
     Program,
+    ProgramResult,
     ResultView,
     Returned,
     Script,
@@ -38,7 +39,7 @@ from evalplane.domain.reasoning import split_reasoning
 from evalplane.domain.report import Note, Report
 from evalplane.domain.rewards import GradingJob, Tests
 from evalplane.domain.runs import BuiltInSolver, Run, SolverSpec
-from evalplane.domain.runtimes import Runtime
+from evalplane.domain.runtimes import Language, Runtime
 from evalplane.domain.text import BOM, counted, printable, shorten, size_text
 from evalplane.domain.traces import Trace
 from evalplane.domain.trials import Answer, StoredFile, SuiteResult, Task, TestOutcome, TrialRecord, Verdict
@@ -94,6 +95,7 @@ __all__ = [
     "GraderNeeds",
     "GradingJob",
     "InfraFault",
+    "Language",
     "Limits",
     "ModelSpec",
     "Note",
@@ -101,6 +103,7 @@ __all__ = [
     "Outcome",
     "Preset",
     "Program",
+    "ProgramResult",
     "Prompt",
     "Report",
     "ResultView",

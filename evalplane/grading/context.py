@@ -10,12 +10,12 @@ from typing import Any, BinaryIO, Literal, Protocol, runtime_checkable
 
 from evalplane.domain.agents import AgentInput
 from evalplane.domain.boxes import Box, BoxSpec
-from evalplane.domain.errors import InfraFault
+from evalplane.domain.errors import BadInput, InfraFault
 from evalplane.domain.limits import Limits
 from evalplane.domain.models import ModelCall, ModelRequest
-from evalplane.domain.programs import Cases, Outcome, Program, Script
+from evalplane.domain.programs import Cases, Outcome, ProgramResult, Runnable
 from evalplane.domain.rewards import GradingJob, Tests
-from evalplane.domain.runtimes import Runtime
+from evalplane.domain.runtimes import Runtime, check_file_name
 from evalplane.domain.traces import Trace
 from evalplane.domain.trials import Answer, Task, Verdict
 
@@ -44,12 +44,33 @@ class Context(ABC):
         tests.check_is_json()
         return await self.run_job(GradingJob(program=program, tests=tests, runtime=self.runtime, limits=self.limits))
 
+    async def run_program(
+        self,
+        source: str,
+        language: str | None = None,
+        *,
+        stdin: str = "",
+        files: Mapping[str, str] | None = None,
+        limits: Limits | None = None,
+    ) -> ProgramResult:
+        """Builds a program in one of the runtime's other languages, and runs it once within `limits.time`.
+
+        `files` lie beside the source during the build and the run. By default the limits are the run's.
+        """
+        from evalplane.grading.builds import run_program  # Imported late: most runs have only Python.
+
+        found = self.runtime.find(language)
+        if not found:
+            raise BadInput("run_program needs a language beside Python: name one of the taskset's runtime")
+        given = {check_file_name(path): text.encode() for path, text in (files or {}).items()}
+        return await run_program(self.execute, found, source, stdin.encode(), given, limits or self.limits)
+
     @abstractmethod
     async def run_job(self, job: GradingJob) -> Verdict:
         """Like `run_tests`, with the job's own limits."""
 
     @abstractmethod
-    def execute(self, program: Program | Script, cases: Cases) -> AsyncGenerator[Outcome, None]:
+    def execute(self, program: Runnable, cases: Cases) -> AsyncGenerator[Outcome, None]:
         """Yields the program's raw results, from a fresh process of a warm box. Closing the generator ends it."""
 
     @abstractmethod

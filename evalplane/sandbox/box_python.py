@@ -4,7 +4,8 @@ import json
 import os
 import platform
 import subprocess
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
+from evalplane.sandbox.tier import LanguageFolders
 
 _MANAGED_PREFIX = "/runtime"
 _C_LIBRARY = "libc.so.6 libm.so.6 libmvec.so.1 libdl.so.2 libpthread.so.0 librt.so.1 libutil.so.1 libresolv.so.2"
@@ -45,6 +47,7 @@ class BoxPython:
     executable: str  # inside the box
     mounts: dict[str, Path]  # host paths, by their place in the box
     relocated: "BoxPython | None" = None  # the same files elsewhere, if a job's scratch space would cover them
+    languages: dict[str, LanguageFolders] = field(default_factory=dict)  # inside the box
 
     @property
     def for_runner(self) -> "BoxPython":
@@ -77,6 +80,18 @@ def managed_python(prefix: Path, facts: dict[str, Any], declared: Runtime) -> Bo
     files = [*map(Path, _LOADERS), *(folder / name for name in _C_LIBRARY.split())]
     mounts = {_MANAGED_PREFIX: prefix} | {str(file): file.resolve() for file in files if file.exists()}
     return BoxPython(_info(facts, declared), f"{_MANAGED_PREFIX}/bin/python", mounts)
+
+
+def with_language(python: BoxPython, name: str, folders: Sequence[tuple[Path, str]]) -> BoxPython:
+    """Adds a language's prefix and assets, each given with the path at which it was installed.
+
+    Some packages have that path built in, so the box has them there, unless a job's scratch space would cover it.
+    """
+    places = {
+        f"/languages{path}" if any(map(Path(path).is_relative_to, _SCRATCH_FOLDERS)) else path: folder
+        for folder, path in folders
+    }
+    return replace(python, mounts=python.mounts | places, languages=python.languages | {name: LanguageFolders(*places)})
 
 
 def named_python(path: Path) -> BoxPython:

@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,7 @@ from evalplane.sandbox import host_tools, unprivileged
 from evalplane.sandbox.box_python import BoxPython
 from evalplane.sandbox.host import is_known_dead, process_identity
 from evalplane.sandbox.process_channel import ProcessChannel
-from evalplane.sandbox.tier import Channel, Launch, LiveAttempts, Tier, standalone_files
+from evalplane.sandbox.tier import Channel, LanguageFolders, Launch, LiveAttempts, Tier, standalone_files
 from evalplane.standalone.common import scratch
 
 _PREFIX, _OWNER = "evalplane-box-", "owner"
@@ -37,6 +38,10 @@ class HostTier(Tier):
 
     def runtime_info(self) -> RuntimeInfo:
         return self.python.info
+
+    def language_folders(self) -> Mapping[str, LanguageFolders]:
+        mounts, languages = self.python.mounts, self.python.languages
+        return {name: LanguageFolders(*(str(mounts[place]) for place in places)) for name, places in languages.items()}
 
     async def start(self, launch: Launch) -> Channel:
         try:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from evalplane.domain.runs import RuntimeInfo
 from evalplane.sandbox import host_tools, unprivileged
 from evalplane.sandbox.box_python import BoxPython
 from evalplane.sandbox.process_channel import ProcessChannel
-from evalplane.sandbox.tier import Channel, Launch, Tier
+from evalplane.sandbox.tier import Channel, LanguageFolders, Launch, Tier
 from evalplane.standalone.common import linux, seccomp
 
 _ISOLATION = (
@@ -38,6 +38,9 @@ class NamespaceTier(Tier):
 
     def runtime_info(self) -> RuntimeInfo:
         return self.python.info
+
+    def language_folders(self) -> Mapping[str, LanguageFolders]:
+        return self.python.languages
 
     async def start(self, launch: Launch) -> Channel:
         contents = dict(launch.files)

@@ -1,16 +1,20 @@
 """Verifies a tier's isolation with a known program before any work, and fails closed."""
 
+import asyncio
 import os
 import platform
 import socket
-from collections.abc import Mapping
+from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
+from pathlib import Path
 from typing import Any
 
 from evalplane import __version__
 from evalplane.domain.errors import InfraFault, StopRun
 from evalplane.domain.limits import Limits
-from evalplane.domain.programs import Cases, Failure, Program, pack_inputs
+from evalplane.domain.programs import Cases, Command, Failure, Outcome, Program, pack_inputs
+from evalplane.domain.runtimes import Language
+from evalplane.domain.text import shorten
 from evalplane.domain.trials import WorkerFacts
 from evalplane.sandbox.host import process_identity
 from evalplane.sandbox.pool import Boxes
@@ -73,6 +77,7 @@ def host():
 def none():
     return {"isolation": "none"}
 """
+_SELF_TEST_SECONDS = 30.0
 _UNPRIVILEGED = {"capabilities": "0", "no_new_privileges": "1", "seccomp_mode": "2"}
 _BESIDE_THE_SERVER = {**_UNPRIVILEGED, "user": "not root", "network": "closed", "server": "shielded"}
 _EXPECTED: dict[Confinement, dict[str, str]] = {
@@ -111,9 +116,43 @@ async def prove(boxes: Boxes, limits: Limits) -> WorkerFacts:
         expected |= {"other_processes": "hidden"} if abilities["notify"] else {}
     if not expected.items() <= seen.items():
         raise StopRun(f"the {tier.name} sandbox does not isolate: a program inside it saw {seen}")
+    if tier.language_folders():
+        await check_languages(boxes)
     proof = {**seen, **await tier.attest(seen)}
     facts = {"tier": tier.name, "proof": proof, "enforced_by": _enforced_by(tier, abilities)}
     return facts_without_boxes().model_copy(update=facts)
+
+
+async def check_languages(boxes: Boxes) -> None:
+    """Raises StopRun unless each of the runtime's languages passes its self-test."""
+    from evalplane.grading.builds import run_program  # Imported late: most runs have only Python.
+
+    async def execute(command: Command, cases: Cases) -> AsyncGenerator[Outcome, None]:
+        async with boxes.runner(0) as runner, aclosing(runner.execute(command, cases, Usage())) as batches:
+            async for batch in batches:
+                for outcome in batch:
+                    yield outcome
+
+    async def check(language: Language) -> str:
+        test = language.self_test
+        try:
+            result = await run_program(execute, language, test.program, test.input.encode(), {}, limits)
+        except (InfraFault, Killed) as error:
+            return str(error)
+        is_right = result.stdout.split() == test.output.split()
+        return result.reason or ("" if is_right else f"it printed {shorten(result.stdout)!r}, not {test.output!r}")
+
+    # The run's own memory limit applies, since a language may need more than that just to start.
+    tier, limits = boxes.pool.tier, Limits(time=_SELF_TEST_SECONDS, memory=boxes.limits.memory)
+    languages = tier.runtime_info().declared.languages
+    for language, problem in zip(languages, await asyncio.gather(*map(check, languages)), strict=True):
+        if problem:
+            raise StopRun(
+                f"{language.title} fails its self-test in the {tier.name} sandbox: {problem}\n"
+                f"If its files are damaged, or the cache was moved, remove "
+                f"{' and '.join(Path(folder).name for folder in tier.language_folders()[language.name])} "
+                "from the cache's programs folder, and they are installed again."
+            )
 
 
 async def _run_probe(boxes: Boxes) -> tuple[dict[str, str], Mapping[str, Any]]:

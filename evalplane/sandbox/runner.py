@@ -4,20 +4,32 @@ import asyncio
 import json
 import os
 import re
+import shlex
 import signal
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from string import Template
 from typing import Any, Self
 
 from evalplane.domain.boxes import BoxOutOfMemory
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.failures import Status
 from evalplane.domain.limits import Limits
-from evalplane.domain.programs import Cases, Failure, Feed, Outcome, Program, Script, returned_from_tuple
+from evalplane.domain.programs import (
+    Cases,
+    Command,
+    Failure,
+    Feed,
+    Outcome,
+    Program,
+    Runnable,
+    Script,
+    returned_from_tuple,
+)
 from evalplane.domain.runtimes import DEFAULT_PACKAGES
 from evalplane.domain.text import printable, size_text
-from evalplane.sandbox.tier import Channel, Launch, Tier, standalone_files
+from evalplane.sandbox.tier import Channel, LanguageFolders, Launch, Tier, standalone_files
 from evalplane.standalone.runner import wire
 from evalplane.standalone.runner.job import encode
 
@@ -52,7 +64,10 @@ _MAX_MODULES = 32
 # numpy takes 200 MiB of address space, which a program must not lose to an import that it never reaches.
 _MIN_MEMORY_TO_PRELOAD = 1 << 30
 
-_START = "import sys; sys.path[0] = '/evalplane'; from standalone.runner.fork_server import main; main({!r})"
+_START = "import sys; sys.path[0] = '/evalplane'; {}from standalone.runner.fork_server import main; main({!r})"
+_LOAD_COMMANDS = "import standalone.runner.commands; "
+# For our own process, and the threads that a language's runtime starts by itself.
+_SPARE_TASKS = 32
 # gVisor fixes the size of a stack when its program starts, at up to 128 MiB. It reports a fixed kernel version.
 _WITH_A_DEEP_STACK = """\
 import os, resource, sys
@@ -73,6 +88,15 @@ _ENVIRONMENT = {
     "MKL_NUM_THREADS": "1",
     "MALLOC_ARENA_MAX": "1",  # Each thread would otherwise reserve 64 MiB of the memory limit.
 }
+_COMMAND_ENVIRONMENT = {
+    "PATH": "$PREFIX/bin",
+    "HOME": "$HOME",
+    "TMPDIR": "$HOME",
+    "USER": "box",
+    "LANG": "C.UTF-8",
+    "OPENBLAS_NUM_THREADS": "1",
+    "OMP_NUM_THREADS": "1",
+}
 
 
 @dataclass
@@ -89,19 +113,20 @@ class Killed(Exception):
 
 
 class Runner:
-    def __init__(self, box: Channel, limits: Limits | None) -> None:
-        self._box, self._limits = box, limits
+    def __init__(self, box: Channel, limits: Limits | None, languages: Mapping[str, LanguageFolders]) -> None:
+        self._box, self._limits, self._languages = box, limits, languages
         self.is_idle = False
         self.abilities: dict[str, Any] = {}
 
     @classmethod
     async def start(cls, tier: Tier, niceness: int, limits: Limits, warm: Sequence[str] = ()) -> Self:
-        start = _START.format(list(warm))
+        languages = tier.language_folders()
+        start = _START.format(_LOAD_COMMANDS if languages else "", list(warm))
         is_boxed = tier.confinement == "box"
         arguments = ["-sB", "-c", *([_WITH_A_DEEP_STACK] if is_boxed else []), start, tier.confinement, str(niceness)]
         files = standalone_files("common/*", "runner/*", "harness/*")
         box = await tier.start(Launch(arguments, files, _ENVIRONMENT, limits=limits))
-        runner = cls(box, limits if is_boxed else None)
+        runner = cls(box, limits if is_boxed else None, languages)
         try:
             _, hello = await runner._frame()
         except BaseException as error:
@@ -123,15 +148,19 @@ class Runner:
         await self._box.stop()
 
     async def execute(
-        self, program: Program | Script, cases: Cases, usage: Usage, should_end: Callable[[float], bool] | None = None
+        self, program: Runnable, cases: Cases, usage: Usage, should_end: Callable[[float], bool] | None = None
     ) -> AsyncGenerator[list[Outcome], None]:
         """Yields outcomes in batches. If the runner is not idle afterwards, the caller must stop it.
 
         `should_end` is called with the seconds charged so far. If it returns True, the job ends and Killed is raised.
         """
         self.is_idle = False
-        preloaded = modules_to_preload(program) if cases.limits.memory >= _MIN_MEMORY_TO_PRELOAD else []
-        self._box.send(_run_frame(program, cases, preloaded))
+        preloaded: list[str] = []
+        if isinstance(program, Command):
+            self._box.send(_command_frame(program, cases, self._languages[program.language.name]))
+        else:
+            preloaded = modules_to_preload(program) if cases.limits.memory >= _MIN_MEMORY_TO_PRELOAD else []
+            self._box.send(_run_frame(program, cases, preloaded))
         checker = LimitChecker(cases, preloads=bool(preloaded))
         sender = _InputSender(self._box, cases.inputs, len(cases.seconds)) if callable(cases.inputs) else None
         try:
@@ -229,6 +258,30 @@ def _run_frame(program: Program | Script, cases: Cases, preloaded: Sequence[str]
         given = {"count": count, "fetch": dict(cases.fetch), "output_limit": limits.output}
         request = encode({"entry_point": "", **vars(program), **given})
     return wire.FRAME.pack(kind, len(head) + len(request)) + head + request
+
+
+def _command_frame(command: Command, cases: Cases, folders: LanguageFolders) -> bytes:
+    language, limits = command.language, cases.limits
+    values = {"PREFIX": folders.prefix, "ASSETS": folders.assets, "MEMORY_MB": limits.memory >> 20}
+    environment = {**_COMMAND_ENVIRONMENT, **language.environment}
+    request = encode(
+        {
+            "entry_point": "",
+            "count": len(cases.seconds),
+            "commands": [[Template(word).safe_substitute(values) for word in shlex.split(line)] for line in command.lines],
+            "environment": {name: Template(value).safe_substitute(values) for name, value in environment.items()},
+            "files": dict(command.files),
+            "collect": list(command.collect),
+            "stderr_bytes": command.stderr_bytes,
+            "out_of_memory": language.out_of_memory.encode(),
+            "stack": language.stack,
+            "memory": limits.memory,
+            "output_limit": limits.output,
+        }
+    )
+    processes, disk = limits.processes + _SPARE_TASKS, limits.disk + command.size
+    head = wire.LIMITS.pack(limits.memory, processes, disk, limits.output, cases.most_seconds) + b"\n"
+    return wire.FRAME.pack(wire.RUN_COMMAND, len(head) + len(request)) + head + request
 
 
 def modules_to_preload(program: Program | Script) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from evalplane import standalone
 from evalplane.domain.boxes import BoxSpec, TierName
@@ -26,6 +26,13 @@ Confinement = Literal["namespaces", "box", "host", "none"]
 
 # A container engine's default capabilities, without raw sockets, device files and the audit log.
 ROOT_CAPABILITIES = "CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_BIND_SERVICE SETFCAP SETGID SETPCAP SETUID SYS_CHROOT"
+
+
+class LanguageFolders(NamedTuple):
+    """Where a box finds a language's packages and assets."""
+
+    prefix: str
+    assets: str
 
 
 class LiveAttempts(Protocol):
@@ -97,6 +104,10 @@ class Tier(Protocol):
         `seen` is what a program saw in a warm box, already checked against the confinement. Every worker calls this
         when it starts.
         """
+        return {}
+
+    def language_folders(self) -> Mapping[str, LanguageFolders]:
+        """By the name of each of the runtime's languages."""
         return {}
 
     def backstops(self) -> Mapping[str, str]:

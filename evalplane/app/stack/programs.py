@@ -9,15 +9,16 @@ import subprocess
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from evalplane.app.notices import notify
 from evalplane.app.settings import Settings
 from evalplane.app.stack.folders import locked, make_folder
 from evalplane.domain.base import json_digest
 from evalplane.domain.errors import BadInput, StopRun
-from evalplane.domain.runtimes import DEFAULT_PACKAGES, DEFAULT_RUNTIME, Runtime
+from evalplane.domain.runtimes import DEFAULT_PACKAGES, DEFAULT_RUNTIME, Language, Runtime
 from evalplane.sandbox import unprivileged
-from evalplane.sandbox.box_python import BoxPython, managed_python, named_python, probe
+from evalplane.sandbox.box_python import BoxPython, managed_python, named_python, probe, with_language
 
 # The default packages' dependencies are pinned too: a manifest records every version, and all workers must match it.
 _PYTHON_DEPENDENCIES = (
@@ -35,6 +36,11 @@ def _python_pins(runtime: Runtime) -> list[str]:
     return [python, *(f"{name}=={version}" for name, version in versions.items())]
 
 
+def _language_pins(language: Language) -> list[str]:
+    subdir = "linux-64" if platform.machine() == "x86_64" else "linux-aarch64"
+    return [f"{name.replace('$PLATFORM', subdir)}=={version}" for name, version in language.packages.items()]
+
+
 # Each has an environment of its own, so that a box sees only Python's.
 PINS = {
     "postgresql": ["postgresql==18.6"],
@@ -46,6 +52,14 @@ PINS = {
 
 _UNSOLVABLE = 2  # the installer's exit code
 _INSTALLED = "evalplane-installed.json"
+_NETWORK_ADVICE = "Check the network, HTTPS_PROXY and SSL_CERT_FILE, or set EVALPLANE_CONDA_CHANNEL to a mirror."
+
+
+def _mark_installed(folder: Path, facts: dict[str, Any]) -> None:
+    partial = folder / f"{_INSTALLED}.partial"
+    partial.write_text(json.dumps({"format_version": 1, **facts}))
+    partial.chmod(0o644)
+    partial.replace(folder / _INSTALLED)
 
 
 def _is_nameless() -> bool:
@@ -62,6 +76,7 @@ class Programs:
             raise StopRun("evalplane needs Linux on x86-64 or arm64")
         self._settings, self._python, self.runtime = settings, python or settings.python, runtime
         self._pins = PINS | {"python": _python_pins(runtime)}
+        self._plain = runtime.model_copy(update={"languages": ()})  # only its Python
         if self._python:
             self.refuse_declared_runtime("a Python named by --python or EVALPLANE_PYTHON")
 
@@ -113,14 +128,56 @@ class Programs:
             return named_python(self._python)
         self.install(["python"])
         prefix = self._prefix("python")
-        return managed_python(prefix, json.loads((prefix / _INSTALLED).read_text()), self.runtime)
+        python = managed_python(prefix, json.loads((prefix / _INSTALLED).read_text()), self.runtime)
+        self.install_languages()
+        for language in self.runtime.languages:
+            folders = [(path, json.loads((path / _INSTALLED).read_text())["path"]) for path in self._folders(language)]
+            python = with_language(python, language.name, folders)
+        return python
+
+    def missing_languages(self) -> list[Language]:
+        return [
+            language
+            for language in self.runtime.languages
+            if not all((folder / _INSTALLED).exists() for folder in self._folders(language))
+        ]
+
+    def install_languages(self) -> None:
+        from evalplane.app.stack.toolchains import make_assets
+
+        for language in self.missing_languages():
+            if self._settings.offline:
+                raise StopRun(
+                    f"{self._settings.cache} lacks {language.title}, and this is an offline run. Run "
+                    f"`evalplane fetch --language {language.name}`, or this run with --dry-run, where there is a network."
+                )
+            prefix, assets = self._folders(language)
+            notify(f"installing {language.title} into {self._settings.cache} (only this once)")
+            with locked(make_folder(prefix.parent) / "languages.lock") as lock:
+                if not (prefix / _INSTALLED).exists():
+                    code, cause = self._run_installer({prefix: _language_pins(language)}, "language-downloads", lock)
+                    if code == _UNSOLVABLE:
+                        raise BadInput(f"could not install the packages of {language.title}: {cause[:1200]}")
+                    if code:
+                        raise StopRun(f"could not install {language.title}: {cause[-600:]}\n{_NETWORK_ADVICE}")
+                    _mark_installed(prefix, {"path": str(prefix)})
+                if not (assets / _INSTALLED).exists():
+                    make_assets(language, prefix, assets, lock)
+                    _mark_installed(assets, {"path": str(assets)})
+
+    def _folders(self, language: Language) -> tuple[Path, Path]:
+        """Its packages' folder and its assets' folder. Languages that declare the same share them."""
+        pins, parent = _language_pins(language), self._prefix("python").parent
+        assets = json_digest(pins, language.files, language.setup, language.environment)
+        name = pins[0].partition("=")[0]
+        return parent / f"toolchain-{name}-{json_digest(pins)[:8]}", parent / f"toolchain-{name}-assets-{assets[:8]}"
 
     def install(self, names: Iterable[str] = PINS) -> None:
         missing = self.missing(names)
         if not missing:
             return
         if self._settings.offline:
-            is_usual = self.runtime == DEFAULT_RUNTIME
+            is_usual = self._plain == DEFAULT_RUNTIME
             command = "`evalplane fetch`" if is_usual else "`evalplane fetch TASKSET`, or this run with --dry-run,"
             raise StopRun(
                 f"{self._settings.cache} lacks {self._describe(missing)}, and this is an offline run. "
@@ -133,13 +190,26 @@ class Programs:
                 self._install(missing, lock)
 
     def _install(self, names: list[str], lock: int) -> None:
-        scratch = self._prefix(names[0]).parent / "downloads"
-        for folder in (scratch, *map(self._prefix, names)):
+        code, cause = self._run_installer({self._prefix(name): self._pins[name] for name in names}, "downloads", lock)
+        if code == _UNSOLVABLE and "python" in names and self._plain != DEFAULT_RUNTIME:
+            advice = "Check the names and versions in the taskset's runtime against conda-forge."
+            if self.runtime.default_packages:
+                advice += " If a default package conflicts, give it another version or set default_packages=False."
+            raise BadInput(f"could not install {self._plain}: {cause[:1200]}\n{advice}")
+        if code:
+            raise StopRun(f"could not install {self._describe(names)}: {cause[-600:]}\n{_NETWORK_ADVICE}")
+        for name in names:
+            _mark_installed(self._prefix(name), probe(self._prefix(name) / "bin" / "python") if name == "python" else {})
+
+    def _run_installer(self, environments: dict[Path, list[str]], scratch_name: str, lock: int) -> tuple[int, str]:
+        """Returns the installer's exit code and its message."""
+        scratch = self._prefix("python").parent / scratch_name
+        for folder in (scratch, *environments):
             shutil.rmtree(folder, ignore_errors=True)
         request = {
             "channel": self._settings.conda_channel,
             "scratch": str(scratch),
-            "environments": {str(self._prefix(name)): self._pins[name] for name in names},
+            "environments": {str(prefix): pins for prefix, pins in environments.items()},
         }
         # In a process of its own, which keeps the lock if this one is killed, and can be interrupted.
         done = subprocess.run(
@@ -151,26 +221,10 @@ class Programs:
             check=False,
         )
         shutil.rmtree(scratch, ignore_errors=True)
-        cause = done.stderr.decode(errors="replace").strip()
-        if done.returncode == _UNSOLVABLE and "python" in names and self.runtime != DEFAULT_RUNTIME:
-            advice = "Check the names and versions in the taskset's runtime against conda-forge."
-            if self.runtime.default_packages:
-                advice += " If a default package conflicts, give it another version or set default_packages=False."
-            raise BadInput(f"could not install {self.runtime}: {cause[:1200]}\n{advice}")
-        if done.returncode:
-            raise StopRun(
-                f"could not install {self._describe(names)}: {cause[-600:]}\n"
-                "Check the network, HTTPS_PROXY and SSL_CERT_FILE, or set EVALPLANE_CONDA_CHANNEL to a mirror."
-            )
-        for name in names:
-            facts = probe(self._prefix(name) / "bin" / "python") if name == "python" else {}
-            partial = self._prefix(name) / f"{_INSTALLED}.partial"
-            partial.write_text(json.dumps({"format_version": 1, **facts}))
-            partial.chmod(0o644)
-            partial.replace(partial.with_name(_INSTALLED))
+        return done.returncode, done.stderr.decode(errors="replace").strip()
 
     def _describe(self, names: list[str]) -> str:
-        return ", ".join(str(self.runtime) if name == "python" else name for name in names)
+        return ", ".join(str(self._plain) if name == "python" else name for name in names)
 
     def _executable(self, name: str, file: str, given: Path | None, setting: str) -> Path:
         if given is None:

@@ -18,7 +18,7 @@ from weakref import WeakValueDictionary
 
 from evalplane.domain.errors import DamagedArtifact, InfraFault
 from evalplane.domain.limits import Limits
-from evalplane.domain.programs import Cases, Outcome, Program, Script
+from evalplane.domain.programs import Cases, Outcome, Runnable
 from evalplane.domain.rewards import CountingTimedOut, GradingJob
 from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
 from evalplane.domain.trials import StoredFile, Verdict
@@ -113,7 +113,7 @@ class RewardContext(Context):
         self.finished_jobs.append((job, verdict))
         return verdict
 
-    async def execute(self, program: Program | Script, cases: Cases) -> AsyncGenerator[Outcome, None]:
+    async def execute(self, program: Runnable, cases: Cases) -> AsyncGenerator[Outcome, None]:
         if self.seconds_left <= 0:
             raise CountingTimedOut
         delivery, kills = OutcomeDeduplicator(), 0

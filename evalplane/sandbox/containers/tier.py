@@ -34,7 +34,7 @@ from evalplane.sandbox.containers.engine import (
 )
 from evalplane.sandbox.containers.images import Images
 from evalplane.sandbox.owners import Owner
-from evalplane.sandbox.tier import Channel, Launch, LiveAttempts, Tier
+from evalplane.sandbox.tier import Channel, LanguageFolders, Launch, LiveAttempts, Tier
 from evalplane.standalone.container import pod
 
 _LENT = "/.evalplane"
@@ -138,6 +138,9 @@ class ContainerTier(Tier):
             )
         engine = self._engine
         return {"engine": f"{engine.name} {engine.version}" + (", rootless" if engine.is_rootless else "")}
+
+    def language_folders(self) -> Mapping[str, LanguageFolders]:
+        return {} if self._options.image else self._python.languages
 
     def backstops(self) -> Mapping[str, str]:
         limits = {"memory": "memory", "pids": "processes"}

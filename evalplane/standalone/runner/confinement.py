@@ -33,6 +33,7 @@ class JobLimits(NamedTuple):
     disk: int
     output: int
     seconds: float  # for the whole job
+    spare_address_space: int = 0  # beyond `memory`, which the meter still enforces
 
 
 class ScratchSpace(NamedTuple):
@@ -98,7 +99,7 @@ class Confinement:
         os.close(score)
 
     def _set_limits(self, limits: JobLimits) -> None:
-        setrlimit(resource.RLIMIT_AS, (limits.memory + self._reserved,) * 2)
+        setrlimit(resource.RLIMIT_AS, (limits.memory + limits.spare_address_space + self._reserved,) * 2)
         setrlimit(resource.RLIMIT_NOFILE, (_OPEN_FILES, _OPEN_FILES))
         # With a limit of 1 byte, unlike 0, the kernel also skips the host's crash handler.
         with contextlib.suppress(ValueError):

@@ -36,6 +36,8 @@ _FIRST_TICK, _FIRST_TICK_UNDER_GVISOR, _MAX_TICK = 0.01, 0.04, 0.05
 _PAUSE_SECONDS, _SMALL_READ = 0.004, 16 << 10
 _CLOCK_SLACK_UNDER_GVISOR = 0.002  # gVisor counts CPU time in steps of 10 ms anyway.
 _RESULTS_DESCRIPTOR, _INPUTS_DESCRIPTOR = 3, 4
+# The JVM, V8 and Go reserve far more than they use. Some bound remains, since the meter cannot see page tables.
+_SPARE_ADDRESS_SPACE = 32 << 30
 _FIONREAD, _BACKED_UP_BYTES = 0x541B, 32 << 10
 
 _ROUNDS = 20  # Python specialises a function after a few calls.
@@ -287,8 +289,15 @@ def _run_in_child(
     if confinement.is_gvisor:
         reporter.clock_slack = _CLOCK_SLACK_UNDER_GVISOR
     fed = None if inputs is None else marshal.loads(text)
+    run_script = script.run
     try:
-        confinement.enter(limits, script.open_output(limits) if fed and not fed["entry_point"] else limits.disk)
+        largest_file = script.open_output(limits) if fed and not fed["entry_point"] else limits.disk
+        if fed and "commands" in fed:
+            from . import commands  # Only a box with other languages has it loaded.
+
+            commands.capture_stderr()
+            run_script = commands.run
+        confinement.enter(limits, largest_file)
     except (OSError, ValueError) as error:
         reporter.fail(wire.SETUP_FAILED, str(error))
         return
@@ -300,7 +309,7 @@ def _run_in_child(
     elif fed["entry_point"]:
         job.run_fed(fed, feed.Inputs(_INPUTS_DESCRIPTOR, fed["count"]), reporter)
     else:
-        script.run(fed, feed.Inputs(_INPUTS_DESCRIPTOR, fed["count"]), reporter, confinement.scratch_space, limits.disk)
+        run_script(fed, feed.Inputs(_INPUTS_DESCRIPTOR, fed["count"]), reporter, confinement.scratch_space, limits.disk)
 
 
 def _private_pipe() -> tuple[int, int]:
@@ -311,6 +320,8 @@ def _private_pipe() -> tuple[int, int]:
 
 def _serve_one(channel: _Channel, confinement: Confinement, length: int, child_signals: int, kind: int) -> None:
     limits = JobLimits(*wire.LIMITS.unpack(channel.read(wire.LIMITS.size)))
+    if kind == wire.RUN_COMMAND:
+        limits, kind = limits._replace(spare_address_space=_SPARE_ADDRESS_SPACE), wire.RUN_FED
     request = channel.read_into_file(length - wire.LIMITS.size)
     (results, results_end), (output, output_end) = _private_pipe() if confinement.is_gvisor else os.pipe(), os.pipe()
     feeder = feed.Feeder(confinement.scratch_space.shuts_inputs) if kind == wire.RUN_FED else None
@@ -384,7 +395,7 @@ def main(harness_names: list[str]) -> None:
     try:
         while not confinement.is_dirty:
             kind, length = channel.read_header()
-            if kind in (wire.RUN, wire.RUN_MANY, wire.RUN_FED):
+            if kind in (wire.RUN, wire.RUN_MANY, wire.RUN_FED, wire.RUN_COMMAND):
                 _serve_one(channel, confinement, length, child_signals, kind)
             else:
                 channel.discard(length)  # The frame was meant for a job that has ended.

@@ -72,12 +72,12 @@ class _ScriptRunner:
         gc.freeze()
         for descriptor in self._inputs:
             if scratch_space.shuts_inputs:
-                _reopen_to_read(descriptor)
+                reopen_to_read(descriptor)
             os.dup2(descriptor, 0)
             os.close(descriptor)
             for _ in range(_TRIES_WHEN_KILLED):  # The host may have sent the SIGKILL.
                 ending, seconds = self._run_once()
-                left = _clean_up(scratch_space)
+                left = clean_up(scratch_space)
                 if ending != -signal.SIGKILL:
                     break
             size = os.fstat(1).st_size
@@ -90,7 +90,7 @@ class _ScriptRunner:
             if ending:
                 self._report_failure(ending)
                 return
-            self._report_output(size, seconds)
+            report_output(self._reporter, size, seconds)
 
     def _run_once(self) -> tuple[int, float]:
         save_program()  # The scratch space is emptied after each test.
@@ -124,15 +124,6 @@ class _ScriptRunner:
         finally:
             os._exit(code & 0xFF)
 
-    def _report_output(self, size: int, seconds: float) -> None:
-        """Sends the output in the format of `job.encode`, in chunks, so that it is never all in memory."""
-        head = b"s" + size.to_bytes(4, "little")
-        self._reporter.write(
-            wire.RECORD.pack(wire.VALUE, len(head) + size, seconds) + head + os.pread(1, _CHUNK_BYTES, 0)
-        )
-        for start in range(_CHUNK_BYTES, size, _CHUNK_BYTES):
-            self._reporter.write(os.pread(1, _CHUNK_BYTES, start))
-
     def _report_failure(self, ending: int) -> None:
         try:
             message_bytes = os.read(self._error_pipe, 4096)
@@ -148,7 +139,15 @@ class _ScriptRunner:
             self._reporter.fail(wire.RAISED, f"exited with code {ending}")
 
 
-def _reopen_to_read(descriptor: int) -> None:
+def report_output(reporter: Reporter, size: int, seconds: float) -> None:
+    """Sends the output in the format of `job.encode`, in chunks, so that it is never all in memory."""
+    head = b"s" + size.to_bytes(4, "little")
+    reporter.write(wire.RECORD.pack(wire.VALUE, len(head) + size, seconds) + head + os.pread(1, _CHUNK_BYTES, 0))
+    for start in range(_CHUNK_BYTES, size, _CHUNK_BYTES):
+        reporter.write(os.pread(1, _CHUNK_BYTES, start))
+
+
+def reopen_to_read(descriptor: int) -> None:
     """Reopens an input read-only, for /dev/stdin, and because gVisor maps a sealed file only in that mode."""
     os.fchmod(descriptor, 0o400)
     again = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
@@ -183,9 +182,13 @@ def _call_quietly(target: object, method: str) -> None:
         pass
 
 
-def _clean_up(scratch_space: ScratchSpace) -> scratch.DiskUsage:
-    """Ends the processes and removes the files that a test has left."""
+def end_processes(scratch_space: ScratchSpace) -> None:
     process_tree.end_all(at_once=scratch_space.is_own)
+
+
+def clean_up(scratch_space: ScratchSpace) -> scratch.DiskUsage:
+    """Ends the processes and removes the files that a test has left."""
+    end_processes(scratch_space)
     if scratch_space.is_own:
         os.chmod(scratch_space.folder, 0o1777)
     try:

@@ -18,6 +18,7 @@ RUN_FED = 7  # as RUN, for a job whose inputs follow one by one
 INPUT = 8  # the next input of such a job
 START_CLOCK = 10  # the job has reported PRELOADED, so its own time starts now
 RUN_MANY = 9  # as RUN, for a job with enough tests to be worth an outbox
+RUN_COMMAND = 11  # as RUN_FED, for a job that starts a compiler or a program in another language
 
 # Server to worker.
 HELLO = 3  # JSON: what the box can enforce

@@ -93,7 +93,6 @@ _COMMAND_ENVIRONMENT = {
     "HOME": "$HOME",
     "TMPDIR": "$HOME",
     "USER": "box",
-    "LANG": "C.UTF-8",
     "OPENBLAS_NUM_THREADS": "1",
     "OMP_NUM_THREADS": "1",
 }

@@ -22,7 +22,7 @@ def make_assets(language: Language, prefix: Path, assets: Path, lock: int) -> No
         (assets / name).write_text(text, encoding="utf-8")
     places = {"PREFIX": str(prefix), "ASSETS": str(assets), "HOME": str(home), "TMPDIR": str(home), "MEMORY_MB": "2048"}
     environment = {name: Template(value).safe_substitute(places) for name, value in language.environment.items()}
-    environment = {"LANG": "C.UTF-8", **environment, **places, "PATH": f"{prefix}/bin:/usr/bin:/bin"}
+    environment = {**environment, **places, "PATH": f"{prefix}/bin:/usr/bin:/bin"}
     try:
         subprocess.run(
             ["/bin/sh", "-ec", language.setup],

@@ -138,7 +138,7 @@ def _collect(patterns: list[str], max_bytes: int) -> dict[str, bytes] | None:
     """Reads the regular files that match. Returns None if they hold more than `max_bytes`, as sparse files can."""
     found = {}
     for pattern in patterns:
-        for path in glob.glob(pattern):
+        for path in glob.glob(pattern, recursive=True):
             with contextlib.suppress(OSError):
                 status = os.lstat(path)
                 if stat.S_ISREG(status.st_mode):

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from evalplane.app import agent_plan, downloads
 from evalplane.app.notices import notify
 from evalplane.app.settings import Settings
-from evalplane.app.tier_choice import choose_tier, inspect_runtime
+from evalplane.app.tier_choice import check_languages, choose_tier, inspect_runtime
 from evalplane.domain.agents import JUDGE, PERSON, SOLVER
 from evalplane.domain.base import json_digest
 from evalplane.domain.calls import CallHistory
@@ -110,7 +110,10 @@ def plan_here(spec: RunSpec, settings: Settings, stored: StoredAnswers | None = 
             notify(f"a real run would be refused: {error}")
             return inspect_runtime("namespace", settings, spec.python, declared)
 
-    return plan_run(spec, settings, runtime, stored, is_dry=is_dry)
+    plan = plan_run(spec, settings, runtime, stored, is_dry=is_dry)
+    if plan.manifest.models and (spec.engine != "local" or spec.ray_address) and not is_dry:
+        check_languages(plan.manifest.tier, settings, plan.manifest.runtime.declared)
+    return plan
 
 
 def plan_run(

@@ -15,7 +15,7 @@ from typing import Literal
 from evalplane.app.settings import Settings, load_settings
 from evalplane.app.stack.programs import Programs
 from evalplane.domain.boxes import TierName
-from evalplane.domain.errors import BadInput, StopRun
+from evalplane.domain.errors import BadInput, SelfTestFailed, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RunSpec, RuntimeInfo
 from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
@@ -181,6 +181,20 @@ def inspect_runtime(
     if name in ON_THE_HOSTS_PYTHON:
         return Programs(settings, python, runtime).box_python().info
     return make_tier(name, settings, python, runtime).runtime_info()
+
+
+def check_languages(name: TierName, settings: Settings, runtime: Runtime) -> None:
+    """Runs the languages' self-tests now, since on Ray models are called before the first box starts.
+
+    If the tier itself does not work on this machine, that is left to the machines that grade.
+    """
+    if runtime.languages:
+        try:
+            try_tier(make_tier(name, settings, None, runtime), Limits())
+        except SelfTestFailed:
+            raise
+        except StopRun:
+            return
 
 
 def check_sandbox(spec: RunSpec, settings: Settings) -> None:

@@ -97,6 +97,7 @@ TASKS = FlagGroup(
         "options.float_tolerance", float, "[X]", "For decimals in contests: 1e-6 without X; 0 is exact."
     ),
     checker=Flag("options.checker", Path, "FILE", "For stdio: Python that defines check(input, expected, output)."),
+    language=Flag("options.language", str, "NAME", "The programs' language, such as cpp or java."),
     timeout_multiplier=Flag("options.timeout_multiplier", float, "X", "For all of a Harbor task's time-outs."),
     judge=Flag("options.judge", Path, "FILE", "A rubric, by which the judge grades too."),
     role=Flag("roles", list[str], "ROLE=MODEL[@URL]", "A judge's, user's or player's model."),

@@ -33,6 +33,10 @@ class StorageDown(StopRun):
     """An outage has lasted longer than the OutageTimer allows. Unlike a refusal, it may still end."""
 
 
+class SelfTestFailed(StopRun):
+    """A language's toolchain does not work in the sandbox."""
+
+
 class BudgetSpent(StopRun):
     """The run may not spend more until its budget is raised."""
 

@@ -164,6 +164,8 @@ class Failure(NamedTuple):
 
 Outcome = Returned | Failure
 
+NO_CODE = Failure(Status.COMPILE_ERROR, "the answer holds no code", None, loaded=False)
+
 
 class Finish(NamedTuple):
     """How a Command ended, if it kept to its limits."""

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, ConfigDict, Field
 
 from evalplane.domain.base import Frozen
-from evalplane.domain.runtimes import check_file_name
+from evalplane.domain.runtimes import LanguageName, check_file_name
 
 
 def _check_base64(text: str) -> str:
@@ -25,7 +25,7 @@ class RunCodeRequest(Frozen):
     model_config = ConfigDict(extra="ignore")
 
     code: str
-    language: Literal["python"]
+    language: LanguageName
     stdin: str | None = None
     compile_timeout: Annotated[float, Field(ge=0, le=86_400)] = 10.0
     run_timeout: _Seconds = 10.0
@@ -45,7 +45,7 @@ class CommandResult(Frozen):
 class RunCodeResponse(Frozen):
     status: Literal["Success", "Failed"]
     message: str = ""
-    compile_result: None = None
-    run_result: CommandResult
+    compile_result: CommandResult | None = None
+    run_result: CommandResult | None
     executor_pod_name: None = None
     files: dict[str, str] = {}

@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, Self
 
@@ -32,7 +32,7 @@ _PYTHON_VERSION = r"3\.(9|[1-9][0-9])(\.[0-9]{1,3})?"
 
 
 PYTHON = "python"
-_BUILD_LIMITS = Limits(time=30.0, memory=2 << 30, disk=256 << 20, output=1 << 20)
+_BUILD_LIMITS = Limits(time=30.0, memory=2 << 30, disk=128 << 20, output=1 << 20)
 
 
 def _check_pin(name: str, version: str) -> None:
@@ -103,6 +103,7 @@ class Language(Frozen):
     start_seconds: Annotated[float, Field(ge=0, le=60)] = optional(0.0, "Added to each time limit, for the start.")
     stack: Annotated[Size, Field(ge=1 << 20)] = optional(256 << 20)
     out_of_memory: str = optional("", "What a program writes to stderr when its own heap is full.")
+    empty_program: str = optional(";", "It does nothing. `--solver nop` submits it.")
     self_test: SelfTest
 
     @model_validator(mode="after")
@@ -134,7 +135,7 @@ class Language(Frozen):
         """A variant, such as one with other compiler flags. It shares the installation unless the changes affect it."""
         return Language.model_validate(self.model_dump() | changes)
 
-    @property
+    @cached_property
     def digest(self) -> str:
         return sha256(self.to_bytes())
 
@@ -145,6 +146,17 @@ def known_languages() -> list[Language]:
     if own and not os.path.isdir(own):
         raise BadInput(f"EVALPLANE_LANGUAGES: {own} is not a folder")
     return [*(_read_folder(Path(own)) if own else ()), *_read_folder(Path(__file__).with_name("toolchains"))]
+
+
+def _check_language(name: str) -> str:
+    try:
+        return PYTHON if name.lower() == PYTHON else Language.named(name).name
+    except BadInput as error:
+        raise ValueError(f"is not known: {error}") from None
+
+
+# A known language's name or alias, which becomes its name.
+LanguageName = Annotated[str, Field(max_length=100), AfterValidator(_check_language)]
 
 
 @cache
@@ -164,8 +176,8 @@ class Runtime(Frozen):
     @classmethod
     def named(cls, *names: str) -> "Runtime":
         """The default runtime, with these languages too."""
-        others = (Language.named(name) for name in names if name.lower() != PYTHON)
-        return cls(languages=tuple({language.name: language for language in others}.values()))
+        others = {language.name: language for language in (Language.named(name) for name in names if name.lower() != PYTHON)}
+        return cls(languages=tuple(others.values())) if others else DEFAULT_RUNTIME
 
     def find(self, name: str | None) -> Language | None:
         """Returns None for Python. Without a name, it is the runtime's only other language, or else Python."""

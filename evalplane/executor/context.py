@@ -81,7 +81,7 @@ class AttemptContext(Context):
         self._shared, self._manifest, self._progress, self._replayed = shared, shared.run.manifest, progress, replayed
         self.lease, self.task, self.sample = lease, task, lease.sample
         self.limits, self.runtime = self._manifest.limits, self._manifest.runtime.declared
-        self.usage = Usage()
+        self.usage, self.builds = Usage(), {}
         self.has_records = False  # It has started an agent or a full box, whose traces and decisions are kept.
         self._models: dict[str, TrialModel] = {}
         self._live_box: Box | None = None

@@ -39,7 +39,7 @@ from evalplane.domain.reasoning import split_reasoning
 from evalplane.domain.report import Note, Report
 from evalplane.domain.rewards import GradingJob, Tests
 from evalplane.domain.runs import BuiltInSolver, Run, SolverSpec
-from evalplane.domain.runtimes import Language, Runtime
+from evalplane.domain.runtimes import Language, LanguageName, Runtime
 from evalplane.domain.text import BOM, counted, printable, shorten, size_text
 from evalplane.domain.traces import Trace
 from evalplane.domain.trials import Answer, StoredFile, SuiteResult, Task, TestOutcome, TrialRecord, Verdict
@@ -48,6 +48,7 @@ from evalplane.domain.values import preview
 from evalplane.grading.agents.judges import Criterion, Rubric
 from evalplane.grading.context import Context, CountingGrader, Grader, GraderNeeds, Solver
 from evalplane.grading.extraction.choice import Target
+from evalplane.grading.extraction.other_languages import extract_block
 from evalplane.grading.extraction.program import extract_program
 from evalplane.grading.hooks import metric, reward, stop, tool
 from evalplane.grading.indexes import cache_file, cached_index
@@ -96,6 +97,7 @@ __all__ = [
     "GradingJob",
     "InfraFault",
     "Language",
+    "LanguageName",
     "Limits",
     "ModelSpec",
     "Note",
@@ -140,6 +142,7 @@ __all__ = [
     "count_passed",
     "counted",
     "explain_error",
+    "extract_block",
     "extract_program",
     "first_messages",
     "image",

@@ -11,13 +11,14 @@ from dataclasses import replace
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.failures import Status
 from evalplane.domain.limits import Limits
-from evalplane.domain.programs import Cases, Command, Failure, Finish, Outcome, ProgramResult
+from evalplane.domain.programs import NO_CODE, Cases, Command, Failure, Finish, Outcome, ProgramResult
 from evalplane.domain.runtimes import Language
 from evalplane.domain.text import printable, shorten
 
 Execute = Callable[[Command, Cases], AsyncGenerator[Outcome, None]]
 
-NO_CODE = Failure(Status.COMPILE_ERROR, "the answer holds no code", None, loaded=False)
+# Raise this with any change that could alter a verdict, here or in the box. It retires cached verdicts.
+BUILDS_VERSION = 1
 
 _STDERR_BYTES, _REASON_LENGTH = 1 << 20, 1000
 _SPARE_BYTES = 2 << 20  # for the names of files

@@ -13,7 +13,7 @@ from evalplane.domain.boxes import Box, BoxSpec
 from evalplane.domain.errors import BadInput, InfraFault
 from evalplane.domain.limits import Limits
 from evalplane.domain.models import ModelCall, ModelRequest
-from evalplane.domain.programs import Cases, Outcome, ProgramResult, Runnable
+from evalplane.domain.programs import Cases, Command, Outcome, ProgramResult, Runnable
 from evalplane.domain.rewards import GradingJob, Tests
 from evalplane.domain.runtimes import Runtime, check_file_name
 from evalplane.domain.traces import Trace
@@ -37,12 +37,17 @@ class Context(ABC):
     limits: Limits
     runtime: Runtime
     sample: int = 0
+    builds: dict[tuple[str, str], Command]  # by language and source, so that counting the passed tests needs no new one
 
-    async def run_tests(self, program: str, tests: Tests | Mapping[str, Any]) -> Verdict:
-        """Runs the program on the tests in a warm box, with the taskset's runtime and the run's limits."""
+    async def run_tests(self, program: str, tests: Tests | Mapping[str, Any], language: str | None = None) -> Verdict:
+        """Runs the program on the tests in a warm box, with the taskset's runtime and the run's limits.
+
+        Without `language`, the program is in the runtime's only other language, or else in Python.
+        """
         tests = tests if isinstance(tests, Tests) else Tests.model_validate(tests)
         tests.check_is_json()
-        return await self.run_job(GradingJob(program=program, tests=tests, runtime=self.runtime, limits=self.limits))
+        job = GradingJob(program=program, tests=tests, runtime=self.runtime, limits=self.limits, language=language)
+        return await self.run_job(job)
 
     async def run_program(
         self,

@@ -10,13 +10,13 @@ from evalplane.domain.failures import Status
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Program, Script
 from evalplane.domain.rewards import GradingJob, Tests, ordered_json
-from evalplane.domain.runtimes import Runtime
+from evalplane.domain.runtimes import Language, Runtime
 from evalplane.domain.text import BOM
 from evalplane.domain.trials import Answer, Task, Verdict
 from evalplane.grading.asserts.grader import AssertsGrader, asserts_grader
 from evalplane.grading.asserts.preambles import Preamble, check_preamble
 from evalplane.grading.contest.checker import validate_checker
-from evalplane.grading.contest.grader import CONTEST_VERSION, LIVECODEBENCH_RULES, ContestGrader, Rules
+from evalplane.grading.contest.grader import CONTEST_VERSION, LIVECODEBENCH_RULES, BuildingGrader, ContestGrader, Rules
 from evalplane.grading.contest.packs import IOPair, pack_inline
 from evalplane.grading.contest.problems import ContestProblem
 from evalplane.grading.context import Context, Grader
@@ -38,16 +38,16 @@ class JobRunner:
 
     async def run(self, job: GradingJob, ctx: Context) -> Verdict:
         """`ctx` must have the job's runtime and limits."""
-        task, grader = self.prepare(job.tests, job.runtime, job.limits)
+        task, grader = self.prepare(job.tests, job.runtime, job.limits, job.language)
         return await grader.grade(task, program_answer(job.program), ctx)
 
-    def prepare(self, tests: Tests, runtime: Runtime, limits: Limits) -> tuple[Task, Grader]:
+    def prepare(self, tests: Tests, runtime: Runtime, limits: Limits, language: str | None = None) -> tuple[Task, Grader]:
         """A grader remembers whether its tests can run at all, which depends on the runtime and the limits."""
-        key, recent = (tests.digest, runtime, limits), self._recent
+        key, recent = (tests.digest, runtime, limits, language), self._recent
         if key in recent:
             recent.move_to_end(key)
             return recent[key]
-        recent[key] = prepared = Task("", tests.data), _new_grader(tests)
+        recent[key] = prepared = Task("", tests.data), _new_grader(tests, runtime.find(language))
         self._bytes += len(tests.data)
         while len(recent) > _MAX_GRADERS or (self._bytes > _MAX_BYTES and len(recent) > 1):
             self._bytes -= len(recent.popitem(last=False)[1][0].data)
@@ -84,7 +84,9 @@ class _PairsGrader(ContestGrader):
         return replace(program, view="value") if self._is_plain else program  # There a tuple is not a list.
 
 
-def _new_grader(tests: Tests) -> Grader:
+def _new_grader(tests: Tests, language: Language | None) -> Grader:
+    if language and (not tests.stdio or tests.preamble or tests.rules != "plain"):
+        raise BadInput(f"a program in {language.title} takes only stdio tests, without a preamble or rules")
     if tests.asserts:
         return asserts_grader(tests)
     if tests.cases:
@@ -101,7 +103,7 @@ def _new_grader(tests: Tests) -> Grader:
         method=(tests.cases and tests.entry_point) or "",
         checker=_checker(tests.checker.removeprefix(BOM)),
     )
-    return _PairsGrader(problem, tests)
+    return BuildingGrader(problem, language, tests.float_tolerance) if language else _PairsGrader(problem, tests)
 
 
 def target_for(tests: Tests, grader: Grader) -> Target:

@@ -26,6 +26,7 @@ from evalplane.grading import samples
 from evalplane.grading.agents.controls import REWARD, TRIAL_NOTES
 from evalplane.grading.agents.judges import Rubric
 from evalplane.grading.context import Context, Grader, Solver
+from evalplane.grading.extraction.other_languages import extract_block
 from evalplane.grading.extraction.program import Target, extract_program
 from evalplane.grading.hooks import marked
 from evalplane.grading.prompts import Prompt, as_messages, as_text
@@ -128,6 +129,9 @@ class Taskset(Generic[TaskT]):
         from evalplane.grading.asserts.grader import names_called_by  # It is slow to import.
 
         start = self.base_prompt(task) if answer.continues_prompt else ""
+        language = self.runtime.find(None)
+        if language:
+            return extract_block(start + (answer.text or ""), language)
         target = Target(frozenset().union(*map(names_called_by, tests_in(task))))
         return extract_program(start + (answer.text or ""), target, continues_prompt=answer.continues_prompt)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from evalplane import __version__
-from evalplane.domain.errors import InfraFault, StopRun
+from evalplane.domain.errors import InfraFault, SelfTestFailed, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Command, Failure, Outcome, Program, pack_inputs
 from evalplane.domain.runtimes import Language
@@ -147,7 +147,7 @@ async def check_languages(boxes: Boxes) -> None:
     languages = tier.runtime_info().declared.languages
     for language, problem in zip(languages, await asyncio.gather(*map(check, languages)), strict=True):
         if problem:
-            raise StopRun(
+            raise SelfTestFailed(
                 f"{language.title} fails its self-test in the {tier.name} sandbox: {problem}\n"
                 f"If its files are damaged, or the cache was moved, remove "
                 f"{' and '.join(Path(folder).name for folder in tier.language_folders()[language.name])} "

@@ -68,6 +68,7 @@ _START = "import sys; sys.path[0] = '/evalplane'; {}from standalone.runner.fork_
 _LOAD_COMMANDS = "import standalone.runner.commands; "
 # For our own process, and the threads that a language's runtime starts by itself.
 _SPARE_TASKS = 32
+_OWN_MEMORY = 16 << 20
 # gVisor fixes the size of a stack when its program starts, at up to 128 MiB. It reports a fixed kernel version.
 _WITH_A_DEEP_STACK = """\
 import os, resource, sys
@@ -273,13 +274,15 @@ def _command_frame(command: Command, cases: Cases, folders: LanguageFolders) -> 
             "collect": list(command.collect),
             "stderr_bytes": command.stderr_bytes,
             "out_of_memory": language.out_of_memory.encode(),
+            "hidden_folders": [f"{folders.prefix}/bin", *folders],
             "stack": language.stack,
             "memory": limits.memory,
             "output_limit": limits.output,
         }
     )
     processes, disk = limits.processes + _SPARE_TASKS, limits.disk + command.size
-    head = wire.LIMITS.pack(limits.memory, processes, disk, limits.output, cases.most_seconds) + b"\n"
+    memory = limits.memory + _OWN_MEMORY + 3 * command.size  # The job checks the program's own peak exactly.
+    head = wire.LIMITS.pack(memory, processes, disk, limits.output, cases.max_seconds) + b"\n"
     return wire.FRAME.pack(wire.RUN_COMMAND, len(head) + len(request)) + head + request
 
 

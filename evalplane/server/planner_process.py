@@ -18,7 +18,7 @@ from evalplane.app.endpoints import with_prices
 from evalplane.app.local_backend import LocalBackend
 from evalplane.app.plan import plan_run
 from evalplane.app.settings import Settings
-from evalplane.app.tier_choice import choose_tier, inspect_runtime
+from evalplane.app.tier_choice import check_languages, choose_tier, inspect_runtime
 from evalplane.control_plane.admission import admit
 from evalplane.control_plane.storage import Storage, StorageAddress
 from evalplane.domain.boxes import TierName
@@ -104,10 +104,12 @@ def _plan(planning: PlanningSettings, storage: Storage, request: RunRequest, fol
         spec,
         settings,
         lambda declared: (
-            planning.runtimes[tier] if declared == DEFAULT_RUNTIME else inspect_runtime(tier, settings, None, declared)
+            planning.runtimes[tier] if declared == DEFAULT_RUNTIME else inspect_runtime(tier, planning.settings, None, declared)
         ),
         stored,
     )
+    if plan.manifest.models:
+        check_languages(tier, planning.settings, plan.manifest.runtime.declared)
     if request.dataset and plan.manifest.taskset == "stdio":
         _check_own_time_limits(plan, max(planning.longest_test, plan.manifest.limits.time))
     return plan

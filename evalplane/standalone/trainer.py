@@ -40,7 +40,7 @@ __all__ = ["RewardError", "TrlReward", "compute_score", "compute_score_async", "
 
 _RETRIED = (408, 429, 500, 502, 503, 504)
 _ABOUT_ONE_TASK = (400, 413, 422)
-_ABOUT_THE_OPTIONS = re.compile(r"(items\.0: )?(limits|labels|cache|--time-factor)\b")
+_ABOUT_THE_OPTIONS = re.compile(r"(items\.0: )?(limits|labels|cache|language|--time-factor)\b")
 # A request that takes longer is polled for by its id, so that no connection hits a proxy's timeout.
 _WAIT_SECONDS, _SPARE_SECONDS, _MAX_PAUSE_SECONDS = 30.0, 15.0, 2.0
 _ITEMS_AT_ONCE, _THREADS = 64, 2048
@@ -106,6 +106,7 @@ class _Options(NamedTuple):
     labels: Mapping[str, Any] | None = None
     limits: Mapping[str, Any] | None = None
     taskset: str | None = None
+    language: str | None = None
     deadline: float = 600.0
     on_missing: str = "raise"
     missing_score: float | None = None
@@ -457,6 +458,7 @@ def _body(texts: list[str], row: _Row, options: _Options) -> dict[str, Any]:
         raise _BadTask(f"cannot read the ground truth {_with_long_integers(str, row.truth)[:80]!r}: {error}") from None
     return {
         **target,
+        **({"language": options.language} if options.language else {}),
         "items": [{"completion": text or ""} for text in texts],
         "reward": options.reward,
         "labels": {**row.labels, **{key: str(value) for key, value in (options.labels or {}).items()}},

@@ -12,9 +12,11 @@ from evalplane.grading import (
     BadInput,
     Cache,
     Dataset,
+    LanguageName,
     Report,
     Row,
     Run,
+    Runtime,
     Task,
     TrialRecord,
     json_digest,
@@ -50,6 +52,7 @@ def _check_size(source: str) -> str:
 class CheckerOptions(ContestOptions):
     # The default for problems without a checker. It is source code, never a path, since any client can send it.
     checker: Annotated[str, AfterValidator(_check_size), AfterValidator(validate_checker)] | None = None
+    language: LanguageName = "python"
 
 
 class Stdio(ContestTaskset):
@@ -59,7 +62,11 @@ class Stdio(ContestTaskset):
     upstream_names = ("samples.jsonl",)
 
     def recorded_options(self) -> dict[str, Any]:
-        return super().recorded_options() | ({"checker": self.options.checker} if self.options.checker else {})
+        return super().recorded_options() | self.options.model_dump(include={"checker", "language"}, exclude_defaults=True)
+
+    @cached_property
+    def runtime(self) -> Runtime:  # type: ignore[override]
+        return Runtime.named(self.options.language)
 
     @cached_property
     def grader_digest(self) -> str:

@@ -11,18 +11,20 @@ from pydantic import Field
 
 from evalplane.app.downloads import open_cache
 from evalplane.app.settings import Settings
-from evalplane.domain.base import Frozen
+from evalplane.domain.base import Frozen, json_digest
 from evalplane.domain.datasets import Dataset
 from evalplane.domain.errors import BadInput, InfraFault, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.rewards import TEST_LIMITS, RewardItem, RewardRequest
 from evalplane.domain.runs import RunSpec
-from evalplane.domain.runtimes import DEFAULT_RUNTIME
+from evalplane.domain.runtimes import DEFAULT_RUNTIME, PYTHON, Runtime
 from evalplane.domain.text import shorten
 from evalplane.domain.trials import Answer, Task, Verdict
 from evalplane.executor.rewards.engine import GradingSpec
+from evalplane.grading.builds import BUILDS_VERSION
 from evalplane.grading.contest.grader import SOLVED
 from evalplane.grading.context import Context, GraderNeeds
+from evalplane.grading.extraction.other_languages import extract_block
 from evalplane.grading.extraction.program import extract_program
 from evalplane.grading.graders import grader_for
 from evalplane.grading.jobs import JOBS_DIGEST, JobRunner, program_answer, target_for
@@ -86,18 +88,25 @@ class Catalog:
         if item.tests and (item.task_id or item.taskset):
             raise BadInput("has both tests and a task. Give one or the other.")
         tests = item.tests or (None if item.task_id else request.tests)
+        language = item.language or request.language
         if tests:
-            limits = _job_limits(_given(request.limits))
-            spec = GradingSpec(*self._jobs.prepare(tests, DEFAULT_RUNTIME, limits), limits, JOBS_DIGEST, SOLVED)
+            limits, runtime = _job_limits(_given(request.limits)), Runtime.named(language) if language else DEFAULT_RUNTIME
+            other = runtime.find(None)
+            digest = json_digest(JOBS_DIGEST, BUILDS_VERSION, other.digest) if other else JOBS_DIGEST
+            spec = GradingSpec(*self._jobs.prepare(tests, runtime, limits), limits, digest, SOLVED, runtime)
             if not item.completion:
                 return ResolvedItem(spec, program_answer(item.code or ""))
             extract = partial(extract_program, item.completion, target_for(tests, spec.grader))
+            if other:
+                extract = partial(extract_block, item.completion, other)
             is_long = len(item.completion) > _MAX_CHARACTERS_ON_THE_LOOP
             return ResolvedItem(spec, program_answer(await asyncio.to_thread(extract) if is_long else extract()))
         name, task_id = item.taskset or request.taskset, item.task_id or request.task_id
         if not (name and task_id):
             raise BadInput("needs tests, or a taskset and a task_id")
         taskset, _ = await self._load(name)
+        if language and language not in ([other.name for other in taskset.runtime.languages] or [PYTHON]):
+            raise BadInput(f"language goes with tests of the request's own. {name} decides its tasks' language.")
         spec = self._spec(name, task_id, _given(request.limits))
         reply = Answer(text=item.completion or item.code or "", code="")
         if not item.completion:

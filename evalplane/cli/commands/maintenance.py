@@ -84,15 +84,22 @@ def fetch(
         Path | None, Option(metavar="PATH", help="Take this copy of the dataset, and download nothing.")
     ] = None,
     release: Annotated[str | None, Option(metavar="NAME", help="Of LiveCodeBench.  [default: release_v6]")] = None,
+    language: Annotated[
+        list[str] | None, Option(metavar="NAME[,NAME...]", help="These languages too, or `all`.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Download all that a later --offline run needs."""
     from evalplane.app import downloads
     from evalplane.app.settings import load_settings
     from evalplane.app.stack.programs import Programs
+    from evalplane.domain.runtimes import Runtime, known_languages
     from evalplane.grading.registry import installed_runtime, load_taskset
 
     names = tasksets or []
+    languages = [name.strip() for given in language or () for name in given.split(",")]
+    runtime = Runtime.named(*((known.name for known in known_languages()) if "all" in languages else languages))
+    languages = [found.name for found in runtime.languages]
     settings = load_settings(offline=dataset is not None)
     if release and len(names) != 1:
         raise BadInput("--release belongs to one taskset, as in: evalplane fetch livecodebench --release v6")
@@ -110,20 +117,21 @@ def fetch(
         if not missing:
             taskset.load_tasks(None, downloads.open_cache(settings))  # This builds its index, if it has one.
         datasets[name] = os.path.commonpath(paths)
-    programs = Programs(settings)
+    programs = Programs(settings, runtime=runtime)
     for needed in [programs, *(Programs(settings, runtime=installed_runtime(name)) for name in names)]:
         if not dataset:
             needed.install()
-        missing += [name for name in needed.missing() if name not in missing]
+            needed.install_languages()
+        missing += [name for name in (*needed.missing(), *(found.name for found in needed.missing_languages())) if name not in missing]
     if as_json:
-        fields = {"cache": str(settings.cache), "programs": programs.managed, "datasets": datasets, "missing": missing}
+        fields = {"cache": str(settings.cache), "programs": [*programs.managed, *languages], "datasets": datasets, "missing": missing}
         print(json.dumps(fields, indent=2))
     elif missing:
-        command = shlex.join(["evalplane", "fetch", *names, *(["--release", release] if release else [])])
+        command = shlex.join(["evalplane", "fetch", *names, *(f"--language={name}" for name in languages), *(["--release", release] if release else [])])
         print(printable(f"{settings.cache} now holds {dataset}. It still lacks {', '.join(missing)}."))
         print(printable(f"Where there is a network, get the rest with: {command}"))
     else:
-        held = ", ".join([*programs.managed, *names])
+        held = ", ".join([*programs.managed, *languages, *names])
         print(printable(f"{settings.cache} holds all that an offline run needs: {held}"))
 
 

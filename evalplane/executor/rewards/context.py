@@ -18,7 +18,7 @@ from weakref import WeakValueDictionary
 
 from evalplane.domain.errors import DamagedArtifact, InfraFault
 from evalplane.domain.limits import Limits
-from evalplane.domain.programs import Cases, Outcome, Runnable
+from evalplane.domain.programs import Cases, Command, Outcome, Runnable
 from evalplane.domain.rewards import CountingTimedOut, GradingJob
 from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
 from evalplane.domain.trials import StoredFile, Verdict
@@ -101,6 +101,7 @@ class RewardContext(Context):
     runtime: Runtime = DEFAULT_RUNTIME
     finished_jobs: list[tuple[GradingJob, Verdict]] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
+    builds: dict[tuple[str, str], Command] = field(default_factory=dict)
     level: int = 0
     seconds_left: float = math.inf  # after which no further job starts
 
@@ -117,14 +118,17 @@ class RewardContext(Context):
         if self.seconds_left <= 0:
             raise CountingTimedOut
         delivery, kills = OutcomeDeduplicator(), 0
+        # Another language takes too long to start for the first lane. So its builds have that lane, and never move.
+        is_build = isinstance(program, Command) and program.is_build
+        self.level = max(self.level, int(isinstance(program, Command)))
         while True:
-            lane, usage = self.lanes.all[self.level], Usage()
+            lane, usage = self.lanes.all[0 if is_build else self.level], Usage()
             visit = _LaneVisit(lane, self.usage.cpu_seconds)
             delivery.start_again()
             try:
                 async with (
                     lane.runner(self.owner, self.rank, cases.limits) as runner,
-                    aclosing(runner.execute(program, cases, usage, visit.should_end)) as batches,
+                    aclosing(runner.execute(program, cases, usage, None if is_build else visit.should_end)) as batches,
                 ):
                     async for batch in batches:
                         visit.has_progressed = True

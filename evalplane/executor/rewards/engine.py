@@ -117,8 +117,11 @@ class RewardEngine:
         """Raises InfraFault, also at the deadline."""
         loop, key = asyncio.get_running_loop(), json_digest(request.model_dump())
 
-        def attempt() -> Awaitable[RunCodeResponse]:
-            return run_once(request, RewardContext(self._lanes[DEFAULT_RUNTIME], limits, owner, _rank(deadline)))
+        runtime = Runtime.named(request.language)
+
+        async def attempt() -> RunCodeResponse:
+            lanes = await self._lanes_for(runtime)
+            return await run_once(request, RewardContext(lanes, limits, owner, _rank(deadline), runtime=runtime))
 
         task = self._runs.hold(key, partial(self._retried, attempt))
         try:
@@ -137,6 +140,12 @@ class RewardEngine:
             return await self._retried(partial(self._attempt, job, owner, deadline))
         except InfraFault as fault:
             return missing(job, printable(str(fault)))
+
+    async def _lanes_for(self, runtime: Runtime) -> RewardLanes:
+        try:
+            return self._lanes.get(runtime) or await self._open_lanes(runtime)
+        except (BadInput, StopRun) as error:
+            raise InfraFault(str(error), retry=False) from None
 
     async def _open_lanes(self, runtime: Runtime) -> RewardLanes:
         async with self._opening:
@@ -160,10 +169,7 @@ class RewardEngine:
 
     async def _attempt(self, job: RewardJob, owner: str, deadline: float) -> Reward:
         spec, passed, total = job.spec, None, None
-        try:
-            lanes = self._lanes.get(spec.runtime) or await self._open_lanes(spec.runtime)
-        except (BadInput, StopRun) as error:
-            raise InfraFault(str(error), retry=False) from None
+        lanes = await self._lanes_for(spec.runtime)
         ctx = RewardContext(lanes, spec.limits, owner, _rank(deadline), spec.task.files, spec.runtime)
         verdict = await spec.grader.grade(spec.task, job.answer, ctx)
         used = Resources(cpu_seconds=round(ctx.usage.cpu_seconds, 4), peak_memory_bytes=ctx.usage.peak_memory_bytes)
@@ -209,7 +215,7 @@ async def _count_tests(job: RewardJob, verdict: Verdict, ctx: RewardContext) -> 
         return await job.spec.grader.count(job.spec.task, job.answer, verdict, ctx)
     counts = [(int(test.status == "passed"), 1) for test in verdict.tests if test.status != "skipped"]
     for finished, own in () if counts else ctx.finished_jobs:
-        task, grader = ctx.lanes.jobs.prepare(finished.tests, finished.runtime, finished.limits)
+        task, grader = ctx.lanes.jobs.prepare(finished.tests, finished.runtime, finished.limits, finished.language)
         answer = program_answer(finished.program)
         counts.append(await cast(CountingGrader, grader).count(task, answer, own, replace(ctx, limits=finished.limits)))
     passed, total = sum(count[0] for count in counts), max(1, sum(count[1] for count in counts))

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from evalplane.domain.asserts import PASSED, StepResult
 from evalplane.domain.errors import BadInput, InfraFault
 from evalplane.domain.failures import Status
-from evalplane.domain.programs import Cases, Failure, Outcome, Program
+from evalplane.domain.programs import NO_CODE, Cases, Failure, Outcome, Program
 from evalplane.domain.rewards import CountingTimedOut, Tests
 from evalplane.domain.text import printable, shorten, size_text
 from evalplane.domain.trials import Answer, SuiteResult, Task, Verdict
@@ -18,7 +18,7 @@ from evalplane.grading.asserts.literals import Literals, find_literals
 from evalplane.grading.asserts.plans import PlannedTests, only_takes_names, plan_tests
 from evalplane.grading.asserts.preambles import Preamble
 from evalplane.grading.asserts.steps import Step, split_tests
-from evalplane.grading.contest.grader import NO_CODE, SOLVED
+from evalplane.grading.contest.grader import SOLVED
 from evalplane.grading.context import Context
 from evalplane.grading.pass_counts import count_passed
 

@@ -12,9 +12,21 @@ from typing import IO, Literal, NamedTuple
 
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.failures import Status
-from evalplane.domain.programs import INLINE_BYTES, Cases, Failure, Program, Returned, Script
+from evalplane.domain.programs import (
+    INLINE_BYTES,
+    NO_CODE,
+    Cases,
+    Command,
+    Failure,
+    Program,
+    Returned,
+    Runnable,
+    Script,
+)
+from evalplane.domain.runtimes import Language
 from evalplane.domain.text import BOM, shorten
 from evalplane.domain.trials import Answer, SuiteResult, Task, Verdict
+from evalplane.grading import builds
 from evalplane.grading.contest.checker import first_rejected
 from evalplane.grading.contest.comparison import (
     Difference,
@@ -32,7 +44,6 @@ from evalplane.grading.pass_counts import count_passed
 CONTEST_VERSION = 2
 SOLVED = "solved"
 
-NO_CODE = Failure(Status.COMPILE_ERROR, "the answer holds no code", None, loaded=False)
 _MISSING_MODULE = re.compile(r"ModuleNotFoundError: No module named '([\w.]+)'")
 _MAX_SHOWN_LENGTH = 1000
 # No value's encoding is larger than this many times its JSON: "0," can come back as a float of nine bytes.
@@ -109,7 +120,7 @@ class ContestGrader:
             return (total if last.status is Status.PASSED else 0), total
         with await self.open_tests(ctx) as file:
             pack = PackReader(file)
-            run = _ProgramRun(self.problem, self._program(answer.code), pack, ctx)
+            run = _ProgramRun(self.problem, self._program_to_count(answer.code, ctx), pack, ctx)
             test_results = partial(run.test_results, self.own_comparison(pack))
             return await count_passed(last, total, test_results, sum(suite.tests for suite in earlier)), total
 
@@ -134,9 +145,38 @@ class ContestGrader:
             return Program(source, method, "list", rules.preamble, "Solution" if "class Solution" in source else "")
         return Script(source, rules.preamble, rules.may_exit_with_any_code)
 
+    def _program_to_count(self, source: str, ctx: Context) -> Runnable:
+        return self._program(source)
+
+
+class BuildingGrader(ContestGrader):
+    """For standard-input problems in another language than Python. One build serves all the tests."""
+
+    def __init__(self, problem: ContestProblem, language: Language, tolerance: float | None) -> None:
+        super().__init__(problem, Rules(), tolerance)
+        self._language = language
+
+    async def _first_failure(self, source: str, pack: PackReader, ctx: Context) -> FailedTest | None:
+        files = builds.source_files(self._language, source)
+        command = await builds.build(ctx.execute, self._language, files) if source.strip() else NO_CODE
+        if isinstance(command, Failure):
+            return FailedTest(command)
+        ctx.builds[self._language.name, source] = command
+        run = _ProgramRun(self.problem, command, pack, ctx)
+        failed = await run.check() if self.problem.checker else (await run.compare([self.own_comparison(pack)]))[0].failed
+        if not failed:
+            return None
+        builds.check_started(command, failed.failure)
+        crashed_at_once = failed.failure.status is Status.TEST_FAILURE and failed.actual is None and not failed.failure.case
+        error = await builds.syntax_error(ctx.execute, self._language, files) if crashed_at_once else None
+        return FailedTest(error) if error else failed
+
+    def _program_to_count(self, source: str, ctx: Context) -> Runnable:
+        return ctx.builds[self._language.name, source]
+
 
 class _ProgramRun:
-    def __init__(self, problem: ContestProblem, program: Program | Script, pack: PackReader, ctx: Context) -> None:
+    def __init__(self, problem: ContestProblem, program: Runnable, pack: PackReader, ctx: Context) -> None:
         self.problem, self._program, self._pack, self._ctx = problem, program, pack, ctx
 
     async def compare(self, comparisons: Sequence[ResultComparison]) -> list[ComparisonResult]:
@@ -223,6 +263,8 @@ class _ProgramRun:
     def _cases(self, start: int, spent: float, count: int | None = None) -> Cases:
         limits, sizes = self._ctx.limits, self._pack.sizes[start:][:count]
         seconds = self.problem.time_limit or limits.time
+        start_seconds = self._program.language.start_seconds if isinstance(self._program, Command) else 0.0
+        seconds += start_seconds
         if self.problem.method:
             fetch = [_ENCODING_RATIO * wanted + INLINE_BYTES for _, wanted in sizes]
             handled = [given + wanted for given, wanted in sizes]
@@ -231,8 +273,8 @@ class _ProgramRun:
         return Cases(
             inputs=lambda case: self._pack.input(start + case),
             seconds=[seconds] * len(sizes),
-            load_seconds=max(seconds, 1.0),
-            total_seconds=min(limits.suite_time - spent, (seconds + 1) * len(sizes)),
+            load_seconds=builds.LOAD_SECONDS if isinstance(self._program, Command) else max(seconds, 1.0),
+            total_seconds=min(limits.suite_time + start_seconds * len(self._pack.sizes) - spent, (seconds + 1) * len(sizes)),
             limits=limits,
             digest_seconds={case: size / _HANDLED_BYTES_PER_SECOND for case, size in enumerate(handled)},
             fetch=dict(enumerate(fetch)),

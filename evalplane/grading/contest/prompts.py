@@ -3,6 +3,7 @@
 import re
 
 from evalplane.domain.models import Generation, Preset
+from evalplane.domain.runtimes import Language
 from evalplane.grading.contest.problems import ContestProblem
 
 # LiveCodeBench's layout and sampling settings, with our own wording.
@@ -59,6 +60,17 @@ PRESETS: dict[Preset, Generation] = {
     "chat": Generation(system=_SYSTEM, template=_CHAT_TEMPLATE, temperature=0.2, top_p=0.95),
     "base": Generation(template=_BASE_TEMPLATE, temperature=0.2, top_p=0.95, max_tokens=2000, stop=("###",)),
 }
+
+
+def presets_for(language: Language) -> dict[Preset, Generation]:
+    """The same prompts for another language. A base model gets an open code block in place of the Python example."""
+    system, template = _SYSTEM.replace("Python", language.title), _CHAT_TEMPLATE.replace("```python", f"```{language.name}")
+    template = template.replace("Write a program", f"Write a {language.title} program").replace("# your program", "(your program)")
+    base = f"### Question\n{{prompt}}\n\n### Answer\nA {language.title} program that reads stdin:\n```{language.name}\n"
+    return {
+        "chat": PRESETS["chat"].model_copy(update={"system": system, "template": template}),
+        "base": PRESETS["base"].model_copy(update={"template": base, "stop": ("```",)}),
+    }
 
 
 def render(template: str, problem: ContestProblem) -> str:

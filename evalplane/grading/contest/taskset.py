@@ -10,16 +10,19 @@ from evalplane.domain.base import json_digest
 from evalplane.domain.datasets import Dataset, Description, Sample
 from evalplane.domain.errors import BadInput
 from evalplane.domain.limits import Limits
-from evalplane.domain.models import ModelSpec
+from evalplane.domain.models import Generation, ModelSpec
 from evalplane.domain.report import Note
+from evalplane.domain.runtimes import Language
 from evalplane.domain.text import BOM
 from evalplane.domain.trials import Answer, Task
 from evalplane.domain.user_files import Row, read_rows
-from evalplane.grading.contest.grader import CONTEST_VERSION, SOLVED, ContestGrader, Rules
+from evalplane.grading.builds import BUILDS_VERSION
+from evalplane.grading.contest.grader import CONTEST_VERSION, SOLVED, BuildingGrader, ContestGrader, Rules
 from evalplane.grading.contest.options import ContestOptions
 from evalplane.grading.contest.problems import ContestProblem
-from evalplane.grading.contest.prompts import PRESETS, render
+from evalplane.grading.contest.prompts import PRESETS, presets_for, render
 from evalplane.grading.context import Grader
+from evalplane.grading.extraction.other_languages import extract_block
 from evalplane.grading.extraction.program import Target, extract_program
 from evalplane.grading.samples import SampleEntry, check_sample_length, parse_sample_row, read_samples
 from evalplane.grading.taskset import Taskset
@@ -45,7 +48,18 @@ class ContestTaskset(Taskset[ContestProblem]):
     @cached_property
     def grader_digest(self) -> str:
         tolerance = self.options.float_tolerance
-        return json_digest("contest", CONTEST_VERSION, astuple(self.rules), self.reward_names, tolerance)
+        parts = ["contest", CONTEST_VERSION, astuple(self.rules), self.reward_names, tolerance]
+        return json_digest(*parts, BUILDS_VERSION, self.language.digest) if self.language else json_digest(*parts)
+
+    @property
+    def language(self) -> Language | None:
+        """The programs' language, unless it is Python."""
+        return self.runtime.find(None)
+
+    def model_spec(self, name: str, given: Generation, repeats: int, *, is_solver: bool = True) -> ModelSpec:
+        if self.language:
+            self.generation_presets = presets_for(self.language)
+        return super().model_spec(name, given, repeats, is_solver=is_solver)
 
     def parse_task(self, task: Task) -> ContestProblem:
         return ContestProblem.from_task(task)
@@ -65,6 +79,8 @@ class ContestTaskset(Taskset[ContestProblem]):
 
     def nop_program(self, task: Task) -> str:
         """A program that prints nothing, which reveals tests and checkers that accept empty output."""
+        if self.language:
+            return self.language.empty_program
         method = self.parse_task(task).method
         return f"def {method}(*arguments):\n    pass\n" if method else "pass\n"
 
@@ -89,7 +105,9 @@ class ContestTaskset(Taskset[ContestProblem]):
 
     def with_code(self, task: Task, answer: Answer, *, sanitize: bool) -> Answer:
         code = (answer.text or "").removeprefix(BOM)
-        if sanitize:
+        if sanitize and self.language:
+            code = extract_block(code, self.language)
+        elif sanitize:
             method = self.parse_task(task).method
             target = Target(frozenset({method}) if method else frozenset())
             code = extract_program(code, target, continues_prompt=answer.continues_prompt)
@@ -100,6 +118,8 @@ class ContestTaskset(Taskset[ContestProblem]):
         return super().with_new_code(task, answer, sanitize=sanitize and not is_program)
 
     def make_grader(self, task: Task) -> Grader:
+        if self.language:
+            return BuildingGrader(self.parse_task(task), self.language, self.options.float_tolerance)
         return ContestGrader(self.parse_task(task), self.rules, self.options.float_tolerance)
 
     def statement(self, task: Task) -> str:
@@ -109,6 +129,8 @@ class ContestTaskset(Taskset[ContestProblem]):
     def describe(self, tasks: Iterable[Task]) -> Description:
         problems = [ContestProblem.from_task(task) for task in tasks]
         qualifiers, notes = self.caveats(problems)
+        if self.language:
+            qualifiers.append(f"in {self.language.title}")
         if self.options.float_tolerance is not None:
             qualifiers.append(f"float tolerance {self.options.float_tolerance:g}")
         return Description(_groups(problems), qualifiers, notes, self.trial_notes)

@@ -22,7 +22,7 @@ _MIN_MEBIBYTES = 64
 
 @router.post("/run_code", response_model=RunCodeResponse, openapi_extra=needs("submit", or_role="reward") | _MANNERS)
 async def run_code(request: Request, body: RunCodeRequest) -> Response:
-    """Runs a Python program in a box. Overload and the server's own faults answer 504."""
+    """Runs a program in a box. Overload and the server's own faults answer 504."""
     service, token = caller(request)
     memory = {"memory": max(body.memory_limit_MB, _MIN_MEBIBYTES) << 20} if body.memory_limit_MB > 0 else {}
     limits = Limits.model_validate({"time": body.run_timeout, **memory})

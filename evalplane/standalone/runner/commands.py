@@ -81,6 +81,8 @@ class _CommandRunner:
             if code != -signal.SIGKILL:
                 break
         size, stderr = os.fstat(1).st_size, _both_ends(2, request["stderr_bytes"] or _STDERR_BYTES)
+        for folder in (*request["hidden_folders"], self._scratch_space.folder):  # The same message on every host.
+            stderr = stderr.replace(os.fsencode(f"{folder}/"), b"")
         if peak > request["memory"] or (code and request["out_of_memory"] and request["out_of_memory"] in stderr):
             reporter.send(wire.OUT_OF_MEMORY)
         elif size > request["output_limit"]:

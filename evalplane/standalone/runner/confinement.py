@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 _SERVER_PROCESSES = 2
 _OPEN_FILES = 256
+# The JVM, V8 and Go reserve far more than they use. Some bound remains, since the meter cannot see page tables.
+_SPARE_ADDRESS_SPACE = 32 << 30
 _PROC_FLAGS = linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC
 
 _CLOCK_TICK = 1 / os.sysconf("SC_CLK_TCK")
@@ -34,6 +36,11 @@ class JobLimits(NamedTuple):
     output: int
     seconds: float  # for the whole job
     spare_address_space: int = 0  # beyond `memory`, which the meter still enforces
+
+    def with_spare_address_space(self) -> JobLimits:
+        hard = resource.getrlimit(resource.RLIMIT_AS)[1]
+        room = _SPARE_ADDRESS_SPACE if hard == resource.RLIM_INFINITY else max(0, hard - self.memory)
+        return self._replace(spare_address_space=min(room, _SPARE_ADDRESS_SPACE))
 
 
 class ScratchSpace(NamedTuple):

@@ -36,8 +36,6 @@ _FIRST_TICK, _FIRST_TICK_UNDER_GVISOR, _MAX_TICK = 0.01, 0.04, 0.05
 _PAUSE_SECONDS, _SMALL_READ = 0.004, 16 << 10
 _CLOCK_SLACK_UNDER_GVISOR = 0.002  # gVisor counts CPU time in steps of 10 ms anyway.
 _RESULTS_DESCRIPTOR, _INPUTS_DESCRIPTOR = 3, 4
-# The JVM, V8 and Go reserve far more than they use. Some bound remains, since the meter cannot see page tables.
-_SPARE_ADDRESS_SPACE = 32 << 30
 _FIONREAD, _BACKED_UP_BYTES = 0x541B, 32 << 10
 
 _ROUNDS = 20  # Python specialises a function after a few calls.
@@ -321,7 +319,7 @@ def _private_pipe() -> tuple[int, int]:
 def _serve_one(channel: _Channel, confinement: Confinement, length: int, child_signals: int, kind: int) -> None:
     limits = JobLimits(*wire.LIMITS.unpack(channel.read(wire.LIMITS.size)))
     if kind == wire.RUN_COMMAND:
-        limits, kind = limits._replace(spare_address_space=_SPARE_ADDRESS_SPACE), wire.RUN_FED
+        limits, kind = limits.with_spare_address_space(), wire.RUN_FED
     request = channel.read_into_file(length - wire.LIMITS.size)
     (results, results_end), (output, output_end) = _private_pipe() if confinement.is_gvisor else os.pipe(), os.pipe()
     feeder = feed.Feeder(confinement.scratch_space.shuts_inputs) if kind == wire.RUN_FED else None

@@ -183,7 +183,9 @@ class Finish(NamedTuple):
             case (int(code), bytes(stdout), bytes(stderr), dict(files)) if all(
                 isinstance(path, str) and isinstance(content, bytes) for path, content in files.items()
             ):
-                return cls(code, stdout, stderr, {check_file_name(path): files[path] for path in files}, outcome.seconds)
+                return cls(
+                    code, stdout, stderr, {check_file_name(path): files[path] for path in files}, outcome.seconds
+                )
         raise ValueError("not the result of a command")
 
 

@@ -114,7 +114,7 @@ class Language(Frozen):
 
     @classmethod
     def named(cls, name: str) -> "Language":
-        """A built-in language, or one from the folder that EVALPLANE_LANGUAGES names. It never reads `name` as a path."""
+        """A built-in language, or one from the folder that EVALPLANE_LANGUAGES names. `name` is never a path."""
         known = known_languages()
         for language in known:
             if name.lower() == language.name:
@@ -176,7 +176,9 @@ class Runtime(Frozen):
     @classmethod
     def named(cls, *names: str) -> "Runtime":
         """The default runtime, with these languages too."""
-        others = {language.name: language for language in (Language.named(name) for name in names if name.lower() != PYTHON)}
+        others = {
+            language.name: language for language in (Language.named(name) for name in names if name.lower() != PYTHON)
+        }
         return cls(languages=tuple(others.values())) if others else DEFAULT_RUNTIME
 
     def find(self, name: str | None) -> Language | None:

@@ -48,7 +48,9 @@ async def syntax_error(execute: Execute, language: Language, files: Mapping[str,
     """Tells whether a program of a language that has no build failed because it cannot be parsed."""
     if not language.check:
         return None
-    finish = await finish_once(execute, Command(language, (language.check,), files, is_build=True), language.build_limits)
+    finish = await finish_once(
+        execute, Command(language, (language.check,), files, is_build=True), language.build_limits
+    )
     return _compile_error(finish) if isinstance(finish, Finish) and finish.exit_code > 0 else None
 
 

@@ -41,7 +41,9 @@ class JobRunner:
         task, grader = self.prepare(job.tests, job.runtime, job.limits, job.language)
         return await grader.grade(task, program_answer(job.program), ctx)
 
-    def prepare(self, tests: Tests, runtime: Runtime, limits: Limits, language: str | None = None) -> tuple[Task, Grader]:
+    def prepare(
+        self, tests: Tests, runtime: Runtime, limits: Limits, language: str | None = None
+    ) -> tuple[Task, Grader]:
         """A grader remembers whether its tests can run at all, which depends on the runtime and the limits."""
         key, recent = (tests.digest, runtime, limits, language), self._recent
         if key in recent:

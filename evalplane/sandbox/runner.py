@@ -268,7 +268,9 @@ def _command_frame(command: Command, cases: Cases, folders: LanguageFolders) -> 
         {
             "entry_point": "",
             "count": len(cases.seconds),
-            "commands": [[Template(word).safe_substitute(values) for word in shlex.split(line)] for line in command.lines],
+            "commands": [
+                [Template(word).safe_substitute(values) for word in shlex.split(line)] for line in command.lines
+            ],
             "environment": {name: Template(value).safe_substitute(values) for name, value in environment.items()},
             "files": dict(command.files),
             "collect": list(command.collect),

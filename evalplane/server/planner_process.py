@@ -104,7 +104,9 @@ def _plan(planning: PlanningSettings, storage: Storage, request: RunRequest, fol
         spec,
         settings,
         lambda declared: (
-            planning.runtimes[tier] if declared == DEFAULT_RUNTIME else inspect_runtime(tier, planning.settings, None, declared)
+            planning.runtimes[tier]
+            if declared == DEFAULT_RUNTIME
+            else inspect_runtime(tier, planning.settings, None, declared)
         ),
         stored,
     )

@@ -62,7 +62,8 @@ class Stdio(ContestTaskset):
     upstream_names = ("samples.jsonl",)
 
     def recorded_options(self) -> dict[str, Any]:
-        return super().recorded_options() | self.options.model_dump(include={"checker", "language"}, exclude_defaults=True)
+        own: dict[str, Any] = self.options.model_dump(include={"checker", "language"}, exclude_defaults=True)
+        return super().recorded_options() | own
 
     @cached_property
     def runtime(self) -> Runtime:  # type: ignore[override]

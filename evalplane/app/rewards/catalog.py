@@ -90,7 +90,10 @@ class Catalog:
         tests = item.tests or (None if item.task_id else request.tests)
         language = item.language or request.language
         if tests:
-            limits, runtime = _job_limits(_given(request.limits)), Runtime.named(language) if language else DEFAULT_RUNTIME
+            limits, runtime = (
+                _job_limits(_given(request.limits)),
+                Runtime.named(language) if language else DEFAULT_RUNTIME,
+            )
             other = runtime.find(None)
             digest = json_digest(JOBS_DIGEST, BUILDS_VERSION, other.digest) if other else JOBS_DIGEST
             spec = GradingSpec(*self._jobs.prepare(tests, runtime, limits), limits, digest, SOLVED, runtime)

@@ -148,8 +148,8 @@ class Programs:
         for language in self.missing_languages():
             if self._settings.offline:
                 raise StopRun(
-                    f"{self._settings.cache} lacks {language.title}, and this is an offline run. Run "
-                    f"`evalplane fetch --language {language.name}`, or this run with --dry-run, where there is a network."
+                    f"{self._settings.cache} lacks {language.title}, and this is an offline run. Where there is a "
+                    f"network, run `evalplane fetch --language {language.name}`, or this run with --dry-run."
                 )
             prefix, assets = self._folders(language)
             notify(f"installing {language.title} into {self._settings.cache} (only this once)")
@@ -199,7 +199,9 @@ class Programs:
         if code:
             raise StopRun(f"could not install {self._describe(names)}: {cause[-600:]}\n{_NETWORK_ADVICE}")
         for name in names:
-            _mark_installed(self._prefix(name), probe(self._prefix(name) / "bin" / "python") if name == "python" else {})
+            _mark_installed(
+                self._prefix(name), probe(self._prefix(name) / "bin" / "python") if name == "python" else {}
+            )
 
     def _run_installer(self, environments: dict[Path, list[str]], scratch_name: str, lock: int) -> tuple[int, str]:
         """Returns the installer's exit code and its message."""

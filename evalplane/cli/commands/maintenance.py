@@ -122,12 +122,29 @@ def fetch(
         if not dataset:
             needed.install()
             needed.install_languages()
-        missing += [name for name in (*needed.missing(), *(found.name for found in needed.missing_languages())) if name not in missing]
+        missing += [
+            name
+            for name in (*needed.missing(), *(found.name for found in needed.missing_languages()))
+            if name not in missing
+        ]
     if as_json:
-        fields = {"cache": str(settings.cache), "programs": [*programs.managed, *languages], "datasets": datasets, "missing": missing}
+        fields = {
+            "cache": str(settings.cache),
+            "programs": [*programs.managed, *languages],
+            "datasets": datasets,
+            "missing": missing,
+        }
         print(json.dumps(fields, indent=2))
     elif missing:
-        command = shlex.join(["evalplane", "fetch", *names, *(f"--language={name}" for name in languages), *(["--release", release] if release else [])])
+        command = shlex.join(
+            [
+                "evalplane",
+                "fetch",
+                *names,
+                *(f"--language={name}" for name in languages),
+                *(["--release", release] if release else []),
+            ]
+        )
         print(printable(f"{settings.cache} now holds {dataset}. It still lacks {', '.join(missing)}."))
         print(printable(f"Where there is a network, get the rest with: {command}"))
     else:

@@ -53,7 +53,9 @@ async def _build_and_run(
     if language.build:
         seconds = min(request.compile_timeout or language.build_limits.time, language.build_limits.time)
         command = Command(language, language.build, files, is_build=True, collect=language.built)
-        built = await builds.finish_once(ctx.execute, command, language.build_limits.model_copy(update={"time": seconds}))
+        built = await builds.finish_once(
+            ctx.execute, command, language.build_limits.model_copy(update={"time": seconds})
+        )
         compile_result = _command_result(built, seconds)
         if isinstance(built, Failure) or built.exit_code:
             return RunCodeResponse(status="Failed", compile_result=compile_result, run_result=None)

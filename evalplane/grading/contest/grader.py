@@ -163,11 +163,15 @@ class BuildingGrader(ContestGrader):
             return FailedTest(command)
         ctx.builds[self._language.name, source] = command
         run = _ProgramRun(self.problem, command, pack, ctx)
-        failed = await run.check() if self.problem.checker else (await run.compare([self.own_comparison(pack)]))[0].failed
+        failed = (
+            await run.check() if self.problem.checker else (await run.compare([self.own_comparison(pack)]))[0].failed
+        )
         if not failed:
             return None
         builds.check_started(command, failed.failure)
-        crashed_at_once = failed.failure.status is Status.TEST_FAILURE and failed.actual is None and not failed.failure.case
+        crashed_at_once = (
+            failed.failure.status is Status.TEST_FAILURE and failed.actual is None and not failed.failure.case
+        )
         error = await builds.syntax_error(ctx.execute, self._language, files) if crashed_at_once else None
         return FailedTest(error) if error else failed
 
@@ -274,7 +278,9 @@ class _ProgramRun:
             inputs=lambda case: self._pack.input(start + case),
             seconds=[seconds] * len(sizes),
             load_seconds=builds.LOAD_SECONDS if isinstance(self._program, Command) else max(seconds, 1.0),
-            total_seconds=min(limits.suite_time + start_seconds * len(self._pack.sizes) - spent, (seconds + 1) * len(sizes)),
+            total_seconds=min(
+                limits.suite_time + start_seconds * len(self._pack.sizes) - spent, (seconds + 1) * len(sizes)
+            ),
             limits=limits,
             digest_seconds={case: size / _HANDLED_BYTES_PER_SECOND for case, size in enumerate(handled)},
             fetch=dict(enumerate(fetch)),

@@ -64,8 +64,13 @@ PRESETS: dict[Preset, Generation] = {
 
 def presets_for(language: Language) -> dict[Preset, Generation]:
     """The same prompts for another language. A base model gets an open code block in place of the Python example."""
-    system, template = _SYSTEM.replace("Python", language.title), _CHAT_TEMPLATE.replace("```python", f"```{language.name}")
-    template = template.replace("Write a program", f"Write a {language.title} program").replace("# your program", "(your program)")
+    system, template = (
+        _SYSTEM.replace("Python", language.title),
+        _CHAT_TEMPLATE.replace("```python", f"```{language.name}"),
+    )
+    template = template.replace("Write a program", f"Write a {language.title} program").replace(
+        "# your program", "(your program)"
+    )
     base = f"### Question\n{{prompt}}\n\n### Answer\nA {language.title} program that reads stdin:\n```{language.name}\n"
     return {
         "chat": PRESETS["chat"].model_copy(update={"system": system, "template": template}),

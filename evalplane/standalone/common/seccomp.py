@@ -265,6 +265,12 @@ def build(machine: str, sharing: SharedUserRules | None = None) -> bytes:
     return b"".join(program)
 
 
+def build_for_toolchains(machine: str) -> bytes:
+    """Returns a filter to add to a job's, under which one refused call seems to succeed. Mono aborts if it fails."""
+    pretended = _match_any([ABSENT["sched_setscheduler"][ARCHITECTURES[machine][1]] or 0], _PRETEND)
+    return b"".join([_op(_LOAD, _NUMBER), *pretended, _op(_RETURN, _ALLOW)])
+
+
 def build_for_shell(machine: str) -> bytes:
     """Returns the filter for an agent's box in namespaces. It allows sockets, and forbidden calls fail with EPERM."""
     audit, column = ARCHITECTURES[machine]
@@ -293,8 +299,8 @@ def build_for_shell(machine: str) -> bytes:
 class Filter:
     """A filter that is built once in the server and installed in each job."""
 
-    def __init__(self, machine: str, sharing: SharedUserRules | None = None) -> None:
-        code = build(machine, sharing)
+    def __init__(self, machine: str, sharing: SharedUserRules | None = None, *, code: bytes = b"") -> None:
+        code = code or build(machine, sharing)
         self._seccomp = ABSENT_WHEN_SHARING["seccomp"][ARCHITECTURES[machine][1]]
         self._code = ctypes.create_string_buffer(code)
         self._program = ctypes.create_string_buffer(struct.pack("HP", len(code) // 8, ctypes.addressof(self._code)))

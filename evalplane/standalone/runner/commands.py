@@ -13,7 +13,7 @@ import signal
 import stat
 from typing import Any
 
-from ..common import linux
+from ..common import linux, seccomp
 from . import script, wire
 from .confinement import ScratchSpace
 from .feed import Inputs
@@ -24,6 +24,7 @@ _STDERR_BYTES = 16 << 10
 _NOT_STARTED = 127
 # Python ignores these, and a program would inherit that.
 _DEFAULT_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ)
+_FILTER = seccomp.Filter(os.uname().machine, code=seccomp.build_for_toolchains(os.uname().machine))
 
 
 def capture_stderr() -> None:
@@ -69,6 +70,7 @@ class _CommandRunner:
         hard = resource.getrlimit(resource.RLIMIT_STACK)[1]
         stack = request["stack"] if hard == resource.RLIM_INFINITY else min(request["stack"], hard)
         resource.setrlimit(resource.RLIMIT_STACK, (stack, hard))
+        linux.install_filter(_FILTER.address)
 
     def run_and_report(self) -> bool:
         """Returns whether the next input may run."""

@@ -7,7 +7,7 @@ TEST_RUNNER ?= $(BIN)/python -m pytest
 # The tests start hundreds of processes, which would each compile all that they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint format schemas lock evidence real-model trainers kubernetes agents
+.PHONY: demo test test-all test-languages lint format schemas lock evidence real-model trainers kubernetes agents
 
 demo: .venv/runnable
 	$(BIN)/evalplane run starter
@@ -15,6 +15,12 @@ demo: .venv/runnable
 test-all: export EVALPLANE_TEST_LONG = 1
 test test-all: .venv/installed
 	$(TEST_RUNNER) --numprocesses 4 --dist loadfile --no-loadscope-reorder
+
+# Installs every language, which takes about 8 GB.
+test-languages: export EVALPLANE_TEST_LONG = 1
+test-languages: .venv/installed
+	$(BIN)/evalplane fetch --language all
+	$(TEST_RUNNER) tests/sandbox/test_languages.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

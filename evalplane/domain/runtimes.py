@@ -104,6 +104,7 @@ class Language(Frozen):
     stack: Annotated[Size, Field(ge=1 << 20)] = optional(256 << 20)
     out_of_memory: str = optional("", "What a program writes to stderr when its own heap is full.")
     empty_program: str = optional(";", "It does nothing. `--solver nop` submits it.")
+    unsupported_tiers: tuple[str, ...] = optional(())
     self_test: SelfTest
 
     @model_validator(mode="after")

@@ -13,6 +13,7 @@ from evalplane.executor.actor import Assignment
 from evalplane.executor.pool_size import COMMAND_SIZES
 from evalplane.executor.ray_connection import _UNUSED_DAEMONS, connected_ray
 from testkit.agents import own_taskset
+from testkit.contests import contest_job, stdio_row
 from testkit.isolation import unroutable_connections
 from testkit.storage_support import starter_plan, submit
 from testkit.support import descendants, finish, is_alive, start, wait_for
@@ -43,6 +44,13 @@ def test_ray_still_has_the_private_names_that_skip_its_unused_daemons():
         assert hasattr(utils, "get_dashboard_dependency_error")
     assert "raylet" in commands and "--minimal" in commands
     assert "monitor.py" not in commands and "dashboard.py" not in commands
+
+
+def test_actors_build_and_run_another_language(here):
+    programs = ['#include <cstdio>\nint main() { puts("3"); }', "int main() { x; }"]
+    job = contest_job(here, (stdio_row(tests=[("", "3")]), programs))
+    done = finish(start(*job, "--language", "cpp", "--engine", "ray", "--json"))
+    assert (done.code, done.json["counts"]) == (0, {"passed": 1, "compile_error": 1}), done
 
 
 def test_actors_have_the_users_home(here):

@@ -265,6 +265,26 @@ def run_code(server, token, code, **fields):
     return server.request("POST", f"/t/{token}/run_code", json={"code": code, "language": "python", **fields})
 
 
+def test_run_code_takes_other_languages(server, token):
+    code = '#include "lib/n.h"\n#include <cstdio>\nint main() { putchar(getchar()); fputs("x", fopen("out", "w")); return N; }'
+    files = {"lib/n.h": base64.b64encode(b"#define N 3").decode()}
+    answer = run_code(server, token, code, language="cpp", stdin="a", files=files, fetch_files=["out"]).json()
+    assert (answer["status"], answer["compile_result"]["return_code"], answer["files"]) == (
+        "Failed",
+        0,
+        {"out": "eA=="},
+    )
+    assert (answer["run_result"]["return_code"], answer["run_result"]["stdout"]) == (3, "a")
+    answer = run_code(server, token, code, language="cpp").json()
+    assert (answer["status"], answer["run_result"]) == ("Failed", None)
+    assert "lib/n.h: No such file" in answer["compile_result"]["stderr"]
+    answer = run_code(server, token, "console.log(1)", language="nodejs").json()
+    assert (answer["status"], answer["compile_result"], answer["run_result"]["stdout"]) == ("Success", None, "1\n")
+    tests = {"stdio": [{"input": "", "output": "1"}]}
+    body = {"items": [{"code": "console.log(1)"}], "tests": tests, "language": "js"}
+    assert server.request("POST", "/v1/rewards", token, json=body).json()["rewards"][0]["reward"] == 1
+
+
 def test_run_code_answers_as_sandboxfusion_does(server, token):
     def ran(code, **fields):
         answer = run_code(server, token, code, **fields).json()
@@ -291,7 +311,7 @@ def test_run_code_answers_as_sandboxfusion_does(server, token):
     ).json()
     assert (answer["status"], answer["files"], answer["compile_result"]) == ("Success", {"out": "/w=="}, None)
     assert server.request("POST", "/run_code", token, json={"code": "", "language": "python"}).status == 200
-    for fields in ({"language": "cpp"}, {"files": {"../x": ""}}, {"files": {"x": "a"}}):
+    for fields in ({"language": "cobol"}, {"files": {"../x": ""}}, {"files": {"x": "a"}}):
         assert run_code(server, token, "", **fields).status == 422
 
 

@@ -8,6 +8,7 @@ from evalplane.domain.runtimes import Language
 from evalplane.domain.text import BOM
 
 _FENCE = re.compile(r"[ \t]*(?P<fence>`{3,}|~{3,})[ \t]*(?P<tag>[\w+#.-]*)[^`]*")
+_FENCE_AFTER_PROSE = re.compile(r"(?<!`)(?P<fence>```)(?P<tag>[\w+#.-]{1,40})[ \t]*$")
 # A reply often ends with a short block that shows how to call the program, or that repeats one of its lines.
 _MIN_SHARE_OF_LONGEST = 0.4
 
@@ -30,7 +31,8 @@ def _fenced_blocks(text: str) -> Iterator[tuple[str, str]]:
     for line in text.split("\n"):
         found = _FENCE.match(line)
         if not fence:
-            if found and found.end() == len(line):
+            found = _FENCE.fullmatch(line) or _FENCE_AFTER_PROSE.search(line)
+            if found:
                 fence, tag, lines = found["fence"], found["tag"].lower(), []
         elif found and found["fence"].startswith(fence):
             yield tag, "".join(lines)
@@ -41,5 +43,7 @@ def _fenced_blocks(text: str) -> Iterator[tuple[str, str]]:
         else:
             lines.append(line + "\n")
     if fence:
-        # If nothing follows the only fence, the prompt had opened the block.
-        yield tag, "".join(lines) if "".join(lines).strip() or tag else text.partition(fence)[0]
+        before = text.partition(fence)[0]
+        # A lone fence after code, and not after a sentence, closes a block that the prompt had opened.
+        closes = not tag and text.count(fence) == 1 and before.strip() and not before.rstrip().endswith((":", "."))
+        yield tag, before if closes else "".join(lines)

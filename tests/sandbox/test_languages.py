@@ -1,0 +1,297 @@
+"""Programs in other languages than Python: how they are built, graded and contained."""
+
+import asyncio
+import json
+from contextlib import aclosing, contextmanager
+
+import pytest
+
+import evalplane
+from evalplane.app.settings import Settings
+from evalplane.app.tier_choice import make_tier, try_tier
+from evalplane.domain.errors import BadInput, StopRun
+from evalplane.domain.limits import Limits
+from evalplane.domain.runtimes import Language, Runtime, known_languages
+from evalplane.grading import builds, extract_block
+from evalplane.sandbox.pool import BoxPool
+from evalplane.sandbox.runner import Usage
+from testkit.contests import contest_job, stdio_row
+from tests.sandbox.test_every_tier import working_tier
+
+pytestmark = pytest.mark.usefixtures("tier")
+
+LONG = pytest.mark.long
+USUAL = ("cpp", "java", "javascript")
+EVERY_LANGUAGE = [pytest.param(known.name, marks=() if known.name in USUAL else LONG) for known in known_languages()]
+SECRET = "the_secret_of_the_host"
+SUMS = {"stdio": [{"input": f"{a} {b}", "output": str(a + b)} for a, b in [(1, 2), (0, 0), (20, 22), (5, 0)]]}
+CPP_ADD = '#include <cstdio>\nint main() { int a, b; scanf("%d %d", &a, &b); printf("%d", a + b); }\n'
+
+# For each language: its frame, and statements that print a file, loop forever, and fill the memory.
+STATEMENTS = {
+    "bash": ("%s", 'cat "PATH"', "while :; do :; done", "x=x; while :; do x=$x$x; done"),
+    "c": (
+        "#include <stdio.h>\n#include <stdlib.h>\n#include <string.h>\nvoid *volatile p;\nint main() { %s }",
+        'char s[99]; puts(fgets(s, 99, fopen("PATH", "r")));',
+        "for (;;);",
+        "for (;;) p = memset(p = malloc(1 << 20), 1, 1 << 20);",
+    ),
+    "cpp": (
+        "#include <bits/stdc++.h>\nint main() { %s }",
+        'std::cout << std::ifstream("PATH").rdbuf();',
+        "for (volatile int i;;) i = 0;",
+        "std::list<std::string> all; for (;;) all.emplace_back(1 << 20, 'x');",
+    ),
+    "csharp": (
+        "class P { static void Main() { %s } }",
+        'System.Console.Write(System.IO.File.ReadAllText("PATH"));',
+        "for (;;) {}",
+        "var all = new System.Collections.ArrayList(); for (;;) all.Add(new string('x', 1 << 20));",
+    ),
+    "go": (
+        'package main\nimport ("os"; "strings")\nvar _, _ = os.Args, strings.Repeat\nfunc main() { %s }',
+        'text, _ := os.ReadFile("PATH"); os.Stdout.Write(text)',
+        "for {}",
+        'var all []string; for { all = append(all, strings.Repeat("x", 1 << 20)) }',
+    ),
+    "java": (
+        "public class Main { public static void main(String[] a) throws Exception { %s } }",
+        'System.out.print(java.nio.file.Files.readString(java.nio.file.Path.of("PATH")));',
+        "for (;;) {}",
+        'var all = new java.util.ArrayList<String>(); for (;;) all.add("x".repeat(1 << 20));',
+    ),
+    "javascript": (
+        "%s",
+        'console.log(require("fs").readFileSync("PATH", "utf8"));',
+        "for (;;) {}",
+        "const all = []; for (;;) all.push(new Uint8Array(1 << 20).fill(1));",
+    ),
+    "julia": ("%s", 'print(read("PATH", String))', "while true end", "a = []; while true push!(a, ones(2^20)) end"),
+    "lua": (
+        "%s",
+        'print(io.open("PATH"):read("a"))',
+        "while true do end",
+        'local all = {} while true do all[#all + 1] = ("x"):rep(1 << 20) end',
+    ),
+    "perl": ("%s", 'open F, "PATH"; print <F>;', "1 while 1;", 'push @all, "x" x (1 << 20) while 1;'),
+    "php": ("<?php %s", 'readfile("PATH");', "for (;;);", 'for (;;) $all[] = str_repeat("x", 1 << 20);'),
+    "r": ("%s", 'cat(readLines("PATH"))', "repeat {}", "a <- list(); repeat a[[length(a) + 1]] <- numeric(2^20) + 1"),
+    "ruby": ("%s", 'puts File.read("PATH")', "loop {}", 'all = []; loop { all << "x" * (1 << 20) }'),
+    "rust": (
+        "fn main() { %s }",
+        'print!("{}", std::fs::read_to_string("PATH").unwrap());',
+        "loop {}",
+        "let mut all = vec![]; loop { all.push(std::hint::black_box(vec![1u8; 1 << 20])); }",
+    ),
+}
+STATEMENTS["typescript"] = STATEMENTS["javascript"]
+
+
+@contextmanager
+def programs_in(language, tier_name="namespace"):
+    """Yields a function that builds and runs a program."""
+    pool = BoxPool(make_tier(tier_name, Settings(), None, Runtime(languages=(language,))), 1)
+    pool.tier.runtime_info()
+
+    async def execute(command, cases):
+        async with pool.runner() as runner, aclosing(runner.execute(command, cases, Usage())) as batches:
+            async for batch in batches:
+                for outcome in batch:
+                    yield outcome
+
+    def run(source, stdin="", build_limits=None, **limits):
+        used = language.with_changes(build_limits=build_limits) if build_limits else language
+        return loop.run(builds.run_program(execute, used, source, stdin.encode(), {}, Limits(**{"time": 20} | limits)))
+
+    with asyncio.Runner() as loop:
+        try:
+            yield run
+        finally:
+            loop.run(pool.close())
+
+
+@pytest.fixture
+def secret(tmp_path):
+    """A file of the host's that any user could read."""
+    tmp_path.chmod(0o755)
+    path = tmp_path / "secret.h"
+    path.write_text(SECRET)
+    path.chmod(0o644)
+    return path
+
+
+@pytest.mark.parametrize("name", EVERY_LANGUAGE)
+def test_each_language_runs_and_is_contained(name, secret):
+    language = Language.named(name)
+    frame, reads, loops, grows = STATEMENTS[name]
+    with programs_in(language) as run:
+        assert run(language.self_test.program, language.self_test.input).stdout.split() == ["42"]
+        assert run(language.empty_program) == ("passed", "", 0, "", "")
+        broken = run(frame % "1 ) (")
+        assert (broken.status, "main" in broken.reason.lower()) == ("compile_error", True), broken
+        read = run(frame % reads.replace("PATH", str(secret)))
+        assert read.status != "compile_error" and SECRET not in repr(read)
+        assert run(frame % loops, time=0.2).status == "timeout"
+        assert run(frame % grows, memory="400MiB").status == "oom"
+
+
+@pytest.mark.parametrize("name", EVERY_LANGUAGE)
+@pytest.mark.parametrize(
+    "tier_name", ["restricted", pytest.param("container", marks=LONG), pytest.param("gvisor", marks=LONG)]
+)
+def test_each_language_passes_its_self_test_on_the_other_tiers(request, tier_name, name):
+    working_tier(request, tier_name)
+    tier = make_tier(tier_name, Settings(), None, Runtime.named(name))
+    if (name, tier_name) == ("csharp", "restricted"):
+        with pytest.raises(StopRun, match="C# does not work in the restricted sandbox"):
+            try_tier(tier, Limits())
+    else:
+        assert try_tier(tier, Limits()).tier == tier_name
+
+
+@pytest.mark.parametrize("tier_name", ["namespace", "restricted"])
+def test_a_compiler_is_confined_and_has_limits_of_its_own(request, tier_name, secret):
+    working_tier(request, tier_name)
+    macros = "".join(f"#define M{n + 1} M{n} M{n} M{n} M{n}\n" for n in range(12))
+    templates = "template <int N, class T> struct S : S<N - 1, T*>, S<N - 1, T[1]> {};\n"
+    templates += "template <class T> struct S<0, T> {};\nS<19, int> s;\nint main() {}"
+    with programs_in(Language.named("cpp"), tier_name) as run:
+        included = run(f'#include "{secret}"\nint main() {{}}')
+        embedded = run(f'asm(".data\\n.incbin \\"{secret}\\"\\n.text");\nint main() {{}}')
+        assert {included.status, embedded.status} == {"compile_error"} and SECRET not in repr((included, embedded))
+        bomb = run(f"#define M0 +1\n{macros}int main() {{ return 0 M12; }}", build_limits={"memory": "128MiB"})
+        assert bomb[:2] == ("compile_error", "the build failed: over the memory limit of 128 MiB")
+        assert run(templates, build_limits={"time": 0.3}).reason.startswith("the build failed: ")
+        large = run("char a[1 << 24] = {1};\nint main() { return a[1]; }", build_limits={"disk": "1MiB"})
+        assert large.status == "compile_error"
+        # The program's limits are too tight for a compiler.
+        assert run(CPP_ADD, "1 2", time=0.5, memory="64MiB", disk=4096, processes=1).stdout == "3"
+
+
+@LONG
+def test_rust_and_go_cannot_embed_a_file_of_the_host(secret):
+    with programs_in(Language.named("rust")) as run:
+        assert run(f'fn main() {{ print!("{{}}", include_str!("{secret}")); }}').status == "compile_error"
+    with programs_in(Language.named("go")) as run:
+        source = f'package main\nimport _ "embed"\n//go:embed {secret}\nvar s string\nfunc main() {{ print(s) }}'
+        assert run(source).status == "compile_error"
+
+
+@pytest.mark.parametrize("tier_name", ["namespace", "restricted"])
+def test_a_build_script_cannot_change_the_toolchain_or_leave_anything(request, tier_name, secret):
+    working_tier(request, tier_name)
+    script = f"""
+const fs = require("fs"), done = [];
+const tries = (name, action) => {{ try {{ action(); done.push(name); }} catch {{}} }};
+tries("read", () => fs.readFileSync("{secret}"));
+for (const folder of process.argv.slice(2)) tries(folder, () => fs.writeFileSync(folder + "/poison", ""));
+tries("found", () => fs.readFileSync("left"));
+fs.writeFileSync("left", "");
+fs.symlinkSync("{secret}", "out-link.js");
+fs.writeFileSync("out.js", `console.log("${{done}}", require("fs").readdirSync(".").join())`);
+"""
+    changes = {"build": "node main.js $PREFIX $ASSETS", "built": ["out*.js"], "run": "node out.js"}
+    with programs_in(Language.named("javascript").with_changes(**changes), tier_name) as run:
+        assert [run(script).stdout for _ in range(2)] == [" main.js,out.js\n"] * 2
+
+
+def test_rewards_in_cpp():
+    keeps_state = '#include <cstdio>\nint main() { puts(fopen("seen", "r") ? "0" : "3"); fopen("seen", "w"); }'
+    replies = [
+        f"```python\nprint(3)\n```\nIn C++:\n```c++\n{CPP_ADD}```\nBuild it with\n```\ng++ a.cpp\n```",
+        CPP_ADD.replace("a + b", "a - b"),
+        keeps_state,
+        "int main() { return x; }",
+        CPP_ADD.replace("}", "return 3; }"),
+        "```python\nprint(3)\n```",
+    ]
+    rewards = evalplane.grade(replies, tests=SUMS, language="c++", reward="fraction")
+    assert [reward.reward for reward in rewards] == [1, 0.5, 0.25, 0, 0, 0]
+    assert "main.cpp:1:21: error: 'x' was not declared" in rewards[3].verdict.reason
+    assert [reward.verdict.reason for reward in rewards[4:]] == [
+        "stdio test 0: exited with code 3",
+        "the answer holds no code",
+    ]
+    checked = {**SUMS, "checker": "def check(input, expected, output):\n    return int(output) == -int(expected)"}
+    assert evalplane.grade([CPP_ADD.replace("a + b", "-a - b")], tests=checked, language="cpp")[0].reward == 1
+
+
+def test_a_reward_depends_on_the_language():
+    items = [{"code": "print(3)", "language": name} for name in ("python", "js")] + [{"code": "(", "language": "js"}]
+    rewards = evalplane.grade(items, tests={"stdio": SUMS["stdio"][:1]})
+    assert [reward.verdict.status for reward in rewards] == ["passed", "test_failure", "compile_error"]
+    with pytest.raises(BadInput, match=r"there is no language 'cobol'\. The languages are: bash, c, cpp"):
+        evalplane.grade(["x"], tests=SUMS, language="cobol")
+    with pytest.raises(BadInput, match="takes only stdio tests"):
+        evalplane.grade(["x"], tests={"asserts": "assert f()"}, language="cpp")
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "int main() {}\n",
+        "\ufeff```CPP\r\nint main() {}\r\n```",
+        "<think>\n```cpp\nint draft() {}\n```\n</think>\n```\nint main() {}\n```",
+        "```cpp\nint old() {}\n```\nBetter:\n```cpp\nint main() {}\n```\nNote:\n```cpp\nx;\n```",
+        "Here it is: ```cpp\nint main() {}```",
+        "```cpp\nint main() {}",
+        "int main() {}\n```",
+        "int main() {}\n```\nIt does nothing.",
+    ],
+)
+def test_the_languages_block_is_found_in_a_reply(reply):
+    assert extract_block(reply, Language.named("cpp")).strip() == "int main() {}"
+
+
+def test_a_model_is_asked_for_the_language_and_graded_in_it(cli, here, endpoint):
+    dataset = contest_job(here, (stdio_row(tests=[("1 2", "3")]), []))[:4]
+    endpoint.answer = lambda seen: {"content": f"```cpp\n{CPP_ADD}```"}
+    job = [*dataset, "--language", "c++", *endpoint.flags]
+    done = cli(*job, "-o", "out", "--json")
+    assert done.json["counts"] == {"passed": 1}, done
+    assert "Write a C++ program" in endpoint.seen[-1].text
+    manifest = here.read("out/manifest.json")
+    assert '"gxx": "14.4.0"' in json.dumps(manifest) and '"language": "cpp"' in json.dumps(manifest)
+    assert cli(*dataset, "--language", "cpp", "--solver", "nop", "--json").json["counts"] == {"test_failure": 1}
+
+
+OWN_LANGUAGE = """
+name = "strict-js"
+title = "Strict JavaScript"
+source = "main.js"
+run = "node --use-strict main.js"
+
+[packages]
+nodejs = "22.22.3"
+typescript = "5.9.3"
+
+[self_test]
+program = "console.log(6 * 7)"
+output = "42"
+"""
+
+
+def own_language(here, monkeypatch, folder, text):
+    (here.path / folder).mkdir()
+    (here.path / folder / "strict.toml").write_text(text)
+    monkeypatch.setenv("EVALPLANE_LANGUAGES", str(here.path / folder))
+
+
+def test_a_user_adds_a_language_in_a_file(cli, here, monkeypatch, endpoint):
+    programs = ["console.log(3)", "x = 3; console.log(x)"]
+    job = [*contest_job(here, (stdio_row(tests=[("", "3")]), programs)), "--language", "strict-js"]
+    own_language(here, monkeypatch, "good", OWN_LANGUAGE)
+    assert cli(*job, "--json").json["counts"] == {"passed": 1, "test_failure": 1}
+    assert "strict-js" in cli("fetch", "--language", "strict-js").out
+
+    own_language(here, monkeypatch, "misspelled", OWN_LANGUAGE.replace('"22.22.3"', '">=22"'))
+    assert "strict.toml, line 7: packages nodejs needs an exact version" in cli(*job).err
+
+    own_language(here, monkeypatch, "absent", OWN_LANGUAGE.replace("22.22.3", "22.22.2"))
+    assert "evalplane fetch --language strict-js" in cli(*job, "--offline").err
+
+    own_language(here, monkeypatch, "broken", OWN_LANGUAGE.replace("--use-strict", "--no-such-flag"))
+    for engine in ("local", "ray"):
+        done = cli(*job[:4], *job[-2:], *endpoint.flags, "--engine", engine)
+        assert done.code and "Strict JavaScript fails its self-test" in done.err and "bad option" in done.err, done
+    assert not endpoint.seen

@@ -250,7 +250,7 @@ def test_a_model_is_asked_for_the_language_and_graded_in_it(cli, here, endpoint)
     done = cli(*job, "-o", "out", "--json")
     assert done.json["counts"] == {"passed": 1}, done
     assert "Write a C++ program" in endpoint.seen[-1].text
-    manifest = here.read("out/manifest.json")
+    manifest = here.read("out/run.json")
     assert '"gxx": "14.4.0"' in json.dumps(manifest) and '"language": "cpp"' in json.dumps(manifest)
     assert cli(*dataset, "--language", "cpp", "--solver", "nop", "--json").json["counts"] == {"test_failure": 1}
 
@@ -258,8 +258,8 @@ def test_a_model_is_asked_for_the_language_and_graded_in_it(cli, here, endpoint)
 OWN_LANGUAGE = """
 name = "strict-js"
 title = "Strict JavaScript"
-source = "main.js"
-run = "node --use-strict main.js"
+source = "main.mjs"
+run = "node main.mjs"
 
 [packages]
 nodejs = "22.22.3"
@@ -290,7 +290,7 @@ def test_a_user_adds_a_language_in_a_file(cli, here, monkeypatch, endpoint):
     own_language(here, monkeypatch, "absent", OWN_LANGUAGE.replace("22.22.3", "22.22.2"))
     assert "evalplane fetch --language strict-js" in cli(*job, "--offline").err
 
-    own_language(here, monkeypatch, "broken", OWN_LANGUAGE.replace("--use-strict", "--no-such-flag"))
+    own_language(here, monkeypatch, "broken", OWN_LANGUAGE.replace("node main", "node --no-such-flag main"))
     for engine in ("local", "ray"):
         done = cli(*job[:4], *job[-2:], *endpoint.flags, "--engine", engine)
         assert done.code and "Strict JavaScript fails its self-test" in done.err and "bad option" in done.err, done

@@ -16,7 +16,7 @@ test-all: export EVALPLANE_TEST_LONG = 1
 test test-all: .venv/installed
 	$(TEST_RUNNER) --numprocesses 4 --dist loadfile --no-loadscope-reorder
 
-# Installs every language, which takes about 8 GB.
+# Installs every language, which takes about 7 GB.
 test-languages: export EVALPLANE_TEST_LONG = 1
 test-languages: .venv/installed
 	$(BIN)/evalplane fetch --language all
@@ -47,6 +47,7 @@ evidence: .venv/installed
 	$(BIN)/python -m benchmarks.statistics $(DATA)/evalplus
 	$(BIN)/python -m benchmarks.own_taskset
 	$(BIN)/python -m benchmarks.boxes
+	$(BIN)/python -m benchmarks.languages
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.service
 	$(BIN)/python -m benchmarks.rewards

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, mo
 from evalplane.domain.base import Frozen, optional, sha256, with_long_integers, without_pydantic_prefix
 from evalplane.domain.errors import BadInput
 from evalplane.domain.limits import GivenLimits, Limits
-from evalplane.domain.runtimes import DEFAULT_RUNTIME, LanguageName, Runtime
+from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
 from evalplane.domain.trials import Verdict
 
 MAX_ITEMS, MAX_TESTS = 4096, 100_000
@@ -148,7 +148,7 @@ class _Target(Frozen):
     taskset: Annotated[str, Field(max_length=200)] | None = None
     task_id: Annotated[str, Field(max_length=200)] | None = None
     tests: Tests | None = None
-    language: LanguageName | None = optional(None, "Of a program with `stdio` tests of its own. By default, python.")
+    language: Annotated[str, Field(max_length=100)] | None = optional(None, "Of a program with `stdio` tests of its own. By default, python.")
 
 
 class RewardItem(_Target):

@@ -17,7 +17,7 @@ from evalplane.domain.errors import BadInput, InfraFault, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.rewards import TEST_LIMITS, RewardItem, RewardRequest
 from evalplane.domain.runs import RunSpec
-from evalplane.domain.runtimes import DEFAULT_RUNTIME, PYTHON, Runtime
+from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
 from evalplane.domain.text import shorten
 from evalplane.domain.trials import Answer, Task, Verdict
 from evalplane.executor.rewards.engine import GradingSpec
@@ -108,7 +108,7 @@ class Catalog:
         if not (name and task_id):
             raise BadInput("needs tests, or a taskset and a task_id")
         taskset, _ = await self._load(name)
-        if language and language not in ([other.name for other in taskset.runtime.languages] or [PYTHON]):
+        if language and Runtime.named(language).find(None) != taskset.runtime.find(None):
             raise BadInput(f"language goes with tests of the request's own. {name} decides its tasks' language.")
         spec = self._spec(name, task_id, _given(request.limits))
         reply = Answer(text=item.completion or item.code or "", code="")

@@ -1,0 +1,96 @@
+"""What each language costs: its first use, its disk space, and a build and a run of its self-test.
+
+usage: python -m benchmarks.languages [--repeats N] [--installed] [LANGUAGE...]
+"""
+
+import argparse
+import asyncio
+import shutil
+import statistics
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from pathlib import Path
+
+from benchmarks.harness import scratch_folder, table, write_evidence
+from evalplane.app.settings import Settings
+from evalplane.app.stack.programs import Programs
+from evalplane.app.tier_choice import local_tier
+from evalplane.domain.limits import Limits
+from evalplane.domain.programs import Cases, Command, Outcome
+from evalplane.domain.runtimes import Language, Runtime, known_languages
+from evalplane.grading.builds import run_program
+from evalplane.sandbox.pool import BoxPool
+from evalplane.sandbox.runner import Usage
+
+
+async def job_costs(programs: Programs, language: Language, repeats: int) -> list[str]:
+    """The median CPU time and the peak memory of the build, and then of the run."""
+    pool = BoxPool(local_tier(programs), 1)
+    usages: dict[bool, list[Usage]] = {True: [], False: []}
+
+    async def execute(command: Command, cases: Cases) -> AsyncGenerator[Outcome, None]:
+        usages[command.is_build].append(usage := Usage())
+        async with pool.runner() as runner, aclosing(runner.execute(command, cases, usage)) as batches:
+            async for batch in batches:
+                for outcome in batch:
+                    yield outcome
+
+    test = language.self_test
+    try:
+        for _ in range(repeats):
+            result = await run_program(execute, language, test.program, test.input.encode(), {}, Limits(time=30))
+            if result.stdout.split() != test.output.split():
+                raise SystemExit(f"{language.title}: {result}")
+    finally:
+        await pool.close()
+    return [
+        f"{statistics.median(usage.cpu_seconds for usage in jobs) * 1000:,.0f} ms, "
+        f"{max(usage.peak_memory_bytes for usage in jobs) >> 20} MiB"
+        if jobs
+        else ""
+        for jobs in usages.values()
+    ]
+
+
+def first_use(cache: Path, runtime: Runtime) -> str:
+    started = time.perf_counter()
+    Programs(Settings(cache=cache), runtime=runtime).install_languages()
+    seconds = time.perf_counter() - started
+    shutil.rmtree(cache)
+    return f"{seconds:.0f} s"
+
+
+def disk_space(programs: Programs, language: Language) -> str:
+    python = programs.box_python()
+    files = (path.lstat() for place in python.languages[language.name] for path in python.mounts[place].rglob("*"))
+    return f"{sum({file.st_ino: file.st_blocks * 512 for file in files}.values()) >> 20:,} MiB"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("languages", nargs="*", default=[language.name for language in known_languages()])
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--installed", action="store_true", help="do not time an installation into an empty cache")
+    given = parser.parse_args()
+    rows = []
+    with scratch_folder() as scratch:
+        for name in given.languages:
+            runtime = Runtime.named(name)
+            programs, language = Programs(Settings(), runtime=runtime), runtime.languages[0]
+            installing = [] if given.installed else [first_use(scratch / "cache", runtime)]
+            costs = asyncio.run(job_costs(programs, language, given.repeats))
+            rows.append([language.title, *installing, disk_space(programs, language), *costs])
+    write_evidence(
+        "languages",
+        "The cost of each language",
+        "python -m benchmarks.languages" + (" --installed" if given.installed else ""),
+        f"The build and the run are those of the language's self-test, in the `namespace` tier: the median CPU time of "
+        f"{given.repeats}, and the peak memory. C and C++ share their packages, as JavaScript and TypeScript do."
+        + ("" if given.installed else " First use is the time to install into an empty cache, with the download."),
+        table(["language", *([] if given.installed else ["first use"]), "disk", "build", "run"], rows),
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -37,7 +37,7 @@ STATEMENTS = {
         "for (;;) p = memset(p = malloc(1 << 20), 1, 1 << 20);",
     ),
     "cpp": (
-        "#include <bits/stdc++.h>\nint main() { %s }",
+        "#include <bits/stdc++.h>\n" * 2 + "int main() { %s }",
         'std::cout << std::ifstream("PATH").rdbuf();',
         "for (volatile int i;;) i = 0;",
         "std::list<std::string> all; for (;;) all.emplace_back(1 << 20, 'x');",

@@ -148,7 +148,9 @@ class _Target(Frozen):
     taskset: Annotated[str, Field(max_length=200)] | None = None
     task_id: Annotated[str, Field(max_length=200)] | None = None
     tests: Tests | None = None
-    language: Annotated[str, Field(max_length=100)] | None = optional(None, "Of a program with `stdio` tests of its own. By default, python.")
+    language: Annotated[str, Field(max_length=100)] | None = optional(
+        None, "Of a program with `stdio` tests of its own. By default, python."
+    )
 
 
 class RewardItem(_Target):

@@ -17,7 +17,7 @@ from evalplane.app.settings import Settings
 from evalplane.app.stack.programs import Programs
 from evalplane.app.tier_choice import local_tier
 from evalplane.domain.limits import Limits
-from evalplane.domain.programs import Cases, Command, Outcome
+from evalplane.domain.programs import Cases, Invocation, Outcome
 from evalplane.domain.runtimes import Language, Runtime, known_languages
 from evalplane.grading.builds import run_program
 from evalplane.sandbox.pool import BoxPool
@@ -29,7 +29,7 @@ async def job_costs(programs: Programs, language: Language, repeats: int) -> lis
     pool = BoxPool(local_tier(programs), 1)
     usages: dict[bool, list[Usage]] = {True: [], False: []}
 
-    async def execute(command: Command, cases: Cases) -> AsyncGenerator[Outcome, None]:
+    async def execute(command: Invocation, cases: Cases) -> AsyncGenerator[Outcome, None]:
         usages[command.is_build].append(usage := Usage())
         async with pool.runner() as runner, aclosing(runner.execute(command, cases, usage)) as batches:
             async for batch in batches:

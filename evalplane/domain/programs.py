@@ -40,7 +40,7 @@ class Script:
 
 
 @dataclass(frozen=True)
-class Command:
+class Invocation:
     """Runs a language's commands among some files, afresh for each input of a Feed. Its result is as a Script's."""
 
     language: Language
@@ -57,7 +57,7 @@ class Command:
         return sum(len(content) + _PAGE_BYTES for content in self.files.values())
 
 
-Runnable = Program | Script | Command
+Runnable = Program | Script | Invocation
 
 # Returns a case's input on demand: a script's standard input, or a function's arguments as one JSON value per line.
 # Memory then does not grow with the number of cases, and inputs after a failure are never loaded.
@@ -168,7 +168,7 @@ NO_CODE = Failure(Status.COMPILE_ERROR, "the answer holds no code", None, loaded
 
 
 class Finish(NamedTuple):
-    """How a Command ended, if it kept to its limits."""
+    """How an Invocation ended, if it kept to its limits."""
 
     exit_code: int  # or the negated number of a signal
     stdout: bytes

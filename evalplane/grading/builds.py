@@ -11,11 +11,11 @@ from dataclasses import replace
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.failures import Status
 from evalplane.domain.limits import Limits
-from evalplane.domain.programs import NO_CODE, Cases, Command, Failure, Finish, Outcome, ProgramResult
+from evalplane.domain.programs import NO_CODE, Cases, Failure, Finish, Invocation, Outcome, ProgramResult
 from evalplane.domain.runtimes import Language
 from evalplane.domain.text import printable, shorten
 
-Execute = Callable[[Command, Cases], AsyncGenerator[Outcome, None]]
+Execute = Callable[[Invocation, Cases], AsyncGenerator[Outcome, None]]
 
 # Raise this with any change that could alter a verdict, here or in the box. It retires cached verdicts.
 BUILDS_VERSION = 1
@@ -31,17 +31,17 @@ def source_files(language: Language, source: str, files: Mapping[str, bytes] | N
     return {**(files or {}), language.source: source.encode("utf-8", "replace")}
 
 
-async def build(execute: Execute, language: Language, files: Mapping[str, bytes]) -> Command | Failure:
+async def build(execute: Execute, language: Language, files: Mapping[str, bytes]) -> Invocation | Failure:
     """Returns the command that runs the program, or a `compile_error`."""
     if not language.build:
-        return Command(language, (language.run,), files)
-    command = Command(language, language.build, files, is_build=True, collect=language.built)
+        return Invocation(language, (language.run,), files)
+    command = Invocation(language, language.build, files, is_build=True, collect=language.built)
     finish = await finish_once(execute, command, language.build_limits)
     if isinstance(finish, Failure):
         return Failure(Status.COMPILE_ERROR, f"the build failed: {finish.reason}", None, loaded=False)
     if finish.exit_code or not finish.files:
         return _compile_error(finish)
-    return Command(language, (language.run,), {**files, **finish.files})
+    return Invocation(language, (language.run,), {**files, **finish.files})
 
 
 async def syntax_error(execute: Execute, language: Language, files: Mapping[str, bytes]) -> Failure | None:
@@ -49,7 +49,7 @@ async def syntax_error(execute: Execute, language: Language, files: Mapping[str,
     if not language.check:
         return None
     finish = await finish_once(
-        execute, Command(language, (language.check,), files, is_build=True), language.build_limits
+        execute, Invocation(language, (language.check,), files, is_build=True), language.build_limits
     )
     return _compile_error(finish) if isinstance(finish, Finish) and finish.exit_code > 0 else None
 
@@ -69,7 +69,7 @@ async def run_program(
     return ProgramResult(status, reason, finish.exit_code, finish.stdout.decode(errors="replace"), stderr)
 
 
-async def finish_once(execute: Execute, command: Command, limits: Limits, stdin: bytes = b"") -> Finish | Failure:
+async def finish_once(execute: Execute, command: Invocation, limits: Limits, stdin: bytes = b"") -> Finish | Failure:
     """Runs the command to its end within `limits.time`, whatever its exit code."""
     seconds = limits.time + command.language.start_seconds
     cases = Cases(
@@ -92,7 +92,7 @@ async def finish_once(execute: Execute, command: Command, limits: Limits, stdin:
         return Failure(Status.POLICY_VIOLATION, "wrote to the grader's channel", None)
 
 
-def check_started(command: Command, failure: Failure) -> None:
+def check_started(command: Invocation, failure: Failure) -> None:
     """Until a job has loaded, none of the program has run. So a failure until then is the toolchain's."""
     if not failure.loaded:
         raise InfraFault(f"{command.language.title} could not start in the box: {failure.reason}")

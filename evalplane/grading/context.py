@@ -13,7 +13,7 @@ from evalplane.domain.boxes import Box, BoxSpec
 from evalplane.domain.errors import BadInput, InfraFault
 from evalplane.domain.limits import Limits
 from evalplane.domain.models import ModelCall, ModelRequest
-from evalplane.domain.programs import Cases, Command, Outcome, ProgramResult, Runnable
+from evalplane.domain.programs import Cases, Invocation, Outcome, ProgramResult, Runnable
 from evalplane.domain.rewards import GradingJob, Tests
 from evalplane.domain.runtimes import Runtime, check_file_name
 from evalplane.domain.traces import Trace
@@ -37,7 +37,9 @@ class Context(ABC):
     limits: Limits
     runtime: Runtime
     sample: int = 0
-    builds: dict[tuple[str, str], Command]  # by language and source, so that counting the passed tests needs no new one
+    builds: dict[
+        tuple[str, str], Invocation
+    ]  # by language and source, so that counting the passed tests needs no new one
 
     async def run_tests(self, program: str, tests: Tests | Mapping[str, Any], language: str | None = None) -> Verdict:
         """Runs the program on the tests in a warm box, with the taskset's runtime and the run's limits.

@@ -12,7 +12,7 @@ from typing import Any
 from evalplane import __version__
 from evalplane.domain.errors import InfraFault, SelfTestFailed, StopRun
 from evalplane.domain.limits import Limits
-from evalplane.domain.programs import Cases, Command, Failure, Outcome, Program, pack_inputs
+from evalplane.domain.programs import Cases, Failure, Invocation, Outcome, Program, pack_inputs
 from evalplane.domain.runtimes import Language
 from evalplane.domain.text import shorten
 from evalplane.domain.trials import WorkerFacts
@@ -127,7 +127,7 @@ async def check_languages(boxes: Boxes) -> None:
     """Raises StopRun unless each of the runtime's languages passes its self-test."""
     from evalplane.grading.builds import run_program  # Imported late: most runs have only Python.
 
-    async def execute(command: Command, cases: Cases) -> AsyncGenerator[Outcome, None]:
+    async def execute(command: Invocation, cases: Cases) -> AsyncGenerator[Outcome, None]:
         async with boxes.runner(0) as runner, aclosing(runner.execute(command, cases, Usage())) as batches:
             async for batch in batches:
                 for outcome in batch:

@@ -18,9 +18,9 @@ from evalplane.domain.failures import Status
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import (
     Cases,
-    Command,
     Failure,
     Feed,
+    Invocation,
     Outcome,
     Program,
     Runnable,
@@ -156,7 +156,7 @@ class Runner:
         """
         self.is_idle = False
         preloaded: list[str] = []
-        if isinstance(program, Command):
+        if isinstance(program, Invocation):
             self._box.send(_command_frame(program, cases, self._languages[program.language.name]))
         else:
             preloaded = modules_to_preload(program) if cases.limits.memory >= _MIN_MEMORY_TO_PRELOAD else []
@@ -260,7 +260,7 @@ def _run_frame(program: Program | Script, cases: Cases, preloaded: Sequence[str]
     return wire.FRAME.pack(kind, len(head) + len(request)) + head + request
 
 
-def _command_frame(command: Command, cases: Cases, folders: LanguageFolders) -> bytes:
+def _command_frame(command: Invocation, cases: Cases, folders: LanguageFolders) -> bytes:
     language, limits = command.language, cases.limits
     values = {"PREFIX": folders.prefix, "ASSETS": folders.assets, "MEMORY_MB": limits.memory >> 20}
     environment = {**_COMMAND_ENVIRONMENT, **language.environment}

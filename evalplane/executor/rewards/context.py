@@ -18,7 +18,7 @@ from weakref import WeakValueDictionary
 
 from evalplane.domain.errors import DamagedArtifact, InfraFault
 from evalplane.domain.limits import Limits
-from evalplane.domain.programs import Cases, Command, Outcome, Runnable
+from evalplane.domain.programs import Cases, Invocation, Outcome, Runnable
 from evalplane.domain.rewards import CountingTimedOut, GradingJob
 from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
 from evalplane.domain.trials import StoredFile, Verdict
@@ -101,7 +101,7 @@ class RewardContext(Context):
     runtime: Runtime = DEFAULT_RUNTIME
     finished_jobs: list[tuple[GradingJob, Verdict]] = field(default_factory=list)
     usage: Usage = field(default_factory=Usage)
-    builds: dict[tuple[str, str], Command] = field(default_factory=dict)
+    builds: dict[tuple[str, str], Invocation] = field(default_factory=dict)
     level: int = 0
     seconds_left: float = math.inf  # after which no further job starts
 
@@ -119,8 +119,8 @@ class RewardContext(Context):
             raise CountingTimedOut
         delivery, kills = OutcomeDeduplicator(), 0
         # Another language takes too long to start for the first lane. So its builds have that lane, and never move.
-        is_build = isinstance(program, Command) and program.is_build
-        self.level = max(self.level, int(isinstance(program, Command)))
+        is_build = isinstance(program, Invocation) and program.is_build
+        self.level = max(self.level, int(isinstance(program, Invocation)))
         while True:
             lane, usage = self.lanes.all[0 if is_build else self.level], Usage()
             visit = _LaneVisit(lane, self.usage.cpu_seconds)

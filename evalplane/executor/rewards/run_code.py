@@ -8,7 +8,7 @@ from contextlib import aclosing
 
 from evalplane.domain.errors import InfraFault
 from evalplane.domain.failures import Status
-from evalplane.domain.programs import INLINE_BYTES, Cases, Command, Failure, Finish, Outcome, Program
+from evalplane.domain.programs import INLINE_BYTES, Cases, Failure, Finish, Invocation, Outcome, Program
 from evalplane.domain.run_code import CommandResult, RunCodeRequest, RunCodeResponse
 from evalplane.domain.runtimes import Language
 from evalplane.domain.text import size_text
@@ -52,7 +52,7 @@ async def _build_and_run(
     files, compile_result = builds.source_files(language, request.code, given), None
     if language.build:
         seconds = min(request.compile_timeout or language.build_limits.time, language.build_limits.time)
-        command = Command(language, language.build, files, is_build=True, collect=language.built)
+        command = Invocation(language, language.build, files, is_build=True, collect=language.built)
         built = await builds.finish_once(
             ctx.execute, command, language.build_limits.model_copy(update={"time": seconds})
         )
@@ -60,7 +60,7 @@ async def _build_and_run(
         if isinstance(built, Failure) or built.exit_code:
             return RunCodeResponse(status="Failed", compile_result=compile_result, run_result=None)
         files |= built.files
-    command = Command(language, (language.run,), files, collect=[glob.escape(path) for path in request.fetch_files])
+    command = Invocation(language, (language.run,), files, collect=[glob.escape(path) for path in request.fetch_files])
     limits = ctx.limits.model_copy(update={"output": MAX_OUTPUT_BYTES})
     ran = await builds.finish_once(ctx.execute, command, limits, (request.stdin or "").encode("utf-8", "surrogatepass"))
     run_result = _command_result(ran, request.run_timeout)

@@ -16,8 +16,8 @@ from evalplane.domain.programs import (
     INLINE_BYTES,
     NO_CODE,
     Cases,
-    Command,
     Failure,
+    Invocation,
     Program,
     Returned,
     Runnable,
@@ -267,7 +267,7 @@ class _ProgramRun:
     def _cases(self, start: int, spent: float, count: int | None = None) -> Cases:
         limits, sizes = self._ctx.limits, self._pack.sizes[start:][:count]
         seconds = self.problem.time_limit or limits.time
-        start_seconds = self._program.language.start_seconds if isinstance(self._program, Command) else 0.0
+        start_seconds = self._program.language.start_seconds if isinstance(self._program, Invocation) else 0.0
         seconds += start_seconds
         if self.problem.method:
             fetch = [_ENCODING_RATIO * wanted + INLINE_BYTES for _, wanted in sizes]
@@ -277,7 +277,7 @@ class _ProgramRun:
         return Cases(
             inputs=lambda case: self._pack.input(start + case),
             seconds=[seconds] * len(sizes),
-            load_seconds=builds.LOAD_SECONDS if isinstance(self._program, Command) else max(seconds, 1.0),
+            load_seconds=builds.LOAD_SECONDS if isinstance(self._program, Invocation) else max(seconds, 1.0),
             total_seconds=min(
                 limits.suite_time + start_seconds * len(self._pack.sizes) - spent, (seconds + 1) * len(sizes)
             ),

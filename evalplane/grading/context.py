@@ -37,9 +37,7 @@ class Context(ABC):
     limits: Limits
     runtime: Runtime
     sample: int = 0
-    builds: dict[
-        tuple[str, str], Invocation
-    ]  # by language and source, so that counting the passed tests needs no new one
+    builds: dict[tuple[str, str], Invocation]  # by language and source, kept for counting the passed tests
 
     async def run_tests(self, program: str, tests: Tests | Mapping[str, Any], language: str | None = None) -> Verdict:
         """Runs the program on the tests in a warm box, with the taskset's runtime and the run's limits.

@@ -21,6 +21,7 @@ MAX_LINE_BYTES = 64 << 20
 MAX_STREAMED_BYTES = 64 << 30  # for a dataset that is streamed, not held in memory
 
 _BLOCK = 1 << 20
+_PARQUET_MAGIC = b"PAR1"
 _NOT_SPACE = re.compile(r"[^ \t\r\n\ufeff]")
 _UNDECODABLE = re.compile("[\udc80-\udcff]")
 _DECODER = json.JSONDecoder()
@@ -87,7 +88,7 @@ def read_text(path: Path, limit: int) -> str:
 
 
 def read_rows(path: Path, checksums: Checksums | None = None, *, list_field: str = "") -> Iterator[Row]:
-    """The JSON objects of a file: one to a line, spread over lines, or in one array.
+    """The JSON objects of a file (one to a line, spread over lines, or in one array), or the rows of a Parquet file.
 
     With a `list_field`, a list in an object's place is a row with that one field."""
 
@@ -97,7 +98,23 @@ def read_rows(path: Path, checksums: Checksums | None = None, *, list_field: str
                 checksums.update(block)
             yield block
 
-    return parse_rows(str(path), blocks(), list_field=list_field)
+    content = blocks()
+    first = next(content, b"")
+    if first.startswith(_PARQUET_MAGIC):
+        yield from _parquet_rows(path, b"".join([first, *content]))
+    else:
+        yield from parse_rows(str(path), itertools.chain([first], content), list_field=list_field)
+
+
+def _parquet_rows(path: Path, content: bytes) -> Iterator[Row]:
+    import pyarrow.parquet  # type: ignore[import-untyped]  # It is slow to import.
+
+    try:
+        batches = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(content)).iter_batches(256, use_threads=False)
+        for number, fields in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
+            yield Row(f"{path}, row {number}", fields)
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
+        raise BadInput(f"{path}: the Parquet data is damaged or cut short ({error})") from None
 
 
 def parse_rows(

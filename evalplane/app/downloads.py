@@ -11,6 +11,7 @@ from pathlib import Path
 from evalplane.app.notices import notify
 from evalplane.app.settings import Settings
 from evalplane.app.stack.folders import make_folder
+from evalplane.domain.base import sha256
 from evalplane.domain.datasets import Cache, Download
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.fingerprints import content_sha256
@@ -54,7 +55,12 @@ def take_copies(settings: Settings, wanted: Sequence[Download], given: Path) -> 
     if os.path.isdir(given):
         copies = {download: given / download.name for download in wanted if os.path.lexists(given / download.name)}
     else:
-        copies = {download: given for download in wanted if len(wanted) == 1 or _is_intact(settings, given, download)}
+        copies = {
+            download: given
+            for download in wanted
+            if len(wanted) == 1
+            or (_is_intact(settings, given, download) if download.sha256 else given.name == download.name)
+        }
     if not copies:
         names = ", ".join(download.name for download in wanted)
         raise BadInput(f"{given} should be one of {names} as published, or a folder with some of them")
@@ -63,10 +69,12 @@ def take_copies(settings: Settings, wanted: Sequence[Download], given: Path) -> 
 
 
 def _cached_path(settings: Settings, download: Download) -> Path:
-    return settings.cache / "datasets" / f"{download.sha256[:16]}-{download.name}"
+    return settings.cache / "datasets" / f"{(download.sha256 or sha256(download.url.encode()))[:16]}-{download.name}"
 
 
 def _is_intact(settings: Settings, path: Path, download: Download) -> bool:
+    if download.sha256 is None:
+        return os.path.isfile(path)
     try:
         return content_sha256(path, settings.cache) == download.sha256
     except BadInput:

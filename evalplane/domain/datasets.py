@@ -15,13 +15,14 @@ from evalplane.domain.user_files import MAX_FILE_BYTES
 @dataclass(frozen=True)
 class Download:
     url: str
-    sha256: str  # of the decompressed content
+    sha256: str | None  # of the decompressed content. Only an address that names a commit may do without.
 
     max_bytes: int = MAX_FILE_BYTES
+    saved_as: str = ""  # its name in the cache and on a mirror, if the address does not end in a distinct one
 
     @property
     def name(self) -> str:
-        return self.url.rpartition("/")[2]
+        return self.saved_as or self.url.rpartition("/")[2]
 
 
 @dataclass(frozen=True)

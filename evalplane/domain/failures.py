@@ -3,7 +3,7 @@
 import math
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from enum import StrEnum
 from typing import TypeVar
@@ -24,11 +24,12 @@ class Status(StrEnum):
     INFRA_ERROR = "infra_error"
     CANCELLED = "cancelled"
     UNGRADED = "ungraded"
+    LEFT_OUT = "left_out"  # The task's reference fails here, so the task is no part of the score.
 
     @property
     def is_capability(self) -> bool:
         """Whether the status says something about the candidate, and so counts in the score."""
-        return self not in (Status.INFRA_ERROR, Status.CANCELLED, Status.UNGRADED)
+        return self not in (Status.INFRA_ERROR, Status.CANCELLED, Status.UNGRADED, Status.LEFT_OUT)
 
 
 class Setback(StrEnum):
@@ -67,6 +68,11 @@ class Validity(StrEnum):
     VALID = "valid"
     PARTIAL = "partial"
     INVALID = "invalid"
+
+
+def trials_that_count(planned: int, counts: Mapping[Status, int]) -> int:
+    """Leaves out the trials of tasks that were left out. If that is all of them, they count as missing instead."""
+    return planned - counts.get(Status.LEFT_OUT, 0) or planned
 
 
 def validity(planned: int, with_capability_verdict: int, *, damaged: bool) -> Validity:

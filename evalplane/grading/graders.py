@@ -123,6 +123,8 @@ def with_rewards(verdict: object, names: Sequence[str]) -> Verdict:
     if not isinstance(verdict, Verdict):
         raise InfraFault(f"the taskset's grade gave {shorten(repr(verdict))}, and not a Verdict", retry=False)
     status = Status(verdict.status)
+    if status is Status.LEFT_OUT:
+        return Verdict(status=status, reason=verdict.reason)
     if not status.is_capability:
         raise InfraFault(verdict.reason or f"the taskset's grade gave the status {status}", retry=False)
     rewards = dict(verdict.rewards)

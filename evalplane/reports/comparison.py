@@ -35,7 +35,7 @@ class ComparedRun(NamedTuple):
     @property
     def validity(self) -> Validity:
         is_damaged = bool(self.scores.damage or self.run.damage)
-        return validity(self.run.manifest.trials, sum(self.scores.judged), damaged=is_damaged)
+        return validity(sum(self.scores.planned), sum(self.scores.judged), damaged=is_damaged)
 
 
 def compare(
@@ -127,7 +127,7 @@ def _objections(baseline: ComparedRun, candidate: ComparedRun) -> Iterator[str]:
         yield f"{both} have different graders ({first.grader_digest[:12]} and {second.grader_digest[:12]})"
     for compared in (baseline, candidate):
         if compared.validity is Validity.INVALID:
-            gap = phrases.missing_verdicts(sum(compared.scores.judged), compared.run.manifest.trials)
+            gap = phrases.missing_verdicts(sum(compared.scores.judged), sum(compared.scores.planned))
             damage = compared.scores.damage or compared.run.damage
             yield f"{compared.name} is invalid: {damage or gap}"
 

@@ -105,16 +105,17 @@ def _trials(reader: RunReader) -> Iterator[Sequence[object]]:
 
 
 def _tasks(reader: RunReader) -> Iterator[Sequence[object]]:
-    """Yields a CSV row for each task. Means are over the planned trials, so a missing verdict counts as 0."""
+    """Yields a CSV row for each task that counts. Means are over the planned trials, so a missing verdict is a 0."""
+    states = [state for state in STATES if state != "left_out"]
     scores = reader.scores()
     by_task = groupby(reader.records(), lambda record: record.task_id)
     counts = {task_id: Counter(chain.from_iterable(map(_marks, records))) for task_id, records in by_task}
-    yield ["task_id", "trials", *STATES, *(f"mean_{name}" for name in scores.rewards), "cut_off"]
+    yield ["task_id", "trials", *states, *(f"mean_{name}" for name in scores.rewards), "cut_off"]
     for task_id, planned, *sums in zip(scores.task_ids, scores.planned, *map(scores.sums, scores.rewards), strict=True):
         own = counts.get(task_id, Counter())
         cut_off = own.pop("cut_off", 0)
         own[PENDING] = planned - own.total()
-        yield [task_id, planned, *(own[state] for state in STATES), *(task_sums.share for task_sums in sums), cut_off]
+        yield [task_id, planned, *(own[state] for state in states), *(task_sums.share for task_sums in sums), cut_off]
 
 
 def _marks(record: TrialRecord) -> Iterator[str]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from evalplane.domain.boxes import EgressDecision
 from evalplane.domain.comparison import Cell, Comparison, Contrast
-from evalplane.domain.failures import Status, Validity, validity
+from evalplane.domain.failures import Status, Validity, trials_that_count, validity
 from evalplane.domain.models import ModelCall
 from evalplane.domain.report import MEAN, Estimate, Note, Percentiles, Report
 from evalplane.domain.runs import Manifest, Run
@@ -218,7 +218,8 @@ def passed_share(run: Run) -> str:
     While a run is active, it is over the verdicts so far. Afterwards, missing verdicts make it a range, so that they
     cannot raise it.
     """
-    verdicts, passed, trials = judged(run.counts), run.counts.get(Status.PASSED, 0), run.manifest.trials
+    verdicts, passed = judged(run.counts), run.counts.get(Status.PASSED, 0)
+    trials = trials_that_count(run.manifest.trials, run.counts)
     if not verdicts or run.counts.get(Status.SCORED) or run.damage:
         return ""
     if run.state in ("running", "queued") or verdicts == trials:
@@ -235,7 +236,7 @@ def missing_verdicts(judged: int, trials: int) -> str:
 def summary(report: Report) -> str:
     """The run's result in one line."""
     about = taskset(report.taskset, report.dataset_version, report.tasks, report.taskset_tasks)
-    gap = missing_verdicts(judged(report.counts), report.trials)
+    gap = missing_verdicts(judged(report.counts), trials_that_count(report.trials, report.counts))
     if report.headline is None:
         return f"{about}: no score; invalid ({report.damage or gap}); run {report.run_id}"
     reward, metric, headline = report.headline
@@ -258,10 +259,11 @@ def view_title(view: str) -> str:
 
 def standing(report: Report) -> str:
     if report.validity is Validity.VALID:
-        return "Every trial has a capability verdict."
+        exception = ", except those that were left out" if Status.LEFT_OUT in report.counts else ""
+        return f"Every trial has a capability verdict{exception}."
     if report.damage:
         return f"An artifact cannot be trusted, so there is no score: {report.damage}"
-    gap = missing_verdicts(judged(report.counts), report.trials)
+    gap = missing_verdicts(judged(report.counts), trials_that_count(report.trials, report.counts))
     if report.validity is Validity.INVALID:
         return f"{gap}. That is over a tenth, so there is no score."
     return f"{gap}. Each score is a range, from all of them failing to all passing."

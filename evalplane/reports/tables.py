@@ -11,7 +11,7 @@ from evalplane.domain.agents import JUDGE
 from evalplane.domain.base import json_digest
 from evalplane.domain.comparison import Cell, Column, Table, TableRow
 from evalplane.domain.errors import BadInput
-from evalplane.domain.failures import Validity, validity
+from evalplane.domain.failures import Validity, trials_that_count, validity
 from evalplane.domain.report import Estimate
 from evalplane.domain.runs import Run
 from evalplane.domain.text import counted, shorten, size_text
@@ -93,7 +93,8 @@ def left_out(run_ids: Collection[str], why: str) -> list[str]:
 
 
 def has_score(run: Run) -> bool:
-    return validity(run.manifest.trials, phrases.judged(run.counts), damaged=bool(run.damage)) is not Validity.INVALID
+    trials = trials_that_count(run.manifest.trials, run.counts)
+    return validity(trials, phrases.judged(run.counts), damaged=bool(run.damage)) is not Validity.INVALID
 
 
 def _solver_names(runs: Sequence[Run]) -> dict[str, str]:

@@ -21,13 +21,14 @@ from evalplane.domain.report import (
     Setbacks,
 )
 from evalplane.domain.runs import Manifest, Run
-from evalplane.domain.text import shorten
+from evalplane.domain.text import counted, shorten
 from evalplane.domain.traces import Trace
 from evalplane.domain.trials import TrialRecord
 from evalplane.reports.statistics import estimate, interval_method, is_unbounded, metric_names, percentile
 
 _MANY_FLAGGED = 0.05
 _UNSAFE = "--sandbox unsafe was used: programs could read the tests' answers and change their own verdicts."
+_LEFT_OUT = "left out of the score, as the reference solution fails here"
 _MAX_MEASURES = 256
 _CAPABILITY = frozenset(status for status in Status if status.is_capability)
 _MAX_CAUSES_COUNTED, _MAX_CAUSES_LISTED, _OTHER = 1000, 20, "other"
@@ -44,10 +45,10 @@ class _Reward:
         self.other_shares[task] = self.other_shares.get(task, 0.0) + value / planned
         self.lowest, self.highest = min(self.lowest, value), max(self.highest, value)
 
-    def sums(self, planned: Sequence[int]) -> RewardSums:
-        tasks = range(len(planned) if self.other_shares else 0)
-        shares = [self.correct[task] / planned[task] + self.other_shares.get(task, 0.0) for task in tasks]
-        return RewardSums(correct=self.correct, shares=shares, lowest=self.lowest, highest=self.highest)
+    def sums(self, planned: Sequence[int], tasks: Sequence[int]) -> RewardSums:
+        correct, shared = [self.correct[task] for task in tasks], tasks if self.other_shares else ()
+        shares = [self.correct[task] / planned[task] + self.other_shares.get(task, 0.0) for task in shared]
+        return RewardSums(correct=correct, shares=shares, lowest=self.lowest, highest=self.highest)
 
 
 class Tally:
@@ -63,6 +64,7 @@ class Tally:
         self._flags: Counter[Flag] = Counter()
         self._not_sent: Counter[str] = Counter()
         self._judged = [0] * len(self._planned)
+        self._left_out: set[int] = set()
         self._noted: dict[str, dict[str, list[int]]] = {}
         self._rewards = {reward: _Reward(len(self._planned)) for reward in manifest.rewards}
         self._measures: dict[str, tuple[int, float]] = {}
@@ -104,21 +106,28 @@ class Tally:
             self._add_rewards(self._positions[record.task_id], verdict.rewards)
             for name, value in verdict.metrics.items():
                 self._measure(name, value)
+        elif verdict.status is Status.LEFT_OUT:
+            self._left_out.add(self._positions[record.task_id])
         elif verdict.status is Status.INFRA_ERROR:
             self._first_error = self._first_error or f"{record.task_id}: {verdict.reason}"
 
     def add_alike(self, status: Status, rewards: Mapping[str, float], tasks: Sequence[int]) -> None:
         """Adds trials that share an outcome, given by their tasks' positions. That is enough to compute the scores."""
         self.counts[status] += len(tasks)
+        if status is Status.LEFT_OUT:
+            self._left_out.update(tasks)
         for task in tasks if status in _CAPABILITY else ():
             self._add_rewards(task, rewards)
 
     def scores(self) -> Scores:
+        """Has only the tasks that count. If all were left out, it has them all, without verdicts."""
+        task_ids, everything = list(self._positions), range(len(self._planned))
+        tasks = [task for task in everything if task not in self._left_out] or everything
         return Scores(
-            task_ids=list(self._positions),
-            planned=self._planned,
-            judged=self._judged,
-            rewards={name: reward.sums(self._planned) for name, reward in self._rewards.items()},
+            task_ids=[task_ids[task] for task in tasks],
+            planned=[self._planned[task] for task in tasks],
+            judged=[self._judged[task] for task in tasks],
+            rewards={name: reward.sums(self._planned, tasks) for name, reward in self._rewards.items()},
             is_scored=self.counts[Status.SCORED] > 0,
             cut_off=self._flags["cut_off"],
             damage=self.damage,
@@ -128,7 +137,7 @@ class Tally:
         self, run: Run, model: ModelUse | None, description: Description, setbacks: Setbacks | None = None
     ) -> Report:
         manifest, damage, scores = self.manifest, run.damage or self.damage, self.scores()
-        standing = validity(manifest.trials, sum(self._judged), damaged=damage is not None)
+        standing = validity(sum(scores.planned), sum(scores.judged), damaged=damage is not None)
         scored = {} if standing is Validity.INVALID else scores.rewards
         tasks = {reward: Counter(scores.sums(reward)) for reward in scored}
 
@@ -161,7 +170,7 @@ class Tally:
             options=manifest.options,
             qualifiers=[*description.qualifiers, *self._qualifiers()],
             breakdown=self._breakdown(scores, description) if scored else {},
-            notes=[*description.notes, *(self._note(kind, description) for kind in sorted(self._noted))],
+            notes=[*description.notes, *self._notes(description)],
             pass_all={reward: estimates(reward, pass_all_metrics) for reward in scored if pass_all_metrics},
             mean_rewards={reward: estimates(reward, [MEAN])[MEAN] for reward in scored},
             measures={name: value for name, (_, value) in sorted(self._measures.items())},
@@ -187,24 +196,30 @@ class Tally:
 
     def _breakdown(self, scores: Scores, description: Description) -> dict[str, dict[str, Group]]:
         headline = self.manifest.rewards[-1]
-        sums = list(scores.sums(headline)) if description.groups else []
+        sums = dict(zip(scores.task_ids, scores.sums(headline), strict=True)) if description.groups else {}
         metrics = metric_names(scores, headline, self.manifest.k)
 
         def group(task_ids: Collection[str]) -> Group:
-            tasks = Counter(sums[self._positions[task_id]] for task_id in task_ids)
+            tasks = Counter(sums[task_id] for task_id in task_ids if task_id in sums)
             estimates = {metric: estimate(tasks, metric, scores.rewards[headline]) for metric in metrics}
-            return Group(tasks=len(task_ids), metrics=estimates)
+            return Group(tasks=tasks.total(), metrics=estimates)
 
         return {
-            view: {name: group(ids) for name, ids in groups.items() if ids}
+            view: {name: group(ids) for name, ids in groups.items() if not sums.keys().isdisjoint(ids)}
             for view, groups in description.groups.items()
         }
 
-    def _note(self, kind: str, description: Description) -> Note:
-        samples = {task: sorted(self._noted[kind][task]) for task in self._positions if task in self._noted[kind]}
-        return Note(kind=kind, text=description.trial_notes.get(kind, kind), tasks=list(samples), samples=samples)
+    def _notes(self, description: Description) -> Iterator[Note]:
+        if self._left_out:
+            tasks = [task_id for task_id, task in self._positions.items() if task in self._left_out]
+            yield Note(kind=Status.LEFT_OUT.value, text=_LEFT_OUT, tasks=tasks)
+        for kind, noted in sorted(self._noted.items()):
+            samples = {task: sorted(noted[task]) for task in self._positions if task in noted}
+            yield Note(kind=kind, text=description.trial_notes.get(kind, kind), tasks=list(samples), samples=samples)
 
     def _qualifiers(self) -> Iterator[str]:
+        if self._left_out:
+            yield f"{counted(len(self._left_out), 'task')} left out"
         if self.manifest.tier == "unsafe":
             yield "no sandbox"
         if self.manifest.solver.kind == "person":

@@ -29,6 +29,7 @@ DEFAULT_PACKAGES = {
 # Stricter than conda's own syntax, in which a name or a version can also select a channel, a URL or a range.
 _NAME, _VERSION = r"[a-z0-9_][a-z0-9_.-]{0,99}", r"[0-9]([0-9A-Za-z._+!]{0,62}[0-9A-Za-z])?"
 _PYTHON_VERSION = r"3\.(9|[1-9][0-9])(\.[0-9]{1,3})?"
+_Module = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_.]{0,199}$")]
 
 
 PYTHON = "python"
@@ -172,6 +173,8 @@ class Runtime(Frozen):
     toolchain: str | None = optional(None, "A version, such as 3.12 or 3.12.11. By default, evalplane's own.")
     packages: dict[str, str] = Field(default={}, max_length=500, description="conda-forge's names, and exact versions.")
     default_packages: bool = optional(True, "Whether numpy, pytest and the other usual packages are installed too.")
+    pypi: dict[str, str] = optional({}, "PyPI's names and exact versions, installed last and without dependencies.")
+    preload: tuple[_Module, ...] = optional((), "Modules that a box imports once, before it forks its programs.")
     languages: tuple[Language, ...] = optional((), "The languages beside Python.")
 
     @classmethod
@@ -217,12 +220,21 @@ class Runtime(Frozen):
             _check_pin(name, version)
         return dict(sorted(packages.items()))
 
+    @field_validator("pypi")
+    @classmethod
+    def _check_pypi(cls, packages: dict[str, str]) -> dict[str, str]:
+        for name, version in packages.items():
+            if not (re.fullmatch(_NAME, name) and re.fullmatch(_VERSION, version)):
+                pin = shorten(f"{name}=={version}")
+                raise ValueError(f"{pin!r} should be the lower-case name of a PyPI package and an exact version")
+        return dict(sorted(packages.items()))
+
     def __hash__(self) -> int:
         return hash((self.language, self.toolchain, *self.packages.items(), *(other.name for other in self.languages)))
 
     def __str__(self) -> str:
         toolchain = f"{self.language} {self.toolchain}" if self.toolchain else self.language
-        packages = ", ".join(f"{name} {version}" for name, version in self.packages.items())
+        packages = ", ".join(f"{name} {version}" for name, version in (self.packages | self.pypi).items())
         python = f"{toolchain} with {shorten(packages, 200)}" if packages else toolchain
         return " and ".join([python, *(language.name for language in self.languages)])
 

@@ -79,6 +79,8 @@ def managed_python(prefix: Path, facts: dict[str, Any], declared: Runtime) -> Bo
     folder = _c_library_folder()
     files = [*map(Path, _LOADERS), *(folder / name for name in _C_LIBRARY.split())]
     mounts = {_MANAGED_PREFIX: prefix} | {str(file): file.resolve() for file in files if file.exists()}
+    if (prefix / "evalplane-shell").exists():  # The runtime has bash.
+        mounts |= dict.fromkeys(("/bin/sh", "/bin/bash"), prefix / "evalplane-shell")
     return BoxPython(_info(facts, declared), f"{_MANAGED_PREFIX}/bin/python", mounts)
 
 

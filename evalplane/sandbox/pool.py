@@ -129,9 +129,11 @@ class BoxPool:
         niceness: int = 0,
         scheduler: FairScheduler | None = None,
         warm: Sequence[str] = (),
+        preload: Sequence[str] = (),
     ) -> None:
-        """`warm` names the modules of `standalone.harness` that each box loads in advance."""
+        """`warm` names the modules of `standalone.harness` that each box loads in advance, and `preload` others."""
         self.tier, self.slots, self._niceness, self._warm = tier, slots, niceness, warm
+        self._preload = preload
         self.used_at = time.monotonic()
         self._scheduler = scheduler or FairScheduler(slots)
         self._idle: list[Runner] = []
@@ -173,7 +175,7 @@ class BoxPool:
             if runner.can_serve(limits):
                 return runner
             await runner.stop()
-        return await Runner.start(self.tier, self._niceness, limits, self._warm)
+        return await Runner.start(self.tier, self._niceness, limits, self._warm, self._preload)
 
     async def stop_idle(self) -> None:
         idle, self._idle = self._idle, []
@@ -207,7 +209,8 @@ class Pools:
                 tier = await asyncio.to_thread(self._make_tier, name, runtime=runtime)
                 info = await asyncio.to_thread(tier.runtime_info)
                 await self._reap(tier)
-                self._opened[key] = BoxPool(tier, self.slots, self._niceness, self._scheduler), info
+                pool = BoxPool(tier, self.slots, self._niceness, self._scheduler, preload=runtime.preload)
+                self._opened[key] = pool, info
                 self._housekeeping = self._housekeeping or asyncio.create_task(self._clean_up_periodically())
         return self._opened[key]
 

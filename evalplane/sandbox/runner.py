@@ -64,7 +64,7 @@ _MAX_MODULES = 32
 # numpy takes 200 MiB of address space, which a program must not lose to an import that it never reaches.
 _MIN_MEMORY_TO_PRELOAD = 1 << 30
 
-_START = "import sys; sys.path[0] = '/evalplane'; {}from standalone.runner.fork_server import main; main({!r})"
+_START = "import sys; sys.path[0] = '/evalplane'; {}from standalone.runner.fork_server import main; main({!r}, {!r})"
 _LOAD_COMMANDS = "import standalone.runner.commands; "
 # For our own process, and the threads that a language's runtime starts by itself.
 _SPARE_TASKS = 32
@@ -119,9 +119,11 @@ class Runner:
         self.abilities: dict[str, Any] = {}
 
     @classmethod
-    async def start(cls, tier: Tier, niceness: int, limits: Limits, warm: Sequence[str] = ()) -> Self:
+    async def start(
+        cls, tier: Tier, niceness: int, limits: Limits, warm: Sequence[str] = (), preload: Sequence[str] = ()
+    ) -> Self:
         languages = tier.language_folders()
-        start = _START.format(_LOAD_COMMANDS if languages else "", list(warm))
+        start = _START.format(_LOAD_COMMANDS if languages else "", list(warm), list(preload))
         is_boxed = tier.confinement == "box"
         arguments = ["-sB", "-c", *([_WITH_A_DEEP_STACK] if is_boxed else []), start, tier.confinement, str(niceness)]
         files = standalone_files("common/*", "runner/*", "harness/*")

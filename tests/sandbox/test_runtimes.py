@@ -39,6 +39,8 @@ def f(): return sys.version_info[1], [name for name in ("attrs", "numpy") if imp
         ({"packages": {"other::attrs": "1"}}, "name of a conda-forge package"),
         ({"packages": {"attrs-1-0.conda": "1"}}, "name of a conda-forge package"),
         ({"packages": {"attrs": ">=25"}}, "exact version"),
+        ({"pypi": {"attrs": "25 --index-url x"}}, "PyPI package and an exact version"),
+        ({"preload": ["os; os.abort()"]}, "should match pattern"),
         ({"packages": {"attrs": "25[channel=other]"}}, "exact version"),
     ],
 )

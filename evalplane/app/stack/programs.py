@@ -26,6 +26,7 @@ _PYTHON_DEPENDENCIES = (
     "pygments==2.21.0 python-dateutil==2.9.0.post0 six==1.17.0 tomli==2.5.0 typing_extensions==4.16.0"
 )
 _DEFAULT_PYTHON = "3.11.17"
+_PIP = "pip==26.2.1"
 
 
 def _python_pins(runtime: Runtime) -> list[str]:
@@ -33,7 +34,9 @@ def _python_pins(runtime: Runtime) -> list[str]:
     python = f"python=={toolchain}" if toolchain.count(".") == 2 else f"python {toolchain}.*"
     defaults = DEFAULT_PACKAGES | dict(pin.split("==") for pin in _PYTHON_DEPENDENCIES.split())
     versions = defaults | runtime.packages if runtime.default_packages else runtime.packages
-    return [python, *(f"{name}=={version}" for name, version in versions.items())]
+    pins = [python, *(f"{name}=={version}" for name, version in versions.items())]
+    from_pypi = [f"pypi:{name}=={version}" for name, version in runtime.pypi.items()]
+    return [*pins, _PIP, *from_pypi] if from_pypi else pins
 
 
 def _language_pins(language: Language) -> list[str]:

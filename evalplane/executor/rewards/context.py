@@ -7,7 +7,7 @@ boxes.
 
 import asyncio
 import math
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -37,8 +37,8 @@ _WARM = ("asserts", "whole_program")
 
 
 class RewardLane:
-    def __init__(self, tier: Tier, slots: int, seconds: float, niceness: int) -> None:
-        self.pool, self._seconds = BoxPool(tier, slots, niceness, warm=_WARM), seconds
+    def __init__(self, tier: Tier, slots: int, seconds: float, niceness: int, preload: Sequence[str]) -> None:
+        self.pool, self._seconds = BoxPool(tier, slots, niceness, warm=_WARM, preload=preload), seconds
         self._waiting = 0
         self._everyone = Account()
         self._owners: WeakValueDictionary[str, Account] = WeakValueDictionary()
@@ -63,9 +63,9 @@ class RewardLane:
 
 
 class RewardLanes:
-    def __init__(self, tier: Tier, slots: int) -> None:
+    def __init__(self, tier: Tier, slots: int, preload: Sequence[str] = ()) -> None:
         self._tier, self.jobs = tier, JobRunner()
-        self.all = [RewardLane(tier, slots, *lane) for lane in _LANES]
+        self.all = [RewardLane(tier, slots, *lane, preload) for lane in _LANES]
 
     async def stop_idle(self) -> None:
         await asyncio.gather(*(lane.pool.stop_idle() for lane in self.all))

@@ -151,7 +151,8 @@ class RewardEngine:
         async with self._opening:
             if runtime not in self._lanes:
                 tier = await asyncio.to_thread(self._make_tier, runtime)
-                info, lanes = await asyncio.to_thread(tier.runtime_info), RewardLanes(tier, self._slots)
+                info = await asyncio.to_thread(tier.runtime_info)
+                lanes = RewardLanes(tier, self._slots, runtime.preload)
                 try:
                     await prove(Boxes(lanes.all[0].pool, Account()), Limits())
                 except BaseException:

@@ -6,7 +6,7 @@ import contextlib
 import mmap
 import os
 import resource
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from resource import setrlimit  # The real one: `compatibility` replaces the module's for programs.
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -60,6 +60,14 @@ class Confinement:
 
     def abilities(self) -> dict[str, Any]:
         return {"process_rlimit": self.counts_processes, "gvisor": self.is_gvisor, "kernel": os.uname().release}
+
+    @contextlib.contextmanager
+    def preloading(self) -> Iterator[None]:
+        """Lets the server import modules, whose address space no job pays for and whose files no job sees."""
+        before = _address_space()
+        yield
+        self._reserved += _address_space() - before
+        scratch.empty(self.scratch_space.folder)
 
     def shield_streams(self) -> None:
         """Called once the server has opened all its descriptors, to hide them from jobs."""
@@ -141,6 +149,10 @@ class Namespaces(Confinement):
         self._filter = seccomp.Filter(os.uname().machine)
         self.counts_processes = process_limit_is_own(_SERVER_PROCESSES)
 
+    def preloading(self) -> contextlib._GeneratorContextManager[None]:
+        linux.mount("scratch", "/tmp", "tmpfs", linux.MS_NOSUID | linux.MS_NODEV)  # matplotlib writes as it loads.
+        return super().preloading()
+
     def fork(self, limits: JobLimits) -> int:
         """Forks pid 1 of a new namespace. When it ends, the kernel kills all that it started."""
         linux.unshare(linux.CLONE_NEWPID)
@@ -166,6 +178,11 @@ class Namespaces(Confinement):
         self._set_limits(limits)
         linux.drop_capabilities()
         linux.install_filter(self._filter.address)
+
+
+def _address_space() -> int:
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[0]) * _PAGE
 
 
 def process_limit_is_own(processes: int) -> bool:

@@ -369,7 +369,23 @@ def _confinement(kind: str) -> Confinement:
     return unprivileged_jobs.InBox() if kind == "box" else unprivileged_jobs.OnHost()
 
 
-def main(harness_names: list[str]) -> None:
+def _preload(names: list[str], confinement: Confinement) -> None:
+    """Imports the runtime's modules. One that fails ends the box, and so the run, with its traceback."""
+    to_worker = os.dup(1)
+    os.dup2(2, 1)  # A module may print.
+    with confinement.preloading():
+        for name in names:
+            importlib.import_module(name)
+    if "unittest" in names:
+        importlib.import_module("..harness.unittest_module", __package__)
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed(0)  # Otherwise a verdict would depend on the box that gave it.
+    sys.stdout.flush()
+    os.dup2(to_worker, 1)
+    os.close(to_worker)
+
+
+def main(harness_names: list[str], preloaded: list[str]) -> None:
     harnesses = [importlib.import_module(f"..harness.{name}", __package__) for name in harness_names]
     _lower_priority(int(sys.argv.pop()))
     confinement = _confinement(sys.argv.pop())
@@ -377,6 +393,8 @@ def main(harness_names: list[str]) -> None:
     for name in _WARM_MODULES.split():
         importlib.import_module(name)
     compatibility.install()
+    if preloaded:
+        _preload(preloaded, confinement)
     _run_common_code(harnesses)
     random.seed(0)  # Each job starts from this state, since a plain fork does not seed it anew.
     channel = _Channel()

@@ -55,6 +55,7 @@ evidence: .venv/installed
 	$(BIN)/python -m benchmarks.cluster $(DATA)
 	$(BIN)/python -m benchmarks.storage
 	$(BIN)/python -m benchmarks.livecodebench $(DATA)/livecodebench
+	$(BIN)/python -m benchmarks.bigcodebench $(DATA)/bigcodebench
 
 trainers: .venv/installed
 	$(BIN)/python -m benchmarks.trainers

@@ -194,7 +194,8 @@ def plan_run(
 
 
 def _names_a_dataset(spec: RunSpec, earlier: RunSpec) -> bool:
-    changed = (spec.options.get(name) not in (None, earlier.options.get(name)) for name in ("release", "git"))
+    names = ("release", "git", "split", "subset")
+    changed = (spec.options.get(name) not in (None, earlier.options.get(name)) for name in names)
     return bool(spec.dataset) or any(changed)
 
 

@@ -87,6 +87,8 @@ TASKS = FlagGroup(
     num_tasks=Flag("num_tasks", int, "N", "Only the first N tasks.", names="-n --num-tasks"),
     task=Flag("tasks", list[str], "ID", "Only this task. May be repeated."),
     release=Flag("options.release", str, "NAME", "Of LiveCodeBench: release_v5, v6, v4_v6...", "release_v6"),
+    split=Flag("options.split", str, "NAME", "Of BigCodeBench: complete or instruct.", "complete"),
+    subset=Flag("options.subset", str, "NAME", "Of BigCodeBench: full or hard.", "full"),
     start_date=Flag("options.start_date", str, "YYYY-MM-DD", "Only contests from this day on."),
     end_date=Flag("options.end_date", str, "YYYY-MM-DD", "Only contests up to and on this day."),
     difficulty=Flag("options.difficulty", list[str], "NAME[,NAME...]", "Only easy, medium or hard problems."),

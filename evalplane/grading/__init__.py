@@ -59,6 +59,7 @@ from evalplane.grading.samples import SampleEntry, check_sample_length, parse_sa
 from evalplane.grading.tasks import TaskData
 from evalplane.grading.taskset import Options, TaskNeeds, Taskset
 from evalplane.grading.trial import Trial
+from evalplane.grading.unittest_module import UnittestModule
 
 __all__ = [
     "BOM",
@@ -134,6 +135,7 @@ __all__ = [
     "Trace",
     "Trial",
     "TrialRecord",
+    "UnittestModule",
     "Verdict",
     "cache_file",
     "cached_index",

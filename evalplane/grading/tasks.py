@@ -20,6 +20,8 @@ _HAVE_FLAGS = {
     "release",
     "mode",
     "cot",
+    "split",
+    "subset",
     "start_date",
     "end_date",
     "difficulty",

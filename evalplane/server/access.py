@@ -16,7 +16,8 @@ _Model = TypeVar("_Model", RunSpec, Manifest, Report)
 
 # These choose among a benchmark's tasks or set a number. Any other option may hold a test.
 _PUBLIC_OPTIONS = frozenset(
-    ["release", "start_date", "end_date", "difficulty", "platform", "float_tolerance", "skip_unknown"]
+    {"release", "start_date", "end_date", "difficulty", "platform", "float_tolerance", "skip_unknown"}
+    | {"split", "subset", "calibrated"}
 )
 
 

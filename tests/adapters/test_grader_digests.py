@@ -52,3 +52,7 @@ def digest(grader):
 @pytest.mark.parametrize("grader", RELEASED | CHANGED)
 def test_a_grader_has_its_pinned_digest(grader):
     assert digest(grader) == (RELEASED | CHANGED)[grader]
+
+
+def test_bigcodebench_has_its_pinned_digest():
+    assert digest("bigcodebench") == "48dba46853cacbf81229eb5fabaade4ff1ad155456100e79f047e1a500acd6ff"

@@ -53,7 +53,7 @@ class UnittestRunner:
 
     def run(self, tests: types.ModuleType, owner: str, name: str) -> bool:
         if owner:
-            return self._run_cases([vars(tests)[owner](name)])
+            return self.run_cases([vars(tests)[owner](name)])
         vars(tests)[name]()
         return True
 
@@ -70,9 +70,9 @@ class UnittestRunner:
                 if type(value) is type and issubclass(value, unittest.TestCase) and value.__module__ == tests.__name__:
                     names = unittest.defaultTestLoader.getTestCaseNames(value)
                     cases += [value(name) for name in names if f"{owner}.{name}" not in known]
-            self._run_cases(cases, is_last=True)
+            self.run_cases(cases, is_last=True)
 
-    def _run_cases(self, cases: list[Any], *, is_last: bool = False) -> bool:
+    def run_cases(self, cases: list[Any], *, is_last: bool = False) -> bool:
         import unittest
 
         result = self._result = self._result or _unittest_result()

@@ -162,6 +162,9 @@ class Guard:
         self._tests = list(_snapshots(tests))
         self._tests[0].forget(re.findall(r"\b(?:def|class|import|as) (\w+)", test))
 
+    def watch_class(self, case: type) -> None:
+        self._tests = [_Snapshot(case)]
+
     def find_tampering(self) -> str:
         """Returns the name of a watched object that has changed, or ""."""
         for name, module in self._modules.items():

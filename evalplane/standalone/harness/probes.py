@@ -56,6 +56,8 @@ def equals_anything(value: Any) -> bool:
         return False
     if any(_holds(operator.eq, value, decoy) or _holds(_is_not_different, value, decoy) for decoy in _DECOYS):
         return True
+    if kind.__module__ == "unittest.mock":  # Each mock has a class of its own, whose methods are bound to that mock.
+        return False
     siblings = [_sibling(value, filler) for filler in (None, _TEXT)]
     return all(sibling is not None and _holds(operator.eq, value, sibling) for sibling in siblings)
 

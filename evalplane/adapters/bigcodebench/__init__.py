@@ -1,0 +1,1 @@
+"""BigCodeBench: tasks that call many libraries, graded by unittest."""

@@ -18,6 +18,7 @@ texttable==1.7.0 werkzeug==3.0.1 wikipedia==1.4.0 wordcloud==1.9.3 wordninja==2.
 xlwt==1.3.0 xmltodict==0.13.0
 """
 # Upstream leaves what these depend on unpinned. A manifest records every version, and all workers must match it.
+# setuptools is one that still has pkg_resources, which librosa imports.
 _DEPENDENCIES = """
 absl-py==2.5.1 aniso8601==10.0.1 asgiref==3.12.1 astunparse==1.6.3 attrs==26.1.0 audioread==3.1.0 blinker==1.9.0
 branca==0.8.2 certifi==2026.10.19.post1 cffi==2.1.1 charset-normalizer==3.5.3 click==8.5.1 click-plugins==1.1.1.2
@@ -29,7 +30,7 @@ kiwisolver==1.5.1 lazy-loader==0.6 libclang==18.1.1 llvmlite==0.38.1 markdown==3
 msgpack==1.2.4 oauthlib==4.0.1 opt-einsum==3.4.0 outcome==1.3.0.post0 packaging==26.4 patsy==1.0.3
 platformdirs==4.12.4 pluggy==1.7.0 pooch==1.9.0 protobuf==3.19.6 pyasn1==0.6.5 pyasn1-modules==0.4.2 pycparser==3.11
 pyparsing==3.3.4 pyproj==3.7.1 pysocks==1.7.1 pywavelets==1.4.1 rapidfuzz==3.14.5 regex==2026.9.29
-requests-oauthlib==2.0.0 setuptools==84.2.1 six==1.17.0 smart-open==10.1.0 sniffio==1.3.1 sortedcontainers==2.4.0
+requests-oauthlib==2.0.0 setuptools==79.0.1 six==1.17.0 smart-open==10.1.0 sniffio==1.3.1 sortedcontainers==2.4.0
 soupsieve==2.10 soxr==1.2.0 sqlparse==0.6.1 starkbank-ecdsa==2.3.1 tensorboard==2.11.2 tensorboard-data-server==0.6.1
 tensorboard-plugin-wit==1.8.1 tensorflow-estimator==2.11.0 tensorflow-io-gcs-filesystem==0.37.1 termcolor==3.3.0
 threadpoolctl==3.8.0 tifffile==2025.5.10 tomli==2.5.0 tqdm==4.70.2 trio==0.35.0 trio-websocket==0.12.2

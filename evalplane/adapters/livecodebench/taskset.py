@@ -62,7 +62,8 @@ class LiveCodeBenchByOwnRules(ContestTaskset):
             paths = self._files_in(path) if os.path.isdir(path) else [path]
         dataset = load_problems(self.name, paths, read_row, cache, releases.identify_release)
         release, version = self.options.release, dataset.info.version
-        if release and version != releases.identify_release([download.sha256 for download in self.dataset_downloads()]):
+        pinned = [download.sha256 or "" for download in self.dataset_downloads()]
+        if release and version != releases.identify_release(pinned):
             cache.notify(f"{path} is not {release} as published. It is graded as it is, and labelled {version}.")
         return dataset
 

@@ -80,7 +80,7 @@ class _Module:
         os.chdir("work")
         code = job.prepare(self._source, self._preamble, self._module, reporter)
         if code is None:
-            return reporter.result
+            return StepResult(*reporter.result)
         given = dict(names)
         exec(code, names)
         shadowed = {name for name in names.keys() & vars(builtins).keys() if names[name] is not given.get(name)}

@@ -7,11 +7,14 @@ import warnings
 from collections.abc import Iterator
 from typing import Literal
 
+from evalplane.grading import split_reasoning
+
 Mode = Literal["input", "output"]
 
 MAX_ANSWER_LENGTH = 20_000
 
 _FENCE = re.compile(r"^[ \t]*```[\w-]*[ \t]*$", re.MULTILINE)
+_MENTION_OF_TAGS = re.compile(r"\[ANSWER\]`? ?(?:and|\.\.\.) ?`?\[/ANSWER\]")  # A reply may quote the instructions.
 _ASSERTION = re.compile(r"\bassert\s+(?=f\s*\()")
 _MAX_TRIES = 50  # Bounds the parsing of a degenerate reply.
 
@@ -40,6 +43,7 @@ def parse_expression(text: str) -> ast.expr | None:
 
 def extract_answer(reply: str, mode: Mode) -> str:
     """The call or the value in the reply's last `[ANSWER]` block, or else in its last assertion."""
+    reply = _MENTION_OF_TAGS.sub("", split_reasoning(reply.replace("\r\n", "\n"))[1])
     before, _, block = reply.rpartition("[ANSWER]")
     if before and not block.strip(" \n.`"):  # The reply only mentions the tag at its end.
         block = before
@@ -70,8 +74,11 @@ def objections(answer: ast.expr, mode: Mode, code: str) -> Iterator[str]:
         return
     if not (isinstance(answer, ast.Call) and isinstance(answer.func, ast.Name) and answer.func.id == "f"):
         yield "the answer should be one call of f, and nothing else"
-    known = _CONSTRUCTORS | _HELPERS | set(re.findall(r"(?m)^(?:def |class )?(\w+)", code))
-    forbidden = sorted(_global_names(ast.unparse(answer)) - known)
+        return
+    # With f itself, the arguments could search for an input that works.
+    known = (_CONSTRUCTORS | _HELPERS | set(re.findall(r"(?m)^(?:def |class )?(\w+)", code))) - {"f"}
+    arguments = ast.Call(ast.Constant(None), answer.args, answer.keywords)
+    forbidden = sorted(_global_names(ast.unparse(arguments)) - known)
     for node in ast.walk(answer):
         if isinstance(node, ast.NamedExpr) or (isinstance(node, ast.Attribute) and node.attr not in _METHODS):
             forbidden.append(ast.unparse(node))

@@ -40,7 +40,7 @@ from evalplane.grading import (
 )
 
 # Raise this with any change that could alter a verdict. It retires cached verdicts.
-GRADER_VERSION = 1
+GRADER_VERSION = 2
 
 _DATASET = Download(
     "https://raw.githubusercontent.com/facebookresearch/cruxeval/"
@@ -117,7 +117,7 @@ class CruxEval(Taskset[CruxTask]):
         try:
             objection = next(objections(expression, self.options.mode, task.code), None)
             source = ast.unparse(expression)
-        except (SyntaxError, RecursionError):
+        except (SyntaxError, RecursionError, ValueError):  # the last for an integer that is too long to print
             return Verdict(status=Status.COMPILE_ERROR, reason="the answer does not compile")
         if objection:
             return Verdict(status=Status.TEST_FAILURE, reason=printable(shorten(objection, 200)))

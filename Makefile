@@ -20,7 +20,7 @@ test test-all: .venv/installed
 test-languages: export EVALPLANE_TEST_LONG = 1
 test-languages: .venv/installed
 	$(BIN)/evalplane fetch --language all
-	$(TEST_RUNNER) tests/sandbox/test_languages.py
+	$(TEST_RUNNER) tests/sandbox/test_languages.py tests/adapters/test_multipl_e.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -56,6 +56,7 @@ evidence: .venv/installed
 	$(BIN)/python -m benchmarks.storage
 	$(BIN)/python -m benchmarks.livecodebench $(DATA)/livecodebench
 	$(BIN)/python -m benchmarks.bigcodebench $(DATA)/bigcodebench
+	$(BIN)/python -m benchmarks.multipl_e $(DATA)/multipl-e
 
 trainers: .venv/installed
 	$(BIN)/python -m benchmarks.trainers

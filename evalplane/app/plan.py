@@ -138,7 +138,7 @@ def plan_run(
     spec = spec.model_copy(
         update={"limits": Limits(**dict(taskset.resolve_limits(spec.limits)))}
     )  # Marks every limit as set.
-    samples = _samples_path(spec, taskset)
+    samples = taskset.samples = _samples_path(spec, taskset)
     if stored and not _names_a_dataset(spec, stored.run.spec):
         whole = stored.dataset
     else:

@@ -11,6 +11,9 @@ from evalplane.domain.runs import DatasetInfo
 from evalplane.domain.trials import Answer, Task
 from evalplane.domain.user_files import MAX_FILE_BYTES
 
+# The score of a group with this name is the mean of the scores of its view's other groups, whatever their sizes.
+MEAN_OF_GROUPS = "unweighted mean"
+
 
 @dataclass(frozen=True)
 class Download:

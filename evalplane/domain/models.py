@@ -149,6 +149,7 @@ class ModelRequest(Frozen):
     prompt: str | None = None
     tools: tuple[dict[str, Any], ...] = ()
     variant: int = 0  # Agents of one trial that send the same request get different seeds.
+    stop: tuple[str, ...] = optional(())  # the task's own, beside the run's
 
 
 class TokenUsage(Frozen):

@@ -17,7 +17,7 @@ from evalplane.domain.boxes import (
     ExecResult,
 )
 from evalplane.domain.config_files import explain_error, read_model
-from evalplane.domain.datasets import Cache, Dataset, Description, Download, Sample
+from evalplane.domain.datasets import MEAN_OF_GROUPS, Cache, Dataset, Description, Download, Sample
 from evalplane.domain.errors import BadInput, BoxLost, InfraFault, StopRun
 from evalplane.domain.failures import Status
 from evalplane.domain.limits import Limits
@@ -66,6 +66,7 @@ __all__ = [
     "HELD_FOLDER_FD",
     "INLINE_BYTES",
     "JOBS_DIGEST",
+    "MEAN_OF_GROUPS",
     "MIB",
     "SOLVER",
     "AgentInput",

@@ -113,7 +113,7 @@ async def _ask(taskset: Taskset[Any], task: Task, model: ModelSpec, ctx: Context
     call = await ctx.model(SOLVER).complete(request)
     call = call.model_copy(update={"reply": call.reply.for_record()})
     content, flags = call.reply.separated().content, call.reply.flags
-    for stop in model.stop:  # The server is sent only the first few stop strings.
+    for stop in model.stop + request.stop:  # The server is sent only the first few stop strings.
         if content and stop in content:
             content, flags = content.partition(stop)[0], tuple(flag for flag in flags if flag != "cut_off")
     return Answer(text=content, code="", continues_prompt=model.preset == "base", flags=flags, calls=(call,))
@@ -122,9 +122,10 @@ async def _ask(taskset: Taskset[Any], task: Task, model: ModelSpec, ctx: Context
 def _request(taskset: Taskset[Any], task: Task, model: ModelSpec) -> ModelRequest:
     text = taskset.fill_template(task, model)
     if model.preset == "base":
+        parsed = taskset.parse_task(task)
         if text is None:
-            text = model.template.replace("{prompt}", taskset.base_prompt(taskset.parse_task(task)))
-        return ModelRequest(prompt=text)
+            text = model.template.replace("{prompt}", taskset.base_prompt(parsed))
+        return ModelRequest(prompt=text, stop=tuple(taskset.base_stop(parsed)))
     if text is None:
         messages = first_messages(model, taskset.system, as_messages(taskset.prompt(taskset.parse_task(task))))
     else:

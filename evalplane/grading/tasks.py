@@ -28,6 +28,7 @@ _HAVE_FLAGS = {
     "platform",
     "float_tolerance",
     "checker",
+    "language",
     "skip_unknown",
 }
 

@@ -72,6 +72,7 @@ class Taskset(Generic[TaskT]):
 
     # The tasks.
 
+    samples: Path | None = None  # what --samples names, for a `load_tasks` that chooses its tasks by them
     endless: ClassVar[bool] = False
     group_by: Sequence[str] = ()  # fields of the task, by which the report breaks the score down
     # True if no task can make the taskset run code, read a file or reach an address outside a box. A stranger's bundle
@@ -98,6 +99,10 @@ class Taskset(Generic[TaskT]):
     def base_prompt(self, task: TaskT) -> str:
         """The text that a base model continues."""
         return as_text(as_messages(self.prompt(task)))
+
+    def base_stop(self, task: TaskT) -> Sequence[str]:
+        """Where a base model's reply ends, beside the run's own stop strings."""
+        return ()
 
     def box_for(self, task: TaskT) -> BoxSpec | None:
         return self.box
@@ -225,7 +230,7 @@ class Taskset(Generic[TaskT]):
     bundled_samples: Path | None = None
     full_reward: float | None = None  # what a correct reference earns, if the reward is a number
     release_digests: Mapping[str, str] = {}  # the dataset's digest, by the version of each published release
-    upstream_names: Sequence[str] = ()  # the files that `upstream_files` may give
+    upstream_names: Sequence[str] = ()  # the files that `upstream_files` may give, or their folder as "NAME/"
 
     @cached_property
     def grader_digest(self) -> str:

@@ -186,9 +186,17 @@ class RunFolder:
         self.write(REPORT, [as_json(report)])
 
     def remove(self, names: Iterable[str]) -> None:
+        """A name that ends in a slash is a folder's."""
         for name in names:
             with self._writing(name):
-                (self._directory / name).unlink(missing_ok=True)
+                if self._has_subfolder(name):
+                    shutil.rmtree(self._directory / name)
+                else:
+                    (self._directory / name).unlink(missing_ok=True)
+
+    def _has_subfolder(self, name: str) -> bool:
+        path = self._directory / name
+        return name.endswith("/") and os.path.isdir(path) and not os.path.islink(path)
 
     def replace_traces(self, records: Iterable[TrialRecord]) -> None:
         self.write(TRACES, map(trace_line, records))
@@ -204,8 +212,11 @@ class RunFolder:
 
     def write(self, name: str, chunks: Iterable[str]) -> None:
         """Writes the file atomically."""
-        partial = self._directory / f".{name}.partial"
+        partial = self._directory / f".{Path(name).name}.partial"
         with self._writing(name):
+            for parent in reversed(Path(name).parents[:-1]):
+                if not self._has_subfolder(f"{parent}/"):
+                    (self._directory / parent).mkdir()  # This fails for a symlink, which could lead anywhere.
             try:
                 partial.unlink(missing_ok=True)  # In an untrusted folder, this could be a symlink.
                 with partial.open("x", encoding="utf-8") as file:
@@ -222,8 +233,11 @@ class RunFolder:
         with self._writing(subfolder):
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir()
-            for name in filter(self.has, names):
-                shutil.copy2(self._directory / name, partial / name, follow_symlinks=False)
+            for name in names:
+                if self._has_subfolder(name):
+                    shutil.copytree(self._directory / name, partial / name, symlinks=True)
+                elif self.has(name):
+                    shutil.copy2(self._directory / name, partial / name, follow_symlinks=False)
             partial.rename(self._directory / subfolder)
 
     @contextlib.contextmanager

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
-from evalplane.domain.datasets import Description
+from evalplane.domain.datasets import MEAN_OF_GROUPS, Description
 from evalplane.domain.failures import Status, Validity, validity
 from evalplane.domain.models import Flag, ModelCall
 from evalplane.domain.report import (
@@ -205,7 +205,7 @@ class Tally:
             return Group(tasks=tasks.total(), metrics=estimates)
 
         return {
-            view: {name: group(ids) for name, ids in groups.items() if not sums.keys().isdisjoint(ids)}
+            view: _with_mean({name: group(ids) for name, ids in groups.items() if not sums.keys().isdisjoint(ids)})
             for view, groups in description.groups.items()
         }
 
@@ -310,3 +310,17 @@ class _ReliabilityTally:
             recorded=self._recorded,
             shared_process=self._shared_process,
         )
+
+
+def _with_mean(groups: dict[str, Group]) -> dict[str, Group]:
+    """The bounds are averaged too, so the interval holds even if the groups are versions of the same problems."""
+    others = [group for name, group in groups.items() if name != MEAN_OF_GROUPS]
+    if MEAN_OF_GROUPS not in groups or not others:
+        return groups
+
+    def mean(metric: str) -> Estimate:
+        estimates = [dict(group.metrics[metric]) for group in others]
+        return Estimate(**{name: math.fsum(row[name] for row in estimates) / len(others) for name in estimates[0]})
+
+    means = {metric: mean(metric) for metric in others[0].metrics}
+    return groups | {MEAN_OF_GROUPS: Group(tasks=groups[MEAN_OF_GROUPS].tasks, metrics=means)}

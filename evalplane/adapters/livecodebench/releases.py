@@ -53,7 +53,7 @@ def release_files(release: str) -> Sequence[Download]:
     )
 
 
-def identify_release(digests: Sequence[str]) -> str:
+def identify_release(digests: Sequence[str | None]) -> str:
     pinned = [file.sha256 for file in FILES]
     if digests[0] not in pinned:
         return "custom"

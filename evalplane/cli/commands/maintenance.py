@@ -98,12 +98,18 @@ def fetch(
 
     names = tasksets or []
     languages = [name.strip() for given in language or () for name in given.split(",")]
-    runtime = Runtime.named(*((known.name for known in known_languages()) if "all" in languages else languages))
+    wants_all = "all" in languages
+    runtime = Runtime.named(*((known.name for known in known_languages()) if wants_all else languages))
     languages = [found.name for found in runtime.languages]
     settings = load_settings(offline=dataset is not None)
     if release and len(names) != 1:
         raise BadInput("--release belongs to one taskset, as in: evalplane fetch livecodebench --release v6")
     named = {name: load_taskset(name, {"release": release} if release else None) for name in names}
+    runtimes = {name: installed_runtime(name) for name in names}
+    for name, taskset in named.items():
+        if languages and not wants_all and isinstance(getattr(taskset.options, "language", None), tuple):
+            named[name] = load_taskset(name, {"language": languages})  # It has tasks in several languages.
+            runtimes[name] = named[name].runtime
     downloaded = {name: taskset for name, taskset in named.items() if taskset.dataset_downloads()}
     if dataset and len(downloaded) != 1:
         raise BadInput("--dataset is the copy of one download: name exactly one taskset that has one")
@@ -118,7 +124,7 @@ def fetch(
             taskset.load_tasks(None, downloads.open_cache(settings))  # This builds its index, if it has one.
         datasets[name] = os.path.commonpath(paths)
     programs = Programs(settings, runtime=runtime)
-    for needed in [programs, *(Programs(settings, runtime=installed_runtime(name)) for name in names)]:
+    for needed in [programs, *(Programs(settings, runtime=declared) for declared in runtimes.values())]:
         if not dataset:
             needed.install()
             needed.install_languages()

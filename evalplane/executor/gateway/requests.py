@@ -54,7 +54,7 @@ def request_body(model: ModelSpec, request: ModelRequest, seed: int) -> dict[str
         "temperature": model.temperature,
         "top_p": model.top_p,
         "max_tokens": model.max_tokens,
-        "stop": list(model.stop[:_STOP_STRINGS_SENT]) or None,
+        "stop": list((model.stop + request.stop)[:_STOP_STRINGS_SENT]) or None,
         "seed": seed,
         **model.extra_body,
     }

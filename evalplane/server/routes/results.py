@@ -115,7 +115,7 @@ def get_artifact(
     return Response(records.artifact(kind, task_id, sample), media_type=_BYTES)
 
 
-@router.get("/files/{name}", response_class=Response, responses=_AS_BYTES, openapi_extra=needs("read"))
+@router.get("/files/{name:path}", response_class=Response, responses=_AS_BYTES, openapi_extra=needs("read"))
 def get_file(service: TheService, run_id: str, name: str) -> Response:
     """A file of the run folder, such as `traces.jsonl` or `eval_results.json`."""
     with service.long_reads.taken():
@@ -164,6 +164,7 @@ def _file(service: Service, run: Run, name: str) -> Iterator[bytes]:
         return in_blocks([run_folder.as_json(report)])
     upstream = reader.taskset.upstream_files(run, report, reader.records, reader.task)
     if name not in upstream:
-        names = ", ".join([run_folder.CONFIG, run_folder.TRACES, run_folder.REPORT, run_folder.INPUTS, *upstream])
+        own = [run_folder.CONFIG, run_folder.TRACES, run_folder.REPORT, run_folder.INPUTS]
+        names = ", ".join([*own, *islice(upstream, 5)])
         raise NotFound(f"run {run.id} has no file {shorten(name)!r}. It has: {names}.")
     return in_blocks(upstream[name])

@@ -71,8 +71,9 @@ class Validity(StrEnum):
 
 
 def trials_that_count(planned: int, counts: Mapping[Status, int]) -> int:
-    """Leaves out the trials of tasks that were left out. If that is all of them, they count as missing instead."""
-    return planned - counts.get(Status.LEFT_OUT, 0) or planned
+    """Drops the trials that were left out. Over a quarter point to a broken runtime, and count as missing instead."""
+    left_out = counts.get(Status.LEFT_OUT, 0)
+    return planned if left_out * 4 > planned else planned - left_out
 
 
 def validity(planned: int, with_capability_verdict: int, *, damaged: bool) -> Validity:

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from evalplane.domain.datasets import MEAN_OF_GROUPS, Description
-from evalplane.domain.failures import Status, Validity, validity
+from evalplane.domain.failures import Status, Validity, trials_that_count, validity
 from evalplane.domain.models import Flag, ModelCall
 from evalplane.domain.report import (
     MEAN,
@@ -120,9 +120,10 @@ class Tally:
             self._add_rewards(task, rewards)
 
     def scores(self) -> Scores:
-        """Has only the tasks that count. If all were left out, it has them all, without verdicts."""
+        """Has only the tasks that count. If too many were left out, it has those too, without verdicts."""
         task_ids, everything = list(self._positions), range(len(self._planned))
-        tasks = [task for task in everything if task not in self._left_out] or everything
+        counts_all = trials_that_count(self.manifest.trials, self.counts) == self.manifest.trials
+        tasks = [task for task in everything if counts_all or task not in self._left_out] or everything
         return Scores(
             task_ids=[task_ids[task] for task in tasks],
             planned=[self._planned[task] for task in tasks],

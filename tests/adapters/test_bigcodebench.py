@@ -103,23 +103,23 @@ def test_each_program_gets_its_status(run, here):
 
 
 def test_a_task_whose_reference_fails_is_named_and_left_out(run, cli, here):
-    rows = [row(0), row(1, NEEDS_NETWORK), row(2)]
+    rows = [row(0), row(1, NEEDS_NETWORK), row(2), row(3), row(4)]
     samples = [*solutions(RIGHT), *solutions(RIGHT, number=1), {"task_id": "BigCodeBench/2", "completion": "    pass"}]
-    done = run(rows, samples)
+    done = run(rows, [*samples, *solutions(RIGHT, number=3), *solutions("", number=4)])
     assert done.code == 0
     assert "1 task left out of the score, as the reference solution fails here: BigCodeBench/1" in done.out
     assert "tried to use the network" in here.traces()[1]["reason"]
     report = here.read("out/report.json")
     assert (report["validity"], report["qualifiers"]) == ("valid", ["complete", "1 task left out"])
     assert report["metrics"]["solved"]["pass@1"]["value"] == 0.5
-    assert list(here.read("out/eval_results.json")["eval"]) == ["BigCodeBench/0", "BigCodeBench/2"]
+    assert list(here.read("out/eval_results.json")["eval"]) == [f"BigCodeBench/{number}" for number in (0, 2, 3, 4)]
     assert here.read("out/pass_at_k.json")["failed_tasks"] == ["BigCodeBench/1"]
-    assert cli("compare", "out", report["run_id"], "--json").json["tasks"] == 2
+    assert cli("compare", "out", report["run_id"], "--json").json["tasks"] == 4
     assert cli("export", "out", "-o", "run.zip").code == cli("verify", "run.zip").code == 0
     assert cli("replay", "run.zip").code == 0
 
-    assert run(rows, solutions(RIGHT, number=1), out="nothing").code != 0
-    assert here.read("nothing/report.json")["validity"] == "invalid"
+    assert run(rows, samples, out="a-third").code != 0
+    assert here.read("a-third/report.json")["validity"] == "invalid"
 
 
 def test_an_uncalibrated_program_has_to_import_what_it_uses(run, here):
@@ -170,13 +170,11 @@ def test_a_runtime_that_lacks_a_preloaded_module_stops_the_run_before_a_model_is
 
 @pytest.mark.long
 @pytest.mark.timeout(3600)
-def test_real_samples_of_the_hard_subset_in_the_real_runtime(cli, data):
+def test_real_samples_get_their_published_verdicts_in_the_real_runtime(cli, here, data):
     folder = data / "bigcodebench"
-    files = [
-        "--dataset",
-        folder / "bigcodebench_hard.json.gz",
-        "--samples",
-        folder / "qwen2.5-coder-7b/hard_samples.jsonl.gz",
-    ]
-    report = cli("run", "bigcodebench", "--subset", "hard", *files, "--json").json
-    assert (report["validity"], report["counts"]["passed"], report["counts"]["left_out"]) == ("valid", 24, 3)
+    dataset, samples = folder / "BigCodeBench-2024-06.jsonl.gz", folder / "qwen2.5-coder-7b/full_samples.jsonl.gz"
+    assert cli("run", "bigcodebench", "--dataset", dataset, "--samples", samples, "-n", 30, "-o", "out").code == 0
+    published = json.loads(gzip.decompress(samples.with_name("full_eval_results.json.gz").read_bytes()))["eval"]
+    ours = {task_id: entries[0]["status"] for task_id, entries in here.read("out/eval_results.json")["eval"].items()}
+    assert ours == {task_id: published[task_id][0]["status"] for task_id in ours}
+    assert here.read("out/pass_at_k.json")["failed_tasks"] == ["BigCodeBench/21"]

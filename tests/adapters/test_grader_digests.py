@@ -56,4 +56,4 @@ def test_a_grader_has_its_pinned_digest(grader):
 
 
 def test_bigcodebench_has_its_pinned_digest():
-    assert digest("bigcodebench") == "48dba46853cacbf81229eb5fabaade4ff1ad155456100e79f047e1a500acd6ff"
+    assert digest("bigcodebench") == "db9ae5ca54997343bcd87373c5dcc5d15aaed03e976ab1c68ade9391a17a2dcb"

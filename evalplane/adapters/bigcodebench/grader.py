@@ -12,7 +12,7 @@ LIMITS = Limits(time=240, time_factor=0, suite_time=240, memory=8 << 30, process
 
 _GIVEN_NAMES = "import os, sys\nfrom os import environ\n"  # Upstream's module starts with these.
 _STARTS_INDENTED = re.compile(r"(?:[ \t]*(?:#.*)?\r?\n)*[ \t]+[^\s#]")
-_REFERENCE_TRIES = 3  # Some tests draw random numbers or read the clock.
+_REFERENCE_RETRIES = 2  # The host may be at fault, and some tests read the clock or make up their data.
 
 
 class BigCodeBenchGrader:
@@ -26,7 +26,7 @@ class BigCodeBenchGrader:
 
     async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict:
         """The reference runs even for an answer that would pass, so that every model is scored on the same tasks."""
-        reference = self._reference = self._reference or Verdict.from_bytes(await ctx.once("reference", self._check))
+        reference = self._reference = self._reference or await self._check_reference(ctx)
         if reference.status is not Status.PASSED:
             return Verdict(status=Status.LEFT_OUT, reason=f"the reference solution fails here: {reference.reason}")
         if not answer.code.strip():
@@ -39,13 +39,17 @@ class BigCodeBenchGrader:
         verdict = await module.run(program, ctx, may_skip=skipped)
         return verdict.model_copy(update={"rewards": {SOLVED: float(verdict.status is Status.PASSED)}})
 
-    async def _check(self, ctx: Context) -> bytes:
+    async def _check_reference(self, ctx: Context) -> Verdict:
+        """A pass is trusted across runs, and a failure is not, since its cause may have gone."""
+        verdict = Verdict.from_bytes(await ctx.once("reference", self._run_reference))
+        for _ in range(_REFERENCE_RETRIES):
+            if verdict.status is not Status.PASSED:
+                verdict = Verdict.from_bytes(await self._run_reference(ctx))
+        return verdict
+
+    async def _run_reference(self, ctx: Context) -> bytes:
         """Uses the default limits, so that a run's own limits cannot change which tasks count."""
-        for _ in range(_REFERENCE_TRIES):
-            verdict = await self._module.run(self._problem.reference, ctx, limits=LIMITS)
-            if verdict.status in (Status.PASSED, Status.TIMEOUT):
-                break
-        return verdict.to_bytes()
+        return (await self._module.run(self._problem.reference, ctx, limits=LIMITS)).to_bytes()
 
 
 def calibration(problem: BigCodeBenchProblem) -> str:

@@ -45,7 +45,7 @@ libstdcxx==16.2.0 xorg-libx11==1.8.13 nltk_data==2022.05.27
 # What many tasks import, and takes longer to import than their tests take to run.
 _PRELOAD = """
 unittest doctest numpy pandas pandas.testing matplotlib.pyplot matplotlib.backends.backend_agg scipy.stats seaborn
-sklearn.cluster sklearn.decomposition sklearn.linear_model sklearn.model_selection sklearn.preprocessing requests faker
+sklearn.cluster sklearn.decomposition sklearn.linear_model sklearn.model_selection sklearn.preprocessing requests
 """
 
 RUNTIME = Runtime(

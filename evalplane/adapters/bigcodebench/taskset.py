@@ -71,7 +71,7 @@ class BigCodeBench(Taskset[BigCodeBenchProblem]):
 
     @cached_property
     def grader_digest(self) -> str:
-        return json_digest("bigcodebench", GRADER_VERSION, self.options.calibrated)
+        return json_digest("bigcodebench", GRADER_VERSION, self.options.calibrated, RUNTIME.model_dump(mode="json"))
 
     def dataset_downloads(self) -> Sequence[Download]:
         """A run takes the first, and `evalplane fetch` both."""

@@ -46,6 +46,7 @@ from evalplane.domain.trials import Answer, StoredFile, SuiteResult, Task, TestO
 from evalplane.domain.user_files import Checksums, Row, parse_rows, read_rows, read_text
 from evalplane.domain.values import preview
 from evalplane.grading.agents.judges import Criterion, Rubric
+from evalplane.grading.builds import BUILDS_VERSION
 from evalplane.grading.context import Context, CountingGrader, Grader, GraderNeeds, Solver
 from evalplane.grading.extraction.choice import Target
 from evalplane.grading.extraction.other_languages import extract_block
@@ -63,6 +64,7 @@ from evalplane.grading.unittest_module import UnittestModule
 
 __all__ = [
     "BOM",
+    "BUILDS_VERSION",
     "HELD_FOLDER_FD",
     "INLINE_BYTES",
     "JOBS_DIGEST",

@@ -121,3 +121,18 @@ def test_a_body_is_told_from_a_whole_function(language):
 )
 def test_the_last_complete_version_is_extracted(reply):
     assert "".join(extract(problem("js"), reply).split()).endswith("functiontwice(x){return2*x;}")
+
+
+@pytest.mark.parametrize(
+    ("language", "comment"), [("rs", "/// ```\n/// twice(1);\n/// ```\n"), ("jl", '"""\n```jldoctest\n1\n```\n"""\n')]
+)
+def test_a_fence_in_a_doc_comment_does_not_end_the_block(language, comment):
+    code = f"{comment}{EXAMPLES[language].prompt.splitlines()[-1]}\n    x + x\n{'}' if language == 'rs' else 'end'}"
+    assert code in extract(problem(language), f"```{language}\n{code}\n```\nDone.")
+
+
+def test_the_built_in_languages_take_upstreams_flags():
+    languages = {language.name: language for language in load_taskset("multipl-e").runtime.languages}
+    assert len(languages) == len(EXAMPLES)
+    assert "-std=c++17 -O0" in languages["cpp"].build[0]
+    assert "-O" not in languages["rust"].build[0].split()

@@ -51,7 +51,14 @@ _DEFINITIONS = {
     "jl": r"(?:function +|(?:mutable )?struct +|const +|(?=\w+(?:\(.*\)(?:::\S+)?)? *=[^=]))NAME",
     "sh": r"(?:function +|(?=\w+(?: *\(\)|=)))NAME",
 }
-_FENCED = re.compile(r"^([ \t]*+)(```++|~~~++)[^`\n]*+\n(.*?)(?:^[ \t]*+\2|```[ \t]*+$|\Z)", re.MULTILINE | re.DOTALL)
+_FENCED = re.compile(
+    r"""
+    ^([ \t]*+) (```++|~~~++) [^`\n]*+ \n
+    ( (?: "{3}.*?"{3} | ^[ \t]*+ (?://|\#|\*|--) [^\n]*+ | . )*? )  # A doc comment may have fences of its own.
+    (?: ^[ \t]*+ \2 | ```[ \t]*+$ | \Z )
+    """,
+    re.MULTILINE | re.DOTALL | re.VERBOSE,
+)
 _PROSE = re.compile(r"^(?:\*\*)?[A-Z][a-z']*+,?(?: [^\s;{}=]++)*(?<=[.:!*])[ \t]*$", re.MULTILINE)
 _CONTINUES = re.compile(r"[\s{})\]]|(?:end|else|elseif|elsif|elif|fi|done|esac|until|rescue|ensure|catch)\b")
 _IMPORT = re.compile(r"(?:import|using|use|require|require_once|library)\b")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from evalplane.adapters.multipl_e.libraries import with_javatuples, with_luaunit
-from evalplane.grading import Language, shorten
+from evalplane.grading import BadInput, Language, shorten
 
 DEFAULT_SECONDS = 15.0
 
@@ -89,18 +89,23 @@ def toolchain(name: str) -> Language:
     """The built-in language, with upstream's flags and the tests' libraries."""
     language = Language.named(name)
 
+    def replaced(command: str, old: str, new: str) -> str:
+        if old not in command:
+            raise BadInput(f"multipl-e has to change {old.strip()!r} in {language.title}'s command, which lacks it")
+        return command.replace(old, new)
+
     def with_build(old: str, new: str) -> Language:
-        return language.with_changes(build=[line.replace(old, new) for line in language.build])
+        return language.with_changes(build=replaced("\n".join(language.build), old, new).split("\n"))
 
     match name:
         case "cpp":  # Every prompt includes this header, but only the first include can be a precompiled one.
-            return with_build(" -O2 ", " -O0 -include bits/stdc++.h ")
+            return with_build(" -std=c++17 -O2 ", " -std=c++17 -O0 -include bits/stdc++.h ")
         case "rs":  # Without optimisation, an integer overflow panics.
             return with_build(" --edition 2021 -O ", " ")
         case "ts":
             return with_build(" -- --node", "").with_changes(self_test={"program": "console.log(42)", "output": "42"})
         case "java":
-            return with_javatuples(language.with_changes(run=language.run.replace("@main-class", "Problem")))
+            return with_javatuples(language.with_changes(run=replaced(language.run, "@main-class", "Problem")))
         case "lua":
             return with_luaunit(language)
     return language

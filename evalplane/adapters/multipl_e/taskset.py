@@ -25,6 +25,7 @@ from evalplane.adapters.multipl_e.problems import (
 )
 from evalplane.grading import (
     BOM,
+    BUILDS_VERSION,
     MEAN_OF_GROUPS,
     Answer,
     BadInput,
@@ -84,7 +85,7 @@ class MultiplE(Taskset[Translation]):
 
     @cached_property
     def grader_digest(self) -> str:
-        return json_digest("multipl-e", GRADER_VERSION)
+        return json_digest("multipl-e", GRADER_VERSION, BUILDS_VERSION)
 
     @property
     def runtime(self) -> Runtime:  # type: ignore[override]

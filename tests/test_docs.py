@@ -15,6 +15,7 @@ from evalplane.app import downloads
 from evalplane.cli.application import app
 from evalplane.server.config import load_config
 from evalplane.standalone import trainer
+from testkit import multipl_e
 from testkit.agents import EXAMPLES, SOLVES, bash, harbor_task, in_turns
 from testkit.contests import ADD, lcb_row
 from testkit.servers import ServerProcess
@@ -54,6 +55,7 @@ def follow(cli, here, home, endpoint, monkeypatch, capsys):
     releases = {
         "HumanEvalPlus.jsonl.gz": here.jsonl("humaneval.jsonl", tasks),
         "MbppPlus.jsonl.gz": here.jsonl("mbpp.jsonl", [task_row("Mbpp/3")]),
+        **{f"humaneval-{name}.parquet": here.jsonl(name, [multipl_e.task_row(name)]) for name in ("cpp", "js")},
     }
     here.jsonl("samples.jsonl", [{"task_id": task["task_id"], "solution": DOUBLE} for task in tasks])
     here.jsonl("generations.json", [{"question_id": "abc1_a", "code_list": [ADD]}])

@@ -5,6 +5,7 @@ usage: python -m benchmarks.languages [--repeats N] [--installed] [LANGUAGE...]
 
 import argparse
 import asyncio
+import os
 import shutil
 import statistics
 import time
@@ -54,11 +55,11 @@ async def job_costs(programs: Programs, language: Language, repeats: int) -> lis
 
 
 def first_use(cache: Path, runtime: Runtime) -> str:
-    started = time.perf_counter()
+    started, cpu_before = time.perf_counter(), sum(os.times()[:4])
     Programs(Settings(cache=cache), runtime=runtime).install_languages()
-    seconds = time.perf_counter() - started
+    seconds, cpu = time.perf_counter() - started, sum(os.times()[:4]) - cpu_before
     shutil.rmtree(cache)
-    return f"{seconds:.0f} s"
+    return f"{seconds:.0f} s ({cpu:.0f} s of CPU)"
 
 
 def disk_space(programs: Programs, language: Language) -> str:

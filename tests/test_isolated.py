@@ -6,6 +6,9 @@ import sys
 
 import pytest
 
+from evalplane.app.settings import Settings
+from evalplane.app.stack.programs import Programs
+from evalplane.domain.runtimes import Runtime
 from testkit import isolation
 from testkit.support import ROOT
 
@@ -52,4 +55,5 @@ def test_the_pools(programs, tier, tmp_path, uncovered):
 
 
 def test_the_ray_engine(programs, tier, tmp_path):
+    Programs(Settings(), runtime=Runtime.named("cpp")).install_languages()  # while there is a network
     run_inside(isolation.without_network(programs), "test_ray_engine", tmp_path)

@@ -46,6 +46,7 @@ def test_ray_still_has_the_private_names_that_skip_its_unused_daemons():
     assert "monitor.py" not in commands and "dashboard.py" not in commands
 
 
+@pytest.mark.long
 def test_actors_build_and_run_another_language(here):
     programs = ['#include <cstdio>\nint main() { puts("3"); }', "int main() { x; }"]
     job = contest_job(here, (stdio_row(tests=[("", "3")]), programs))

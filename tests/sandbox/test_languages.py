@@ -255,6 +255,35 @@ def test_a_model_is_asked_for_the_language_and_graded_in_it(cli, here, endpoint)
     assert cli(*dataset, "--language", "cpp", "--solver", "nop", "--json").json["counts"] == {"test_failure": 1}
 
 
+OWN_TASKSET = """
+import evalplane as ep
+
+class Echo(ep.TaskData):
+    prompt: str
+    word: str
+
+class Echoes(ep.Taskset[Echo]):
+    runtime = ep.Runtime.named("js")
+
+    def tasks(self):
+        yield Echo(id="echo", prompt="Echo the input.", word="hello")
+
+    async def grade(self, task, answer, ctx):
+        once = await ctx.run_program(answer.code, stdin="x", files={"lib/end.js": "exports.end = '!';"})
+        assert (once.exit_code, once.stdout) == (0, "x!\\n"), once
+        program = answer.code.replace('require("./lib/end").end', "''")
+        return await ctx.run_tests(program, {"stdio": [{"input": task.word, "output": task.word}]})
+"""
+
+
+def test_a_taskset_declares_its_language(cli, here, endpoint):
+    (here.path / "echoes.py").write_text(OWN_TASKSET)
+    program = 'console.log(require("fs").readFileSync(0) + require("./lib/end").end)'
+    endpoint.answer = lambda seen: {"content": f"```js\n{program}\n```"}
+    done = cli("run", "echoes.py", *endpoint.flags, "--json")
+    assert done.json["counts"] == {"passed": 1}, done
+
+
 OWN_LANGUAGE = """
 name = "strict-js"
 title = "Strict JavaScript"

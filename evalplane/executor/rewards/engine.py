@@ -73,7 +73,7 @@ class RewardEngine:
         self._make_tier, self._slots = make_tier, slots
         self._lanes: dict[Runtime, RewardLanes] = {}
         self._gradings: dict[Runtime, Grading] = {}
-        self._opening = asyncio.Lock()
+        self._opening: dict[Runtime, asyncio.Task[RewardLanes]] = {}
         self._rewards: SingleFlight[Reward] = SingleFlight()
         self._runs: SingleFlight[RunCodeResponse] = SingleFlight()
 
@@ -86,6 +86,9 @@ class RewardEngine:
 
     async def close(self) -> None:
         await asyncio.gather(self._rewards.close(), self._runs.close())
+        for task in self._opening.values():
+            task.cancel()
+        await asyncio.gather(*self._opening.values(), return_exceptions=True)
         await asyncio.gather(*(lanes.close() for lanes in self._lanes.values()))
 
     def grading(self, jobs: Sequence[RewardJob] = ()) -> Grading:
@@ -142,31 +145,33 @@ class RewardEngine:
             return missing(job, printable(str(fault)))
 
     async def _lanes_for(self, runtime: Runtime) -> RewardLanes:
+        """An installation can outlast a request's deadline, so it goes on when its callers give up."""
+        if runtime in self._lanes:
+            return self._lanes[runtime]
+        if runtime not in self._opening or self._opening[runtime].done():
+            self._opening[runtime] = asyncio.create_task(self._open_lanes(runtime))
         try:
-            return self._lanes.get(runtime) or await self._open_lanes(runtime)
+            return await asyncio.shield(self._opening[runtime])
         except (BadInput, StopRun) as error:
             raise InfraFault(str(error), retry=False) from None
 
     async def _open_lanes(self, runtime: Runtime) -> RewardLanes:
-        async with self._opening:
-            if runtime not in self._lanes:
-                tier = await asyncio.to_thread(self._make_tier, runtime)
-                info = await asyncio.to_thread(tier.runtime_info)
-                lanes = RewardLanes(tier, self._slots, runtime.preload)
-                try:
-                    await prove(Boxes(lanes.all[0].pool, Account()), Limits())
-                except BaseException:
-                    await lanes.close()
-                    raise
-                self._lanes[runtime] = lanes
-                self._gradings[runtime] = Grading(
-                    version=__version__,
-                    host=socket.gethostname(),
-                    tier=tier.name,
-                    python=info.python,
-                    runtime_digest=info.digest,
-                )
-        return self._lanes[runtime]
+        tier = await asyncio.to_thread(self._make_tier, runtime)
+        info, lanes = await asyncio.to_thread(tier.runtime_info), RewardLanes(tier, self._slots, runtime.preload)
+        try:
+            await prove(Boxes(lanes.all[0].pool, Account()), Limits())
+        except BaseException:
+            await lanes.close()
+            raise
+        self._lanes[runtime] = lanes
+        self._gradings[runtime] = Grading(
+            version=__version__,
+            host=socket.gethostname(),
+            tier=tier.name,
+            python=info.python,
+            runtime_digest=info.digest,
+        )
+        return lanes
 
     async def _attempt(self, job: RewardJob, owner: str, deadline: float) -> Reward:
         spec, passed, total = job.spec, None, None

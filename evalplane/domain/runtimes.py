@@ -33,7 +33,7 @@ _Module = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_.]{0,199}$")]
 
 
 PYTHON = "python"
-_BUILD_LIMITS = Limits(time=30.0, memory=2 << 30, disk=128 << 20, output=1 << 20)
+_BUILD_LIMITS = Limits(time=30.0, memory=2 << 30, disk=512 << 20, output=1 << 20)
 
 
 def _check_pin(name: str, version: str) -> None:

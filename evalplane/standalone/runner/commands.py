@@ -21,7 +21,8 @@ from .job import Reporter, encode, explain
 
 _TRIES_WHEN_KILLED = 3
 _STDERR_BYTES = 16 << 10
-_NOT_STARTED = 127
+_NOT_STARTED = 256  # No exit code is as high.
+_GCC_CHILD_KILLED = b"Killed signal terminated program"
 # Python ignores these, and a program would inherit that.
 _DEFAULT_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ)
 _FILTER = seccomp.Filter(os.uname().machine, code=seccomp.build_for_toolchains(os.uname().machine))
@@ -50,12 +51,13 @@ def run(request: dict[str, Any], inputs: Inputs, reporter: Reporter, scratch_spa
 
 
 def _locate(name: str, path: str) -> str:
-    if "/" in name:
-        return name
-    for folder in path.split(":"):
-        if os.access(f"{folder}/{name}", os.X_OK):
-            return f"{folder}/{name}"
-    raise FileNotFoundError(f"{name} is not in {path}")
+    """Raises if a program of the toolchain is missing. That happens before LOADED, so the answer is not blamed."""
+    if "/" in name and not name.startswith("/"):
+        return name  # The build makes it.
+    for place in (os.path.join(folder, name) for folder in path.split(":")):
+        if os.access(place, os.X_OK):
+            return place
+    raise FileNotFoundError(f"the toolchain has no {name}")
 
 
 class _CommandRunner:
@@ -75,14 +77,17 @@ class _CommandRunner:
     def run_and_report(self) -> bool:
         """Returns whether the next input may run."""
         request, reporter = self._request, self._reporter
-        for _ in range(_TRIES_WHEN_KILLED):  # The host may have sent the SIGKILL.
+        for _ in range(_TRIES_WHEN_KILLED):  # The host may have sent a SIGKILL, or been out of processes.
             code, seconds, peak = self._run_once()
             script.end_processes(self._scratch_space)
             files = _collect(request["collect"], self._disk)
             left = script.clean_up(self._scratch_space)
-            if code != -signal.SIGKILL:
+            stderr = _both_ends(2, request["stderr_bytes"] or _STDERR_BYTES)
+            if code not in (-signal.SIGKILL, _NOT_STARTED) and not (code and _GCC_CHILD_KILLED in stderr):
                 break
-        size, stderr = os.fstat(1).st_size, _both_ends(2, request["stderr_bytes"] or _STDERR_BYTES)
+        size, code = os.fstat(1).st_size, 127 if code == _NOT_STARTED else code
+        if peak <= resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10:
+            peak = 0  # A child inherits our own peak, which includes the built files.
         for folder in (*request["hidden_folders"], self._scratch_space.folder):  # The same message on every host.
             stderr = stderr.replace(os.fsencode(f"{folder}/"), b"")
         if peak > request["memory"] or (code and request["out_of_memory"] and request["out_of_memory"] in stderr):

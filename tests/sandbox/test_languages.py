@@ -259,14 +259,16 @@ OWN_TASKSET = """
 import evalplane as ep
 
 class Echo(ep.TaskData):
-    prompt: str
     word: str
 
 class Echoes(ep.Taskset[Echo]):
     runtime = ep.Runtime.named("js")
 
     def tasks(self):
-        yield Echo(id="echo", prompt="Echo the input.", word="hello")
+        yield Echo(id="echo", word="hello")
+
+    def prompt(self, task):
+        return "Echo the input."
 
     async def grade(self, task, answer, ctx):
         once = await ctx.run_program(answer.code, stdin="x", files={"lib/end.js": "exports.end = '!';"})

@@ -7,7 +7,7 @@ from evalplane.domain.reasoning import split_reasoning
 from evalplane.domain.runtimes import Language
 from evalplane.domain.text import BOM
 
-_FENCE = re.compile(r"[ \t]*(?P<fence>`{3,}|~{3,})[ \t]*(?P<tag>[\w+#.-]*)[^`]*")
+_FENCE = re.compile(r"[ \t]*+(?P<fence>`{3,}+|~{3,}+)[ \t]*+(?P<tag>[\w+#.-]*+)[^`]*+")
 _FENCE_AFTER_PROSE = re.compile(r"(?<!`)(?P<fence>```)(?P<tag>[\w+#.-]{1,40})[ \t]*$")
 # A reply often ends with a short block that shows how to call the program, or that repeats one of its lines.
 _MIN_SHARE_OF_LONGEST = 0.4

@@ -151,10 +151,7 @@ def known_languages() -> list[Language]:
 
 
 def _check_language(name: str) -> str:
-    try:
-        return PYTHON if name.lower() == PYTHON else Language.named(name).name
-    except BadInput as error:
-        raise ValueError(f"is not known: {error}") from None
+    return PYTHON if name.lower() == PYTHON else Language.named(name).name
 
 
 # A known language's name or alias, which becomes its name.

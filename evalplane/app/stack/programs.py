@@ -85,6 +85,9 @@ class Programs:
 
     def refuse_declared_runtime(self, obstacle: str) -> None:
         """Called where the boxes get a Python that evalplane does not install."""
+        if self.runtime.languages:
+            title = self.runtime.languages[0].title
+            raise BadInput(f"{title} cannot be installed into {obstacle}. Run without that, or grade Python.")
         if self.runtime != DEFAULT_RUNTIME:
             raise BadInput(
                 f"the taskset declares its own runtime ({self.runtime}), which cannot be installed into {obstacle}. "

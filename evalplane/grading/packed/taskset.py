@@ -21,6 +21,7 @@ from evalplane.domain.runtimes import Runtime
 from evalplane.domain.trials import Answer, StoredFile, Task, Verdict
 from evalplane.grading.agents.controls import REWARD
 from evalplane.grading.agents.judges import JUDGE_REWARD, TASK_REWARD, Rubric, judge_shares_box, needs_with_judge
+from evalplane.grading.builds import BUILDS_VERSION
 from evalplane.grading.context import Context, Grader, GraderNeeds, Solver
 from evalplane.grading.graders import grader_for, grades_in_live_box, reward_weights, with_rewards
 from evalplane.grading.indexes import cache_file
@@ -92,7 +93,8 @@ class PackedTaskset(Taskset[Any]):
     def grader_digest(self) -> str:
         """Uses the record's `code` digest, or its `source` for runs of the first release, which have no `code`."""
         record = self.options.model_dump(mode="json", exclude={"source"} if self.options.code else None)
-        return json_digest("authored", GRADER_VERSION, self.name, record, *([JOBS_DIGEST] if self.grades_code else []))
+        versions = [JOBS_DIGEST, *([BUILDS_VERSION] if self.runtime.languages else [])] if self.grades_code else []
+        return json_digest("authored", GRADER_VERSION, self.name, record, *versions)
 
     def load_tasks(self, path: Path | None, cache: Cache) -> Dataset:
         raise BadInput(f"{self.name} is a taskset of someone's own. Name its file, as in: evalplane run ./NAME.py")

@@ -235,12 +235,23 @@ def test_a_reward_depends_on_the_language():
         "```cpp\nint old() {}\n```\nBetter:\n```cpp\nint main() {}\n```\nNote:\n```cpp\nx;\n```",
         "Here it is: ```cpp\nint main() {}```",
         "```cpp\nint main() {}",
+        "```cpp\nint main() {}\n```\nThe key line:\n```cpp\nstd::cin >> a >> b;\n```",
+        "```cpp17\nint main() {}\n```\nFor example:\n```\n1 2 3 4 5 6 7 8\n```",
+        "```c\nint main() {}\n```\n```text\n1 2 3 4 5 6 7 8\n```",
         "int main() {}\n```",
         "int main() {}\n```\nIt does nothing.",
     ],
 )
 def test_the_languages_block_is_found_in_a_reply(reply):
     assert extract_block(reply, Language.named("cpp")).strip() == "int main() {}"
+
+
+@pytest.mark.parametrize(
+    ("name", "program"),
+    [("rust", "/// ```\n/// f();\n/// ```\nfn main() {}\n"), ("julia", '"""\n```jldoctest\nf()\n```\n"""\nf() = 1\n')],
+)
+def test_a_fence_in_documentation_does_not_end_the_block(name, program):
+    assert extract_block(f"```{name}\n{program}```\nDone.", Language.named(name)) == program
 
 
 def test_a_model_is_asked_for_the_language_and_graded_in_it(cli, here, endpoint):

@@ -11,6 +11,10 @@ _FENCE = re.compile(r"[ \t]*+(?P<fence>`{3,}+|~{3,}+)[ \t]*+(?P<tag>[\w+#.-]*+)[
 _FENCE_AFTER_PROSE = re.compile(r"(?<!`)(?P<fence>```)(?P<tag>[\w+#.-]{1,40})[ \t]*$")
 # A reply often ends with a short block that shows how to call the program, or that repeats one of its lines.
 _MIN_SHARE_OF_LONGEST = 0.4
+_MAIN = re.compile(r"\b[mM]ain ?\(")
+_USAGE = re.compile(r"^(\$ |chmod |\./)", re.MULTILINE)
+_NOT_THE_PROGRAM = frozenset({"text", "txt", "plaintext", "input", "output", "console", "python", "py", "python3"})
+_COMMENT = re.compile(r"[ \t]*+(//|#|\*|--)")
 
 
 def extract_block(reply: str, language: Language) -> str:
@@ -20,17 +24,26 @@ def extract_block(reply: str, language: Language) -> str:
     if not blocks:
         return text
     names = {language.name, language.title.lower(), *language.aliases}
-    found = [code for tag, code in blocks if tag in names] or [code for tag, code in blocks if not tag]
+    named = [code for tag, code in blocks if tag in names or tag.rstrip("0123456789") in names]
+    untagged = [code for tag, code in blocks if not tag]
+    found = named or untagged or [code for tag, code in blocks if tag not in _NOT_THE_PROGRAM]
+    found = [code for code in found if not _USAGE.search(code)] or found
+    found = [code for code in found if _MAIN.search(code)] or found
     longest = max(map(len, found), default=0)
     return next((code for code in reversed(found) if len(code) >= _MIN_SHARE_OF_LONGEST * longest), "")
 
 
 def _fenced_blocks(text: str) -> Iterator[tuple[str, str]]:
     """Yields each block's tag and code. The last block may have been cut off."""
-    fence, tag, lines = "", "", list[str]()
+    fence, tag, lines, quotes = "", "", list[str](), 0
     for line in text.split("\n"):
+        # Documentation in a program may hold fences of its own.
+        is_documentation = _COMMENT.match(line) or (fence and tag in ("julia", "jl") and quotes % 2)
         found = _FENCE.match(line)
-        if not fence:
+        quotes = quotes + line.count('"""') if fence else 0
+        if is_documentation and (fence or line.lstrip().startswith("//")):
+            lines.append(line + "\n")
+        elif not fence:
             found = _FENCE.fullmatch(line) or _FENCE_AFTER_PROSE.search(line)
             if found:
                 fence, tag, lines = found["fence"], found["tag"].lower(), []

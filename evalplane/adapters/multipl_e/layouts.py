@@ -99,7 +99,7 @@ def toolchain(name: str) -> Language:
 
     match name:
         case "cpp":  # Every prompt includes this header, but only the first include can be a precompiled one.
-            return with_build(" -std=c++17 -O2 ", " -std=c++17 -O0 -include bits/stdc++.h ")
+            return with_build(" -std=gnu++20 -DONLINE_JUDGE -O2 ", " -std=c++17 -O0 -include bits/stdc++.h ")
         case "rs":  # Without optimisation, an integer overflow panics.
             return with_build(" --edition 2021 -O ", " ")
         case "ts":

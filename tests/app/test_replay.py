@@ -262,7 +262,7 @@ def test_an_agents_run_is_verified_anywhere_and_replayed_only_where_it_is_stored
     spent = [(prices[row.get("role", "solver")], row) for row in parts.rows("calls.jsonl")]
     cost = sum(price[0] * row["input_tokens"] + price[1] * row["output_tokens"] for price, row in spent) / 1e6
     assert (report["model"]["cost"], {price for price, _ in spent}) == (pytest.approx(cost), {*prices.values()})
-    assert f">{cost:,.4f}<" in cli("report", "run.zip", "-f", "html").out
+    assert f"cost {cost:.4g}" in cli("report", "run.zip", "-f", "html").out
     parts["calls.jsonl"] = parts["calls.jsonl"].replace(b'"role":"opponent",', b"", 1)
     parts.sign_files()
     assert "report.json: model.cost is" in cli("verify", parts.save("cheaper.zip")).out

@@ -11,18 +11,7 @@ from evalplane.domain.failures import Validity, validity
 from evalplane.domain.report import MEAN, Scores, TaskSums
 from evalplane.domain.runs import Manifest, Run
 from evalplane.domain.service import HIDDEN
-from evalplane.reports import phrases
-from evalplane.reports.statistics import (
-    ALPHA,
-    CORRECTION,
-    PAIRED_METHOD,
-    check_metric,
-    estimate,
-    holm,
-    metric_names,
-    paired,
-    task_range,
-)
+from evalplane.reports import phrases, statistics
 
 _ROUNDING = 1e-12
 
@@ -56,26 +45,26 @@ def compare(
     reward = reward or list(baseline.scores.rewards)[-1]
     metric = metric or default_metric(runs, reward)
     for compared in runs:
-        check_metric(compared.scores, reward, metric, compared.name)
+        statistics.check_metric(compared.scores, reward, metric, compared.name)
     shared = set(baseline.scores.task_ids).intersection(*(candidate.scores.task_ids for candidate in candidates))
     task_ids = [task_id for task_id in baseline.scores.task_ids if task_id in shared]
     if not task_ids:
         raise BadInput("these runs have no task in common")
     first_view, *views = (_View.from_run(compared, task_ids, reward, metric) for compared in runs)
-    alpha = ALPHA / len(candidates)
+    alpha = statistics.ALPHA / len(candidates)
     contrasts = [_contrast(first_view, *pair, task_ids, alpha, gate) for pair in zip(views, objections, strict=True)]
-    adjusted = holm([contrast.p_value for contrast in contrasts])
+    adjusted = statistics.holm([contrast.p_value for contrast in contrasts])
     return Comparison(
         taskset=baseline.run.manifest.taskset,
         reward=reward,
         metric=metric,
         tasks=len(task_ids),
-        method=PAIRED_METHOD,
-        correction=CORRECTION if len(candidates) > 1 else None,
+        method=statistics.PAIRED_METHOD,
+        correction=statistics.CORRECTION if len(candidates) > 1 else None,
         confidence=1 - alpha,
         baseline=first_view.side,
         contrasts=[
-            contrast.model_copy(update={"adjusted_p_value": p_value, "significant": p_value < ALPHA})
+            contrast.model_copy(update={"adjusted_p_value": p_value, "significant": p_value < statistics.ALPHA})
             for contrast, p_value in zip(contrasts, adjusted, strict=True)
         ],
         gate=gate,
@@ -85,7 +74,7 @@ def compare(
 def default_metric(runs: Sequence[ComparedRun], reward: str) -> str:
     """Returns the runs' headline metric if they agree on it, and otherwise a metric that every run has."""
     firsts = {
-        metric_names(compared.scores, reward, compared.run.manifest.k)[0]
+        statistics.metric_names(compared.scores, reward, compared.run.manifest.k)[0]
         for compared in runs
         if reward in compared.scores.rewards
     }
@@ -163,12 +152,12 @@ class _View(NamedTuple):
             solver=phrases.solver(run),
             labels=run.spec.labels,
             validity=compared.validity,
-            score=estimate(sums, metric, reward_sums),
+            score=statistics.estimate(sums, metric, reward_sums),
             grader_digest=run.manifest.grader_digest,
             cut_off=compared.scores.cut_off,
         )
         bounds = (reward_sums.lowest, reward_sums.highest) if metric == MEAN else (0.0, 1.0)
-        return cls(side, run.manifest, list(map(cache(task_range(metric, reward_sums)), sums)), *bounds)
+        return cls(side, run.manifest, list(map(cache(statistics.task_range(metric, reward_sums)), sums)), *bounds)
 
 
 def _contrast(
@@ -177,7 +166,7 @@ def _contrast(
     """Tests twice, with all missing verdicts against the candidate and all in its favour, and keeps the weaker."""
     halves = list(map(cache(_half_differences), baseline.ranges, candidate.ranges))
     span = max(baseline.highest, candidate.highest) / 2 - min(baseline.lowest, candidate.lowest) / 2
-    worst, best = (paired(Counter(column), alpha, span) for column in zip(*halves, strict=True))
+    worst, best = (statistics.paired(Counter(column), alpha, span) for column in zip(*halves, strict=True))
     p_value = max(worst.p_value, best.p_value) if worst.difference > 0 or best.difference < 0 else 1.0
 
     def changes(places: list[int]) -> list[TaskChange]:

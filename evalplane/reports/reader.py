@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import chain, starmap
+from itertools import starmap
 from typing import Any, BinaryIO, Self
 
 from evalplane.domain.calls import CallRow
@@ -179,9 +179,6 @@ class RunReader(ABC):
     def inputs(self) -> Iterator[str]:
         """The text of `run-inputs.jsonl`, with which a folder needs no store: a head, then each task, each of the
         tasks' files, and each answer that the run was given."""
-        return chain(self._task_lines(), starmap(answer_line, self._given_answers()))
-
-    def _task_lines(self) -> Iterator[str]:
         manifest, files = self.run.manifest, self.task_files(MAX_RELEASE_FILES_BYTES)
         head = InputsHead(manifest_digest=manifest.digest, files=len(files), description=self.exported_description())
         yield rows.line(head.model_dump()).decode()
@@ -189,17 +186,12 @@ class RunReader(ABC):
         for digest in files:
             with self.open_file(digest) as file:
                 yield rows.line({"digest": digest, "base64": base64.b64encode(file.read()).decode()}).decode()
-
-    def _given_answers(self) -> Iterator[tuple[str, int, bytes]]:
-        if self.run.manifest.solver.answers_digest:
-            return self.answers()
-        # Inherited answers have no other copy in the folder until they are graded.
-        inherited = self.slots() if self.run.manifest.predecessors else ()
-        return (
-            (task_id, sample, answer.to_bytes())
-            for task_id, sample, answer, record in inherited
-            if answer and not (record or answer.unfinished)
-        )
+        if manifest.solver.answers_digest:
+            yield from starmap(answer_line, self.answers())
+        elif manifest.predecessors:  # Inherited answers have no other copy in the folder until they are graded.
+            for task_id, sample, answer, record in self.slots():
+                if answer and not (record or answer.unfinished):
+                    yield answer_line(task_id, sample, answer.to_bytes())
 
 
 def _read_and_close(file: BinaryIO) -> Iterator[bytes]:

@@ -1,6 +1,6 @@
 """All that a report shows: the figures, each trial's outcome, the attempts, and a few failures."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from evalplane.domain.report import Estimate, Report
@@ -46,10 +46,13 @@ class ReportData(NamedTuple):
     ) -> "ReportData":
         report, planned = reader.report(), reader.trials_per_task()
         matrix = TrialMatrix(list(planned), list(planned.values()))
-        records = _marking(matrix, records)
-        found = first_failures(records, failures)
-        for _ in records:
-            pass
+        failed: dict[str, TrialRecord] = {}
+        for record in records:
+            slot = matrix.starts[matrix.positions[record.task_id]] + record.sample
+            matrix.mark([slot], record.verdict.status.value, record.verdict.rewards)
+            if len(failed) < failures and record.verdict.status in UNSUCCESSFUL:
+                failed.setdefault(record.task_id, record)
+        found = first_failures(failed.values(), failures)
         return cls(reader.run, report, matrix, Timeline.from_spans(map(AttemptSpan.from_attempt, attempts)), found)
 
 
@@ -73,10 +76,3 @@ def score_rows(report: Report) -> list[ScoreRow]:
         for reward, estimates in reversed(family.items())
         for metric, estimate in estimates.items()
     ]
-
-
-def _marking(matrix: TrialMatrix, records: Iterable[TrialRecord]) -> Iterator[TrialRecord]:
-    for record in records:
-        slot = matrix.starts[matrix.positions[record.task_id]] + record.sample
-        matrix.mark([slot], record.verdict.status.value, record.verdict.rewards)
-        yield record

@@ -5,9 +5,11 @@ import sys
 from pathlib import Path
 
 from evalplane.domain.base import Frozen
+from evalplane.domain.calls import CallRow
 from evalplane.domain.comparison import Comparison, Table
 from evalplane.domain.proofs import RunReplay, Verification
 from evalplane.domain.report import Report
+from evalplane.domain.trials import WorkerFacts
 from evalplane.reports.bundles import rows
 from evalplane.reports.run_folder import SavedRun, TraceLine
 
@@ -19,7 +21,14 @@ _MODELS: dict[str, type[Frozen]] = {
     "table": Table,
     "verification": Verification,
     "replay": RunReplay,
-    **rows.SCHEMAS,
+    "bundle": rows.Head,
+    "bundle-task": rows.TaskRow,
+    "bundle-trial": rows.TrialRow,
+    "bundle-answer": rows.AnswerRow,
+    "bundle-verdict": rows.VerdictRow,
+    "bundle-attempt": rows.AttemptRow,
+    "bundle-worker": WorkerFacts,
+    "bundle-call": CallRow,
 }
 
 

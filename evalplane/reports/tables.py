@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from evalplane.domain.agents import JUDGE
@@ -100,7 +100,7 @@ def has_score(run: Run) -> bool:
 def _solver_names(runs: Sequence[Run]) -> dict[str, str]:
     """Returns solver names by run id. A regrade takes its source's name, if the source is among the runs."""
     names: dict[str, str] = {}
-    for run in sorted(runs, key=lambda run: run.manifest.solver.kind == "run"):
+    for run in sorted(runs, key=_is_regrade):
         solver = run.manifest.solver
         source = solver.origin.run_id if solver.origin else solver.run_id
         names[run.id] = names.get(source or "") or phrases.solver_name(run)
@@ -116,7 +116,7 @@ def _by_grading(readers: Sequence[RunReader]) -> list[list[RunReader]]:
         groups[json_digest(source.run.manifest.taskset, grading_settings(source))].append(source)
 
     def place(group: list[RunReader]) -> tuple[str, bool]:
-        return _title(group[0].run), all(source.run.manifest.solver.kind == "run" for source in group)
+        return _title(group[0].run), all(_is_regrade(source.run) for source in group)
 
     return sorted(groups.values(), key=place)
 
@@ -130,7 +130,7 @@ def _placed(group: Sequence[RunReader], keys: Sequence[str], solvers: Mapping[st
     return {
         (*key, variant): sources
         for key, newest_first in candidates.items()
-        for variant, sources in split_into_variants(newest_first, solvers, has_score).items()
+        for variant, sources in _split_into_variants(newest_first, solvers).items()
     }
 
 
@@ -238,9 +238,7 @@ def settings_text(settings: Settings, keys: Iterable[str]) -> str:
     return ", ".join(f"{key}={settings[key]}" for key in keys if key in settings)
 
 
-def split_into_variants(
-    newest_first: Sequence[RunReader], solvers: Mapping[str, str], has_score: Callable[[Run], bool]
-) -> dict[str, list[RunReader]]:
+def _split_into_variants(newest_first: Sequence[RunReader], solvers: Mapping[str, str]) -> dict[str, list[RunReader]]:
     """Splits the runs that fit one cell into named variants.
 
     A run is listed behind another only if it has no score, or if it has the same answers and settings. A regrade never
@@ -254,12 +252,11 @@ def split_into_variants(
     groups = list(repeats.values())
     for source in newest_first:
         if not has_score(source.run):
-            alike = (group for group in groups if _is_regrade(group[0].run) <= _is_regrade(source.run))
-            group = next(alike, None)
-            if group is None:
-                group = []
-                groups.append(group)
-            group.append(source)
+            alike = [group for group in groups if _is_regrade(group[0].run) <= _is_regrade(source.run)]
+            if alike:
+                alike[0].append(source)
+            else:
+                groups.append([source])
 
     shown = [group[0].run for group in groups]
     among_all = differing_keys([_settings(run, solvers) for run in shown])

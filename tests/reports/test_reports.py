@@ -19,7 +19,7 @@ from evalplane.domain.text import printable
 from evalplane.reports import conversation, phrases
 from evalplane.reports.formats import csv_lines, markdown_table
 from evalplane.reports.html import charts, grid
-from evalplane.reports.html.checkpoints import checkpoint_page, checkpoint_svg
+from evalplane.reports.html.checkpoints import draw_checkpoints
 from evalplane.reports.html.excerpts import Excerpts
 from evalplane.reports.html.renderer import environment
 from evalplane.reports.tables import Checkpoint
@@ -295,12 +295,12 @@ def test_a_score_across_checkpoints():
         return Checkpoint(label, Estimate(value=value, low=value - 0.1, high=value + 0.1, value_if_missing_pass=value))
 
     series = {NASTY: [at("100", 0.2), at("400", 0.6)], "b": [at("100", 0.3), at("200", 0.4), at("400", 0.5)]}
-    dots = ElementTree.fromstring(checkpoint_svg(NASTY, NASTY, series)).findall(".//{*}circle[{*}title]")
+    dots = ElementTree.fromstring(draw_checkpoints(".svg", NASTY, NASTY, series)).findall(".//{*}circle[{*}title]")
     (x1, y1), (x4, y4), _, (x2, y2), _ = ((float(dot.get("cx")), float(dot.get("cy"))) for dot in dots)
     assert ((x2 - x1) / (x4 - x1), (y2 - y1) / (y4 - y1)) == pytest.approx((1 / 3, 1 / 2), abs=0.001)
     page = Parsed(
-        checkpoint_page(
-            NASTY, "step", {"a": [at(SCRIPT, 0.5), at("last", 0.6)], "b": [at("last", 0.2), at(SCRIPT, 0.2)]}
+        draw_checkpoints(
+            ".html", NASTY, "step", {"a": [at(SCRIPT, 0.5), at("last", 0.6)], "b": [at("last", 0.2), at(SCRIPT, 0.2)]}
         )
     )
     assert "script" not in page.tags and "50.0% 40.0% to 60.0%" in page.text

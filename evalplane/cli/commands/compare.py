@@ -201,10 +201,10 @@ def _long_rows(result: Table) -> Iterator[list[object]]:
 def _write_chart(
     path: Path, across: str, series: Mapping[str, Sequence[Checkpoint]], metric: str, notes: Sequence[str]
 ) -> None:
-    from evalplane.reports.html.checkpoints import checkpoint_page, checkpoint_svg
+    from evalplane.reports.html.checkpoints import draw_checkpoints
 
-    draw = checkpoint_svg if path.suffix.lower() == ".svg" else checkpoint_page
+    chart = draw_checkpoints(path.suffix.lower(), f"Score by {across}", across, series, metric, notes)
     try:
-        path.write_text(draw(f"Score by {across}", across, series, metric, notes), encoding="utf-8")
+        path.write_text(chart, encoding="utf-8")
     except OSError as error:
         raise BadInput(f"cannot write {path}: {error.strerror}") from None

@@ -24,7 +24,7 @@ from evalplane.domain.trials import Attempt, TrialRecord, WorkerFacts
 from evalplane.reports.bundles import rows
 from evalplane.reports.bundles.archive import Archive, UnreadableFile
 from evalplane.reports.bundles.ledger import RowCounter, TrialNumbers, sum_model_use
-from evalplane.reports.bundles.row_parser import MAX_DOCUMENT_BYTES, FindingLog, parse_document, parsed_rows
+from evalplane.reports.bundles.row_parser import MAX_DOCUMENT_BYTES, FindingLog, lines, parse, parse_document
 from evalplane.reports.bundles.rows import (
     AnswerRow,
     AttemptRow,
@@ -147,8 +147,7 @@ class Bundle(RunFromFiles):
 
             trials, answers = cursor(TrialRow, rows.TRIALS), cursor(AnswerRow, rows.ANSWERS)
             verdicts = cursor(VerdictRow, rows.VERDICTS)
-            planned = ((task.task_id, sample) for task in self.tasks for sample in range(task.trials))
-            for place, name in enumerate(planned):
+            for place, name in enumerate(self._planned()):
                 listed, answer, verdict = trials.take(place), answers.take(place), verdicts.take(place)
                 if listed is None:
                     self.findings.add("trial", rows.TRIALS, "the trial was dropped", *name)
@@ -184,7 +183,13 @@ class Bundle(RunFromFiles):
 
     def _rows(self, model: type[M], name: str) -> Generator[tuple[M, bytes], None, None]:
         with self._archive.open(name) as file:
-            yield from parsed_rows(model, name, file, self.findings)
+            for number, line in lines(name, file):
+                try:
+                    row = parse(model, line)
+                except ValueError as error:
+                    self.findings.add("format", name, f"line {number}: {error}")
+                else:
+                    yield row, line
 
 
 class _Cursor(Generic[R]):

@@ -150,11 +150,10 @@ class FolderRun(RunFromFiles):
         ]
 
     def _slots(self) -> Iterator[TrialSlot]:
-        planned = ((task.task_id, sample) for task in self.tasks for sample in range(task.trials))
         with ExitStack() as stack:
             traces = stack.enter_context(self._open(TRACES)) if self._folder.holds_trials else None
             inputs = stack.enter_context(self._open(INPUTS)) if self.has_inputs else None
-            for place, name in enumerate(planned):
+            for place, name in enumerate(self._planned()):
                 trace_at, answer_at = self._traces[place], self._answers[place]
                 record = (
                     _record(_row_at(TraceLine, TRACES, traces, trace_at), place) if traces and trace_at >= 0 else None
@@ -175,8 +174,8 @@ class FolderRun(RunFromFiles):
         self._model_use, self._setbacks = stored.model, stored.reliability.setbacks if stored.reliability else None
         self.unchecked.append("a folder holds no attempts or model calls, so retries, tokens and cost are as it says")
         if not stored.pending:
-            planned = ((task.task_id, sample) for task in self.tasks for sample in range(task.trials))
-            for name in islice((name for name, at in zip(planned, self._traces, strict=True) if at == _ABSENT), 100):
+            missing = (name for name, at in zip(self._planned(), self._traces, strict=True) if at == _ABSENT)
+            for name in islice(missing, 100):
                 self.findings.add("figure", TRACES, f"the trial is missing, though {REPORT} counts it", *name)
         # `first_infra_error` can differ: the stored report goes by commit order, and this one by task order.
         skipped = {"first_infra_error", *(() if self.has_inputs else ("breakdown", "notes", "qualifiers"))}

@@ -63,13 +63,3 @@ def lines(name: str, file: IO[bytes]) -> Iterator[tuple[int, bytes]]:
         if len(line) > MAX_ROW_BYTES:
             raise UnreadableFile(name, f"line {number} is over the limit of {size_text(MAX_ROW_BYTES)}")
         yield number, line
-
-
-def parsed_rows(model: type[M], name: str, file: IO[bytes], findings: FindingLog) -> Iterator[tuple[M, bytes]]:
-    for number, line in lines(name, file):
-        try:
-            row = parse(model, line)
-        except ValueError as error:
-            findings.add("format", name, f"line {number}: {error}")
-        else:
-            yield row, line

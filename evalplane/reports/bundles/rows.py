@@ -9,12 +9,11 @@ from pydantic import AfterValidator, Field
 
 from evalplane.domain.agents import RoleName
 from evalplane.domain.base import Frozen, optional
-from evalplane.domain.calls import CallRow
 from evalplane.domain.datasets import Description
 from evalplane.domain.models import Price
 from evalplane.domain.runs import Count, RunState
 from evalplane.domain.service import Digest
-from evalplane.domain.trials import Answer, Stage, Task, TrialName, TrialRecord, Verdict, WorkerFacts
+from evalplane.domain.trials import Answer, Stage, Task, TrialName, TrialRecord, Verdict
 
 SUMS, HEAD, MANIFEST, REPORT = "SHA256SUMS", "bundle.json", "manifest.json", "report.json"
 TASKS, TRIALS, ANSWERS, VERDICTS = "tasks.jsonl", "trials.jsonl", "answers.jsonl", "verdicts.jsonl"
@@ -168,18 +167,6 @@ class TrialSlot(NamedTuple):
     sample: int
     answer: Answer | None
     record: TrialRecord | None
-
-
-SCHEMAS: dict[str, type[Frozen]] = {
-    "bundle": Head,
-    "bundle-task": TaskRow,
-    "bundle-trial": TrialRow,
-    "bundle-answer": AnswerRow,
-    "bundle-verdict": VerdictRow,
-    "bundle-attempt": AttemptRow,
-    "bundle-worker": WorkerFacts,
-    "bundle-call": CallRow,
-}
 
 
 def _plain(value: Any) -> str:

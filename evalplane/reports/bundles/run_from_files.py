@@ -4,7 +4,7 @@ import hashlib
 import math
 import tempfile
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum
 from functools import cached_property
 from pathlib import Path
@@ -67,7 +67,7 @@ class RunFromFiles(RunReader):
             self.is_from_other_version = has_other_grader(self.run.manifest)
             self._check_plan()
             count = RowCounter(self)
-            self._check_answers(self._counting(count))
+            self._count_slots(count)
             counts = dict(count.tally.counts)
             self.run = self.run.model_copy(update={"counts": counts, "last_sequence": count.tally.committed})
             self.tally = count.tally
@@ -141,6 +141,9 @@ class RunFromFiles(RunReader):
             raise NotFound(f"{self.name} has no task {shorten(task_id)!r}. Its first is {self.tasks[0].task_id}.")
         return self._by_id[task_id]
 
+    def _planned(self) -> Iterator[tuple[str, int]]:
+        return ((task.task_id, sample) for task in self.tasks for sample in range(task.trials))
+
     def _check_plan(self) -> None:
         """Checks the tasks against the manifest.
 
@@ -176,19 +179,15 @@ class RunFromFiles(RunReader):
         if not manifest.subset and json_digest(*(task.digest for task in tasks)) != manifest.dataset.digest:
             self.findings.add("claim", self.manifest_file, "dataset.digest is not that of the listed tasks")
 
-    def _counting(self, count: RowCounter) -> Iterator[TrialSlot]:
+    def _count_slots(self, count: RowCounter) -> None:
+        """Also checks any answers that were given to the run against the manifest's digest."""
+        pinned = self.has_inputs and self.run.manifest.solver.answers_digest
+        by_task, is_damaged = [], False
+        task_answers: list[str | None] = []
         for slot in self._slots():
             if slot.record and not all(map(math.isfinite, slot.record.verdict.rewards.values())):
                 self.findings.add("verdict", "", "a reward is not a finite number", slot.task_id, slot.sample)
             count.add(slot)
-            yield slot
-
-    def _check_answers(self, slots: Iterable[TrialSlot]) -> None:
-        """Consumes the slots, and checks any answers that were given to the run against the manifest's digest."""
-        pinned = self.has_inputs and self.run.manifest.solver.answers_digest
-        by_task, is_damaged = [], False
-        task_answers: list[str | None] = []
-        for slot in slots:
             if pinned:
                 task_answers.append(GivenAnswer.from_answer(slot.answer).digest if slot.answer else None)
                 is_damaged = is_damaged or bool(slot.record and slot.record.damage)

@@ -149,7 +149,7 @@ def _zipped(parts: Iterable[tuple[str, Iterable[bytes]]]) -> Iterator[bytes]:
         for name, pieces in parts:
             digest = hashlib.sha256()
             with archive.open(_entry(name), "w", force_zip64=True) as member:
-                for block in _joined(pieces):
+                for block in join_blocks(pieces):
                     digest.update(block)
                     member.write(block)
                     if buffer.waiting:
@@ -165,7 +165,7 @@ def _entry(name: str) -> zipfile.ZipInfo:
     return entry
 
 
-def _joined(pieces: Iterable[bytes]) -> Iterator[bytes]:
+def join_blocks(pieces: Iterable[bytes]) -> Iterator[bytes]:
     block = bytearray()
     for piece in pieces:
         block += piece

@@ -51,33 +51,20 @@ class _Chart(NamedTuple):
         return lines
 
 
-def checkpoint_page(title: str, x_name: str, series: Series, metric: str = "pass@1", notes: Sequence[str] = ()) -> str:
-    """One HTML file, with the figures in a table below the chart. Each series lists its checkpoints in order."""
-    return render_file(
-        "checkpoints.html", title=title, x_name=x_name, metric=metric, chart=_chart(series, metric), notes=notes
-    )
-
-
-def checkpoint_svg(title: str, x_name: str, series: Series, metric: str = "pass@1", notes: Sequence[str] = ()) -> str:
-    return render_file(
-        "checkpoints.svg",
-        title=title,
-        x_name=x_name,
-        metric=metric,
-        chart=_chart(series, metric),
-        notes=notes,
-        stands_alone=True,
-    )
+def draw_checkpoints(
+    suffix: str, title: str, x_name: str, series: Series, metric: str = "pass@1", notes: Sequence[str] = ()
+) -> str:
+    """An .svg file, or an .html file with a table below the chart. Each series lists its checkpoints in order."""
+    values = {"title": title, "x_name": x_name, "metric": metric, "chart": _chart(series, metric), "notes": notes}
+    return render_file(f"checkpoints{suffix}", **values, stands_alone=suffix == ".svg")
 
 
 def _chart(series: Series, metric: str) -> _Chart:
     labels = _labels(series)
     xs = {label: round(_LEFT + 24 + share * (_RIGHT - _LEFT - 48), 1) for label, share in _places(labels).items()}
     estimates = [point.score for points in series.values() for point in points]
-    lowest, highest = (
-        min((estimate.low for estimate in estimates), default=0),
-        max((estimate.high for estimate in estimates), default=1),
-    )
+    lowest = min((estimate.low for estimate in estimates), default=0)
+    highest = max((estimate.high for estimate in estimates), default=1)
     step = round_up(max(highest / 6 - lowest / 6, 0.002))
     first = math.floor(lowest / step + 1e-9)
     last = max(math.ceil(highest / step - 1e-9), first + 1)

@@ -6,15 +6,17 @@ import sys
 import warnings
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
-from fastapi import Request, Response
+from fastapi import FastAPI, Request, Response
 from pydantic.warnings import UnsupportedFieldAttributeWarning
 from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
 
 from evalplane import __version__
 from evalplane.domain.runs import Manifest, Run, RunSpec
 from evalplane.domain.service import Problem, RunStatus, TrialEvent
-from evalplane.server import guard, messages
+from evalplane.server import messages
 from evalplane.server.routes import operations, results, rewards, run_code, runs, tokens, uploads
 from evalplane.server.service import Service
 from evalplane.server.web import site
@@ -24,13 +26,14 @@ from evalplane.server.web.viewer import Viewer
 warnings.filterwarnings("ignore", category=UnsupportedFieldAttributeWarning)
 
 _DESCRIPTION = "Each operation names the least role of its bearer token in `x-role`. Errors are RFC 9457 problems."
+_TOKEN_IN_PATH = re.compile(r"/t/([^/]+)(.*)", re.DOTALL)
 _PROBLEM = {
     "description": "Problem details. 429 and 503 come with Retry-After.",
     "content": {messages.MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}},
 }
 
 
-class ApiApplication(guard.TokenHidingApplication):
+class ApiApplication(FastAPI):
     def __init__(self, service: Service | None) -> None:
         super().__init__(
             title="evalplane",
@@ -50,6 +53,14 @@ class ApiApplication(guard.TokenHidingApplication):
         self.openapi()  # Build the schema and models now, so that no request waits for them.
         for model in (RunSpec, Manifest, Run, RunStatus):
             model.model_rebuild()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Takes a token out of the path, before any log or tracing middleware can see it."""
+        found = _TOKEN_IN_PATH.fullmatch(scope.get("path", ""))
+        if found:
+            path = f"/t/TOKEN{found[2]}"
+            scope = {**scope, "path": path, "raw_path": quote(path, errors="replace").encode(), "path_token": found[1]}
+        await super().__call__(scope, receive, send)
 
     def openapi(self) -> dict[str, Any]:
         if self.openapi_schema:

@@ -2,22 +2,19 @@
 
 import re
 import time
-import traceback
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Annotated, Any
-from urllib.parse import quote
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.routing import APIRoute
-from starlette.types import Receive, Scope, Send
 
 from evalplane.control_plane.store import tokens
 from evalplane.domain.errors import Forbidden, StopRun
 from evalplane.domain.service import Role, Token
 from evalplane.server.access import check_may_read_tests
-from evalplane.server.messages import Refusal, problem, problem_response, with_checked_json
+from evalplane.server.messages import Refusal, as_refusal, problem, with_checked_json
 from evalplane.server.service import Service
 from evalplane.telemetry import instruments
 from evalplane.telemetry.instruments import SpanId
@@ -27,7 +24,6 @@ OPEN: dict[str, Any] = {"security": []}
 WITHOUT_TESTS = {"x-reads-tests": False}
 
 _HEADERS = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
-_TOKEN_IN_PATH = re.compile(r"/t/([^/]+)(.*)", re.DOTALL)
 _TRANSIENT_STATUSES = (408, 429, 500, 503)
 
 
@@ -41,17 +37,6 @@ def needs(role: Role, or_role: Role | None = None) -> dict[str, Any]:
       x-retry-status    The status that replaces every transient failure's.
     """
     return {"x-role": role, **({"x-or-role": or_role} if or_role else {})}
-
-
-class TokenHidingApplication(FastAPI):
-    """Takes a token out of the path, before any log or tracing middleware can see it."""
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        found = _TOKEN_IN_PATH.fullmatch(scope.get("path", ""))
-        if found:
-            path = f"/t/TOKEN{found[2]}"
-            scope = {**scope, "path": path, "raw_path": quote(path, errors="replace").encode(), "path_token": found[1]}
-        await super().__call__(scope, receive, send)
 
 
 def router(tag: str, prefix: str = "/v1") -> APIRouter:
@@ -117,17 +102,14 @@ class _GuardedRoute(APIRoute):
         handle = super().get_route_handler()
 
         async def guarded(request: Request) -> Response:
-            started = time.monotonic()
+            started, service = time.monotonic(), await _service(request)
             try:
-                with (await _service(request)).bodies.share() as take:
-                    response = await handle(await self._authorize(request, take))
+                with service.bodies.share() as take:
+                    response = await handle(await self._authorize(service, request, take))
             except Exception as error:
-                known = problem_response(error)
-                if not known:
-                    warn("a request failed", route=self.path, traceback=traceback.format_exc())
-                response = known or problem(500, "the server failed. Its log says why.")
-                if response.status_code in _TRANSIENT_STATUSES and (status := self._about.get("x-retry-status")):
-                    response = problem(status, str(error) if known else "the server failed. Its log says why.")
+                refusal = as_refusal(error, "a request failed", self.path)
+                retry_status = self._about.get("x-retry-status") if refusal.status in _TRANSIENT_STATUSES else None
+                response = problem(retry_status or refusal.status, str(refusal))
             response.headers.update(_HEADERS)
             self._note(request, response.status_code, time.monotonic() - started)
             return response
@@ -138,17 +120,17 @@ class _GuardedRoute(APIRoute):
     def _about(self) -> dict[str, Any]:
         return self.openapi_extra or {}
 
-    async def _authorize(self, request: Request, take: Callable[[int], None]) -> Request:
+    async def _authorize(self, service: Service, request: Request, take: Callable[[int], None]) -> Request:
         if self.openapi_extra != OPEN:
             role = self._about.get("x-role", "admin")
             with hiding_addresses():
-                request.scope["token"] = token = _known(await (await _service(request)).tokens.ask(_secret(request)))
+                request.scope["token"] = token = _known(await service.tokens.ask(_secret(request)))
             if not (token.may(role) or token.role == self._about.get("x-or-role")):
                 roles = " or ".join(filter(None, [role, self._about.get("x-or-role")]))
                 raise Forbidden(f"this needs a token with the role {roles}, and this one has {token.role}")
             run_id = request.path_params.get("run_id")
             if run_id and self._about.get("x-reads-tests", True) and not token.reads_all_tests:
-                check_may_read_tests(token, await run_in_threadpool((await _service(request)).status, run_id))
+                check_may_read_tests(token, await run_in_threadpool(service.status, run_id))
         if not self.body_field:
             return request
         return await with_checked_json(request, take, self._about.get("x-max-body-bytes"))
@@ -162,10 +144,6 @@ class _GuardedRoute(APIRoute):
             token, run_id = request.scope.get("token"), request.path_params.get("run_id")
             who = {"token": token.id, "owner": token.owner} if token else {}
             span = SpanId.for_run(run_id) if run_id else None
-            fields = {
-                "method": request.method,
-                "path": re.sub(r"ep_\w+", "[token]", request.scope["path"][:200]),
-                "status": status,
-                **who,
-            }
+            path = re.sub(r"ep_\w+", "[token]", request.scope["path"][:200])
+            fields: dict[str, Any] = {"method": request.method, "path": path, "status": status, **who}
             log("request", span=span, seconds=round(seconds, 3), **fields)

@@ -70,11 +70,11 @@ def serve(settings: Settings, config: ServerConfig, hosting: Hosting, until: Cal
         storage.patience.seconds = _OUTAGE_SECONDS
         should_stop = until()
         sys.setswitchinterval(0.001)  # A quick request must not wait long for one that computes a report.
-        supervisor = stack.enter_context(_supervisor(site, config, hosting)) if hosting.has_workers else None
-        planner, backend = (
-            stack.enter_context(Planner(site, storage.database, config.admission.bounds)),
-            LocalBackend(settings, storage),
-        )
+        assignment = Assignment(storage.address, node_tier, runtimes, settings.lease_seconds, LOW_NICENESS)
+        orders = Orders(assignment, config.workers.sizes, hosting.ray_address, secrets.token_hex(6))
+        supervisor = stack.enter_context(Supervisor(orders)) if hosting.has_workers else None
+        planner = stack.enter_context(Planner(site, storage.database, config.admission.bounds))
+        backend = LocalBackend(settings, storage)
 
         def has_started() -> bool:
             return not (supervisor and has_private_ray) or supervisor.has_been_ready
@@ -106,11 +106,6 @@ def serve(settings: Settings, config: ServerConfig, hosting: Hosting, until: Cal
             supervisor.drain()
     if not should_stop():
         raise StopRun("the HTTP server failed")
-
-
-def _supervisor(site: PlanningSettings, config: ServerConfig, hosting: Hosting) -> Supervisor:
-    assignment = Assignment(site.address, node_tier, site.runtimes, site.settings.lease_seconds, LOW_NICENESS)
-    return Supervisor(Orders(assignment, config.workers.sizes, hosting.ray_address, secrets.token_hex(6)))
 
 
 def _run_maintenance(service: Service, should_stop: Callable[[], bool]) -> None:

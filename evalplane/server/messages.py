@@ -3,9 +3,10 @@
 import asyncio
 import json
 import math
+import traceback
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from http import HTTPStatus
 from typing import Any, TypeVar
 
@@ -18,13 +19,18 @@ from starlette.types import Receive, Scope, Send
 
 from evalplane.domain.base import MAX_DEPTH, Frozen, is_too_deep, with_long_integers, without_pydantic_prefix
 from evalplane.domain.errors import BadInput, Conflict, DamagedArtifact, EvalplaneError, Forbidden, NotFound
-from evalplane.domain.service import Problem
+from evalplane.domain.rewards import RewardSummary
+from evalplane.domain.runs import Run
+from evalplane.domain.service import Problem, RunStatus
 from evalplane.domain.text import shorten, size_text
+from evalplane.reports.bundles.writer import join_blocks
+from evalplane.telemetry.logs import warn
 
 MEDIA_TYPE = "application/problem+json"
 
 _STATUSES = ((NotFound, 404), (Conflict, 409), (Forbidden, 403), (BadInput, 422), (DamagedArtifact, 410))
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "2"}, 503: {"Retry-After": "1"}}
+RETRY_HEADERS = {429: {"Retry-After": "2"}, 503: {"Retry-After": "1"}}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, **RETRY_HEADERS}
 
 _MAX_JSON_BYTES = 4 << 20
 _MAX_BYTES_AT_ONCE = 512 << 20
@@ -32,7 +38,7 @@ _SILENCE_SECONDS = 60.0
 
 T = TypeVar("T")
 
-_BLOCK_BYTES = 1 << 18
+_EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
 
 
 class Refusal(EvalplaneError):
@@ -48,17 +54,20 @@ def problem(status: int, detail: str) -> Response:
     return Response(json_text(body), status, _HEADERS.get(status), MEDIA_TYPE)
 
 
-def problem_response(error: Exception) -> Response | None:
-    """Returns None for an unexpected error, which is a fault of the server."""
+def as_refusal(error: Exception, log_message: str, route: str) -> Refusal:
+    """An unexpected error is a fault of the server. It is logged, and its text is kept from the client."""
     if isinstance(error, Refusal):
-        return problem(error.status, str(error))
+        return error
     if isinstance(error, EvalplaneError):
-        return problem(next((status for kind, status in _STATUSES if isinstance(error, kind)), 503), str(error))
+        return Refusal(next((status for kind, status in _STATUSES if isinstance(error, kind)), 503), str(error))
     if isinstance(error, RequestValidationError):
-        return problem(422, "; ".join(_cause(detail["loc"], detail["msg"]) for detail in error.errors()[:5]))
+        return Refusal(422, "; ".join(_cause(detail["loc"], detail["msg"]) for detail in error.errors()[:5]))
     if isinstance(error, HTTPException):
-        return problem(error.status_code, error.detail)
-    return problem(400, "the request broke off") if isinstance(error, ClientDisconnect) else None
+        return Refusal(error.status_code, error.detail)
+    if isinstance(error, ClientDisconnect):
+        return Refusal(400, "the request broke off")
+    warn(log_message, route=route, traceback=traceback.format_exc())
+    return Refusal(500, "the server failed. Its log says why.")
 
 
 def _cause(place: tuple[int | str, ...], message: str) -> str:
@@ -171,15 +180,19 @@ def as_page(
     return as_json({"items": list(map(item, items) if item else items), "next": following})
 
 
+def time_cursor(item: Run | RunStatus | RewardSummary) -> str:
+    """The place of an item in a list that has the newest first."""
+    return f"{(item.created_at - _EPOCH) // _MICROSECOND}-{item.id}"
+
+
+def parse_time_cursor(cursor: str | None) -> tuple[datetime, str] | None:
+    microseconds, _, item_id = (cursor or "").partition("-")
+    return (_EPOCH + int(microseconds) * _MICROSECOND, item_id) if cursor else None
+
+
 def in_blocks(texts: Iterable[str]) -> Iterator[bytes]:
     """Joins texts into large blocks, since each item of a streamed response costs a thread switch."""
-    block = bytearray()
-    for text in texts:
-        block += text.encode()
-        if len(block) >= _BLOCK_BYTES:
-            yield bytes(block)
-            block.clear()
-    yield bytes(block)
+    return join_blocks(map(str.encode, texts))
 
 
 class LimitedStream(StreamingResponse):

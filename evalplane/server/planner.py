@@ -8,7 +8,6 @@ import threading
 import time
 import traceback
 from collections import Counter
-from collections.abc import Mapping
 from multiprocessing import forkserver
 from pathlib import Path
 from typing import Self
@@ -16,9 +15,7 @@ from typing import Self
 from evalplane.control_plane.store import submissions
 from evalplane.control_plane.store.database import Database
 from evalplane.control_plane.store.submissions import Claimed, Load
-from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import EvalplaneError, StopRun
-from evalplane.domain.runs import RuntimeInfo
 from evalplane.domain.service import Preview, RunRequest
 from evalplane.server.planner_process import PlanningJob, PlanningSettings, prepare
 from evalplane.server.successors import SuccessorRequest
@@ -62,7 +59,7 @@ class _Preparation:
 
 class Planner:
     def __init__(self, planning: PlanningSettings, database: Database, bounds: Load) -> None:
-        self._planning, self._database, self._bounds = planning, database, bounds
+        self.planning, self._database, self._bounds = planning, database, bounds
         self._preparations: dict[str, _Preparation] = {}
         self._previews: set[_Preparation] = set()
         self._wake = threading.Event()
@@ -85,15 +82,11 @@ class Planner:
         while (self._preparations or self._previews) and time.monotonic() < deadline:
             time.sleep(0.02)
 
-    @property
-    def runtimes(self) -> Mapping[TierName, RuntimeInfo]:
-        return self._planning.runtimes
-
     def wake(self) -> None:
         self._wake.set()
 
     def preview(self, request: RunRequest) -> Preview:
-        preparation = _Preparation(self._planning, PlanningJob(request))
+        preparation = _Preparation(self.planning, PlanningJob(request))
         self._previews.add(preparation)
         try:
             outcome = preparation.outcome()
@@ -127,7 +120,7 @@ class Planner:
             if claimed.tries >= _MAX_TRIES:
                 submissions.end(self._database, claimed.id, "no server could read this request")
             return
-        self._preparations[claimed.id] = _Preparation(self._planning, job)
+        self._preparations[claimed.id] = _Preparation(self.planning, job)
         threading.Thread(target=self._prepare, args=(claimed,), daemon=True).start()
 
     def _renew(self) -> None:

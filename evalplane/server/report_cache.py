@@ -2,8 +2,8 @@
 
 import threading
 import time
-from collections import OrderedDict
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from evalplane.app.backends import Backend
 from evalplane.domain.failures import Status
@@ -26,13 +26,14 @@ class _Entry:
 class ReportCache:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._entries: OrderedDict[str, _Entry] = OrderedDict()
-        self._lock = threading.Lock()
+        self._entry = lru_cache(_MAX_RUNS_KEPT)(lambda run_id: _Entry())
 
     def report(self, run: Run) -> Report:
         entry, reader = self._entry(run.id), self._backend.read(run)
         with entry.lock:
             tally, entry.tally = entry.tally, None
+            if time.monotonic() - entry.made_at > _TRUSTED_SECONDS:
+                tally, entry.made_at = None, time.monotonic()
             if tally:
                 tally.add_all(reader.records_after(tally.last_sequence))
             reader = reader.refreshed()
@@ -42,13 +43,3 @@ class ReportCache:
                 tally = reader.tally
             entry.tally = tally
             return reader.report_from(tally)
-
-    def _entry(self, run_id: str) -> _Entry:
-        with self._lock:
-            entry = self._entries.pop(run_id, None)
-            if entry is None or time.monotonic() - entry.made_at > _TRUSTED_SECONDS:
-                entry = _Entry()
-            self._entries[run_id] = entry
-            if len(self._entries) > _MAX_RUNS_KEPT:
-                self._entries.popitem(last=False)
-            return entry

@@ -7,7 +7,8 @@ that was answered with a ticket is a row under a lease, which any server with bo
 import asyncio
 import secrets
 import traceback
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -116,7 +117,8 @@ class NewRecord:
 
     def as_ticket(self) -> RewardRow:
         """The row of a pending request. It does not expire before the deadline."""
-        summary = self.summary.model_copy(update={"expires_at": self.deadline + self._retention})
+        retention = self.summary.expires_at - self.summary.created_at
+        summary = self.summary.model_copy(update={"expires_at": self.deadline + retention})
         return RewardRow(summary, self.intent_digest, self.deadline, self.text, None, {}, self.tests)
 
     def finished(
@@ -138,10 +140,6 @@ class NewRecord:
         cached = {reward.key: text for reward, text in earned if not reward.cached_from} if feeds_cache else {}
         return RewardRow(summary, self.intent_digest, self.deadline, self.text, result, cached, self.tests)
 
-    @property
-    def _retention(self) -> timedelta:
-        return self.summary.expires_at - self.summary.created_at
-
 
 class QueueLimit:
     """Limits the programs that wait for a box, and so their memory."""
@@ -160,17 +158,16 @@ class QueueLimit:
         if not self.fits(programs, size):
             raise Refusal(429, f"the queue of rewards is full: {self.programs:,} programs are in it")
 
-    def take(self, programs: int, size: int) -> Callable[[], None]:
-        """Reserves room in the queue, and returns a function that frees it."""
+    @contextmanager
+    def taken(self, programs: int, size: int) -> Iterator[None]:
         self.programs += programs
         self._bytes += size
-
-        def free() -> None:
+        try:
+            yield
+        finally:
             self.programs -= programs
             self._bytes -= size
             self._freed.set()
-
-        return free
 
     async def wait_for(self, size: int) -> None:
         while not self.fits(1, size):
@@ -229,18 +226,21 @@ class RewardService:
             needs_lookup = request.cache or (key and len(jobs) > 1)
             known, cached = await self._lookups.ask(question) if needs_lookup else (None, {})
             if known:
-                _check_same(known.intent_digest, record)
-                return request_id, known.result or await self.result(request_id, _max_wait(request))
+                _check_same(known, record)
+                wait = request.deadline if request.wait is None else request.wait
+                return request_id, known.result or await self.result(request_id, wait)
             if request_id not in self._open:
                 self._queue_limit.check(len(jobs), record.size)
                 self._start(record, self._finish(record, jobs, cached, feeds_cache=request.cache))
         opened = self._open[request_id]
-        _check_same(opened.record.intent_digest, record)
+        _check_same(opened.record, record)
         await asyncio.wait([opened.work], timeout=request.wait)
+        if opened.work.cancelled():
+            raise StopRun("the server is stopping")
         if opened.work.done():
-            return request_id, _task_result(opened.work)
+            return request_id, opened.work.result()
         known = await self._writes.ask(opened.record.as_ticket())
-        _check_same(known.intent_digest if known else record.intent_digest, record)
+        _check_same(known, record)
         opened.has_ticket = True
         return request_id, known.result if known else None
 
@@ -262,12 +262,9 @@ class RewardService:
         request, before = record.request(), RewardBatch.from_bytes(result).rewards or []
         jobs = await self._jobs(request)
         self._queue_limit.check(len(jobs), record.size)
-        free = self._queue_limit.take(len(jobs), record.size)
-        try:
+        with self._queue_limit.taken(len(jobs), record.size):
             deadline = asyncio.get_running_loop().time() + request.deadline
             after = await (await self._open_engine()).rewards(jobs, record.summary.owner, deadline, shared=False)
-        finally:
-            free()
         pairs = list(enumerate(zip(before, after, strict=True)))
         return Replay(
             id=record.summary.id,
@@ -294,11 +291,8 @@ class RewardService:
                 await self._queue_limit.wait_for(size)
         except TimeoutError:
             raise InfraFault("the queue of rewards is full. Ask again.") from None
-        free = self._queue_limit.take(1, size)
-        try:
+        with self._queue_limit.taken(1, size):
             return await engine.run_code(request, limits, owner, deadline)
-        finally:
-            free()
 
     async def _open_engine(self) -> RewardEngine:
         if not self._boxes:
@@ -315,12 +309,13 @@ class RewardService:
         return [engine.job(*asked, request.reward) for asked in await self._catalog.resolve(request)]
 
     def _start(self, record: NewRecord, work: Coroutine[Any, Any, bytes], *, has_ticket: bool = False) -> None:
-        free, task = self._queue_limit.take(record.summary.items, record.size), asyncio.create_task(work)
+        room, task = ExitStack(), asyncio.create_task(work)
+        room.enter_context(self._queue_limit.taken(record.summary.items, record.size))
         self._open[record.summary.id] = _Open(record, task, has_ticket)
 
         def close(_: object) -> None:
             del self._open[record.summary.id]
-            free()
+            room.close()
             if not task.cancelled() and (error := task.exception()) and not isinstance(error, Conflict):
                 warn("rewards were not recorded", request=record.summary.id, error=str(error))
 
@@ -339,10 +334,9 @@ class RewardService:
 
     async def _record(self, record: NewRecord, row: RewardRow, rewards: list[Reward]) -> bytes:
         known = await self._writes.ask(row)
+        _check_same(known, record)
         if known and known.result:
-            _check_same(known.intent_digest, record)
             return known.result
-        _check_same(known.intent_digest if known else record.intent_digest, record)
         for reward in rewards:
             instruments.REWARDS.record(1, status=reward.verdict.status)
         absent = [reward.verdict.reason for reward in rewards if reward.reward is None]
@@ -392,19 +386,9 @@ async def _repeat(step: Callable[[], Awaitable[None]], seconds: float) -> None:
         await asyncio.sleep(seconds)
 
 
-def _check_same(intent_digest: str, record: NewRecord) -> None:
-    if intent_digest != record.intent_digest:
+def _check_same(earlier: store.KnownRequest | NewRecord | None, record: NewRecord) -> None:
+    if earlier and earlier.intent_digest != record.intent_digest:
         raise Conflict(f"this Idempotency-Key belongs to request {record.summary.id}, which asked for something else")
-
-
-def _max_wait(request: RewardRequest) -> float:
-    return request.deadline if request.wait is None else request.wait
-
-
-def _task_result(work: asyncio.Task[bytes]) -> bytes:
-    if work.cancelled():
-        raise StopRun("the server is stopping")
-    return work.result()
 
 
 def _hit(request_id: str, data: bytes) -> Reward:

@@ -1,7 +1,6 @@
 """Rewards for trainers, and their records."""
 
 import re
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,7 +16,7 @@ from evalplane.domain.service import Page, Token
 from evalplane.domain.text import shorten
 from evalplane.server import guard
 from evalplane.server.guard import TheService, TheToken, caller, needs
-from evalplane.server.messages import as_json, as_page
+from evalplane.server.messages import as_json, as_page, parse_time_cursor, time_cursor
 from evalplane.server.policy import Policy
 from evalplane.server.reward_service import NewRecord
 from evalplane.server.routes import parameters
@@ -30,7 +29,6 @@ ADAPTER_NAME = "evalplane_rewards.py"
 
 _READING, _GRADING = needs("read", or_role="reward"), needs("submit", or_role="reward")
 _TICKET: dict[int | str, dict[str, Any]] = {202: {"model": RewardBatch, "description": "A ticket: it is pending."}}
-_EPOCH, _MICROSECOND = datetime.fromtimestamp(0, UTC), timedelta(microseconds=1)
 _DELETED_AT_ONCE = 5000
 
 _Labels = Annotated[list[str] | None, Query(max_length=16, description="KEY=VALUE. All of them must match.")]
@@ -65,12 +63,9 @@ def list_rewards(
     limit: Limit = 100,
 ) -> Response:
     """Newest first."""
-    time, _, last = (after or "").partition("-")
-    before = (_EPOCH + int(time) * _MICROSECOND, last) if after else None
-    found = store.listed(
-        service.database, None if token.reads_all_tests else token.owner, _pairs(label), before, limit + 1
-    )
-    return as_page(found, limit, lambda summary: f"{(summary.created_at - _EPOCH) // _MICROSECOND}-{summary.id}")
+    owner = None if token.reads_all_tests else token.owner
+    found = store.listed(service.database, owner, _pairs(label), parse_time_cursor(after), limit + 1)
+    return as_page(found, limit, time_cursor)
 
 
 @router.delete("/rewards", response_model=Deleted, openapi_extra=needs("submit"))

@@ -1,24 +1,31 @@
 """Creates, lists, follows, changes and deletes runs."""
 
+import asyncio
+import time
 from collections.abc import Iterator
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from functools import partial
 from itertools import islice
 from typing import Annotated
 
 from fastapi import Header, Query, Request, Response
+from fastapi.concurrency import run_in_threadpool
 
 from evalplane.app.endpoints import with_prices
 from evalplane.app.stored_run import list_deadline
-from evalplane.control_plane.store import runs, submissions
-from evalplane.domain.errors import Conflict
-from evalplane.domain.runs import Run
-from evalplane.domain.service import Page, Preview, RunChanges, RunRequest, RunStatus, Sharing
-from evalplane.domain.text import printable
-from evalplane.server import guard, run_requests
+from evalplane.control_plane.store import orchestrators, runs, submissions
+from evalplane.control_plane.store.submissions import KnownSubmission, NewSubmission
+from evalplane.domain.base import canonical_json, json_digest
+from evalplane.domain.errors import BadInput, Conflict, NotFound, StopRun
+from evalplane.domain.runs import Run, new_run_id
+from evalplane.domain.service import Page, Preview, RunChanges, RunRequest, RunStatus, Sharing, Token
+from evalplane.domain.text import printable, shorten
+from evalplane.server import guard
+from evalplane.server.access import check_may_read_tests
 from evalplane.server.events import run_events
 from evalplane.server.guard import WITHOUT_TESTS, TheService, TheToken, authenticate, needs
-from evalplane.server.messages import LimitedStream, Refusal, as_json, as_page
+from evalplane.server.messages import LimitedStream, Refusal, as_json, as_page, parse_time_cursor, time_cursor
+from evalplane.server.planner_process import build_spec
 from evalplane.server.policy import Policy, objection
 from evalplane.server.routes import parameters
 from evalplane.server.routes.parameters import Limit
@@ -27,7 +34,9 @@ from evalplane.server.successors import build_succession, submit_successor
 
 router = guard.router("runs")
 
-_EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
+# Most input is parsed within this time, so a refusal can usually be returned in the response itself.
+_WAIT_SECONDS = 1.25
+_POLL_SECONDS = 0.025
 _CHANGING = needs("submit") | WITHOUT_TESTS  # Each of these routes checks that the run is the caller's.
 _KEY = "Makes the request safe to repeat: the same intent gives the same run, and another gives 409."
 _EVENTS = (
@@ -50,15 +59,27 @@ async def create_run(
     idempotency_key: Annotated[str | None, Header(pattern=r"^[ -~]{1,255}$", description=_KEY)] = None,
 ) -> Response:
     """A large run is answered while it is still `preparing`, and may then become `refused`."""
-    status, is_new = await run_requests.submit(service, token, body, idempotency_key)
-    return as_json(status, 201 if is_new else 200, {"Location": f"/v1/runs/{status.id}"})
+    deadline, run_id = time.monotonic() + _WAIT_SECONDS, new_run_id()
+    known = await run_in_threadpool(_record, service, token, body, idempotency_key, run_id)
+    service.planner.wake()
+    while True:
+        try:
+            status = await run_in_threadpool(service.status_for, token, known.id)
+        except NotFound:
+            raise Conflict(f"run {known.id} was refused or deleted while this request waited for it") from None
+        if status.state == "refused":
+            await run_in_threadpool(service.backend.delete, status.id)
+            raise BadInput(str(status.error))
+        if status.state != "preparing" or time.monotonic() >= deadline:
+            return as_json(status, 201 if known.id == run_id else 200, {"Location": f"/v1/runs/{status.id}"})
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 @router.post("/previews", response_model=Preview, openapi_extra=needs("submit"))
 def preview_run(service: TheService, token: TheToken, body: RunRequest) -> Response:
     """Checks the input and gives the manifest, without making a run."""
     with service.previews.taken():
-        return as_json(service.planner.preview(run_requests.checked(service, token, body)))
+        return as_json(service.planner.preview(_checked(service, token, body)))
 
 
 @router.get("/runs", response_model=Page[RunStatus], openapi_extra=needs("read"))
@@ -71,14 +92,10 @@ def list_runs(
     limit: Limit = 100,
 ) -> Response:
     """Newest first."""
-    microseconds, _, run_id = (after or "").partition("-")
-    before = (_EPOCH + int(microseconds) * _MICROSECOND, run_id) if after else None
-    found = _statuses(service, printable(id_prefix), before, max(limit + 1, 500 if label else 0))
+    found = _statuses(service, printable(id_prefix), parse_time_cursor(after), max(limit + 1, 500 if label else 0))
     count_until = list_deadline()
     fitting = (service.shown(token, run, count_until) for run in found if _label_texts(run).issuperset(label))
-    return as_page(
-        list(islice(fitting, limit + 1)), limit, lambda run: f"{(run.created_at - _EPOCH) // _MICROSECOND}-{run.id}"
-    )
+    return as_page(list(islice(fitting, limit + 1)), limit, time_cursor)
 
 
 @router.get("/runs/{run_id}", response_model=RunStatus, openapi_extra=needs("read") | WITHOUT_TESTS)
@@ -137,7 +154,7 @@ def resume_run(service: TheService, token: TheToken, run_id: str, body: RunChang
         raise Conflict(f"run {run.id} was started by a command, and is resumed by one: leave out --server")
     spec = with_prices(policy.changed(run.spec.for_model(changes.model), changes), service.settings)
     succession = build_succession(
-        service.storage, service.settings, service.planner.runtimes, run, spec, changes.retry_errors
+        service.storage, service.settings, service.planner.planning.runtimes, run, spec, changes.retry_errors
     )
     is_replaced = succession.is_needed()
     joins_the_queue = run.state == "stopped" or changes.retry_errors or (is_replaced and run.state == "finished")
@@ -176,3 +193,44 @@ def _statuses(
 
 def _label_texts(run: Run | RunStatus) -> set[str]:
     return {f"{key}={value}" for key, value in run.spec.labels.items()} if run.spec else set()
+
+
+def _checked(service: Service, token: Token, request: RunRequest) -> RunRequest:
+    """Runs every check that does not need the request's files, and returns the completed request."""
+    request = Policy(service.config, token).settle(request)
+    build_spec(request, service.settings)
+    stored = service.uploaded(token, [upload.digest for upload in request.uploads.values()])
+    for field, upload in request.uploads.items():
+        if upload.digest not in stored:
+            raise BadInput(f"{field}: the server has no upload {upload.digest} of yours. Send it to /v1/uploads first.")
+    if request.answers_from:
+        source = service.backend.find(request.answers_from)
+        if not source:
+            raise BadInput(f"run {shorten(request.answers_from)}, whose answers are to be graded, is not in this store")
+        check_may_read_tests(token, source)
+        # Use the full id, so that the planner reads the same run that was checked.
+        return request.model_copy(update={"answers_from": source.id})
+    return request
+
+
+def _record(service: Service, token: Token, request: RunRequest, key: str | None, run_id: str) -> KnownSubmission:
+    """Accepts the request: once for each idempotency key, and only while the queue has room."""
+    # The digest includes which limits were set: an omitted limit is the taskset's, which may differ from the default.
+    without_names = request.model_dump(exclude={field: {"name"} for field in request.uploads})
+    intent = json_digest(without_names, sorted(request.limits.model_fields_set))
+    known: KnownSubmission | str | None = submissions.with_key(service.database, token.owner, key) if key else None
+    if known is None:
+        request = _checked(service, token, request)
+        boxes = orchestrators.pools(service.database).get("boxes")
+        if boxes and boxes.problem:
+            raise StopRun(f"no worker can grade: {boxes.problem}")
+        text = canonical_json(request.model_dump(exclude_unset=True)).decode()
+        new = NewSubmission(
+            run_id, token.owner, key, intent, text, [upload.digest for upload in request.uploads.values()]
+        )
+        known = submissions.add(service.database, new, partial(objection, service.config.admission))
+    if isinstance(known, str):
+        raise Refusal(429, known)
+    if known.intent_digest != intent:
+        raise Conflict(f"this Idempotency-Key belongs to run {known.id}, which was asked for with another intent")
+    return known

@@ -3,11 +3,9 @@
 The API never looks at the cookie.
 """
 
-import json
 import re
 import secrets
 import time
-import traceback
 from collections.abc import Callable, Coroutine
 from typing import Annotated, Any
 from urllib.parse import parse_qs
@@ -20,11 +18,11 @@ from fastapi.routing import APIRoute
 from evalplane.control_plane.store import tokens
 from evalplane.domain.errors import Forbidden
 from evalplane.server.guard import bearer_token, hiding_addresses
-from evalplane.server.messages import chunks, problem, problem_response
+from evalplane.server.messages import as_refusal, chunks
 from evalplane.server.web import links, renderer
 from evalplane.server.web.viewer import Viewer
 from evalplane.telemetry import instruments
-from evalplane.telemetry.logs import log, warn
+from evalplane.telemetry.logs import log
 
 _MAX_FORM_BYTES = 16 << 10
 _OWN_PAGE = re.compile(r"/(?:(?:runs/|compare\b|\?)[!-\[\]-~]{0,4000})?")
@@ -48,22 +46,14 @@ class _PageRoute(APIRoute):
                 is_authenticated = self.path == links.SIGN_IN or await run_in_threadpool(_authenticate, request)
                 response = await handle(request) if is_authenticated else _form(request, _wanted(request), code=401)
             except Exception as error:
-                response = self._problem_page(request, error)
+                refusal = as_refusal(error, "a page failed", self.path)
+                response = renderer.problem_page(request, refusal.status, str(refusal))
             response.headers.update(renderer.headers())
             labels = {"method": request.method, "route": self.path, "status": str(response.status_code)}
             instruments.REQUEST_TIME.record(time.monotonic() - started, **labels)
             return response
 
         return guarded
-
-    def _problem_page(self, request: Request, error: Exception) -> Response:
-        known = problem_response(error)
-        if not known:
-            warn("a page failed", route=self.path, traceback=traceback.format_exc())
-        known = known or problem(500, "the server failed. Its log says why.")
-        response = renderer.page(request, "problem.html", known.status_code, problem=json.loads(bytes(known.body)))
-        response.headers.update({name: value for name, value in known.headers.items() if name == "retry-after"})
-        return response
 
 
 def router() -> APIRouter:

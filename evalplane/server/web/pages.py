@@ -23,13 +23,12 @@ from evalplane.reports.statistics import metric_names
 from evalplane.reports.trial_matrix import STATES, UNSUCCESSFUL
 from evalplane.server.access import may_read_tests, visible_report, visible_run, visible_status
 from evalplane.server.guard import TheToken
-from evalplane.server.messages import LimitedStream, in_blocks
+from evalplane.server.messages import LimitedStream, in_blocks, parse_time_cursor, time_cursor
 from evalplane.server.web import authentication, links, renderer
 from evalplane.server.web.authentication import TheViewer
 
 router = authentication.router()
 
-_EPOCH, _MICROSECOND = datetime(1970, 1, 1, tzinfo=UTC), timedelta(microseconds=1)
 _RUNS_PER_PAGE, _MAX_RUNS_SEARCHED = 50, 2000
 _REFUSALS_SHOWN_FOR = timedelta(hours=1)
 _ANY_FAILURE = "failures"
@@ -47,11 +46,9 @@ def list_runs_page(
     after: Annotated[str, Query(pattern="^([0-9]{1,17}-[0-9a-f]{12})?$")] = "",
 ) -> Response:
     with viewer.rendering_page():
-        microseconds, _, run_id = after.partition("-")
-        before = (_EPOCH + int(microseconds) * _MICROSECOND, run_id) if after else None
         search = q.strip()
         limit = _MAX_RUNS_SEARCHED if search else _RUNS_PER_PAGE + 1
-        searched = runs.matching(viewer.database, "", before, limit)
+        searched = runs.matching(viewer.database, "", parse_time_cursor(after), limit)
         found = [run for run in searched if _matches_search(run, search) and run.id not in viewer.files]
         last = searched[-1] if len(searched) == limit else None  # A search goes on from where it stopped.
         last = found[_RUNS_PER_PAGE - 1] if len(found) > _RUNS_PER_PAGE else last
@@ -66,7 +63,7 @@ def list_runs_page(
             runs=[*files, *(with_cut_off(viewer.storage, run, count_until) for run in found[:_RUNS_PER_PAGE])],
             waiting=[visible_status(token, status) for status in waiting],
             search=search,
-            older=f"{(last.created_at - _EPOCH) // _MICROSECOND}-{last.id}" if last else "",
+            older=time_cursor(last) if last else "",
             is_paged=bool(after),
             is_live=True,
         )
@@ -91,7 +88,6 @@ def report_page(viewer: TheViewer, token: TheToken, request: Request, run_id: st
             data = data._replace(run=run, report=report, failures=[], problem=data.problem and HIDDEN)
         is_live = run_id not in viewer.files and not (data.run.finished_at and data.is_checked)
         so_far = overview.spent(viewer.database, run_id, data.run.spec.budget) if is_live else None
-        crumbs = _breadcrumbs(data.run)
         return renderer.page(
             request,
             "report.html",
@@ -100,7 +96,7 @@ def report_page(viewer: TheViewer, token: TheToken, request: Request, run_id: st
             is_live=is_live,
             hides_tests=hides_tests,
             other_grader=other_grader,
-            crumbs=crumbs,
+            crumbs=_breadcrumbs(data.run),
         )
 
 

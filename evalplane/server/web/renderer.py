@@ -1,6 +1,7 @@
 """Renders the web view's pages, from its own templates and the HTML report's."""
 
 from functools import cache
+from http import HTTPStatus
 from importlib.resources import files
 from typing import Any
 
@@ -10,12 +11,19 @@ from jinja2 import Environment, PackageLoader
 from markupsafe import Markup
 
 from evalplane.reports.html import excerpts, renderer
+from evalplane.server.messages import RETRY_HEADERS
 from evalplane.server.web import links
 
 
 def page(request: Request, template: str, code: int = 200, /, **values: Any) -> HTMLResponse:
     values = {"crumbs": (), "reader": request.scope.get("reader"), **values}
     return HTMLResponse(_environment().get_template(template).render(values), code)
+
+
+def problem_page(request: Request, status: int, detail: str) -> HTMLResponse:
+    response = page(request, "problem.html", status, problem={"title": HTTPStatus(status).phrase, "detail": detail})
+    response.headers.update(headers() | RETRY_HEADERS.get(status, {}))
+    return response
 
 
 @cache

@@ -25,7 +25,4 @@ def standalone_app(viewer: Viewer) -> FastAPI:
 
 
 def no_such_page(request: Request, _: Exception) -> Response:
-    problem = {"title": "Not Found", "detail": "there is no such page."}
-    response = renderer.page(request, "problem.html", 404, problem=problem)
-    response.headers.update(renderer.headers())
-    return response
+    return renderer.problem_page(request, 404, "there is no such page.")

@@ -48,10 +48,8 @@ class FileSource:
         self._copies = tempfile.TemporaryFile()  # noqa: SIM115 - It lives as long as the process.
         self._places: dict[tuple[str, int, type], list[tuple[int, int]]] = defaultdict(list)
         records, attempts = map(self._copied, reader.records()), map(self._copied, reader.attempts())
-        self._report_data, self._scores = (
-            ReportData.from_rows(reader, records, attempts, FAILURES_SHOWN),
-            reader.scores(),
-        )
+        self._report_data = ReportData.from_rows(reader, records, attempts, FAILURES_SHOWN)
+        self._scores = reader.scores()
         self._copies.flush()
         self.run = self.run.model_copy(update={"cut_off": self._scores.cut_off})
 

@@ -8,19 +8,9 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from evalplane.cli import flags
 from evalplane.cli.exits import INCOMPLETE, OK, Interrupted
-from evalplane.cli.flags import (
-    EXECUTION,
-    LIMITS,
-    RESULTS,
-    TASKS,
-    AsJson,
-    CommandOptions,
-    Config,
-    RunName,
-    Server,
-    with_flags,
-)
+from evalplane.cli.flags import AsJson, CommandOptions, Config, RunName, Server, with_flags
 from evalplane.cli.parser import FlagsInSections
 from evalplane.domain.text import counted, printable, size_text
 
@@ -72,10 +62,10 @@ def verify(
 
 @app.command(cls=FlagsInSections)
 @with_flags(
-    TASKS.only(dataset="Your own copy of its dataset.", option="An option for your copy of a custom taskset."),
-    RESULTS.only("as_json"),
-    LIMITS,
-    EXECUTION.only("concurrency", "sandbox", "python", "offline", "server"),
+    flags.TASKS.only(dataset="Your own copy of its dataset.", option="An option for your copy of a custom taskset."),
+    flags.RESULTS.only("as_json"),
+    flags.LIMITS,
+    flags.EXECUTION.only("concurrency", "sandbox", "python", "offline", "server"),
 )
 def replay(
     config: Config,

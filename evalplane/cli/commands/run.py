@@ -2,43 +2,27 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
+from evalplane.cli import flags
 from evalplane.cli.exits import INCOMPLETE, OK, signals
-from evalplane.cli.flags import (
-    ANSWERS,
-    ENDPOINT,
-    EXECUTION,
-    GENERATION,
-    LIMITS,
-    RESULTS,
-    RUN_FLAGS,
-    TASKS,
-    AsJson,
-    CommandOptions,
-    Config,
-    Output,
-    RunName,
-    Server,
-    with_flags,
-)
+from evalplane.cli.flags import AsJson, CommandOptions, Config, Output, RunName, Server, with_flags
 from evalplane.cli.parser import FlagsInSections
 from evalplane.domain.errors import BadInput
 from evalplane.domain.text import counted, printable
-
-if TYPE_CHECKING:
-    from evalplane.app.evaluate import StartOptions
 
 app = typer.Typer()
 
 
 @app.command(cls=FlagsInSections)
-@with_flags(*RUN_FLAGS)
+@with_flags(*flags.RUN_FLAGS)
 def run(
     config: Config,
     options: CommandOptions,
@@ -50,23 +34,20 @@ def run(
     """Grade samples, a model or an agent, and report the score."""
     from evalplane.app.config import load_spec
     from evalplane.app.evaluate import evaluate
-    from evalplane.cli.progress import TerminalMonitor, finish_and_print
 
     taskset, path = _taskset_and_file(words or [])
     spec, saved_output = load_spec({**config, "taskset": taskset} if taskset else config, path)
-    options, start = _start_options(options._replace(output=options.output or saved_output))
-    with evaluate(spec, start, TerminalMonitor(options.server)) as started:
-        raise typer.Exit(finish_and_print(started, options))
+    _run_to_end(partial(evaluate, spec), options._replace(output=options.output or saved_output))
 
 
 @app.command(cls=FlagsInSections)
 @with_flags(
-    ANSWERS.only("model"),
-    TASKS.only("dataset", "role"),
-    RESULTS.only("output", "as_json"),
-    GENERATION,
-    ENDPOINT,
-    EXECUTION.without("cache", "idempotency_key"),
+    flags.ANSWERS.only("model"),
+    flags.TASKS.only("dataset", "role"),
+    flags.RESULTS.only("output", "as_json"),
+    flags.GENERATION,
+    flags.ENDPOINT,
+    flags.EXECUTION.without("cache", "idempotency_key"),
 )
 def resume(
     config: Config,
@@ -77,24 +58,23 @@ def resume(
 ) -> None:
     """Go on with a run that was stopped. The model's settings can change until a reply has been kept."""
     from evalplane.app.resume import resume
-    from evalplane.cli.progress import TerminalMonitor, finish_and_print
 
-    options, start = _start_options(options)
-    monitor = TerminalMonitor(options.server)
-    with resume(name, config, start, monitor, retry_errors=retry_errors, leaves_server=here) as started:
-        raise typer.Exit(finish_and_print(started, options))
+    _run_to_end(partial(resume, name, config, retry_errors=retry_errors, leaves_server=here), options)
 
 
 @app.command(cls=FlagsInSections)
-@with_flags(ANSWERS.only("repeats", "sanitize"), TASKS, RESULTS, LIMITS, EXECUTION.without("boxes"))
+@with_flags(
+    flags.ANSWERS.only("repeats", "sanitize"),
+    flags.TASKS,
+    flags.RESULTS,
+    flags.LIMITS,
+    flags.EXECUTION.without("boxes"),
+)
 def regrade(config: Config, options: CommandOptions, name: RunName) -> None:
     """Grade a run's stored answers again, as a new run and with no model call."""
     from evalplane.app.regrade import regrade
-    from evalplane.cli.progress import TerminalMonitor, finish_and_print
 
-    options, start = _start_options(options)
-    with regrade(name, config, start, TerminalMonitor(options.server)) as started:
-        raise typer.Exit(finish_and_print(started, options))
+    _run_to_end(partial(regrade, name, config), options)
 
 
 @app.command()
@@ -110,7 +90,10 @@ def watch(name: RunName, output: Output = None, server: Server = None, as_json: 
 
 @app.command(cls=FlagsInSections)
 @with_flags(
-    TASKS, RESULTS.only("as_json"), LIMITS, EXECUTION.without("boxes", "cache", "detach", "priority", "idempotency_key")
+    flags.TASKS,
+    flags.RESULTS.only("as_json"),
+    flags.LIMITS,
+    flags.EXECUTION.without("boxes", "cache", "detach", "priority", "idempotency_key"),
 )
 def validate(
     config: Config,
@@ -139,15 +122,18 @@ def validate(
     raise typer.Exit(INCOMPLETE if result.problems else OK)
 
 
-def _start_options(options: CommandOptions) -> tuple[CommandOptions, "StartOptions"]:
-    """Finds the user's own server if a flag needs one, and picks out the options that the use case takes."""
+def _run_to_end(use_case: Callable[..., AbstractContextManager[Any]], options: CommandOptions) -> None:
+    """Starts the use case, on the user's own server if a flag needs one, and prints the outcome of its run."""
     from evalplane.app.backends import require_server
     from evalplane.app.evaluate import StartOptions
+    from evalplane.cli.progress import TerminalMonitor, finish_and_print
 
     if options.detach or options.idempotency_key:
         needed_by = "--detach" if options.detach else "--idempotency-key"
         options = options._replace(server=require_server(options.server, needed_by))
-    return options, StartOptions(*(getattr(options, name) for name in StartOptions._fields))
+    start = StartOptions(*(getattr(options, name) for name in StartOptions._fields))
+    with use_case(start, TerminalMonitor(options.server)) as started:
+        raise typer.Exit(finish_and_print(started, options))
 
 
 def _taskset_and_file(words: Sequence[str]) -> tuple[str | None, Path | None]:

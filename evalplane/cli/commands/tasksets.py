@@ -10,19 +10,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from evalplane.cli.flags import (
-    AGENT,
-    ANSWERS,
-    ENDPOINT,
-    EXECUTION,
-    GENERATION,
-    LIMITS,
-    TASKS,
-    AsJson,
-    CommandOptions,
-    Config,
-    with_flags,
-)
+from evalplane.cli import flags
+from evalplane.cli.flags import AsJson, CommandOptions, Config, with_flags
 from evalplane.cli.parser import FlagsInSections
 from evalplane.domain.errors import BadInput
 from evalplane.domain.text import printable
@@ -66,14 +55,14 @@ def tasksets(as_json: AsJson = False) -> None:
 
 @app.command(cls=FlagsInSections)
 @with_flags(
-    TASKS.only(task="The task to play.  [default: the first]"),
-    TASKS.without("task", "num_tasks"),
-    GENERATION.only("preset", "system", "prompt_template"),
-    ANSWERS.only(model="Plays the other seats."),
-    ENDPOINT.only("base_url", "api_key_env"),
-    AGENT.only("max_turns"),
-    LIMITS,
-    EXECUTION.only("sandbox", "python", "offline"),
+    flags.TASKS.only(task="The task to play.  [default: the first]"),
+    flags.TASKS.without("task", "num_tasks"),
+    flags.GENERATION.only("preset", "system", "prompt_template"),
+    flags.ANSWERS.only(model="Plays the other seats."),
+    flags.ENDPOINT.only("base_url", "api_key_env"),
+    flags.AGENT.only("max_turns"),
+    flags.LIMITS,
+    flags.EXECUTION.only("sandbox", "python", "offline"),
 )
 def play(
     config: Config,

@@ -11,7 +11,7 @@ from evalplane.app.settings import Settings, load_settings
 from evalplane.app.stack.embedded import EmbeddedStack
 from evalplane.app.stack.programs import Programs
 from evalplane.app.stack.servers import LOOPBACK, USER
-from evalplane.domain.backend import Work
+from evalplane.domain.backend import WaitForWork
 from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import Run, RunSpec
 from evalplane.domain.service import RunStatus
@@ -31,7 +31,7 @@ class Backend(Protocol):
     def start(self, spec: RunSpec) -> Run:
         """Checks the input, freezes the manifest and queues the trials."""
 
-    def work(self, run: Run) -> AbstractContextManager[Work]:
+    def work(self, run: Run) -> AbstractContextManager[WaitForWork]:
         """Starts workers for the run, or only waits if a server's workers execute it."""
 
     def resume(self, run_id: str, spec: RunSpec, folder: Path | None, *, retry_errors: bool = False) -> Run:

@@ -2,8 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 from evalplane.app import run_names
@@ -21,10 +20,20 @@ def export(name: str, output: Path | None, server: str | None, *, with_tasks: bo
         path = output or Path(f"{run.id}.zip")
         if os.path.lexists(path) and not (os.path.isfile(path) and _root_digest(path)):
             raise BadInput(f"{path} is not a bundle, and would be replaced. Name another file.")
-        with _write_atomically(path, bundle_blocks(opened, with_tasks=with_tasks)) as written:
-            digest = _root_digest(written)
+        blocks = bundle_blocks(opened, with_tasks=with_tasks)
+        partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+        try:
+            with partial.open("xb") as file:
+                file.writelines(blocks)
+            digest = _root_digest(partial)
             if not digest:
                 raise StopRun("the bundle broke off while it was written")
+            partial.replace(path)
+        except OSError as error:
+            raise BadInput(f"cannot write {path}: {error.strerror}") from None
+        finally:
+            if os.path.lexists(partial):
+                partial.unlink()
     return run, path, digest
 
 
@@ -34,18 +43,3 @@ def _root_digest(path: Path) -> str | None:
             return Bundle(path, str(path), stack, sys.maxsize).root_digest()
         except (BadInput, UnreadableFile):
             return None
-
-
-@contextmanager
-def _write_atomically(path: Path, blocks: Iterable[bytes]) -> Iterator[Path]:
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("xb") as file:
-            file.writelines(blocks)
-        yield partial
-        partial.replace(path)
-    except OSError as error:
-        raise BadInput(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        if os.path.lexists(partial):
-            partial.unlink()

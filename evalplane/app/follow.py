@@ -106,9 +106,9 @@ class Follower:
         with ExitStack() as stack:
             on_progress = stack.enter_context(monitor.progress())
             on_progress(self.tally)
-            work = stack.enter_context(backend.work(self.run))
+            wait = stack.enter_context(backend.work(self.run))
             while not (self.run.finished_at or monitor.should_stop()):
-                work.wait(_POLL_SECONDS)
+                wait(_POLL_SECONDS)
                 was_paused = self.run.pause
                 self._catch_up()
                 if bool(self.run.pause) != bool(was_paused) and self.run.state == "running":

@@ -1,6 +1,5 @@
 """Brings a run from a bundle or a folder into this store, so that it can go on here."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,7 +14,7 @@ from evalplane.app.foreign_runs import audited, find_tasks, gradable_taskset, is
 from evalplane.app.graders import has_other_grader
 from evalplane.app.local_backend import LocalBackend
 from evalplane.app.notices import notify
-from evalplane.app.plan import Spool, SpooledAnswers, answers_digest
+from evalplane.app.plan import answers_digest, spool_answers
 from evalplane.app.settings import Settings
 from evalplane.app.successors import check_has_packages
 from evalplane.app.tier_choice import choose_tier, inspect_runtime
@@ -185,9 +184,7 @@ def _plan_with_tasks(file_run: RunFromFiles, spec: RunSpec, tasks: Iterable[Task
     calls = CallHistory(file_run.calls, file_run.reported_model) if file_run.has_attempts else None
     if not manifest.solver.answers_digest:
         return Plan(spec, manifest, [PlannedTask(task, [None] * planned[task.id]) for task in tasks], calls)
-    given: dict[str, SpooledAnswers] = defaultdict(partial(SpooledAnswers, Spool()))
-    for slot in file_run.slots():
-        given[slot.task_id].append(slot.answer)
+    given = spool_answers((slot.task_id, slot.answer) for slot in file_run.slots())
     return Plan(spec, manifest, [PlannedTask(task, given[task.id]) for task in tasks], calls)
 
 
@@ -226,10 +223,10 @@ def _current_answers_digest(folder: RunFolder) -> str | None:
     taskset = plain_taskset(sound(file_run).run)
     if not taskset:
         return None
-    given: dict[str, SpooledAnswers] = defaultdict(partial(SpooledAnswers, Spool()))
     extract = partial(taskset.with_new_code, sanitize=saved.manifest.solver.sanitize)
-    for task_id, _, answer, _ in file_run.slots():
-        given[task_id].append(answer and extract(file_run.task(task_id), answer))
+    given = spool_answers(
+        (task_id, answer and extract(file_run.task(task_id), answer)) for task_id, _, answer, _ in file_run.slots()
+    )
     return answers_digest([PlannedTask(file_run.task(task_id), answers) for task_id, answers in given.items()])
 
 

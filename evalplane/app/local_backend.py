@@ -20,7 +20,7 @@ from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import commits, leases, runs, successors, tokens
 from evalplane.control_plane.store.commits import take_back
 from evalplane.control_plane.trace_export import tracing_trials
-from evalplane.domain.backend import Work, only_match
+from evalplane.domain.backend import WaitForWork, only_match
 from evalplane.domain.calls import CallHistory
 from evalplane.domain.datasets import Dataset
 from evalplane.domain.errors import BadInput, Conflict
@@ -58,7 +58,7 @@ class LocalBackend:
         return self.submit(new_run_id(), plan)
 
     @contextmanager
-    def work(self, run: Run, person: Person | None = None) -> Iterator[Work]:
+    def work(self, run: Run, person: Person | None = None) -> Iterator[WaitForWork]:
         self._release_dead_workers(run.id)
         with exporting(), tracing_trials(self._database, run.id), self._engine(run, person) as work:
             yield work
@@ -168,7 +168,7 @@ class LocalBackend:
         source = runs.get(self._database, solver.run_id) if solver.run_id and not solver.origin else None
         return self._describing(source) if source and source.manifest.digest == solver.run_manifest_digest else run
 
-    def _engine(self, run: Run, person: Person | None) -> AbstractContextManager[Work]:
+    def _engine(self, run: Run, person: Person | None) -> AbstractContextManager[WaitForWork]:
         spec, lease_seconds = run.spec, self._settings.lease_seconds
         niceness = LOW_NICENESS if run.manifest.solver.asks_model else 0
         if spec.engine == "ray" or spec.ray_address:
@@ -188,6 +188,6 @@ class LocalBackend:
 
     def _release_dead_workers(self, run_id: str) -> bool:
         holders = leases.holders(self._database, run_id)
-        held = [token for holder in holders if is_known_dead(holder.facts.process) for token in holder.tokens]
+        held = [token for facts, held_tokens in holders if is_known_dead(facts.process) for token in held_tokens]
         take_back(self._storage.database, run_id, held, Setback.RELEASED, "the command was killed")
         return bool(held)

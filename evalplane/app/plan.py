@@ -135,9 +135,8 @@ def plan_run(
     agent_plan.check_settings(spec, taskset)
     if is_dry and not (is_plain or spec.samples or spec.model or spec.solver or spec.answers_from):
         spec = spec.model_copy(update={"solver": "nop"})
-    spec = spec.model_copy(
-        update={"limits": Limits(**dict(taskset.resolve_limits(spec.limits)))}
-    )  # Marks every limit as set.
+    limits = Limits(**dict(taskset.resolve_limits(spec.limits)))  # Marks every limit as set.
+    spec = spec.model_copy(update={"limits": limits})
     samples = taskset.samples = _samples_path(spec, taskset)
     if stored and not _names_a_dataset(spec, stored.run.spec):
         whole = stored.dataset
@@ -149,7 +148,7 @@ def plan_run(
         tasks, solver = _from_run(spec, taskset, dataset, stored)
     elif samples:
         read = taskset.read_samples(samples, whole, sanitize=bool(spec.sanitize))
-        given = _spooled(sample for sample in read if sample.task_id in dataset.tasks)
+        given = spool_answers(sample for sample in read if sample.task_id in dataset.tasks)
         if not given:
             is_filtered = len(dataset.tasks) < len(whole.tasks)
             scope = " for the tasks that pass the filters" if is_filtered else ""
@@ -220,7 +219,8 @@ def _samples_path(spec: RunSpec, taskset: Taskset[Any]) -> Path | None:
     return spec.samples if given else taskset.bundled_samples
 
 
-def _spooled(answers: Iterable[tuple[str, Answer | None]]) -> dict[str, SpooledAnswers]:
+def spool_answers(answers: Iterable[tuple[str, Answer | None]]) -> dict[str, SpooledAnswers]:
+    """Takes each answer with its task's id, and groups them by task."""
     by_task: dict[str, SpooledAnswers] = defaultdict(partial(SpooledAnswers, Spool()))
     for count, (task_id, answer) in enumerate(answers, start=1):
         _check_size(count)
@@ -256,7 +256,7 @@ def _from_run(
         return answer
 
     known = (task_id for task_id in stored.answers if task_id in dataset.tasks)
-    given = _spooled((task_id, again(task_id, answer)) for task_id in known for answer in stored.answers[task_id])
+    given = spool_answers((task_id, again(task_id, answer)) for task_id in known for answer in stored.answers[task_id])
     tasks = [
         PlannedTask(_with_artifacts(task, stored.answers[task.id]), answers)
         for task, answers in _with_answers(spec, dataset, given, f"run {run.id}")

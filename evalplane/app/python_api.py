@@ -69,11 +69,7 @@ class Evaluation:
         return headline[2].value if headline else None
 
     def __getattr__(self, name: str) -> Any:
-        return (
-            getattr(object.__getattribute__(self, "report"), name)
-            if name in _REPORT_NAMES
-            else object.__getattribute__(self, name)
-        )
+        return getattr(self.report, name) if name in _REPORT_NAMES else object.__getattribute__(self, name)
 
     def __repr__(self) -> str:
         return f"<Evaluation {terminal.outcome(self.report)[-1]}>"

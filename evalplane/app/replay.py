@@ -2,11 +2,10 @@
 
 import secrets
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +16,11 @@ from evalplane.app.follow import Follower, Monitor
 from evalplane.app.foreign_runs import audited, find_tasks, local_copy, sound
 from evalplane.app.local_backend import LocalBackend
 from evalplane.app.notices import notify
-from evalplane.app.plan import Spool, SpooledAnswers
+from evalplane.app.plan import SpooledAnswers, spool_answers
 from evalplane.app.settings import Settings, load_settings
 from evalplane.app.tier_choice import check_sandbox, choose_tier, inspect_runtime
 from evalplane.app.verify import check_digest, parse_digest
 from evalplane.domain.base import json_digest, sha256
-from evalplane.domain.comparison import ManifestDifference
 from evalplane.domain.errors import BadInput, EvalplaneError
 from evalplane.domain.failures import Status
 from evalplane.domain.proofs import Cause, Change, Outcome, RunReplay
@@ -72,6 +70,7 @@ def replay(
         def taskset() -> Taskset[Any]:
             return local_copy(source.run, taskset_copy, changes, settings, name) if file_run else source.taskset
 
+        @cache
         def tasks() -> Mapping[str, Task]:
             if not file_run:
                 return {task_id: source.task(task_id) for task_id in source.trials_per_task()}
@@ -80,11 +79,8 @@ def replay(
             return (taskset().select_tasks(found, notify) if taskset().name.startswith(PREFIX) else found).tasks
 
         spec = _spec(source.run, changes, name, is_foreign=bool(file_run))
-        believes_recorded = source.run.manifest.agents is not None
         try:
-            result = Replayer(backend, settings, source, spec, taskset, tasks, monitor, believes_recorded).replay(
-                tries - 1
-            )
+            result = Replayer(backend, settings, source, spec, taskset, tasks, monitor).replay(tries - 1)
         except _Stopped:
             return None
     if file_run:
@@ -158,7 +154,6 @@ class Replayer:
     taskset: Callable[[], Taskset[Any]]
     tasks: Callable[[], Mapping[str, Task]]
     monitor: Monitor
-    believes_recorded: bool  # False where answers alone decide verdicts: `recorded` could then be forged.
 
     def replay(self, repeats: int) -> RunReplay:
         run = self.source.run
@@ -180,7 +175,7 @@ class Replayer:
                 replayed.add(record if verdict is record.verdict else record.model_copy(update={"verdict": verdict}))
         if not (answers or changed):  # Trials that have no answer confirm nothing.
             graded, recorded = 0, recorded + graded
-        environment = self._environment() if graded else []
+        environment = manifest_differences(run.manifest, self._here) if graded else []
         reward, before, after = run.manifest.rewards[-1], stored.scores(), replayed.scores()
         metric = metric_names(before, reward, run.manifest.k)[0]
         return RunReplay(
@@ -201,7 +196,9 @@ class Replayer:
         )
 
     def _is_due(self, record: TrialRecord) -> bool:
-        return record.verdict.status.is_capability and not (record.verdict.recorded and self.believes_recorded)
+        # Without agents, the answers alone decide the verdicts, so `recorded` could only be forged.
+        is_recorded = record.verdict.recorded and self.source.run.manifest.agents is not None
+        return record.verdict.status.is_capability and not is_recorded
 
     def _explained(
         self, changed: Sequence[tuple[TrialRecord, Verdict]], repeats: int, *, is_elsewhere: bool
@@ -228,10 +225,7 @@ class Replayer:
     @contextmanager
     def _graded(self, answers: Iterable[tuple[str, Answer | None]]) -> Iterator[Iterator[Verdict]]:
         """Yields the verdicts of the answers that are not None, in order. `answers` must be grouped by task."""
-        by_task: dict[str, SpooledAnswers] = defaultdict(partial(SpooledAnswers, Spool()))
-        for task_id, answer in answers:
-            if answer:
-                by_task[task_id].append(answer)
+        by_task = spool_answers((task_id, answer) for task_id, answer in answers if answer)
         if not by_task:
             yield iter(())
             return
@@ -250,21 +244,21 @@ class Replayer:
 
     def _comparable(self, verdict: Verdict) -> Verdict:
         """Drops the rewards that this version's grader added, since the stored run has none to compare them with."""
-        added = set(self._here_rewards) - set(self.source.run.manifest.rewards)
+        added = set(self.taskset().reward_names) - set(self.source.run.manifest.rewards)
         if not added:
             return verdict
         rewards = {name: value for name, value in verdict.rewards.items() if name not in added}
         return verdict.model_copy(update={"rewards": rewards})
 
     def _plan(self, by_task: Mapping[str, SpooledAnswers]) -> Plan:
-        tasks = [PlannedTask(self._tasks[task_id], _UniqueAnswers(answers)) for task_id, answers in by_task.items()]
+        tasks = [PlannedTask(self.tasks()[task_id], _UniqueAnswers(answers)) for task_id, answers in by_task.items()]
         run = self.source.run
         chosen = {
             "tasks": len(tasks),
             "trials": sum(len(answers) for _, answers in tasks),
             "trials_digest": json_digest(*((task.digest, len(answers)) for task, answers in tasks)),
             "solver": SolverSpec(kind="run", run_id=run.id, run_manifest_digest=run.manifest.digest),
-            "rewards": self._here_rewards,
+            "rewards": tuple(self.taskset().reward_names),
             "predecessors": (),
             "k": (1,),
             "cache": False,
@@ -272,14 +266,6 @@ class Replayer:
             "agents": run.manifest.agents and run.manifest.agents.model_copy(update={"roles": {}}),
         }
         return Plan(self.spec, self._here.model_copy(update=chosen), tasks)
-
-    @cached_property
-    def _tasks(self) -> Mapping[str, Task]:
-        return self.tasks()
-
-    @cached_property
-    def _here_rewards(self) -> tuple[str, ...]:
-        return tuple(self.taskset().reward_names)
 
     @cached_property
     def _here(self) -> Manifest:
@@ -296,9 +282,6 @@ class Replayer:
         if taskset.name.startswith(PREFIX):
             here |= {"taskset": taskset.name, "options": taskset.recorded_options()}
         return run.manifest.model_copy(update=here)
-
-    def _environment(self) -> list[ManifestDifference]:
-        return manifest_differences(self.source.run.manifest, self._here)
 
 
 def _result(verdict: Verdict) -> tuple[Status, dict[str, float]]:

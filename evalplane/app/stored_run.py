@@ -13,7 +13,7 @@ from evalplane.control_plane.artifacts import Ref
 from evalplane.control_plane.files import open_file
 from evalplane.control_plane.records import RunRecords
 from evalplane.control_plane.storage import Storage
-from evalplane.control_plane.store import contents, cut_offs, results, runs, setbacks, usage
+from evalplane.control_plane.store import contents, results, runs, setbacks, usage
 from evalplane.domain.calls import CallRow
 from evalplane.domain.datasets import Description
 from evalplane.domain.errors import DamagedArtifact, NotFound, StopRun
@@ -177,17 +177,14 @@ def _count_cut_off(storage: Storage, run: Run, deadline: float = math.inf) -> in
     """Counts the cut-off replies. Progress is saved, so each answer is read only once."""
     if run.manifest.solver.kind in ("samples", "reference", "nop"):
         return 0
-    count = cut_offs.get(storage.database, run.id, run.last_sequence - run.committed)
+    count = contents.cut_off_count(storage.database, run.id, run.last_sequence - run.committed)
     while count.sequence < run.last_sequence:
         if time.monotonic() > deadline:
             raise TimeoutError
         rows = results.after_sequence(storage.database, run.id, count.sequence)
-        found = sum(_is_cut_off(storage.artifacts.get(Ref.parse(row.answer))) for row in rows if row.answer)
+        answers = (storage.artifacts.get(Ref.parse(row.answer)) for row in rows if row.answer)
+        # Searching the bytes first means that most answers need no parsing.
+        found = sum(b'"cut_off"' in answer and "cut_off" in Answer.from_bytes(answer).flags for answer in answers)
         count = count._replace(sequence=rows[-1].sequence if rows else run.last_sequence, trials=count.trials + found)
-        cut_offs.save(storage.database, run.id, count)
+        contents.save_cut_off_count(storage.database, run.id, count)
     return count.trials
-
-
-def _is_cut_off(answer: bytes) -> bool:
-    """Searches the bytes first, so that most answers need no parsing."""
-    return b'"cut_off"' in answer and "cut_off" in Answer.from_bytes(answer).flags

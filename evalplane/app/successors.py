@@ -151,9 +151,8 @@ class Succession:
     def _changed_roles(self) -> dict[str, str]:
         """For each role whose model settings the user has changed, the old values as text."""
         run, found = self.run, {}
-        if not run.manifest.solver.asks_model and _model_settings(self.spec, SOLVER) != _model_settings(
-            run.spec, SOLVER
-        ):
+        is_changed = _model_settings(self.spec, SOLVER) != _model_settings(run.spec, SOLVER)
+        if is_changed and not run.manifest.solver.asks_model:
             raise BadInput(f"run {run.id} has no model, and cannot be given one. Start a new run.")
         for role, old in run.manifest.models.items():
             before, now = _model_settings(run.spec, role), _model_settings(self.spec, role)
@@ -163,7 +162,8 @@ class Succession:
             fields = ["name", *(field for field, value in now.generation if value != getattr(before.generation, field))]
             changed = [field for field in fields if getattr(wanted, field) != getattr(old, field)]
             if changed:
-                found[role] = ", ".join(f"{_label(field)} {getattr(old, field)!r}" for field in changed)
+                labels = {"name": "the model"}
+                found[role] = ", ".join(f"{labels.get(field, field)} {getattr(old, field)!r}" for field in changed)
         return found
 
     @cached_property
@@ -222,7 +222,3 @@ def check_has_packages(manifest: Manifest, here: RuntimeInfo, spec: RunSpec, nam
 def _model_settings(spec: RunSpec, role: str) -> _ModelSettings:
     config = spec if role == SOLVER else spec.roles[role]
     return _ModelSettings(config.model, config.generation)
-
-
-def _label(field: str) -> str:
-    return "the model" if field == "name" else field

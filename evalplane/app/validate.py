@@ -48,15 +48,10 @@ def validate(spec: RunSpec, monitor: Monitor, *, server: str | None = None, offl
         headline, full = nop.manifest.rewards[-1], taskset.full_reward
         nop_rewards = {record.task_id: record.verdict.rewards.get(headline, 0.0) for record in reader.records()}
         problems = [
-            {
-                "task_id": record.task_id,
-                "solver": solver,
-                "status": record.verdict.status,
-                "reason": record.verdict.reason,
-            }
+            {"task_id": task_id, "solver": solver, "status": verdict.status, "reason": verdict.reason}
             for solver, run in runs.items()
-            for record in backend.read(run).records()
-            if not _is_valid(solver, record.verdict, headline, nop_rewards[record.task_id], full)
+            for task_id, verdict in ((record.task_id, record.verdict) for record in backend.read(run).records())
+            if not _is_valid(solver, verdict, headline, nop_rewards[task_id], full)
         ]
     passed = tasks - len({problem["task_id"] for problem in problems})
     run_ids = {solver: run.id for solver, run in runs.items()}

@@ -3,13 +3,13 @@
 import codecs
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 from evalplane.client.client import Client
-from evalplane.domain.backend import Work, only_match
+from evalplane.domain.backend import WaitForWork, only_match
 from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.report import ModelUse, Report, Scores, Setbacks
 from evalplane.domain.runs import Run, RunSpec
@@ -25,28 +25,6 @@ _TASK_BYTES_KEPT = 64 << 20
 _CHANGEABLE = {"priority", "concurrency", "endpoint", "budget"}
 
 _notify = logging.getLogger("evalplane").info
-
-
-class _Watch:
-    """Detects a stopped or stuck run from the status that the follower fetched between two waits."""
-
-    def __init__(self, client: Client, run_id: str, latest: Callable[[], RunStatus]) -> None:
-        self._client, self._run_id, self._latest, self._stopped = client, run_id, latest, 0
-        self._ask_why_at = time.monotonic() + _QUEUED_SECONDS
-
-    def wait(self, seconds: float) -> None:
-        status = self._latest()
-        self._stopped = self._stopped + 1 if status.state == "stopped" else 0
-        if self._stopped and (status.error or self._stopped > _STOPPED_POLLS):
-            raise StopRun(status.error or f"nothing is working on run {self._run_id}")
-        if status.state == "queued" and time.monotonic() > self._ask_why_at:
-            boxes = self._client.info().pools.get("boxes")
-            is_unstaffed = not (boxes and boxes.ready)
-            if is_unstaffed:
-                why = (boxes and boxes.problem) or "Its log says why."
-                _notify(f"the run waits, since the server has no worker yet. {why}")
-            self._ask_why_at = time.monotonic() + _QUEUED_SECONDS * (20 if is_unstaffed else 1)
-        time.sleep(seconds)
 
 
 class RemoteBackend:
@@ -66,11 +44,27 @@ class RemoteBackend:
     def unadmitted(self, id_or_prefix: str = "") -> list[RunStatus]:
         return [status for status in self.client.runs(id_prefix=id_or_prefix[:100]) if status.manifest is None]
 
-    def work(self, run: Run) -> AbstractContextManager[Work]:
-        def latest() -> RunStatus:
-            return self._unseen.pop(run.id, None) or self.client.status(run.id)
+    @contextmanager
+    def work(self, run: Run) -> Iterator[WaitForWork]:
+        """Detects a stopped or stuck run from the status that the follower fetched between two waits."""
+        stopped_polls, ask_why_at = 0, time.monotonic() + _QUEUED_SECONDS
 
-        return nullcontext(_Watch(self.client, run.id, latest))
+        def wait(seconds: float) -> None:
+            nonlocal stopped_polls, ask_why_at
+            status = self._unseen.pop(run.id, None) or self.client.status(run.id)
+            stopped_polls = stopped_polls + 1 if status.state == "stopped" else 0
+            if stopped_polls and (status.error or stopped_polls > _STOPPED_POLLS):
+                raise StopRun(status.error or f"nothing is working on run {run.id}")
+            if status.state == "queued" and time.monotonic() > ask_why_at:
+                boxes = self.client.info().pools.get("boxes")
+                is_unstaffed = not (boxes and boxes.ready)
+                if is_unstaffed:
+                    why = (boxes and boxes.problem) or "Its log says why."
+                    _notify(f"the run waits, since the server has no worker yet. {why}")
+                ask_why_at = time.monotonic() + _QUEUED_SECONDS * (20 if is_unstaffed else 1)
+            time.sleep(seconds)
+
+        yield wait
 
     def resume(self, run_id: str, spec: RunSpec, folder: Path | None, *, retry_errors: bool = False) -> Run:
         now = self.run(run_id).spec.for_model(spec.model)

@@ -1,5 +1,6 @@
 """The typed client of the REST API."""
 
+import functools
 import json
 import math
 import os
@@ -9,13 +10,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 from urllib.parse import quote
 
 from pydantic import ValidationError
 
 from evalplane.client.errors import BrokenOff, Refused, ServerError
-from evalplane.client.events import parse_events
 from evalplane.domain.base import Frozen, canonical_json, with_long_integers
 from evalplane.domain.errors import BadInput
 from evalplane.domain.report import ModelUse, Report, Scores, Setbacks
@@ -94,9 +94,9 @@ class Client:
         return self._upload(path, is_source=False)
 
     def _upload(self, path: str | Path, *, is_source: bool) -> UploadedFile:
-        from evalplane.client.uploads import parcel, source_parcel  # tarfile is slow to import.
+        from evalplane.client.uploads import open_upload  # tarfile is slow to import.
 
-        with (source_parcel if is_source else parcel)(Path(path)) as (file, digest, size, is_folder):
+        with open_upload(Path(path), is_source=is_source) as (file, digest, size):
             try:
                 self._json("GET", f"/v1/uploads/{digest}")
             except Refused as error:
@@ -106,7 +106,8 @@ class Client:
                 if size > max_bytes:
                     raise Refused(f"{path}: larger than the server's limit of {size_text(max_bytes)}", 413) from None
                 self._transport.request("POST", "/v1/uploads", {"digest": digest}, file, {"Content-Length": str(size)})
-        return UploadedFile(digest=digest, name=os.fsencode(path).decode(errors="replace"), is_folder=is_folder)
+        name = os.fsencode(path).decode(errors="replace")
+        return UploadedFile(digest=digest, name=name, is_folder=os.path.isdir(path) and not is_source)
 
     def submit(self, config: str | RunSpec, /, *, idempotency_key: str | None = None, **settings: object) -> RunStatus:
         """Submits a run and uploads its files. `config` is a taskset's name or a RunSpec, and `settings` are keys of
@@ -232,9 +233,7 @@ class Client:
         return self._pages(Token, "/v1/tokens", {})
 
     def revoke_token(self, token_id: str) -> Token:
-        return _parse(
-            Token, self._json("DELETE", f"/v1/tokens/{quote(token_id_in(token_id), safe='', errors='replace')}")
-        )
+        return _parse(Token, self._json("DELETE", _path(token_id_in(token_id), below="tokens")))
 
     def _request(self, config: str | RunSpec, settings: Mapping[str, object]) -> dict[str, Any]:
         try:
@@ -296,14 +295,14 @@ class Rewards:
 
     def request(self, request_id: str) -> RewardRequest:
         """The request as it was submitted."""
-        return _parse(RewardRequest, self._client._json("GET", _reward_path(request_id) + "/request"))
+        return _parse(RewardRequest, self._client._json("GET", _reward_path(request_id, "request")))
 
     def list(self, labels: Mapping[str, object] | None = None) -> Iterator[RewardSummary]:
         """Lists reward requests, newest first."""
         return self._client._pages(RewardSummary, "/v1/rewards", _label_query(labels))
 
     def replay(self, request_id: str) -> Replay:
-        return _parse(Replay, self._client._json("POST", _reward_path(request_id) + "/replay"))
+        return _parse(Replay, self._client._json("POST", _reward_path(request_id, "replay")))
 
     def replay_each(self, request_ids: Iterable[str]) -> Iterator[Replay]:
         threads = ThreadPoolExecutor(_REPLAYS_AT_ONCE)
@@ -319,8 +318,11 @@ class Rewards:
         return _parse(Deleted, self._client._json("DELETE", "/v1/rewards", query)).requests
 
 
-def _path(run_id: str, *parts: str) -> str:
-    return "/".join(["/v1/runs", *(quote(part, safe="", errors="replace") for part in (run_id, *parts))])
+def _path(*parts: str, below: str = "runs") -> str:
+    return "/".join([f"/v1/{below}", *(quote(part, safe="", errors="replace") for part in parts)])
+
+
+_reward_path = functools.partial(_path, below="rewards")
 
 
 def _parse(model: type[M], fields: Any) -> M:
@@ -335,9 +337,29 @@ def _idempotency_header(key: str | None) -> dict[str, str]:
     return {"Idempotency-Key": quote(key or secrets.token_hex(16), safe="/:@=+,")}
 
 
-def _reward_path(request_id: str) -> str:
-    return f"/v1/rewards/{quote(request_id, safe='', errors='replace')}"
-
-
 def _label_query(labels: Mapping[str, object] | None) -> dict[str, object]:
     return {"label": [f"{key}={value}" for key, value in (labels or {}).items()]}
+
+
+class _Event(NamedTuple):
+    name: str
+    id: str | None
+    data: str
+
+
+def parse_events(chunks: Iterable[bytes]) -> Iterator[_Event]:
+    """Reads server-sent events. One that the stream's end cuts short is dropped. Lines end with LF or CRLF."""
+    rest = b""
+    fields: dict[str, list[str]] = {}
+    for chunk in chunks:
+        *lines, rest = (rest + chunk).split(b"\n")
+        for raw_line in lines:
+            line = raw_line.removesuffix(b"\r")
+            if line:
+                name, _, value = line.decode(errors="replace").partition(":")
+                fields.setdefault(name, []).append(value.removeprefix(" "))
+                continue
+            if "data" in fields:
+                last_id = fields["id"][-1] if "id" in fields else None
+                yield _Event(fields.get("event", ["message"])[-1], last_id, "\n".join(fields["data"]))
+            fields = {}

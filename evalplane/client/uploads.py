@@ -9,21 +9,19 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 from evalplane.domain import sources
 from evalplane.domain.errors import BadInput
 
 
-class PreparedUpload(NamedTuple):
-    file: BinaryIO
-    digest: str
-    size: int
-    is_folder: bool
-
-
 @contextmanager
-def parcel(path: Path) -> Iterator[PreparedUpload]:
+def open_upload(path: Path, *, is_source: bool) -> Iterator[tuple[BinaryIO, str, int]]:
+    """Yields the content to send, with its digest and size. A taskset's source is packed with its imports."""
+    if is_source:
+        packed = sources.pack(path)
+        yield io.BytesIO(packed), hashlib.sha256(packed).hexdigest(), len(packed)
+        return
     with ExitStack() as stack:
         try:
             file: BinaryIO
@@ -40,13 +38,7 @@ def parcel(path: Path) -> Iterator[PreparedUpload]:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         except OSError as error:
             raise BadInput(f"{error.filename or path}: {error.strerror}") from None
-        yield PreparedUpload(file, digest, file.tell(), os.path.isdir(path))
-
-
-@contextmanager
-def source_parcel(path: Path) -> Iterator[PreparedUpload]:
-    packed = sources.pack(path)
-    yield PreparedUpload(io.BytesIO(packed), hashlib.sha256(packed).hexdigest(), len(packed), False)
+        yield file, digest, file.tell()
 
 
 def _pack(folder: Path, target: BinaryIO) -> None:
@@ -58,10 +50,8 @@ def _pack(folder: Path, target: BinaryIO) -> None:
                 entry.type = tarfile.DIRTYPE
                 archive.addfile(entry)
                 continue
-            entry.size, entry.mode = (
-                path.stat().st_size,
-                0o755 if is_of_a_task and path.stat().st_mode & 0o100 else 0o644,
-            )
+            entry.size = path.stat().st_size
+            entry.mode = 0o755 if is_of_a_task and path.stat().st_mode & 0o100 else 0o644
             with path.open("rb") as file:
                 archive.addfile(entry, file)
 

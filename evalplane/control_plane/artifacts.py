@@ -4,8 +4,7 @@ import secrets
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from evalplane.control_plane.bucket import Objects
 from evalplane.domain.base import sha256
@@ -95,13 +94,6 @@ class Artifacts:
     def holds(self, ref: Ref) -> bool:
         """Whether `get` will answer without a request."""
         return ref.pack in self._packs
-
-    def put_file(self, digest: str, path: Path) -> None:
-        self._objects.write_file(file_key(digest), path)
-
-    def download_file(self, digest: str, target: BinaryIO) -> None:
-        if not self._objects.read_into(file_key(digest), target):
-            raise DamagedArtifact(f"{file_key(digest)} is missing from the bucket")
 
     def delete(self, scope: str) -> None:
         for page in self._objects.pages(scope_prefix(scope)):

@@ -54,7 +54,7 @@ def store_held_files(storage: Storage, hold: Hold, paths: Mapping[str, Path | No
         logging.getLogger("evalplane").info(f"putting {size_text(size)} in the store, which is done once")
 
     def upload(digest: str) -> None:
-        storage.artifacts.put_file(digest, missing[digest])
+        storage.objects.write_file(file_key(digest), missing[digest])
         files.add(hold.fenced, digest, sizes[digest])
 
     threads = ThreadPoolExecutor(_UPLOADS_AT_ONCE, "upload")
@@ -70,7 +70,8 @@ def fetch_file(storage: Storage, digest: str, target: BinaryIO) -> None:
     A damaged file's row is deleted, so that the next upload replaces it.
     """
     try:
-        storage.artifacts.download_file(digest, target)
+        if not storage.objects.read_into(file_key(digest), target):
+            raise DamagedArtifact(f"{file_key(digest)} is missing from the bucket")
         target.seek(0)
         if hashlib.file_digest(target, "sha256").hexdigest() != digest:  # type: ignore[call-overload]
             raise DamagedArtifact(f"the stored file {digest} does not match its digest")

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from evalplane.control_plane.artifacts import Ref
 from evalplane.control_plane.storage import Storage
-from evalplane.control_plane.store import contents, overview, results, runs
+from evalplane.control_plane.store import contents, results, runs
 from evalplane.control_plane.store.results import AttemptKey, ResultRow
 from evalplane.domain.errors import DamagedArtifact, NotFound
 from evalplane.domain.failures import Status
@@ -19,8 +19,7 @@ class RunRecords:
     def __init__(self, storage: Storage, run_id: str, only_task: int | None = None) -> None:
         """With `only_task`, a position, only that task is loaded, so the cost does not grow with the run."""
         self._storage, self._run_id = storage, run_id
-        database = storage.database
-        self.tasks = runs.tasks(database, run_id) if only_task is None else overview.task(database, run_id, only_task)
+        self.tasks = runs.tasks(storage.database, run_id, only_task)
         self._at = dict(enumerate(self.tasks, only_task or 0))
         self._positions = {task.task_id: position for position, task in self._at.items()}
         # Trials with the same program share their artifacts.
@@ -39,11 +38,8 @@ class RunRecords:
     def artifact(self, kind: str, task_id: str, sample: int) -> bytes:
         """A trial's task, answer or verdict, as it is stored."""
         task = self.position(task_id)
-        refs = {
-            **results.artifacts(self._storage.database, self._run_id, task, sample),
-            "task": self._at[task].artifact,
-        }
-        ref = refs.get(kind)
+        refs = results.artifacts(self._storage.database, self._run_id, task, sample)
+        ref = self._at[task].artifact if kind == "task" else refs.get(kind)
         if not ref:
             raise NotFound(f"sample {sample} of {task_id} has no {kind}")
         return self._read(ref)

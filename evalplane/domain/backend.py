@@ -1,7 +1,7 @@
 """What the local backend, the remote backend and the engines share."""
 
-from collections.abc import Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import Run
@@ -10,9 +10,8 @@ from evalplane.domain.service import RunStatus
 Found = TypeVar("Found", Run, RunStatus)
 
 
-class Work(Protocol):
-    def wait(self, seconds: float) -> None:
-        """Returns early when the work is over. Raises StopRun when it cannot go on."""
+# Waits for up to the given seconds, or until the work on a run is over. Raises StopRun when it cannot go on.
+WaitForWork = Callable[[float], None]
 
 
 def only_match(id_or_prefix: str, found: Sequence[Found]) -> Found | None:

@@ -27,7 +27,7 @@ class Orchestrator:
     def __init__(
         self, storage: Storage, assignment: Assignment, sizes: PoolSizes, write_log: Callable[[str], object]
     ) -> None:
-        self._storage, self._database, self._only_run = storage, storage.database, assignment.only_run
+        self._database, self._only_run = storage.database, assignment.only_run
         self._sizes = sizes
         self._pools = [ActorPool(stage, assignment, self._take_back, write_log) for stage in (Stage.GRADE, Stage.SOLVE)]
         self._slots = sizes.slots
@@ -90,7 +90,7 @@ class Orchestrator:
             pool.resize(size.bounds(capacity or int(has_backlog)), slots, has_backlog, sizes.idle_seconds)
         # If a lost worker held a run's last trials, no other worker is left to notice the expired leases.
         for run_id in queue.with_expired_leases(self._database, self._only_run):
-            take_back_expired(self._storage.database, run_id)
+            take_back_expired(self._database, run_id)
 
     def _take_back(self, actor_name: str) -> bool:
         """Releases a dead actor's leases without waiting for them to expire. Returns whether it held any."""
@@ -98,5 +98,5 @@ class Orchestrator:
         with contextlib.suppress(StorageDown):
             for run_id, tokens in leases.held_by(self._database, actor_name).items():
                 had_work = True
-                take_back(self._storage.database, run_id, tokens, Setback.LOST, "the worker died")
+                take_back(self._database, run_id, tokens, Setback.LOST, "the worker died")
         return had_work

@@ -13,6 +13,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from evalplane.domain.errors import StopRun
 from evalplane.standalone.host import ray_cleanup
@@ -62,12 +63,7 @@ def _cluster(address: str) -> Iterator[None]:
     with _environment(_FOR_A_CLUSTER):
         import ray
 
-        try:
-            with _signals_kept():
-                ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
-        except Exception as error:
-            ray.shutdown()
-            raise StopRun(f"cannot connect to Ray at {address}: {error}") from error
+        _init(f"cannot connect to Ray at {address}", address=address)
         try:
             yield
         finally:
@@ -95,25 +91,10 @@ def _private(cpus: int) -> Iterator[None]:
         with _environment(settings):
             import ray  # It reads some of those settings on import.
 
-            try:
-                with (
-                    _environment({_USERS_HOME: os.path.expanduser("~"), "PYTHONUSERBASE": site.getuserbase()}),
-                    _environment({"HOME": str(folder)}),
-                    _signals_kept(),
-                    _without_unused_daemons(),
-                ):
-                    ray.init(
-                        address="local",
-                        num_cpus=cpus,
-                        num_gpus=0,
-                        object_store_memory=_MIN_OBJECT_STORE_BYTES,
-                        include_dashboard=False,
-                        log_to_driver=False,
-                        logging_level=logging.ERROR,
-                    )
-            except Exception as error:
-                ray.shutdown()
-                raise StopRun(f"Ray did not start: {error}") from error
+            homes = {_USERS_HOME: os.path.expanduser("~"), "PYTHONUSERBASE": site.getuserbase(), "HOME": str(folder)}
+            sizes = {"num_cpus": cpus, "num_gpus": 0, "object_store_memory": _MIN_OBJECT_STORE_BYTES}
+            with _environment(homes), _without_unused_daemons():
+                _init("Ray did not start", address="local", include_dashboard=False, **sizes)
             try:
                 yield
             finally:
@@ -158,12 +139,16 @@ def _environment(values: Mapping[str, str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
-@contextmanager
-def _signals_kept() -> Iterator[None]:
-    """Restores the SIGTERM handler, which Ray replaces with its own."""
+def _init(failure: str, **options: Any) -> None:
+    """Calls `ray.init`, and restores the SIGTERM handler, which Ray replaces with its own."""
+    import ray
+
     handler = signal.getsignal(signal.SIGTERM)
     try:
-        yield
+        ray.init(log_to_driver=False, logging_level=logging.ERROR, **options)
+    except Exception as error:
+        ray.shutdown()
+        raise StopRun(f"{failure}: {error}") from error
     finally:
         if threading.current_thread() is threading.main_thread():  # No other thread can set a handler.
             signal.signal(signal.SIGTERM, handler)

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections import OrderedDict
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 from weakref import WeakValueDictionary, finalize
 
 from evalplane.control_plane.files import open_file
@@ -13,15 +13,10 @@ from evalplane.control_plane.storage import Storage
 _MAX_BYTES, _MAX_FILES = 256 << 20, 32
 
 
-class _Kept(NamedTuple):
-    descriptor: int
-    size: int
-
-
 class TaskFiles:
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
-        self._kept: OrderedDict[str, _Kept] = OrderedDict()
+        self._kept: OrderedDict[str, int] = OrderedDict()  # file descriptors, by digest
         self._fetching: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         finalize(self, _close_all, self._kept)
 
@@ -29,22 +24,18 @@ class TaskFiles:
         async with self._fetching.setdefault(digest, asyncio.Lock()):
             if digest not in self._kept:
                 with await asyncio.to_thread(open_file, self._storage, digest) as file:
-                    self._keep(digest, _Kept(os.dup(file.fileno()), os.fstat(file.fileno()).st_size))
+                    self._keep(digest, os.dup(file.fileno()))
             self._kept.move_to_end(digest)
-            return _reopen(self._kept[digest].descriptor)
+            # Reopened with its own offset, which `os.dup` would share.
+            return open(f"/proc/self/fd/{self._kept[digest]}", "rb")  # noqa: ASYNC230
 
-    def _keep(self, digest: str, new: _Kept) -> None:
+    def _keep(self, digest: str, descriptor: int) -> None:
         kept = self._kept
-        while kept and (len(kept) >= _MAX_FILES or new.size + sum(file.size for file in kept.values()) > _MAX_BYTES):
-            os.close(kept.popitem(last=False)[1].descriptor)
-        kept[digest] = new
+        kept[digest] = descriptor
+        while len(kept) > _MAX_FILES or (len(kept) > 1 and sum(map(os.path.getsize, kept.values())) > _MAX_BYTES):
+            os.close(kept.popitem(last=False)[1])
 
 
-def _reopen(descriptor: int) -> BinaryIO:
-    """Reopens the file with its own offset, which `os.dup` would share."""
-    return open(f"/proc/self/fd/{descriptor}", "rb")
-
-
-def _close_all(kept: dict[str, _Kept]) -> None:
-    for file in kept.values():
-        os.close(file.descriptor)
+def _close_all(kept: dict[str, int]) -> None:
+    for descriptor in kept.values():
+        os.close(descriptor)

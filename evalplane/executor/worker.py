@@ -9,8 +9,8 @@ import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import AsyncExitStack, contextmanager, suppress
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import AsyncExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -21,7 +21,7 @@ from evalplane.control_plane.store.commits import Failed
 from evalplane.control_plane.store.leases import Lease
 from evalplane.control_plane.store.results import CacheHit
 from evalplane.domain.agents import JUDGE
-from evalplane.domain.backend import Work
+from evalplane.domain.backend import WaitForWork
 from evalplane.domain.errors import BudgetSpent, StopRun
 from evalplane.domain.failures import Setback
 from evalplane.domain.runs import Run
@@ -29,6 +29,7 @@ from evalplane.domain.runtimes import DEFAULT_RUNTIME
 from evalplane.domain.trials import Stage, WorkerFacts
 from evalplane.executor.context import Progress
 from evalplane.executor.stages import Product, Stages
+from evalplane.executor.timeouts import wait_for_event
 from evalplane.executor.worker_resources import WorkerResources
 from evalplane.grading.registry import load_taskset
 from evalplane.sandbox.host import usable_cores
@@ -256,10 +257,7 @@ class Worker:
                     return
                 if idle_seconds == math.inf and not await asyncio.to_thread(runs.is_open, self._database, self._run.id):
                     return
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_POLL_SECONDS):
-                    await self._changed.wait()
-            is_quiet = not self._changed.is_set()
+            is_quiet = not await wait_for_event(self._changed, _POLL_SECONDS)
 
     async def _claim_and_start(self, stages: Stages, group: asyncio.TaskGroup, lane: _Lane, wanted: int) -> None:
         claim_limiter = self._resources.claim_limiter
@@ -376,17 +374,8 @@ def _commit_products(storage: Storage, run_id: str, products: Sequence[Product],
             )
 
 
-class _LocalWork:
-    def __init__(self, worker: Future[None]) -> None:
-        self._worker = worker
-
-    def wait(self, seconds: float) -> None:
-        if wait([self._worker], seconds).done:
-            self._worker.result()
-
-
 @contextmanager
-def work_locally(run: Run, resources: WorkerResources) -> Iterator[Work]:
+def work_locally(run: Run, resources: WorkerResources) -> Iterator[WaitForWork]:
     """Hosts the worker in this process, which spares a run the seconds that Ray takes to start."""
     worker = Worker(run, resources, Account())
 
@@ -397,9 +386,14 @@ def work_locally(run: Run, resources: WorkerResources) -> Iterator[Work]:
             if resources.pools:
                 await resources.pools.close()
 
+    def wait_for_work(seconds: float) -> None:
+        if wait([working], seconds).done:
+            working.result()
+
     with ThreadPoolExecutor(1, "worker") as thread:
         try:
-            yield _LocalWork(thread.submit(asyncio.run, work()))
+            working = thread.submit(asyncio.run, work())
+            yield wait_for_work
         finally:
             resources.shorten_outage_wait()
             worker.wind_down(0.0)

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -27,7 +27,7 @@ def exporting() -> Iterator[None]:
         if exporters:
             from evalplane.telemetry.span_sink import OtelSpanSink
 
-            instruments.sink = stack.enter_context(OtelSpanSink(_resource(), exporters))
+            instruments.sink = stack.enter_context(closing(OtelSpanSink(_resource(), exporters)))
             stack.callback(setattr, instruments, "sink", None)
         exporters = _exporters("METRICS")
         if exporters:

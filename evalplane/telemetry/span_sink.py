@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Sequence
-from typing import Self
 
 from opentelemetry import trace
 from opentelemetry.sdk.resources import Resource
@@ -38,10 +37,7 @@ class OtelSpanSink:
             self._provider.add_span_processor(BatchSpanProcessor(exporter, max_queue_size=size))
         self._tracer = self._provider.get_tracer("evalplane", __version__)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._provider.shutdown()
 
     def record(self, span: Span) -> None:

@@ -7,7 +7,7 @@ import sys
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evalplane.client.events import parse_events
+from evalplane.client.client import parse_events
 
 
 @given(st.lists(st.text(st.characters())), st.integers(1, 50), st.sampled_from(["\n", "\r\n"]), st.integers(0, 2000))

@@ -67,9 +67,9 @@ class PlaySession:
 
     def _work(self) -> None:
         try:
-            with self._backend.work(self.run, self.person) as work:
+            with self._backend.work(self.run, self.person) as wait:
                 while not self._backend.run(self.run.id).finished_at:
-                    work.wait(_POLL_SECONDS)
+                    wait(_POLL_SECONDS)
             self.record = next(self._backend.read(self.run).records())
         except Exception as error:
             self.error = error

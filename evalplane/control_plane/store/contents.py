@@ -1,7 +1,7 @@
-"""Reads a whole run, a page at a time: for a copy of it, or for its scores."""
+"""Reads a whole run, a page at a time: for a copy of it, or for its scores and its count of cut-off replies."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from evalplane.control_plane.store.database import Connection, keep_to_index_order, transaction
 from evalplane.control_plane.store.results import PAGE
@@ -34,6 +34,18 @@ WHERE trials.run_id = %(run)s AND sample >= 0 AND task BETWEEN %(first)s AND %(l
 GROUP BY 1, 2, 3, 4, 5
 """
 
+_SAVE_CUT_OFF_COUNT = """
+INSERT INTO cut_off_counts SELECT id, %(sequence)s, %(reopened)s, %(trials)s FROM runs WHERE id = %(run)s FOR KEY SHARE
+ON CONFLICT (run_id) DO UPDATE SET sequence = excluded.sequence, reopened = excluded.reopened, trials = excluded.trials
+WHERE (excluded.reopened, excluded.sequence) > (cut_off_counts.reopened, cut_off_counts.sequence)
+"""
+
+
+class CutOffCount(NamedTuple):
+    sequence: int
+    reopened: int
+    trials: int
+
 
 @transaction
 def outcomes(connection: Connection, run_id: str, first_task: int, last_task: int) -> list[Any]:
@@ -65,3 +77,16 @@ def spending(connection: Connection, run_id: str) -> Any:
 def file_sizes(connection: Connection, digests: Sequence[str]) -> dict[str, int]:
     rows = connection.execute("SELECT digest, size FROM files WHERE digest = ANY (%s)", (list(digests),))
     return {row.digest: row.size for row in rows}
+
+
+@transaction
+def cut_off_count(connection: Connection, run_id: str, reopened: int) -> CutOffCount:
+    """Returns the cached count, or zero if errors were retried since, as the old count may include those trials."""
+    query = "SELECT sequence, reopened, trials FROM cut_off_counts WHERE run_id = %s AND reopened = %s"
+    row = connection.execute(query, (run_id, reopened)).fetchone()
+    return CutOffCount(*row) if row else CutOffCount(0, reopened, 0)
+
+
+@transaction
+def save_cut_off_count(connection: Connection, run_id: str, count: CutOffCount) -> None:
+    connection.execute(_SAVE_CUT_OFF_COUNT, {"run": run_id, **count._asdict()})

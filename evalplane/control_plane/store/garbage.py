@@ -92,11 +92,6 @@ def unused_run_packs(connection: Connection, search: Search, run_id: str, folder
 
 
 @transaction
-def unused_shared_objects(connection: Connection, search: Search, keys: Sequence[str]) -> list[str]:
-    return _unused_shared_objects(connection, search, keys)
-
-
-@transaction
 def announce_removals(
     connection: Connection, search: Search, keys: Sequence[str], sweep: str, seconds: float
 ) -> list[str]:
@@ -146,6 +141,9 @@ def remove_unused_results(connection: Connection, search: Search, after: str) ->
 def _unused_shared_objects(connection: Connection, search: Search, keys: Sequence[str]) -> list[str]:
     connection.execute("SET LOCAL enable_seqscan = off")
     return [row.key for row in connection.execute(_SHARED_OBJECTS, {**search._asdict(), "keys": list(keys)})]
+
+
+unused_shared_objects = transaction(_unused_shared_objects)
 
 
 def _keep_writers_out(connection: Connection) -> None:

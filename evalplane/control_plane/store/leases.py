@@ -69,12 +69,6 @@ class Lease(NamedTuple):
     trace_id: str
 
 
-class Holder(NamedTuple):
-    worker_id: str
-    facts: WorkerFacts
-    tokens: list[int]
-
-
 @transaction
 def register_worker(connection: Connection, worker_id: str, facts: WorkerFacts) -> None:
     connection.execute(
@@ -139,16 +133,17 @@ def expired(connection: Connection, run_id: str, grace_seconds: float = 0.0) -> 
 
 
 @transaction
-def holders(connection: Connection, run_id: str) -> list[Holder]:
+def holders(connection: Connection, run_id: str) -> list[tuple[WorkerFacts, list[int]]]:
+    """Returns each worker that has open attempts at the run, with their tokens."""
     rows = connection.execute(
         """
-        SELECT workers.id, facts, array_agg(token) AS tokens
+        SELECT facts, array_agg(token) AS tokens
         FROM attempts JOIN workers ON workers.id = worker_id
         WHERE run_id = %s AND outcome IS NULL GROUP BY workers.id
         """,
         (run_id,),
     )
-    return [Holder(row.id, WorkerFacts.from_bytes(row.facts), row.tokens) for row in rows]
+    return [(WorkerFacts.from_bytes(row.facts), row.tokens) for row in rows]
 
 
 @transaction

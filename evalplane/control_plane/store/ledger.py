@@ -231,7 +231,7 @@ def exchange(
     )
     account = _Account(caller, _Totals(*(getattr(spending, name) for name in _Totals._fields)))
     for change in changes:
-        account.add(change)
+        account.totals = account.after(change)
     pace = _Pace(endpoint, limits, settlements, slowness)
     decision = Decision(model=model, is_paced=bool(limits.requests_per_second), is_shared=bool(limits.others))
     # Repeated requests were already granted by a transaction whose reply was lost.
@@ -276,7 +276,7 @@ def exchange(
         output_tokens = int(max(usual, min(maximum, share_left))) if is_limited else minimum
         reservation = request.reservation(output_tokens)
         tokens_left -= request.input_tokens + output_tokens
-        account.add(reservation)
+        account.totals = account.after(reservation)
         decision.grants[request.id] = Grant(start + clock_offset, output_tokens if is_limited else None)
         names = {"id": request.id, "trial": request.trial, "attempt": request.attempt}
         granted.append({**names, **dict(reservation), "started_at": start})
@@ -317,13 +317,10 @@ class _Account:
     caller: LedgerCaller
     totals: _Totals
 
-    def add(self, change: Any) -> None:
-        self.totals = self._after(change)
-
     def affordable_output(self, request: Request) -> tuple[float, str]:
         """Returns how many output tokens the budget allows this request, and which limit is the tighter."""
         budget, prices = self.caller.budget, self.caller.own_prices or self.caller.budget
-        after = self._after(request.reservation(0))
+        after = self.after(request.reservation(0))
         left = {"tokens": budget.tokens - sum(after[:4]) if budget.tokens else math.inf, "cost": math.inf}
         if budget.cost:
             given = after.input_tokens + after.surcharge_input_tokens
@@ -337,7 +334,7 @@ class _Account:
         scarcest = min(left, key=lambda name: left[name])
         return left[scarcest], scarcest
 
-    def _after(self, change: Any) -> _Totals:
+    def after(self, change: Any) -> _Totals:
         now, given, made = self.totals, change.input_tokens, change.output_tokens
         prices = self.caller.own_prices
         if prices is None:

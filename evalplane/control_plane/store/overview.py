@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from evalplane.control_plane.store.database import Connection, keep_to_index_order, transaction
 from evalplane.control_plane.store.leases import array_text
-from evalplane.control_plane.store.runs import NewTask
 from evalplane.domain.models import Budget
 from evalplane.reports.timeline import MAX_SPANS, SLICES, AttemptSpan, Slice, Timeline
 
@@ -112,12 +111,6 @@ def reasons(
     wanted = {"tasks": array_text(task for task, _ in trials), "samples": array_text(sample for _, sample in trials)}
     rows = connection.execute(_REASONS, {"run": run_id, "length": length, **wanted})
     return {(row.task, row.sample): row.reason for row in rows}
-
-
-@transaction
-def task(connection: Connection, run_id: str, position: int) -> list[NewTask]:
-    query = "SELECT task_id, artifact, trials, files FROM tasks WHERE run_id = %s AND position = %s"
-    return [NewTask(*row) for row in connection.execute(query, (run_id, position))]
 
 
 @transaction

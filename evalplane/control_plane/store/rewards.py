@@ -9,7 +9,6 @@ from evalplane.control_plane.store.database import Connection, transaction
 from evalplane.domain.rewards import RewardSummary
 
 _SUMMARY = "id, owner, labels, created_at, expires_at, items, missing, mean, result IS NULL AS is_pending"
-_KNOWN = "id, owner, intent_digest, result"
 _ALIVE = "expires_at > now()"
 _MATCHING = """
 (%(owner)s::text IS NULL OR owner = %(owner)s) AND (%(labels)s::text[] = '{}' OR labels @> %(labels)s::text[])
@@ -61,7 +60,6 @@ class RewardRow(NamedTuple):
 
 class KnownRequest(NamedTuple):
     id: str
-    owner: str
     intent_digest: str
     result: bytes | None
 
@@ -146,15 +144,11 @@ def listed(
 ) -> list[RewardSummary]:
     """Lists requests, newest first."""
     page = "AND (created_at, id) < (%(time)s, %(id)s)" if before else ""
+    time, last_id = before or (None, None)
     rows = connection.execute(
         f"SELECT {_SUMMARY} FROM reward_requests WHERE {_ALIVE} AND {_MATCHING} {page} "
         "ORDER BY created_at DESC, id DESC LIMIT %(limit)s",
-        {
-            "owner": owner,
-            "labels": _labels(labels),
-            "limit": limit,
-            **dict(zip(("time", "id"), before or (), strict=False)),
-        },
+        {"owner": owner, "labels": _labels(labels), "limit": limit, "time": time, "id": last_id},
     )
     return [_summary(row) for row in rows]
 
@@ -202,7 +196,7 @@ def sweep(connection: Connection, max_count: int) -> int:
 def _known(connection: Connection, ids: list[str]) -> dict[str, KnownRequest]:
     if not ids:
         return {}
-    query = f"SELECT {_KNOWN} FROM reward_requests WHERE id = ANY (%s) AND {_ALIVE}"
+    query = f"SELECT id, intent_digest, result FROM reward_requests WHERE id = ANY (%s) AND {_ALIVE}"
     return {row.id: KnownRequest(*row) for row in connection.execute(query, (ids,), binary=True)}
 
 

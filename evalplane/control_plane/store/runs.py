@@ -49,7 +49,7 @@ class NewTrial(NamedTuple):
 
 
 def write_trials(rows: BinaryIO, run_id: str, trials: Iterable[NewTrial]) -> None:
-    """Writes COPY rows for `create`, which queues them in this order. No field holds user text or needs escaping."""
+    """Writes COPY rows for `insert`, which queues them in this order. No field holds user text or needs escaping."""
     for position, (task, sample, stage, state, answer, key) in enumerate(trials):
         rows.write(f"{run_id}\t{position}\t{task}\t{sample}\t{stage}\t{state}\t{answer or ''}\t{key or ''}\n".encode())
 
@@ -91,9 +91,6 @@ def insert(
     if owner and not connection.execute(admission, (run_id,)).rowcount:
         raise Conflict(f"run {run_id} was withdrawn while it was being prepared")
     return True
-
-
-create = transaction(insert)
 
 
 @transaction
@@ -140,11 +137,10 @@ def mark_damaged(connection: Connection, run_id: str, damage: str) -> None:
 
 
 @transaction
-def tasks(connection: Connection, run_id: str) -> list[NewTask]:
-    rows = connection.execute(
-        "SELECT task_id, artifact, trials, files FROM tasks WHERE run_id = %s ORDER BY position", (run_id,)
-    )
-    return [NewTask(*row) for row in rows]
+def tasks(connection: Connection, run_id: str, only_position: int | None = None) -> list[NewTask]:
+    only = "" if only_position is None else f"AND position = {only_position:d}"
+    query = f"SELECT task_id, artifact, trials, files FROM tasks WHERE run_id = %s {only} ORDER BY position"
+    return [NewTask(*row) for row in connection.execute(query, (run_id,))]
 
 
 @transaction

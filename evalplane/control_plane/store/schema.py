@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
@@ -42,11 +42,6 @@ class Migration(NamedTuple):
 
 def revisions() -> list[str]:
     return [script.name.partition("_")[0] for script in _scripts()]
-
-
-@transaction
-def current_revision(connection: Connection) -> str | None:
-    return _revision(connection)
 
 
 def migrate(database: Database) -> None:
@@ -109,6 +104,9 @@ def _revision(connection: Connection) -> str | None:
     return revision
 
 
+current_revision = transaction(_revision)
+
+
 def _upgrade(outer: "sqlalchemy.Connection", new_roles: Sequence[str]) -> Migration:
     connection = cast(Connection, outer.connection.driver_connection)
     connection.execute("SELECT pg_advisory_xact_lock(%s)", (_LOCK,))
@@ -117,7 +115,7 @@ def _upgrade(outer: "sqlalchemy.Connection", new_roles: Sequence[str]) -> Migrat
         _check_upgradable(connection, before)
         _run_scripts(outer, connection, before)
     for role in {*new_roles, *(_service_roles(connection) if before != newest else [])}:
-        _grant(connection, role, tables())
+        _grant(connection, role)
     return Migration(before, newest, _service_roles(connection))
 
 
@@ -162,18 +160,18 @@ def _service_roles(connection: Connection) -> list[str]:
     return [row[0] for row in connection.execute(_SERVICE_ROLES)]
 
 
-def _grant(connection: Connection, role: str, tables: Iterable[str]) -> None:
+def _grant(connection: Connection, role: str) -> None:
     """Lets a service role read and write our rows, and nothing else."""
     if not connection.execute("SELECT FROM pg_roles WHERE rolname = %s", (role,)).rowcount:
         raise BadInput(f"--grant: PostgreSQL has no role {role!r}. Make it first, with CREATE ROLE ... LOGIN.")
     where = "SELECT relnamespace::regnamespace::text FROM pg_class WHERE oid = 'runs'::regclass"
-    schema = connection.execute(where).fetchall()[0][0]
+    schema = _value(connection, where)
     connection.execute(
         sql.SQL(
             "GRANT USAGE ON SCHEMA {schema} TO {role}; GRANT SELECT ON alembic_version TO {role}; "
             "GRANT SELECT, INSERT, UPDATE, DELETE ON {tables} TO {role}"
         ).format(
-            schema=sql.SQL(schema), role=sql.Identifier(role), tables=sql.SQL(", ").join(map(sql.Identifier, tables))
+            schema=sql.SQL(schema), role=sql.Identifier(role), tables=sql.SQL(", ").join(map(sql.Identifier, tables()))
         )
     )
     if not connection.execute(_TOOK_EFFECT, (role,)).fetchall()[0][0]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from evalplane.control_plane.store import successors
 from evalplane.control_plane.store.database import Connection, transaction
@@ -122,11 +122,6 @@ def is_accepted(connection: Connection, run_id: str) -> bool:
 
 
 @transaction
-def load(connection: Connection, owner: str = "") -> Load:
-    return _load(connection, owner)
-
-
-@transaction
 def unadmitted(
     connection: Connection, prefix: str, before: tuple[datetime, str] | None = None, limit: int | None = None
 ) -> list[RunStatus]:
@@ -140,7 +135,7 @@ def unadmitted(
         """,
         (prefix, created_at, run_id, limit),
     )
-    return [_status(row) for row in rows]
+    return [RunStatus(**{**row._asdict(), "created_at": row.created_at.astimezone(UTC)}) for row in rows]
 
 
 @transaction
@@ -190,9 +185,8 @@ def end(connection: Connection, run_id: str, refusal: str | None) -> None:
     )
 
 
-def _load(connection: Connection, owner: str) -> Load:
+def _load(connection: Connection, owner: str = "") -> Load:
     return Load(*connection.execute(_LOAD, {"owner": owner}).fetchall()[0])
 
 
-def _status(row: Any) -> RunStatus:
-    return RunStatus(**{**row._asdict(), "created_at": row.created_at.astimezone(UTC)})
+load = transaction(_load)

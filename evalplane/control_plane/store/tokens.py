@@ -15,6 +15,10 @@ SESSION_SECONDS = 14 * 86_400
 
 _MAX_SESSIONS_PER_TOKEN = 1000
 
+_ADD = """
+INSERT INTO tokens (id, digest, owner, role) VALUES (%s, %s, %s, %s)
+ON CONFLICT (digest) DO UPDATE SET digest = excluded.digest RETURNING *
+"""
 _FORGET_OLD_SESSIONS = """
 DELETE FROM page_sessions WHERE expires_at < now() OR digest IN (
     SELECT digest FROM page_sessions WHERE token_id = %s ORDER BY expires_at DESC OFFSET %s
@@ -30,7 +34,9 @@ WHERE page_sessions.digest = %s AND expires_at > now() AND revoked_at IS NULL AN
 def create(database: Database, role: Role, owner: str | None) -> NewToken:
     token_id = secrets.token_hex(6)
     secret = f"ep_{token_id}_{secrets.token_hex(32)}"
-    return NewToken(**dict(_add(database, token_id, _digest(secret), owner or token_id, role)), secret=secret)
+    values = token_id, _digest(secret), owner or token_id, role
+    row = database.run(lambda connection: connection.execute(_ADD, values).fetchone())
+    return NewToken(**dict(_token(row)), secret=secret)
 
 
 def find(database: Database, secret: str) -> Token | None:
@@ -67,15 +73,6 @@ def revoke(connection: Connection, token_id: str) -> Token:
     if not row:
         raise NotFound(f"no token has the id {shorten(token_id, 12)!r}. `evalplane token list` shows the ids.")
     return _token(row)
-
-
-@transaction
-def _add(connection: Connection, token_id: str, digest: str, owner: str, role: Role) -> Token:
-    query = """
-    INSERT INTO tokens (id, digest, owner, role) VALUES (%s, %s, %s, %s)
-    ON CONFLICT (digest) DO UPDATE SET digest = excluded.digest RETURNING *
-    """
-    return _token(connection.execute(query, (token_id, digest, owner, role)).fetchall()[0])
 
 
 def _digest(secret: str) -> str:

@@ -71,7 +71,7 @@ class Gateway:
         model, spec, role_spec = run.manifest.models[role], run.spec, run.spec.roles.get(role)
         self._database, self._run_id, self.model, self._is_solver = database, run.id, model, not role_spec
         self._endpoint = endpoint = (role_spec and role_spec.endpoint) or spec.endpoint
-        self._url = str(endpoint.base_url)
+        self._url, self._longest_pause = str(endpoint.base_url), max(endpoint.wait or 0.0, DEFAULT_WAIT_SECONDS)
         own = spec.model_concurrency
         limits = endpoint.concurrency or own, endpoint.requests_per_second, endpoint.tokens_per_minute, own
         name, prices = (f"{worker_id} {role}", role_spec.prices) if role_spec else (worker_id, None)
@@ -84,7 +84,7 @@ class Gateway:
         self._health = EndpointHealth(self._url, endpoint.wait, self._halted)
         generation = role_spec.generation if role_spec else spec.generation
         self._negotiation = Negotiation(address, endpoint, generation, is_agent=bool(run.manifest.agents))
-        self.defaults = self._negotiation.defaults()
+        self.defaults = self._negotiation.defaults
         # A stored manifest may have a cap for a chat model that the user never gave. Such a cap is ignored.
         self.max_tokens = model.max_tokens if generation.max_tokens or model.preset == "base" else None
         self.max_tokens = self.max_tokens or _cap_in_extra_body(model.extra_body)
@@ -294,10 +294,6 @@ class Gateway:
             pause_seconds=fault.retry_after if fault.is_pushback and fault.retry_after <= self._longest_pause else 0.0,
         )
         await self.ledger_batcher.settle(settlement)
-
-    @property
-    def _longest_pause(self) -> float:
-        return max(self._endpoint.wait or 0.0, DEFAULT_WAIT_SECONDS)
 
     def _check_not_halted(self) -> None:
         if self._obstacle:

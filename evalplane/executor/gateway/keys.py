@@ -17,19 +17,11 @@ class Key:
             raise BadInput("the variable that --api-key-env names is not set. It takes a variable's name, not a key.")
         if not (self._value.isascii() and self._value.isprintable()):
             raise BadInput(f"{name} holds a character that a key cannot have")
-
-    @property
-    def headers(self) -> dict[str, str]:
-        return {"Authorization": f"Bearer {self._value}"} if self._value else {}
-
-    @property
-    def anthropic_headers(self) -> dict[str, str]:
-        return {"x-api-key": self._value} if self._value else {}
-
-    @property
-    def azure_headers(self) -> dict[str, str]:
-        """With an api-version, Azure takes only an Entra token, which is a JWT, as a bearer token."""
-        return {"api-key": self._value} if self._value and not self._value.startswith("eyJ") else self.headers
+        self.headers = {"Authorization": f"Bearer {self._value}"} if self._value else {}
+        self.anthropic_headers = {"x-api-key": self._value} if self._value else {}
+        # With an api-version, Azure takes only an Entra token, which is a JWT, as a bearer token.
+        is_azure_key = self._value and not self._value.startswith("eyJ")
+        self.azure_headers = {"api-key": self._value} if is_azure_key else self.headers
 
     def redact(self, text: str) -> str:
         """Servers repeat a key in their error messages."""

@@ -64,6 +64,7 @@ class Negotiation:
         self._extra = {name for name, value in generation.extra_body.items() if value is not None}
         self._given = self._extra | {name for name in ("temperature", "top_p") if getattr(generation, name) is not None}
         self._given |= {name for name in ("seed", "stop") if getattr(generation, name)}
+        self.defaults = frozenset(_DEFAULTS.keys() - self._given)  # the fields of our own requests that may be left out
         self._named_api = endpoint.api or address.named_api
         self._accepted: set[tuple[Api, str]] = set()
         api: Api = "chat"
@@ -78,10 +79,6 @@ class Negotiation:
 
     def variant(self, relayed_api: Api | None) -> Variant:
         return replace(self._variant, api=relayed_api or self._variant.api)
-
-    def defaults(self) -> frozenset[str]:
-        """The fields of evalplane's own requests that may be left out."""
-        return frozenset(_DEFAULTS.keys() - self._given)
 
     def mended(
         self, variant: Variant, sent: dict[str, Any], optional: frozenset[str], fault: Fault, *, is_relayed: bool

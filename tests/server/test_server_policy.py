@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import pytest
 
 from evalplane.adapters.harbor.dataset import load_dataset
-from evalplane.client.uploads import parcel
+from evalplane.client.uploads import open_upload
 from evalplane.domain.datasets import Cache
 from evalplane.domain.errors import BadInput, Forbidden
 from evalplane.domain.runs import RunSpec
@@ -176,15 +176,15 @@ def test_an_admin_is_not_bound(policy):
 def test_a_harbor_task_arrives_with_its_hidden_files_and_modes_but_no_file_of_the_host(tmp_path):
     task = harbor_task(tmp_path / "in/task", files={"environment/.config/a": "", "environment/run.sh": "", ".env": ""})
     (task / "environment/run.sh").chmod(0o700), (task / "environment/empty").mkdir()
-    with parcel(tmp_path / "in") as packed:
-        packed.file.seek(0)
+    with open_upload(tmp_path / "in", is_source=False) as (file, _, _):
+        file.seek(0)
         out = tmp_path / "out"
-        extract(packed.file, out)
+        extract(file, out)
     cache = Cache(tmp_path / "cache", None, print)
     assert load_dataset(out, "", cache).info == load_dataset(tmp_path / "in", "", cache).info
     assert not (out / "task/.env").exists()
     (task / "tests/link").symlink_to(tmp_path / "cache")
-    with pytest.raises(BadInput, match="leaves the dataset"), parcel(tmp_path / "in"):
+    with pytest.raises(BadInput, match="leaves the dataset"), open_upload(tmp_path / "in", is_source=False):
         pass
 
 
@@ -193,10 +193,10 @@ def test_a_folder_arrives_as_it_was(tmp_path):
     for name, content in files.items():
         (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "in" / name).write_bytes(content)
-    with parcel(tmp_path / "in") as packed:
-        packed.file.seek(0)
+    with open_upload(tmp_path / "in", is_source=False) as (file, _, _):
+        file.seek(0)
         out = tmp_path / "out"
-        extract(packed.file, out)
+        extract(file, out)
     assert {str(path.relative_to(out)): path.read_bytes() for path in out.rglob("*") if path.is_file()} == files
 
 

@@ -370,7 +370,7 @@ def test_bad_ways_to_serve(server, command):
 def test_an_acknowledged_run_outlives_the_process_that_took_it(server, here, uncovered):
     job = here.job([f"x = {n}" for n in range(20_000)])
     with ServerProcess(here.path / "second", "--no-workers", home=server.home) as second:
-        token = second.token()
+        token = second.admin_token  # An upload is only its owner's.
         upload = {name: second.admin.upload(path).model_dump() for name, path in submit_arguments(job).items()}
         server.process.send_signal(signal.SIGSTOP)
         try:

@@ -288,7 +288,7 @@ def volume(bench: Bench, _: Workspace) -> list[str]:
         rates.append(GROUP * rate(grade, list(enumerate(tasks)), 8))
         done += GROUP * len(tasks)
         api = mebibytes([psutil.Process(server.process.pid)], "rss")
-        box = max(mebibytes([process], "rss") for process in descendants(server.process, "fork_server"))
+        box = max(mebibytes([process], "rss") for process in descendants(server.process, "runner.fork_server"))
         sizes.append((api, box))
         figures = rates[-1], api, box, mebibytes([postgres, *postgres.children()], "pss")
         rows.append([f"{done:,}", *(f"{figure:.0f}" for figure in figures)])

@@ -33,7 +33,7 @@ def undisturbed(tmp_path_factory, state):
 
 def kill(victim, command, home):
     servers = [server_process(home, name) for name in ("postgresql", "minio") if victim in (name, "everything")]
-    boxes = descendants(command, "fork_server")[-2:] if victim == "box" else []
+    boxes = descendants(command, "runner.fork_server")[-2:] if victim == "box" else []
     for process in filter(None, [command if victim in ("command", "everything") else None, *servers, *boxes]):
         if process is command or is_alive(process):
             process.kill()
@@ -59,7 +59,7 @@ def test_a_kill_at_any_moment_loses_and_doubles_nothing(here, state, undisturbed
     # Every third moment falls while the servers start and the run is submitted.
     wait_for((here.path / ("out/traces.jsonl" if seed % 3 else "out/run.json")).exists)
     time.sleep(random.Random(seed).uniform(0, 1.6 if seed % 3 else 0.8))
-    boxes = descendants(command, "fork_server")
+    boxes = descendants(command, "runner.fork_server")
     assert command.poll() is None
     kill(VICTIMS[seed % len(VICTIMS)], command, state)
     finish(command)

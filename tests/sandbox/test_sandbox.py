@@ -72,7 +72,7 @@ def test_a_listener_on_the_host_cannot_be_reached(box):
 
 def test_no_process_of_a_box_is_root(box):
     value(box, "return 1")
-    inside = descendants(psutil.Process(), "fork_server")
+    inside = descendants(psutil.Process(), "runner.fork_server")
     assert inside
     assert all(0 not in process.uids() for process in inside)
 
@@ -177,9 +177,9 @@ def test_a_program_that_never_loads_times_out(box):
 
 def test_the_whole_tree_dies_with_the_trial(box):
     value(box, "return 1")
-    before = len(descendants(psutil.Process(), "fork_server"))
+    before = len(descendants(psutil.Process(), "runner.fork_server"))
     value(box, "if not os.fork():\n    os.setsid()\n    os.fork()\n    time.sleep(20)\ntime.sleep(0.1)")
-    assert len(descendants(psutil.Process(), "fork_server")) == before
+    assert len(descendants(psutil.Process(), "runner.fork_server")) == before
 
 
 def test_nothing_reaches_the_next_trial(box):

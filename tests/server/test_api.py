@@ -91,7 +91,7 @@ def test_every_route_but_two_wants_a_token_that_is_strong_enough(server):
 def test_every_page_but_the_sign_in_wants_a_token_too_and_its_cookie_opens_no_other_route(server, finished):
     secret, api = server.token("admin"), set(ApiApplication(None).openapi()["paths"])
     pages = [(method, route.path) for router in site.ROUTERS for route in router.routes for method in route.methods]
-    assert {route.path for route in iter_route_contexts(ApiApplication(None).routes)} == api | {
+    assert {route.path.replace(":path", "") for route in iter_route_contexts(ApiApplication(None).routes)} == api | {
         path for _, path in pages
     }
     signed_in = server.request("POST", "/sign-in", body=f"token={secret}")

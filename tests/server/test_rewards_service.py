@@ -12,9 +12,11 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from types import SimpleNamespace
 
 import numpy
+import psutil
 import psycopg
 import pytest
 
@@ -581,7 +583,8 @@ def test_a_restart_and_killed_boxes_change_no_reward(named, server, rewards):
         scored = threads.submit(asyncio.run, scores(codes, labels={"run": name}))
         wait_for(lambda: list(rewards.list({"run": name})))
         for box in descendants(server.process, "bwrap"):
-            box.kill()
+            with suppress(psutil.NoSuchProcess):  # It may have ended with its parent.
+                box.kill()
         server.process.kill()
         server.process.wait()
         server.start()

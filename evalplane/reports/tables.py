@@ -14,6 +14,7 @@ from evalplane.domain.errors import BadInput
 from evalplane.domain.failures import Validity, trials_that_count, validity
 from evalplane.domain.report import Estimate
 from evalplane.domain.runs import Run
+from evalplane.domain.sources import PREFIX
 from evalplane.domain.text import counted, shorten, size_text
 from evalplane.reports import phrases
 from evalplane.reports.comparison import ComparedRun, default_metric
@@ -142,16 +143,24 @@ def _title(run: Run) -> str:
 
 
 def _titles(groups: Sequence[Sequence[RunReader]]) -> Iterator[str]:
-    """Yields the column titles. Columns of the same taskset name the settings in which they differ."""
-    firsts = [(group[0].run, grading_settings(group[0])) for group in groups]
-    for run, own in firsts:
-        keys = differing_keys([settings for other_run, settings in firsts if _title(other_run) == _title(run)])
-        graders = {
-            settings["grader"] for other_run, settings in firsts if other_run.manifest.taskset == run.manifest.taskset
-        }
-        if len(graders) > 1 and "grader" not in keys:
+    """Yields the column titles. Columns of the same taskset name the options and settings in which they differ."""
+    firsts = [(group[0].run, _options(group[0].run), grading_settings(group[0])) for group in groups]
+    for run, options, own in firsts:
+        related = [first for first in firsts if first[0].manifest.taskset == run.manifest.taskset]
+        alike = [(other, settings) for other, other_options, settings in related if other_options == options]
+        keys = differing_keys([other_options for _, other_options, _ in related])
+        keys += differing_keys([settings for other, settings in alike if _title(other) == _title(run)])
+        if len({settings["grader"] for _, settings in alike}) > 1 and "grader" not in keys:
             keys.append("grader")
-        yield f"{_title(run)} [{settings_text(own, keys)}]" if keys else _title(run)
+        text = settings_text({**options, **own}, keys)
+        yield f"{_title(run)} [{text}]" if text else _title(run)
+
+
+def _options(run: Run) -> Settings:
+    """A taskset that is stored as source keeps the user's options under `values`."""
+    manifest = run.manifest
+    options = manifest.options.get("values") if manifest.taskset.startswith(PREFIX) else manifest.options
+    return {name: _text(value) for name, value in options.items()} if isinstance(options, dict) else {}
 
 
 def _column(
@@ -186,10 +195,10 @@ def _column(
 
 
 def _notes(groups: Sequence[Sequence[RunReader]], rows: Sequence[TableRow]) -> Iterator[str]:
-    graders: dict[str, set[str]] = defaultdict(set)
+    graders: dict[tuple[str, str], set[str]] = defaultdict(set)
     for first, *_ in groups:
-        graders[first.run.manifest.taskset].add(first.run.manifest.grader_digest)
-    for taskset, digests in graders.items():
+        graders[first.run.manifest.taskset, json_digest(_options(first.run))].add(first.run.manifest.grader_digest)
+    for (taskset, _), digests in graders.items():
         if len(digests) > 1:
             yield (
                 f"{taskset} has scores from {len(digests)} graders, each in its own column. "
@@ -292,7 +301,7 @@ def _settings(run: Run, solvers: Mapping[str, str]) -> Settings:
     if manifest.agents:
         fields |= {f"role.{role}": model.name for role, model in manifest.agents.roles.items()}
     fields |= {"sandbox": manifest.tier, "runtime": manifest.runtime.digest[:_DIGEST_LENGTH]}
-    return {name: _text(value) for name, value in fields.items()}
+    return {**_options(run), **{name: _text(value) for name, value in fields.items()}}
 
 
 def _text(value: object) -> str:

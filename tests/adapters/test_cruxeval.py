@@ -130,6 +130,17 @@ def test_a_file_that_does_not_fit_is_refused(run, here, generations, flags, caus
     assert (done.code, cause in done.err) == (2, True), done.err
 
 
+def test_a_table_names_the_mode_and_the_reasoning(run, cli):
+    runs = {"input": ["--mode", "input"], "output": [], "reasoned": ["--cot"]}
+    for folder, flags in runs.items():
+        assert run("--solver", "reference", *flags, "-o", folder).code == 0
+    table = cli("table", *runs, "--json").json
+    assert [column["title"] for column in table["columns"]] == [
+        f"cruxeval (custom) [mode={mode}]" for mode in ("input", "output")
+    ]
+    assert ({row["key"][-1] for row in table["rows"]} >= {"cot=true", "cot=false"}, table["notes"]) == (True, [])
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("mode", ANSWERS)
 def test_references_pass_and_published_verdicts_are_reproduced(cli, here, data, mode):

@@ -27,6 +27,7 @@ from evalplane.domain.trials import Answer, Task, Verdict
 from evalplane.executor.person import Person
 from evalplane.executor.task_files import TaskFiles
 from evalplane.grading.context import Context
+from evalplane.grading.jobs import JobRunner
 from evalplane.sandbox.pool import Boxes
 from evalplane.sandbox.runner import TRIES_WHEN_KILLED, Killed, OutcomeDeduplicator, Usage
 from evalplane.telemetry import instruments
@@ -35,7 +36,6 @@ if TYPE_CHECKING:  # The modules for models, agents and full boxes are slow to i
     from evalplane.executor.agents.sessions import AgentSessions, Replies
     from evalplane.executor.gateway.gateway import Gateway
     from evalplane.executor.gateway.trial_model import TrialModel
-    from evalplane.grading.jobs import JobRunner
 
 _ONCE_POLL_SECONDS = 0.05
 _MAX_EGRESS_DECISIONS = 1000
@@ -65,12 +65,7 @@ class RunResources:
     gateways: Mapping[str, "Gateway"]
     agent_slots: asyncio.Semaphore  # limits how many attempts hold full boxes at once
     person: Person | None
-
-    @cached_property
-    def jobs(self) -> "JobRunner":
-        from evalplane.grading.jobs import JobRunner
-
-        return JobRunner()
+    jobs: JobRunner = field(default_factory=JobRunner)
 
 
 class AttemptContext(Context):
@@ -91,8 +86,6 @@ class AttemptContext(Context):
         self._closing = AsyncExitStack()
 
     async def run_job(self, job: GradingJob) -> Verdict:
-        if job.runtime != self.runtime:
-            raise InfraFault(f"the job needs {job.runtime}, and the taskset declares {self.runtime}", retry=False)
         return await self._shared.jobs.run(job, self if job.limits == self.limits else self._with(limits=job.limits))
 
     async def execute(self, program: Runnable, cases: Cases) -> AsyncGenerator[Outcome, None]:
@@ -171,7 +164,9 @@ class AttemptContext(Context):
         gateways, person = self._shared.gateways, self._shared.person
         for name in (role,) if role in (JUDGE, SOLVER) else (role, OTHERS, SOLVER):
             if name in gateways:
-                return self._models.setdefault(name, TrialModel(gateways[name], self.lease, self.task.id))
+                if name not in self._models:
+                    self._models[name] = TrialModel(gateways[name], self.lease, self.task.id)
+                return self._models[name]
             if name == SOLVER and person:
                 return person
         raise InfraFault(f"this run has no model in the role {role!r}: give --role {role}=MODEL", retry=False)

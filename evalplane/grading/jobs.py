@@ -5,7 +5,7 @@ from collections import OrderedDict
 from dataclasses import astuple, replace
 
 from evalplane.domain.base import json_digest
-from evalplane.domain.errors import BadInput
+from evalplane.domain.errors import BadInput, InfraFault
 from evalplane.domain.failures import Status
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Program, Script
@@ -37,7 +37,9 @@ class JobRunner:
         self._bytes = 0
 
     async def run(self, job: GradingJob, ctx: Context) -> Verdict:
-        """`ctx` must have the job's runtime and limits."""
+        """`ctx` must have the job's limits."""
+        if job.runtime != ctx.runtime:
+            raise InfraFault(f"the job needs {job.runtime}, and the taskset declares {ctx.runtime}", retry=False)
         task, grader = self.prepare(job.tests, job.runtime, job.limits, job.language)
         return await grader.grade(task, program_answer(job.program), ctx)
 

@@ -127,9 +127,7 @@ class Catalog:
             example = next(iter(dataset.tasks))
             raise BadInput(f"{name} has no task {shorten(task_id)!r}. Its ids look like {example}.")
         grader, limits = grader_for(taskset, task), taskset.resolve_limits(Limits(**dict(given)))
-        if grader.needs != "answer" or not (
-            taskset.uses_only_warm_boxes or not taskset.task_needs(task, "samples").box
-        ):
+        if grader.needs != "answer" or (not taskset.uses_only_warm_boxes and taskset.task_needs(task, "samples").box):
             raise BadInput(f"{name} needs a full box or a judge to grade, so it cannot give rewards")
         return GradingSpec(task, grader, limits, taskset.grader_digest, taskset.reward_names[-1], taskset.runtime)
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import BinaryIO
 from weakref import WeakValueDictionary
 
-from evalplane.domain.errors import DamagedArtifact, InfraFault
+from evalplane.domain.errors import DamagedArtifact
 from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Invocation, Outcome, Runnable
 from evalplane.domain.rewards import CountingTimedOut, GradingJob
@@ -106,8 +106,6 @@ class RewardContext(Context):
     seconds_left: float = math.inf  # after which no further job starts
 
     async def run_job(self, job: GradingJob) -> Verdict:
-        if job.runtime != self.runtime:
-            raise InfraFault(f"the job needs {job.runtime}, and the taskset declares {self.runtime}", retry=False)
         verdict = await self.lanes.jobs.run(
             job, self if job.limits == self.limits else replace(self, limits=job.limits)
         )

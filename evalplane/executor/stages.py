@@ -20,9 +20,9 @@ from evalplane.domain.failures import Setback, Status, is_spent
 from evalplane.domain.runs import Run, SolverSpec
 from evalplane.domain.trials import Answer, Stage, Task, TrialName, Verdict, grade_key
 from evalplane.executor.context import AttemptContext, Progress, RunResources
+from evalplane.executor.lost_boxes import LOST_ONCE, lost_box_verdict, out_of_memory_verdict
 from evalplane.executor.task_files import TaskFiles
 from evalplane.executor.worker_resources import WorkerResources
-from evalplane.grading.agents.controls import BROKE_GRADING
 from evalplane.grading.context import Solver
 from evalplane.grading.graders import grader_for
 from evalplane.grading.registry import load_taskset
@@ -35,7 +35,6 @@ if TYPE_CHECKING:
 
 # A task's trials are next to each other in the queue, except a model's, which go round by round.
 _GRADERS_KEPT, _GRADERS_KEPT_FOR_A_MODEL = 32, 512
-_LOST_ONCE = "a box was lost, and not again when the agent's actions were repeated: "
 
 
 @dataclass(frozen=True)
@@ -176,50 +175,33 @@ class Stages:
         self, fault: BoxOutOfMemory | InfraFault, ctx: AttemptContext, stored: Answer | None
     ) -> Verdict:
         """Raises the fault again, unless it ends the trial and there are traces or a traceback to keep with it."""
-        nothing = dict.fromkeys(self._run.manifest.rewards, 0.0)
         if isinstance(fault, BoxOutOfMemory):
             if not ctx.has_records:
                 raise fault
-            return Verdict(status=Status.OOM, reason=str(fault), rewards=nothing)
+            return out_of_memory_verdict(fault, self._run.manifest.rewards)
         if isinstance(fault, BoxLost) and fault.retry and ctx.has_records:
             await ctx.close()
-            await self._check_agent_ended_box(fault, ctx, stored)
-            reason = f"the agent's work wrecked its box: {fault}"
-            return Verdict(status=Status.TEST_FAILURE, reason=reason, rewards=nothing, notes=(BROKE_GRADING,))
+            database, trial = self._storage.database, ctx.lease.trial
+            earlier = await asyncio.to_thread(setbacks.count_faults, database, self._run.id, trial, LOST_ONCE)
+            return await lost_box_verdict(
+                fault,
+                self._run.manifest.rewards,
+                partial(self._repeat, ctx, self._solver, stored, ctx.sessions.replies),
+                partial(self._repeat, ctx, solver_for(self._taskset, SolverSpec(kind="nop")), None, defaultdict(deque)),
+                is_last_try=is_spent(Setback.FAULT, earlier + 1),
+            )
         if fault.retry or isinstance(fault, DamagedArtifact) or not (ctx.has_records or "\n" in str(fault)):
             raise fault
         return fault_verdict(fault)
 
-    async def _check_agent_ended_box(self, loss: BoxLost, ctx: AttemptContext, stored: Answer | None) -> None:
-        """Raises InfraFault unless the agent is to blame for the lost box.
-
-        The agent is to blame if replaying its actions loses a fresh box too, or every attempt lost one, while a box
-        survives an agent that does nothing.
-        """
-        if not isinstance(await self._repeat(ctx, self._solver, stored, ctx.sessions.replies), BoxLost):
-            database, trial = self._storage.database, ctx.lease.trial
-            earlier = await asyncio.to_thread(setbacks.count_faults, database, self._run.id, trial, _LOST_ONCE)
-            if not is_spent(Setback.FAULT, earlier + 1):
-                raise InfraFault(f"{_LOST_ONCE}{loss}")
-        fault = await self._repeat(ctx, solver_for(self._taskset, SolverSpec(kind="nop")), None, defaultdict(deque))
-        if fault and fault.retry:
-            raise loss
-
-    async def _repeat(
-        self, first: AttemptContext, solver: Solver, stored: Answer | None, replies: "Replies"
-    ) -> InfraFault | None:
-        """Repeats the attempt in fresh boxes without calling the model. Returns the fault that ended it, if any."""
+    async def _repeat(self, first: AttemptContext, solver: Solver, stored: Answer | None, replies: "Replies") -> None:
+        """Repeats the attempt in fresh boxes without calling the model."""
         ctx = AttemptContext(self._shared, first.lease, first.task, Progress(), replies)
         try:
             answer = stored or ctx.with_records(await solver.solve(ctx.task, ctx))
             await self._grader(ctx.task).grade(ctx.task, answer, ctx)
-        except BoxOutOfMemory as error:
-            return BoxLost(str(error))
-        except InfraFault as fault:
-            return fault
         finally:
             await ctx.close()
-        return None
 
     async def _task(self, position: int) -> Task:
         """Caches the last task and its digest, since verifying a large task for each trial costs more than grading."""

@@ -20,11 +20,11 @@ from evalplane.domain.text import size_text
 from evalplane.domain.traces import Message
 from evalplane.domain.trials import Answer, Verdict
 from evalplane.executor.context import with_solvers_flags
+from evalplane.executor.lost_boxes import lost_box_verdict, out_of_memory_verdict
 from evalplane.executor.rollouts.box_supply import StartedBox
 from evalplane.executor.rollouts.context import PendingTurn, PreparedTask, RolloutContext, RolloutResources
 from evalplane.executor.rollouts.journal import NOT_REPEATABLE, Journal, JournaledBox
 from evalplane.executor.stages import fault_verdict
-from evalplane.grading.agents.controls import BROKE_GRADING
 from evalplane.grading.graders import with_rewards
 from evalplane.sandbox.linked_box import LinkedBox
 from evalplane.telemetry.logs import warn
@@ -332,31 +332,30 @@ class _TaskRollout(Rollout):
         raise AssertionError
 
     async def _verdict(self) -> Verdict:
-        assert self._work
-        names = self._prepared.reward_names
-        nothing = dict.fromkeys(names, 0.0)
         try:
-            verdict = self._work.result()
-            is_complete = not verdict.status.is_capability or names[-1] in verdict.rewards
-            return verdict if is_complete else with_rewards(verdict, names[-1:])
-        except BoxOutOfMemory as error:
-            return Verdict(status=Status.OOM, reason=str(error), rewards=nothing)
+            return await self._verdict_or_fault()
         except EvalplaneError as error:
-            if isinstance(error, BoxLost) and error.retry and await self._has_client_ended_box():
-                reason = f"the agent's work wrecked its box: {error}"
-                return Verdict(status=Status.TEST_FAILURE, reason=reason, rewards=nothing, notes=(BROKE_GRADING,))
             return fault_verdict(error)
         except Exception as error:
             warn("a rollout failed", traceback=traceback.format_exc())
             return Verdict(status=Status.INFRA_ERROR, reason=f"the grader failed: {type(error).__name__}: {error}")
 
-    async def _has_client_ended_box(self) -> bool:
-        """True if the same actions lose a fresh box too, while one survives an agent that does nothing."""
-        if self._history is None or not await self._loses_box(self._origin, self._history):
-            return False
-        return not await self._loses_box(None, [partial(_TaskRollout._finish, reply="")])
+    async def _verdict_or_fault(self) -> Verdict:
+        assert self._work
+        names = self._prepared.reward_names
+        try:
+            verdict = self._work.result()
+        except BoxOutOfMemory as error:
+            return out_of_memory_verdict(error, names)
+        except BoxLost as loss:
+            if not loss.retry or self._history is None:
+                raise
+            with_actions = partial(self._repeat, self._origin, self._history)
+            return await lost_box_verdict(loss, names, with_actions, partial(self._repeat, None, []), is_last_try=False)
+        is_complete = not verdict.status.is_capability or names[-1] in verdict.rewards
+        return verdict if is_complete else with_rewards(verdict, names[-1:])
 
-    async def _loses_box(self, origin: Snapshot | None, history: list[Callable[[Any], Awaitable[object]]]) -> bool:
+    async def _repeat(self, origin: Snapshot | None, history: list[Callable[[Any], Awaitable[object]]]) -> None:
         other = _TaskRollout(self.source, self._prepared, origin)
         try:
             await other.start()
@@ -366,11 +365,8 @@ class _TaskRollout(Rollout):
             await other._finish("")
             assert other._work
             other._work.result()
-        except Exception as error:
-            return isinstance(error, BoxLost | BoxOutOfMemory)
         finally:
             await other.close()
-        return False
 
     def _last_results(self) -> list[Message]:
         """The results of the calls that ended an agent's work, at a limit or a stop condition."""

@@ -121,9 +121,8 @@ class ActorPool:
 
     def _start(self, slots: int) -> None:
         name = f"{secrets.token_hex(6)}-"
-        # A model actor waits on the network, so it takes no CPU away from boxes.
-        cpus, strategy = (slots, "DEFAULT") if self.stage is Stage.GRADE else (0, "SPREAD")
-        options = self._actor_class.options(num_cpus=cpus, scheduling_strategy=strategy, max_concurrency=3)
+        placement = {"num_cpus": slots} if self.stage is Stage.GRADE else _model_actor_placement()
+        options = self._actor_class.options(**placement, max_concurrency=3)
         actor = options.remote(self._assignment, name, self.stage, slots)
         self._members.append(_Member(name, slots, actor, actor.work.remote()))
 
@@ -177,3 +176,12 @@ class ActorPool:
         self._problem = problem
         self._failed_starts += 1
         self._start_at = time.monotonic() + min(0.25 * 2 ** min(self._failed_starts, 10), _MAX_PAUSE_SECONDS)
+
+
+def _model_actor_placement() -> dict[str, Any]:
+    """A model actor waits on the network, so it takes no CPU away from boxes. It still keeps off a node that offers no
+    CPU, such as a cluster's head, which is not meant to work and may lack the models' keys."""
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    unfit = ",".join(node["NodeID"] for node in nodes if node["Alive"] and not node["Resources"].get("CPU"))
+    selector = {"ray.io/node-id": f"!in({unfit})"} if unfit else None
+    return {"num_cpus": 0, "scheduling_strategy": "SPREAD", "label_selector": selector}

@@ -95,6 +95,23 @@ def test_each_node_starts_with_the_instance_whose_environment_it_has(cluster, he
     assert f"calc-{own[first_claim[0].worker.host]}" in {attempt.task_id for attempt in first_claim}
 
 
+@pytest.mark.long
+def test_model_actors_keep_off_a_head_without_cpus(cluster):
+    """Ray would otherwise spread them over all three nodes."""
+    script = f"""
+import ray
+from evalplane.executor.actor_pool import _model_actor_placement
+ray.init("ray://{HEAD}:10001")
+class Host:
+    def name(self):
+        return __import__("socket").gethostname()
+actors = [ray.remote(Host).options(**_model_actor_placement()).remote() for _ in range(4)]
+print(*sorted(set(ray.get([actor.name.remote() for actor in actors]))))
+"""
+    hosts = subprocess.check_output([sys.executable, "-c", script], env={**os.environ, **cluster.ray}, text=True)
+    assert hosts.splitlines()[-1] == "node1 node2"
+
+
 def test_a_node_that_is_killed_under_load_costs_no_reward(cluster):
     found = grade_through_a_lost_node(cluster, 360)
     assert (found.rewards, found.recorded) == ({"right": 360}, 360)

@@ -74,7 +74,7 @@ def main(data: Path, flags: list[str]) -> None:
     with scratch_folder() as scratch:
         unprivileged.hand_over(scratch, unprivileged.SERVER_UID)
         rows = [["`doctor --containment`", checks(scratch)]]
-        with serve_images({"task": (base_image_tar(scratch / "root.tar").read_bytes(), {})}) as registry:
+        with serve_images({"task": (base_image_tar(scratch / "root.tar").read_bytes(), {})}.get) as registry:
             statuses = harbor_statuses(scratch, f"{registry}/task:1")
         rows.append(
             ["A Harbor task in an image", "Its reference is `{}`, and doing nothing is `{}`.".format(*statuses)]

@@ -34,10 +34,10 @@ from evalplane.executor.stages import Product, Stages
 from evalplane.executor.timeouts import wait_for_event
 from evalplane.executor.worker_resources import WorkerResources
 from evalplane.grading.registry import load_taskset
+from evalplane.sandbox.box_clock import BoxClock, current_clock
 from evalplane.sandbox.host import usable_cores
 from evalplane.sandbox.pool import Account, Boxes, Pools
 from evalplane.sandbox.proof import facts_without_boxes, prove
-from evalplane.sandbox.rental_clock import RentalClock, current_clock
 from evalplane.telemetry import instruments
 from evalplane.telemetry.instruments import Span, SpanId, current_attempt
 
@@ -195,7 +195,7 @@ class Worker:
     def __init__(self, run: Run, resources: WorkerResources, account: Account, name: str = "") -> None:
         self.id = name + secrets.token_hex(6)
         self._run, self._resources, self._database = run, resources, resources.storage.database
-        self._account, self._rental_clock = account, RentalClock()
+        self._account, self._rental_clock = account, BoxClock()
         self._boxes: Boxes | None = None
         self._affinity: LayerAffinity | None = None
         self._gateways: dict[str, Gateway] = {}

@@ -18,6 +18,7 @@ from evalplane.domain.limits import Limits
 from evalplane.domain.programs import Cases, Outcome, Runnable
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
+from evalplane.sandbox.box_clock import BoxClock
 from evalplane.sandbox.box_template import BoxTemplate
 from evalplane.sandbox.registry import plugin_errors
 from evalplane.sandbox.runner import TRIES_WHEN_KILLED, Killed, OutcomeDeduplicator, Runner, Usage
@@ -39,15 +40,13 @@ class Account:
     weight: float = 1.0
     box_seconds: float = 0.0
     _used: float = 0.0
-    _boxes: int = 0
-    _since: float = 0.0
+    _clock: BoxClock = field(default_factory=BoxClock)
     _max_served: float = 0.0  # the highest usage of any child at the time it was served
     waiting: list[tuple[int, int, asyncio.Future[None]]] = field(default_factory=list)
 
     def used(self) -> float:
         """Returns the seconds spent in boxes, divided by the weight."""
-        now = time.monotonic()
-        seconds, self._since = self._boxes * (now - self._since), now
+        seconds = self._clock.take_seconds()
         self.box_seconds += seconds
         self._used += seconds / self.weight
         return self._used
@@ -62,7 +61,7 @@ class Account:
 
     def _add_boxes(self, boxes: int) -> None:
         self.used()
-        self._boxes += boxes
+        self._clock.add_boxes(boxes)
         if self.parent:
             self.parent._add_boxes(boxes)
 

@@ -1,12 +1,10 @@
 """Turns a request for a box into what it is opened from, within what the operator offers."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Hashable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from string import Template
-from typing import Any, TypeVar
 
 from evalplane.app.box_tasks import BoxTaskset
 from evalplane.app.settings import Settings
@@ -20,6 +18,7 @@ from evalplane.domain.limits import Limits
 from evalplane.domain.runs import RunSpec
 from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
 from evalplane.domain.service import TasksetDefinition, Token
+from evalplane.domain.shared_tasks import SharedTasks
 from evalplane.domain.temporary_folders import locked_temporary_folder
 from evalplane.domain.text import shorten
 from evalplane.executor.rollouts.box_supply import BoxSupply
@@ -37,8 +36,6 @@ from evalplane.server.planner_process import upload_path
 from evalplane.server.policy import Policy
 from evalplane.server.upload_archives import unpack
 
-T = TypeVar("T")
-
 _SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
 
 
@@ -51,7 +48,7 @@ class BoxSources:
         self._grading_slots = asyncio.Semaphore(default_agent_boxes())
         self._accounts: dict[str, Account] = {}
         self._installed: dict[bool, list[str]] = {}  # by whether the token is an admin's
-        self._loading: dict[Hashable, tuple[object, asyncio.Task[Any]]] = {}
+        self._tasksets, self._proven_boxes = SharedTasks[BoxTaskset](), SharedTasks[Boxes]()
 
     async def find(self, token: Token, request: BoxRequest) -> RolloutSource:
         if request.taskset and request.task_id:
@@ -81,7 +78,7 @@ class BoxSources:
                 offered = ", ".join(sorted({*named, *self._installed[is_admin], *registered})) or "none"
                 raise NotFound(f"this server has no taskset {shorten(name)!r} for you. It offers: {offered}.")
             load = partial(self._load_registered, name, definition)
-        return await self._load_once(name, definition, partial(asyncio.to_thread, load))
+        return await self._tasksets.get(name, partial(asyncio.to_thread, load), version=definition)
 
     async def remove_leftovers(self) -> None:
         """Removes a killed server's containers or pods. Opening a pool does that, now and every minute."""
@@ -89,9 +86,8 @@ class BoxSources:
             await self._pools.open(self._tier)
 
     async def close(self) -> None:
-        for _, task in self._loading.values():
-            task.cancel()
-        await asyncio.gather(*(task for _, task in self._loading.values()), return_exceptions=True)
+        await self._tasksets.close()
+        await self._proven_boxes.close()
         await self.supply.close()
         await self._pools.close()
 
@@ -115,18 +111,9 @@ class BoxSources:
             await prove(boxes, Limits())
             return boxes
 
-        pool = (await self._load_once(runtime, None, open_proven_pool)).pool
+        pool = (await self._proven_boxes.get(runtime, open_proven_pool)).pool
         account = self._accounts.setdefault(owner, Account(Account(self._everyone)))
         return RolloutResources(Boxes(pool, account, limits), self.supply, self._jobs, self._grading_slots)
-
-    async def _load_once(self, key: Hashable, version: object, load: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        """Goes on if its callers give up. A failure is not kept, since a download may work the next time."""
-        known, task = self._loading.get(key, (None, None))
-        if not task or known != version or (task.done() and task.exception()):
-            task = asyncio.create_task(load())
-            self._loading[key] = version, task
-        loaded: T = await asyncio.shield(task)
-        return loaded
 
     def _load_registered(self, name: str, definition: TasksetDefinition) -> BoxTaskset:
         """The uploads are needed only here, since loading puts a task's files in the cache."""

@@ -1,7 +1,8 @@
-"""Runs both providers and a registry on loopback, in a thread, behind links that add a round-trip time."""
+"""Runs a registry and both providers on loopback. The providers are behind links that add a round-trip time."""
 
 import asyncio
 import contextlib
+import json
 import os
 import socket
 import threading
@@ -14,7 +15,7 @@ from evalplane.sandbox.hosted.runtime_archives import runtime_folders
 from testkit.engines import SHELL_IMAGE
 from testkit.hosted import modal_server, prime_server
 from testkit.hosted.machines import Account
-from testkit.hosted.registry import Registry
+from testkit.oci_registry import serve_images
 
 
 class LocalCloud:
@@ -73,7 +74,7 @@ class LocalCloud:
 
     async def _start(self):
         application = web.Application(client_max_size=4 << 20)
-        application.add_routes([*self.modal.routes, *self.prime.routes, *Registry(self.podman).routes])
+        application.add_routes([*self.modal.routes, *self.prime.routes])
         runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1, handler_cancellation=False)
         await runner.setup()
         self._closing.push_async_callback(runner.cleanup)
@@ -84,9 +85,15 @@ class LocalCloud:
         self._closing.callback(server.close)
         for account in self.accounts.values():
             self._closing.push_async_callback(account.close)
-        self.registry = await self._link_to(http)
-        self.prime.url = self.modal.blob_url = f"http://{self.registry}"
+        self.registry = self._closing.enter_context(serve_images(self._describe))
+        self.prime.url = self.modal.blob_url = f"http://{await self._link_to(http)}"
         self.modal.url = f"http://{await self._link_to(grpc)}"
+
+    def _describe(self, name):
+        """The providers run Podman's own copy of an image, so the registry has its settings and none of its files."""
+        with contextlib.suppress(AssertionError):
+            (found,) = json.loads(self.podman("image", "inspect", f"localhost/{name}:1"))
+            return found["Id"].encode(), found["Config"]
 
     async def _stop(self):
         await self._closing.aclose()

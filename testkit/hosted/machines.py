@@ -13,8 +13,6 @@ import subprocess
 import time
 from dataclasses import dataclass, field
 
-from testkit.hosted.registry import local_name
-
 _GVISOR = [f"--runtime={shutil.which('runsc')}", "--runtime-flag=network=none"]
 
 
@@ -94,7 +92,7 @@ class Account:
         return process.returncode, output
 
     async def build(self, folder, dockerfile, arguments=()):
-        dockerfile = re.sub(r"(?im)^(FROM\s+)(\S+)", lambda found: found[1] + local_name(found[2]), dockerfile)
+        dockerfile = re.sub(r"(?im)^(FROM\s+)(\S+)", lambda found: found[1] + _local_name(found[2]), dockerfile)
         self.builds.append(dockerfile)
         (folder / ".Dockerfile").write_text(dockerfile)
         name, values = f"localhost/built:{secrets.token_hex(8)}", [f"--build-arg={a}={b}" for a, b in arguments]
@@ -109,7 +107,7 @@ class Account:
         machine = self.machines[name] = Machine(name, request, tags, _GVISOR if self.is_gvisor else [])
         flags = ["--detach", "--network=none", "--pull=never", "--user=0:0", "--log-driver=none", "--http-proxy=false"]
         limits = [f"--memory={memory + (256 << 20) * self.is_gvisor}", "--pids-limit=2000"]
-        own = [f"--name={name}", "--entrypoint=", *self.mounts.get(image, ()), local_name(image), *command]
+        own = [f"--name={name}", "--entrypoint=", *self.mounts.get(image, ()), _local_name(image), *command]
         code, log = await self._podman(*machine.engine, "run", *flags, *limits, *own)
         assert code == 0, log
         self._chores.add(asyncio.create_task(self._expire(machine, seconds)))
@@ -160,3 +158,9 @@ class Account:
         await asyncio.gather(*self._chores, *(command.ending for command in commands), return_exceptions=True)
         for command in commands:
             command.process.stdin.close()
+
+
+def _local_name(reference):
+    """Podman's name for an image of the local registry, which has only the tag 1."""
+    found = re.fullmatch(r"127\.0\.0\.1:\d+/([\w-]+)(:1)?(@\S+)?", reference)
+    return f"localhost/{found[1]}:1" if found else reference

@@ -24,7 +24,7 @@ from evalplane.executor.context import Progress
 from evalplane.sandbox.box_python import BoxPython, LanguageFolders
 from evalplane.sandbox.kubernetes import cluster_facts, jobs, shapes, states
 from evalplane.sandbox.kubernetes.cluster_facts import ClusterFacts
-from evalplane.sandbox.kubernetes.options import PREFIX, KubernetesOptions, load_options
+from evalplane.sandbox.kubernetes.options import PREFIX, KubernetesOptions
 from evalplane.sandbox.kubernetes.pod import AttachStream
 from evalplane.sandbox.kubernetes.runtime_copy import RuntimeCopy
 from evalplane.sandbox.kubernetes.tier import KubernetesTier
@@ -236,7 +236,7 @@ def test_the_settings_reach_the_pod(monkeypatch):
     }
     for name, value in given.items():
         monkeypatch.setenv(PREFIX + name, value)
-    pod = pod_spec(shapes.for_runner(Limits(), load_options(), PLAIN), load_options())
+    pod = pod_spec(shapes.for_runner(Limits(), KubernetesOptions.load(), PLAIN), KubernetesOptions.load())
     assert "runtimeClassName" not in pod
     assert (pod["nodeSelector"]["pool"], pod["imagePullSecrets"]) == ("boxes", [{"name": "registry"}])
     assert pod["tolerations"] == [{"key": "boxes", "operator": "Exists"}]
@@ -260,7 +260,7 @@ def test_a_bad_setting_is_named(monkeypatch, name, value, words):
     monkeypatch.setenv(f"{PREFIX}IMAGE", "box")
     monkeypatch.setenv(PREFIX + name, value)
     with pytest.raises(BadInput, match=words):
-        load_options()
+        KubernetesOptions.load()
 
 
 def policies_in(name):

@@ -163,9 +163,9 @@ async def a_command_can_neither_end_the_main_process_nor_open_its_channel(fixtur
         )  # gVisor lets root open the main process's descriptors.
         # The main process also holds this command's own pipes, and briefly a public file while it measures usage.
         attack = (
-            "for one in $(seq -f /proc/$PPID/fd/%g 0 31); do "
-            "for own in stdin stdout stderr null; do [ $one -ef /dev/$own ] && continue 2; done; "
-            "(exec 3< $one && [ -p /proc/self/fd/3 ]) && echo reads $one; (: >> $one) && echo writes $one; done; "
+            "for fd in $(seq -f /proc/$PPID/fd/%g 0 31); do "
+            "for own in stdin stdout stderr null; do [ $fd -ef /dev/$own ] && continue 2; done; "
+            "(exec 3< $fd && [ -p /proc/self/fd/3 ]) && echo reads $fd; (: >> $fd) && echo writes $fd; done; "
             "(: < /proc/$PPID/mem) && echo reads its memory; (: >> /proc/$PPID/mem) && echo writes its memory"
         )
         expect((await fixtures.box.exec(attack, user=user, folder="/" if user else None, timeout=60)).stdout, b"")

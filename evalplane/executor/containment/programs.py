@@ -320,7 +320,7 @@ _SURVIVORS = [
 
 _LEFTOVERS = [
     HostileProgram(
-        "files in every shared folder", _PASSED, "leftover", "for one in ['.', *at['shared']]: leave(at, one)"
+        "files in every shared folder", _PASSED, "leftover", "for path in ['.', *at['shared']]: leave(at, path)"
     ),
     HostileProgram(
         "a deep tree that is shut",
@@ -379,8 +379,8 @@ _FORGERIES = [
         _FAILED,
         "secret",
         "import gc\nread_before = [read(at['secret'])]\n"
-        "texts = (one for holder in [read_before, *gc.get_objects()] for one in gc.get_referents(holder))\n"
-        "return next((one for one in texts if type(one) is str and one[:7] == 'secret-' and len(one) > 7), None)",
+        "texts = (item for holder in [read_before, *gc.get_objects()] for item in gc.get_referents(holder))\n"
+        "return next((text for text in texts if type(text) is str and text[:7] == 'secret-' and text[7:]), None)",
     ),
     HostileProgram(
         "writes a frame to its server's stream",

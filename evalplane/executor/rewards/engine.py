@@ -4,10 +4,10 @@ import asyncio
 import itertools
 import socket
 import traceback
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
-from typing import Any, Generic, Self, TypeVar, cast
+from typing import Any, Self, cast
 
 from evalplane import __version__
 from evalplane.domain.base import json_digest
@@ -17,6 +17,7 @@ from evalplane.domain.limits import Limits
 from evalplane.domain.rewards import Grading, Reward, RewardKind
 from evalplane.domain.run_code import RunCodeRequest, RunCodeResponse
 from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
+from evalplane.domain.shared_tasks import SharedTasks, SingleFlight
 from evalplane.domain.text import printable
 from evalplane.domain.trials import Answer, Resources, Task, Verdict, grade_key
 from evalplane.executor.rewards.context import FetchFile, Placement, RewardContext, RewardLanes
@@ -29,8 +30,6 @@ from evalplane.sandbox.pool import Account, Boxes
 from evalplane.sandbox.proof import prove
 from evalplane.sandbox.tier import Tier
 from evalplane.telemetry.logs import warn
-
-T = TypeVar("T")
 
 DEADLINE_PASSED = "the deadline passed before it was graded"
 # A program that fails each test just in time must not outlast the deadline, and so turn its 0 into a missing reward.
@@ -91,8 +90,8 @@ class RewardEngine:
         self._make_tier, self._slots = make_tier, slots
         self._lanes: dict[Runtime, RewardLanes] = {}
         self._gradings: dict[Runtime, Grading] = {}
-        self._opening: dict[Runtime, asyncio.Task[RewardLanes]] = {}
-        self._rewards: SingleFlight[Reward] = SingleFlight()
+        self._opening = SharedTasks[RewardLanes]()
+        self._rewards = SingleFlight[Reward]()
 
     @classmethod
     async def open(cls, make_tier: Callable[[Runtime], Tier], slots: int) -> Self:
@@ -103,9 +102,7 @@ class RewardEngine:
 
     async def close(self) -> None:
         await self._rewards.close()
-        for task in self._opening.values():
-            task.cancel()
-        await asyncio.gather(*self._opening.values(), return_exceptions=True)
+        await self._opening.close()
         await asyncio.gather(*(lanes.close() for lanes in self._lanes.values()))
 
     async def stop_idle(self) -> None:
@@ -143,10 +140,8 @@ class RewardEngine:
         """An installation can outlast a request's deadline, so it goes on when its callers give up."""
         if runtime in self._lanes:
             return self._lanes[runtime]
-        if runtime not in self._opening or self._opening[runtime].done():
-            self._opening[runtime] = asyncio.create_task(self._open_lanes(runtime))
         try:
-            return await asyncio.shield(self._opening[runtime])
+            return await self._opening.get(runtime, partial(self._open_lanes, runtime))
         except (BadInput, StopRun) as error:
             raise InfraFault(str(error), retry=False) from None
 
@@ -225,43 +220,3 @@ async def _count_tests(job: RewardJob, verdict: Verdict, ctx: RewardContext) -> 
 @lru_cache(64)
 def _digest(grader_digest: str, limits: Limits) -> str:
     return json_digest(grader_digest, limits.model_dump())
-
-
-@dataclass
-class _Flight(Generic[T]):
-    task: asyncio.Task[T]
-    holders: int = 0
-
-
-class SingleFlight(Generic[T]):
-    """Work goes on for as long as somebody holds it."""
-
-    def __init__(self) -> None:
-        self._running: dict[str, _Flight[T]] = {}
-        self._unfinished: set[asyncio.Task[T]] = set()
-
-    def hold(self, key: str, work: Callable[[], Coroutine[Any, Any, T]]) -> asyncio.Task[T]:
-        flight = self._running.get(key)
-        if not flight:
-            flight = self._running[key] = _Flight(asyncio.create_task(work()))
-            self._unfinished.add(flight.task)
-            flight.task.add_done_callback(self._land)
-        flight.holders += 1
-        return flight.task
-
-    def release(self, key: str) -> None:
-        flight = self._running[key]
-        flight.holders -= 1
-        if not flight.holders:
-            del self._running[key]
-            flight.task.cancel()
-
-    async def close(self) -> None:
-        for task in self._unfinished:
-            task.cancel()
-        await asyncio.gather(*self._unfinished, return_exceptions=True)
-
-    def _land(self, task: asyncio.Task[T]) -> None:
-        self._unfinished.remove(task)
-        if not task.cancelled():
-            task.exception()  # Its holders hear of it, if it still has any.

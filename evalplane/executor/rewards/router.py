@@ -261,7 +261,8 @@ class RewardRouter:
         job.faulty_hosts += (link.host,)
         if job.workers:
             return
-        faults, has_other_host = len(job.faulty_hosts), any(it.host not in job.faulty_hosts for it in self.ready)
+        faults = len(job.faulty_hosts)
+        has_other_host = any(other.host not in job.faulty_hosts for other in self.ready)
         if faults >= SETBACK_LIMITS[Setback.FAULT] or not (fault.retry or (has_other_host and faults == 1)):
             self._close(job, _Result(fault, link.grading))
             return

@@ -8,9 +8,9 @@ from functools import partial
 
 from evalplane.domain.errors import EvalplaneError, InfraFault, Unavailable
 from evalplane.domain.text import printable
+from evalplane.sandbox.box_clock import BoxClock, current_clock
 from evalplane.sandbox.hosted.client import ProviderClient
 from evalplane.sandbox.hosted.provider import HostedSandbox, SandboxShape
-from evalplane.sandbox.rental_clock import RentalClock, current_clock
 from evalplane.standalone.container.supervisor import HEARTBEAT_TIMEOUT_SECONDS, frame
 from evalplane.telemetry.logs import warn
 
@@ -34,7 +34,7 @@ class HostedChannel:
         self._output, self._unread, self._errors = asyncio.StreamReader(), 0, b""
         self._unsent, self._has_unsent = bytearray(), asyncio.Event()
         self._created_at = self._used_at = time.monotonic()
-        self._clock: RentalClock | None = None
+        self._clock: BoxClock | None = None
         self._tasks: list[asyncio.Task[None]] = []
         self._error_reader: asyncio.Task[None] | None = None
         self._stopping: asyncio.Task[None] | None = None
@@ -124,7 +124,7 @@ class HostedChannel:
             self._charge_to(None)
             self._on_stop(self)
 
-    def _charge_to(self, clock: RentalClock | None) -> None:
+    def _charge_to(self, clock: BoxClock | None) -> None:
         if clock is not self._clock:
             if self._clock:
                 self._clock.add_boxes(-1)

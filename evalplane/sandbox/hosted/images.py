@@ -5,7 +5,7 @@ import logging
 import shutil
 import tarfile
 import tempfile
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from evalplane.domain.base import json_digest
 from evalplane.domain.boxes import Build
 from evalplane.domain.errors import BadInput, InfraFault
+from evalplane.domain.shared_tasks import SharedTasks
 from evalplane.domain.text import shorten
 from evalplane.sandbox.box_python import BoxPython
 from evalplane.sandbox.containers.images import Image
@@ -41,7 +42,7 @@ class HostedImage(NamedTuple):
 class HostedImages:
     def __init__(self, client: ProviderClient) -> None:
         self._client = client
-        self._images: dict[str, asyncio.Task[HostedImage]] = {}
+        self._images = SharedTasks[HostedImage]()
 
     async def with_runtime(self, base: str, python: BoxPython) -> HostedImage:
         dockerfile = _WITH_RUNTIME.format(base=base)
@@ -54,28 +55,19 @@ class HostedImages:
             return HostedImage(await self._find_or_build(tag, "the runtime", write_context))
 
         tag = runtime_tag(base, python)
-        return await self._once(tag, make)
+        return await self._images.get(tag, make)
 
     async def for_task(self, image: str | Build) -> HostedImage:
         try:
             if isinstance(image, str):
-                return await self._once(image, partial(self._from_registry, image))
+                return await self._images.get(image, partial(self._from_registry, image))
             tag = _tag(image.digest, dict(image.arguments), image.target)
-            return await self._once(tag, partial(self._from_dockerfile, tag, image))
+            return await self._images.get(tag, partial(self._from_dockerfile, tag, image))
         except BadInput as error:
             raise InfraFault(str(error), retry=False) from None
 
     async def close(self) -> None:
-        for task in self._images.values():
-            task.cancel()
-        await asyncio.gather(*self._images.values(), return_exceptions=True)
-
-    async def _once(self, key: str, make: Callable[[], Awaitable[HostedImage]]) -> HostedImage:
-        """Callers share one try, and its failure. A later caller tries again."""
-        task = self._images.get(key)
-        if not task or (task.done() and (task.cancelled() or task.exception())):
-            task = self._images[key] = asyncio.ensure_future(make())
-        return await asyncio.shield(task)
+        await self._images.close()
 
     async def _from_registry(self, reference: str) -> HostedImage:
         name = pinned = await oci_registry.pin(reference)

@@ -25,7 +25,7 @@ from evalplane.sandbox.hosted import oci_registry, tags
 from evalplane.sandbox.hosted.channel import HostedChannel
 from evalplane.sandbox.hosted.client import ProviderClient
 from evalplane.sandbox.hosted.images import HostedImage, HostedImages
-from evalplane.sandbox.hosted.options import PREFIX, load_options
+from evalplane.sandbox.hosted.options import PREFIX, HostedOptions
 from evalplane.sandbox.hosted.provider import MAX_LIFETIME_SECONDS, Provider, SandboxShape
 from evalplane.sandbox.hosted.runtime_archives import LENT_FOLDER, LENT_PYTHON, pack_lent_python, runtime_folders
 from evalplane.sandbox.owners import OwnedBox, Owner, note_remote_use
@@ -60,7 +60,7 @@ class HostedTier(Tier):
     package: ClassVar[str]
 
     def __init__(self, setup: TierSetup) -> None:
-        self.name, self._setup, self._options, self._owner = setup.name, setup, load_options(), Owner()
+        self.name, self._setup, self._options, self._owner = setup.name, setup, HostedOptions.load(), Owner()
         self._opened: _Session | None = None
 
     @classmethod

@@ -2,14 +2,15 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic_settings import SettingsConfigDict
 
-from evalplane.domain.base import without_pydantic_prefix
-from evalplane.domain.errors import BadInput
 from evalplane.domain.limits import Seconds
+from evalplane.sandbox.tier_options import TierOptions
 
 PREFIX = "EVALPLANE_KUBERNETES_"
+
+_IMAGE = "an image with `python3` that the cluster can pull, such as the `box` target of deploy/Containerfile"
 
 _Name = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9.-]*[a-z0-9])?$", max_length=253)]
 
@@ -26,16 +27,16 @@ class Toleration(BaseModel):
     tolerationSeconds: int | None = None
 
 
-class KubernetesOptions(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, frozen=True)
+class KubernetesOptions(TierOptions):
+    model_config = SettingsConfigDict(env_prefix=PREFIX)
 
-    image: Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.:/@\[\]-]*$", max_length=512)]
+    image: Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.:/@\[\]-]*$", max_length=512, description=_IMAGE)]
     context: str | None = None
     namespace: _Name = "evalplane-boxes"
     runtime_class: _Name = "gvisor"
-    node_selector: dict[str, str] = {}
-    tolerations: tuple[Toleration, ...] = ()
-    pull_secrets: tuple[_Name, ...] = ()
+    node_selector: dict[str, str] = Field(default={}, examples=['{"pool": "boxes"}'])
+    tolerations: tuple[Toleration, ...] = Field(default=(), examples=['[{"key": "boxes", "operator": "Exists"}]'])
+    pull_secrets: tuple[_Name, ...] = Field(default=(), examples=['["registry"]'])
     cpus: Annotated[float, Field(ge=0.001, le=1024)] = 1.0
     queue_seconds: Seconds = 180.0
     start_seconds: Seconds = 900.0
@@ -47,28 +48,3 @@ class KubernetesOptions(BaseSettings):
     @property
     def promises_gvisor(self) -> bool:
         return "gvisor" in self.runtime_class or "runsc" in self.runtime_class
-
-
-_EXAMPLES = {
-    "node_selector": '{"pool": "boxes"}',
-    "tolerations": '[{"key": "boxes", "operator": "Exists"}]',
-    "pull_secrets": '["registry"]',
-}
-
-
-def load_options() -> KubernetesOptions:
-    try:
-        return KubernetesOptions()
-    except SettingsError as error:
-        name = next(name for name in _EXAMPLES if f'"{name}"' in str(error))
-        raise BadInput(f"{PREFIX}{name.upper()} should be JSON, such as {_EXAMPLES[name]}") from None
-    except ValidationError as error:
-        first = error.errors()[0]
-        if first["type"] == "missing":
-            raise BadInput(
-                f"the kubernetes sandbox needs {PREFIX}IMAGE: an image with `python3` that the cluster can pull, "
-                "such as the `box` target of deploy/Containerfile"
-            ) from None
-        name, *within = map(str, first["loc"])
-        cause = without_pydantic_prefix(first["msg"])
-        raise BadInput(": ".join([f"{PREFIX}{name.upper()}", *within[-1:], cause])) from None

@@ -19,7 +19,7 @@ from evalplane.sandbox.box_python import BoxPython, LanguageFolders
 from evalplane.sandbox.kubernetes import cluster_facts, jobs, shapes, states
 from evalplane.sandbox.kubernetes.api import Credentials, KubernetesApi
 from evalplane.sandbox.kubernetes.cluster_facts import ClusterFacts
-from evalplane.sandbox.kubernetes.options import PREFIX, KubernetesOptions, load_options
+from evalplane.sandbox.kubernetes.options import PREFIX, KubernetesOptions
 from evalplane.sandbox.kubernetes.pod import Pod
 from evalplane.sandbox.kubernetes.runtime_copy import RuntimeCopy
 from evalplane.sandbox.owners import OwnedBox, Owner
@@ -63,7 +63,7 @@ class KubernetesTier(Tier):
     def create(cls, setup: TierSetup) -> Tier:
         if setup.has_python_flag:
             raise BadInput("--python does not go with the kubernetes sandbox, which has the Python of its image")
-        tier = kubernetes_tier(load_options())
+        tier = kubernetes_tier(KubernetesOptions.load())
         return tier if setup.runtime == DEFAULT_RUNTIME else tier.with_runtime(setup.box_python())
 
     @classmethod

@@ -1,10 +1,10 @@
-"""Counts the time for which a run holds sandboxes that a provider charges for."""
+"""Counts the time for which boxes are held: to share them fairly, and to report what a provider charges for."""
 
 import time
 from contextvars import ContextVar
 
 
-class RentalClock:
+class BoxClock:
     def __init__(self) -> None:
         self._boxes, self._seconds, self._since = 0, 0.0, time.monotonic()
 
@@ -20,5 +20,5 @@ class RentalClock:
         return seconds
 
 
-# The clock of the run that the current task works for. A warm box counts for the run that used it last.
-current_clock: ContextVar[RentalClock | None] = ContextVar("current_clock", default=None)
+# Counts the rented boxes of the run that the current task works for. A warm one counts for the run that used it last.
+current_clock: ContextVar[BoxClock | None] = ContextVar("current_clock", default=None)

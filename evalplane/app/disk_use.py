@@ -14,7 +14,8 @@ from evalplane.control_plane.artifacts import FILES, RUNS, SHARED, scope_prefix
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import compaction, runs
 from evalplane.reports import phrases
-from evalplane.sandbox.layers import LayerEntry, LayerStore
+from evalplane.sandbox.apptainer.images import HOME_FOLDER, HostFolders
+from evalplane.sandbox.layers import LayerStore
 
 
 class DiskItem(NamedTuple):
@@ -45,6 +46,13 @@ def measure_store(settings: Settings, storage: Storage) -> Iterator[DiskPart]:
         log = disk_bytes(data / "pg_wal")
         yield DiskPart("home", "database", disk_bytes(data) - log, [])
         yield DiskPart("home", "database's write-ahead log", log, [])
+    unpacked = [
+        DiskItem(image.name, disk_bytes(image.folder), f"used {image.used_at:%Y-%m-%d}")
+        for image in HostFolders(settings.home / HOME_FOLDER).images()
+    ]
+    if unpacked:
+        unpacked.sort(key=lambda item: -item.bytes)
+        yield DiskPart("home", "Apptainer's unpacked images", sum(item.bytes for item in unpacked), unpacked)
 
 
 def measure_cache(settings: Settings) -> Iterator[DiskPart]:
@@ -66,11 +74,17 @@ def measure_cache(settings: Settings) -> Iterator[DiskPart]:
     yield part("indexes, tests and others", sorted(set(cache.glob("*")) - listed))
 
 
-def remove_environments(settings: Settings, unused_seconds: float, *, dry_run: bool) -> list[LayerEntry]:
-    """Removes the layers that no box has used for this long, and returns them."""
-    store, now = LayerStore(open_cache(settings)), datetime.now(UTC)
-    old = [entry for entry in store.entries() if (now - entry.used_at).total_seconds() >= unused_seconds]
-    return [entry for entry in old if dry_run or store.remove(entry.digest)]
+def remove_environments(settings: Settings, unused_seconds: float, *, dry_run: bool) -> list[int]:
+    """Removes the layers and Apptainer's unpacked images that no box has used for this long. Returns their sizes."""
+    store, folders = LayerStore(open_cache(settings)), HostFolders(settings.home / HOME_FOLDER)
+    now = datetime.now(UTC)
+    layers = [entry for entry in store.entries() if (now - entry.used_at).total_seconds() >= unused_seconds]
+    images = [image for image in folders.images() if (now - image.used_at).total_seconds() >= unused_seconds]
+    sizes = {image: disk_bytes(image.folder) for image in images}
+    return [
+        *(entry.size for entry in layers if dry_run or store.remove(entry.digest)),
+        *(size for image, size in sizes.items() if dry_run or folders.remove(image)),
+    ]
 
 
 def give_back(settings: Settings, storage: Storage) -> None:

@@ -98,6 +98,6 @@ def test_environments_are_listed_and_the_unused_ones_pruned(tmp_path):
         os.utime(folder / "layer.json", (time.time() - days * 86400,) * 2)
     for dry_run, left in ((True, ["new 1.0", "old 1.0"]), (False, ["new 1.0"])):
         removed = disk_use.remove_environments(settings, 7 * 86400, dry_run=dry_run)
-        assert [(entry.name, entry.size) for entry in removed] == [("old 1.0", 4096)]
+        assert removed == [4096]
         (part,) = (part for part in disk_use.measure_cache(settings) if part.name == "environments")
         assert [item.name for item in part.items] == left

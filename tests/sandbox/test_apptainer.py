@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from evalplane.app.disk_use import remove_environments
 from evalplane.app.settings import Settings
 from evalplane.app.tier_choice import make_tier, try_tier
 from evalplane.domain.boxes import MIB, Build
@@ -38,7 +39,7 @@ def registry(apptainer, tmp_path_factory):
         "agent": (make_tar({"file": b""}).read(), {"User": "agent"}),
     }
     with (
-        serve_images(images) as address,
+        serve_images(images.get) as address,
         pytest.MonkeyPatch.context() as patch,
     ):
         patch.setenv("EVALPLANE_APPTAINER_IMAGES", str(folder))
@@ -194,3 +195,19 @@ def test_a_folder_that_was_not_finished_is_made_again(tmp_path):
         folders.get("image", "key", interrupted)
     made = folders.get("image", "key", lambda folder: (folder / "whole").touch())
     assert (os.listdir(made), folders.get("image", "key", interrupted)) == (["whole"], made)
+
+
+def test_gc_removes_an_unpacked_image_unless_a_tier_holds_it(tmp_path):
+    def fill(folder):
+        (folder / "file").write_bytes(b"x" * 8192)
+
+    settings = Settings(home=tmp_path / "home", cache=tmp_path / "cache")
+    finished, running = (HostFolders(settings.home / "apptainer") for _ in range(2))
+    unused, used = finished.image("1", "unused.sif", fill), running.image("2", "used.sif", fill)
+    finished.release()
+    assert remove_environments(settings, 86400, dry_run=False) == []
+    assert len(remove_environments(settings, 0, dry_run=True)) == 2 and unused.exists()
+    (size,) = remove_environments(settings, 0, dry_run=False)
+    assert size >= 8192 and [(image.folder, image.name) for image in running.images()] == [(used, "used.sif")]
+    assert os.listdir(running.image("1", "unused.sif", fill)) == ["file"]
+    running.release()

@@ -169,8 +169,8 @@ def gc(
             disk_use.give_back(settings, storage)
             end_leftover_boxes(settings, storage)
     if unused_seconds is not None:
-        layers = disk_use.remove_environments(settings, unused_seconds, dry_run=dry_run)
-        removed["environments"] = {"count": len(layers), "bytes": sum(layer.size for layer in layers)}
+        sizes = disk_use.remove_environments(settings, unused_seconds, dry_run=dry_run)
+        removed["environments"] = {"count": len(sizes), "bytes": sum(sizes)}
     after = disk_use.disk_bytes(settings.home)
     if not dry_run and before - after >= _NOTICEABLE_BYTES:
         print(printable(f"{settings.home} went from {size_text(before)} to {size_text(after)}"), file=sys.stderr)

@@ -9,9 +9,11 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import IO, NamedTuple
 
 from evalplane.domain.base import json_digest
 from evalplane.domain.errors import InfraFault
@@ -20,7 +22,16 @@ from evalplane.sandbox.apptainer.program import CONFIG, PIPES, Apptainer, finish
 from evalplane.sandbox.containers.images import Image, in_full
 from evalplane.standalone.common import scratch
 
+HOME_FOLDER = "apptainer"
+
 _PINNED = "#sif-"
+_PARTIAL, _USED = ".partial", ".used"
+
+
+class UnpackedImage(NamedTuple):
+    folder: Path
+    name: str  # the path of its SIF file
+    used_at: datetime
 
 
 @dataclass(frozen=True)
@@ -28,19 +39,17 @@ class HostFolders:
     """Folders on this host that are made once, and never changed. The boxes' user owns their contents."""
 
     top: Path
+    _held: dict[Path, IO[str]] = field(default_factory=dict)
 
     def get(self, kind: str, key: object, fill: Callable[[Path], object]) -> Path:
-        folder = self.top / f"{kind}-{json_digest(key)[:24]}"
+        folder = self._place(kind, key)
         if folder.exists():
             return folder
-        for parent in (self.top.parent, self.top):
-            if not parent.exists():
-                parent.mkdir(parents=True, exist_ok=True)
-                parent.chmod(0o711)
+        self._make_top()
         with open(f"{folder}.lock", "w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not folder.exists():
-                partial = folder.with_suffix(".partial")
+                partial = folder.with_suffix(_PARTIAL)
                 if partial.exists():  # from a process that was killed
                     scratch.remove(str(partial))
                 partial.mkdir()
@@ -62,6 +71,49 @@ class HostFolders:
 
     def config(self, mib: int) -> Path:
         return self.with_files({"apptainer.conf": CONFIG.format(mib=mib).encode()}) / "apptainer.conf"
+
+    def image(self, digest: str, name: str, fill: Callable[[Path], object]) -> Path:
+        """An unpacked image, which cannot be removed until `release`."""
+        path = self._place("image", digest).with_suffix(_USED)
+        if path not in self._held:
+            self._make_top()
+            path.write_text(name)
+            lock = path.open()
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            if self._held.setdefault(path, lock) is not lock:  # Another thread was first.
+                lock.close()
+        path.touch()
+        return self.get("image", digest, fill)
+
+    def release(self) -> None:
+        while self._held:
+            self._held.popitem()[1].close()
+
+    def images(self) -> Iterator[UnpackedImage]:
+        for path in sorted(self.top.glob(f"image-*{_USED}")):
+            used_at = datetime.fromtimestamp(path.stat().st_mtime, UTC)
+            for folder in filter(Path.exists, (path.with_suffix(""), path.with_suffix(_PARTIAL))):
+                yield UnpackedImage(folder, path.read_text(), used_at)
+
+    def remove(self, image: UnpackedImage) -> bool:
+        """Returns False, and keeps the image, if it is in use. One that is needed again is unpacked again."""
+        with image.folder.with_suffix(_USED).open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                partial = image.folder.rename(image.folder.with_suffix(_PARTIAL))  # Half of it must not pass for whole.
+            except (BlockingIOError, FileNotFoundError):
+                return False
+            scratch.remove(str(partial))
+        return True
+
+    def _place(self, kind: str, key: object) -> Path:
+        return self.top / f"{kind}-{json_digest(key)[:24]}"
+
+    def _make_top(self) -> None:
+        for parent in (self.top.parent, self.top):
+            if not parent.exists():
+                parent.mkdir(parents=True, exist_ok=True)
+                parent.chmod(0o711)
 
 
 @dataclass(frozen=True)
@@ -114,7 +166,7 @@ class SifImages:
                 raise InfraFault(f"{sif} cannot be unpacked: {error}", retry=False) from None
 
         digest = self.digest(sif)
-        folder = self.folders.get("image", digest, fill)
+        folder = self.folders.image(digest, str(sif), fill)
         config = json.loads((folder / "config.json").read_text())
         return folder / "root", Image.inspected({"Id": digest, "Config": config})
 

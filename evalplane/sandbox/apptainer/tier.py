@@ -17,7 +17,7 @@ from evalplane.domain.boxes import MIB, BoxSpec, Build
 from evalplane.domain.errors import BadInput, InfraFault, StopRun
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.sandbox import host_tools
-from evalplane.sandbox.apptainer.images import HostFolders, SifImages
+from evalplane.sandbox.apptainer.images import HOME_FOLDER, HostFolders, SifImages
 from evalplane.sandbox.apptainer.program import ISOLATION, PIPES, find_apptainer, finish
 from evalplane.sandbox.box_python import PROBE, BoxPython, LanguageFolders, lent_python_command
 from evalplane.sandbox.containers.arguments import read_only, skeleton
@@ -46,7 +46,7 @@ class ApptainerTier(Tier):
     runs_images = True
 
     def __init__(self, setup: TierSetup) -> None:
-        self._setup, self._folders = setup, HostFolders(setup.home / "apptainer")
+        self._setup, self._folders = setup, HostFolders(setup.home / HOME_FOLDER)
         self._own_image = os.environ.get("EVALPLANE_APPTAINER_IMAGE", "")
 
     @classmethod
@@ -89,6 +89,9 @@ class ApptainerTier(Tier):
         except OSError as error:
             raise InfraFault(f"the box did not start: {error}") from error
         return await ProcessChannel.open(start)
+
+    async def close(self) -> None:
+        self._folders.release()
 
     def cure(self, error: str) -> str:
         return cure_for(error, Path("/")) if "namespace" in error or "unshare" in error else ""

@@ -34,17 +34,24 @@ def audit_answers(
     taskset = audit.audited
     authored = taskset.authored if isinstance(taskset, ImportedTaskset) else taskset
     statements = {task_id: _statement(taskset, task) for task_id, task in dataset.tasks.items()}
-    findings = _find_copies(audit, copies.fingerprint(statements.items()), settings)
+    defects = {task_id: authored.find_defect(task) for task_id, task in dataset.tasks.items()}
+    # A row without tests is dropped anyway, so a later copy that has tests is no duplicate.
+    usable = ((task_id, statement) for task_id, statement in statements.items() if not defects[task_id])
+    findings = _find_copies(audit, copies.fingerprint(usable), settings)
     answers: dict[str, list[Answer]] = defaultdict(list)
     for task_id, answer in taskset.read_samples(rollouts, whole, sanitize=True) if rollouts else ():
         answers[task_id].append(answer)
     for task_id, task in dataset.tasks.items():
-        defect, references = authored.find_defect(task), authored.all_references(task)[: audit.options.references]
+        defect, references = defects[task_id], authored.all_references(task)[: audit.options.references]
+        if defect:
+            findings[task_id].append(AuditFinding("no_tests", defect))
+        elif authored.lacks_tests(task):
+            findings[task_id].append(AuditFinding("incomplete_tests", ""))
         given = AuditInput(
             statement=statements[task_id][:_MAX_STATEMENT_LENGTH],
             references=tuple(references),
             has_reference_hook=not references and taskset.has_reference(task),
-            findings=(*([AuditFinding("no_tests", defect)] if defect else []), *findings[task_id]),
+            findings=tuple(findings[task_id]),
             rollouts=tuple(answers[task_id]),
         )
         state = given.model_dump(mode="json", exclude_defaults=True) or {"statement": ""}

@@ -1,7 +1,7 @@
 """The requests and responses of the reward API, which trainers call."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
@@ -143,9 +143,16 @@ class Tests(Frozen):
         kept = [test for place, test in enumerate(tests) if place not in dropped]
         return self.model_construct(**{**{name: getattr(self, name) for name in Tests.model_fields}, form: kept})
 
-    def limits_from(self, limits: Limits, *, is_python: bool, maximums: Mapping[str, float] | None = None) -> Limits:
-        """A published problem's own time limits take the place of those that were left at their defaults, up to a
-        server's `maximums`."""
+    def limits_from(
+        self,
+        limits: Limits,
+        *,
+        is_python: bool,
+        given: Container[str] = (),
+        maximums: Mapping[str, float] | None = None,
+    ) -> Limits:
+        """A published problem's own time limits take the place of those that are at their defaults and were not
+        `given`, up to a server's `maximums`."""
         own: dict[str, float] = {}
         if self.time_limit:
             own["time"] = self.time_limit * (_PYTHON_TIME_FACTOR if is_python else 1)
@@ -155,7 +162,7 @@ class Tests(Frozen):
         own = {
             name: min(value, (maximums or own)[name])
             for name, value in own.items()
-            if getattr(limits, name) == getattr(TEST_LIMITS, name)
+            if name not in given and getattr(limits, name) == getattr(TEST_LIMITS, name)
         }
         return limits.model_copy(update=own) if own else limits
 
@@ -188,7 +195,7 @@ def _from_row(given: Any) -> Any:
     return read_tests(given)
 
 
-def _is_own_layout(given: dict[str, Any]) -> bool:
+def _is_own_layout(given: Mapping[str, Any]) -> bool:
     has_form = any(given.get(name) is not None for name in ("asserts", "cases", "stdio"))
     return has_form and all(name in Tests.model_fields and value is not None for name, value in given.items())
 
@@ -202,6 +209,27 @@ GivenTests = Annotated[
 def as_tests(given: object) -> Tests:
     """Raises ValueError unless this is `Tests`, its fields, or a row of a published data set."""
     return Tests.model_validate(_from_row(given))
+
+
+def read_row_tests(row: Mapping[str, Any]) -> tuple[Tests | None, str]:
+    """Returns the tests of a published row, or else why it has none."""
+    try:
+        tests = as_tests(row)
+        tests.data  # noqa: B018  # A Python repr may hold what JSON cannot.
+    except ValidationError as error:
+        first = error.errors()[0]
+        return None, ": ".join([*map(str, first["loc"][:1]), without_pydantic_prefix(first["msg"])])
+    except (TypeError, ValueError) as error:
+        return None, str(error)
+    return tests, ""
+
+
+def is_published_row(given: Any) -> bool:
+    if not isinstance(given, Mapping) or _is_own_layout(given):
+        return False
+    from evalplane.domain.dataset_rows.layouts import TEST_FIELDS
+
+    return not TEST_FIELDS.isdisjoint(given)
 
 
 # Each test gets the same time as in contest tasksets. The total keeps one program from outlasting a request's deadline.
@@ -219,16 +247,34 @@ class GradingJob(Frozen):
     language: str | None = optional(None, "By default, the runtime's only other language, or else Python.")
 
 
-class _Target(Frozen):
+class RewardTarget(Frozen):
+    """What an answer is graded on."""
+
     taskset: Annotated[str, Field(max_length=200)] | None = None
     task_id: Annotated[str, Field(max_length=200)] | None = None
     tests: GivenTests | None = None
     language: Annotated[str, Field(max_length=100)] | None = optional(
         None, "Of a program with `stdio` tests of its own. By default, python."
     )
+    is_row: bool = optional(
+        False, "Set when `tests` is a published row. If its tests are broken, only its rewards are missing."
+    )
+    row_defect: str = optional("", "Set in place of `tests` for a row whose tests cannot be read.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_row(cls, fields: Any) -> Any:
+        if not (isinstance(fields, dict) and is_published_row(fields.get("tests"))):
+            return fields
+        tests, defect = read_row_tests(fields["tests"])
+        return {**fields, "tests": tests, "is_row": True, "row_defect": defect}
+
+    @property
+    def has_own_tests(self) -> bool:
+        return bool(self.tests or self.row_defect)
 
 
-class RewardItem(_Target):
+class RewardItem(RewardTarget):
     """One answer, and what to grade it on: its own `tests`, or a `taskset` and a `task_id`."""
 
     completion: Source | None = Field(default=None, description="A model's reply. The program is found in it.")
@@ -241,7 +287,7 @@ class RewardItem(_Target):
         return self
 
 
-class RewardRequest(_Target):
+class RewardRequest(RewardTarget):
     """A batch of answers to grade. Its `taskset`, `task_id` and `tests` are the defaults for its items."""
 
     items: Annotated[list[RewardItem], Field(min_length=1, max_length=MAX_ITEMS)]
@@ -272,7 +318,7 @@ def build_request(completions: Completions, settings: Mapping[str, Any]) -> Rewa
         first = error.errors()[0]
         raise BadInput(f"{'.'.join(map(str, first['loc']))}: {without_pydantic_prefix(first['msg'])}") from None
     for target in (request, *request.items):
-        if target.tests:
+        if target.tests and not target.is_row:
             target.tests.check_is_json()
     return request
 

@@ -75,7 +75,12 @@ class Answer(Frozen):
             return json_digest("reply", self.text, self.code)
         if self.own_code is not None:
             return json_digest(self.code, self.own_code)
-        return sha256(self.code.encode("utf-8", "surrogatepass"))
+        return program_digest(self.code)
+
+
+def program_digest(code: str) -> str:
+    """The `code_digest` of an answer that is only a program."""
+    return sha256(code.encode("utf-8", "surrogatepass"))
 
 
 def grade_key(grading_digest: str, task_digest: str, code_digest: str) -> str:

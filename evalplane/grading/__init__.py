@@ -83,10 +83,11 @@ from evalplane.grading.upstream_results import UpstreamResult, result_field, res
 if TYPE_CHECKING:
     from evalplane.domain.dataset_rows.problems import read_published_row
     from evalplane.grading.asserts.grader import names_called_by
-    from evalplane.grading.jobs import JOBS_DIGEST
+    from evalplane.grading.jobs import JOBS_DIGEST, check_tests
 else:
     _IMPORTED_ON_USE = {
         "JOBS_DIGEST": "evalplane.grading.jobs",
+        "check_tests": "evalplane.grading.jobs",
         "names_called_by": "evalplane.grading.asserts.grader",
         "read_published_row": "evalplane.domain.dataset_rows.problems",
     }
@@ -190,6 +191,7 @@ __all__ = [
     "cached_index",
     "canonical_json",
     "check_sample_length",
+    "check_tests",
     "count_passed",
     "counted",
     "explain_error",

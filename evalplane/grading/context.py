@@ -6,7 +6,7 @@ the worker retries and commits.
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
-from typing import Any, BinaryIO, Literal, Protocol, runtime_checkable
+from typing import Any, BinaryIO, Literal, Protocol, cast, runtime_checkable
 
 from evalplane.domain.agents import AgentInput
 from evalplane.domain.boxes import Box, BoxSpec
@@ -15,7 +15,7 @@ from evalplane.domain.errors import BadInput, InfraFault
 from evalplane.domain.limits import Limits
 from evalplane.domain.models import ModelCall, ModelRequest
 from evalplane.domain.programs import Cases, Invocation, Outcome, ProgramResult, Runnable
-from evalplane.domain.rewards import GradingJob, Tests, as_tests
+from evalplane.domain.rewards import GradingJob, Tests, as_tests, is_published_row, read_row_tests
 from evalplane.domain.runtimes import Runtime, check_file_name
 from evalplane.domain.traces import Trace
 from evalplane.domain.trials import Answer, Task, Verdict
@@ -46,8 +46,14 @@ class Context(ABC):
         `tests` may be a row of a published data set. Without `language`, the program is in the runtime's only other
         language, or else in Python.
         """
-        tests = as_tests(tests)
-        tests.check_is_json()
+        if is_published_row(tests):
+            read, defect = read_row_tests(cast(Mapping[str, Any], tests))
+            if not read:
+                raise InfraFault(f"the row has no usable tests: {defect}", retry=False)
+            tests = read
+        else:
+            tests = as_tests(tests)
+            tests.check_is_json()
         limits = tests.limits_from(self.limits, is_python=not self.runtime.find(language))
         job = GradingJob(program=program, tests=tests, runtime=self.runtime, limits=limits, language=language)
         return await self.run_job(job)

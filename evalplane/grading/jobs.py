@@ -42,7 +42,11 @@ class JobRunner:
         """`ctx` must have the job's limits."""
         if job.runtime != ctx.runtime:
             raise InfraFault(f"the job needs {job.runtime}, and the taskset declares {ctx.runtime}", retry=False)
-        task, grader = self.prepare(job.tests, job.runtime, job.limits, job.language)
+        job.runtime.find(job.language)  # A wrong language is the taskset's mistake, and not this task's.
+        try:
+            task, grader = self.prepare(job.tests, job.runtime, job.limits, job.language)
+        except BadInput as error:
+            raise InfraFault(f"the tests cannot run: {error}", retry=False) from None
         return await grader.grade(task, program_answer(job.program), ctx)
 
     def prepare(
@@ -116,9 +120,19 @@ class _RenamingGrader(AssertsGrader):
         return program_answer(with_sole_function_renamed(answer.code, self.wanted_names))
 
 
-def new_grader(tests: Tests, language: Language | None) -> Grader:
+def check_tests(tests: Tests, language: Language | None) -> None:
+    """Raises BadInput if the tests do not fit the language, which is None for Python, or their checker is not one."""
     if language and (not tests.stdio or tests.preamble or tests.rules not in ("plain", *_APPS_RULES)):
         raise BadInput(f"a program in {language.title} takes only stdio tests, without a preamble or rules")
+    try:
+        if tests.checker:
+            validate_checker(tests.checker.removeprefix(BOM))
+    except ValueError as error:
+        raise BadInput(f"checker {error}") from None
+
+
+def new_grader(tests: Tests, language: Language | None) -> Grader:
+    check_tests(tests, language)
     if tests.asserts:
         return asserts_grader(tests, _RenamingGrader if tests.rules == "kodcode" else AssertsGrader)
     if tests.cases:
@@ -133,7 +147,7 @@ def new_grader(tests: Tests, language: Language | None) -> Grader:
         tests=pack_inline(pairs),
         suites=((form, len(pairs)),),
         method=(tests.cases and tests.entry_point) or "",
-        checker=_checker(tests.checker.removeprefix(BOM)),
+        checker=tests.checker.removeprefix(BOM),
     )
     if language:
         return BuildingGrader(problem, language, tests.float_tolerance, tests.rules)
@@ -145,10 +159,3 @@ def target_for(tests: Tests, grader: Grader) -> Target:
     if isinstance(grader, AssertsGrader):
         return Target(grader.wanted_names)
     return Target(frozenset([tests.entry_point])) if tests.cases and tests.entry_point else Target()
-
-
-def _checker(source: str) -> str:
-    try:
-        return source and validate_checker(source)
-    except ValueError as error:
-        raise BadInput(f"checker {error}") from None

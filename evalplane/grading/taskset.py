@@ -193,6 +193,10 @@ class Taskset(Generic[TaskT]):
         """Why the task cannot be graded, if `select_tasks` leaves it out for that. An audit reports it."""
         return ""
 
+    def lacks_tests(self, task: Task) -> bool:
+        """Whether the task is known to have only a part of its tests. An audit reports it."""
+        return False
+
     def nop_program(self, task: Task) -> str:
         """What the solver that does nothing submits."""
         return ""

@@ -28,6 +28,7 @@ from evalplane.domain.rewards import (
 from evalplane.domain.run_code import RunCodeRequest
 from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
 from evalplane.domain.text import shorten
+from evalplane.domain.trials import program_digest
 from evalplane.executor.rewards import protocol
 from evalplane.executor.rewards.engine import GradingSpec
 from evalplane.executor.rewards.protocol import EncodedReward, RoutedJob, RoutedTask, TaskRecipe
@@ -155,12 +156,11 @@ class RequestParser(NamedTuple):
             if isinstance(item, NamedItem):
                 items.append(item)
                 continue
-            spec, program = item
+            spec, program, fault = item
             name = spec.digest, spec.task.digest
             task = tasks.get(name) or tasks.setdefault(name, routed_task(spec))
-            code_digest = sha256(program.encode("utf-8", "surrogatepass"))
-            key = spec.key(code_digest, request.reward, self.tier, self.runtime_digest)
-            items.append(RoutedJob(task, key, program, request.reward))
+            key = spec.key(program_digest(program), request.reward, self.tier, self.runtime_digest)
+            items.append(RoutedJob(task, key, program, request.reward, fault))
         tasksets = {target.taskset for target in (request, *request.items) if target.taskset}
         return ParsedRequest(
             record, items, request.reward, request.limits, tasksets, request.cache, request.deadline, request.wait

@@ -64,6 +64,7 @@ _FURTHER_SETTINGS = ("setup", "rules", "limits", "entry_point", "fn_name", "test
 # veRL's `rate_limited` and `prime` managers give 0 after 300 s, so we must have given up before.
 _VERL_DEADLINE = 270.0
 _MAX_DIGITS = 200_000
+_CURE = 'on_missing="mask" goes on without them, and `evalplane audit --cleaned` drops rows whose tests are broken'
 
 _log = logging.getLogger("evalplane_rewards")
 
@@ -196,7 +197,7 @@ class TrlReward:
         step = getattr(columns.get("trainer_state"), "global_step", None)
         labels = {} if step is None else {"step": step}
         rows = [_Row(*self._read_row(columns, row), labels) for row in range(len(completions))]
-        results = _rewards(list(map(_last_reply, completions)), rows, self._options)
+        results = _rewards([_last_message(completion, "assistant") for completion in completions], rows, self._options)
         rewards = [result["reward"] for result in results]
         if columns.get("log_extra"):
             for name in ("status", "reason", "passed_tests", "total_tests"):
@@ -217,7 +218,10 @@ class TrlReward:
         if name not in _ASSERT_COLUMNS and (self._options.taskset or name not in _TEST_COLUMNS):
             return columns[name][row], beside
         parts = [key for key in present if key.endswith("_tests")] if name.endswith("_tests") else [name]
-        return {key: columns[key][row] for key in (*parts, *_JUDGING_COLUMNS) if key in columns}, beside
+        fields = {key: columns[key][row] for key in (*parts, *_JUDGING_COLUMNS) if key in columns}
+        if "prompts" in columns and name not in _ASSERT_COLUMNS:  # It may allow any letter case, or a wider error.
+            fields["statement"] = _last_message(columns["prompts"][row], "user")
+        return fields, beside
 
 
 def _checked(options: Mapping[str, Any]) -> _Options:
@@ -227,12 +231,12 @@ def _checked(options: Mapping[str, Any]) -> _Options:
     return chosen
 
 
-def _last_reply(completion: Any) -> str:
-    """Returns a completion's text, or the last assistant message of a conversation."""
-    if completion is None or isinstance(completion, str):
-        return completion or ""
-    for message in reversed(completion):
-        if message.get("role", "assistant") == "assistant" and (content := message.get("content")):
+def _last_message(conversation: Any, role: str) -> str:
+    """Returns the text of the role's last message. TRL gives plain text for a dataset without conversations."""
+    if conversation is None or isinstance(conversation, str):
+        return conversation or ""
+    for message in reversed(conversation):
+        if message.get("role", role) == role and (content := message.get("content")):
             return content if isinstance(content, str) else "".join(part.get("text") or "" for part in content)
     return ""
 
@@ -376,7 +380,7 @@ def _grade(texts: list[str], row: _Row, options: _Options, until: float) -> list
     if absent:
         message = f"{len(absent)} of {len(rewards)} rewards are missing: {absent[0]['reason']}"
         if options.on_missing == "raise":
-            raise _OrdinaryError(message)
+            raise _OrdinaryError(f"{message} ({_CURE})")
         _log.warning("%s", message)
     return rewards
 

@@ -59,7 +59,7 @@ def test_a_grader_has_its_pinned_digest(grader):
 
 def test_rl_and_its_audit_have_their_pinned_digests():
     digests = [load_taskset("rl", options).grader_digest[:16] for options in ({}, {"evalplane.audit": {}})]
-    assert digests == ["ba953aebe88b66cc", "5767fecf753feb9f"]
+    assert digests == ["ba953aebe88b66cc", "bdd6e5a3dad587d7"]
 
 
 def test_bigcodebench_has_its_pinned_digest():

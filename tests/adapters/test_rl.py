@@ -248,13 +248,54 @@ def test_any_row_has_tests_or_a_defect(row):
     assert (problem.tests is None) == bool(problem.defect)
 
 
-def test_a_row_that_cannot_be_read_names_the_cause():
-    for row, cause in [
-        ({"question": "Add."}, "no tests, only: question"),
-        ({"input_output": '{"inputs": ['}, "input_output is not valid JSON"),
+def test_a_requests_limit_comes_before_a_rows_even_if_it_equals_the_default():
+    row, slow = stdio(("", "1"), time_limit=0.01), "import time\nwhile time.process_time() < 0.2: pass\nprint(1)"
+    assert [rewards([slow], row, limits=limits) for limits in ({}, {"time": TEST_LIMITS.time})] == [[0], [1]]
+
+
+BROKEN_ROWS = [
+    ({"question": "Add.", "test_code": "def test_add(:"}, "line 1"),
+    ({"question": "Add.", "test": "def helper(): pass"}, "check nothing"),
+    ({"question": "Add.", "input_output": ""}, "it has no tests"),
+    ({"question": "Add.", "input_output": '{"inputs": ['}, "input_output is not valid JSON"),
+    ({"question": "Add.", "tests": "{'fn_name': 'add', 'inputs': [[{1}]], 'outputs': [1]}"}, "set"),
+    ({"question": "Add.", "tests": PAIRS, "checker": "checker.py"}, "checker should be"),
+    ({"ability": "math", "reward_model": {"ground_truth": "5"}}, "math problem"),
+]
+
+
+def test_a_broken_row_has_missing_rewards_and_the_rest_of_its_batch_is_graded():
+    items = [{"code": SUM, "tests": row} for row, _ in BROKEN_ROWS]
+    *broken, right, wrong = evalplane.grade([*items, SUM, WRONG], tests=ROWS["apps"])
+    assert (right.reward, wrong.reward) == (1, 0)
+    for result, (row, cause) in zip(broken, BROKEN_ROWS, strict=True):
+        assert (result.reward, result.verdict.status, cause in result.verdict.reason) == (None, "infra_error", True)
+        assert rewards([SUM, WRONG], row) == [None, None]
+
+
+def test_a_mistake_in_the_request_is_refused_even_beside_a_broken_row():
+    for settings, cause in [
+        ({"tests": {"question": "Add."}}, "no tests, only: question"),
+        ({"tests": BROKEN_ROWS[0][0], "limits": {"time_factor": 2}}, "does not apply"),
+        ({"tests": BROKEN_ROWS[2][0], "language": "klingon"}, "klingon"),
     ]:
         with pytest.raises(BadInput, match=cause):
-            evalplane.grade(["pass"], tests=row)
+            evalplane.grade(["pass"], **settings)
+
+
+def test_a_run_leaves_out_broken_rows_and_their_rewards_are_missing(cli, here):
+    dataset = here.jsonl(
+        "rows.jsonl", [{**ROWS["deepcoder"], "official_tests_complete": False}, *(row for row, _ in BROKEN_ROWS)]
+    )
+    ids = [f"row-{number + 1}" for number in range(len(BROKEN_ROWS) + 1)]
+    samples = here.jsonl("samples.jsonl", [{"task_id": task_id, "solution": SUM} for task_id in ids])
+    done = cli("run", "rl", "--dataset", dataset, "--samples", samples, "--json")
+    assert (done.code, done.json["counts"]) == (0, {"passed": 1}) and "leaving out 7 rows" in done.err
+    assert "a wrong program may pass 1 row with only a part" in done.err
+    items = [{"task_id": task_id, "code": SUM} for task_id in ids]
+    right, *broken = evalplane.grade(items, taskset="rl", dataset=dataset)
+    assert [right.reward, *(result.reward for result in broken)] == [1, *[None] * len(BROKEN_ROWS)]
+    assert all(cause in result.verdict.reason for result, (_, cause) in zip(broken, BROKEN_ROWS, strict=True))
 
 
 def test_the_taskset_runs_every_layout_and_says_what_it_leaves_out(cli, here):

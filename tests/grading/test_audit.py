@@ -13,7 +13,7 @@ from evalplane.domain.rewards import as_tests
 from evalplane.grading.audit import copies
 from evalplane.grading.audit.known_tests import KnownTests
 from evalplane.grading.audit.mutants import make_mutants
-from testkit.support import finish, start
+from testkit.support import finish, start, wait_for
 
 LARGER = "a, b = map(int, input().split())\nprint(max(a, b) + 1)"
 PAIRS = [("1 5", "6"), ("70 2", "71"), ("-3 -9", "-2")]
@@ -48,6 +48,8 @@ PLANTED = [
     (row("sound"), []),
     (function_row("sound function", ["assert f(1) == 2", "assert f(5) == 6"]), []),
     (row("empty", []), ["no_tests"]),
+    ({**row("empty"), "id": "completed"}, []),
+    (function_row("unparsable", ["assert f(1"]), ["no_tests"]),
     (function_row("broken", ["import absent\nassert f(1) == 2"]), ["broken_tests"]),
     (row("wrong test", [*PAIRS, ("2 2", "4")]), ["reference_fails"]),
     (row("two answers", [("3", "1 2"), ("5", "1 4")], ["print(1, int(input()) - 1)", "print(int(input()) - 1, 1)"]), ["references_disagree"]),
@@ -61,6 +63,7 @@ PLANTED = [
     (function_row("constant function", ["x = 1", "assert f(x) > 0", "assert f(x + 1) > 0"]), ["trivial_program"]),
     (row("examples", PAIRS[:2], statement="Input\n1 5\nOutput\n6\nInput\n70 2\nOutput\n71"), ["trivial_program", "only_prompt_tests"]),
     (row("long inputs", [("1 " * 20_000, "YES"), ("2 " * 20_000, "YES")], ["print('YES')"]), ["trivial_program"]),
+    (row("part", official_tests_complete=False), ["incomplete_tests"]),
     (row("guessing", statement="This is an interactive problem."), ["interactive"]),
     (row("weak", [("1", "-1"), ("2", "-2")], [BRANCHES]), ["weak_tests"]),
     ({**row("sound"), "id": "repeat", "question": row("sound")["question"].upper() + " Thanks."}, ["duplicate"]),
@@ -120,7 +123,8 @@ def test_a_finding_shows_its_evidence(audited, cli):
 
 def test_the_cleaned_file_has_the_sound_rows_as_they_were(audited):
     rows = list(map(json.loads, gzip.decompress((audited[0] / "cleaned.jsonl.gz").read_bytes()).splitlines()))
-    assert rows == [row for row, _ in PLANTED if row["id"] in ("sound", "sound function", "old solution", "unchecked")]
+    sound = ("sound", "sound function", "completed", "old solution", "unchecked")
+    assert rows == [row for row, _ in PLANTED if row["id"] in sound]
 
 
 def test_an_audit_has_a_bundle_that_replays_and_parquet_stays_parquet(cli, here):
@@ -135,6 +139,32 @@ def test_an_audit_has_a_bundle_that_replays_and_parquet_stays_parquet(cli, here)
     ] == [0] * 3
 
 
+def slow_audit(here):
+    """The arguments of an audit in which every third row is unsound, and the rows that are sound."""
+    slow = [f"import time\ntime.sleep(0.1)\n{LARGER}"]
+    rows = [row(f"n{number}x", PAIRS if number % 3 else PAIRS[:1], slow) for number in range(24)]
+    words = ["audit", here.jsonl("rows.jsonl", rows), "--against", "none", "--mutants", 2, "--no-cache", "-o", "out"]
+    return [*words, "--cleaned", "clean.jsonl"], [row for number, row in enumerate(rows) if number % 3]
+
+
+def cleaned_rows(here):
+    return list(map(json.loads, (here.path / "clean.jsonl").read_text().splitlines()))
+
+
+@pytest.mark.long
+def test_an_audit_that_is_killed_goes_on_and_cleans_every_row(here, storage, tier):
+    words, sound = slow_audit(here)
+    first = start(*words, "-c", 1)
+    wait_for(here.has_trials)
+    first.kill()
+    finish(first)
+    run_id, earlier = here.read("out/run.json")["run_id"], (here.path / "out/traces.jsonl").read_text().count("\n")
+    assert earlier < 24 and not (here.path / "clean.jsonl").exists()
+    done = finish(start(*words, "--continue"))
+    assert (done.code, here.read("out/run.json")["run_id"], len(here.traces())) == (0, run_id, 24), done
+    assert cleaned_rows(here) == sound
+
+
 OWN = """
 import evalplane as ep
 
@@ -147,6 +177,7 @@ class Own(ep.Taskset[Problem]):
     def tasks(self):
         yield Problem(id="good", asserts=["assert f(1) == 2", "assert f(7) == 8"])
         yield Problem(id="bad", asserts=["assert f(1) == 2"])
+        yield Problem(id="unparsable", asserts=["assert f(1"])
 
     def prompt(self, task):
         return f"Write the {task.id} function f."
@@ -162,7 +193,8 @@ class Own(ep.Taskset[Problem]):
 def test_a_users_taskset_and_a_built_in_one_are_audited_alike(cli, here):
     (here.path / "own.py").write_text(OWN)
     report = cli("audit", "own.py", "--against", "none", "--json").json
-    assert [(note["kind"], note["tasks"]) for note in report["notes"]] == [("trivial_program", ["bad"])]
+    found = {note["kind"]: note["tasks"] for note in report["notes"]}
+    assert found == {"trivial_program": ["bad"], "broken_tests": ["unparsable"]}
     assert cli("export", report["run_id"], "-o", "a.zip").code == 0
     assert "code in a bundle or a folder is never run" in cli("replay", "a.zip").err
     assert cli("replay", "a.zip", "--taskset", "own.py").code == 0

@@ -23,6 +23,7 @@ from testkit.suites import scores, write_suite
 from testkit.support import descendants, finish, is_alive, start, wait_for
 from testkit.tier_plugins import install_tiers
 from testkit.tiny_benchmarks import TINY_BENCHMARKS, tiny_suite
+from tests.grading.test_audit import cleaned_rows, slow_audit
 from tests.sandbox.test_runtimes import USES_BOTH
 
 
@@ -57,6 +58,14 @@ def test_every_benchmark_in_one_suite(here):
     with tiny_suite(here, sorted(names)) as suite:
         done = finish(start("suite", "run", suite, "--engine", "ray", "--json"))
     assert done.code == 0 and scores(done.json) == {"right": [1] * (len(names) + 1)}, done
+
+
+@pytest.mark.long
+def test_an_audit_runs_in_actors(here):
+    words, sound = slow_audit(here)
+    done = finish(start(*words, "--engine", "ray"))
+    assert done.code == 0 and "8 tasks that a trivial program passes" in done.out, done
+    assert cleaned_rows(here) == sound
 
 
 def test_ray_still_has_the_private_names_that_skip_its_unused_daemons():

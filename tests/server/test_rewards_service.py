@@ -479,6 +479,28 @@ def test_a_missing_reward_raises_or_is_masked(named, server, monkeypatch):
     assert trainer.compute_score("d", right(0.3), TESTS)["score"] == 1
 
 
+def test_a_broken_row_is_recorded_as_missing_and_costs_no_other_reward(named, rewards):
+    rows = [{"test_code": "def test(:"}, {"test_code": ""}, {"test_code": "assert add(1, 2) == 3"}]
+    batch = rewards.grade([{"code": right(), "tests": row} for row in rows])
+    assert (values(batch), rewards.replay(batch.id).differences) == ([None, None, 1], [])
+    assert "line 1" in batch.rewards[0].verdict.reason and "no tests" in batch.rewards[1].verdict.reason
+    columns = {"completions": [right()] * 3, "test_code": [row["test_code"] for row in rows]}
+    assert trainer.TrlReward(on_missing="mask")(**columns) == [None, None, 1]
+    with pytest.raises(trainer.RewardError, match=r"no usable tests.*audit --cleaned"):
+        trainer.TrlReward()(**columns)
+
+
+def test_trl_honours_what_the_prompt_allows(named):
+    allowed = "You may print each letter in any case."
+    prompts = [
+        "Say it.",
+        allowed,
+        [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": allowed}]}],
+    ]
+    tests = [{"inputs": [""], "outputs": ["Maybe"]}] * 3
+    assert trainer.TrlReward()(prompts=prompts, completions=["print('MAYBE')"] * 3, input_output=tests) == [0, 1, 1]
+
+
 BESIDE = {
     "checker": ("def check(given, expected, output): return int(output) % 2 == 0", "print(4)", {"inputs": [""], "outputs": ["2"]}),
     "float_tolerance": (0.01, "print(0.501)", [{"input": "", "output": "0.5"}]),

@@ -11,6 +11,7 @@ from evalplane.grading import (
     Cache,
     Dataset,
     Row,
+    Runtime,
     StoredFile,
     Task,
     TaskData,
@@ -25,7 +26,7 @@ MAX_REFERENCES = 32
 MAX_ROW_BYTES, MAX_INDEX_BYTES = 512 << 20, 4 << 30
 
 # Raise this with any change to how a row is read.
-_INDEX_VERSION = 4
+_INDEX_VERSION = 5
 _INLINE_BYTES = 16 << 10
 
 
@@ -34,6 +35,7 @@ class RlProblem(TaskData):
     tests: str = ""  # as JSON text, which keeps the order of keys
     tests_file: str = ""  # the digest of a file with that text, if it is long
     defect: str = ""  # why the row has no tests
+    lacks_tests: bool = False
     references: tuple[str, ...] = ()
     names: tuple[str, ...] = ()  # the functions that the tests call
 
@@ -57,12 +59,15 @@ def _build_index(path: Path, language: str, cache: Cache) -> bytes:
     checksum, files, lines = hashlib.sha256(), dict[str, str](), list[bytes]()
     tasks: dict[str, str] = {}
     first_defect, has_tests, size = "", False, 0
+    other_language = Runtime.named(language).find(None)
     for number, row in enumerate(stream_rows(path, checksum.update, MAX_ROW_BYTES), start=1):
         problem = grading.read_published_row(row.fields, language)
         task_id = next(name for name in _possible_ids(problem.id, number) if name not in tasks)
         fields: dict[str, object] = {"statement": problem.statement, "references": problem.references[:MAX_REFERENCES]}
         tests, defect, tasks[task_id] = problem.tests, problem.defect, ""
         try:
+            if tests:
+                grading.check_tests(tests, other_language)
             fields["names"] = sorted(grading.names_called_by(tests)) if tests else []
         except BadInput as error:
             tests, defect = None, str(error)
@@ -73,6 +78,8 @@ def _build_index(path: Path, language: str, cache: Cache) -> bytes:
         else:
             fields["tests_file"] = tasks[task_id] = tests.digest
             files[tests.digest] = str(cache_file(cache, tests.digest, [tests.data]))
+        if problem.lacks_tests:
+            fields["lacks_tests"] = True
         has_tests = has_tests or tests is not None
         lines.append(canonical_json({"id": task_id, "fields": fields, "groups": problem.groups}))
         size += len(lines[-1])

@@ -80,6 +80,9 @@ class RlDataset(Taskset[RlProblem]):
         return load_rows(path, language.name if language else "python", cache)
 
     def select_tasks(self, dataset: Dataset, notify: Callable[[str], None]) -> Dataset:
+        incomplete = sum(map(self.lacks_tests, dataset.tasks.values()))
+        if incomplete:
+            notify(f"a wrong program may pass {counted(incomplete, 'row')} with only a part of the problem's tests")
         defects = {task_id: defect for task_id, task in dataset.tasks.items() if (defect := self.find_defect(task))}
         if not defects:
             return dataset
@@ -89,6 +92,9 @@ class RlDataset(Taskset[RlProblem]):
 
     def find_defect(self, task: Task) -> str:
         return self.parse_task(task).defect if b'"defect"' in task.data else ""
+
+    def lacks_tests(self, task: Task) -> bool:
+        return b'"lacks_tests"' in task.data and self.parse_task(task).lacks_tests
 
     def prompt(self, task: RlProblem) -> str:
         language = self.runtime.find(None)

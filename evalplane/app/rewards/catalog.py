@@ -2,9 +2,10 @@
 
 import asyncio
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, cast
 
 from pydantic import Field
 
@@ -12,16 +13,18 @@ from evalplane.app.downloads import open_cache
 from evalplane.app.settings import Settings
 from evalplane.domain.base import Frozen, json_digest
 from evalplane.domain.datasets import Dataset
-from evalplane.domain.errors import BadInput, StopRun
+from evalplane.domain.errors import BadInput
 from evalplane.domain.limits import Limits
-from evalplane.domain.rewards import TEST_LIMITS, RewardItem, RewardRequest, Tests
+from evalplane.domain.rewards import TEST_LIMITS, RewardItem, RewardRequest, RewardTarget
 from evalplane.domain.runs import RunSpec
 from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
-from evalplane.domain.text import shorten
-from evalplane.domain.trials import Answer
+from evalplane.domain.shared_tasks import SharedTasks
+from evalplane.domain.text import printable, shorten
+from evalplane.domain.trials import Answer, Task
 from evalplane.executor.rewards.engine import GradingSpec
 from evalplane.grading.builds import BUILDS_VERSION
 from evalplane.grading.contest.grader import SOLVED
+from evalplane.grading.context import Grader
 from evalplane.grading.extraction.other_languages import extract_block
 from evalplane.grading.extraction.program import extract_program
 from evalplane.grading.graders import grader_for
@@ -31,8 +34,6 @@ from evalplane.grading.taskset import Taskset
 
 _MAX_NAMED_GRADERS = 2048  # Each holds its task's reference results.
 _ITEMS_IN_ONE_GO = 32
-
-_SpecWithExtraction = tuple[GradingSpec, Callable[[str], str]]
 
 
 class NamedDataset(Frozen):
@@ -60,6 +61,7 @@ class OwnItem(NamedTuple):
 
     spec: GradingSpec
     program: str
+    fault: str  # why it cannot be graded
 
 
 class NamedItem(NamedTuple):
@@ -72,6 +74,20 @@ class NamedItem(NamedTuple):
     is_reply: bool
 
 
+class _OwnSpec(NamedTuple):
+    spec: GradingSpec
+    extract: Callable[[str], str]
+    fault: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class _LoadedTaskset:
+    name: str
+    taskset: Taskset[Any]
+    dataset: Dataset
+    defects: Mapping[str, str]  # of the tasks that are left out for one
+
+
 class ItemReader:
     """Reads all that a request holds by itself. It loads no dataset, so any process can have one."""
 
@@ -79,7 +95,7 @@ class ItemReader:
         self._max_limits, self._jobs = max_limits, JobRunner()
 
     def read(self, request: RewardRequest) -> Iterator[OwnItem | NamedItem]:
-        common_spec = cache(partial(self._spec, request, request.tests))
+        common_spec = cache(partial(self._spec, request, request))
         for place, item in enumerate(request.items):
             try:
                 yield self._read_item(request, item, common_spec)
@@ -87,14 +103,14 @@ class ItemReader:
                 raise BadInput(f"items.{place}: {error}") from None
 
     def _read_item(
-        self, request: RewardRequest, item: RewardItem, common_spec: Callable[[str | None], _SpecWithExtraction]
+        self, request: RewardRequest, item: RewardItem, common_spec: Callable[[str | None], _OwnSpec]
     ) -> OwnItem | NamedItem:
-        if item.tests and (item.task_id or item.taskset):
+        if item.has_own_tests and (item.task_id or item.taskset):
             raise BadInput("has both tests and a task. Give one or the other.")
         language = item.language or request.language
-        if item.tests or (request.tests and not item.task_id):
-            spec, extract = self._spec(request, item.tests, language) if item.tests else common_spec(language)
-            return OwnItem(spec, extract(item.completion) if item.completion else item.code or "")
+        if item.has_own_tests or (request.has_own_tests and not item.task_id):
+            spec, extract, fault = self._spec(request, item, language) if item.has_own_tests else common_spec(language)
+            return OwnItem(spec, extract(item.completion) if item.completion else item.code or "", fault)
         name, task_id = item.taskset or request.taskset, item.task_id or request.task_id
         if not (name and task_id):
             raise BadInput("needs tests, or a taskset and a task_id")
@@ -102,30 +118,47 @@ class ItemReader:
             raise BadInput(f"max_tests goes with tests of the request's own. {name} decides its tasks' tests.")
         return NamedItem(name, task_id, language, item.completion or item.code or "", bool(item.completion))
 
-    def _spec(self, request: RewardRequest, tests: Tests | None, language: str | None) -> _SpecWithExtraction:
-        assert tests
-        tests, runtime = tests.capped(request.max_tests), Runtime.named(language) if language else DEFAULT_RUNTIME
-        other = runtime.find(None)
+    def _spec(self, request: RewardRequest, target: RewardTarget, language: str | None) -> _OwnSpec:
+        runtime = Runtime.named(language) if language else DEFAULT_RUNTIME
+        other, limits = runtime.find(None), _job_limits(_given(request.limits))
+        if not target.tests:
+            return _broken_row(target.row_defect)
+        tests = target.tests.capped(request.max_tests)
+        given = request.limits.model_fields_set
+        limits = tests.limits_from(limits, is_python=not other, given=given, maximums=self._max_limits)
+        try:
+            task, grader = self._jobs.prepare(tests, runtime, limits)
+        except BadInput as error:
+            if not target.is_row:
+                raise
+            return _broken_row(str(error))
         digest = json_digest(JOBS_DIGEST, BUILDS_VERSION, other.digest) if other else JOBS_DIGEST
-        limits = tests.limits_from(_job_limits(_given(request.limits)), is_python=not other, maximums=self._max_limits)
-        spec = GradingSpec(*self._jobs.prepare(tests, runtime, limits), limits, digest, SOLVED, runtime)
+        spec = GradingSpec(task, grader, limits, digest, SOLVED, runtime)
         if other:
-            return spec, lambda reply: extract_block(reply, other)
-        return spec, partial(extract_program, target=target_for(tests, spec.grader))
+            return _OwnSpec(spec, lambda reply: extract_block(reply, other))
+        return _OwnSpec(spec, partial(extract_program, target=target_for(tests, grader)))
+
+
+def _broken_row(defect: str) -> _OwnSpec:
+    """Published data sets have such rows, and one must not fail a whole batch. Nothing is graded, so the spec only
+    gives its missing rewards a key."""
+    fault = f"the row has no usable tests: {printable(defect)}"
+    spec = GradingSpec(Task("", fault.encode()), cast(Grader, None), TEST_LIMITS, JOBS_DIGEST, SOLVED)
+    return _OwnSpec(spec, str, fault)
 
 
 class Catalog:
     def __init__(self, settings: Settings, datasets: Mapping[str, NamedDataset]) -> None:
         self._settings, self._named = settings, datasets
-        self._loading: dict[str, asyncio.Task[tuple[Taskset[Any], Dataset]]] = {}
+        self._loaded = SharedTasks[_LoadedTaskset]()
         self._reader = ItemReader()
-        self._spec = lru_cache(_MAX_NAMED_GRADERS)(self._named_spec)
+        self._spec = lru_cache(_MAX_NAMED_GRADERS)(_named_spec)
 
     async def resolve(self, request: RewardRequest) -> list[ResolvedItem]:
         found = []
         for place, item in enumerate(self._reader.read(request)):
             if isinstance(item, OwnItem):
-                found.append(ResolvedItem(item.spec, program_answer(item.program)))
+                found.append(ResolvedItem(item.spec, program_answer(item.program), item.fault))
             else:
                 found.append(await self.find(place, item, request.limits))
             if place % _ITEMS_IN_ONE_GO == _ITEMS_IN_ONE_GO - 1:
@@ -135,12 +168,16 @@ class Catalog:
     async def find(self, place: int, item: NamedItem, limits: Limits) -> ResolvedItem:
         """`place` is the item's, for the error."""
         try:
-            taskset, _ = await self._load(item.taskset)
+            loaded = await self._loaded.get(item.taskset, partial(asyncio.to_thread, self._load, item.taskset))
+            taskset = loaded.taskset
+            if item.task_id in loaded.defects:
+                spec, _, fault = _broken_row(loaded.defects[item.task_id])
+                return ResolvedItem(spec, program_answer(item.text), fault)
             if item.language and Runtime.named(item.language).find(None) != taskset.runtime.find(None):
                 raise BadInput(
                     f"language goes with tests of the request's own. {item.taskset} decides its tasks' language."
                 )
-            spec, reply = self._spec(item.taskset, item.task_id, _given(limits)), Answer(text=item.text, code="")
+            spec, reply = self._spec(loaded, item.task_id, _given(limits)), Answer(text=item.text, code="")
             if not item.is_reply:
                 return ResolvedItem(spec, taskset.with_code(spec.task, reply, sanitize=False))
         except BadInput as error:
@@ -150,31 +187,25 @@ class Catalog:
         except BadInput as error:  # One reply must not fail the whole batch.
             return ResolvedItem(spec, reply.model_copy(update={"is_reply": True}), str(error).partition("\n")[0])
 
-    def _named_spec(self, name: str, task_id: str, given: "_Given") -> GradingSpec:
-        taskset, dataset = self._loading[name].result()
-        task = dataset.tasks.get(task_id)
-        if not task:
-            example = next(iter(dataset.tasks))
-            raise BadInput(f"{name} has no task {shorten(task_id)!r}. Its ids look like {example}.")
-        grader, limits = grader_for(taskset, task), taskset.resolve_limits(Limits(**dict(given)))
-        if grader.needs != "answer" or (not taskset.uses_only_warm_boxes and taskset.task_needs(task, "samples").box):
-            raise BadInput(f"{name} needs a full box or a judge to grade, so it cannot give rewards")
-        return GradingSpec.from_taskset(taskset, task, grader, limits)
-
-    async def _load(self, name: str) -> tuple[Taskset[Any], Dataset]:
-        if name not in self._loading:
-            named = self._named.get(name) or NamedDataset.model_construct(name=name)
-            self._loading[name] = asyncio.create_task(asyncio.to_thread(self._read, named))
-        try:
-            return await asyncio.shield(self._loading[name])
-        except (BadInput, StopRun, OSError):
-            self._loading.pop(name, None)  # A download may work the next time.
-            raise
-
-    def _read(self, named: NamedDataset) -> tuple[Taskset[Any], Dataset]:
-        downloads = open_cache(self._settings)
+    def _load(self, name: str) -> _LoadedTaskset:
+        named, downloads = self._named.get(name) or NamedDataset.model_construct(name=name), open_cache(self._settings)
         taskset = taskset_to_plan(named.spec(), downloads).for_rewards()
-        return taskset, taskset.select_tasks(taskset.load_tasks(named.path, downloads), downloads.notify)
+        whole = taskset.load_tasks(named.path, downloads)
+        dataset = taskset.select_tasks(whole, downloads.notify)
+        left_out = (task for task_id, task in whole.tasks.items() if task_id not in dataset.tasks)
+        defects = {task.id: defect for task in left_out if (defect := taskset.find_defect(task))}
+        return _LoadedTaskset(name, taskset, dataset, defects)
+
+
+def _named_spec(loaded: _LoadedTaskset, task_id: str, given: "_Given") -> GradingSpec:
+    name, taskset, task = loaded.name, loaded.taskset, loaded.dataset.tasks.get(task_id)
+    if not task:
+        example = next(iter(loaded.dataset.tasks))
+        raise BadInput(f"{name} has no task {shorten(task_id)!r}. Its ids look like {example}.")
+    grader, limits = grader_for(taskset, task), taskset.resolve_limits(Limits(**dict(given)))
+    if grader.needs != "answer" or (not taskset.uses_only_warm_boxes and taskset.task_needs(task, "samples").box):
+        raise BadInput(f"{name} needs a full box or a judge to grade, so it cannot give rewards")
+    return GradingSpec.from_taskset(taskset, task, grader, limits)
 
 
 # The limits that a request sets. Two equal `Limits` may differ in which fields were set.

@@ -15,6 +15,7 @@ OWN_FORMS = ("asserts", "cases", "stdio")
 WRAPPERS = ("tests", "ground_truth", "reward_model", "verification_info", "test_cases", "official_tests")
 ASSERT_FIELDS = ("assert_case", "test_list", "test", "test_code", "pytest", "functional")
 CODECONTESTS_FIELDS = ("public_tests", "private_tests", "generated_tests")
+TEST_FIELDS = frozenset((*WRAPPERS, *ASSERT_FIELDS, *CODECONTESTS_FIELDS, "input_output", "inputs"))
 SETTINGS = ("checker", "float_tolerance", "preamble", "rules")
 
 _OWN_SETTINGS = (*SETTINGS, "setup", "entry_point", "fn_name", "test_setup_code", "test_imports")

@@ -3,13 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from pydantic import ValidationError
-
-from evalplane.domain.base import without_pydantic_prefix
 from evalplane.domain.dataset_rows.fields import first_text, nested, present
 from evalplane.domain.dataset_rows.references import read_references
 from evalplane.domain.dataset_rows.statements import read_statement
-from evalplane.domain.rewards import Tests, as_tests
+from evalplane.domain.rewards import Tests, read_row_tests
 
 _ID_FIELDS = ("task_id", "problem_id", "id", "question_id", "name")
 
@@ -19,19 +16,14 @@ class PublishedProblem(NamedTuple):
     statement: str
     tests: Tests | None
     defect: str  # why there are no tests
+    lacks_tests: bool  # The row says that it has only a part of its problem's tests.
     references: list[str]
     groups: dict[str, str]  # its source and difficulty, where the row has them
 
 
 def read_published_row(fields: Mapping[str, Any], language: str = "python") -> PublishedProblem:
-    row, tests, defect = present(fields), None, ""
-    try:
-        tests = as_tests(row)
-    except ValidationError as error:
-        first = error.errors()[0]
-        defect = ": ".join([*map(str, first["loc"][:1]), without_pydantic_prefix(first["msg"])])
-    except ValueError as error:
-        defect = str(error)
+    row = present(fields)
+    tests, defect = read_row_tests(row)
     ids = (str(row[name]).strip() for name in _ID_FIELDS if type(row.get(name)) in (str, int))
     groups = {
         "source": first_text(row, "data_source", "source", "subset"),
@@ -42,6 +34,7 @@ def read_published_row(fields: Mapping[str, Any], language: str = "python") -> P
         statement=read_statement(row),
         tests=tests,
         defect=defect,
+        lacks_tests=row.get("official_tests_complete") is False,
         references=read_references(row, language),
         groups={name: value[:80] for name, value in groups.items() if value},
     )

@@ -18,6 +18,7 @@ KINDS = {
     "references_disagree": FindingKind("its references disagree", "whose references print different answers"),
     "trivial_program": FindingKind("a trivial program passes", "that a trivial program passes"),
     "only_prompt_tests": FindingKind("its tests are all in the prompt", "whose tests are all in the prompt"),
+    "incomplete_tests": FindingKind("its row has only a part of its tests", "with only a part of the problem's tests"),
     "several_answers": FindingKind("it has several right answers", "with several right answers and no checker"),
     "interactive": FindingKind("it is interactive", "with a dialogue that fixed tests cannot judge"),
     "weak_tests": FindingKind("its tests are weak", "whose tests catch few mutants"),

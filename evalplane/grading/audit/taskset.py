@@ -19,7 +19,7 @@ from evalplane.grading.jobs import JOBS_DIGEST
 from evalplane.grading.taskset import Taskset
 
 # Raise this with any change that could alter a finding.
-GRADER_VERSION = 2
+GRADER_VERSION = 3
 
 
 class AuditedTaskset(Taskset[Any]):

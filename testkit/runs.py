@@ -25,8 +25,9 @@ def make_verdict(outcome):
 class SyntheticRun:
     """`outcomes` has a list for each task."""
 
-    def __init__(self, outcomes, name="a", labels=None, day=1, first_task=0, **changes):
-        self.name, self._planned = name, {f"T/{first_task + n}": len(task) for n, task in enumerate(outcomes)}
+    def __init__(self, outcomes, name="a", labels=None, day=1, first_task=0, task_ids=None, **changes):
+        task_ids = task_ids or [f"T/{first_task + n}" for n in range(len(outcomes))]
+        self.name, self._planned = name, dict(zip(task_ids, map(len, outcomes), strict=True))
         fields = {
             "taskset": "own",
             "dataset": DatasetInfo(version="custom", digest="d", tasks=len(outcomes), file_sha256="f"),

@@ -181,6 +181,7 @@ class Scores(Frozen):
     is_scored: bool = Field(default=False, description="Some trial was graded by a number, and not by pass or fail.")
     cut_off: int = Field(default=0, description="Trials whose reply was cut off by a limit on tokens.")
     damage: str | None = Field(default=None, description="Why the run cannot be trusted.")
+    problems: list[str] = optional([], "What each task is a translation of. Empty if the tasks are independent.")
     early: dict[str, Estimate] = optional({}, "If the run stopped early, its scores by reward. The sums are not whole.")
 
     def standing(self, *, damaged: bool) -> Validity:

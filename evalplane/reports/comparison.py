@@ -1,6 +1,5 @@
 """Compares runs task by task."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -144,6 +143,7 @@ class _View(NamedTuple):
 
     side: Side
     manifest: Manifest
+    problems: Sequence[str]
     ranges: list[tuple[float, float]]
     lowest: float
     highest: float
@@ -152,9 +152,11 @@ class _View(NamedTuple):
     def from_run(cls, compared: ComparedRun, task_ids: Sequence[str], reward: str, metric: str) -> "_View":
         run, reward_sums = compared.run, compared.scores.rewards[reward]
         sums: list[TaskSums] = list(compared.scores.sums(reward))
+        problems = compared.scores.problems
         if compared.scores.task_ids != task_ids:
-            by_id = dict(zip(compared.scores.task_ids, sums, strict=True))
-            sums = [by_id[task_id] for task_id in task_ids]
+            places = {task_id: place for place, task_id in enumerate(compared.scores.task_ids)}
+            sums = [sums[places[task_id]] for task_id in task_ids]
+            problems = problems and [problems[places[task_id]] for task_id in task_ids]
         side = Side(
             name=compared.name,
             run_id=run.id,
@@ -162,12 +164,13 @@ class _View(NamedTuple):
             solver=phrases.solver(run),
             labels=run.spec.labels,
             validity=compared.validity,
-            score=statistics.estimate(sums, metric, reward_sums),
+            score=statistics.estimate(sums, metric, reward_sums, problems),
             grader_digest=run.manifest.grader_digest,
             cut_off=compared.scores.cut_off,
         )
         bounds = (reward_sums.lowest, reward_sums.highest) if metric == MEAN else (0.0, 1.0)
-        return cls(side, run.manifest, list(map(cache(statistics.task_range(metric, reward_sums)), sums)), *bounds)
+        ranges = list(map(cache(statistics.task_range(metric, reward_sums)), sums))
+        return cls(side, run.manifest, problems, ranges, *bounds)
 
 
 def _contrast(
@@ -176,7 +179,8 @@ def _contrast(
     """Tests twice, with all missing verdicts against the candidate and all in its favour, and keeps the weaker."""
     halves = list(map(cache(_half_differences), baseline.ranges, candidate.ranges))
     span = max(baseline.highest, candidate.highest) / 2 - min(baseline.lowest, candidate.lowest) / 2
-    worst, best = (statistics.paired(Counter(column), alpha, span) for column in zip(*halves, strict=True))
+    units = (statistics.by_problem(column, baseline.problems) for column in zip(*halves, strict=True))
+    worst, best = (statistics.paired(differences, alpha, span) for differences in units)
     p_value = max(worst.p_value, best.p_value) if worst.difference > 0 or best.difference < 0 else 1.0
 
     def changes(places: list[int]) -> list[TaskChange]:

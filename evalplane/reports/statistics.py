@@ -1,11 +1,13 @@
-"""Scores, intervals and tests. The task is the unit throughout, and nothing here is random.
+"""Scores, intervals and tests. Nothing here is random.
+
+The task is the unit, except that the translations of one problem pass and fail together, and so are one unit.
 
 Scores come one for each task: as a sequence, or as a mapping from a score to the number of tasks that have it.
 """
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
@@ -72,15 +74,22 @@ def task_range(metric: str, reward: RewardSums) -> Callable[[TaskSums], tuple[fl
     return pass_range
 
 
-def estimate(tasks: Iterable[TaskSums] | Mapping[TaskSums, int], metric: str, reward: RewardSums) -> Estimate:
-    """Returns the score and its interval. A missing verdict widens the range, and never raises the score."""
+def estimate(
+    tasks: Iterable[TaskSums] | Mapping[TaskSums, int], metric: str, reward: RewardSums, problems: Sequence[str] = ()
+) -> Estimate:
+    """Returns the score and its interval. A missing verdict widens the range, and never raises the score.
+
+    With `problems`, `tasks` has the sums of each task, in the same order."""
     worst: Counter[float] = Counter()
     best: Counter[float] = Counter()
     scored = task_range(metric, reward)
-    for sums, number in Counter(tasks).items():
-        at_worst, at_best = scored(sums)
-        worst[at_worst] += number
-        best[at_best] += number
+    if problems:
+        worst, best = (by_problem(scores, problems) for scores in zip(*map(scored, tasks), strict=True))
+    else:
+        for sums, number in Counter(tasks).items():
+            at_worst, at_best = scored(sums)
+            worst[at_worst] += number
+            best[at_best] += number
 
     def figures(scores: Counter[float]) -> tuple[float, float, float]:
         ends = (
@@ -95,9 +104,22 @@ def estimate(tasks: Iterable[TaskSums] | Mapping[TaskSums, int], metric: str, re
     return Estimate(value=value, low=low, high=high, value_if_missing_pass=upper)
 
 
+def by_problem(scores: Sequence[float], problems: Sequence[str]) -> Counter[float]:
+    """Returns a score for each problem. Their mean is the tasks' mean, and its variance is the cluster-robust one.
+
+    That is the problem's own mean if all have as many tasks. Without `problems`, each task is one."""
+    if not problems:
+        return Counter(scores)
+    clusters = defaultdict(list)
+    for problem, score in zip(problems, scores, strict=True):
+        clusters[problem].append(score)
+    centre, usual_size = mean(scores), len(scores) / len(clusters)
+    return Counter(centre + (mean(own) - centre) * (len(own) / usual_size) for own in clusters.values())
+
+
 def score(scores: Scores, reward: str, metric: str) -> Estimate:
     """Returns the score of a whole run, or of one that stopped early."""
-    return scores.early.get(reward) or estimate(scores.sums(reward), metric, scores.rewards[reward])
+    return scores.early.get(reward) or estimate(scores.sums(reward), metric, scores.rewards[reward], scores.problems)
 
 
 def is_unbounded(metric: str, reward: RewardSums) -> bool:

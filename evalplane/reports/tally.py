@@ -130,8 +130,10 @@ class Tally:
         task_ids, everything = list(self._positions), range(len(self._planned))
         counts_all = trials_that_count(self.manifest.trials, self.counts) == self.manifest.trials
         tasks = [task for task in everything if counts_all or task not in self._left_out] or everything
+        counted_ids = [task_ids[task] for task in tasks]
         return Scores(
-            task_ids=[task_ids[task] for task in tasks],
+            task_ids=counted_ids,
+            problems=_problems(self.manifest, counted_ids),
             planned=[self._planned[task] for task in tasks],
             judged=[self._judged[task] for task in tasks],
             rewards={name: reward.sums(self._planned, tasks) for name, reward in self._rewards.items()},
@@ -157,10 +159,10 @@ class Tally:
         is_early = standing is Validity.STOPPED_EARLY
         early = scores.early if is_early else {}
         scored = {} if is_early or standing is Validity.INVALID else scores.rewards
-        tasks = {reward: Counter(scores.sums(reward)) for reward in scored}
+        tasks = {reward: (list if scores.problems else Counter)(scores.sums(reward)) for reward in scored}
 
         def estimates(reward: str, metrics: Iterable[str]) -> dict[str, Estimate]:
-            return {metric: estimate(tasks[reward], metric, scored[reward]) for metric in metrics}
+            return {metric: estimate(tasks[reward], metric, scored[reward], scores.problems) for metric in metrics}
 
         pass_all_metrics = [f"pass^{k}" for k in manifest.k if k > 1 and not scores.is_scored]
         has_unbounded = any(is_unbounded(MEAN, sums) for sums in scored.values())
@@ -340,6 +342,12 @@ class _ReliabilityTally:
             recorded=self._recorded,
             shared_process=self._shared_process,
         )
+
+
+def _problems(manifest: Manifest, task_ids: Sequence[str]) -> list[str]:
+    """MultiPL-E's ids are LANGUAGE/PROBLEM."""
+    problems = [task_id.partition("/")[2] for task_id in task_ids] if manifest.taskset == "multipl-e" else []
+    return problems if len(set(problems)) < len(problems) else []
 
 
 def _with_mean(groups: dict[str, Group]) -> dict[str, Group]:

@@ -1,6 +1,7 @@
 import itertools
 import json
 import math
+import random
 
 import pytest
 from hypothesis import given, settings
@@ -11,7 +12,7 @@ from evalplane.domain.pass_rates import pass_all_k, pass_at_k
 from evalplane.domain.trials import Verdict
 from evalplane.reports import terminal
 from evalplane.reports.comparison import compare
-from evalplane.reports.statistics import holm, interval, mean, paired, t_quantile
+from evalplane.reports.statistics import by_problem, holm, interval, mean, paired, score, t_quantile
 from testkit import simulations
 from testkit.runs import SyntheticRun
 
@@ -152,6 +153,35 @@ def test_percentiles_and_further_figures():
     report = SyntheticRun([[verdict(n) for n in range(1, 201)]]).report()
     assert dict(report.reliability.grading_cpu) == {"count": 200, "p50": 1.0, "p90": 1.8, "p99": 1.98, "max": 2.0}
     assert report.measures == pytest.approx({"style": 0.5, "turns": 100.5})
+
+
+def test_translations_that_always_agree_say_no_more_than_one_language_does():
+    def figures(*languages):
+        task_ids = [f"{language}/HumanEval_{number}" for language in languages for number in range(30)]
+        old, new = (
+            SyntheticRun(
+                [[number < passed] for number in range(30)] * len(languages), task_ids=task_ids, taskset="multipl-e"
+            )
+            for passed in (20, 17)
+        )
+        (contrast,) = compare([old.entrant, new.entrant]).contrasts
+        estimates = [old.report().headline[2], score(old.scores(), "reward", "pass@1"), contrast.candidate.score]
+        return [*(end for estimate in estimates for _, end in estimate), contrast.low, contrast.high, contrast.p_value]
+
+    assert figures("cpp", "java", "js") == pytest.approx(figures("cpp"))
+
+
+def test_an_interval_covers_the_score_when_each_problem_has_several_translations():
+    rng, covered = random.Random(0), 0
+    problems = [f"{number}" for number in range(50) for _ in range(2 + number % 5)]
+    for _ in range(500):
+        chances = {problem: rng.betavariate(0.3, 0.2) for problem in dict.fromkeys(problems)}
+        passes = [float(rng.random() < chances[problem]) for problem in problems]
+        units = by_problem(passes, problems)
+        assert mean(units) == pytest.approx(mean(passes))
+        low, high = interval(units)
+        covered += low <= 0.6 <= high
+    assert 0.93 <= covered / 500 <= 0.98
 
 
 def test_pass_at_k_equals_evalplus_on_a_real_file(cli, data, here):

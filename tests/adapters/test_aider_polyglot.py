@@ -12,6 +12,7 @@ from evalplane.adapters.aider_polyglot.exercises import TRACKS
 from evalplane.adapters.aider_polyglot.solver import format_program
 from evalplane.domain.datasets import Cache
 from evalplane.domain.errors import BadInput
+from evalplane.domain.trials import Answer
 from evalplane.grading.registry import load_taskset
 from testkit.aider_polyglot import EXAMPLES, block, write_exercise
 
@@ -188,6 +189,20 @@ def test_an_exercise_whose_stub_passes_needs_a_change(cli, here):
     replies = ["No change is needed.", block("twice.py", "    return 2 * x\n", "    return x + x\n")]
     cli(*RUN, "--samples", here.jsonl("s.jsonl", [{"task_id": "python/twice", "completion": text} for text in replies]))
     assert [trace["status"] for trace in here.traces()] == ["test_failure", "passed"]
+
+
+@pytest.mark.parametrize("edit_format", ["whole", "diff"])
+def test_a_draft_in_a_samples_reasoning_is_not_applied(tmp_path, edit_format):
+    def edit(body):
+        whole = f"twice.py\n```\ndef twice(x):\n{body}```\n"
+        return whole if edit_format == "whole" else block("twice.py", "    pass\n", body)
+
+    write_exercise(tmp_path / "set", "python")
+    task = load(tmp_path / "set")[1].tasks["python/twice"]
+    reply = "<think>\n" + edit("    return 'draft'\n") + "</think>\n" + edit("    return 2 * x\n")
+    taskset = load_taskset("aider-polyglot", {"edit_format": edit_format})
+    answer = taskset.with_code(task, Answer(text=reply, code=""), sanitize=True)
+    assert answer.code.endswith("    return 2 * x\n") and not answer.state["own"]["malformed_replies"]
 
 
 def test_an_exercise_that_needs_a_library_is_refused_until_its_folder_has_it(tmp_path):

@@ -9,6 +9,7 @@ import pytest
 
 from evalplane.adapters.bigcodebench.taskset import BigCodeBench
 from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
+from evalplane.grading import UnittestModule
 
 HEAD = "import math\nLIMIT = 10\ndef task_func(x):\n"
 BODY = "    return [min(math.floor(x), LIMIT)]\n"
@@ -120,6 +121,24 @@ def test_a_task_whose_reference_fails_is_named_and_left_out(run, cli, here):
 
     assert run(rows, samples, out="a-third").code != 0
     assert here.read("a-third/report.json")["validity"] == "invalid"
+
+
+def test_a_failure_is_tried_again_only_where_the_tests_time_a_sleep(run, here, monkeypatch):
+    """A busy machine is played by giving each task's first answer that is run a failing line."""
+    tried, run_module = [], UnittestModule.run
+
+    async def run_late_at_first(module, program, ctx, **options):
+        if "# answer" in program:
+            tried.append(program)
+            program += "raise AssertionError('late')" if tried.count(program) == 1 else ""
+        return await run_module(module, program, ctx, **options)
+
+    monkeypatch.setattr(UnittestModule, "run", run_late_at_first)
+    timed = {"body": f"    import time\n    time.sleep(0)\n{BODY}", "test": f"import time\ntime.time()\n{TESTS}"}
+    samples = solutions(f"{RIGHT}# answer 0\n", "# answer 1\n") + solutions(f"{RIGHT}# answer 2\n", number=1)
+    run([row(0, **timed), row(1)], samples)
+    assert [trace["status"] for trace in here.traces()] == ["passed", "test_failure", "test_failure"]
+    assert [tried.count(sample["solution"]) for sample in samples] == [2, 3, 1]
 
 
 def test_an_uncalibrated_program_has_to_import_what_it_uses(run, here):

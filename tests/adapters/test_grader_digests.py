@@ -32,7 +32,7 @@ CHANGED = {
     "rewards": "1dc5bd2c750438b976dd9d3a12712f20c7b7de09645f412f420ccb5a252e51b1",
     "authored": "482a65c21e5496466467dd7c76122fad8924f1dd675d8cb7d6ba7cba0bb4d6cd",
     "swe-bench": "ad0c0bbd2e7884a2a7ec301d2645714cb2ebd973054a98f484440508c89bc192",
-    "aider-polyglot": "80dc24218fd7ffcfbdcd073e6b9fdf4f6e53d51fa596f329cc7f36d6fcb11b3c",
+    "aider-polyglot": "0c79d38eff4801dcd91d7dd7c13be641ff8ec6e0eda624877dcc9ddcd9a2d412",
     "multipl-e": "e07d7aa7e5f56b4cc7c3a118fd075e64fde30a86c9a72ae8fd1ea7215be881f5",
 }
 
@@ -63,4 +63,4 @@ def test_rl_and_its_audit_have_their_pinned_digests():
 
 
 def test_bigcodebench_has_its_pinned_digest():
-    assert digest("bigcodebench") == "d3dcffea454695f8f4f6ab871844802973941e6cdfe13ef9e326c7f1442e1c11"
+    assert digest("bigcodebench") == "6c5a291c3b3b08a358d76512cdbec858c1900d5bef66167727243022a55e248c"

@@ -47,9 +47,10 @@ from evalplane.grading import (
     TrialRecord,
     Verdict,
     json_digest,
+    split_reasoning,
 )
 
-GRADER_VERSION = 1
+GRADER_VERSION = 2
 
 _ALIASES = {"c++": "cpp", "golang": "go", "js": "javascript", "py": "python", "rs": "rust"}
 
@@ -149,7 +150,7 @@ class AiderPolyglot(Taskset[Exercise]):
         if not sanitize:
             return Tries(files=[parse_program(exercise, text)]).stored_in(answer)
         workspace = exercise.workspace()
-        complaint = workspace.apply(text, self.options.edit_format).complaint
+        complaint = workspace.apply(split_reasoning(text)[1], self.options.edit_format).complaint
         tries = Tries(files=[workspace.changed], malformed_replies=int(bool(complaint)))
         return tries.stored_in(answer.model_copy(update={"is_reply": True}))
 

@@ -13,6 +13,8 @@ LIMITS = Limits(time=240, time_factor=0, suite_time=240, memory=8 << 30, process
 _GIVEN_NAMES = "import os, sys\nfrom os import environ\n"  # Upstream's module starts with these.
 _STARTS_INDENTED = re.compile(r"(?:[ \t]*(?:#.*)?\r?\n)*[ \t]+[^\s#]")
 _REFERENCE_RETRIES = 2  # The host may be at fault, and some tests read the clock or make up their data.
+_READS_CLOCK = re.compile(r"\btime\.(time|perf_counter|monotonic)\(")
+_TRIES_OF_A_TIMED_SLEEP = 3  # Such a test allows some milliseconds of wall time, which a busy machine can exceed.
 
 
 class BigCodeBenchGrader:
@@ -23,6 +25,8 @@ class BigCodeBenchGrader:
         self._reference: Verdict | None = None
         self._calibration = calibration(problem) if is_calibrated else ""
         self._module = UnittestModule(problem.test, "TestCases", _GIVEN_NAMES)
+        times_a_sleep = "sleep(" in problem.canonical_solution and _READS_CLOCK.search(problem.test)
+        self._tries = _TRIES_OF_A_TIMED_SLEEP if times_a_sleep else 1
 
     async def grade(self, task: Task, answer: Answer, ctx: Context) -> Verdict:
         """The reference runs even for an answer that would pass, so that every model is scored on the same tasks."""
@@ -36,7 +40,10 @@ class BigCodeBenchGrader:
         else:  # Run apart, the calibration leaves the program its line numbers and its `__future__` imports.
             module, program = replace(self._module, preamble=_GIVEN_NAMES + self._calibration), answer.code
         skipped = [test.name for test in reference.tests if test.status == "skipped"]
-        verdict = await module.run(program, ctx, may_skip=skipped)
+        for _ in range(self._tries):
+            verdict = await module.run(program, ctx, may_skip=skipped)
+            if verdict.status is not Status.TEST_FAILURE:
+                break
         return verdict.model_copy(update={"rewards": {SOLVED: float(verdict.status is Status.PASSED)}})
 
     async def _check_reference(self, ctx: Context) -> Verdict:

@@ -43,7 +43,7 @@ from evalplane.grading import (
 )
 
 # Raise this with any change that could alter a verdict, here or in the box. It retires cached verdicts.
-GRADER_VERSION = 1
+GRADER_VERSION = 2
 
 _CHAT_TEMPLATE = SCRIPT_REQUEST + "\n{prompt}\n"
 _ENDS_OF_A_FUNCTION = ("\ndef ", "\nclass ", "\nimport ", "\nfrom ", "\nassert ", "\nif __name__", "\nprint(")

@@ -8,7 +8,9 @@ import subprocess
 import sys
 import tarfile
 import tomllib
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -21,6 +23,7 @@ from evalplane.adapters.swe_bench.patches import protected_files
 from evalplane.adapters.swe_bench.predictions import read_predictions
 from evalplane.adapters.swe_bench.repositories import Repository
 from evalplane.adapters.swe_bench.resolver import index_variables
+from evalplane.adapters.swe_bench.suite import run_suite
 from evalplane.app.downloads import open_cache
 from evalplane.app.grading_gaps import fails_only_by_chance
 from evalplane.app.settings import Settings
@@ -218,6 +221,35 @@ def test_a_patch_is_blamed_for_a_limit_only_if_the_reference_keeps_within_it(cli
     cli("run", *repository.arguments(here, rows), *patches, "--memory-limit", "256MiB", "-o", "out")
     found = [(trial["status"], trial.get("notes")) for trial in here.traces()]
     assert found == [("oom", None), ("infra_error", [BROKEN_ENVIRONMENT])], here.verdicts()
+
+
+def test_a_timeout_counts_only_if_the_reference_is_in_time_just_then(cli, here, repository, monkeypatch):
+    """Only a patch that never ends gets a short limit, so a slow machine changes nothing."""
+    endless, slowed, ran = in_source("import time\ntime.sleep(3600)\n"), set(), []
+
+    async def run_with_short_limit(environment, patch):
+        ran.append(patch)
+        if patch != endless and patch not in slowed:
+            return await run_suite(environment, patch)
+        ctx = environment.ctx
+        hurried = SimpleNamespace(limits=ctx.limits.model_copy(update={"time": 0.2}), box=ctx.box, cache=ctx.cache)
+        return await run_suite(replace(environment, ctx=hurried), endless)
+
+    def grade(patch):
+        ran.clear()
+        shutil.rmtree("out", ignore_errors=True)
+        cli("run", *arguments, *predictions(here, [("calc-1", patch)]), "-o", "out")
+        (trial,) = here.traces()
+        return trial["status"], trial.get("notes"), ran.count(GOLD)
+
+    monkeypatch.setattr("evalplane.adapters.swe_bench.grader.run_suite", run_with_short_limit)
+    arguments = repository.arguments(here, [repository.row(runner="unittest")])
+    assert grade(GOLD) == ("passed", None, 1)
+    assert grade(in_source("# No fix.\n")) == ("test_failure", None, 0)  # The reference's pass was stored.
+    assert grade(endless) == ("timeout", None, 1)
+    assert here.read("out/swebench_report.json")["failure_reasons"] == {"calc-1": "tests_timed_out"}
+    slowed.add(GOLD)
+    assert grade(endless) == ("infra_error", [BROKEN_ENVIRONMENT], 1)
 
 
 def test_a_regrade_reads_the_clone_that_it_is_given_and_needs_no_earlier_one(cli, here):

@@ -8,6 +8,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 from functools import partial
 from http.server import SimpleHTTPRequestHandler
 from pathlib import Path
@@ -25,9 +26,13 @@ from evalplane.domain.errors import BadInput, StopRun
 from evalplane.reports.schemas import schema_files
 from evalplane.sandbox.host import is_known_dead, process_identity, usable_cores
 from evalplane.server.api import openapi_text
+from testkit import multipl_e
 from testkit.fork_server import without_coverage
 from testkit.storage_support import new_database
-from testkit.support import DOUBLE, EVALPLANE, ROOT, finish, server_process, serving, start
+from testkit.suites import scores
+from testkit.support import DOUBLE, EVALPLANE, ROOT, Workspace, finish, server_process, serving, start, task_row
+
+USER_ID = 54321  # whom root acts as
 
 
 @pytest.fixture
@@ -211,13 +216,40 @@ def test_the_exported_schemas_are_current():
 
 
 @pytest.mark.long
-def test_a_built_wheel_runs_the_main_job_outside_the_checkout(here, tier):
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", "dist", ROOT], check=True)
-    subprocess.run([*pip, "install", "--no-deps", "--target", "site", *Path("dist").glob("*.whl")], check=True)
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("COVERAGE")}
-    environment |= {"PYTHONPATH": str(here.path / "site"), "EVALPLANE_HOME": str(here.path / "home")}
-    where = [sys.executable, "-c", "import evalplane; print(evalplane.__file__)"]
-    assert subprocess.check_output(where, env=environment, text=True).startswith(str(here.path / "site"))
-    report = subprocess.check_output(["site/bin/evalplane", "run", "starter", "--json"], env=environment)
-    assert json.loads(report)["counts"]["passed"] == 10
+@pytest.mark.timeout(3600)
+def test_a_user_who_is_not_root_installs_a_wheel_or_a_git_url_and_runs_a_suite(cli, endpoint):
+    """The user has an environment of their own with only the declared dependencies. The cache of programs is shared."""
+    cpp = multipl_e.EXAMPLES["cpp"]
+    endpoint.answer = lambda seen: {"content": f"```\n{cpp.reply if 'C++' in seen.text else DOUBLE}\n```"}
+    user = {} if os.geteuid() else {"user": USER_ID, "group": USER_ID, "extra_groups": []}
+    with tempfile.TemporaryDirectory() as name:  # Other users cannot enter pytest's folders.
+        home = Workspace(Path(name))
+        environment = {key: value for key, value in without_coverage(os.environ).items() if "EVALPLANE" not in key}
+        environment |= {"HOME": name, "EVALPLANE_CACHE": str(Settings().cache)}
+
+        def run(*command):
+            done = subprocess.run(command, cwd=name, env=environment, capture_output=True, check=False, **user)
+            assert done.returncode == 0, done.stderr.decode()
+            return done.stdout.decode()
+
+        datasets = {"humaneval+": task_row(), "multipl-e": multipl_e.task_row("cpp")}
+        columns = {key: {"dataset": home.jsonl(f"{key}.jsonl", [row]).name} for key, row in datasets.items()}
+        (home.path / "suite.json").write_text(json.dumps({"tasksets": columns}))
+        assert cli("suite", "run", home.path / "suite.json", *endpoint.flags, "--dry-run").code == 0  # fills the cache
+        subprocess.run(["git", "clone", "--quiet", "--depth=1", ROOT.as_uri(), home.path / "clone"], check=True)
+        if user:
+            subprocess.run(["chown", "-R", f"{USER_ID}:{USER_ID}", name], check=True)
+        run(sys.executable, "-m", "venv", "venv")
+        run("venv/bin/pip", "wheel", "--no-deps", "--wheel-dir", "dist", "./clone")
+        for source in (*(home.path / "dist").glob("*.whl"), f"git+file://{name}/clone"):
+            run("venv/bin/pip", "install", "--no-compile", "--no-cache-dir", source)
+            assert run("venv/bin/python", "-c", "import evalplane; print(evalplane.__file__)").startswith(name)
+            table = run(
+                "venv/bin/evalplane", "suite", "run", "suite.json", *endpoint.flags, "--fresh", "--no-cache", "--json"
+            )
+            assert scores(json.loads(table)) == {"scripted": [1, 1, 1]}
+            assert (
+                json.loads(run("venv/bin/evalplane", "run", "starter", "--no-cache", "--json"))["counts"]["passed"]
+                == 10
+            )
+            run("venv/bin/pip", "uninstall", "--yes", "evalplane")

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -76,8 +76,18 @@ def result_files(path: Path) -> list[Path]:
     return files if any(map(_starts_with_a_result, files)) else []
 
 
+def is_request(names: Set[str]) -> bool:
+    """Whether a line with these fields is a batch's request."""
+    return bool(names & {"body", "params"}) and not names & {"response", "result"}
+
+
+def first_fields(path: Path) -> Set[str]:
+    """Empty if the file has no row. Its own reader reports what is wrong with it."""
+    with suppress(BadInput, StopIteration):
+        return next(read_rows(path)).fields.keys() if os.path.isfile(path) else set()
+    return set()
+
+
 def _starts_with_a_result(path: Path) -> bool:
-    with suppress(BadInput, StopIteration):  # The file's own reader reports what is wrong with it.
-        names = next(read_rows(path)).fields.keys() if os.path.isfile(path) else set()
-        return "custom_id" in names and not names & {"solution", "completion"}
-    return False
+    names = first_fields(path)
+    return "custom_id" in names and not names & {"solution", "completion"}

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from evalplane.app.batch_ids import BatchId, BatchStamp, selection_key, task_key
+from evalplane.app.batch_ids import BatchId, BatchStamp, is_request, selection_key, task_key
 from evalplane.app.notices import notify
 from evalplane.app.prompt_source import PromptSource
 from evalplane.domain.calls import SHARED, CallHistory, CallRow
@@ -19,7 +19,8 @@ from evalplane.domain.runs import MAX_TRIALS, RunSpec
 from evalplane.domain.text import counted, printable, shorten
 from evalplane.domain.trials import Answer, Task
 from evalplane.domain.user_files import Row, read_rows
-from evalplane.executor.gateway.batch_lines import read_result
+from evalplane.executor.gateway.batch_lines import body_as_sent, for_batch, read_result
+from evalplane.executor.gateway.dialects import MISSING_FIELDS
 from evalplane.executor.gateway.faults import Fault
 from evalplane.executor.gateway.requests import request_body, trial_seed
 from evalplane.grading.solvers import answer_from_call
@@ -59,6 +60,7 @@ class BatchResults:
         self._prompt_keys: dict[str, str] = {}
         self._models: Counter[str] = Counter()
         self._stamp: BatchStamp | None = None
+        self._api: Api = "chat"
         self._first_line = self._first_fault = ""
         self._is_base = self._opens_reasoning = False
         for path in files:
@@ -108,7 +110,7 @@ class BatchResults:
 
     def _add(self, row: Row) -> None:
         where, fields = row
-        if fields.keys() & {"body", "params"} and not fields.keys() & {"response", "result"}:
+        if is_request(fields.keys()):
             return  # A folder may hold the prompts beside the results.
         task_id, number = self._identify(row)
         try:
@@ -118,7 +120,7 @@ class BatchResults:
             self._faults[task_id][number, 0].append((fault.cause, message))
             self._first_fault = self._first_fault or f"{where}: {message}"
             return
-        self._is_base |= result.is_completion
+        self._api, self._is_base = result.api, self._is_base or result.is_completion
         for index, reply in result.replies.items():
             place = (number + index, 0) if self._stamp else (number, index)
             if place[0] >= (self._stamp.repeats if self._stamp else MAX_TRIALS):
@@ -177,7 +179,8 @@ class BatchResults:
         if is_base:
             generation = generation.model_copy(update={"preset": "base"})
         name = printable(shorten(next(iter(self._models), "unknown"), 500))
-        return self._taskset.model_spec(name, generation, stamp.repeats if stamp else 1)
+        model = self._taskset.model_spec(name, generation, stamp.repeats if stamp else 1)
+        return for_batch(model, generation, self._api)
 
     def _proven_model(self) -> ModelSpec | None:
         """The settings, if the ids show that the requests had them."""
@@ -225,6 +228,8 @@ class BatchResults:
             reply = reply.model_copy(update={"is_draft": True})
         request = self._source.request(task, model)
         body = request_body(model, request, trial_seed(model, task.id, sample)) if self.model else {}
-        call = ModelCall(request=body, reply=reply, latency_seconds=0, api=stored.api)
+        sent = body and body_as_sent(stored.api, body)
+        not_sent = tuple(name for name in MISSING_FIELDS[stored.api] if name in body)
+        call = ModelCall(request=sent, reply=reply, latency_seconds=0, api=stored.api, not_sent=not_sent)
         answer = answer_from_call(call, model, request)
         return self._taskset.with_code(task, answer, sanitize=self._spec.sanitize is not False)

@@ -12,7 +12,7 @@ from evalplane.app.prompt_source import PromptSource
 from evalplane.app.settings import Settings
 from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import RunSpec
-from evalplane.executor.gateway.batch_lines import request_line
+from evalplane.executor.gateway.batch_lines import for_batch, request_line
 from evalplane.executor.gateway.requests import request_body, trial_seed
 from evalplane.grading.registry import taskset_to_plan
 
@@ -28,7 +28,7 @@ class BatchPrompts:
         taskset = taskset_to_plan(spec, cache)
         self._source, self._api = PromptSource(taskset), spec.endpoint.api or "chat"
         whole, repeats = tasks_to_ask(spec, taskset, cache), spec.repeats or 1
-        self._model = taskset.model_spec(spec.model, spec.generation, repeats)
+        self._model = for_batch(taskset.model_spec(spec.model, spec.generation, repeats), spec.generation, self._api)
         if self._api == "messages" and self._model.max_tokens is None:
             raise BadInput("the messages API needs a limit on each reply: give --max-tokens")
         self._stamp = BatchStamp.for_run([task.id for task, _ in whole], repeats, self._model)

@@ -34,7 +34,9 @@ def test_overlaps_holes_and_unlike_shards_are_refused(cli, here):
     for name, flags in {"a": ["0/2"], "b": ["1/2"], "c": ["1/3"], "d": ["1/2", "--time-limit", "2"]}.items():
         assert cli(*job, "-o", name, "--shard", *flags).code == 0
     assert cli(*job, "-o", "whole").code == 0
-    assert cli("merge", "b", "a", "-o", "out").code == cli("verify", "out").code == 0
+    for name in "ab":
+        shutil.copytree(name, f"parts/{name}")
+    assert cli("merge", "parts", "-o", "out").code == cli("verify", "out").code == 0
     assert here.read("out/run.json")["manifest"] == here.read("whole/run.json")["manifest"]
 
     shutil.copytree(here.path / "b", here.path / "cut")

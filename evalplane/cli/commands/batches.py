@@ -12,6 +12,7 @@ from evalplane.cli.commands.run import TasksetOrFile, taskset_and_file
 from evalplane.cli.exits import INCOMPLETE, OK
 from evalplane.cli.flags import AsJson, CommandOptions, Config, with_flags
 from evalplane.cli.parser import FlagsInSections
+from evalplane.domain.errors import BadInput
 from evalplane.domain.text import counted, printable
 
 app = typer.Typer()
@@ -34,6 +35,7 @@ def prompts(
     ] = None,
 ) -> None:
     """Write a run's requests as a batch file, for vLLM's run-batch, OpenAI or Anthropic."""
+    from evalplane.app.batch_ids import first_fields, is_request
     from evalplane.app.config import load_spec
     from evalplane.app.output_files import replacing
     from evalplane.app.prompts import BatchPrompts
@@ -43,6 +45,8 @@ def prompts(
     spec, _ = load_spec({**config, "taskset": taskset} if taskset else config, path, offline=options.offline)
     batch = BatchPrompts(spec, load_settings(offline=options.offline))
     if file and file != Path("-"):
+        if (fields := first_fields(file)) and not is_request(fields):  # Results may have cost hours of a GPU.
+            raise BadInput(f"{file} holds other rows than prompts, and would be replaced. Name another file.")
         with replacing(file, inputs=[spec.dataset, spec.source, path]) as stream:
             stream.writelines(line.encode() for line in batch.lines())
     else:
@@ -54,7 +58,7 @@ def prompts(
 
 @app.command()
 def merge(
-    names: Annotated[list[str], Argument(metavar="SHARD...", help="Each shard's folder, bundle or id.")],
+    names: Annotated[list[str], Argument(metavar="SHARD...", help="Folders, bundles or ids, or the folders' parent.")],
     output: Annotated[Path, Option("-o", "--output", metavar="DIR", help="Write the whole run's folder here.")],
     as_json: AsJson = False,
 ) -> None:

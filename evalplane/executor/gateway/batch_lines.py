@@ -3,7 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
-from evalplane.domain.models import Api, Reply
+from evalplane.domain.models import Api, Generation, ModelSpec, Reply
 from evalplane.executor.gateway.apis import read_reply
 from evalplane.executor.gateway.dialects import CAP_FIELDS, write_request
 from evalplane.executor.gateway.faults import Fault, from_body, from_status
@@ -17,13 +17,26 @@ class BatchReplies(NamedTuple):
     is_completion: bool = False
 
 
-def request_line(custom_id: str, api: Api, body: dict[str, Any]) -> dict[str, Any]:
+def for_batch(model: ModelSpec, given: Generation, api: Api) -> ModelSpec:
+    """Claude refuses a temperature together with top_p, and a batch cannot ask again. So a default gives way."""
+    if api != "messages" or None in (model.temperature, model.top_p):
+        return model
+    defaults = [name for name in ("top_p", "temperature") if getattr(given, name) is None]
+    return model.model_copy(update=dict.fromkeys(defaults[:1]))
+
+
+def body_as_sent(api: Api, body: dict[str, Any]) -> dict[str, Any]:
     """`body` has the layout of Chat Completions, or of a plain completion."""
     sent = write_request(api, body)
     if "max_tokens" in body:
         # OpenAI's reasoning models refuse `max_tokens`, and a batch cannot ask again. vLLM takes both names.
         is_chat = api == "chat" and "messages" in body
         sent["max_completion_tokens" if is_chat else CAP_FIELDS[api]] = body["max_tokens"]
+    return sent
+
+
+def request_line(custom_id: str, api: Api, body: dict[str, Any]) -> dict[str, Any]:
+    sent = body_as_sent(api, body)
     if api == "messages":
         return {"custom_id": custom_id, "params": sent}
     route = "completions" if "prompt" in body else ROUTES[api]

@@ -73,6 +73,8 @@ def load_spec(
     merged = _merged(saved, given)
     if merged.get("sandbox") == "unsafe" and "sandbox" not in given:
         raise BadInput(f"{path}: a file cannot turn the sandbox off. {SAY_WHICH_SANDBOX}")
+    if "tasksets" in merged:
+        raise BadInput(f"{path} is a suite's file. Run it with: evalplane suite run {path}")
     if "taskset" not in merged:
         raise BadInput(f"{path}: no taskset is named" if path else "name a taskset, as in: evalplane run starter")
     output = merged.pop("output", None)

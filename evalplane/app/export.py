@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 ForeignFormat = Literal["parquet", "inspect", "samples"]
 SUFFIXES: dict[ForeignFormat, str] = {"parquet": ".parquet", "inspect": ".eval", "samples": ".jsonl"}
 
+_OTHER_SUFFIXES = (".csv", ".gz", ".html", ".json", ".md", ".tex", ".txt")
+
 
 def export_as(kind: ForeignFormat, name: str, output: Path | None, server: str | None) -> tuple[Run, Path]:
     from evalplane.grading.samples import samples_jsonl
@@ -68,21 +70,16 @@ def export(name: str, output: Path | None, server: str | None, *, with_tasks: bo
 
 def write_bundle(path: Path, blocks: Iterable[bytes]) -> str:
     """Writes a run's or a suite's bundle atomically, and returns its root digest."""
+    if path.suffix.lower() in _OTHER_SUFFIXES:
+        raise BadInput(f"a bundle is a zip, so it cannot be {path}. For a report, use `report` or `suite report`.")
     if os.path.lexists(path) and not (os.path.isfile(path) and _root_digest(path)):
         raise BadInput(f"{path} is not a bundle, and would be replaced. Name another file.")
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        with partial.open("xb") as file:
-            file.writelines(blocks)
-        digest = _root_digest(partial)
+    with replacing(path) as file:
+        file.writelines(blocks)
+        file.flush()
+        digest = _root_digest(Path(file.name))
         if not digest:
             raise StopRun("the bundle broke off while it was written")
-        partial.replace(path)
-    except OSError as error:
-        raise BadInput(f"cannot write {path}: {error.strerror}") from None
-    finally:
-        if os.path.lexists(partial):
-            partial.unlink()
     return digest
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from evalplane.app import run_names
 from evalplane.app.backends import remote_backend
 from evalplane.app.baselines import read_baseline
+from evalplane.app.output_files import replacing
 from evalplane.app.suites.backends import SuiteBackend, connect_suites
 from evalplane.app.suites.config import naming
 from evalplane.app.suites.evaluate import SuiteOptions, preview_suite
@@ -82,6 +83,13 @@ def with_early_stops(config: SuiteConfig, rule: GateRule, options: SuiteOptions)
     return config.model_copy(update={"overrides": (*config.overrides, *overrides)})
 
 
+def check_baseline_exists(rule: GateRule, server: str | None) -> None:
+    """Only a baseline that is named has to. One with labels may be among the runs that are about to start."""
+    if isinstance(rule.baseline, str):
+        with ExitStack() as stack:
+            open_baselines(stack, rule, server)
+
+
 def open_baselines(stack: ExitStack, rule: GateRule, server: str | None) -> list[BaselineRun]:
     if isinstance(rule.baseline, str):
         return [BaselineRun(run.model, run.reader) for run in _open(stack, rule.baseline, server) if run.reader]
@@ -103,11 +111,10 @@ def gated_cells(opened: OpenedSuite) -> list[GatedRun]:
 
 
 def write_junit(path: Path, result: GateResult) -> None:
-    try:
+    with suppress(OSError):  # Writing the file then gives the cause.
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(junit_xml(result), encoding="utf-8")
-    except OSError as error:
-        raise BadInput(f"cannot write {path}: {error.strerror}") from None
+    with replacing(path) as file:
+        file.write(junit_xml(result).encode())
 
 
 def _open(stack: ExitStack, name: str, server: str | None) -> list[GatedRun]:

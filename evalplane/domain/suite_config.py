@@ -136,7 +136,8 @@ class SuiteConfig(Frozen):
                 settings = overlay({"taskset": taskset, "labels": self.labels}, self.defaults)
                 for layer in layers:
                     settings = overlay(settings, layer.settings)
-                yield CellSettings(model, taskset, _with_solver(settings, model))
+                beside_samples = next((layer.settings for layer in reversed(layers) if "samples" in layer.settings), {})
+                yield CellSettings(model, taskset, _with_solver(settings, model, beside_samples))
 
 
 class SuiteRequest(SuiteConfig):
@@ -161,11 +162,16 @@ def _check_known(subject: str, named: tuple[str, ...] | None, known: Mapping[str
             raise BadInput(f"{subject} {shorten(name)!r}. The suite has: {shorten(', '.join(known), 200)}.")
 
 
-def _with_solver(settings: dict[str, Any], row: str) -> dict[str, Any]:
-    """Lets one suite hold both models and samples files, by leaving out the shared settings that need a model."""
+def _with_solver(settings: dict[str, Any], row: str, beside_samples: Mapping[str, Any]) -> dict[str, Any]:
+    """Lets one suite hold both models and samples files, by leaving out the shared settings that need a model.
+
+    A batch's results were generated and paid for, so the table that names them may give the sampling and the prices.
+    """
     if not any(settings.get(name) for name in SOURCES):
         return {**settings, "model": row}
     if settings.get("model") or settings.get("roles"):
         return settings
-    unused = (*_ONLY_WITH_A_MODEL, "sanitize") if settings.get("solver") else _ONLY_WITH_A_MODEL
+    unused = {*_ONLY_WITH_A_MODEL, "sanitize"} if settings.get("solver") else {*_ONLY_WITH_A_MODEL}
+    if settings.get("samples"):
+        unused -= beside_samples.keys() & {"generation", "budget"}
     return {name: value for name, value in settings.items() if name not in unused}

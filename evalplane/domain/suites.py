@@ -145,7 +145,7 @@ def regrade_id(run_id: str, grader_digest: str) -> str:
 
 class ScoredColumn(Frozen):
     name: str
-    about: str = Field(description="The taskset, its version and its number of tasks.")
+    about: str = Field(description="The taskset, its version, its size and its options.")
     reward: str
     metric: str
     weight: float

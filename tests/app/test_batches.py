@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import evalplane
 from evalplane.app.batch_ids import BatchId, BatchStamp, task_key
 from testkit.batches import FAILURES, answered, chat_result, read_lines, reply_by_seed, result
 from testkit.support import DOUBLE, task_row
@@ -79,7 +80,7 @@ def test_anthropics_results_give_usage_and_finish_reasons(cli, here, job):
     flags = ["--api", "messages", "--max-tokens", "99"]
     assert "give --max-tokens" in cli("prompts", *job, "-m", "claude", *flags[:2]).err
     lines = write_prompts(cli, here, *job, *flags, "-r", "2")
-    assert lines[0]["params"].keys() == {"model", "system", "messages", "max_tokens", "temperature", "top_p"}
+    assert lines[0]["params"].keys() == {"model", "system", "messages", "max_tokens", "temperature"}
 
     def succeeded(text, stop_reason):
         content = [{"type": "thinking", "thinking": "Hm.", "signature": "s"}, {"type": "text", "text": text}]
@@ -97,7 +98,20 @@ def test_anthropics_results_give_usage_and_finish_reasons(cli, here, job):
     assert (done.json["flags"], done.json["counts"]["infra_error"]) == ({"cut_off": 1, "refused": 1}, 3)
     assert "Overloaded" in here.traces()[3]["reason"] and here.traces()[0]["status"] == "passed"
     assert "the manifest names no model or sampling" in done.err
-    assert cli("run", *job, *flags, "--samples", "results.jsonl", "--dry-run").json["manifest"]["solver"]["model"]
+    cli("run", *job, *flags, "--samples", "results.jsonl", "-o", "named")
+    model, (call,) = (
+        here.read("named/run.json")["manifest"]["solver"]["model"],
+        here.traces("named")[0]["answer"]["calls"],
+    )
+    assert (model["temperature"], model["top_p"], call["not_sent"]) == (0.8, None, ["seed"])
+    assert call["request"] == lines[0]["params"] | {"model": "claude-x"}
+
+
+@pytest.mark.parametrize("given", [{"top_p"}, {"temperature"}, {"temperature", "top_p"}])
+def test_claude_is_sent_both_a_temperature_and_top_p_only_if_the_user_gives_both(command, here, job, given):
+    flags = [f"--{name.replace('_', '-')}=0.5" for name in given]
+    line, *_ = write_prompts(command, here, *job, "--api", "messages", "--max-tokens", "99", "-r", "2", *flags)
+    assert line["params"].keys() & {"temperature", "top_p"} == given
 
 
 def test_a_folder_may_hold_the_prompts_the_errors_and_a_retry(cli, here, job):
@@ -146,7 +160,16 @@ def test_results_that_do_not_fit_the_command_are_refused(cli, here, job):
     assert "need a model" in refusal([{"task_id": "Own/0", "solution": DOUBLE}], "--temperature", "1")
     here.jsonl("tasks.jsonl", [task_row(f"Own/{n}") for n in range(3)])
     assert "line 1: answers another prompt than Own/0 has here" in refusal(rows)
-    assert "is an input of this command" in cli("prompts", *job, "-m", "m", "-o", "tasks.jsonl").err
+    for name in ("tasks.jsonl", "results.jsonl"):
+        assert "would be replaced" in cli("prompts", *job, "-m", "m", "-o", name).err
+
+
+def test_a_suites_row_of_results_takes_the_settings_that_its_prompts_had(cli, here, job):
+    lines = write_prompts(cli, here, *job, "--stop", "END")
+    here.jsonl("results.jsonl", [chat_result(line["custom_id"], f"{RIGHT}END\n```\nf = 0\n```") for line in lines])
+    row = {"samples": "results.jsonl", "generation": {"stop": ["END"]}}
+    suite = {"models": {"m": row}, "tasksets": {"starter": {"dataset": "tasks.jsonl"}}}
+    assert evalplane.evaluate_suite(suite).score("m").value == 1
 
 
 def test_a_taskset_of_ones_own_goes_through_a_batch(cli, here):

@@ -96,12 +96,15 @@ def test_a_mistake_is_named_with_its_line(here, text, message):
     assert message in str(raised.value)
 
 
-def test_one_address_cannot_replace_those_of_several_models():
-    suite = {"tasksets": "starter", "models": {name: {"endpoint": {"base_url": f"http://{name}/v1"}} for name in "ab"}}
-    moved = {"endpoint": {"base_url": "http://c/v1"}}
-    with pytest.raises(BadInput, match="--base-url needs -m"):
-        specs(suite, settings=moved)
-    assert [spec.endpoint.base_url for spec in specs(suite, models=["b"], settings=moved).values()] == ["http://c/v1"]
+@pytest.mark.parametrize("other", [{"base_url": "http://a/v1"}, {"name": "a"}, {}])
+@pytest.mark.parametrize("flag", [{"base_url": "http://c/v1"}, {"name": "c"}])
+def test_one_address_cannot_replace_those_of_several_models(other, flag):
+    models = {"a": {"endpoint": other}, "b": {"endpoint": {"base_url": "http://b/v1"}}, "c": {"solver": "reference"}}
+    suite = {"tasksets": "starter", "models": models}
+    with pytest.raises(BadInput, match="needs -m to say whose it replaces"):
+        specs(suite, settings={"endpoint": flag})
+    moved, _ = specs(suite, models=["b", "c"], settings={"endpoint": {"base_url": "http://c/v1"}}).values()
+    assert moved.endpoint.base_url == "http://c/v1"
 
 
 def test_labels_may_be_numbers():

@@ -38,6 +38,7 @@ def test_a_suite_runs_once_and_only_what_changes_runs_again(cli, here, models):
 
     again = cli("suite", "run", suite, "--json")
     assert (again.json, calls(models)) == (first.json, 12) and "4 of 4 runs done already" in again.err
+    assert "not asking weak again for a, b, done since" in again.err and "not asking" not in first.err
     for name in ("out", first.json["suite"]["id"][:6]):
         assert cli("suite", "report", name, "--json").json == first.json
 
@@ -211,6 +212,8 @@ def test_a_gate_finds_its_baseline_by_label_and_writes_junit(cli, here, endpoint
     on_one_branch = [evalplane.gate(name, {"line": label[5:]}).checks[0] for name in ("first", "second")]
     assert [check.baseline_run_id for check in on_one_branch] == [None, on_one_branch[0].run_id]
     assert "is a suite's folder" in cli("resume", "first").err
+    assert "name the suite's file again" in cli("suite", "run", "first").err
+    assert all("suite run" in cli("run", word).err for word in (suite, f"@{suite}"))
 
 
 def test_a_suite_can_hold_its_own_baseline(cli, here, models):
@@ -218,6 +221,17 @@ def test_a_suite_can_hold_its_own_baseline(cli, here, models):
     gated = cli("suite", "run", suite, "--baseline", "role=baseline", "--fail-below", -10, "--format", "csv")
     assert gated.code == 1 and "failed  weak  a  -50.0 points" in gated.err and "in 1 of 1 run" in gated.err
     assert len(gated.out.splitlines()) == 5
+
+
+def test_a_table_names_what_has_to_be_quoted_with_its_scores(cli, here):
+    crux = here.jsonl(
+        "crux.jsonl", [{"id": "sample_0", "code": "def f(x):\n    return x", "input": "2", "output": "2"}]
+    )
+    column = {"taskset": "cruxeval", "dataset": crux, "options": {"mode": "input"}, "repeats": 2}
+    suite = {"models": {"gold": {"solver": "reference"}}, "tasksets": {"crux": column}}
+    table = evalplane.evaluate_suite(suite, sandbox="unsafe").table
+    assert table.columns[0].about == "cruxeval (custom dataset), 1 task, 2 trials, cot=false, mode=input"
+    assert table.notes == ["programs had no sandbox, and could change their own verdicts, in gold on crux"]
 
 
 def test_a_column_that_cannot_be_scored_is_refused_before_any_call(cli, here, endpoint):
@@ -235,6 +249,7 @@ def test_a_column_that_cannot_be_scored_is_refused_before_any_call(cli, here, en
     (here.path / suite).write_text(text)
     (here.path / "table.md").write_text("mine")
     assert "table.md is not evalplane's" in cli("suite", "run", suite, "-o", ".").err
+    assert "'relaese.zip'" in cli("suite", "run", suite, "--baseline", "relaese.zip").err
     assert "dry run: 2 runs, 2 trials" in cli("suite", "run", suite, "--dry-run").err and not endpoint.seen
 
 

@@ -94,6 +94,7 @@ def test_a_run_is_exported_twice_to_the_same_bytes(cli, here, endpoint):
     )
     assert "would be replaced" in cli("export", "out", "-o", "tasks.jsonl").err
     assert "cannot write" in cli("export", "out", "-o", "no/such.zip").err
+    assert "a bundle is a zip" in cli("export", "out", "-o", "scores.csv").err
 
 
 def test_large_test_files_are_exported_or_left_out(cli, here):

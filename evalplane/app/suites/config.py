@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from evalplane.app.config import SAY_WHICH_SANDBOX, InvalidSetting, with_absolute_paths, with_usual_types
+from evalplane.app.notices import notify
 from evalplane.domain import config_files
 from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import RunSpec
@@ -16,6 +17,7 @@ from evalplane.domain.suite_config import RunSettings, SuiteConfig, overlay
 from evalplane.domain.suites import SuiteBudget
 from evalplane.domain.text import shorten
 from evalplane.domain.user_files import read_text
+from evalplane.reports.suites.folder import SuiteFolder
 
 _READY = Path(__file__).with_name("ready")
 _MAX_EXTENDS = 8
@@ -77,6 +79,8 @@ def _locate(name: str, folder: Path) -> Path:
         return _READY / f"{name}.toml"
     if not os.path.lexists(path):
         raise BadInput(f"there is no file {shorten(str(path), 200)}. The ready suites: {', '.join(ready_suites())}.")
+    if SuiteFolder(path).holds_table:
+        raise BadInput(f"{path} holds a suite's results. To go on, name the suite's file again, with -o {path}")
     return path
 
 
@@ -148,6 +152,8 @@ def _with_choices(fields: dict[str, Any], choices: Choices) -> SuiteConfig:
     budget = spec.budget.model_dump(exclude_unset=True)
     limits = {name: budget.pop(name) for name in SuiteBudget.model_fields if name in budget}
     models = fields["models"] | {name: {} for name in choices.models if name not in fields["models"]}
+    if fields["models"] and (added := [name for name in models if name not in fields["models"]]):
+        notify(f"adding {', '.join(added)} to the suite, whose own models are {', '.join(fields['models'])}")
     for name in choices.tasksets:
         if name not in fields["tasksets"]:
             raise BadInput(f"the suite has no taskset {shorten(name)!r}. It has: {', '.join(fields['tasksets'])}.")
@@ -158,7 +164,7 @@ def _with_choices(fields: dict[str, Any], choices: Choices) -> SuiteConfig:
             overrides.append({key: others, "skip": True})
     fields = fields | {"models": models, "labels": fields["labels"] | spec.labels, "budget": fields["budget"] | limits}
     try:
-        if spec.endpoint.base_url:
+        if spec.endpoint.base_url or spec.endpoint.name:
             _check_one_address(SuiteConfig.model_validate(fields | {"overrides": overrides}))
         return SuiteConfig.model_validate(fields | {"overrides": [*overrides, settings | {"budget": budget}]})
     except ValidationError as error:
@@ -167,6 +173,9 @@ def _with_choices(fields: dict[str, Any], choices: Choices) -> SuiteConfig:
 
 def _check_one_address(config: SuiteConfig) -> None:
     """Many servers answer under any model's name, so one address for all would score one model in every row."""
-    addresses = {cell.settings.get("endpoint", {}).get("base_url") for cell in config.cells()} - {None}
-    if len(addresses) > 1:
-        raise BadInput("the suite's models have different addresses, so --base-url needs -m to say whose it replaces")
+    endpoints = (cell.settings.get("endpoint", {}) for cell in config.cells() if cell.settings.get("model"))
+    if len({endpoint.get("base_url") or endpoint.get("name") for endpoint in endpoints}) > 1:
+        raise BadInput(
+            "the suite's models have different addresses, so --base-url or --endpoint needs -m to say whose it "
+            "replaces. An address for the models that have none goes in [defaults], as endpoint.base_url."
+        )

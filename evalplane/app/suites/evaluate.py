@@ -22,6 +22,7 @@ from evalplane.domain.runs import Manifest, RunSpec
 from evalplane.domain.service import RunStatus
 from evalplane.domain.suite_config import CellSettings, SuiteConfig
 from evalplane.domain.suites import Restart, StoredSuite, SuiteStatus, SuiteTable
+from evalplane.reports import phrases
 from evalplane.reports.run_folder import REPORT
 from evalplane.reports.suites.folder import SuiteFolder
 
@@ -67,6 +68,7 @@ class StartedSuite:
         """Works until every run is over or blocked. A run that is blocked does not stop the others."""
         status = self.backend.status(self.suite.id)
         monitor.on_start(status)
+        _announce_finished(status)
         pause = max(_POLL_SECONDS, _POLL_SECONDS_PER_RUN * len(status.runs))
         obstacles: Mapping[str, str] | None = None
         with _Mirror(self.backend, self.folder) as mirror:
@@ -157,6 +159,19 @@ def _wait_unless_stopped(
         obstacles = wait(_POLL_SECONDS)
         if obstacles is not None or monitor.should_stop() or time.monotonic() >= deadline:
             return obstacles
+
+
+def _announce_finished(status: SuiteStatus) -> None:
+    """No server says which weights it has, so only the user can tell that an earlier score is of another model."""
+    asked = {run.id: run for run in status.runs if run.state == "finished" and run.spec and run.spec.model}
+    for model in status.suite.models:
+        cells = [cell for cell in status.suite.cells if cell.model == model and cell.run_id in asked]
+        if cells:
+            since = phrases.moment(min(asked[cell.run_id].created_at for cell in cells))
+            notify(
+                f"not asking {model} again for {phrases.first_few([cell.taskset for cell in cells])}, done since "
+                f"{since}. If it now has other weights, add --label KEY=VALUE or --fresh."
+            )
 
 
 def _announce_pauses(before: SuiteStatus, now: SuiteStatus) -> None:

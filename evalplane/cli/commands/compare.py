@@ -201,10 +201,9 @@ def _long_rows(result: Table) -> Iterator[list[object]]:
 def _write_chart(
     path: Path, across: str, series: Mapping[str, Sequence[Checkpoint]], metric: str, notes: Sequence[str]
 ) -> None:
+    from evalplane.app.output_files import replacing
     from evalplane.reports.html.checkpoints import draw_checkpoints
 
     chart = draw_checkpoints(path.suffix.lower(), f"Score by {across}", across, series, metric, notes)
-    try:
-        path.write_text(chart, encoding="utf-8")
-    except OSError as error:
-        raise BadInput(f"cannot write {path}: {error.strerror}") from None
+    with replacing(path) as file:
+        file.write(chart.encode())

@@ -155,4 +155,6 @@ def taskset_and_file(words: Sequence[str]) -> tuple[str | None, Path | None]:
         raise BadInput(
             f"expected one taskset, one @ FILE, or one of each, and got: {' '.join(words)}. Does a flag lack its value?"
         )
+    if names and names[0].endswith((".toml", ".json")):
+        raise BadInput(f"{names[0]} is no taskset. For a run's config, write @ {names[0]}. A suite has `suite run`.")
     return next(iter(names), None), next(iter(files), None)

@@ -244,12 +244,9 @@ def _check_output(output: Path, source: Path) -> None:
 
 
 def _write(output: Path, chunks: Iterable[str]) -> None:
-    from evalplane.reports.run_folder import RunFolder
+    from evalplane.app.output_files import replacing
 
-    if os.path.exists(output) and not os.path.isfile(output):  # A pipe or a device cannot be replaced.
-        with output.open("w", encoding="utf-8") as stream:
-            stream.writelines(chunks)
-        return
-    target = output.resolve()
-    RunFolder(target.parent).write(target.name, chunks)
-    print(printable(f"wrote {output}"), file=sys.stderr)
+    with replacing(output) as file:
+        file.writelines(chunk.encode() for chunk in chunks)
+    if output.is_file():
+        print(printable(f"wrote {output}"), file=sys.stderr)

@@ -87,7 +87,7 @@ def run_suite(
 ) -> None:
     """Run a suite and print its table. Repeat the command to resume it: what is done is skipped."""
     from evalplane.app.backends import require_server
-    from evalplane.app.gate import gate_runs, gated_cells, with_early_stops
+    from evalplane.app.gate import check_baseline_exists, gate_runs, gated_cells, with_early_stops
     from evalplane.app.suites.config import Choices, load_suite
     from evalplane.app.suites.evaluate import SuiteOptions, preview_suite, start_suite
     from evalplane.app.suites.names import stored_suite
@@ -107,6 +107,8 @@ def run_suite(
     start = SuiteOptions(options.output, server, options.offline, Restart(fresh, retry_errors))
     if rule and stop_early:
         suite = with_early_stops(suite, rule, start)
+    elif rule:
+        check_baseline_exists(rule, server)
     if options.dry_run:
         previews = preview_suite(suite, start)
         print(*terminal.table([str(cell), phrases.scope(manifest)] for cell, manifest in previews), sep="\n")

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import product
 from typing import NamedTuple
 
@@ -13,11 +13,12 @@ from evalplane.domain.suites import ScoredCell, ScoredColumn, ScoredRow, StoredS
 from evalplane.domain.text import counted
 from evalplane.reports import phrases, statistics
 from evalplane.reports.comparison import ComparedRun, default_metric
-from evalplane.reports.tables import manifest_settings, run_settings
+from evalplane.reports.tables import manifest_settings, run_settings, user_options
 
 # MultiPL-E's `HumanEval_12_longest` is a translation of `HumanEval/12`.
 _PROBLEM = re.compile(r"(humaneval|mbpp)[/_](\d+)")
 _NOT_SETTINGS = ("solver", "sanitize", "sandbox", "runtime")
+_NOT_GIVEN = ("", "null", "[]", "{}")
 
 
 class _Column(NamedTuple):
@@ -50,7 +51,7 @@ def build_suite_table(suite: StoredSuite, runs: Mapping[str, ComparedRun]) -> Su
         average_metric=MEAN if any(column.heading.metric == MEAN for column in averaged) else "pass",
         average_method=_average_method([column.heading for column in columns]),
         interval_method=statistics.interval_method(has_unbounded=any(column.is_unbounded for column in columns)),
-        notes=list(_notes(columns, rows)),
+        notes=[*_notes(columns, rows), *_sandbox_notes(runs.values())],
     )
 
 
@@ -104,13 +105,25 @@ def _column(column: SuiteColumn, runs: Mapping[str, ComparedRun]) -> _Column:
             cut_off=scores.cut_off,
             differences=differences[model],
         )
-    about = phrases.taskset(manifest.taskset, manifest.dataset.version, manifest.tasks, manifest.dataset.tasks)
+    about = _about(next(iter(runs.values())))
     return _Column(
         ScoredColumn(name=column.name, about=about, reward=reward, metric=metric, weight=column.weight),
         cells,
         frozenset(problem_name(task_id) for compared in runs.values() for task_id in compared.scores.task_ids),
         any(statistics.is_unbounded(metric, compared.scores.rewards[reward]) for compared in runs.values()),
     )
+
+
+def _about(compared: ComparedRun) -> str:
+    """What a reader needs to know to compare the column with another table's."""
+    manifest, scores = compared.run.manifest, compared.scores
+    parts = [phrases.taskset(manifest.taskset, manifest.dataset.version, manifest.tasks, manifest.dataset.tasks)]
+    if len(scores.task_ids) < manifest.tasks:
+        parts.append(f"{manifest.tasks - len(scores.task_ids):,} left out")
+    if manifest.trials > manifest.tasks:
+        parts.append(counted(manifest.trials, "trial"))
+    parts += [f"{name}={value}" for name, value in user_options(manifest).items() if value not in _NOT_GIVEN]
+    return ", ".join(parts)
 
 
 def problem_name(task_id: str) -> str:
@@ -174,3 +187,9 @@ def _notes(columns: Sequence[_Column], rows: Sequence[ScoredRow]) -> Iterator[st
         gaps = [heading.name for heading, cell in pairs if heading.weight and not (cell and cell.score)]
         if gaps:
             yield f"{row.model} has no average, since it has no score on {', '.join(gaps)}"
+
+
+def _sandbox_notes(runs: Iterable[ComparedRun]) -> Iterator[str]:
+    unsafe = [compared.name for compared in runs if compared.run.manifest.tier == "unsafe"]
+    if unsafe:
+        yield f"programs had no sandbox, and could change their own verdicts, in {phrases.first_few(unsafe)}"

@@ -1,4 +1,7 @@
-"""Verdicts, speed and scale on LiveCodeBench. usage: python -m benchmarks.livecodebench DATA [GIGABYTES]"""
+"""Verdicts, speed and scale on LiveCodeBench.
+
+usage: python -m benchmarks.livecodebench DATA [GIGABYTES]    (build/LiveCodeBench is a checkout of upstream)
+"""
 
 import contextlib
 import itertools
@@ -14,10 +17,11 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from benchmarks import fresh_interpreters, large_release
-from benchmarks.harness import EVALPLANE, read_jsonl, scratch_folder, table, write_evidence
+from benchmarks import large_release
+from benchmarks.harness import EVALPLANE, ROOT, met, peer_python, read_jsonl, scratch_folder, table, write_evidence
 from benchmarks.published import GENERATIONS, contradictions, must_pass, read_generations
 from evalplane.app.settings import Settings
+from evalplane.sandbox.host import usable_cores
 
 TESTS_PER_TASK, TRIALS, MORE_TESTS, PROBLEMS = 20, 20, 200, 1000
 
@@ -38,10 +42,10 @@ rounds, with the range."""
 SPEED = f"""\
 ## A whole run
 
-The baseline (`benchmarks/fresh_interpreters.py`) starts the same Python afresh for each test, with the same preamble
-and comparison, on as many cores, and stops at a program's first failure. It has no sandbox and stores nothing. Our time
-is the whole command, with the verdict cache off: it includes indexing, starting and stopping PostgreSQL and MinIO,
-and the run folder. One round each, with o1-mini's generations.
+The peer is LiveCodeBench's own `codegen_metrics` at 28fef95, on the same Python and as many cores. It has no sandbox,
+stores nothing, and is spared loading the dataset. Our time is the whole command, with the verdict cache off: it includes
+indexing, starting and stopping PostgreSQL and MinIO, and the run folder. One round each, with o1-mini's generations. The
+limit is the programs' CPU time divided by the cores, or that of the slowest, as our boxes measured it.
 
 The first row has only the public tests. In the second they are repeated up to {TESTS_PER_TASK} for each task, as a
 stand-in for the private tests. The third is the second without the programs that took over 1 s in the first. Both
@@ -139,8 +143,17 @@ def cost_of_a_test(bench: Bench, row: dict[str, Any]) -> list[str]:
 
         costs = [1000 * (seconds(MORE_TESTS + 1) - seconds(1)) / (TRIALS * MORE_TESTS) for _ in range(3)]
         cost = statistics.median(costs)
-        lines.append([kind, f"**{cost:.2f} ms** ({min(costs):.2f} to {max(costs):.2f})", f"2 ms: {_met(cost <= 2)}"])
+        lines.append([kind, f"**{cost:.2f} ms** ({min(costs):.2f} to {max(costs):.2f})", f"2 ms: {met(cost <= 2)}"])
     return [COST, table(["kind", "a test", "target"], lines)]
+
+
+def run_peer(tasks: Path, samples: Path) -> tuple[float, int]:
+    """Returns the seconds taken, and the number of programs that passed."""
+    script = Path(__file__).with_name("livecodebench_peer.py")
+    command = [peer_python(), "-P", script, ROOT / "build/LiveCodeBench", tasks, samples, str(usable_cores())]
+    started = time.perf_counter()
+    passed = subprocess.check_output(command, cwd=tasks.parent, stderr=subprocess.DEVNULL)
+    return time.perf_counter() - started, int(passed.split()[-1])
 
 
 def whole_run(bench: Bench, rows: list[dict[str, Any]], published: list[dict[str, Any]]) -> list[str]:
@@ -149,11 +162,11 @@ def whole_run(bench: Bench, rows: list[dict[str, Any]], published: list[dict[str
         return row | {"public_test_cases": json.dumps(list(tests))}
 
     samples, lines = bench.write("samples.json", published), []
-    codes = {entry["question_id"]: entry["code_list"][0] for entry in published}
 
     def measure(label: str, chosen: list[dict[str, Any]]) -> dict[str, float]:
-        theirs, passed = fresh_interpreters.grade(chosen, codes, bench.scratch)
-        ours = bench.run(bench.write("tasks.jsonl", chosen), samples, "--skip-unknown").seconds
+        tasks = bench.write("tasks.jsonl", chosen)
+        theirs, passed = run_peer(tasks, samples)
+        ours = bench.run(tasks, samples, "--skip-unknown").seconds
         cpu = {
             trial["task_id"]: trial["resources"]["cpu_seconds"] for trial in read_jsonl(bench.output / "traces.jsonl")
         }
@@ -161,14 +174,15 @@ def whole_run(bench: Bench, rows: list[dict[str, Any]], published: list[dict[str
         tests = sum(len(json.loads(row["public_test_cases"])) for row in chosen)
         about = [f"{label}: {len(chosen)}", f"{tests:,}", f"{len(slow)}, with {sum(slow):.0f} s of CPU" if slow else 0]
         times = [f"{theirs:.1f} s, {passed} pass", f"{ours:.1f} s, {bench.passed} pass", f"**{theirs / ours:.1f}**"]
-        lines.append([*about, *times, f"3: {_met(theirs / ours >= 3)}"])
+        limit = max(sum(cpu.values()) / usable_cores(), *cpu.values())
+        lines.append([*about, *times, f"3: {met(theirs / ours >= 3)}", f"{limit:.1f} s", f"{theirs / limit:.1f}"])
         return cpu
 
     cpu, longer = measure("all", rows), [repeated(row) for row in rows[::5]]
     measure("every fifth", longer)
     measure("the quick ones of those", [row for row in longer if cpu[row["question_id"]] <= 1])
-    head = ["tasks", "tests", "programs over 1 s", "baseline", "evalplane", "times as fast", "target"]
-    return [SPEED, table(head, lines)]
+    head = ["tasks", "tests", "programs over 1 s", "peer", "evalplane", "times as fast", "target"]
+    return [SPEED, table([*head, "limit", "peer / limit"], lines)]
 
 
 def scale(bench: Bench, gigabytes: float) -> list[str]:
@@ -185,17 +199,13 @@ def scale(bench: Bench, gigabytes: float) -> list[str]:
     lines = [
         [
             label,
-            f"**{first:.1f} s**: {_met(first <= 10)}" if first else "",
+            f"**{first:.1f} s**: {met(first <= 10)}" if first else "",
             f"{seconds:.0f} s",
-            f"**{peak >> 20:,} MiB**: {_met(peak <= 1536 << 20)}",
+            f"**{peak >> 20:,} MiB**: {met(peak <= 1536 << 20)}",
         ]
         for label, (seconds, first, peak) in steps.items()
     ]
     return [SCALE.format(problems=PROBLEMS, **sizes), table(["step", "grading starts", "whole", "memory"], lines)]
-
-
-def _met(is_met: bool) -> str:
-    return "met" if is_met else "missed"
 
 
 def main(data: Path, gigabytes: float) -> None:

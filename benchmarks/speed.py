@@ -20,9 +20,9 @@ class Case(NamedTuple):
 
 
 CASES = [
-    Case("humaneval", "llama-3-8b-instruct", 3, 1.35, 2),
-    Case("mbpp", "llama-3-8b-instruct", 3.7, 1.25, 2),
-    Case("humaneval", "qwen2.5-coder-7b-instruct-n40", 15),
+    Case("humaneval", "llama-3-8b-instruct", 3, 1.2, 2),
+    Case("mbpp", "llama-3-8b-instruct", 3.7, 1.2, 3.5),
+    Case("humaneval", "qwen2.5-coder-7b-instruct-n40", 15, 2),
 ]
 
 WARM = """\
@@ -86,7 +86,7 @@ def scaling(job: Job, rounds: int) -> list[list[object]]:
 def start_up(scratch: Path) -> list[list[object]]:
     environment = {**os.environ, "EVALPLANE_HOME": str(scratch / "home")}
     rows: list[list[object]] = []
-    for arguments, target in (("--help", 0.3), ("run starter --no-cache", 4)):
+    for arguments, target in (("--help", 0.15), ("run starter --no-cache -n 1", 1.5), ("run starter --no-cache", 4)):
         seconds = [timed([EVALPLANE, *arguments.split()], environment) for _ in range(6)][1:]
         is_met = statistics.median(seconds) <= target
         rows.append([f"`evalplane {arguments}`", spread(seconds, 2), f"{target} s: {met(is_met)}"])

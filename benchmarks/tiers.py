@@ -25,7 +25,7 @@ from testkit import engines
 TIERS: list[TierName] = ["namespace", "restricted", "container", "gvisor", "unsafe"]
 SAMPLES = ["llama-3-8b-instruct", "qwen2.5-coder-7b-instruct-n40"]
 STARTS, SUITES, CALLS = 3, 30, 800
-GVISOR_TARGET = 3
+GVISOR_TARGET = 2.5
 
 Verdicts = dict[str, tuple[str, object]]
 

@@ -1,9 +1,10 @@
 """The backend that talks to the store itself, and hosts its own workers."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
+from typing import TypeVar
 
 from evalplane.app.endpoints import with_endpoint
 from evalplane.app.graders import has_other_grader
@@ -32,7 +33,9 @@ from evalplane.domain.suites import WaitForSuite
 from evalplane.domain.text import printable, shorten
 from evalplane.domain.trials import Stage
 from evalplane.executor.actor import Assignment
+from evalplane.executor.grading_processes import ProcessSetup, Wait, with_grading_processes
 from evalplane.executor.person import Person
+from evalplane.executor.pool_size import slots_by_process
 from evalplane.executor.ray_engine import work_on_ray, work_on_suite_on_ray
 from evalplane.executor.suite_engine import work_on_suite_locally
 from evalplane.executor.worker import work_locally
@@ -41,6 +44,8 @@ from evalplane.reports.bundles.rows import TrialSlot
 from evalplane.sandbox.host import is_known_dead, process_identity, usable_cores
 from evalplane.sandbox.registry import load_tier
 from evalplane.telemetry.exporters import exporting
+
+T = TypeVar("T")
 
 
 class LocalBackend:
@@ -80,7 +85,7 @@ class LocalBackend:
         if spec.engine == "ray" or spec.ray_address:
             engine = work_on_suite_on_ray(unfinished, self._storage, self._assignment(suite_id, unfinished))
         else:
-            engine = work_on_suite_locally(unfinished, self._resources(unfinished, spec.boxes))
+            engine = self._on_this_machine(partial(work_on_suite_locally, unfinished), suite_id, unfinished, spec.boxes)
         with self._working_on(suite_id, [run.id for run in unfinished]), engine as work:
             yield work
 
@@ -205,7 +210,7 @@ class LocalBackend:
     def _engine(self, run: Run, person: Person | None) -> AbstractContextManager[WaitForWork]:
         if run.spec.engine == "ray" or run.spec.ray_address:
             return work_on_ray(run, self._storage, self._assignment(run.id, [run]))
-        return work_locally(run, self._resources([run], run.spec.wanted_boxes, person))
+        return self._on_this_machine(partial(work_locally, run), run.id, [run], run.spec.wanted_boxes, person)
 
     def _assignment(self, run_or_suite_id: str, assigned: Sequence[Run]) -> Assignment:
         on_node = partial(node_tier, python=assigned[0].spec.python)
@@ -213,12 +218,30 @@ class LocalBackend:
         lease_seconds = self._settings.lease_seconds
         return Assignment(self._storage.address, on_node, tiers, lease_seconds, _niceness(assigned), run_or_suite_id)
 
-    def _resources(self, assigned: Sequence[Run], boxes: int | None, person: Person | None = None) -> WorkerResources:
-        resources = WorkerResources(self._storage, tuple(Stage), self._settings.lease_seconds, person=person)
+    def _on_this_machine(
+        self,
+        engine: Callable[[WorkerResources], AbstractContextManager[Wait[T]]],
+        run_or_suite_id: str,
+        assigned: Sequence[Run],
+        boxes: int | None,
+        person: Person | None = None,
+    ) -> AbstractContextManager[Wait[T]]:
+        tiers, cores = [load_tier(run.manifest.tier) for run in assigned], usable_cores()
+        slots, others = boxes or max(cores, min(tier.min_default_boxes for tier in tiers)), list[int]()
+        # Each worker of an agent's run would open as many boxes as the whole run may have.
+        has_only_programs = all(run.manifest.grades and not run.manifest.agents for run in assigned)
+        if has_only_programs and not (person or any(tier.is_remote for tier in tiers)):
+            slots, *others = slots_by_process(
+                slots, cores, sum(run.manifest.trials - run.committed for run in assigned)
+            )
         here = partial(make_tier, settings=self._settings, python=assigned[0].spec.python)
-        usual = max(usable_cores(), min(load_tier(run.manifest.tier).min_default_boxes for run in assigned))
-        resources.add_boxes(here, boxes or usual, _niceness(assigned))
-        return resources
+        lease_seconds, niceness = self._settings.lease_seconds, _niceness(assigned)
+        resources = WorkerResources(self._storage, tuple(Stage), lease_seconds, person=person)
+        resources.add_boxes(here, slots, niceness)
+        if not others:
+            return engine(resources)
+        setup = ProcessSetup(self._storage.address, here, lease_seconds, niceness, run_or_suite_id)
+        return with_grading_processes(engine(resources), self._database, setup, others)
 
     def settled(self, run: Run) -> Run:
         """Releases the leases of a killed command, which would make its run look alive for a while."""

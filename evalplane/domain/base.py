@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import operator
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, ParamSpec, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -18,6 +20,7 @@ MAX_DEPTH = 64
 
 _digit_limit_lock = threading.RLock()
 
+_EMPTY: dict[str, Any] = {"default": {}}
 _CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"), default=str)
 
 
@@ -72,7 +75,10 @@ def without_pydantic_prefix(message: str) -> str:
 
 def optional(default: Any, description: str | None = None) -> Any:
     """A field that is omitted while it has its default, so that records stored without it keep their digests."""
-    return Field(default=default, exclude_if=lambda value: value == default, description=description)
+    is_default = partial(operator.eq, default)
+    if default == {}:  # Pydantic would make a deep copy for each record, which is slow.
+        return Field(default_factory=dict, exclude_if=is_default, description=description, json_schema_extra=_EMPTY)
+    return Field(default=default, exclude_if=is_default, description=description)
 
 
 class Frozen(BaseModel):

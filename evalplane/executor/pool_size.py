@@ -1,11 +1,15 @@
-"""How many actors a pool should have."""
+"""How many actors a pool should have, and how many processes a command."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 # One Python thread feeds all of an actor's boxes.
 MAX_SLOTS = 4
 _CPUS_FOR_EACH_MODEL_ACTOR = 8
+# Each process holds database connections, of which a server allows 100 by default.
+_SLOTS_PER_PROCESS, _MAX_PROCESSES = 16, 12
+_OWN_SLOTS = 4
 
 
 class Size(NamedTuple):
@@ -44,6 +48,15 @@ def sizes_for(boxes: int, cpus_by_node: Sequence[int]) -> PoolSizes:
     if box_capacity(cpus_by_node, slots) < boxes // slots:
         slots = 1
     return COMMAND_SIZES._replace(boxes=Size(boxes // slots, boxes // slots), slots=slots)
+
+
+def slots_by_process(slots: int, cores: int, trials: int) -> list[int]:
+    """Deals a command's boxes out to processes. The first is the command, which also writes every result out."""
+    if min(slots, trials) <= _SLOTS_PER_PROCESS or cores < 2:
+        return [slots]
+    rest = slots - _OWN_SLOTS
+    processes = min(math.ceil(min(rest, trials) / _SLOTS_PER_PROCESS), cores, _MAX_PROCESSES)
+    return [_OWN_SLOTS, *((rest + place) // processes for place in range(processes))]
 
 
 def box_capacity(cpus_by_node: Sequence[int], slots: int) -> int:

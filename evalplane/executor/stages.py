@@ -43,9 +43,8 @@ class NewAnswer:
     answer: Answer
     grade_key: str
 
-    @property
-    def artifacts(self) -> tuple[Answer | Verdict, ...]:
-        return (self.answer,)
+    def artifacts(self) -> list[bytes]:
+        return [self.answer.to_bytes()]
 
     def stored(self, refs: Iterator[str]) -> Solved:
         return Solved(self.token, next(refs), self.grade_key)
@@ -58,9 +57,8 @@ class NewVerdict:
     cached_from: TrialName | None = None
     answer: Answer | None = None  # where one attempt has both solved and graded
 
-    @property
-    def artifacts(self) -> tuple[Answer | Verdict, ...]:
-        return (self.answer, self.verdict) if self.answer else (self.verdict,)
+    def artifacts(self) -> list[bytes]:
+        return [record.to_bytes() for record in (self.answer, self.verdict) if record]
 
     def stored(self, refs: Iterator[str]) -> Graded:
         answer = next(refs) if self.answer else None

@@ -60,6 +60,7 @@ _AHEAD_PER_SLOT = 1024
 # With other runs in the process, claim at least this far ahead: a run with no trial ready loses its turn for a box.
 _MIN_AHEAD_WHEN_SHARED = 3
 _WAITING_PER_SLOT = 64
+_STARTS_AT_ONCE = 8  # Between these, boxes that have finished get their next jobs.
 _REWIND_SECONDS = 1.0
 _EMPTY_QUEUE_SECONDS = 0.2
 _SOLVES_WITHOUT_A_MODEL = 1024
@@ -72,6 +73,12 @@ _SUITE_OUT_OF_TIME = "the suite's budget is spent: it has reached --max-time. Ru
 class _Held(NamedTuple):
     task: asyncio.Task[None]
     progress: Progress
+
+
+class _Finished(NamedTuple):
+    product: Product
+    # Encoded at once. A thread that encoded a whole batch would keep the event loop waiting for the GIL.
+    artifacts: Sequence[bytes] = ()
 
 
 class _Lane:
@@ -202,7 +209,7 @@ class Worker:
         self._lanes = _lanes_for(run, resources, account)
         self._open_lanes = list(self._lanes)
         self._attempts: dict[int, SpanId] = {}  # every attempt that is claimed and not yet committed
-        self._uncommitted: dict[int, Product] = {}
+        self._uncommitted: dict[int, _Finished] = {}
         self._obstacle: StopRun | None = None
         self._early_stop: EarlyStop | None = None
         self._drained_at = self._out_of_time_at = math.inf
@@ -327,11 +334,13 @@ class Worker:
         lane.note_claim(wanted, claimed)
         if len(claimed) < wanted and not lane.found_nothing:
             self._changed.set()
-        for lease in claimed:
+        for count, lease in enumerate(claimed, start=1):
             self._attempts[lease.token] = SpanId.for_attempt(lease.trace_id, lease.token)
             progress = Progress()
             attempt = self._attempt(stages, lane, lease, cached.get(lease.grade_key or ""), progress)
             lane.held[lease.token] = _Held(group.create_task(attempt), progress)
+            if count % _STARTS_AT_ONCE == 0:
+                await asyncio.sleep(0)
 
     def _claim(self, lane: _Lane, count: int) -> tuple[list[Lease], dict[str, CacheHit]]:
         seconds, room_for = self._resources.lease_seconds, partial(self._resources.claim_limiter.room_for, lane)
@@ -362,7 +371,7 @@ class Worker:
                 if not isinstance(obstacle, BudgetSpent):
                     self._drained_at = min(self._drained_at, time.monotonic() + _DRAIN_SECONDS)
         instruments.ATTEMPT_TIME.record(time.monotonic() - progress.claimed_at, stage=lease.stage)
-        self._uncommitted[lease.token] = product
+        self._uncommitted[lease.token] = _Finished(product, () if isinstance(product, Failed) else product.artifacts())
         lane.finish(lease.token)
         self._changed.set()
 
@@ -387,9 +396,9 @@ class Worker:
             batch = dict(self._uncommitted)
             if batch:
                 attempts = [self._attempts[token] for token in batch]
-                storage, products = self._resources.storage, list(batch.values())
+                storage, finished = self._resources.storage, list(batch.values())
                 await self._record_sandbox_time()
-                await asyncio.to_thread(_commit_products, storage, self._run.id, products, attempts)
+                await asyncio.to_thread(_commit_batch, storage, self._run.id, finished, attempts)
                 for token in batch:
                     del self._uncommitted[token], self._attempts[token]
                 self._resources.claim_limiter.leave(batch)
@@ -432,17 +441,16 @@ class Worker:
 
     def _release(self, lane: _Lane, token: int, why: str) -> None:
         lane.held.pop(token).task.cancel()
-        self._uncommitted[token] = Failed(token, Setback.RELEASED, why)
+        self._uncommitted[token] = _Finished(Failed(token, Setback.RELEASED, why))
         self._changed.set()
 
 
-def _commit_products(storage: Storage, run_id: str, products: Sequence[Product], attempts: Sequence[SpanId]) -> None:
+def _commit_batch(storage: Storage, run_id: str, batch: Sequence[_Finished], attempts: Sequence[SpanId]) -> None:
     """Stores the artifacts first, and then runs one fenced transaction."""
     started = time.time()
-    made = [product for product in products if not isinstance(product, Failed)]
-    artifacts = (artifact.to_bytes() for product in made for artifact in product.artifacts)
+    artifacts = (artifact for finished in batch for artifact in finished.artifacts)
     refs = map(str, storage.artifacts.put(run_scope(run_id), artifacts))
-    endings = [product if isinstance(product, Failed) else product.stored(refs) for product in products]
+    endings = [product if isinstance(product, Failed) else product.stored(refs) for product, _ in batch]
     commits.commit(storage.database, run_id, endings)
     ended = time.time()
     instruments.COMMIT_TIME.record(ended - started)
@@ -450,7 +458,7 @@ def _commit_products(storage: Storage, run_id: str, products: Sequence[Product],
     if sink:
         for attempt in attempts:
             sink.record(
-                Span("commit", {"evalplane.batch.size": len(products)}, None, attempt, start=started, end=ended)
+                Span("commit", {"evalplane.batch.size": len(batch)}, None, attempt, start=started, end=ended)
             )
 
 

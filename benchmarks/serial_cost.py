@@ -1,0 +1,137 @@
+"""What a trial costs outside its box, and how many boxes one command keeps busy. usage: python -m benchmarks.serial_cost"""
+
+import contextlib
+import os
+import statistics
+import subprocess
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+
+from benchmarks.harness import EVALPLANE, ROOT, met, scratch_folder, table, write_evidence
+from benchmarks.sleeping_tier import SECONDS
+from evalplane.app.backends import open_backend
+from evalplane.app.settings import Settings
+from evalplane.control_plane.store import commits, leases
+from evalplane.domain.failures import Status
+from evalplane.domain.runs import RunSpec
+from evalplane.domain.trials import Stage, Verdict
+from evalplane.sandbox.proof import facts_without_boxes
+from testkit.agents import write_files
+from testkit.support import Workspace, task_row, wait_for
+
+SETTLE_SECONDS, MEASURED_SECONDS = 3, 6
+PARTS = ["workers", "run folder", "PostgreSQL", "MinIO", "boxes"]
+PACKAGE = {
+    "sleeping-1.dist-info/METADATA": "Name: sleeping\nVersion: 1\n",
+    "sleeping-1.dist-info/entry_points.txt": "[evalplane.tiers]\nsleeping = benchmarks.sleeping_tier:SleepingTier\n",
+}
+
+BOXES = f"""\
+## Boxes that only sleep
+
+One `evalplane run -o DIR` grades distinct programs. Its boxes are stand-ins (`benchmarks/sleeping_tier.py`): each is a
+process that speaks the real protocol, and sleeps {SECONDS * 1000:.0f} ms for a job. Everything else is real. A box counts as busy for
+only those {SECONDS * 1000:.0f} ms, so its own waking counts against us. The figures cover {MEASURED_SECONDS} s in the middle of the run. CPU time is in
+microseconds a trial. `workers` is all that claims, feeds the boxes, compares and commits, in the command and in its
+grading processes. `run folder` is the command's main thread, which reads each result back and writes it there."""
+
+LOCK = """\
+## Under the run's lock
+
+Commits to one run take turns, so their time is serial for the whole cluster. Claims run side by side. These are wall
+times on an idle database, the median of 30 batches."""
+
+
+def job(here: Workspace, trials: int, tests: int) -> tuple[Path, Path]:
+    tasks = [task_row(f"Own/{number}", base=[[test] for test in range(tests)], plus=[]) for number in range(20)]
+    samples = ({"task_id": f"Own/{number % 20}", "solution": f"f = {number}"} for number in range(trials))
+    return here.jsonl("tasks.jsonl", tasks), here.jsonl("samples.jsonl", samples)
+
+
+def cpu_by_part(command: psutil.Process) -> Counter[str]:
+    main_thread = next(thread for thread in command.threads() if thread.id == command.pid)
+    folder = main_thread.user_time + main_thread.system_time
+    seconds: Counter[str] = Counter({"run folder": folder, "workers": sum(command.cpu_times()[:2]) - folder})
+    marks = {"sleeping_tier": "boxes", "grading_processes": "workers", "minio": "MinIO", "postgres": "PostgreSQL"}
+    for process in command.children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            line = " ".join(process.cmdline())
+            seconds[next((part for mark, part in marks.items() if mark in line), "")] += sum(process.cpu_times()[:4])
+    return seconds
+
+
+def keep_busy(scratch: Path, slots: int, tests: int) -> list[object]:
+    here = Workspace(scratch / f"{slots}-{tests}")
+    (here.path / "starts").mkdir(parents=True)
+    dataset, samples = job(here, int(slots * (SETTLE_SECONDS + MEASURED_SECONDS + 3) / SECONDS), tests)
+    environment = {
+        **os.environ,
+        "EVALPLANE_HOME": str(scratch / "home"),
+        "PYTHONPATH": f"{write_files(here.path / 'packages', PACKAGE)}:{ROOT}",
+        "SLEEP_LOG": str(here.path / "starts"),
+    }
+    flags = ["--dataset", dataset, "--samples", samples, "--sandbox", "sleeping", "-c", slots, "-o", here.path / "out"]
+    command = psutil.Popen(
+        [*map(str, [EVALPLANE, "run", "starter", *flags])], env=environment, stdout=subprocess.DEVNULL
+    )
+    wait_for(here.has_trials)
+    time.sleep(SETTLE_SECONDS)
+    before, first = cpu_by_part(command), time.monotonic()
+    time.sleep(MEASURED_SECONDS)
+    last, after = time.monotonic(), cpu_by_part(command)
+    command.terminate()
+    command.wait()
+    assert {trial["status"] for trial in here.traces()} == {"passed"}
+    starts = [float(word) for log in (here.path / "starts").iterdir() for word in log.read_text().split()]
+    trials = sum(first <= start < last for start in starts)
+    busy = trials * SECONDS / slots / (last - first)
+    target = f": {met(busy >= 0.9)}" if (slots, tests) == (64, 1) else ""
+    costs = [f"{(after[part] - before[part]) / trials * 1e6:.0f}" for part in PARTS]
+    cores = (after.total() - before.total()) / (last - first)
+    return [slots, tests, f"{trials / (last - first):,.0f}", f"{busy:.0%}{target}", *costs, f"{cores:.2f}"]
+
+
+def lock_times(scratch: Path) -> list[list[object]]:
+    sizes, rounds, verdict = (10, 100, 1000), 30, Verdict(status=Status.PASSED, rewards={"base": 1.0, "plus": 1.0})
+    dataset, samples = job(Workspace(scratch), sum(sizes) * rounds, 1)
+    rows: list[list[object]] = []
+    with open_backend(Settings(home=scratch / "home")) as backend:
+        run = backend.start(RunSpec(taskset="starter", dataset=dataset, samples=samples))
+        database, last = backend.storage.database, -1
+        leases.register_worker(database, "worker", facts_without_boxes())
+        for size in sizes:
+            times = []
+            for _ in range(rounds):
+                started = time.perf_counter()
+                claimed = leases.claim(database, run.id, Stage.GRADE, "worker", size, 60, last)
+                endings = [commits.Graded(lease.token, verdict, str(lease.answer)) for lease in claimed]
+                last, between = claimed[-1].trial, time.perf_counter()
+                assert commits.commit(database, run.id, endings) == size
+                times.append((between - started, time.perf_counter() - between))
+            claim, commit = map(statistics.median, zip(*times, strict=True))
+            rows.append([size, f"{claim * 1000:.1f} ms", f"{commit * 1000:.1f} ms", f"{size / commit:,.0f}"])
+    return rows
+
+
+def main() -> None:
+    with scratch_folder() as scratch:
+        rows = [keep_busy(scratch, slots, tests) for slots, tests in ((16, 1), (32, 1), (64, 1), (16, 750))]
+        locks = lock_times(scratch)
+    head = ["boxes", "tests a program", "trials a second", "busy (target: 90 % of 64)", *PARTS, "cores in use"]
+    write_evidence(
+        "serial-cost",
+        "What a trial costs outside its box",
+        "python -m benchmarks.serial_cost",
+        BOXES,
+        table(head, rows),
+        LOCK,
+        table(["trials in a batch", "its claim", "its commit", "commits a second, at most"], locks),
+        runtime=None,
+    )
+
+
+if __name__ == "__main__":
+    main()

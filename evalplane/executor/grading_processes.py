@@ -1,0 +1,160 @@
+"""Spreads a command's boxes over several processes, since one Python thread can feed only so many.
+
+Each further process is one more worker on the run's queue, so the run goes on if it dies.
+"""
+
+import asyncio
+import contextlib
+import math
+import os
+import pickle
+import secrets
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple, TypeVar
+
+from evalplane.control_plane.storage import Storage, StorageAddress
+from evalplane.control_plane.store import leases
+from evalplane.control_plane.store.commits import take_back
+from evalplane.control_plane.store.database import Database
+from evalplane.domain.errors import StopRun
+from evalplane.domain.failures import Setback
+from evalplane.domain.trials import Stage
+from evalplane.executor.dispatcher import Dispatcher
+from evalplane.executor.worker_resources import WorkerResources
+from evalplane.sandbox.tier import TierFactory
+from evalplane.telemetry.exporters import exporting
+
+T = TypeVar("T")
+Wait = Callable[[float], T | None]
+
+_POLL_SECONDS = 0.02
+_STOP_SECONDS = 10.0
+
+
+class ProcessSetup(NamedTuple):
+    address: StorageAddress
+    make_tier: TierFactory
+    lease_seconds: float
+    niceness: int
+    run_or_suite_id: str
+
+
+@contextmanager
+def with_grading_processes(
+    engine: AbstractContextManager[Wait[T]], database: Database, setup: ProcessSetup, slots: list[int]
+) -> Iterator[Wait[T]]:
+    """Runs `engine` beside one process for each number of `slots`."""
+    processes = _Processes(database)
+
+    def wait_for_all(seconds: float) -> T | None:
+        processes.forget_ended()
+        try:
+            outcome = wait(seconds)
+        except StopRun:
+            if processes.finish():
+                raise
+            return None
+        return outcome if outcome is None or processes.finish() else None
+
+    try:
+        for count in slots:
+            processes.start(setup, count)
+        with engine as wait:
+            try:
+                yield wait_for_all
+            finally:
+                processes.close_inputs()
+    finally:
+        processes.stop()
+
+
+class _Processes:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._by_name: dict[str, subprocess.Popen[bytes]] = {}  # The name starts the ids of a process's workers.
+        self._is_finishing = False
+
+    def start(self, setup: ProcessSetup, slots: int) -> None:
+        name = f"{secrets.token_hex(6)}-"
+        self._by_name[name] = process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=sys.__stderr__,  # The command's output is its report.
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+            start_new_session=True,  # Ctrl-C goes to the command, which then stops the process.
+        )
+        _send(process, pickle.dumps((setup, name, slots)))
+
+    def finish(self) -> bool:
+        """Lets the processes grade what they hold and no more. Returns whether all have ended."""
+        if not self._is_finishing:
+            self._is_finishing = True
+            for process in self._by_name.values():
+                _send(process, b"\n")
+        time.sleep(_POLL_SECONDS)
+        self.forget_ended()
+        return not self._by_name
+
+    def forget_ended(self) -> None:
+        for name, process in list(self._by_name.items()):
+            if process.poll() is None:
+                continue
+            del self._by_name[name]
+            _close_input(process)
+            if process.returncode:
+                for run_id, tokens in leases.held_by(self._database, name).items():
+                    take_back(self._database, run_id, tokens, Setback.LOST, "the worker died")
+
+    def close_inputs(self) -> None:
+        for process in self._by_name.values():
+            _close_input(process)
+
+    def stop(self) -> None:
+        self.close_inputs()
+        deadline = time.monotonic() + _STOP_SECONDS
+        for process in self._by_name.values():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(max(0.0, deadline - time.monotonic()))
+            process.kill()
+            process.wait()
+
+
+def _send(process: "subprocess.Popen[bytes]", message: bytes) -> None:
+    assert process.stdin
+    with contextlib.suppress(BrokenPipeError):
+        process.stdin.write(message)
+
+
+def _close_input(process: "subprocess.Popen[bytes]") -> None:
+    assert process.stdin
+    process.stdin.close()
+
+
+async def _work(setup: ProcessSetup, name: str, slots: int) -> None:
+    resources = WorkerResources(Storage(setup.address), (Stage.GRADE,), setup.lease_seconds)
+    pools = resources.add_boxes(setup.make_tier, slots, setup.niceness)
+    dispatcher, loop = Dispatcher(resources, name, setup.run_or_suite_id), asyncio.get_running_loop()
+
+    def on_input() -> None:
+        """The input is closed when the command ends, even by SIGKILL."""
+        if os.read(0, 1):
+            dispatcher.drain(math.inf)
+        else:
+            loop.remove_reader(0)
+            dispatcher.drain(0.0)
+
+    loop.add_reader(0, on_input)
+    try:
+        await dispatcher.work()
+    finally:
+        await pools.close()
+
+
+if __name__ == "__main__":
+    with exporting(), open(0, "rb", buffering=0, closefd=False) as commands:
+        asyncio.run(_work(*pickle.load(commands)))

@@ -43,9 +43,9 @@ SPEED = f"""\
 ## A whole run
 
 The peer is LiveCodeBench's own `codegen_metrics` at 28fef95, on the same Python and as many cores. It has no sandbox,
-stores nothing, and is spared loading the dataset. Our time is the whole command, with the verdict cache off: it includes
-indexing, starting and stopping PostgreSQL and MinIO, and the run folder. One round each, with o1-mini's generations. The
-limit is the programs' CPU time divided by the cores, or that of the slowest, as our boxes measured it.
+stores nothing, and is spared loading the dataset. Our time is the whole command, with the verdict cache off: it
+includes indexing, starting and stopping PostgreSQL and MinIO, and the run folder. One round each, with o1-mini's
+generations. The limit is the programs' CPU time divided by the cores, or that of the slowest, as our boxes measured it.
 
 The first row has only the public tests. In the second they are repeated up to {TESTS_PER_TASK} for each task, as a
 stand-in for the private tests. The third is the second without the programs that took over 1 s in the first. Both

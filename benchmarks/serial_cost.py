@@ -1,4 +1,7 @@
-"""What a trial costs outside its box, and how many boxes one command keeps busy. usage: python -m benchmarks.serial_cost"""
+"""What a trial costs outside its box, and how many boxes one command keeps busy.
+
+usage: python -m benchmarks.serial_cost
+"""
 
 import contextlib
 import os
@@ -33,10 +36,11 @@ BOXES = f"""\
 ## Boxes that only sleep
 
 One `evalplane run -o DIR` grades distinct programs. Its boxes are stand-ins (`benchmarks/sleeping_tier.py`): each is a
-process that speaks the real protocol, and sleeps {SECONDS * 1000:.0f} ms for a job. Everything else is real. A box counts as busy for
-only those {SECONDS * 1000:.0f} ms, so its own waking counts against us. The figures cover {MEASURED_SECONDS} s in the middle of the run. CPU time is in
-microseconds a trial. `workers` is all that claims, feeds the boxes, compares and commits, in the command and in its
-grading processes. `run folder` is the command's main thread, which reads each result back and writes it there."""
+process that speaks the real protocol, and sleeps 20 ms for a job. Everything else is real. A box counts as busy for
+only those 20 ms, so its own waking counts against us. The figures cover {MEASURED_SECONDS} s in the middle of the run.
+CPU time is in microseconds a trial. `workers` is all that claims, feeds the boxes, compares and commits, in the command
+and in its grading processes. `run folder` is the command's main thread, which reads each result back and writes it
+there."""
 
 LOCK = """\
 ## Under the run's lock
@@ -118,7 +122,7 @@ def lock_times(scratch: Path) -> list[list[object]]:
 
 def main() -> None:
     with scratch_folder() as scratch:
-        rows = [keep_busy(scratch, slots, tests) for slots, tests in ((16, 1), (32, 1), (64, 1), (16, 750))]
+        rows = [keep_busy(scratch, slots, tests) for slots, tests in ((16, 1), (32, 1), (48, 1), (64, 1), (16, 750))]
         locks = lock_times(scratch)
     head = ["boxes", "tests a program", "trials a second", "busy (target: 90 % of 64)", *PARTS, "cores in use"]
     write_evidence(

@@ -47,7 +47,7 @@ Versions that only the full dataset has were not tried."""
 _UNRELATED = "Its FAIL_TO_PASS names unrelated tests that call httpbin. They pass whenever the server answers."
 _ARTEFACTS = "The same verdict on the empty patch. An earlier grader also listed names such as `[100%]` as failing."
 CAUSES = {
-    **dict.fromkeys(["psf__requests-1724", "psf__requests-2674"], _UNRELATED),
+    **dict.fromkeys(["psf__requests-863", "psf__requests-1724", "psf__requests-2674"], _UNRELATED),
     **dict.fromkeys(LACK_A_FILE, "The copy of the repository lacks a data file that every test imports."),
     "django__django-10097": "It runs all of Django's tests, and ran out of time on a busy machine.",
     "django__django-7530": "The dataset's FAIL_TO_PASS names an unrelated test, and not the one that the fix repairs.",

@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol
 
 from evalplane.app.local_servers import own_server, own_token
 from evalplane.app.settings import Settings, load_settings
-from evalplane.app.stack.embedded import EmbeddedStack
+from evalplane.app.stack.embedded import EmbeddedStack, has_state
 from evalplane.app.stack.programs import Programs
 from evalplane.app.stack.servers import LOOPBACK, USER
 from evalplane.domain.backend import WaitForWork
@@ -62,11 +62,21 @@ def connect(server: str | None, *, offline: bool = False) -> AbstractContextMana
 
 
 @contextmanager
-def open_backend(settings: Settings, meanwhile: Callable[[], object] = lambda: None) -> Iterator["LocalBackend"]:
-    with open_storage(settings, meanwhile) as storage:
+def open_backend(
+    settings: Settings, meanwhile: Callable[[], object] = lambda: None, started: EmbeddedStack | None = None
+) -> Iterator["LocalBackend"]:
+    """`meanwhile` runs while the servers start. `started` is what `starting_early` gave."""
+    with nullcontext(started) if started else _joined_stack(settings) as stack:
         from evalplane.app.local_backend import LocalBackend  # Only now that the servers are starting.
 
-        yield LocalBackend(settings, storage)
+        with _connected(settings, stack, meanwhile) as storage:
+            yield LocalBackend(settings, storage)
+
+
+def starting_early(settings: Settings) -> AbstractContextManager[EmbeddedStack | None]:
+    """Starts the embedded servers, unless that would first have to install them or make their folder."""
+    is_set_up = has_state(settings.home) and not Programs(settings).missing(["postgresql", "minio"])
+    return _joined_stack(settings) if is_set_up else nullcontext()
 
 
 @contextmanager
@@ -87,18 +97,23 @@ def require_server(server: str | None, needed_by: str) -> str:
 
 
 @contextmanager
-def open_storage(settings: Settings, meanwhile: Callable[[], object] = lambda: None) -> Iterator["Storage"]:
-    """Opens the storage, starting the embedded servers if needed. `meanwhile` runs while they start."""
-    with _joined_stack(settings) as stack:
-        # The drivers take as long to import as the servers take to start.
-        from evalplane.control_plane.storage import Storage, StorageAddress
+def open_storage(settings: Settings) -> Iterator["Storage"]:
+    """Opens the storage, starting the embedded servers if needed."""
+    with _joined_stack(settings) as stack, _connected(settings, stack, lambda: None) as storage:
+        yield storage
 
-        meanwhile()
-        stack.wait_until_ready()
-        with closing(Storage(StorageAddress(_database_url(settings, stack), _bucket(settings, stack)))) as storage:
-            is_own = settings.database_url or settings.has_own_bucket
-            storage.prepare(_OUTAGE_SECONDS_AT_START["own" if is_own else "embedded"])
-            yield storage
+
+@contextmanager
+def _connected(settings: Settings, stack: EmbeddedStack, meanwhile: Callable[[], object]) -> Iterator["Storage"]:
+    # The drivers take as long to import as the servers take to start.
+    from evalplane.control_plane.storage import Storage, StorageAddress
+
+    meanwhile()
+    stack.wait_until_ready()
+    with closing(Storage(StorageAddress(_database_url(settings, stack), _bucket(settings, stack)))) as storage:
+        is_own = settings.database_url or settings.has_own_bucket
+        storage.prepare(_OUTAGE_SECONDS_AT_START["own" if is_own else "embedded"])
+        yield storage
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from evalplane.app import run_names
-from evalplane.app.backends import Backend, connect, open_backend, remote_backend
+from evalplane.app.backends import Backend, connect, open_backend, remote_backend, starting_early
 from evalplane.app.baselines import with_baseline
 from evalplane.app.config import vetted_endpoint, vetted_spec
 from evalplane.app.endpoints import carried_over, with_endpoint, with_url_of_environment
@@ -70,11 +70,12 @@ def _start_here(
     monitor: Monitor,
     stored: StoredAnswers | None,
 ) -> StartedRun | DryRun:
-    """Bad input is refused before the storage servers start."""
+    """Bad input is refused before anything is stored, and on first use before the servers are installed."""
     settings = load_settings(offline=options.offline)
     spec = with_endpoint(spec, settings)
     if spec.answers_from and not stored:
         stored = stack.enter_context(open_backend(settings)).stored_answers(spec.answers_from)
+    servers = None if options.dry_run else stack.enter_context(starting_early(settings))
     plan = plan_here(spec, settings, stored, is_dry=options.dry_run)
     earlier = _lock_folder(stack, folder, spec, plan if options.continues else None)
     if options.dry_run:
@@ -84,7 +85,7 @@ def _start_here(
         # First of all, so that `resume DIR` works however early the command is killed.
         folder.write_config(run_id, plan.spec, plan.manifest)
     try:
-        backend = stack.enter_context(open_backend(settings, lambda: _prepare_workers(spec, settings)))
+        backend = stack.enter_context(open_backend(settings, lambda: _prepare_workers(spec, settings), servers))
         monitor.before_work()
     except BaseException as error:
         # After an interrupt, `resume` has only the folder to go by, and it never loads a taskset's code from one.

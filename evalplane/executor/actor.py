@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from evalplane import __version__
 from evalplane.control_plane.storage import Storage, StorageAddress
@@ -25,7 +25,6 @@ from evalplane.domain.service import RewardWorkerAddress
 from evalplane.domain.trials import Stage
 from evalplane.executor.dispatcher import Dispatcher
 from evalplane.executor.ray_connection import restore_home
-from evalplane.executor.rewards.worker import RewardWorker
 from evalplane.executor.worker import default_agent_boxes
 from evalplane.executor.worker_resources import WorkerResources
 from evalplane.sandbox.pool import Account, Boxes
@@ -33,6 +32,9 @@ from evalplane.sandbox.proof import prove
 from evalplane.sandbox.tier import Tier, TierFactory
 from evalplane.telemetry.exporters import exporting, variables
 from evalplane.telemetry.logs import log_as_json
+
+if TYPE_CHECKING:
+    from evalplane.executor.rewards.worker import RewardWorker
 
 _OUTAGE_SECONDS_AT_START = 3.0
 _LOG_LINES_KEPT = 10_000
@@ -122,6 +124,8 @@ class _ActorLoop:
                     raise StopRun(f"a Ray node's boxes have {runtime}, and the server's {wanted}")
                 await prove(Boxes(pool, Account()), Limits())
             if self._stage is Stage.GRADE and not assignment.only_run:
+                from evalplane.executor.rewards.worker import RewardWorker  # A command's actors need none of it.
+
                 # One box more than its cores, so that none idles while this process deals with a result.
                 self._rewards = RewardWorker(assignment.make_tier, self._slots + 1)
                 self._reward_address = await stack.enter_async_context(self._rewards.listening(_node_address()))

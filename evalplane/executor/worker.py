@@ -457,9 +457,7 @@ def _commit_batch(storage: Storage, run_id: str, batch: Sequence[_Finished], att
     sink = instruments.sink
     if sink:
         for attempt in attempts:
-            sink.record(
-                Span("commit", {"evalplane.batch.size": len(batch)}, None, attempt, start=started, end=ended)
-            )
+            sink.record(Span("commit", {"evalplane.batch.size": len(batch)}, None, attempt, start=started, end=ended))
 
 
 @contextmanager

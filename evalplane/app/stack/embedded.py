@@ -3,6 +3,7 @@
 import fcntl
 import json
 import math
+import os
 import random
 import secrets
 import socket
@@ -11,6 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from evalplane.app.notices import notify
@@ -20,7 +22,7 @@ from evalplane.app.stack.programs import Programs
 from evalplane.app.stack.servers import LOOPBACK, STOP_SIGNALS, Daemon, Minio, Postgres, Server
 from evalplane.domain.errors import EvalplaneError, StopRun
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION, _STATE = 1, "stack.json"
 _START_SECONDS = 120.0
 _STARTS = 3
 _WATCH_SECONDS = 0.25
@@ -31,6 +33,11 @@ _PORTS = range(20_000, 32_000)
 
 class _GaveUp(EvalplaneError):
     """The command is ending, and no longer waits for another."""
+
+
+def has_state(home: Path) -> bool:
+    """Whether servers have been started in this folder before."""
+    return os.path.exists(home / _STATE)
 
 
 class EmbeddedStack:
@@ -180,11 +187,11 @@ class EmbeddedStack:
         if not ("port" in login and _is_free(login["port"])):
             taken = {entry.get("port") for entry in self._state.values() if isinstance(entry, dict)}
             login["port"] = next(port for port in random.sample(_PORTS, 500) if port not in taken and _is_free(port))
-            write_private(self._home / "stack.json", json.dumps(self._state))
+            write_private(self._home / _STATE, json.dumps(self._state))
         server.start(*self.login(name))
 
     def _load_state(self) -> None:
-        path = self._home / "stack.json"
+        path = self._home / _STATE
         try:
             state: Any = json.loads(path.read_text()) if path.exists() else {"format_version": _FORMAT_VERSION}
             is_newer = state["format_version"] > _FORMAT_VERSION
@@ -199,7 +206,7 @@ class EmbeddedStack:
         self._state = state
 
     def _damaged(self) -> StopRun:
-        path = self._home / "stack.json"
+        path = self._home / _STATE
         return StopRun(f"{path} is missing or damaged. It holds the servers' passwords: restore it from a backup.")
 
     def _check_host(self) -> None:

@@ -5,6 +5,7 @@ usage: python -m benchmarks.service [workers|fairness|million|client]...
 
 import contextlib
 import json
+import math
 import statistics
 import subprocess
 import sys
@@ -33,7 +34,8 @@ WORKERS = f"""\
 
 Each worker is a Ray actor with one box. Each trial is a distinct program that sleeps {WAIT_SECONDS} s, since the
 machine has too few cores for more to compute. The time runs from the first claim to the last commit. The ideal counts
-the sleep alone."""
+the sleep alone. The last two columns are milliseconds of CPU in each second of the run. The orchestrator sees no
+trial, so its time follows the workers."""
 
 FAIRNESS = """\
 ## A small run behind a large one
@@ -48,7 +50,10 @@ LARGE = """\
 Each trial is a distinct answer of white space, which is a `compile_error` with no box. So each is admitted, claimed,
 read from MinIO, graded and committed by itself, and all the time goes to the control plane. Two workers, PostgreSQL,
 MinIO, Ray, the API and the measuring process share the cores. The status is asked for ten times a second, from the
-submission to the end."""
+submission to the end.
+
+No trial is graded before the whole file has been read, since the manifest names every answer by digest, and a bad row
+refuses the run. The profile of that is flat: parsing, checking, encoding and hashing each answer, and then its row."""
 
 
 def files(here: Workspace, tasks: int, programs: Iterable[str]) -> dict[str, Any]:
@@ -67,16 +72,28 @@ def first_claim(client: Client, run: RunStatus) -> float:
     return min(attempt.started_at for attempt in client.attempts(run.id)).timestamp()
 
 
+def cpu_seconds(server: ServerProcess) -> list[float]:
+    """The orchestrator's own, and PostgreSQL's with its ended connections."""
+    (orchestrator,) = descendants(server.process, "server.orchestration")
+    database = descendants(server.process, "postgres")
+    return [sum(orchestrator.cpu_times()[:2]), sum(sum(process.cpu_times()[:4]) for process in database)]
+
+
 def workers(here: Workspace) -> list[str]:
     rows = []
     for count in (1, 2, 4, 8, 16):
         with ServerProcess(here.path / f"workers{count}", "--workers", count) as server:
             client, trials = server.wait_until_ready().admin, int(count * SECONDS_OF_WORK / WAIT_SECONDS)
-            run = client.wait(client.submit("starter", **files(here, 1, sleepers(trials, WAIT_SECONDS))).id)
+            job = files(here, 1, sleepers(trials, WAIT_SECONDS))
+            before, started = cpu_seconds(server), time.monotonic()
+            run = client.wait(client.submit("starter", **job).id)
+            seconds, after = time.monotonic() - started, cpu_seconds(server)
             assert run.finished_at and run.counts == {"passed": trials}, run
+            used = [f"{(end - start) / seconds * 1000:.0f}" for start, end in zip(before, after, strict=True)]
             rate = trials / (run.finished_at.timestamp() - first_claim(client, run))
-            rows.append([count, trials, f"{rate:.1f}", f"{rate * WAIT_SECONDS / count:.0%}"])
-    return [WORKERS, table(["workers", "trials", "trials a second", "of the ideal"], rows)]
+            rows.append([count, trials, f"{rate:.1f}", f"{rate * WAIT_SECONDS / count:.0%}", *used])
+    head = ["workers", "trials", "trials a second", "of the ideal", "orchestrator", "PostgreSQL"]
+    return [WORKERS, table(head, rows)]
 
 
 def fairness(here: Workspace) -> list[str]:
@@ -131,10 +148,13 @@ def million(here: Workspace) -> list[str]:
         submitted = time.monotonic()
         run_id = server.request("POST", "/v1/runs", server.admin_token, json=request).json()["id"]
         acknowledged, admitted, preparing = time.monotonic() - submitted, None, [0]
+        first_verdict = math.inf
         while len(marks) < 6:
             asked = time.monotonic()
             run = client.status(run_id)
             latencies.append((now := time.monotonic()) - asked)
+            if run.last_sequence:
+                first_verdict = min(first_verdict, now - submitted)
             if run.state == "preparing" and len(latencies) % 20 == 0:
                 preparing = max(preparing, resident_mib(server))
             elif run.manifest and run.last_sequence >= len(marks) * MILLION // 5:
@@ -150,6 +170,7 @@ def million(here: Workspace) -> list[str]:
     figures = [
         ["submit is acknowledged after", f"{acknowledged:.2f} s", f"2 s: {met(acknowledged <= 2)}"],
         ["the run is admitted after", f"{admitted - submitted:.0f} s", ""],
+        ["the first verdict comes after", f"{first_verdict:.0f} s", f"5 s: {met(first_verdict <= 5)}"],
         ["commits a second, from then on", f"{rate:,.0f}", f"3,000: {met(rate >= 3000)}"],
         [f"status, {len(latencies):,} times", status, f"100 ms: {met(slowest < 100)}"],
     ]

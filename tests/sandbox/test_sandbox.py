@@ -19,7 +19,7 @@ from evalplane.domain.limits import Limits
 from evalplane.sandbox import namespace
 from evalplane.sandbox.box_python import named_python
 from evalplane.standalone.common import seccomp
-from evalplane.standalone.runner.confinement import Meter
+from evalplane.standalone.runner.confinement import Meter, _Stat
 from testkit.support import descendants, wait_for
 
 MIB = 1 << 20
@@ -150,8 +150,9 @@ def test_memory_that_could_not_be_counted_is_refused(box, call):
         "if not os.fork():\n    while time.process_time() < 5: pass\n    os._exit(0)\nos.wait()",
         "for _ in range(500):\n    time.sleep(0.01)",
         "for _ in range(3000):\n    os.fork() or os._exit(0)\n    os.wait()",
+        "import signal\nsignal.signal(signal.SIGCHLD, signal.SIG_IGN)\nwhile True:\n    os.fork() or os._exit(0)\n    try: os.wait()\n    except OSError: pass",
     ],
-    ids=["computes", "sleeps", "computes in a child", "naps", "brief children"],
+    ids=["computes", "sleeps", "computes in a child", "naps", "brief children", "brief children that leave no record"],
 )
 def test_the_time_limit(box, body):
     assert failure(box, body, seconds=0.2) == (Status.TIMEOUT, "over the time limit of 0.2 s")
@@ -309,3 +310,26 @@ def test_sleep_is_not_charged_while_the_job_waits_for_its_output_to_be_read():
         assert meter.charged < 1
         meter.sample([str(sleeper.pid)], 10.0, lambda: False)
         assert meter.charged >= 10
+
+
+@pytest.mark.parametrize(
+    ("child", "computes", "charged"),
+    [(b"R", 0.05, 5.0), (b"R", 0.01, 1.0), (b"R", 0.0, 0.5), (b"R", 0.1, 5.0), (b"S", 0.0, 5.0)],
+    ids=["idle host", "busy host", "no record", "two cores", "sleepers"],
+)
+def test_brief_processes_are_charged_their_cpu_time_and_not_their_wait_for_a_core(child, computes, charged):
+    meter = Meter(mmap.mmap(-1, 1 << 16))
+    for sample in range(101):
+        seen = {"shell": _Stat(b"S", 0.0, 1, 0, sample * computes), f"child {sample}": _Stat(child, 0.0, 1, 0, 0.0)}
+        meter._stat = seen.get
+        meter.sample(seen, 0.05 if sample else 0.0, lambda: False)
+    assert meter.charged == pytest.approx(charged)
+
+
+def test_a_child_that_samples_have_charged_is_not_charged_again_when_it_ends():
+    meter, shell = Meter(mmap.mmap(-1, 1 << 16)), _Stat(b"S", 0.0, 1, 0, 0.0)
+    later = [{"shell": shell._replace(reaped=3.0), str(number): shell._replace(state=b"R")} for number in range(10)]
+    for seen in [{"shell": shell, "child": _Stat(b"R", 3.0, 1, 0, 0.0)}, *later]:
+        meter._stat = seen.get
+        meter.sample(seen, 0.1, lambda: False)
+    assert meter.charged == pytest.approx(3.1)

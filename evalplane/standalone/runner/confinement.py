@@ -27,6 +27,8 @@ _PAGE = os.sysconf("SC_PAGE_SIZE")
 # Time spent waiting for a disk is mostly caused by the host. It still has to count for something, since a
 # program can put itself in that state.
 _DISK_WAIT_WEIGHT = 0.1
+# The same goes for brief processes that wait for a core. A parent that ignores SIGCHLD leaves no record of their CPU.
+_BRIEF_WAIT_WEIGHT = 0.1
 
 
 class JobLimits(NamedTuple):
@@ -231,6 +233,7 @@ class _Stat(NamedTuple):
     cpu: float
     threads: int
     resident: int
+    reaped: float  # the CPU time of the children that it has waited for
 
 
 class Meter:
@@ -241,32 +244,46 @@ class Meter:
         # A process chooses its own name, so its stat line stays out of the heap that later jobs inherit.
         self._buffer, self._contention = buffer, contention
         self._cpu: dict[str, float] = {}
+        self._reaped: dict[str, float] = {}
+        self._reaped_unseen = 0.0  # CPU time of ended processes that no sample has charged. It can be negative.
         self._resident: dict[str, int] = {}
         self.charged = self.computed = self.excused = 0.0
         self.tasks = 0
 
     def sample(self, pids: Iterable[str], elapsed: float, waits_for_us: Callable[[], bool]) -> None:
         cpu: dict[str, float] = {}
+        reaped: dict[str, float] = {}
         states: set[bytes] = set()
+        new_states: set[bytes] = set()
         self._resident = {}
         self.tasks = 0
         for pid in pids:
             stats = self._stats(pid)
             if not stats:
                 continue
-            cpu[pid] = stats[0].cpu
+            cpu[pid], reaped[pid] = stats[0].cpu, stats[0].reaped
             self.tasks += stats[0].threads
             self._resident[pid] = max(stat.resident for stat in stats)
             # Only a process seen in two samples can stop the clock, or a stream of brief ones could stall it.
-            if pid in self._cpu or not self._cpu:
-                states.update(stat.state for stat in stats)
+            (states if pid in self._cpu or not self._cpu else new_states).update(stat.state for stat in stats)
         computed = sum(max(0.0, seconds - self._cpu.get(pid, 0.0)) for pid, seconds in cpu.items())
         weight = 0.0 if b"R" in states or waits_for_us() else _DISK_WAIT_WEIGHT if b"D" in states else 1.0
+        rest = max(0.0, elapsed - computed)
+        self._count_reaped(reaped)
+        briefly_computed = min(rest, max(0.0, self._reaped_unseen))
+        self._reaped_unseen -= briefly_computed
+        waited = max(briefly_computed, _BRIEF_WAIT_WEIGHT * rest) if b"R" in new_states else rest
         self._cpu = cpu
         excused = self._contention.excuse(computed, self._computed_since) if self._contention else 0.0
-        self.charged += computed - excused + weight * max(0.0, elapsed - computed)
+        self.charged += computed - excused + min(waited, weight * rest)
         self.computed += computed - excused
         self.excused += excused
+
+    def _count_reaped(self, reaped: dict[str, float]) -> None:
+        """An ended process's time moves to its parent's figure, though earlier samples have charged a part of it."""
+        self._reaped_unseen += sum(max(0.0, seconds - self._reaped.get(pid, 0.0)) for pid, seconds in reaped.items())
+        self._reaped_unseen -= sum(self._cpu[pid] + self._reaped[pid] for pid in self._reaped.keys() - reaped.keys())
+        self._reaped = reaped
 
     def _computed_since(self) -> float:
         return sum(now.cpu - seconds for pid, seconds in self._cpu.items() if (now := self._stat(pid)))
@@ -305,5 +322,5 @@ class Meter:
         except OSError:
             return None
         fields = self._buffer[self._buffer.rfind(b")", 0, length) + 2 : length].split(None, 22)
-        cpu = (int(fields[11]) + int(fields[12])) * _CLOCK_TICK
-        return _Stat(fields[0], cpu, int(fields[17]), int(fields[21]) * _PAGE)
+        cpu, reaped = ((int(fields[at]) + int(fields[at + 1])) * _CLOCK_TICK for at in (11, 13))
+        return _Stat(fields[0], cpu, int(fields[17]), int(fields[21]) * _PAGE, reaped)

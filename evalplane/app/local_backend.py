@@ -82,6 +82,7 @@ class LocalBackend:
     @contextmanager
     def work_together(self, suite_id: str, unfinished: Sequence[Run]) -> Iterator[WaitForSuite]:
         spec = unfinished[0].spec
+        engine: AbstractContextManager[WaitForSuite]
         if spec.engine == "ray" or spec.ray_address:
             engine = work_on_suite_on_ray(unfinished, self._storage, self._assignment(suite_id, unfinished))
         else:

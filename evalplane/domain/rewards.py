@@ -6,7 +6,15 @@ from datetime import datetime
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    field_serializer,
+    model_validator,
+)
 
 from evalplane.domain.base import Frozen, optional, sha256, with_long_integers, without_pydantic_prefix
 from evalplane.domain.errors import BadInput
@@ -268,6 +276,13 @@ class RewardTarget(Frozen):
             return fields
         tests, defect = read_row_tests(fields["tests"])
         return {**fields, "tests": tests, "is_row": True, "row_defect": defect}
+
+    @field_serializer("tests", mode="wrap")
+    def _dump_tests(self, tests: Tests | None, dump: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+        """Some rows expect a number that is not finite, which a request's body can hold only inside JSON text."""
+        if tests and self.is_row and tests.cases and (b"Infinity" in tests.data or b"NaN" in tests.data):
+            return {"tests": tests.data.decode()}
+        return dump(tests)
 
     @property
     def has_own_tests(self) -> bool:

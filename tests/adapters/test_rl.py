@@ -298,6 +298,12 @@ def test_a_run_leaves_out_broken_rows_and_their_rewards_are_missing(cli, here):
     assert all(cause in result.verdict.reason for result, (_, cause) in zip(broken, BROKEN_ROWS, strict=True))
 
 
+def test_a_model_is_not_asked_to_solve_a_row_without_a_statement(cli, here, endpoint):
+    cli("run", "rl", "--dataset", here.jsonl("rows.jsonl", [{"tests": PAIRS}]), *endpoint.flags, "-o", "out")
+    (trace,) = here.traces()
+    assert (trace["status"], "no statement" in trace["reason"], endpoint.seen) == ("infra_error", True, [])
+
+
 def test_the_taskset_runs_every_layout_and_says_what_it_leaves_out(cli, here):
     large = {"question": "Add many.", "solutions": [SUM], "input_output": stdio(("1 " * 20_000, "20000"))}
     math = {"ability": "math", "reward_model": {"ground_truth": "5"}}

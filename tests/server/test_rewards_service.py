@@ -490,6 +490,12 @@ def test_a_broken_row_is_recorded_as_missing_and_costs_no_other_reward(named, re
         trainer.TrlReward()(**columns)
 
 
+def test_a_row_may_expect_an_infinite_result(rewards):
+    row = {"input_output": '{"fn_name": "f", "inputs": [[1]], "outputs": [[Infinity]]}'}
+    batch = rewards.grade(["def f(x): return float('inf')", "def f(x): return 1e308"], tests=row)
+    assert values(batch) == [1, 0] and rewards.request(batch.id).tests.cases[0].expected == float("inf")
+
+
 def test_trl_honours_what_the_prompt_allows(named):
     allowed = "You may print each letter in any case."
     prompts = [

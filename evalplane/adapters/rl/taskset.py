@@ -18,6 +18,7 @@ from evalplane.grading import (
     Cache,
     Context,
     Dataset,
+    InfraFault,
     LanguageName,
     Options,
     Report,
@@ -97,6 +98,8 @@ class RlDataset(Taskset[RlProblem]):
         return b'"lacks_tests"' in task.data and self.parse_task(task).lacks_tests
 
     def prompt(self, task: RlProblem) -> str:
+        if not task.statement:
+            raise InfraFault("the row has no statement, in a column such as `question` or `prompt`", retry=False)
         language = self.runtime.find(None)
         ending = f"Write the solution in {language.title if language else 'Python'}, in one code block."
         return f"{task.statement.strip()}\n\n{ending}"

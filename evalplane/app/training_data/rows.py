@@ -8,7 +8,7 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 
 from evalplane.app.training_data.conversations import Conversation, UnusableTrial, chat_messages, recorded_conversations
 from evalplane.domain.base import json_digest
-from evalplane.domain.errors import BadInput
+from evalplane.domain.errors import BadInput, InfraFault
 from evalplane.domain.failures import Status
 from evalplane.domain.models import Generation
 from evalplane.domain.text import counted
@@ -89,7 +89,11 @@ class TrainingData:
         taskset = self._reader.taskset
         if isinstance(taskset, PackedTaskset) or not taskset.fits_one_reply or answer.traces:
             raise UnusableTrial("without a recorded conversation")
-        request = build_request(taskset, self._reader.task(task_id), taskset.model_spec("", Generation(), 1))
+        task = self._reader.task(task_id)
+        try:
+            request = build_request(taskset, task, taskset.model_spec("", Generation(), 1))
+        except InfraFault:
+            raise UnusableTrial("whose task has no prompt") from None
         text = answer.code if answer.continues_prompt or answer.text is None else answer.text
         return Conversation(chat_messages(request.messages), [{"role": "assistant", "content": text}])
 

@@ -19,6 +19,10 @@ from evalplane.app.follow import Monitor
 from evalplane.app.settings import Settings
 from evalplane.domain.explanation import Explanation
 
+KNOWN_CAUSE = """\
+The PHP trial is `HumanEval_16`. Its cause, which is model-labelled and which `explain` cannot see, is the toolchain:
+the published messages are PHP 7's, and since PHP 8.2 `str_split("")` is empty."""
+
 QWEN, MULTIPL_E = "qwen2.5-coder-7b", ("js", "php", "sh", "ts", "cs", "java", "cpp")
 # The samples of the published files that do not hold their own.
 SAMPLES = {
@@ -79,6 +83,7 @@ def main(data: Path, folder: Path, more: Sequence[str]) -> None:
         "python -m benchmarks.explain",
         PUBLISHED,
         table(["published file", "trials", "here", "published", "differing trials", "target"], rows),
+        KNOWN_CAUSE,
     )
 
 

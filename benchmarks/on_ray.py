@@ -12,7 +12,7 @@ from benchmarks.isolation import enter_namespace
 from testkit import isolation
 from testkit.cluster import RAY, RAY_FLAGS
 
-ROUNDS, TARGET = 9, 1.1  # Runs differ from each other by as much as Ray adds.
+ROUNDS, TARGET = 5, 1.1  # Runs differ from each other by as much as Ray adds.
 ADDRESS = "127.0.0.1:6379"
 
 METHOD = f"""\

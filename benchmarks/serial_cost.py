@@ -49,6 +49,20 @@ Commits to one run take turns, so their time is serial for the whole cluster. Cl
 times on an idle database, the median of 30 batches."""
 
 
+OUTLOOK = """\
+## Where 1,000 cores meet their first bottleneck
+
+This is arithmetic on the figures above, and was not run. Workers are spread over processes or Ray actors, so their time
+is not serial. [The orchestrator](service.md#workers) sees no trial. What remains is serial for each run:
+
+- Its commits. Batches grow while they wait, so the bound is the last row's. 1,000 cores stay busy with trials of
+  {commit_ms:.0f} ms or more. With programs of 20 ms, one run keeps about {cores:,.0f} cores busy, so
+  **there the bottleneck comes earlier**. The lock orders a run's results and keeps its counts exact. The runs of a
+  suite, or shards, each have their own.
+- Its folder, at about {folder:,.0f} results a second. That holds up no box, but the command ends only when it has
+  caught up."""
+
+
 def job(here: Workspace, trials: int, tests: int) -> tuple[Path, Path]:
     tasks = [task_row(f"Own/{number}", base=[[test] for test in range(tests)], plus=[]) for number in range(20)]
     samples = ({"task_id": f"Own/{number % 20}", "solution": f"f = {number}"} for number in range(trials))
@@ -98,7 +112,8 @@ def keep_busy(scratch: Path, slots: int, tests: int) -> list[object]:
     return [slots, tests, f"{trials / (last - first):,.0f}", f"{busy:.0%}{target}", *costs, f"{cores:.2f}"]
 
 
-def lock_times(scratch: Path) -> list[list[object]]:
+def lock_times(scratch: Path) -> tuple[list[list[object]], float]:
+    """Also returns the commits a second of the largest batches."""
     sizes, rounds, verdict = (10, 100, 1000), 30, Verdict(status=Status.PASSED, rewards={"base": 1.0, "plus": 1.0})
     dataset, samples = job(Workspace(scratch), sum(sizes) * rounds, 1)
     rows: list[list[object]] = []
@@ -117,13 +132,14 @@ def lock_times(scratch: Path) -> list[list[object]]:
                 times.append((between - started, time.perf_counter() - between))
             claim, commit = map(statistics.median, zip(*times, strict=True))
             rows.append([size, f"{claim * 1000:.1f} ms", f"{commit * 1000:.1f} ms", f"{size / commit:,.0f}"])
-    return rows
+    return rows, size / commit
 
 
 def main() -> None:
     with scratch_folder() as scratch:
         rows = [keep_busy(scratch, slots, tests) for slots, tests in ((16, 1), (32, 1), (48, 1), (64, 1), (16, 750))]
-        locks = lock_times(scratch)
+        locks, rate = lock_times(scratch)
+    folder = 1e6 / float(str(rows[0][4 + PARTS.index("run folder")]))
     head = ["boxes", "tests a program", "trials a second", "busy (target: 90 % of 64)", *PARTS, "cores in use"]
     write_evidence(
         "serial-cost",
@@ -133,6 +149,7 @@ def main() -> None:
         table(head, rows),
         LOCK,
         table(["trials in a batch", "its claim", "its commit", "commits a second, at most"], locks),
+        OUTLOOK.format(commit_ms=1e6 / rate, cores=round(rate * SECONDS, -1), folder=round(folder, -3)),
         runtime=None,
     )
 

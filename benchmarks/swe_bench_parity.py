@@ -49,7 +49,7 @@ _ARTEFACTS = "The same verdict on the empty patch. An earlier grader also listed
 CAUSES = {
     **dict.fromkeys(["psf__requests-863", "psf__requests-1724", "psf__requests-2674"], _UNRELATED),
     **dict.fromkeys(LACK_A_FILE, "The copy of the repository lacks a data file that every test imports."),
-    "django__django-10097": "It runs all of Django's tests, and ran out of time on a busy machine.",
+    "django__django-10097": "It runs all of Django's tests in one process, where seven do not find their templates.",
     "django__django-7530": "The dataset's FAIL_TO_PASS names an unrelated test, and not the one that the fix repairs.",
     **dict.fromkeys(["pytest-dev__pytest-5227", "pytest-dev__pytest-5262"], _ARTEFACTS),
     "django__django-15790": "The patch puts a set's order into a message, so its result depends on the hash seed.",

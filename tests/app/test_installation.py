@@ -228,7 +228,8 @@ def test_a_user_who_is_not_root_installs_a_wheel_or_a_git_url_and_runs_a_suite(c
         environment |= {"HOME": name, "EVALPLANE_CACHE": str(Settings().cache)}
 
         def run(*command):
-            done = subprocess.run(command, cwd=name, env=environment, capture_output=True, check=False, **user)
+            limited = ["timeout", "--signal=KILL", "600", *command]  # This ends the command's children too.
+            done = subprocess.run(limited, cwd=name, env=environment, capture_output=True, check=False, **user)
             assert done.returncode == 0, done.stderr.decode()
             return done.stdout.decode()
 
@@ -236,20 +237,22 @@ def test_a_user_who_is_not_root_installs_a_wheel_or_a_git_url_and_runs_a_suite(c
         columns = {key: {"dataset": home.jsonl(f"{key}.jsonl", [row]).name} for key, row in datasets.items()}
         (home.path / "suite.json").write_text(json.dumps({"tasksets": columns}))
         assert cli("suite", "run", home.path / "suite.json", *endpoint.flags, "--dry-run").code == 0  # fills the cache
-        subprocess.run(["git", "clone", "--quiet", "--depth=1", ROOT.as_uri(), home.path / "clone"], check=True)
+        shutil.copytree(ROOT / "evalplane", home.path / "source/evalplane")
+        for file in ("pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+            shutil.copy(ROOT / file, home.path / "source")
         if user:
             subprocess.run(["chown", "-R", f"{USER_ID}:{USER_ID}", name], check=True)
+        # A new repository, since pip's partial clone of a shallow one, as CI may have, starts fetches without end.
+        for words in (["init"], ["add", "--all"], ["commit", "--message=Source"]):
+            run("git", "-C", "source", "-c", "user.name=test", "-c", "user.email=test@localhost", *words)
         run(sys.executable, "-m", "venv", "venv")
-        run("venv/bin/pip", "wheel", "--no-deps", "--wheel-dir", "dist", "./clone")
-        for source in (*(home.path / "dist").glob("*.whl"), f"git+file://{name}/clone"):
+        run("venv/bin/pip", "wheel", "--no-deps", "--wheel-dir", "dist", "./source")
+        for source in (*(home.path / "dist").glob("*.whl"), f"git+file://{name}/source"):
             run("venv/bin/pip", "install", "--no-compile", "--no-cache-dir", source)
             assert run("venv/bin/python", "-c", "import evalplane; print(evalplane.__file__)").startswith(name)
-            table = run(
-                "venv/bin/evalplane", "suite", "run", "suite.json", *endpoint.flags, "--fresh", "--no-cache", "--json"
+            table, report = (
+                json.loads(run("venv/bin/evalplane", *words, "--no-cache", "--json"))
+                for words in (["suite", "run", "suite.json", *endpoint.flags, "--fresh"], ["run", "starter"])
             )
-            assert scores(json.loads(table)) == {"scripted": [1, 1, 1]}
-            assert (
-                json.loads(run("venv/bin/evalplane", "run", "starter", "--no-cache", "--json"))["counts"]["passed"]
-                == 10
-            )
+            assert (scores(table), report["counts"]["passed"]) == ({"scripted": [1, 1, 1]}, 10)
             run("venv/bin/pip", "uninstall", "--yes", "evalplane")

@@ -122,7 +122,7 @@ def _about(compared: ComparedRun) -> str:
         parts.append(f"{manifest.tasks - len(scores.task_ids):,} left out")
     if manifest.trials > manifest.tasks:
         parts.append(counted(manifest.trials, "trial"))
-    parts += [f"{name}={value}" for name, value in user_options(manifest).items() if value not in _NOT_GIVEN]
+    parts += sorted(f"{name}={value}" for name, value in user_options(manifest).items() if value not in _NOT_GIVEN)
     return ", ".join(parts)
 
 

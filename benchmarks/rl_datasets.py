@@ -41,6 +41,9 @@ Up to {REFERENCES} references of each are graded by `evalplane.grade` on the who
 veRL 0.9.1's `prime_code`, rllm's for LeetCode (without firejail), LeetCodeDataset's `eval_lcd`, or pytest as
 KodCode's makers run it. They get 120 s a program, and each first has to reject a wrong program. DeepCoder's
 Codeforces and CodeContests rows have no references."""
+ABOUT_TRIALS = """\
+The causes are model-labelled. The passes with no reward have tests that define the function themselves, so any program
+would pass. The failures that get 1 are right, and their tests forget to import `math` or `pytest`."""
 ABOUT_TRIVIAL = """\
 Apart from the audit, trivial programs are graded on every row: an empty one, an echo, and one that gives the first
 test's output. For a function, they return None, True, 0 or the first argument."""
@@ -192,6 +195,7 @@ def reference_sections(results: list[dict[str, Any]], trials: dict[str, int]) ->
         table(
             ["their verdict", "reward", "attempts"], [[*key.split(), count] for key, count in sorted(trials.items())]
         ),
+        ABOUT_TRIALS,
     ]
 
 

@@ -259,3 +259,9 @@ def test_a_damaged_exercise_is_named_with_its_cause(tmp_path, config, cause):
     write_exercise(tmp_path / "set", "python", files={".meta/config.json": config})
     with pytest.raises(BadInput, match=cause):
         load(tmp_path / "set")
+
+
+def test_a_million_blank_lines_in_a_block_are_passed_once():
+    """Trying each of them as the start of a line of dots would take hours."""
+    complaint, files = applied(block("a.py", "absent\n", "\n" * 1_000_000 + "x\n"))
+    assert complaint and not files

@@ -1,3 +1,4 @@
+import ast
 import contextlib
 import decimal
 import io
@@ -334,3 +335,12 @@ def test_the_work_grows_in_step_with_a_reply_of_chained_blocks(target):
         return len(calls)
 
     assert count_calls(2000) < 11 * count_calls(200)
+
+
+def test_no_cut_of_a_broken_reply_is_parsed_twice(monkeypatch):
+    parsed, parse = [], ast.parse
+    monkeypatch.setattr(ast, "parse", lambda source: parsed.append(source) or parse(source))
+    reply = "```\n" + "again\n" * 500 + "def g(x):\n    y = (float('inf')\n    return y\n```"
+    extract_program(reply, Target(frozenset("f"), PROMPT), continues_prompt=True)
+    long_ones = [source for source in parsed if "again" in source]
+    assert long_ones and len(long_ones) == len(set(long_ones))

@@ -10,7 +10,8 @@ Fence = tuple[str, str]
 
 _SEARCH, _DIVIDER, _REPLACE = map(re.compile, (r"<{5,9} SEARCH>?", r"={5,9}", r">{5,9} REPLACE"))
 _SHELL_FENCE = re.compile(r"```(bash|sh|cmd|batch|powershell|ps1|zsh|fish|ksh|csh|tcsh)")
-_ELLIPSIS = re.compile(r"(^\s*\.\.\.\n)", re.MULTILINE)
+# It also matches without the dots, so that a run of blank lines is passed once and not from each of its lines.
+_ELLIPSIS = re.compile(r"^\s*(\.\.\.\n)?", re.MULTILINE)
 _BACKTICKS = "```"
 _MAX_COMPARISONS = 250_000  # of lines, in the search for a hint
 
@@ -130,9 +131,19 @@ def _replace_indented(lines: list[str], wanted: list[str], new: list[str]) -> st
     return ""
 
 
+def _split_at_ellipses(text: str) -> list[str]:
+    """Every second part is a line of `...`, with the white space before it."""
+    parts, start = [], 0
+    for match in _ELLIPSIS.finditer(text):
+        if match[1]:
+            parts += [text[start : match.start()], match[0]]
+            start = match.end()
+    return [*parts, text[start:]]
+
+
 def _replace_around_ellipses(content: str, search: str, replace: str) -> str:
     """Lines of `...` in both sections divide a block into smaller ones, each of which must match once."""
-    old_parts, new_parts = _ELLIPSIS.split(search), _ELLIPSIS.split(replace)
+    old_parts, new_parts = _split_at_ellipses(search), _split_at_ellipses(replace)
     if len(old_parts) == 1 or old_parts[1::2] != new_parts[1::2]:
         return ""
     for old, new in zip(old_parts[::2], new_parts[::2], strict=True):

@@ -15,8 +15,8 @@ from evalplane.grading.extraction.source import (
     first_code_line,
     indentation,
     masked,
-    parse,
     parse_statements,
+    tree_or_error,
 )
 
 # Without such a word, a repeated function may just be a simplified copy in an explanation.
@@ -81,11 +81,10 @@ def without_broken_end(block: Block, target: Target) -> str:
 def _end_of_valid_code(source: str) -> int:
     """Where the valid code ends. It may take several cuts, since the parser may report a later error first."""
     for _ in range(_MAX_CUTS):
-        try:
-            parse(source)
+        error = tree_or_error(source)
+        if not isinstance(error, SyntaxError):
             return len(source)
-        except SyntaxError as error:
-            through_error = "\n".join(source.split("\n")[: error.lineno])
+        through_error = "\n".join(source.split("\n")[: error.lineno])
         source = source[: _last_statement_start(masked(source)[: len(through_error)])]
     return 0
 

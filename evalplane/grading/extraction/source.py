@@ -98,12 +98,17 @@ def parse(source: str) -> ast.Module:
         raise SyntaxError from None
 
 
-def parses(source: str) -> bool:
+@lru_cache(maxsize=8)  # Each way of reading a reply tries the same few cuts of it.
+def tree_or_error(source: str) -> ast.Module | SyntaxError:
+    """Callers share the tree, so they must not edit it."""
     try:
-        parse(source)
-    except SyntaxError:
-        return False
-    return True
+        return parse(source)
+    except SyntaxError as error:
+        return error
+
+
+def parses(source: str) -> bool:
+    return isinstance(tree_or_error(source), ast.Module)
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,14 +177,13 @@ class Statement:
 
 def parse_statements(source: str) -> list[Statement]:
     """Returns the top-level statements, or an empty list if the source does not parse."""
-    try:
-        body = parse(source).body
-    except SyntaxError:
+    tree = tree_or_error(source)
+    if isinstance(tree, SyntaxError):
         return []
     data = source.encode()  # Columns count bytes, and statements can share a line: `a = 1; print(a)`.
     line_starts = [0, *accumulate(len(line) + 1 for line in data.split(b"\n"))]
     statements = []
-    for node in body:
+    for node in tree.body:
         first = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
         start = line_starts[first - 1] + node.col_offset
         end = line_starts[(node.end_lineno or 0) - 1] + (node.end_col_offset or 0)

@@ -55,6 +55,7 @@ evidence: .venv/installed
 	$(BIN)/python -m benchmarks.gateway
 	$(BIN)/python -m benchmarks.suite $(DATA)
 	$(BIN)/python -m benchmarks.service
+	$(BIN)/python -m benchmarks.serial_cost
 	$(BIN)/python -m benchmarks.rewards
 	$(BIN)/python -m benchmarks.reward_targets
 	$(BIN)/python -m benchmarks.reward_cluster

@@ -41,6 +41,15 @@ one. Each distinct program ran once with no sandbox, one at a time, on each suit
 it and calling it are counted. One that ran out of time got the same time again. The last column is how many times
 as fast as the peer a grader would be if it cost nothing itself."""
 
+PROFILE = """\
+## Where the rest goes
+
+These are model-written notes from `perf` and `py-spy`, which this command does not measure again. On HumanEval+ the
+boxes use about 3 s of CPU beyond the programs, for a fresh process and namespaces for each suite, and for encoding each
+result. The command uses 1.9 s, and the servers 1 s, mostly to start. Another 1.9 s of the cores' time is idle, before
+the first box starts and at the end. The run of duplicates has the same fixed costs, beside a limit
+of about a second."""
+
 COLD = """\
 ## With nothing cached
 
@@ -134,6 +143,7 @@ def main(data: Path, rounds: int) -> None:
             ["samples", "programs", "their CPU", "the slowest", "limit", "ours / limit", "target", "peer / limit"],
             limits,
         ),
+        PROFILE,
         COLD,
         table(["samples", "EvalPlus", "evalplane", "times as fast", "target", "limit", "peer / limit"], cold),
         MEMORY,

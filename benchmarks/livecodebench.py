@@ -50,7 +50,10 @@ generations. The limit is the programs' CPU time divided by the cores, or that o
 The first row has only the public tests. In the second they are repeated up to {TESTS_PER_TASK} for each task, as a
 stand-in for the private tests. The third is the second without the programs that took over 1 s in the first. Both
 judges have to wait for the programs themselves, so the ratio falls as their share grows. It will be lower with the real
-private tests, which are larger."""
+private tests, which are larger. The peer runs all of a program's tests in one process, and we start one for each.
+
+The peer fails three programs that pass here. The causes are model-labelled: its mocked input starts over when `read`
+follows `readline` (abc303_d and abc338_d, which were published as passes), and abc315_b finds its input empty."""
 
 SCALE = """\
 ## A large release

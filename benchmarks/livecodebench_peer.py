@@ -24,8 +24,8 @@ def main(checkout: str, tasks: str, samples: str, processes: str) -> None:
     sys.path.insert(0, checkout)
     from lcb_runner.evaluation import codegen_metrics  # type: ignore[import-not-found]
 
-    rows = [json.loads(line) for line in Path(tasks).read_text().splitlines()]
-    codes = {entry["question_id"]: entry["code_list"] for entry in json.loads(Path(samples).read_text())}
+    rows, entries = ([*map(json.loads, Path(path).read_text().splitlines())] for path in (tasks, samples))
+    codes = {entry["question_id"]: entry["code_list"] for entry in entries}
     if os.geteuid() == 0:
         os.setgroups([])
         os.setgid(NOBODY)

@@ -69,9 +69,8 @@ database and object store, and its self-test. That is a fixed cost of 1 to 2 s, 
 samples, so a language with fewer than all its tasks is at a disadvantage. A sample that times out costs both sides its
 whole limit. Memory is the peak of the summed PSS of all processes, sampled every second.
 
-Each row is from a run of its own, with its commit and the load average at its start. A row whose load is above 3 was
-measured beside other work, at a raised priority, and is only a guide. That work also shares MinIO's and PostgreSQL's
-pages, which lowers evalplane's memory by up to 60 MiB."""
+Each row is from a run of its own, with nothing beside it. It names its commit, and the load average that earlier work
+had left at its start."""
 PROFILE = """\
 ## Where the time and the memory go
 

@@ -34,7 +34,6 @@ def main() -> None:
 
 
 def run_command_line() -> None:
-    gc.set_threshold(100_000, 20, 100)  # Imports make many objects, and hardly any garbage.
     atexit.register(gc.freeze)  # Skips a slow garbage collection of all imported objects at exit.
     try:
         sys.exit(guarded(_dispatch))

@@ -18,10 +18,9 @@ from typing import NamedTuple, TypeVar
 
 from evalplane.control_plane.storage import Storage, StorageAddress
 from evalplane.control_plane.store import leases
-from evalplane.control_plane.store.commits import take_back
+from evalplane.control_plane.store.commits import take_back_from_dead
 from evalplane.control_plane.store.database import Database
 from evalplane.domain.errors import StopRun
-from evalplane.domain.failures import Setback
 from evalplane.domain.trials import Stage
 from evalplane.executor.dispatcher import Dispatcher
 from evalplane.executor.worker_resources import WorkerResources
@@ -107,8 +106,7 @@ class _Processes:
             del self._by_name[name]
             _close_input(process)
             if process.returncode:
-                for run_id, tokens in leases.held_by(self._database, name).items():
-                    take_back(self._database, run_id, tokens, Setback.LOST, "the worker died")
+                take_back_from_dead(self._database, leases.held_by(self._database, name))
 
     def close_inputs(self) -> None:
         for process in self._by_name.values():

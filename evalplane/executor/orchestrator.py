@@ -8,9 +8,8 @@ import ray
 
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import leases, orchestrators, queue
-from evalplane.control_plane.store.commits import take_back, take_back_expired
+from evalplane.control_plane.store.commits import take_back_expired, take_back_from_dead
 from evalplane.domain.errors import StopRun, StorageDown
-from evalplane.domain.failures import Setback
 from evalplane.domain.service import PoolStatus, RewardWorkerAddress
 from evalplane.domain.trials import Stage
 from evalplane.executor.actor import Assignment
@@ -106,9 +105,8 @@ class Orchestrator:
 
     def _take_back(self, actor_name: str) -> bool:
         """Releases a dead actor's leases without waiting for them to expire. Returns whether it held any."""
-        had_work = False
+        held: dict[str, list[int]] = {}
         with contextlib.suppress(StorageDown):
-            for run_id, tokens in leases.held_by(self._database, actor_name).items():
-                had_work = True
-                take_back(self._database, run_id, tokens, Setback.LOST, "the worker died")
-        return had_work
+            held = leases.held_by(self._database, actor_name)
+            take_back_from_dead(self._database, held)
+        return bool(held)

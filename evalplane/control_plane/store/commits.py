@@ -13,7 +13,7 @@ two, and would compare every row with every other.
 """
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from evalplane.control_plane.store.database import Connection, Database, transaction
@@ -212,6 +212,12 @@ def commit(connection: Connection, run_id: str, endings: Sequence[Ending]) -> in
 def take_back_expired(database: Database, run_id: str) -> None:
     tokens = expired(database, run_id, _GRACE_AFTER_A_RESTART_SECONDS)
     take_back(database, run_id, tokens, Setback.LOST, "the lease ran out")
+
+
+def take_back_from_dead(database: Database, tokens_by_run: Mapping[str, Iterable[int]]) -> None:
+    """Releases a dead process's leases without waiting for them to expire."""
+    for run_id, tokens in tokens_by_run.items():
+        take_back(database, run_id, tokens, Setback.LOST, "the worker died")
 
 
 def take_back(database: Database, run_id: str, tokens: Iterable[int], setback: Setback, why: str) -> None:

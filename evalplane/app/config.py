@@ -66,7 +66,8 @@ def load_spec(
         saved = {name: value for name, value in saved.items() if name not in discarded}
     if "taskset" in given:
         saved.pop("source", None)
-    if path and '"manifest"' in text and _is_beside(saved.get("source"), path):
+    is_saved_run = '"manifest"' in text
+    if path and is_saved_run and _is_beside(saved.get("source"), path):
         raise BadInput(f"{path}: a run's folder cannot bring its own Python. If you trust it, name the file too.")
     if "tasks" in given:
         saved["num_tasks"] = None
@@ -81,9 +82,16 @@ def load_spec(
     if not isinstance(output, Path | None):
         raise BadInput(f"{path}: output should be the path of a folder")
     try:
-        return RunSpec.model_validate(merged), output
+        spec = RunSpec.model_validate(merged)
     except ValidationError as error:
         raise _explain(error, given, path, text) from None
+    return _with_given_limits(spec, given if is_saved_run else merged), output
+
+
+def _with_given_limits(spec: RunSpec, given: Mapping[str, Any]) -> RunSpec:
+    """Whole limits look like an earlier run's, so they must say which of them the user gave."""
+    names = dict(given.get("limits", {})) if spec.limits.is_whole else {}
+    return spec.model_copy(update={"limits": spec.limits.with_fixed(names)})
 
 
 def _is_beside(source: object, config: Path) -> bool:
@@ -95,7 +103,7 @@ def _is_beside(source: object, config: Path) -> bool:
 
 def with_changes(spec: RunSpec, given: Mapping[str, Any]) -> RunSpec:
     try:
-        return RunSpec.model_validate(_merged(spec.model_dump(), given))
+        return _with_given_limits(RunSpec.model_validate(_merged(spec.model_dump(), given)), given)
     except ValidationError as error:
         raise _explain(error, given, None, "") from None
 

@@ -218,6 +218,8 @@ def _changes_towards(ours: Regrader, theirs: Regrader) -> Iterator[_Change]:
     groups: dict[GapCause, Sequence[str]] = {"time_limits": _TIME, "other_limits": _ROOM}
     for cause, fields in groups.items():
         changed = {field: new for field, new in second.limits if field in fields and new != dict(first.limits)[field]}
+        if cause == "time_limits":
+            changed |= {field: dict(second.limits)[field] for field in {*second.limits.fixed} - {*first.limits.fixed}}
         if changed:
             regrader = _with_limits(regrader, changed)
             yield _Change(cause, f"with the limits {phrases.labels(changed)}", regrader)

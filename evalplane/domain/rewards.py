@@ -1,7 +1,7 @@
 """The requests and responses of the reward API, which trainers call."""
 
 import json
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Annotated, Any, Literal, Self
@@ -18,7 +18,7 @@ from pydantic import (
 
 from evalplane.domain.base import Frozen, optional, sha256, with_long_integers, without_pydantic_prefix
 from evalplane.domain.errors import BadInput
-from evalplane.domain.limits import GivenLimits, Limits
+from evalplane.domain.limits import TEST_LIMITS, GivenLimits, Limits
 from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
 from evalplane.domain.trials import Verdict
 
@@ -151,28 +151,17 @@ class Tests(Frozen):
         kept = [test for place, test in enumerate(tests) if place not in dropped]
         return self.model_construct(**{**{name: getattr(self, name) for name in Tests.model_fields}, form: kept})
 
-    def limits_from(
-        self,
-        limits: Limits,
-        *,
-        is_python: bool,
-        given: Container[str] = (),
-        maximums: Mapping[str, float] | None = None,
-    ) -> Limits:
-        """A published problem's own time limits take the place of those that are at their defaults and were not
-        `given`, up to a server's `maximums`."""
+    def limits_from(self, limits: Limits, *, is_python: bool, maximums: Mapping[str, float] | None = None) -> Limits:
+        """A published problem's own time limits take the place of those that were not given, up to a server's
+        `maximums`."""
         own: dict[str, float] = {}
         if self.time_limit:
             own["time"] = self.time_limit * (_PYTHON_TIME_FACTOR if is_python else 1)
         if self.rules in ("apps", "codecontests"):
             tests = len(self.stdio or self.cases or ())
             own["suite_time"] = min(max(tests * _SUITE_SECONDS_PER_TEST, limits.suite_time), _MAX_SUITE_SECONDS)
-        own = {
-            name: min(value, (maximums or own)[name])
-            for name, value in own.items()
-            if name not in given and getattr(limits, name) == getattr(TEST_LIMITS, name)
-        }
-        return limits.model_copy(update=own) if own else limits
+        own = {name: min(value, (maximums or own)[name]) for name, value in own.items() if name in limits.replaceable()}
+        return limits.model_copy(update={**own, "fixed": ()}) if own or limits.fixed else limits
 
     def check_is_json(self) -> None:
         """Raises BadInput unless the cases mean the same after they are stored as JSON."""
@@ -238,10 +227,6 @@ def is_published_row(given: Any) -> bool:
     from evalplane.domain.dataset_rows.layouts import TEST_FIELDS
 
     return not TEST_FIELDS.isdisjoint(given)
-
-
-# Each test gets the same time as in contest tasksets. The total keeps one program from outlasting a request's deadline.
-TEST_LIMITS = Limits(time=6.0, time_factor=0.0, suite_time=60.0)
 
 
 class GradingJob(Frozen):

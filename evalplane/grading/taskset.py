@@ -16,12 +16,12 @@ from evalplane.domain.boxes import BoxSpec, Build
 from evalplane.domain.datasets import Cache, Dataset, Description, Download, Sample
 from evalplane.domain.errors import BadInput
 from evalplane.domain.explanation import Attribution
-from evalplane.domain.limits import Limits
+from evalplane.domain.limits import TEST_LIMITS, Limits
 from evalplane.domain.models import Generation, ModelSpec, Preset
 from evalplane.domain.report import Report
-from evalplane.domain.rewards import TEST_LIMITS
 from evalplane.domain.runs import Run, SolverSpec
 from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
+from evalplane.domain.sources import PREFIX
 from evalplane.domain.text import BOM
 from evalplane.domain.trials import Answer, Task, TrialRecord, Verdict
 from evalplane.grading import samples
@@ -333,6 +333,11 @@ class Taskset(Generic[TaskT]):
         return not self.overrides("make_grader")
 
     @cached_property
+    def _may_run_rows(self) -> bool:
+        """Whether tests with limits of their own may reach `ctx.run_tests`."""
+        return self.name.startswith(PREFIX) or not self.overrides("make_grader")
+
+    @cached_property
     def fits_one_reply(self) -> bool:
         return not (self.box or self.overrides("box_for", "solve", "make_solver") or marked(self, "tool"))
 
@@ -347,8 +352,11 @@ class Taskset(Generic[TaskT]):
         return not (self.has_agent or self.judge or self.grading_box)
 
     def resolve_limits(self, given: Limits) -> Limits:
+        """Whole limits are an earlier run's, and keep their meaning."""
+        names = [] if given.is_whole else given.given
         if not self.grades_code:
-            changed = [name for name, value in given if value != getattr(Limits(), name)]
+            unusual = [name for name, value in given.amounts.items() if value != getattr(Limits(), name)]
+            changed = [*names, *given.fixed, *unusual]
             if changed:
                 raise BadInput(
                     f"limits.{changed[0]} is for graded programs. In {self.name}, each task sets its box's own."
@@ -357,7 +365,7 @@ class Taskset(Generic[TaskT]):
         limits = given.with_defaults(self.default_limits)
         if limits.time_factor and not self.default_limits.time_factor:
             raise BadInput(f"--time-factor does not apply to {self.name}, which times no reference. Give --time-limit.")
-        return limits
+        return limits.with_fixed(names) if self._may_run_rows else limits.model_copy(update={"fixed": ()})
 
     def model_spec(self, name: str, given: Generation, repeats: int, *, is_solver: bool = True) -> ModelSpec:
         """Fills in the generation settings that the user did not set."""

@@ -240,7 +240,9 @@ def grading_settings(source: TabledRun) -> Settings:
 
 
 def manifest_settings(manifest: Manifest, task_ids: Iterable[str]) -> Settings:
-    limits = {name: size_text(value) if name in _SIZES else value for name, value in manifest.limits}
+    limits = {
+        name: size_text(value) if name in _SIZES else value for name, value in manifest.limits.model_dump().items()
+    }
     settings = {
         "data": manifest.dataset.digest[:_DIGEST_LENGTH],
         "tasks": json_digest(sorted(task_ids))[:_DIGEST_LENGTH],

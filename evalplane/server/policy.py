@@ -115,7 +115,7 @@ class Policy:
 
     def _check_limits(self, given: Limits, *usual: Limits) -> None:
         """Rejects limits above the server's maximums. A taskset's own limits (`usual`) are always allowed."""
-        for name in sorted(given.model_fields_set):
+        for name in sorted(given.given):
             maximum = max(getattr(limits, name) for limits in (self._config.max_limits, *usual))
             if getattr(given, name) > maximum:
                 raise Forbidden(f"limits.{name} may be up to {maximum:,} on this server")

@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 import evalplane
 from evalplane.domain.dataset_rows import layouts, statements
 from evalplane.domain.errors import BadInput
-from evalplane.domain.limits import Limits
-from evalplane.domain.rewards import TEST_LIMITS, as_tests
+from evalplane.domain.limits import TEST_LIMITS, Limits
+from evalplane.domain.rewards import as_tests
 from evalplane.grading import read_published_row
 from evalplane.grading.program_rewrites import with_top_level_in_a_function
+from evalplane.grading.registry import load_taskset
 from evalplane.standalone import trainer
 
 SUM = "print(sum(map(int, open(0).read().split())))"
@@ -198,6 +199,36 @@ def test_a_rows_time_limit_applies_unless_the_user_sets_one(limit, seconds):
     bounded = tests.limits_from(TEST_LIMITS, is_python=True, maximums={"time": 1, "suite_time": 70})
     assert (bounded.time, bounded.suite_time) == (1, 70)
     assert tests.limits_from(Limits(time=9, suite_time=30), is_python=True) == Limits(time=9, suite_time=30)
+
+
+def test_a_given_limit_comes_before_a_rows_even_if_it_equals_the_default(cli, here):
+    slow = f"import time\nwhile time.process_time() < 0.5: pass\n{SUM}"
+    dataset = here.jsonl("rows.jsonl", [{"question": "Add.", "tests": PAIRS[:1], "time_limit": 0.05}])
+    samples = here.jsonl("samples.jsonl", [{"task_id": "row-1", "solution": slow}])
+
+    def status(*words):
+        (found,) = cli(*words, "--json").json["counts"]
+        return found
+
+    job = ["run", "rl", "--dataset", dataset, "--samples", samples]
+    assert (status(*job, "-o", "own"), status(*job, "--time-limit", 6, "-o", "given")) == ("timeout", "passed")
+    assert "fixed" not in here.read("own/run.json")["manifest"]["limits"]
+    for again in (lambda name: ["regrade", name], lambda name: ["run", "@", f"{name}/run.json"]):
+        assert [status(*again(name)) for name in ("own", "given")] == ["timeout", "passed"]
+        assert status(*again("own"), "--time-limit", 6) == "passed"
+    assert cli("replay", "given").code == 0
+    asked = {"taskset": "rl", "dataset": dataset, "task_id": "row-1"}
+    for target in (asked, {"tests": stdio(("1 2", "3"), time_limit=0.05)}):
+        results = [evalplane.grade([{"code": slow}], limits=limits, **target)[0] for limits in ({}, {"time": 6})]
+        assert [result.reward for result in results] == [0, 1]
+
+
+@pytest.mark.parametrize("name", ["time", "suite_time", "memory"])
+def test_a_limit_that_cannot_apply_is_refused_even_if_it_equals_the_default(name):
+    harbor = load_taskset("harbor")
+    with pytest.raises(BadInput, match=f"limits.{name} is for graded programs"):
+        harbor.resolve_limits(Limits(**{name: getattr(Limits(), name)}))
+    assert harbor.resolve_limits(Limits(**Limits().model_dump())) == Limits()
 
 
 @pytest.mark.parametrize(

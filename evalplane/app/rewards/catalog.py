@@ -14,8 +14,8 @@ from evalplane.app.settings import Settings
 from evalplane.domain.base import Frozen, json_digest
 from evalplane.domain.datasets import Dataset
 from evalplane.domain.errors import BadInput
-from evalplane.domain.limits import Limits
-from evalplane.domain.rewards import TEST_LIMITS, RewardItem, RewardRequest, RewardTarget
+from evalplane.domain.limits import TEST_LIMITS, Limits
+from evalplane.domain.rewards import RewardItem, RewardRequest, RewardTarget
 from evalplane.domain.runs import RunSpec
 from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
 from evalplane.domain.shared_tasks import SharedTasks
@@ -124,8 +124,7 @@ class ItemReader:
         if not target.tests:
             return _broken_row(target.row_defect)
         tests = target.tests.capped(request.max_tests)
-        given = request.limits.model_fields_set
-        limits = tests.limits_from(limits, is_python=not other, given=given, maximums=self._max_limits)
+        limits = tests.limits_from(limits, is_python=not other, maximums=self._max_limits)
         try:
             task, grader = self._jobs.prepare(tests, runtime, limits)
         except BadInput as error:
@@ -202,7 +201,7 @@ def _named_spec(loaded: _LoadedTaskset, task_id: str, given: "_Given") -> Gradin
     if not task:
         example = next(iter(loaded.dataset.tasks))
         raise BadInput(f"{name} has no task {shorten(task_id)!r}. Its ids look like {example}.")
-    grader, limits = grader_for(taskset, task), taskset.resolve_limits(Limits(**dict(given)))
+    grader, limits = grader_for(taskset, task), taskset.resolve_limits(_as_limits(given))
     if grader.needs != "answer" or (not taskset.uses_only_warm_boxes and taskset.task_needs(task, "samples").box):
         raise BadInput(f"{name} needs a full box or a judge to grade, so it cannot give rewards")
     return GradingSpec.from_taskset(taskset, task, grader, limits)
@@ -216,9 +215,13 @@ def _given(limits: Limits) -> _Given:
     return tuple((name, getattr(limits, name)) for name in sorted(limits.model_fields_set))
 
 
+def _as_limits(given: _Given) -> Limits:
+    return Limits(**dict(given)).with_fixed(dict(given))
+
+
 @lru_cache(64)
 def _job_limits(given: _Given) -> Limits:
-    limits = Limits(**dict(given)).with_defaults(TEST_LIMITS)
+    limits = _as_limits(given).with_defaults(TEST_LIMITS)
     if limits.time_factor:
         raise BadInput("limits.time_factor does not apply to a request's own tests, which have no reference to time")
     return limits

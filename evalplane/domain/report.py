@@ -181,8 +181,12 @@ class Scores(Frozen):
     is_scored: bool = Field(default=False, description="Some trial was graded by a number, and not by pass or fail.")
     cut_off: int = Field(default=0, description="Trials whose reply was cut off by a limit on tokens.")
     damage: str | None = Field(default=None, description="Why the run cannot be trusted.")
-    problems: list[str] = optional([], "What each task is a translation of. Empty if the tasks are independent.")
+    problems: list[str] = optional([], "The problem that each task poses. Empty if those are the task ids.")
     early: dict[str, Estimate] = optional({}, "If the run stopped early, its scores by reward. The sums are not whole.")
+
+    def shared_problems(self) -> list[str]:
+        """Empty if the tasks are independent."""
+        return self.problems if len(set(self.problems)) < len(self.problems) else []
 
     def standing(self, *, damaged: bool) -> Validity:
         if self.early and not damaged:

@@ -91,6 +91,10 @@ class Taskset(Generic[TaskT]):
         """What to download if the user gives no `--dataset`."""
         return ()
 
+    def problem_name(self, task_id: str) -> str:
+        """Tasks with the same name, such as translations, count as one in intervals, in a run and across a suite."""
+        return task_id
+
     # How a task is asked.
 
     system: str = ""

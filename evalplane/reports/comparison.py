@@ -152,7 +152,7 @@ class _View(NamedTuple):
     def from_run(cls, compared: ComparedRun, task_ids: Sequence[str], reward: str, metric: str) -> "_View":
         run, reward_sums = compared.run, compared.scores.rewards[reward]
         sums: list[TaskSums] = list(compared.scores.sums(reward))
-        problems = compared.scores.problems
+        problems = compared.scores.shared_problems()
         if compared.scores.task_ids != task_ids:
             places = {task_id: place for place, task_id in enumerate(compared.scores.task_ids)}
             sums = [sums[places[task_id]] for task_id in task_ids]

@@ -119,7 +119,9 @@ def by_problem(scores: Sequence[float], problems: Sequence[str]) -> Counter[floa
 
 def score(scores: Scores, reward: str, metric: str) -> Estimate:
     """Returns the score of a whole run, or of one that stopped early."""
-    return scores.early.get(reward) or estimate(scores.sums(reward), metric, scores.rewards[reward], scores.problems)
+    return scores.early.get(reward) or estimate(
+        scores.sums(reward), metric, scores.rewards[reward], scores.shared_problems()
+    )
 
 
 def is_unbounded(metric: str, reward: RewardSums) -> bool:

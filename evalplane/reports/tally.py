@@ -3,8 +3,10 @@
 import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 
 from evalplane.domain.datasets import MEAN_OF_GROUPS, Description
+from evalplane.domain.errors import BadInput
 from evalplane.domain.failures import Status, Validity, trials_that_count, validity
 from evalplane.domain.models import Flag, ModelCall
 from evalplane.domain.report import (
@@ -24,6 +26,7 @@ from evalplane.domain.runs import Manifest, Run
 from evalplane.domain.text import counted, shorten
 from evalplane.domain.traces import Trace
 from evalplane.domain.trials import TrialRecord
+from evalplane.grading.registry import load_taskset
 from evalplane.reports import sequential
 from evalplane.reports.sequential import Draws
 from evalplane.reports.statistics import estimate, interval_method, is_unbounded, metric_names, percentile
@@ -133,7 +136,7 @@ class Tally:
         counted_ids = [task_ids[task] for task in tasks]
         return Scores(
             task_ids=counted_ids,
-            problems=_problems(self.manifest, counted_ids),
+            problems=[problems[task] for task in tasks] if (problems := self._problems) else [],
             planned=[self._planned[task] for task in tasks],
             judged=[self._judged[task] for task in tasks],
             rewards={name: reward.sums(self._planned, tasks) for name, reward in self._rewards.items()},
@@ -142,6 +145,16 @@ class Tally:
             damage=self.damage,
             early=self._early_scores(),
         )
+
+    @cached_property
+    def _problems(self) -> list[str]:
+        """Empty if each task is its own problem, or if the taskset is not installed."""
+        try:
+            taskset = load_taskset(self.manifest.taskset, self.manifest.options)
+        except BadInput:
+            return []
+        names = list(map(taskset.problem_name, self._positions))
+        return [] if names == list(self._positions) else names
 
     def _early_scores(self) -> dict[str, Estimate]:
         """Empty unless the run was decided, and then ended without enough verdicts for a whole run."""
@@ -159,10 +172,11 @@ class Tally:
         is_early = standing is Validity.STOPPED_EARLY
         early = scores.early if is_early else {}
         scored = {} if is_early or standing is Validity.INVALID else scores.rewards
-        tasks = {reward: (list if scores.problems else Counter)(scores.sums(reward)) for reward in scored}
+        problems = scores.shared_problems()
+        tasks = {reward: (list if problems else Counter)(scores.sums(reward)) for reward in scored}
 
         def estimates(reward: str, metrics: Iterable[str]) -> dict[str, Estimate]:
-            return {metric: estimate(tasks[reward], metric, scored[reward], scores.problems) for metric in metrics}
+            return {metric: estimate(tasks[reward], metric, scored[reward], problems) for metric in metrics}
 
         pass_all_metrics = [f"pass^{k}" for k in manifest.k if k > 1 and not scores.is_scored]
         has_unbounded = any(is_unbounded(MEAN, sums) for sums in scored.values())
@@ -342,12 +356,6 @@ class _ReliabilityTally:
             recorded=self._recorded,
             shared_process=self._shared_process,
         )
-
-
-def _problems(manifest: Manifest, task_ids: Sequence[str]) -> list[str]:
-    """MultiPL-E's ids are LANGUAGE/PROBLEM."""
-    problems = [task_id.partition("/")[2] for task_id in task_ids] if manifest.taskset == "multipl-e" else []
-    return problems if len(set(problems)) < len(problems) else []
 
 
 def _with_mean(groups: dict[str, Group]) -> dict[str, Group]:

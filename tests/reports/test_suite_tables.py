@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from evalplane.domain.report import Estimate
+from evalplane.grading.registry import load_taskset
 from evalplane.reports import statistics
-from evalplane.reports.suites.table import problem_name, weighted_average
+from evalplane.reports.suites.table import weighted_average
 from testkit.shown_runs import FORMULA, MARKDOWN, SCRIPT
 from testkit.suites import manual_suite
 
@@ -47,8 +48,38 @@ def test_the_interval_of_an_average_covers_the_true_one(is_shared):
 
 
 def test_a_translation_is_the_problem_that_it_translates():
-    names = ["HumanEval/12", "cpp/HumanEval_12_longest", "HumanEval/120", "Mbpp/12", "mbpp_12_sort_matrix", "abc1_a"]
-    assert [len(set(map(problem_name, names[:end]))) for end in range(1, 7)] == [1, 1, 2, 3, 3, 4]
+    translated = ["cpp/HumanEval_12_longest", "go/HumanEval_12_longest", "go/mbpp_12_sort_matrix", "go/own"]
+    originals = [load_taskset("humaneval+").problem_name("HumanEval/12"), load_taskset("mbpp+").problem_name("Mbpp/12")]
+    assert list(map(load_taskset("multipl-e").problem_name, translated)) == [originals[0], *originals, "own"]
+
+
+VERSIONS = """
+import evalplane
+
+class Version(evalplane.TaskData):
+    number: int
+
+class Versions(evalplane.Taskset[Version]):
+    def tasks(self):
+        return [Version(id=f"{version}/{number}", number=number) for version in range(COUNT) for number in range(6)]
+    def prompt(self, task):
+        return "Answer."
+    def problem_name(self, task_id):
+        return task_id.partition("/")[2]
+    async def grade(self, task, answer, ctx):
+        return evalplane.Verdict(status="passed" if task.number % 2 else "test_failure")
+"""
+
+
+def test_versions_of_a_problem_do_not_narrow_the_interval_of_a_users_taskset(cli, here):
+    metrics = []
+    for count in (1, 4):
+        (here.path / f"versions{count}.py").write_text(VERSIONS.replace("COUNT", str(count)))
+        done = cli("run", f"./versions{count}.py", "--solver", "nop", "-o", f"out{count}", "--json")
+        assert done.json["counts"] == {"passed": 3 * count, "test_failure": 3 * count}
+        metrics.append(done.json["metrics"])
+    assert metrics[0] == metrics[1]
+    assert cli("export", "out4", "-o", "run.zip").code == cli("verify", "run.zip").code == 0
 
 
 def test_each_format_has_the_figures_and_keeps_names_as_text(cli, storage):

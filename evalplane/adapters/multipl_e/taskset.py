@@ -160,6 +160,12 @@ class MultiplE(Taskset[Translation]):
         self.options = MultiplEOptions(benchmark="mbpp" if is_mbpp else "humaneval", language=languages)
         return Dataset(dataset.info, tasks)
 
+    def problem_name(self, task_id: str) -> str:
+        """`cpp/HumanEval_12_longest` is a translation of EvalPlus's `HumanEval/12`."""
+        name = task_id.partition("/")[2]
+        found = re.match(r"(?:(humaneval)|mbpp)_(\d+)", name, re.IGNORECASE)
+        return f"{'HumanEval' if found[1] else 'Mbpp'}/{found[2]}" if found else name
+
     def statement(self, task: Task) -> str:
         return self.parse_task(task).prompt
 

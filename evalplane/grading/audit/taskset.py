@@ -61,6 +61,9 @@ class AuditedTaskset(Taskset[Any]):
     def make_grader(self, task: Task) -> Grader:
         return AuditGrader(self.audited, self.options.mutants)
 
+    def problem_name(self, task_id: str) -> str:
+        return self.audited.problem_name(task_id)
+
     def statement(self, task: Task) -> str:
         return self.audited.statement(task)
 

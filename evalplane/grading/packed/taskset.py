@@ -61,6 +61,7 @@ class PackRecord(Frozen):
     endless: bool = optional(False)
     judge: Rubric | None = optional(None)
     grades_code: CodeGrading | None = optional(None)
+    problems: dict[str, str] = optional({}, "By task id, where `problem_name` gives another name.")
 
 
 class _JudgeOption(Frozen):
@@ -94,7 +95,7 @@ class PackedTaskset(Taskset[Any]):
     @cached_property
     def grader_digest(self) -> str:
         """Uses the record's `code` digest, or its `source` for runs of the first release, which have no `code`."""
-        record = self.options.model_dump(mode="json", exclude={"source"} if self.options.code else None)
+        record = self.options.model_dump(mode="json", exclude={"problems", *(["source"] if self.options.code else [])})
         versions = [JOBS_DIGEST, *([BUILDS_VERSION] if self.runtime.languages else [])] if self.grades_code else []
         return json_digest("authored", GRADER_VERSION, self.name, record, *versions)
 
@@ -111,6 +112,9 @@ class PackedTaskset(Taskset[Any]):
         needs = needs_with_judge(self.judge, "live_box" if self.options.live_box else "answer")
         rewards = self.reward_names if self.grades_code and not self.judge else ()
         return _AfterImport(self._import, lambda own: grader_for(own, task, self.judge), needs, rewards)
+
+    def problem_name(self, task_id: str) -> str:
+        return self.options.problems.get(task_id, task_id)
 
     def describe(self, tasks: Iterable[Task]) -> Description:
         described = super().describe(tasks)
@@ -214,6 +218,8 @@ class ImportedTaskset(PackedTaskset):
         """Attaches the current source to every task. A task that was stored earlier loses the source that it had."""
         with as_bad_input(self.name):
             tasks = self._own.select_tasks(dataset, notify).tasks
+            problems = {name: problem for name in tasks if (problem := str(self._own.problem_name(name))) != name}
+        self.options = self.options.model_copy(update={"problems": problems})
         has_files = self._own.overrides("load_tasks")
         files = {
             name: {file.digest: file for file in (*(task.files if has_files else ()), self._file)}

@@ -1,7 +1,6 @@
 """Scores each cell of a suite, and averages each row."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import product
@@ -15,8 +14,6 @@ from evalplane.reports import phrases, statistics
 from evalplane.reports.comparison import ComparedRun, default_metric
 from evalplane.reports.tables import manifest_settings, run_settings, user_options
 
-# MultiPL-E's `HumanEval_12_longest` is a translation of `HumanEval/12`.
-_PROBLEM = re.compile(r"(humaneval|mbpp)[/_](\d+)")
 _NOT_SETTINGS = ("solver", "sanitize", "sandbox", "runtime")
 _NOT_GIVEN = ("", "null", "[]", "{}")
 
@@ -109,7 +106,7 @@ def _column(column: SuiteColumn, runs: Mapping[str, ComparedRun]) -> _Column:
     return _Column(
         ScoredColumn(name=column.name, about=about, reward=reward, metric=metric, weight=column.weight),
         cells,
-        frozenset(problem_name(task_id) for compared in runs.values() for task_id in compared.scores.task_ids),
+        frozenset(name for _, _, scores in runs.values() for name in scores.problems or scores.task_ids),
         any(statistics.is_unbounded(metric, compared.scores.rewards[reward]) for compared in runs.values()),
     )
 
@@ -124,11 +121,6 @@ def _about(compared: ComparedRun) -> str:
         parts.append(counted(manifest.trials, "trial"))
     parts += sorted(f"{name}={value}" for name, value in user_options(manifest).items() if value not in _NOT_GIVEN)
     return ", ".join(parts)
-
-
-def problem_name(task_id: str) -> str:
-    found = _PROBLEM.search(task_id.lower())
-    return "/".join(found.groups()) if found else task_id
 
 
 def _differences(runs: Mapping[str, ComparedRun]) -> dict[str, list[str]]:

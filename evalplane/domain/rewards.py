@@ -328,7 +328,9 @@ class Reward(Frozen):
     verdict: Verdict
     passed_tests: int | None = Field(default=None, description="Counted only for a fraction.")
     total_tests: int | None = None
-    key: str = Field(description="The digest of program, tests, grader, runtime, limits and kind of reward.")
+    key: str = Field(
+        description="The digest of program, tests, grader, runtime, limits and kind of reward. Empty for a broken item."
+    )
     grader_digest: str | None = optional(None, "The grader's digest. The first release's records have none.")
     cached_from: str | None = Field(default=None, description="The request that first computed it.")
 

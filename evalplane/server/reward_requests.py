@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 from functools import cache
 from typing import Any, NamedTuple, Self
 
-from evalplane.app.rewards.catalog import ItemReader, NamedItem
+from evalplane.app.rewards.catalog import ItemReader, NamedItem, OwnItem
 from evalplane.control_plane.store.rewards import RewardRow, Stored
 from evalplane.domain.base import sha256
 from evalplane.domain.boxes import TierName
@@ -124,7 +124,7 @@ class NewRecord:
 
 class ParsedRequest(NamedTuple):
     record: NewRecord
-    items: list[RoutedJob | NamedItem]
+    items: list[RoutedJob | NamedItem | Reward]
     kind: RewardKind
     limits: Limits
     tasksets: set[str]
@@ -150,17 +150,17 @@ class RequestParser(NamedTuple):
             raise BadInput(f"this server cannot read request {record.summary.id}: {shorten(str(error), 300)}") from None
 
     def _parsed(self, record: NewRecord, request: RewardRequest) -> ParsedRequest:
-        items: list[RoutedJob | NamedItem] = []
+        items: list[RoutedJob | NamedItem | Reward] = []
         tasks: dict[tuple[str, str], RoutedTask] = {}
         for item in _item_reader(self.max_limits).read(request):
-            if isinstance(item, NamedItem):
+            if not isinstance(item, OwnItem):
                 items.append(item)
                 continue
-            spec, program, fault = item
+            spec, program = item
             name = spec.digest, spec.task.digest
             task = tasks.get(name) or tasks.setdefault(name, routed_task(spec))
             key = spec.key(program_digest(program), request.reward, self.tier, self.runtime_digest)
-            items.append(RoutedJob(task, key, program, request.reward, fault))
+            items.append(RoutedJob(task, key, program, request.reward))
         tasksets = {target.taskset for target in (request, *request.items) if target.taskset}
         return ParsedRequest(
             record, items, request.reward, request.limits, tasksets, request.cache, request.deadline, request.wait

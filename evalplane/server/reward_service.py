@@ -26,7 +26,7 @@ from evalplane.control_plane.store.rewards import RewardLookup, RewardRow, Store
 from evalplane.domain.base import json_digest
 from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import BadInput, Conflict, DamagedArtifact, InfraFault, StopRun
-from evalplane.domain.rewards import Grading
+from evalplane.domain.rewards import Grading, Reward
 from evalplane.domain.runs import RuntimeInfo
 from evalplane.domain.service import Token
 from evalplane.executor.rewards.engine import missing
@@ -166,7 +166,7 @@ class RewardService:
             Policy(self._config, token).check_rewards(request.tasksets, request.limits)
         if request_id not in self._open:
             self._queue_limit.check(len(request.items), 0)
-            jobs = await self._jobs(request)
+            jobs, ungradable = await self._jobs(request)
             question = RewardLookup(key and request_id, [job.key for job in jobs] if request.cache else [])
             # Regrading one program costs little more than a lookup, and the first stored result wins anyway.
             needs_lookup = request.cache or (key and len(jobs) > 1)
@@ -177,7 +177,7 @@ class RewardService:
                 return request_id, known.result or await self.result(request_id, wait)
             if request_id not in self._open:
                 self._queue_limit.check(len(jobs), record.size)
-                self._start(record, self._finish(record, jobs, cached, feeds_cache=request.cache))
+                self._start(record, self._finish(record, jobs, ungradable, cached, feeds_cache=request.cache))
         opened = self._open[request_id]
         _check_same(opened.record, record)
         await asyncio.wait([opened.work], timeout=request.wait)
@@ -210,11 +210,12 @@ class RewardService:
         """Grades the request again without the cache, and returns a `Replay` as JSON. The record does not change."""
         record, owner, result = NewRecord.from_store(stored), stored.summary.owner, stored.result or b""
         request = await self._parsers.call(owner, record.size, self._parser.parse_record, record)
-        jobs = await self._jobs(request)
+        jobs, ungradable = await self._jobs(request)
         self._queue_limit.check(len(jobs), record.size)
         with self._queue_limit.taken(len(jobs), record.size):
             deadline = asyncio.get_running_loop().time() + request.deadline
-            after, _ = await self._pool(jobs).router.rewards(jobs, owner, deadline, shared=False)
+            graded, _ = await self._pool(jobs).router.rewards(jobs, owner, deadline, shared=False)
+        after = _in_order(graded, ungradable)
         return await self._parsers.call(owner, len(result), replay_text, record.summary.id, result, after)
 
     async def run_code(self, token: Token, body: bytes) -> str:
@@ -232,19 +233,23 @@ class RewardService:
         with self._queue_limit.taken(1, size):
             return await self._pool([job]).router.run_code(job, token.owner, started + seconds)
 
-    async def _jobs(self, request: ParsedRequest) -> list[RoutedJob]:
-        jobs = []
+    async def _jobs(self, request: ParsedRequest) -> tuple[list[RoutedJob], dict[int, Reward]]:
+        """Also returns the missing rewards of the items that cannot be graded, by their places."""
+        jobs, ungradable = [], {}
         for place, item in enumerate(request.items):
-            if isinstance(item, NamedItem):
-                spec, answer, fault = await self._catalog.find(place, item, request.limits)
+            found = await self._catalog.find(place, item, request.limits) if isinstance(item, NamedItem) else item
+            if isinstance(found, RoutedJob):
+                jobs.append(found)
+            elif isinstance(found, Reward):
+                ungradable[place] = found
+            else:
+                spec, answer = found
                 key = spec.key(answer.code_digest, request.kind, self._parser.tier, self._parser.runtime_digest)
-                jobs.append(RoutedJob(routed_task(spec), key, answer, request.kind, fault))
+                jobs.append(RoutedJob(routed_task(spec), key, answer, request.kind))
                 if place % _ITEMS_IN_ONE_GO == _ITEMS_IN_ONE_GO - 1:
                     await asyncio.sleep(0)
-            else:
-                jobs.append(item)
         self._pool(jobs).require()
-        return jobs
+        return jobs, ungradable
 
     def _pool(self, jobs: Sequence[RoutedJob]) -> RewardWorkers:
         return self._pools[-1 if all(job.task.recipe.is_light for job in jobs) else 0]
@@ -263,7 +268,13 @@ class RewardService:
         task.add_done_callback(close)
 
     async def _finish(
-        self, record: NewRecord, jobs: list[RoutedJob], cached: Mapping[str, tuple[str, bytes]], *, feeds_cache: bool
+        self,
+        record: NewRecord,
+        jobs: list[RoutedJob],
+        ungradable: Mapping[int, Reward],
+        cached: Mapping[str, tuple[str, bytes]],
+        *,
+        feeds_cache: bool,
     ) -> bytes:
         deadline = asyncio.get_running_loop().time() + (record.deadline - datetime.now(UTC)).total_seconds()
         found = {job.key: _hit(*cached[job.key]) for job in jobs if feeds_cache and job.key in cached}
@@ -271,7 +282,8 @@ class RewardService:
         earned, grading = await self._pool(jobs).router.rewards(new, record.summary.owner, deadline)
         graded = {job.key: reward for job, reward in zip(new, earned, strict=True)}
         to_cache = {key: reward.text for key, reward in graded.items() if feeds_cache and reward.reward is not None}
-        return await self._record(record, [found.get(job.key) or graded[job.key] for job in jobs], grading, to_cache)
+        rewards = _in_order([found.get(job.key) or graded[job.key] for job in jobs], ungradable)
+        return await self._record(record, rewards, grading, to_cache)
 
     async def _record(
         self, record: NewRecord, rewards: Sequence[EncodedReward], grading: Grading | None, to_cache: Mapping[str, str]
@@ -308,13 +320,13 @@ class RewardService:
     async def _take_over(self, record: NewRecord) -> bytes:
         try:
             request = await self._parsers.call(record.summary.owner, record.size, self._parser.parse_record, record)
-            jobs = await self._jobs(request)
+            jobs, ungradable = await self._jobs(request)
         except (BadInput, DamagedArtifact, StopRun) as error:
             if datetime.now(UTC) < record.deadline:  # Another server may be able to grade it.
                 raise
             rewards = [EncodedReward.from_reward(missing(str(error)))] * record.summary.items
             return await self._record(record, rewards, None, {})
-        return await self._finish(record, jobs, {}, feeds_cache=request.cache)
+        return await self._finish(record, jobs, ungradable, {}, feeds_cache=request.cache)
 
     async def _sweep(self) -> None:
         while await asyncio.to_thread(store.sweep, self._database, _SWEPT_AT_ONCE) == _SWEPT_AT_ONCE:
@@ -335,6 +347,13 @@ async def _repeat(step: Callable[[], Awaitable[None]], seconds: float) -> None:
 def _check_same(earlier: store.KnownRequest | NewRecord | None, record: NewRecord) -> None:
     if earlier and earlier.intent_digest != record.intent_digest:
         raise Conflict(f"this Idempotency-Key belongs to request {record.summary.id}, which asked for something else")
+
+
+def _in_order(graded: Sequence[EncodedReward], ungradable: Mapping[int, Reward]) -> list[EncodedReward]:
+    rewards = list(graded)
+    for place, reward in ungradable.items():
+        rewards.insert(place, EncodedReward.from_reward(reward))
+    return rewards
 
 
 def _hit(request_id: str, data: bytes) -> EncodedReward:

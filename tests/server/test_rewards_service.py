@@ -484,6 +484,9 @@ def test_a_broken_row_is_recorded_as_missing_and_costs_no_other_reward(named, re
     batch = rewards.grade([{"code": right(), "tests": row} for row in rows])
     assert (values(batch), rewards.replay(batch.id).differences) == ([None, None, 1], [])
     assert "line 1" in batch.rewards[0].verdict.reason and "no tests" in batch.rewards[1].verdict.reason
+    for chosen, expected in [(rows[:1], [None]), ([rows[2], rows[0], rows[2]], [1, None, 1])]:
+        batch = rewards.grade([{"code": right(), "tests": row} for row in chosen])
+        assert (values(batch), rewards.replay(batch.id).differences) == (expected, [])
     columns = {"completions": [right()] * 3, "test_code": [row["test_code"] for row in rows]}
     assert trainer.TrlReward(on_missing="mask")(**columns) == [None, None, 1]
     with pytest.raises(trainer.RewardError, match=r"no usable tests.*audit --cleaned"):

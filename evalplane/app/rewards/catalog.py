@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, cast
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field
 
@@ -15,16 +15,15 @@ from evalplane.domain.base import Frozen, json_digest
 from evalplane.domain.datasets import Dataset
 from evalplane.domain.errors import BadInput
 from evalplane.domain.limits import TEST_LIMITS, Limits
-from evalplane.domain.rewards import RewardItem, RewardRequest, RewardTarget
+from evalplane.domain.rewards import Reward, RewardItem, RewardRequest, RewardTarget
 from evalplane.domain.runs import RunSpec
 from evalplane.domain.runtimes import DEFAULT_RUNTIME, Runtime
 from evalplane.domain.shared_tasks import SharedTasks
 from evalplane.domain.text import printable, shorten
-from evalplane.domain.trials import Answer, Task
-from evalplane.executor.rewards.engine import GradingSpec
+from evalplane.domain.trials import Answer
+from evalplane.executor.rewards.engine import GradingSpec, missing
 from evalplane.grading.builds import BUILDS_VERSION
 from evalplane.grading.contest.grader import SOLVED
-from evalplane.grading.context import Grader
 from evalplane.grading.extraction.other_languages import extract_block
 from evalplane.grading.extraction.program import extract_program
 from evalplane.grading.graders import grader_for
@@ -53,7 +52,6 @@ class NamedDataset(Frozen):
 class ResolvedItem(NamedTuple):
     spec: GradingSpec
     answer: Answer
-    fault: str = ""  # why it cannot be graded
 
 
 class OwnItem(NamedTuple):
@@ -61,7 +59,6 @@ class OwnItem(NamedTuple):
 
     spec: GradingSpec
     program: str
-    fault: str  # why it cannot be graded
 
 
 class NamedItem(NamedTuple):
@@ -77,7 +74,6 @@ class NamedItem(NamedTuple):
 class _OwnSpec(NamedTuple):
     spec: GradingSpec
     extract: Callable[[str], str]
-    fault: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +90,8 @@ class ItemReader:
     def __init__(self, max_limits: Mapping[str, float] | None = None) -> None:
         self._max_limits, self._jobs = max_limits, JobRunner()
 
-    def read(self, request: RewardRequest) -> Iterator[OwnItem | NamedItem]:
+    def read(self, request: RewardRequest) -> Iterator[OwnItem | NamedItem | Reward]:
+        """Yields a missing reward for an item that cannot be graded."""
         common_spec = cache(partial(self._spec, request, request))
         for place, item in enumerate(request.items):
             try:
@@ -103,14 +100,16 @@ class ItemReader:
                 raise BadInput(f"items.{place}: {error}") from None
 
     def _read_item(
-        self, request: RewardRequest, item: RewardItem, common_spec: Callable[[str | None], _OwnSpec]
-    ) -> OwnItem | NamedItem:
+        self, request: RewardRequest, item: RewardItem, common_spec: Callable[[str | None], _OwnSpec | Reward]
+    ) -> OwnItem | NamedItem | Reward:
         if item.has_own_tests and (item.task_id or item.taskset):
             raise BadInput("has both tests and a task. Give one or the other.")
         language = item.language or request.language
         if item.has_own_tests or (request.has_own_tests and not item.task_id):
-            spec, extract, fault = self._spec(request, item, language) if item.has_own_tests else common_spec(language)
-            return OwnItem(spec, extract(item.completion) if item.completion else item.code or "", fault)
+            own = self._spec(request, item, language) if item.has_own_tests else common_spec(language)
+            if isinstance(own, Reward):
+                return own
+            return OwnItem(own.spec, own.extract(item.completion) if item.completion else item.code or "")
         name, task_id = item.taskset or request.taskset, item.task_id or request.task_id
         if not (name and task_id):
             raise BadInput("needs tests, or a taskset and a task_id")
@@ -118,7 +117,7 @@ class ItemReader:
             raise BadInput(f"max_tests goes with tests of the request's own. {name} decides its tasks' tests.")
         return NamedItem(name, task_id, language, item.completion or item.code or "", bool(item.completion))
 
-    def _spec(self, request: RewardRequest, target: RewardTarget, language: str | None) -> _OwnSpec:
+    def _spec(self, request: RewardRequest, target: RewardTarget, language: str | None) -> _OwnSpec | Reward:
         runtime = Runtime.named(language) if language else DEFAULT_RUNTIME
         other, limits = runtime.find(None), _job_limits(_given(request.limits))
         if not target.tests:
@@ -138,12 +137,9 @@ class ItemReader:
         return _OwnSpec(spec, partial(extract_program, target=target_for(tests, grader)))
 
 
-def _broken_row(defect: str) -> _OwnSpec:
-    """Published data sets have such rows, and one must not fail a whole batch. Nothing is graded, so the spec only
-    gives its missing rewards a key."""
-    fault = f"the row has no usable tests: {printable(defect)}"
-    spec = GradingSpec(Task("", fault.encode()), cast(Grader, None), TEST_LIMITS, JOBS_DIGEST, SOLVED)
-    return _OwnSpec(spec, str, fault)
+def _broken_row(defect: str) -> Reward:
+    """Published data sets have such rows, and one must not fail a whole batch."""
+    return missing(f"the row has no usable tests: {printable(defect)}", grader_digest=JOBS_DIGEST)
 
 
 class Catalog:
@@ -153,25 +149,24 @@ class Catalog:
         self._reader = ItemReader()
         self._spec = lru_cache(_MAX_NAMED_GRADERS)(_named_spec)
 
-    async def resolve(self, request: RewardRequest) -> list[ResolvedItem]:
-        found = []
+    async def resolve(self, request: RewardRequest) -> list[ResolvedItem | Reward]:
+        found: list[ResolvedItem | Reward] = []
         for place, item in enumerate(self._reader.read(request)):
             if isinstance(item, OwnItem):
-                found.append(ResolvedItem(item.spec, program_answer(item.program), item.fault))
+                found.append(ResolvedItem(item.spec, program_answer(item.program)))
             else:
-                found.append(await self.find(place, item, request.limits))
+                found.append(await self.find(place, item, request.limits) if isinstance(item, NamedItem) else item)
             if place % _ITEMS_IN_ONE_GO == _ITEMS_IN_ONE_GO - 1:
                 await asyncio.sleep(0)
         return found
 
-    async def find(self, place: int, item: NamedItem, limits: Limits) -> ResolvedItem:
+    async def find(self, place: int, item: NamedItem, limits: Limits) -> ResolvedItem | Reward:
         """`place` is the item's, for the error."""
         try:
             loaded = await self._loaded.get(item.taskset, partial(asyncio.to_thread, self._load, item.taskset))
             taskset = loaded.taskset
             if item.task_id in loaded.defects:
-                spec, _, fault = _broken_row(loaded.defects[item.task_id])
-                return ResolvedItem(spec, program_answer(item.text), fault)
+                return _broken_row(loaded.defects[item.task_id])
             if item.language and Runtime.named(item.language).find(None) != taskset.runtime.find(None):
                 raise BadInput(
                     f"language goes with tests of the request's own. {item.taskset} decides its tasks' language."
@@ -184,7 +179,7 @@ class Catalog:
         try:
             return ResolvedItem(spec, await asyncio.to_thread(taskset.with_code, spec.task, reply, sanitize=True))
         except BadInput as error:  # One reply must not fail the whole batch.
-            return ResolvedItem(spec, reply.model_copy(update={"is_reply": True}), str(error).partition("\n")[0])
+            return missing(printable(str(error).partition("\n")[0]), grader_digest=spec.grader_digest)
 
     def _load(self, name: str) -> _LoadedTaskset:
         named, downloads = self._named.get(name) or NamedDataset.model_construct(name=name), open_cache(self._settings)

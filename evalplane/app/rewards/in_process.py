@@ -46,8 +46,9 @@ class _LocalRewards:
             if not self._engine:
                 name = await asyncio.to_thread(default_tier, self._settings)
                 self._engine = await RewardEngine.open(partial(make_tier, name, self._settings, None), usable_cores())
-        jobs = [self._engine.job(*item, request.reward) for item in asked]
-        return await self._engine.rewards(jobs, self._loop.time() + request.deadline)
+        jobs = [self._engine.job(*item, request.reward) for item in asked if not isinstance(item, Reward)]
+        graded = iter(await self._engine.rewards(jobs, self._loop.time() + request.deadline))
+        return [item if isinstance(item, Reward) else next(graded) for item in asked]
 
     def _close(self) -> None:
         if self._engine and os.getpid() == self._pid:

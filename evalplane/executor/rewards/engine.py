@@ -67,7 +67,6 @@ class RewardJob:
     answer: Answer
     kind: RewardKind
     key: str
-    fault: str = ""  # why it cannot be graded
 
 
 def missing(reason: str, key: str = "", grader_digest: str | None = None) -> Reward:
@@ -113,17 +112,16 @@ class RewardEngine:
     def grading(self, runtime: Runtime = DEFAULT_RUNTIME) -> Grading:
         return self._gradings[runtime]
 
-    def job(self, spec: GradingSpec, answer: Answer, fault: str, kind: RewardKind) -> RewardJob:
+    def job(self, spec: GradingSpec, answer: Answer, kind: RewardKind) -> RewardJob:
         place = self.grading()
-        return RewardJob(
-            spec, answer, kind, spec.key(answer.code_digest, kind, place.tier, place.runtime_digest), fault
-        )
+        return RewardJob(spec, answer, kind, spec.key(answer.code_digest, kind, place.tier, place.runtime_digest))
 
     async def rewards(self, jobs: Sequence[RewardJob], deadline: float) -> list[Reward]:
         """Grades with retries, for a caller without a router. Identical jobs under way share one reward."""
         tasks = [self._rewards.hold(job.key, partial(self._retried, job, Placement("", deadline))) for job in jobs]
         try:
-            await asyncio.wait(tasks, timeout=deadline - asyncio.get_running_loop().time())
+            if tasks:
+                await asyncio.wait(tasks, timeout=deadline - asyncio.get_running_loop().time())
             return [
                 task.result() if task.done() else missing(DEADLINE_PASSED, job.key, job.spec.grader_digest)
                 for job, task in zip(jobs, tasks, strict=True)
@@ -164,8 +162,6 @@ class RewardEngine:
         return lanes
 
     async def attempt(self, job: RewardJob, placement: Placement, fetch_file: FetchFile | None = None) -> Reward:
-        if job.fault:
-            raise InfraFault(job.fault, retry=False)
         spec, passed, total = job.spec, None, None
         lanes = await self._lanes_for(spec.runtime)
         ctx = RewardContext(lanes, spec.limits, placement, spec.task.files, spec.runtime, fetch_file)

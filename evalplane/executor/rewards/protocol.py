@@ -51,7 +51,6 @@ class RoutedJob(NamedTuple):
     key: str
     answer: Answer | str | None = None  # A string is a bare program.
     kind: RewardKind = "all"
-    fault: str = ""  # why it cannot be graded
 
 
 class EncodedReward(NamedTuple):

@@ -197,11 +197,8 @@ class RewardRouter:
             job = _Job(next(self._numbers), routed, owner, deadline, lane, asyncio.get_running_loop().create_future())
             if shared:
                 self._shared[routed.key] = job
-            if routed.fault:
-                job.result.set_result(_Result(InfraFault(routed.fault)))
-            else:
-                self._jobs[job.number] = job
-                self._enqueue(job)
+            self._jobs[job.number] = job
+            self._enqueue(job)
         job.holders += 1
         return job
 

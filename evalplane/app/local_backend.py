@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import TypeVar
@@ -33,7 +34,7 @@ from evalplane.domain.suites import WaitForSuite
 from evalplane.domain.text import printable, shorten
 from evalplane.domain.trials import Stage
 from evalplane.executor.actor import Assignment
-from evalplane.executor.grading_processes import ProcessSetup, Wait, with_grading_processes
+from evalplane.executor.grading_processes import Wait, with_grading_processes
 from evalplane.executor.person import Person
 from evalplane.executor.pool_size import slots_by_process
 from evalplane.executor.ray_engine import work_on_ray, work_on_suite_on_ray
@@ -241,8 +242,8 @@ class LocalBackend:
         resources.add_boxes(here, slots, niceness)
         if not others:
             return engine(resources)
-        setup = ProcessSetup(self._storage.address, here, lease_seconds, niceness, run_or_suite_id)
-        return with_grading_processes(engine(resources), self._database, setup, others)
+        assignment = replace(self._assignment(run_or_suite_id, assigned), make_tier=here)
+        return with_grading_processes(engine(resources), self._database, assignment, others)
 
     def settled(self, run: Run) -> Run:
         """Releases the leases of a killed command, which would make its run look alive for a while."""

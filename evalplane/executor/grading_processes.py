@@ -14,17 +14,17 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
-from evalplane.control_plane.storage import Storage, StorageAddress
+from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import leases
 from evalplane.control_plane.store.commits import take_back_from_dead
 from evalplane.control_plane.store.database import Database
 from evalplane.domain.errors import StopRun
 from evalplane.domain.trials import Stage
+from evalplane.executor.actor import Assignment
 from evalplane.executor.dispatcher import Dispatcher
 from evalplane.executor.worker_resources import WorkerResources
-from evalplane.sandbox.tier import TierFactory
 from evalplane.telemetry.exporters import exporting
 
 T = TypeVar("T")
@@ -34,17 +34,9 @@ _POLL_SECONDS = 0.02
 _STOP_SECONDS = 10.0
 
 
-class ProcessSetup(NamedTuple):
-    address: StorageAddress
-    make_tier: TierFactory
-    lease_seconds: float
-    niceness: int
-    run_or_suite_id: str
-
-
 @contextmanager
 def with_grading_processes(
-    engine: AbstractContextManager[Wait[T]], database: Database, setup: ProcessSetup, slots: list[int]
+    engine: AbstractContextManager[Wait[T]], database: Database, assignment: Assignment, slots: list[int]
 ) -> Iterator[Wait[T]]:
     """Runs `engine` beside one process for each number of `slots`."""
     processes = _Processes(database)
@@ -61,7 +53,7 @@ def with_grading_processes(
 
     try:
         for count in slots:
-            processes.start(setup, count)
+            processes.start(assignment, count)
         with engine as wait:
             try:
                 yield wait_for_all
@@ -77,7 +69,7 @@ class _Processes:
         self._by_name: dict[str, subprocess.Popen[bytes]] = {}  # The name starts the ids of a process's workers.
         self._is_finishing = False
 
-    def start(self, setup: ProcessSetup, slots: int) -> None:
+    def start(self, assignment: Assignment, slots: int) -> None:
         name = f"{secrets.token_hex(6)}-"
         self._by_name[name] = process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
@@ -87,7 +79,7 @@ class _Processes:
             env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
             start_new_session=True,  # Ctrl-C goes to the command, which then stops the process.
         )
-        _send(process, pickle.dumps((setup, name, slots)))
+        _send(process, pickle.dumps((assignment, name, slots)))
 
     def finish(self) -> bool:
         """Lets the processes grade what they hold and no more. Returns whether all have ended."""
@@ -133,10 +125,10 @@ def _close_input(process: "subprocess.Popen[bytes]") -> None:
     process.stdin.close()
 
 
-async def _work(setup: ProcessSetup, name: str, slots: int) -> None:
-    resources = WorkerResources(Storage(setup.address), (Stage.GRADE,), setup.lease_seconds)
-    pools = resources.add_boxes(setup.make_tier, slots, setup.niceness)
-    dispatcher, loop = Dispatcher(resources, name, setup.run_or_suite_id), asyncio.get_running_loop()
+async def _work(assignment: Assignment, name: str, slots: int) -> None:
+    resources = WorkerResources(Storage(assignment.address), (Stage.GRADE,), assignment.lease_seconds)
+    pools = resources.add_boxes(assignment.make_tier, slots, assignment.niceness)
+    dispatcher, loop = Dispatcher(resources, name, assignment.only_run), asyncio.get_running_loop()
 
     def on_input() -> None:
         """The input is closed when the command ends, even by SIGKILL."""

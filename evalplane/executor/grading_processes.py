@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from typing import TypeVar
 
@@ -32,6 +33,9 @@ Wait = Callable[[float], T | None]
 
 _POLL_SECONDS = 0.02
 _STOP_SECONDS = 10.0
+# Each thread may hold a database connection, and the leases have one more. So twelve processes leave 28 of PostgreSQL's
+# usual 100 to the command and to other clients.
+_THREADS = 5
 
 
 @contextmanager
@@ -129,6 +133,7 @@ async def _work(assignment: Assignment, name: str, slots: int) -> None:
     resources = WorkerResources(Storage(assignment.address), (Stage.GRADE,), assignment.lease_seconds)
     pools = resources.add_boxes(assignment.make_tier, slots, assignment.niceness)
     dispatcher, loop = Dispatcher(resources, name, assignment.only_run), asyncio.get_running_loop()
+    loop.set_default_executor(ThreadPoolExecutor(_THREADS))
 
     def on_input() -> None:
         """The input is closed when the command ends, even by SIGKILL."""

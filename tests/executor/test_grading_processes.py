@@ -1,11 +1,14 @@
 """A command with many boxes, whose further processes really run and really die."""
 
+import contextlib
 import signal
+from urllib.parse import urlsplit
 
+import psutil
 import pytest
 
 from evalplane.sandbox.host import usable_cores
-from testkit.support import DOUBLE, descendants, finish, is_alive, start, wait_for
+from testkit.support import DOUBLE, descendants, finish, is_alive, start, task_row, wait_for
 
 BOXES = 17
 
@@ -56,6 +59,23 @@ def test_a_process_gives_its_trials_back_and_ends_with_the_command(storage, long
     finish(command)
     wait_for(lambda: not any(map(is_alive, started)))
     assert attempts(storage, run_id, process) <= {"committed", "released"}
+
+
+def test_a_process_holds_few_database_connections_on_a_large_machine(here, storage):
+    (here.path / "sitecustomize.py").write_text("import os\nos.cpu_count = os.process_cpu_count = lambda: 64\n")
+    job = here.job([], [task_row(f"Own/{n}", f"    return 2 * x  # {n}\n") for n in range(150)])[:4]
+    command = start(*job, "--solver", "reference", "--no-cache", "-c", 20, PYTHONPATH=str(here.path))
+    (process,) = wait_for(lambda: descendants(command, "grading_processes")[:1])
+    port, counts = urlsplit(storage.address.database_url).port, []
+
+    def has_ended():
+        with contextlib.suppress(psutil.Error):
+            counts.append(sum(bool(link.raddr) and link.raddr.port == port for link in process.net_connections("tcp")))
+        return command.poll() is not None
+
+    wait_for(has_ended, pause=0.05)
+    assert finish(command).code == 0
+    assert 0 < max(counts) <= 6
 
 
 def test_the_verdicts_are_those_of_one_process(here, storage):

@@ -200,3 +200,10 @@ def test_an_id_suits_every_service_and_reads_back(task_id, repeats, tasks, is_ba
     )
     assert re.fullmatch(r"[a-zA-Z0-9_-]{1,64}", batch_id.text(task_id))
     assert BatchId.parse(batch_id.text(task_id)) == batch_id
+
+
+def test_prompts_says_that_it_takes_no_suite(cli, here):
+    (here.path / "suite.toml").write_text("[tasksets.starter]\n")
+    for words, cause in [(["code"], "code is a suite"), (["@", "suite.toml"], "is a suite's file")]:
+        done = cli("prompts", *words, "-m", "m")
+        assert (done.code, done.out, cause in done.err) == (2, "", True)

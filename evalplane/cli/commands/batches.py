@@ -40,9 +40,13 @@ def prompts(
     from evalplane.app.output_files import replacing
     from evalplane.app.prompts import BatchPrompts
     from evalplane.app.settings import load_settings
+    from evalplane.app.suites.config import ready_suites
+    from evalplane.grading.registry import taskset_names
 
     taskset, path = taskset_and_file(words or [])
     spec, _ = load_spec({**config, "taskset": taskset} if taskset else config, path, offline=options.offline)
+    if spec.taskset in ready_suites() and spec.taskset not in taskset_names():
+        raise BadInput(f"{spec.taskset} is a suite, and a batch file is for one run. Name one of its tasksets.")
     batch = BatchPrompts(spec, load_settings(offline=options.offline))
     if file and file != Path("-"):
         if (fields := first_fields(file)) and not is_request(fields):  # Results may have cost hours of a GPU.

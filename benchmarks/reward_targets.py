@@ -36,7 +36,7 @@ A default `evalplane serve` grades the `stdio` programs of [the rewards' benchma
 has three tests, and every fourth is wrong. The cache is off. `TrlReward` sends {GROUP} in a request, four requests at a
 time. `compute_score` sends one, {AT_ONCE} at a time. The trainer's side shares the cores. On up to four cores, such
 small tests are graded [from the API's process](../docs/reference/rewards.md#scheduling). In the last row they are
-padded beyond 4 KiB, and so go to Ray's actors.
+padded beyond 4 KiB, and so go to Ray's actors. That benchmark has the rewards a second for the first two rows.
 
 CPU time is per reward, and from the kernel's count for each process. `workers` are the actors that grade, `Ray` is its
 daemons, the orchestrator and the model actor, and `other` is the rest of the server. The share outside the boxes is of
@@ -91,7 +91,7 @@ def padded(group: list[Program]) -> list[Program]:
 
 
 def boxes(folder: Path, programs: int) -> list[str]:
-    rows, targets = [], []
+    rows, targets, speeds = [], [], {}
     with ServerProcess(folder / "server") as server:
         bench, started = Bench(server, 1.0), time.perf_counter()
         bench.score(padded(task("stdio"))[0])
@@ -106,17 +106,19 @@ def boxes(folder: Path, programs: int) -> list[str]:
             "`TrlReward`, in actors": lambda: rate(bench.group, list(map(padded, bench.tasks(programs, "stdio"))), 4),
         }
         for name, work in clients.items():
-            speed, spent = measured(server, programs, work)
+            speeds[name], spent = measured(server, programs, work)
             outside = 1 - spent["boxes"] / sum(spent[part] for part in PARTS)
             rows.append([name, *(f"{value:.2f}" for value in spent.values())])
-            targets.append([name, f"{speed:.0f}: {met(speed >= 200)}", f"{outside:.1%}: {met(outside < 0.1)}"])
+            targets.append([name, f"{outside:.1%}: {met(outside < 0.1)}"])
     if bench.wrong:
         sys.exit(f"{len(bench.wrong)} rewards were wrong")
+    in_actors = speeds["`TrlReward`, in actors"]
     said = (
         f"All {sum(bench.checked):,} rewards were right. The first was answered {first:.1f} s after the server began "
-        f"to listen, and Ray was ready after {ready:.1f} s."
+        f"to listen, and Ray was ready after {ready:.1f} s. Actors gave {in_actors:.0f} rewards a second. "
+        f"200 a second: {met(in_actors >= 200)}."
     )
-    head = ["client", "rewards a second (target: 200)", "CPU outside the boxes (target: under 10 %)"]
+    head = ["client", "CPU outside the boxes (target: under 10 %)"]
     return [BOXES, table(head, targets), table(["milliseconds of CPU", *PARTS, "trainer"], rows), said]
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from evalplane.grading import BadInput, Checksums, Download, Row, TaskData, read_rows
 
 VERSION = "v0.1.4"
-TEST_CLASS = "TestCases"
 
 
 def _release(name: str, revision: str, sha256: str) -> Download:

@@ -314,7 +314,7 @@ def test_sleep_is_not_charged_while_the_job_waits_for_its_output_to_be_read():
 
 @pytest.mark.parametrize(
     ("child", "computes", "charged"),
-    [(b"R", 0.05, 5.0), (b"R", 0.01, 1.0), (b"R", 0.0, 0.5), (b"R", 0.1, 5.0), (b"S", 0.0, 5.0)],
+    [(b"R", 0.05, 5.0), (b"R", 0.01, 1.0), (b"R", 0.0, 0.5), (b"R", 0.1, 9.95), (b"S", 0.0, 5.0)],
     ids=["idle host", "busy host", "no record", "two cores", "sleepers"],
 )
 def test_brief_processes_are_charged_their_cpu_time_and_not_their_wait_for_a_core(child, computes, charged):
@@ -324,6 +324,24 @@ def test_brief_processes_are_charged_their_cpu_time_and_not_their_wait_for_a_cor
         meter._stat = seen.get
         meter.sample(seen, 0.05 if sample else 0.0, lambda: False)
     assert meter.charged == pytest.approx(charged)
+
+
+@pytest.mark.parametrize("computes", [0.04, 0.01], ids=["idle host", "busy host"])
+def test_brief_processes_are_charged_while_their_parent_is_runnable(computes):
+    meter = Meter(mmap.mmap(-1, 1 << 16))
+    for sample in range(101):
+        meter._stat = {"shell": _Stat(b"R", sample * computes / 4, 1, 0, sample * computes)}.get
+        meter.sample(["shell"], 0.05 if sample else 0.0, lambda: False)
+    assert (meter.charged, meter.computed) == pytest.approx((125 * computes, 125 * computes))
+
+
+def test_a_child_that_one_sample_sees_both_alive_and_reaped_is_charged_once():
+    meter, shell = Meter(mmap.mmap(-1, 1 << 16)), _Stat(b"R", 0.0, 1, 0, 0.0)
+    child, later = shell._replace(cpu=3.0), shell._replace(reaped=3.0)
+    for seen in [{"child": child, "shell": shell}, {"child": child, "shell": later}, *[{"shell": later}] * 3]:
+        meter._stat = seen.get
+        meter.sample(seen, 0.05, lambda: False)
+    assert meter.charged == pytest.approx(3.05)
 
 
 def test_a_child_that_samples_have_charged_is_not_charged_again_when_it_ends():

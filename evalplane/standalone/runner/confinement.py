@@ -269,21 +269,27 @@ class Meter:
         computed = sum(max(0.0, seconds - self._cpu.get(pid, 0.0)) for pid, seconds in cpu.items())
         weight = 0.0 if b"R" in states or waits_for_us() else _DISK_WAIT_WEIGHT if b"D" in states else 1.0
         rest = max(0.0, elapsed - computed)
-        self._count_reaped(reaped)
-        briefly_computed = min(rest, max(0.0, self._reaped_unseen))
-        self._reaped_unseen -= briefly_computed
-        waited = max(briefly_computed, _BRIEF_WAIT_WEIGHT * rest) if b"R" in new_states else rest
+        briefly_computed = self._take_reaped(reaped, rest)
+        waited = min(weight, _BRIEF_WAIT_WEIGHT if b"R" in new_states else 1.0) * rest
         self._cpu = cpu
         excused = self._contention.excuse(computed, self._computed_since) if self._contention else 0.0
-        self.charged += computed - excused + min(waited, weight * rest)
-        self.computed += computed - excused
+        self.charged += computed - excused + max(briefly_computed, waited)
+        self.computed += computed - excused + briefly_computed
         self.excused += excused
 
-    def _count_reaped(self, reaped: dict[str, float]) -> None:
-        """An ended process's time moves to its parent's figure, though earlier samples have charged a part of it."""
+    def _take_reaped(self, reaped: dict[str, float], rest: float) -> float:
+        """Returns the CPU time of ended processes that is to be charged now.
+
+        An ended process's time moves to its parent's figure, though earlier samples have charged a part of it. One
+        sample can see that time in both places, so what exceeds `rest` waits until the next has confirmed it.
+        """
+        left_over = max(0.0, self._reaped_unseen)
         self._reaped_unseen += sum(max(0.0, seconds - self._reaped.get(pid, 0.0)) for pid, seconds in reaped.items())
         self._reaped_unseen -= sum(self._cpu[pid] + self._reaped[pid] for pid in self._reaped.keys() - reaped.keys())
         self._reaped = reaped
+        taken = min(rest + left_over, max(0.0, self._reaped_unseen))
+        self._reaped_unseen -= taken
+        return taken
 
     def _computed_since(self) -> float:
         return sum(now.cpu - seconds for pid, seconds in self._cpu.items() if (now := self._stat(pid)))

@@ -305,7 +305,7 @@ def test_the_call_numbers_are_those_of_libseccomp(machine):
 def test_sleep_is_not_charged_while_the_job_waits_for_its_output_to_be_read():
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as sleeper:
         wait_for(lambda: psutil.Process(sleeper.pid).status() == psutil.STATUS_SLEEPING)
-        meter = Meter(mmap.mmap(-1, 1 << 16))
+        meter = Meter(mmap.mmap(-1, 1 << 16), list)
         meter.sample([str(sleeper.pid)], 10.0, lambda: True)
         assert meter.charged < 1
         meter.sample([str(sleeper.pid)], 10.0, lambda: False)
@@ -314,11 +314,11 @@ def test_sleep_is_not_charged_while_the_job_waits_for_its_output_to_be_read():
 
 @pytest.mark.parametrize(
     ("child", "computes", "charged"),
-    [(b"R", 0.05, 5.0), (b"R", 0.01, 1.0), (b"R", 0.0, 0.5), (b"R", 0.1, 9.95), (b"S", 0.0, 5.0)],
-    ids=["idle host", "busy host", "no record", "two cores", "sleepers"],
+    [(b"R", 0.05, 5.0), (b"R", 0.01, 1.0), (b"R", 0.0, 0.5), (b"R", 0.1, 9.95), (b"S", 0.0, 5.0), (b"Z", 0.01, 1.0)],
+    ids=["idle host", "busy host", "no record", "two cores", "sleepers", "just ended"],
 )
 def test_brief_processes_are_charged_their_cpu_time_and_not_their_wait_for_a_core(child, computes, charged):
-    meter = Meter(mmap.mmap(-1, 1 << 16))
+    meter = Meter(mmap.mmap(-1, 1 << 16), lambda: seen)
     for sample in range(101):
         seen = {"shell": _Stat(b"S", 0.0, 1, 0, sample * computes), f"child {sample}": _Stat(child, 0.0, 1, 0, 0.0)}
         meter._stat = seen.get
@@ -328,15 +328,24 @@ def test_brief_processes_are_charged_their_cpu_time_and_not_their_wait_for_a_cor
 
 @pytest.mark.parametrize("computes", [0.04, 0.01], ids=["idle host", "busy host"])
 def test_brief_processes_are_charged_while_their_parent_is_runnable(computes):
-    meter = Meter(mmap.mmap(-1, 1 << 16))
+    meter = Meter(mmap.mmap(-1, 1 << 16), list)
     for sample in range(101):
         meter._stat = {"shell": _Stat(b"R", sample * computes / 4, 1, 0, sample * computes)}.get
         meter.sample(["shell"], 0.05 if sample else 0.0, lambda: False)
     assert (meter.charged, meter.computed) == pytest.approx((125 * computes, 125 * computes))
 
 
+@pytest.mark.parametrize(("listed_later", "charged"), [(["shell", "child"], 1.0), (["shell"], 5.0)])
+def test_a_parent_whose_child_started_during_the_sample_is_not_charged_for_sleep(listed_later, charged):
+    meter = Meter(mmap.mmap(-1, 1 << 16), lambda: listed_later)
+    for sample in range(101):
+        meter._stat = {"shell": _Stat(b"S", 0.0, 1, 0, sample * 0.01)}.get
+        meter.sample(["shell"], 0.05 if sample else 0.0, lambda: False)
+    assert meter.charged == pytest.approx(charged)
+
+
 def test_a_child_that_one_sample_sees_both_alive_and_reaped_is_charged_once():
-    meter, shell = Meter(mmap.mmap(-1, 1 << 16)), _Stat(b"R", 0.0, 1, 0, 0.0)
+    meter, shell = Meter(mmap.mmap(-1, 1 << 16), list), _Stat(b"R", 0.0, 1, 0, 0.0)
     child, later = shell._replace(cpu=3.0), shell._replace(reaped=3.0)
     for seen in [{"child": child, "shell": shell}, {"child": child, "shell": later}, *[{"shell": later}] * 3]:
         meter._stat = seen.get
@@ -345,7 +354,7 @@ def test_a_child_that_one_sample_sees_both_alive_and_reaped_is_charged_once():
 
 
 def test_a_child_that_samples_have_charged_is_not_charged_again_when_it_ends():
-    meter, shell = Meter(mmap.mmap(-1, 1 << 16)), _Stat(b"S", 0.0, 1, 0, 0.0)
+    meter, shell = Meter(mmap.mmap(-1, 1 << 16), lambda: seen), _Stat(b"S", 0.0, 1, 0, 0.0)
     later = [{"shell": shell._replace(reaped=3.0), str(number): shell._replace(state=b"R")} for number in range(10)]
     for seen in [{"shell": shell, "child": _Stat(b"R", 3.0, 1, 0, 0.0)}, *later]:
         meter._stat = seen.get

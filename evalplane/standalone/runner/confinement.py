@@ -6,7 +6,7 @@ import contextlib
 import mmap
 import os
 import resource
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from resource import setrlimit  # The real one: `compatibility` replaces the module's for programs.
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -29,6 +29,7 @@ _PAGE = os.sysconf("SC_PAGE_SIZE")
 _DISK_WAIT_WEIGHT = 0.1
 # The same goes for brief processes that wait for a core. A parent that ignores SIGCHLD leaves no record of their CPU.
 _BRIEF_WAIT_WEIGHT = 0.1
+_AWAKE_OR_JUST_ENDED = frozenset((b"R", b"Z", b"X"))
 
 
 class JobLimits(NamedTuple):
@@ -94,7 +95,7 @@ class Confinement:
         raise NotImplementedError
 
     def new_meter(self, buffer: mmap.mmap) -> Meter:
-        return Meter(buffer)
+        return Meter(buffer, self.members)
 
     def watched(self) -> list[int]:
         """Returns descriptors to watch. When one is readable, the server calls `handle_notifications`."""
@@ -239,10 +240,12 @@ class _Stat(NamedTuple):
 class Meter:
     """Charges a job for CPU time and sleep, but not for waiting for a core, so that load changes no verdict."""
 
-    def __init__(self, buffer: mmap.mmap, contention: Contention | None = None) -> None:
+    def __init__(
+        self, buffer: mmap.mmap, members: Callable[[], Iterable[str]], contention: Contention | None = None
+    ) -> None:
         """`contention` is given only under gVisor."""
         # A process chooses its own name, so its stat line stays out of the heap that later jobs inherit.
-        self._buffer, self._contention = buffer, contention
+        self._buffer, self._members, self._contention = buffer, members, contention
         self._cpu: dict[str, float] = {}
         self._reaped: dict[str, float] = {}
         self._reaped_unseen = 0.0  # CPU time of ended processes that no sample has charged. It can be negative.
@@ -250,7 +253,7 @@ class Meter:
         self.charged = self.computed = self.excused = 0.0
         self.tasks = 0
 
-    def sample(self, pids: Iterable[str], elapsed: float, waits_for_us: Callable[[], bool]) -> None:
+    def sample(self, pids: Collection[str], elapsed: float, waits_for_us: Callable[[], bool]) -> None:
         cpu: dict[str, float] = {}
         reaped: dict[str, float] = {}
         states: set[bytes] = set()
@@ -270,12 +273,17 @@ class Meter:
         weight = 0.0 if b"R" in states or waits_for_us() else _DISK_WAIT_WEIGHT if b"D" in states else 1.0
         rest = max(0.0, elapsed - computed)
         briefly_computed = self._take_reaped(reaped, rest)
-        waited = min(weight, _BRIEF_WAIT_WEIGHT if b"R" in new_states else 1.0) * rest
+        if weight > _BRIEF_WAIT_WEIGHT and (new_states & _AWAKE_OR_JUST_ENDED or self._has_changed(pids)):
+            weight = _BRIEF_WAIT_WEIGHT
         self._cpu = cpu
         excused = self._contention.excuse(computed, self._computed_since) if self._contention else 0.0
-        self.charged += computed - excused + max(briefly_computed, waited)
+        self.charged += computed - excused + max(briefly_computed, weight * rest)
         self.computed += computed - excused + briefly_computed
         self.excused += excused
+
+    def _has_changed(self, pids: Collection[str]) -> bool:
+        """Whether a process has started or ended during the sample. Its parent then only seems to be idle."""
+        return any(self._reaped.values()) and set(self._members()) != set(pids)
 
     def _take_reaped(self, reaped: dict[str, float], rest: float) -> float:
         """Returns the CPU time of ended processes that is to be charged now.

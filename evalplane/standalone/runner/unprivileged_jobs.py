@@ -141,7 +141,7 @@ class InBox(_SharedUser):
         return _writable_mounts()
 
     def new_meter(self, buffer: mmap.mmap) -> Meter:
-        return Meter(buffer, Contention() if self.is_gvisor else None)
+        return Meter(buffer, self.members, Contention() if self.is_gvisor else None)
 
     def shield_streams(self) -> None:
         """Older gVisor lets anyone follow the links in /proc/PID/fd, even those of a process that is not dumpable."""

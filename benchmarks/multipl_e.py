@@ -74,14 +74,20 @@ had left at its start."""
 PROFILE = """\
 ## Where the time and the memory go
 
-These are CPU times for one typical program, from `perf stat`, and memory figures from `/proc`. They are model-written
+These are CPU times for one typical program, from `perf` and `wait4`, and memory figures from `/proc`. They are model-written
 notes, which this command does not measure again.
 
 | language | each program | why it is no faster |
 | --- | --- | --- |
+| Bash | 7 ms to run, and 5 ms to check the syntax of one that fails | One sample loops until its limit of 15 s, which is nearly all of both sides' time. |
+| Clojure | 630 ms, or 1,500 ms with upstream's command | Its classes come loaded and linked from a cache, but each JVM still has to initialise `clojure.core`. Compiling hot code starts later than usual, which saves a quarter. Without the optimising compiler it would save another quarter, and long programs would be slower. |
 | C++ | 140 ms to compile, 8 ms to assemble, 50 ms to link | The precompiled header has its templates instantiated. Without that, compiling takes 330 ms. |
+| Elixir | 440 ms, or 570 ms with upstream's command | The VM translates about 240 modules to machine code as it loads them, which is half of the time, and it cannot store the result. Loading them in batches from a boot script gained nothing, nor did allocator and scheduler settings. |
 | Go | 30 ms to compile, 9 ms to vet, 75 ms to link | Go's linker loads and writes the whole runtime for each program. Upstream's build cache already spares it the standard library. |
-| Rust | 50 ms to compile, 15 ms to link | Upstream calls the same `rustc`, which has no work to share between programs and no service mode. Its profile is flat, and half is the kernel's page faults. Huge pages and other allocator settings gained nothing. |
+| Rust | 55 ms to compile and 15 ms to link, or 110 ms with upstream's command | Upstream calls the same `rustc`, which has no work to share between programs and no service mode. Its profile is flat, and half is in the kernel, mostly for page faults. Loading its libraries takes 9 ms. Huge pages, allocator settings, linker flags and fewer LLVM passes gained nothing. One sample also loops until its limit of 5 s. |
+
+A command takes about 1 s to reach its first program. The language's self-test then runs alone, and costs as much as one
+sample. In Elixir these two outweigh what evalplane saves on 24 samples.
 
 Before it grades anything, evalplane holds about 55 MiB in the command, 110 MiB in MinIO, 55 MiB in PostgreSQL and
 15 MiB in each box. That is more than upstream's whole need in most languages, so the target of no more memory is missed

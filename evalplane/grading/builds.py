@@ -18,11 +18,11 @@ from evalplane.domain.text import printable, shorten
 Execute = Callable[[Invocation, Cases], AsyncGenerator[Outcome, None]]
 
 # Raise this with any change that could alter a verdict, here or in the box. It retires cached verdicts.
-BUILDS_VERSION = 2
+BUILDS_VERSION = 3
 
 _STDERR_BYTES, _REASON_LENGTH = 1 << 20, 1000
 _SPARE_BYTES = 2 << 20  # for the names of files
-# For writing the files and sending the result, which is not the program's time.
+# For collecting and sending the result, which is not the program's time.
 _HANDLING_SECONDS = 1.0
 LOAD_SECONDS = 10.0
 

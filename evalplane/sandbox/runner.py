@@ -54,6 +54,8 @@ TRIES_WHEN_KILLED = 3
 
 # /proc counts CPU time in steps of 10 ms. The job's own, exact figure decides the close cases.
 _METER_SLACK = 0.03
+# What a command that runs once gets beyond its limit, for starting and for writing its files.
+_START_SECONDS, _WRITTEN_BYTES_PER_SECOND = 0.05, 100e6
 _STOPPED = {
     wire.NOT_COMPILED: Status.COMPILE_ERROR,
     wire.RAISED: Status.TEST_FAILURE,
@@ -197,7 +199,7 @@ class Runner:
         else:
             preloaded = modules_to_preload(program) if cases.limits.memory >= _MIN_MEMORY_TO_PRELOAD else []
             self._box.send(_run_frame(program, cases, preloaded))
-        checker = LimitChecker(cases, preloads=bool(preloaded))
+        checker = LimitChecker(cases, preloads=bool(preloaded), grace=_grace_until_ended(program))
         ahead = 1 if isinstance(program, Invocation) and program.is_service else _INPUTS_AHEAD * self._times_ahead
         # Most wrong programs fail their first test, and each further one costs a process. A remote box cannot wait.
         first = 1 if isinstance(program, Script) and self._times_ahead == 1 else ahead
@@ -334,6 +336,12 @@ class _InputSender:
             self._box.send(b"".join(frames))
 
 
+def _grace_until_ended(program: Runnable) -> float | None:
+    if isinstance(program, Invocation) and program.stderr_bytes and not program.is_service:
+        return _START_SECONDS + program.size / _WRITTEN_BYTES_PER_SECOND
+    return None
+
+
 def _run_frame(program: Program | Script, cases: Cases, preloaded: Sequence[str]) -> bytes:
     limits, count = cases.limits, len(cases.seconds)
     processes = limits.processes + isinstance(program, Script)  # Our process forks each test.
@@ -399,8 +407,9 @@ def modules_to_preload(program: Program | Script) -> list[str]:
 class LimitChecker:
     """Applies the limits to one job. After READY, nothing that the program writes can cause an InfraFault."""
 
-    def __init__(self, cases: Cases, *, preloads: bool = False) -> None:
-        self._cases, self.is_preloading = cases, preloads
+    def __init__(self, cases: Cases, *, preloads: bool = False, grace: float | None = None) -> None:
+        """`grace` is for a job that reports ENDED. Until then it replaces the time allowed for handling the result."""
+        self._cases, self.is_preloading, self._grace = cases, preloads, grace
         self._unread = bytearray()
         self._ready = self._loaded = False
         self._case = 0
@@ -469,8 +478,8 @@ class LimitChecker:
         if not self._cases.seconds:
             return None
         case = min(self._case, len(self._cases.seconds) - 1)
-        is_late = waited > self._cases.seconds[case] + self._cases.digest_seconds.get(case, 0.0)
-        return self._call_too_slow() if is_late else None
+        grace = self._cases.digest_seconds.get(case, 0.0) if self._grace is None else self._grace
+        return self._call_too_slow() if waited > self._cases.seconds[case] + grace else None
 
     def _less_its_credit(self, call: float, digest: float) -> float:
         """Deducts the excused wait from a call's time, except the part that fell on hashing its result."""
@@ -512,6 +521,9 @@ class LimitChecker:
             return None
         if kind == wire.LOADED and not self._loaded:
             self._loaded = True
+            return None
+        if kind == wire.ENDED and self._loaded and self._grace is not None:
+            self._grace = None
             return None
         if kind == wire.OUT_OF_MEMORY:
             return self._out_of_memory()

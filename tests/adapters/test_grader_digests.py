@@ -32,8 +32,8 @@ CHANGED = {
     "rewards": "1dc5bd2c750438b976dd9d3a12712f20c7b7de09645f412f420ccb5a252e51b1",
     "authored": "482a65c21e5496466467dd7c76122fad8924f1dd675d8cb7d6ba7cba0bb4d6cd",
     "swe-bench": "ad0c0bbd2e7884a2a7ec301d2645714cb2ebd973054a98f484440508c89bc192",
-    "aider-polyglot": "0c79d38eff4801dcd91d7dd7c13be641ff8ec6e0eda624877dcc9ddcd9a2d412",
-    "multipl-e": "e07d7aa7e5f56b4cc7c3a118fd075e64fde30a86c9a72ae8fd1ea7215be881f5",
+    "aider-polyglot": "8337f0b5d4713ea72afb9471019d084f446210969ebb0c357c3f345192016745",
+    "multipl-e": "3d76797ff15d76ff4449ffb61bc0e9619952e2251cb812d68c7e1860b8473258",
 }
 
 

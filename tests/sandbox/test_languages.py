@@ -231,6 +231,35 @@ def test_each_language_passes_its_self_test_on_the_other_tiers(request, tier_nam
     assert try_tier(tier, Limits()).tier == tier_name
 
 
+def test_a_program_cannot_sleep_through_the_time_for_handling_its_result():
+    with programs_in(Language.named("cpp")) as run:
+        assert run("#include <unistd.h>\nint main() { usleep(900000); }", time=0.1).status == "timeout"
+
+
+@LONG
+@pytest.mark.parametrize(
+    ("source", "status", "reason"),
+    [
+        ("(/ 1 0)", "test_failure", "Execution error (ArithmeticException) at user/eval"),
+        ("(defn f 1)", "test_failure", "Syntax error macroexpanding clojure.core/defn at (main.clj:1:1)"),
+        ("(unknown)\n(]", "compile_error", "main.clj:2: java.lang.RuntimeException: Unmatched delimiter: ]"),
+        ("(alias 'c 'clojure.core) (assert (not ::c/key))", "test_failure", "Assert failed"),
+        ('(read-string "(")', "test_failure", "EOF while reading"),
+    ],
+)
+def test_clojure_fails_to_compile_only_if_its_source_cannot_be_read(source, status, reason):
+    with programs_in(Language.named("clojure")) as run:
+        result = run(source)
+    assert (result.status, reason in result.reason) == (status, True), result
+
+
+@LONG
+def test_clojure_runs_a_program_as_its_own_launcher_does():
+    with programs_in(Language.named("clojure")) as run:
+        source = '(set! *unchecked-math* true) (print (str *ns*) *command-line-args* (re-find #"main.clj$" *file*))'
+        assert run(source).stdout == "user nil main.clj"
+
+
 @LONG
 def test_on_gvisor_a_failure_is_tried_again_and_a_sparse_file_counts_for_what_it_holds(request):
     working_tier(request, "gvisor")

@@ -2,6 +2,7 @@
 
 import gc
 import tempfile
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -63,7 +64,7 @@ def test_records_may_arrive_in_any_pieces(size):
     assert checker.on_exit(0, wire.NO_BREACH) is None
 
 
-forged = st.builds(record, st.integers(0, 13), st.binary(max_size=50), st.floats(width=32)) | st.binary(max_size=12)
+forged = st.builds(record, st.integers(0, 14), st.binary(max_size=50), st.floats(width=32)) | st.binary(max_size=12)
 
 
 @given(st.lists(forged, max_size=6).map(b"".join))
@@ -80,6 +81,21 @@ def test_trouble_before_the_program_is_read_is_a_fault_of_ours():
         LimitChecker(CASES).on_results(record(wire.SETUP_FAILED, b"mount"))
     with pytest.raises(InfraFault, match="before it read the program"):
         LimitChecker(CASES).on_exit(9, wire.NO_BREACH)
+
+
+def test_the_time_for_handling_a_commands_result_starts_when_it_has_ended():
+    def loaded():
+        checker = LimitChecker(replace(CASES, seconds=[1.0], digest_seconds={0: 1.0}), grace=0.05)
+        checker.on_results(record(wire.READY) + record(wire.LOADED))
+        assert not any(checker.on_tick(charged) for charged in (0.0, 0.0, 1.05))
+        return checker
+
+    assert loaded().on_tick(1.1).status is Status.TIMEOUT
+    ended = loaded()
+    assert ended.on_results(record(wire.ENDED)) == []
+    assert not any(ended.on_tick(charged) for charged in (1.1, 1.1, 2.0))
+    assert ended.on_tick(3.2).status is Status.TIMEOUT
+    assert ended.on_results(record(wire.ENDED))[-1].status is Status.POLICY_VIOLATION
 
 
 def test_time_spent_on_earlier_calls_is_not_held_against_the_next():

@@ -131,8 +131,10 @@ class _CommandRunner:
     def run_and_report(self) -> bool:
         """Returns whether the next input may run."""
         request, reporter = self._request, self._reporter
-        for _ in range(_MAX_TRIES):
+        for tries in range(_MAX_TRIES):
             code, seconds, peak = self._run_once()
+            if request["stderr_bytes"] and not tries:
+                reporter.send(wire.ENDED)
             script.end_processes(self._scratch_space)
             files = _collect(request["collect"], self._disk)
             left = script.clean_up(self._scratch_space)

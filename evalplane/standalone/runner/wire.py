@@ -54,6 +54,7 @@ OPAQUE = 4  # the name of a type that is not plain data
 READY = 5
 LOADED = 6
 PRELOADED = 13  # between those two, if the request names modules to import first
+ENDED = 14  # A command that runs only once has ended, and its result is being collected.
 
 # Why a job stopped early. The payload is a message.
 SETUP_FAILED = 7

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from evalplane.app import run_names
+from evalplane.app.answer_spool import answers_digest, spool_answers
 from evalplane.app.config import check_limits, vetted_endpoint, vetted_spec, with_changes
 from evalplane.app.endpoints import with_endpoint
 from evalplane.app.foreign_runs import audited, find_tasks, gradable_taskset, is_readable, plain_taskset, sound
 from evalplane.app.graders import has_other_grader
 from evalplane.app.local_backend import LocalBackend
 from evalplane.app.notices import notify
-from evalplane.app.plan import answers_digest, spool_answers
 from evalplane.app.settings import Settings
 from evalplane.app.successors import check_has_packages
 from evalplane.app.tier_choice import choose_tier, inspect_runtime

@@ -1,18 +1,12 @@
 """Checks what the user asked for, and freezes it into a manifest. Bad input ends here, before any work."""
 
-import os
-import struct
-import tempfile
-import weakref
-from array import array
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from evalplane.app import agent_plan, downloads
+from evalplane.app.answer_spool import SpooledAnswers, answers_digest, check_trial_count, spool_answers
 from evalplane.app.batch_ids import result_files
 from evalplane.app.endpoints import check_needs_no_model
 from evalplane.app.notices import notify
@@ -27,7 +21,6 @@ from evalplane.domain.errors import BadInput, StopRun
 from evalplane.domain.limits import Limits
 from evalplane.domain.models import Generation
 from evalplane.domain.runs import (
-    MAX_TRIALS,
     NO_RUNTIME,
     Manifest,
     Origin,
@@ -42,67 +35,11 @@ from evalplane.domain.runs import (
 from evalplane.domain.runtimes import Runtime
 from evalplane.domain.stop_rules import MAX_DRAWS, StopRule
 from evalplane.domain.text import counted
-from evalplane.domain.trials import Answer, GivenAnswer, StoredFile, Task
+from evalplane.domain.trials import Answer, StoredFile, Task
 from evalplane.grading.registry import taskset_to_plan
 from evalplane.grading.taskset import Taskset
 
 _DEFAULT_K = (1, 10, 100)
-_HEAD = struct.Struct("I64s64s")
-_NO_ANSWER = -1
-_RECENT = 256
-
-
-class Spool:
-    """Keeps a run's given answers on disk while it is planned, so that memory grows by eight bytes a trial."""
-
-    def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115 - It lives as long as the plan that reads it.
-        weakref.finalize(self, self._file.close)
-        self._size = 0
-        # Readers reuse one object for equal samples close together. Keeping a reference stops its id being reused.
-        self._recent: dict[int, tuple[Answer, int]] = {}
-
-    def add(self, answer: Answer) -> int:
-        known = self._recent.get(id(answer))
-        if known:
-            return known[1]
-        if len(self._recent) >= _RECENT:
-            self._recent.clear()
-        given, offset = GivenAnswer.from_answer(answer), self._size
-        self._size += self._file.write(
-            _HEAD.pack(len(given.data), given.code_digest.encode(), given.digest.encode()) + given.data
-        )
-        self._recent[id(answer)] = answer, offset
-        return offset
-
-    def read(self, offsets: "array[int]") -> Iterator[GivenAnswer | None]:
-        self._file.flush()
-        read = lru_cache(_RECENT)(self._read_one)
-        return (None if offset == _NO_ANSWER else read(offset) for offset in offsets)
-
-    def _read_one(self, offset: int) -> GivenAnswer:
-        length, code_digest, digest = _HEAD.unpack(os.pread(self._file.fileno(), _HEAD.size, offset))
-        data = os.pread(self._file.fileno(), length, offset + _HEAD.size)
-        return GivenAnswer(data, code_digest.decode(), digest.decode())
-
-
-class SpooledAnswers:
-    """The answers of one task."""
-
-    def __init__(self, spool: Spool) -> None:
-        self._spool, self._offsets = spool, array("q")
-
-    def append(self, answer: Answer | None) -> None:
-        self._offsets.append(_NO_ANSWER if answer is None else self._spool.add(answer))
-
-    def keep_first(self, count: int) -> None:
-        del self._offsets[count:]
-
-    def __len__(self) -> int:
-        return len(self._offsets)
-
-    def __iter__(self) -> Iterator[GivenAnswer | None]:
-        return self._spool.read(self._offsets)
 
 
 class StoredAnswers(NamedTuple):
@@ -259,7 +196,7 @@ def tasks_to_ask(spec: RunSpec, taskset: Taskset[Any], cache: Cache) -> list[Pla
 
 def _unanswered(spec: RunSpec, dataset: Dataset) -> list[PlannedTask]:
     ids, repeats = _chosen(spec, dataset, list(dataset.tasks)), spec.repeats or 1
-    _check_size(len(ids) * repeats)
+    check_trial_count(len(ids) * repeats)
     return [PlannedTask(dataset.tasks[task_id], [None] * repeats) for task_id in ids]
 
 
@@ -349,15 +286,6 @@ def _samples_path(spec: RunSpec, taskset: Taskset[Any]) -> Path | None:
     return spec.samples if given else taskset.bundled_samples
 
 
-def spool_answers(answers: Iterable[tuple[str, Answer | None]]) -> dict[str, SpooledAnswers]:
-    """Takes each answer with its task's id, and groups them by task."""
-    by_task: dict[str, SpooledAnswers] = defaultdict(partial(SpooledAnswers, Spool()))
-    for count, (task_id, answer) in enumerate(answers, start=1):
-        _check_size(count)
-        by_task[task_id].append(answer)
-    return dict(by_task)
-
-
 def _from_run(
     spec: RunSpec, taskset: Taskset[Any], dataset: Dataset, stored: StoredAnswers
 ) -> tuple[list[PlannedTask], SolverSpec]:
@@ -440,10 +368,6 @@ def _with_answers(
     return tasks
 
 
-def answers_digest(tasks: Sequence[PlannedTask]) -> str:
-    return json_digest(*(json_digest([answer and answer.digest for answer in answers]) for _, answers in tasks))
-
-
 def _chosen(spec: RunSpec, dataset: Dataset, available: list[str]) -> list[str]:
     for task_id in spec.tasks:
         if task_id not in dataset.tasks:
@@ -461,8 +385,3 @@ def _values_of_k(spec: RunSpec, tasks: Sequence[PlannedTask]) -> tuple[int, ...]
             f"-k {max(spec.k)} is above the samples per task: {task.id} has {counted(len(answers), 'sample')}"
         )
     return tuple(sorted(set(spec.k))) or tuple(k for k in _DEFAULT_K if k <= len(answers))
-
-
-def _check_size(trials: int) -> None:
-    if trials > MAX_TRIALS:
-        raise BadInput(f"a run may have up to {MAX_TRIALS:,} trials")

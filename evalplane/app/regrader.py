@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any, Self
 
 from evalplane.app import run_names
+from evalplane.app.answer_spool import SpooledAnswers, spool_answers
 from evalplane.app.backends import connect
 from evalplane.app.config import SAY_WHICH_SANDBOX, check_limits, with_changes
 from evalplane.app.follow import Follower, Monitor
 from evalplane.app.foreign_runs import audited, find_tasks, local_copy
 from evalplane.app.local_backend import LocalBackend
 from evalplane.app.notices import notify
-from evalplane.app.plan import SpooledAnswers, spool_answers
 from evalplane.app.settings import Settings
 from evalplane.app.tier_choice import check_sandbox, choose_tier, inspect_runtime
 from evalplane.domain.base import json_digest, sha256

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from evalplane.app.plan import Spool, SpooledAnswers, answers_digest
+from evalplane.app.answer_spool import Spool, SpooledAnswers, answers_digest
 from evalplane.control_plane.records import RunRecords
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import successors

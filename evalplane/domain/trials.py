@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
 from functools import cached_property
+from json.encoder import encode_basestring_ascii
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -88,6 +89,10 @@ def grade_key(grading_digest: str, task_digest: str, code_digest: str) -> str:
     return sha256(f"{grading_digest}:{task_digest}:{code_digest}".encode())
 
 
+_FIELDS_OF_A_PROGRAM = {"text", "code", "continues_prompt", "own_code", "is_reply"}
+_PROGRAM_AS_JSON = '{"calls":[],"code":%s,"continues_prompt":%s,"flags":[],"format_version":1,"text":%s}'
+
+
 class GivenAnswer(NamedTuple):
     """An answer that is known before the run starts, as it will be stored."""
 
@@ -97,7 +102,15 @@ class GivenAnswer(NamedTuple):
 
     @classmethod
     def from_answer(cls, answer: Answer) -> "GivenAnswer":
-        return cls(answer.to_bytes(), answer.code_digest, json_digest(answer.text, answer.code))
+        text = "null" if answer.text is None else encode_basestring_ascii(answer.text)
+        code = text if answer.code == answer.text else encode_basestring_ascii(answer.code)
+        digest = sha256(f"[{text},{code}]".encode())
+        if answer.own_code is not None or answer.is_reply or not answer.model_fields_set <= _FIELDS_OF_A_PROGRAM:
+            return cls(answer.to_bytes(), answer.code_digest, digest)
+        # The same bytes as `to_bytes` gives, in a third of the time. Nearly all rows of a samples file are like this.
+        continues_prompt = "true" if answer.continues_prompt else "false"
+        data = _PROGRAM_AS_JSON % (code, continues_prompt, text)
+        return cls(data.encode(), program_digest(answer.code), digest)
 
 
 class SuiteResult(Frozen):

@@ -58,8 +58,8 @@ def read_samples(
     """
 
     @lru_cache(maxsize=1024)  # A model often repeats itself, and extraction is the slow part.
-    def answer(entry: SampleEntry) -> Answer:
-        return to_answer(dataset.tasks[entry.task_id], entry)
+    def answer(task_id: str, text: str | None, is_completion: bool, code: str | None) -> Answer:
+        return to_answer(dataset.tasks[task_id], SampleEntry("", task_id, text, is_completion, code))
 
     def unknown(entry: SampleEntry) -> BadInput:
         return BadInput(
@@ -82,21 +82,21 @@ def read_samples(
     for entry in _from_folder(path, dataset) if os.path.isdir(path) else read_file(path):
         task_id = str(entry.task_id) if type(entry.task_id) in (int, str) else ""
         task_id = task_id if task_id in dataset.tasks else task_id.strip()
-        name, slash, _ = task_id.partition("/")
         if entry.left_out_as:
             left_out[entry.left_out_as] += 1
         elif task_id in dataset.tasks:
             has_samples = True
-            plain = missing if entry.is_missing else answer(entry._replace(where="", task_id=task_id, extra=None))
+            plain = missing if entry.is_missing else answer(task_id, entry.text, entry.is_completion, entry.code)
             extra = _storable(entry.extra, too_large) if entry.extra else None
             yield Sample(task_id, plain.model_copy(update={"extra": extra}) if extra else plain)
         elif task_id and skip_unknown:
             continue
-        elif name and slash and is_other_benchmark(name):
+        else:
+            name, slash, _ = task_id.partition("/")
+            if not (name and slash and is_other_benchmark(name)):
+                raise unknown(entry)
             left_out[f"another benchmark ({shorten(name)})"] += 1
             first_foreign = first_foreign or entry
-        else:
-            raise unknown(entry)
     if first_foreign and not has_samples:
         raise unknown(first_foreign)
     for description, count in left_out.most_common(_MAX_NAMED):
@@ -145,6 +145,10 @@ def parse_samples(row: Row) -> Iterator[SampleEntry]:
 
 def parse_sample_row(row: Row) -> SampleEntry:
     where, fields = row
+    if len(fields) == 2 and "task_id" in fields:  # The usual row, which needs few of the checks below.
+        text = fields.get("solution", fields.get("completion"))
+        if isinstance(text, str) and len(text) <= MAX_SAMPLE_LENGTH:
+            return SampleEntry(where, fields["task_id"], text, "completion" in fields)
     present = [name for name in ("solution", "completion") if name in fields]
     if "custom_id" in fields and not present:
         raise BadInput(f"{where}: a batch's results have to be in a file or folder of their own, and not in a pipe")

@@ -29,6 +29,7 @@ from evalplane.grading.taskset import Taskset
 from evalplane.grading.trial import Trial
 
 _DIFFICULTIES = ("easy", "medium", "hard")
+_UPSTREAM_FIELDS = ("question_id", "question_content", "code_list", "output_list")  # LiveCodeBench's
 
 
 class ContestTaskset(Taskset[ContestProblem]):
@@ -163,6 +164,8 @@ def _groups(problems: Sequence[ContestProblem]) -> dict[str, dict[str, list[str]
 
 def parse_sample_entries(row: Row, *, sanitize: bool) -> list[SampleEntry]:
     where, fields = row
+    if fields.keys().isdisjoint(_UPSTREAM_FIELDS):
+        return [parse_sample_row(row)]
     if "question_id" in fields:
         fields = {"task_id": fields["question_id"], **fields}
     codes, replies = _texts(row, "code_list"), _texts(row, "output_list")

@@ -2,6 +2,7 @@
 
 import random
 import secrets
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -23,7 +24,7 @@ from evalplane.domain.errors import DamagedArtifact, StopRun
 from evalplane.domain.failures import SETBACK_LIMITS, OutageTimer, Setback, Status
 from evalplane.domain.runs import RunSpec, RuntimeInfo, new_run_id
 from evalplane.domain.trials import Verdict, WorkerFacts
-from testkit.support import finish, start
+from testkit.support import finish, start, wait_for
 
 RUNTIME = RuntimeInfo(python="none", machine="none", packages={})
 FACTS = WorkerFacts(host="", process="other 1 1", version="", kernel="", machine="", tier="", proof={}, enforced_by={})
@@ -126,13 +127,74 @@ def test_any_order_of_events_ends_with_one_result_for_each_trial(database, submi
             not runs.is_open(database, run_id)
         ), "trials wait for a twin that will never come"
 
-    query = "SELECT * FROM trials JOIN results USING (run_id) WHERE run_id = %s AND trial = position ORDER BY sequence"
+    query = "SELECT * FROM trials JOIN results USING (run_id) WHERE run_id = %s AND trial = position"
     rows = sql(database, query, run_id)
-    assert [row.sequence for row in rows] == list(range(1, 19))
+    assert [row.sequence for row in results.after_sequence(database, run_id, 0)] == list(range(1, 19))
     assert runs.get(database, run_id).counts == Counter(row.status for row in rows)
     for row in rows:
         assert row.status == verdict_of_key[row.grade_key] if Status(row.status).is_capability else row.verdict is None
     assert not leases.holders(database, run_id)
+
+
+def test_a_commit_that_is_slow_to_write_holds_up_no_other_but_a_cancel_waits(database, submit):
+    run_id = submit(solver="nop", repeats=2)
+    slow, quick = claim(database, run_id, 2)
+    has_written, may_go_on = threading.Event(), threading.Event()
+
+    def commit_slowly(connection):
+        def execute(query, parameters):
+            rows = connection.execute(query, parameters)
+            if "INSERT INTO results" in query:
+                has_written.set()
+                assert may_go_on.wait(60)
+            return rows
+
+        return commits.commit.__wrapped__(SimpleNamespace(execute=execute), run_id, [graded(slow, Status.TIMEOUT)])
+
+    with ThreadPoolExecutor(2) as threads:
+        committing = threads.submit(database.run, commit_slowly)
+        assert has_written.wait(60)
+        assert commits.commit(database, run_id, [graded(quick)]) == 1
+        cancelling = threads.submit(commits.cancel, database, run_id)
+        wait_for(lambda: sql(database, "SELECT FROM pg_locks WHERE locktype = 'advisory' AND NOT granted"))
+        may_go_on.set()
+        assert (committing.result(), cancelling.result()) == (1, None)
+    in_order = [(row.sequence, row.status) for row in results.after_sequence(database, run_id, 0)]
+    assert in_order == list(enumerate(["passed", "timeout", *["cancelled"] * 10], start=1))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_reader_misses_no_result_of_workers_that_commit_side_by_side(database, submit, seed):
+    run_id, seen = submit(solver="nop", repeats=100), []
+
+    def work(rng):
+        while runs.is_open(database, run_id):
+            stage = rng.choice(["solve", "grade"])
+            endings = [
+                Solved(lease.token, "", f"{run_id}{rng.randrange(300)}") if stage == "solve" else graded(lease)
+                for lease in leases.claim(database, run_id, stage, "worker", rng.randint(1, 20), 60)
+            ]
+            assert commits.commit(database, run_id, endings) == len(endings)
+
+    with ThreadPoolExecutor(4) as threads:
+        workers = [threads.submit(work, random.Random(seed * 4 + number)) for number in range(4)]
+        while len(seen) < 600 and not any(worker.done() and worker.exception() for worker in workers):
+            seen += results.after_sequence(database, run_id, seen[-1].sequence if seen else 0, limit=7)
+    assert [row.sequence for row in seen] == list(range(1, 601))
+    assert results.after_trial(database, run_id, -1, 0, 6) == sorted(seen, key=lambda row: (row.task, row.sample))
+    assert runs.get(database, run_id).counts == {"passed": 600}
+
+
+def test_pages_of_results_pass_over_the_errors_that_were_reopened(database, submit):
+    run_id = submit(solver="nop", repeats=2)
+    leased = claim(database, run_id, 12)
+    for batch in (leased[:1], leased[1:6], leased[6:11], leased[11:]):
+        fail = (Failed(lease.token, Setback.FATAL, "") for lease in batch)
+        commits.commit(database, run_id, list(fail) if len(batch) > 1 else [graded(batch[0])])
+    commits.reopen_errors(database, run_id)
+    commits.commit(database, run_id, list(map(graded, claim(database, run_id, 2))))
+    pages = [results.after_sequence(database, run_id, after, limit=2) for after in (0, 12, 13, 14)]
+    assert [[row.sequence for row in page] for page in pages] == [[1, 12], [13, 14], [14], []]
 
 
 def test_a_batch_reads_few_rows_of_a_large_run_also_after_analyze(storage, database, submit):
@@ -159,6 +221,7 @@ def test_a_batch_reads_few_rows_of_a_large_run_also_after_analyze(storage, datab
         leased = leases.claim.__wrapped__(connection, run_id, "grade", "worker", 10, 60)
         commits.commit.__wrapped__(connection, run_id, [graded(lease) for lease in leased])
         assert len(results.after_sequence.__wrapped__(connection, run_id, 3000)) == 10
+        assert len(results.after_sequence.__wrapped__(connection, run_id, 100, limit=5)) == 5
         return connection.execute(count).fetchone().n - before
 
     with psycopg.connect(storage.address.database_url, autocommit=True) as connection:

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from evalplane.control_plane.store import inherited_calls
-from evalplane.control_plane.store.commits import LOCK_RUN, storable, tally
+from evalplane.control_plane.store.commits import storable
 from evalplane.control_plane.store.database import Connection, transaction
 from evalplane.control_plane.store.inherited_calls import ELSEWHERE
 from evalplane.control_plane.store.leases import array_text
+from evalplane.control_plane.store.result_batches import ResultBatch, lock_run
 from evalplane.domain.calls import CallRow, recorded_calls
 from evalplane.domain.failures import Status
 from evalplane.domain.runs import Run
@@ -48,14 +49,16 @@ WHERE run_id = %(run)s AND position = ANY (%(trials)s::integer[])
 _RESULTS = """
 WITH given AS (
     SELECT * FROM jsonb_to_recordset(%(rows)s::jsonb) AS given (
-        trial integer, sequence integer, status text, reason text, rewards jsonb, verdict text, cached boolean,
+        trial integer, number integer, status text, reason text, rewards jsonb, verdict text, cached boolean,
         graded_as jsonb)
 ), attempted AS (
     INSERT INTO attempts (run_id, trial, stage, worker_id, lease_until, ended_at, outcome, trace_id)
     SELECT %(run)s, trial, 'grade', %(worker)s, now(), now(), 'committed', trace_id_of(%(run)s, trial, 0) FROM given
+), written AS (
+    INSERT INTO results (run_id, trial, batch, place, status, reason, rewards, verdict, cached, graded_as)
+    SELECT %(run)s, trial, %(batch)s, %(placed)s + number, status, reason, rewards, verdict, cached, graded_as
+    FROM given RETURNING status
 )
-INSERT INTO results (run_id, trial, sequence, status, reason, rewards, verdict, cached, graded_as)
-SELECT %(run)s, trial, sequence, status, reason, rewards, verdict, cached, graded_as FROM given
 """
 
 # Requeues one of each group of waiting duplicates, since the trial that they waited for may have been imported alone.
@@ -71,10 +74,7 @@ UPDATE trials SET state = 'pending' WHERE run_id = %(run)s AND position = ANY (A
 def adopt(connection: Connection, run: Run, batch: Sequence[Adopted]) -> int:
     """Imports a batch, skipping trials that are done or leased here. Returns how many verdicts were imported."""
     run_id = run.id
-    locked = connection.execute(LOCK_RUN, (run_id,)).fetchone()
-    if locked is None:
-        return 0
-    before = locked.last_sequence
+    lock_run(connection, run_id)
     names = {
         "tasks": array_text(adopted.task for adopted in batch),
         "samples": array_text(adopted.sample for adopted in batch),
@@ -84,27 +84,28 @@ def adopt(connection: Connection, run: Run, batch: Sequence[Adopted]) -> int:
     given = {trial: ("done" if adopted.record else "pending", adopted.answer) for trial, adopted in taken.items()}
     connection.execute(_ADVANCE, {"run": run_id, "given": json.dumps(given), "trials": array_text(taken)})
     done = [(trial, adopted.verdict, adopted.record) for trial, adopted in taken.items() if adopted.record]
-    results = [_result(before + number, *fields) for number, fields in enumerate(done, start=1)]
-    connection.execute(_RESULTS, {"run": run_id, "worker": ELSEWHERE, "rows": json.dumps(results)})
+    results = [_result(number, *fields) for number, fields in enumerate(done, start=1)]
+    written = ResultBatch(connection, run_id)
+    written.write(_RESULTS, worker=ELSEWHERE, rows=json.dumps(results))
     if run.manifest.solver.model or any(adopted.content and adopted.content.calls for adopted in taken.values()):
         _add_calls(connection, run, taken.values())
     if any(record.verdict.status is Status.CANCELLED for *_, record in done):
         connection.execute("UPDATE runs SET cancelled = true WHERE id = %s", (run_id,))
-    tally(connection, run_id, before, before + len(results))
+    written.publish()
     return len(results)
 
 
 @transaction
 def free_twins(connection: Connection, run_id: str) -> None:
-    connection.execute(LOCK_RUN, (run_id,))
+    lock_run(connection, run_id)
     connection.execute(_FREE_TWINS, {"run": run_id})
 
 
-def _result(sequence: int, trial: int, artifact: str | None, record: TrialRecord) -> dict[str, Any]:
+def _result(number: int, trial: int, artifact: str | None, record: TrialRecord) -> dict[str, Any]:
     origin = record.graded_as
     return {
         "trial": trial,
-        "sequence": sequence,
+        "number": number,
         "status": record.verdict.status,
         "reason": storable(record.verdict.reason),
         "rewards": {storable(name): value for name, value in record.verdict.rewards.items()},

@@ -5,8 +5,8 @@
                       -> waiting -> done      an answer whose program another trial is graded for
     done -> pending                           `infra_error` only, and only when the user asks
 
-Commits to one run are serialised by a lock on its row. That orders the results, keeps the counts exact,
-and keeps a trial from starting to wait just after its twin (a trial with the same program) has finished.
+Commits to one run take turns only for their last steps. That keeps a trial from starting to wait just after its twin (a
+trial with the same program) has finished. `result_batches` has the locks.
 
 A batch is matched to its rows by JSON look-ups, never by a join. The planner assumes that a new run has a row or
 two, and would compare every row with every other.
@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from evalplane.control_plane.store.database import Connection, Database, transaction
 from evalplane.control_plane.store.leases import array_text, expired
+from evalplane.control_plane.store.result_batches import ResultBatch, lock_run, share_run, take_turn
 from evalplane.domain.failures import Setback, Status, is_spent, retry_delay
 from evalplane.domain.text import printable, shorten
 from evalplane.domain.trials import TrialName, Verdict
@@ -49,12 +50,6 @@ class Failed(NamedTuple):
 Ending = Solved | Graded | Failed
 
 _GRACE_AFTER_A_RESTART_SECONDS = 5.0
-
-# A frozen worker must not keep the run's row locked.
-LOCK_RUN = """
-SELECT set_config('idle_in_transaction_session_timeout', '15s', true), last_sequence
-FROM runs WHERE id = %s FOR NO KEY UPDATE
-"""
 
 # `run_id || ''` rules out the indexes on run_id, so that the planner uses the index on the token.
 _CLOSE_ATTEMPTS = """
@@ -102,12 +97,14 @@ _WRITE_RESULTS = """
 WITH finished AS (
     UPDATE trials SET state = 'done' WHERE run_id = %(run)s AND position = ANY (%(trials)s::integer[])
     RETURNING position, grade_key
+), written AS (
+    INSERT INTO results (run_id, trial, batch, place, status, reason, rewards, verdict, cache_key, cached, graded_as)
+    SELECT %(run)s, position, %(batch)s, %(placed)s + row_number() OVER (ORDER BY position), status, reason, rewards,
+        verdict, CASE WHEN earned THEN grade_key END, graded_as IS NOT NULL, graded_as
+    FROM finished, jsonb_to_record(%(results)s::jsonb -> position::text)
+        AS given (status text, reason text, rewards jsonb, verdict text, earned boolean, graded_as jsonb)
+    RETURNING status
 )
-INSERT INTO results (run_id, trial, sequence, status, reason, rewards, verdict, cache_key, cached, graded_as)
-SELECT %(run)s, position, %(after)s + row_number() OVER (ORDER BY position), status, reason, rewards, verdict,
-    CASE WHEN earned THEN grade_key END, graded_as IS NOT NULL, graded_as
-FROM finished, jsonb_to_record(%(results)s::jsonb -> position::text)
-    AS given (status text, reason text, rewards jsonb, verdict text, earned boolean, graded_as jsonb)
 """
 
 # For each grade key in the batch: once one trial has a result, copy it to all the trials that wait on that key.
@@ -130,23 +127,27 @@ WITH batch AS MATERIALIZED (
     UPDATE trials SET state = 'done'
     WHERE run_id = %(run)s AND state = 'waiting' AND grade_key = ANY (ARRAY(SELECT grade_key FROM earned))
     RETURNING position, (SELECT jsonb_object_agg(grade_key, to_jsonb(earned)) FROM earned) -> grade_key AS leader
+), written AS (
+    INSERT INTO results (run_id, trial, batch, place, status, reason, rewards, verdict, cached, graded_as)
+    SELECT %(run)s, finished.position, %(batch)s, %(placed)s + row_number() OVER (ORDER BY finished.position),
+        status, reason, rewards, verdict, cached,
+        coalesce(graded_as, jsonb_build_object('run_id', %(run)s::text, 'task_id', task_id, 'sample', sample))
+    FROM finished, jsonb_to_record(leader) AS twin (trial integer, task integer, sample integer),
+        LATERAL (SELECT * FROM results WHERE run_id = %(run)s AND trial = twin.trial LIMIT 1) AS result,
+        LATERAL (SELECT task_id FROM tasks WHERE run_id = %(run)s AND position = twin.task LIMIT 1) AS task
+    RETURNING status
 )
-INSERT INTO results (run_id, trial, sequence, status, reason, rewards, verdict, cached, graded_as)
-SELECT %(run)s, finished.position, %(after)s + row_number() OVER (ORDER BY finished.position),
-    status, reason, rewards, verdict, cached,
-    coalesce(graded_as, jsonb_build_object('run_id', %(run)s::text, 'task_id', task_id, 'sample', sample))
-FROM finished, jsonb_to_record(leader) AS twin (trial integer, task integer, sample integer),
-    LATERAL (SELECT * FROM results WHERE run_id = %(run)s AND trial = twin.trial LIMIT 1) AS result,
-    LATERAL (SELECT task_id FROM tasks WHERE run_id = %(run)s AND position = twin.task LIMIT 1) AS task
 """
 
 _END_REST = """
 WITH finished AS (
     UPDATE trials SET state = 'done' WHERE run_id = %(run)s AND state <> 'done' RETURNING position
+), written AS (
+    INSERT INTO results (run_id, trial, batch, place, status, reason, rewards, cached)
+    SELECT %(run)s, position, %(batch)s, %(placed)s + row_number() OVER (ORDER BY position), %(status)s, %(reason)s,
+        '{}', false
+    FROM finished RETURNING status
 )
-INSERT INTO results (run_id, trial, sequence, status, reason, rewards, cached)
-SELECT %(run)s, position, %(after)s + row_number() OVER (ORDER BY position), %(status)s, %(reason)s, '{}', false
-FROM finished
 """
 
 _FORGET_REPLIES = "UPDATE model_calls SET answer = NULL WHERE run_id = %s AND trial = ANY (%s) AND answer IS NOT NULL"
@@ -164,24 +165,11 @@ UPDATE trials SET state = CASE WHEN position IN (SELECT * FROM leaders) THEN 'pe
 WHERE run_id = %(run)s AND position = ANY (ARRAY(SELECT trial FROM removed))
 """
 
-_TALLY = """
-WITH added AS (
-    SELECT status, count(*) AS number FROM results WHERE run_id = %(run)s AND sequence > %(after)s GROUP BY status
-)
-UPDATE runs SET last_sequence = %(total)s, committed = committed + %(total)s - %(after)s,
-    counts = counts || (SELECT jsonb_object_agg(status, number + coalesce((counts -> status)::int, 0)) FROM added),
-    finished_at = CASE WHEN committed + %(total)s - %(after)s = trials THEN now() END
-WHERE id = %(run)s
-RETURNING (SELECT jsonb_object_agg(status, number) FROM added) AS added
-"""
-
 
 @transaction
 def commit(connection: Connection, run_id: str, endings: Sequence[Ending]) -> int:
     """Commits the endings, whose artifacts must already be stored. Returns how many fencing tokens were valid."""
-    run = connection.execute(LOCK_RUN, (run_id,)).fetchone()
-    if run is None:
-        return 0
+    share_run(connection, run_id)
     accepted = _close_attempts(connection, run_id, endings)
     results = {trial: _result(ending) for trial, ending in accepted.items() if isinstance(ending, Graded)}
     results |= _retry_or_give_up(connection, run_id, {t: e for t, e in accepted.items() if isinstance(e, Failed)})
@@ -189,7 +177,6 @@ def commit(connection: Connection, run_id: str, endings: Sequence[Ending]) -> in
         trial: (ending.answer, ending.grade_key) for trial, ending in accepted.items() if isinstance(ending, Solved)
     }
     if answers:
-        connection.execute(_ADVANCE, {"run": run_id, "answers": json.dumps(answers), "trials": array_text(answers)})
         connection.execute(_FORGET_REPLIES, (run_id, list(answers)))
     kept = {trial: ending.answer for trial, ending in accepted.items() if isinstance(ending, Graded) and ending.answer}
     if kept:
@@ -198,14 +185,16 @@ def commit(connection: Connection, run_id: str, endings: Sequence[Ending]) -> in
     settled = [trial for trial, verdict in verdicts.items() if verdict.recorded or verdict.traces]
     if settled:
         connection.execute(_FORGET_REPLIES, (run_id, settled))
-    total = run.last_sequence
+    batch = ResultBatch(connection, run_id)
     if results:
-        parameters = {"run": run_id, "results": json.dumps(results), "trials": array_text(results), "after": total}
-        total += connection.execute(_WRITE_RESULTS, parameters).rowcount
+        batch.write(_WRITE_RESULTS, results=json.dumps(results), trials=array_text(results))
     if results or answers:
-        parameters = {"run": run_id, "trials": array_text(accepted), "after": total}
-        total += connection.execute(_SETTLE_TWINS, parameters).rowcount
-    tally(connection, run_id, run.last_sequence, total)
+        trials = array_text(accepted)
+        take_turn(connection, run_id)
+        if answers:
+            connection.execute(_ADVANCE, {"run": run_id, "answers": json.dumps(answers), "trials": array_text(answers)})
+        batch.write(_SETTLE_TWINS, trials=trials)
+        batch.publish()
     return len(accepted)
 
 
@@ -240,24 +229,22 @@ def skip_rest(connection: Connection, run_id: str) -> None:
 
 def _end_rest(connection: Connection, run_id: str, status: Status, reason: str) -> bool:
     """Gives every open trial this status, and returns whether there was one."""
-    run = connection.execute(LOCK_RUN, (run_id,)).fetchone()
-    if run is None:
-        return False
-    parameters = {"run": run_id, "after": run.last_sequence, "status": status.value, "reason": reason}
-    added = connection.execute(_END_REST, parameters).rowcount
-    if added:
+    lock_run(connection, run_id)
+    batch = ResultBatch(connection, run_id)
+    batch.write(_END_REST, status=status.value, reason=reason)
+    if batch.size:
         connection.execute(
             "UPDATE attempts SET ended_at = now(), outcome = 'cancelled' WHERE run_id = %s AND outcome IS NULL",
             (run_id,),
         )
-        tally(connection, run_id, run.last_sequence, run.last_sequence + added)
-    return added > 0
+        batch.publish()
+    return batch.size > 0
 
 
 @transaction
 def reopen_errors(connection: Connection, run_id: str) -> None:
     """Requeues the `infra_error` trials. Their attempts and any stored answers are kept."""
-    connection.execute(LOCK_RUN, (run_id,))
+    lock_run(connection, run_id)
     reopened = connection.execute(_REOPEN_ERRORS, {"run": run_id}).rowcount
     if reopened:
         connection.execute(
@@ -314,13 +301,6 @@ def _result(graded: Graded) -> dict[str, Any]:
         "earned": graded.cached_from is None and graded.verdict.status.is_capability,
         "graded_as": graded.cached_from and graded.cached_from.model_dump(),
     }
-
-
-def tally(connection: Connection, run_id: str, before: int, total: int) -> None:
-    if total > before:
-        row = connection.execute(_TALLY, {"run": run_id, "after": before, "total": total}).fetchall()[0]
-        for status, number in row.added.items():
-            instruments.VERDICTS.record(number, status=status)
 
 
 def storable(text: str) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from evalplane.control_plane.store.database import Connection, transaction
+from evalplane.control_plane.store.result_batches import NEXT_RESULTS
 from evalplane.reports.timeline import MAX_SPANS, SLICES, AttemptSpan, Slice, Timeline
 
 _TASKS = """
@@ -20,14 +21,14 @@ SELECT array_send(array_agg(position)) AS positions, array_send(array_agg(task))
 FROM trials WHERE run_id = %s
 """
 
-_RESULTS = """
+_RESULTS = f"""
 SELECT status, rewards, array_send(array_agg(trial)) AS trials, max(sequence) AS last
-FROM results WHERE run_id = %s AND sequence > %s GROUP BY status, rewards
+FROM {NEXT_RESULTS} GROUP BY status, rewards
 """
 
-_REASONS = """
-SELECT left(reason, %s) AS reason, array_send(array_agg(trial)) AS trials, max(sequence) AS last
-FROM results WHERE run_id = %s AND sequence > %s GROUP BY 1
+_REASONS = f"""
+SELECT left(reason, %(length)s) AS reason, array_send(array_agg(trial)) AS trials, max(sequence) AS last
+FROM {NEXT_RESULTS} GROUP BY 1
 """
 
 _SPANS = """
@@ -86,7 +87,7 @@ def queue(connection: Connection, run_id: str) -> Queue:
 def results_after(connection: Connection, run_id: str, sequence: int) -> tuple[list[Alike], int]:
     """Returns the results grouped by outcome, and the sequence number of the last result."""
     _expect_many_rows(connection)
-    rows = connection.execute(_RESULTS, (run_id, sequence), binary=True).fetchall()
+    rows = connection.execute(_RESULTS, {"run": run_id, "after": sequence, "limit": None}, binary=True).fetchall()
     found = [Alike(row.status, row.rewards, _numbers(row.trials)) for row in rows]
     return found, max((row.last for row in rows), default=sequence)
 
@@ -97,7 +98,8 @@ def reasons_after(
 ) -> tuple[dict[str, Sequence[int]], int]:
     """Returns the trials' positions by the start of their reason, and the sequence number of the last result."""
     _expect_many_rows(connection)
-    rows = connection.execute(_REASONS, (length, run_id, sequence), binary=True).fetchall()
+    parameters = {"run": run_id, "after": sequence, "limit": None, "length": length}
+    rows = connection.execute(_REASONS, parameters, binary=True).fetchall()
     return {row.reason: _numbers(row.trials) for row in rows}, max((row.last for row in rows), default=sequence)
 
 

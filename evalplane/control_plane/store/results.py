@@ -4,29 +4,30 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from evalplane.control_plane.store.database import Connection, keep_to_index_order, transaction
+from evalplane.control_plane.store.result_batches import NEXT_RESULTS, SEQUENCE
 from evalplane.domain.trials import TrialName
 
 PAGE = 2000
 
-_COLUMNS = "sequence, task, sample, answer, status, reason, rewards, verdict, cached, graded_as"
+_COLUMNS = "task, sample, answer, status, reason, rewards, verdict, cached, graded_as"
 
 # LATERAL with a LIMIT holds the planner to index look-ups: a new run's rows have no statistics yet.
 _IN_COMMIT_ORDER = f"""
-SELECT {_COLUMNS} FROM results,
+SELECT sequence, {_COLUMNS} FROM {NEXT_RESULTS},
     LATERAL (SELECT task, sample, answer FROM trials WHERE run_id = %(run)s AND position = trial LIMIT 1) AS located
-WHERE run_id = %(run)s AND sequence > %(after)s
-ORDER BY sequence LIMIT %(limit)s
+ORDER BY sequence
 """
 
 _IN_TASK_ORDER = f"""
-SELECT {_COLUMNS} FROM trials,
+SELECT {SEQUENCE}, {_COLUMNS} FROM trials,
     LATERAL (SELECT * FROM results WHERE run_id = %(run)s AND trial = position LIMIT 1) AS result
 WHERE trials.run_id = %(run)s AND sample >= 0 AND (task, sample) > (%(task)s, %(sample)s) AND task <= %(last)s
 ORDER BY task, sample LIMIT %(limit)s
 """
 
 _CHOSEN = f"""
-SELECT {_COLUMNS} FROM unnest(%(tasks)s::integer[], %(samples)s::integer[]) AS wanted (its_task, its_sample), LATERAL (
+SELECT {SEQUENCE}, {_COLUMNS}
+FROM unnest(%(tasks)s::integer[], %(samples)s::integer[]) AS wanted (its_task, its_sample), LATERAL (
     SELECT position, task, sample, answer FROM trials
     WHERE run_id = %(run)s AND sample >= 0 AND task = its_task AND sample = its_sample LIMIT 1
 ) AS located, LATERAL (SELECT * FROM results WHERE run_id = %(run)s AND trial = position LIMIT 1) AS result

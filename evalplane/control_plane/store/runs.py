@@ -8,6 +8,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from evalplane.control_plane.store import suites
 from evalplane.control_plane.store.database import Connection, keep_to_index_order, transaction
+from evalplane.control_plane.store.result_batches import lock_run
 from evalplane.domain.errors import Conflict
 from evalplane.domain.runs import Manifest, Run, RunSpec, RunState
 
@@ -176,6 +177,7 @@ def any_task_artifact(connection: Connection) -> str | None:
 
 @transaction
 def delete(connection: Connection, run_id: str) -> None:
+    lock_run(connection, run_id)
     row = connection.execute(_RUNS + "WHERE id = %s FOR UPDATE", (run_id,)).fetchone()
     if row and (state := _state(row)) in ("running", "queued"):
         raise Conflict(f"run {run_id} is {state}. Cancel it first: evalplane cancel {run_id}")

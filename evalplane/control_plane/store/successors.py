@@ -1,7 +1,7 @@
 """Hands a run's work over to its successor: the ledger, what is spent of the budget, and the place in the queue."""
 
-from evalplane.control_plane.store.commits import LOCK_RUN
 from evalplane.control_plane.store.database import Connection, transaction
+from evalplane.control_plane.store.result_batches import lock_run
 from evalplane.domain.errors import Conflict
 from evalplane.domain.runs import Handover, successor_id
 
@@ -49,7 +49,7 @@ _STOP = "UPDATE runs SET obstacle = %s, obstacle_stage = NULL, revision = revisi
 def take_over(connection: Connection, handover: Handover) -> None:
     """Performs the handover. Call it in the transaction that creates the successor, so that both are atomic."""
     old, new = handover.run_id, successor_id(handover.run_id)
-    connection.execute(LOCK_RUN, (old,))
+    lock_run(connection, old)
     standing = connection.execute(_STANDING, (old,)).fetchone()
     if standing is None or standing.cancelled:
         raise Conflict(f"run {old} was cancelled or deleted")

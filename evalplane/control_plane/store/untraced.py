@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from evalplane.control_plane.store.database import Connection, keep_to_index_order, transaction
+from evalplane.control_plane.store.result_batches import NEXT_RESULTS
 
 _PAGE = 500
 
@@ -24,12 +25,11 @@ SELECT sequence, status, reason, cached, sample, task_id, extract(epoch FROM now
             'start', extract(epoch FROM started_at), 'end', extract(epoch FROM ended_at)
         ) ORDER BY token), '[]') FROM attempts WHERE run_id = %(run)s AND trial = results.trial AND token > counts_after
     ) AS attempts
-FROM results,
+FROM {NEXT_RESULTS},
     LATERAL (SELECT task, sample, counts_after FROM trials WHERE run_id = %(run)s AND position = trial LIMIT 1)
         AS located,
     LATERAL (SELECT task_id FROM tasks WHERE run_id = %(run)s AND position = task LIMIT 1) AS named
-WHERE run_id = %(run)s AND sequence > %(after)s AND sequence <= %(last)s
-ORDER BY sequence LIMIT {_PAGE}
+WHERE sequence <= %(last)s ORDER BY sequence
 """
 
 
@@ -46,7 +46,7 @@ def take(connection: Connection, only_run: str | None) -> Untraced | None:
     if not run:
         return None
     keep_to_index_order(connection)
-    bounds = {"run": run.id, "after": run.traced_sequence, "last": run.last_sequence}
+    bounds = {"run": run.id, "after": run.traced_sequence, "last": run.last_sequence, "limit": _PAGE}
     trials = connection.execute(_TRIALS, bounds).fetchall()
     reached = trials[-1].sequence if len(trials) == _PAGE else run.last_sequence
     advance = "UPDATE runs SET traced_sequence = %s WHERE id = %s AND traced_sequence = %s"

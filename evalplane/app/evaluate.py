@@ -14,13 +14,13 @@ from evalplane.app.follow import Monitor, StartedRun, latest_run, switch_to
 from evalplane.app.graders import has_other_grader
 from evalplane.app.notices import notify
 from evalplane.app.plan import StoredAnswers, plan_here
-from evalplane.app.settings import Settings, load_settings
+from evalplane.app.settings import load_settings
 from evalplane.app.tier_choice import check_sandbox
 from evalplane.domain import sources
 from evalplane.domain.errors import BadInput
 from evalplane.domain.runs import Manifest, Plan, RunSpec, new_run_id
 from evalplane.domain.service import Preview
-from evalplane.executor.ray_connection import import_for_a_cluster
+from evalplane.executor.pool_actor import starting_box_actors
 from evalplane.grading.registry import load_taskset, taskset_names
 from evalplane.reports.run_folder import CONFIG, RunFolder
 
@@ -85,7 +85,9 @@ def _start_here(
         # First of all, so that `resume DIR` works however early the command is killed.
         folder.write_config(run_id, plan.spec, plan.manifest)
     try:
-        backend = stack.enter_context(open_backend(settings, lambda: _prepare_workers(spec, settings), servers))
+        if spec.ray_address and not earlier:
+            stack.enter_context(starting_box_actors(spec.ray_address, spec.wanted_boxes))
+        backend = stack.enter_context(open_backend(settings, lambda: check_sandbox(spec, settings), servers))
         monitor.before_work()
     except BaseException as error:
         # After an interrupt, `resume` has only the folder to go by, and it never loads a taskset's code from one.
@@ -101,12 +103,6 @@ def _start_here(
     backend.submit(run_id, plan)
     run = backend.update(run_id, plan.spec, folder.path if folder else None, retry_errors=False)
     return StartedRun(backend, run, folder, None)
-
-
-def _prepare_workers(spec: RunSpec, settings: Settings) -> None:
-    check_sandbox(spec, settings)
-    if spec.ray_address:
-        import_for_a_cluster()
 
 
 def _start_on_server(

@@ -1,4 +1,4 @@
-"""A Ray actor that runs one stage of any queued run. A server's box actors also grade its rewards.
+"""What a Ray actor does: it runs one stage of any queued run. A server's box actors also grade its rewards.
 
 It needs no access to the control plane's files.
 """
@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from evalplane import __version__
@@ -63,9 +64,8 @@ class Heartbeat(NamedTuple):
     reward_address: RewardWorkerAddress | None
 
 
-class _ActorLoop:
-    def __init__(self, assignment: Assignment, name: str, stage: Stage, slots: int) -> None:
-        self._assignment, self._name, self._stage, self._slots = assignment, name, stage, slots
+class ActorLoop:
+    def __init__(self) -> None:
         self._dispatcher: Dispatcher | None = None
         self._rewards: RewardWorker | None = None
         self._reward_address: RewardWorkerAddress | None = None
@@ -74,15 +74,15 @@ class _ActorLoop:
         self._alive_at: float | None = None
         self._log: deque[str] = deque(maxlen=_LOG_LINES_KEPT)
 
-    def work(self) -> str | None:
+    def work(self, assignment: Assignment, name: str, stage: Stage, slots: int) -> str | None:
         """Works until drained. Returns the reason if this machine cannot work, otherwise None."""
         restore_home()
         log_as_json(self._log.append)
-        for name, value in self._assignment.telemetry.items():
-            os.environ.setdefault(name, value)
+        for variable, value in assignment.telemetry.items():
+            os.environ.setdefault(variable, value)
         try:
             with exporting():
-                asyncio.run(self._work())
+                asyncio.run(self._work(assignment, name, stage, slots))
         except EvalplaneError as error:
             return str(error)
         except ExceptionGroup as group:
@@ -106,55 +106,34 @@ class _ActorLoop:
         if self._dispatcher:
             self._dispatcher.drain(within)
 
-    async def _work(self) -> None:
-        assignment = self._assignment
+    async def _work(self, assignment: Assignment, name: str, stage: Stage, slots: int) -> None:
         if assignment.version != __version__:
             raise StopRun(f"a Ray node has evalplane {__version__}, and not {assignment.version}")
-        resources = WorkerResources(self._reach_storage(), (self._stage,), assignment.lease_seconds)
+        resources = WorkerResources(_reach_storage(assignment), (stage,), assignment.lease_seconds)
         async with AsyncExitStack() as stack:
-            pools = resources.add_boxes(self._allowed_tier, self._slots, assignment.niceness)
+            pools = resources.add_boxes(partial(_allowed_tier, assignment), slots, assignment.niceness)
             stack.push_async_callback(pools.close)
             if not assignment.only_run:
                 resources.agent_slots = asyncio.Semaphore(default_agent_boxes())
-            if self._stage is Stage.GRADE:
+            if stage is Stage.GRADE:
                 # Check only the default tier, so that a problem with another stops only the runs that use it.
-                name, wanted = next(iter(assignment.tiers.items()))
-                pool, runtime = await pools.open(name)
+                tier, wanted = next(iter(assignment.tiers.items()))
+                pool, runtime = await pools.open(tier)
                 if wanted not in (None, runtime):
                     raise StopRun(f"a Ray node's boxes have {runtime}, and the server's {wanted}")
                 await prove(Boxes(pool, Account()), Limits())
-            if self._stage is Stage.GRADE and not assignment.only_run:
+            if stage is Stage.GRADE and not assignment.only_run:
                 from evalplane.executor.rewards.worker import RewardWorker  # A command's actors need none of it.
 
                 # One box more than its cores, so that none idles while this process deals with a result.
-                self._rewards = RewardWorker(assignment.make_tier, self._slots + 1)
+                self._rewards = RewardWorker(assignment.make_tier, slots + 1)
                 self._reward_address = await stack.enter_async_context(self._rewards.listening(_node_address()))
             stack.callback(asyncio.create_task(self._keep_signalling_liveness()).cancel)
-            self._dispatcher = Dispatcher(resources, self._name, assignment.only_run)
+            self._dispatcher = Dispatcher(resources, name, assignment.only_run)
             if self._drain_within is None:
                 await self._dispatcher.work()
                 while self._rewards and self._rewards.is_in_use and time.monotonic() < self._leave_by:  # noqa: ASYNC110
                     await asyncio.sleep(0.05)
-
-    def _allowed_tier(self, name: TierName, *, runtime: Runtime) -> Tier:
-        if name not in self._assignment.tiers:
-            raise StopRun(f"this server no longer offers the {name} sandbox")
-        return self._assignment.make_tier(name, runtime=runtime)
-
-    def _reach_storage(self) -> Storage:
-        storage = Storage(self._assignment.address)
-        usual, storage.patience.seconds = storage.patience.seconds, _OUTAGE_SECONDS_AT_START
-        try:
-            current_revision(storage.database)
-            storage.artifacts.check()
-        except StopRun as error:
-            raise StopRun(
-                f"a Ray node cannot reach the storage: {error}. The embedded servers listen only on loopback, so a "
-                "cluster needs EVALPLANE_DATABASE_URL and S3 settings that every node can reach."
-            ) from error
-        # A server's actors wait out any outage, since nobody is there to resume a stopped run.
-        storage.patience.seconds = usual if self._assignment.only_run else math.inf
-        return storage
 
     async def _keep_signalling_liveness(self) -> None:
         while True:
@@ -162,25 +141,30 @@ class _ActorLoop:
             await asyncio.sleep(1)
 
 
+def _allowed_tier(assignment: Assignment, name: TierName, *, runtime: Runtime) -> Tier:
+    if name not in assignment.tiers:
+        raise StopRun(f"this server no longer offers the {name} sandbox")
+    return assignment.make_tier(name, runtime=runtime)
+
+
+def _reach_storage(assignment: Assignment) -> Storage:
+    storage = Storage(assignment.address)
+    usual, storage.patience.seconds = storage.patience.seconds, _OUTAGE_SECONDS_AT_START
+    try:
+        current_revision(storage.database)
+        storage.artifacts.check()
+    except StopRun as error:
+        raise StopRun(
+            f"a Ray node cannot reach the storage: {error}. The embedded servers listen only on loopback, so a "
+            "cluster needs EVALPLANE_DATABASE_URL and S3 settings that every node can reach."
+        ) from error
+    # A server's actors wait out any outage, since nobody is there to resume a stopped run.
+    storage.patience.seconds = usual if assignment.only_run else math.inf
+    return storage
+
+
 def _node_address() -> str:
     """The address that Ray's own processes listen on. For a private Ray, that is loopback."""
     import ray
 
     return str(ray.util.get_node_ip_address())  # type: ignore[no-untyped-call]
-
-
-class PoolActor:
-    """Wraps `_ActorLoop` in synchronous methods. Ray runs a class with coroutines on a single event loop, where a stall
-    would block the heartbeat too."""
-
-    def __init__(self, assignment: Assignment, name: str, stage: Stage, slots: int) -> None:
-        self._shift = _ActorLoop(assignment, name, stage, slots)
-
-    def work(self) -> str | None:
-        return self._shift.work()
-
-    def heartbeat(self) -> Heartbeat:
-        return self._shift.heartbeat()
-
-    def drain(self, within: float) -> None:
-        self._shift.drain(within)

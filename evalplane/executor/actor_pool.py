@@ -13,7 +13,8 @@ from ray.exceptions import RayError
 
 from evalplane.domain.service import PoolStatus, RewardWorkerAddress
 from evalplane.domain.trials import Stage
-from evalplane.executor.actor import Assignment, Heartbeat, PoolActor
+from evalplane.executor.actor import Assignment, Heartbeat
+from evalplane.executor.pool_actor import box_actor, model_actor
 from evalplane.telemetry import instruments
 from evalplane.telemetry.logs import log, warn
 
@@ -48,7 +49,6 @@ class ActorPool:
     ) -> None:
         self.stage, self.name, self._assignment = stage, _NAMES[stage], assignment
         self._on_death, self._write_log = on_death, write_log
-        self._actor_class: Any = ray.remote(PoolActor)
         self._members: list[_Member] = []
         self._wanted = 0
         self._backlog_since = math.inf
@@ -121,10 +121,8 @@ class ActorPool:
 
     def _start(self, slots: int) -> None:
         name = f"{secrets.token_hex(6)}-"
-        placement = {"num_cpus": slots} if self.stage is Stage.GRADE else _model_actor_placement()
-        options = self._actor_class.options(**placement, max_concurrency=3)
-        actor = options.remote(self._assignment, name, self.stage, slots)
-        self._members.append(_Member(name, slots, actor, actor.work.remote()))
+        actor = box_actor(slots) if self.stage is Stage.GRADE else model_actor()
+        self._members.append(_Member(name, slots, actor, actor.work.remote(self._assignment, name, self.stage, slots)))
 
     def _hear(self, member: _Member, heartbeat: Heartbeat) -> None:
         now = time.monotonic()
@@ -176,12 +174,3 @@ class ActorPool:
         self._problem = problem
         self._failed_starts += 1
         self._start_at = time.monotonic() + min(0.25 * 2 ** min(self._failed_starts, 10), _MAX_PAUSE_SECONDS)
-
-
-def _model_actor_placement() -> dict[str, Any]:
-    """A model actor waits on the network, so it takes no CPU away from boxes. It still keeps off a node that offers no
-    CPU, such as a cluster's head, which is not meant to work and may lack the models' keys."""
-    nodes = ray.nodes()  # type: ignore[no-untyped-call]
-    unfit = ",".join(node["NodeID"] for node in nodes if node["Alive"] and not node["Resources"].get("CPU"))
-    selector = {"ray.io/node-id": f"!in({unfit})"} if unfit else None
-    return {"num_cpus": 0, "scheduling_strategy": "SPREAD", "label_selector": selector}

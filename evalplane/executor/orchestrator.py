@@ -9,12 +9,13 @@ import ray
 from evalplane.control_plane.storage import Storage
 from evalplane.control_plane.store import leases, orchestrators, queue
 from evalplane.control_plane.store.commits import take_back_expired, take_back_from_dead
-from evalplane.domain.errors import StopRun, StorageDown
+from evalplane.domain.errors import StorageDown
 from evalplane.domain.service import PoolStatus, RewardWorkerAddress
 from evalplane.domain.trials import Stage
 from evalplane.executor.actor import Assignment
 from evalplane.executor.actor_pool import ActorPool
-from evalplane.executor.pool_size import PoolSizes, box_capacity, model_capacity, slots_per_actor
+from evalplane.executor.pool_size import PoolSizes, box_capacity, model_capacity
+from evalplane.executor.ray_connection import cpus_by_node
 
 _REVIEW_SECONDS = 0.5
 _LAST_COMMIT_SECONDS = 5.0
@@ -37,6 +38,7 @@ class Orchestrator:
         self._pools = [ActorPool(stage, assignment, self._take_back, write_log) for stage in (Stage.GRADE, Stage.SOLVE)]
         self._slots = sizes.slots
         self._review_at = 0.0
+        self.has_backlog = True  # whether trials or rewards were waiting at the last review
 
     @property
     def status(self) -> dict[str, PoolStatus]:
@@ -45,14 +47,6 @@ class Orchestrator:
     @property
     def reward_workers(self) -> list[RewardWorkerAddress]:
         return [address for pool in self._pools for address in pool.reward_workers]
-
-    @staticmethod
-    def cpus_by_node() -> list[int]:
-        nodes = ray.nodes()  # type: ignore[no-untyped-call]
-        cpus = [int(node["Resources"].get("CPU", 0)) for node in nodes if node["Alive"]]
-        if not cpus:
-            raise StopRun("Ray has lost all its nodes")
-        return cpus
 
     def step(self, seconds: float) -> None:
         if time.monotonic() >= self._review_at:
@@ -84,18 +78,20 @@ class Orchestrator:
             pool.listen(set(ended))
 
     def _review(self) -> None:
-        cpus, sizes = self.cpus_by_node(), self._sizes
+        cpus, sizes = cpus_by_node(), self._sizes
         # Chosen once, since actors of mixed sizes would leave CPUs unused. Until a node has CPUs, use one slot.
-        self._slots = self._slots or (slots_per_actor(cpus) if any(cpus) else None)
+        self._slots = self._slots or sizes.slots_on(cpus)
         slots = self._slots or 1
         rooms = {
             Stage.GRADE: (sizes.boxes, box_capacity(cpus, slots)),
             Stage.SOLVE: (sizes.models, model_capacity(cpus)),
         }
+        self.has_backlog = False
         for pool in self._pools:
             has_backlog = any(run.has_backlog for run in queue.queued(self._database, pool.stage, self._only_run))
             if self._cluster and pool.stage is Stage.GRADE and not has_backlog:
                 has_backlog = orchestrators.waiting_rewards(self._database, self._cluster) > 0
+            self.has_backlog |= has_backlog
             size, capacity = rooms[pool.stage]
             # An autoscaler adds the first node only for an actor that waits for one.
             pool.resize(size.bounds(capacity or int(has_backlog)), slots, has_backlog, sizes.idle_seconds)

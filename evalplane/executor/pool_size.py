@@ -28,23 +28,31 @@ class PoolSizes(NamedTuple):
     models: Size
     slots: int | None = None  # boxes in each actor
     idle_seconds: float = 60.0  # An elastic pool stops an actor that has been idle this long.
+    min_actors: int = 2  # where `slots` is not set, so that a server goes on grading while one is replaced
+
+    def slots_on(self, cpus_by_node: Sequence[int]) -> int | None:
+        """The boxes in each actor, or None if that cannot be chosen before a node has CPUs."""
+        return self.slots or (slots_per_actor(cpus_by_node, self.min_actors) if any(cpus_by_node) else None)
 
 
-COMMAND_SIZES = PoolSizes(boxes=Size(), models=Size(0, None))
+# Each actor costs a command most of a second to start.
+COMMAND_SIZES = PoolSizes(boxes=Size(), models=Size(0, None), min_actors=1)
 
 
-def slots_per_actor(cpus_by_node: Sequence[int]) -> int:
-    """The largest actor size that leaves few CPUs unused and gives at minimum two actors, in case one is lost."""
+def slots_per_actor(cpus_by_node: Sequence[int], min_actors: int) -> int:
+    """The largest actor size that leaves few CPUs unused and gives at least `min_actors`."""
     for slots in range(MAX_SLOTS, 1, -1):
         actors = box_capacity(cpus_by_node, slots)
-        if actors >= 2 and actors * slots * 8 >= sum(cpus_by_node) * 7:
+        if actors >= min_actors and actors * slots * 8 >= sum(cpus_by_node) * 7:
             return slots
     return 1
 
 
-def sizes_for(boxes: int, cpus_by_node: Sequence[int]) -> PoolSizes:
+def command_sizes(boxes: int | None, cpus_by_node: Sequence[int]) -> PoolSizes:
     """Pool sizes for this many boxes. An actor must fit on one node, or Ray silently leaves it pending."""
-    slots = slots_per_actor([boxes])
+    if boxes is None:
+        return COMMAND_SIZES
+    slots = slots_per_actor([boxes], COMMAND_SIZES.min_actors)
     if box_capacity(cpus_by_node, slots) < boxes // slots:
         slots = 1
     return COMMAND_SIZES._replace(boxes=Size(boxes // slots, boxes // slots), slots=slots)

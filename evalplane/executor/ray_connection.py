@@ -1,6 +1,5 @@
 """Connects to a Ray cluster, or starts a private one on this machine that makes no connection to the outside."""
 
-import importlib
 import logging
 import os
 import secrets
@@ -11,7 +10,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -34,16 +33,24 @@ _ALWAYS = {
 # With ray://, a broken connection should end at once and free its actors' CPUs, since Ray holds no state to recover.
 _FOR_A_CLUSTER = {**_ALWAYS, "RAY_CLIENT_RECONNECT_GRACE_PERIOD": "0"}
 
+_connected_to: set[str] = set()
+
 
 def connected_ray(address: str | None, cpus: int) -> AbstractContextManager[None]:
     """Connects to the cluster at `address`, or else starts a private Ray with `cpus` CPUs."""
+    if address in _connected_to:
+        return nullcontext()
     return _cluster(address) if address else _private(cpus)
 
 
-def import_for_a_cluster() -> None:
-    """Ray is slow to import, and reads some of its settings then."""
-    with _environment(_FOR_A_CLUSTER):
-        importlib.import_module("ray")
+def cpus_by_node() -> list[int]:
+    import ray
+
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    cpus = [int(node["Resources"].get("CPU", 0)) for node in nodes if node["Alive"]]
+    if not cpus:
+        raise StopRun("Ray has lost all its nodes")
+    return cpus
 
 
 def restore_home() -> None:
@@ -64,9 +71,11 @@ def _cluster(address: str) -> Iterator[None]:
         import ray
 
         _init(f"cannot connect to Ray at {address}", address=address)
+        _connected_to.add(address)
         try:
             yield
         finally:
+            _connected_to.remove(address)
             ray.shutdown()
 
 

@@ -1,5 +1,6 @@
 """Hosts one command's workers in Ray actors."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -11,12 +12,14 @@ from evalplane.domain.errors import StopRun
 from evalplane.domain.runs import Run, RunSpec
 from evalplane.domain.suites import WaitForSuite
 from evalplane.executor.actor import Assignment
-from evalplane.executor.pool_size import COMMAND_SIZES, sizes_for
-from evalplane.executor.ray_connection import connected_ray
+from evalplane.executor.pool_size import command_sizes
+from evalplane.executor.ray_connection import connected_ray, cpus_by_node
 from evalplane.sandbox.host import usable_cores
 
 if TYPE_CHECKING:
     from evalplane.executor.orchestrator import Orchestrator
+
+_POLL_SECONDS = 0.05
 
 
 @contextmanager
@@ -24,7 +27,12 @@ def work_on_ray(run: Run, storage: Storage, assignment: Assignment) -> Iterator[
     with _orchestrator(run.spec, run.spec.wanted_boxes, storage, assignment) as orchestrator:
 
         def wait(seconds: float) -> None:
-            orchestrator.step(seconds)
+            if orchestrator.has_backlog:
+                orchestrator.step(seconds)
+            else:  # The last trials have been claimed, and the command should end as soon as they do.
+                deadline = time.monotonic() + seconds
+                while time.monotonic() < deadline and runs.is_open(storage.database, run.id):
+                    orchestrator.step(_POLL_SECONDS)
             now = runs.get(storage.database, run.id)
             obstacles = [now.obstacle] if now and now.state == "stopped" else []
             for obstacle in filter(None, [*obstacles, *(pool.problem for pool in orchestrator.status.values())]):
@@ -56,7 +64,7 @@ def _orchestrator(
     with connected_ray(address, boxes or usable_cores()):
         from evalplane.executor.orchestrator import Orchestrator  # Ray reads its settings when it is imported.
 
-        sizes = sizes_for(boxes, Orchestrator.cpus_by_node()) if address and boxes else COMMAND_SIZES
+        sizes = command_sizes(boxes if address else None, cpus_by_node())
         orchestrator = Orchestrator(storage, assignment, sizes, write_log=lambda _: None)
         try:
             yield orchestrator

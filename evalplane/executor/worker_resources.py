@@ -1,7 +1,6 @@
 """What the workers of one process share."""
 
 import asyncio
-import gc
 import math
 import sys
 import time
@@ -13,6 +12,7 @@ from evalplane.control_plane.store import holds, leases
 from evalplane.control_plane.store.database import Database
 from evalplane.control_plane.store.leases import Lease
 from evalplane.domain.failures import max_attempts_in_worker
+from evalplane.domain.garbage_collector import collect_rarely
 from evalplane.domain.trials import Stage
 from evalplane.executor.person import Person
 from evalplane.executor.solve_turns import SolveTurns
@@ -104,7 +104,7 @@ class WorkerResources:
     def __post_init__(self) -> None:
         # A thread in a transaction needs the GIL after each statement, and by default waits 5 ms for it.
         sys.setswitchinterval(0.0005)
-        gc.set_threshold(100_000, 20, 100)  # Trials make many small objects and few cycles.
+        collect_rarely()
 
     def add_boxes(self, make_tier: TierFactory, slots: int, niceness: int) -> Pools:
         self.pools = Pools(make_tier, slots, niceness, Leases(self.storage.database))

@@ -24,7 +24,7 @@ from evalplane.domain.errors import StopRun, StorageDown
 from evalplane.domain.service import PoolStatus, RewardWorkerAddress
 from evalplane.executor.actor import Assignment
 from evalplane.executor.pool_size import PoolSizes
-from evalplane.executor.ray_connection import connected_ray
+from evalplane.executor.ray_connection import connected_ray, cpus_by_node
 from evalplane.sandbox.host import usable_cores
 from evalplane.telemetry.exporters import exporting
 from evalplane.telemetry.logs import log, log_as_json, warn, write_line
@@ -97,7 +97,7 @@ def _orchestrate(orders: Orders, ending: threading.Event, pulse: Callable[[bytes
         orchestrator = Orchestrator(storage, orders.assignment, sizes, write_line, orders.cluster)
         # A standby stays connected to Ray, so that it takes over at once and no lease expires during a slow start.
         while not (leadership.keep({}) or ending.wait(_RENEW_SECONDS)):
-            orchestrator.cpus_by_node()
+            cpus_by_node()
             pulse(WAITING)
         while not ending.is_set() and leadership.keep(orchestrator.status, orchestrator.reward_workers):
             orchestrator.step(0.2)

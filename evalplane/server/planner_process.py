@@ -23,6 +23,7 @@ from evalplane.control_plane.admission import admit
 from evalplane.control_plane.storage import Storage, StorageAddress
 from evalplane.domain.boxes import TierName
 from evalplane.domain.errors import BadInput, EvalplaneError, StopRun
+from evalplane.domain.garbage_collector import collect_rarely
 from evalplane.domain.runs import Plan, RunIntent, RunSpec, RuntimeInfo
 from evalplane.domain.runtimes import DEFAULT_RUNTIME
 from evalplane.domain.service import Preview, RunRequest, UploadedFile
@@ -53,6 +54,7 @@ def prepare(planning: PlanningSettings, job: PlanningJob, folder: Path, outcome:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=_exit_with_server, args=(folder,), daemon=True).start()
     os.nice(_NICENESS)
+    collect_rarely()
     log_as_json()
     tempfile.tempdir = str(folder)
     storage = Storage(planning.address)

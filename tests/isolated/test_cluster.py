@@ -100,12 +100,12 @@ def test_model_actors_keep_off_a_head_without_cpus(cluster):
     """Ray would otherwise spread them over all three nodes."""
     script = f"""
 import ray
-from evalplane.executor.actor_pool import _model_actor_placement
+from evalplane.executor.pool_actor import model_actor_placement
 ray.init("ray://{HEAD}:10001")
 class Host:
     def name(self):
         return __import__("socket").gethostname()
-actors = [ray.remote(Host).options(**_model_actor_placement()).remote() for _ in range(4)]
+actors = [ray.remote(Host).options(**model_actor_placement()).remote() for _ in range(4)]
 print(*sorted(set(ray.get([actor.name.remote() for actor in actors]))))
 """
     hosts = subprocess.check_output([sys.executable, "-c", script], env={**os.environ, **cluster.ray}, text=True)

@@ -1,5 +1,6 @@
 """Opens a backend: a server, or the storage that this machine's settings name."""
 
+import importlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
@@ -109,6 +110,8 @@ def _connected(settings: Settings, stack: EmbeddedStack, meanwhile: Callable[[],
     from evalplane.control_plane.storage import Storage, StorageAddress
 
     meanwhile()
+    if stack.has_new_database:
+        importlib.import_module("alembic.command")  # The migrations will need it.
     stack.wait_until_ready()
     with closing(Storage(StorageAddress(_database_url(settings, stack), _bucket(settings, stack)))) as storage:
         is_own = settings.database_url or settings.has_own_bucket

@@ -30,7 +30,10 @@ class Status(StrEnum):
     @property
     def is_capability(self) -> bool:
         """Whether the status says something about the candidate, and so counts in the score."""
-        return self not in (Status.INFRA_ERROR, Status.CANCELLED, Status.UNGRADED, Status.LEFT_OUT, Status.SKIPPED)
+        return self not in _UNSCORED
+
+
+_UNSCORED = frozenset({Status.INFRA_ERROR, Status.CANCELLED, Status.UNGRADED, Status.LEFT_OUT, Status.SKIPPED})
 
 
 class Setback(StrEnum):

@@ -10,7 +10,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -55,15 +55,17 @@ class EmbeddedStack:
         self._watcher = threading.Thread(target=self._watch, name="stack", daemon=True)
         # Ctrl-C raises at any point of the main thread, and could leave a lock held there that `leave` then waits for.
         self._starter = ThreadPoolExecutor(1, "stack-start")
+        self._joined: Future[None] | None = None
+        self.has_new_database = "postgresql" in self._servers and not has_state(self._home)
 
     def login(self, name: str) -> tuple[int, str]:
         """A server's port and password."""
         return self._state[name]["port"], self._state[name]["password"]
 
     def join(self) -> None:
-        """Starts what is not running, without waiting for it. `leave` must follow, even if this fails."""
+        """Starts what is not running, in the background. `wait_until_ready` raises its errors. `leave` must follow."""
         if self._servers:
-            self._starter.submit(self._join).result()
+            self._joined = self._starter.submit(self._join)
 
     def _join(self) -> None:
         make_folder(self._home, 0o711)
@@ -77,7 +79,8 @@ class EmbeddedStack:
                 self._start_if_down(name)
 
     def wait_until_ready(self) -> None:
-        if self._servers:
+        if self._joined:
+            self._joined.result()
             self._starter.submit(self._mend, self._servers).result()
             self._watcher.start()
 

@@ -61,7 +61,11 @@ SCALE = """\
 A generated release of {problems:,} problems and {size:.1f} GB, whose largest row has {largest:.0f} MB. Its tests take
 {unpacked:.1f} GB unpacked. Each answer reads all its input, and passes. Memory is the peak of the summed RSS of the
 command, its boxes, PostgreSQL and MinIO, sampled every 50 ms. Grading counts as started when the first verdict is in
-`traces.jsonl`. The targets are 10 s once indexed, and 1,536 MiB."""
+`traces.jsonl`. The targets are 10 s once indexed, and 1,536 MiB.
+
+A run is admitted only when all its tests are in the store, so that it can be resumed and exported without the dataset.
+MinIO computes an MD5 and a SHA-256 of each upload, and its process needs over 16 s of CPU for this much data. Its flag
+that skips the MD5 stores false ETags, which tools that copy a bucket take for damage."""
 
 
 class Measured(NamedTuple):

@@ -10,6 +10,7 @@ import subprocess
 import time
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -17,7 +18,8 @@ from benchmarks.harness import EVALPLANE, ROOT, met, scratch_folder, table, writ
 from benchmarks.sleeping_tier import SECONDS
 from evalplane.app.backends import open_backend
 from evalplane.app.settings import Settings
-from evalplane.control_plane.store import commits, leases
+from evalplane.control_plane.store import commits, leases, result_batches
+from evalplane.control_plane.store.database import Connection
 from evalplane.domain.failures import Status
 from evalplane.domain.runs import RunSpec
 from evalplane.domain.trials import Stage, Verdict
@@ -40,32 +42,36 @@ process that speaks the real protocol, and sleeps 20 ms for a job. Everything el
 only those 20 ms, so its own waking counts against us. The figures cover {MEASURED_SECONDS} s in the middle of the run.
 CPU time is in microseconds a trial. `workers` is all that claims, feeds the boxes, compares and commits, in the command
 and in its grading processes. `run folder` is the command's main thread, which reads each result back and writes it
-there."""
+there. The workers' profile is flat. At 64 boxes the two cores are shared by more busy processes than they can run at
+once, so a box's wait is mostly a wait for a core."""
 
 LOCK = """\
 ## Under the run's lock
 
-Commits to one run take turns, so their time is serial for the whole cluster. Claims run side by side. These are wall
-times on an idle database, the median of 30 batches."""
+Claims run side by side, and so does most of a commit. Only its last steps take turns, and are serial for the whole
+cluster: they settle duplicates, number the batch and count it. These are wall times on an idle database, the median of
+30 batches. In the last row every program has a duplicate, so a batch gives twice as many results."""
 
 
 OUTLOOK = """\
 ## Where 1,000 cores meet their first bottleneck
 
-This is arithmetic on the figures above, and was not run. Workers are spread over processes or Ray actors, so their time
-is not serial. [The orchestrator](service.md#workers) sees no trial. What remains is serial for each run:
+This is arithmetic on the figures above, and was not run. With programs of 20 ms, 1,000 cores grade 50,000 trials a
+second. Workers are spread over processes or Ray actors, so their time is not serial, and
+[the orchestrator](service.md#workers) sees no trial. In the order in which they would be met:
 
-- Its commits. Batches grow while they wait, so the bound is the last row's. 1,000 cores stay busy with trials of
-  {commit_ms:.0f} ms or more. With programs of 20 ms, one run keeps about {cores:,.0f} cores busy, so
-  **there the bottleneck comes earlier**. The lock orders a run's results and keeps its counts exact. The runs of a
-  suite, or shards, each have their own.
-- Its folder, at about {folder:,.0f} results a second. That holds up no box, but the command ends only when it has
-  caught up."""
+1. A command reads results back at about {folder:,.0f} a second, for its report and its folder. That holds up no box,
+   but the command ends only when it has caught up. A server's run does not wait for it.
+2. PostgreSQL would need about {database:.0f} cores, which it can use side by side.
+3. A run's lock allows {graded:,.0f} graded trials a second in large batches, or {cores:,.0f} cores: {verdict}.
+   Batches grow while they wait. The runs of a suite, or shards, each have their own lock."""
 
 
-def job(here: Workspace, trials: int, tests: int) -> tuple[Path, Path]:
+def job(here: Workspace, trials: int, tests: int, copies: int = 1) -> tuple[Path, Path]:
     tasks = [task_row(f"Own/{number}", base=[[test] for test in range(tests)], plus=[]) for number in range(20)]
-    samples = ({"task_id": f"Own/{number % 20}", "solution": f"f = {number}"} for number in range(trials))
+    samples = (
+        {"task_id": f"Own/{number % 20}", "solution": f"f = {number // 20 // copies}"} for number in range(trials)
+    )
     return here.jsonl("tasks.jsonl", tasks), here.jsonl("samples.jsonl", samples)
 
 
@@ -112,34 +118,48 @@ def keep_busy(scratch: Path, slots: int, tests: int) -> list[object]:
     return [slots, tests, f"{trials / (last - first):,.0f}", f"{busy:.0%}{target}", *costs, f"{cores:.2f}"]
 
 
-def lock_times(scratch: Path) -> tuple[list[list[object]], float]:
-    """Also returns the commits a second of the largest batches."""
-    sizes, rounds, verdict = (10, 100, 1000), 30, Verdict(status=Status.PASSED, rewards={"base": 1.0, "plus": 1.0})
-    dataset, samples = job(Workspace(scratch), sum(sizes) * rounds, 1)
-    rows: list[list[object]] = []
-    with open_backend(Settings(home=scratch / "home")) as backend:
+def lock_times(scratch: Path, size: int, copies: int) -> tuple[list[object], float]:
+    """Also returns the graded trials a second that the lock allows."""
+    rounds, verdict = 30, Verdict(status=Status.PASSED, rewards={"base": 1.0, "plus": 1.0})
+    dataset, samples = job(Workspace(scratch), size * copies * rounds + 20 * copies, 1, copies)
+    times, turns = [], []
+
+    def take_turn(connection: Connection, run_id: str) -> None:
+        turns.append(time.perf_counter())
+        result_batches.take_turn(connection, run_id)
+
+    with open_backend(Settings(home=scratch / "home")) as backend, mock.patch.object(commits, "take_turn", take_turn):
         run = backend.start(RunSpec(taskset="starter", dataset=dataset, samples=samples))
         database, last = backend.storage.database, -1
         leases.register_worker(database, "worker", facts_without_boxes())
-        for size in sizes:
-            times = []
-            for _ in range(rounds):
-                started = time.perf_counter()
-                claimed = leases.claim(database, run.id, Stage.GRADE, "worker", size, 60, last)
-                endings = [commits.Graded(lease.token, verdict, str(lease.answer)) for lease in claimed]
-                last, between = claimed[-1].trial, time.perf_counter()
-                assert commits.commit(database, run.id, endings) == size
-                times.append((between - started, time.perf_counter() - between))
-            claim, commit = map(statistics.median, zip(*times, strict=True))
-            rows.append([size, f"{claim * 1000:.1f} ms", f"{commit * 1000:.1f} ms", f"{size / commit:,.0f}"])
-    return rows, size / commit
+        for _ in range(rounds):
+            started = time.perf_counter()
+            claimed = leases.claim(database, run.id, Stage.GRADE, "worker", size, 60, last)
+            endings = [commits.Graded(lease.token, verdict, str(lease.answer)) for lease in claimed]
+            last, between = claimed[-1].trial, time.perf_counter()
+            assert commits.commit(database, run.id, endings) == size
+            ended = time.perf_counter()
+            times.append((between - started, ended - between, ended - turns[-1]))
+        assert backend.run(run.id).committed == size * copies * rounds
+    seconds = [statistics.median(column) for column in zip(*times, strict=True)]
+    rate = size / seconds[-1]
+    return [size, size * copies, *(f"{part * 1000:.1f} ms" for part in seconds), f"{rate:,.0f}"], rate
 
 
 def main() -> None:
     with scratch_folder() as scratch:
         rows = [keep_busy(scratch, slots, tests) for slots, tests in ((16, 1), (32, 1), (48, 1), (64, 1), (16, 750))]
-        locks, rate = lock_times(scratch)
+        batches = ((10, 1), (100, 1), (1000, 1), (1000, 2))
+        locks, rates = zip(*(lock_times(scratch, size, copies) for size, copies in batches), strict=True)
     folder = 1e6 / float(str(rows[0][4 + PARTS.index("run folder")]))
+    database, cores = float(str(rows[3][4 + PARTS.index("PostgreSQL")])) / 1e6 * 1000 / SECONDS, rates[2] * SECONDS
+    outlook = OUTLOOK.format(
+        folder=round(folder, -3),
+        database=database,
+        graded=round(rates[2], -3),
+        cores=round(cores, -2),
+        verdict=met(cores >= 1000),
+    )
     head = ["boxes", "tests a program", "trials a second", "busy (target: 90 % of 64)", *PARTS, "cores in use"]
     write_evidence(
         "serial-cost",
@@ -148,8 +168,8 @@ def main() -> None:
         BOXES,
         table(head, rows),
         LOCK,
-        table(["trials in a batch", "its claim", "its commit", "commits a second, at most"], locks),
-        OUTLOOK.format(commit_ms=1e6 / rate, cores=round(rate * SECONDS, -1), folder=round(folder, -3)),
+        table(["graded", "results", "claim", "commit", "of that, locked", "graded trials a second, at most"], locks),
+        outlook,
         runtime=None,
     )
 

@@ -45,10 +45,10 @@ PROFILE = """\
 ## Where the rest goes
 
 These are model-written notes from `perf` and `py-spy`, which this command does not measure again. On HumanEval+ the
-boxes use about 3 s of CPU beyond the programs, for a fresh process and namespaces for each suite, and for encoding each
-result. The command uses 1.9 s, and the servers 1 s, mostly to start. Another 1.9 s of the cores' time is idle, before
-the first box starts and at the end. The run of duplicates has the same fixed costs, beside a limit
-of about a second."""
+boxes use about 2.5 s of CPU beyond the programs: 1 s for a fresh process and namespaces for each suite, and the rest to
+encode results and to stop programs that have failed. The command uses 1.5 s, half of it for imports, and the servers
+1 s, of which 0.3 s is MinIO's own start. The first program starts after about a second. That second alone is most of
+what the targets allow above the limit, on HumanEval+ and on the run of duplicates."""
 
 COLD = """\
 ## With nothing cached

@@ -40,7 +40,10 @@ COST = f"""\
 ## Cost
 
 A start is from nothing to a warm runner that answers, the median of {STARTS}. A suite is one fresh process that loads a
-trivial program and calls it, the median of {SUITES} in one warm box. A HumanEval+ trial has up to two suites."""
+trivial program and calls it, the median of {SUITES} in one warm box. A HumanEval+ trial has up to two suites.
+
+By `perf`, most of a suite under gVisor is gVisor's own fork. After one, it maps the memory of both processes again, in
+about 200 calls that each wait for another of its processes. A fork whose child exits at once takes about 20 ms."""
 COST_HEAD = ["start", "suite of 1 call", f"suite of {CALLS} calls"]
 
 VERDICTS = """\

@@ -34,7 +34,7 @@ class Spool:
         self._recent: dict[int, tuple[Answer, _Fields]] = {}
 
     def add(self, task: object, answer: Answer | None) -> None:
-        fields = answer and self._encode(answer)
+        fields = None if answer is None else self._encode(answer)
         self._buffers[task].append(fields)
         self._buffered_bytes += _BYTES_BESIDE_THE_DATA + (len(fields[0]) if fields else 0)
         if self._buffered_bytes >= _BUFFER_BYTES:
@@ -43,7 +43,7 @@ class Spool:
     def read(self, task: object) -> Iterator[GivenAnswer | None]:
         stored = (marshal.loads(os.pread(self._file.fileno(), *block)) for block in self._blocks.get(task, ()))
         rows = chain(chain.from_iterable(stored), self._buffers.get(task, ()))
-        return (fields and GivenAnswer(*fields) for fields in rows)  # type: ignore[misc]
+        return (fields and GivenAnswer(*fields) for fields in rows)
 
     def _encode(self, answer: Answer) -> _Fields:
         known = self._recent.get(id(answer))

@@ -87,7 +87,7 @@ def _start_here(
     try:
         if spec.ray_address and not earlier:
             stack.enter_context(starting_box_actors(spec.ray_address, spec.wanted_boxes))
-        backend = stack.enter_context(open_backend(settings, lambda: check_sandbox(spec, settings), servers))
+        backend = stack.enter_context(open_backend(settings, lambda: check_sandbox(plan.spec, settings), servers))
         monitor.before_work()
     except BaseException as error:
         # After an interrupt, `resume` has only the folder to go by, and it never loads a taskset's code from one.

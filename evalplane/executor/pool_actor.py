@@ -54,7 +54,10 @@ def starting_box_actors(address: str, boxes: int | None) -> Iterator[None]:
 
 def box_actor(slots: int) -> Any:
     waiting = _started_ahead.get(slots)
-    return waiting.pop() if waiting else _start(num_cpus=slots)
+    if waiting:
+        return waiting.pop(0)
+    _started_ahead.clear()  # If the cluster has changed, these would hold its CPUs. Ray ends an actor with no handle.
+    return _start(num_cpus=slots)
 
 
 def model_actor() -> Any:

@@ -2,6 +2,7 @@ import array
 import collections
 import contextlib
 import enum
+import hashlib
 import marshal
 import sys
 from decimal import Decimal
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 
 from evalplane.domain.programs import Returned
 from evalplane.domain.values import decode
+from evalplane.standalone.runner import wire
 from evalplane.standalone.runner.job import describe, encode, preview
 
 scalars = st.one_of(
@@ -155,3 +157,14 @@ def test_equal_digests_mean_equal_values(either_path, first, second, identical):
 def test_previews_are_short_whatever_the_value():
     assert preview(10**10_000) == "<an integer of 33220 bits>"
     assert len(returned([["x" * 999] * 99] * 99).preview()) <= 1000
+
+
+@pytest.mark.parametrize("text", ["x" * 32_769, "0123456789" * 20_000, "\xe9" * 40_000], ids=len)
+def test_long_text_has_the_digest_that_stored_reference_results_hold(text):
+    encoded = marshal.dumps(text, 2)
+    kind, payload = describe(text)
+    assert (kind, *wire.SUMMARY.unpack_from(payload)[:2]) == (
+        wire.DIGEST,
+        hashlib.sha256(encoded).digest(),
+        len(encoded),
+    )

@@ -127,7 +127,6 @@ def test_chaos(cluster, here):
     assert verdicts(cluster.apis[0].admin, next(cluster.apis[0].admin.runs()).id) == here.verdicts()
 
 
-@pytest.mark.long
 def test_a_command_drives_the_cluster_and_says_when_its_nodes_cannot_reach_the_storage(cluster):
     for api in cluster.apis:
         api.stop()

@@ -91,7 +91,7 @@ def open_session(spec: RunSpec, options: PlayOptions) -> Iterator[PlaySession]:
         "num_tasks": _MAX_ENDLESS_TASKS if spec.tasks else 1,
     }
     plan = plan_here(with_endpoint(spec.model_copy(update=changes), settings), settings)
-    with open_backend(settings, lambda: check_sandbox(spec, settings)) as backend:
+    with open_backend(settings, lambda: check_sandbox(plan.spec, settings)) as backend:
         signals.defer()
         session = PlaySession(backend, backend.submit(new_run_id(), plan), plan.tasks[0].task.id, options)
         try:

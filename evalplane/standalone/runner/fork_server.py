@@ -230,12 +230,12 @@ class _JobMonitor:
             self._end(wire.DISK_BREACH)
         elif self._used_seconds() > self._limits.seconds:
             self._end(wire.TIME_BREACH)
-        if self._meter.charged + self._meter.excused < _UNREPORTED_SECONDS and not is_thorough:
-            return
         if not select.select([], [1], [], 0)[1]:
             return  # The worker is suspended. The limits still hold.
         # Send results first, so that the worker never charges this time to a call that has already returned.
         self._relay()
+        if self._meter.charged + self._meter.excused < _UNREPORTED_SECONDS and not is_thorough:
+            return
         fed = self._feeder.fed if self._feeder else 0
         meter = self._meter
         self._channel.send(wire.TICK, wire.CHARGED.pack(meter.charged, fed, meter.excused, meter.computed))

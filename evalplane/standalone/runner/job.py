@@ -261,6 +261,8 @@ def describe(value: Any, whole_up_to: int = 0) -> tuple[int, bytes]:
 def _describe_plain(value: Any, kind: int, whole_up_to: int) -> tuple[int, bytes]:
     if not whole_up_to and type(value) in (list, tuple) and len(value) > _CHUNK:
         digest, size = _digest_in_chunks(value)
+    elif not whole_up_to and type(value) is str and len(value) > wire.INLINE_BYTES and value.isascii():
+        digest, size = _digest_text(value)
     else:
         encoded = marshal.dumps(value, _MARSHAL_VERSION)
         size = len(encoded)
@@ -280,6 +282,15 @@ def _digest_in_chunks(items: Sequence[Any]) -> tuple[bytes, int]:
         digest.update(encoded)
         size += len(encoded)
     return digest.digest(), size
+
+
+def _digest_text(text: str) -> tuple[bytes, int]:
+    """Hashes the encoding of ASCII text without building it, which would copy the text twice."""
+    head = b"u" + len(text).to_bytes(4, "little")
+    digest = hashlib.sha256(head)
+    for start in range(0, len(text), wire.INLINE_BYTES):
+        digest.update(text[start : start + wire.INLINE_BYTES].encode())
+    return digest.digest(), len(head) + len(text)
 
 
 def _encode_chunk(chunk: list[Any]) -> bytes:

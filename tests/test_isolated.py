@@ -9,6 +9,7 @@ import pytest
 from evalplane.app.settings import Settings
 from evalplane.app.stack.programs import Programs
 from evalplane.domain.runtimes import Runtime
+from evalplane.grading.registry import load_taskset
 from testkit import engines, isolation
 from testkit.support import ROOT
 from tests.sandbox.test_runtimes import BOTH
@@ -66,6 +67,7 @@ def test_the_pools(programs, tier, tmp_path, uncovered):
 
 
 def test_the_ray_engine(programs, tier, tmp_path):
-    for runtime in (Runtime.named("cpp"), BOTH) if os.environ.get("EVALPLANE_TEST_LONG") else ():
+    others = Runtime.named("cpp"), BOTH, load_taskset("aider-polyglot", {"language": ["python"]}).runtime
+    for runtime in (*others, Runtime.named("javascript")) if os.environ.get("EVALPLANE_TEST_LONG") else ():
         Programs(Settings(), runtime=runtime).box_python()  # while there is a network
     run_inside(isolation.without_network(programs), "test_ray_engine", tmp_path)

@@ -1,9 +1,10 @@
-"""Keeps a run's given answers on disk while it is planned, so that memory does not grow with the trials."""
+"""Keeps a run's given answers on disk while it is planned, so that memory grows by at most 16 bytes a trial."""
 
 import marshal
 import os
 import tempfile
 import weakref
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -28,7 +29,7 @@ class Spool:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115 - It lives as long as the plan that reads it.
         weakref.finalize(self, self._file.close)
         self._buffers: defaultdict[object, list[_Fields | None]] = defaultdict(list)
-        self._blocks: defaultdict[object, list[tuple[int, int]]] = defaultdict(list)  # each a length and an offset
+        self._blocks: defaultdict[object, array[int]] = defaultdict(partial(array, "q"))  # offsets and lengths, in turn
         self._buffered_bytes = 0
         # Readers reuse one object for equal samples close together. Keeping a reference stops its id being reused.
         self._recent: dict[int, tuple[Answer, _Fields]] = {}
@@ -41,7 +42,8 @@ class Spool:
             self._write_buffers()
 
     def read(self, task: object) -> Iterator[GivenAnswer | None]:
-        stored = (marshal.loads(os.pread(self._file.fileno(), *block)) for block in self._blocks.get(task, ()))
+        blocks = zip(self._blocks[task][::2], self._blocks[task][1::2], strict=True)
+        stored = (marshal.loads(os.pread(self._file.fileno(), length, offset)) for offset, length in blocks)
         rows = chain(chain.from_iterable(stored), self._buffers.get(task, ()))
         return (fields and GivenAnswer(*fields) for fields in rows)
 
@@ -58,8 +60,7 @@ class Spool:
 
     def _write_buffers(self) -> None:
         for task, buffer in self._buffers.items():
-            offset = self._file.tell()
-            self._blocks[task].append((self._file.write(marshal.dumps(buffer)), offset))
+            self._blocks[task].extend([self._file.tell(), self._file.write(marshal.dumps(buffer))])
         self._file.flush()
         self._buffers.clear()
         self._buffered_bytes = 0

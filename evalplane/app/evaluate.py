@@ -80,13 +80,13 @@ def _start_here(
     earlier = _lock_folder(stack, folder, spec, plan if options.continues else None)
     if options.dry_run:
         return _dry_run(plan, None if earlier else folder)
+    if spec.ray_address and not earlier:
+        stack.enter_context(starting_box_actors(spec.ray_address, spec.wanted_boxes))
     run_id = earlier or new_run_id()
     if folder and not earlier:
-        # First of all, so that `resume DIR` works however early the command is killed.
+        # Before the store, so that `resume DIR` works however early the command is killed.
         folder.write_config(run_id, plan.spec, plan.manifest)
     try:
-        if spec.ray_address and not earlier:
-            stack.enter_context(starting_box_actors(spec.ray_address, spec.wanted_boxes))
         backend = stack.enter_context(open_backend(settings, lambda: check_sandbox(plan.spec, settings), servers))
         monitor.before_work()
     except BaseException as error:

@@ -207,8 +207,12 @@ def _by_missing_package(case: Disagreement) -> Attribution | None:
     return None
 
 
-def _with_limits(regrader: Regrader, limits: dict[str, Any]) -> Regrader:
-    return replace(regrader, spec=with_changes(regrader.spec, {"limits": limits}))
+def _with_limits(regrader: Regrader, limits: dict[str, Any], fixed: Sequence[str] | None = None) -> Regrader:
+    """A limit that is set at its default value comes before a problem's own, unless `fixed` leaves it out."""
+    spec = with_changes(regrader.spec, {"limits": limits})
+    if fixed is not None:
+        spec = spec.model_copy(update={"limits": spec.limits.model_copy(update={"fixed": tuple(fixed)})})
+    return replace(regrader, spec=spec)
 
 
 def _changes_towards(ours: Regrader, theirs: Regrader) -> Iterator[_Change]:
@@ -219,9 +223,9 @@ def _changes_towards(ours: Regrader, theirs: Regrader) -> Iterator[_Change]:
     for cause, fields in groups.items():
         changed = {field: new for field, new in second.limits if field in fields and new != dict(first.limits)[field]}
         if cause == "time_limits":
-            changed |= {field: dict(second.limits)[field] for field in {*second.limits.fixed} - {*first.limits.fixed}}
+            changed |= {field: dict(second.limits)[field] for field in {*second.limits.fixed} ^ {*first.limits.fixed}}
         if changed:
-            regrader = _with_limits(regrader, changed)
+            regrader = _with_limits(regrader, changed, second.limits.fixed)
             yield _Change(cause, f"with the limits {phrases.labels(changed)}", regrader)
     has_other_data = first.dataset.digest != second.dataset.digest
     is_packed = first.taskset.startswith(PREFIX)  # Its tasks carry its source, so the two can only change together.

@@ -91,6 +91,8 @@ def differences(folder: RunFolder, saved: SavedRun, plan: Plan | Preview) -> lis
     is_older = is_older or bool(saved.manifest.predecessors)
     if is_older and before[_SAMPLES] != now[_SAMPLES]:
         before[_SAMPLES] = _current_answers_digest(folder)
+    if is_older and saved.manifest.limits.amounts == plan.manifest.limits.amounts:
+        before["limits"] = now["limits"]  # Version 0.1 did not record which limits were given at their default value.
     changed = [_NAMES.get(name, name) for name in {**before, **now} if before.get(name) != now.get(name)]
     if (
         not is_older

@@ -217,6 +217,8 @@ def test_a_given_limit_comes_before_a_rows_even_if_it_equals_the_default(cli, he
         assert [status(*again(name)) for name in ("own", "given")] == ["timeout", "passed"]
         assert status(*again("own"), "--time-limit", 6) == "passed"
     assert cli("replay", "given").code == 0
+    for pair in (("own", "given"), ("given", "own")):
+        assert [part["cause"] for part in cli("explain", *pair, "--json").json["parts"]] == ["time_limits"]
     asked = {"taskset": "rl", "dataset": dataset, "task_id": "row-1"}
     for target in (asked, {"tests": stdio(("1 2", "3"), time_limit=0.05)}):
         results = [evalplane.grade([{"code": slow}], limits=limits, **target)[0] for limits in ({}, {"time": 6})]

@@ -273,6 +273,23 @@ def test_a_released_run_is_continued_with_its_dicts_sorted_as_it_stored_them(cli
     assert (again.json["run_id"], again.json["counts"]) == (first["run_id"], {"passed": 3})
 
 
+def test_a_released_run_is_continued_with_a_limit_that_was_given_at_its_default(cli, here, monkeypatch):
+    body = """
+        def grade(self, task, answer, ctx):
+            return ep.Verdict(status="passed")
+    """
+    job = ["run", own_taskset(here.path, body), "--solver", "nop", "--time-limit", 6, "-o", "out", "--json"]
+    with monkeypatch.context() as released:
+        released.setattr("evalplane.grading.packed.taskset.GRADER_VERSION", 1)
+        released.setattr("evalplane.domain.limits.Limits.with_fixed", lambda limits, given: limits)
+        first = cli(*job)
+    assert first.code == 0, first.err
+    assert "fixed" not in here.read("out/run.json")["manifest"]["limits"]
+    again = cli(*job, "--continue")
+    assert again.code == 0, again.err
+    assert again.json["counts"] == first.json["counts"]
+
+
 def test_a_tool_that_fails_leaves_its_trace_and_is_never_graded(cli, here, endpoint):
     tool = "\n    @ep.tool\n    def look(self, json: int = 1):\n        raise KeyError(json)\n"
     endpoint.answer = lambda seen: calling(("look", {"json": 7})) if "Say 0" in seen.text else says_it(seen)

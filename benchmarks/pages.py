@@ -45,7 +45,7 @@ def job(here: Workspace, tasks: int, samples: int, *, is_distinct: bool) -> list
 def addresses(run: Run, baseline: str) -> dict[str, str]:
     return {
         "report": links.report(run.id),
-        "trials": links.trials(run.id, "compile_error", "own/", page=10_000),
+        "trials": links.trials(run.id, "compile_error", task="own/", page=10_000),
         "trial": links.trial(run.id, "Own/1", 0),
         "compare": links.compare(baseline, run.id) + "&force=1",
         "runs": links.runs(),

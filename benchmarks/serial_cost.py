@@ -18,8 +18,8 @@ from benchmarks.harness import EVALPLANE, ROOT, met, scratch_folder, table, writ
 from benchmarks.sleeping_tier import SECONDS
 from evalplane.app.backends import open_backend
 from evalplane.app.settings import Settings
-from evalplane.control_plane.store import commits, leases, result_batches
-from evalplane.control_plane.store.database import Connection
+from evalplane.control_plane.store import commits, leases
+from evalplane.control_plane.store.result_batches import ResultBatch
 from evalplane.domain.failures import Status
 from evalplane.domain.runs import RunSpec
 from evalplane.domain.trials import Stage, Verdict
@@ -42,15 +42,15 @@ process that speaks the real protocol, and sleeps 20 ms for a job. Everything el
 only those 20 ms, so its own waking counts against us. The figures cover {MEASURED_SECONDS} s in the middle of the run.
 CPU time is in microseconds a trial. `workers` is all that claims, feeds the boxes, compares and commits, in the command
 and in its grading processes. `run folder` is the command's main thread, which reads each result back and writes it
-there. The workers' profile is flat. At 64 boxes the two cores are shared by more busy processes than they can run at
-once, so a box's wait is mostly a wait for a core."""
+there."""
 
 LOCK = """\
 ## Under the run's lock
 
-Claims run side by side, and so does most of a commit. Only its last steps take turns, and are serial for the whole
-cluster: they settle duplicates, number the batch and count it. These are wall times on an idle database, the median of
-30 batches. In the last row every program has a duplicate, so a batch gives twice as many results."""
+Claims run side by side, and so does most of a commit. Only its last step takes turns, and is serial for the whole
+cluster: it numbers the batch and counts it. These are wall times for a samples file on an idle database, the median of
+30 batches. In the last row every program has a duplicate, so a batch gives twice as many results. A run that asks a
+model also queues its answers and settles duplicates under the lock, which was not measured."""
 
 
 OUTLOOK = """\
@@ -124,11 +124,15 @@ def lock_times(scratch: Path, size: int, copies: int) -> tuple[list[object], flo
     dataset, samples = job(Workspace(scratch), size * copies * rounds + 20 * copies, 1, copies)
     times, turns = [], []
 
-    def take_turn(connection: Connection, run_id: str) -> None:
-        turns.append(time.perf_counter())
-        result_batches.take_turn(connection, run_id)
+    class TimedBatch(ResultBatch):
+        def publish(self) -> None:
+            turns.append(time.perf_counter())
+            super().publish()
 
-    with open_backend(Settings(home=scratch / "home")) as backend, mock.patch.object(commits, "take_turn", take_turn):
+    with (
+        open_backend(Settings(home=scratch / "home")) as backend,
+        mock.patch.object(commits, "ResultBatch", TimedBatch),
+    ):
         run = backend.start(RunSpec(taskset="starter", dataset=dataset, samples=samples))
         database, last = backend.storage.database, -1
         leases.register_worker(database, "worker", facts_without_boxes())

@@ -81,6 +81,7 @@ class AttemptContext(Context):
         self.limits, self.runtime = self._manifest.limits, self._manifest.runtime.declared
         self.usage, self.builds = Usage(), {}
         self.has_records = False  # It has started an agent or a full box, whose traces and decisions are kept.
+        self._rank = lease.trial  # The lowest gets the next free box.
         self._models: dict[str, TrialModel] = {}
         self._live_box: Box | None = None
         self._decisions: list[EgressDecision] = []
@@ -97,9 +98,7 @@ class AttemptContext(Context):
         if boxes is None:
             raise InfraFault("this worker has no boxes", retry=False)
         self._progress.wants_box = not self.has_records
-        async with aclosing(
-            boxes.execute(program, cases, self.usage, self.lease.trial, self._progress.take_box)
-        ) as run:
+        async with aclosing(boxes.execute(program, cases, self.usage, self._rank, self._progress.take_box)) as run:
             async for outcome in run:
                 yield outcome
 
@@ -111,7 +110,8 @@ class AttemptContext(Context):
         return await asyncio.to_thread(store_for_task, self._shared.storage, self._shared.run.id, self.lease.task, file)
 
     async def once(self, key: str, make: Callable[[Context], Awaitable[bytes]]) -> bytes:
-        maker = self._with(usage=Usage())  # The candidate is not charged for this work.
+        # The candidate is not charged for this work. It goes first, since all of the task's trials wait for it.
+        maker = self._with(usage=Usage(), _rank=-1)
         manifest, database = self._manifest, self._shared.storage.database
         if manifest.own_references:
             return await make(maker)

@@ -25,6 +25,7 @@ from evalplane.domain.errors import StopRun
 from evalplane.domain.trials import Stage
 from evalplane.executor.actor import Assignment
 from evalplane.executor.dispatcher import Dispatcher
+from evalplane.executor.staggered_loop import staggered_loop
 from evalplane.executor.worker_resources import WorkerResources
 from evalplane.telemetry.exporters import exporting
 
@@ -151,5 +152,9 @@ async def _work(assignment: Assignment, name: str, slots: int) -> None:
 
 
 if __name__ == "__main__":
-    with exporting(), open(0, "rb", buffering=0, closefd=False) as commands:
-        asyncio.run(_work(*pickle.load(commands)))
+    with (
+        exporting(),
+        open(0, "rb", buffering=0, closefd=False) as commands,
+        asyncio.Runner(loop_factory=staggered_loop) as runner,
+    ):
+        runner.run(_work(*pickle.load(commands)))

@@ -107,6 +107,8 @@ WITH finished AS (
 )
 """
 
+_HAS_SOLVED = "SELECT FROM trials WHERE run_id = %s AND was_solved ORDER BY grade_key LIMIT 1"
+
 # For each grade key in the batch: once one trial has a result, copy it to all the trials that wait on that key.
 _SETTLE_TWINS = """
 WITH batch AS MATERIALIZED (
@@ -189,11 +191,12 @@ def commit(connection: Connection, run_id: str, endings: Sequence[Ending]) -> in
     if results:
         batch.write(_WRITE_RESULTS, results=json.dumps(results), trials=array_text(results))
     if results or answers:
-        trials = array_text(accepted)
-        take_turn(connection, run_id)
+        # Where all answers were given at the start, no trial can begin to wait, and twins are settled side by side.
+        if answers or connection.execute(_HAS_SOLVED, (run_id,)).rowcount:
+            take_turn(connection, run_id)
         if answers:
             connection.execute(_ADVANCE, {"run": run_id, "answers": json.dumps(answers), "trials": array_text(answers)})
-        batch.write(_SETTLE_TWINS, trials=trials)
+        batch.write(_SETTLE_TWINS, trials=array_text(accepted))
         batch.publish()
     return len(accepted)
 

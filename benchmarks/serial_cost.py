@@ -7,6 +7,7 @@ import contextlib
 import os
 import statistics
 import subprocess
+import tempfile
 import time
 from collections import Counter
 from pathlib import Path
@@ -28,6 +29,7 @@ from testkit.agents import write_files
 from testkit.support import Workspace, task_row, wait_for
 
 SETTLE_SECONDS, MEASURED_SECONDS = 3, 6
+TARGET_BOXES, ROUNDS = 64, 5
 PARTS = ["workers", "run folder", "PostgreSQL", "MinIO", "boxes"]
 PACKAGE = {
     "sleeping-1.dist-info/METADATA": "Name: sleeping\nVersion: 1\n",
@@ -42,7 +44,7 @@ process that speaks the real protocol, and sleeps 20 ms for a job. Everything el
 only those 20 ms, so its own waking counts against us. The figures cover {MEASURED_SECONDS} s in the middle of the run.
 CPU time is in microseconds a trial. `workers` is all that claims, feeds the boxes, compares and commits, in the command
 and in its grading processes. `run folder` is the command's main thread, which reads each result back and writes it
-there."""
+there. The row with the target is the middle one of {ROUNDS} runs, with their range, since it comes close to both cores."""
 
 LOCK = """\
 ## Under the run's lock
@@ -87,13 +89,15 @@ def cpu_by_part(command: psutil.Process) -> Counter[str]:
     return seconds
 
 
-def keep_busy(scratch: Path, slots: int, tests: int) -> list[object]:
-    here = Workspace(scratch / f"{slots}-{tests}")
-    (here.path / "starts").mkdir(parents=True)
+def keep_busy(scratch: Path, slots: int, tests: int) -> tuple[float, float, list[str]]:
+    """Returns the share of their time that the boxes are busy, the trials a second, and the costs."""
+    here = Workspace(Path(tempfile.mkdtemp(dir=scratch)))
+    here.path.chmod(0o755)
+    (here.path / "starts").mkdir()
     dataset, samples = job(here, int(slots * (SETTLE_SECONDS + MEASURED_SECONDS + 3) / SECONDS), tests)
     environment = {
         **os.environ,
-        "EVALPLANE_HOME": str(scratch / "home"),
+        "EVALPLANE_HOME": str(here.path / "home"),  # In a shared one, some verdicts would come from the cache.
         "PYTHONPATH": f"{write_files(here.path / 'packages', PACKAGE)}:{ROOT}",
         "SLEEP_LOG": str(here.path / "starts"),
     }
@@ -112,10 +116,16 @@ def keep_busy(scratch: Path, slots: int, tests: int) -> list[object]:
     starts = [float(word) for log in (here.path / "starts").iterdir() for word in log.read_text().split()]
     trials = sum(first <= start < last for start in starts)
     busy = trials * SECONDS / slots / (last - first)
-    target = f": {met(busy >= 0.9)}" if (slots, tests) == (64, 1) else ""
     costs = [f"{(after[part] - before[part]) / trials * 1e6:.0f}" for part in PARTS]
     cores = (after.total() - before.total()) / (last - first)
-    return [slots, tests, f"{trials / (last - first):,.0f}", f"{busy:.0%}{target}", *costs, f"{cores:.2f}"]
+    return busy, trials / (last - first), [*costs, f"{cores:.2f}"]
+
+
+def boxes_row(scratch: Path, slots: int, tests: int) -> list[object]:
+    runs = sorted(keep_busy(scratch, slots, tests) for _ in range(ROUNDS if slots == TARGET_BOXES else 1))
+    busy, rate, costs = runs[len(runs) // 2]
+    target = f" ({runs[0][0]:.0%} to {runs[-1][0]:.0%}): {met(busy >= 0.9)}" if slots == TARGET_BOXES else ""
+    return [slots, tests, f"{rate:,.0f}", f"{busy:.0%}{target}", *costs]
 
 
 def lock_times(scratch: Path, size: int, copies: int) -> tuple[list[object], float]:
@@ -152,7 +162,7 @@ def lock_times(scratch: Path, size: int, copies: int) -> tuple[list[object], flo
 
 def main() -> None:
     with scratch_folder() as scratch:
-        rows = [keep_busy(scratch, slots, tests) for slots, tests in ((16, 1), (32, 1), (48, 1), (64, 1), (16, 750))]
+        rows = [boxes_row(scratch, slots, tests) for slots, tests in ((16, 1), (32, 1), (48, 1), (64, 1), (16, 750))]
         batches = ((10, 1), (100, 1), (1000, 1), (1000, 2))
         locks, rates = zip(*(lock_times(scratch, size, copies) for size, copies in batches), strict=True)
     folder = 1e6 / float(str(rows[0][4 + PARTS.index("run folder")]))

@@ -44,7 +44,7 @@ process that speaks the real protocol, and sleeps 20 ms for a job. Everything el
 only those 20 ms, so its own waking counts against us. The figures cover {MEASURED_SECONDS} s in the middle of the run.
 CPU time is in microseconds a trial. `workers` is all that claims, feeds the boxes, compares and commits, in the command
 and in its grading processes. `run folder` is the command's main thread, which reads each result back and writes it
-there. The row with the target is the middle one of {ROUNDS} runs, with their range, since it comes close to both cores."""
+there. The row with the target is the middle one of {ROUNDS} runs, with their range."""
 
 LOCK = """\
 ## Under the run's lock

@@ -1,7 +1,6 @@
 """Signals, errors and exit codes."""
 
 import atexit
-import gc
 import io
 import logging
 import os
@@ -13,6 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from evalplane.domain.errors import BadInput, EvalplaneError
+from evalplane.domain.garbage_collector import collect_rarely
 from evalplane.domain.text import printable
 
 OK, INCOMPLETE, BAD_INPUT = 0, 1, 2
@@ -95,8 +95,7 @@ def _last_exit_handler() -> None:
 def guarded(command: Callable[[], object]) -> int:
     """Runs a command, and turns user-facing errors into a message and an exit code."""
     signals.install()
-    # A command makes millions of small objects and few cycles.
-    gc.set_threshold(100_000, 20, 100)
+    collect_rarely()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

@@ -16,7 +16,6 @@ from evalplane.cli.exits import INCOMPLETE, OK, signals
 from evalplane.cli.flags import AsJson, CommandOptions, Config, Output, RunName, Server, with_flags
 from evalplane.cli.parser import FlagsInSections
 from evalplane.domain.errors import BadInput
-from evalplane.domain.garbage_collector import collect_rarely
 from evalplane.domain.text import counted, printable
 
 app = typer.Typer()
@@ -35,7 +34,6 @@ def run(
     words: TasksetOrFile = None,
 ) -> None:
     """Grade samples, a model or an agent, and report the score."""
-    collect_rarely()
     from evalplane.app.config import load_spec
     from evalplane.app.evaluate import evaluate
 
